@@ -1,0 +1,1 @@
+"""Optimal transport on NumPy, CuPy, torch and JAX arrays."""

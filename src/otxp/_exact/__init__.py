@@ -1,0 +1,1 @@
+"""Exact transport: the LP reference, the network simplex, the line, and certificates."""

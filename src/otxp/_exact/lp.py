@@ -1,0 +1,106 @@
+"""The transport problem as a linear program for HiGHS: the reference for every other solver."""
+
+import numpy as np
+from scipy.optimize import linprog
+from scipy.sparse import csc_array
+
+from otxp._errors import InfeasibleError
+from otxp._exact.vertex import NO_PLAN, Floats, Vertex
+
+# HiGHS needs seconds and hundreds of megabytes at this size, and both grow faster than the size.
+MAX_PAIRS = 500 * 500
+
+# The tightest that HiGHS accepts. It is absolute, so costs and masses are scaled to suit it.
+_TOLERANCE = 1e-10
+# With this total, rounding in the masses (1e-12) is safely below the tolerance.
+_TOTAL_MASS = 4096.0
+# Costs up to this multiple of the typical one still have rounding errors below the tolerance.
+_COST_RANGE = 1024.0
+# Rounding leaves a relative duality gap near 1e-15; a wrong vertex leaves far more.
+_MAX_GAP = 1e-12
+
+
+def solve_lp(cost: Floats, a: Floats, b: Floats) -> Vertex:
+    """Minimise <P, cost> over the plans P >= 0 with row sums a and column sums b."""
+    n, m = cost.shape
+    f, g, plan = np.zeros(n), np.zeros(m), np.zeros((n, m))
+    support = np.ix_(a > 0, b > 0)
+    plan[support], f[a > 0], g[b > 0] = _solve_positive(
+        cost[support], a[a > 0] / a.sum(), b[b > 0] / b.sum()
+    )
+    # A zero weight takes the feasible dual nearest to 0.
+    f[a == 0] = (cost - g)[np.ix_(a == 0, b > 0)].min(axis=1, initial=0.0)
+    g[b == 0] = (cost - f[:, None])[:, b == 0].min(axis=0, initial=0.0)
+
+    rows, columns = np.nonzero(plan)
+    masses = plan[rows, columns] * a.sum()
+    padding = (0, n + m - 1 - len(masses))
+    return Vertex(np.pad(rows, padding), np.pad(columns, padding), np.pad(masses, padding), f, g)
+
+
+def _solve_positive(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return the plan and duals for positive weights of mass 1.
+
+    HiGHS is only reliable on costs of similar size. So it sees the pairs within a fixed range of a
+    typical cost, and that rises until the duality gap over all pairs closes.
+    """
+    allowed = np.isfinite(cost)
+    if not (allowed.any(axis=0).all() and allowed.any(axis=1).all()):
+        raise InfeasibleError(NO_PLAN)
+    # Constants per row and per column do not change the plan, but would hide the scale.
+    excess = cost - cost.min(axis=1, keepdims=True)
+    column_floor = excess.min(axis=0)
+    excess -= column_floor
+    # A plan uses about n + m pairs, mostly cheap ones.
+    cheapest = np.sort(excess[allowed & (excess > 0)])[: len(a) + len(b)]
+    typical = float(cheapest[0]) if len(cheapest) else 1.0
+    typical = float(cheapest[cheapest / _COST_RANGE <= typical].max(initial=typical))
+
+    while True:
+        shown = allowed & (excess / _COST_RANGE <= typical)
+        found = _run_highs(np.where(shown, excess, np.inf) / typical, a, b)
+        if found is not None:
+            plan, g = found[0], found[1] * typical + column_floor
+            f = (cost - g).min(axis=1)
+            terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -b * g])
+            gap = terms.sum()
+            if abs(gap) <= _MAX_GAP * np.abs(terms).sum():
+                return plan, f, g
+        if (hidden := allowed & ~shown).any():
+            typical = float(excess[hidden].min())
+        elif found is None:
+            raise InfeasibleError(NO_PLAN)
+        else:
+            raise RuntimeError(
+                f"HiGHS stopped with a duality gap of {gap:.3g}, so its plan is not proved "
+                'optimal. Use method="simplex", which copes with badly scaled problems.'
+            )
+
+
+def _run_highs(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats] | None:
+    """Return an optimal vertex over the finite costs and the duals g, or None if there is none."""
+    n, m = cost.shape
+    rows, columns = np.nonzero(np.isfinite(cost))
+    pairs = np.arange(len(rows))
+    marginals = csc_array(
+        (np.ones(2 * len(pairs)), (np.concatenate([rows, n + columns]), np.tile(pairs, 2))),
+        shape=(n + m, len(pairs)),
+    )
+    result = linprog(
+        cost[rows, columns],
+        A_eq=marginals,
+        b_eq=np.concatenate([a, b]) * _TOTAL_MASS,
+        method="highs-ds",
+        options={
+            "presolve": False,  # It gains nothing here, and can mistake tiny weights for no plan.
+            "primal_feasibility_tolerance": _TOLERANCE,
+            "dual_feasibility_tolerance": _TOLERANCE,
+        },
+    )
+    if result.status == 2:
+        return None
+    if not result.success:
+        raise RuntimeError(f'HiGHS failed: {result.message} Use method="simplex".')
+    plan = np.zeros((n, m))
+    plan[rows, columns] = np.where(result.x > _TOLERANCE, result.x / _TOTAL_MASS, 0.0)
+    return plan, result.eqlin.marginals[n:]

@@ -1,0 +1,28 @@
+"""What an exact solver returns: a vertex of the transport polytope, and duals that prove it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+
+NO_PLAN = (
+    "No plan has the marginals a and b: the forbidden pairs (infinite costs) cut some mass off "
+    "from every place with room for it. Allow more pairs, or change the weights."
+)
+
+
+class Vertex(NamedTuple):
+    """An optimal plan as n + m - 1 entries, padded with zero mass at (0, 0), and its duals.
+
+    The duals are finite. To rounding, f + g <= C for all pairs, zero weights included, and
+    <a, f> + <b, g> is the optimal value.
+    """
+
+    rows: Indices
+    columns: Indices
+    masses: Floats
+    f: Floats
+    g: Floats

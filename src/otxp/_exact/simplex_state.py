@@ -1,0 +1,230 @@
+"""What one run of the simplex remembers: made from the weights, and read out as a vertex."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from otxp._exact.jit import helper, jit
+from otxp._exact.simplex_pricing import Sweep
+from otxp._exact.simplex_tree import GRID_STEPS, Arcs, Tree, plant
+from otxp._exact.vertex import Floats, Indices
+
+# The phases of a run, and then the ways in which it ends.
+GUESSING, PRICING, CROSSING, PIVOTING, OPTIMAL, INFEASIBLE = range(6)
+OVERFLOW = 6  # The duals come too near the largest float.
+LOOSE = 7  # A bold run's duals are far larger than the costs in use, which loses precision.
+COARSE = 8  # The value is right, but costs too small for the grid may break a tie another way.
+
+SMALLEST_GRID = 2.0**-1022  # The smallest normal float: some threads flush the rest to 0.
+
+# The total mass is about 2**61 units: finer than a float64, and two flows add up without overflow.
+_MASS_BITS = 61
+# Units of mass that are put down to rounding: about 1e-14 of the total.
+_SLACK = 2**14
+# A flow within the slack is still real if it is over 2**-20 of the weight at one of its ends.
+_CRUMB_BITS = 20
+# Candidate arcs per node. Half as many take more sweeps, and twice as many slow the pivots.
+_ARCS_PER_NODE = 23
+# Up to this many pairs, pivoting on all of them is faster than sweeping again.
+_FEW_PAIRS = 128 * 128
+# Enough for a median that is right within a small factor.
+_SAMPLES = 31
+# Duals within this factor of the dearest pair in use lose about two digits of the dual value.
+_LOOSE_RATIO = 2.0**7
+# A cost this far below the duals has about five digits left on the grid.
+_COARSE_RATIO = 2.0**32
+
+_PROGRESS = np.dtype(
+    [
+        ("phase", np.int64),
+        ("row", np.int64),  # The next that the sweep needs.
+        ("arc_count", np.int64),
+        ("slack", np.int64),  # The units of mass that may stay unsent.
+        ("hunches", np.int64),  # How often the box may still widen without proof that it must.
+        ("bold", np.bool_),
+        ("unit", np.int64),  # The unit of mass is 2 to this power.
+        ("width", np.float64),  # Of the box that holds the duals.
+        ("reach", np.float64),  # The largest magnitude of a dual in the box.
+        ("grid", np.float64),
+    ],
+    align=True,
+)
+
+
+class State(NamedTuple):
+    """A run in progress, in O(n + m) memory."""
+
+    progress: NDArray[Any]  # One record of scalars.
+    supply: Indices  # Each node's weight in units.
+    guess: Floats  # Feasible duals (f0, g0), around which the box lies.
+    tree: Tree
+    arcs: Arcs  # The first n + m are the root's.
+    sweep: Sweep
+    samples: Floats
+
+
+@jit
+def begin(a: Floats, b: Floats, g: Floats, bold: bool) -> State:
+    """Prepare a run from the guess g. A bold run is faster, but may end as LOOSE."""
+    n, m = len(a), len(b)
+    nodes = n + m + 1
+    # An odd count, so that lanes do not follow the lines of an image whose width is a power of two.
+    lanes = m if n * m <= _FEW_PAIRS else min(m, (_ARCS_PER_NODE * nodes // n) | 1)
+    capacity = 2 * (nodes + n * lanes)
+    links, ends = np.empty((5, nodes), np.uint32), np.empty((2, capacity), np.uint32)
+    tree = Tree(
+        parent=links[0],
+        after=links[1],
+        before=links[2],
+        last=links[3],
+        size=links[4],
+        flow=np.empty(nodes, np.int64),
+        cost=np.empty(nodes),
+        potential=np.empty(nodes),
+    )
+    sweep = Sweep(
+        f=np.empty(n),
+        g=np.empty(m),
+        lane_column=np.empty((n, lanes), np.int64),
+        lane_value=np.empty((n, lanes)),
+        lane_cost=np.empty((n, lanes)),
+        row_value=np.empty(n),
+        column_row=np.empty(m, np.int64),
+        column_value=np.empty(m),
+        column_cost=np.empty(m),
+        idle_value=np.empty(m),
+    )
+    state = State(
+        progress=np.empty(1, _PROGRESS),
+        supply=np.empty(n + m, np.int64),
+        guess=np.empty(n + m),
+        tree=tree,
+        arcs=Arcs(ends[0], ends[1], np.empty(capacity)),
+        sweep=sweep,
+        samples=np.empty(_SAMPLES),
+    )
+    progress = state.progress[0]
+    progress["phase"], progress["row"], progress["arc_count"] = GUESSING, 0, 0
+    progress["bold"] = bold
+    progress["unit"], progress["slack"] = _count_units(a, b, state.supply)
+    plant(tree, state.supply)
+    for i in range(n):
+        sweep.f[i] = np.nan
+    for j in range(m):
+        sweep.g[j] = g[j] if b[j] > 0 else -np.inf
+    return state
+
+
+@helper
+def _count_units(a: Floats, b: Floats, supply: Indices) -> tuple[int, int]:
+    """Round the weights to whole units, none positive to 0; return the unit and the slack."""
+    n, total, heaviest = len(a), 0.0, 0
+    for i in range(n):
+        total += a[i]
+        heaviest = i if a[i] > a[heaviest] else heaviest
+    # A power of two, so that sums of weights that agree exactly still do.
+    unit = math.frexp(total)[1] - _MASS_BITS
+    surplus = 0
+    for node in range(len(supply)):
+        weight = a[node] if node < n else b[node - n]
+        supply[node] = max(int(np.rint(math.ldexp(weight, -unit))), int(weight > 0))
+        surplus += supply[node] if node < n else -supply[node]
+    # A column left short would hold its dual at the far edge of the box.
+    supply[heaviest] += max(-surplus, 0)
+    return unit, _SLACK + len(supply) + abs(surplus)
+
+
+@jit
+def finish(
+    state: State, a: Floats, b: Floats, pairs: Indices, masses: Floats, duals: Floats
+) -> int:
+    """Write the vertex of a run that has ended into zeroed arrays, and return how it ended."""
+    progress, sweep, tree, supply = state.progress[0], state.sweep, state.tree, state.supply
+    if progress["phase"] != OPTIMAL:
+        return int(progress["phase"])
+    n, m = len(a), len(b)
+    # A zero weight takes the feasible dual nearest to 0.
+    for i in range(n):
+        duals[i] = min(sweep.row_value[i], sweep.f[i] if supply[i] else 0.0)
+    for j in range(m):
+        idle = min(sweep.column_value[j], sweep.idle_value[j])
+        duals[n + j] = sweep.g[j] if supply[n + j] else min(idle, 0.0)
+
+    degree = np.empty(n + m, np.int64)
+    count, dearest = _list_entries(state, degree, pairs, masses)
+    # An entry alone in its row or column is that weight, free of any rounding.
+    for entry in range(count):
+        i, j = pairs[0, entry], pairs[1, entry]
+        if degree[i] == 1 and (degree[n + j] > 1 or masses[entry] > 0):
+            masses[entry] = a[i]
+        elif degree[n + j] == 1:
+            masses[entry] = min(a[i], b[j])
+
+    # A box that only had to open at all leaves duals of a few grid steps where 0 is right.
+    if dearest == 0 and progress["reach"] < SMALLEST_GRID * GRID_STEPS:
+        for node in range(n + m):
+            duals[node] *= abs(duals[node]) > progress["reach"]
+
+    if progress["bold"] and progress["reach"] > _LOOSE_RATIO * dearest:
+        return LOOSE
+    for node in range(n + m):
+        cost = abs(tree.cost[node])
+        if tree.parent[node] < n + m and 0 < cost < progress["reach"] / _COARSE_RATIO:
+            return COARSE if _has_tie(state) else OPTIMAL
+    return OPTIMAL
+
+
+@helper
+def _list_entries(
+    state: State, degree: Indices, pairs: Indices, masses: Floats
+) -> tuple[int, float]:
+    """List the pairs that carry mass; return their number and the largest magnitude of a cost."""
+    progress, sweep, tree, supply = state.progress[0], state.sweep, state.tree, state.supply
+    n, root = len(sweep.f), len(supply)
+    for node in range(root):
+        degree[node] = 0
+    count, dearest = 0, 0.0
+    for node in range(root):
+        parent, flow = int(tree.parent[node]), tree.flow[node]
+        if parent == root:
+            continue
+        if flow > min(progress["slack"], min(supply[node], supply[parent]) >> _CRUMB_BITS):
+            masses[count] = math.ldexp(float(flow), progress["unit"])
+            if flow > progress["slack"]:
+                dearest = max(dearest, abs(tree.cost[node]))
+            count = _add_entry(pairs, count, degree, min(node, parent), max(node, parent), n)
+    # A weight as small as the slack may have stayed at the root. It goes to its best partner.
+    for i in range(n):
+        for lane in range(sweep.lane_value.shape[1] if supply[i] and not degree[i] else 0):
+            if sweep.lane_value[i, lane] == sweep.row_value[i] and not degree[i]:
+                count = _add_entry(pairs, count, degree, i, n + sweep.lane_column[i, lane], n)
+    for node in range(n, root):
+        if supply[node] and not degree[node]:
+            count = _add_entry(pairs, count, degree, sweep.column_row[node - n], node, n)
+    return count, dearest
+
+
+@helper
+def _add_entry(pairs: Indices, count: int, degree: Indices, tail: int, head: int, n: int) -> int:
+    pairs[0, count], pairs[1, count] = tail, head - n
+    degree[tail] += 1
+    degree[head] += 1
+    return count + 1
+
+
+@helper
+def _has_tie(state: State) -> bool:
+    """Return whether a pair outside the tree has a reduced cost of 0, as far as the grid tells."""
+    sweep, parent = state.sweep, state.tree.parent
+    n, lanes = sweep.lane_value.shape
+    # Each arc round the pair's cycle adds its own rounding.
+    margin = state.progress[0]["grid"] * np.sqrt(len(parent))
+    for i in range(n):
+        for lane in range(lanes if state.supply[i] else 0):
+            node = n + sweep.lane_column[i, lane]
+            tight = sweep.lane_value[i, lane] - sweep.f[i] <= margin
+            if tight and parent[i] != node and parent[node] != i:
+                return True
+    return False

@@ -14,8 +14,10 @@ MAX_PAIRS = 500 * 500
 _TOLERANCE = 1e-10
 # With this total, rounding in the masses (1e-12) is safely below the tolerance.
 _TOTAL_MASS = 4096.0
-# Costs up to this multiple of the typical one still have rounding errors below the tolerance.
-_COST_RANGE = 1024.0
+# A typical cost is scaled to lie far above the tolerance, and costs up to this multiple of it
+# still have rounding errors below the tolerance.
+_TYPICAL_COST = 256.0
+_COST_RANGE = 512.0
 # Rounding leaves a relative duality gap near 1e-15; a wrong vertex leaves far more.
 _MAX_GAP = 1e-12
 
@@ -58,9 +60,10 @@ def _solve_positive(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats,
 
     while True:
         shown = allowed & (excess / _COST_RANGE <= typical)
-        found = _run_highs(np.where(shown, excess, np.inf) / typical, a, b)
+        scale = typical / _TYPICAL_COST
+        found = _run_highs(np.where(shown, excess, np.inf) / scale, a, b)
         if found is not None:
-            plan, g = found[0], found[1] * typical + column_floor
+            plan, g = found[0], found[1] * scale + column_floor
             f = (cost - g).min(axis=1)
             terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -b * g])
             gap = terms.sum()

@@ -34,39 +34,56 @@ class Sweep(NamedTuple):
 @helper
 def price_row(sweep: Sweep, i: int, cost: Floats, has_mass: bool) -> None:
     """Record the best pairs of row i, and offer the row to every column. Row 0 starts afresh."""
-    m, lanes = len(cost), sweep.lane_value.shape[1]
-    g, values, columns = sweep.g, sweep.lane_value[i], sweep.lane_column[i]
-    for j in range(m if i == 0 else 0):
-        sweep.column_value[j] = sweep.idle_value[j] = np.inf
+    if i == 0:
+        for j in range(len(cost)):
+            sweep.column_value[j] = sweep.idle_value[j] = np.inf
+    least = sweep.row_value[i] = _fill_lanes(sweep, i, cost)
+    if has_mass:
+        _offer_to_columns(sweep, i, cost, least if np.isnan(sweep.f[i]) else sweep.f[i])
+    else:
+        for j in range(len(cost)):
+            sweep.idle_value[j] = min(sweep.idle_value[j], cost[j] - min(least, 0.0))
+
+
+@helper
+def _fill_lanes(sweep: Sweep, i: int, cost: Floats) -> float:
+    """Find the best pair of row i in each lane, and return the least C - g of all."""
+    values, offsets = sweep.lane_value[i], sweep.lane_column[i]
+    lanes = len(values)
+    span = (len(cost) + lanes - 1) // lanes * lanes
+    # The first of tied pairs wins, so rows start at different places lest all want the same column.
+    start = i % (len(cost) // lanes) * lanes
     for lane in range(lanes):
-        values[lane], columns[lane] = cost[lane] - g[lane], lane
-    for first in range(lanes, m, lanes):
-        costs, duals = cost[first : first + lanes], g[first : first + lanes]
+        values[lane], offsets[lane] = np.inf, 0
+    for offset in range(0, span, lanes):
+        first = start + offset - (span if start + offset >= span else 0)
+        costs, g = cost[first : first + lanes], sweep.g[first : first + lanes]
         for lane in range(len(costs)):
-            value, best = costs[lane] - duals[lane], values[lane]
-            columns[lane] = max(columns[lane], first + lane if value < best else 0)
+            value, best = costs[lane] - g[lane], values[lane]
+            offsets[lane] = max(offsets[lane], offset if value < best else 0)
             values[lane] = min(best, value)
     least = np.inf
     for lane in range(lanes):
-        sweep.lane_cost[i, lane] = cost[columns[lane]]
+        j = start + offsets[lane] + lane
+        j -= span if j >= span else 0
+        sweep.lane_column[i, lane], sweep.lane_cost[i, lane] = j, cost[j]
         least = min(least, values[lane])
-    sweep.row_value[i] = least
+    return least
 
-    if not has_mass:
-        for j in range(m):
-            sweep.idle_value[j] = min(sweep.idle_value[j], cost[j] - min(least, 0.0))
-        return
-    f = least if np.isnan(sweep.f[i]) else sweep.f[i]
-    for first in range(0, m, _STRETCH):
+
+@helper
+def _offer_to_columns(sweep: Sweep, i: int, cost: Floats, f: float) -> None:
+    for first in range(0, len(cost), _STRETCH):
         costs, values = cost[first : first + _STRETCH], sweep.column_value[first : first + _STRETCH]
         improves = False
         for k in range(len(costs)):
             improves |= costs[k] - f < values[k]
-        for k in range(len(costs) if improves else 0):
-            if costs[k] - f < values[k]:
-                values[k] = costs[k] - f
-                sweep.column_row[first + k] = i
-                sweep.column_cost[first + k] = costs[k]
+        if improves:
+            for k in range(len(costs)):
+                if costs[k] - f < values[k]:
+                    values[k] = costs[k] - f
+                    sweep.column_row[first + k] = i
+                    sweep.column_cost[first + k] = costs[k]
 
 
 @helper

@@ -14,7 +14,7 @@ from otxp._exact.vertex import Floats, Indices
 # The phases of a run, and then the ways in which it ends.
 GUESSING, PRICING, CROSSING, PIVOTING, OPTIMAL, INFEASIBLE = range(6)
 OVERFLOW = 6  # The duals come too near the largest float.
-LOOSE = 7  # A bold run's duals are far larger than the costs in use, which loses precision.
+LOOSE = 7  # A bold run's duals are far larger than they need be, which loses precision.
 COARSE = 8  # The value is right, but costs too small for the grid may break a tie another way.
 
 SMALLEST_GRID = 2.0**-1022  # The smallest normal float: some threads flush the rest to 0.
@@ -31,7 +31,7 @@ _ARCS_PER_NODE = 23
 _FEW_PAIRS = 128 * 128
 # Enough for a median that is right within a small factor.
 _SAMPLES = 31
-# Duals within this factor of the dearest pair in use lose about two digits of the dual value.
+# Duals within this factor of the size that they need lose about two digits of the dual value.
 _LOOSE_RATIO = 2.0**7
 # A cost this far below the duals has about five digits left on the grid.
 _COARSE_RATIO = 2.0**32
@@ -153,7 +153,8 @@ def finish(
         duals[n + j] = sweep.g[j] if supply[n + j] else min(idle, 0.0)
 
     degree = np.empty(n + m, np.int64)
-    count, dearest = _list_entries(state, degree, pairs, masses)
+    scale = _needed_scale(state)
+    count = _list_entries(state, degree, pairs, masses)
     # An entry alone in its row or column is that weight, free of any rounding.
     for entry in range(count):
         i, j = pairs[0, entry], pairs[1, entry]
@@ -163,11 +164,11 @@ def finish(
             masses[entry] = min(a[i], b[j])
 
     # A box that only had to open at all leaves duals of a few grid steps where 0 is right.
-    if dearest == 0 and progress["reach"] < SMALLEST_GRID * GRID_STEPS:
+    if scale == 0 and progress["reach"] < SMALLEST_GRID * GRID_STEPS:
         for node in range(n + m):
             duals[node] *= abs(duals[node]) > progress["reach"]
 
-    if progress["bold"] and progress["reach"] > _LOOSE_RATIO * dearest:
+    if progress["bold"] and progress["reach"] > _LOOSE_RATIO * scale:
         return LOOSE
     for node in range(n + m):
         cost = abs(tree.cost[node])
@@ -177,23 +178,35 @@ def finish(
 
 
 @helper
-def _list_entries(
-    state: State, degree: Indices, pairs: Indices, masses: Floats
-) -> tuple[int, float]:
-    """List the pairs that carry mass; return their number and the largest magnitude of a cost."""
+def _needed_scale(state: State) -> float:
+    """Return a magnitude that, within a small factor, all optimal duals must reach."""
+    tree, n, root = state.tree, len(state.sweep.f), len(state.supply)
+    dearest, parts, lowest, highest = 0.0, 0, np.inf, -np.inf
+    for node in range(root):
+        if tree.parent[node] != root and tree.flow[node] > state.progress[0]["slack"]:
+            dearest = max(dearest, abs(tree.cost[node]))
+        elif state.supply[node]:
+            parts += 1
+        if node >= n and state.supply[node]:
+            lowest, highest = min(lowest, tree.potential[node]), max(highest, tree.potential[node])
+    # A connected plan fixes the duals up to a constant.
+    return max(dearest, highest - lowest) if parts == 1 else dearest
+
+
+@helper
+def _list_entries(state: State, degree: Indices, pairs: Indices, masses: Floats) -> int:
+    """List the pairs that carry mass, count them at each node, and return their number."""
     progress, sweep, tree, supply = state.progress[0], state.sweep, state.tree, state.supply
     n, root = len(sweep.f), len(supply)
     for node in range(root):
         degree[node] = 0
-    count, dearest = 0, 0.0
+    count = 0
     for node in range(root):
         parent, flow = int(tree.parent[node]), tree.flow[node]
         if parent == root:
             continue
         if flow > min(progress["slack"], min(supply[node], supply[parent]) >> _CRUMB_BITS):
             masses[count] = math.ldexp(float(flow), progress["unit"])
-            if flow > progress["slack"]:
-                dearest = max(dearest, abs(tree.cost[node]))
             count = _add_entry(pairs, count, degree, min(node, parent), max(node, parent), n)
     # A weight as small as the slack may have stayed at the root. It goes to its best partner.
     for i in range(n):
@@ -203,7 +216,7 @@ def _list_entries(
     for node in range(n, root):
         if supply[node] and not degree[node]:
             count = _add_entry(pairs, count, degree, sweep.column_row[node - n], node, n)
-    return count, dearest
+    return count
 
 
 @helper

@@ -1,0 +1,18 @@
+"""The array layer: the only place, beside `otxp.nn`, that knows torch, JAX and CuPy by name."""
+
+from .convert import as_arrays, ulp
+from .dispatch import library, namespace, public, register_records
+from .tree import Array, Record, leaves, tree_map
+
+__all__ = [
+    "Array",
+    "Record",
+    "as_arrays",
+    "leaves",
+    "library",
+    "namespace",
+    "public",
+    "register_records",
+    "tree_map",
+    "ulp",
+]

@@ -1,0 +1,39 @@
+"""CuPy: eager like NumPy, on a GPU."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+
+from .eager import GPU_TILE, Library
+from .tree import Array
+
+
+class CuPy(Library):
+    @contextlib.contextmanager
+    def scope(self, like: Array) -> Iterator[None]:
+        # CuPy launches its kernels on the current device, which need not be the input's.
+        with like.device, super().scope(like):
+            yield
+
+    def memory(self, like: Array) -> float:
+        return float(like.device.mem_info[1])
+
+    def tile(self, like: Array) -> int:
+        return GPU_TILE
+
+    def floats(self, like: Array) -> tuple[Any, Any]:
+        return cupy.float64, cupy.float64
+
+    def to_numpy(self, x: Array) -> Any:
+        return cupy.asnumpy(x)
+
+    def snapshot(self, x: Array) -> Array:
+        return x.copy()
+
+    def scatter_add(self, index: Array, values: Array, size: int) -> Array:
+        total = cupy.zeros((*values.shape[:-2], size, values.shape[-1]), values.dtype)
+        batch = cupy.ix_(*map(cupy.arange, index.shape))[:-1]
+        cupy.add.at(total, (*batch, index), values)
+        return total

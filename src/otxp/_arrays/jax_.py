@@ -1,0 +1,220 @@
+"""JAX: everything is staged, and derivatives are rules for tangents."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from .eager import GPU_TILE, Library, Rule, Tilewise
+from .tree import Array, Record, T, leaves
+
+# XLA splits each operation over its threads, which takes larger tiles than a cache would ask for.
+CPU_TILE = 2**20
+
+
+def _register(kind: type[Record]) -> None:
+    names = kind.dynamic + kind.static
+    jax.tree_util.register_pytree_node(
+        kind,
+        lambda record: (
+            tuple(getattr(record, name) for name in kind.dynamic),
+            tuple(getattr(record, name) for name in kind.static),
+        ),
+        lambda static, arrays: kind.assemble(dict(zip(names, (*arrays, *static), strict=True))),
+    )
+
+
+for _kind in Record.kinds:
+    _register(_kind)
+Record.on_new_kind.append(_register)
+
+
+def _traced(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in leaves(tree))
+
+
+@functools.cache
+def _jitted(fn: Callable[..., Any], static: tuple[str, ...]) -> Any:
+    return jax.jit(fn, static_argnames=static)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_derivative(rule: Rule, value: Array, inputs: Any) -> Array:
+    return value
+
+
+def _tangent(rule: Rule, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, inputs = primals
+    value = _with_derivative(rule, value, inputs)
+    arrays, structure = jax.tree.flatten(inputs)
+    # Inputs that do not move are left out: zero times an infinite cost would be NaN.
+    moving = {
+        i: t for i, t in enumerate(jax.tree.leaves(tangents[1])) if type(t) is not SymbolicZero
+    }
+    local = rule(value, inputs)
+
+    def of_moving(moved: dict[int, Array]) -> Array:
+        return local(jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(arrays)]))
+
+    return value, jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (moving,))[1]
+
+
+_with_derivative.defjvp(_tangent, symbolic_zeros=True)
+
+
+class Jax(Library):
+    steps_per_wait = 1  # The loop runs on the device.
+
+    def __init__(self, example: Array) -> None:
+        self.xp, self.name = jnp, "jax"
+
+    def device(self, x: Array) -> Any:
+        return None  # An array that is not committed follows the ones that are.
+
+    def place(self, x: Array) -> Any:
+        bound = not _traced(x) and x.committed and len(x.devices()) == 1
+        return x.device if bound else None
+
+    def memory(self, like: Array) -> float:
+        devices = jax.local_devices()
+        limit = (devices[0].memory_stats() or {}).get("bytes_limit")
+        local = super().memory(like) if limit is None else limit * len(devices)
+        return float(local * jax.process_count())
+
+    def tile(self, like: Array) -> int:
+        return CPU_TILE if jax.default_backend() == "cpu" else GPU_TILE
+
+    def floats(self, like: Array) -> tuple[Any, Any]:
+        return jnp.result_type(float), jnp.result_type(float)
+
+    def to_numpy(self, x: Array) -> Any:
+        return np.asarray(x)
+
+    def snapshot(self, x: Array) -> Array:
+        return x
+
+    # `maximum` and `minimum` would halve the derivative at the bound.
+    def at_least(self, x: Array, bound: Any) -> Array:
+        return jnp.where(x < bound, bound, x)
+
+    def at_most(self, x: Array, bound: Any) -> Array:
+        return jnp.where(x > bound, bound, x)
+
+    def matmul(self, x: Array, y: Array) -> Array:
+        return jnp.matmul(x, y, precision="highest")  # A GPU's default keeps three digits.
+
+    def scatter_add(self, index: Array, values: Array, size: int) -> Array:
+        total = jnp.zeros((*values.shape[:-2], size, values.shape[-1]), values.dtype)
+        return total.at[(*jnp.indices(index.shape, sparse=True)[:-1], index)].add(values)
+
+    def known(self, flags: Array) -> bool:
+        answer = jnp.all(flags)
+        return not _traced(answer) and bool(answer)
+
+    def compiled(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
+        return _jitted(fn, tuple(static))(*arrays, **static)  # type: ignore[no-any-return]
+
+    def loop(
+        self,
+        running: Callable[[T], Array],
+        step: Callable[[T], T],
+        state: T,
+        *,
+        costly: bool = False,
+    ) -> T:
+        return lax.while_loop(lambda state: jnp.any(running(state)), step, state)
+
+    def when(self, flag: Any, step: Callable[[T], T], state: T) -> T:
+        # A loop of at most one step: under `vmap`, a conditional would run both its branches.
+        return lax.while_loop(lambda s: s[0], lambda s: (False, step(s[1])), (flag, state))[1]
+
+    def repeat(self, times: int, step: Callable[[T], T], state: T) -> T:
+        return lax.scan(lambda state, _: (step(state), None), state, length=times)[0]
+
+    def map_rows(self, fn: Tilewise, rows: Any, shared: Any, width: int) -> tuple[Array, Array]:
+        return fn(rows, shared)  # XLA fuses the scratch away.
+
+    def stream_rows(self, fn: Tilewise, rows: Any, shared: Any, width: int) -> tuple[Array, Array]:
+        first = next(leaves(rows))
+        n = first.shape[-2]
+        # A power of two, so that the usual meshes divide it.
+        size = 2 ** self.rows_per_tile(first, width).bit_length()
+        count = n // size
+        if count < 2:
+            return fn(rows, shared)
+
+        # A tile takes every count-th row, so that rows sharded over devices stay where they are.
+        def split(x: Array) -> Array:
+            x = x[..., : size * count, :].reshape(*x.shape[:-2], size, count, x.shape[-1])
+            return jnp.moveaxis(x, -2, 0)
+
+        def visit(summed: Array, tile: Any) -> tuple[Array, Array]:
+            piece, term = jax.checkpoint(fn, prevent_cse=False)(tile, shared)
+            return jax.tree.map(jnp.add, summed, term), piece
+
+        rest, summed = fn(jax.tree.map(lambda x: x[..., size * count :, :], rows), shared)
+        summed, pieces = lax.scan(visit, summed, jax.tree.map(split, rows))
+        if pieces is None:
+            return None, summed
+        joined = jnp.moveaxis(pieces, 0, -2).reshape(*rest.shape[:-2], -1, rest.shape[-1])
+        return jnp.concat([joined, rest], axis=-2), summed
+
+    def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:
+        arrays = self.constant(arrays)
+        if not _traced(arrays):
+            return super().report(fn, *arrays)
+
+        @jax.custom_batching.custom_vmap
+        def call(*arrays: Array) -> tuple[()]:
+            jax.debug.callback(lambda *values: fn(*map(np.asarray, values)), *arrays)
+            return ()
+
+        @call.def_vmap  # One call for the whole batch, where the default makes one per problem.
+        def call_batched(size: int, mapped: list[bool], *arrays: Array) -> Any:
+            pairs = zip(arrays, mapped, strict=True)
+            return call(*(x if m else jnp.broadcast_to(x, (size, *x.shape)) for x, m in pairs)), ()
+
+        if staged:
+            call(*arrays)
+        return None
+
+    def on_host(self, fn: Callable[..., T], like: T, *arrays: Any) -> T:
+        arrays, out = self.constant(arrays), like
+        if not _traced(arrays):
+            out = super().on_host(fn, like, *arrays)
+            device = self.place(next(leaves(arrays)))
+            return jax.device_put(out, device)  # type: ignore[no-any-return]
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+
+        def call(*values: Any) -> Any:
+            with np.errstate(all="ignore"):
+                out = fn(*jax.tree.map(np.asarray, values), traced=True)
+                return jax.tree.map(lambda x, shape: np.asarray(x, shape.dtype), out, shapes)
+
+        return cast(T, jax.pure_callback(call, shapes, *arrays, vmap_method="broadcast_all"))
+
+    def constant(self, tree: T) -> T:
+        return lax.stop_gradient(tree) if _traced(tree) else tree
+
+    def opaque(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
+        return self.compiled(fn, *self.constant(arrays), **static)
+
+    def with_derivative(self, rule: Rule, value: Array, inputs: Any) -> Array:
+        return _with_derivative(rule, value, inputs)
+
+    def solve_symmetric(
+        self,
+        apply: Callable[[Any, Array], Array],
+        solver: Callable[[Any, Array], Array],
+        system: Any,
+        rhs: Array,
+    ) -> Array:
+        fixed = self.constant(system)
+        return lax.custom_linear_solve(
+            lambda x: apply(system, x), rhs, lambda _, rhs: solver(fixed, rhs), symmetric=True
+        )

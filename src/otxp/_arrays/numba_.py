@@ -1,0 +1,90 @@
+"""What our compiled CPU loops share. Importing this module imports numba."""
+
+import itertools
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import intrinsic, overload
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
+
+# Starting a thread takes about as long as a loop takes over a tenth of this many entries.
+ENTRIES_PER_THREAD = 2**20
+
+
+def jit(**options: Any) -> Callable[[Function], Function]:
+    """Compile on first call, release the GIL, and cache the code if there is a place for it."""
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+    def decorate(function: Function) -> Function:
+        try:
+            return cast(Function, numba.njit(cache=True, **options)(function))
+        except RuntimeError:  # No cache directory is writable.
+            return cast(Function, numba.njit(**options)(function))
+
+    return decorate
+
+
+def split_over_threads(loop: Callable[..., T], count: int, entries: int, *args: Any) -> list[T]:
+    """Run ``loop(lo, hi, *args)`` on consecutive parts of range(count), one part a thread.
+
+    Unlike numba's own thread pools, this is safe after a fork and from several threads at once.
+    """
+    threads = max(1, min(numba.config.NUMBA_NUM_THREADS, count, entries // ENTRIES_PER_THREAD))
+    first, *rest = itertools.pairwise(count * part // threads for part in range(threads + 1))
+    if not rest:
+        return [loop(*first, *args)]
+    with ThreadPoolExecutor(len(rest)) as pool:
+        futures = [pool.submit(loop, *part, *args) for part in rest]
+        return [loop(*first, *args), *(future.result() for future in futures)]
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _power_of_two(_: Any, shifted: Any) -> Any:
+    """2**k, from a float whose lowest bits hold k plus the exponent's bias."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        integer = context.get_value_type(getattr(numba, f"int{shifted.bitwidth}"))
+        mantissa = np.finfo(shifted.name).nmant
+        bits = builder.shl(builder.bitcast(args[0], integer), integer(mantissa))
+        return builder.bitcast(bits, args[0].type)
+
+    return shifted(shifted), generate
+
+
+def exp(z: Any) -> Any:
+    """exp(z) to an ulp or two, in compiled code, if the result is a normal number.
+
+    It has no branch or call, so a loop over it is vectorised.
+    """
+    raise NotImplementedError("Only compiled code can call this.")
+
+
+@overload(exp, jit_options={"fastmath": {"contract"}, "forceinline": True})  # type: ignore[untyped-decorator]
+def _exp(z: Any) -> Any:
+    info = np.finfo(z.name)
+    real = info.dtype.type
+    # Adding `rounder` leaves the nearest integer, plus the bias, in the lowest bits.
+    rounder = real(1.5 * 2.0**info.nmant + info.maxexp - 1)
+    log2_e = real(1 / math.log(2))
+    # log 2 in two parts, the first so short that its multiples are exact.
+    high, low = real(355 / 512), real(-2.1219444005469058e-4)
+    # Taylor's series on |r| <= log(2) / 2, cut where the next term is below the rounding.
+    degree = 7 if real is np.float32 else 12
+    terms = tuple(real(1 / math.factorial(k)) for k in range(degree, -1, -1))
+
+    def implementation(z: Any) -> Any:
+        shifted = z * log2_e + rounder
+        k = shifted - rounder
+        r = (z - k * high) - k * low
+        series = terms[0]
+        for index in range(1, degree + 1):
+            series = series * r + terms[index]
+        return series * _power_of_two(shifted)
+
+    return implementation

@@ -1,0 +1,258 @@
+"""torch: eager, with derivatives as autograd functions that `torch.func` can transform."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+from .eager import GPU_TILE, Library, Rule, Tilewise
+from .tree import Array, T, leaves, tree_map, with_leaves
+
+# torch gives a thread no fewer than 2**15 entries, and its calls cost more than NumPy's.
+CPU_TILE = 2**18
+
+
+def _tracked(tree: Any) -> bool:
+    """Whether a derivative or a `torch.func` transformation is following any of these arrays."""
+    return any(
+        (x.requires_grad and torch.is_grad_enabled())
+        or _functorch.is_functorch_wrapped_tensor(x)
+        or forward_ad.unpack_dual(x).tangent is not None
+        for x in leaves(tree)
+    )
+
+
+class _Skeleton:
+    """A tree without its tensors. Autograd sees only tensors that are arguments themselves."""
+
+    def __init__(self, tree: Any) -> None:
+        self.fill = functools.partial(with_leaves, tree_map(lambda _: 0, tree))
+
+
+def _pull_back(fn: Callable[[Any], Array], ctx: Any, arrays: Any, cotangent: Array) -> list[Array]:
+    """The gradients of ``fn(tree)`` for the trailing arguments that autograd asks about."""
+    needed = ctx.needs_input_grad[-len(arrays) :]
+    moving = {i: x for i, x in enumerate(arrays) if needed[i]}
+    if not moving:
+        return [None] * len(arrays)
+
+    def of_moving(moved: dict[int, Array]) -> Array:
+        return fn(ctx.skeleton.fill(moved.get(i, x) for i, x in enumerate(arrays)))
+
+    (gradients,) = torch.func.vjp(of_moving, moving)[1](cotangent, retain_graph=False)
+    return [gradients.get(i) for i in range(len(arrays))]
+
+
+class _Opaque(torch.autograd.Function):
+    """Takes tensors out of every transformation. A mapped axis becomes a batch axis."""
+
+    @staticmethod
+    def forward(fn: Callable[..., tuple[Array, ...]], *arrays: Array) -> tuple[Array, ...]:
+        return fn(*arrays)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, fn: Any, *arrays: Array) -> Any:
+        batched = [
+            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(arrays, in_dims[1:], strict=True)
+        ]
+        out = _Opaque.apply(fn, *batched)
+        return out, (0,) * len(out)
+
+
+class _WithDerivative(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(lib: Any, rule: Rule, skeleton: _Skeleton, value: Array, *arrays: Array) -> Array:
+        return value.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
+        ctx.lib, ctx.rule, ctx.skeleton, _, *arrays = inputs
+        ctx.save_for_backward(output, *arrays)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Any:
+        value, *arrays = ctx.saved_tensors
+        with ctx.lib.scope(value):
+            local = ctx.rule(value, ctx.skeleton.fill(arrays))
+            return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
+
+
+class _Solve(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(lib: Any, pair: Any, skeleton: _Skeleton, rhs: Array, *arrays: Array) -> Array:
+        return lib.opaque(pair.solver, skeleton.fill(arrays), rhs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
+        ctx.lib, ctx.pair, ctx.skeleton, _, *arrays = inputs
+        ctx.save_for_backward(output, *arrays)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Any:
+        x, *arrays = ctx.saved_tensors
+        with ctx.lib.scope(x):
+            adjoint = _Solve.apply(ctx.lib, ctx.pair, ctx.skeleton, cotangent, *arrays)
+            rest = _pull_back(lambda system: ctx.pair.apply(system, x), ctx, arrays, -adjoint)
+        return None, None, None, adjoint, *rest
+
+
+class _Pair:
+    def __init__(self, apply: Any, solver: Any) -> None:
+        self.apply, self.solver = apply, solver
+
+
+class Torch(Library):
+    @contextlib.contextmanager
+    def scope(self, like: Array) -> Iterator[None]:
+        kind = like.device.type
+        casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        full_precision = torch.autocast(kind, enabled=False) if casting else np.errstate()
+        with full_precision, super().scope(like):
+            yield
+
+    def memory(self, like: Array) -> float:
+        if like.is_cuda:
+            return float(torch.cuda.get_device_properties(like.device).total_memory)
+        return super().memory(like)
+
+    def tile(self, like: Array) -> int:
+        return CPU_TILE if like.is_cpu else GPU_TILE
+
+    def floats(self, like: Array) -> tuple[Any, Any]:
+        return torch.get_default_dtype(), torch.float32 if like.is_mps else torch.float64
+
+    def from_numpy(self, x: Any, like: Array, dtype: Any = None) -> Array:
+        # torch takes neither read-only memory nor negative strides.
+        x = np.require(x, requirements=["C", "W"])
+        return torch.from_numpy(x).to(device=like.device, dtype=dtype)
+
+    def to_numpy(self, x: Array) -> Any:
+        return x.numpy(force=True)
+
+    def host_view(self, *arrays: Array) -> list[Any] | None:
+        if not arrays[0].is_cpu or _tracked(arrays) or _functorch.peek_interpreter_stack():
+            return None
+        return [self.to_numpy(x) for x in arrays]
+
+    def adopt(self, x: Any) -> Array:
+        return torch.from_numpy(x)
+
+    def snapshot(self, x: Array) -> Array:
+        return x.clone()
+
+    def at_least(self, x: Array, bound: Any) -> Array:
+        return torch.clamp(x, min=bound)
+
+    def at_most(self, x: Array, bound: Any) -> Array:
+        return torch.clamp(x, max=bound)
+
+    def clip(self, x: Array, low: Any, high: Any) -> Array:
+        return torch.clamp(x, low, high)
+
+    def total(self, x: Array) -> Array:
+        return x.sum(-1, keepdim=True)
+
+    def largest(self, x: Array) -> Array:
+        return x.amax(-1, keepdim=True)
+
+    def solve(self, matrix: Array, rhs: Array) -> Array:
+        return torch.linalg.solve_ex(matrix, rhs).result
+
+    def scatter_add(self, index: Array, values: Array, size: int) -> Array:
+        total = values.new_zeros((*values.shape[:-2], size, values.shape[-1]))
+        return total.scatter_add(-2, index[..., None].expand(values.shape), values)
+
+    def known(self, flags: Array) -> bool:
+        answers: list[bool] = []  # Under `vmap`, this looks at the whole batch.
+        self._unwrapped(lambda flags: answers.append(bool(flags.all())), (flags,))
+        return answers[0]
+
+    def map_rows(self, fn: Tilewise, rows: Any, shared: Any, width: int) -> tuple[Array, Array]:
+        if _tracked((rows, shared)):
+            return fn(rows, shared)
+        return super().map_rows(fn, rows, shared, width)
+
+    def stream_rows(self, fn: Tilewise, rows: Any, shared: Any, width: int) -> tuple[Array, Array]:
+        untracked = functools.partial(super().map_rows, fn, width=width)
+        joined, summed = self._unwrapped(untracked, (rows, shared))
+        if not _tracked((rows, shared)):
+            return joined, summed
+        step = self.rows_per_tile(next(leaves(rows)), width)
+        pieces = zip(*(x.split(step, -2) for x in leaves(rows)), strict=True)
+        tiles = [(with_leaves(rows, piece), shared) for piece in pieces]
+
+        def attach(result: int, value: Array, tile: Any) -> Array:
+            """Each tile is computed again when its derivative is due."""
+            return self.with_derivative(lambda *_: lambda tile: fn(*tile)[result], value, tile)
+
+        if joined is not None:
+            pairs = zip(joined.split(step, -2), tiles, strict=True)
+            joined = torch.cat([attach(0, value, tile) for value, tile in pairs], -2)
+        if summed is not None:
+            zero = torch.zeros_like(summed)
+            summed = sum((attach(1, zero, tile) for tile in tiles), summed)
+        return joined, summed
+
+    def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:
+        self._unwrapped(super().report, arrays, fn)
+
+    def on_host(self, fn: Callable[..., T], like: T, *arrays: Any) -> T:
+        def call(*arrays: Any) -> T:
+            return Library.on_host(self, fn, like, *arrays)
+
+        return self._unwrapped(call, arrays)  # type: ignore[no-any-return]
+
+    def constant(self, tree: T) -> T:
+        return tree_map(torch.Tensor.detach, tree)
+
+    def in_grad_mode(self, tree: T) -> T:
+        return tree if torch.is_grad_enabled() else self.constant(tree)
+
+    def recording(self) -> AbstractContextManager[Any]:
+        return torch.set_grad_enabled(not torch.is_inference_mode_enabled())
+
+    def opaque(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
+        return self._unwrapped(functools.partial(fn, **static), arrays)  # type: ignore[no-any-return]
+
+    def _unwrapped(self, fn: Callable[..., Any], tree: Any, *first: Any) -> Any:
+        tree = self.constant(tree)
+        if not _functorch.peek_interpreter_stack():
+            return fn(*first, *tree)
+        result = None
+
+        def flat(*arrays: Array) -> tuple[Array, ...]:
+            nonlocal result
+            result = fn(*first, *with_leaves(tree, arrays))
+            return tuple(x.detach() for x in leaves(result))
+
+        arrays = _Opaque.apply(flat, *leaves(tree))
+        return with_leaves(result, arrays)
+
+    def with_derivative(self, rule: Rule, value: Array, inputs: Any) -> Array:
+        if not _tracked(inputs):
+            return value
+        return _WithDerivative.apply(self, rule, _Skeleton(inputs), value, *leaves(inputs))
+
+    def solve_symmetric(
+        self,
+        apply: Callable[[Any, Array], Array],
+        solver: Callable[[Any, Array], Array],
+        system: Any,
+        rhs: Array,
+    ) -> Array:
+        return _Solve.apply(self, _Pair(apply, solver), _Skeleton(system), rhs, *leaves(system))

@@ -1,0 +1,1 @@
+"""Costs. Each kind answers the solvers' few questions in its own way."""

@@ -1,0 +1,114 @@
+"""Compiled loops over a dense cost that is contiguous in host memory, as it is or transposed.
+
+NumPy's float64 exp is a scalar loop on most processors, and each step of a formula is another
+trip through memory. Each loop here makes one trip. The portable code defines the results.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .._arrays.numba_ import exp, jit, split_over_threads
+from .base import reach, smallest_factor
+
+
+def minima(cost: Array, g: Array) -> Array:
+    """`Cost.minima`."""
+    stored, flipped = _stored(cost)
+    out = np.empty((len(stored), cost.shape[-2]), cost.dtype)
+    loop = _column_minima if flipped else _row_minima
+    split_over_threads(loop, out.size, cost.size, stored, _vectors(g), out)
+    return out.reshape(cost.shape[:-1])
+
+
+def plan(cost: Array, f: Array, g: Array, eps: Array, u: Array = None, v: Array = None) -> Array:
+    """`Cost.plan`, or the kernel if u and v are left out. It is laid out as the cost is."""
+    stored, flipped = _stored(cost)
+    if u is None:
+        u, v = np.ones_like(f), np.ones_like(g)
+    vectors = map(_vectors, (g, f, v, u, eps) if flipped else (f, g, u, v, eps))
+    out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(4 * reach(cost))
+    split_over_threads(_plan, out[..., 0].size, out.size, stored, *vectors, span, flipped, out)
+    return out.reshape(cost.mT.shape).mT if flipped else out.reshape(cost.shape)
+
+
+def gram_diagonal(kernel: Array, left: Array, right: Array) -> Array:
+    """`Kernel.gram_diagonal`."""
+    stored, flipped = _stored(kernel)
+    out = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
+    floor = kernel.dtype.type(smallest_factor(kernel))
+    _gram_diagonal(stored, _vectors(left), _vectors(right), floor, flipped, out)
+    return out.reshape(right.shape)
+
+
+def _stored(matrix: Array) -> tuple[Array, bool]:
+    """The matrix as it lies in memory, with one batch axis, and whether that is transposed."""
+    flipped = not matrix.flags.c_contiguous
+    stored = matrix.mT if flipped else matrix
+    stored = stored.reshape(-1, *stored.shape[-2:])
+    stored.flags.writeable = False  # One compiled version then serves all inputs.
+    return stored, flipped
+
+
+def _vectors(x: Array) -> Array:
+    return np.array(x, order="C").reshape(-1, x.shape[-1])
+
+
+@jit(fastmath={"nnan", "nsz"})
+def _row_minima(lo: int, hi: int, cost: Any, g: Any, out: Any) -> None:
+    _, n, m = cost.shape
+    for row in range(lo, hi):
+        k, i = divmod(row, n)
+        least = cost[k, i, 0] - g[k, 0]
+        for j in range(m):
+            value = cost[k, i, j] - g[k, j]
+            least = value if value < least else least
+        out[k, i] = least
+
+
+@jit(fastmath={"nnan", "nsz"})
+def _column_minima(lo: int, hi: int, cost: Any, f: Any, out: Any) -> None:
+    _, n, m = cost.shape
+    for k in range(lo // m, (hi - 1) // m + 1):
+        first, last = max(lo - k * m, 0), min(hi - k * m, m)
+        least = out[k, first:last]
+        least[:] = np.inf
+        for i in range(n):
+            row, shift = cost[k, i, first:last], f[k, i]
+            for j in range(len(row)):
+                value = row[j] - shift
+                least[j] = value if value < least[j] else least[j]
+
+
+@jit(fastmath={"contract"})
+def _plan(
+    lo: int, hi: int, cost: Any, f: Any, g: Any, u: Any, v: Any, eps: Any, span: Any,
+    flipped: bool, out: Any,
+) -> None:  # fmt: skip
+    _, n, m = cost.shape
+    zero = span - span
+    for row in range(lo, hi):
+        k, i = divmod(row, n)
+        fi, ui, bound, scale = f[k, i], u[k, i], span * eps[k, 0], (span / span) / eps[k, 0]
+        for j in range(m):
+            first, second = (fi, g[k, j]) if flipped else (g[k, j], fi)
+            excess = (first - cost[k, i, j]) + second
+            entry = exp((bound if excess > bound else excess) * scale)
+            out[k, i, j] = (zero if excess <= -bound else entry) * v[k, j] * ui
+
+
+@jit(fastmath={"contract", "reassoc", "nnan", "nsz"})
+def _gram_diagonal(kernel: Any, left: Any, right: Any, floor: Any, flipped: bool, out: Any) -> None:
+    for k in range(len(kernel)):
+        for i in range(kernel.shape[1]):
+            row = kernel[k, i]
+            if flipped:
+                total, factor = out[k, i], right[k, i]
+                for j in range(len(row)):
+                    total += max(row[j] * factor * left[k, j], floor) ** 2
+                out[k, i] = total
+            else:
+                factor = left[k, i]
+                for j in range(len(row)):
+                    out[k, j] += max(row[j] * right[k, j] * factor, floor) ** 2

@@ -1,0 +1,138 @@
+"""Better steps than the plain one. The driver's safeguard decides whether each is kept."""
+
+from typing import Any, NamedTuple
+
+from .._arrays import Array, library, namespace, ulp
+from .driver import FixedPoint, Iterate
+
+# The most that one step may move a potential, in units of eps: exp is far from quadratic beyond.
+LONGEST_STEP = 5.0
+
+# Steps that L-BFGS remembers. More make each step dearer and save few passes.
+MEMORY = 10
+# A rejected step is tried again at this share of its length; the third in a row, as a plain step.
+BACKTRACK, SHORTEST = 0.3, 0.05
+# Steps between readings of the Hessian's diagonal. One reading costs about two steps.
+REFRESH_EVERY = 16
+# The diagonal is trusted down to this share of its bound. It vanishes for a nearly hard match.
+FLATTEST = 0.003
+
+# Newton's damping is caution x error, so that it fades as the solution nears.
+FIRST_CAUTION = 0.3
+# What an accepted and a rejected step do to the caution.
+RELAX, TIGHTEN = 0.3, 10.0
+# The least damping, in ulps. The system is singular where the plan falls into blocks.
+LEAST_DAMPING = 100.0
+
+
+def _shortened(step: Array) -> Array:
+    lib = library(step)
+    longest = lib.largest(lib.xp.abs(step))
+    return step / lib.at_least(longest / LONGEST_STEP, 1.0)
+
+
+class History(NamedTuple):
+    """Pairs of a step s and the fall y of the gradient, newest first, scaled to <s, y> = 1."""
+
+    s: Array  # (..., MEMORY, m)
+    y: Array
+    inverse: Array  # Of the upper triangle of y @ s.T, which holds both of L-BFGS's recursions.
+    diagonal: Array  # The Hessian's, over the weights.
+    length: Array  # Share of the full step to try.
+
+
+class LBFGS:
+    """Quasi-Newton steps on the dual objective, whose gradient is about weight x residual.
+
+    At small eps the Hessian's diagonal varies by orders of magnitude from column to column.
+    Scaling by it saves most of the passes.
+    """
+
+    def __init__(self, fixed_point: FixedPoint) -> None:
+        self.fixed_point = fixed_point
+
+    def begin(self, g: Array) -> History:
+        full, batch = library(g).full, g.shape[:-1]
+        pairs = full((*batch, MEMORY, g.shape[-1]), 0.0, g)
+        inverse = full((*batch, MEMORY, MEMORY), 0.0, g)
+        return History(pairs, pairs, inverse, full(g.shape, 1.0, g), full((*batch, 1), 0.0, g))
+
+    def propose(self, frame: Any, memory: History, point: Iterate) -> tuple[Array, Array]:
+        lib = library(point.w)
+        xp = lib.xp
+        s, y, inverse, diagonal, length = memory
+        scale = 1 / (point.weight * diagonal)
+        curvature = lib.dot(y[..., 0, :] ** 2, scale)
+        gradient = point.weight * point.residual
+        alpha = lib.vecmat(lib.matvec(s, gradient), inverse)
+        step = (gradient - lib.vecmat(alpha, y)) * (scale / xp.where(curvature > 0, curvature, 1.0))
+        step = step + lib.vecmat(lib.matvec(inverse, alpha - lib.matvec(y, step)), s)
+        plain = length < SHORTEST
+        return xp.where(plain, point.residual, length * _shortened(step)), plain
+
+    def learn(self, memory: History, old: Iterate, new: Iterate, accepted: Array) -> History:
+        lib = library(new.w)
+        xp = lib.xp
+        s, y = new.w - old.w, old.weight * (old.residual - new.residual)
+        product = lib.dot(s, y)
+        norm = xp.where(product > 0, product, xp.inf) ** -0.5
+        s, y = s * norm, y * norm
+
+        def push(history: Array, newest: Array) -> Array:
+            return xp.concat([newest[..., None, :], history[..., :-1, :]], axis=-2)
+
+        # The new pair borders the triangle, and so its inverse.
+        row = -lib.vecmat(lib.matvec(memory.s, y), memory.inverse)
+        one = xp.ones_like(product)
+        row = xp.concat([one, row[..., :-1]], axis=-1)
+        below = xp.concat([xp.zeros_like(row)[..., None], memory.inverse[..., :-1]], axis=-1)
+        learnt = (push(memory.s, s), push(memory.y, y), push(below, row))
+        pairs = lib.select(accepted, learnt, memory[:3])
+        return History(*pairs, memory.diagonal, xp.where(accepted, one, BACKTRACK * memory.length))
+
+    def refresh(self, frame: Any, memory: History, point: Iterate) -> History:
+        diagonal = 1 - self.fixed_point.jacobian_diagonal(frame, point)
+        return memory._replace(diagonal=library(diagonal).at_least(diagonal, FLATTEST))
+
+    refresh_every: int | None = REFRESH_EVERY
+
+
+class Newton:
+    """Solve the linearised fixed point (I - (1 - damping) J) step = residual.
+
+    Damping 1 gives the plain step and damping 0 gives Newton's. The system is as large as the
+    potential, so this is for problems with a small side. Its memory is the caution.
+    """
+
+    refresh_every: int | None = None
+
+    def __init__(self, fixed_point: FixedPoint) -> None:
+        self.fixed_point = fixed_point
+
+    def begin(self, g: Array) -> Array:
+        return namespace(g).full_like(g[..., :1], FIRST_CAUTION)
+
+    def propose(self, frame: Any, memory: Array, point: Iterate) -> tuple[Array, Array]:
+        lib = library(point.w)
+        xp = lib.xp
+        damping = self._damping(memory, point)
+        jacobian, scale = self.fixed_point.jacobian(frame, point)
+        identity = xp.eye(scale.shape[-1], dtype=scale.dtype, device=lib.device(scale))
+        system = identity - (1 - damping[..., None]) * jacobian
+        step = lib.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
+        plain = damping >= 1
+        return xp.where(plain, point.residual, _shortened(step)), plain
+
+    def learn(self, memory: Array, old: Iterate, new: Iterate, accepted: Array) -> Array:
+        caution = self._damping(memory, old) / old.error
+        lib = library(memory)
+        return lib.xp.where(
+            accepted, RELAX * caution, lib.at_least(TIGHTEN * caution, FIRST_CAUTION)
+        )
+
+    def refresh(self, frame: Any, memory: Array, point: Iterate) -> Array:
+        return memory
+
+    @staticmethod
+    def _damping(caution: Array, point: Iterate) -> Array:
+        return library(caution).clip(caution * point.error, LEAST_DAMPING * ulp(caution), 1.0)

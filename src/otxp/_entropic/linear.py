@@ -1,0 +1,111 @@
+"""The linear system of the implicit derivative, and its solution by conjugate gradients."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import Array, Record, library, ulp
+from .._costs.base import Kernel
+from .._errors import warn_unconverged
+from .acceleration import FLATTEST
+from .driver import Stopping
+
+# Up to this size the preconditioner is the inverse itself, which takes as long as a few dozen
+# passes and makes the solve indifferent to conditioning. Beyond it, it is the diagonal.
+DIRECT = 128
+
+
+class System(Record):
+    """(1 + ridge) I - W.T W + top top.T, where W = diag(left) K diag(right).
+
+    W.T W is the Jacobian of a Sinkhorn iteration, made symmetric. Its leading eigenvector stands
+    for a constant added to g, and ``top`` takes it out. More eigenvalues near 1 appear when the
+    plan nearly falls into blocks. They carry next to no mass, and the ridge keeps them finite.
+    """
+
+    static = ("direct", "stop")
+    kernel: Kernel
+    left: Array
+    right: Array
+    top: Array
+    direct: bool
+    stop: Stopping
+
+    @property
+    def ridge(self) -> float:
+        return float(ulp(self.top) ** 0.75)  # Well above the rounding of the eigenvalues.
+
+    def apply(self, x: Array) -> Array:
+        coupled = self.right * self.kernel.through(self.left**2, self.right * x)
+        return (1 + self.ridge) * x - coupled + self.top * library(x).dot(self.top, x)
+
+    def solve(self, rhs: Array) -> Array:
+        return library(rhs).solve_symmetric(System.apply, _conjugate_gradients, self, rhs)
+
+
+class _State(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    n_iter: Array
+    running: Array
+
+
+def _conjugate_gradients(system: System, rhs: Array) -> Array:
+    lib, stop = library(rhs), system.stop
+    xp = lib.xp
+    if lib.known(rhs == 0):
+        return xp.zeros_like(rhs)
+    size = lib.largest(xp.abs(rhs))
+    rhs = rhs / xp.where(size == 0, 1.0, size)
+
+    def norm(x: Array) -> Array:
+        return xp.sqrt(lib.dot(x, x))
+
+    def allowed(x: Array) -> Array:
+        """No residual can be told from the rounding in applying the system to x."""
+        return stop.tol * norm(rhs) + 4 * ulp(x) * norm(x)
+
+    if system.direct:
+        identity = xp.eye(rhs.shape[-1], dtype=rhs.dtype, device=lib.device(rhs))
+        matrix = system.top[..., :, None] * system.top[..., None, :] + (1 + system.ridge) * identity
+        matrix = matrix - system.kernel.gram(system.left, system.right)
+        inverse = lib.solve(matrix, xp.broadcast_to(identity, matrix.shape))
+        precondition = functools.partial(lib.matvec, inverse)
+    else:
+        diagonal = 1 - system.kernel.gram_diagonal(system.left, system.right)
+        precondition = functools.partial(xp.multiply, 1 / lib.at_least(diagonal, FLATTEST**2))
+
+    def step(state: _State) -> _State:
+        scaled = precondition(state.residual)
+        energy = lib.dot(state.residual, scaled)
+        direction = scaled + energy / state.energy * state.direction
+        image = system.apply(direction)
+        length = energy / lib.dot(direction, image)
+        x, residual = state.x + length * direction, state.residual - length * image
+        n_iter = state.n_iter + 1
+        running = (norm(residual) > allowed(x)) & (n_iter < stop.max_iter)
+        return lib.select(
+            state.running, _State(x, residual, direction, energy, n_iter, running), state
+        )
+
+    zero = xp.zeros_like(rhs)
+    start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
+    x = lib.loop(lambda state: state.running, step, start).x
+    if stop.warn:
+        # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
+        residual = norm(rhs - system.apply(x))
+        missed = xp.where(residual > 10 * allowed(x), residual / norm(rhs), 0.0)
+        lib.report(functools.partial(_warn_if_missed, stop), missed)
+    return x * size
+
+
+def _warn_if_missed(stop: Stopping, missed: Array) -> None:
+    if np.any(missed):
+        warn_unconverged(
+            f"The linear solve for the derivative stopped at a relative residual of "
+            f"{np.max(missed):.2g}, above tol={stop.tol:g}, so the derivative is inexact. "
+            f"Raise eps, or max_iter (now {stop.max_iter})."
+        )

@@ -1,0 +1,42 @@
+"""The progress bar: the error's way from 2, the largest possible, down to tol, in decades."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array, library
+
+# A compiled program cannot hold a bar and may run many times, so the open bar lives here.
+_open: list[Any] = []
+
+
+def require_tqdm() -> Any:
+    try:
+        from tqdm import tqdm
+    except ImportError as error:
+        raise ImportError(
+            "progress=True needs tqdm. Install otxp with its 'progress' extra."
+        ) from error
+    return tqdm
+
+
+def update_bar(error: Array, eps: Array, stop: Any) -> None:
+    library(error).glance(functools.partial(_show, stop.tol, False), error, eps)
+
+
+def close_bar(error: Array, eps: Array, stop: Any) -> None:
+    library(error).report(functools.partial(_show, stop.tol, True), error, eps)
+
+
+def _show(tol: float, last: bool, error: Any, eps: Any) -> None:
+    if not _open:
+        layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}{postfix}]"
+        _open.append(require_tqdm()(total=1.0, desc="sinkhorn", bar_format=layout))
+    bar, worst = _open[0], float(np.max(error))
+    share = 1.0 if worst <= tol else math.log(2 / worst) / math.log(2 / min(tol, 1.0))
+    bar.set_postfix_str(f"error={worst:.1e}, eps={float(np.max(eps)):.2g}", refresh=False)
+    bar.update(share - bar.n if share > bar.n else 0.0)
+    if last:
+        _open.pop().close()

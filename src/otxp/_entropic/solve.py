@@ -1,0 +1,90 @@
+"""From an entropic problem to its potentials: where to start, which steps, and how to finish."""
+
+from typing import NamedTuple
+
+from .._arrays import Array, library, ulp
+from .acceleration import LBFGS, Newton
+from .driver import COOLING, Accelerator, Stopping, drive
+from .iteration import Sinkhorn
+from .problem import Entropic
+from .scaling import Scaling, best_response, c_transform, negligible
+
+# Up to this many columns, Newton's few dear steps take less time than L-BFGS's many cheap ones.
+SMALL_SIDE = 64
+# Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
+FIRST_EPS = 0.3
+# Rows, and columns, that are sampled to find the typical cost. A rough figure is enough.
+SAMPLE = 12
+
+
+class Solved(NamedTuple):
+    scaling: Scaling
+    error: Array
+    n_iter: Array
+
+
+def solve(problem: Entropic, g: Array | None, *, stop: Stopping) -> Solved:
+    """Solve from the potential ``g``, or by annealing if there is none."""
+    first_eps = problem.eps
+    if g is None:
+        g, first_eps = cold_start(problem), first_eps_for(problem)
+    sinkhorn = Sinkhorn(problem)
+    small = problem.cost.shape[1] <= SMALL_SIDE and problem.cost.has_blocks
+    accelerator: Accelerator = Newton(sinkhorn) if small else LBFGS(sinkhorn)
+    shapes = Scaling(problem.a, g, g, g, problem.a)
+    run = drive(sinkhorn, accelerator, g, shapes, first_eps, problem.eps, stop)
+    return Solved(_finish(problem, run.result), run.error, run.n_iter)
+
+
+def cold_start(problem: Entropic) -> Array:
+    """Each column's least cost, so that no column of the first kernel underflows."""
+    xp = library(problem.a).xp
+    absent = xp.where(problem.a > 0, xp.zeros_like(problem.a), -xp.inf)
+    return c_transform(problem.transposed, absent)
+
+
+def first_eps_for(problem: Entropic) -> Array:
+    """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
+    lib, eps = library(problem.a), problem.eps
+    xp = lib.xp
+    levels = (lib.arange(SAMPLE, eps, eps.dtype) + 0.5) / SAMPLE
+
+    def quantiles(weights: Array) -> Array:
+        running = xp.cumulative_sum(weights, axis=-1)
+        below = running[..., None, :] < levels[:, None] * running[..., None, -1:]
+        return xp.count_nonzero(below, axis=-1)
+
+    costs = problem.cost.submatrix(quantiles(problem.a), quantiles(problem.b))
+    costs = costs - xp.min(costs, axis=-1, keepdims=True)
+    costs = (costs - xp.min(costs, axis=-2, keepdims=True)) / eps[..., None]
+    # A geometric mean, of what the dtype can resolve: potentials that once grew to the size of a
+    # huge sentinel would keep its rounding.
+    seen = (costs > 0) & (costs < 1 / ulp(eps))
+    count = xp.sum(xp.astype(seen, eps.dtype), axis=(-2, -1))
+    typical = xp.sum(xp.log1p(xp.where(seen, costs, 0.0)), axis=(-2, -1)) / lib.at_least(count, 1.0)
+    stages = xp.floor(xp.log(FIRST_EPS * xp.exp(typical)) / xp.log(xp.full_like(typical, COOLING)))
+    return eps * COOLING ** lib.at_least(stages, 0.0)[..., None]
+
+
+def _finish(problem: Entropic, scaling: Scaling) -> Scaling:
+    """Give columns of negligible mass, which the iteration cannot see, their optimal potential."""
+    lib, eps, log_b = library(scaling.w), problem.eps, scaling.log_beta
+    xp = lib.xp
+    g = xp.where(problem.b > 0, scaling.potential(eps), 0.0)
+    dual = problem.relax(scaling.softmin(eps), g)
+    faint = dual.columns <= negligible(dual.columns)
+
+    def complete(scaling: Scaling) -> Scaling:
+        best = best_response(problem.transposed, dual.f)
+        log_beta = xp.log(negligible(dual.columns))
+        if problem.slack is not None:
+            log_beta = lib.at_least(log_beta + problem.slack[1] * best, log_b)
+        best = best - dual.shift
+        return scaling.replace(
+            f=c_transform(problem, xp.where(faint, best + eps * log_b, scaling.g)),
+            g=xp.where(faint, best + eps * log_beta, scaling.g),
+            log_beta=xp.where(faint, log_beta, log_b),
+            w=xp.where(faint, 0.0, scaling.w),
+        ).with_row_sums(problem)
+
+    return lib.when(xp.any(faint), complete, scaling)

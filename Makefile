@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test lint demo bench
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: .venv/.dev
+	$(BIN)/python examples/demo.py
+
+# For example: make bench ARGS="sinkhorn batches"
+bench: .venv/.bench
+	$(BIN)/python -m asv_bench $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each dependency group. pip reads groups from 25.1 on.
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --group $* --editable .
+	touch $@

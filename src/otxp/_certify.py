@@ -1,0 +1,53 @@
+"""`certify`: an interval that holds the exact answer."""
+
+from typing import NamedTuple
+
+from ._arrays import Array, library, public
+from ._exact.certificate import bounds
+from ._exact.coupling import without_derivative
+from ._solution import Solution
+
+
+class Certificate(NamedTuple):
+    """``lower <= emd(cost, a, b).value <= upper``, for each problem of a batch."""
+
+    lower: Array
+    upper: Array
+
+    @property
+    def gap(self) -> Array:
+        """``upper - lower``."""
+        return self.upper - self.lower
+
+
+@public
+def certify(solution: Solution) -> Certificate:
+    """Bound the exact transport cost from any balanced solution, converged or not.
+
+    No linear program is solved, and the work stays on the device. The lower bound is the dual
+    value of the potentials after two c-transforms have made them feasible. The upper bound is the
+    cost of the plan after it has been rounded onto the exact marginals; it may be inf if pairs are
+    forbidden. For a solution of `emd` the two agree to rounding. The bounds have no derivative.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> cost = [[0.0, 3.0], [2.0, 0.0]]
+    >>> bounds = otxp.certify(otxp.sinkhorn(cost, [0.25, 0.75], eps=0.1))
+    >>> bool(bounds.lower <= 0.5 <= bounds.upper < 0.501)
+    True
+    """
+    if not isinstance(solution, Solution):
+        raise TypeError(
+            f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
+        )
+    coupling = solution._coupling
+    if getattr(coupling.problem, "slack", None) is not None:
+        raise ValueError(
+            "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
+        )
+    lib = library(coupling.problem.a)
+    pair = lib.opaque(bounds, coupling)
+    return Certificate(
+        *(lib.squeeze(without_derivative("a certificate", x, coupling.problem)) for x in pair)
+    )

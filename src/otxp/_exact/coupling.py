@@ -1,0 +1,107 @@
+"""An exact plan as its n + m - 1 entries, and all that is read from it.
+
+The value has a derivative: the plan for the cost, and the duals for the weights. The plan is
+locally constant in the cost, and the duals are in the weights. The other two derivatives, of the
+plan for the weights and of the duals for the cost, are not offered, and asking for them raises.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._arrays import Array, Record, library
+from .._costs.base import over
+from .._problem import Problem
+
+
+def without_derivative(what: str, value: Array, inputs: Any) -> Array:
+    """``value``, which depends on ``inputs`` in a way that nobody may take for constant."""
+
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(
+            f"The derivative of {what} is not supported. Stop the gradient there, or use "
+            "otxp.sinkhorn, whose fields are all differentiable."
+        )
+
+    return library(value).with_derivative(refuse, value, inputs)
+
+
+class ExactCoupling(Record):
+    problem: Problem
+    rows: Array
+    columns: Array
+    fixed_masses: Array
+    f: Array
+    g: Array
+
+    def masses(self) -> Array:
+        weights = self.problem.a, self.problem.b
+        return without_derivative("an exact plan for the weights", self.fixed_masses, weights)
+
+    def plan(self) -> Array:
+        lib, (n, m) = library(self.f), self.problem.cost.shape
+        flat = lib.scatter_add(self.rows * m + self.columns, self.masses()[..., None], n * m)
+        return lib.xp.reshape(flat, (*flat.shape[:-2], n, m))
+
+    def apply(self, x: Array, *, transpose: bool, normalise: bool) -> Array:
+        lib = library(x)
+        xp, (n, m) = lib.xp, self.problem.cost.shape
+        source, target, size = (
+            (self.rows, self.columns, m) if transpose else (self.columns, self.rows, n)
+        )
+        source, target = (
+            xp.broadcast_to(i, (*x.shape[:-2], i.shape[-1])) for i in (source, target)
+        )
+        masses = self.masses()[..., None]
+        moved = xp.where(masses == 0, 0.0, xp.take_along_axis(x, source[..., None], axis=-2))
+        sums = lib.scatter_add(target, masses * moved, size)
+        if normalise:
+            return over(sums, self._sums(self.masses(), side=transpose)[..., None])
+        return sums
+
+    def _sums(self, masses: Array, *, side: int) -> Array:
+        index, size = (self.rows, self.columns)[side], self.problem.cost.shape[side]
+        return library(masses).scatter_add(index, masses[..., None], size)[..., 0]
+
+    def marginal(self, *, side: int) -> Array:
+        weights = (self.problem.a, self.problem.b)[side]
+        sums = self._sums(self.fixed_masses, side=side)
+        return sums + (weights - library(sums).constant(weights))
+
+    def error(self) -> Array:
+        lib, problem = library(self.f), self.problem
+        gaps = (self.marginal(side=0) - problem.a, self.marginal(side=1) - problem.b)
+        return sum(lib.total(lib.xp.abs(gap)) for gap in gaps) / lib.total(problem.a)
+
+    def potential(self, *, side: int) -> Array:
+        lib, a, b = library(self.f), self.problem.a, self.problem.b
+        f, g = (
+            without_derivative("exact duals for the cost", x, self.problem.cost)
+            for x in (self.f, self.g)
+        )
+        shift = (lib.dot(a, f) - lib.dot(b, g)) / (2 * lib.total(a))
+        return g + shift if side else f - shift
+
+    def _transport_cost(self, masses: Array, cost: Any) -> Array:
+        lib = library(masses)
+        entries = lib.xp.where(masses == 0, 0.0, cost.entries(self.rows, self.columns))
+        return lib.dot(masses, entries)
+
+    def value(self) -> Array:
+        lib = library(self.f)
+        value = self._transport_cost(self.fixed_masses, lib.constant(self.problem.cost))
+        return lib.with_derivative(_value_rule, value, self)
+
+    value_linear = value_entropy = value
+
+
+def _value_rule(value: Array, here: ExactCoupling) -> Callable[[ExactCoupling], Array]:
+    def near_value(near: ExactCoupling) -> Array:
+        dot, problem = library(value).dot, near.problem
+        total = here._transport_cost(here.masses(), problem.cost)
+        # Weights that do not move are left out, or a Hessian for the cost would ask for the duals'.
+        if problem.a is not here.problem.a or problem.b is not here.problem.b:
+            f, g = here.potential(side=0), here.potential(side=1)
+            total = total + dot(problem.a, f) + dot(problem.b, g)
+        return total
+
+    return near_value

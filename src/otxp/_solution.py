@@ -1,0 +1,161 @@
+"""What the solvers return."""
+
+from typing import Any
+
+import numpy as np
+
+from ._arrays import Array, Record, as_arrays, library, public
+from ._checks import broadcast_batches, require_memory
+from ._entropic.coupling import EntropicCoupling
+from ._exact.coupling import ExactCoupling
+
+Coupling = EntropicCoupling | ExactCoupling
+
+
+class Solution(Record):
+    """A transport plan P, and what can be read from it. `sinkhorn` and `emd` return one.
+
+    Batch axes lead every field. Only the four status fields are stored. The others are computed
+    each time they are read, in the grad mode of the solve, so keep what you need twice. Points and
+    weights were copied, but a dense cost is only referenced: do not change it while you use this.
+
+    Attributes
+    ----------
+    error : array
+        The L1 distance of the marginals of `plan` from their targets, over the total mass.
+    converged : array of bool
+        Whether ``error <= tol`` and the value is finite.
+    n_iter : array of int
+        Pairs of passes over the cost, annealing and rejected steps included; 0 for `emd`.
+    eps : array
+        The regularisation that was used; 0 for `emd`.
+    """
+
+    static = ("_flipped",)
+    _coupling: Coupling
+    _flipped: bool  # Whether the coupling is that of the transposed problem.
+    error: Array
+    converged: Array
+    n_iter: Array
+    eps: Array
+
+    @property
+    def plan(self) -> Array:
+        """P, of shape (..., n, m)."""
+        problem = self._coupling.problem
+        shape = (*self.error.shape, *problem.cost.shape[:: -1 if self._flipped else 1])
+        advice = "Use apply, apply_transpose or project, which do not form it."
+        require_memory(f"A plan of shape {shape}", shape, problem.a, 1.0, advice)
+        return self._read(_plan, flipped=self._flipped)
+
+    def apply(self, v: Any) -> Array:
+        """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
+        return self._apply("v", v, side=1, normalise=False)
+
+    def apply_transpose(self, u: Any) -> Array:
+        """P.T @ u without forming P, for a vector (..., n) or a matrix (..., n, k)."""
+        return self._apply("u", u, side=0, normalise=False)
+
+    def project(self, v: Any) -> Array:
+        """`apply` with the rows of P normalised: each source's average of ``v`` over its targets.
+
+        With the target points as ``v``, this is where each source point goes.
+        """
+        return self._apply("v", v, side=1, normalise=True)
+
+    @property
+    def marginal_a(self) -> Array:
+        """The row sums of P."""
+        return self._read(_field, name="marginal", side=self._flipped)
+
+    @property
+    def marginal_b(self) -> Array:
+        """The column sums of P."""
+        return self._read(_field, name="marginal", side=not self._flipped)
+
+    @property
+    def f(self) -> Array:
+        """The potential on rows: P = a b exp((f + g - C) / eps), or f + g <= C for `emd`.
+
+        In a balanced problem the free constant is fixed by <a, f> = <b, g>.
+        """
+        return self._read(_field, name="potential", side=self._flipped)
+
+    @property
+    def g(self) -> Array:
+        """The potential on columns."""
+        return self._read(_field, name="potential", side=not self._flipped)
+
+    @property
+    def value(self) -> Array:
+        """What was minimised: <P, C> + eps KL(P | a x b), plus the terms of ``rho``."""
+        return self._read(_number, name="value")
+
+    @property
+    def value_linear(self) -> Array:
+        """<P, C>."""
+        return self._read(_number, name="value_linear")
+
+    @property
+    def value_entropy(self) -> Array:
+        """<P, C> + eps sum P (log P - 1)."""
+        return self._read(_number, name="value_entropy")
+
+    def __repr__(self) -> str:
+        problem = self._coupling.problem
+        if not hasattr(problem.a, "dtype"):  # A tree of something other than arrays.
+            return "Solution(...)"
+        n, m = problem.cost.shape[:: -1 if self._flipped else 1]
+        lib, names = library(problem.a), ("converged", "error", "n_iter", "eps")
+        lines = [f"shape={(*self.error.shape, n, m)}, {lib.name}, {problem.a.dtype}"]
+
+        def describe(*status: Any) -> None:
+            for name, x in zip(names, status, strict=True):
+                text = np.array2string(x.squeeze(), precision=3, threshold=6, edgeitems=2)
+                lines.append(f"{name}={' '.join(text.split())}")
+
+        lib.report(describe, *(getattr(self, name) for name in names), staged=False)
+        return "Solution(" + ",\n         ".join(lines) + ")"
+
+    @public
+    def _read(self, fn: Any, *arrays: Array, **static: Any) -> Array:
+        lib = library(self._coupling.problem.a)
+        with lib.recording():
+            return lib.compiled(fn, self._coupling, *arrays, **static)
+
+    @public
+    def _apply(self, name: str, x: Any, *, side: int, normalise: bool) -> Array:
+        problem, transpose = self._coupling.problem, side == self._flipped
+        weights = problem.a if transpose else problem.b
+        (_, x), _ = as_arrays({"the solution": weights}, **{name: x})
+        size, is_vector = weights.shape[-1], x.ndim <= weights.ndim
+        if x.ndim == 0 or x.shape[-1 if is_vector else -2] != size:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but must be a vector (..., {size}) with at "
+                f"most {weights.ndim} axes, or a matrix (..., {size}, k) with more."
+            )
+        batch = x.shape[: -1 if is_vector else -2]
+        broadcast_batches(**{"the solution": weights.shape[:-1], name: batch})
+        x = library(x).in_grad_mode(x)
+        return self._read(_apply, x, is_vector=is_vector, transpose=transpose, normalise=normalise)
+
+
+def _plan(coupling: Coupling, *, flipped: bool) -> Array:
+    return coupling.plan().mT if flipped else coupling.plan()
+
+
+def _field(coupling: Coupling, *, name: str, side: bool) -> Array:
+    return getattr(coupling, name)(side=side)
+
+
+def _number(coupling: Coupling, *, name: str) -> Array:
+    return library(coupling.problem.a).squeeze(getattr(coupling, name)())
+
+
+def _apply(coupling: Coupling, x: Array, *, is_vector: bool, **how: bool) -> Array:
+    xp = library(x).xp
+    weights = coupling.problem.a if how["transpose"] else coupling.problem.b
+    x = x[..., None] if is_vector else x
+    x = xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
+    result = coupling.apply(x, **how)
+    return result[..., 0] if is_vector else result

@@ -1,0 +1,106 @@
+"""The libraries and devices that the tests run on, behind one small interface."""
+
+import contextlib
+import importlib.util
+import os
+
+import array_api_compat
+import array_api_strict
+import numpy as np
+
+
+def _present():
+    names = ["numpy", "strict", "strict:device1"]
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        # "portable" denies CPU tensors their NumPy views, so they take the path of a GPU's.
+        names += ["torch:cpu", "torch:portable"] + ["torch:cuda"] * torch.cuda.is_available()
+    if importlib.util.find_spec("jax"):
+        # By default JAX takes most of a GPU's memory, which torch and CuPy need too.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        names += ["jax:cpu"] + ["jax:gpu"] * (jax.default_backend() == "gpu")
+    if importlib.util.find_spec("cupy"):
+        import cupy
+
+        names += ["cupy"] * cupy.cuda.is_available()
+    return names
+
+
+BACKENDS = _present()
+
+
+class Backend:
+    """``xp(data)`` makes an array here; ``xp.numpy(array)`` checks its place and fetches it."""
+
+    def __init__(self, name, dtype):
+        self.library, _, self.place = name.partition(":")
+        self.dtype = np.dtype(dtype)
+        self.single = dtype == "float32"
+        self.tol = 1e-4 if self.single else 1e-6
+
+    @contextlib.contextmanager
+    def activated(self, monkeypatch):
+        if self.place == "portable":
+            from otxp._arrays.torch_ import Torch
+
+            monkeypatch.setattr(Torch, "host_view", lambda *_: None)
+        if self.library != "jax":
+            yield self
+            return
+        import jax
+
+        # Callbacks run on other threads, which would not see a scoped setting.
+        before = jax.config.jax_enable_x64
+        jax.config.update("jax_enable_x64", not self.single)
+        try:
+            with jax.default_device(jax.devices(self.place)[0]):
+                yield self
+        finally:
+            jax.config.update("jax_enable_x64", before)
+
+    def __call__(self, data, dtype=None):
+        x = np.array(data, dtype or self.dtype, order="C")
+        if self.library == "numpy":
+            x.flags.writeable = False
+            return x
+        if self.library == "strict":
+            return array_api_strict.asarray(
+                x, device=array_api_strict.Device(self.place or "CPU_DEVICE")
+            )
+        if self.library == "torch":
+            import torch
+
+            return torch.from_numpy(x).to("cuda" if self.place == "cuda" else "cpu")
+        return importlib.import_module({"jax": "jax.numpy"}.get(self.library, "cupy")).asarray(x)
+
+    def numpy(self, x):
+        here = self(0.0)
+        assert array_api_compat.array_namespace(x) is array_api_compat.array_namespace(here)
+        assert array_api_compat.device(x) == array_api_compat.device(here)
+        if self.library == "torch":
+            x = x.numpy(force=True)
+        elif self.library == "strict":
+            x = np.from_dlpack(x.to_device(array_api_strict.Device("CPU_DEVICE")))
+        x = x.get() if self.library == "cupy" else np.asarray(x)
+        assert x.dtype.kind != "f" or x.dtype == self.dtype
+        return x
+
+    def close(self, actual, expected, tol=None):
+        """Assert equal shapes, and values within ``tol``: by default 3 x the solver's."""
+        actual, tol = self.numpy(actual), 3 * self.tol if tol is None else tol
+        assert actual.shape == np.shape(expected)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tol, equal_nan=False)
+
+    def grad(self, fn, *args):
+        """The gradients of the scalar ``fn(*args)`` for each argument, as arrays here."""
+        args = [self(x) for x in args]
+        if self.library == "jax":
+            import jax
+
+            return jax.grad(fn, tuple(range(len(args))))(*args)
+        import torch
+
+        return torch.autograd.grad(fn(*(x.requires_grad_() for x in args)), args)

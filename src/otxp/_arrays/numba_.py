@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.extending import intrinsic, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -57,6 +58,20 @@ def _power_of_two(_: Any, shifted: Any) -> Any:
     return shifted(shifted), generate
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def lesser(_: Any, x: Any, y: Any) -> Any:
+    """min(x, y) of numbers, in compiled code. Unlike `min`, a reduction by it is vectorised."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+        function = builder.module.declare_intrinsic(
+            "llvm.minnum", [kind], ir.FunctionType(kind, [kind, kind])
+        )
+        return builder.call(function, args, fastmath=("nnan", "nsz"))
+
+    return x(x, x), generate
+
+
 def exp(z: Any) -> Any:
     """exp(z) to an ulp or two, in compiled code, if the result is a normal number.
 
@@ -75,16 +90,20 @@ def _exp(z: Any) -> Any:
     # log 2 in two parts, the first so short that its multiples are exact.
     high, low = real(355 / 512), real(-2.1219444005469058e-4)
     # Taylor's series on |r| <= log(2) / 2, cut where the next term is below the rounding.
-    degree = 7 if real is np.float32 else 12
-    terms = tuple(real(1 / math.factorial(k)) for k in range(degree, -1, -1))
+    c = tuple(real(1 / math.factorial(k)) for k in range(13))
+    double = real is np.float64
 
     def implementation(z: Any) -> Any:
         shifted = z * log2_e + rounder
         k = shifted - rounder
         r = (z - k * high) - k * low
-        series = terms[0]
-        for index in range(1, degree + 1):
-            series = series * r + terms[index]
+        # Estrin's scheme: Horner's is one long chain, on which the processor would wait.
+        r2 = r * r
+        r4 = r2 * r2
+        tail = (c[4] + c[5] * r) + r2 * (c[6] + c[7] * r)
+        if double:
+            tail += r4 * ((c[8] + c[9] * r) + r2 * (c[10] + c[11] * r) + r4 * c[12])
+        series = c[0] + (r + r2 * (c[2] + c[3] * r) + r4 * tail)
         return series * _power_of_two(shifted)
 
     return implementation

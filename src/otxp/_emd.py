@@ -1,23 +1,21 @@
 """`emd`: check the arguments, and take the problem to an exact solver on the host and back."""
 
 import functools
-import math
 from typing import Any, Literal
 
-import numpy as np
-
-from ._arrays import Array, library, public
-from ._costs.dense import Dense
-from ._errors import InfeasibleError
+from ._arrays import Array, as_arrays, library, public
 from ._exact.coupling import ExactCoupling
-from ._exact.vertex import Vertex
-from ._problem import Problem, admit
+from ._exact.host import blank_vertex, rounding_of, solve_on_host
+from ._problem import admit
 from ._solution import Solution
+
+# HiGHS needs seconds and hundreds of megabytes at this size, and both grow faster than the size.
+MAX_LP_PAIRS = 500 * 500
 
 
 @public
 def emd(
-    cost: Any, a: Any = None, b: Any = None, *, method: Literal["auto", "lp"] = "auto"
+    cost: Any, a: Any = None, b: Any = None, *, method: Literal["auto", "simplex", "lp"] = "auto"
 ) -> Solution:
     """Solve optimal transport exactly: the earth mover's distance.
 
@@ -30,17 +28,20 @@ def emd(
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
-    method : {"auto", "lp"}
-        "lp" hands the linear program to SciPy's HiGHS.
+    method : {"auto", "simplex", "lp"}
+        "simplex", which "auto" picks, is a network simplex; it is compiled on its first use. "lp"
+        hands the linear program to SciPy's HiGHS: a slow, independent check for small problems.
 
     Returns
     -------
     Solution
+        Its plan has at most n + m - 1 entries. Its value has a derivative: the plan for the cost,
+        and the duals for the weights.
 
     Raises
     ------
     InfeasibleError
-        If the forbidden pairs leave no plan.
+        If the forbidden pairs leave no plan. While JAX traces, that problem gets NaN instead.
 
     Examples
     --------
@@ -49,54 +50,25 @@ def emd(
     array([[0.25, 0.  ],
            [0.25, 0.5 ]])
     """
-    if method not in ("auto", "lp"):
-        raise ValueError(f"method is {method!r}, but must be 'auto' or 'lp'.")
+    if method not in ("auto", "simplex", "lp"):
+        raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
     problem, _ = admit(cost, a, b)
     lib, (n, m) = library(problem.a), problem.cost.shape
-    from ._exact.lp import MAX_PAIRS
-
-    if n * m > MAX_PAIRS:
+    if method == "lp" and n * m > MAX_LP_PAIRS:
         raise ValueError(
-            f"cost is {n} x {m}, but method='lp' takes at most {MAX_PAIRS:,} pairs. "
-            "Use otxp.sinkhorn, and otxp.certify for bounds on the exact value."
+            f"cost is {n} x {m}, but method='lp' takes at most {MAX_LP_PAIRS:,} pairs. "
+            "Use method='simplex'."
         )
-    like = lib.compiled(_blank_vertex, *lib.constant((problem.a, problem.b)))
-    coupling = ExactCoupling(problem, *lib.on_host(_solve_on_host, like, problem))
-    return Solution(coupling, False, *map(lib.squeeze, lib.opaque(_status, coupling)))
+    rounding = rounding_of(as_arrays({"cost": problem.a}, a=a, b=b)[1].values())
+    solve = functools.partial(solve_on_host, lp=method == "lp", rounding=rounding)
+    like = lib.compiled(blank_vertex, *lib.constant((problem.a, problem.b)))
+    coupling = ExactCoupling(problem, *lib.on_host(solve, like, problem))
+    return Solution(coupling, False, *lib.opaque(_status, coupling))
 
 
-def _blank_vertex(a: Array, b: Array) -> Vertex:
-    lib = library(a)
-    masses = lib.full((*a.shape[:-1], a.shape[-1] + b.shape[-1] - 1), 0.0, a)
-    index = lib.xp.zeros_like(masses, dtype=lib.arange(0, a).dtype)
-    return Vertex(index, index, masses, a, b)
-
-
-def _status(coupling: ExactCoupling) -> tuple[Array, Array, Array, Array]:
+def _status(coupling: ExactCoupling) -> tuple[Array, ...]:
     error = coupling.error()
-    xp = library(error).xp
-    return error, xp.isfinite(error), xp.zeros_like(error, dtype=xp.int32), xp.zeros_like(error)
-
-
-def _solve_on_host(problem: Problem, *, traced: bool) -> Vertex:
-    """Solve each problem of the batch. While tracing, one that has no answer gets NaN."""
-    from ._exact.lp import solve_lp
-
-    assert isinstance(problem.cost, Dense)
-    batch, (n, m) = problem.a.shape[:-1], problem.cost.shape
-    nothing = functools.partial(np.full, fill_value=math.nan)
-    rows, columns = np.zeros((2, *batch, n + m - 1), np.int64)
-    found = Vertex(rows, columns, *(nothing((*batch, size)) for size in (n + m - 1, n, m)))
-    for k in np.ndindex(batch):
-        cost, a, b = (x[k].astype(float) for x in (problem.cost.matrix, problem.a, problem.b))
-        if np.isnan(a).any():
-            continue
-        try:
-            vertex = solve_lp(cost, a, b * (a.sum() / b.sum()))
-        except InfeasibleError:
-            if traced:
-                continue
-            raise
-        for field, value in zip(found, vertex, strict=True):
-            field[k] = value
-    return found
+    lib = library(error)
+    xp = lib.xp
+    fields = error, xp.isfinite(error), xp.zeros_like(error, dtype=xp.int32), xp.zeros_like(error)
+    return tuple(map(lib.squeeze, fields))

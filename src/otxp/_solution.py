@@ -63,6 +63,33 @@ class Solution(Record):
         """
         return self._apply("v", v, side=1, normalise=True)
 
+    @public
+    def sparse_plan(self) -> tuple[Array, Array, Array]:
+        """An exact plan as (rows, columns, masses), each (..., n + m - 1).
+
+        The entries are in order of row and column, and padded at the end with zero masses.
+        """
+        self._exact("sparse_plan")
+        rows, columns, masses = self._read(ExactCoupling.sparse_plan)
+        return rows, columns, masses
+
+    @public
+    def assignment(self) -> Array:
+        """Each row's column, (..., n), if an exact plan pairs the points one to one.
+
+        It does so for equally many points of equal weight. A row of weight zero gets -1. Any other
+        plan raises ValueError or, while JAX traces, gets -1 in every row.
+        """
+        return self._exact("assignment").assignment()
+
+    def _exact(self, method: str) -> ExactCoupling:
+        if not isinstance(self._coupling, ExactCoupling):
+            raise TypeError(
+                f"{method}() needs a solution of otxp.emd, but this one is entropic, so its plan "
+                "is dense. Use plan or project, or solve with otxp.emd."
+            )
+        return self._coupling
+
     @property
     def marginal_a(self) -> Array:
         """The row sums of P."""

@@ -13,10 +13,10 @@ from scipy.sparse.csgraph import maximum_flow
 from scipy.spatial.distance import cdist
 from scipy.stats import wasserstein_distance
 
+import otxp
 from otxp._errors import InfeasibleError
-from otxp._exact import simplex
 from otxp._exact.lp import solve_lp
-from otxp._exact.simplex import solve_simplex, solve_simplex_batch
+from otxp._exact.simplex import driver, solve_simplex
 from otxp._exact.vertex import Vertex
 
 INF, BIG, LARGEST = np.inf, 1e30, np.finfo(float).max
@@ -49,8 +49,8 @@ def uniform(n):
     return np.full(n, 1 / n)
 
 
-def solve(cost, a, b, start=None):
-    return solve_simplex(lambda lo, hi: cost[lo:hi], a, b, start)
+def solve(cost, a, b, guess=None):
+    return solve_simplex(lambda lo, hi: cost[lo:hi], a, b, guess)
 
 
 def value_of(vertex, cost):
@@ -218,15 +218,15 @@ def test_weights_far_below_rounding_are_still_served():
 def test_a_start_never_changes_the_value(noise):
     rng = np.random.default_rng(6)
     cost, a = COSTS["points"](rng, (200, 200)), uniform(200)
-    *_, f, g = solve(cost, a, a)
-    vertex = solve(cost, a, a, (f, g + noise * rng.normal(size=200)))
+    g = solve(cost, a, a).g
+    vertex = solve(cost, a, a, g + noise * rng.normal(size=200))
     expected = cost[linear_sum_assignment(cost)].mean()
     assert check(vertex, cost, a, a) == pytest.approx(expected, rel=1e-13)
 
 
 @pytest.mark.parametrize("kind", ["points", "sentinels"])
 def test_rows_are_read_in_blocks_from_any_view(kind, monkeypatch):
-    monkeypatch.setattr(simplex, "_BLOCK_PAIRS", 1000)
+    monkeypatch.setattr(driver, "_BLOCK_PAIRS", 1000)
     rng = np.random.default_rng(7)
     cost, (a, b) = COSTS[kind](rng, (280, 150))[::2].T, real_weights(rng, 150, 140)
     cost[0] = BIG
@@ -245,7 +245,8 @@ def test_batches(count, n, m):
     kinds = rng.choice(["points", "ties", "wide", "sentinels"], count)
     costs = np.reshape([COSTS[kind](rng, (n, m)) for kind in kinds], (count, n, m))
     a, b = rng.dirichlet(np.ones(n), count), np.broadcast_to(uniform(m), (count, m))
-    vertices = solve_simplex_batch(costs, a, b)
+    solution = otxp.emd(costs, a, b)
+    vertices = Vertex(*solution.sparse_plan(), solution._coupling.f, solution._coupling.g)
     assert vertices.masses.shape == (count, n + m - 1)
     for k in range(count):
         check(Vertex(*(field[k] for field in vertices)), costs[k], a[k], b[k])
@@ -254,8 +255,8 @@ def test_batches(count, n, m):
 def test_one_infeasible_problem_fails_its_batch():
     costs, weights = np.ones((900, 4, 4)), np.ones((900, 4))
     costs[500, :2, 1:] = INF
-    with pytest.raises(InfeasibleError):
-        solve_simplex_batch(costs, weights, weights)
+    with pytest.raises(InfeasibleError, match=r"problem \[500\]"):
+        otxp.emd(costs, weights, weights)
 
 
 def test_threads_share_nothing():
@@ -267,5 +268,5 @@ def test_threads_share_nothing():
 
 def test_compiles_where_no_cache_can_be_written():
     # Numba finds no place to cache a function that has no source file.
-    program = "from otxp._exact.jit import jit\ndef two(): return 2\nassert jit(two)() == 2"
+    program = "from otxp._arrays.numba_ import jit\ndef two(): return 2\nassert jit()(two)() == 2"
     subprocess.run([sys.executable, "-c", program], check=True)

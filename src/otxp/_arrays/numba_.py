@@ -1,9 +1,12 @@
 """What our compiled CPU loops share. Importing this module imports numba."""
 
+import functools
 import itertools
 import math
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -23,6 +26,8 @@ def jit(**options: Any) -> Callable[[Function], Function]:
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
     def decorate(function: Function) -> Function:
+        # Numba misses an edit to a callee in another file, so cached code is named after them all.
+        function.__qualname__ += _fingerprint(Path(function.__code__.co_filename).parent)
         try:
             return cast(Function, numba.njit(cache=True, **options)(function))
         except RuntimeError:  # No cache directory is writable.
@@ -31,12 +36,34 @@ def jit(**options: Any) -> Callable[[Function], Function]:
     return decorate
 
 
+@functools.cache
+def _fingerprint(folder: Path) -> str:
+    """A checksum of the sources that may inline each other: this and its users in ``folder``."""
+    here = Path(__file__)
+    sources = (path.read_bytes() for path in (here, *sorted(folder.glob("*.py"))) if path.is_file())
+    return f"_{zlib.crc32(b''.join(text for text in sources if b'numba' in text)):08x}"
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only compiled code calls, and that allocates nothing.
+
+    Counting references to each array of its arguments can take longer than its work.
+    """
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(_nrt=False, **options)(function))
+
+
+def usable_threads() -> int:
+    """The cores that this process may use, unless NUMBA_NUM_THREADS asks for another number."""
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
 def split_over_threads(loop: Callable[..., T], count: int, entries: int, *args: Any) -> list[T]:
     """Run ``loop(lo, hi, *args)`` on consecutive parts of range(count), one part a thread.
 
     Unlike numba's own thread pools, this is safe after a fork and from several threads at once.
     """
-    threads = max(1, min(numba.config.NUMBA_NUM_THREADS, count, entries // ENTRIES_PER_THREAD))
+    threads = max(1, min(usable_threads(), count, entries // ENTRIES_PER_THREAD))
     first, *rest = itertools.pairwise(count * part // threads for part in range(threads + 1))
     if not rest:
         return [loop(*first, *args)]

@@ -5,10 +5,14 @@ locally constant in the cost, and the duals are in the weights. The other two de
 plan for the weights and of the duals for the cost, are not offered, and asking for them raises.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .._arrays import Array, Record, library
+from .._checks import first_at, require
 from .._costs.base import over
 from .._problem import Problem
 
@@ -39,19 +43,54 @@ class ExactCoupling(Record):
 
     def plan(self) -> Array:
         lib, (n, m) = library(self.f), self.problem.cost.shape
+        xp = lib.xp
+        if n * m > xp.iinfo(self.rows.dtype).max:
+            raise ValueError(
+                f"A plan of {n} x {m} has more entries than {self.rows.dtype} can count. "
+                "Use sparse_plan or apply, which do not form it."
+            )
         flat = lib.scatter_add(self.rows * m + self.columns, self.masses()[..., None], n * m)
-        return lib.xp.reshape(flat, (*flat.shape[:-2], n, m))
+        solved = ~xp.isnan(self.fixed_masses[..., :1, None])
+        if not lib.known(solved):
+            flat = xp.where(solved, flat, math.nan)
+        return xp.reshape(flat, (*flat.shape[:-2], n, m))
+
+    def sparse_plan(self) -> tuple[Array, Array, Array]:
+        """The entries by row and then by column, with the padding last."""
+        xp, n = library(self.f).xp, self.problem.cost.shape[0]
+        by_column = xp.argsort(self.columns, axis=-1)
+        rows = xp.take_along_axis(
+            xp.where(self.fixed_masses == 0, n, self.rows), by_column, axis=-1
+        )
+        order = xp.take_along_axis(by_column, xp.argsort(rows, axis=-1, stable=True), axis=-1)
+        rows, columns, masses = (
+            xp.take_along_axis(x, order, axis=-1) for x in (self.rows, self.columns, self.masses())
+        )
+        return rows, columns, masses
+
+    def assignment(self) -> Array:
+        """Each row's column, or -1: at zero weights, and in all rows if tracing hides an error."""
+        lib, n = library(self.f), self.problem.cost.shape[0]
+        partners, columns = lib.compiled(_partners, lib.constant(self))
+
+        def explain(fine: Any, partners: Any) -> str:
+            (*batch, node), _ = first_at(~fine)
+            name = f"row {node}" if node < n else f"column {node - n}"
+            return (
+                f"The plan{batch or ''} is not a permutation: {name} has "
+                f"{partners[(*batch, node)]} partners. Use sparse_plan(), or give both sides "
+                "equally many points of equal weight."
+            )
+
+        return lib.xp.where(require(partners <= 1, explain, partners), columns, -1)
 
     def apply(self, x: Array, *, transpose: bool, normalise: bool) -> Array:
         lib = library(x)
-        xp, (n, m) = lib.xp, self.problem.cost.shape
-        source, target, size = (
-            (self.rows, self.columns, m) if transpose else (self.columns, self.rows, n)
-        )
-        source, target = (
-            xp.broadcast_to(i, (*x.shape[:-2], i.shape[-1])) for i in (source, target)
-        )
-        masses = self.masses()[..., None]
+        xp, size = lib.xp, self.problem.cost.shape[transpose]
+        batch = np.broadcast_shapes(x.shape[:-2], self.rows.shape[:-1])
+        ends = (self.rows, self.columns) if transpose else (self.columns, self.rows)
+        source, target = (xp.broadcast_to(i, (*batch, i.shape[-1])) for i in ends)
+        x, masses = xp.broadcast_to(x, (*batch, *x.shape[-2:])), self.masses()[..., None]
         moved = xp.where(masses == 0, 0.0, xp.take_along_axis(x, source[..., None], axis=-2))
         sums = lib.scatter_add(target, masses * moved, size)
         if normalise:
@@ -92,6 +131,15 @@ class ExactCoupling(Record):
         return lib.with_derivative(_value_rule, value, self)
 
     value_linear = value_entropy = value
+
+
+def _partners(coupling: ExactCoupling) -> tuple[Array, Array]:
+    """How many entries each row and then each column has, and the column of a row that has one."""
+    xp = library(coupling.f).xp
+    used = xp.astype(coupling.fixed_masses > 0, xp.int32)  # Every device can scatter these.
+    partners = xp.concat([coupling._sums(used, side=side) for side in (0, 1)], axis=-1)
+    numbers = coupling._sums(used * xp.astype(coupling.columns + 1, xp.int32), side=0)
+    return partners, xp.astype(numbers - 1, coupling.columns.dtype)
 
 
 def _value_rule(value: Array, here: ExactCoupling) -> Callable[[ExactCoupling], Array]:

@@ -4,11 +4,8 @@ import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import csc_array
 
-from otxp._errors import InfeasibleError
-from otxp._exact.vertex import NO_PLAN, Floats, Vertex
-
-# HiGHS needs seconds and hundreds of megabytes at this size, and both grow faster than the size.
-MAX_PAIRS = 500 * 500
+from .._errors import InfeasibleError
+from .vertex import NO_PLAN, Floats, Vertex
 
 # The tightest that HiGHS accepts. It is absolute, so costs and masses are scaled to suit it.
 _TOLERANCE = 1e-10
@@ -22,13 +19,16 @@ _COST_RANGE = 512.0
 _MAX_GAP = 1e-12
 
 
-def solve_lp(cost: Floats, a: Floats, b: Floats) -> Vertex:
-    """Minimise <P, cost> over the plans P >= 0 with row sums a and column sums b."""
+def solve_lp(cost: Floats, a: Floats, b: Floats, rounding: float = 0.0) -> Vertex:
+    """Minimise <P, cost> over the plans P >= 0 with row sums a and column sums b.
+
+    A column sum may be off by the share `rounding`, if that avoids forbidden or far dearer pairs.
+    """
     n, m = cost.shape
     f, g, plan = np.zeros(n), np.zeros(m), np.zeros((n, m))
     support = np.ix_(a > 0, b > 0)
     plan[support], f[a > 0], g[b > 0] = _solve_positive(
-        cost[support], a[a > 0] / a.sum(), b[b > 0] / b.sum()
+        cost[support], a[a > 0] / a.sum(), b[b > 0] / b.sum(), rounding
     )
     # A zero weight takes the feasible dual nearest to 0.
     f[a == 0] = (cost - g)[np.ix_(a == 0, b > 0)].min(axis=1, initial=0.0)
@@ -40,7 +40,9 @@ def solve_lp(cost: Floats, a: Floats, b: Floats) -> Vertex:
     return Vertex(np.pad(rows, padding), np.pad(columns, padding), np.pad(masses, padding), f, g)
 
 
-def _solve_positive(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats, Floats]:
+def _solve_positive(
+    cost: Floats, a: Floats, b: Floats, rounding: float
+) -> tuple[Floats, Floats, Floats]:
     """Return the plan and duals for positive weights of mass 1.
 
     HiGHS is only reliable on costs of similar size. So it sees the pairs within a fixed range of a
@@ -61,11 +63,14 @@ def _solve_positive(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats,
     while True:
         shown = allowed & (excess / _COST_RANGE <= typical)
         scale = typical / _TYPICAL_COST
-        found = _run_highs(np.where(shown, excess, np.inf) / scale, a, b)
+        visible, target = np.where(shown, excess, np.inf) / scale, b
+        found = _run_highs(visible, a, b, 0.0)
+        if found is None and rounding and (found := _run_highs(visible, a, b, rounding)):
+            target = found[0].sum(axis=0)
         if found is not None:
             plan, g = found[0], found[1] * scale + column_floor
             f = (cost - g).min(axis=1)
-            terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -b * g])
+            terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -target * g])
             gap = terms.sum()
             if abs(gap) <= _MAX_GAP * np.abs(terms).sum():
                 return plan, f, g
@@ -80,17 +85,21 @@ def _solve_positive(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats,
             )
 
 
-def _run_highs(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats] | None:
+def _run_highs(cost: Floats, a: Floats, b: Floats, rounding: float) -> tuple[Floats, Floats] | None:
     """Return an optimal vertex over the finite costs and the duals g, or None if there is none."""
     n, m = cost.shape
     rows, columns = np.nonzero(np.isfinite(cost))
     pairs = np.arange(len(rows))
-    marginals = csc_array(
-        (np.ones(2 * len(pairs)), (np.concatenate([rows, n + columns]), np.tile(pairs, 2))),
-        shape=(n + m, len(pairs)),
-    )
+    # One more variable for each column, where that is allowed, takes up the rounding.
+    loose = np.arange(m if rounding else 0)
+    constraints = np.concatenate([rows, n + columns, n + loose])
+    variables = np.concatenate([pairs, pairs, len(pairs) + loose])
+    shape = n + m, len(pairs) + len(loose)
+    marginals = csc_array((np.ones(len(variables)), (constraints, variables)), shape=shape)
+    room = np.outer(b[loose] * (rounding * _TOTAL_MASS), [-1, 1])
     result = linprog(
-        cost[rows, columns],
+        np.pad(cost[rows, columns], (0, len(loose))),
+        bounds=np.concatenate([np.tile([0, np.inf], (len(pairs), 1)), room]),
         A_eq=marginals,
         b_eq=np.concatenate([a, b]) * _TOTAL_MASS,
         method="highs-ds",
@@ -104,6 +113,6 @@ def _run_highs(cost: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats] | No
         return None
     if not result.success:
         raise RuntimeError(f'HiGHS failed: {result.message} Use method="simplex".')
-    plan = np.zeros((n, m))
-    plan[rows, columns] = np.where(result.x > _TOLERANCE, result.x / _TOTAL_MASS, 0.0)
+    plan, masses = np.zeros((n, m)), result.x[pairs]
+    plan[rows, columns] = np.where(masses > _TOLERANCE, masses / _TOTAL_MASS, 0.0)
     return plan, result.eqlin.marginals[n:]

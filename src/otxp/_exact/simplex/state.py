@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from otxp._exact.jit import helper, jit
-from otxp._exact.simplex_pricing import Sweep
-from otxp._exact.simplex_tree import GRID_STEPS, Arcs, Tree, plant
-from otxp._exact.vertex import Floats, Indices
+from ..._arrays.numba_ import helper, jit
+from ..vertex import Floats, Indices
+from .pricing import Sweep
+from .tree import GRID_STEPS, Arcs, Tree, plant
 
 # The phases of a run, and then the ways in which it ends.
 GUESSING, PRICING, CROSSING, PIVOTING, OPTIMAL, INFEASIBLE = range(6)
@@ -21,7 +21,7 @@ SMALLEST_GRID = 2.0**-1022  # The smallest normal float: some threads flush the 
 
 # The total mass is about 2**61 units: finer than a float64, and two flows add up without overflow.
 _MASS_BITS = 61
-# Units of mass that are put down to rounding: about 1e-14 of the total.
+# Units of mass that are put down to rounding even in float64 weights: about 1e-14 of the total.
 _SLACK = 2**14
 # A flow within the slack is still real if it is over 2**-20 of the weight at one of its ends.
 _CRUMB_BITS = 20
@@ -65,8 +65,8 @@ class State(NamedTuple):
     samples: Floats
 
 
-@jit
-def begin(a: Floats, b: Floats, g: Floats, bold: bool) -> State:
+@jit()
+def begin(a: Floats, b: Floats, g: Floats, bold: bool, rounding: float) -> State:
     """Prepare a run from the guess g. A bold run is faster, but may end as LOOSE."""
     n, m = len(a), len(b)
     nodes = n + m + 1
@@ -108,7 +108,7 @@ def begin(a: Floats, b: Floats, g: Floats, bold: bool) -> State:
     progress = state.progress[0]
     progress["phase"], progress["row"], progress["arc_count"] = GUESSING, 0, 0
     progress["bold"] = bold
-    progress["unit"], progress["slack"] = _count_units(a, b, state.supply)
+    progress["unit"], progress["slack"] = _count_units(a, b, rounding, state.supply)
     plant(tree, state.supply)
     for i in range(n):
         sweep.f[i] = np.nan
@@ -118,7 +118,7 @@ def begin(a: Floats, b: Floats, g: Floats, bold: bool) -> State:
 
 
 @helper
-def _count_units(a: Floats, b: Floats, supply: Indices) -> tuple[int, int]:
+def _count_units(a: Floats, b: Floats, rounding: float, supply: Indices) -> tuple[int, int]:
     """Round the weights to whole units, none positive to 0; return the unit and the slack."""
     n, total, heaviest = len(a), 0.0, 0
     for i in range(n):
@@ -133,10 +133,11 @@ def _count_units(a: Floats, b: Floats, supply: Indices) -> tuple[int, int]:
         surplus += supply[node] if node < n else -supply[node]
     # A column left short would hold its dual at the far edge of the box.
     supply[heaviest] += max(-surplus, 0)
-    return unit, _SLACK + len(supply) + abs(surplus)
+    slack = _SLACK + int(rounding * math.ldexp(total, -unit))
+    return unit, slack + len(supply) + abs(surplus)
 
 
-@jit
+@jit()
 def finish(
     state: State, a: Floats, b: Floats, pairs: Indices, masses: Floats, duals: Floats
 ) -> int:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from otxp._exact.jit import helper
-from otxp._exact.vertex import Floats, Indices
+from ..._arrays.numba_ import helper
+from ..vertex import Floats, Indices
 
 # Unsigned, so that compiled indexing need not test for negative indices.
 Nodes = NDArray[np.uint32]

@@ -16,9 +16,10 @@ import math
 
 import numpy as np
 
-from otxp._exact.jit import helper, jit
-from otxp._exact.simplex_pricing import choose_arcs, price_row, typical_excess
-from otxp._exact.simplex_state import (
+from ..._arrays.numba_ import helper, jit
+from ..vertex import Floats
+from .pricing import choose_arcs, price_row, typical_excess
+from .state import (
     CROSSING,
     GUESSING,
     INFEASIBLE,
@@ -29,8 +30,7 @@ from otxp._exact.simplex_state import (
     SMALLEST_GRID,
     State,
 )
-from otxp._exact.simplex_tree import GRID_STEPS, improve, set_potentials
-from otxp._exact.vertex import Floats
+from .tree import GRID_STEPS, improve, set_potentials
 
 # Below this, adding a dual to the largest float cannot overflow.
 MAX_REACH = 2.0**960
@@ -47,7 +47,7 @@ _HUNCHES = 3
 _ARC_LIMIT = 2.0
 
 
-@jit
+@jit()
 def advance(state: State, block: Floats, first_row: int) -> tuple[int, int]:
     """Work with the given rows of the cost; return the phase reached and the next row needed."""
     progress, sweep = state.progress[0], state.sweep

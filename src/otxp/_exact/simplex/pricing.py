@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otxp._exact.jit import helper
-from otxp._exact.simplex_tree import Arcs
-from otxp._exact.vertex import Floats, Indices
+from ..._arrays.numba_ import helper
+from ..vertex import Floats, Indices
+from .tree import Arcs
 
 # Columns tested at once for a better row: enough to vectorise, and few enough that most have none.
 _STRETCH = 64
@@ -99,7 +99,7 @@ def choose_arcs(sweep: Sweep, supply: Indices, arcs: Arcs, count: int, limit: fl
         if (
             filled < room
             and cost - sweep.g[j] - sweep.f[i] <= limit
-            and sweep.lane_column[i, np.uint32(j) % np.uint32(lanes)] != j
+            and sweep.lane_column[i, int(np.uint32(j) % np.uint32(lanes))] != j
         ):
             filled = _append(arcs, filled, i, n + j, cost)
     for j in range(m):

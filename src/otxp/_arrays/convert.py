@@ -1,5 +1,6 @@
 """The rules that bring a call's arguments to one library, device and dtype."""
 
+import functools
 import math
 from typing import Any
 
@@ -30,8 +31,12 @@ def _real(name: str, x: Any) -> Array:
 
 def ulp(x: Array) -> float:
     """The relative spacing of ``x``'s dtype; 0 for integers, which are exact."""
-    xp = namespace(x)
-    return float(xp.finfo(x.dtype).eps) if xp.isdtype(x.dtype, "real floating") else 0.0
+    return _ulp(namespace(x), x.dtype)
+
+
+@functools.cache
+def _ulp(xp: Any, dtype: Any) -> float:
+    return float(xp.finfo(dtype).eps) if xp.isdtype(dtype, "real floating") else 0.0
 
 
 def as_arrays(leading: dict[str, Any], **others: Any) -> tuple[list[Array], dict[str, float]]:

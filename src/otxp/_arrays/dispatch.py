@@ -9,7 +9,8 @@ from typing import Any, ParamSpec
 import array_api_compat as compat
 import numpy as np
 
-from .eager import Library, NumPy
+from .eager import Library
+from .numpy_ import NumPy
 from .tree import Array, T, leaves
 
 P = ParamSpec("P")

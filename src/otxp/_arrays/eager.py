@@ -164,21 +164,16 @@ class Library:
         """Call ``fn``, compiled once for these shapes and keywords if the library compiles."""
         return fn(*arrays, **static)
 
-    def loop(
-        self,
-        running: Callable[[T], Array],
-        step: Callable[[T], T],
-        state: T,
-        *,
-        costly: bool = False,
-    ) -> T:
-        """Step while any problem is running. A step must leave finished problems as they are.
+    def loop(self, step: Callable[[Any, T], T], given: Any, state: T, *, costly: bool = False) -> T:
+        """Apply ``step(given, state)`` while any problem's ``state.running`` (..., 1) is true.
 
+        A step must leave the results of finished problems as they are. All arrays start with the
+        batch axes, and ``step`` closes over none, so that finished problems can be dropped.
         Only a ``costly`` step is worth a wait for the device each time.
         """
-        while not self.known(~running(state)):
+        while not self.known(~state.running):  # type: ignore[attr-defined]
             for _ in range(1 if costly else self.steps_per_wait):
-                state = step(state)
+                state = step(given, state)
         return state
 
     def when(self, flag: Any, step: Callable[[T], T], state: T) -> T:
@@ -278,32 +273,3 @@ class Library:
     ) -> Array:
         """``solver(system, rhs)``, differentiable as the inverse of ``apply(system, .)``."""
         return solver(system, rhs)
-
-
-class NumPy(Library):
-    steps_per_wait = 1  # There is no device to wait for.
-
-    def floats(self, like: Array) -> tuple[Any, Any]:
-        return np.float64, np.float64
-
-    def to_numpy(self, x: Array) -> Any:
-        return np.asarray(x)
-
-    def host_view(self, *arrays: Array) -> list[Any] | None:
-        return list(arrays)
-
-    # On small problems, the wrappers of `sum` and `max` take longer than their work.
-    def total(self, x: Array) -> Array:
-        return np.add.reduce(x, axis=-1, keepdims=True)
-
-    def largest(self, x: Array) -> Array:
-        return np.maximum.reduce(x, axis=-1, keepdims=True)
-
-    def squeeze(self, x: Array) -> Array:
-        return x[..., 0][()]  # A scalar, as NumPy's own reductions give.
-
-    def known(self, flags: Array) -> bool:
-        return bool(flags.all())
-
-    def select(self, flags: Array, new: T, old: T) -> T:
-        return new if flags.all() else super().select(flags, new, old)

@@ -119,15 +119,11 @@ class Jax(Library):
     def compiled(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
         return _jitted(fn, tuple(static))(*arrays, **static)  # type: ignore[no-any-return]
 
-    def loop(
-        self,
-        running: Callable[[T], Array],
-        step: Callable[[T], T],
-        state: T,
-        *,
-        costly: bool = False,
-    ) -> T:
-        return lax.while_loop(lambda state: jnp.any(running(state)), step, state)
+    def loop(self, step: Callable[[Any, T], T], given: Any, state: T, *, costly: bool = False) -> T:
+        def running(state: Any) -> Array:
+            return jnp.any(state.running)
+
+        return lax.while_loop(running, functools.partial(step, given), state)
 
     def when(self, flag: Any, step: Callable[[T], T], state: T) -> T:
         # A loop of at most one step: under `vmap`, a conditional would run both its branches.

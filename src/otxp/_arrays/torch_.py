@@ -150,7 +150,7 @@ class Torch(Library):
         return [self.to_numpy(x) for x in arrays]
 
     def adopt(self, x: Any) -> Array:
-        return torch.from_numpy(x)
+        return torch.from_numpy(np.require(x, requirements="W"))
 
     def snapshot(self, x: Array) -> Array:
         return x.clone()
@@ -227,7 +227,14 @@ class Torch(Library):
         return torch.set_grad_enabled(not torch.is_inference_mode_enabled())
 
     def opaque(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
-        return self._unwrapped(functools.partial(fn, **static), arrays)  # type: ignore[no-any-return]
+        def call(*arrays: Any) -> T:
+            views = self.host_view(*leaves(arrays))
+            if views is None:
+                return fn(*arrays, **static)
+            # On the same memory NumPy's calls take a fraction of the time, and its products too.
+            return tree_map(self.adopt, fn(*with_leaves(arrays, views), **static))
+
+        return self._unwrapped(call, arrays)  # type: ignore[no-any-return]
 
     def _unwrapped(self, fn: Callable[..., Any], tree: Any, *first: Any) -> Any:
         tree = self.constant(tree)

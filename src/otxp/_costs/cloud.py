@@ -63,7 +63,7 @@ def _checked(block: Any, x: Array, y: Array) -> Array:
     if tuple(getattr(block, "shape", ())) != expected or library(block) is not library(x):
         raise ValueError(
             f"metric must return a {library(x).name} array of shape {expected} for points of "
-            f"shapes {tuple(x.shape)} and {tuple(y.shape)}, but returned a {type(block).__name__} of "
-            f"shape {tuple(getattr(block, 'shape', ()))}."
+            f"shapes {tuple(x.shape)} and {tuple(y.shape)}, but returned a "
+            f"{type(block).__name__} of shape {tuple(getattr(block, 'shape', ()))}."
         )
     return library(x).xp.astype(block, x.dtype, copy=False)

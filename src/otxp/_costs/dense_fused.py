@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
-from .._arrays.numba_ import exp, jit, split_over_threads
+from .._arrays.numba_ import exp, jit, lesser, split_over_threads
 from .base import reach, smallest_factor
 
 
@@ -55,19 +55,18 @@ def _vectors(x: Array) -> Array:
     return np.array(x, order="C").reshape(-1, x.shape[-1])
 
 
-@jit(fastmath={"nnan", "nsz"})
+@jit()
 def _row_minima(lo: int, hi: int, cost: Any, g: Any, out: Any) -> None:
     _, n, m = cost.shape
     for row in range(lo, hi):
         k, i = divmod(row, n)
         least = cost[k, i, 0] - g[k, 0]
         for j in range(m):
-            value = cost[k, i, j] - g[k, j]
-            least = value if value < least else least
+            least = lesser(least, cost[k, i, j] - g[k, j])
         out[k, i] = least
 
 
-@jit(fastmath={"nnan", "nsz"})
+@jit()
 def _column_minima(lo: int, hi: int, cost: Any, f: Any, out: Any) -> None:
     _, n, m = cost.shape
     for k in range(lo // m, (hi - 1) // m + 1):
@@ -77,8 +76,7 @@ def _column_minima(lo: int, hi: int, cost: Any, f: Any, out: Any) -> None:
         for i in range(n):
             row, shift = cost[k, i, first:last], f[k, i]
             for j in range(len(row)):
-                value = row[j] - shift
-                least[j] = value if value < least[j] else least[j]
+                least[j] = lesser(least[j], row[j] - shift)
 
 
 @jit(fastmath={"contract"})

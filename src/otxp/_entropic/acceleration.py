@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from .._arrays import Array, library, namespace, ulp
-from .driver import FixedPoint, Iterate
+from .driver import Iterate
 
 # The most that one step may move a potential, in units of eps: exp is far from quadratic beyond.
 LONGEST_STEP = 5.0
@@ -48,8 +48,7 @@ class LBFGS:
     Scaling by it saves most of the passes.
     """
 
-    def __init__(self, fixed_point: FixedPoint) -> None:
-        self.fixed_point = fixed_point
+    refresh_every: int | None = REFRESH_EVERY
 
     def begin(self, g: Array) -> History:
         full, batch = library(g).full, g.shape[:-1]
@@ -57,7 +56,7 @@ class LBFGS:
         inverse = full((*batch, MEMORY, MEMORY), 0.0, g)
         return History(pairs, pairs, inverse, full(g.shape, 1.0, g), full((*batch, 1), 0.0, g))
 
-    def propose(self, frame: Any, memory: History, point: Iterate) -> tuple[Array, Array]:
+    def propose(self, iteration: Any, memory: History, point: Iterate) -> tuple[Array, Array]:
         lib = library(point.w)
         xp = lib.xp
         s, y, inverse, diagonal, length = memory
@@ -73,6 +72,7 @@ class LBFGS:
     def learn(self, memory: History, old: Iterate, new: Iterate, accepted: Array) -> History:
         lib = library(new.w)
         xp = lib.xp
+        # A rejected step tells of the curvature as much as an accepted one.
         s, y = new.w - old.w, old.weight * (old.residual - new.residual)
         product = lib.dot(s, y)
         norm = xp.where(product > 0, product, xp.inf) ** -0.5
@@ -86,15 +86,12 @@ class LBFGS:
         one = xp.ones_like(product)
         row = xp.concat([one, row[..., :-1]], axis=-1)
         below = xp.concat([xp.zeros_like(row)[..., None], memory.inverse[..., :-1]], axis=-1)
-        learnt = (push(memory.s, s), push(memory.y, y), push(below, row))
-        pairs = lib.select(accepted, learnt, memory[:3])
+        pairs = push(memory.s, s), push(memory.y, y), push(below, row)
         return History(*pairs, memory.diagonal, xp.where(accepted, one, BACKTRACK * memory.length))
 
-    def refresh(self, frame: Any, memory: History, point: Iterate) -> History:
-        diagonal = 1 - self.fixed_point.jacobian_diagonal(frame, point)
+    def refresh(self, iteration: Any, memory: History, point: Iterate) -> History:
+        diagonal = 1 - iteration.jacobian_diagonal(point)
         return memory._replace(diagonal=library(diagonal).at_least(diagonal, FLATTEST))
-
-    refresh_every: int | None = REFRESH_EVERY
 
 
 class Newton:
@@ -106,17 +103,14 @@ class Newton:
 
     refresh_every: int | None = None
 
-    def __init__(self, fixed_point: FixedPoint) -> None:
-        self.fixed_point = fixed_point
-
     def begin(self, g: Array) -> Array:
         return namespace(g).full_like(g[..., :1], FIRST_CAUTION)
 
-    def propose(self, frame: Any, memory: Array, point: Iterate) -> tuple[Array, Array]:
+    def propose(self, iteration: Any, memory: Array, point: Iterate) -> tuple[Array, Array]:
         lib = library(point.w)
         xp = lib.xp
         damping = self._damping(memory, point)
-        jacobian, scale = self.fixed_point.jacobian(frame, point)
+        jacobian, scale = iteration.jacobian(point)
         identity = xp.eye(scale.shape[-1], dtype=scale.dtype, device=lib.device(scale))
         system = identity - (1 - damping[..., None]) * jacobian
         step = lib.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
@@ -130,7 +124,7 @@ class Newton:
             accepted, RELAX * caution, lib.at_least(TIGHTEN * caution, FIRST_CAUTION)
         )
 
-    def refresh(self, frame: Any, memory: Array, point: Iterate) -> Array:
+    def refresh(self, iteration: Any, memory: Array, point: Iterate) -> Array:
         return memory
 
     @staticmethod

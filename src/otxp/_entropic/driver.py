@@ -1,13 +1,14 @@
 """Run a fixed-point map on potentials to a tolerance: anneal, accelerate, stop.
 
-The potential is ``g + eps * w``. A kernel is built on ``g`` now and then (the outer loop), and
-cheap steps move the small correction ``w`` (the inner loop). Each problem of a batch has its own
-eps and its own count, and stands still once it is done.
+The potential is ``g + eps * w``. Each stage builds a kernel on ``g``, and cheap steps then move the
+small correction ``w``. Each problem of a batch has its own eps and its own count, and stands still
+once it is done.
 """
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
-from .._arrays import Array, Record, library
+from .._arrays import Array, library, namespace
 from .._costs.base import reach
 from .progress import close_bar, update_bar
 
@@ -27,22 +28,20 @@ class Iterate(NamedTuple):
     extra: Any  # Whatever the map wants to see again.
 
 
-class FixedPoint(Protocol):
-    def absorb(self, g: Array, eps: Array) -> Any:
-        """Build the frame, a kernel and what goes with it, for steps about ``g``."""
+class Map(Protocol):
+    """The iteration about one g and at one eps, as a record of arrays."""
 
-    def result(self, frame: Any, point: Iterate) -> Any:
-        """The vectors to hand back if ``point`` is the last."""
+    def evaluate(self, w: Array) -> Iterate: ...
 
-    def evaluate(self, frame: Any, w: Array) -> Iterate: ...
-
-    def improves(self, frame: Any, old: Iterate, new: Iterate) -> Array:
+    def improves(self, old: Iterate, new: Iterate) -> Array:
         """Whether ``new`` makes enough of the progress that a plain step would."""
 
-    def jacobian(self, frame: Any, point: Iterate) -> tuple[Array, Array]:
-        """The plain step's Jacobian J as the symmetric diag(d) J diag(1 / d), and d."""
+    def result(self, point: Iterate) -> Any:
+        """The vectors to hand back if ``point`` is the last."""
 
-    def jacobian_diagonal(self, frame: Any, point: Iterate) -> Array: ...
+
+class Absorb(Protocol):
+    def __call__(self, problem: Any, g: Array, eps: Array) -> Map: ...
 
 
 class Accelerator(Protocol):
@@ -51,12 +50,12 @@ class Accelerator(Protocol):
     def begin(self, g: Array) -> Any:
         """The first memory. It is kept from stage to stage."""
 
-    def propose(self, frame: Any, memory: Any, point: Iterate) -> tuple[Array, Array]:
+    def propose(self, iteration: Any, memory: Any, point: Iterate) -> tuple[Array, Array]:
         """A step from ``point``, and whether it is the plain one, which needs no safeguard."""
 
     def learn(self, memory: Any, old: Iterate, new: Iterate, accepted: Array) -> Any: ...
 
-    def refresh(self, frame: Any, memory: Any, point: Iterate) -> Any:
+    def refresh(self, iteration: Any, memory: Any, point: Iterate) -> Any:
         """Spend a pass over the cost on the memory."""
 
 
@@ -67,16 +66,23 @@ class Stopping(NamedTuple):
     progress: bool = False
 
 
-class Run(Record):
+class Run(NamedTuple):
     g: Array
     w: Array
     eps: Array
     result: Any
+    error: Array
     memory: Any
     clock: Any  # Steps taken by the batch. A plain integer, so that reading it waits for nothing.
-    error: Array
     n_iter: Array
-    done: Array
+    running: Array
+
+
+class _Stage(NamedTuple):
+    iteration: Map
+    eps: Array
+    goal: Array
+    budget: Array
 
 
 class _Steps(NamedTuple):
@@ -88,70 +94,77 @@ class _Steps(NamedTuple):
 
 
 def drive(
-    fixed_point: FixedPoint,
+    absorb: Absorb,
     accelerator: Accelerator,
+    problem: Any,
     g: Array,
-    result: Any,
     first_eps: Array,
-    last_eps: Array,
+    result: Any,
     stop: Stopping,
 ) -> Run:
-    """Iterate from ``g``. ``result`` only shows the shapes of what is handed back."""
+    """Iterate from ``g``, down to ``problem.eps``. ``result`` shows the shapes of `Map.result`."""
     lib = library(g)
     xp = lib.xp
-    limit = reach(g)
-
-    def counted(flags: Array) -> Array:
-        return xp.astype(flags, xp.int32)
-
-    def stage(run: Run) -> Run:
-        # The last pass is kept for the wanted eps, so that the error is that of the result.
-        out_of_time = run.n_iter >= stop.max_iter - 1
-        eps = xp.where(run.error <= STAGE_ERROR, lib.at_least(run.eps / COOLING, last_eps), run.eps)
-        eps = xp.where(out_of_time, last_eps, eps)
-        g = xp.where(run.done, run.g, run.g + run.eps * run.w)
-        final = eps <= last_eps
-        goal = xp.where(final, stop.tol, xp.full_like(eps, STAGE_ERROR))
-        budget = stop.max_iter - counted(~final)
-        frame = fixed_point.absorb(g, eps)
-
-        def unfinished(point: Iterate, n_iter: Array) -> Array:
-            drift = lib.largest(xp.abs(point.w))
-            return (point.error > goal) & (n_iter < budget) & (drift < REBUILD_AT * limit)
-
-        def refresh(steps: _Steps) -> _Steps:
-            memory = accelerator.refresh(frame, steps.memory, steps.point)
-            n_iter = steps.n_iter + counted(steps.running & (steps.n_iter < budget - 1))
-            return steps._replace(memory=memory, n_iter=n_iter)
-
-        def step(steps: _Steps) -> _Steps:
-            if every := accelerator.refresh_every:
-                steps = lib.when(steps.clock % every == every - 1, refresh, steps)
-            old, memory, clock, n_iter, running = steps
-            move, plain = accelerator.propose(frame, memory, old)
-            new = fixed_point.evaluate(frame, lib.clip(old.w + move, -limit, limit))
-            accepted = plain | (new.error <= goal) | fixed_point.improves(frame, old, new)
-            point = lib.select(accepted & running, new, old)
-            memory = lib.select(running, accelerator.learn(memory, old, new, accepted), memory)
-            n_iter = n_iter + counted(running)
-            if stop.progress:
-                update_bar(xp.where(final, point.error, lib.at_least(point.error, goal)), eps, stop)
-            return _Steps(point, memory, clock + 1, n_iter, running & unfinished(point, n_iter))
-
-        point = fixed_point.evaluate(frame, xp.where(run.done, run.w, 0.0))
-        n_iter = run.n_iter + counted(~run.done)
-        steps = _Steps(point, run.memory, run.clock, n_iter, ~run.done & unfinished(point, n_iter))
-        point, memory, clock, n_iter, _ = lib.loop(lambda steps: steps.running, step, steps)
-
-        finished = final & ((point.error <= stop.tol) | (n_iter >= stop.max_iter))
-        done = run.done | finished | xp.isnan(point.error)
-        result = fixed_point.result(frame, point)
-        return Run(g, point.w, eps, result, memory, clock, point.error, n_iter, done)
-
-    error = xp.full_like(last_eps, xp.inf)
-    memory, no = accelerator.begin(g), error < 0
-    run = Run(g, xp.zeros_like(g), first_eps, result, memory, 0, error, counted(no), no)
-    run = lib.loop(lambda run: ~run.done, stage, run, costly=True)
+    error = xp.full_like(first_eps, xp.inf)
+    memory, n_iter = accelerator.begin(g), _counted(error < 0)
+    run = Run(g, xp.zeros_like(g), first_eps, result, error, memory, 0, n_iter, error > 0)
+    run = lib.loop(functools.partial(_stage, absorb, accelerator, stop), problem, run, costly=True)
     if stop.progress:
-        close_bar(run.error, run.eps, stop)
+        close_bar(run.error, run.eps, stop.tol)
     return run
+
+
+def _stage(absorb: Absorb, accelerator: Accelerator, stop: Stopping, problem: Any, run: Run) -> Run:
+    lib = library(run.g)
+    xp = lib.xp
+    eps = xp.where(run.error <= STAGE_ERROR, lib.at_least(run.eps / COOLING, problem.eps), run.eps)
+    # The last pass is kept for the wanted eps, so that the error is that of the result.
+    eps = xp.where(run.n_iter >= stop.max_iter - 1, problem.eps, eps)
+    final = eps <= problem.eps
+    goal = xp.where(final, stop.tol, xp.full_like(eps, STAGE_ERROR))
+    g = xp.where(run.running, run.g + run.eps * run.w, run.g)
+    stage = _Stage(absorb(problem, g, eps), eps, goal, stop.max_iter - _counted(~final))
+
+    point = stage.iteration.evaluate(xp.where(run.running, 0.0, run.w))
+    n_iter = run.n_iter + _counted(run.running)
+    running = run.running & _unfinished(stage, point, n_iter)
+    steps = _Steps(point, run.memory, run.clock, n_iter, running)
+    point, memory, clock, n_iter, _ = lib.loop(functools.partial(_step, accelerator, stop), stage, steps)
+
+    finished = final & ((point.error <= stop.tol) | (n_iter >= stop.max_iter))
+    running = run.running & ~finished & ~xp.isnan(point.error)
+    result = stage.iteration.result(point)
+    return Run(g, point.w, eps, result, point.error, memory, clock, n_iter, running)
+
+
+def _step(accelerator: Accelerator, stop: Stopping, stage: _Stage, steps: _Steps) -> _Steps:
+    lib, iteration, limit = library(stage.eps), stage.iteration, reach(stage.eps)
+
+    def refresh(steps: _Steps) -> _Steps:
+        memory = accelerator.refresh(iteration, steps.memory, steps.point)
+        n_iter = steps.n_iter + _counted(steps.running & (steps.n_iter < stage.budget - 1))
+        return steps._replace(memory=memory, n_iter=n_iter)
+
+    if every := accelerator.refresh_every:
+        steps = lib.when(steps.clock % every == every - 1, refresh, steps)
+    old, memory, clock, n_iter, running = steps
+    move, plain = accelerator.propose(iteration, memory, old)
+    new = iteration.evaluate(lib.clip(old.w + move, -limit, limit))
+    accepted = plain | (new.error <= stage.goal) | iteration.improves(old, new)
+    point = lib.select(accepted & running, new, old)
+    memory = accelerator.learn(memory, old, new, accepted)
+    n_iter = n_iter + _counted(running)
+    if stop.progress:
+        update_bar(lib.at_least(point.error, stage.goal), stage.eps, stop.tol)
+    return _Steps(point, memory, clock + 1, n_iter, running & _unfinished(stage, point, n_iter))
+
+
+def _unfinished(stage: _Stage, point: Iterate, n_iter: Array) -> Array:
+    lib = library(point.w)
+    near = lib.largest(lib.xp.abs(point.w)) < REBUILD_AT * reach(point.w)
+    return near & (point.error > stage.goal) & (n_iter < stage.budget)
+
+
+def _counted(flags: Array) -> Array:
+    xp = namespace(flags)
+    return xp.astype(flags, xp.int32)

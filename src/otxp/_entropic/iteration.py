@@ -11,7 +11,7 @@ The plan diag(u) K diag(v) has the right row sums, so the error is that of its c
 
 from typing import NamedTuple
 
-from .._arrays import Array, library, namespace, ulp
+from .._arrays import Array, Record, library, namespace, ulp
 from .._costs.base import Kernel, Weigh, over
 from .driver import Iterate
 from .problem import Entropic, tilt
@@ -21,110 +21,99 @@ from .scaling import Scaling, best_response, c_transform, log_of_positive, negli
 SUFFICIENT = 0.1
 
 
-class Frame(NamedTuple):
-    problem: Entropic  # At the eps of the stage.
-    kernel: Kernel
-    weigh: Weigh
-    f: Array  # F
-    absorbed: Array  # G
-    g: Array
-    floor: Array
-
-
 class Sums(NamedTuple):
     s: Array  # K v
     rows: Array
     columns: Array
-    target: Array  # What the column sums should be.
 
 
-class Sinkhorn:
-    def __init__(self, problem: Entropic) -> None:
-        self.problem, self.mass = problem, problem.mass
+class Sinkhorn(Record):
+    problem: Entropic  # At the eps of this kernel, and without the cost.
+    kernel: Kernel
+    weigh: Weigh  # From K v to u, up to a factor in an unbalanced problem.
+    f: Array  # F
+    absorbed: Array  # G
+    g: Array
+    floor: Array  # Added to masses, so that a column of none has a residual of none.
+    mass: Array
 
-    def absorb(self, g: Array, eps: Array) -> Frame:
-        problem = self.problem.replace(eps=eps)
+    @classmethod
+    def absorb(cls, problem: Entropic, g: Array, eps: Array) -> "Sinkhorn":
+        problem = problem.replace(eps=eps)
         absorbed = g + eps * namespace(g).log(problem.b)
         f = c_transform(problem, absorbed)
         weigh = Weigh(problem.a, None)
         if problem.slack is not None:
             damping = problem.damping[0]
             weigh = Weigh(tilt(problem.a, -problem.slack[0] * damping * f)[1], damping)
-        kernel = problem.cost.kernel(f, absorbed, eps)
-        return Frame(problem, kernel, weigh, f, absorbed, g, negligible(problem.b))
+        kernel, floor = problem.cost.kernel(f, absorbed, eps), negligible(problem.b)
+        return cls(problem.replace(cost=None), kernel, weigh, f, absorbed, g, floor, problem.mass)
 
-    def result(self, frame: Frame, point: Iterate) -> Scaling:
-        log_b = namespace(point.w).log(self.problem.b)
-        return Scaling(frame.f, frame.absorbed, log_b, point.w, log_of_positive(point.extra.s))
-
-    def evaluate(self, frame: Frame, w: Array) -> Iterate:
-        problem, lib = frame.problem, library(w)
+    def evaluate(self, w: Array) -> Iterate:
+        problem, lib = self.problem, library(w)
         xp = lib.xp
         v = xp.exp(w)
-        s, columns = frame.kernel.sweep(v, frame.weigh)
-        columns = v * columns
-        rows, target, damping = problem.a, problem.b, 1.0
+        s, t = self.kernel.sweep(v, self.weigh)
+        rows, columns, target, floor = problem.a, v * t, problem.b, self.floor
         if problem.slack is not None:
-            softmin = frame.f - problem.eps * log_of_positive(s)
-            _, _, rows, target, _ = problem.relax(softmin, frame.g + problem.eps * w)
-            columns = over(columns, lib.total(columns)) * lib.total(rows)
-            damping = problem.damping[1]
-        floor = frame.floor if problem.slack is None else negligible(target)
-        residual = damping * xp.log((target + floor) / (columns + floor))
+            softmin = self.f - problem.eps * log_of_positive(s)
+            _, _, rows, target, _ = problem.relax(softmin, self.g + problem.eps * w)
+            columns, floor = over(columns, lib.total(columns)) * lib.total(rows), negligible(target)
+        weight = target + floor
+        residual = xp.log(weight / (columns + floor))
+        if problem.slack is not None:
+            residual = problem.damping[1] * residual
         error = lib.total(xp.abs(columns - target)) / self.mass
-        return Iterate(w, residual, target + floor, error, Sums(s, rows, columns, target))
+        return Iterate(w, residual, weight, error, Sums(s, rows, columns))
 
-    def improves(self, frame: Frame, old: Iterate, new: Iterate) -> Array:
+    def improves(self, old: Iterate, new: Iterate) -> Array:
         """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
 
         Its change is taken from ratios: a difference of objectives would drown in float32.
         """
-        problem, lib = frame.problem, library(new.w)
-        dg, df = new.w - old.w, -log_of_positive(over(new.extra.s, old.extra.s))
+        problem, lib = self.problem, library(new.w)
+        xp = lib.xp
+        # A row's sum is 0, if it is empty, or else far above the floor.
+        floor = xp.finfo(new.w.dtype).smallest_normal
+        dg, df = new.w - old.w, xp.log((old.extra.s + floor) / (new.extra.s + floor))
         if problem.slack is None:
             gain = lib.dot(problem.a, df) + lib.dot(problem.b, dg)
         else:
             rate_a, rate_b = 1 - problem.damping[0], problem.eps * problem.slack[1]
-            gain = _soft_sum(old.extra.rows, df, rate_a) + _soft_sum(old.extra.target, dg, rate_b)
-        rounding = lib.dot(old.weight, 1 + lib.xp.abs(dg)) * (2 * ulp(gain))
-        return gain + rounding >= SUFFICIENT * lib.dot(old.weight, old.residual)
+            gain = _soft_sum(old.extra.rows, df, rate_a) + _soft_sum(old.weight, dg, rate_b)
+        rounding = 2 * ulp(gain) * (1 + xp.abs(dg))
+        return gain >= lib.dot(old.weight, SUFFICIENT * old.residual - rounding)
 
-    def jacobian(self, frame: Frame, point: Iterate) -> tuple[Array, Array]:
-        left, right, scale = _normalisers(frame, point)
-        return column_coupling(frame.problem, frame.kernel, left, right, scale), scale
+    def result(self, point: Iterate) -> Scaling:
+        log_b = namespace(point.w).log(self.problem.b)
+        return Scaling(self.f, self.absorbed, log_b, point.w, log_of_positive(point.extra.s))
 
-    def jacobian_diagonal(self, frame: Frame, point: Iterate) -> Array:
-        return frame.kernel.gram_diagonal(*_normalisers(frame, point)[:2])
+    def jacobian(self, point: Iterate) -> tuple[Array, Array]:
+        """The plain step's Jacobian J, made symmetric as diag(d) J diag(1 / d); and d.
 
+        That is W.T W with W = P / sqrt(row sums x column sums). Its top eigenvector d stands for
+        a constant added to g, which changes no plan, and is taken out.
+        """
+        lib = library(point.w)
+        left, right, d = self._normalisers(point)
+        top = d * (self.problem.contraction / lib.dot(d, d))
+        return self.kernel.gram(left, right) - top[..., :, None] * d[..., None, :], d
 
-def _normalisers(frame: Frame, point: Iterate) -> tuple[Array, Array, Array]:
-    """The arguments of `column_coupling` at an iterate."""
-    sums, xp = point.extra, namespace(point.w)
-    scale = xp.sqrt(sums.columns + negligible(sums.target))
-    left = over(xp.sqrt(sums.rows * frame.problem.contraction), sums.s)
-    return left, xp.exp(point.w) / scale, scale
+    def jacobian_diagonal(self, point: Iterate) -> Array:
+        return self.kernel.gram_diagonal(*self._normalisers(point)[:2])
 
-
-def column_coupling(
-    problem: Entropic, kernel: Kernel, left: Array, right: Array, scale: Array
-) -> Array:
-    """W.T W for W = diag(left) K diag(right), less its top eigenvector ``scale``.
-
-    With W = P / sqrt(row sums x column sums) this is the Jacobian of an iteration, made symmetric.
-    That eigenvector is a constant added to g, which changes no plan.
-    """
-    lib = library(scale)
-    unit = scale * lib.xp.sqrt(problem.contraction / lib.dot(scale, scale))
-    return kernel.gram(left, right) - unit[..., :, None] * unit[..., None, :]
+    def _normalisers(self, point: Iterate) -> tuple[Array, Array, Array]:
+        sums, xp = point.extra, namespace(point.w)
+        d = xp.sqrt(sums.columns + self.floor)
+        return over(xp.sqrt(sums.rows * self.problem.contraction), sums.s), xp.exp(point.w) / d, d
 
 
 def _soft_sum(weights: Array, x: Array, rate: Array) -> Array:
     """-mass log(mean of exp(-rate x)) / rate, which tends to <weights, x> as the rate falls."""
     lib = library(x)
     xp = lib.xp
-    rate = lib.at_least(rate, 1e-15)
+    rate, mass = lib.at_least(rate, 1e-15), lib.total(weights)
     terms = xp.where(weights > 0, xp.expm1(-rate * x), 0.0)
-    mass = lib.total(weights)
     return -mass * xp.log1p(lib.dot(weights, terms) / mass) / rate
 
 

@@ -61,45 +61,48 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
     size = lib.largest(xp.abs(rhs))
     rhs = rhs / xp.where(size == 0, 1.0, size)
 
-    def norm(x: Array) -> Array:
-        return xp.sqrt(lib.dot(x, x))
-
-    def allowed(x: Array) -> Array:
-        """No residual can be told from the rounding in applying the system to x."""
-        return stop.tol * norm(rhs) + 4 * ulp(x) * norm(x)
-
     if system.direct:
         identity = xp.eye(rhs.shape[-1], dtype=rhs.dtype, device=lib.device(rhs))
         matrix = system.top[..., :, None] * system.top[..., None, :] + (1 + system.ridge) * identity
         matrix = matrix - system.kernel.gram(system.left, system.right)
         inverse = lib.solve(matrix, xp.broadcast_to(identity, matrix.shape))
-        precondition = functools.partial(lib.matvec, inverse)
     else:
         diagonal = 1 - system.kernel.gram_diagonal(system.left, system.right)
-        precondition = functools.partial(xp.multiply, 1 / lib.at_least(diagonal, FLATTEST**2))
+        inverse = 1 / lib.at_least(diagonal, FLATTEST**2)
 
-    def step(state: _State) -> _State:
-        scaled = precondition(state.residual)
-        energy = lib.dot(state.residual, scaled)
-        direction = scaled + energy / state.energy * state.direction
-        image = system.apply(direction)
-        length = energy / lib.dot(direction, image)
-        x, residual = state.x + length * direction, state.residual - length * image
-        n_iter = state.n_iter + 1
-        running = (norm(residual) > allowed(x)) & (n_iter < stop.max_iter)
-        return lib.select(
-            state.running, _State(x, residual, direction, energy, n_iter, running), state
-        )
-
-    zero = xp.zeros_like(rhs)
+    zero, goal = xp.zeros_like(rhs), stop.tol * _norm(rhs)
     start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
-    x = lib.loop(lambda state: state.running, step, start).x
+    x = lib.loop(_step, (system, inverse, goal), start).x
     if stop.warn:
         # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
-        residual = norm(rhs - system.apply(x))
-        missed = xp.where(residual > 10 * allowed(x), residual / norm(rhs), 0.0)
+        residual = _norm(rhs - system.apply(x))
+        missed = xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
         lib.report(functools.partial(_warn_if_missed, stop), missed)
     return x * size
+
+
+def _step(given: tuple[System, Array, Array], state: _State) -> _State:
+    system, inverse, goal = given
+    lib = library(goal)
+    scaled = lib.matvec(inverse, state.residual) if system.direct else inverse * state.residual
+    energy = lib.dot(state.residual, scaled)
+    direction = scaled + energy / state.energy * state.direction
+    image = system.apply(direction)
+    length = energy / lib.dot(direction, image)
+    x, residual = state.x + length * direction, state.residual - length * image
+    n_iter = state.n_iter + 1
+    running = (_norm(residual) > _allowed(goal, x)) & (n_iter < system.stop.max_iter)
+    return lib.select(state.running, _State(x, residual, direction, energy, n_iter, running), state)
+
+
+def _norm(x: Array) -> Array:
+    lib = library(x)
+    return lib.xp.sqrt(lib.dot(x, x))
+
+
+def _allowed(goal: Array, x: Array) -> Array:
+    """No residual can be told from the rounding in applying the system to x."""
+    return goal + 4 * ulp(x) * _norm(x)
 
 
 def _warn_if_missed(stop: Stopping, missed: Array) -> None:

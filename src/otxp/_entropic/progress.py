@@ -22,12 +22,12 @@ def require_tqdm() -> Any:
     return tqdm
 
 
-def update_bar(error: Array, eps: Array, stop: Any) -> None:
-    library(error).glance(functools.partial(_show, stop.tol, False), error, eps)
+def update_bar(error: Array, eps: Array, tol: float) -> None:
+    library(error).glance(functools.partial(_show, tol, False), error, eps)
 
 
-def close_bar(error: Array, eps: Array, stop: Any) -> None:
-    library(error).report(functools.partial(_show, stop.tol, True), error, eps)
+def close_bar(error: Array, eps: Array, tol: float) -> None:
+    library(error).report(functools.partial(_show, tol, True), error, eps)
 
 
 def _show(tol: float, last: bool, error: Any, eps: Any) -> None:

@@ -1,16 +1,18 @@
 """From an entropic problem to its potentials: where to start, which steps, and how to finish."""
 
+import math
 from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
 from .acceleration import LBFGS, Newton
-from .driver import COOLING, Accelerator, Stopping, drive
+from .driver import COOLING, Stopping, drive
 from .iteration import Sinkhorn
 from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform, negligible
 
-# Up to this many columns, Newton's few dear steps take less time than L-BFGS's many cheap ones.
-SMALL_SIDE = 64
+# Newton takes a third of L-BFGS's steps. That pays while a step's arithmetic, counted here over the
+# whole batch, takes no longer than its calls.
+NEWTON_WORK = 2**20
 # Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
 FIRST_EPS = 0.3
 # Rows, and columns, that are sampled to find the typical cost. A rough figure is enough.
@@ -28,11 +30,11 @@ def solve(problem: Entropic, g: Array | None, *, stop: Stopping) -> Solved:
     first_eps = problem.eps
     if g is None:
         g, first_eps = cold_start(problem), first_eps_for(problem)
-    sinkhorn = Sinkhorn(problem)
-    small = problem.cost.shape[1] <= SMALL_SIDE and problem.cost.has_blocks
-    accelerator: Accelerator = Newton(sinkhorn) if small else LBFGS(sinkhorn)
+    n, m = problem.cost.shape
+    small = math.prod(g.shape) * m * (n + m) <= NEWTON_WORK and problem.cost.has_blocks
+    accelerator = Newton() if small else LBFGS()
     shapes = Scaling(problem.a, g, g, g, problem.a)
-    run = drive(sinkhorn, accelerator, g, shapes, first_eps, problem.eps, stop)
+    run = drive(Sinkhorn.absorb, accelerator, problem, g, first_eps, shapes, stop)
     return Solved(_finish(problem, run.result), run.error, run.n_iter)
 
 

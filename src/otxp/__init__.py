@@ -4,6 +4,7 @@ from ._certify import Certificate, certify
 from ._costs.cloud import PointCloud
 from ._emd import emd
 from ._errors import ConvergenceWarning, InfeasibleError
+from ._losses.wasserstein import sliced_wasserstein_distance, wasserstein_distance
 from ._sinkhorn import sinkhorn
 from ._solution import Solution
 
@@ -16,4 +17,6 @@ __all__ = [
     "certify",
     "emd",
     "sinkhorn",
+    "sliced_wasserstein_distance",
+    "wasserstein_distance",
 ]

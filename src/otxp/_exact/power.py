@@ -1,0 +1,101 @@
+"""Exact transport for the cost |x - y|**p, in units in which a large p does not overflow."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array, library
+from .._costs.base import Cost
+from .._costs.cloud import PointCloud
+from .._costs.metrics import euclidean
+from .._problem import Problem, admit
+from .coupling import ExactCoupling
+from .host import blank_vertex, solve_on_host
+from .line import root
+from .vertex import Floats, Vertex
+
+# The longest move of a plan must cost between this and its inverse. Dearer pairs are capped, and
+# what underflows is then far too small to count.
+CEILING = 1e100
+# Halving has by then pinned the unit down to its last bit.
+MAX_SOLVES = 64
+# The powers that a metric has a name, and so a faster loop, for.
+NAMED = {1.0: "euclidean", 2.0: "sqeuclidean"}
+
+
+def cloud_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding: float) -> Array:
+    """W_p, (..., 1), for checked points and weights of mass 1 with equal batch axes."""
+    lib = library(x)
+    vertex = lib.compiled(blank_vertex, *lib.constant((a, b)))
+    solve = functools.partial(_solve_in_range, p=p, rounding=rounding)
+    vertex, unit = lib.on_host(solve, (vertex, vertex.masses[..., :1]), x, y, a, b)
+    return lib.compiled(_distance, ExactCoupling(Problem(_Power(x, y, unit, p), a, b), *vertex))
+
+
+class _Power(Cost):
+    """(|x - y| / unit)**p for the pairs of a plan, from differences, so that nothing cancels."""
+
+    static = ("p",)
+    x: Array
+    y: Array
+    unit: Array
+    p: float
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        xp = library(rows).xp
+        moves = _moves(self.x, self.y, rows, columns) / self.unit[..., None]
+        return root(xp.sum(moves * moves, axis=-1), 2 / self.p)
+
+
+def _distance(coupling: ExactCoupling) -> Array:
+    cost: Any = coupling.problem.cost
+    return cost.unit * root(coupling.value(), cost.p)
+
+
+def _moves(x: Array, y: Array, rows: Array, columns: Array) -> Array:
+    take = library(x).xp.take_along_axis
+    return take(x, rows[..., None], axis=-2) - take(y, columns[..., None], axis=-2)
+
+
+def _solve_in_range(
+    x: Floats, y: Floats, a: Floats, b: Floats, *, p: float, rounding: float, traced: bool
+) -> tuple[Vertex, Floats]:
+    """An optimal vertex, and the length of its longest move, which is the unit of its duals.
+
+    The unit is found by bisection. Unless p is in the hundreds, the first try is usually the last.
+    """
+    sound = ~np.isnan(a[..., :1])
+    a, b = (np.where(sound, w, 1.0).astype(np.float64) for w in (a, b))
+    a, b = (w / w.sum(axis=-1, keepdims=True) for w in (a, b))
+    centre = b[..., None, :] @ y
+    x, y = x - centre, y - centre
+    high = _longest(x, a) + _longest(y, b)
+    low, unit = np.zeros_like(high), np.where(high > 0, high, 1.0)
+    metric = NAMED.get(p) or functools.partial(_capped_power, p=p)
+    for _ in range(MAX_SOLVES):
+        cloud = PointCloud(x / unit[..., None], y / unit[..., None], metric=metric)
+        vertex = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
+        longest = _longest(_moves(x, y, vertex.rows, vertex.columns), vertex.masses)
+        dearest = (longest / unit) ** p
+        capped, faint = dearest > CEILING / 2, (dearest < 1 / CEILING) & (longest > 0)
+        if not (capped | faint).any():
+            break
+        low, high = np.where(capped, unit, low), np.where(faint, longest, high)
+        unit = np.where(capped | faint, (low + high) / 2, unit)
+
+    # The padding repeats the first entry, so that no entry is longer than the unit.
+    rows, columns = (np.where(vertex.masses > 0, i, i[..., :1]) for i in vertex[:2])
+    largest = float(np.finfo(np.float32).max) ** 0.5
+    f, g = (np.where(dearest > 0, np.clip(d / dearest, -largest, largest), 0.0) for d in vertex[3:])
+    found = Vertex(rows, columns, np.where(sound, vertex.masses, np.nan), f, g)
+    return found, np.where(sound, np.where(longest > 0, longest, 1.0), np.nan)
+
+
+def _longest(vectors: Floats, weights: Floats) -> Floats:
+    lengths = np.where(weights > 0, np.hypot.reduce(vectors, axis=-1), 0.0)
+    return np.max(lengths, axis=-1, keepdims=True)  # type: ignore[no-any-return]
+
+
+def _capped_power(x: Array, y: Array, *, p: float) -> Array:
+    return np.minimum(euclidean(x, y, np.zeros_like(y[..., :1, :])) ** p, CEILING)

@@ -1,0 +1,1 @@
+"""Distances between measures, and averages of measures: thin layers over the solvers."""

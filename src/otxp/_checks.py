@@ -9,6 +9,9 @@ import numpy as np
 
 from ._arrays import Array, library
 
+# The cost, a kernel or a plan, and the scratch beside them.
+MATRICES_NEEDED = 2.5
+
 
 def require(fine: Array, explain: Callable[..., str], *arrays: Array) -> Array:
     """Raise ``ValueError(explain(fine, *arrays))``, given in NumPy, unless all is ``fine``.
@@ -69,7 +72,7 @@ def positive(name: str, x: Array, *, finite: bool = True, advice: str = "") -> A
     return xp.where(require(fine & (x < math.inf) if finite else fine, explain, x), x, math.nan)
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
+def count(name: str, value: Any, least: float = 1) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -100,7 +103,7 @@ def broadcast_batches(**shapes: Any) -> tuple[int, ...]:
 
 
 def require_memory(
-    what: str, shape: tuple[int, ...], like: Array, copies: float, advice: str = ""
+    what: str, shape: tuple[int, ...], like: Array, copies: float, advice: str
 ) -> None:
     """Refuse, before anything is allocated, what needs ``copies`` arrays of ``shape``."""
     lib = library(like)
@@ -108,5 +111,19 @@ def require_memory(
     if needed > 2**20 and needed > (available := lib.memory(like)):
         raise MemoryError(
             f"{what} needs about {needed / 1e9:,.0f} GB, but the device has {available / 1e9:,.0f} "
-            f"GB. {advice or 'Use fewer points, a smaller batch or float32.'}"
+            f"GB. {advice}"
         )
+
+
+def require_matrices(shape: tuple[int, ...], like: Array) -> None:
+    advice = "Use a smaller batch, or an otxp.PointCloud that is streamed."
+    require_memory(f"A cost of shape {shape}", shape, like, MATRICES_NEEDED, advice)
+
+
+def without_derivative(what: str, value: Array, inputs: Any, advice: str) -> Array:
+    """``value``, which depends on ``inputs`` in a way that nobody may take for constant."""
+
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(f"The derivative of {what} is not supported. {advice}")
+
+    return library(value).with_derivative(refuse, value, inputs)

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, Record, as_arrays, library, ulp
-from ._checks import broadcast_batches, first_at, require, require_memory, require_weights
+from ._checks import broadcast_batches, first_at, require, require_matrices, require_weights
 from ._costs.base import Cost
-from ._costs.cloud import PointCloud, between
+from ._costs.cloud import STREAM_ABOVE, Mended, PointCloud, between, by_user_metric, forbid_faults
 from ._costs.dense import Dense
-
-# The cost, a kernel or a plan, and the scratch beside them.
-MATRICES_NEEDED = 2.5
+from ._costs.grid import Grid, on_grid
+from ._costs.streamed import Streamed
 
 
 class Problem(Record):
@@ -30,54 +29,115 @@ def admit(
     cost: Any, a: Any, b: Any, *, balanced: bool = True, **numbers: Any
 ) -> tuple[Problem, list[Array]]:
     """Check a problem. ``numbers``, one per problem or None, come back with shape (..., 1)."""
-    is_cloud = isinstance(cost, PointCloud)
-    given = {"x": cost.x, "y": cost.y} if is_cloud else {"cost": cost}
-    arrays, ulps = as_arrays(given, a=a, b=b, **numbers)
-    data, (a, b, *scalars) = arrays[: len(given)], arrays[len(given) :]
-    data = _as_points(*data) if is_cloud else _as_matrix(*data)
+    arrays, ulps = convert(cost, {"a": a, "b": b}, numbers)
+    parts = _parts(cost)
+    data, a, b = [arrays[name] for name in parts], arrays["a"], arrays["b"]
     like, lib = data[0], library(data[0])
-    n, m = (data[0].shape[-2], data[1].shape[-2]) if is_cloud else like.shape[-2:]
-    a, b = _as_weights("a", a, n, "rows", like), _as_weights("b", b, m, "columns", like)
 
-    batch = broadcast_batches(
-        **{name: x.shape[:-2] for name, x in zip(given, data, strict=True)},
-        a=a.shape[:-1],
-        b=b.shape[:-1],
-        **{name: x.shape for name, x in zip(numbers, scalars, strict=True) if x is not None},
-    )
-    require_memory(f"A cost of shape {(*batch, n, m)}", (*batch, n, m), like, MATRICES_NEEDED)
+    if isinstance(cost, Grid):
+        layout = grid_layout(arrays)
+        sound = True
+        for name, axis in zip(parts, data, strict=True):
+            sound = admit_points(name, axis[:, None], lib.xp.ones_like(axis))[1] & sound
+        a, b, batches = flatten_cells("a", a, layout), flatten_cells("b", b, layout), {}
+        n = m = math.prod(layout)
+    else:
+        data = _as_points(*data) if isinstance(cost, PointCloud) else _as_matrix(*data)
+        n, m = like.shape[-2:] if len(data) == 1 else (data[0].shape[-2], data[1].shape[-2])
+        sound, batches = True, {name: x.shape[:-2] for name, x in zip(parts, data, strict=True)}
+    a, b = _as_weights("a", a, n, "rows", like), _as_weights("b", b, m, "columns", like)
+    batches |= {name: arrays[name].shape for name, x in numbers.items() if x is not None}
+    batch = broadcast_batches(**batches, a=a.shape[:-1], b=b.shape[:-1])
+    stream = _streams(cost, (*batch, n, m), like)
 
     def spread(x: Array, axes: int) -> Array:
         shape = (*batch, *x.shape[x.ndim - axes :])
         return x if tuple(x.shape) == shape else lib.xp.broadcast_to(x, shape)
 
-    a, b, data = spread(a, 1), spread(b, 1), [spread(x, 2) for x in data]
-    sound = require_weights("a", a) & require_weights("b", b)
+    a, b = spread(a, 1), spread(b, 1)
+    sound = require_weights("a", a) & require_weights("b", b) & sound
     if balanced:
         coarsest = max(ulp(like), ulps.get("a", 0.0), ulps.get("b", 0.0))
         sound = sound & _require_equal_masses(a, b, coarsest)
-    if is_cloud:
-        (x, sound_x), (y, sound_y) = (
-            admit_points(name, points, weights, directions=cost.metric == "cosine")
-            for name, points, weights in zip("xy", data, (a, b), strict=True)
-        )
-        sound = sound & sound_x & sound_y
-        build = lib.compiled if isinstance(cost.metric, str) else _call
-        inner = build(between, x, y, b, metric=cost.metric)
+    inner: Cost
+    if isinstance(cost, Grid):
+        inner = lib.compiled(on_grid, tuple(data), a, b)
+    elif isinstance(cost, PointCloud):
+        inner, sound = _admit_cloud(cost, *(spread(x, 2) for x in data), a, b, stream, sound)
     else:
-        inner = Dense(data[0])
-    if isinstance(inner, Dense) and not (is_cloud and isinstance(cost.metric, str)):
-        inner, sound_cost = _admit_entries(inner.matrix, a, b)
-        sound = sound & sound_cost
+        inner, sound = _admit_entries(Dense(spread(like, 2)), a, b, sound)
 
     problem = Problem(inner, *lib.compiled(_final_weights, a, b, sound, balanced=balanced))
+    scalars = [arrays[name] for name in numbers]
     scalars = [x if x is None else lib.snapshot(spread(x, 0))[..., None] for x in scalars]
     return lib.in_grad_mode(problem), list(lib.in_grad_mode(tuple(scalars)))
 
 
-def _call(fn: Any, *arrays: Array, **static: Any) -> Any:
-    """A user's metric may close over tracers, or be new at each call, so it is not compiled."""
-    return fn(*arrays, **static)
+def _streams(cost: Any, shape: tuple[int, ...], like: Array) -> bool:
+    """Whether the cost does without its matrix. If not, the matrix must fit."""
+    stream = isinstance(cost, Grid)
+    if isinstance(cost, PointCloud):
+        stream = math.prod(shape) > STREAM_ABOVE if cost.stream is None else bool(cost.stream)
+    if not stream:
+        require_matrices(shape, like)
+    return stream
+
+
+def _admit_cloud(
+    cloud: PointCloud, x: Array, y: Array, a: Array, b: Array, stream: bool, sound: Array
+) -> tuple[Cost, Array]:
+    x, sound_x = admit_points("x", x, a, directions=cloud.metric == "cosine")
+    y, sound_y = admit_points("y", y, b, directions=cloud.metric == "cosine")
+    sound = sound & sound_x & sound_y
+    if isinstance(cloud.metric, str):
+        return library(x).compiled(between, x, y, b, metric=cloud.metric, stream=stream), sound
+    return _admit_entries(by_user_metric(x, y, cloud.metric, stream and cloud.stream), a, b, sound)
+
+
+def _parts(cost: Any) -> dict[str, Any]:
+    if isinstance(cost, Grid):
+        return {f"axis {k}": axis for k, axis in enumerate(cost.axes)}
+    return {"x": cost.x, "y": cost.y} if isinstance(cost, PointCloud) else {"cost": cost}
+
+
+def convert(
+    cost: Any, weights: dict[str, Any], others: dict[str, Any]
+) -> tuple[dict[str, Array], dict[str, float]]:
+    """`as_arrays` by name. The cost's arrays decide the dtype, but on a grid the weights do."""
+    parts = _parts(cost)
+    for name, x in parts.items():
+        if x is None:
+            raise TypeError(f"{name} is None, but must be an array.")
+    by_weights = isinstance(cost, Grid) and any(x is not None for x in weights.values())
+    leading, rest = (weights, parts | others) if by_weights else (parts, weights | others)
+    converted, ulps = as_arrays(leading, **rest)
+    return dict(zip(leading | rest, converted, strict=True)), ulps
+
+
+def grid_layout(arrays: dict[str, Array]) -> tuple[int, ...]:
+    axes = {name: x for name, x in arrays.items() if name.startswith("axis ")}
+    for name, axis in axes.items():
+        if axis.ndim != 1 or axis.shape[0] == 0:
+            raise ValueError(
+                f"{name} of the grid has shape {tuple(axis.shape)}, but must be a vector of "
+                "coordinates, such as numpy.linspace(0, 1, 64)."
+            )
+    return tuple(axis.shape[0] for axis in axes.values())
+
+
+def flatten_cells(name: str, x: Array | None, layout: tuple[int, ...] | None) -> Array:
+    """An array that ends in the shape of a grid, with its cells in C order."""
+    if x is None or layout is None:
+        return x
+    if tuple(x.shape[-len(layout) :]) != layout:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, but must end in the grid's shape {layout}."
+        )
+    return library(x).xp.reshape(x, (*x.shape[: -len(layout)], math.prod(layout)))
+
+
+def unflatten_cells(x: Array, layout: tuple[int, ...] | None) -> Array:
+    return x if layout is None else library(x).xp.reshape(x, (*x.shape[:-1], *layout))
 
 
 def _as_matrix(cost: Array) -> list[Array]:
@@ -174,22 +234,25 @@ def _usable_points(x: Array, a: Array, *, directions: bool) -> tuple[Array, Arra
     return xp.where(usable, x, 1.0), usable[..., 0] | (a == 0)
 
 
-def _admit_entries(cost: Array, a: Array, b: Array) -> tuple[Dense, Array]:
+def _admit_entries(cost: Cost, a: Array, b: Array, sound: Array) -> tuple[Cost, Array]:
     """Refuse NaN and -inf, except at zero weights, where they become forbidden pairs."""
-    lib = library(cost)
-    clean = lib.compiled(_above_minus_infinity, cost)
-    if lib.known(clean):
-        return Dense(cost), clean
+    lib = library(a)
+    if isinstance(cost, Dense) and lib.known(lib.compiled(_above_minus_infinity, cost.matrix)):
+        return cost, sound
 
-    def explain(_: Any, cost: Any, a: Any, b: Any) -> str:
-        index, place = first_at(~(cost > -np.inf) & (a[..., :, None] > 0) & (b[..., None, :] > 0))
+    def explain(fine: Any, columns: Any, found: Any) -> str:
+        index, _ = first_at(~fine)
         return (
-            f"cost{place} is {cost[index]}, but costs must be finite, or +inf for a forbidden "
-            "pair. Mend it, or give its row or column weight zero."
+            f"cost{[*index, int(columns[index])]} is {found[index]}, but costs must be finite, or "
+            "+inf for a forbidden pair. Mend it, or give its row or column weight zero."
         )
 
-    mended, fine = lib.compiled(_mended_entries, cost, a, b)
-    return Dense(mended), require(fine, explain, cost, a, b)
+    fine, *faults = lib.opaque(_first_faults, cost, a, b)
+    sound = sound & require(fine, explain, *faults)
+    if isinstance(cost, Streamed):
+        return cost.replace(metric=Mended(cost.metric)), sound
+    assert isinstance(cost, Dense)
+    return Dense(lib.compiled(forbid_faults, cost.matrix)), sound
 
 
 def _above_minus_infinity(cost: Array) -> Array:
@@ -197,8 +260,15 @@ def _above_minus_infinity(cost: Array) -> Array:
     return lib.xp.min(lib.constant(cost), axis=(-2, -1))[..., None] > -math.inf
 
 
-def _mended_entries(cost: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    xp = library(cost).xp
-    fine = cost > -math.inf
-    rows_fine = xp.all(fine | (b[..., None, :] == 0), axis=-1)
-    return xp.where(fine, cost, math.inf), rows_fine | (a == 0)
+def _first_faults(cost: Cost, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """For each row: whether it is fine, and else the column and value of a fault."""
+    xp = library(a).xp
+
+    def look(block: Array, b: Array, columns: Array) -> Array:
+        faulty = ~(block > -math.inf) & (b > 0)
+        found = xp.sum(xp.where(faulty, block, 0.0), axis=-1, keepdims=True)
+        return xp.concat([library(b).largest(xp.where(faulty, columns, 0.0)), found], axis=-1)
+
+    columns = library(b).arange(b.shape[-1], b, b.dtype)
+    faults = cost.map_rows(look, shared=(b[..., None, :], columns))
+    return (faults[..., 1] == 0) | (a == 0), faults[..., 0], faults[..., 1]

@@ -2,26 +2,31 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ._arrays import Array, as_arrays, library, public
 from ._checks import count, first_at, positive, require, tolerance
+from ._costs.base import Cost
+from ._costs.grid import tuned
+from ._costs.separable import Separable
 from ._entropic.coupling import EntropicCoupling
 from ._entropic.driver import Stopping
 from ._entropic.iteration import textbook
 from ._entropic.problem import Entropic
 from ._entropic.progress import require_tqdm
-from ._entropic.solve import solve
+from ._entropic.solve import Solved, solve
 from ._errors import InfeasibleError, warn_unconverged
 from ._exact.certificate import proves_infeasible
 from ._exact.vertex import NO_PLAN
-from ._problem import Problem, admit
+from ._problem import admit, flatten_cells
 from ._solution import Solution
 
 # The default eps, as a share of the standard deviation of the costs.
 DEFAULT_EPS = 0.05
+MAX_ITER = 10_000
 
 
 @public
@@ -32,7 +37,7 @@ def sinkhorn(
     *,
     eps: Any = None,
     tol: float | None = None,
-    max_iter: int = 10_000,
+    max_iter: int = MAX_ITER,
     iters: int | None = None,
     rho: Any = None,
     init: Solution | tuple[Any, Any] | None = None,
@@ -46,7 +51,7 @@ def sinkhorn(
 
     Parameters
     ----------
-    cost : array of shape (..., n, m), or PointCloud
+    cost : array of shape (..., n, m), PointCloud or Grid
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
@@ -100,7 +105,10 @@ def stopping(like: Array, tol: Any, max_iter: Any, warn: bool, progress: bool) -
     return Stopping(tolerance(tol, like), max_iter, bool(warn), bool(progress))
 
 
-def admit_entropic(cost: Any, a: Any, b: Any, eps: Any, rho: Any) -> Entropic:
+def admit_entropic(
+    cost: Any, a: Any, b: Any, given: Any, rho: Any, typical: Array = None
+) -> Entropic:
+    """``given`` is eps. Its default is taken under ``typical`` on both sides, if that is given."""
     if isinstance(rho, tuple) and len(rho) != 2:
         raise ValueError(
             f"rho is a tuple of {len(rho)}, but takes one value for each of two sides."
@@ -114,12 +122,17 @@ def admit_entropic(cost: Any, a: Any, b: Any, eps: Any, rho: Any) -> Entropic:
         rhos = {}
     elif any(r is None for r in rhos.values()):
         raise TypeError(f"rho is {rho}. Use float('inf') for a side that is to be held exactly.")
-    problem, (eps, *rho) = admit(cost, a, b, balanced=not rhos, eps=eps, **rhos)
+    problem, (eps, *rho) = admit(cost, a, b, balanced=not rhos, eps=given, **rhos)
     lib = library(problem.a)
-    if eps is None:
-        eps = lib.opaque(default_eps, problem)
+    if given is None:
+        pair = problem.a, problem.b
+        if typical is not None:
+            pair = (lib.xp.broadcast_to(typical, problem.a.shape),) * 2
+        given = eps = lib.opaque(default_eps, problem.cost, *pair)
     else:
         eps = positive("eps", eps, advice=" For eps = 0, use otxp.emd.")
+    if isinstance(problem.cost, Separable):
+        problem = problem.replace(cost=tuned(problem.cost, cost, given))
     if not rhos:
         return Entropic(problem.cost, problem.a, problem.b, eps)
 
@@ -131,9 +144,9 @@ def admit_entropic(cost: Any, a: Any, b: Any, eps: Any, rho: Any) -> Entropic:
     return Entropic(problem.cost, problem.a, problem.b, eps, (slack[0], slack[-1]))
 
 
-def default_eps(problem: Problem) -> Array:
-    lib, a, b = library(problem.a), problem.a, problem.b
-    deviation = problem.cost.deviation(a / lib.total(a), b / lib.total(b))
+def default_eps(cost: Cost, a: Array, b: Array) -> Array:
+    lib = library(a)
+    deviation = cost.deviation(a / lib.total(a), b / lib.total(b))
     return lib.xp.where(deviation > 0, DEFAULT_EPS * deviation, 1.0)
 
 
@@ -148,7 +161,7 @@ def _admit_init(init: Any, problem: Entropic) -> tuple[Array, Array]:
     (_, *pair), _ = as_arrays({"cost": problem.a}, **{"init's f": init[0], "init's g": init[1]})
 
     def potential(name: str, x: Array, weights: Array) -> Array:
-        shape = tuple(weights.shape)
+        x, shape = flatten_cells(f"init's {name}", x, problem.cost.layout), tuple(weights.shape)
         trailing = zip(x.shape[-2::-1], shape[-2::-1], strict=False)
         if (
             x.shape[-1:] != shape[-1:]
@@ -167,7 +180,11 @@ def _admit_init(init: Any, problem: Entropic) -> tuple[Array, Array]:
 
 
 def solve_entropic(
-    problem: Entropic, stop: Stopping, iters: int | None, start: tuple[Array, Array] | None
+    problem: Entropic,
+    stop: Stopping,
+    iters: int | None,
+    start: tuple[Array, Array] | None = None,
+    solver: Callable[..., Solved] = solve,
 ) -> Solution:
     lib = library(problem.a)
     n, m = problem.cost.shape
@@ -177,7 +194,7 @@ def solve_entropic(
         problem = problem.transposed
     if iters is None:
         g = start and start[0 if flipped else 1]
-        scaling, error, n_iter = lib.opaque(solve, problem, g, stop=stop)
+        scaling, error, n_iter = lib.opaque(solver, problem, g, stop=stop)
         coupling = EntropicCoupling(problem, scaling, stop)
     else:
         f = start[0] if start else lib.xp.zeros_like(problem.a)
@@ -188,7 +205,7 @@ def solve_entropic(
     solution = Solution(coupling, flipped, error, converged, n_iter, lib.squeeze(problem.eps))
 
     if not lib.known(converged if iters is None else ~lib.xp.isnan(error)):
-        if problem.slack is None or not lib.known(~lib.xp.isnan(error)):
+        if problem.cost.may_forbid:
             lib.report(_raise_if, lib.opaque(proves_infeasible, coupling), staged=False)
         if stop.warn and iters is None:
             lib.report(functools.partial(warn_if_unconverged, stop), error, converged)

@@ -8,6 +8,7 @@ from ._arrays import Array, Record, as_arrays, library, public
 from ._checks import broadcast_batches, require_memory
 from ._entropic.coupling import EntropicCoupling
 from ._exact.coupling import ExactCoupling
+from ._problem import flatten_cells, unflatten_cells
 
 Coupling = EntropicCoupling | ExactCoupling
 
@@ -155,6 +156,15 @@ class Solution(Record):
         problem, transpose = self._coupling.problem, side == self._flipped
         weights = problem.a if transpose else problem.b
         (_, x), _ = as_arrays({"the solution": weights}, **{name: x})
+        if layout := problem.cost.layout:
+            if x.ndim < weights.ndim + len(layout):
+                x = flatten_cells(name, x, layout)
+            else:
+                xp = library(x).xp
+                x = flatten_cells(
+                    f"{name}, its last axis put first,", xp.moveaxis(x, -1, 0), layout
+                )
+                x = xp.moveaxis(x, 0, -1)
         size, is_vector = weights.shape[-1], x.ndim <= weights.ndim
         if x.ndim == 0 or x.shape[-1 if is_vector else -2] != size:
             raise ValueError(
@@ -172,7 +182,7 @@ def _plan(coupling: Coupling, *, flipped: bool) -> Array:
 
 
 def _field(coupling: Coupling, *, name: str, side: bool) -> Array:
-    return getattr(coupling, name)(side=side)
+    return unflatten_cells(getattr(coupling, name)(side=side), coupling.problem.cost.layout)
 
 
 def _number(coupling: Coupling, *, name: str) -> Array:
@@ -185,4 +195,7 @@ def _apply(coupling: Coupling, x: Array, *, is_vector: bool, **how: bool) -> Arr
     x = x[..., None] if is_vector else x
     x = xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
     result = coupling.apply(x, **how)
+    layout = coupling.problem.cost.layout
+    if layout:
+        result = xp.reshape(result, (*result.shape[:-2], *layout, result.shape[-1]))
     return result[..., 0] if is_vector else result

@@ -1,6 +1,6 @@
 """The array layer: the only place, beside `otxp.nn`, that knows torch, JAX and CuPy by name."""
 
-from .convert import as_arrays, ulp
+from .convert import as_arrays, peek, ulp
 from .dispatch import library, namespace, public, register_records
 from .tree import Array, Record, leaves, tree_map
 
@@ -11,6 +11,7 @@ __all__ = [
     "leaves",
     "library",
     "namespace",
+    "peek",
     "public",
     "register_records",
     "tree_map",

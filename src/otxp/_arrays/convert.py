@@ -29,6 +29,11 @@ def _real(name: str, x: Any) -> Array:
     return x
 
 
+def peek(x: Any) -> Any:
+    """An argument's values in NumPy, for choosing shapes; None if it is being traced."""
+    return library(x).peek(x) if is_foreign(x) else np.asarray(x)
+
+
 def ulp(x: Array) -> float:
     """The relative spacing of ``x``'s dtype; 0 for integers, which are exact."""
     return _ulp(namespace(x), x.dtype)

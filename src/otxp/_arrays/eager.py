@@ -224,6 +224,12 @@ class Library:
         """
         fn(*map(self.to_numpy, arrays))
 
+    def peek(self, x: Array) -> Any:
+        """The values in NumPy, with any mapped axes in front, or None while tracing."""
+        seen: list[Any] = []
+        self.report(seen.append, x, staged=False)
+        return seen[0] if seen else None
+
     def glance(self, fn: Callable[..., None], *arrays: Array) -> None:
         """`report` from inside a loop, left out at steps where it would add a wait."""
         if next(self.glances) % self.steps_per_wait == 0:
@@ -235,6 +241,10 @@ class Library:
         return tree_map(lambda x, like: self.from_numpy(x, like, like.dtype), out, like)
 
     # Derivatives
+
+    def has_hidden_inputs(self, fn: Callable[..., Array], *arrays: Array) -> bool:
+        """Whether ``fn`` closes over something that is traced or differentiated."""
+        return False
 
     def constant(self, tree: T) -> T:
         """The same values, hidden from derivatives."""

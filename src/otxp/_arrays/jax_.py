@@ -194,6 +194,9 @@ class Jax(Library):
 
         return cast(T, jax.pure_callback(call, shapes, *arrays, vmap_method="broadcast_all"))
 
+    def has_hidden_inputs(self, fn: Callable[..., Array], *arrays: Array) -> bool:
+        return _traced(tuple(jax.make_jaxpr(fn)(*arrays).consts))
+
     def constant(self, tree: T) -> T:
         return lax.stop_gradient(tree) if _traced(tree) else tree
 

@@ -49,7 +49,9 @@ class NumPy(Library):
     def select(self, flags: Array, new: T, old: T) -> T:
         return new if self.known(flags) else super().select(flags, new, old)
 
-    def loop(self, step: Callable[[Any, T], T], given: Any, state: Any, *, costly: bool = False) -> Any:
+    def loop(
+        self, step: Callable[[Any, T], T], given: Any, state: Any, *, costly: bool = False
+    ) -> Any:
         size = state.running.size
         while running := np.count_nonzero(state.running):
             if size >= FEWEST_TO_COMPACT and running <= COMPACT_AT * size:

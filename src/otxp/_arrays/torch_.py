@@ -28,6 +28,12 @@ def _tracked(tree: Any) -> bool:
     )
 
 
+def _alive(x: Array) -> Array:
+    """``x`` without the wrappers of `torch.func.vjp` calls that have returned: a new one trips."""
+    inner = _functorch.unwrap_if_dead(x)
+    return x if inner is x else _alive(inner)
+
+
 class _Skeleton:
     """A tree without its tensors. Autograd sees only tensors that are arguments themselves."""
 
@@ -84,7 +90,7 @@ class _WithDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> Any:
-        value, *arrays = ctx.saved_tensors
+        cotangent, value, *arrays = map(_alive, (cotangent, *ctx.saved_tensors))
         with ctx.lib.scope(value):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
             return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
@@ -104,7 +110,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> Any:
-        x, *arrays = ctx.saved_tensors
+        cotangent, x, *arrays = map(_alive, (cotangent, *ctx.saved_tensors))
         with ctx.lib.scope(x):
             adjoint = _Solve.apply(ctx.lib, ctx.pair, ctx.skeleton, cotangent, *arrays)
             rest = _pull_back(lambda system: ctx.pair.apply(system, x), ctx, arrays, -adjoint)
@@ -216,6 +222,9 @@ class Torch(Library):
             return Library.on_host(self, fn, like, *arrays)
 
         return self._unwrapped(call, arrays)  # type: ignore[no-any-return]
+
+    def has_hidden_inputs(self, fn: Callable[..., Array], *arrays: Array) -> bool:
+        return bool(fn(*self.constant(arrays)).requires_grad)
 
     def constant(self, tree: T) -> T:
         return tree_map(torch.Tensor.detach, tree)

@@ -10,6 +10,10 @@ from typing import Any, ClassVar
 
 from .._arrays import Array, Record, library, namespace
 
+# From this many entries on, compiled loops save more within a few hundred solves than the one-off
+# import of numba takes. Below it they would save microseconds.
+FUSED_ENTRIES = 2**18
+
 
 def reach(like: Array) -> float:
     """How far, in units of eps, potentials may move from those that a kernel was built on.
@@ -97,6 +101,32 @@ class Cost(Record):
     def transposed(self) -> "Cost":
         raise NotImplementedError
 
+    @property
+    def may_forbid(self) -> bool:
+        """Whether an entry can be +inf."""
+        return True
+
+    @property
+    def layout(self) -> tuple[int, ...] | None:
+        """The shape in which users give and get vectors, if it is not flat."""
+        return None
+
+    def supported_on(self, a: Array, b: Array) -> "Cost":
+        """The same cost for use with other weights."""
+        return self
+
+    @property
+    def coarse_stride(self) -> int | None:
+        """The stride of a sample of points that is worth solving first, if there is one."""
+        return None
+
+    def every(self, stride: int) -> "Cost":
+        """The cost from a sample of the rows."""
+        raise NotImplementedError
+
+    def worth_fusing(self, like: Array) -> bool:
+        return math.prod(like.shape[:-2]) * math.prod(self.shape) >= FUSED_ENTRIES
+
     def map_rows(self, fn: Callable[..., Array], rows: Any = (), shared: Any = ()) -> Array:
         """``fn(block, *rows, *shared)`` over blocks of rows, joined along axis -2.
 
@@ -123,6 +153,10 @@ class Cost(Record):
         """The c-transform min_j (C_ij - g_j). A column with g = -inf takes no part."""
         return self.map_rows(_minima, shared=(g[..., None, :],))[..., 0]
 
+    def row_scales(self, g: Array, eps: Array) -> Array:
+        """An f that gives each row of the kernel a maximum, or a sum, of 1."""
+        return self.minima(g)
+
     def plan(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         """diag(u) K diag(v), as a matrix."""
         return self.map_rows(_plan, *_by_axis(f, g, eps, u, v))
@@ -132,6 +166,12 @@ class Cost(Record):
         per_row = self.map_rows(_transport_cost, *_by_axis(f, g, eps, u, v))
         return namespace(u).sum(per_row, axis=-2)
 
+    def linearised(
+        self, f: Array, g: Array, eps: Array, u: Array, v: Array
+    ) -> Callable[[Any], Array]:
+        """A function of a nearby cost with the derivative of its inner product with `plan`."""
+        return lambda near: -eps * library(u).dot(u, near.kernel(f, g, eps).rows(v))
+
     def bilinear(self, a: Array, b: Array) -> Array:
         """a @ C @ b for weights a and b. A forbidden pair counts only if both weights are there."""
         per_row = self.map_rows(_bilinear, (a[..., None],), (b[..., None, :],))
@@ -139,6 +179,16 @@ class Cost(Record):
 
     def deviation(self, a: Array, b: Array) -> Array:
         """The standard deviation of the finite costs under a x b, for a and b of mass 1."""
+        lib = library(a)
+        mean = lib.dot(a, self.map_rows(_row_means, shared=(b[..., None],))[..., 0])
+        sums = self.map_rows(_offset_sums, shared=(b[..., None], mean[..., None]))
+        offset, square = lib.dot(a, sums[..., 0]), lib.dot(a, sums[..., 1])
+        # Plain sums fail on infinite or huge costs, and on a spread within the mean's rounding.
+        plain = (square < math.inf) & (square > 2 * offset**2 + smallest_factor(a))
+        deviation = lib.xp.sqrt(square - offset**2)
+        return lib.when(~lib.xp.all(plain), lambda _: self._careful_deviation(a, b), deviation)
+
+    def _careful_deviation(self, a: Array, b: Array) -> Array:
         lib = library(a)
         xp = lib.xp
         moments = self.map_rows(_moments, shared=(b[..., None, :],))
@@ -201,6 +251,15 @@ def _transport_cost(block: Array, f: Array, u: Array, g: Array, v: Array, eps: A
 def _bilinear(block: Array, a: Array, b: Array) -> Array:
     lib = library(block)
     return a * lib.xp.where(a == 0, 0.0, lib.dot(lib.xp.where(b == 0, 0.0, block), b))
+
+
+def _row_means(block: Array, b: Array) -> Array:
+    return library(block).matmul(block, b)
+
+
+def _offset_sums(block: Array, b: Array, mean: Array) -> Array:
+    offsets = block - mean
+    return namespace(b).concat([_row_means(x, b) for x in (offsets, offsets * offsets)], axis=-1)
 
 
 def _moments(block: Array, b: Array) -> Array:

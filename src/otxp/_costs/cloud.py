@@ -1,11 +1,20 @@
 """A cost given by two sets of points and a metric."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-from .._arrays import Array, Record, library, register_records
+from .._arrays import Array, Record, as_arrays, library, register_records
+from .._checks import require_matrices
 from .base import Cost
 from .dense import Dense
-from .metrics import METRICS, Metric
+from .metrics import METRICS, Metric, sqeuclidean
+from .streamed import Quadratic, Streamed
+
+UserMetric = Callable[[Array, Array], Array]
+
+# Above this many entries a cloud is streamed: the cost and its kernel would pass 1 GB in float64.
+STREAM_ABOVE = 2**26
 
 
 class PointCloud(Record):
@@ -18,6 +27,9 @@ class PointCloud(Record):
     metric : {"sqeuclidean", "euclidean", "cityblock", "cosine"} or callable
         The squared Euclidean cost has no factor 1/2. A callable takes two blocks of points,
         (..., k, d) and (..., l, d), and returns their (..., k, l) costs.
+    stream : bool, optional
+        Whether to compute the cost tile by tile at every pass, in O(n + m) memory, instead of
+        forming it. By default it is streamed above 2**26 entries (8192 x 8192), batch included.
 
     Examples
     --------
@@ -27,43 +39,103 @@ class PointCloud(Record):
     4.0
     """
 
-    static = ("metric",)
+    static = ("metric", "stream")
     x: Array
     y: Array
-    metric: str | Metric
+    metric: str | UserMetric
+    stream: bool | None
 
-    def __init__(self, x: Any, y: Any, *, metric: str | Metric = "sqeuclidean") -> None:
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        metric: str | UserMetric = "sqeuclidean",
+        stream: bool | None = None,
+    ) -> None:
+        if stream not in (None, True, False):
+            raise TypeError(f"stream is {stream!r}, but must be True, False or None.")
         if not callable(metric) and not (isinstance(metric, str) and metric in METRICS):
             raise ValueError(
                 f"metric is {metric!r}. Pass one of {', '.join(map(repr, METRICS))}, or a function "
                 "from two blocks of points to their costs."
             )
         register_records()
-        vars(self).update(x=x, y=y, metric=metric)
+        vars(self).update(x=x, y=y, metric=metric, stream=stream)
 
     def __repr__(self) -> str:
         x, y = (tuple(p.shape) if hasattr(p, "shape") else "..." for p in (self.x, self.y))
         return f"PointCloud(x: {x}, y: {y}, metric={self.metric!r})"
 
 
-def between(x: Array, y: Array, b: Array, *, metric: str | Metric) -> Cost:
+def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     """The cost between checked points with equal batch axes; ``b`` weighs ``y``."""
     lib = library(x)
-    if not isinstance(metric, str):
-        return Dense(_checked(metric(x, y), x, y))
     if metric == "cosine":
         x, y = (p / lib.xp.sqrt(2 * lib.dot(p, p)) for p in (x, y))
     centre = lib.constant(lib.vecmat(b / lib.total(b), y))[..., None, :]
     fn = METRICS[metric]
-    return Dense(lib.map_rows(lambda x, y: (fn(x, *y), None), x, (y, centre), y.shape[-2])[0])
+    cost = Quadratic.of(x, y, centre) if fn is sqeuclidean else Streamed(x, y, centre, fn, False)
+    if stream:
+        return cost
+
+    def tile(x: Array, cost: Streamed) -> tuple[Array, None]:
+        return cost.between(x, cost.y), None
+
+    return Dense(lib.map_rows(tile, cost.x, cost.replace(x=None), cost.shape[1])[0])
 
 
-def _checked(block: Any, x: Array, y: Array) -> Array:
-    expected = (*x.shape[:-1], y.shape[-2])
-    if tuple(getattr(block, "shape", ())) != expected or library(block) is not library(x):
-        raise ValueError(
-            f"metric must return a {library(x).name} array of shape {expected} for points of "
-            f"shapes {tuple(x.shape)} and {tuple(y.shape)}, but returned a "
-            f"{type(block).__name__} of shape {tuple(getattr(block, 'shape', ()))}."
-        )
-    return library(x).xp.astype(block, x.dtype, copy=False)
+def by_user_metric(x: Array, y: Array, metric: UserMetric, stream: bool | None) -> Cost:
+    """``stream`` is None where streaming is preferred, but was not asked for."""
+    lib = library(x)
+    wrapped = Wrapped(metric, lib, lib.device(x), x.dtype)
+    if stream is not False and lib.has_hidden_inputs(wrapped, x[..., :1, :], y[..., :1, :]):
+        if stream:
+            raise ValueError(
+                "metric closes over an array that is traced or needs gradients, which a streamed "
+                "cost cannot follow. Apply it to the points beforehand, or pass stream=False."
+            )
+        stream = False
+    if stream is False:
+        require_matrices((*x.shape[:-1], y.shape[-2]), x)
+        return Dense(wrapped(x, y))
+    return Streamed(x, y, None, wrapped, False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapped:
+    """A user's metric, which sees its own library's arrays even when the solver is on the host."""
+
+    fn: UserMetric
+    lib: Any
+    device: Any
+    dtype: Any
+
+    def __call__(self, x: Array, y: Array, centre: Array = None) -> Array:
+        lib = self.lib
+        if library(x) is not lib:
+            block = self(*(lib.from_numpy(p, self, self.dtype) for p in (x, y)))
+            return lib.to_numpy(block).astype(x.dtype, copy=False)
+        (_, block), _ = as_arrays({"x": x}, **{"the metric's result": self.fn(x, y)})
+        expected = (*x.shape[:-1], y.shape[-2])
+        if tuple(getattr(block, "shape", ())) != expected:
+            raise ValueError(
+                f"metric must return shape {expected} for points of shapes {tuple(x.shape)} and "
+                f"{tuple(y.shape)}, but returned {tuple(getattr(block, 'shape', ()))}."
+            )
+        return block
+
+
+@dataclasses.dataclass(frozen=True)
+class Mended:
+    """A metric whose NaN and -inf, found to stand at zero weights only, are forbidden pairs."""
+
+    metric: Metric
+
+    def __call__(self, x: Array, y: Array, centre: Array) -> Array:
+        return forbid_faults(self.metric(x, y, centre))
+
+
+def forbid_faults(cost: Array) -> Array:
+    xp = library(cost).xp
+    return xp.where(cost > -xp.inf, cost, xp.inf)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._arrays import Array, library, namespace
-from .base import Cost, Kernel, gibbs, gram_diagonal_of, gram_of
+from .base import FUSED_ENTRIES, Cost, Kernel, gibbs, gram_diagonal_of, gram_of
 
-# From this many entries on, the fused loops save more than the one-off import of numba takes
-# within a few hundred solves; below it they would save microseconds.
-FUSED_ENTRIES = 2**18
+# A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
+LONG_SUM = 4096
 
 
 class Matrix(Kernel):
@@ -19,13 +18,18 @@ class Matrix(Kernel):
         return library(v).matmul(self.matrix, v)
 
     def transposed_times(self, u: Array) -> Array:
-        return library(u).matmul(u.mT, self.matrix).mT
+        lib, (n, m) = library(u), self.matrix.shape[-2:]
+        xp, runs = lib.xp, n // LONG_SUM
+        if runs < 2 or n < 8 * m or u.dtype != xp.float32:
+            return lib.matmul(u.mT, self.matrix).mT
 
-    def rows(self, v: Array) -> Array:
-        return library(v).matvec(self.matrix, v)
+        def in_runs(x: Array) -> Array:
+            shape = (*x.shape[:-2], runs, LONG_SUM, x.shape[-1])
+            return xp.reshape(x[..., : runs * LONG_SUM, :], shape)
 
-    def columns(self, u: Array) -> Array:
-        return library(u).vecmat(u, self.matrix)
+        rest = (..., slice(runs * LONG_SUM, n), slice(None))
+        sums = xp.sum(lib.matmul(in_runs(u).mT, in_runs(self.matrix)), axis=-3)
+        return (sums + lib.matmul(u[rest].mT, self.matrix[rest])).mT
 
     def gram(self, left: Array, right: Array) -> Array:
         return self._sum_rows(gram_of, left, right)
@@ -85,6 +89,12 @@ class Dense(Cost):
     def plan(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         plan = _fused("plan", self.matrix, f, g, eps, u, v)
         return super().plan(f, g, eps, u, v) if plan is None else plan
+
+    def linearised(
+        self, f: Array, g: Array, eps: Array, u: Array, v: Array
+    ) -> Callable[[Any], Array]:
+        plan = self.plan(f, g, eps, u, v)
+        return lambda near: namespace(u).sum(plan * near.matrix, axis=(-2, -1))[..., None]
 
 
 def _fused(name: str, matrix: Array, *vectors: Array) -> Array | None:

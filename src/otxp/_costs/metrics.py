@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from .._arrays import Array, library, ulp
 
-Metric = Callable[[Array, Array], Array]
+Metric = Callable[[Array, Array, Array], Array]
 
 # Up to this dimension, differences by coordinate cost no more than a few passes and cancel nothing.
 LOW_DIMENSION = 4
@@ -56,7 +56,7 @@ METRICS = {
 def magnitude(x: Array) -> Array:
     """abs, with the derivative 0 at 0 in every library."""
     lib = library(x)
-    return x * lib.xp.sign(lib.constant(x))
+    return lib.xp.where(x == 0, 0.0, lib.xp.abs(x))
 
 
 def _by_coordinate(x: Array, y: Array, term: Callable[[Array], Array]) -> Array:
@@ -76,9 +76,12 @@ def factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
     return left, xp.concat([-2 * y, xp.ones_like(yy), yy], axis=-1)
 
 
+def product(left: Array, right: Array, centre: Array) -> Array:
+    return library(left).matmul(left, right.mT)
+
+
 def _expanded(x: Array, y: Array, centre: Array) -> Array:
-    left, right = factors(x, y, centre)
-    return library(x).matmul(left, right.mT)
+    return product(*factors(x, y, centre), centre)
 
 
 def _as_expanded(*_: Array) -> Callable[[tuple[Array, Array, Array]], Array]:

@@ -31,6 +31,10 @@ def _shortened(step: Array) -> Array:
     return step / lib.at_least(longest / LONGEST_STEP, 1.0)
 
 
+def _push(history: Array, newest: Array) -> Array:
+    return namespace(newest).concat([newest[..., None, :], history[..., :-1, :]], axis=-2)
+
+
 class History(NamedTuple):
     """Pairs of a step s and the fall y of the gradient, newest first, scaled to <s, y> = 1."""
 
@@ -77,16 +81,12 @@ class LBFGS:
         product = lib.dot(s, y)
         norm = xp.where(product > 0, product, xp.inf) ** -0.5
         s, y = s * norm, y * norm
-
-        def push(history: Array, newest: Array) -> Array:
-            return xp.concat([newest[..., None, :], history[..., :-1, :]], axis=-2)
-
         # The new pair borders the triangle, and so its inverse.
         row = -lib.vecmat(lib.matvec(memory.s, y), memory.inverse)
         one = xp.ones_like(product)
         row = xp.concat([one, row[..., :-1]], axis=-1)
         below = xp.concat([xp.zeros_like(row)[..., None], memory.inverse[..., :-1]], axis=-1)
-        pairs = push(memory.s, s), push(memory.y, y), push(below, row)
+        pairs = _push(memory.s, s), _push(memory.y, y), _push(below, row)
         return History(*pairs, memory.diagonal, xp.where(accepted, one, BACKTRACK * memory.length))
 
     def refresh(self, iteration: Any, memory: History, point: Iterate) -> History:
@@ -130,3 +130,43 @@ class Newton:
     @staticmethod
     def _damping(caution: Array, point: Iterate) -> Array:
         return library(caution).clip(caution * point.error, LEAST_DAMPING * ulp(caution), 1.0)
+
+
+class Secants(NamedTuple):
+    residuals: Array  # (..., MEMORY, m): changes of the residual, newest first
+    targets: Array  # (..., MEMORY, m): changes of where the plain step leads
+    trusted: Array
+
+
+class Anderson:
+    """Step to the mix of recent plain steps whose residuals cancel best (Anderson, 1965).
+
+    It is slower than L-BFGS, but needs no objective to climb.
+    """
+
+    refresh_every: int | None = None
+
+    def begin(self, g: Array) -> Secants:
+        zeros = library(g).full((*g.shape[:-1], MEMORY, g.shape[-1]), 0.0, g)
+        return Secants(zeros, zeros, zeros[..., 0, :1] > 0)
+
+    def propose(self, iteration: Any, memory: Secants, point: Iterate) -> tuple[Array, Array]:
+        lib = library(point.w)
+        xp = lib.xp
+        weighted = memory.residuals * point.weight[..., None, :]
+        gram = lib.matmul(weighted, memory.residuals.mT)
+        # Unused slots get a 1 on the diagonal, and so a share of 0.
+        ridge = xp.where(gram > 0, ulp(gram) ** 0.6 * gram, 1.0)
+        gram = gram + ridge * xp.eye(MEMORY, dtype=gram.dtype, device=lib.device(gram))
+        shares = lib.solve(gram, lib.matmul(weighted, point.residual[..., None]))[..., 0]
+        mixing = lib.vecmat(shares, memory.targets)
+        step = point.residual - xp.where(memory.trusted, _shortened(mixing), 0.0)
+        return step, ~memory.trusted
+
+    def learn(self, memory: Secants, old: Iterate, new: Iterate, accepted: Array) -> Secants:
+        change = new.residual - old.residual
+        targets = _push(memory.targets, change + (new.w - old.w))
+        return Secants(_push(memory.residuals, change), targets, accepted)
+
+    def refresh(self, iteration: Any, memory: Secants, point: Iterate) -> Secants:
+        return memory

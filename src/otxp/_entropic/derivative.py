@@ -11,7 +11,7 @@ from .._arrays import Array, library, namespace
 from .._costs.base import Weigh, over
 from .driver import Stopping
 from .linear import DIRECT, System
-from .problem import Entropic
+from .problem import Dual, Entropic, bounded
 from .scaling import Scaling, log_of_positive
 
 Inputs = tuple[Entropic, Scaling]
@@ -69,23 +69,50 @@ def _root(x: Array) -> Array:
 
 
 def optimal_value(problem: Entropic, scaling: Scaling, stop: Stopping) -> Array:
-    """The dual objective. It is stationary in w, so its first derivative needs no solve."""
+    """The dual objective. It is stationary in f and g, so its first derivative needs no solve."""
     lib = library(scaling.w)
-    value = _dual_objective(lib.constant(problem), scaling)
+    fixed = lib.constant(problem)
+    dual = fixed.relax(scaling.softmin(fixed.eps), scaling.potential(fixed.eps))
+    value = _earnings(fixed, dual) + fixed.eps * (_product_mass(fixed) - lib.total(dual.rows))
     return lib.with_derivative(functools.partial(_envelope_rule, stop), value, (problem, scaling))
 
 
 def _envelope_rule(stop: Stopping, value: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
-    scaling = implicit(*inputs, stop)
-    return lambda near: _dual_objective(near[0], scaling.with_row_sums(near[0]))
-
-
-def _dual_objective(problem: Entropic, scaling: Scaling) -> Array:
-    lib, eps = library(scaling.w), problem.eps
+    """The dual objective's derivative at fixed f and g, one input at a time."""
+    lib, problem, scaling = library(value), inputs[0], implicit(*inputs, stop)
+    eps, cost = problem.eps, problem.cost
     dual = problem.relax(scaling.softmin(eps), scaling.potential(eps))
+    plan = scaling.f, scaling.g, eps, scaling.u(dual.rows), scaling.v(problem.b)
+    transport_cost = cost.linearised(*plan)
+    per_unit = [1.0, 1.0]  # The plan's mass for each unit of weight.
+    if problem.slack is not None:
+        weights = problem.a, problem.b
+        per_unit = [
+            lib.xp.exp(-bounded(x, k * f))
+            for x, k, f in zip(weights, problem.slack, dual, strict=False)
+        ]
+
+    def moved(inputs: Inputs) -> Array:
+        near = inputs[0]
+        mass = lib.total(near.a * per_unit[0]) + lib.total(near.b * per_unit[1])
+        total = _earnings(near, dual) + eps * (_product_mass(near) - mass)
+        if near.eps is not eps:
+            potentials = lib.dot(dual.rows, dual.f) + lib.dot(dual.columns, dual.g)
+            divergence = (potentials - cost.transport_cost(*plan)) / eps - lib.total(dual.rows)
+            total = total + near.eps * (divergence + _product_mass(problem))
+        return total + transport_cost(near.cost)
+
+    return moved
+
+
+def _product_mass(problem: Entropic) -> Array:
+    total = library(problem.a).total
+    return total(problem.a) * total(problem.b)
+
+
+def _earnings(problem: Entropic, dual: Dual) -> Array:
     slack_a, slack_b = problem.slack or (None, None)
-    gain = earnings(problem.a, dual.f, slack_a) + earnings(problem.b, dual.g, slack_b)
-    return gain + eps * (lib.total(problem.a) * lib.total(problem.b) - lib.total(dual.rows))
+    return earnings(problem.a, dual.f, slack_a) + earnings(problem.b, dual.g, slack_b)
 
 
 def earnings(weights: Array, f: Array, slack: Array | None) -> Array:
@@ -93,6 +120,5 @@ def earnings(weights: Array, f: Array, slack: Array | None) -> Array:
     lib = library(f)
     xp = lib.xp
     if slack is not None:
-        exponent = xp.where(weights > 0, -slack * f, lib.at_most(-slack * f, 50.0))
-        f = xp.where(slack > 0, over(-xp.expm1(exponent), slack), f)
+        f = xp.where(slack > 0, over(-xp.expm1(-bounded(weights, slack * f)), slack), f)
     return lib.dot(weights, f)

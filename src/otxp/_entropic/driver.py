@@ -129,7 +129,9 @@ def _stage(absorb: Absorb, accelerator: Accelerator, stop: Stopping, problem: An
     n_iter = run.n_iter + _counted(run.running)
     running = run.running & _unfinished(stage, point, n_iter)
     steps = _Steps(point, run.memory, run.clock, n_iter, running)
-    point, memory, clock, n_iter, _ = lib.loop(functools.partial(_step, accelerator, stop), stage, steps)
+    point, memory, clock, n_iter, _ = lib.loop(
+        functools.partial(_step, accelerator, stop), stage, steps
+    )
 
     finished = final & ((point.error <= stop.tol) | (n_iter >= stop.max_iter))
     running = run.running & ~finished & ~xp.isnan(point.error)

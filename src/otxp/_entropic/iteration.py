@@ -63,7 +63,8 @@ class Sinkhorn(Record):
         residual = xp.log(weight / (columns + floor))
         if problem.slack is not None:
             residual = problem.damping[1] * residual
-        error = lib.total(xp.abs(columns - target)) / self.mass
+        miss = xp.abs(columns - target)
+        error = lib.total(miss / weight) if problem.relative else lib.total(miss) / self.mass
         return Iterate(w, residual, weight, error, Sums(s, rows, columns))
 
     def improves(self, old: Iterate, new: Iterate) -> Array:

@@ -18,18 +18,21 @@ class Entropic(Record):
     """Minimise <P, C> + eps KL(P | a x b) + KL(P 1 | a) / slack_a + KL(P.T 1 | b) / slack_b.
 
     A slack is 1 / rho, so 0 holds a marginal exactly. ``slack`` is None if both are held.
+    A ``relative`` error takes each column's miss as a share of its own weight, not of the mass.
     """
 
+    static = ("relative",)
     cost: Cost
     a: Array
     b: Array
     eps: Array
     slack: tuple[Array, Array] | None = None
+    relative: bool = False
 
     @property
     def transposed(self) -> "Entropic":
         slack = self.slack and (self.slack[1], self.slack[0])
-        return Entropic(self.cost.transposed, self.b, self.a, self.eps, slack)
+        return Entropic(self.cost.transposed, self.b, self.a, self.eps, slack, self.relative)
 
     @property
     def mass(self) -> Array:
@@ -69,10 +72,14 @@ class Entropic(Record):
         return Dual(damping * (softmin - shift), g + shift, mass * shape_a, mass * shape_b, shift)
 
 
-def _decay(weights: Array, x: Array) -> Array:
-    """weights x exp(-x), which does not overflow at zero weights."""
+def bounded(weights: Array, x: Array) -> Array:
+    """x, except that exp(-x) cannot overflow at zero weights, where it would make 0 x inf."""
     lib = library(x)
-    return weights * lib.xp.exp(-lib.xp.where(weights > 0, x, lib.at_least(x, -50.0)))
+    return lib.xp.where(weights > 0, x, lib.at_least(x, -50.0))
+
+
+def _decay(weights: Array, x: Array) -> Array:
+    return weights * library(x).xp.exp(-bounded(weights, x))
 
 
 def tilt(weights: Array, exponent: Array) -> tuple[Array, Array]:

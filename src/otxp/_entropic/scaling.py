@@ -66,7 +66,7 @@ def best_response(problem: Entropic, g: Array) -> Array:
 def c_transform(problem: Entropic, g: Array) -> Array:
     """min_j (C_ij - g_j). A row without an allowed partner gets NaN if its mass has to move."""
     xp = namespace(g)
-    f = problem.cost.minima(g)
+    f = problem.cost.row_scales(g, problem.eps)
     stranded = xp.full_like(f, xp.nan)
     if problem.slack is not None:
         stranded = xp.where(problem.slack[0] > 0, UNREACHABLE, stranded)

@@ -13,6 +13,11 @@ from .scaling import Scaling, best_response, c_transform, negligible
 # Newton takes a third of L-BFGS's steps. That pays while a step's arithmetic, counted here over the
 # whole batch, takes no longer than its calls.
 NEWTON_WORK = 2**20
+# With no more columns than this, a Newton step is no dearer than one of L-BFGS in any batch.
+FEW_COLUMNS = 12
+# A sample of the points stands for all of them down to about this share of the first eps. It is
+# solved no better than it resembles them.
+COARSE_EPS, COARSE_STOP = 1 / 16, Stopping(tol=3e-3, max_iter=200)
 # Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
 FIRST_EPS = 0.3
 # Rows, and columns, that are sampled to find the typical cost. A rough figure is enough.
@@ -27,22 +32,36 @@ class Solved(NamedTuple):
 
 def solve(problem: Entropic, g: Array | None, *, stop: Stopping) -> Solved:
     """Solve from the potential ``g``, or by annealing if there is none."""
-    first_eps = problem.eps
-    if g is None:
-        g, first_eps = cold_start(problem), first_eps_for(problem)
+    g, first_eps = _start(problem) if g is None else (g, problem.eps)
     n, m = problem.cost.shape
-    small = math.prod(g.shape) * m * (n + m) <= NEWTON_WORK and problem.cost.has_blocks
-    accelerator = Newton() if small else LBFGS()
+    small = m <= FEW_COLUMNS or math.prod(g.shape) * m * (n + m) <= NEWTON_WORK
+    accelerator = Newton() if small and problem.cost.has_blocks else LBFGS()
     shapes = Scaling(problem.a, g, g, g, problem.a)
     run = drive(Sinkhorn.absorb, accelerator, problem, g, first_eps, shapes, stop)
-    return Solved(_finish(problem, run.result), run.error, run.n_iter)
+    return Solved(finish(problem, run.result), run.error, run.n_iter)
 
 
-def cold_start(problem: Entropic) -> Array:
-    """Each column's least cost, so that no column of the first kernel underflows."""
-    xp = library(problem.a).xp
-    absent = xp.where(problem.a > 0, xp.zeros_like(problem.a), -xp.inf)
-    return c_transform(problem.transposed, absent)
+def _start(problem: Entropic) -> tuple[Array, Array]:
+    """A first g and a first eps."""
+    lib, first_eps = library(problem.a), first_eps_for(problem)
+    xp, stride = lib.xp, problem.cost.coarse_stride
+    if stride is None:
+        # Each column's least cost, so that no column of the first kernel underflows.
+        absent = xp.where(problem.a > 0, xp.zeros_like(problem.a), -xp.inf)
+        return c_transform(problem.transposed, absent), first_eps
+
+    def with_fewer_rows(problem: Entropic) -> Entropic:
+        # The even share keeps a sample usable that happens to miss all the weight.
+        a, mass = problem.a[..., ::stride], lib.total(problem.a)
+        a = a + xp.where(lib.total(a) > 0, 0.0, mass)
+        return problem.replace(cost=problem.cost.every(stride), a=a * (mass / lib.total(a)))
+
+    eps = lib.at_least(first_eps * COARSE_EPS, problem.eps)
+    from_sample = with_fewer_rows(problem.replace(eps=eps)).transposed
+    coarse = with_fewer_rows(from_sample)
+    scaling = solve(coarse, None, stop=COARSE_STOP).scaling
+    f = coarse.relax(scaling.softmin(eps), scaling.potential(eps)).g
+    return best_response(from_sample, f), eps
 
 
 def first_eps_for(problem: Entropic) -> Array:
@@ -68,7 +87,7 @@ def first_eps_for(problem: Entropic) -> Array:
     return eps * COOLING ** lib.at_least(stages, 0.0)[..., None]
 
 
-def _finish(problem: Entropic, scaling: Scaling) -> Scaling:
+def finish(problem: Entropic, scaling: Scaling) -> Scaling:
     """Give columns of negligible mass, which the iteration cannot see, their optimal potential."""
     lib, eps, log_b = library(scaling.w), problem.eps, scaling.log_beta
     xp = lib.xp

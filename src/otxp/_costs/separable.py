@@ -1,0 +1,257 @@
+"""The squared Euclidean cost on a grid, whose kernel is applied one axis at a time.
+
+Along an axis the pass is a soft maximum of h_j - (x_i - x_j)^2 / eps, which no plain product can
+take without underflow. So the axis is cut into blocks. With x_i = X + s and x_j = Y + t for block
+centres X and Y,
+
+    -(x_i - x_j)^2 = [2 (X - Y) t] - (s - t)^2 - [(X - Y)^2 + 2 (X - Y) s].
+
+The outer terms are stabilised in the log domain for each pair of blocks. The middle one is small
+enough to exponentiate as it is, and makes a matrix product. Blocks of one cell are the textbook
+log-domain pass, and a single block is the textbook kernel.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import Array, library, namespace
+from .base import Cost, Kernel, reach
+from .streamed import Quadratic
+
+# The log of nothing. It is finite so that derivatives through it are 0, not NaN.
+ABSENT = -1e30
+# A kernel keeps its tables if none has more entries than this, and else makes them tile by tile.
+CACHED_ENTRIES = 2**22
+# In blocks of more cells than this, eps blurs so many cells that the Hessian's diagonal is flat.
+BLURRED = 16
+
+
+def block_size(axis: Any, eps: float, span: float) -> int:
+    """The most cells in a block of the NumPy ``axis`` for which (s - t)^2 / eps is within span."""
+    for size in dict.fromkeys(math.ceil(len(axis) / count) for count in range(1, len(axis))):
+        blocks = np.pad(axis, (0, -len(axis) % size), "edge").reshape(-1, size)
+        if np.ptp(blocks, axis=1).max() ** 2 <= span * eps:
+            return size
+    return 1
+
+
+class Tables(NamedTuple):
+    """One axis's pass for each line of cells. It takes weighted averages, so it cannot overflow."""
+
+    incoming: Array  # (..., I, J, lines, size)
+    inner: Array  # (..., I, J, size, size)
+    outgoing: Array  # (..., I, J, lines, size)
+
+
+def _in_blocks(x: Array, size: int, filler: Array) -> Array:
+    """(..., n) as (..., blocks, size), filled up with copies of ``filler`` (..., 1)."""
+    xp = namespace(x)
+    if missing := -x.shape[-1] % size:
+        x = xp.concat([x, xp.broadcast_to(filler, (*x.shape[:-1], missing))], axis=-1)
+    return xp.reshape(x, (*x.shape[:-1], x.shape[-1] // size, size))
+
+
+def _lines_in_blocks(x: Array, size: int, filler: float) -> Array:
+    """(..., lines, n) as (..., 1, J, lines, size)."""
+    xp = namespace(x)
+    blocks = _in_blocks(x, size, xp.full_like(x[..., :1], filler))
+    return xp.moveaxis(blocks, -2, -3)[..., None, :, :, :]
+
+
+def _blocks_in_lines(x: Array, n: int) -> Array:
+    """(..., I, lines, size) as (..., lines, n)."""
+    xp = namespace(x)
+    x = xp.moveaxis(x, -3, -2)
+    return xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))[..., :n]
+
+
+def _exp(x: Array) -> Array:
+    lib, floor = library(x), -4 * reach(x)
+    return lib.xp.where(x <= floor, 0.0, lib.xp.exp(lib.at_least(x, floor)))
+
+
+def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
+    """The tables for lines h (..., lines, n) and an axis in units of sqrt(eps); and the next h."""
+    lib = library(h)
+    xp = lib.xp
+    blocks = _in_blocks(axis, size, axis[..., -1:])
+    centres = lib.constant(lib.largest(blocks) - lib.largest(-blocks)) / 2
+    apart = (centres - centres.mT)[..., None, None]
+    s, t = (blocks - centres)[..., :, None, None, :], (blocks - centres)[..., None, :, None, :]
+    incoming = _lines_in_blocks(h, size, ABSENT) + 2 * apart * t
+    top = lib.largest(lib.constant(incoming))
+    outgoing = top - apart * (apart + 2 * s)
+    incoming, inner = _exp(incoming - top), xp.exp(-((s - t.mT) ** 2))
+    # The log of each cell's sum, which goes on to the next axis in place of its size.
+    terms = lib.constant(outgoing + xp.log(lib.matmul(incoming, inner)))
+    peak = xp.max(terms, axis=-3, keepdims=True)
+    log_sums = peak + xp.log(xp.sum(_exp(terms - peak), axis=-3, keepdims=True))
+    tables = Tables(incoming, inner, _exp(outgoing - log_sums))
+    return tables, _blocks_in_lines(log_sums[..., 0, :, :], h.shape[-1])
+
+
+def _average(tables: Tables, v: Array) -> Array:
+    """Apply the tables to lines v (k, ..., lines, n)."""
+    lib, size = library(v), tables.inner.shape[-1]
+    spread = lib.matmul(tables.incoming * _lines_in_blocks(v, size, 0.0), tables.inner)
+    return _blocks_in_lines(lib.xp.sum(tables.outgoing * spread, axis=-3), v.shape[-1])
+
+
+def _as_lines(x: Array, n: int) -> Array:
+    """Cells (..., N) in C order as lines (..., N / n, n) along the grid's first axis.
+
+    Flattened again, they have that axis last: after all axes the order is the first one.
+    """
+    return namespace(x).reshape(x, (*x.shape[:-1], n, x.shape[-1] // n)).mT
+
+
+def _as_cells(x: Array) -> Array:
+    return namespace(x).reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+class Separable(Quadratic):
+    static = ("metric", "flipped", "sizes")
+    has_blocks = False
+    axes: tuple[Array, ...]
+    sizes: tuple[int, ...]  # Cells in a block of each axis.
+    # Where there is weight. Potentials at empty cells must not set the scale of a sum.
+    row_support: Array
+    column_support: Array
+
+    @property
+    def transposed(self) -> "Separable":
+        swapped = super().transposed
+        return swapped.replace(row_support=self.column_support, column_support=self.row_support)  # type: ignore[return-value]
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        return tuple(axis.shape[-1] for axis in self.axes)
+
+    @property
+    def coarse_stride(self) -> None:
+        return None
+
+    def supported_on(self, a: Array, b: Array) -> Cost:
+        return self.replace(row_support=a > 0, column_support=b > 0)
+
+    def minima(self, g: Array) -> Array:
+        lib = library(g)
+
+        def along(lines: Array, axis: Array) -> tuple[Array, None]:
+            squares = (axis[..., None, :, None] - axis[..., None, None, :]) ** 2
+            return lib.xp.max(lines[..., None, :] - squares, axis=-1), None
+
+        for axis in self.axes:
+            n = axis.shape[-1]
+            g = _as_cells(lib.stream_rows(along, _as_lines(g, n), axis, n * n)[0])
+        return -g
+
+    def row_scales(self, g: Array, eps: Array) -> Array:
+        """The soft minimum, which is cheaper here than the hard one."""
+        xp = namespace(g)
+        log_sums = self.passes(xp.zeros_like(g), g, eps, None).log_sums
+        return xp.astype(-log_sums * xp.astype(eps, log_sums.dtype), g.dtype)
+
+    def passes(self, f: Array, g: Array, eps: Array, support: Array | None) -> "Passes":
+        lib = library(g)
+        xp, wide = lib.xp, lib.floats(g)[1]
+        f, g, eps, *axes = (xp.astype(x, wide) for x in (f, g, eps, *self.axes))
+        absent = g == -xp.inf if support is None else (g == -xp.inf) | ~support
+        h = xp.where(absent, ABSENT, xp.where(absent, 0.0, g) / eps)
+        steps = []
+        for axis, size in zip((axis / xp.sqrt(eps) for axis in axes), self.sizes, strict=True):
+            n = axis.shape[-1]
+            lines, width = _as_lines(h, n), n * math.ceil(n / size)
+            if math.prod(lines.shape[:-1]) * width <= CACHED_ENTRIES:
+                step, h = _tables(lines, axis, size)
+            else:
+                step = (lines, axis)  # type: ignore[assignment]
+                h = lib.stream_rows(
+                    lambda lines, axis, size=size: (_tables(lines, axis, size)[1], None),  # type: ignore[misc]
+                    *lib.constant(step),
+                    width,
+                )[0]
+            steps.append(step)
+            h = _as_cells(h)
+        factor = xp.exp(lib.at_most(f / eps + h, 4 * reach(self.x)))
+        return Passes(tuple(steps), h, factor, self.sizes, self.layout)
+
+    def kernel(self, f: Array, g: Array, eps: Array) -> Kernel:
+        forward = self.passes(f, g, eps, self.column_support)
+        return GridKernel(self, f, g, eps, forward, self.passes(g, f, eps, self.row_support))
+
+    def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
+        lib = library(f)
+        xp, wide = lib.xp, lib.floats(f)[1]
+        # The factors cancel down to the cost, so they are taken in the widest float.
+        x, centre, u, v = (xp.astype(x, wide) for x in (self.x, self.centre, u, v))
+        left, right = self.replace(x=x, y=x, centre=centre).factors
+        moved = self.kernel(f, g, eps).times(v[..., None] * right)
+        return xp.astype(lib.dot(u, xp.sum(left * moved, axis=-1)), f.dtype)
+
+
+class Passes(Kernel):
+    """K @ v alone. Each step is an axis's `Tables`, or the lines and axis to make them from."""
+
+    static = ("sizes", "shape")
+    steps: tuple[Any, ...]
+    log_sums: Array
+    factor: Array
+    sizes: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def times(self, v: Array) -> Array:
+        lib = library(v)
+        xp = lib.xp
+        cells = xp.moveaxis(xp.astype(v, self.factor.dtype), -1, 0)
+        for step, size, n in zip(self.steps, self.sizes, self.shape, strict=True):
+            if isinstance(step, Tables):
+                lines = _average(step, _as_lines(cells, n))
+            else:
+                lines = lib.stream_rows(
+                    lambda rows, axis, size=size: (
+                        _average(_tables(rows[1], axis, size)[0], rows[0]),
+                        None,
+                    ),  # type: ignore[misc]
+                    (_as_lines(cells, n), step[0]),
+                    step[1],
+                    n * math.ceil(n / size),
+                )[0]
+            cells = _as_cells(lines)
+        return xp.astype(xp.moveaxis(self.factor * cells, 0, -1), v.dtype)
+
+
+class GridKernel(Kernel):
+    cost: Separable
+    f: Array
+    g: Array
+    eps: Array
+    forward: Passes
+    backward: Passes
+
+    def times(self, v: Array) -> Array:
+        return _also_off_support(self.forward.times(v), self.cost, self.f, self.g, self.eps, v)
+
+    def transposed_times(self, u: Array) -> Array:
+        cost = self.cost.transposed
+        return _also_off_support(self.backward.times(u), cost, self.g, self.f, self.eps, u)
+
+    def gram_diagonal(self, left: Array, right: Array) -> Array:
+        if min(self.cost.sizes) > BLURRED:
+            return namespace(right).zeros_like(right)
+        squared = self.cost.passes(self.g, self.f, self.eps / 2, self.cost.row_support)
+        return right**2 * squared.rows(left**2)
+
+
+def _also_off_support(product: Array, *inputs: Any) -> Array:
+    """Add the derivative for entries of v at empty cells, where v itself is 0."""
+    lib = library(product)
+
+    def rule(_: Array, inputs: Any) -> Any:
+        cost, f, g, eps, _ = inputs
+        passes = cost.passes(f, g, eps, ~cost.column_support)
+        return lambda near: passes.times(near[-1])
+
+    return product + lib.with_derivative(rule, lib.xp.zeros_like(product), inputs)

@@ -1,0 +1,186 @@
+"""Compiled passes over the squared Euclidean cost in up to four dimensions.
+
+Rows are taken in tiles of neighbours, which lie in the vector lanes while the columns go by. Take
+the column p that matters most at a tile's centre c. For a row x = c + delta, column j's exponent
+exceeds p's by
+
+    (g_j - |c - y_j|^2) - (g_p - |c - y_p|^2) + 2 <delta, y_j - y_p>,
+
+and the tile's box bounds the last term. A column that is far enough below p for the whole box is
+skipped: together, the skipped ones are below the rounding of each row's sum.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .._arrays.numba_ import exp, jit, lesser, split_over_threads
+from .base import reach
+from .metrics import LOW_DIMENSION
+
+# Rows in a tile. Fewer make its box tighter; more spread the cost of looking at each column.
+TILE = 128
+# With fewer columns, putting rows in order takes longer than skipping saves.
+FEWEST_TO_SKIP = 1024
+# Terms that are summed in the input's precision before they join a float64 total.
+RUN = 256
+# Pairs in one call of a compiled loop: a fraction of a second, so that Ctrl-C is heard.
+PAIRS_PER_CALL = 2**31
+
+
+def minima(x: Array, y: Array, g: Array) -> Array:
+    """`Cost.minima`."""
+    out = np.empty(x.shape[:-1], x.dtype)
+    for k in np.ndindex(x.shape[:-2]):
+        _by_tiles(_minima, x[k], y[k], np.array(g[k]), out[k])
+    return out
+
+
+def times(
+    x: Array, y: Array, g: Array, f: Array, eps: Array, v: Array,
+    flipped: bool = False, with_cost: bool = False,
+) -> Array:  # fmt: skip
+    """K @ v or (K x C) @ v. The exponent is (g - C) + f, or (f - C) + g if ``flipped``."""
+    batch, real = np.broadcast_shapes(x.shape[:-2], v.shape[:-2]), x.dtype.type
+    x, y, v = (np.broadcast_to(p, (*batch, *p.shape[-2:])) for p in (x, y, v))
+    f, g, eps = (np.broadcast_to(p, (*batch, p.shape[-1])) for p in (f, g, eps))
+    out = np.empty((*x.shape[:-1], v.shape[-1]), real)
+    for k in np.ndindex(batch):
+        score = g[k] + eps[k] * np.log(np.abs(v[k]).max(axis=-1))
+        # NaN must reach the result, and the loops are not written to look for it.
+        if np.isnan(score).any():
+            out[k] = np.nan
+            continue
+        margin = eps[k][0] * real(math.log(len(score) / np.finfo(real).eps))
+        scalars = margin, eps[k][0], real(4 * reach(x)), flipped, with_cost
+        arrays = (np.array(p[k], order="C") for p in (f, g, v))
+        _by_tiles(_times, x[k], y[k], score, out[k], *arrays, *scalars)
+    return out
+
+
+def _by_tiles(loop: Any, x: Array, y: Array, score: Array, out: Array, *rest: Any) -> None:
+    order = _neighbourly_order(x) if len(y) >= FEWEST_TO_SKIP else np.arange(len(x))
+    x, y = (_coordinates(p) for p in (x, y))
+    tiles = np.arange(0, len(order), TILE)
+    # Neighbouring tiles have like amounts of work, so deal them out in turn.
+    tiles = tiles[np.argsort(tiles // TILE % 61, kind="stable")]
+    for part in np.array_split(tiles, 1 + len(order) * len(score) // PAIRS_PER_CALL):
+        pairs = len(part) * TILE * len(score)
+        split_over_threads(loop, len(part), pairs, part, order, x, y, score, out, *rest)
+
+
+def _coordinates(points: Array) -> Array:
+    padded = np.zeros((LOW_DIMENSION, len(points)), points.dtype)
+    padded[: points.shape[-1]] = points.T
+    return padded
+
+
+def _neighbourly_order(x: Array) -> Array:
+    """An order in which each run of `TILE` points is a leaf of a k-d tree."""
+    order, pending = np.arange(len(x)), [(0, len(x))]
+    columns = np.ascontiguousarray(x.T)
+    while pending:
+        lo, hi = pending.pop()
+        if hi - lo > TILE:
+            points = columns[:, order[lo:hi]]
+            half = TILE * math.ceil((hi - lo) / TILE / 2)
+            widest = points[np.argmax(points.max(axis=1) - points.min(axis=1))]
+            order[lo:hi] = order[lo:hi][np.argpartition(widest, half)]
+            pending += [(lo, lo + half), (lo + half, hi)]
+    return order
+
+
+@jit(fastmath={"contract"})
+def _open_tile(rows: Any, x: Any, y: Any, score: Any, margin: Any, tile: Any, lead: Any) -> Any:
+    """Copy the rows' points to ``tile``, and return the columns that may matter to them."""
+    centre, width = np.empty(4, x.dtype), np.empty(4, x.dtype)
+    for d in range(4):
+        low = high = x[d, rows[0]]
+        for i in range(TILE):
+            tile[d, i] = value = x[d, rows[min(i, len(rows) - 1)]]
+            low, high = min(low, value), max(high, value)
+        centre[d], width[d] = (low + high) / 2, high - low
+    y0, y1, y2, y3 = y[0], y[1], y[2], y[3]
+    c0, c1, c2, c3 = centre
+    w0, w1, w2, w3 = width
+    for j in range(len(score)):
+        lead[j] = score[j] - _squared(c0 - y0[j], c1 - y1[j], c2 - y2[j], c3 - y3[j])
+    p = 0
+    for j in range(len(score)):
+        if lead[j] > lead[p]:
+            p = j
+    # The bound has rounding of its own, in proportion to its terms.
+    least = lead[p] - margin - 16 * np.finfo(x.dtype).eps * (abs(score[p]) + abs(lead[p]))
+    p0, p1, p2, p3 = y0[p], y1[p], y2[p], y3[p]
+    for j in range(len(score)):
+        lead[j] += (w0 * abs(y0[j] - p0) + w1 * abs(y1[j] - p1)) + (
+            w2 * abs(y2[j] - p2) + w3 * abs(y3[j] - p3)
+        )
+    kept, count = np.empty(len(score), np.int64), 0
+    for j in range(len(score)):
+        kept[count] = j
+        count += (lead[j] >= least) & (score[j] > -np.inf)
+    return kept[:count]
+
+
+@jit()
+def _squared(d0: Any, d1: Any, d2: Any, d3: Any) -> Any:
+    return d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3  # Rounded exactly as the portable sum is.
+
+
+@jit()
+def _minima(lo: int, hi: int, tiles: Any, order: Any, x: Any, y: Any, g: Any, out: Any) -> None:
+    tile, least, lead = np.empty((4, TILE), x.dtype), np.empty(TILE, x.dtype), np.empty_like(g)
+    for start in tiles[lo:hi]:
+        rows = order[start : start + TILE]
+        least[:] = np.inf
+        for j in _open_tile(rows, x, y, g, x.dtype.type(0), tile, lead):
+            y0, y1, y2, y3, gj = y[0, j], y[1, j], y[2, j], y[3, j], g[j]
+            for i in range(TILE):
+                cost = _squared(tile[0, i] - y0, tile[1, i] - y1, tile[2, i] - y2, tile[3, i] - y3)
+                least[i] = lesser(least[i], cost - gj)
+        for i in range(len(rows)):
+            out[rows[i]] = least[i]
+
+
+@jit()
+def _times(
+    lo: int, hi: int, tiles: Any, order: Any, x: Any, y: Any, score: Any, out: Any,
+    f: Any, g: Any, v: Any, margin: Any, eps: Any, span: Any, flipped: bool, with_cost: bool,
+) -> None:  # fmt: skip
+    real, count = x.dtype.type, v.shape[1]
+    bound, scale = span * eps, real(1) / eps
+    tile, lead = np.zeros((5, TILE), x.dtype), np.empty_like(score)
+    entries, partial = np.empty(TILE, x.dtype), np.zeros((count, TILE), x.dtype)
+    totals = np.zeros((count, TILE))
+    for start in tiles[lo:hi]:
+        rows = order[start : start + TILE]
+        columns = _open_tile(rows, x, y, score, margin, tile, lead)
+        for i in range(len(rows)):
+            tile[4, i] = f[rows[i]]
+        for first in range(0, len(columns), RUN):
+            for j in columns[first : first + RUN]:
+                y0, y1, y2, y3, gj = y[0, j], y[1, j], y[2, j], y[3, j], g[j]
+                for i in range(TILE):
+                    cost = _squared(
+                        tile[0, i] - y0, tile[1, i] - y1, tile[2, i] - y2, tile[3, i] - y3
+                    )
+                    excess = (tile[4, i] - cost) + gj if flipped else (gj - cost) + tile[4, i]
+                    entry = exp((bound if excess > bound else excess) * scale)
+                    entry = entry * cost if with_cost else entry
+                    entries[i] = real(0) if excess <= -bound else entry
+                for k in range(count):
+                    weight = v[j, k]
+                    for i in range(TILE):
+                        partial[k, i] += entries[i] * weight
+            for k in range(count):
+                for i in range(TILE):
+                    totals[k, i] += partial[k, i]
+                    partial[k, i] = 0
+        for k in range(count):
+            for i in range(TILE):
+                if i < len(rows):
+                    out[rows[i], k] = totals[k, i]
+                totals[k, i] = 0

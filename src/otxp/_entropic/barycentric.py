@@ -1,0 +1,136 @@
+"""The barycenter's fixed point (Benamou and others, 2015; Janati, Cuturi and Gramfort, 2020).
+
+Each measure has its own plan, whose rows are exact and whose column sums c_k must all become the
+barycenter. The plain step moves each to their weighted geometric mean. That keeps the weighted sum
+of the potentials g_k at 0. To debias, that sum is eps log d instead, and the barycenter must also
+be the marginal d K d of a symmetric plan. It is stacked behind the measures as one more problem.
+"""
+
+from typing import NamedTuple
+
+from .._arrays import Array, Record, library, namespace
+from .._costs.base import Kernel, Weigh, reach
+from .acceleration import Anderson
+from .driver import Iterate, Stopping, drive
+from .problem import Entropic
+from .scaling import best_response, c_transform, log_of_positive, negligible
+from .solve import first_eps_for
+
+# A step may raise the error by this factor. The way down is not monotone even for plain steps.
+TOLERATED = 1.2
+
+
+class Barycentric(Record):
+    stack: Entropic  # Batch axes, then one axis for the measures. Its b is all ones.
+    weights: Array  # (..., k)
+
+    @property
+    def eps(self) -> Array:
+        return self.stack.eps[..., 0, :]
+
+    @property
+    def debiased(self) -> bool:
+        return bool(self.stack.a.shape[-2] > self.weights.shape[-1])
+
+    def mean(self, x: Array) -> Array:
+        """The weighted mean over the measures, as (..., 1, m)."""
+        return library(x).matmul(self.weights[..., None, :], x[..., : self.weights.shape[-1], :])
+
+    def stacked(self, g: Array) -> Array:
+        """The measures' potentials (..., k, m), followed by eps log d if there is one."""
+        return namespace(g).concat([g, self.mean(g)], axis=-2) if self.debiased else g
+
+    def step(self, log_sums: Array) -> Array:
+        """The plain step in units of eps, from the logs of the stack's marginals."""
+        target = self.mean(log_sums)
+        if self.debiased:
+            target = target + (target - log_sums[..., -1:, :]) / 2
+        return target - log_sums[..., : self.weights.shape[-1], :]
+
+
+class _Map(Record):
+    problem: Barycentric
+    kernel: Kernel
+    log_d: Array  # Of d K d over the kernel's row sums, at w = 0.
+
+    @classmethod
+    def absorb(cls, problem: Barycentric, g: Array, eps: Array) -> "_Map":
+        xp = namespace(g)
+        stack = problem.stack.replace(eps=xp.broadcast_to(eps[..., None], problem.stack.eps.shape))
+        g = problem.stacked(_by_measure(problem, g))
+        f = c_transform(stack, g)
+        log_d = (g - f)[..., -1:, :] / eps[..., None] if problem.debiased else None
+        light = problem.replace(stack=stack.replace(cost=None))
+        return cls(light, stack.cost.kernel(f, g, stack.eps), log_d)
+
+    def evaluate(self, w: Array) -> Iterate:
+        problem, lib = self.problem, library(w)
+        xp, k = lib.xp, problem.weights.shape[-1]
+        log_v = problem.stacked(_by_measure(problem, w))
+        v = xp.exp(log_v)
+        s, t = self.kernel.sweep(v, Weigh(problem.stack.a, None))
+        sums = v * t
+        barycenter = problem.mean(sums)
+        # A measure without weight has no say, and no need to agree.
+        misses = problem.weights * lib.total(xp.abs(sums[..., :k, :] - barycenter))[..., 0]
+        error = lib.total(misses)
+        if problem.debiased:
+            log_own = self.log_d + log_v[..., -1:, :] + log_of_positive(s[..., -1:, :])
+            own = xp.exp(lib.at_most(log_own, reach(w)))
+            sums = xp.concat([sums[..., :k, :], own], axis=-2)
+            error = error + lib.total(xp.abs(own - barycenter))[..., 0]
+        floor = negligible(barycenter)
+        residual = problem.step(xp.log(sums + floor))
+        weight = problem.weights[..., None] * barycenter
+        return Iterate(w, _flat(residual), _flat(weight), error, barycenter[..., 0, :])
+
+    def improves(self, old: Iterate, new: Iterate) -> Array:
+        return new.error < TOLERATED * old.error
+
+    def result(self, point: Iterate) -> Array:
+        return point.extra
+
+
+def _by_measure(problem: Barycentric, x: Array) -> Array:
+    return namespace(x).reshape(x, (*problem.weights.shape, problem.stack.b.shape[-1]))
+
+
+def _flat(x: Array) -> Array:
+    return namespace(x).reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+class Averaged(NamedTuple):
+    barycenter: Array
+    error: Array
+
+
+def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
+    stack, k = problem.stack, problem.weights.shape[-1]
+    xp = namespace(stack.a)
+    g = _flat(xp.zeros_like(stack.b[..., :k, :]))
+    first_eps = xp.max(first_eps_for(stack), axis=-2)
+    run = drive(_Map.absorb, Anderson(), problem, g, first_eps, stack.b[..., 0, :], stop)
+    return Averaged(run.result, run.error)
+
+
+def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:
+    """``iters`` plain steps in the log domain, through which derivatives flow."""
+    stack, k = problem.stack, problem.weights.shape[-1]
+    lib = library(stack.a)
+    xp = lib.xp
+
+    def log_sums(g: Array) -> Array:
+        g = problem.stacked(g)
+        f = best_response(stack, g)
+        partner = best_response(stack.transposed, f)
+        if problem.debiased:
+            partner = xp.concat([partner[..., :k, :], f[..., k:, :]], axis=-2)
+        return (g - partner) / stack.eps
+
+    def step(g: Array) -> Array:
+        return g + problem.eps[..., None] * problem.step(log_sums(g))
+
+    g = lib.repeat(iters - 1, step, xp.zeros_like(stack.b[..., :k, :]))
+    log_mean = problem.mean(log_sums(g))[..., 0, :]
+    barycenter = xp.exp(log_mean - lib.largest(lib.constant(log_mean)))
+    return barycenter / lib.total(barycenter)

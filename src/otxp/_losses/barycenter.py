@@ -1,0 +1,147 @@
+"""The barycenter of histograms on a shared support."""
+
+import functools
+import math
+from typing import Any
+
+from .._arrays import Array, library, public, tree_map, ulp
+from .._checks import (
+    broadcast_batches,
+    count,
+    first_at,
+    require,
+    require_matrices,
+    require_weights,
+    without_derivative,
+)
+from .._costs.dense import Dense
+from .._costs.grid import Grid
+from .._entropic.barycentric import Barycentric, solve_barycenter, textbook_barycenter
+from .._entropic.problem import Entropic
+from .._problem import convert, flatten_cells, grid_layout, unflatten_cells
+from .._sinkhorn import MAX_ITER, admit_entropic, stopping, warn_if_unconverged
+
+
+@public
+def barycenter(
+    cost: Any,
+    measures: Any,
+    *,
+    weights: Any = None,
+    eps: Any = None,
+    debias: bool = True,
+    tol: float | None = None,
+    max_iter: int = MAX_ITER,
+    iters: int | None = None,
+    warn: bool = True,
+    progress: bool = False,
+) -> Array:
+    """The histogram that is closest, on weighted average, to the given ones.
+
+    By default it minimises the mean `sinkhorn_divergence`, which does not blur (Janati, Cuturi and
+    Gramfort, 2020). With ``debias=False`` it minimises the mean `Solution.value_entropy`.
+
+    Parameters
+    ----------
+    cost : array of shape (..., n, n), PointCloud or Grid
+        The cost within the support. Debiasing needs a symmetric one.
+    measures : array of shape (..., k, n), or (..., k, *grid)
+        Each is normalised to mass 1.
+    weights : array of shape (..., k), optional
+        The measures' shares; normalised, and equal by default.
+    eps : float or array of the batch's shape, optional
+        By default 0.05 times the standard deviation of the costs under the measures' mean.
+    debias : bool
+    tol, max_iter, warn, progress
+        As in `sinkhorn`. The error is the weighted mean L1 distance of the plans' marginals from
+        the barycenter, plus that of its plan to itself when debiasing.
+    iters : int, optional
+        Run exactly this many plain iterations instead. Only this mode has derivatives.
+
+    Returns
+    -------
+    array of the shape of one measure, after the batch axes
+
+    Examples
+    --------
+    >>> import numpy as np, otxp
+    >>> ends = np.eye(5)[[0, 4]]
+    >>> otxp.barycenter(otxp.Grid(np.arange(5.0)), ends, eps=0.1).round(2)
+    array([0., 0., 1., 0., 0.])
+    """
+    if measures is None:
+        raise TypeError("measures is None, but must be an array.")
+    arrays, _ = convert(cost, {"measures": measures}, {"weights": weights})
+    layout = grid_layout(arrays) if isinstance(cost, Grid) else None
+    measures, weights = flatten_cells("measures", arrays["measures"], layout), arrays["weights"]
+    lib = library(measures)
+    xp = lib.xp
+    if measures.ndim < 2 or 0 in measures.shape[-2:]:
+        raise ValueError(
+            f"measures has shape {tuple(arrays['measures'].shape)}, but must hold k histograms, as "
+            "(..., k, n) or (..., k, *grid)."
+        )
+    k, n = measures.shape[-2:]
+    weights = lib.full((k,), 1.0, measures) if weights is None else weights
+    if weights.shape[-1:] != (k,):
+        raise ValueError(f"weights has shape {tuple(weights.shape)}, but there are {k} measures.")
+    broadcast_batches(measures=measures.shape[:-2], weights=weights.shape[:-1])
+    sound = require_weights("measures", measures)[..., 0] & require_weights("weights", weights)
+    measures, weights = measures / lib.total(measures), weights / lib.total(weights)
+
+    # The mean measure settles the batch and the default eps.
+    mean = lib.vecmat(weights, measures)
+    sound = xp.all(sound, axis=-1, keepdims=True)
+    overall = admit_entropic(
+        cost, *(unflatten_cells(xp.ones_like(mean), layout),) * 2, eps, None, typical=mean
+    )
+    if debias and layout is None:
+        sound = sound & require(lib.opaque(_is_symmetric, overall), _explain_asymmetry)
+    batch, stacked = tuple(overall.a.shape[:-1]), k + bool(debias)
+    if isinstance(overall.cost, Dense):
+        require_matrices((*batch, stacked, n, n), measures)
+
+    def for_each_measure(x: Array) -> Array:
+        shape = (*batch, stacked, *x.shape[len(batch) :])
+        return xp.broadcast_to(xp.expand_dims(x, axis=len(batch)), shape)
+
+    stack = tree_map(for_each_measure, overall)
+    a = xp.concat([xp.broadcast_to(measures, (*batch, k, n)), stack.a[..., k:, :]], axis=-2)
+    a = a * xp.where(sound[..., None], stack.a, math.nan)
+    stack = stack.replace(cost=stack.cost.supported_on(a, stack.b), a=a)
+    problem = lib.in_grad_mode(Barycentric(stack, xp.broadcast_to(weights, (*batch, k))))
+
+    stop = stopping(measures, tol, max_iter, warn, progress)
+    if iters is not None:
+        result = lib.compiled(textbook_barycenter, problem, iters=count("iters", iters))
+        return unflatten_cells(result, layout)
+    result, error = lib.opaque(solve_barycenter, problem, stop=stop)
+    if warn and not lib.known(error <= stop.tol):
+        lib.report(functools.partial(warn_if_unconverged, stop), error, error <= stop.tol)
+    advice = "Pass iters= to differentiate through that many steps."
+    return unflatten_cells(
+        without_derivative("a converged barycenter", result, problem, advice), layout
+    )
+
+
+def _is_symmetric(problem: Entropic) -> Array:
+    """Whether C and C.T have the same product with a vector that follows no pattern."""
+    lib, cost = library(problem.a), problem.cost
+    xp = lib.xp
+    probe = 2 + xp.sin(lib.arange(cost.shape[1], problem.a, problem.a.dtype) ** 2)
+
+    def products(block: Array, probe: Array) -> Array:
+        finite = xp.where(block < math.inf, block, 0.0)
+        terms = finite, xp.abs(finite), xp.astype(block == math.inf, block.dtype)
+        return xp.concat([lib.dot(x, probe) for x in terms], axis=-1)
+
+    here, there = (c.map_rows(products, shared=(probe,)) for c in (cost, cost.transposed))
+    size = xp.stack([here[..., 1], here[..., 1], here[..., 2]], axis=-1)
+    return xp.all(xp.abs(here - there) <= 100 * ulp(size) * size, axis=-1)
+
+
+def _explain_asymmetry(fine: Any) -> str:
+    return (
+        f"cost differs from its transpose in row {first_at(~fine)[0][-1]}, but debiasing needs a "
+        "symmetric cost. Pass debias=False."
+    )

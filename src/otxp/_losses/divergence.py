@@ -1,0 +1,79 @@
+"""The Sinkhorn divergence."""
+
+from typing import Any
+
+from .._arrays import Array, as_arrays, library, public
+from .._checks import count
+from .._costs.cloud import PointCloud
+from .._costs.grid import Grid
+from .._entropic.solve import solve
+from .._entropic.symmetric import solve_symmetric
+from .._sinkhorn import MAX_ITER, admit_entropic, solve_entropic, stopping
+
+
+@public
+def sinkhorn_divergence(
+    cost: PointCloud | Grid,
+    a: Any = None,
+    b: Any = None,
+    *,
+    eps: Any = None,
+    rho: Any = None,
+    tol: float | None = None,
+    max_iter: int = MAX_ITER,
+    iters: int | None = None,
+    warn: bool = True,
+    progress: bool = False,
+) -> Array:
+    """OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, where OT is `Solution.value` at one shared eps.
+
+    Unlike the entropic cost itself, it is 0 between equal measures and positive otherwise, so it
+    can serve as a loss (Feydy and others, 2019). With ``rho`` it also has the term
+    eps (mass of a - mass of b)^2 / 2 (Sejourne and others, 2019).
+
+    Parameters
+    ----------
+    cost : PointCloud or Grid
+    a, b, eps, rho, tol, max_iter, iters, warn, progress
+        As in `sinkhorn`, except that ``rho`` is the same for both sides. The default eps is that
+        of the problem between a and b. It changes with them, so give one when you train.
+
+    Returns
+    -------
+    array of the batch's shape
+
+    Examples
+    --------
+    >>> import otxp
+    >>> cloud = otxp.PointCloud([0.0, 1.0], [2.0, 3.0])
+    >>> round(float(otxp.sinkhorn_divergence(cloud, eps=1.0)), 6)
+    4.0
+    """
+    if not isinstance(cost, PointCloud | Grid):
+        raise TypeError(
+            f"cost is a {type(cost).__name__}, but must be a PointCloud or a Grid: the divergence "
+            "also needs the costs within each measure."
+        )
+    if isinstance(rho, tuple):
+        raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
+    across = admit_entropic(cost, a, b, eps, rho)
+    lib = library(across.a)
+    stop = stopping(across.a, tol, max_iter, warn, progress)
+    iters = None if iters is None else count("iters", iters)
+
+    if isinstance(cost, Grid):
+        problems = [
+            across.replace(cost=across.cost.supported_on(w, w), a=w, b=w)
+            for w in (across.a, across.b)
+        ]
+    else:
+        (x, y, _), _ = as_arrays({"x": cost.x, "y": cost.y, "a": across.a})
+        problems = [
+            admit_entropic(cost.replace(x=p, y=p), w, w, across.eps[..., 0], rho)
+            for p, w in ((x, across.a), (y, across.b))
+        ]
+    # A user's metric need not be symmetric.
+    solver = solve if callable(getattr(cost, "metric", "")) else solve_symmetric
+    within = (solve_entropic(problem, stop, iters, None, solver).value for problem in problems)
+    excess = lib.squeeze(across.eps * (lib.total(across.a) - lib.total(across.b)) ** 2)
+    return solve_entropic(across, stop, iters).value + (excess - sum(within)) / 2

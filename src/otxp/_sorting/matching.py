@@ -1,0 +1,131 @@
+"""A sample transported to targets, and the averages that are read from the plan.
+
+Masses are in units of ranks: the sample's weights and the targets' both sum to its count.
+"""
+
+import math
+from typing import NamedTuple
+
+from .._arrays import Array, Record, library, namespace
+from .._costs.base import over
+from .._costs.cloud import between
+from .._entropic.driver import Stopping
+from .._entropic.problem import Entropic
+from .._exact.line import monotone_plan
+from .._sinkhorn import solve_entropic
+from .._solution import Solution
+from .sample import Sample
+
+# Beyond this many pairs the cost is streamed: a derivative holds about ten matrices at once.
+STREAM_ABOVE = 2**23
+
+
+class Targets(NamedTuple):
+    y: Array
+    weights: Array
+    descending: bool = False  # Whether y falls, so that the largest values go to the first targets.
+
+
+class Settings(NamedTuple):
+    eps: Array | None  # (..., 1), or None for the exact limit.
+    stop: Stopping
+    iters: int | None
+
+
+def match(
+    sample: Sample, targets: Targets, how: Settings, *, relative: bool = False
+) -> "Soft | Hard":
+    """``relative`` asks for each target's mass to tol of its own size, however small that is."""
+    lib = library(sample.x)
+    shape = (*sample.x.shape[:-1], targets.y.shape[-1])
+    y, b = (lib.xp.broadcast_to(x, shape) for x in targets[:2])
+    if how.eps is None:
+        return lib.compiled(Hard.of, sample, b, descending=targets.descending)
+    problem = lib.compiled(on_line, sample.z, y, sample.weights, b, how.eps).replace(
+        relative=relative
+    )
+    return Soft(solve_entropic(problem, how.stop, how.iters), sample, b, how.iters is None)
+
+
+def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
+    """The problem with cost (x - y)^2 and weights of mass 1, spoilt by NaN if x or y is."""
+    lib = library(x)
+    a, b = a / lib.total(a), b / lib.total(b)
+    stream = math.prod(x.shape) * y.shape[-1] > STREAM_ABOVE
+    cost = between(x[..., None], y[..., None], b, metric="sqeuclidean", stream=stream)
+    return Entropic(cost, a + 0 * lib.constant(x[..., :1] + y[..., :1]), b, eps)
+
+
+class Soft(NamedTuple):
+    solution: Solution
+    sample: Sample
+    b: Array
+    converged: bool
+
+    def at_sources(self, values: Array) -> Array:
+        """For each value of the sample, the average of ``values`` over the targets it goes to."""
+        return self.solution.project(values)
+
+    def at_targets(self) -> Array:
+        """For each target, the average of the values that it gets."""
+        lib, x = library(self.b), self.sample.x
+        if not self.converged:
+            return over(self.solution.apply_transpose(x) * self.sample.count, self.b)
+        pivot = lib.constant(x[..., :1])
+        return pivot + self.solution._apply("x", x - pivot, side=0, normalise=True)
+
+    def shares(self) -> Array:
+        """The plan, with rows that sum to 1."""
+        return over(self.solution.plan, (self.sample.weights / self.sample.count)[..., None])
+
+
+class Hard(Record):
+    """The limit as eps falls: the order-keeping plan, in which tied values share their targets."""
+
+    x: Array  # In order.
+    places: Array  # For each value of the sample, the number of its group of ties.
+    upto_a: Array
+    upto_b: Array
+    ties: Array  # The same, for each value in order.
+
+    @classmethod
+    def of(cls, sample: Sample, b: Array, *, descending: bool) -> "Hard":
+        lib, n = library(b), sample.x.shape[-1]
+        xp, wide = lib.xp, lib.floats(b)[1]
+        order = xp.argsort(lib.constant(-sample.x if descending else sample.x), axis=-1)
+        x = xp.take_along_axis(sample.x, order, axis=-1)
+        a = xp.take_along_axis(sample.weights, order, axis=-1)
+        upto_a, upto_b = (xp.cumulative_sum(xp.astype(w, wide), axis=-1) for w in (a, b))
+        changes = xp.astype(x[..., 1:] != x[..., :-1], order.dtype)
+        ties = xp.cumulative_sum(changes, axis=-1, include_initial=True)
+        # Sorting a permutation inverts it, but so does one scatter.
+        places = lib.scatter_add(order, ties[..., None], n)[..., 0]
+        return cls(x, places, upto_a, upto_b * (upto_a[..., -1:] / upto_b[..., -1:]), ties)
+
+    def _average(self, values: Array, index: Array, masses: Array, size: int) -> Array:
+        lib = library(values)
+        terms = lib.xp.stack([masses * lib.xp.astype(values, masses.dtype), masses], axis=-1)
+        sums = lib.scatter_add(index, terms, size)
+        return lib.xp.astype(over(sums[..., 0], sums[..., 1]), self.x.dtype)
+
+    def at_sources(self, values: Array) -> Array:
+        take = namespace(values).take_along_axis
+        rows, columns, masses = monotone_plan(self.upto_a, self.upto_b)
+        groups, n = take(self.ties, rows, axis=-1), self.x.shape[-1]
+        averages = self._average(take(values, columns, axis=-1), groups, masses, n)
+        # The derivative for x is 0, which is not the same as having none.
+        return take(averages + 0 * self.x, self.places, axis=-1)
+
+    def at_targets(self) -> Array:
+        rows, columns, masses = monotone_plan(self.upto_a, self.upto_b)
+        values = namespace(rows).take_along_axis(self.x, rows, axis=-1)
+        return self._average(values, columns, masses, self.upto_b.shape[-1])
+
+    def shares(self) -> Array:
+        lib, n, m = library(self.x), self.x.shape[-1], self.upto_b.shape[-1]
+        xp = lib.xp
+        rows, columns, masses = monotone_plan(self.upto_a, self.upto_b)
+        flat = xp.take_along_axis(self.ties, rows, axis=-1) * m + columns
+        plan = xp.reshape(lib.scatter_add(flat, masses[..., None], n * m), (*flat.shape[:-1], n, m))
+        shares = xp.astype(over(plan, lib.total(plan)), self.x.dtype) + 0 * self.x[..., None]
+        return xp.take_along_axis(shares, self.places[..., None], axis=-2)

@@ -1,0 +1,216 @@
+"""Every case, with its targets. eps is a fraction of the mean cost."""
+
+from dataclasses import replace
+from itertools import product
+
+from . import problems, settings
+from .cases import Case, Entry
+from .targets import AtMost, Converges, Faster
+from .workloads import WORKLOADS
+
+EPS = (0.05, 0.01)
+TOL = {"float64": 1e-6, "float32": 1e-4}
+ALL, AUTODIFF = ("numpy", "torch", "jax"), ("torch", "jax")
+NUMPY, TORCH, JAX = (f"otxp {library}" for library in ALL)
+COLORS = {"workload": "colors", "n": 2000, "eps": 0.01}
+CURVE_TITLE = "2000 colours a side, eps = 0.01 x mean cost, float64"
+
+
+def _ours(function, libraries=ALL, adjust=False, **more):
+    """otxp is asked for the case's error, unless that is a distance from a reference."""
+    return [Entry(f"otxp.{function}", library, adjust=adjust, **more) for library in libraries]
+
+
+def _ott(function, setting, factor=settings.OTT_FACTOR, **more):
+    return Entry(f"ott.{function}", "jax", setting, factor=factor, **more)
+
+
+def _dense(inputs, tol=1e-6, **more):
+    pot = [Entry("pot.sinkhorn", library) for library in ("numpy", "torch")]
+    ott = _ott("sinkhorn", settings.OTT_DENSE[inputs["workload"], inputs["eps"]])
+    return Case(problems.Dense, inputs, tol, [*_ours("sinkhorn"), *pot, ott], **more)
+
+
+def sweep(dtype, n, eps):
+    return _dense(COLORS | {"n": n, "eps": eps, "dtype": dtype}, TOL[dtype])
+
+
+def sinkhorn():
+    for workload, eps in product(WORKLOADS, EPS):
+        targets = [Faster(NUMPY, 4 if eps == 0.05 else 8), Faster(TORCH, 5, "POT torch")]
+        targets += [Faster(JAX, 5, "OTT")] * (eps == 0.01)
+        yield _dense({"workload": workload, "n": 2000, "eps": eps}, targets=targets)
+
+
+def hard():
+    pot = Entry("pot.defaults", variant="with defaults", adjust=False)
+    for workload, eps, dtype in product(WORKLOADS, (0.001, 0.0001), TOL):
+        inputs = {"workload": workload, "n": 2000, "eps": eps, "dtype": dtype}
+        target = AtMost(NUMPY, "passes", 800) if eps == 0.001 else Converges(NUMPY)
+        entries = [*_ours("sinkhorn", ["numpy"]), pot]
+        yield Case(problems.Dense, inputs, TOL[dtype], entries, [target], budget=0)
+
+
+def batches():
+    for (batch, n), eps in product(((256, 32), (64, 128)), EPS):
+        entries = [
+            *_ours("sinkhorn"),
+            Entry("pot.loop", variant="loop"),
+            *(Entry("pot.solve_batch", lib, {"method": "sinkhorn"}, "batch") for lib in ALL[:2]),
+            _ott("sinkhorn", settings.OTT_DENSE[(batch, n), eps]),
+        ]
+        inputs = {"workload": "colors", "batch": batch, "n": n, "eps": eps}
+        yield Case(problems.Dense, inputs, 1e-6, entries, [Faster(NUMPY, 3)], limit=6)
+
+
+def small():
+    entries = [*_ours("sinkhorn", ["numpy"]), Entry("pot.sinkhorn")]
+    for eps, seed in product(EPS, range(5)):
+        inputs = {"workload": "colors", "n": 10, "eps": eps, "seed": seed}
+        yield Case(problems.Dense, inputs, 1e-6, entries, [Faster(NUMPY, 0.5)], limit=3, budget=0.2)
+
+
+def memory():
+    targets = [AtMost(label, "added matrices", 2.5) for label in (NUMPY, TORCH, JAX)]
+    case = _dense(COLORS | {"n": 4000, "eps": 0.05}, targets=targets, budget=0, memory=True)
+    yield replace(case, entries=[entry for entry in case.entries if entry.label != "POT torch"])
+
+
+def gradients():
+    for problem, function, ott, overhead in (
+        (problems.ValueGradient, "value_gradient", settings.OTT_COLORS, 1.5),
+        (problems.PlanGradient, "plan_gradient", settings.OTT_PLAN_GRADIENT, 3),
+    ):
+        entries = [
+            *_ours(function, AUTODIFF),
+            *_ours(function, AUTODIFF, setting={"grad": False}, variant="forward"),
+            Entry(f"pot.{function}", "torch"),
+            _ott(function, ott),
+        ]
+        targets = [Faster(label, 8) for label in (TORCH, JAX)]
+        targets += [AtMost(x, "seconds", overhead, of_label=f"{x} forward") for x in (TORCH, JAX)]
+        note = function.replace("_", " ")
+        yield Case(problem, COLORS, 1e-6, entries, targets, {"gradient": 1e-3}, note=note)
+
+
+def _exact(workload, n, target, peers=("pot.exact",), dense=True, **more):
+    entries = [*_ours("exact", ["numpy"]), *(Entry(peer, adjust=False) for peer in peers)]
+    inputs = {"workload": workload, "n": n, "uneven": "scipy.assignment" not in peers}
+    return Case(problems.Exact, inputs | {"dense": dense}, 1e-9, entries, [target], **more)
+
+
+def exact():
+    for workload in WORKLOADS:
+        yield _exact(workload, 4000, Faster(NUMPY, 3))
+    even = [*product((*WORKLOADS, "random"), (100, 500)), ("random", 2000), ("images", 32 * 32)]
+    for workload, n in even:
+        yield _exact(workload, n, Faster(NUMPY, 1), budget=0.2)
+    for workload, n in product((*WORKLOADS[1:], "random"), (500, 2000)):
+        yield _exact(workload, n, Faster(NUMPY, 1), ["scipy.assignment"], budget=0.2)
+
+
+def line():
+    entries = [*_ours("line", ["numpy"]), Entry("scipy.line", adjust=False)]
+    for uneven in (False, True):
+        yield Case(problems.Line, {"n": 10**6, "uneven": uneven}, 1e-9, entries, [Faster(NUMPY, 1)])
+
+
+def ranks():
+    ours = _ours("ranks", AUTODIFF)
+    torchsort = Entry("torchsort.ranks", "torch", adjust=False, needs="torchsort", counted=False)
+    for batch, n, factor in ((128, 10, 1), (128, 100, 5), (4, 1000, 20)):
+        entries = [*ours, _ott("ranks", settings.OTT_RANKS[n]), torchsort]
+        targets = [Faster(label, factor, "OTT") for label in (TORCH, JAX)]
+        # 1e-3 is the accuracy that otxp promises for ranks in float32.
+        inputs = {"batch": batch, "n": n}
+        yield Case(problems.Ranks, inputs, 1e-3, entries, targets, {"gradient": 1e-2})
+    base = Case(problems.Ranks, {"batch": 1, "n": 10**5}, 1e-3, ours[:1], memory=True)
+    yield base
+    targets = [AtMost(TORCH, "peak MB", 2000), AtMost(TORCH, "seconds", 15, of_case=base.name)]
+    yield replace(base, inputs={"batch": 1, "n": 10**6}, targets=targets)
+
+
+def streamed():
+    for workload, factor, limit in (("colors", 10, 60), ("digits64d", 3, 120)):
+        geomloss = settings.GEOMLOSS_STREAMED[workload]
+        entries = [
+            *_ours("streamed", ("numpy", "jax")),
+            _ott("streamed", settings.OTT_STREAMED[workload], adjust=False, limit=limit),
+            Entry("pot.streamed", setting={"batch_size": 100}, adjust=False),
+            Entry("geomloss.streamed", "torch", geomloss, adjust=False, needs="pykeops", limit=20),
+        ]
+        inputs = {"workload": workload, "n": 20_000, "eps": 0.01}
+        targets = [Faster(NUMPY, factor), Faster(JAX, 3, "OTT")]
+        yield Case(problems.Cloud, inputs, 1e-3, entries, targets, limit=45, budget=0)
+
+
+def grid():
+    for eps in EPS:
+        entries = [*_ours("grid"), _ott("grid", settings.OTT_GRID[eps])]
+        inputs = {"workload": "images", "side": 256, "eps": eps, "dtype": "float32"}
+        yield Case(problems.Images, inputs, 1e-3, entries, [Faster(x, 3) for x in (NUMPY, JAX)])
+
+
+def unbalanced():
+    entries = [
+        *_ours("sinkhorn", adjust=True),
+        Entry("pot.unbalanced", setting=settings.POT_UNBALANCED),
+        _ott("sinkhorn", settings.OTT_COLORS, 1),
+    ]
+    yield Case(problems.Unbalanced, COLORS, 1e-6, entries, [Faster(NUMPY, 5)])
+
+
+def divergence():
+    entries = [
+        *_ours("divergence", AUTODIFF, adjust=True, factor=0.3),
+        Entry("pot.divergence", "torch", factor=0.5),
+        _ott("divergence", settings.OTT_COLORS, 1),
+        Entry("geomloss.divergence", "torch", settings.GEOMLOSS_DIVERGENCE, adjust=False),
+    ]
+    targets = [Faster(label, 5) for label in (TORCH, JAX)]
+    yield Case(problems.Divergence, COLORS | {"dtype": "float64"}, 1e-5, entries, targets)
+
+
+def barycenter():
+    entries = [
+        *_ours("barycenter", ("numpy", "jax"), adjust=True),
+        *(Entry("pot.barycenter", library) for library in ALL[:2]),
+        _ott("barycenter", {"lse_mode": False}, 1),
+    ]
+    # On photographs the debiased iteration still moves after 16,000 steps, so has no reference.
+    for workload, eps in (("images", 0.05), ("images", 0.01), ("blobs", 0.01)):
+        debias = workload == "blobs"
+        inputs = {
+            "workload": workload,
+            "side": 128,
+            "eps": eps,
+            "dtype": "float64",
+            "debias": debias,
+        }
+        yield Case(problems.Barycenter, inputs, 1e-3, entries, [Faster(NUMPY, 2)], limit=10)
+
+
+def curve():
+    for tol in (1e-2, 1e-4, 1e-6, 1e-8):
+        case = _dense(COLORS, tol, budget=0.3, note=f"tol={tol:g}")
+        # Each point stands at the error that it reached, so none needs correcting.
+        yield replace(case, entries=[replace(entry, adjust=False) for entry in case.entries])
+
+
+def streamed_large():
+    entries = _ours("streamed", ["torch"], setting={"grad": True, "progress": True})
+    base = Case(problems.Cloud, COLORS | {"n": 20_000}, 1e-3, entries, budget=0, memory=True)
+    yield base
+    targets = [AtMost(TORCH, "peak MB", 1000), AtMost(TORCH, "added MB", 15, of_case=base.name)]
+    yield replace(base, inputs=COLORS | {"n": 200_000}, targets=targets, limit=600)
+
+
+def exact_large():
+    target = AtMost(NUMPY, "peak MB", 1000)
+    yield _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=600)
+
+
+_DENSE = sinkhorn, hard, batches, small, memory, gradients, unbalanced, divergence, curve
+_OTHER = exact, line, ranks, streamed, grid, barycenter, streamed_large, exact_large
+GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_OTHER)}
+LONG = ("streamed_large", "exact_large")  # Run only when named.

@@ -1,0 +1,242 @@
+"""Inputs, and the errors of an answer to them, recomputed in float64 from what was returned.
+
+``eps`` is given as a fraction of the mean cost and stored in cost units.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.stats import wasserstein_distance
+
+from . import reference, workloads
+
+TILE = 250_000  # Entries of a tile of costs: it stays in cache.
+CHECKED = 20_000  # Past this many points a side, a full check would outlast the solve.
+
+
+def _cost(x, y):
+    return cdist(x, y, "sqeuclidean")
+
+
+def _tiles(x, y):
+    step = max(1, TILE // len(y))
+    left = np.column_stack([x, (x**2).sum(1), np.ones(len(x))])
+    right = np.vstack([-2 * y.T, np.ones(len(y)), (y**2).sum(1)])
+    for start in range(0, len(x), step):
+        yield slice(start, start + step), left[start : start + step] @ right
+
+
+def _l1(rows, columns, a, b):
+    """The distance of both marginals from their targets, for the worst problem of a batch."""
+    return np.max(np.abs(rows - a).sum(-1) + np.abs(columns - b).sum(-1))
+
+
+def _relative(x, exact):
+    return np.linalg.norm(x - exact) / np.linalg.norm(exact)
+
+
+def _against(result, exact):
+    return {name: _relative(result[name], x) for name, x in exact.items() if name in result}
+
+
+class Dense:
+    """A cost matrix, or a batch of them, between uniform weights."""
+
+    rho = None
+
+    def __init__(self, workload, n, eps, dtype="float64", batch=None, seed=0):
+        costs = [_cost(*workloads.points(workload, n, seed + i)) for i in range(batch or 1)]
+        self.cost, self.dtype = np.stack(costs) if batch else costs[0], dtype
+        self.a, self.b = workloads.weights(*self.cost.shape[-2:])
+        self.eps = eps * float(self.cost.mean())
+
+    @property
+    def marginals(self):
+        return self.a, self.b
+
+    def errors(self, result):
+        return {"marginals": _l1(result["plan"].sum(-1), result["plan"].sum(-2), *self.marginals)}
+
+
+class Unbalanced(Dense):
+    """The marginals are free, so they are compared with those of the optimal plan."""
+
+    @cached_property
+    def rho(self):
+        return float(self.cost.mean())
+
+    @cached_property
+    def marginals(self):
+        plan = reference.plan(self.cost, self.eps, self.rho)[0]
+        return plan.sum(1), plan.sum(0)
+
+
+class ValueGradient(Dense):
+    """The regularised value and its gradient in the cost, which is the plan."""
+
+    @cached_property
+    def exact(self):
+        plan, f, g = reference.plan(self.cost, self.eps)
+        return {"value": f.mean() + g.mean(), "gradient": plan}
+
+    def errors(self, result):
+        errors = super().errors({"plan": result["gradient"]}) if "gradient" in result else {}
+        return errors | _against(result, self.exact)
+
+
+class PlanGradient(Dense):
+    """The gradient of <P, cotangent> in the cost."""
+
+    @cached_property
+    def cotangent(self):
+        # Smooth, as losses are: noise averages out of the linear solve and would leave it untested.
+        return np.sqrt(self.cost)
+
+    @cached_property
+    def exact(self):
+        plan = reference.plan(self.cost, self.eps)[0]
+        return {"gradient": reference.plan_gradient(plan, self.cotangent, self.eps)}
+
+    def errors(self, result):
+        return super().errors(result) | _against(result, self.exact)
+
+
+class Cloud:
+    """Two sets of points. The answer is f and g, with P = a b exp((f + g - C) / eps)."""
+
+    def __init__(self, workload, n, eps, dtype="float32"):
+        self.x, self.y = x, y = workloads.points(workload, n)
+        self.a, self.b = workloads.weights(len(x), len(y))
+        mean_cost = x.var(0).sum() + y.var(0).sum() + ((x.mean(0) - y.mean(0)) ** 2).sum()
+        self.eps, self.dtype = eps * float(mean_cost), dtype
+
+    def _sums(self, x, y, f, g):
+        """The marginals of the plan over their targets."""
+        rows, columns = np.empty(len(x)), np.zeros(len(y))
+        for block, cost in _tiles(x, y):
+            density = np.exp((f[block, None] + g - cost) / self.eps)
+            rows[block] = density.mean(1)
+            columns += density.sum(0) / len(x)
+        return rows, columns
+
+    def errors(self, result):
+        x, y, f, g = self.x, self.y, result["f"], result["g"]
+        if len(x) <= CHECKED:
+            sums = self._sums(x, y, f, g)
+        else:  # The points are in random order, so the first are a fair sample.
+            k = CHECKED // 10
+            sums = self._sums(x[:k], y, f[:k], g)[0], self._sums(y[:k], x, g[:k], f)[0]
+        finite = np.isfinite(result.get("gradient", 0)).all()
+        return {"marginals": sum(np.abs(s - 1).mean() for s in sums) if finite else np.nan}
+
+
+class Divergence(Cloud):
+    """The Sinkhorn divergence and its gradient in the source points."""
+
+    @cached_property
+    def exact(self):
+        def term(x, y):
+            plan, f, g = reference.plan(_cost(x, y), self.eps, symmetric=x is y)
+            return f.mean() + g.mean(), plan @ y
+
+        x, y = self.x, self.y
+        (xy, to_y), (xx, to_x), (yy, _) = term(x, y), term(x, x), term(y, y)
+        return {"value": xy - (xx + yy) / 2, "gradient": 2 * (to_x - to_y)}
+
+    def errors(self, result):
+        return _against(result, self.exact)
+
+
+class Exact:
+    """The unregularised problem. The answer is its value, which the potential g must prove."""
+
+    dtype = "float64"
+
+    def __init__(self, workload, n, uneven=True, dense=True):
+        if workload == "random":
+            self.cost = np.random.default_rng(0).random((n, n))
+        elif workload == "images":
+            side = round(n**0.5)
+            pixels = np.indices((side, side)).reshape(2, -1).T
+            self.cost = _cost(pixels, pixels)
+            self.a, self.b = workloads.images(side)[:2].reshape(2, -1)
+            return
+        else:
+            self.x, self.y = workloads.points(workload, n)
+            self.cost = _cost(self.x, self.y) if dense else None
+        self.a, self.b = workloads.weights(*self.cost.shape if dense else (n, n), uneven=uneven)
+
+    def errors(self, result):
+        g = result["g"]
+        tiles = _tiles(self.x, self.y) if self.cost is None else [(slice(None), self.cost)]
+        lower = self.b @ g + sum(self.a[block] @ (cost - g).min(1) for block, cost in tiles)
+        return {"duality gap": _relative(result["value"], lower)}
+
+
+class Line:
+    """The 1-Wasserstein distance between two samples of numbers."""
+
+    def __init__(self, n, uneven):
+        self.x, self.y = (p[:, 0].copy() for p in workloads.points("gauss2d", n))
+        self.a, self.b = workloads.weights(n, n, uneven=True) if uneven else (None, None)
+
+    def errors(self, result):
+        return _against(result, {"value": wasserstein_distance(self.x, self.y, self.a, self.b)})
+
+
+class Ranks:
+    """Soft ranks of normal scores, and the gradient of <ranks, cotangent>. ``eps`` is absolute."""
+
+    dtype, eps = "float32", 0.01
+
+    def __init__(self, batch, n):
+        self.x, self.cotangent = np.random.default_rng(0).normal(size=(2, batch, n))
+
+    @cached_property
+    def exact(self):
+        return reference.ranks(self.x, self.cotangent, self.eps)
+
+    def errors(self, result):
+        ranks, gradient, n = result["ranks"], result["gradient"], self.x.shape[-1]
+        if n > CHECKED:
+            error = _relative(ranks.mean(), (n + 1) / 2)
+            return {"sum of ranks": error if np.isfinite(gradient).all() else np.nan}
+        exact, exact_gradient = self.exact
+        return {
+            "ranks / n": np.abs(ranks - exact).max() / n,
+            "gradient": _relative(gradient, exact_gradient),
+        }
+
+
+class Images:
+    """Histograms on a grid over the unit square. The answer is f and g between the first two."""
+
+    def __init__(self, workload, side, eps, dtype):
+        self.axis, self.measures = np.linspace(0, 1, side), getattr(workloads, workload)(side)
+        self.a, self.b = self.measures[:2]
+        squares = np.subtract.outer(self.axis, self.axis) ** 2
+        self.eps, self.dtype = eps * 2 * float(squares.mean()), dtype
+        self.kernel = np.exp(-squares / self.eps)
+
+    def errors(self, result):
+        a, b, kernel = self.a, self.b, self.kernel
+        f, g = (result[name].reshape(a.shape) for name in "fg")
+        u, v = a * np.exp((f - f.mean()) / self.eps), b * np.exp((g + f.mean()) / self.eps)
+        sums = u * (kernel @ v @ kernel), v * (kernel @ u @ kernel)
+        return {"marginals": _l1(*(x.ravel() for x in (*sums, a, b)))}
+
+
+class Barycenter(Images):
+    """The mean of all four images."""
+
+    def __init__(self, debias, **images):
+        super().__init__(**images)
+        self.debias = debias
+
+    @cached_property
+    def exact(self):
+        return reference.barycenter(self.measures, self.kernel, self.debias)
+
+    def errors(self, result):
+        return {"histogram": np.abs(result["histogram"].ravel() - self.exact.ravel()).sum()}

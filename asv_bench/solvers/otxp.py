@@ -1,0 +1,85 @@
+"""otxp, with its default settings."""
+
+import otxp
+
+from ..arrays import bind
+
+
+def sinkhorn(p, library, threshold):
+    def solve(cost, a, b):
+        solution = otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold, rho=p.rho)
+        return {"plan": solution.plan, "passes": solution.n_iter}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b)
+
+
+def value_gradient(p, library, threshold, grad=True):
+    def solve(cost, a, b):
+        return {"value": otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold).value}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b, grad=grad)
+
+
+def plan_gradient(p, library, threshold, grad=True):
+    def solve(cost, a, b, cotangent):
+        plan = otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold).plan
+        return {"value": (plan * cotangent).sum(), "plan": plan}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b, p.cotangent, grad=grad)
+
+
+def _potentials(solution):
+    return {"f": solution.f, "g": solution.g, "passes": solution.n_iter}
+
+
+def streamed(p, library, threshold, grad=False, progress=False):
+    def solve(x, y):
+        cloud = otxp.PointCloud(x, y, stream=True)
+        solution = otxp.sinkhorn(cloud, eps=p.eps, tol=threshold, progress=progress)
+        return _potentials(solution) | ({"value": solution.value} if grad else {})
+
+    return bind(library, p.dtype, solve, p.x, p.y, grad=grad)
+
+
+def grid(p, library, threshold):
+    def solve(axis, a, b):
+        return _potentials(otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=p.eps, tol=threshold))
+
+    return bind(library, p.dtype, solve, p.axis, p.a, p.b)
+
+
+def divergence(p, library, threshold):
+    def solve(x, y):
+        return {"value": otxp.sinkhorn_divergence(otxp.PointCloud(x, y), eps=p.eps, tol=threshold)}
+
+    return bind(library, p.dtype, solve, p.x, p.y, grad=True)
+
+
+def barycenter(p, library, threshold):
+    def solve(axis, measures):
+        grid = otxp.Grid(axis, axis)
+        mean = otxp.barycenter(grid, measures, eps=p.eps, debias=p.debias, tol=threshold)
+        return {"histogram": mean}
+
+    return bind(library, p.dtype, solve, p.axis, p.measures)
+
+
+def ranks(p, library, threshold):
+    def solve(x, cotangent):
+        ranks = otxp.soft_rank(x, eps=p.eps)
+        return {"value": (ranks * cotangent).sum(), "ranks": ranks}
+
+    return bind(library, p.dtype, solve, p.x, p.cotangent, grad=True)
+
+
+def exact(p, library, threshold):
+    def solve():
+        cost = otxp.PointCloud(p.x, p.y, stream=True) if p.cost is None else p.cost
+        solution = otxp.emd(cost, p.a, p.b)
+        return {"value": solution.value, "g": lambda: solution.g}
+
+    return solve
+
+
+def line(p, library, threshold):
+    return lambda: {"value": otxp.wasserstein_distance(p.x, p.y, a=p.a, b=p.b)}

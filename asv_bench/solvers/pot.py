@@ -1,0 +1,121 @@
+"""POT, with its iteration caps lifted."""
+
+import numpy as np
+import ot
+
+from ..arrays import bind
+
+NO_CAP = 2**31 - 1
+
+
+def _l2(threshold, p):
+    """POT stops on the L2 norm of one marginal's error: this bound on it implies the L1 bound."""
+    return threshold / len(p.b) ** 0.5
+
+
+def _solve(p, threshold, cost, a, b):
+    stop = {"stopThr": _l2(threshold, p), "numItermax": NO_CAP}
+    plan, log = ot.sinkhorn(a, b, cost, p.eps, log=True, **stop)
+    return plan, log
+
+
+def sinkhorn(p, library, threshold):
+    def solve(cost, a, b):
+        plan, log = _solve(p, threshold, cost, a, b)
+        return {"plan": plan, "passes": log["niter"] + 1}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b)
+
+
+def defaults(p, library, threshold):
+    def solve(cost, a, b):
+        return {"plan": ot.sinkhorn(a, b, cost, p.eps)}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b)
+
+
+def loop(p, library, threshold):
+    def solve(costs, a, b):
+        return {"plan": [_solve(p, threshold, cost, a, b)[0] for cost in costs]}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b)
+
+
+def solve_batch(p, library, threshold, method):
+    def solve(costs):
+        stop = {"tol": _l2(threshold, p), "max_iter": NO_CAP}
+        result = ot.solve_batch(costs, p.eps, method=method, grad="detach", **stop)
+        return {"plan": result.plan, "passes": result.log["n_iter"] + 1}
+
+    return bind(library, p.dtype, solve, p.cost)
+
+
+def _envelope(p, threshold, cost, a, b):
+    """The regularised value with the plan as its gradient, from the kernel solver.
+
+    `ot.solve(grad="envelope")` gives the same, but always iterates in the slow log domain.
+    """
+    plan, log = _solve(p, threshold, cost.detach(), a, b)
+    linear = (plan * cost).sum()
+    return linear - linear.detach() + p.eps * (a @ (log["u"] / a).log() + b @ (log["v"] / b).log())
+
+
+def value_gradient(p, library, threshold):
+    def solve(cost, a, b):
+        return {"value": _envelope(p, threshold, cost, a, b)}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b, grad=True)
+
+
+def plan_gradient(p, library, threshold):
+    def solve(cost, a, b, cotangent):
+        plan = _solve(p, threshold, cost, a, b)[0]
+        return {"value": (plan * cotangent).sum(), "plan": plan}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b, p.cotangent, grad=True)
+
+
+def divergence(p, library, threshold):
+    # `empirical_sinkhorn_divergence` leaves out the entropy, so it is another quantity.
+    def solve(x, y, a, b):
+        terms = (x, y, a, b), (x, x, a, a), (y, y, b, b)
+        xy, xx, yy = (_envelope(p, threshold, ot.dist(s, t), *w) for s, t, *w in terms)
+        return {"value": xy - (xx + yy) / 2}
+
+    return bind(library, p.dtype, solve, p.x, p.y, p.a, p.b, grad=True)
+
+
+def unbalanced(p, library, threshold, method):
+    def solve(cost, a, b):
+        stop = {"stopThr": threshold, "numItermax": NO_CAP}
+        return {"plan": ot.sinkhorn_unbalanced(a, b, cost, p.eps, p.rho, method=method, **stop)}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b)
+
+
+def streamed(p, library, threshold, batch_size):
+    # What `solve_sample(lazy=True)` calls. It stops on the L1 error.
+    def solve(x, y):
+        options = {"stopThr": threshold, "numIterMax": NO_CAP, "batchSize": batch_size}
+        u, v = ot.bregman.empirical_sinkhorn(x, y, p.eps, isLazy=True, **options)
+        return {"f": p.eps * (u - np.log(p.a)), "g": p.eps * (v - np.log(p.b))}
+
+    return bind(library, p.dtype, solve, p.x, p.y)
+
+
+def barycenter(p, library, threshold):
+    plain = ot.bregman.convolutional_barycenter2d
+    method = ot.bregman.convolutional_barycenter2d_debiased if p.debias else plain
+
+    def solve(measures):
+        return {"histogram": method(measures, p.eps, stopThr=threshold, numItermax=NO_CAP)}
+
+    return bind(library, p.dtype, solve, p.measures)
+
+
+def exact(p, library, threshold):
+    def solve():
+        value, log = ot.emd2(p.a, p.b, p.cost, numItermax=NO_CAP, log=True)
+        return {"value": value, "g": log["v"]}
+
+    return solve

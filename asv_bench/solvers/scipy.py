@@ -1,0 +1,17 @@
+"""SciPy."""
+
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import wasserstein_distance
+
+
+def assignment(p, library, threshold):
+    def potential():  # SciPy returns none, and any optimal one proves its value.
+        from . import pot
+
+        return pot.exact(p, library, threshold)()["g"]
+
+    return lambda: {"value": p.cost[linear_sum_assignment(p.cost)].mean(), "g": potential}
+
+
+def line(p, library, threshold):
+    return lambda: {"value": wasserstein_distance(p.x, p.y, p.a, p.b)}

@@ -1,0 +1,77 @@
+"""Targets. Each judges a case from the rows of its group, keyed by (case, label)."""
+
+from dataclasses import dataclass
+
+
+def _verdict(met):
+    return "met" if met else "**missed**"
+
+
+@dataclass(frozen=True)
+class Faster:
+    """``label`` is ``factor`` times faster than every counted peer whose label starts so."""
+
+    label: str
+    factor: float
+    than: str = ""
+
+    def __str__(self):
+        return f"{self.label} at least {self.factor:g} x as fast as {self.than or 'every peer'}"
+
+    def judge(self, case, rows):
+        peers = [
+            row
+            for (name, label), row in rows.items()
+            if name == case and label.startswith(self.than) and not label.startswith("otxp")
+            if row["status"] in ("ok", "cut off")
+        ]
+        if not peers:
+            return "no peer reached the error", "open"
+        best = min(peers, key=lambda row: row["seconds"])
+        ratio, bound = best["seconds"] / rows[case, self.label]["seconds"], best["status"] != "ok"
+        verdict = "open" if bound and ratio < self.factor else _verdict(ratio >= self.factor)
+        return f"{'> ' * bound}{ratio:.2f} x {best['label']}", verdict
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """A column of ``label``'s row is at most ``bound``, or that many times another row's."""
+
+    label: str
+    column: str
+    bound: float
+    of_label: str | None = None
+    of_case: str | None = None
+
+    def __str__(self):
+        other = self.of_label or self.of_case
+        times = f" x that of {other}" if other else ""
+        return f"{self.label}: {self.column} at most {self.bound:g}{times}"
+
+    def judge(self, case, rows):
+        value = rows[case, self.label][self.column]
+        if self.of_label or self.of_case:
+            other = rows.get((self.of_case or case, self.of_label or self.label), {})
+            if other.get("status") != "ok":
+                return "nothing to compare with", "open"
+            value /= other[self.column]
+        return f"{value:.4g}", _verdict(value <= self.bound)
+
+
+@dataclass(frozen=True)
+class Converges:
+    """``label`` reaches the case's error, which every target asks before it is judged."""
+
+    label: str
+
+    def __str__(self):
+        return f"{self.label} reaches the error"
+
+    def judge(self, case, rows):
+        return f"{max(rows[case, self.label]['errors'].values()):.1e}", "met"
+
+
+def judge(target, case, rows):
+    """What was measured, and the verdict."""
+    status = rows[case, target.label]["status"]
+    return target.judge(case, rows) if status == "ok" else (status, _verdict(False))

@@ -1,0 +1,64 @@
+"""A child process that measures entries, and is replaced when one is cut off or must be alone."""
+
+import multiprocessing
+import os
+import signal
+import traceback
+import warnings
+from functools import lru_cache
+
+from .measure import measure, time_limit
+
+
+@lru_cache(maxsize=1)
+def _build(problem, inputs):
+    return problem(**dict(inputs))
+
+
+def _serve(pipe):
+    os.dup2(2, 1)  # Some peers print, and standard output is the report.
+    warnings.simplefilter("ignore")  # Errors are recomputed, so no solver's word is needed.
+    while task := pipe.recv():
+        case, entry = task
+        try:
+            for row in measure(case, entry, _build(case.problem, tuple(case.inputs.items()))):
+                pipe.send(row)
+        except Exception as error:
+            traceback.print_exc(limit=-3)
+            pipe.send({"status": "failed", "reason": repr(error)})
+        pipe.send(None)
+
+
+class Worker:
+    process = None
+
+    def run(self, case, entry, fresh=False):
+        """The row of one entry."""
+        if fresh:
+            self.close()
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")
+            self.pipe, theirs = context.Pipe()
+            self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+            self.process.start()
+            theirs.close()
+        self.pipe.send((case, entry))
+        row = None
+        try:
+            while update := self.pipe.recv():
+                row = update
+        except EOFError:
+            self.process.join()
+            code = self.process.exitcode
+            self.close()
+            if code != -signal.SIGALRM:
+                row = {"status": "failed", "reason": f"exit code {code}"}
+            elif row is None or row["status"] == "inexact":
+                row = {"status": "cut off", "seconds": time_limit(case, entry)}
+        return {"case": case.name, "label": entry.label, "setting": entry.setting} | row
+
+    def close(self):
+        if self.process is not None:
+            self.process.terminate()
+            self.process.join()
+            self.process = None

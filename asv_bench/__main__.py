@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import report
 from .groups import CURVE_TITLE, GROUPS, LONG
+from .plot import time_against_error
 from .smoke import smoke
 from .worker import Worker
 
@@ -52,28 +53,22 @@ def _run(group, arguments, machine):
     return [rows[key] for key in _keys(cases) if key in rows]
 
 
-def _show(title, cases, rows, picture):
-    print(report.markdown(title, rows, report.verdicts(cases, rows)), flush=True)
-    if picture:
-        from .plot import time_against_error
-
-        time_against_error(rows, CURVE_TITLE, picture)
-
-
 def main():
     arguments, machine = _arguments(), report.machine()
     RESULTS.mkdir(parents=True, exist_ok=True)
     print(machine, end="\n\n", flush=True)
     if arguments.smoke:
         rows = smoke([case for group in arguments.groups or GROUPS for case in GROUPS[group]])
-        _show("smoke", [], rows, None)
+        print(report.markdown("smoke", [], rows))
+        time_against_error(rows[:1], "smoke", RESULTS / "smoke.png")
         return any(row["status"] == "failed" for row in rows)
     failed = False
     for group in arguments.groups or [group for group in GROUPS if group not in LONG]:
         start = time.perf_counter()
         if rows := _run(group, arguments, machine):
-            picture = ROOT / "docs/images/time_error.png" if group == "curve" else None
-            _show(group, GROUPS[group], rows, picture)
+            print(report.markdown(group, GROUPS[group], rows), flush=True)
+            if group == "curve":
+                time_against_error(rows, CURVE_TITLE, ROOT / "docs/images/time_error.png")
         print(f"{group}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
         failed |= any(row["status"] == "failed" for row in rows)
     return failed

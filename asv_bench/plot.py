@@ -1,12 +1,12 @@
 """The picture of time against error."""
 
-from matplotlib.figure import Figure
-
 COLORS = {"otxp": "#0b6fb8", "POT": "#d1603d", "OTT": "#3d8b5a"}
 STYLES = {"numpy": "o-", "torch": "s--", "jax": "^:"}
 
 
 def time_against_error(rows, title, path):
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     rows = [row for row in rows if row.get("errors")]

@@ -56,7 +56,7 @@ def _table(lines, columns):
     return "\n".join(f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *body))
 
 
-def verdicts(cases, rows):
+def _verdicts(cases, rows):
     by_key = {(row["case"], row["label"]): row for row in rows}
     return [
         {"case": case.name, "target": str(target), "measured": measured, "verdict": verdict}
@@ -67,16 +67,17 @@ def verdicts(cases, rows):
     ]
 
 
-def markdown(group, rows, verdicts):
+def markdown(group, cases, rows):
+    names = {case.name for case in cases}
     ours = [
         row
         for row in rows
         if row["label"].startswith("otxp") and row["status"] == "ok"
-        if row["setting"].get("grad", True)
+        if row["case"] in names and row["setting"].get("grad", True)
     ]
     lines = [_cells(row, [our for our in ours if our["case"] == row["case"]]) for row in rows]
     columns = "case,solver,setting,time,first call,passes,peak MB,added MB,error,times ours"
     parts = [f"## {group}", _table(lines, columns.split(","))]
-    if verdicts:
+    if verdicts := _verdicts(cases, rows):
         parts.append(_table(verdicts, verdicts[0]))
     return "\n\n".join(parts) + "\n"

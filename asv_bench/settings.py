@@ -39,8 +39,9 @@ OTT_COLORS = OTT_DENSE["colors", 0.01]  # Best with `rho` too, where recentring 
 # The symmetric solve beat the default one by 1.1 x, and unrolling by 14 x.
 OTT_PLAN_GRADIENT = OTT_COLORS | {"backward": "symmetric"}
 
-# The implicit gradient raises without a ridge. With one, it beat unrolling by 3 x.
-_RANKS = {"momentum": 1.5, "max_iterations": 200}
+# The implicit gradient raises without a ridge. With one, it beat unrolling by 3 x, but at
+# n = 1000 it raised with every ridge tried. Unrolled, `lse_mode` is 4 x faster than kernel mode.
+_RANKS = {"momentum": 1.5, "max_iterations": 100}
 _IMPLICIT = _RANKS | {"backward": "symmetric", "ridge": {"ridge_identity": 1e-5}}
 OTT_RANKS = {
     10: _IMPLICIT,

@@ -233,7 +233,7 @@ def test_rows_are_read_in_blocks_from_any_view(kind, monkeypatch):
     cost.flags.writeable = False
 
     def read_rows(lo, hi):
-        assert 0 <= lo < hi <= min(lo + 7, 150)
+        assert 0 <= lo < hi <= min(lo + 8, 150)
         return cost[lo:hi]
 
     check(solve_simplex(read_rows, a[::-1], b), cost, a[::-1], b)

@@ -123,7 +123,7 @@ class ExactCoupling(Record):
     def _transport_cost(self, masses: Array, cost: Any) -> Array:
         lib = library(masses)
         entries = lib.xp.where(masses == 0, 0.0, cost.entries(self.rows, self.columns))
-        return lib.dot(masses, entries)
+        return lib.total(masses * entries)
 
     def value(self) -> Array:
         lib = library(self.f)

@@ -47,11 +47,11 @@ def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) 
     batch = _Batch(problem, rounding, traced)
     sound = np.flatnonzero(~np.isnan(batch.a[:, 0]))
     if lp:
-        for k in sound:
+        for k in sound.tolist():
             batch.solve(k, batch.by_lp)
     else:
         batch.solve_across_threads(sound)
-    return Vertex(*(x.reshape(*batch.shape, x.shape[-1]) for x in batch.found))
+    return tree_map(lambda x: x.reshape(*batch.shape, x.shape[-1]), batch.found)
 
 
 class _Batch:
@@ -64,8 +64,9 @@ class _Batch:
         self.a, self.b = a, b * (a.sum(axis=1) / b.sum(axis=1))[:, None]
         self.cancelled = Event()
         # Until it is solved, a problem has a NaN in every row and column.
-        ends = (np.arange(n + m - 1) % size + np.zeros((len(a), 1), np.int64) for size in (n, m))
-        self.found = Vertex(*ends, *(np.full((len(a), k), math.nan) for k in (n + m - 1, n, m)))
+        entries = np.tile(np.arange(n + m - 1, dtype=np.int64), (len(a), 1))
+        masses, f, g = (np.full(x.shape, math.nan) for x in (entries, a, b))
+        self.found = Vertex(entries % n, entries % m, masses, f, g)
 
     def solve_across_threads(self, problems: Indices) -> None:
         from .._arrays.numba_ import usable_threads
@@ -95,7 +96,7 @@ class _Batch:
             for field, values in zip(self.found, vertices, strict=True):
                 field[problems[solved]] = values[solved]
             problems = problems[~solved]
-        for k in problems:
+        for k in problems.tolist():
             self.solve(k, self.by_simplex)
 
     def solve(self, k: int, method: Callable[[Problem], Vertex]) -> None:

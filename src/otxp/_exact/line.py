@@ -57,12 +57,12 @@ def power_mean(lengths: Array, masses: Array, p: float) -> Array:
     lib = library(lengths)
     xp = lib.xp
     if p == 1:
-        return root(lib.dot(masses, lengths), p)
+        return root(lib.total(masses * lengths), p)
     unit = lib.largest(xp.where(masses > 0, lib.constant(lengths), 0.0))
     unit = xp.where(unit > 0, unit, 1.0)
     # Only an entry without mass can be longer than the unit. Its cost must stay finite.
     ratios = lib.at_most(lengths / unit, max(ulp(lengths) ** (-1 / p), 1 + 4 * ulp(lengths)))
-    return unit * root(lib.dot(masses, ratios**p), p)
+    return unit * root(lib.total(masses * ratios**p), p)
 
 
 def root(total: Array, p: float) -> Array:

@@ -9,11 +9,13 @@ from .._entropic.solve import solve
 from .._problem import Problem
 from .vertex import Floats
 
-# With fewer points on a side, the guess takes longer than the pivots that it saves.
-FEWEST_POINTS = 300
-# eps over the spread of the costs, and when to stop. A sharper guess costs more than it saves.
-SHARPNESS = 0.01
-STOP = Stopping(tol=0.01, max_iter=100)
+# With fewer points on a side, the guess saves little on any cost, and doubles the time on some.
+FEWEST_POINTS = 800
+# eps is the spread of the costs times this over the number of points. Pivots grow dearer with size
+# than passes do, so a larger problem is worth a sharper guess.
+BLUR = 12.0
+# A closer solve costs more than it saves.
+STOP = Stopping(tol=0.01, max_iter=300)
 # Rows, and columns, that are sampled for the spread. It only has to be right within a half.
 SAMPLE = 48
 # float32 must resolve eps beside a typical cost, with a few bits to spare.
@@ -24,7 +26,8 @@ def guess_duals(problem: Problem) -> Floats | None:
     """A guess at g for one problem in NumPy, or None where it would not pay. It may hold NaN."""
     a, b = problem.a, problem.b
     rows, columns = np.flatnonzero(a), np.flatnonzero(b)
-    if min(len(rows), len(columns)) < FEWEST_POINTS:
+    points = min(len(rows), len(columns))
+    if points < FEWEST_POINTS:
         return None
     # At random, since even steps could all fall in one column of an image.
     rng = np.random.default_rng(0)
@@ -34,7 +37,7 @@ def guess_duals(problem: Problem) -> Floats | None:
         return None
     # Quartiles, which a few huge sentinels do not move.
     low, high = costs[len(costs) // 4], costs[3 * len(costs) // 4]
-    eps = np.array([SHARPNESS * (high - low)], np.float32)
+    eps = np.array([(high - low) * (BLUR / points)], np.float32)
     if not FINEST_EPS * abs(low) + np.finfo(np.float32).smallest_normal < eps < np.inf:
         return None
     rough = Entropic(problem.cost, a / a.sum(), b / b.sum(), eps)

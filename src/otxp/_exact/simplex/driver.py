@@ -16,8 +16,10 @@ from .state import COARSE, INFEASIBLE, OPTIMAL, begin, finish
 
 RowReader = Callable[[int, int], Floats]
 
-# Pairs read at once: 4 MB stays in cache between being computed and being priced.
-_BLOCK_PAIRS = 2**19
+# Pairs read at once: a metric's temporaries stay in cache, and the allocator reuses their pages.
+_BLOCK_PAIRS = 2**17
+# With fewer rows, a streamed cost spends its time on reading the other side's points.
+_FEWEST_ROWS = 8
 # Brings the largest float far enough below MAX_REACH for sums along any path.
 _SHRINK = 2.0**-100
 # Each refinement resolves about 40 more bits, unless ties of large costs leave nothing to gain.
@@ -97,7 +99,7 @@ def _run(
 ) -> tuple[int, Vertex]:
     """Run the simplex to its end, reading the rows that it asks for."""
     n, m = len(a), len(b)
-    step = max(1, _BLOCK_PAIRS // m)
+    step = max(_FEWEST_ROWS, _BLOCK_PAIRS // m)
     state = begin(a, b, np.array(g, np.float64), bold, rounding)
     phase = row = lo = hi = 0
     while phase < OPTIMAL:
@@ -159,7 +161,7 @@ def _refine(
 
 def _finest_cost(read_rows: RowReader, vertex: Vertex) -> float:
     """Return the smallest magnitude of a nonzero cost that carries mass."""
-    n, step = len(vertex.f), max(1, _BLOCK_PAIRS // len(vertex.g))
+    n, step = len(vertex.f), max(_FEWEST_ROWS, _BLOCK_PAIRS // len(vertex.g))
     finest = np.inf
     for lo in range(0, n, step):
         here = (vertex.masses > 0) & (lo <= vertex.rows) & (vertex.rows < lo + step)

@@ -99,7 +99,7 @@ def choose_arcs(sweep: Sweep, supply: Indices, arcs: Arcs, count: int, limit: fl
         if (
             filled < room
             and cost - sweep.g[j] - sweep.f[i] <= limit
-            and sweep.lane_column[i, int(np.uint32(j) % np.uint32(lanes))] != j
+            and sweep.lane_column[i, np.uint32(j) % np.uint32(lanes)] != j
         ):
             filled = _append(arcs, filled, i, n + j, cost)
     for j in range(m):
@@ -113,7 +113,7 @@ def choose_arcs(sweep: Sweep, supply: Indices, arcs: Arcs, count: int, limit: fl
             arcs.head[filled] = n + sweep.lane_column[i, lane]
             arcs.cost[filled] = sweep.lane_cost[i, lane]
             filled += (supply[i] > 0) & (sweep.lane_value[i, lane] - sweep.f[i] <= limit)
-    return filled
+    return int(filled)
 
 
 @helper

@@ -174,8 +174,8 @@ def divergence():
 def barycenter():
     entries = [
         *_ours("barycenter", ("numpy", "jax"), adjust=True),
-        *(Entry("pot.barycenter", library) for library in ALL[:2]),
-        _ott("barycenter", {"lse_mode": False}, 1),
+        *(Entry("pot.barycenter", library, factor=2.5) for library in ALL[:2]),
+        _ott("barycenter", {"lse_mode": False}, 2),
     ]
     # On photographs the debiased iteration still moves after 16,000 steps, so has no reference.
     for workload, eps in (("images", 0.05), ("images", 0.01), ("blobs", 0.01)):

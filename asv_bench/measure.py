@@ -95,7 +95,7 @@ def measure(case, entry, problem):
             break
         threshold *= min(max(0.85 / excess, 1e-3), 1e3)
 
-    # Ours may compile in its first call. A slow peer's start-up is lost in its time.
+    # A slow call is not repeated, unless it may have included compiling our loops.
     if case.budget and (entry.package == "otxp" or best["seconds"] < 3 * case.budget):
         time.sleep(pause)
         times = []

@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.stats import wasserstein_distance
 
 from . import reference, workloads
 
@@ -182,6 +181,8 @@ class Line:
         self.a, self.b = workloads.weights(n, n, uneven=True) if uneven else (None, None)
 
     def errors(self, result):
+        from scipy.stats import wasserstein_distance  # Large, and others have their peak read.
+
         return _against(result, {"value": wasserstein_distance(self.x, self.y, self.a, self.b)})
 
 

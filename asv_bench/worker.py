@@ -5,6 +5,7 @@ import os
 import signal
 import traceback
 import warnings
+from contextlib import suppress
 from functools import lru_cache
 
 from .measure import measure, time_limit
@@ -59,6 +60,7 @@ class Worker:
 
     def close(self):
         if self.process is not None:
-            self.process.terminate()
+            with suppress(BrokenPipeError):
+                self.pipe.send(None)
             self.process.join()
             self.process = None

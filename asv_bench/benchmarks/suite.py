@@ -64,7 +64,7 @@ def _for_group(name, cases):
         "__module__": __name__,
         "param_names": ["case"],
         "params": [list(pairs)],
-        "timeout": 6 * max(case.limit for case in cases),
+        "timeout": 60 + 4 * max(case.limit for case in cases),
         "select": lambda self, key: pairs[key],
     }
     return type(name, (_Benchmark,), members)

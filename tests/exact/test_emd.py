@@ -267,6 +267,13 @@ def test_a_streamed_batch(xp64, method):
     xp64.close(sol.value, [np.mean((np.sort(A) - B) ** 2), 0], 1e-15)
 
 
+def test_a_shifted_image(n):
+    image = weights(np.random.default_rng(8), n).reshape(10, -1)
+    a, b = np.pad(image, [(0, 2), (1, 0)]), np.pad(image, [(2, 0), (0, 1)])
+    grid = otxp.Grid(*map(np.arange, a.shape))
+    assert otxp.emd(grid, a, b).value == pytest.approx(2**2 + 1**2, rel=1e-13)
+
+
 def test_streaming_forms_no_matrix():
     x, y = np.random.default_rng(7).random((2, 3000, 2))
     otxp.emd(otxp.PointCloud(x[:1000], y[:1000], stream=True))  # Compiling takes memory too.

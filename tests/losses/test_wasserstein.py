@@ -37,6 +37,17 @@ routes = pytest.mark.parametrize(
     [(wasserstein_distance, by_lp, 1), (wasserstein_distance, by_lp, 2), (sliced, sliced_by_lp, 2)],
     ids=["line", "plane", "sliced"],
 )
+# The order 1 has code of its own only on a line.
+orders = pytest.mark.parametrize(
+    ("distance", "d", "p"),
+    [
+        (wasserstein_distance, 1, 1),
+        (wasserstein_distance, 1, 3),
+        (wasserstein_distance, 2, 3),
+        (sliced, 2, 3),
+    ],
+    ids=["line-1", "line-3", "plane", "sliced"],
+)
 
 
 def differences(fn, args, which, step=1e-6):
@@ -129,9 +140,8 @@ def test_an_offset_costs_no_digits(distance, reference, d):
     assert distance(x, y, a=A, b=B, p=2) == pytest.approx(expected, rel=1e-6)
 
 
-@routes
-@pytest.mark.parametrize("p", [1, 3])
-def test_gradients_ignore_padding(ad64, distance, reference, d, p):
+@orders
+def test_gradients_ignore_padding(ad64, distance, d, p):
     args = X[:, :d], Y[:, :d], A, B
     x = np.vstack([np.outer([NAN, INF, -1e100], np.ones(d)), args[0]])
 
@@ -153,9 +163,8 @@ def reference_gradients(distance, d, p):
     return [differences(value, args, which) for which in range(4)]
 
 
-@routes
-@pytest.mark.parametrize("p", [1, 3])
-def test_the_gradient_at_distance_zero(ad64, distance, reference, d, p):
+@orders
+def test_the_gradient_at_distance_zero(ad64, distance, d, p):
     x = np.vstack([Y, Y + 1])[:, :d]
     args = x, Y[::-1, :d], np.pad(B, (0, 4)), 3 * B[::-1]
     assert distance(*args[:2], a=args[2], b=args[3], p=p) == 0

@@ -41,6 +41,6 @@ def guess_duals(problem: Problem) -> Floats | None:
     if not FINEST_EPS * abs(low) + np.finfo(np.float32).smallest_normal < eps < np.inf:
         return None
     rough = Entropic(problem.cost, a / a.sum(), b / b.sum(), eps)
-    rough = tree_map(lambda x: x.astype(np.float32, copy=False), rough)
+    rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
     g = solve(rough, None, stop=STOP).scaling.potential(eps)
     return np.asarray(g, np.float64)

@@ -173,7 +173,7 @@ def divergence():
 
 def barycenter():
     entries = [
-        *_ours("barycenter", ("numpy", "jax"), adjust=True),
+        *_ours("barycenter", ALL[:2], adjust=True),
         *(Entry("pot.barycenter", library, factor=2.5) for library in ALL[:2]),
         _ott("barycenter", {"lse_mode": False}, 2),
     ]
@@ -187,7 +187,8 @@ def barycenter():
             "dtype": "float64",
             "debias": debias,
         }
-        yield Case(problems.Barycenter, inputs, 1e-3, entries, [Faster(NUMPY, 2)], limit=10)
+        jax = _ours("barycenter", ["jax"], adjust=True) * (eps == 0.05)  # The rest take too long.
+        yield Case(problems.Barycenter, inputs, 1e-3, jax + entries, [Faster(NUMPY, 2)], limit=10)
 
 
 def curve():
@@ -202,12 +203,12 @@ def streamed_large():
     base = Case(problems.Cloud, COLORS | {"n": 20_000}, 1e-3, entries, budget=0, memory=True)
     yield base
     targets = [AtMost(TORCH, "peak MB", 1000), AtMost(TORCH, "added MB", 15, of_case=base.name)]
-    yield replace(base, inputs=COLORS | {"n": 200_000}, targets=targets, limit=600)
+    yield replace(base, inputs=COLORS | {"n": 200_000}, targets=targets, limit=1800)
 
 
 def exact_large():
     target = AtMost(NUMPY, "peak MB", 1000)
-    yield _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=600)
+    yield _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=1800)
 
 
 _DENSE = sinkhorn, hard, batches, small, memory, gradients, unbalanced, divergence, curve

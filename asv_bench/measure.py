@@ -13,6 +13,7 @@ from .arrays import to_float64
 
 ROUNDS = 3  # Thresholds tried for an entry whose stopping rule is not the case's error.
 WARM = {"n": 1200, "eps": 0.05}
+PATIENCE = 90.0  # Seconds for one call of ours, which may have loops to compile.
 CLOSE = 0.5  # Stopping within this factor of the error costs under a tenth more passes.
 
 
@@ -55,7 +56,7 @@ def check(case, problem, result):
 
 
 def time_limit(case, entry):
-    return 0.0 if entry.package == "otxp" else entry.limit or case.limit
+    return max(PATIENCE, case.limit) if entry.package == "otxp" else entry.limit or case.limit
 
 
 def warm_up(case, entry):
@@ -105,5 +106,5 @@ def measure(case, entry, problem):
 
 
 def _rank(row):
-    """Accurate answers first, and of those the one with the loosest threshold."""
-    return (row["status"] != "ok", -row["threshold"] if row["status"] == "ok" else row["threshold"])
+    """The fastest accurate answer comes first, and failing that the one that tried hardest."""
+    return (0, row["seconds"]) if row["status"] == "ok" else (1, row["threshold"])

@@ -121,7 +121,7 @@ def barycenter(p, library, threshold, **setting):
     def solve(axis, measures):
         problem = FixedBarycenterProblem(Grid([axis, axis], epsilon=p.eps), measures)
         solver = FixedBarycenter(threshold, max_iterations=50_000, debiased=p.debias, **setting)
-        # Its default start overflows the kernel at small eps.
+        # The start that the other solvers use.
         return {"histogram": solver(problem, jnp.zeros_like(measures)).histogram}
 
     return bind(library, p.dtype, solve, p.axis, p.measures.reshape(len(p.measures), -1))

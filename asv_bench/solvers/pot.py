@@ -108,7 +108,9 @@ def barycenter(p, library, threshold):
     method = ot.bregman.convolutional_barycenter2d_debiased if p.debias else plain
 
     def solve(measures):
-        return {"histogram": method(measures, p.eps, stopThr=threshold, numItermax=NO_CAP)}
+        # The default floor under the logarithm is above the tails of a smooth histogram.
+        options = {"stopThr": threshold, "numItermax": NO_CAP, "stabThr": 1e-300}
+        return {"histogram": method(measures, p.eps, **options)}
 
     return bind(library, p.dtype, solve, p.measures)
 

@@ -104,3 +104,14 @@ class Backend:
         import torch
 
         return torch.autograd.grad(fn(*(x.requires_grad_() for x in args)), args)
+
+    def value_and_grad(self, fn, x):
+        """``fn(x)`` and the gradient of its sum; in JAX, from one compiled program."""
+        if self.library == "torch":
+            return fn(self(x)), self.grad(lambda x: fn(x).sum(), x)[0]
+        import jax
+
+        gradient, value = jax.jit(jax.grad(lambda x: ((y := fn(x)).sum(), y), has_aux=True))(
+            self(x)
+        )
+        return value, gradient

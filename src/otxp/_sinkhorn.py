@@ -206,7 +206,7 @@ def solve_entropic(
 
     if not lib.known(converged if iters is None else ~lib.xp.isnan(error)):
         if problem.cost.may_forbid:
-            lib.report(_raise_if, lib.opaque(proves_infeasible, coupling), staged=False)
+            lib.report(raise_if_infeasible, lib.opaque(proves_infeasible, coupling), staged=False)
         if stop.warn and iters is None:
             lib.report(functools.partial(warn_if_unconverged, stop), error, converged)
     return solution
@@ -218,7 +218,7 @@ def _status(coupling: EntropicCoupling, error: Array, n_iter: Array, *, tol: flo
     return tuple(map(lib.squeeze, (error, (error <= tol) & lib.xp.isfinite(value), n_iter)))
 
 
-def _raise_if(infeasible: Any) -> None:
+def raise_if_infeasible(infeasible: Any) -> None:
     if infeasible.any():
         place = first_at(infeasible[..., 0])[1]
         raise InfeasibleError(

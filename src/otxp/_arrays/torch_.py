@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -117,12 +118,40 @@ class _Solve(torch.autograd.Function):
         return None, None, None, adjoint, *rest
 
 
+class _Product(torch.autograd.Function):
+    """A product that keeps its precision in a backward pass that is run under autocast."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(lib: Any, x: Array, y: Array) -> Array:
+        return x @ y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
+        ctx.lib = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Any:
+        (x, y), (_, for_x, for_y) = ctx.saved_tensors, ctx.needs_input_grad
+        with ctx.lib.scope(x):
+            return None, cotangent @ y.mT if for_x else None, x.mT @ cotangent if for_y else None
+
+
 class _Pair:
     def __init__(self, apply: Any, solver: Any) -> None:
         self.apply, self.solver = apply, solver
 
 
 class Torch(Library):
+    def __init__(self, example: Array) -> None:
+        super().__init__(example)
+        standard, self.xp = self.xp, types.ModuleType(self.xp.__name__)
+        # `vmap` has a rule for `movedim`, and none for its alias.
+        vars(self.xp).update(vars(standard), moveaxis=torch.movedim)
+        self.name = "torch"
+
     @contextlib.contextmanager
     def scope(self, like: Array) -> Iterator[None]:
         kind = like.device.type
@@ -168,7 +197,13 @@ class Torch(Library):
         return torch.clamp(x, max=bound)
 
     def clip(self, x: Array, low: Any, high: Any) -> Array:
+        if torch.is_tensor(low) != torch.is_tensor(high):
+            return super().clip(x, low, high)
         return torch.clamp(x, low, high)
+
+    def matmul(self, x: Array, y: Array) -> Array:
+        autocastable = x.dtype == torch.float32 and _tracked((x, y))
+        return _Product.apply(self, x, y) if autocastable else x @ y
 
     def total(self, x: Array) -> Array:
         return x.sum(-1, keepdim=True)

@@ -245,7 +245,7 @@ def _transport_cost(block: Array, f: Array, u: Array, g: Array, v: Array, eps: A
     lib = library(block)
     kernel = gibbs(block, f, g, eps)
     # Masking, not just 0 x C, keeps infinite and huge costs out of the derivatives as well.
-    return lib.matmul(kernel * lib.xp.where(kernel == 0, 0.0, block), v.mT) * u
+    return lib.dot(kernel * v * u, lib.xp.where(kernel == 0, 0.0, block))
 
 
 def _bilinear(block: Array, a: Array, b: Array) -> Array:

@@ -17,7 +17,7 @@ from .scaling import best_response, c_transform, log_of_positive, negligible
 from .solve import first_eps_for
 
 # A step may raise the error by this factor. The way down is not monotone even for plain steps.
-TOLERATED = 1.2
+TOLERATED = 2.0
 
 
 class Barycentric(Record):
@@ -39,6 +39,11 @@ class Barycentric(Record):
     def stacked(self, g: Array) -> Array:
         """The measures' potentials (..., k, m), followed by eps log d if there is one."""
         return namespace(g).concat([g, self.mean(g)], axis=-2) if self.debiased else g
+
+    def cooled(self, g: Array, old: Array, new: Array) -> Array:
+        """Keep d as it is. The iteration would be slow to smooth out the spikes of its powers."""
+        g = _by_measure(self, g)
+        return _flat(g + (new / old - 1)[..., None] * self.mean(g))
 
     def step(self, log_sums: Array) -> Array:
         """The plain step in units of eps, from the logs of the stack's marginals."""

@@ -102,7 +102,10 @@ def drive(
     result: Any,
     stop: Stopping,
 ) -> Run:
-    """Iterate from ``g``, down to ``problem.eps``. ``result`` shows the shapes of `Map.result`."""
+    """Iterate from ``g``, down to ``problem.eps``. ``result`` shows the shapes of `Map.result`.
+
+    If part of g scales with eps, the problem says how in ``cooled(g, old_eps, new_eps)``.
+    """
     lib = library(g)
     xp = lib.xp
     error = xp.full_like(first_eps, xp.inf)
@@ -123,6 +126,8 @@ def _stage(absorb: Absorb, accelerator: Accelerator, stop: Stopping, problem: An
     final = eps <= problem.eps
     goal = xp.where(final, stop.tol, xp.full_like(eps, STAGE_ERROR))
     g = xp.where(run.running, run.g + run.eps * run.w, run.g)
+    if hasattr(problem, "cooled"):
+        g = problem.cooled(g, run.eps, eps)
     stage = _Stage(absorb(problem, g, eps), eps, goal, stop.max_iter - _counted(~final))
 
     point = stage.iteration.evaluate(xp.where(run.running, 0.0, run.w))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
 from .acceleration import LBFGS, Newton
-from .driver import COOLING, Stopping, drive
+from .driver import COOLING, Run, Stopping, drive
 from .iteration import Sinkhorn
 from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform, negligible
@@ -22,6 +22,8 @@ COARSE_EPS, COARSE_STOP = 1 / 16, Stopping(tol=3e-3, max_iter=200)
 FIRST_EPS = 0.3
 # Rows, and columns, that are sampled to find the typical cost. A rough figure is enough.
 SAMPLE = 12
+# Up to this multiple of a negligible mass, the floor in the residual slows a column down.
+FAINT = 1e3
 
 
 class Solved(NamedTuple):
@@ -38,7 +40,7 @@ def solve(problem: Entropic, g: Array | None, *, stop: Stopping) -> Solved:
     accelerator = Newton() if small and problem.cost.has_blocks else LBFGS()
     shapes = Scaling(problem.a, g, g, g, problem.a)
     run = drive(Sinkhorn.absorb, accelerator, problem, g, first_eps, shapes, stop)
-    return Solved(finish(problem, run.result), run.error, run.n_iter)
+    return finish(problem, run)
 
 
 def _start(problem: Entropic) -> tuple[Array, Array]:
@@ -87,19 +89,22 @@ def first_eps_for(problem: Entropic) -> Array:
     return eps * COOLING ** lib.at_least(stages, 0.0)[..., None]
 
 
-def finish(problem: Entropic, scaling: Scaling) -> Scaling:
+def finish(problem: Entropic, run: Run) -> Solved:
     """Give columns of negligible mass, which the iteration cannot see, their optimal potential."""
+    # A failure anywhere in a problem must show in every one of its results.
+    scaling = run.result.replace(w=run.result.w + 0 * run.error)
     lib, eps, log_b = library(scaling.w), problem.eps, scaling.log_beta
     xp = lib.xp
     g = xp.where(problem.b > 0, scaling.potential(eps), 0.0)
     dual = problem.relax(scaling.softmin(eps), g)
-    faint = dual.columns <= negligible(dual.columns)
+    faint = dual.columns <= FAINT * negligible(dual.columns)
 
     def complete(scaling: Scaling) -> Scaling:
         best = best_response(problem.transposed, dual.f)
         log_beta = xp.log(negligible(dual.columns))
         if problem.slack is not None:
-            log_beta = lib.at_least(log_beta + problem.slack[1] * best, log_b)
+            log_beta = log_beta + problem.slack[1] * best
+        log_beta = lib.at_least(log_beta, log_b)
         best = best - dual.shift
         return scaling.replace(
             f=c_transform(problem, xp.where(faint, best + eps * log_b, scaling.g)),
@@ -108,4 +113,4 @@ def finish(problem: Entropic, scaling: Scaling) -> Scaling:
             w=xp.where(faint, 0.0, scaling.w),
         ).with_row_sums(problem)
 
-    return lib.when(xp.any(faint), complete, scaling)
+    return Solved(lib.when(xp.any(faint), complete, scaling), run.error, run.n_iter)

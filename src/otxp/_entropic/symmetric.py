@@ -42,4 +42,4 @@ def solve_symmetric(problem: Entropic, g: None, *, stop: Stopping) -> Solved:
     zero = library(problem.a).xp.zeros_like(problem.a)
     shapes = Scaling(zero, zero, zero, zero, zero)
     run = drive(Symmetric.absorb, _Unscaled(), problem, zero, problem.eps, shapes, stop)
-    return Solved(finish(problem, run.result), run.error, run.n_iter)
+    return finish(problem, run)

@@ -19,7 +19,7 @@ from .._costs.grid import Grid
 from .._entropic.barycentric import Barycentric, solve_barycenter, textbook_barycenter
 from .._entropic.problem import Entropic
 from .._problem import convert, flatten_cells, grid_layout, unflatten_cells
-from .._sinkhorn import MAX_ITER, admit_entropic, stopping, warn_if_unconverged
+from .._sinkhorn import MAX_ITER, admit_entropic, raise_if_infeasible, stopping, warn_if_unconverged
 
 
 @public
@@ -89,6 +89,15 @@ def barycenter(
     sound = require_weights("measures", measures)[..., 0] & require_weights("weights", weights)
     measures, weights = measures / lib.total(measures), weights / lib.total(weights)
 
+    if layout is None:
+        sizes = [x.shape[-2:] for name, x in arrays.items() if name == "cost"]
+        sizes = sizes or [tuple(arrays[p].shape[-min(2, arrays[p].ndim) :][0] for p in "xy")]
+        if len(sizes[0]) == 2 and tuple(sizes[0]) != (n, n):
+            raise ValueError(
+                f"measures has histograms of {n} entries, but cost is {sizes[0][0]} x {sizes[0][1]}. "
+                "They must share one support."
+            )
+
     # The mean measure settles the batch and the default eps.
     mean = lib.vecmat(weights, measures)
     sound = xp.all(sound, axis=-1, keepdims=True)
@@ -116,12 +125,21 @@ def barycenter(
         result = lib.compiled(textbook_barycenter, problem, iters=count("iters", iters))
         return unflatten_cells(result, layout)
     result, error = lib.opaque(solve_barycenter, problem, stop=stop)
+    if stack.cost.may_forbid and not lib.known(error <= stop.tol):
+        lib.report(raise_if_infeasible, lib.opaque(_is_stranded, stack), staged=False)
     if warn and not lib.known(error <= stop.tol):
         lib.report(functools.partial(warn_if_unconverged, stop), error, error <= stop.tol)
     advice = "Pass iters= to differentiate through that many steps."
     return unflatten_cells(
         without_derivative("a converged barycenter", result, problem, advice), layout
     )
+
+
+def _is_stranded(stack: Entropic) -> Array:
+    """Whether some mass has no allowed pair at all."""
+    xp = library(stack.a).xp
+    stranded = (stack.cost.minima(xp.zeros_like(stack.b)) == math.inf) & (stack.a > 0)
+    return xp.any(stranded, axis=(-2, -1))[..., None]
 
 
 def _is_symmetric(problem: Entropic) -> Array:

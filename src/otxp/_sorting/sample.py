@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .._arrays import Array, as_arrays, library
 from .._checks import broadcast_batches, count, first_at, require, require_weights
+from .._problem import admit_points
 
 
 class Sample(NamedTuple):
@@ -51,7 +52,11 @@ def admit_sample(
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
         sound = sound & require_weights("weights", weights)
-    return lib.compiled(_prepared, xp.moveaxis(x, axis, -1), weights, sound, squash=squash), rest
+    sample = lib.compiled(_prepared, xp.moveaxis(x, axis, -1), weights, sound, squash=squash)
+    if squash is None:
+        sound = admit_points("x", sample.z[..., None], sample.weights)[1]
+        sample = sample._replace(z=xp.where(sound, sample.z, math.nan))
+    return sample, rest
 
 
 def _prepared(x: Array, weights: Array | None, sound: Array, *, squash: str | None) -> Sample:

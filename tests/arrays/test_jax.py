@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+from reference import P_STAR, S, problem
+
+import otxp
+
+jax = pytest.importorskip("jax")
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(name, *_, **__):
+        events.extend([name] * name.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_jit_of_vmap_with_a_traced_eps(on_jax, compilations):
+    fn = jax.jit(jax.vmap(lambda c, eps: otxp.sinkhorn(c, eps=eps).value_linear, (0, None)))
+    costs, one, two = on_jax([S, 2 * S]), on_jax(1.0), on_jax(2.0)
+    compilations.clear()
+    values = fn(costs, one), fn(costs, two)
+    assert len(compilations) == 1
+    on_jax.close(values[0], [0.268941, 0.238406])
+
+
+def test_eager_calls_compile_once_for_each_shape(on_jax, compilations):
+    def call(seed):
+        cost, a, b = map(on_jax, problem(seed))
+        return otxp.sinkhorn(cost, a, b, eps=0.1 + seed).value, otxp.soft_rank(a, eps=0.1 + seed)
+
+    call(0)
+    compilations.clear()
+    call(1)
+    assert not compilations
+
+
+def test_clouds_and_solutions_are_pytrees(on_jax):
+    solve = jax.jit(jax.vmap(lambda cloud: otxp.sinkhorn(cloud, eps=1.0)))
+    points = on_jax([[[0.0], [1.0]], [[5.0], [6.0]]])
+    solution = solve(otxp.PointCloud(points, points))
+    on_jax.close(solution.plan, [P_STAR, P_STAR])
+    on_jax.close(jax.tree.map(lambda x: x[1], solution).value, 0.379885)
+
+
+def test_bad_values_give_nan_while_tracing(on_jax):
+    @jax.jit
+    def status(cost, a, eps):
+        solution = otxp.sinkhorn(cost, a, eps=eps, warn=False)
+        return solution.converged, (
+            solution.value,
+            solution.value_linear,
+            solution.plan,
+            solution.f,
+            solution.g,
+        )
+
+    half, nan = [0.5, 0.5], np.nan
+    for args in [
+        ([[0, nan], [1, 0]], half, 1),
+        ([[np.inf, np.inf], [1, 0]], half, 1),
+        (S, [1.5, -0.5], 1),
+        (S, [0.5, 0.6], 1),
+        (S, half, -1),
+    ]:
+        converged, fields = status(*map(on_jax, args))
+        assert not converged
+        assert all(np.isnan(x).all() for x in fields)
+
+
+def test_the_warning_comes_through_a_callback(on_jax):
+    def value(cost, warn):
+        return otxp.sinkhorn(cost, [0.9, 0.1], eps=0.01, max_iter=1, warn=warn).value
+
+    costs = on_jax([S, 2 * S])
+    with pytest.warns(otxp.ConvergenceWarning, match="2 of 2 problems"):  # noqa: PT031
+        jax.jit(jax.vmap(lambda c: value(c, True)))(costs)
+        jax.effects_barrier()
+    assert "callback" not in str(jax.make_jaxpr(jax.grad(lambda c: value(c, False)))(costs[0]))
+
+
+def test_transformations_nest(on_jax):
+    def value(cost):
+        return otxp.sinkhorn(cost, eps=1.0).value
+
+    hessians = jax.jit(jax.vmap(jax.jacrev(jax.grad(value))))(on_jax([S, S]))
+    on_jax.close(hessians[:, 0, 0, 0, 0], [-0.049153] * 2)
+    summed = jax.grad(lambda costs: jax.vmap(jax.jit(value))(costs).sum())
+    on_jax.close(summed(on_jax([S, S])), [P_STAR] * 2)
+
+
+def test_the_gradient_of_the_value_solves_nothing(on_jax):
+    def loops(transform, field):
+        fn = transform(lambda cost: getattr(otxp.sinkhorn(cost, eps=1.0), field))
+        return str(jax.make_jaxpr(fn)(on_jax(S))).count("while[")
+
+    assert loops(jax.grad, "value") == loops(jax.jit, "value") < loops(jax.grad, "value_linear")
+
+
+def test_saved_memory_does_not_depend_on_the_iterations(on_jax):
+    def saved(max_iter):
+        def plan(cost):
+            return otxp.sinkhorn(cost, eps=0.01, max_iter=max_iter, warn=False).plan
+
+        residuals = jax.eval_shape(lambda c: jax.vjp(plan, c)[1], on_jax(problem(0)[0]))
+        return sum(x.size for x in jax.tree.leaves(residuals))
+
+    assert saved(10) == saved(1000)

@@ -1,0 +1,184 @@
+"""Point clouds, formed and streamed, against SciPy's distances."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from reference import P_STAR, entropic, histogram, marginal_error, objective
+from scipy.spatial.distance import cdist
+
+import otxp
+from otxp._arrays import library
+
+
+@pytest.fixture
+def small_tiles(xp, monkeypatch):
+    """Tiles of the fewest rows, so that small problems have several and a remainder."""
+    monkeypatch.setattr(type(library(xp(0.0))), "tile", lambda *_: 1)
+
+
+def clouds(seed, d, n=70, m=11):
+    rng = np.random.default_rng(seed)
+    return (
+        rng.normal(size=(n, d)),
+        rng.normal(size=(m, d)) + 1,
+        histogram(rng, n),
+        histogram(rng, m),
+    )
+
+
+@pytest.mark.parametrize("d", [1, 3, 7])
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cityblock", "cosine"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_metrics(metric, d, stream):
+    x, y, a, b = clouds(0, d)
+    cost = cdist(x, y, metric)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, metric=metric, stream=stream), a, b, tol=1e-10)
+    mean = a @ cost @ b
+    assert solution.eps == pytest.approx(0.05 * np.sqrt(a @ (cost - mean) ** 2 @ b))
+    np.testing.assert_allclose(solution.plan, entropic(cost, a, b, solution.eps)[0], atol=1e-9)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize(("metric", "d"), [("sqeuclidean", 2), ("euclidean", 6)])
+def test_streamed_fields(xp, metric, d):
+    x, y, a, b = clouds(1, d)
+    cost = cdist(x, y, metric)
+    plan = entropic(cost, a, b, 0.5)[0]
+    cloud = otxp.PointCloud(xp(x), xp(y), metric=metric, stream=True)
+    solution = otxp.sinkhorn(cloud, a, b, eps=0.5, tol=xp.tol / 10)
+    xp.close(solution.value, objective(plan, cost, a, b, 0.5))
+    xp.close(solution.value_linear, np.sum(plan * cost))
+    xp.close(solution.apply_transpose(x), plan.T @ x)
+    bounds = otxp.certify(solution)
+    assert (
+        xp.numpy(bounds.lower) <= otxp.emd(cost, a, b, method="lp").value <= xp.numpy(bounds.upper)
+    )
+
+
+@pytest.mark.parametrize("d", [1, 6])
+def test_an_offset_does_not_cancel(xp, d):
+    points = np.full((3, d), 10000.0)
+    points[1, 0], points[2] = 10001, 0
+    weights = [0.5, 0.5, 0]
+    plan = otxp.sinkhorn(otxp.PointCloud(xp(points), xp(points)), weights, weights, eps=1).plan
+    xp.close(plan, np.pad(P_STAR, (0, 1)))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_metric_of_ones_own(xp64, stream):
+    """It is asymmetric, and has NaN at a point of zero weight."""
+    x, y, a, b = clouds(2, 1, 5, 8)
+    x, y = np.abs(x), np.abs(y)
+    x[0], a[0] = -1, 0
+    a /= a.sum()
+
+    def metric(p, q):
+        assert type(p) is type(xp64(0.0)) or xp64.library == "jax"
+        return p**0.5 * q.mT**2
+
+    cloud = otxp.PointCloud(xp64(x), xp64(y), metric=metric, stream=stream)
+    cost = np.abs(x) ** 0.5 * y.T**2
+    xp64.close(otxp.sinkhorn(cloud, a, b, eps=0.5).plan, entropic(cost, a, b, 0.5)[0])
+    xp64.close(otxp.emd(cloud, a, b).value, otxp.emd(cost, a, b, method="lp").value)
+    with pytest.raises(ValueError, match=r"cost\[0, \d\] is nan"):
+        otxp.sinkhorn(cloud, eps=0.5)
+
+
+def test_a_metric_with_parameters(ad64):
+    x, y, a, b = clouds(3, 1, 5, 8)
+
+    def value(scale, stream):
+        cloud = otxp.PointCloud(
+            ad64(x), y, metric=lambda p, q: scale * (p - q.mT) ** 2, stream=stream
+        )
+        return otxp.sinkhorn(cloud, a, b, eps=0.5).value
+
+    cost = (x - y.T) ** 2
+    ad64.close(
+        ad64.grad(lambda s: value(s, None), 1.0)[0],
+        np.sum(entropic(cost, a, b, 0.5)[0] * cost),
+        1e-4,
+    )
+    with pytest.raises(ValueError, match="stream=False"):
+        ad64.grad(lambda s: value(s, True), 1.0)
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine"])
+def test_padded_points_change_nothing(ad64, metric):
+    x, y, a, b = clouds(4, 6, 5, 4)
+    padded = np.concatenate([x, np.full((4, 6), [[np.nan], [np.inf], [1e100], [0]])])
+
+    def loss(x, a):
+        return otxp.sinkhorn(otxp.PointCloud(x, y, metric=metric), a, b, eps=0.5, tol=1e-10).value
+
+    step = 1e-6 * np.eye(30)[7].reshape(5, 6)
+    gradient = ad64.numpy(ad64.grad(lambda x: loss(x, np.pad(a, (0, 4))), padded)[0])
+    assert not gradient[5:].any()
+    assert gradient[1, 1] == pytest.approx((loss(x + step, a) - loss(x - step, a)) / 2e-6, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "options", "message"),
+    [
+        ([[0, 1]], [[0, 1, 2]], {}, "differ in dimension"),
+        ([], [1], {}, r"x has shape \(0,\)"),
+        ([0, 1], [2, np.nan], {}, r"y\[1\] is \[nan\]"),
+        (np.float32([0, 1e25]), np.float32([1]), {}, "small enough to square"),
+        ([[0, 0]], [[1, 0]], {"metric": "cosine"}, "nonzero"),
+        ([0], [1], {"metric": "manhattan"}, "cityblock"),
+        ([0, 1], [1], {"metric": lambda p, q: p[:, 0]}, r"must return shape \(2, 1\)"),
+    ],
+)
+def test_bad_clouds(x, y, options, message):
+    with pytest.raises(ValueError, match=message):
+        otxp.sinkhorn(otxp.PointCloud(x, y, **options))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("d", "n", "m"), [(1, 300, 1100), (3, 1100, 1050), (4, 9000, 30), (6, 600, 500)]
+)
+def test_compiled_loops_match_the_portable_code(dtype, d, n, m, monkeypatch):
+    """Large enough for the fused kernels, and at an eps where most columns are skipped."""
+    x, y, a, b = clouds(5, d, n, m)
+    a[::7] = b[::5] = 0
+    a, b, tol = a / a.sum(), b / b.sum(), 1e-4 if dtype == np.float32 else 1e-6
+    for stream in (True, False):
+        cloud = otxp.PointCloud(x.astype(dtype), y.astype(dtype), stream=stream)
+        solution = otxp.sinkhorn(cloud, a, b, eps=0.05 * d)
+
+        def fields(s=solution):
+            return s.plan, s.project(y), s.apply_transpose(x), s.value_linear, *otxp.certify(s)
+
+        fused = fields()
+        with monkeypatch.context() as patch:
+            patch.setattr(type(library(x)), "host_view", lambda *_: None)
+            portable = fields()
+        for ours, theirs in zip(fused, portable, strict=True):
+            np.testing.assert_allclose(
+                ours, theirs, atol=200 * np.finfo(dtype).eps * np.abs(theirs).max()
+            )
+        assert marginal_error(portable[0], a, b) < 1.05 * tol
+
+
+def test_a_large_cloud_starts_from_a_sample_in_linear_memory():
+    x, y, _, _ = clouds(6, 2, 9000, 9000)
+    cloud = otxp.PointCloud(np.float32(x), np.float32(x + [3, 4]))
+    otxp.sinkhorn(otxp.PointCloud(cloud.x[:600], cloud.y[:600], stream=True))  # Loads the loops.
+    tracemalloc.start()
+    solution = otxp.sinkhorn(cloud, tol=1e-3)
+    value, bounds = solution.value_linear, otxp.certify(solution)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert bounds.lower <= 25 <= bounds.upper < 26  # A shift is its own optimal map.
+    assert value == pytest.approx(25 + solution.eps, abs=0.2)
+    assert peak < 9000**2 * 4 / 10
+
+
+def test_a_plan_that_cannot_fit_points_to_apply(monkeypatch):
+    x, y, _, _ = clouds(7, 2, 500, 500)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True))
+    monkeypatch.setattr(type(library(x)), "memory", lambda *_: 1e6)
+    with pytest.raises(MemoryError, match="apply"):
+        solution.plan  # noqa: B018

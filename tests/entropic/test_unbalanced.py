@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from reference import entropic, objective, problem
+
+import otxp
+
+INF = np.inf
+
+
+@pytest.mark.parametrize("rho", [(0.5, 0.5), (INF, 0.3), (2.0, INF)])
+def test_against_plain_iterations(xp, rho):
+    cost, a, b = problem(0)
+    a[1] = b[2] = 0
+    b = 1.7 * b
+    plan, f, g = entropic(cost, a, b, 0.1, rho)
+    solution = otxp.sinkhorn(xp(cost), a, b, eps=0.1, rho=rho, tol=xp.tol / 10)
+    xp.close(solution.plan, plan)
+    xp.close(solution.f, f)
+    xp.close(solution.g, g)
+    xp.close(solution.value, objective(plan, cost, a, b, 0.1, rho))
+
+
+def test_iters(xp64):
+    cost, a, b = problem(1)
+    plan, _, g = entropic(cost, a, 2 * b, 0.1, (0.5, 0.7), iters=2)
+    solution = otxp.sinkhorn(xp64(cost), a, 2 * b, eps=0.1, rho=(0.5, 0.7), iters=2)
+    xp64.close(solution.plan, plan)
+    xp64.close(solution.value, objective(plan, cost, a, 2 * b, 0.1, (0.5, 0.7)))
+    xp64.close(solution.error, np.abs(plan.sum(0) - 2 * b * np.exp(-g / 0.7)).sum() / 1.5)
+
+
+def test_two_diracs(xp):
+    """The mass p minimises p c + eps KL(p | a b) + rho KL(p | a) + rho KL(p | b)."""
+    a, b, c, eps, rho = 2.0, 0.5, 9.0, 0.3, np.array([0.5, 4.0, 100.0])
+    mass = np.exp(((eps + rho) * np.log(a * b) - c) / (eps + 2 * rho))
+    solution = otxp.sinkhorn(xp([[c]]), [a], [b], eps=eps, rho=xp(rho))
+    xp.close(solution.plan, mass[:, None, None])
+    xp.close(solution.value, eps * a * b + rho * (a + b) - (eps + 2 * rho) * mass, 100 * xp.tol)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_rho_is_fast_and_balanced(dtype):
+    cost, a, b = problem(2, 150, 140)
+    balanced = otxp.sinkhorn(cost.astype(dtype), a, b, eps=0.003)
+    for rho in (1e3, 1e6):
+        solution = otxp.sinkhorn(cost.astype(dtype), a, b, eps=0.003, rho=rho)
+        assert solution.n_iter < 1.5 * balanced.n_iter
+        assert np.abs(solution.plan - balanced.plan).sum() < 2e-3
+        assert otxp.sinkhorn(cost.astype(dtype), a, 2 * b, eps=0.003, rho=rho).converged
+
+
+def test_far_and_stranded_points_are_let_off(xp):
+    cost, a, b = problem(3)
+    cost[:, 2] += 300
+    cost[0] = cost[:, 1] = INF
+    near = np.where(np.isinf(cost), 300, cost)
+    plan = entropic(near, a, b, 0.1, (0.5, 0.5))[0]
+    solution = otxp.sinkhorn(xp(cost), a, b, eps=0.1, rho=(0.5, 0.5))
+    xp.close(solution.plan, plan)
+    xp.close(solution.value, objective(plan, near, a, b, 0.1, (0.5, 0.5)))
+    with pytest.raises(otxp.InfeasibleError):
+        otxp.sinkhorn(xp(cost), a, b, eps=0.1, rho=(INF, 0.5))
+
+
+def test_against_peers():
+    ot = pytest.importorskip("ot")
+    cost, a, b = problem(4)
+    theirs = ot.solve(cost, a, 2 * b, reg=0.1, unbalanced=0.7, max_iter=5000, tol=1e-14)
+    ours = otxp.sinkhorn(cost, a, 2 * b, eps=0.1, rho=0.7)
+    np.testing.assert_allclose(ours.plan, theirs.plan, atol=1e-5)

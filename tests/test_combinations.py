@@ -1,0 +1,70 @@
+"""Each feature on each kind of cost, alone and batched, with its gradient.
+
+All kinds describe the same cost, so the answers must be those of the plain matrix in NumPy.
+"""
+
+import numpy as np
+import pytest
+from array_api_compat import array_namespace
+from reference import histogram, slope
+from scipy.spatial.distance import cdist
+
+import otxp
+
+AXES = np.array([0.0, 0.4, 1.0]), np.array([0.0, 0.5])
+POINTS = np.stack(np.meshgrid(*AXES, indexing="ij"), -1).reshape(6, 2)
+COSTS = {
+    "dense": cdist(POINTS, POINTS, "sqeuclidean"),
+    "cloud": otxp.PointCloud(POINTS, POINTS),
+    "streamed": otxp.PointCloud(POINTS, POINTS, stream=True),
+    "grid": otxp.Grid(*AXES),
+}
+OPTIONS = {"eps": 0.2, "tol": 1e-11}
+
+
+def barycenter(cost, a, b):
+    xp, batch = array_namespace(a), a.shape[: a.ndim - b.ndim]
+    result = otxp.barycenter(cost, xp.stack([a, a**3], axis=len(batch)), iters=5, **OPTIONS)
+    return xp.sum(xp.reshape(result**2, (*batch, 6)), axis=-1)
+
+
+FEATURES = {
+    "balanced": lambda *args: otxp.sinkhorn(*args, **OPTIONS).value_linear,
+    "unbalanced": lambda *args: otxp.sinkhorn(*args, rho=(0.5, 2.0), **OPTIONS).value_linear,
+    "iters": lambda *args: otxp.sinkhorn(*args, iters=2, **OPTIONS).value,
+    "exact": lambda *args: otxp.emd(*args).value,
+    "divergence": lambda *args: otxp.sinkhorn_divergence(*args, **OPTIONS),
+    "unbalanced divergence": lambda *args: otxp.sinkhorn_divergence(*args, rho=0.5, **OPTIONS),
+    "barycenter": barycenter,
+}
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["alone", "batched"])
+@pytest.mark.parametrize("kind", COSTS)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_feature_on_cost(xp64, feature, kind, batch):
+    if xp64.library == "jax" and not batch and kind != "dense":
+        pytest.skip("JAX compiles for seconds, and a batch takes the same code")
+    rng = np.random.default_rng(0)
+    a, b, fn = histogram(rng, *batch, 6), histogram(rng, 6), FEATURES[feature]
+    direction = rng.normal(size=a.shape)
+    direction -= direction.mean(-1, keepdims=True)
+    cells = (3, 2) if kind == "grid" else (6,)
+
+    def ours(a):
+        return fn(COSTS[kind], a, b.reshape(cells))
+
+    def plain(a):
+        cost = COSTS["cloud" if "divergence" in feature else "dense"]
+        return np.reshape([fn(cost, row, b) for row in a.reshape(-1, 6)], batch)
+
+    if kind == "dense" and "divergence" in feature:
+        with pytest.raises(TypeError, match="PointCloud or a Grid"):
+            ours(xp64(a))
+    elif xp64.library in ("torch", "jax"):
+        value, gradient = xp64.value_and_grad(ours, a.reshape(*batch, *cells))
+        xp64.close(value, plain(a), 1e-9)
+        along = np.sum(xp64.numpy(gradient).reshape(a.shape) * direction)
+        assert along == pytest.approx(slope(plain, a, direction).sum(), abs=1e-6)
+    else:
+        xp64.close(ours(xp64(a.reshape(*batch, *cells))), plain(a), 1e-9)

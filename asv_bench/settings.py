@@ -52,7 +52,7 @@ OTT_RANKS = {
 # Kernel mode overflows float32 with momentum, and is no faster. Tiles of 64 rows were no faster.
 OTT_STREAMED = {
     "colors": {"momentum": 1.75, "lse_mode": True, "batch_size": 500},
-    "digits64d": {"momentum": 1.6, "lse_mode": True, "batch_size": 500},
+    "digits64d": {"momentum": 1.6, "lse_mode": True, "batch_size": 500, "inner_iterations": 5},
 }
 
 # On a grid `lse_mode` is 17 x slower. At eps 0.01 float32 overflows above momentum 1.4, and

@@ -19,6 +19,8 @@ def _present():
     if importlib.util.find_spec("jax"):
         # By default JAX takes most of a GPU's memory, which torch and CuPy need too.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        # Most of the suite's time is XLA's, on polishing code that runs once on tiny arrays.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
         import jax
 
         names += ["jax:cpu"] + ["jax:gpu"] * (jax.default_backend() == "gpu")

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ._arrays import Array, library, public
+from ._checks import without_derivative
 from ._exact.certificate import bounds
-from ._exact.coupling import without_derivative
 from ._solution import Solution
 
 
@@ -47,7 +47,7 @@ def certify(solution: Solution) -> Certificate:
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
     lib = library(coupling.problem.a)
-    pair = lib.opaque(bounds, coupling)
-    return Certificate(
-        *(lib.squeeze(without_derivative("a certificate", x, coupling.problem)) for x in pair)
-    )
+    pair: tuple[Array, ...] = lib.opaque(bounds, coupling)
+    advice = "Stop the gradient of the solution, or differentiate its value."
+    pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
+    return Certificate(*map(lib.squeeze, pair))

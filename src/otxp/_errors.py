@@ -1,7 +1,9 @@
 """The failures that belong to optimal transport."""
 
 import inspect
+import traceback
 import warnings
+from types import FrameType
 
 
 class InfeasibleError(ValueError):
@@ -14,7 +16,10 @@ class ConvergenceWarning(UserWarning):
 
 def warn_unconverged(message: str) -> None:
     """Warn, naming the first caller outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
-        frame, level = frame.f_back, level + 1
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), start=2)
+    level = max(k for k, (frame, _) in frames if _is_ours(frame))
     warnings.warn(message, ConvergenceWarning, stacklevel=level)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").partition(".")[0] == __package__)

@@ -42,7 +42,7 @@ def admit(
         a, b, batches = flatten_cells("a", a, layout), flatten_cells("b", b, layout), {}
         n = m = math.prod(layout)
     else:
-        data = _as_points(*data) if isinstance(cost, PointCloud) else _as_matrix(*data)
+        data = as_points(*data) if isinstance(cost, PointCloud) else _as_matrix(*data)
         n, m = like.shape[-2:] if len(data) == 1 else (data[0].shape[-2], data[1].shape[-2])
         sound, batches = True, {name: x.shape[:-2] for name, x in zip(parts, data, strict=True)}
     a, b = _as_weights("a", a, n, "rows", like), _as_weights("b", b, m, "columns", like)
@@ -149,7 +149,7 @@ def _as_matrix(cost: Array) -> list[Array]:
     return [cost]
 
 
-def _as_points(x: Array, y: Array) -> list[Array]:
+def as_points(x: Array, y: Array) -> list[Array]:
     """Points as (..., n, d), after a check of their shapes."""
     points = [p[:, None] if p.ndim == 1 else p for p in (x, y)]
     for name, given, p in zip("xy", (x, y), points, strict=True):

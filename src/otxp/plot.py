@@ -179,7 +179,7 @@ def ranks(x: Any, eps: Any = None, *, ax: Axes | None = None, **options: Any) ->
     """
     eps, rows, options = _sweep(x, eps, options)
     labels = [f"{value:.3g}" for value in rows[0]]
-    return _curves(_axes(ax), eps, soft_rank(rows, eps=eps, **options), labels, "soft rank")
+    return _curves(ax, eps, soft_rank(rows, eps=eps, **options), labels, "soft rank")
 
 
 def sorted_values(x: Any, eps: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
@@ -195,7 +195,7 @@ def sorted_values(x: Any, eps: Any = None, *, ax: Axes | None = None, **options:
     eps, rows, options = _sweep(x, eps, options)
     values = soft_sort(rows, eps=eps, **options)
     labels = [str(j + 1) for j in range(values.shape[1])]
-    return _curves(_axes(ax), eps, values, labels, "soft sorted value")
+    return _curves(ax, eps, values, labels, "soft sorted value")
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -267,7 +267,8 @@ def _sweep(x: Any, eps: Any, options: dict[str, Any]) -> tuple[Array, Array, dic
     return eps, np.broadcast_to(x, (eps.size, x.size)), options | arrays
 
 
-def _curves(ax: Axes, eps: Array, values: Array, labels: list[str], name: str) -> Axes:
+def _curves(ax: Axes | None, eps: Array, values: Array, labels: list[str], name: str) -> Axes:
+    ax = _axes(ax)
     for curve, label in zip(values.T, labels, strict=True):
         ax.semilogx(eps, curve, label=label)
     ax.set(xlabel="eps", ylabel=name)

@@ -163,8 +163,8 @@ def test_compiled_loops_match_the_portable_code(dtype, d, n, m, monkeypatch):
 
 
 def test_a_large_cloud_starts_from_a_sample_in_linear_memory():
-    x, y, _, _ = clouds(6, 2, 9000, 9000)
-    cloud = otxp.PointCloud(np.float32(x), np.float32(x + [3, 4]))
+    x, shift = clouds(6, 2, 9000)[0], np.array([3, 4])
+    cloud = otxp.PointCloud(np.float32(x), np.float32(x + shift))
     otxp.sinkhorn(otxp.PointCloud(cloud.x[:600], cloud.y[:600], stream=True))  # Loads the loops.
     tracemalloc.start()
     solution = otxp.sinkhorn(cloud, tol=1e-3)

@@ -29,7 +29,7 @@ def test_against_pot(debias):
     measures, weights = np.array([gaussian(0.3, 0.01), gaussian(0.6, 0.003)]), np.array([0.4, 0.6])
     solver = ot.bregman.barycenter_debiased if debias else ot.bregman.barycenter
     theirs = solver(measures.T, COST, 0.003, weights, stopThr=1e-12, numItermax=5000, warn=False)
-    for options in ({}, {"iters": 400}):
+    for options in ({"tol": 1e-8}, {"iters": 400}):
         ours = otxp.barycenter(COST, measures, weights=weights, eps=0.003, debias=debias, **options)
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
@@ -57,7 +57,7 @@ def test_failures_are_loud():
     with pytest.raises(ValueError, match=r"measures .* 59 .* 60 x 60"):
         otxp.barycenter(COST, measures[:, 1:])
     with pytest.raises(otxp.InfeasibleError):
-        otxp.barycenter(np.where(np.eye(2), 0, np.inf) + [[0], [np.inf]], np.eye(2), debias=False)
+        otxp.barycenter([[0, 1], [np.inf, np.inf]], np.eye(2), debias=False)
 
 
 def test_only_iters_has_derivatives(ad64):

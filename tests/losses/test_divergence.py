@@ -40,8 +40,7 @@ def test_it_is_not_negative():
     for metric in ("sqeuclidean", "euclidean"):
         for rho in (None, 1.0):
             assert (
-                otxp.sinkhorn_divergence(otxp.PointCloud(x, y, metric=metric), rho=rho).min()
-                > -1e-9
+                otxp.sinkhorn_divergence(otxp.PointCloud(x, y, metric=metric), rho=rho).min() >= 0
             )
 
 

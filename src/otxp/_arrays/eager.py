@@ -250,6 +250,10 @@ class Library:
         """The same values, hidden from derivatives."""
         return tree
 
+    def kept_within(self, x: Array, low: Any, high: Any) -> Array:
+        """Undo the error that took ``x`` past known bounds, and leave its derivative alone."""
+        return self.clip(self.constant(x), low, high) + (x - self.constant(x))
+
     def in_grad_mode(self, tree: T) -> T:
         """The same values, hidden from derivatives if the caller has switched those off."""
         return tree

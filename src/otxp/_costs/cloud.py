@@ -76,13 +76,7 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     centre = lib.constant(lib.vecmat(b / lib.total(b), y))[..., None, :]
     fn = METRICS[metric]
     cost = Quadratic.of(x, y, centre) if fn is sqeuclidean else Streamed(x, y, centre, fn, False)
-    if stream:
-        return cost
-
-    def tile(x: Array, cost: Streamed) -> tuple[Array, None]:
-        return cost.between(x, cost.y), None
-
-    return Dense(lib.map_rows(tile, cost.x, cost.replace(x=None), cost.shape[1])[0])
+    return cost if stream else Dense(cost.formed())
 
 
 def by_user_metric(x: Array, y: Array, metric: UserMetric, stream: bool | None) -> Cost:

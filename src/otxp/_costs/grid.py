@@ -55,7 +55,7 @@ def on_grid(axes: tuple[Array, ...], a: Array, b: Array) -> Separable:
 
 
 def tuned(cost: Separable, grid: Grid, eps: Any) -> Separable:
-    """``cost`` with the largest blocks that are safe down to ``eps``, as far as values are known."""
+    """``cost`` with the largest blocks that are safe down to ``eps``, if the values are known."""
     lib = library(cost.x)
     eps, axes = peek(eps), [peek(axis) for axis in grid.axes]
     if eps is None or eps.size == 0:

@@ -20,7 +20,7 @@ def sqeuclidean(x: Array, y: Array, centre: Array) -> Array:
     lib = library(x)
     squares = _by_coordinate(*lib.constant((x, y)), lib.xp.square)
     # The derivative of one product is far cheaper than that of d differences.
-    return lib.with_derivative(_as_expanded, squares, (x, y, centre))
+    return lib.with_derivative(as_expanded, squares, (x, y, centre))
 
 
 def euclidean(x: Array, y: Array, centre: Array) -> Array:
@@ -84,5 +84,5 @@ def _expanded(x: Array, y: Array, centre: Array) -> Array:
     return product(*factors(x, y, centre), centre)
 
 
-def _as_expanded(*_: Array) -> Callable[[tuple[Array, Array, Array]], Array]:
+def as_expanded(*_: Array) -> Callable[[tuple[Array, Array, Array]], Array]:
     return lambda inputs: _expanded(*inputs)

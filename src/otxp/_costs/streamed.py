@@ -6,7 +6,7 @@ from typing import Any
 from .._arrays import Array, library, namespace
 from .base import Cost, Kernel, Weigh, gram_of
 from .dense import Dense
-from .metrics import LOW_DIMENSION, METRICS, Metric, factors, product, sqeuclidean
+from .metrics import LOW_DIMENSION, METRICS, Metric, as_expanded, factors, product, sqeuclidean
 
 # A coarse problem takes every this-many-th point, if that leaves enough to stand for the rest.
 STRIDE, FEWEST_COARSE = 8, 500
@@ -53,7 +53,15 @@ class Streamed(Cost):
         return self.scan(lambda *arguments: (fn(*arguments), None), rows, shared)[0]
 
     def block(self, lo: int, hi: int) -> Array:
-        return self.between(self.x[..., lo:hi, :], self.y)
+        return self.replace(x=self.x[..., lo:hi, :]).formed()
+
+    def formed(self) -> Array:
+        """The whole matrix."""
+
+        def tile(x: Array, cost: Streamed) -> tuple[Array, None]:
+            return cost.between(x, cost.y), None
+
+        return library(self.x).map_rows(tile, self.x, self.replace(x=None), self.shape[1])[0]
 
     def _points(self, rows: Array, columns: Array) -> tuple[Array, Array]:
         take = namespace(rows).take_along_axis
@@ -186,6 +194,15 @@ class Quadratic(Streamed):
             return sum(xp.sum(x * y, axis=(-2, -1))[..., None] for x, y in terms)
 
         return transport_cost
+
+    def formed(self) -> Array:
+        lib = library(self.x)
+        if self.metric is product:
+            return self.between(self.x, self.y)
+        matrix = lib.constant(self).fused("matrix")
+        if matrix is None:
+            return super().formed()
+        return lib.with_derivative(as_expanded, matrix, (self.x, self.y, self.centre))
 
     def minima(self, g: Array) -> Array:
         minima = self.fused("minima", g)

@@ -30,6 +30,15 @@ RUN = 256
 PAIRS_PER_CALL = 2**31
 
 
+def matrix(x: Array, y: Array) -> Array:
+    """`Cost.block`."""
+    out = np.empty((*x.shape[:-1], y.shape[-2]), x.dtype)
+    for k in np.ndindex(x.shape[:-2]):
+        points = _coordinates(x[k]), _coordinates(y[k])
+        split_over_threads(_matrix, x.shape[-2], out[k].size, *points, out[k])
+    return out
+
+
 def minima(x: Array, y: Array, g: Array) -> Array:
     """`Cost.minima`."""
     out = np.empty(x.shape[:-1], x.dtype)
@@ -128,6 +137,14 @@ def _open_tile(rows: Any, x: Any, y: Any, score: Any, margin: Any, tile: Any, le
 @jit()
 def _squared(d0: Any, d1: Any, d2: Any, d3: Any) -> Any:
     return d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3  # Rounded exactly as the portable sum is.
+
+
+@jit()
+def _matrix(lo: int, hi: int, x: Any, y: Any, out: Any) -> None:
+    for i in range(lo, hi):
+        x0, x1, x2, x3 = x[0, i], x[1, i], x[2, i], x[3, i]
+        for j in range(out.shape[1]):
+            out[i, j] = _squared(x0 - y[0, j], x1 - y[1, j], x2 - y[2, j], x3 - y[3, j])
 
 
 @jit()

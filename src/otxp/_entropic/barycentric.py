@@ -37,8 +37,13 @@ class Barycentric(Record):
         return library(x).matmul(self.weights[..., None, :], x[..., : self.weights.shape[-1], :])
 
     def stacked(self, g: Array) -> Array:
-        """The measures' potentials (..., k, m), followed by eps log d if there is one."""
-        return namespace(g).concat([g, self.mean(g)], axis=-2) if self.debiased else g
+        """The measures' potentials (..., k, m), followed by eps log d if there is one.
+
+        Without d their mean is taken out, since the driver's clipping need not keep it at 0.
+        """
+        return (
+            namespace(g).concat([g, self.mean(g)], axis=-2) if self.debiased else g - self.mean(g)
+        )
 
     def cooled(self, g: Array, old: Array, new: Array) -> Array:
         """Keep d as it is. The iteration would be slow to smooth out the spikes of its powers."""
@@ -87,7 +92,9 @@ class _Map(Record):
         floor = negligible(barycenter)
         residual = problem.step(xp.log(sums + floor))
         weight = problem.weights[..., None] * barycenter
-        return Iterate(w, _flat(residual), _flat(weight), error, barycenter[..., 0, :])
+        return Iterate(
+            _flat(log_v[..., :k, :]), _flat(residual), _flat(weight), error, barycenter[..., 0, :]
+        )
 
     def improves(self, old: Iterate, new: Iterate) -> Array:
         return new.error < TOLERATED * old.error

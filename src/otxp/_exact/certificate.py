@@ -24,7 +24,8 @@ def bounds(coupling: EntropicCoupling | ExactCoupling) -> tuple[Array, Array]:
     f, g = _feasible_duals(coupling, coupling.potential(side=1))
     lower = lib.dot(a, f) + lib.dot(b, g)
     if isinstance(coupling, ExactCoupling):
-        return lower, coupling.value()
+        value = coupling.value()
+        return lib.xp.minimum(lower, value), value
     upper = _rounded_cost(coupling)
     size = lib.dot(a, lib.xp.abs(f)) + lib.dot(b, lib.xp.abs(g))
     return lower - ROUNDING * ulp(a) * size, upper + ROUNDING * ulp(a) * (size + lib.xp.abs(upper))

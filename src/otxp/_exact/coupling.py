@@ -12,21 +12,11 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, Record, library
-from .._checks import first_at, require
+from .._checks import first_at, require, without_derivative
 from .._costs.base import over
 from .._problem import Problem
 
-
-def without_derivative(what: str, value: Array, inputs: Any) -> Array:
-    """``value``, which depends on ``inputs`` in a way that nobody may take for constant."""
-
-    def refuse(*_: Any) -> Any:
-        raise NotImplementedError(
-            f"The derivative of {what} is not supported. Stop the gradient there, or use "
-            "otxp.sinkhorn, whose fields are all differentiable."
-        )
-
-    return library(value).with_derivative(refuse, value, inputs)
+ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
 
 
 class ExactCoupling(Record):
@@ -39,7 +29,9 @@ class ExactCoupling(Record):
 
     def masses(self) -> Array:
         weights = self.problem.a, self.problem.b
-        return without_derivative("an exact plan for the weights", self.fixed_masses, weights)
+        return without_derivative(
+            "an exact plan for the weights", self.fixed_masses, weights, ADVICE
+        )
 
     def plan(self) -> Array:
         lib, (n, m) = library(self.f), self.problem.cost.shape
@@ -114,7 +106,7 @@ class ExactCoupling(Record):
     def potential(self, *, side: int) -> Array:
         lib, a, b = library(self.f), self.problem.a, self.problem.b
         f, g = (
-            without_derivative("exact duals for the cost", x, self.problem.cost)
+            without_derivative("exact duals for the cost", x, self.problem.cost, ADVICE)
             for x in (self.f, self.g)
         )
         shift = (lib.dot(a, f) - lib.dot(b, g)) / (2 * lib.total(a))

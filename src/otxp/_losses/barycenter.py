@@ -94,8 +94,8 @@ def barycenter(
         sizes = sizes or [tuple(arrays[p].shape[-min(2, arrays[p].ndim) :][0] for p in "xy")]
         if len(sizes[0]) == 2 and tuple(sizes[0]) != (n, n):
             raise ValueError(
-                f"measures has histograms of {n} entries, but cost is {sizes[0][0]} x {sizes[0][1]}. "
-                "They must share one support."
+                f"measures has histograms of {n} entries, but cost is {sizes[0][0]} x "
+                f"{sizes[0][1]}. They must share one support."
             )
 
     # The mean measure settles the batch and the default eps.

@@ -1,5 +1,6 @@
 """The Sinkhorn divergence."""
 
+import math
 from typing import Any
 
 from .._arrays import Array, as_arrays, library, public
@@ -72,8 +73,11 @@ def sinkhorn_divergence(
             admit_entropic(cost.replace(x=p, y=p), w, w, across.eps[..., 0], rho)
             for p, w in ((x, across.a), (y, across.b))
         ]
-    # A user's metric need not be symmetric.
-    solver = solve if callable(getattr(cost, "metric", "")) else solve_symmetric
+    # A user's metric need be neither symmetric nor of the kind that makes the divergence positive.
+    standard = not callable(getattr(cost, "metric", None))
+    solver = solve_symmetric if standard else solve
     within = (solve_entropic(problem, stop, iters, None, solver).value for problem in problems)
     excess = lib.squeeze(across.eps * (lib.total(across.a) - lib.total(across.b)) ** 2)
-    return solve_entropic(across, stop, iters).value + (excess - sum(within)) / 2
+    value = solve_entropic(across, stop, iters).value + (excess - sum(within)) / 2
+    # The term across is a dual value, which falls short by up to about tol x eps.
+    return lib.kept_within(value, 0.0, math.inf) if standard and iters is None else value

@@ -10,7 +10,7 @@ from .._checks import broadcast_batches, count, require_weights
 from .._exact.host import rounding_of
 from .._exact.line import line_distance, power_mean
 from .._exact.power import cloud_distance
-from .._problem import _as_points, admit_points
+from .._problem import admit_points, as_points
 
 
 @public
@@ -112,7 +112,7 @@ def _admit(x: Any, y: Any, a: Any, b: Any) -> tuple[Array, Array, Array, Array, 
     Weights that were left out stay None, which spares a line most of its work.
     """
     (x, y, a, b), ulps = as_arrays({"x": x, "y": y}, a=a, b=b)
-    x, y = _as_points(x, y)
+    x, y = as_points(x, y)
     for name, weights, owner, points in ("a", a, "x", x), ("b", b, "y", y):
         if weights is not None and weights.shape[-1:] != points.shape[-2:-1]:
             raise ValueError(

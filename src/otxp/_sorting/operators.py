@@ -100,12 +100,6 @@ def _reduced(call: _Call, targets: Any, squash: Squash, factor: float) -> tuple[
     )
 
 
-def _kept_within(x: Array, low: Any, high: Any) -> Array:
-    """Undo rounding past the bounds, and leave the derivative alone."""
-    lib = library(x)
-    return lib.clip(lib.constant(x), low, high) + (x - lib.constant(x))
-
-
 def _on_sources(values: Array, sample: Sample, axis: int) -> Array:
     xp = library(values).xp
     return xp.moveaxis(xp.where(sample.weights == 0, 0.0, values), -1, axis)
@@ -114,7 +108,7 @@ def _on_sources(values: Array, sample: Sample, axis: int) -> Array:
 def _in_range(values: Array, sample: Sample) -> Array:
     lib = library(values)
     x = lib.constant(sample.x)
-    return _kept_within(values, -lib.largest(-x), lib.largest(x))
+    return lib.kept_within(values, -lib.largest(-x), lib.largest(x))
 
 
 @public
@@ -182,7 +176,7 @@ def soft_rank(
         ranks = (1 + lib.arange(m, sample.x, sample.x.dtype)) * chosen.weights[..., :1]
     ranks = matching.at_sources(lib.xp.broadcast_to(ranks, (*sample.x.shape[:-1], ranks.shape[-1])))
     return _on_sources(
-        _kept_within(ranks, 1.0 if targets is None else 0.0, sample.count), sample, axis
+        lib.kept_within(ranks, 1.0 if targets is None else 0.0, sample.count), sample, axis
     )
 
 
@@ -324,7 +318,7 @@ def soft_topk_mask(
     k = xp.where(require((k >= 0) & (k <= size), explain, k, size), k, math.nan)
     y = xp.concat([xp.zeros_like(k), xp.ones_like(k)], axis=-1)
     matching = match(sample, Targets(y, xp.concat([size - k, k], axis=-1)), how, relative=True)
-    return _on_sources(_kept_within(matching.at_sources(y), 0.0, 1.0), sample, axis)
+    return _on_sources(lib.kept_within(matching.at_sources(y), 0.0, 1.0), sample, axis)
 
 
 @public

@@ -23,7 +23,7 @@ RANK_FACTOR, SORT_FACTOR = 0.03, 0.5
 
 
 def node_counts(eps: float, tol: float, gap: float, factor: float) -> tuple[int, int]:
-    """How many nodes will do for data without gaps, and how many are safe for gaps up to ``gap``."""
+    """How many nodes will do for data without gaps, and how many are safe up to ``gap``."""
     digits = max(math.log(factor / (3 * tol)), 1.0)
     smooth = 8 + math.sqrt(digits / eps)  # To resolve a Gaussian of variance eps / 2.
     safe = max(smooth, digits * gap / (2 * math.pi * eps))

@@ -75,6 +75,9 @@ def plan(plan: Any, *, ax: Axes | None = None) -> Axes:
     rows, columns = np.arange(n + 1) - 0.5, np.arange(m + 1) - 0.5
     ax.stairs(left + m * a, rows, baseline=left, fill=True, color=_SOURCE, orientation="horizontal")
     ax.stairs(top + n * b, columns, baseline=top, fill=True, color=_TARGET)
+    if max(n, m) <= _MAX_LABELLED:
+        ax.hlines(rows[1:-1], left - reach * m, left, "w")
+        ax.vlines(columns[1:-1], top - reach * n, top, "w")
     ax.plot(columns[[0, -1, -1, 0, 0]], rows[[0, 0, -1, -1, 0]], "k", lw=0.8, clip_on=False)
     ax.set(xlim=(left - reach * m, m - 0.5), ylim=(n - 0.5, top - reach * n), frame_on=False)
     ax.yaxis.tick_right()

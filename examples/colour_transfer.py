@@ -1,0 +1,44 @@
+"""
+Recolouring a photograph
+========================
+
+A photograph's colours are a cloud of points in red, green and blue. Transport that cloud to the one
+of another photograph, and the first takes on the second's palette.
+
+The photographs are scikit-learn's samples, from the Flickr accounts danielbuechele (the temple) and
+vultilion (the flower), under CC BY 2.0.
+"""
+
+import matplotlib.pyplot as plt
+import numpy as np
+from sklearn.datasets import load_sample_image
+
+import otxp
+
+# %%
+# A thousand pixels from each describe the palettes well enough.
+
+temple, flower = (
+    load_sample_image(f"{name}.jpg") / np.float32(255) for name in ("china", "flower")
+)
+rng, n = np.random.default_rng(0), 1000
+x, y = (rng.choice(image.reshape(-1, 3), n, replace=False) for image in (temple, flower))
+solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=0.01)
+
+# %%
+# The other pixels join as rows of weight zero. They change nothing, but ``project`` still says
+# where each would go. One step from the solved potentials is enough, and a streamed cloud never
+# holds the matrix.
+
+pixels = temple.reshape(-1, 3)
+cloud = otxp.PointCloud(np.concatenate([x, pixels]), y, stream=True)
+a, f = (np.pad(vector, (0, len(pixels))) for vector in (np.full(n, 1 / n), solution.f))
+extended = otxp.sinkhorn(cloud, a, eps=0.01, init=(f, solution.g), iters=1)
+recoloured = extended.project(y)[n:].reshape(temple.shape).clip(0, 1)
+
+_, axes = plt.subplots(1, 3, figsize=(12, 3), layout="constrained")
+pictures = {"source": temple, "palette": flower, "recoloured": recoloured}
+for ax, (title, picture) in zip(axes, pictures.items(), strict=True):
+    ax.imshow(picture)
+    ax.set(title=title, xticks=[], yticks=[])
+plt.show()

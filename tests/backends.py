@@ -1,6 +1,7 @@
 """The libraries and devices that the tests run on, behind one small interface."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 
@@ -20,7 +21,11 @@ def _present():
         # By default JAX takes most of a GPU's memory, which torch and CuPy need too.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         # Most of the suite's time is XLA's, on polishing code that runs once on tiny arrays.
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        # An unknown flag is fatal, so the second is given only to the version known to have it.
+        flags = "--xla_backend_optimization_level=0"
+        if importlib.metadata.version("jaxlib").startswith("0.10."):
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
         import jax
 
         names += ["jax:cpu"] + ["jax:gpu"] * (jax.default_backend() == "gpu")

@@ -24,6 +24,8 @@ def _real(name: str, x: Any) -> Array:
             raise TypeError(
                 f"{name} must be a dense array of real numbers, but is a {found} of {x.dtype}."
             )
+    elif objection := library(x).objection(x):
+        raise TypeError(f"{name} {objection}")
     elif namespace(x).isdtype(x.dtype, "complex floating"):
         raise TypeError(f"{name} must be an array of real numbers, but has dtype {x.dtype}.")
     return x

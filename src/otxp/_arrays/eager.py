@@ -46,6 +46,10 @@ class Library:
         """The one device that ``x`` is bound to, or None if it follows other arrays."""
         return self.device(x)
 
+    def objection(self, x: Array) -> str | None:
+        """Why an array of this library cannot be taken, if it cannot."""
+        return None
+
     def scope(self, like: Array) -> AbstractContextManager[Any]:
         """The settings under which our code runs. Infinities are ordinary values there."""
         return np.errstate(all="ignore")

@@ -80,6 +80,11 @@ class Jax(Library):
         bound = not _traced(x) and x.committed and len(x.devices()) == 1
         return x.device if bound else None
 
+    def objection(self, x: Array) -> str | None:
+        if any(jax.typeof(x).sharding.spec):
+            return "is sharded over an explicit mesh axis. Make the mesh with AxisType.Auto."
+        return None
+
     def memory(self, like: Array) -> float:
         devices = jax.local_devices()
         limit = (devices[0].memory_stats() or {}).get("bytes_limit")

@@ -160,6 +160,9 @@ class Torch(Library):
         with full_precision, super().scope(like):
             yield
 
+    def objection(self, x: Array) -> str | None:
+        return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
+
     def memory(self, like: Array) -> float:
         if like.is_cuda:
             return float(torch.cuda.get_device_properties(like.device).total_memory)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo docs package bench
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
@@ -13,6 +13,16 @@ lint: .venv/.dev
 
 demo: .venv/.dev
 	$(BIN)/python examples/demo.py
+
+# The manual starts at build/html/docs/index.html. Building it runs every example.
+docs: .venv/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/html
+
+# The wheel is built from the sdist, so a file that is missing from either shows.
+package: .venv/.package
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	$(BIN)/python .ci/check_package.py dist/*.whl
 
 # For example: make bench ARGS="sinkhorn batches"
 bench: .venv/.bench

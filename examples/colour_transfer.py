@@ -16,14 +16,15 @@ from sklearn.datasets import load_sample_image
 import otxp
 
 # %%
-# A thousand pixels from each describe the palettes well enough.
+# A thousand pixels from each describe the palettes well enough. A large ``eps`` keeps the sky
+# smooth, where a small one would tear it between the flower's two main colours.
 
 temple, flower = (
     load_sample_image(f"{name}.jpg") / np.float32(255) for name in ("china", "flower")
 )
-rng, n = np.random.default_rng(0), 1000
+rng, n, eps = np.random.default_rng(0), 1000, 0.05
 x, y = (rng.choice(image.reshape(-1, 3), n, replace=False) for image in (temple, flower))
-solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=0.01)
+solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=eps)
 
 # %%
 # The other pixels join as rows of weight zero. They change nothing, but ``project`` still says
@@ -33,7 +34,7 @@ solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=0.01)
 pixels = temple.reshape(-1, 3)
 cloud = otxp.PointCloud(np.concatenate([x, pixels]), y, stream=True)
 a, f = (np.pad(vector, (0, len(pixels))) for vector in (np.full(n, 1 / n), solution.f))
-extended = otxp.sinkhorn(cloud, a, eps=0.01, init=(f, solution.g), iters=1)
+extended = otxp.sinkhorn(cloud, a, eps=eps, init=(f, solution.g), iters=1)
 recoloured = extended.project(y)[n:].reshape(temple.shape).clip(0, 1)
 
 _, axes = plt.subplots(1, 3, figsize=(12, 3), layout="constrained")

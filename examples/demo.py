@@ -70,11 +70,12 @@ def rank_patients():
 
 def recolour(image, x, y):
     """Extend the plan between x and y to every colour of the image, as rows of weight zero."""
-    solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=EPS)
+    eps = 0.05  # A sharper plan would tear the sky between the flower's two main colours.
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=eps)
     pixels = image.reshape(-1, 3)
     cloud = otxp.PointCloud(np.concatenate([x, pixels]), y, stream=True)
     a, f = (np.pad(vector, (0, len(pixels))) for vector in (np.full(N, 1 / N), solution.f))
-    extended = otxp.sinkhorn(cloud, a, eps=EPS, init=(f, solution.g), iters=1)
+    extended = otxp.sinkhorn(cloud, a, eps=eps, init=(f, solution.g), iters=1)
     return extended.project(y)[N:].reshape(image.shape).clip(0, 1)
 
 

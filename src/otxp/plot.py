@@ -244,7 +244,7 @@ def _points(name: str, x: Any, n: int, d: int) -> Array:
 
 def _cells(ax: Axes, matrix: Array, colours: str, vmin: float | None = None) -> Any:
     cmap = plt.get_cmap(colours).with_extremes(bad="0.7")
-    image = ax.imshow(matrix, cmap=cmap, vmin=vmin, aspect="auto")
+    image: Any = ax.imshow(matrix, cmap=cmap, vmin=vmin, aspect="auto")
     if max(matrix.shape) <= _MAX_LABELLED:
         for (i, j), value in np.ndenumerate(matrix):
             colour = "w" if np.isfinite(value) and image.norm(value) > 0.6 else "k"

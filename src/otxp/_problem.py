@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Record, as_arrays, library, ulp
+from ._arrays import Array, Record, as_arrays, from_origin, library, ulp
 from ._checks import broadcast_batches, first_at, require, require_matrices, require_weights
 from ._costs.base import Cost
 from ._costs.cloud import STREAM_ABOVE, Mended, PointCloud, between, by_user_metric, forbid_faults
@@ -63,7 +63,8 @@ def admit(
     if isinstance(cost, Grid):
         inner = lib.compiled(on_grid, tuple(data), a, b)
     elif isinstance(cost, PointCloud):
-        inner, sound = _admit_cloud(cost, *(spread(x, 2) for x in data), a, b, stream, sound)
+        x, y = (spread(points, 2) for points in data)
+        inner, sound = _admit_cloud(cost, x, y, a, b, stream, sound)
     else:
         inner, sound = _admit_entries(Dense(spread(like, 2)), a, b, sound)
 
@@ -108,6 +109,8 @@ def convert(
     for name, x in parts.items():
         if x is None:
             raise TypeError(f"{name} is None, but must be an array.")
+    if isinstance(cost, Grid):
+        parts = {name: from_origin(name, axis) for name, axis in parts.items()}
     by_weights = isinstance(cost, Grid) and any(x is not None for x in weights.values())
     leading, rest = (weights, parts | others) if by_weights else (parts, weights | others)
     converted, ulps = as_arrays(leading, **rest)
@@ -151,6 +154,8 @@ def _as_matrix(cost: Array) -> list[Array]:
 
 def as_points(x: Array, y: Array) -> list[Array]:
     """Points as (..., n, d), after a check of their shapes."""
+    if x is None or y is None:
+        raise TypeError(f"{'x' if x is None else 'y'} is None, but must be an array of points.")
     points = [p[:, None] if p.ndim == 1 else p for p in (x, y)]
     for name, given, p in zip("xy", (x, y), points, strict=True):
         if p.ndim < 2 or 0 in p.shape[-2:]:

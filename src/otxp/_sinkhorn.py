@@ -108,7 +108,7 @@ def stopping(like: Array, tol: Any, max_iter: Any, warn: bool, progress: bool) -
 def admit_entropic(
     cost: Any, a: Any, b: Any, given: Any, rho: Any, typical: Array = None
 ) -> Entropic:
-    """``given`` is eps. Its default is taken under ``typical`` on both sides, if that is given."""
+    """``given`` is eps. Its default is taken under ``typical``, if the cost varies there."""
     if isinstance(rho, tuple) and len(rho) != 2:
         raise ValueError(
             f"rho is a tuple of {len(rho)}, but takes one value for each of two sides."
@@ -118,17 +118,17 @@ def admit_entropic(
         if isinstance(rho, tuple)
         else {"rho": rho}
     )
-    if rho is None or all(isinstance(r, float) and r == math.inf for r in rhos.values()):
+    if rho is None or all(np.isscalar(r) and r == math.inf for r in rhos.values()):
         rhos = {}
     elif any(r is None for r in rhos.values()):
         raise TypeError(f"rho is {rho}. Use float('inf') for a side that is to be held exactly.")
     problem, (eps, *rho) = admit(cost, a, b, balanced=not rhos, eps=given, **rhos)
     lib = library(problem.a)
     if given is None:
-        pair = problem.a, problem.b
+        given = eps = lib.opaque(default_eps, problem.cost, problem.a, problem.b, None)
         if typical is not None:
-            pair = (lib.xp.broadcast_to(typical, problem.a.shape),) * 2
-        given = eps = lib.opaque(default_eps, problem.cost, *pair)
+            typical = lib.xp.broadcast_to(typical, problem.a.shape)
+            given = eps = lib.opaque(default_eps, problem.cost, typical, typical, eps)
     else:
         eps = positive("eps", eps, advice=" For eps = 0, use otxp.emd.")
     if isinstance(problem.cost, Separable):
@@ -144,10 +144,12 @@ def admit_entropic(
     return Entropic(problem.cost, problem.a, problem.b, eps, (slack[0], slack[-1]))
 
 
-def default_eps(cost: Cost, a: Array, b: Array) -> Array:
+def default_eps(cost: Cost, a: Array, b: Array, fallback: Array | None) -> Array:
     lib = library(a)
     deviation = cost.deviation(a / lib.total(a), b / lib.total(b))
-    return lib.xp.where(deviation > 0, DEFAULT_EPS * deviation, 1.0)
+    return lib.xp.where(
+        deviation > 0, DEFAULT_EPS * deviation, 1.0 if fallback is None else fallback
+    )
 
 
 def _admit_init(init: Any, problem: Entropic) -> tuple[Array, Array]:
@@ -215,6 +217,7 @@ def solve_entropic(
 def _status(coupling: EntropicCoupling, error: Array, n_iter: Array, *, tol: float) -> Any:
     lib, (problem, scaling) = library(error), (coupling.problem, coupling.scaling)
     value = lib.dot(problem.a, scaling.f) + lib.dot(problem.b, scaling.potential(problem.eps))
+    value = value + problem.eps * problem.product_mass
     return tuple(map(lib.squeeze, (error, (error <= tol) & lib.xp.isfinite(value), n_iter)))
 
 

@@ -186,7 +186,9 @@ def _field(coupling: Coupling, *, name: str, side: bool) -> Array:
 
 
 def _number(coupling: Coupling, *, name: str) -> Array:
-    return library(coupling.problem.a).squeeze(getattr(coupling, name)())
+    lib = library(coupling.problem.a)
+    # A copy, since a derivative holds on to the value and `loss += ...` would change it.
+    return lib.squeeze(lib.snapshot(getattr(coupling, name)()))
 
 
 def _apply(coupling: Coupling, x: Array, *, is_vector: bool, **how: bool) -> Array:

@@ -25,11 +25,16 @@ __all__ = [
 
 
 class _Configured(torch.nn.Module):
-    """A module that holds keyword arguments for ``function`` as attributes."""
+    """A module whose attributes are the keyword arguments of ``function``, and may be changed."""
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         super().__init__()
-        inspect.signature(function).bind_partial(**options)  # A misspelt name fails now.
+        signature = inspect.signature(function)
+        signature.bind_partial(**options)  # A misspelt name fails now.
+        defaults = {
+            n: p.default for n, p in signature.parameters.items() if p.kind is p.KEYWORD_ONLY
+        }
+        self._given, options = tuple(options), defaults | options
         self._function, self._names = function, tuple(options)
         for name, value in options.items():
             if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
@@ -43,7 +48,7 @@ class _Configured(torch.nn.Module):
         return result
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._names)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._given)
 
 
 class _Operator(_Configured):
@@ -111,6 +116,7 @@ class SinkhornLoss(_Configured):
         self, *, metric: Any = "sqeuclidean", stream: bool | None = None, **options: Any
     ) -> None:
         super().__init__(otxp.sinkhorn_divergence, **options)
+        otxp.PointCloud((), (), metric=metric, stream=stream)  # A bad metric fails now.
         self.metric, self.stream = metric, stream
 
     def forward(

@@ -22,6 +22,8 @@ def test_func_transformations(on_torch):
     on_torch.close(hessian[0, 0], slope)
     rows = on_torch([[3.0, 1.0, 2.0], [1.0, 5.0, 4.0]])
     on_torch.close(vmap(lambda x: otxp.soft_rank(x, eps=1e-3))(rows), [[3, 1, 2], [1, 3, 2]], 1e-3)
+    many = on_torch(np.random.default_rng(0).normal(size=(2, 200)))
+    on_torch.close(vmap(otxp.soft_sort)(many), otxp.soft_sort(on_torch.numpy(many)), 1e-4)
     with pytest.raises(ValueError, match="nan"):
         vmap(corner)(on_torch([S, S * np.nan]))
 
@@ -58,7 +60,9 @@ def test_an_optimiser_step_does_not_change_a_solution(on_torch, stream):
         for leaf in (x, a, eps):
             leaf.mul_(3)
     on_torch.close(solution.plan, P_STAR)
-    solution.value.backward()
+    loss = solution.value
+    loss += 1
+    loss.backward()
     on_torch.close(x.grad, [-2 * P_STAR[0, 1], 2 * P_STAR[0, 1]])
 
 
@@ -146,5 +150,8 @@ def test_modules():
     learnt = otxp.nn.SoftRank(eps=torch.nn.Parameter(torch.tensor(0.1)))
     learnt(x)[3].backward()
     assert next(learnt.parameters()).grad < 0  # More blur lowers the top rank.
+    cooled = otxp.nn.SoftRank()
+    cooled.eps = 0
+    assert cooled(x).tolist() == [3, 1, 2, 4]
     with pytest.raises(TypeError, match="epsilon"):
         otxp.nn.SoftRank(epsilon=0.1)

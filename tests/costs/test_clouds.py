@@ -1,5 +1,6 @@
 """Point clouds, formed and streamed, against SciPy's distances."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -182,3 +183,19 @@ def test_a_plan_that_cannot_fit_points_to_apply(monkeypatch):
     monkeypatch.setattr(type(library(x)), "memory", lambda *_: 1e6)
     with pytest.raises(MemoryError, match="apply"):
         solution.plan  # noqa: B018
+
+
+def test_float32_at_awkward_scales():
+    x, y, _, _ = clouds(8, 8)
+    apart = np.float32(x + 300 * (np.arange(70) % 2)[:, None])
+    assert abs(otxp.emd(otxp.PointCloud(apart, apart)).value) < 1e-8
+    for scale in (1e-11, 1e10):
+        cloud = otxp.PointCloud(np.float32(scale * x), np.float32(scale * y), stream=True)
+        expected = 0.05 * scale**2 * cdist(x, y, "sqeuclidean").std()
+        np.testing.assert_allclose(otxp.sinkhorn(cloud).eps, expected, rtol=1e-4)
+
+
+def test_a_streamed_solution_can_be_pickled():
+    x, y, _, _ = clouds(9, 2)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, metric=cdist, stream=True))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(solution)).plan, solution.plan)

@@ -79,3 +79,9 @@ def test_bad_grids():
         otxp.sinkhorn(otxp.Grid([0, np.nan]))
     with pytest.raises(ValueError, match=r"a has shape \(3, 2\).*\(2, 3\)"):
         otxp.sinkhorn(otxp.Grid([0, 1], [0, 1, 2]), np.ones((3, 2)) / 6)
+
+
+def test_an_offset_in_an_axis_survives_float32_weights():
+    a, b = np.eye(50, dtype=np.float32)[[5, 15]]
+    solution = otxp.sinkhorn(otxp.Grid(1.7e9 + np.arange(50)), a, b, eps=1)
+    assert solution.value_linear == pytest.approx(100)

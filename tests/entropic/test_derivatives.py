@@ -113,7 +113,7 @@ def test_padding_and_forbidden_pairs_get_zero_gradient(ad, iters):
     cost = np.array([[0, 1, NAN, INF], [NAN, -INF, INF, 7], [1, 0, 1e30, INF], [INF, INF, 7, 0]])
 
     def loss(cost, a, b, eps):
-        solution = otxp.sinkhorn(cost, a, b, eps=eps, iters=iters)
+        solution = otxp.sinkhorn(cost, a, b, eps=eps, iters=iters, warn=False)
         return solution.value + solution.value_linear + solution.plan[0, 0]
 
     by_cost, *rest = map(ad.numpy, ad.grad(loss, cost, [1, 0, 1, 1], [1, 1, 0, 1], 1.0))
@@ -182,3 +182,27 @@ def test_default_eps_is_a_constant(ad64):
     cost, a, b = problem(5)
     plan = entropic(cost, a, b, otxp.sinkhorn(cost, a, b).eps)[0]
     ad64.close(ad64.grad(lambda c: otxp.sinkhorn(c, a, b).value, cost)[0], plan)
+
+
+def test_weights_across_a_nearly_empty_cut(ad):
+    def solve(b):
+        return otxp.sinkhorn(S, None, b / b.sum(), eps=0.03)
+
+    ad.close(ad.grad(lambda b: solve(b).marginal_b[0], [0.5, 0.5])[0], [0.5, -0.5])
+    with pytest.warns(otxp.ConvergenceWarning, match="blocks"):
+        ad.numpy(ad.grad(lambda b: solve(b).plan[0, 1], [0.5, 0.5])[0])
+
+
+def test_huge_padding_leaves_the_derivative_for_weights(ad):
+    def loss(a):
+        a = a * ad([1, 1, 0])
+        cost = [[0, 1, 2, 3], [1, 0, 1, 2], [1e30] * 4]
+        return otxp.sinkhorn(cost, a / a.sum(), eps=0.5).value_linear
+
+    def unpadded(a):
+        return otxp.sinkhorn(
+            [[0, 1, 2, 3], [1, 0, 1, 2]], a / a.sum(), eps=0.5, tol=1e-12
+        ).value_linear
+
+    expected = [slope(unpadded, np.ones(2), d) for d in np.eye(2)]
+    ad.close(ad.grad(loss, [1, 1, 1])[0], [*expected, 0], 10 * ad.tol)

@@ -224,3 +224,8 @@ def test_progress(xp64, capsys):
     if xp64.library == "jax":
         pytest.importorskip("jax").effects_barrier()
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_constant_in_init_costs_no_digits():
+    init = np.full(2, 1e6), np.full(2, -1e6)
+    assert otxp.sinkhorn(np.float32(S), eps=1, init=init).value == pytest.approx(0.379885, abs=1e-6)

@@ -68,3 +68,19 @@ def test_against_peers():
     theirs = ot.solve(cost, a, 2 * b, reg=0.1, unbalanced=0.7, max_iter=5000, tol=1e-14)
     ours = otxp.sinkhorn(cost, a, 2 * b, eps=0.1, rho=0.7)
     np.testing.assert_allclose(ours.plan, theirs.plan, atol=1e-5)
+
+
+def test_the_plan_is_right_when_little_mass_moves():
+    cost, a, b = problem(5)
+    plan = entropic(cost + 2, a, b, 0.01, (0.05, 0.05))[0]
+    ours = otxp.sinkhorn(cost + 2, a, b, eps=0.01, rho=0.05).plan
+    assert plan.sum() < 1e-8
+    np.testing.assert_allclose(ours, plan, atol=1e-5 * plan.sum())
+
+
+def test_a_large_rho_does_not_magnify_rounding():
+    cost, a, b = problem(6)
+    value = otxp.sinkhorn(np.float32(cost), a, b, eps=0.1, rho=1e7, iters=100).value
+    assert value == pytest.approx(
+        objective(entropic(cost, a, b, 0.1)[0], cost, a, b, 0.1), abs=1e-4
+    )

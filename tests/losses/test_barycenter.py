@@ -27,8 +27,11 @@ def test_gaussians(xp, debias):
 def test_against_pot(debias):
     ot = pytest.importorskip("ot")
     measures, weights = np.array([gaussian(0.3, 0.01), gaussian(0.6, 0.003)]), np.array([0.4, 0.6])
+    # Its default method starts from an unweighted mean, and so answers another problem.
     solver = ot.bregman.barycenter_debiased if debias else ot.bregman.barycenter
-    theirs = solver(measures.T, COST, 0.003, weights, stopThr=1e-12, numItermax=5000, warn=False)
+    theirs = solver(
+        measures.T, COST, 0.003, weights, "sinkhorn_log", stopThr=1e-12, numItermax=5000, warn=False
+    )
     for options in ({}, {"iters": 400}):
         ours = otxp.barycenter(COST, measures, weights=weights, eps=0.003, debias=debias, **options)
         # The debiased problem hardly determines detail finer than the kernel.
@@ -65,3 +68,14 @@ def test_failures_are_loud():
 def test_only_iters_has_derivatives(ad64):
     with pytest.raises(NotImplementedError, match="iters="):
         ad64.grad(lambda w: otxp.barycenter(COST[:3, :3], np.eye(3), weights=w)[0], [1, 2, 3])
+
+
+@pytest.mark.parametrize("cost", [COST + 10, -2 * np.outer(T, T)], ids=["offset", "inner product"])
+def test_debiasing_cancels_a_diagonal(cost):
+    measures = [gaussian(0.25, 0.002), gaussian(0.75, 0.002), np.nan * T]
+    result = otxp.barycenter(cost, measures, weights=[1, 1, 0], eps=0.002)
+    np.testing.assert_allclose(result, gaussian(0.5, 0.002), atol=1e-4)
+
+
+def test_equal_diracs_with_the_default_eps():
+    assert otxp.barycenter(otxp.Grid(np.arange(5) / 100), np.eye(5)[[2, 2]])[2] > 0.999

@@ -84,3 +84,8 @@ def test_what_makes_no_sense():
         otxp.sinkhorn_divergence(np.eye(2))
     with pytest.raises(TypeError, match="symmetric"):
         otxp.sinkhorn_divergence(otxp.PointCloud([0], [1]), rho=(1, 2))
+
+
+def test_a_large_mass_does_not_drown_it():
+    cloud, mass = otxp.PointCloud(np.float32([0, 1]), np.float32([0.1, 1.1])), np.full(2, 5e5)
+    assert otxp.sinkhorn_divergence(cloud, mass, mass, eps=1) == pytest.approx(1e4, rel=1e-3)

@@ -207,3 +207,15 @@ def test_one_value():
 def test_bad_input(fn, x, options, message):
     with pytest.raises(ValueError, match=message):
         fn(x, **options)
+
+
+def test_outliers_and_offsets_cost_no_digits():
+    assert otxp.soft_quantile(np.float32([1e8, 1, 2, 3]), 0.25, eps=1e-3) == pytest.approx(
+        2, abs=0.01
+    )
+    x = np.array([0.375, 0.125, 0.25, 0.3125])
+    far = otxp.soft_rank(np.float32(x + 1000), squash=None)
+    plan = entropic((x[:, None] - np.linspace(0, 1, 4)) ** 2, *np.full((2, 4), 0.25), 0.01)[0]
+    np.testing.assert_allclose(far, 4 * plan @ [1, 2, 3, 4], atol=1e-3)
+    with pytest.raises(ValueError, match=r"x\[1\] is an integer too large"):
+        otxp.soft_rank([0, 2**60, 2**60 + 1])

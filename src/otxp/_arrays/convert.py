@@ -36,6 +36,15 @@ def peek(x: Any) -> Any:
     return library(x).peek(x) if is_foreign(x) else np.asarray(x)
 
 
+def from_origin(name: str, x: Any) -> Array:
+    """A vector less its first entry, taken before a cast to a coarser dtype can lose digits."""
+    x = _real(name, x)
+    if x.ndim != 1 or x.shape[0] == 0 or (is_foreign(x) and not ulp(x)):
+        return x
+    x = x if ulp(x) else x.astype(float)
+    return x - library(x).constant(x[:1])
+
+
 def ulp(x: Array) -> float:
     """The relative spacing of ``x``'s dtype; 0 for integers, which are exact."""
     return _ulp(namespace(x), x.dtype)

@@ -28,6 +28,16 @@ Rule = Callable[[Array, Any], Callable[[Any], Array]]
 Tilewise = Callable[[Any, Any], tuple[Array, Array]]
 
 
+class Slope:
+    """What a rule returns for an entrywise function of its first input. It takes one product."""
+
+    def __init__(self, slope: Array) -> None:
+        self.slope = slope
+
+    def __call__(self, inputs: Any) -> Array:
+        return self.slope * inputs[0]
+
+
 class Library:
     steps_per_wait = STEPS_PER_WAIT
     glances = itertools.count()
@@ -35,6 +45,11 @@ class Library:
     def __init__(self, example: Array) -> None:
         self.xp: Any = array_api_compat.array_namespace(example)
         self.name: str = type(example).__module__.partition(".")[0]
+
+    def __reduce__(self) -> Any:
+        from .dispatch import library
+
+        return library, (self.xp.zeros(1),)
 
     # Placement
 
@@ -245,6 +260,10 @@ class Library:
         return tree_map(lambda x, like: self.from_numpy(x, like, like.dtype), out, like)
 
     # Derivatives
+
+    def is_tracked(self, tree: Any) -> bool:
+        """Whether a tape is recording these arrays. A compiler that fuses derivatives says no."""
+        return False
 
     def has_hidden_inputs(self, fn: Callable[..., Array], *arrays: Array) -> bool:
         """Whether ``fn`` closes over something that is traced or differentiated."""

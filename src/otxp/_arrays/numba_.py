@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +18,8 @@ from numba.extending import intrinsic, overload
 Function = TypeVar("Function", bound=Callable[..., Any])
 T = TypeVar("T")
 
-# Starting a thread takes about as long as a loop takes over a tenth of this many entries.
-ENTRIES_PER_THREAD = 2**20
+# Waking a thread takes about as long as the cheapest loop takes over this many entries.
+ENTRIES_PER_THREAD = 2**19
 
 
 def jit(**options: Any) -> Callable[[Function], Function]:
@@ -61,15 +62,23 @@ def usable_threads() -> int:
 def split_over_threads(loop: Callable[..., T], count: int, entries: int, *args: Any) -> list[T]:
     """Run ``loop(lo, hi, *args)`` on consecutive parts of range(count), one part a thread.
 
+    ``entries`` measures the work, in matrix entries that are read once.
+
     Unlike numba's own thread pools, this is safe after a fork and from several threads at once.
+    Unlike those of BLAS, its idle threads do not spin, which would slow the caller's next step.
     """
     threads = max(1, min(usable_threads(), count, entries // ENTRIES_PER_THREAD))
     first, *rest = itertools.pairwise(count * part // threads for part in range(threads + 1))
     if not rest:
         return [loop(*first, *args)]
-    with ThreadPoolExecutor(len(rest)) as pool:
-        futures = [pool.submit(loop, *part, *args) for part in rest]
-        return [loop(*first, *args), *(future.result() for future in futures)]
+    futures = [_pool(os.getpid()).submit(loop, *part, *args) for part in rest]
+    return [loop(*first, *args), *(future.result() for future in futures)]
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork keeps the pool and loses its threads."""
+    return ThreadPoolExecutor(usable_threads(), "otxp")
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -12,7 +12,7 @@ import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
-from .eager import GPU_TILE, Library, Rule, Tilewise
+from .eager import GPU_TILE, Library, Rule, Slope, Tilewise
 from .tree import Array, T, leaves, tree_map, with_leaves
 
 # torch gives a thread no fewer than 2**15 entries, and its calls cost more than NumPy's.
@@ -94,6 +94,8 @@ class _WithDerivative(torch.autograd.Function):
         cotangent, value, *arrays = map(_alive, (cotangent, *ctx.saved_tensors))
         with ctx.lib.scope(value):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
+            if isinstance(local, Slope):
+                return None, None, None, None, cotangent * local.slope, *[None] * (len(arrays) - 1)
             return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
 
 
@@ -261,8 +263,12 @@ class Torch(Library):
 
         return self._unwrapped(call, arrays)  # type: ignore[no-any-return]
 
+    def is_tracked(self, tree: Any) -> bool:
+        return _tracked(tree)
+
     def has_hidden_inputs(self, fn: Callable[..., Array], *arrays: Array) -> bool:
-        return bool(fn(*self.constant(arrays)).requires_grad)
+        with torch.enable_grad():
+            return bool(fn(*self.constant(arrays)).requires_grad)
 
     def constant(self, tree: T) -> T:
         return tree_map(torch.Tensor.detach, tree)

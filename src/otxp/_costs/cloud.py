@@ -8,7 +8,7 @@ from .._arrays import Array, Record, as_arrays, library, register_records
 from .._checks import require_matrices
 from .base import Cost
 from .dense import Dense
-from .metrics import METRICS, Metric, sqeuclidean
+from .metrics import LOW_DIMENSION, METRICS, Metric, sqeuclidean
 from .streamed import Quadratic, Streamed
 
 UserMetric = Callable[[Array, Array], Array]
@@ -75,6 +75,10 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
         x, y = (p / lib.xp.sqrt(2 * lib.dot(p, p)) for p in (x, y))
     centre = lib.constant(lib.vecmat(b / lib.total(b), y))[..., None, :]
     fn = METRICS[metric]
+    if fn is sqeuclidean and not stream and x.shape[-1] > LOW_DIMENSION:
+        # Formed once, it can afford the widest float for what the expansion cancels.
+        wide = (lib.xp.astype(p, lib.floats(x)[1]) for p in (x, y, centre))
+        return Dense(lib.xp.astype(Quadratic.of(*wide).formed(), x.dtype, copy=False))
     cost = Quadratic.of(x, y, centre) if fn is sqeuclidean else Streamed(x, y, centre, fn, False)
     return cost if stream else Dense(cost.formed())
 

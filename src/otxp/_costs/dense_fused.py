@@ -12,6 +12,11 @@ from .._arrays import Array
 from .._arrays.numba_ import exp, jit, lesser, split_over_threads
 from .base import reach, smallest_factor
 
+# An entry's exp takes as long as reading this many entries.
+EXP_WORK = 6
+# Rows that are summed in the input's precision before they join a float64 total.
+RUN = 256
+
 
 def minima(cost: Array, g: Array) -> Array:
     """`Cost.minima`."""
@@ -29,7 +34,9 @@ def plan(cost: Array, f: Array, g: Array, eps: Array, u: Array = None, v: Array 
         u, v = np.ones_like(f), np.ones_like(g)
     vectors = map(_vectors, (g, f, v, u, eps) if flipped else (f, g, u, v, eps))
     out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(4 * reach(cost))
-    split_over_threads(_plan, out[..., 0].size, out.size, stored, *vectors, span, flipped, out)
+    split_over_threads(
+        _plan, out[..., 0].size, EXP_WORK * out.size, stored, *vectors, span, flipped, out
+    )
     return out.reshape(cost.mT.shape).mT if flipped else out.reshape(cost.shape)
 
 
@@ -40,6 +47,18 @@ def gram_diagonal(kernel: Array, left: Array, right: Array) -> Array:
     floor = kernel.dtype.type(smallest_factor(kernel))
     _gram_diagonal(stored, _vectors(left), _vectors(right), floor, flipped, out)
     return out.reshape(right.shape)
+
+
+def sweep(kernel: Array, v: Array, weights: Array, power: Array) -> tuple[Array, Array]:
+    """Return s = K @ v and K.T @ (weights / s**power), reading K from memory once."""
+    stored, _ = _stored(kernel)
+    s = np.empty(stored.shape[:2], kernel.dtype)
+    arrays = stored, _vectors(v), _vectors(weights), _vectors(power), s
+    parts = split_over_threads(_sweep, s.size, kernel.size, *arrays)
+    t = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
+    for first, sums in parts:
+        t[first : first + len(sums)] += sums
+    return s.reshape(weights.shape), t.reshape(v.shape)
 
 
 def _stored(matrix: Array) -> tuple[Array, bool]:
@@ -110,3 +129,41 @@ def _gram_diagonal(kernel: Any, left: Any, right: Any, floor: Any, flipped: bool
                 factor = left[k, i]
                 for j in range(len(row)):
                     out[k, j] += max(row[j] * right[k, j] * factor, floor) ** 2
+
+
+@jit(fastmath={"contract", "reassoc", "nsz"})
+def _sweep(lo: int, hi: int, kernel: Any, v: Any, weights: Any, power: Any, s: Any) -> Any:
+    _, n, m = kernel.shape
+    real, first = kernel.dtype.type, lo // n
+    totals, run = np.zeros(((hi - 1) // n + 1 - first, m)), np.zeros(m, kernel.dtype)
+    for k in range(first, first + len(totals)):
+        start, stop, vk = max(lo - k * n, 0), min(hi - k * n, n), v[k]
+        # Four rows at a time keep the processor busy. Past the end, the last row gets no weight.
+        for i in range(start, stop, 4):
+            i1, i2, i3 = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
+            k0, k1, k2, k3 = kernel[k, i], kernel[k, i1], kernel[k, i2], kernel[k, i3]
+            s0 = s1 = s2 = s3 = real(0)
+            for j in range(m):
+                s0, s1 = s0 + k0[j] * vk[j], s1 + k1[j] * vk[j]
+                s2, s3 = s2 + k2[j] * vk[j], s3 + k3[j] * vk[j]
+            s[k, i3], s[k, i2], s[k, i1], s[k, i] = s3, s2, s1, s0
+            u0 = _weigh(weights[k, i], s0, power[k, 0])
+            u1 = _weigh(weights[k, i1] * real(i + 1 < stop), s1, power[k, 0])
+            u2 = _weigh(weights[k, i2] * real(i + 2 < stop), s2, power[k, 0])
+            u3 = _weigh(weights[k, i3] * real(i + 3 < stop), s3, power[k, 0])
+            for j in range(m):
+                run[j] += (u0 * k0[j] + u1 * k1[j]) + (u2 * k2[j] + u3 * k3[j])
+            if (i - start) % RUN == RUN - 4 or i + 4 >= stop:
+                for j in range(m):
+                    totals[k - first, j] += run[j]
+                    run[j] = 0
+    return first, totals
+
+
+@jit()
+def _weigh(weight: Any, s: Any, power: Any) -> Any:
+    if power == -1:
+        return weight * s
+    if s == 0:
+        return weight
+    return weight / (s if power == 1 else s**power)

@@ -11,6 +11,7 @@ enough to exponentiate as it is, and makes a matrix product. Blocks of one cell 
 log-domain pass, and a single block is the textbook kernel.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -68,8 +69,9 @@ def _blocks_in_lines(x: Array, n: int) -> Array:
 
 
 def _exp(x: Array) -> Array:
-    lib, floor = library(x), -4 * reach(x)
-    return lib.xp.where(x <= floor, 0.0, lib.xp.exp(lib.at_least(x, floor)))
+    """The floor keeps products normal numbers, and is far below any term that counts."""
+    lib = library(x)
+    return lib.xp.exp(lib.at_least(x, -4 * reach(x)))
 
 
 def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
@@ -84,12 +86,11 @@ def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
     top = lib.largest(lib.constant(incoming))
     outgoing = top - apart * (apart + 2 * s)
     incoming, inner = _exp(incoming - top), xp.exp(-((s - t.mT) ** 2))
-    # The log of each cell's sum, which goes on to the next axis in place of its size.
-    terms = lib.constant(outgoing + xp.log(lib.matmul(incoming, inner)))
-    peak = xp.max(terms, axis=-3, keepdims=True)
-    log_sums = peak + xp.log(xp.sum(_exp(terms - peak), axis=-3, keepdims=True))
-    tables = Tables(incoming, inner, _exp(outgoing - log_sums))
-    return tables, _blocks_in_lines(log_sums[..., 0, :, :], h.shape[-1])
+    outgoing = _exp(outgoing - (peak := xp.max(lib.constant(outgoing), axis=-3, keepdims=True)))
+    # The log of each cell's sum goes on to the next axis, in place of its size.
+    sums = xp.sum(lib.constant(outgoing * lib.matmul(incoming, inner)), axis=-3, keepdims=True)
+    log_sums = (peak + xp.log(sums))[..., 0, :, :]
+    return Tables(incoming, inner, outgoing / sums), _blocks_in_lines(log_sums, h.shape[-1])
 
 
 def _average(tables: Tables, v: Array) -> Array:
@@ -97,6 +98,15 @@ def _average(tables: Tables, v: Array) -> Array:
     lib, size = library(v), tables.inner.shape[-1]
     spread = lib.matmul(tables.incoming * _lines_in_blocks(v, size, 0.0), tables.inner)
     return _blocks_in_lines(lib.xp.sum(tables.outgoing * spread, axis=-3), v.shape[-1])
+
+
+def _next_lines(size: int, h: Array, axis: Array) -> tuple[Array, None]:
+    return _tables(h, axis, size)[1], None
+
+
+def _average_afresh(size: int, rows: tuple[Array, Array], axis: Array) -> tuple[Array, None]:
+    v, h = rows
+    return _average(_tables(h, axis, size)[0], v), None
 
 
 def _as_lines(x: Array, n: int) -> Array:
@@ -161,18 +171,16 @@ class Separable(Quadratic):
         absent = g == -xp.inf if support is None else (g == -xp.inf) | ~support
         h = xp.where(absent, ABSENT, xp.where(absent, 0.0, g) / eps)
         steps = []
+        step: Tables | tuple[Array, Array]
         for axis, size in zip((axis / xp.sqrt(eps) for axis in axes), self.sizes, strict=True):
             n = axis.shape[-1]
             lines, width = _as_lines(h, n), n * math.ceil(n / size)
             if math.prod(lines.shape[:-1]) * width <= CACHED_ENTRIES:
                 step, h = _tables(lines, axis, size)
             else:
-                step = (lines, axis)  # type: ignore[assignment]
-                h = lib.stream_rows(
-                    lambda lines, axis, size=size: (_tables(lines, axis, size)[1], None),  # type: ignore[misc]
-                    *lib.constant(step),
-                    width,
-                )[0]
+                step = (lines, axis)
+                next_h = functools.partial(_next_lines, size)
+                h = lib.stream_rows(next_h, lib.constant(lines), lib.constant(axis), width)[0]
             steps.append(step)
             h = _as_cells(h)
         factor = xp.exp(lib.at_most(f / eps + h, 4 * reach(self.x)))
@@ -210,15 +218,9 @@ class Passes(Kernel):
             if isinstance(step, Tables):
                 lines = _average(step, _as_lines(cells, n))
             else:
-                lines = lib.stream_rows(
-                    lambda rows, axis, size=size: (
-                        _average(_tables(rows[1], axis, size)[0], rows[0]),
-                        None,
-                    ),  # type: ignore[misc]
-                    (_as_lines(cells, n), step[0]),
-                    step[1],
-                    n * math.ceil(n / size),
-                )[0]
+                rows, width = (_as_lines(cells, n), step[0]), n * math.ceil(n / size)
+                average = functools.partial(_average_afresh, size)
+                lines = lib.stream_rows(average, rows, step[1], width)[0]
             cells = _as_cells(lines)
         return xp.astype(xp.moveaxis(self.factor * cells, 0, -1), v.dtype)
 

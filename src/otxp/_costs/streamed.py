@@ -1,7 +1,7 @@
 """A cost between points that is never stored: each pass computes it again, tile by tile."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from .._arrays import Array, library, namespace
 from .base import Cost, Kernel, Weigh, gram_of
@@ -15,7 +15,7 @@ PRODUCT_ROWS = 128
 
 
 class Streamed(Cost):
-    static = ("metric", "flipped")
+    static: ClassVar[tuple[str, ...]] = ("metric", "flipped")
     x: Array
     y: Array
     centre: Array
@@ -165,8 +165,10 @@ class Quadratic(Streamed):
 
     def deviation(self, a: Array, b: Array) -> Array:
         """With factors mean + p and mean + q, the three terms that vary are uncorrelated."""
-        lib, (left, right) = library(a), self.factors
+        lib, dtype = library(a), a.dtype
         xp = lib.xp
+        # It takes fourth powers of the coordinates.
+        left, right, a, b = (xp.astype(x, lib.floats(a)[1]) for x in (*self.factors, a, b))
 
         def split(factor: Array, weights: Array) -> tuple[Array, Array]:
             # About one of the points, so that a cloud without spread has none from rounding.
@@ -180,7 +182,7 @@ class Quadratic(Streamed):
         (mean_left, p), (mean_right, q) = split(left, a), split(right, b)
         cross = xp.sum(lib.matmul(p.mT, p) * lib.matmul(q.mT, q), axis=(-2, -1))[..., None]
         rows, columns = lib.matvec(p, mean_right), lib.matvec(q, mean_left)
-        return xp.sqrt(lib.dot(rows, rows) + lib.dot(columns, columns) + cross)
+        return xp.astype(xp.sqrt(lib.dot(rows, rows) + lib.dot(columns, columns) + cross), dtype)
 
     def linearised(
         self, f: Array, g: Array, eps: Array, u: Array, v: Array

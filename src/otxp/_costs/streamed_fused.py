@@ -10,6 +10,7 @@ and the tile's box bounds the last term. A column that is far enough below p for
 skipped: together, the skipped ones are below the rounding of each row's sum.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -70,7 +71,9 @@ def times(
 
 
 def _by_tiles(loop: Any, x: Array, y: Array, score: Array, out: Array, *rest: Any) -> None:
-    order = _neighbourly_order(x) if len(y) >= FEWEST_TO_SKIP else np.arange(len(x))
+    order = np.arange(len(x))
+    if len(y) >= FEWEST_TO_SKIP:
+        order = _neighbourly_order(x.tobytes(), x.dtype, x.shape)
     x, y = (_coordinates(p) for p in (x, y))
     tiles = np.arange(0, len(order), TILE)
     # Neighbouring tiles have like amounts of work, so deal them out in turn.
@@ -86,8 +89,10 @@ def _coordinates(points: Array) -> Array:
     return padded
 
 
-def _neighbourly_order(x: Array) -> Array:
+@functools.lru_cache(maxsize=4)  # Every pass of a solve asks again, for one side or the other.
+def _neighbourly_order(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
     """An order in which each run of `TILE` points is a leaf of a k-d tree."""
+    x = np.frombuffer(data, dtype).reshape(shape)
     order, pending = np.arange(len(x)), [(0, len(x))]
     columns = np.ascontiguousarray(x.T)
     while pending:
@@ -171,7 +176,8 @@ def _times(
     bound, scale = span * eps, real(1) / eps
     tile, lead = np.zeros((5, TILE), x.dtype), np.empty_like(score)
     entries, partial = np.empty(TILE, x.dtype), np.zeros((count, TILE), x.dtype)
-    totals = np.zeros((count, TILE))
+    totals, costs = np.zeros((count, TILE)), np.empty(TILE, x.dtype)
+    x0, x1, x2, x3, fi = tile[0], tile[1], tile[2], tile[3], tile[4]
     for start in tiles[lo:hi]:
         rows = order[start : start + TILE]
         columns = _open_tile(rows, x, y, score, margin, tile, lead)
@@ -180,14 +186,17 @@ def _times(
         for first in range(0, len(columns), RUN):
             for j in columns[first : first + RUN]:
                 y0, y1, y2, y3, gj = y[0, j], y[1, j], y[2, j], y[3, j], g[j]
+                # Short loops: in one long chain of operations the processor would mostly wait.
                 for i in range(TILE):
-                    cost = _squared(
-                        tile[0, i] - y0, tile[1, i] - y1, tile[2, i] - y2, tile[3, i] - y3
-                    )
-                    excess = (tile[4, i] - cost) + gj if flipped else (gj - cost) + tile[4, i]
-                    entry = exp((bound if excess > bound else excess) * scale)
-                    entry = entry * cost if with_cost else entry
-                    entries[i] = real(0) if excess <= -bound else entry
+                    costs[i] = _squared(x0[i] - y0, x1[i] - y1, x2[i] - y2, x3[i] - y3)
+                for i in range(TILE):
+                    excess = (fi[i] - costs[i]) + gj if flipped else (gj - costs[i]) + fi[i]
+                    entries[i] = (bound if excess > bound else excess) * scale
+                for i in range(TILE):
+                    entries[i] = real(0) if entries[i] <= -span else exp(entries[i])
+                if with_cost:
+                    for i in range(TILE):
+                        entries[i] *= costs[i]
                 for k in range(count):
                     weight = v[j, k]
                     for i in range(TILE):

@@ -23,6 +23,7 @@ TOLERATED = 2.0
 class Barycentric(Record):
     stack: Entropic  # Batch axes, then one axis for the measures. Its b is all ones.
     weights: Array  # (..., k)
+    level: Array  # (..., 1, m): the part of the mean potential that is cost, C_jj / 2, and not d
 
     @property
     def eps(self) -> Array:
@@ -34,7 +35,8 @@ class Barycentric(Record):
 
     def mean(self, x: Array) -> Array:
         """The weighted mean over the measures, as (..., 1, m)."""
-        return library(x).matmul(self.weights[..., None, :], x[..., : self.weights.shape[-1], :])
+        terms = self.weights[..., None] * x[..., : self.weights.shape[-1], :]
+        return namespace(x).sum(terms, axis=-2, keepdims=True)
 
     def stacked(self, g: Array) -> Array:
         """The measures' potentials (..., k, m), followed by eps log d if there is one.
@@ -48,7 +50,7 @@ class Barycentric(Record):
     def cooled(self, g: Array, old: Array, new: Array) -> Array:
         """Keep d as it is. The iteration would be slow to smooth out the spikes of its powers."""
         g = _by_measure(self, g)
-        return _flat(g + (new / old - 1)[..., None] * self.mean(g))
+        return _flat(g + (new / old - 1)[..., None] * (self.mean(g) - self.level))
 
     def step(self, log_sums: Array) -> Array:
         """The plain step in units of eps, from the logs of the stack's marginals."""
@@ -119,7 +121,7 @@ class Averaged(NamedTuple):
 def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
     stack, k = problem.stack, problem.weights.shape[-1]
     xp = namespace(stack.a)
-    g = _flat(xp.zeros_like(stack.b[..., :k, :]))
+    g = _flat(problem.level * stack.b[..., :k, :])
     first_eps = xp.max(first_eps_for(stack), axis=-2)
     run = drive(_Map.absorb, Anderson(), problem, g, first_eps, stack.b[..., 0, :], stop)
     return Averaged(run.result, run.error)
@@ -142,7 +144,7 @@ def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:
     def step(g: Array) -> Array:
         return g + problem.eps[..., None] * problem.step(log_sums(g))
 
-    g = lib.repeat(iters - 1, step, xp.zeros_like(stack.b[..., :k, :]))
+    g = lib.repeat(iters - 1, step, problem.level * stack.b[..., :k, :])
     log_mean = problem.mean(log_sums(g))[..., 0, :]
     barycenter = xp.exp(log_mean - lib.largest(lib.constant(log_mean)))
     return barycenter / lib.total(barycenter)

@@ -47,7 +47,13 @@ class EntropicCoupling(Record):
         return dual, v * scaling.kernel(self.problem).columns(u)
 
     def marginal(self, *, side: int) -> Array:
-        return self._with_marginals()[1] if side else self._parts()[1].rows
+        if not side:
+            return self._parts()[1].rows
+        if self.stop is None or self.problem.slack is not None:
+            return self._with_marginals()[1]
+        # A constraint: it moves with b alone, and no linear solve is needed to see that.
+        b, constant = self.problem.b, library(self.problem.b).constant
+        return constant(self)._with_marginals()[1] + (b - constant(b))
 
     def potential(self, *, side: int) -> Array:
         problem, (f, g, *_) = self.problem, self._parts()[1]
@@ -76,10 +82,13 @@ class EntropicCoupling(Record):
         lib, a, b = library(columns), problem.a, problem.b
         value = earnings(a, dual.f, problem.slack and problem.slack[0]) + lib.dot(columns, dual.g)
         if problem.slack is not None:
-            log_ratio = log_of_positive(columns) - log_of_positive(b)
-            penalty = over(lib.total(columns * (log_ratio - 1) + b), problem.slack[1])
+            # KL(columns | b), in a form whose rounding a large rho does not magnify.
+            ratio = over(columns, b)
+            penalty = over(
+                lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1)), problem.slack[1]
+            )
             value = value + lib.xp.where(problem.slack[1] > 0, penalty, 0.0)
-        return value + problem.eps * (lib.total(a) * lib.total(b) - lib.total(dual.rows))
+        return value + problem.eps * (problem.product_mass - lib.total(dual.rows))
 
     def error(self) -> Array:
         """For a scaling that comes without one. The row sums are exact by construction."""

@@ -56,7 +56,8 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
             residual = problem.damping[1] * (residual - near.slack[1] * dual.g)
         change = residual - lib.constant(residual)
         # The solve weighs columns by their mass. One more iteration brings the faint ones along.
-        v_dw = right * system.solve(scale * change)
+        weights_move = near.a is not problem.a or near.b is not problem.b
+        v_dw = right * system.replace(for_weights=weights_move).solve(scale * change)
         dw = change + over_t * kernel.through(rows * over_s**2, v_dw)
         return xp.concat([dw, there.log_s + over_s * kernel.rows(v * dw)], axis=-1)
 
@@ -73,7 +74,7 @@ def optimal_value(problem: Entropic, scaling: Scaling, stop: Stopping) -> Array:
     lib = library(scaling.w)
     fixed = lib.constant(problem)
     dual = fixed.relax(scaling.softmin(fixed.eps), scaling.potential(fixed.eps))
-    value = _earnings(fixed, dual) + fixed.eps * (_product_mass(fixed) - lib.total(dual.rows))
+    value = _earnings(fixed, dual) + fixed.eps * (fixed.product_mass - lib.total(dual.rows))
     return lib.with_derivative(functools.partial(_envelope_rule, stop), value, (problem, scaling))
 
 
@@ -95,19 +96,14 @@ def _envelope_rule(stop: Stopping, value: Array, inputs: Inputs) -> Callable[[In
     def moved(inputs: Inputs) -> Array:
         near = inputs[0]
         mass = lib.total(near.a * per_unit[0]) + lib.total(near.b * per_unit[1])
-        total = _earnings(near, dual) + eps * (_product_mass(near) - mass)
+        total = _earnings(near, dual) + eps * (near.product_mass - mass)
         if near.eps is not eps:
             potentials = lib.dot(dual.rows, dual.f) + lib.dot(dual.columns, dual.g)
             divergence = (potentials - cost.transport_cost(*plan)) / eps - lib.total(dual.rows)
-            total = total + near.eps * (divergence + _product_mass(problem))
+            total = total + near.eps * (divergence + problem.product_mass)
         return total + transport_cost(near.cost)
 
     return moved
-
-
-def _product_mass(problem: Entropic) -> Array:
-    total = library(problem.a).total
-    return total(problem.a) * total(problem.b)
 
 
 def _earnings(problem: Entropic, dual: Dual) -> Array:

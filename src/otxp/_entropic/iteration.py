@@ -64,8 +64,15 @@ class Sinkhorn(Record):
         if problem.slack is not None:
             residual = problem.damping[1] * residual
         miss = xp.abs(columns - target)
-        error = lib.total(miss / weight) if problem.relative else lib.total(miss) / self.mass
+        error = lib.total(miss / weight) if problem.relative else self.share(miss, target)
         return Iterate(w, residual, weight, error, Sums(s, rows, columns))
+
+    def share(self, miss: Array, target: Array) -> Array:
+        """Of the mass that moves. That may be little, and then its plan must still be right."""
+        lib = library(miss)
+        if self.problem.slack is None:
+            return lib.total(miss) / self.mass
+        return over(lib.total(miss), lib.at_most(lib.total(target), self.mass))
 
     def improves(self, old: Iterate, new: Iterate) -> Array:
         """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Array, Record, library, ulp
-from .._costs.base import Kernel
+from .._costs.base import Kernel, over
 from .._errors import warn_unconverged
 from .acceleration import FLATTEST
 from .driver import Stopping
@@ -14,6 +14,8 @@ from .driver import Stopping
 # Up to this size the preconditioner is the inverse itself, which takes as long as a few dozen
 # passes and makes the solve indifferent to conditioning. Beyond it, it is the diagonal.
 DIRECT = 128
+# The share of an eigenvalue that the ridge may make up before a derivative is in doubt.
+LARGEST_BIAS = 0.02
 
 
 class System(Record):
@@ -21,16 +23,18 @@ class System(Record):
 
     W.T W is the Jacobian of a Sinkhorn iteration, made symmetric. Its leading eigenvector stands
     for a constant added to g, and ``top`` takes it out. More eigenvalues near 1 appear when the
-    plan nearly falls into blocks. They carry next to no mass, and the ridge keeps them finite.
+    plan nearly falls into blocks. The ridge keeps them finite. They carry next to no mass, so a
+    derivative for the cost hardly depends on them, but one ``for_weights`` does.
     """
 
-    static = ("direct", "stop")
+    static = ("direct", "stop", "for_weights")
     kernel: Kernel
     left: Array
     right: Array
     top: Array
     direct: bool
     stop: Stopping
+    for_weights: bool = False
 
     @property
     def ridge(self) -> float:
@@ -66,6 +70,7 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
         matrix = system.top[..., :, None] * system.top[..., None, :] + (1 + system.ridge) * identity
         matrix = matrix - system.kernel.gram(system.left, system.right)
         inverse = lib.solve(matrix, xp.broadcast_to(identity, matrix.shape))
+        diagonal = 1 / xp.linalg.diagonal(inverse) - system.top**2
     else:
         diagonal = 1 - system.kernel.gram_diagonal(system.left, system.right)
         inverse = 1 / lib.at_least(diagonal, FLATTEST**2)
@@ -77,7 +82,12 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
         # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
         residual = _norm(rhs - system.apply(x))
         missed = xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
-        lib.report(functools.partial(_warn_if_missed, stop), missed)
+        bias = xp.zeros_like(missed)
+        if system.for_weights:
+            # Both bound the inverse of the least eigenvalue from below.
+            growth = lib.largest(1 / lib.at_least(diagonal + system.top**2, system.ridge))
+            bias = system.ridge * lib.at_least(over(_norm(x), _norm(rhs)), growth)
+        lib.report(functools.partial(_warn_if_missed, stop), missed, bias)
     return x * size
 
 
@@ -105,7 +115,13 @@ def _allowed(goal: Array, x: Array) -> Array:
     return goal + 4 * ulp(x) * _norm(x)
 
 
-def _warn_if_missed(stop: Stopping, missed: Array) -> None:
+def _warn_if_missed(stop: Stopping, missed: Array, bias: Array) -> None:
+    if np.any(bias > LARGEST_BIAS):
+        warn_unconverged(
+            "The plan nearly falls into blocks, so the linear solve cannot resolve in "
+            f"{bias.dtype} how mass would move between them: the derivative for the weights is "
+            "inexact. Raise eps, use float64, or differentiate `value`, which needs no solve."
+        )
     if np.any(missed):
         warn_unconverged(
             f"The linear solve for the derivative stopped at a relative residual of "

@@ -19,25 +19,34 @@ class Entropic(Record):
 
     A slack is 1 / rho, so 0 holds a marginal exactly. ``slack`` is None if both are held.
     A ``relative`` error takes each column's miss as a share of its own weight, not of the mass.
+    A ``bare`` value leaves out the mass of a x b, which would drown a difference of values.
     """
 
-    static = ("relative",)
+    static = ("relative", "bare")
     cost: Cost
     a: Array
     b: Array
     eps: Array
     slack: tuple[Array, Array] | None = None
     relative: bool = False
+    bare: bool = False
 
     @property
     def transposed(self) -> "Entropic":
         slack = self.slack and (self.slack[1], self.slack[0])
-        return Entropic(self.cost.transposed, self.b, self.a, self.eps, slack, self.relative)
+        return Entropic(
+            self.cost.transposed, self.b, self.a, self.eps, slack, self.relative, self.bare
+        )
 
     @property
     def mass(self) -> Array:
         total = library(self.a).total
         return (total(self.a) + total(self.b)) / 2
+
+    @property
+    def product_mass(self) -> Array:
+        total = library(self.a).total
+        return 0.0 if self.bare else total(self.a) * total(self.b)
 
     @property
     def contraction(self) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 
-from .._arrays import Array, Record, library, namespace
+from .._arrays import Array, Record, library, namespace, ulp
 from .._costs.base import Kernel, reach
 from .problem import Entropic
 
@@ -51,10 +51,17 @@ def scaling_of(problem: Entropic, g: Array) -> Scaling:
     lib = library(g)
     xp, fixed = lib.xp, lib.constant(problem)
     log_beta = xp.log(lib.at_least(fixed.b, negligible(fixed.b)))
-    absorbed = g + problem.eps * log_beta
+    absorbed = without_noise(fixed, g + problem.eps * log_beta)
     raised = fixed.eps * (log_beta - xp.log(fixed.b))
     f = lib.opaque(c_transform, fixed, absorbed - raised)
     return Scaling(f, absorbed, log_beta, xp.zeros_like(g), f).with_row_sums(problem)
+
+
+def without_noise(problem: Entropic, absorbed: Array) -> Array:
+    """Empty the columns of zero weight whose potential is too large to be known to within eps."""
+    lib = library(absorbed)
+    rounding = 4 * ulp(absorbed) * lib.xp.abs(lib.constant(absorbed))
+    return absorbed - lib.xp.where((problem.b == 0) & (rounding > problem.eps), 1e3 * rounding, 0.0)
 
 
 def best_response(problem: Entropic, g: Array) -> Array:

@@ -8,7 +8,7 @@ from .acceleration import LBFGS, Newton
 from .driver import COOLING, Run, Stopping, drive
 from .iteration import Sinkhorn
 from .problem import Entropic
-from .scaling import Scaling, best_response, c_transform, negligible
+from .scaling import Scaling, best_response, c_transform, negligible, without_noise
 
 # Newton takes a third of L-BFGS's steps. That pays while a step's arithmetic, counted here over the
 # whole batch, takes no longer than its calls.
@@ -34,7 +34,11 @@ class Solved(NamedTuple):
 
 def solve(problem: Entropic, g: Array | None, *, stop: Stopping) -> Solved:
     """Solve from the potential ``g``, or by annealing if there is none."""
-    g, first_eps = _start(problem) if g is None else (g, problem.eps)
+    if g is None:
+        g, first_eps = _start(problem)
+    else:  # A constant in g would change nothing but the rounding.
+        lib, first_eps = library(g), problem.eps
+        g = g - lib.xp.take_along_axis(g, lib.xp.argmax(problem.b, axis=-1, keepdims=True), axis=-1)
     n, m = problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(g.shape) * m * (n + m) <= NEWTON_WORK
     accelerator = Newton() if small and problem.cost.has_blocks else LBFGS()
@@ -108,9 +112,12 @@ def finish(problem: Entropic, run: Run) -> Solved:
         best = best - dual.shift
         return scaling.replace(
             f=c_transform(problem, xp.where(faint, best + eps * log_b, scaling.g)),
-            g=xp.where(faint, best + eps * log_beta, scaling.g),
+            g=xp.where(faint, without_noise(problem, best + eps * log_beta), scaling.g),
             log_beta=xp.where(faint, log_beta, log_b),
             w=xp.where(faint, 0.0, scaling.w),
         ).with_row_sums(problem)
 
-    return Solved(lib.when(xp.any(faint), complete, scaling), run.error, run.n_iter)
+    error = run.error
+    if problem.slack is not None:  # Users get it as a share of the mass that they gave.
+        error = error * lib.at_most(lib.total(dual.columns) / problem.mass, 1.0)
+    return Solved(lib.when(xp.any(faint), complete, scaling), error, run.n_iter)

@@ -5,7 +5,6 @@ the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 """
 
 from .._arrays import Array, library
-from .._costs.base import over
 from .acceleration import LBFGS
 from .driver import Iterate, Stopping, drive
 from .iteration import Sinkhorn, Sums
@@ -27,7 +26,7 @@ class Symmetric(Sinkhorn):
             excess, steepness = excess + relaxation, 2 + eps * problem.slack[0]
             target = problem.a * xp.exp(-xp.where(problem.a > 0, relaxation, 0.0))
         excess = xp.where(problem.a == 0, 0.0, excess)
-        error = over(lib.dot(target, xp.abs(xp.expm1(excess))), self.mass)
+        error = self.share(target * xp.abs(xp.expm1(excess)), target)
         return Iterate(w, -excess / steepness, target + self.floor, error, Sums(s, target, target))
 
     def improves(self, old: Iterate, new: Iterate) -> Array:
@@ -35,7 +34,7 @@ class Symmetric(Sinkhorn):
 
 
 class _Unscaled(LBFGS):
-    refresh_every = None  # The Hessian's diagonal is within a factor 2 of the weights.
+    refresh_every: int | None = None  # The Hessian's diagonal is within a factor 2 of the weights.
 
 
 def solve_symmetric(problem: Entropic, g: None, *, stop: Stopping) -> Solved:

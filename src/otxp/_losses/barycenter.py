@@ -86,6 +86,7 @@ def barycenter(
     if weights.shape[-1:] != (k,):
         raise ValueError(f"weights has shape {tuple(weights.shape)}, but there are {k} measures.")
     broadcast_batches(measures=measures.shape[:-2], weights=weights.shape[:-1])
+    measures = xp.where(weights[..., None] == 0, 1.0, measures)
     sound = require_weights("measures", measures)[..., 0] & require_weights("weights", weights)
     measures, weights = measures / lib.total(measures), weights / lib.total(weights)
 
@@ -114,11 +115,18 @@ def barycenter(
         shape = (*batch, stacked, *x.shape[len(batch) :])
         return xp.broadcast_to(xp.expand_dims(x, axis=len(batch)), shape)
 
+    level = xp.zeros_like(overall.a)
+    if debias and overall.cost.may_forbid:  # The built-in metrics have a zero diagonal.
+        cells = xp.broadcast_to(lib.arange(n, level), level.shape)
+        diagonal = overall.cost.entries(cells, cells)
+        level = xp.where(diagonal < math.inf, diagonal / 2, level)
     stack = tree_map(for_each_measure, overall)
     a = xp.concat([xp.broadcast_to(measures, (*batch, k, n)), stack.a[..., k:, :]], axis=-2)
     a = a * xp.where(sound[..., None], stack.a, math.nan)
     stack = stack.replace(cost=stack.cost.supported_on(a, stack.b), a=a)
-    problem = lib.in_grad_mode(Barycentric(stack, xp.broadcast_to(weights, (*batch, k))))
+    problem = lib.in_grad_mode(
+        Barycentric(stack, xp.broadcast_to(weights, (*batch, k)), level[..., None, :])
+    )
 
     stop = stopping(measures, tol, max_iter, warn, progress)
     if iters is not None:

@@ -76,8 +76,10 @@ def sinkhorn_divergence(
     # A user's metric need be neither symmetric nor of the kind that makes the divergence positive.
     standard = not callable(getattr(cost, "metric", None))
     solver = solve_symmetric if standard else solve
-    within = (solve_entropic(problem, stop, iters, None, solver).value for problem in problems)
-    excess = lib.squeeze(across.eps * (lib.total(across.a) - lib.total(across.b)) ** 2)
-    value = solve_entropic(across, stop, iters).value + (excess - sum(within)) / 2
+    # The masses of a x b, a x a and b x b in the three values cancel against the mass term.
+    within = (
+        solve_entropic(p.replace(bare=True), stop, iters, None, solver).value for p in problems
+    )
+    value = solve_entropic(across.replace(bare=True), stop, iters).value - sum(within) / 2
     # The term across is a dual value, which falls short by up to about tol x eps.
     return lib.kept_within(value, 0.0, math.inf) if standard and iters is None else value

@@ -68,10 +68,10 @@ class Soft(NamedTuple):
 
     def at_targets(self) -> Array:
         """For each target, the average of the values that it gets."""
-        lib, x = library(self.b), self.sample.x
+        x = self.sample.x
         if not self.converged:
             return over(self.solution.apply_transpose(x) * self.sample.count, self.b)
-        pivot = lib.constant(x[..., :1])
+        pivot = self.sample.pivot
         return pivot + self.solution._apply("x", x - pivot, side=0, normalise=True)
 
     def shares(self) -> Array:

@@ -10,7 +10,7 @@ from .._checks import count, first_at, positive, require, require_memory
 from .._sinkhorn import MAX_ITER, stopping
 from . import quadrature
 from .matching import Hard, Settings, Soft, Targets, match
-from .sample import Sample, admit_sample, per_row
+from .sample import Sample, admit_sample, centred, extent, per_row
 
 Squash = Literal["sigmoid"] | None
 
@@ -30,6 +30,8 @@ def _admit(
         raise TypeError("eps is None, but must be a number: 0.01 is soft, and 0 is exact.")
     sample, (array, *rest) = admit_sample(x, weights, axis, squash, eps=eps, **extra)
     lib, known = library(sample.x), peek(eps)
+    if squash is None and iters is None:
+        sample = sample._replace(z=centred(sample.z))
     array = per_row("eps", array, sample)
     exact = known is not None and not known.any()
     array = None if exact else positive("eps", array, advice=" Only all of eps may be 0.")
@@ -81,6 +83,7 @@ def _targets(call: _Call, number: int | None, descending: bool) -> Targets:
 
     rising = y > lib.xp.concat([lib.full((1,), -math.inf, y), y[:-1]])
     y = lib.xp.where(require(rising & lib.xp.isfinite(y), explain, y), y, math.nan)
+    y = centred(y) if call.how.iters is None else y
     return even._replace(y=lib.xp.flip(y) if descending else y)
 
 
@@ -106,9 +109,7 @@ def _on_sources(values: Array, sample: Sample, axis: int) -> Array:
 
 
 def _in_range(values: Array, sample: Sample) -> Array:
-    lib = library(values)
-    x = lib.constant(sample.x)
-    return lib.kept_within(values, -lib.largest(-x), lib.largest(x))
+    return library(values).kept_within(values, *extent(sample.x))
 
 
 @public
@@ -160,7 +161,7 @@ def soft_rank(
     --------
     >>> import otxp
     >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8]).round(2)
-    array([4.  , 1.02, 1.98, 3.  ])
+    array([4.  , 1.04, 1.96, 3.  ])
     """
     number, array = _split_targets(targets)
     call = _admit(x, eps, axis, weights, squash, tol, iters, warn, targets=array)
@@ -291,6 +292,7 @@ def soft_topk_mask(
     """A differentiable indicator of the k largest values: in [0, 1], and summing to k.
 
     The values are transported to two targets, 0 and 1, and the mask is the share that reaches 1.
+    With unequal weights, scaled to average 1, it is the weighted sum that is k.
 
     Parameters
     ----------

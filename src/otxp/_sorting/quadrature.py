@@ -113,7 +113,7 @@ def _unresolved(sample: Sample, f: Array, eps: Array, *, points: int) -> Array:
 def interpolated_sort(sample: Sample, f: Array, eps: Array, y: Array, *, points: int) -> Array:
     """The sorted values at the targets ``y`` (..., n), by the barycentric formula."""
     lib = library(f)
-    xp, pivot = lib.xp, lib.constant(sample.x[..., :1])
+    xp, pivot = lib.xp, sample.pivot
     averages = _averages(sample, f, eps, (sample.x - pivot)[..., None], points)
     angles = _angles(points, f)
     signs = 1 - 2 * (lib.arange(points, f, f.dtype) % 2)
@@ -124,5 +124,6 @@ def interpolated_sort(sample: Sample, f: Array, eps: Array, y: Array, *, points:
         terms = weights / xp.where(apart == 0, 1e-20, apart)
         return lib.matmul(terms / lib.total(terms), averages), None
 
-    given = (1 - xp.cos(angles)) / 2, signs * xp.sin(angles), averages
-    return pivot + lib.stream_rows(interpolate, y[..., None], given, points)[0][..., 0]
+    shape, y = (*f.shape[:-1], 1, points), xp.broadcast_to(y, f.shape)
+    given = (xp.broadcast_to(x, shape) for x in ((1 - xp.cos(angles)) / 2, signs * xp.sin(angles)))
+    return pivot + lib.stream_rows(interpolate, y[..., None], (*given, averages), points)[0][..., 0]

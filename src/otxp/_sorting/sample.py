@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from .._arrays import Array, as_arrays, library
+from .._arrays import Array, as_arrays, library, ulp
 from .._checks import broadcast_batches, count, first_at, require, require_weights
 from .._problem import admit_points
 
@@ -16,6 +16,24 @@ class Sample(NamedTuple):
     weights: Array  # Summing to the count, so that a mask stays 0 and 1.
     count: Array  # (..., 1), or (1,) where all rows are full: the number of positive weights.
 
+    @property
+    def pivot(self) -> Array:
+        """The point of each row's range nearest to 0: offsets from it lose no digits."""
+        low, high = extent(self.x)
+        return library(low).clip(0 * low, low, high)
+
+
+def extent(x: Array) -> tuple[Array, Array]:
+    """The least and the greatest entry of each row, as constants."""
+    lib = library(x)
+    return -lib.largest(-lib.constant(x)), lib.largest(lib.constant(x))
+
+
+def centred(x: Array) -> Array:
+    """``x`` moved to the middle of [0, 1]. That changes no converged plan, and saves digits."""
+    low, high = extent(x)
+    return (x - (low / 2 + high / 2)) + 0.5
+
 
 def admit_sample(
     x: Any, weights: Any, axis: int, squash: str | None, **others: Any
@@ -25,7 +43,7 @@ def admit_sample(
         raise ValueError(f"squash is {squash!r}, but must be 'sigmoid' or None.")
     if x is None:
         raise TypeError("x is None, but must be an array.")
-    (x, weights, *rest), _ = as_arrays({"x": x}, weights=weights, **others)
+    (x, weights, *rest), ulps = as_arrays({"x": x}, weights=weights, **others)
     lib, shape = library(x), tuple(x.shape)
     xp = lib.xp
     if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or shape[axis] == 0:
@@ -48,7 +66,17 @@ def admit_sample(
         index, place = first_at(~fine)
         return f"x{place} is {x[index]}, but must be finite. To leave it out, give it weight zero."
 
+    def explain_integers(_: Any, fine: Any, x: Any) -> str:
+        return (
+            f"x{first_at(~fine)[1]} is an integer too large for {x.dtype}, in which neighbours "
+            "would tie. Subtract an offset first, or convert x to floats yourself."
+        )
+
     sound = require(xp.moveaxis(fine, axis, -1), explain, fine, x)
+    if not ulps["x"]:
+        exact = xp.abs(x) < 2 / ulp(x)
+        exact = exact if weights is None else exact | (weights == 0)
+        sound = sound & require(xp.moveaxis(exact, axis, -1), explain_integers, exact, x)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
         sound = sound & require_weights("weights", weights)
@@ -79,7 +107,7 @@ def _squashed(x: Array, shares: Array) -> Array:
     lib = library(x)
     xp = lib.xp
     # First brought to [-1, 1] by constants, so that neither an offset nor a scale costs digits.
-    high, low = lib.largest(lib.constant(x)), -lib.largest(-lib.constant(x))
+    low, high = extent(x)
     radius = high / 2 - low / 2
     x = (x - (low + radius)) / xp.where(radius > 0, radius, 1.0)
     x = x - lib.dot(shares, x)

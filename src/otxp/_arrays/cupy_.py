@@ -33,7 +33,9 @@ class CuPy(Library):
         return x.copy()
 
     def scatter_add(self, index: Array, values: Array, size: int) -> Array:
-        total = cupy.zeros((*values.shape[:-2], size, values.shape[-1]), values.dtype)
+        # CuPy's atomic addition lacks int64. The integers summed here are never negative.
+        dtype = values.dtype if values.dtype.kind == "f" else cupy.uint64
+        total = cupy.zeros((*values.shape[:-2], size, values.shape[-1]), dtype)
         batch = cupy.ix_(*map(cupy.arange, index.shape))[:-1]
-        cupy.add.at(total, (*batch, index), values)
-        return total
+        cupy.add.at(total, (*batch, index), values.astype(dtype, copy=False))
+        return total.astype(values.dtype, copy=False)

@@ -50,10 +50,10 @@ def require_weights(name: str, weights: Array) -> Array:
             "mass. Leave them out for uniform weights."
         )
 
-    return require(library(weights).compiled(_are_weights, weights), explain, weights)
+    return require(library(weights).compiled(are_weights, weights), explain, weights)
 
 
-def _are_weights(weights: Array) -> Array:
+def are_weights(weights: Array) -> Array:
     lib = library(weights)
     mass = lib.total(weights)
     return (lib.largest(-weights) <= 0) & (mass > 0) & (mass < math.inf)

@@ -43,7 +43,7 @@ def admit(
         n = m = math.prod(layout)
     else:
         data = as_points(*data) if isinstance(cost, PointCloud) else _as_matrix(*data)
-        n, m = like.shape[-2:] if len(data) == 1 else (data[0].shape[-2], data[1].shape[-2])
+        n, m = cost_shape(arrays)
         sound, batches = True, {name: x.shape[:-2] for name, x in zip(parts, data, strict=True)}
     a, b = _as_weights("a", a, n, "rows", like), _as_weights("b", b, m, "columns", like)
     batches |= {name: arrays[name].shape for name, x in numbers.items() if x is not None}
@@ -115,6 +115,15 @@ def convert(
     leading, rest = (weights, parts | others) if by_weights else (parts, weights | others)
     converted, ulps = as_arrays(leading, **rest)
     return dict(zip(leading | rest, converted, strict=True)), ulps
+
+
+def cost_shape(arrays: dict[str, Array]) -> tuple[int, int]:
+    """n and m, from the arrays that `convert` made of a matrix or a cloud."""
+    if "cost" in arrays:
+        n, m = _as_matrix(arrays["cost"])[0].shape[-2:]
+    else:
+        n, m = (points.shape[-2] for points in as_points(arrays["x"], arrays["y"]))
+    return n, m
 
 
 def grid_layout(arrays: dict[str, Array]) -> tuple[int, ...]:

@@ -133,6 +133,7 @@ def _stage(absorb: Absorb, accelerator: Accelerator, stop: Stopping, problem: An
     point = stage.iteration.evaluate(xp.where(run.running, 0.0, run.w))
     n_iter = run.n_iter + _counted(run.running)
     running = run.running & _unfinished(stage, point, n_iter)
+    _show_progress(stop, stage, point)
     steps = _Steps(point, run.memory, run.clock, n_iter, running)
     point, memory, clock, n_iter, _ = lib.loop(
         functools.partial(_step, accelerator, stop), stage, steps
@@ -161,9 +162,13 @@ def _step(accelerator: Accelerator, stop: Stopping, stage: _Stage, steps: _Steps
     point = lib.select(accepted & running, new, old)
     memory = accelerator.learn(memory, old, new, accepted)
     n_iter = n_iter + _counted(running)
-    if stop.progress:
-        update_bar(lib.at_least(point.error, stage.goal), stage.eps, stop.tol)
+    _show_progress(stop, stage, point)
     return _Steps(point, memory, clock + 1, n_iter, running & _unfinished(stage, point, n_iter))
+
+
+def _show_progress(stop: Stopping, stage: _Stage, point: Iterate) -> None:
+    if stop.progress:
+        update_bar(library(point.w).at_least(point.error, stage.goal), stage.eps, stop.tol)
 
 
 def _unfinished(stage: _Stage, point: Iterate, n_iter: Array) -> Array:

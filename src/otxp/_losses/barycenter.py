@@ -6,6 +6,7 @@ from typing import Any
 
 from .._arrays import Array, library, public, tree_map, ulp
 from .._checks import (
+    are_weights,
     broadcast_batches,
     count,
     first_at,
@@ -18,7 +19,7 @@ from .._costs.dense import Dense
 from .._costs.grid import Grid
 from .._entropic.barycentric import Barycentric, solve_barycenter, textbook_barycenter
 from .._entropic.problem import Entropic
-from .._problem import convert, flatten_cells, grid_layout, unflatten_cells
+from .._problem import convert, cost_shape, flatten_cells, grid_layout, unflatten_cells
 from .._sinkhorn import MAX_ITER, admit_entropic, raise_if_infeasible, stopping, warn_if_unconverged
 
 
@@ -69,66 +70,9 @@ def barycenter(
     >>> otxp.barycenter(otxp.Grid(np.arange(5.0)), ends, eps=0.1).round(2)
     array([0., 0., 1., 0., 0.])
     """
-    if measures is None:
-        raise TypeError("measures is None, but must be an array.")
-    arrays, _ = convert(cost, {"measures": measures}, {"weights": weights})
-    layout = grid_layout(arrays) if isinstance(cost, Grid) else None
-    measures, weights = flatten_cells("measures", arrays["measures"], layout), arrays["weights"]
-    lib = library(measures)
-    xp = lib.xp
-    if measures.ndim < 2 or 0 in measures.shape[-2:]:
-        raise ValueError(
-            f"measures has shape {tuple(arrays['measures'].shape)}, but must hold k histograms, as "
-            "(..., k, n) or (..., k, *grid)."
-        )
-    k, n = measures.shape[-2:]
-    weights = lib.full((k,), 1.0, measures) if weights is None else weights
-    if weights.shape[-1:] != (k,):
-        raise ValueError(f"weights has shape {tuple(weights.shape)}, but there are {k} measures.")
-    broadcast_batches(measures=measures.shape[:-2], weights=weights.shape[:-1])
-    measures = xp.where(weights[..., None] == 0, 1.0, measures)
-    sound = require_weights("measures", measures)[..., 0] & require_weights("weights", weights)
-    measures, weights = measures / lib.total(measures), weights / lib.total(weights)
-
-    if layout is None:
-        sizes = [x.shape[-2:] for name, x in arrays.items() if name == "cost"]
-        sizes = sizes or [tuple(arrays[p].shape[-min(2, arrays[p].ndim) :][0] for p in "xy")]
-        if len(sizes[0]) == 2 and tuple(sizes[0]) != (n, n):
-            raise ValueError(
-                f"measures has histograms of {n} entries, but cost is {sizes[0][0]} x "
-                f"{sizes[0][1]}. They must share one support."
-            )
-
-    # The mean measure settles the batch and the default eps.
-    mean = lib.vecmat(weights, measures)
-    sound = xp.all(sound, axis=-1, keepdims=True)
-    overall = admit_entropic(
-        cost, *(unflatten_cells(xp.ones_like(mean), layout),) * 2, eps, None, typical=mean
-    )
-    if debias and layout is None:
-        sound = sound & require(lib.opaque(_is_symmetric, overall), _explain_asymmetry)
-    batch, stacked = tuple(overall.a.shape[:-1]), k + bool(debias)
-    if isinstance(overall.cost, Dense):
-        require_matrices((*batch, stacked, n, n), measures)
-
-    def for_each_measure(x: Array) -> Array:
-        shape = (*batch, stacked, *x.shape[len(batch) :])
-        return xp.broadcast_to(xp.expand_dims(x, axis=len(batch)), shape)
-
-    level = xp.zeros_like(overall.a)
-    if debias and overall.cost.may_forbid:  # The built-in metrics have a zero diagonal.
-        cells = xp.broadcast_to(lib.arange(n, level), level.shape)
-        diagonal = overall.cost.entries(cells, cells)
-        level = xp.where(diagonal < math.inf, diagonal / 2, level)
-    stack = tree_map(for_each_measure, overall)
-    a = xp.concat([xp.broadcast_to(measures, (*batch, k, n)), stack.a[..., k:, :]], axis=-2)
-    a = a * xp.where(sound[..., None], stack.a, math.nan)
-    stack = stack.replace(cost=stack.cost.supported_on(a, stack.b), a=a)
-    problem = lib.in_grad_mode(
-        Barycentric(stack, xp.broadcast_to(weights, (*batch, k)), level[..., None, :])
-    )
-
-    stop = stopping(measures, tol, max_iter, warn, progress)
+    problem, layout = _admit(cost, measures, weights, eps, debias)
+    stack, lib = problem.stack, library(problem.weights)
+    stop = stopping(stack.a, tol, max_iter, warn, progress)
     if iters is not None:
         result = lib.compiled(textbook_barycenter, problem, iters=count("iters", iters))
         return unflatten_cells(result, layout)
@@ -141,6 +85,71 @@ def barycenter(
     return unflatten_cells(
         without_derivative("a converged barycenter", result, problem, advice), layout
     )
+
+
+def _admit(
+    cost: Any, measures: Any, weights: Any, eps: Any, debias: bool
+) -> tuple[Barycentric, tuple[int, ...] | None]:
+    if measures is None:
+        raise TypeError("measures is None, but must be an array.")
+    arrays, _ = convert(cost, {"measures": measures}, {"weights": weights})
+    layout = grid_layout(arrays) if isinstance(cost, Grid) else None
+    measures, weights, sound = _normalised(arrays["measures"], arrays["weights"], layout)
+    lib, (k, n) = library(measures), measures.shape[-2:]
+    xp = lib.xp
+    if layout is None and (shape := cost_shape(arrays)) != (n, n):
+        raise ValueError(
+            f"measures has histograms of {n} entries, but cost is {shape[0]} x {shape[1]}. "
+            "They must share one support."
+        )
+
+    # The mean measure settles the batch and the default eps.
+    mean = lib.vecmat(weights, measures)
+    ones = unflatten_cells(xp.ones_like(mean), layout)
+    overall = admit_entropic(cost, ones, ones, eps, None, typical=mean)
+    batch, stacked = tuple(overall.a.shape[:-1]), k + bool(debias)
+    if isinstance(overall.cost, Dense):
+        require_matrices((*batch, stacked, n, n), measures)
+    level = xp.zeros_like(overall.a)
+    if debias and layout is None:
+        sound = sound & require(lib.opaque(_is_symmetric, overall), _explain_asymmetry)
+        cells = xp.broadcast_to(lib.arange(n, level), level.shape)
+        diagonal = overall.cost.entries(cells, cells)
+        level = xp.where(diagonal < math.inf, diagonal / 2, level)
+
+    def for_each_measure(x: Array) -> Array:
+        shape = (*batch, stacked, *x.shape[len(batch) :])
+        return xp.broadcast_to(xp.expand_dims(x, axis=len(batch)), shape)
+
+    stack = tree_map(for_each_measure, overall)
+    a = xp.concat([xp.broadcast_to(measures, (*batch, k, n)), stack.a[..., k:, :]], axis=-2)
+    a = a * xp.where(sound[..., None], stack.a, math.nan)
+    stack = stack.replace(cost=stack.cost.supported_on(a, stack.b), a=a)
+    problem = Barycentric(stack, xp.broadcast_to(weights, (*batch, k)), level[..., None, :])
+    return lib.in_grad_mode(problem), layout
+
+
+def _normalised(
+    given: Array, weights: Array | None, layout: tuple[int, ...] | None
+) -> tuple[Array, Array, Array]:
+    """The measures (..., k, n) and their weights, each with mass 1, and whether they are sound."""
+    measures, lib = flatten_cells("measures", given, layout), library(given)
+    if measures.ndim < 2 or 0 in measures.shape[-2:]:
+        raise ValueError(
+            f"measures has shape {tuple(given.shape)}, but must hold k histograms, as "
+            "(..., k, n) or (..., k, *grid)."
+        )
+    k = measures.shape[-2]
+    weights = lib.full((k,), 1.0, measures) if weights is None else weights
+    if weights.shape[-1:] != (k,):
+        raise ValueError(f"weights has shape {tuple(weights.shape)}, but there are {k} measures.")
+    broadcast_batches(measures=measures.shape[:-2], weights=weights.shape[:-1])
+    # A measure without weight may be padding. If it is a real one, its derivative needs it.
+    usable = are_weights(lib.constant(measures))
+    measures = lib.xp.where(usable | (weights[..., None] != 0), measures, 1.0)
+    sound = require_weights("measures", measures)[..., 0] & require_weights("weights", weights)
+    sound = lib.xp.all(sound, axis=-1, keepdims=True)
+    return measures / lib.total(measures), weights / lib.total(weights), sound
 
 
 def _is_stranded(stack: Entropic) -> Array:

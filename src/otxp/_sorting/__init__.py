@@ -1,5 +1,6 @@
 """Ranking and sorting as transport to increasing targets (Cuturi, Teboul and Vert, 2019).
 
-`sample` checks and squashes the values. `matching` transports them, softly or exactly. `operators`
-reads the results off that plan, with `quadrature` standing in for most of the n default targets.
+`sample` checks and squashes the values, and `call` chooses targets. `matching` transports them,
+softly or exactly, and `operators` reads the results off that plan. `quadrature` stands in for most
+of the n default targets.
 """

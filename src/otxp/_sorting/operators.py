@@ -1,106 +1,14 @@
 """The public operators. Each chooses targets, and reads its result from the plan."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from .._arrays import Array, library, peek, public, ulp
-from .._checks import count, first_at, positive, require, require_memory
-from .._sinkhorn import MAX_ITER, stopping
+from .._arrays import Array, library, public, ulp
+from .._checks import first_at, require, require_memory
 from . import quadrature
-from .matching import Hard, Settings, Soft, Targets, match
-from .sample import Sample, admit_sample, centred, extent, per_row
-
-Squash = Literal["sigmoid"] | None
-
-
-class _Call(NamedTuple):
-    sample: Sample
-    how: Settings
-    extra: Array | None  # The operator's own array argument.
-    least_eps: float | None  # None while it is traced.
-
-
-def _admit(
-    x: Any, eps: Any, axis: int, weights: Any, squash: Squash, tol: Any, iters: Any, warn: bool,
-    **extra: Any,
-) -> _Call:  # fmt: skip
-    if eps is None:
-        raise TypeError("eps is None, but must be a number: 0.01 is soft, and 0 is exact.")
-    sample, (array, *rest) = admit_sample(x, weights, axis, squash, eps=eps, **extra)
-    lib, known = library(sample.x), peek(eps)
-    if squash is None and iters is None:
-        sample = sample._replace(z=centred(sample.z))
-    array = per_row("eps", array, sample)
-    exact = known is not None and not known.any()
-    array = None if exact else positive("eps", array, advice=" Only all of eps may be 0.")
-    stop = stopping(sample.x, tol, MAX_ITER, warn, False)
-    how = Settings(lib.in_grad_mode(array), stop, None if iters is None else count("iters", iters))
-    return _Call(
-        sample, how, rest[0] if rest else None, None if known is None else known.min(initial=1)
-    )
-
-
-def _even_targets(size: Array, m: int, count: Array, descending: bool) -> Targets:
-    """``size`` even steps on [0, 1] that share the mass ``count``, padded to m."""
-    lib = library(size)
-    j = lib.arange(m, size, size.dtype)
-    y = lib.at_most(j / lib.at_least(size - 1, 1.0), 1.0)
-    return Targets(
-        1 - y if descending else y, lib.xp.where(j < size, count / size, 0.0), descending
-    )
-
-
-def _split_targets(targets: Any) -> tuple[int | None, Any]:
-    """A count, or else an array."""
-    is_count = targets is not None and np.isscalar(targets)
-    return (count("targets", targets), None) if is_count else (None, targets)
-
-
-def _targets(call: _Call, number: int | None, descending: bool) -> Targets:
-    sample, y = call.sample, call.extra
-    lib = library(sample.x)
-    if y is None and number is None:
-        return _even_targets(sample.count, sample.x.shape[-1], sample.count, descending)
-    if y is not None:
-        if y.ndim != 1 or y.shape[0] == 0:
-            raise ValueError(
-                f"targets has shape {tuple(y.shape)}, but must be a count or a vector."
-            )
-        number = y.shape[0]
-    assert number is not None
-    even = _even_targets(lib.full((1,), number, sample.x), number, sample.count, descending)
-    if y is None:
-        return even
-
-    def explain(fine: Any, y: Any) -> str:
-        (j,), place = first_at(~fine)
-        return (
-            f"targets{place} is {y[j]}, but targets must be finite and increase. For the reverse "
-            "order, pass descending=True."
-        )
-
-    rising = y > lib.xp.concat([lib.full((1,), -math.inf, y), y[:-1]])
-    y = lib.xp.where(require(rising & lib.xp.isfinite(y), explain, y), y, math.nan)
-    y = centred(y) if call.how.iters is None else y
-    return even._replace(y=lib.xp.flip(y) if descending else y)
-
-
-def _reduced(call: _Call, targets: Any, squash: Squash, factor: float) -> tuple[Soft, Array] | None:
-    """A match to quadrature nodes, if they can stand for the targets."""
-    sample, how, _, eps = call
-    if targets is not None or how.iters is not None or not eps:
-        return None
-    lib, gap = library(sample.z), quadrature.WIDEST_SQUASHED_GAP
-    if squash is None:
-        spans = peek(lib.largest(sample.z) + lib.largest(-sample.z))
-        if spans is None:
-            return None
-        gap = float(spans.max(initial=0))
-    return quadrature.reduced_match(
-        sample, how, *quadrature.node_counts(eps, how.stop.tol, gap, factor)
-    )
+from .call import Squash, admit_call, reduced_match_for, split_targets, targets_for
+from .matching import Hard, Soft, Targets, match
+from .sample import Sample, extent, per_row
 
 
 def _on_sources(values: Array, sample: Sample, axis: int) -> Array:
@@ -163,15 +71,15 @@ def soft_rank(
     >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8]).round(2)
     array([4.  , 1.04, 1.96, 3.  ])
     """
-    number, array = _split_targets(targets)
-    call = _admit(x, eps, axis, weights, squash, tol, iters, warn, targets=array)
+    number, array = split_targets(targets)
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets=array)
     sample, lib = call.sample, library(call.sample.x)
     matching: Soft | Hard
-    if reduced := _reduced(call, targets, squash, quadrature.RANK_FACTOR):
+    if reduced := reduced_match_for(call, targets, squash, quadrature.RANK_FACTOR):
         matching, y = reduced
         ranks = 1 + (sample.count - 1) * (1 - y if descending else y)
     else:
-        chosen = _targets(call, number, descending)
+        chosen = targets_for(call, number, descending)
         matching = match(sample, chosen, call.how)
         m = chosen.y.shape[-1]
         ranks = (1 + lib.arange(m, sample.x, sample.x.dtype)) * chosen.weights[..., :1]
@@ -210,15 +118,15 @@ def soft_sort(
     >>> otxp.soft_sort([6.5, 0.4, 1.5, 3.8]).round(1)
     array([0.4, 1.5, 3.8, 6.5])
     """
-    number, array = _split_targets(targets)
-    call = _admit(x, eps, axis, weights, squash, tol, iters, warn, targets=array)
+    number, array = split_targets(targets)
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets=array)
     sample, how, lib = call.sample, call.how, library(call.sample.x)
     # Across a gap, a sorted value moves by about a tenth of the misplaced mass over eps.
     sharper = max(how.stop.tol * 30 * (call.least_eps or 1.0), 100 * ulp(sample.x))
     how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
     call = call._replace(how=how)
-    xp, chosen = lib.xp, _targets(call, number, descending)
-    if reduced := _reduced(call, targets, squash, quadrature.SORT_FACTOR):
+    xp, chosen = lib.xp, targets_for(call, number, descending)
+    if reduced := reduced_match_for(call, targets, squash, quadrature.SORT_FACTOR):
         matching, y = reduced
         arrays = sample, matching.solution.f, how.eps, chosen.y
         values = lib.compiled(quadrature.interpolated_sort, *arrays, points=2 * y.shape[-1])
@@ -266,13 +174,13 @@ def soft_permutation(
            [1., 0., 0.],
            [0., 1., 0.]])
     """
-    call = _admit(x, eps, axis, weights, squash, tol, iters, warn)
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn)
     sample = call.sample
     shape = (*sample.x.shape, sample.x.shape[-1])
     require_memory(
         f"A permutation of shape {shape}", shape, sample.x, 3, "Use soft_rank or soft_sort."
     )
-    shares = match(sample, _targets(call, None, descending), call.how).shares()
+    shares = match(sample, targets_for(call, None, descending), call.how).shares()
     return library(shares).xp.where(sample.weights[..., None] == 0, 0.0, shares)
 
 
@@ -305,7 +213,9 @@ def soft_topk_mask(
     >>> otxp.soft_topk_mask([6.5, 0.4, 1.5, 3.8], 2).round(2)
     array([1., 0., 0., 1.])
     """
-    sample, how, k, _ = _admit(x, eps, axis, weights, squash, tol, iters, warn, k=_given("k", k))
+    sample, how, k, _ = admit_call(
+        x, eps, axis, weights, squash, tol, iters, warn, k=_given("k", k)
+    )
     lib, k = library(sample.x), per_row("k", k, sample)
     xp = lib.xp
 
@@ -357,7 +267,9 @@ def soft_quantile(
     >>> otxp.soft_quantile([6.5, 0.4, 1.5, 3.8, 9.0], [0.5, 0.0], eps=0.003).round(2)
     array([3.8, 0.4])
     """
-    sample, how, q, _ = _admit(x, eps, axis, weights, squash, tol, iters, warn, q=_given("q", q))
+    sample, how, q, _ = admit_call(
+        x, eps, axis, weights, squash, tol, iters, warn, q=_given("q", q)
+    )
     lib = library(sample.x)
     xp = lib.xp
 

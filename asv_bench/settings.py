@@ -45,7 +45,7 @@ _RANKS = {"momentum": 1.5, "max_iterations": 100}
 _IMPLICIT = _RANKS | {"backward": "symmetric", "ridge": {"ridge_identity": 1e-5}}
 OTT_RANKS = {
     10: _IMPLICIT,
-    100: _IMPLICIT,
+    100: _IMPLICIT | {"ridge": {"ridge_identity": 1e-4}},
     1000: _RANKS | {"backward": "unrolled", "lse_mode": True},
 }
 

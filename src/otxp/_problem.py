@@ -8,8 +8,8 @@ import numpy as np
 from ._arrays import Array, Record, as_arrays, from_origin, library, ulp
 from ._checks import broadcast_batches, first_at, require, require_matrices, require_weights
 from ._costs.base import Cost
-from ._costs.cloud import STREAM_ABOVE, Mended, PointCloud, between, by_user_metric, forbid_faults
-from ._costs.dense import Dense
+from ._costs.cloud import STREAM_ABOVE, Mended, PointCloud, between, by_user_metric
+from ._costs.dense import Dense, forbid_faults
 from ._costs.grid import Grid, on_grid
 from ._costs.streamed import Streamed
 
@@ -266,6 +266,8 @@ def _admit_entries(cost: Cost, a: Array, b: Array, sound: Array) -> tuple[Cost, 
     if isinstance(cost, Streamed):
         return cost.replace(metric=Mended(cost.metric)), sound
     assert isinstance(cost, Dense)
+    if lib.peek(fine) is None:
+        return cost.replace(faulty=True), sound
     return Dense(lib.compiled(forbid_faults, cost.matrix)), sound
 
 

@@ -118,6 +118,13 @@ def test_rounding_in_the_weights_does_not_cross_a_gap(d, dtype):
     np.testing.assert_allclose(wasserstein_distance(x, y, a=a, b=b, p=40), 1, rtol=1e-6)
 
 
+def test_levels_that_are_close_by_chance_keep_their_mass():
+    rng = np.random.default_rng(5)
+    (x, y), (a, b) = rng.normal(size=(2, 300_000)), rng.uniform(0.5, 1.5, (2, 300_000))
+    expected = stats.wasserstein_distance(x, y + 1, a, b)
+    assert wasserstein_distance(x, y + 1, a=a, b=b) == pytest.approx(expected, rel=1e-10)
+
+
 @functools.cache
 def a_million_weights():
     rng = np.random.default_rng(4)

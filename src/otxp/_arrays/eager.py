@@ -29,13 +29,16 @@ Tilewise = Callable[[Any, Any], tuple[Array, Array]]
 
 
 class Slope:
-    """What a rule returns for an entrywise function of its first input. It takes one product."""
+    """What a rule returns for an entrywise function of its first input: slope x factor.
 
-    def __init__(self, slope: Array) -> None:
-        self.slope = slope
+    The derivative then takes no array of the input's size other than itself.
+    """
+
+    def __init__(self, slope: Array, factor: Array) -> None:
+        self.slope, self.factor = slope, factor
 
     def __call__(self, inputs: Any) -> Array:
-        return self.slope * inputs[0]
+        return self.slope * self.factor * inputs[0]
 
 
 class Library:

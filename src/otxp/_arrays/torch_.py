@@ -95,7 +95,8 @@ class _WithDerivative(torch.autograd.Function):
         with ctx.lib.scope(value):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
             if isinstance(local, Slope):
-                return None, None, None, None, cotangent * local.slope, *[None] * (len(arrays) - 1)
+                first = (cotangent * local.slope).mul_(local.factor)
+                return None, None, None, None, first, *[None] * (len(arrays) - 1)
             return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from .._arrays import Array, Record, as_arrays, library, register_records
 from .._checks import require_matrices
 from .base import Cost
-from .dense import Dense
+from .dense import Dense, forbid_faults
 from .metrics import LOW_DIMENSION, METRICS, Metric, sqeuclidean
 from .streamed import Quadratic, Streamed
 
@@ -132,8 +132,3 @@ class Mended:
 
     def __call__(self, x: Array, y: Array, centre: Array) -> Array:
         return forbid_faults(self.metric(x, y, centre))
-
-
-def forbid_faults(cost: Array) -> Array:
-    xp = library(cost).xp
-    return xp.where(cost > -xp.inf, cost, xp.inf)

@@ -61,19 +61,31 @@ class Matrix(Kernel):
         )[1]
 
 
+def forbid_faults(cost: Array) -> Array:
+    """NaN and -inf, which were found to stand at zero weights only, as forbidden pairs."""
+    return namespace(cost).where(cost > -math.inf, cost, math.inf)
+
+
 class Dense(Cost):
-    matrix: Array
+    static = ("faulty",)
+    stored: Array
+    # While tracing, any cost may have faults. A compiler mends them as it reads, without a copy.
+    faulty: bool = False
+
+    @property
+    def matrix(self) -> Array:
+        return forbid_faults(self.stored) if self.faulty else self.stored
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.matrix.shape[-2], self.matrix.shape[-1]
+        return self.stored.shape[-2], self.stored.shape[-1]
 
     @property
     def transposed(self) -> "Dense":
-        return Dense(self.matrix.mT)
+        return Dense(self.stored.mT, self.faulty)
 
     def map_rows(self, fn: Callable[..., Array], rows: Any = (), shared: Any = ()) -> Array:
-        return library(self.matrix).map_rows(
+        return library(self.stored).map_rows(
             lambda rows, shared: (fn(*rows, *shared), None),
             (self.matrix, *rows),
             shared,
@@ -120,7 +132,7 @@ class Dense(Cost):
 
 
 def _kernel_rule(kernel: Array, inputs: tuple[Array, Array]) -> Callable[[Any], Array]:
-    return Slope(kernel * (-1 / inputs[1][..., None]))
+    return Slope(kernel, -1 / inputs[1][..., None])
 
 
 def _fused(name: str, matrix: Array, *vectors: Array, transposable: bool = True) -> Any:

@@ -44,6 +44,8 @@ def blank_vertex(a: Array, b: Array) -> Vertex:
 
 def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Vertex:
     """Solve each problem of the batch. While tracing, one that has no answer gets NaN."""
+    if isinstance(problem.cost, Dense):  # Faults are mended once, not at every read.
+        problem = problem.replace(cost=Dense(problem.cost.matrix))
     batch = _Batch(problem, rounding, traced)
     sound = np.flatnonzero(~np.isnan(batch.a[:, 0]))
     if lp:

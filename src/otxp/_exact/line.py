@@ -41,15 +41,17 @@ def line_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding:
     upto_a, upto_b = xp.broadcast_to(upto_a, (*batch, n)), xp.broadcast_to(upto_b, (*batch, m))
     rows, columns, masses = monotone_plan(upto_a, upto_b)
     masses = xp.astype(masses, x.dtype, copy=False)
-    moves = _take(x, rows) - _take(y, columns)
+    lengths = magnitude(_take(x, rows) - _take(y, columns))
 
     # Levels that agree but for rounding leave a crumb between them. If that crosses a wide gap, a
     # large p would see nothing else. It keeps its derivative, which the duals are made of.
     fixed = lib.constant(masses)
-    crumb = fixed <= rounding + (n + m) * 2.0**-52
     lighter = xp.minimum(_weight_at(a, rows, n, x), _weight_at(b, columns, m, x))
-    crumb = (lighter == 0) | (crumb & (fixed <= REAL_SHARE * lighter))
-    return power_mean(magnitude(moves), masses - xp.where(crumb, fixed, 0.0), p)
+    crumb = (fixed <= rounding + (n + m) * 2.0**-52) & (fixed <= REAL_SHARE * lighter)
+    crumb = crumb | (lighter == 0)
+    # Among many levels, some are that close by chance. Those move no further than the rest.
+    longest = lib.largest(xp.where(crumb, 0.0, lib.constant(lengths)))
+    return power_mean(lengths, masses - xp.where(crumb & (lengths > longest), fixed, 0.0), p)
 
 
 def power_mean(lengths: Array, masses: Array, p: float) -> Array:

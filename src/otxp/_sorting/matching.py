@@ -16,8 +16,8 @@ from .._sinkhorn import solve_entropic
 from .._solution import Solution
 from .sample import Sample
 
-# Beyond this many pairs the cost is streamed: a derivative holds about ten matrices at once.
-STREAM_ABOVE = 2**23
+# A cost of more bytes than this is streamed: a derivative holds several matrices at once.
+STREAM_ABOVE = 2e8
 
 
 class Targets(NamedTuple):
@@ -51,7 +51,7 @@ def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
     """The problem with cost (x - y)^2 and weights of mass 1, spoilt by NaN if x or y is."""
     lib = library(x)
     a, b = a / lib.total(a), b / lib.total(b)
-    stream = math.prod(x.shape) * y.shape[-1] > STREAM_ABOVE
+    stream = math.prod(x.shape) * y.shape[-1] * lib.xp.finfo(x.dtype).bits / 8 > STREAM_ABOVE
     cost = between(x[..., None], y[..., None], b, metric="sqeuclidean", stream=stream)
     return Entropic(cost, a + 0 * lib.constant(x[..., :1] + y[..., :1]), b, eps)
 

@@ -146,7 +146,8 @@ def streamed():
 
 def grid():
     for eps in EPS:
-        entries = [*_ours("grid"), _ott("grid", settings.OTT_GRID[eps])]
+        traced = _ours("grid", ["jax"], setting={"traced_axes": True}, variant="traced")
+        entries = [*_ours("grid"), *traced, _ott("grid", settings.OTT_GRID[eps])]
         inputs = {"workload": "images", "side": 256, "eps": eps, "dtype": "float32"}
         yield Case(problems.Images, inputs, 1e-3, entries, [Faster(x, 3) for x in (NUMPY, JAX)])
 
@@ -173,7 +174,7 @@ def divergence():
 
 def barycenter():
     entries = [
-        *_ours("barycenter", ALL[:2], adjust=True),
+        *_ours("barycenter", adjust=True),
         *(Entry("pot.barycenter", library, factor=2.5) for library in ALL[:2]),
         _ott("barycenter", {"lse_mode": False}, 2),
     ]
@@ -187,8 +188,7 @@ def barycenter():
             "dtype": "float64",
             "debias": debias,
         }
-        jax = _ours("barycenter", ["jax"], adjust=True) * (eps == 0.05)  # The rest take too long.
-        yield Case(problems.Barycenter, inputs, 1e-3, jax + entries, [Faster(NUMPY, 2)], limit=10)
+        yield Case(problems.Barycenter, inputs, 1e-3, entries, [Faster(NUMPY, 2)], limit=10)
 
 
 def curve():

@@ -41,8 +41,9 @@ def streamed(p, library, threshold, grad=False, progress=False):
     return bind(library, p.dtype, solve, p.x, p.y, grad=grad)
 
 
-def grid(p, library, threshold):
+def grid(p, library, threshold, traced_axes=False):
     def solve(axis, a, b):
+        axis = axis if traced_axes else p.axis
         return _potentials(otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=p.eps, tol=threshold))
 
     return bind(library, p.dtype, solve, p.axis, p.a, p.b)
@@ -56,12 +57,12 @@ def divergence(p, library, threshold):
 
 
 def barycenter(p, library, threshold):
-    def solve(axis, measures):
-        grid = otxp.Grid(axis, axis)
+    def solve(measures):
+        grid = otxp.Grid(p.axis, p.axis)
         mean = otxp.barycenter(grid, measures, eps=p.eps, debias=p.debias, tol=threshold)
         return {"histogram": mean}
 
-    return bind(library, p.dtype, solve, p.axis, p.measures)
+    return bind(library, p.dtype, solve, p.measures)
 
 
 def ranks(p, library, threshold):

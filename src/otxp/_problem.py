@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, Record, as_arrays, from_origin, library, ulp
-from ._checks import broadcast_batches, first_at, require, require_matrices, require_weights
+from ._checks import (
+    broadcast_batches,
+    first_at,
+    require,
+    require_matrices,
+    require_memory,
+    require_weights,
+)
 from ._costs.base import Cost
 from ._costs.cloud import STREAM_ABOVE, Mended, PointCloud, between, by_user_metric
 from ._costs.dense import Dense, forbid_faults
@@ -61,6 +68,8 @@ def admit(
         sound = sound & _require_equal_masses(a, b, coarsest)
     inner: Cost
     if isinstance(cost, Grid):
+        side, advice = max(layout), "For many points on a line, use otxp.PointCloud."
+        require_memory(f"A grid axis of {side} cells", (*batch, side, side), like, 8, advice)
         inner = lib.compiled(on_grid, tuple(data), a, b)
     elif isinstance(cost, PointCloud):
         x, y = (spread(points, 2) for points in data)

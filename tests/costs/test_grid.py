@@ -4,7 +4,7 @@ from reference import entropic, objective
 from scipy.spatial.distance import cdist
 
 import otxp
-from otxp._costs import separable
+from otxp._costs import grid, separable
 
 
 def images(seed, *shape):
@@ -70,7 +70,54 @@ def test_derivatives_for_empty_cells_and_axes(ad64):
         assert np.sum(ad64.numpy(gradient) * direction) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("rho", [None, 0.5])
+def test_a_start_from_a_coarser_grid_changes_nothing(xp, rho, monkeypatch):
+    if rho and xp.library == "jax":
+        pytest.skip("One compilation is enough.")
+    monkeypatch.setattr(grid, "FEWEST_CELLS", 100)
+    axes, _, a, b = images(3, 40, 3)
+    axes[0] = axes[0] + np.arange(40) / 1024  # No two cells in one place.
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 2)
+    cost = cdist(points, points, "sqeuclidean")
+    pair = np.stack([a, b])
+    solution = otxp.sinkhorn(
+        otxp.Grid(*axes), xp(pair), xp(b), eps=[0.05, 0.01], rho=rho, tol=xp.tol / 10
+    )
+    dense = otxp.sinkhorn(cost, pair.reshape(2, -1), b.ravel(), eps=[0.05, 0.01], rho=rho, tol=1e-9)
+    xp.close(solution.plan, dense.plan)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_coarser_grid_saves_passes(order, monkeypatch):
+    t = np.linspace(0, 1, 100)[::order] ** 1.2
+    a, b = np.random.default_rng(0).random((2, 100, 100)) * [np.outer(t, t), 1 - np.outer(t, t)]
+    a, b = a / a.sum(), b / b.sum()
+    pooled = otxp.sinkhorn(otxp.Grid(t, t), a, b, eps=0.01, tol=1e-3)
+    monkeypatch.setattr(grid, "FEWEST_CELLS", np.inf)
+    plain = otxp.sinkhorn(otxp.Grid(t, t), a, b, eps=0.01, tol=1e-3)
+    assert 2 * pooled.n_iter < plain.n_iter
+    assert pooled.value == pytest.approx(plain.value, rel=1e-4)
+
+
+def test_traced_axes_and_eps_choose_safe_blocks(on_jax):
+    import jax
+
+    axes, cost, a, b = images(4, 16, 4)
+
+    def value(eps, first):
+        return otxp.sinkhorn(otxp.Grid(first, axes[1]), on_jax(a), on_jax(b), eps=eps).value
+
+    mapped = jax.jit(jax.vmap(jax.value_and_grad(value), (0, None)))
+    for eps in ([0.1, 0.05], [0.1, 2e-5]):  # Blocks of several cells are safe, and then not.
+        dense = otxp.sinkhorn(cost, a.ravel(), b.ravel(), eps=eps, tol=1e-9)
+        found, slope = mapped(on_jax(eps), on_jax(axes[0]))
+        on_jax.close(found, dense.value)
+        np.testing.assert_allclose(slope, (dense.value - dense.value_linear) / eps, rtol=0.02)
+
+
 def test_bad_grids():
+    with pytest.raises(MemoryError, match="axis of 3000000 cells"):
+        otxp.sinkhorn(otxp.Grid(np.arange(3e6)))
     with pytest.raises(ValueError, match="no axes"):
         otxp.Grid()
     with pytest.raises(ValueError, match=r"axis 1 .* shape \(\)"):

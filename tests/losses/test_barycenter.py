@@ -47,6 +47,23 @@ def test_an_image_keeps_its_shape():
     assert result[2, 3] == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.parametrize("debias", [True, False])
+def test_gaussians_on_a_grid_that_starts_from_a_coarser_one(debias):
+    t, eps = np.linspace(0, 1, 96), 0.002
+
+    def blob(x, y, variance):
+        density = np.exp(-((t[:, None] - x) ** 2 + (t - y) ** 2) / (2 * variance))
+        return density / density.sum()
+
+    measures = [blob(0.3, 0.4, 0.003), blob(0.7, 0.6, 0.003)]
+    result = otxp.barycenter(
+        otxp.Grid(t, t), measures, weights=[[3, 1], [1, 1]], eps=eps, debias=debias, tol=1e-5
+    )
+    variance = 0.003 + (0 if debias else eps / 2)
+    expected = blob(0.4, 0.45, variance), blob(0.5, 0.5, variance)
+    assert np.abs(result - expected).sum(axis=(1, 2)).max() < 1e-4
+
+
 def test_failures_are_loud():
     measures = np.array([gaussian(0.3, 0.01), gaussian(0.6, 0.003)])
     with pytest.warns(otxp.ConvergenceWarning, match="max_iter"):

@@ -202,6 +202,10 @@ class Library:
         """``step(state)`` if the scalar ``flag`` is true, without computing it otherwise."""
         return step(state) if flag else state
 
+    def either(self, flags: Array, yes: Callable[..., T], no: Callable[..., T], *arrays: Any) -> T:
+        """``yes(*arrays)`` if all ``flags`` hold, along mapped axes too; else ``no(*arrays)``."""
+        return (yes if self.known(flags) else no)(*arrays)
+
     def repeat(self, times: int, step: Callable[[T], T], state: T) -> T:
         """A loop of fixed length, which can be differentiated."""
         for _ in range(times):

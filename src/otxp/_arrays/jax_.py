@@ -67,6 +67,15 @@ def _tangent(rule: Rule, primals: Any, tangents: Any) -> tuple[Array, Array]:
 _with_derivative.defjvp(_tangent, symbolic_zeros=True)
 
 
+@jax.custom_batching.custom_vmap
+def _all(flags: Array) -> Array:
+    return jnp.all(flags)
+
+
+# One answer for all mapped problems, so that a conditional still runs only one branch.
+_all.def_vmap(lambda size, mapped, flags: (_all(flags), False))
+
+
 class Jax(Library):
     steps_per_wait = 1  # The loop runs on the device.
 
@@ -133,6 +142,9 @@ class Jax(Library):
     def when(self, flag: Any, step: Callable[[T], T], state: T) -> T:
         # A loop of at most one step: under `vmap`, a conditional would run both its branches.
         return lax.while_loop(lambda s: s[0], lambda s: (False, step(s[1])), (flag, state))[1]
+
+    def either(self, flags: Array, yes: Callable[..., T], no: Callable[..., T], *arrays: Any) -> T:
+        return lax.cond(_all(flags), yes, no, *arrays)  # type: ignore[no-any-return]
 
     def repeat(self, times: int, step: Callable[[T], T], state: T) -> T:
         return lax.scan(lambda state, _: (step(state), None), state, length=times)[0]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._arrays import Array, Record, library, namespace
+from .pooling import Pooling
 
 # From this many entries on, compiled loops save more within a few hundred solves than the one-off
 # import of numba takes. Below it they would save microseconds.
@@ -123,6 +124,11 @@ class Cost(Record):
     def every(self, stride: int) -> "Cost":
         """The cost from a sample of the rows."""
         raise NotImplementedError
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """A coarser support that is worth solving on first, if there is one."""
+        return None
 
     def worth_fusing(self, like: Array) -> bool:
         return math.prod(like.shape[:-2]) * math.prod(self.shape) >= FUSED_ENTRIES

@@ -1,11 +1,15 @@
 """A cost given by a regular grid."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from .._arrays import Array, Record, library, peek, register_records
-from .base import reach
+import numpy as np
+
+from .._arrays import Array, Record, library, peek, register_records, tree_map
 from .metrics import sqeuclidean
-from .separable import Separable, block_size
+from .pooling import BLUR, FEWEST_CELLS, Pooling, coarse_axis
+from .separable import UNKNOWN, Separable, block_size, span
 
 
 class Grid(Record):
@@ -50,18 +54,34 @@ def on_grid(axes: tuple[Array, ...], a: Array, b: Array) -> Separable:
     points = xp.broadcast_to(points, (*batch, *points.shape))
     centre = lib.constant(lib.vecmat(b / lib.total(b), points))[..., None, :]
     axes = tuple(xp.broadcast_to(lib.snapshot(x), (*batch, x.shape[0])) for x in axes)
-    sizes = (1,) * len(axes)  # Right for any eps; `tuned` finds faster ones.
+    sizes = (UNKNOWN,) * len(axes)  # Right for any eps; `tuned` finds faster ones.
     return Separable(points, points, centre, sqeuclidean, False, axes, sizes, a > 0, b > 0)
 
 
 def tuned(cost: Separable, grid: Grid, eps: Any) -> Separable:
-    """``cost`` with the largest blocks that are safe down to ``eps``, if the values are known."""
-    lib = library(cost.x)
+    """``cost`` made faster by what is known of its axes and of eps."""
     eps, axes = peek(eps), [peek(axis) for axis in grid.axes]
-    if eps is None or eps.size == 0:
+    if eps is None or eps.size == 0 or any(x is None or x.ndim > 1 for x in axes):
         return cost
-    span = 2 * reach(lib.xp.astype(cost.centre, lib.floats(cost.x)[1]))
-    sizes = (
-        1 if x is None or x.ndim > 1 else block_size(x.astype(float), eps.min(), span) for x in axes
-    )
-    return cost.replace(sizes=tuple(sizes))
+    return _tuned(cost, [x.astype(float) for x in axes], math.sqrt(span(cost.centre) * eps.min()))
+
+
+def _tuned(cost: Separable, axes: Sequence[Any], longest: float) -> Separable:
+    cost = cost.replace(sizes=tuple(block_size(axis, longest) for axis in axes))
+    if cost.shape[0] < FEWEST_CELLS:
+        return cost
+    axes, shares = zip(*map(coarse_axis, axes), strict=True)
+    gaps = [np.abs(np.diff(x)).max() for x, s in zip(axes, shares, strict=True) if s is not None]
+    if not gaps:
+        return cost
+    like = cost.centre
+    lib, batch = library(like), like.shape[:-2]
+
+    def batched(x: Any) -> Array:
+        return lib.xp.broadcast_to(lib.from_numpy(x, like, like.dtype), (*batch, *x.shape))
+
+    everywhere = batched(np.ones(math.prod(map(len, axes))))
+    on_device = tuple(lib.from_numpy(x - x[0], like, like.dtype) for x in axes)
+    coarse = _tuned(lib.compiled(on_grid, on_device, everywhere, everywhere), axes, longest)
+    least_eps = batched(np.array([(BLUR * max(gaps)) ** 2]))
+    return cost.replace(coarser=Pooling(coarse, tree_map(batched, shares), least_eps))

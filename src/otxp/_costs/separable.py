@@ -13,12 +13,14 @@ log-domain pass, and a single block is the textbook kernel.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays import Array, library, namespace
 from .base import Cost, Kernel, reach
+from .pooling import Pooling, as_cells, as_lines
 from .streamed import Quadratic
 
 # The log of nothing. It is finite so that derivatives through it are 0, not NaN.
@@ -27,13 +29,21 @@ ABSENT = -1e30
 CACHED_ENTRIES = 2**22
 # In blocks of more cells than this, eps blurs so many cells that the Hessian's diagonal is flat.
 BLURRED = 16
+# The size of blocks that are chosen when the program runs, because eps or the axis is traced.
+UNKNOWN = 0
 
 
-def block_size(axis: Any, eps: float, span: float) -> int:
-    """The most cells in a block of the NumPy ``axis`` for which (s - t)^2 / eps is within span."""
+def span(like: Array) -> float:
+    """The largest (s - t)^2 / eps within a block, for tables in the widest float."""
+    lib = library(like)
+    return 2 * reach(lib.xp.astype(like[..., :1], lib.floats(like)[1]))
+
+
+def block_size(axis: Any, longest: float) -> int:
+    """The most cells in a block of the NumPy ``axis`` such that none is longer than that."""
     for size in dict.fromkeys(math.ceil(len(axis) / count) for count in range(1, len(axis))):
         blocks = np.pad(axis, (0, -len(axis) % size), "edge").reshape(-1, size)
-        if np.ptp(blocks, axis=1).max() ** 2 <= span * eps:
+        if np.ptp(blocks, axis=1).max() <= longest:
             return size
     return 1
 
@@ -74,6 +84,11 @@ def _exp(x: Array) -> Array:
     return lib.xp.exp(lib.at_least(x, -4 * reach(x)))
 
 
+def _spread(x: Array, inner: Array) -> Array:
+    """x @ inner. Every library is slow at many products of 1 x 1 matrices."""
+    return x * inner if inner.shape[-1] == 1 else library(x).matmul(x, inner)
+
+
 def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
     """The tables for lines h (..., lines, n) and an axis in units of sqrt(eps); and the next h."""
     lib = library(h)
@@ -88,7 +103,7 @@ def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
     incoming, inner = _exp(incoming - top), xp.exp(-((s - t.mT) ** 2))
     outgoing = _exp(outgoing - (peak := xp.max(lib.constant(outgoing), axis=-3, keepdims=True)))
     # The log of each cell's sum goes on to the next axis, in place of its size.
-    sums = xp.sum(lib.constant(outgoing * lib.matmul(incoming, inner)), axis=-3, keepdims=True)
+    sums = xp.sum(lib.constant(outgoing * _spread(incoming, inner)), axis=-3, keepdims=True)
     log_sums = (peak + xp.log(sums))[..., 0, :, :]
     return Tables(incoming, inner, outgoing / sums), _blocks_in_lines(log_sums, h.shape[-1])
 
@@ -96,7 +111,7 @@ def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
 def _average(tables: Tables, v: Array) -> Array:
     """Apply the tables to lines v (k, ..., lines, n)."""
     lib, size = library(v), tables.inner.shape[-1]
-    spread = lib.matmul(tables.incoming * _lines_in_blocks(v, size, 0.0), tables.inner)
+    spread = _spread(tables.incoming * _lines_in_blocks(v, size, 0.0), tables.inner)
     return _blocks_in_lines(lib.xp.sum(tables.outgoing * spread, axis=-3), v.shape[-1])
 
 
@@ -109,16 +124,20 @@ def _average_afresh(size: int, rows: tuple[Array, Array], axis: Array) -> tuple[
     return _average(_tables(h, axis, size)[0], v), None
 
 
-def _as_lines(x: Array, n: int) -> Array:
-    """Cells (..., N) in C order as lines (..., N / n, n) along the grid's first axis.
+def _by_tiles(fn: Callable[..., Any], size: int, rows: Any, axis: Array) -> Array:
+    """``fn(size, rows, axis)`` for a few lines at a time."""
+    lib, n = library(axis), axis.shape[-1]
 
-    Flattened again, they have that axis last: after all axes the order is the first one.
-    """
-    return namespace(x).reshape(x, (*x.shape[:-1], n, x.shape[-1] // n)).mT
+    def run(size: int, rows: Any, axis: Array) -> Array:
+        return lib.stream_rows(functools.partial(fn, size), rows, axis, n * math.ceil(n / size))[0]
 
-
-def _as_cells(x: Array) -> Array:
-    return namespace(x).reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+    if size != UNKNOWN:
+        return run(size, rows, axis)
+    # Blocks of the root of n cells are far faster than single cells, and safe at most eps.
+    blocks = _in_blocks(axis, math.isqrt(n), axis[..., -1:])
+    safe = (lib.largest(blocks) + lib.largest(-blocks)) ** 2 <= span(axis)
+    fast, slow = functools.partial(run, math.isqrt(n)), functools.partial(run, 1)
+    return lib.either(safe, fast, slow, rows, axis)
 
 
 class Separable(Quadratic):
@@ -129,6 +148,7 @@ class Separable(Quadratic):
     # Where there is weight. Potentials at empty cells must not set the scale of a sum.
     row_support: Array
     column_support: Array
+    coarser: Pooling | None = None
 
     @property
     def transposed(self) -> "Separable":
@@ -143,6 +163,10 @@ class Separable(Quadratic):
     def coarse_stride(self) -> None:
         return None
 
+    @property
+    def pooling(self) -> Pooling | None:
+        return self.coarser
+
     def supported_on(self, a: Array, b: Array) -> Cost:
         return self.replace(row_support=a > 0, column_support=b > 0)
 
@@ -155,7 +179,7 @@ class Separable(Quadratic):
 
         for axis in self.axes:
             n = axis.shape[-1]
-            g = _as_cells(lib.stream_rows(along, _as_lines(g, n), axis, n * n)[0])
+            g = as_cells(lib.stream_rows(along, as_lines(g, n), axis, n * n)[0])
         return -g
 
     def row_scales(self, g: Array, eps: Array) -> Array:
@@ -174,15 +198,14 @@ class Separable(Quadratic):
         step: Tables | tuple[Array, Array]
         for axis, size in zip((axis / xp.sqrt(eps) for axis in axes), self.sizes, strict=True):
             n = axis.shape[-1]
-            lines, width = _as_lines(h, n), n * math.ceil(n / size)
-            if math.prod(lines.shape[:-1]) * width <= CACHED_ENTRIES:
+            lines = as_lines(h, n)
+            if size != UNKNOWN and math.prod(h.shape) * math.ceil(n / size) <= CACHED_ENTRIES:
                 step, h = _tables(lines, axis, size)
             else:
                 step = (lines, axis)
-                next_h = functools.partial(_next_lines, size)
-                h = lib.stream_rows(next_h, lib.constant(lines), lib.constant(axis), width)[0]
+                h = _by_tiles(_next_lines, size, *lib.constant(step))
             steps.append(step)
-            h = _as_cells(h)
+            h = as_cells(h)
         factor = xp.exp(lib.at_most(f / eps + h, 4 * reach(self.x)))
         return Passes(tuple(steps), h, factor, self.sizes, self.layout)
 
@@ -216,12 +239,10 @@ class Passes(Kernel):
         cells = xp.moveaxis(xp.astype(v, self.factor.dtype), -1, 0)
         for step, size, n in zip(self.steps, self.sizes, self.shape, strict=True):
             if isinstance(step, Tables):
-                lines = _average(step, _as_lines(cells, n))
+                lines = _average(step, as_lines(cells, n))
             else:
-                rows, width = (_as_lines(cells, n), step[0]), n * math.ceil(n / size)
-                average = functools.partial(_average_afresh, size)
-                lines = lib.stream_rows(average, rows, step[1], width)[0]
-            cells = _as_cells(lines)
+                lines = _by_tiles(_average_afresh, size, (as_lines(cells, n), step[0]), step[1])
+            cells = as_cells(lines)
         return xp.astype(xp.moveaxis(self.factor * cells, 0, -1), v.dtype)
 
 

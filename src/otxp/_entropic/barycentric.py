@@ -6,22 +6,24 @@ of the potentials g_k at 0. To debias, that sum is eps log d instead, and the ba
 be the marginal d K d of a symmetric plan. It is stacked behind the measures as one more problem.
 """
 
-from typing import NamedTuple
+import operator
+from typing import NamedTuple, cast
 
-from .._arrays import Array, Record, library, namespace
+from .._arrays import Array, Record, library, namespace, tree_map
 from .._costs.base import Kernel, Weigh, reach
+from .._costs.pooling import Pooling
 from .acceleration import Anderson
-from .driver import Iterate, Stopping, drive
+from .driver import Iterate, Run, Stopping, drive
 from .problem import Entropic
 from .scaling import best_response, c_transform, log_of_positive, negligible
-from .solve import first_eps_for
+from .start import POOLED_STOP, first_eps_for, pooled
 
 # A step may raise the error by this factor. The way down is not monotone even for plain steps.
 TOLERATED = 2.0
 
 
 class Barycentric(Record):
-    stack: Entropic  # Batch axes, then one axis for the measures. Its b is all ones.
+    stack: Entropic  # Batch axes, then one axis for the measures. Its b is the size of each cell.
     weights: Array  # (..., k)
     level: Array  # (..., 1, m): the part of the mean potential that is cost, C_jj / 2, and not d
 
@@ -69,7 +71,7 @@ class _Map(Record):
     def absorb(cls, problem: Barycentric, g: Array, eps: Array) -> "_Map":
         xp = namespace(g)
         stack = problem.stack.replace(eps=xp.broadcast_to(eps[..., None], problem.stack.eps.shape))
-        g = problem.stacked(_by_measure(problem, g))
+        g = problem.stacked(_by_measure(problem, g)) + stack.eps * xp.log(stack.b)
         f = c_transform(stack, g)
         log_d = (g - f)[..., -1:, :] / eps[..., None] if problem.debiased else None
         light = problem.replace(stack=stack.replace(cost=None))
@@ -119,12 +121,24 @@ class Averaged(NamedTuple):
 
 
 def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
-    stack, k = problem.stack, problem.weights.shape[-1]
-    xp = namespace(stack.a)
-    g = _flat(problem.level * stack.b[..., :k, :])
-    first_eps = xp.max(first_eps_for(stack), axis=-2)
-    run = drive(_Map.absorb, Anderson(), problem, g, first_eps, stack.b[..., 0, :], stop)
+    run = _run(problem, stop)
     return Averaged(run.result, run.error)
+
+
+def _run(problem: Barycentric, stop: Stopping) -> Run:
+    stack, (*batch, k) = problem.stack, problem.weights.shape
+    if stack.cost.pooling:
+        # Without d: the iteration would never smooth out the kinks of its interpolation.
+        plain = tree_map(operator.itemgetter((*(slice(None) for _ in batch), slice(k), ...)), stack)
+        pooling = cast(Pooling, plain.cost.pooling)
+        coarse = pooled(plain, pooling)
+        small = Barycentric(coarse, problem.weights, 0 * coarse.b[..., :1, :])
+        run = _run(small, POOLED_STOP)
+        g, first_eps = pooling.up(_by_measure(small, run.g + run.eps * run.w)), run.eps
+    else:
+        g = problem.level * stack.b[..., :k, :]
+        first_eps = namespace(g).max(first_eps_for(stack), axis=-2)
+    return drive(_Map.absorb, Anderson(), problem, _flat(g), first_eps, stack.b[..., 0, :], stop)
 
 
 def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:

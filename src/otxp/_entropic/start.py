@@ -1,0 +1,73 @@
+"""Where a solve begins: a first potential, and a first eps."""
+
+from collections.abc import Callable
+
+from .._arrays import Array, library, ulp
+from .._costs.pooling import Pooling
+from .driver import COOLING, Stopping
+from .problem import Entropic
+from .scaling import Scaling, best_response, c_transform
+
+# Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
+FIRST_EPS = 0.3
+# Rows, and columns, that are sampled to find the typical cost. A rough figure is enough.
+SAMPLE = 12
+# A sample of the points stands for all of them down to about this share of the first eps.
+SAMPLED_EPS = 1 / 16
+# A smaller problem is solved no better than it resembles the real one.
+SAMPLED_STOP, POOLED_STOP = Stopping(tol=3e-3, max_iter=200), Stopping(tol=1e-3, max_iter=500)
+
+
+def start(problem: Entropic, solve: Callable[[Entropic, Stopping], Scaling]) -> tuple[Array, Array]:
+    """A first g and a first eps, from the solution of a smaller problem where there is one."""
+    if pooling := problem.cost.pooling:
+        coarse = pooled(problem, pooling)
+        return pooling.up(solve(coarse, POOLED_STOP).potential(coarse.eps)), coarse.eps
+    lib, first_eps = library(problem.a), first_eps_for(problem)
+    xp, stride = lib.xp, problem.cost.coarse_stride
+    if stride is None:
+        # Each column's least cost, so that no column of the first kernel underflows.
+        absent = xp.where(problem.a > 0, xp.zeros_like(problem.a), -xp.inf)
+        return c_transform(problem.transposed, absent), first_eps
+
+    def with_fewer_rows(problem: Entropic) -> Entropic:
+        # The even share keeps a sample usable that happens to miss all the weight.
+        a, mass = problem.a[..., ::stride], lib.total(problem.a)
+        a = a + xp.where(lib.total(a) > 0, 0.0, mass)
+        return problem.replace(cost=problem.cost.every(stride), a=a * (mass / lib.total(a)))
+
+    eps = lib.at_least(first_eps * SAMPLED_EPS, problem.eps)
+    from_sample = with_fewer_rows(problem.replace(eps=eps)).transposed
+    coarse = with_fewer_rows(from_sample)
+    scaling = solve(coarse, SAMPLED_STOP)
+    f = coarse.relax(scaling.softmin(eps), scaling.potential(eps)).g
+    return best_response(from_sample, f), eps
+
+
+def pooled(problem: Entropic, pooling: Pooling) -> Entropic:
+    a, b = pooling.down(problem.a), pooling.down(problem.b)
+    eps = library(a).at_least(problem.eps, pooling.least_eps)
+    return problem.replace(cost=pooling.cost.supported_on(a, b), a=a, b=b, eps=eps)
+
+
+def first_eps_for(problem: Entropic) -> Array:
+    """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
+    lib, eps = library(problem.a), problem.eps
+    xp = lib.xp
+    levels = (lib.arange(SAMPLE, eps, eps.dtype) + 0.5) / SAMPLE
+
+    def quantiles(weights: Array) -> Array:
+        running = xp.cumulative_sum(weights, axis=-1)
+        below = running[..., None, :] < levels[:, None] * running[..., None, -1:]
+        return xp.count_nonzero(below, axis=-1)
+
+    costs = problem.cost.submatrix(quantiles(problem.a), quantiles(problem.b))
+    costs = costs - xp.min(costs, axis=-1, keepdims=True)
+    costs = (costs - xp.min(costs, axis=-2, keepdims=True)) / eps[..., None]
+    # A geometric mean, of what the dtype can resolve: potentials that once grew to the size of a
+    # huge sentinel would keep its rounding.
+    seen = (costs > 0) & (costs < 1 / ulp(eps))
+    count = xp.sum(xp.astype(seen, eps.dtype), axis=(-2, -1))
+    typical = xp.sum(xp.log1p(xp.where(seen, costs, 0.0)), axis=(-2, -1)) / lib.at_least(count, 1.0)
+    stages = xp.floor(xp.log(FIRST_EPS * xp.exp(typical)) / xp.log(xp.full_like(typical, COOLING)))
+    return eps * COOLING ** lib.at_least(stages, 0.0)[..., None]

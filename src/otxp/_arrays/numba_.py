@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 T = TypeVar("T")
 
 # Waking a thread takes about as long as the cheapest loop takes over this many entries.
-ENTRIES_PER_THREAD = 2**19
+ENTRIES_PER_THREAD = 2**20
 
 
 def jit(**options: Any) -> Callable[[Function], Function]:
@@ -71,8 +71,12 @@ def split_over_threads(loop: Callable[..., T], count: int, entries: int, *args: 
     first, *rest = itertools.pairwise(count * part // threads for part in range(threads + 1))
     if not rest:
         return [loop(*first, *args)]
-    futures = [_pool(os.getpid()).submit(loop, *part, *args) for part in rest]
-    return [loop(*first, *args), *(future.result() for future in futures)]
+    tasks = [(part, _pool(os.getpid()).submit(loop, *part, *args)) for part in rest]
+    results = [loop(*first, *args)]
+    # A part whose thread has not woken by now is sooner done here.
+    return results + [
+        loop(*part, *args) if task.cancel() else task.result() for part, task in tasks
+    ]
 
 
 @functools.cache

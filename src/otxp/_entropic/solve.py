@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from .._arrays import Array, library
 from .acceleration import LBFGS, Newton
-from .driver import Run, Stopping, drive
+from .driver import Accelerator, Run, Stopping, drive
 from .iteration import Sinkhorn
 from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform, negligible, without_noise
@@ -33,12 +35,21 @@ def solve(problem: Entropic, g: Array | None, *, stop: Stopping) -> Solved:
     else:  # A constant in g would change nothing but the rounding.
         lib, first_eps = library(g), problem.eps
         g = g - lib.xp.take_along_axis(g, lib.xp.argmax(problem.b, axis=-1, keepdims=True), axis=-1)
+    shapes = Scaling(problem.a, g, g, g, problem.a)
+    run = drive(Sinkhorn.absorb, _accelerator(problem, g), problem, g, first_eps, shapes, stop)
+    return finish(problem, run)
+
+
+def _accelerator(problem: Entropic, g: Array) -> Accelerator:
     n, m = problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(g.shape) * m * (n + m) <= NEWTON_WORK
-    accelerator = Newton() if small and problem.cost.has_blocks else LBFGS()
-    shapes = Scaling(problem.a, g, g, g, problem.a)
-    run = drive(Sinkhorn.absorb, accelerator, problem, g, first_eps, shapes, stop)
-    return finish(problem, run)
+    if small and problem.cost.has_blocks:
+        return Newton()
+    if isinstance(g, np.ndarray) and problem.cost.worth_fusing(g[..., None]):
+        from .acceleration_fused import FusedLBFGS
+
+        return FusedLBFGS()
+    return LBFGS()
 
 
 def finish(problem: Entropic, run: Run) -> Solved:

@@ -1,5 +1,6 @@
 """Where a solve begins: a first potential, and a first eps."""
 
+import math
 from collections.abc import Callable
 
 from .._arrays import Array, library, ulp
@@ -70,4 +71,7 @@ def first_eps_for(problem: Entropic) -> Array:
     count = xp.sum(xp.astype(seen, eps.dtype), axis=(-2, -1))
     typical = xp.sum(xp.log1p(xp.where(seen, costs, 0.0)), axis=(-2, -1)) / lib.at_least(count, 1.0)
     stages = xp.floor(xp.log(FIRST_EPS * xp.exp(typical)) / xp.log(xp.full_like(typical, COOLING)))
-    return eps * COOLING ** lib.at_least(stages, 0.0)[..., None]
+    stages = lib.at_least(stages, 0.0)
+    # One stage more costs a problem little, and a batch that keeps in step waits less for its last.
+    early = stages * math.prod(stages.shape) < xp.sum(stages)
+    return eps * COOLING ** xp.where(early, stages + 1, stages)[..., None]

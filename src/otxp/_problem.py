@@ -259,10 +259,24 @@ def _usable_points(x: Array, a: Array, *, directions: bool) -> tuple[Array, Arra
 
 def _admit_entries(cost: Cost, a: Array, b: Array, sound: Array) -> tuple[Cost, Array]:
     """Refuse NaN and -inf, except at zero weights, where they become forbidden pairs."""
+    if isinstance(cost, Streamed):
+        return cost.replace(metric=Mended(cost.metric)), sound & _require_mendable(cost, a, b)
+    assert isinstance(cost, Dense)
     lib = library(a)
-    if isinstance(cost, Dense) and lib.known(lib.compiled(_above_minus_infinity, cost.matrix)):
-        return cost, sound
+    clean = lib.compiled(_above_minus_infinity, cost.matrix)
+    if not lib.known(clean):
+        if lib.peek(clean) is None:  # While tracing, search for faults only if there are some.
+            arrays = lib.constant((cost, a, b))
+            sound = sound & lib.either(clean, lambda *_: clean, _require_mendable, *arrays)
+        else:
+            sound = sound & _require_mendable(cost, a, b)
+        if not lib.traces:
+            return Dense(forbid_faults(cost.matrix)), sound
+    # Alike whether traced or not, so that a loop can carry a solution from outside it.
+    return cost.replace(clean=clean if lib.traces else None), sound
 
+
+def _require_mendable(cost: Cost, a: Array, b: Array) -> Array:
     def explain(fine: Any, columns: Any, found: Any) -> str:
         index, _ = first_at(~fine)
         return (
@@ -270,14 +284,8 @@ def _admit_entries(cost: Cost, a: Array, b: Array, sound: Array) -> tuple[Cost, 
             "+inf for a forbidden pair. Mend it, or give its row or column weight zero."
         )
 
-    fine, *faults = lib.opaque(_first_faults, cost, a, b)
-    sound = sound & require(fine, explain, *faults)
-    if isinstance(cost, Streamed):
-        return cost.replace(metric=Mended(cost.metric)), sound
-    assert isinstance(cost, Dense)
-    if lib.peek(fine) is None:
-        return cost.replace(faulty=True), sound
-    return Dense(lib.compiled(forbid_faults, cost.matrix)), sound
+    fine, *faults = library(a).opaque(_first_faults, cost, a, b)
+    return require(fine, explain, *faults)
 
 
 def _above_minus_infinity(cost: Array) -> Array:

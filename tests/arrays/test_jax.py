@@ -47,6 +47,34 @@ def test_clouds_and_solutions_are_pytrees(on_jax):
     on_jax.close(jax.tree.map(lambda x: x[1], solution).value, 0.379885)
 
 
+def test_a_loop_carries_a_solution_from_outside_it(on_jax):
+    def step(solution, cost):
+        solution = otxp.sinkhorn(cost, eps=1.0, init=solution)
+        return solution, solution.value_linear
+
+    first = otxp.sinkhorn(on_jax(S), eps=1.0)
+    on_jax.close(jax.lax.scan(step, first, on_jax([S, 2 * S]))[1], [0.268941, 0.238406])
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (4, 3)])
+@pytest.mark.parametrize("solver", ["sinkhorn", "emd"])
+def test_faults_at_zero_weights_while_tracing(on_jax, shape, solver):
+    cost = np.full(shape, np.nan)
+    cost[:2, :2], cost[2, 0] = S, -np.inf
+    a, b = (on_jax(np.arange(n) < 2) / 2 for n in shape)
+    solve = otxp.emd if solver == "emd" else lambda *args: otxp.sinkhorn(*args, eps=1.0)
+    gradient = jax.jit(jax.grad(lambda cost: solve(cost, a, b).value))(on_jax(cost))
+    plan = np.zeros(shape)
+    plan[:2, :2] = np.eye(2) / 2 if solver == "emd" else P_STAR
+    on_jax.close(gradient, plan)
+
+
+def test_a_traced_cost_is_not_copied(on_jax):
+    cost = on_jax(np.ones((600, 500)))
+    program = jax.jit(lambda cost: otxp.sinkhorn(cost, eps=1.0).plan).lower(cost).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 1.5 * cost.nbytes
+
+
 def test_bad_values_give_nan_while_tracing(on_jax):
     @jax.jit
     def status(cost, a, eps):

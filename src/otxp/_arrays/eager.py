@@ -42,6 +42,7 @@ class Slope:
 
 
 class Library:
+    traces = False  # Whether a call may be traced, so that its values are not known.
     steps_per_wait = STEPS_PER_WAIT
     glances = itertools.count()
 

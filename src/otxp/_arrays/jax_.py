@@ -77,6 +77,7 @@ _all.def_vmap(lambda size, mapped, flags: (_all(flags), False))
 
 
 class Jax(Library):
+    traces = True
     steps_per_wait = 1  # The loop runs on the device.
 
     def __init__(self, example: Array) -> None:

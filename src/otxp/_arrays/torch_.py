@@ -42,6 +42,15 @@ class _Skeleton:
         self.fill = functools.partial(with_leaves, tree_map(lambda _: 0, tree))
 
 
+def _is_last_order() -> bool:
+    """Whether the running backward pass will be neither differentiated nor mapped."""
+    return not torch.is_grad_enabled() and not _functorch.peek_interpreter_stack()
+
+
+def _saved(ctx: Any) -> Iterator[Array]:
+    return map(torch.Tensor.detach if _is_last_order() else _alive, ctx.saved_tensors)
+
+
 def _pull_back(fn: Callable[[Any], Array], ctx: Any, arrays: Any, cotangent: Array) -> list[Array]:
     """The gradients of ``fn(tree)`` for the trailing arguments that autograd asks about."""
     needed = ctx.needs_input_grad[-len(arrays) :]
@@ -52,8 +61,15 @@ def _pull_back(fn: Callable[[Any], Array], ctx: Any, arrays: Any, cotangent: Arr
     def of_moving(moved: dict[int, Array]) -> Array:
         return fn(ctx.skeleton.fill(moved.get(i, x) for i, x in enumerate(arrays)))
 
-    (gradients,) = torch.func.vjp(of_moving, moving)[1](cotangent, retain_graph=False)
-    return [gradients.get(i) for i in range(len(arrays))]
+    if not _is_last_order():
+        (gradients,) = torch.func.vjp(of_moving, moving)[1](cotangent, retain_graph=False)
+        return [gradients.get(i) for i in range(len(arrays))]
+    # The plain tape takes half the time of `torch.func` on a small problem.
+    moving = {i: x.detach().requires_grad_() for i, x in moving.items()}
+    with torch.enable_grad():
+        out = of_moving(moving).requires_grad_()
+    found = torch.autograd.grad(out, list(moving.values()), cotangent, materialize_grads=True)
+    return list(map(dict(zip(moving, found, strict=True)).get, range(len(arrays))))
 
 
 class _Opaque(torch.autograd.Function):
@@ -91,7 +107,7 @@ class _WithDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> Any:
-        cotangent, value, *arrays = map(_alive, (cotangent, *ctx.saved_tensors))
+        cotangent, (value, *arrays) = _alive(cotangent), _saved(ctx)
         with ctx.lib.scope(value):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
             if isinstance(local, Slope):
@@ -114,7 +130,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> Any:
-        cotangent, x, *arrays = map(_alive, (cotangent, *ctx.saved_tensors))
+        cotangent, (x, *arrays) = _alive(cotangent), _saved(ctx)
         with ctx.lib.scope(x):
             adjoint = _Solve.apply(ctx.lib, ctx.pair, ctx.skeleton, cotangent, *arrays)
             rest = _pull_back(lambda system: ctx.pair.apply(system, x), ctx, arrays, -adjoint)

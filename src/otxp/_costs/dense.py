@@ -19,17 +19,15 @@ class Matrix(Kernel):
 
     def transposed_times(self, u: Array) -> Array:
         lib, (n, m) = library(u), self.matrix.shape[-2:]
-        xp, runs = lib.xp, n // LONG_SUM
-        if runs < 2 or n < 8 * m or u.dtype != xp.float32:
+        if n < 2 * LONG_SUM or n < 8 * m or u.dtype != lib.xp.float32:
             return lib.matmul(u.mT, self.matrix).mT
-
-        def in_runs(x: Array) -> Array:
-            shape = (*x.shape[:-2], runs, LONG_SUM, x.shape[-1])
-            return xp.reshape(x[..., : runs * LONG_SUM, :], shape)
-
-        rest = (..., slice(runs * LONG_SUM, n), slice(None))
-        sums = xp.sum(lib.matmul(in_runs(u).mT, in_runs(self.matrix)), axis=-3)
-        return (sums + lib.matmul(u[rest].mT, self.matrix[rest])).mT
+        if not lib.is_tracked((self, u)):
+            return _product_in_runs(u, self.matrix).mT
+        # On a tape, each slice would get a derivative of the whole matrix's size.
+        plain = lib.matmul(u.mT, self.matrix)
+        return (
+            _product_in_runs(*lib.constant((u, self.matrix))) + (plain - lib.constant(plain))
+        ).mT
 
     def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
         return self._swept(v, weigh.weights, weigh.power, 1.0) or super().sweep(v, weigh)
@@ -61,28 +59,52 @@ class Matrix(Kernel):
         )[1]
 
 
-def forbid_faults(cost: Array) -> Array:
+def _product_in_runs(u: Array, matrix: Array) -> Array:
+    """u.T @ matrix."""
+    lib, n = library(u), matrix.shape[-2]
+    xp, runs = lib.xp, n // LONG_SUM
+
+    def in_runs(x: Array) -> Array:
+        shape = (*x.shape[:-2], runs, LONG_SUM, x.shape[-1])
+        return xp.reshape(x[..., : runs * LONG_SUM, :], shape)
+
+    rest = (..., slice(runs * LONG_SUM, n), slice(None))
+    sums = xp.sum(lib.matmul(in_runs(u).mT, in_runs(matrix)), axis=-3)
+    return sums + lib.matmul(u[rest].mT, matrix[rest])
+
+
+def forbid_faults(cost: Array, bound: Array = -math.inf) -> Array:
     """NaN and -inf, which were found to stand at zero weights only, as forbidden pairs."""
-    return namespace(cost).where(cost > -math.inf, cost, math.inf)
+    return namespace(cost).where(cost > bound, cost, math.inf)
 
 
 class Dense(Cost):
-    static = ("faulty",)
+    static = ("flipped",)
     stored: Array
-    # While tracing, any cost may have faults. A compiler mends them as it reads, without a copy.
-    faulty: bool = False
+    flipped: bool = False
+    # Where calls are traced, any cost may have faults, and a mended copy would be one more matrix.
+    # So they are mended as it is read, and this says which problems turn out to have none.
+    clean: Array | None = None
 
     @property
     def matrix(self) -> Array:
-        return forbid_faults(self.stored) if self.faulty else self.stored
+        return self._mended(self._unmended)
+
+    @property
+    def _unmended(self) -> Array:
+        return self.stored.mT if self.flipped else self.stored
+
+    def _mended(self, part: Array) -> Array:
+        return part if self.clean is None else forbid_faults(part)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.stored.shape[-2], self.stored.shape[-1]
+        n, m = self.stored.shape[-2:]
+        return (m, n) if self.flipped else (n, m)
 
     @property
     def transposed(self) -> "Dense":
-        return Dense(self.stored.mT, self.faulty)
+        return self.replace(flipped=not self.flipped)
 
     def map_rows(self, fn: Callable[..., Array], rows: Any = (), shared: Any = ()) -> Array:
         return library(self.stored).map_rows(
@@ -96,18 +118,35 @@ class Dense(Cost):
         return self.matrix[..., lo:hi, :]
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
+        if self.flipped:
+            return self.transposed.submatrix(columns, rows).mT
         take = namespace(rows).take_along_axis
-        return take(take(self.matrix, rows[..., None], axis=-2), columns[..., None, :], axis=-1)
+        chosen = take(self.stored, rows[..., None], axis=-2)
+        return self._mended(take(chosen, columns[..., None, :], axis=-1))
 
     def entries(self, rows: Array, columns: Array) -> Array:
-        return library(rows).gather(self.matrix, rows, columns)
+        return self._mended(library(rows).gather(self._unmended, rows, columns))
 
     def minima(self, g: Array) -> Array:
+        if self.clean is not None:  # XLA would store the mended matrix before it reduces it.
+            return library(g).either(
+                self.clean,
+                lambda stored, g: Dense(stored, self.flipped).minima(g),
+                lambda stored, g: Dense(forbid_faults(stored), self.flipped).minima(g),
+                self.stored,
+                g,
+            )
         minima = _fused("minima", self.matrix, g)
+        if minima is None and self.flipped:  # And it would store the transposed one.
+            return namespace(g).min(self.stored - g[..., None], axis=-2)
         return super().minima(g) if minima is None else minima
 
     def kernel(self, f: Array, g: Array, eps: Array) -> Matrix:
         lib = library(f)
+        if self.clean is not None:
+            # A bound that depends on eps keeps XLA from storing the mended cost ahead of a loop.
+            bound = lib.constant(eps)[..., None] - math.inf
+            return Dense(forbid_faults(self._unmended, bound)).kernel(f, g, eps)
         if lib.is_tracked(self) and not lib.is_tracked((f, g, eps)):
             # A product for a derivative, where following the formula would take a dozen passes.
             matrix = lib.opaque(Dense.kernel, self, f, g, eps).matrix
@@ -119,7 +158,7 @@ class Dense(Cost):
 
     def plan(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         if library(f).is_tracked((self, f, g, eps, u, v)):
-            return self.kernel(f, g, eps).matrix * v[..., None, :] * u[..., None]
+            return self.kernel(f, g, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
         plan = _fused("plan", self.matrix, f, g, eps, u, v)
         return super().plan(f, g, eps, u, v) if plan is None else plan
 

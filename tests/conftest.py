@@ -1,5 +1,7 @@
 """The `xp` fixture runs a test on every array library, device and float dtype that is present."""
 
+import sys
+
 import pytest
 from backends import BACKENDS, Backend
 
@@ -27,3 +29,11 @@ ad = _fixture(_of("torch", "jax"))
 ad64 = _fixture(_of("torch", "jax"), ["float64"])
 on_jax = _fixture(_of("jax"), ["float64"])
 on_torch = _fixture(_of("torch"), ["float64"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_compiled_programs():
+    """JAX keeps them all, which comes to gigabytes over the suite."""
+    yield
+    if "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()

@@ -228,7 +228,7 @@ def test_compiled_steps_are_the_portable_ones(batch):
     curvature, weight = rng.uniform(0.1, 1, (2, *batch, 50))
 
     def at(w):
-        return Iterate(w, -curvature * np.sinh(w / 9) * 9, weight, None, None)
+        return Iterate(w, -curvature * (w + 5 * np.tanh(w)), weight, None, None)
 
     point = at(20 * rng.normal(size=weight.shape))
     memories = [steps.begin(point.w)._replace(diagonal=curvature**0.5) for steps in pair]

@@ -7,16 +7,16 @@ import otxp
 jax = pytest.importorskip("jax")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def compilations():
+    """A growing list. Older versions of JAX cannot take a listener back, so this one stays."""
     events = []
 
     def listen(name, *_, **__):
         events.extend([name] * name.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
+    return events
 
 
 def test_jit_of_vmap_with_a_traced_eps(on_jax, compilations):

@@ -106,12 +106,16 @@ def drive(
 
     If part of g scales with eps, the problem says how in ``cooled(g, old_eps, new_eps)``.
     """
-    lib = library(g)
-    xp = lib.xp
+    xp = namespace(g)
     error = xp.full_like(first_eps, xp.inf)
     memory, n_iter = accelerator.begin(g), _counted(error < 0)
     run = Run(g, xp.zeros_like(g), first_eps, result, error, memory, 0, n_iter, error > 0)
-    run = lib.loop(functools.partial(_stage, absorb, accelerator, stop), problem, run, costly=True)
+    return resume(absorb, accelerator, problem, run, stop)
+
+
+def resume(absorb: Absorb, accelerator: Accelerator, problem: Any, run: Run, stop: Stopping) -> Run:
+    stage = functools.partial(_stage, absorb, accelerator, stop)
+    run = library(run.g).loop(stage, problem, run, costly=True)
     if stop.progress:
         close_bar(run.error, run.eps, stop.tol)
     return run

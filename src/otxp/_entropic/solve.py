@@ -7,9 +7,10 @@ import numpy as np
 
 from .._arrays import Array, library
 from .acceleration import LBFGS, Newton
-from .driver import Accelerator, Run, Stopping, drive
+from .driver import Accelerator, Run, Stopping, drive, resume
 from .iteration import Sinkhorn
 from .problem import Entropic
+from .rough import rough_run
 from .scaling import Scaling, best_response, c_transform, negligible, without_noise
 from .start import start
 
@@ -35,9 +36,16 @@ def solve(problem: Entropic, g: Array | None, *, stop: Stopping) -> Solved:
     else:  # A constant in g would change nothing but the rounding.
         lib, first_eps = library(g), problem.eps
         g = g - lib.xp.take_along_axis(g, lib.xp.argmax(problem.b, axis=-1, keepdims=True), axis=-1)
-    shapes = Scaling(problem.a, g, g, g, problem.a)
-    run = drive(Sinkhorn.absorb, _accelerator(problem, g), problem, g, first_eps, shapes, stop)
+    if rough := rough_run(_run, problem, g, first_eps, stop):
+        run = resume(Sinkhorn.absorb, _accelerator(problem, g), problem, rough, stop)
+    else:
+        run = _run(problem, g, first_eps, stop)
     return finish(problem, run)
+
+
+def _run(problem: Entropic, g: Array, first_eps: Array, stop: Stopping) -> Run:
+    shapes = Scaling(problem.a, g, g, g, problem.a)
+    return drive(Sinkhorn.absorb, _accelerator(problem, g), problem, g, first_eps, shapes, stop)
 
 
 def _accelerator(problem: Entropic, g: Array) -> Accelerator:

@@ -137,7 +137,7 @@ def streamed():
             *_ours("streamed", ("numpy", "jax")),
             _ott("streamed", settings.OTT_STREAMED[workload], 0.5, adjust=False, limit=limit),
             Entry("pot.streamed", setting={"batch_size": 100}, adjust=False),
-            Entry("geomloss.streamed", "torch", geomloss, adjust=False, needs="pykeops", limit=20),
+            Entry("geomloss.streamed", "torch", geomloss, adjust=False, needs="pykeops"),
         ]
         inputs = {"workload": workload, "n": 20_000, "eps": 0.01}
         targets = [Faster(NUMPY, factor), Faster(JAX, 3, "OTT")]

@@ -53,7 +53,7 @@ class Tables(NamedTuple):
 
     incoming: Array  # (..., I, J, lines, size)
     inner: Array  # (..., I, J, size, size)
-    outgoing: Array  # (..., I, J, lines, size)
+    outgoing: Array  # (..., I, J, lines, size). A single block does without the axes I and J.
 
 
 def _in_blocks(x: Array, size: int, filler: Array) -> Array:
@@ -93,6 +93,11 @@ def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
     """The tables for lines h (..., lines, n) and an axis in units of sqrt(eps); and the next h."""
     lib = library(h)
     xp = lib.xp
+    if size == axis.shape[-1]:  # The outer terms vanish.
+        top = lib.largest(lib.constant(h))
+        incoming, inner = _exp(h - top), xp.exp(-((axis[..., None] - axis[..., None, :]) ** 2))
+        sums = lib.constant(_spread(incoming, inner))
+        return Tables(incoming, inner, 1 / sums), top + xp.log(sums)
     blocks = _in_blocks(axis, size, axis[..., -1:])
     centres = lib.constant(lib.largest(blocks) - lib.largest(-blocks)) / 2
     apart = (centres - centres.mT)[..., None, None]
@@ -111,6 +116,8 @@ def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
 def _average(tables: Tables, v: Array) -> Array:
     """Apply the tables to lines v (k, ..., lines, n)."""
     lib, size = library(v), tables.inner.shape[-1]
+    if size == v.shape[-1]:
+        return tables.outgoing * _spread(tables.incoming * v, tables.inner)
     spread = _spread(tables.incoming * _lines_in_blocks(v, size, 0.0), tables.inner)
     return _blocks_in_lines(lib.xp.sum(tables.outgoing * spread, axis=-3), v.shape[-1])
 

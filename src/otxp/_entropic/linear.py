@@ -11,7 +11,7 @@ from .._errors import warn_unconverged
 from .acceleration import FLATTEST
 from .driver import Stopping
 
-# Up to this size the preconditioner is the inverse itself, which takes as long as a few dozen
+# Up to this size the preconditioner is the matrix itself, which takes as long as a few dozen
 # passes and makes the solve indifferent to conditioning. Beyond it, it is the diagonal.
 DIRECT = 128
 # The share of an eigenvalue that the ridge may make up before a derivative is in doubt.
@@ -69,21 +69,22 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
         identity = xp.eye(rhs.shape[-1], dtype=rhs.dtype, device=lib.device(rhs))
         matrix = system.top[..., :, None] * system.top[..., None, :] + (1 + system.ridge) * identity
         matrix = matrix - system.kernel.gram(system.left, system.right)
-        inverse = lib.solve(matrix, xp.broadcast_to(identity, matrix.shape))
-        diagonal = 1 / xp.linalg.diagonal(inverse) - system.top**2
     else:
         diagonal = 1 - system.kernel.gram_diagonal(system.left, system.right)
-        inverse = 1 / lib.at_least(diagonal, FLATTEST**2)
+        matrix = lib.at_least(diagonal, FLATTEST**2)
 
     zero, goal = xp.zeros_like(rhs), stop.tol * _norm(rhs)
     start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
-    x = lib.loop(_step, (system, inverse, goal), start).x
+    x = lib.loop(_step, (system, matrix, goal), start).x
     if stop.warn:
         # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
         residual = _norm(rhs - system.apply(x))
         missed = xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
         bias = xp.zeros_like(missed)
         if system.for_weights:
+            if system.direct:
+                inverse = lib.solve(matrix, xp.broadcast_to(identity, matrix.shape))
+                diagonal = 1 / xp.linalg.diagonal(inverse) - system.top**2
             # Both bound the inverse of the least eigenvalue from below.
             growth = lib.largest(1 / lib.at_least(diagonal + system.top**2, system.ridge))
             bias = system.ridge * lib.at_least(over(_norm(x), _norm(rhs)), growth)
@@ -92,9 +93,12 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
 
 
 def _step(given: tuple[System, Array, Array], state: _State) -> _State:
-    system, inverse, goal = given
+    system, matrix, goal = given
     lib = library(goal)
-    scaled = lib.matvec(inverse, state.residual) if system.direct else inverse * state.residual
+    if system.direct:
+        scaled = lib.solve(matrix, state.residual[..., None])[..., 0]
+    else:
+        scaled = state.residual / matrix
     energy = lib.dot(state.residual, scaled)
     direction = scaled + energy / state.energy * state.direction
     image = system.apply(direction)

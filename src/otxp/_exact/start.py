@@ -10,7 +10,7 @@ from .._problem import Problem
 from .vertex import Floats
 
 # With fewer points on a side, the guess saves little on any cost, and doubles the time on some.
-FEWEST_POINTS = 800
+FEWEST_POINTS = 400
 # eps is the spread of the costs times this over the number of points. Pivots grow dearer with size
 # than passes do, so a larger problem is worth a sharper guess.
 BLUR = 12.0

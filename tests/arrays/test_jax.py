@@ -3,6 +3,7 @@ import pytest
 from reference import P_STAR, S, problem
 
 import otxp
+from otxp._arrays import dispatch
 
 jax = pytest.importorskip("jax")
 
@@ -138,3 +139,10 @@ def test_saved_memory_does_not_depend_on_the_iterations(on_jax):
         return sum(x.size for x in jax.tree.leaves(residuals))
 
     assert saved(10) == saved(1000)
+
+
+def test_a_jax_that_would_lose_warnings_is_refused(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 8, 0))
+    monkeypatch.setattr(dispatch, "_by_type", {})
+    with pytest.raises(ImportError, match=r"JAX 0\.8\.3 or later"):
+        otxp.sinkhorn(jax.numpy.ones((2, 2)))

@@ -81,6 +81,9 @@ class Jax(Library):
     steps_per_wait = 1  # The loop runs on the device.
 
     def __init__(self, example: Array) -> None:
+        # Older ones drop the callback in `report`, and with it every warning under `jit`.
+        if jax.__version_info__ < (0, 8, 3):
+            raise ImportError(f"otxp needs JAX 0.8.3 or later, but this is {jax.__version__}.")
         self.xp, self.name = jnp, "jax"
 
     def device(self, x: Array) -> Any:

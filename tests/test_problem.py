@@ -24,6 +24,7 @@ NAN = np.nan
         ({"cost": [[0, 1], [NAN, 0]]}, r"cost\[1, 0\] is nan"),
         ({"cost": [[0, -np.inf], [1, 0]]}, r"cost\[0, 1\] is -inf"),
         ({"a": [0.2, 0.3, 0.5]}, r"a has shape \(3,\), but the cost has 2 rows"),
+        ({"a": np.ones((5, 2)), "cost": np.ones((3, 2))}, r"pass otxp.PointCloud\(x, y\)"),
         ({"b": [1.5, -0.5]}, r"b\[1\] is -0.5"),
         ({"a": [[0.5, 0.5], [NAN, 1]]}, r"a\[1, 0\] is nan"),
         ({"a": [0, 0]}, "a sums to 0"),

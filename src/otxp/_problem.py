@@ -152,7 +152,8 @@ def flatten_cells(name: str, x: Array | None, layout: tuple[int, ...] | None) ->
         return x
     if tuple(x.shape[-len(layout) :]) != layout:
         raise ValueError(
-            f"{name} has shape {tuple(x.shape)}, but must end in the grid's shape {layout}."
+            f"{name} has shape {tuple(x.shape)}, but must end in the grid's shape {layout}: "
+            "the lengths of its vectors of coordinates."
         )
     return library(x).xp.reshape(x, (*x.shape[: -len(layout)], math.prod(layout)))
 
@@ -193,9 +194,11 @@ def _as_weights(name: str, weights: Array, size: int, axis: str, like: Array) ->
     if weights is None:
         return library(like).full((size,), 1 / size, like)
     if weights.ndim == 0 or weights.shape[-1] != size:
+        like_points = weights.ndim == 2 and weights.shape[-1] == like.shape[-1]
+        hint = " For two sets of points, pass otxp.PointCloud(x, y)." if like_points else ""
         raise ValueError(
             f"{name} has shape {tuple(weights.shape)}, but the cost has {size} {axis}. "
-            "Give one weight for each, along the last axis."
+            f"Give one weight for each, along the last axis.{hint}"
         )
     return weights
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Record, as_arrays, library, public
+from ._arrays import Array, Record, as_arrays, library, public, tree_map
 from ._checks import broadcast_batches, require_memory
 from ._entropic.coupling import EntropicCoupling
 from ._exact.coupling import ExactCoupling
@@ -196,6 +196,10 @@ def _apply(coupling: Coupling, x: Array, *, is_vector: bool, **how: bool) -> Arr
     weights = coupling.problem.a if how["transpose"] else coupling.problem.b
     x = x[..., None] if is_vector else x
     x = xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
+    # An axis that `vmap` puts in front lines up only between arrays with as many batch axes.
+    if extra := x.ndim - 1 - weights.ndim:
+        coupling = tree_map(lambda part: part[(None,) * extra + (...,)], coupling)
+        x = x[(None,) * -extra + (...,)]
     result = coupling.apply(x, **how)
     layout = coupling.problem.cost.layout
     if layout:

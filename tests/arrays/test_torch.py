@@ -155,3 +155,12 @@ def test_modules():
     assert cooled(x).tolist() == [3, 1, 2, 4]
     with pytest.raises(TypeError, match="epsilon"):
         otxp.nn.SoftRank(epsilon=0.1)
+
+
+def test_backward_in_inference_mode(on_torch):
+    x = on_torch([[0.0], [1.0]]).requires_grad_()
+    cloud = otxp.PointCloud(x, [[2.0], [3.0]])
+    loss = otxp.emd(cloud).value + otxp.sinkhorn_divergence(cloud, eps=0.5)
+    with torch.inference_mode():
+        loss.backward()
+    on_torch.close(x.grad, [[-4], [-4]], 1e-4)

@@ -118,6 +118,13 @@ def test_rounding_in_the_weights_does_not_cross_a_gap(d, dtype):
     np.testing.assert_allclose(wasserstein_distance(x, y, a=a, b=b, p=40), 1, rtol=1e-6)
 
 
+def test_a_light_and_long_move_lets_no_rounding_cross_a_gap():
+    x, a = np.float32([[-2000, 0, 1, 1000, 1001], [1e-9, 0.1, 0.2, 0.3, 0.4]])
+    y, b = np.float32([[-1000, 0.5, 1000.5], [1e-9, 0.3, 0.7]])
+    expected = (1e-9 * 1000**2 + 0.5**2) ** 0.5
+    assert wasserstein_distance(x, y, a=a, b=b, p=2) == pytest.approx(expected, rel=1e-5)
+
+
 def test_levels_that_are_close_by_chance_keep_their_mass():
     rng = np.random.default_rng(5)
     (x, y), (a, b) = rng.normal(size=(2, 300_000)), rng.uniform(0.5, 1.5, (2, 300_000))

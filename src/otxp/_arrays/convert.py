@@ -21,9 +21,8 @@ def _real(name: str, x: Any) -> Array:
         except (ValueError, TypeError, RuntimeError) as error:
             raise TypeError(f"{name} must be an array, but this {found} is none: {error}") from None
         if x.dtype.kind not in "biuf":
-            raise TypeError(
-                f"{name} must be a dense array of real numbers, but is a {found} of {x.dtype}."
-            )
+            found += f" of {x.dtype}" if x.ndim else ""
+            raise TypeError(f"{name} must be a dense array of real numbers, but is a {found}.")
     elif objection := library(x).objection(x):
         raise TypeError(f"{name} {objection}")
     elif namespace(x).isdtype(x.dtype, "complex floating"):

@@ -43,8 +43,9 @@ class _Skeleton:
 
 
 def _is_last_order() -> bool:
-    """Whether the running backward pass will be neither differentiated nor mapped."""
-    return not torch.is_grad_enabled() and not _functorch.peek_interpreter_stack()
+    """Whether the running backward pass may use a plain tape: nothing follows it or forbids one."""
+    followed = torch.is_grad_enabled() or _functorch.peek_interpreter_stack()
+    return not (followed or torch.is_inference_mode_enabled())
 
 
 def _saved(ctx: Any) -> Iterator[Array]:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, library, namespace
+from .._arrays import Array, library, namespace, tree_map
 from .base import Cost, Kernel, reach
 from .pooling import Pooling, as_cells, as_lines
 from .streamed import Quadratic
@@ -114,7 +114,7 @@ def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
 
 
 def _average(tables: Tables, v: Array) -> Array:
-    """Apply the tables to lines v (k, ..., lines, n)."""
+    """Apply the tables to lines v (..., lines, n)."""
     lib, size = library(v), tables.inner.shape[-1]
     if size == v.shape[-1]:
         return tables.outgoing * _spread(tables.incoming * v, tables.inner)
@@ -243,14 +243,16 @@ class Passes(Kernel):
     def times(self, v: Array) -> Array:
         lib = library(v)
         xp = lib.xp
-        cells = xp.moveaxis(xp.astype(v, self.factor.dtype), -1, 0)
-        for step, size, n in zip(self.steps, self.sizes, self.shape, strict=True):
+        # The columns of v become the last batch axis.
+        cells, last = xp.astype(v, self.factor.dtype).mT, self.factor.ndim - 1
+        steps = tree_map(lambda x: xp.expand_dims(x, axis=last), self.steps)
+        for step, size, n in zip(steps, self.sizes, self.shape, strict=True):
             if isinstance(step, Tables):
                 lines = _average(step, as_lines(cells, n))
             else:
                 lines = _by_tiles(_average_afresh, size, (as_lines(cells, n), step[0]), step[1])
             cells = as_cells(lines)
-        return xp.astype(xp.moveaxis(self.factor * cells, 0, -1), v.dtype)
+        return xp.astype((self.factor[..., None, :] * cells).mT, v.dtype)
 
 
 class GridKernel(Kernel):
@@ -284,4 +286,5 @@ def _also_off_support(product: Array, *inputs: Any) -> Array:
         passes = cost.passes(f, g, eps, ~cost.column_support)
         return lambda near: passes.times(near[-1])
 
-    return product + lib.with_derivative(rule, lib.xp.zeros_like(product), inputs)
+    # Not fresh zeros: under `vmap`, JAX needs the value to be mapped where its tangent is.
+    return product + lib.with_derivative(rule, 0 * lib.constant(product), inputs)

@@ -47,10 +47,10 @@ def line_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding:
     # large p would see nothing else. It keeps its derivative, which the duals are made of.
     fixed = lib.constant(masses)
     lighter = xp.minimum(_weight_at(a, rows, n, x), _weight_at(b, columns, m, x))
-    crumb = (fixed <= rounding + (n + m) * 2.0**-52) & (fixed <= REAL_SHARE * lighter)
-    crumb = crumb | (lighter == 0)
+    slight = fixed <= rounding + (n + m) * 2.0**-52
+    crumb = (slight & (fixed <= REAL_SHARE * lighter)) | (lighter == 0)
     # Among many levels, some are that close by chance. Those move no further than the rest.
-    longest = lib.largest(xp.where(crumb, 0.0, lib.constant(lengths)))
+    longest = lib.largest(xp.where(slight | crumb, 0.0, lib.constant(lengths)))
     return power_mean(lengths, masses - xp.where(crumb & (lengths > longest), fixed, 0.0), p)
 
 

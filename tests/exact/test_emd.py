@@ -232,6 +232,15 @@ def test_problems_large_enough_for_a_start(change, n):
     assert otxp.emd(cost).value == pytest.approx(expected, rel=tol, abs=0)
 
 
+def test_distances_get_a_start_and_noise_does_not(monkeypatch, n):
+    guesses = []
+    monkeypatch.setattr(host, "guess_duals", lambda one: guesses.append(start.guess_duals(one)))
+    rng = np.random.default_rng(5)
+    otxp.emd(cdist(*rng.normal(size=(2, n, 2))))
+    otxp.emd(rng.random((n, n)))
+    assert [guess is not None for guess in guesses] == [True, False]
+
+
 def test_a_large_infeasible_problem_raises_without_a_warning(n):
     x = np.linspace(0, 1, n)
     cost = (x[:, None] - x) ** 2

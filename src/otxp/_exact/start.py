@@ -18,6 +18,9 @@ BLUR = 12.0
 STOP = Stopping(tol=0.01, max_iter=300)
 # Rows, and columns, that are sampled for the spread. It only has to be right within a half.
 SAMPLE = 48
+# The share of the sample's variance along one singular vector. Noise has 4 / SAMPLE. Near that,
+# cheap pairs do not compete for the same points, and the simplex is quicker with no guess.
+LEAST_STRUCTURE = 0.15
 # float32 must resolve eps beside a typical cost, with a few bits to spare.
 FINEST_EPS = 2.0**-20
 
@@ -31,14 +34,18 @@ def guess_duals(problem: Problem) -> Floats | None:
         return None
     # At random, since even steps could all fall in one column of an image.
     rng = np.random.default_rng(0)
-    costs = problem.cost.submatrix(rng.choice(rows, SAMPLE), rng.choice(columns, SAMPLE))
-    costs = np.sort(costs[np.isfinite(costs)])
+    sample = problem.cost.submatrix(rng.choice(rows, SAMPLE), rng.choice(columns, SAMPLE))
+    costs = np.sort(sample[np.isfinite(sample)])
     if not len(costs):
         return None
     # Quartiles, which a few huge sentinels do not move.
     low, high = costs[len(costs) // 4], costs[3 * len(costs) // 4]
     eps = np.array([(high - low) * (BLUR / points)], np.float32)
     if not FINEST_EPS * abs(low) + np.finfo(np.float32).smallest_normal < eps < np.inf:
+        return None
+    sample = (np.fmin(sample, high).clip(low) - low) / (high - low)  # fmin also replaces NaN.
+    variances = np.linalg.svdvals(sample - sample.mean()) ** 2
+    if variances[0] < LEAST_STRUCTURE * variances.sum():
         return None
     rough = Entropic(problem.cost, a / a.sum(), b / b.sum(), eps)
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)

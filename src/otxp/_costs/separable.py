@@ -241,18 +241,22 @@ class Passes(Kernel):
     shape: tuple[int, ...]
 
     def times(self, v: Array) -> Array:
-        lib = library(v)
-        xp = lib.xp
+        xp = namespace(v)
+        cells = xp.astype(v, self.factor.dtype)
+        if v.shape[-1] == 1:  # An axis of length 1 in the tables makes XLA several times slower.
+            return xp.astype(self._along_axes(cells[..., 0])[..., None], v.dtype)
         # The columns of v become the last batch axis.
-        cells, last = xp.astype(v, self.factor.dtype).mT, self.factor.ndim - 1
-        steps = tree_map(lambda x: xp.expand_dims(x, axis=last), self.steps)
-        for step, size, n in zip(steps, self.sizes, self.shape, strict=True):
+        widened = tree_map(lambda x: xp.expand_dims(x, axis=self.factor.ndim - 1), self)
+        return xp.astype(widened._along_axes(cells.mT).mT, v.dtype)
+
+    def _along_axes(self, cells: Array) -> Array:
+        for step, size, n in zip(self.steps, self.sizes, self.shape, strict=True):
             if isinstance(step, Tables):
                 lines = _average(step, as_lines(cells, n))
             else:
                 lines = _by_tiles(_average_afresh, size, (as_lines(cells, n), step[0]), step[1])
             cells = as_cells(lines)
-        return xp.astype((self.factor[..., None, :] * cells).mT, v.dtype)
+        return self.factor * cells
 
 
 class GridKernel(Kernel):

@@ -164,3 +164,11 @@ def test_backward_in_inference_mode(on_torch):
     with torch.inference_mode():
         loss.backward()
     on_torch.close(x.grad, [[-4], [-4]], 1e-4)
+
+
+def test_backward_through_a_plan_in_inference_mode(on_torch):
+    cost = on_torch(S).requires_grad_()
+    loss = corner(cost)
+    with torch.inference_mode():
+        loss.backward()
+    on_torch.close(cost.grad, 0.049153 * (2 * S - 1))

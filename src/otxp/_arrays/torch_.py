@@ -42,10 +42,21 @@ class _Skeleton:
         self.fill = functools.partial(with_leaves, tree_map(lambda _: 0, tree))
 
 
+def _outside_inference(backward: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
+    """For a backward pass that tapes. In inference mode nothing is recorded, which gives zeros."""
+
+    def wrapped(ctx: Any, cotangent: Array) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return backward(ctx, cotangent)
+        with torch.inference_mode(False), torch.no_grad():
+            return backward(ctx, cotangent.clone())
+
+    return wrapped
+
+
 def _is_last_order() -> bool:
-    """Whether the running backward pass may use a plain tape: nothing follows it or forbids one."""
-    followed = torch.is_grad_enabled() or _functorch.peek_interpreter_stack()
-    return not (followed or torch.is_inference_mode_enabled())
+    """Whether the running backward pass may use a plain tape: no derivative follows it."""
+    return not (torch.is_grad_enabled() or _functorch.peek_interpreter_stack())
 
 
 def _saved(ctx: Any) -> Iterator[Array]:
@@ -107,6 +118,7 @@ class _WithDerivative(torch.autograd.Function):
         ctx.save_for_backward(output, *arrays)
 
     @staticmethod
+    @_outside_inference
     def backward(ctx: Any, cotangent: Array) -> Any:
         cotangent, (value, *arrays) = _alive(cotangent), _saved(ctx)
         with ctx.lib.scope(value):
@@ -130,6 +142,7 @@ class _Solve(torch.autograd.Function):
         ctx.save_for_backward(output, *arrays)
 
     @staticmethod
+    @_outside_inference
     def backward(ctx: Any, cotangent: Array) -> Any:
         cotangent, (x, *arrays) = _alive(cotangent), _saved(ctx)
         with ctx.lib.scope(x):

@@ -11,12 +11,12 @@ import numpy as np
 
 
 def _present():
-    names = ["numpy", "strict", "strict:device1"]
+    # "none" and "all" are values of OTXP_KERNELS: the path of a GPU, and every compiled loop.
+    names = ["numpy:none", "numpy:all", "strict", "strict:device1"]
     if importlib.util.find_spec("torch"):
         import torch
 
-        # "portable" denies CPU tensors their NumPy views, so they take the path of a GPU's.
-        names += ["torch:cpu", "torch:portable"] + ["torch:cuda"] * torch.cuda.is_available()
+        names += ["torch:none", "torch:all"] + ["torch:cuda"] * torch.cuda.is_available()
     if importlib.util.find_spec("jax"):
         # By default JAX takes most of a GPU's memory, which torch and CuPy need too.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -50,10 +50,8 @@ class Backend:
 
     @contextlib.contextmanager
     def activated(self, monkeypatch):
-        if self.place == "portable":
-            from otxp._arrays.torch_ import Torch
-
-            monkeypatch.setattr(Torch, "host_view", lambda *_: None)
+        if self.place in ("none", "all"):
+            monkeypatch.setenv("OTXP_KERNELS", self.place)
         if self.library != "jax":
             yield self
             return

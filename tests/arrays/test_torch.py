@@ -117,9 +117,7 @@ def test_saved_memory_does_not_depend_on_the_iterations(on_torch):
 
 
 def test_a_device_is_waited_for_once_in_several_iterations(monkeypatch):
-    from otxp._arrays.torch_ import Torch
-
-    monkeypatch.setattr(Torch, "host_view", lambda *_: None)
+    monkeypatch.setenv("OTXP_KERNELS", "none")
     cost, waits = torch.tensor(problem(0, 140, 135)[0]), []
 
     class Counting(torch.overrides.TorchFunctionMode):

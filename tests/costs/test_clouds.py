@@ -154,7 +154,7 @@ def test_compiled_loops_match_the_portable_code(dtype, d, n, m, monkeypatch):
 
         fused = fields()
         with monkeypatch.context() as patch:
-            patch.setattr(type(library(x)), "host_view", lambda *_: None)
+            patch.setenv("OTXP_KERNELS", "none")
             portable = fields()
         for ours, theirs in zip(fused, portable, strict=True):
             np.testing.assert_allclose(

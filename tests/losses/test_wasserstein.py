@@ -141,7 +141,7 @@ def a_million_weights():
 
 
 def test_a_million_weights(xp):
-    if not xp.single or xp.library == "strict" or xp.place == "portable":
+    if not xp.single or xp.library == "strict" or xp.place == "none":
         pytest.skip("Each library's float32 sums are what is tested.")
     x, y, a, expected = a_million_weights()
     xp.close(wasserstein_distance(xp(x), xp(y), a=xp(a)), expected, 1e-6)

@@ -13,6 +13,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from .eager import GPU_TILE, Library, Rule, Slope, Tilewise
+from .switch import kernels_wanted
 from .tree import Array, T, leaves, tree_map, with_leaves
 
 # torch gives a thread no fewer than 2**15 entries, and its calls cost more than NumPy's.
@@ -218,7 +219,7 @@ class Torch(Library):
     def host_view(self, *arrays: Array) -> list[Any] | None:
         if not arrays[0].is_cpu or _tracked(arrays) or _functorch.peek_interpreter_stack():
             return None
-        return [self.to_numpy(x) for x in arrays]
+        return [self.to_numpy(x) for x in arrays] if kernels_wanted() else None
 
     def adopt(self, x: Any) -> Array:
         return torch.from_numpy(np.require(x, requirements="W"))

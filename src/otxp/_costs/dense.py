@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._arrays import Array, Slope, library, namespace, tree_map
-from .base import FUSED_ENTRIES, Cost, Kernel, Weigh, gibbs, gram_diagonal_of, gram_of
+from .base import Cost, Kernel, Weigh, fuses, gibbs, gram_diagonal_of, gram_of
 
 # A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
 LONG_SUM = 4096
@@ -37,7 +37,7 @@ class Matrix(Kernel):
         return super().through(weights, v) if swept is None else swept[1]
 
     def _swept(self, v: Array, weights: Array, power: Array, default: float) -> Any:
-        if math.prod(self.matrix.shape) < FUSED_ENTRIES:
+        if not fuses(math.prod(self.matrix.shape)):
             return None
         if power is None:
             power = library(v).full((*v.shape[:-1], 1), default, v)
@@ -177,7 +177,7 @@ def _kernel_rule(kernel: Array, inputs: tuple[Array, Array]) -> Callable[[Any], 
 def _fused(name: str, matrix: Array, *vectors: Array, transposable: bool = True) -> Any:
     """The answer from one compiled loop, or None where the portable code has to give it."""
     lib = library(matrix)
-    views = lib.host_view(matrix, *vectors) if math.prod(matrix.shape) >= FUSED_ENTRIES else None
+    views = lib.host_view(matrix, *vectors) if fuses(math.prod(matrix.shape)) else None
     if views is None or any(x.shape[:-1] != matrix.shape[:-2] for x in vectors):
         return None
     if not (views[0].flags.c_contiguous or (transposable and views[0].mT.flags.c_contiguous)):

@@ -17,6 +17,7 @@ from ._sorting.operators import (
     soft_sort,
     soft_topk_mask,
 )
+from ._storage.format1 import supply_old_names as _supply_old_names
 
 __all__ = [
     "Certificate",
@@ -38,3 +39,8 @@ __all__ = [
     "soft_topk_mask",
     "wasserstein_distance",
 ]
+
+# pickle refers to a class or function by its module, and only this one is sure to stay.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+_supply_old_names({name: globals()[name] for name in __all__})

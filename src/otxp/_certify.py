@@ -6,6 +6,7 @@ from ._arrays import Array, library, public
 from ._checks import without_derivative
 from ._exact.certificate import bounds
 from ._solution import Solution
+from ._storage.format import FORMAT, State, require_readable
 
 
 class Certificate(NamedTuple):
@@ -18,6 +19,12 @@ class Certificate(NamedTuple):
     def gap(self) -> Array:
         """``upper - lower``."""
         return self.upper - self.lower
+
+    def __reduce__(self) -> tuple[type, tuple[Array, Array], State]:
+        return type(self), (self.lower, self.upper), {"format": FORMAT}
+
+    def __setstate__(self, state: State) -> None:
+        require_readable(self, state["format"])
 
 
 @public

@@ -204,7 +204,8 @@ def solve_entropic(
         error = lib.opaque(EntropicCoupling.error, coupling)
         n_iter = lib.xp.full_like(error, iters, dtype=lib.xp.int32)
     error, converged, n_iter = lib.opaque(_status, coupling, error, n_iter, tol=stop.tol)
-    solution = Solution(coupling, flipped, error, converged, n_iter, lib.squeeze(problem.eps))
+    eps = lib.squeeze(lib.snapshot(problem.eps))  # A copy, since the caller may write to it.
+    solution = Solution(coupling, flipped, error, converged, n_iter, eps)
 
     if not lib.known(converged if iters is None else ~lib.xp.isnan(error)):
         if problem.cost.may_forbid:

@@ -4,16 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Record, as_arrays, library, public, tree_map
+from ._arrays import Array, as_arrays, library, public, tree_map
 from ._checks import broadcast_batches, require_memory
-from ._entropic.coupling import EntropicCoupling
 from ._exact.coupling import ExactCoupling
 from ._problem import flatten_cells, unflatten_cells
+from ._storage import format1
+from ._storage.format import State, Stored
+from ._storage.solution import Coupling, coupling_of, state_of
 
-Coupling = EntropicCoupling | ExactCoupling
+STATUS = ("converged", "error", "n_iter", "eps")
 
 
-class Solution(Record):
+class Solution(Stored):
     """A transport plan P, and what can be read from it. `sinkhorn` and `emd` return one.
 
     Batch axes lead every field. Only the four status fields are stored. The others are computed
@@ -134,16 +136,29 @@ class Solution(Record):
         if not hasattr(problem.a, "dtype"):  # A tree of something other than arrays.
             return "Solution(...)"
         n, m = problem.cost.shape[:: -1 if self._flipped else 1]
-        lib, names = library(problem.a), ("converged", "error", "n_iter", "eps")
+        lib = library(problem.a)
         lines = [f"shape={(*self.error.shape, n, m)}, {lib.name}, {problem.a.dtype}"]
 
         def describe(*status: Any) -> None:
-            for name, x in zip(names, status, strict=True):
+            for name, x in zip(STATUS, status, strict=True):
                 text = np.array2string(x.squeeze(), precision=3, threshold=6, edgeitems=2)
                 lines.append(f"{name}={' '.join(text.split())}")
 
-        lib.report(describe, *(getattr(self, name) for name in names), staged=False)
+        lib.report(describe, *(getattr(self, name) for name in STATUS), staged=False)
         return "Solution(" + ",\n         ".join(lines) + ")"
+
+    def _state(self) -> State:
+        with np.errstate(divide="ignore"):  # rho is the inverse of 0 on a side that is held.
+            state = state_of(self._coupling, self._flipped)
+        return {name: getattr(self, name) for name in STATUS} | state
+
+    @classmethod
+    def _fields(cls, state: State, version: int) -> dict[str, Any]:
+        with np.errstate(all="ignore"):
+            state = format1.solution_state(state) if version == 1 else state
+            coupling, flipped = coupling_of(state)
+        status = {name: state[name] for name in STATUS}
+        return status | {"_coupling": coupling, "_flipped": flipped}
 
     @public
     def _read(self, fn: Any, *arrays: Array, **static: Any) -> Array:
@@ -182,7 +197,9 @@ def _plan(coupling: Coupling, *, flipped: bool) -> Array:
 
 
 def _field(coupling: Coupling, *, name: str, side: bool) -> Array:
-    return unflatten_cells(getattr(coupling, name)(side=side), coupling.problem.cost.layout)
+    # A copy, since a marginal may be the very weights that the other fields are computed from.
+    vector = library(coupling.problem.a).snapshot(getattr(coupling, name)(side=side))
+    return unflatten_cells(vector, coupling.problem.cost.layout)
 
 
 def _number(coupling: Coupling, *, name: str) -> Array:

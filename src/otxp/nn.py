@@ -5,7 +5,7 @@ An option that is a `torch.nn.Parameter`, such as a learnt eps, is registered an
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 try:
     import torch
@@ -13,6 +13,9 @@ except ImportError as error:
     raise ImportError("otxp.nn needs torch. Install otxp with its 'torch' extra.") from error
 
 import otxp
+
+from ._storage import format1
+from ._storage.format import FORMAT, State, require_readable
 
 __all__ = [
     "SinkhornLoss",
@@ -25,17 +28,25 @@ __all__ = [
 
 
 class _Configured(torch.nn.Module):
-    """A module whose attributes are the keyword arguments of ``function``, and may be changed."""
+    """A module whose attributes are the keyword arguments of its function, and may be changed."""
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    _function: ClassVar[Callable[..., Any]]
+    _version = FORMAT  # torch writes this number into a state dict.
+
+    def __init__(self, **options: Any) -> None:
         super().__init__()
-        signature = inspect.signature(function)
-        signature.bind_partial(**options)  # A misspelt name fails now.
-        defaults = {
-            n: p.default for n, p in signature.parameters.items() if p.kind is p.KEYWORD_ONLY
-        }
-        self._given, options = tuple(options), defaults | options
-        self._function, self._names = function, tuple(options)
+        inspect.signature(type(self)._function).bind_partial(
+            **options
+        )  # A misspelt name fails now.
+        self._configure(tuple(options), self._defaults() | options)
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        parameters = inspect.signature(cls._function).parameters
+        return {name: p.default for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    def _configure(self, given: tuple[str, ...], options: dict[str, Any]) -> None:
+        self._given, self._names = given, tuple(dict.fromkeys([*self._defaults(), *given]))
         for name, value in options.items():
             if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
                 self.register_buffer(name, value)  # So that it follows the module's device.
@@ -44,11 +55,30 @@ class _Configured(torch.nn.Module):
 
     def _call(self, *args: Any, **overrides: Any) -> torch.Tensor:
         options = {name: getattr(self, name) for name in self._names}
-        result: torch.Tensor = self._function(*args, **options | overrides)
+        result: torch.Tensor = type(self)._function(*args, **options | overrides)
         return result
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._given)
+
+    def __getstate__(self) -> State:
+        module = super().__getstate__()  # type: ignore[no-untyped-call]
+        del module["_names"]
+        return {"format": FORMAT, "given": module.pop("_given"), "module": module}
+
+    def __setstate__(self, state: State) -> None:
+        require_readable(self, state.get("format", 1))
+        state = state if "format" in state else format1.module_state(state)
+        super().__setstate__(state["module"])  # type: ignore[no-untyped-call]
+        # An option that is newer than the file takes its default.
+        newer = {name: x for name, x in self._defaults().items() if not hasattr(self, name)}
+        self._configure(state["given"], newer)
+
+    def _load_from_state_dict(
+        self, state_dict: State, prefix: str, local_metadata: State, *args: Any, **kwargs: Any
+    ) -> None:
+        require_readable(self, local_metadata.get("version", 1))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
 
 class _Operator(_Configured):
@@ -67,36 +97,37 @@ class SoftRank(_Operator):
     tensor([3., 1., 2.])
     """
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(otxp.soft_rank, **options)
+    _function = otxp.soft_rank
 
 
 class SoftSort(_Operator):
     """`otxp.soft_sort` with these keyword arguments."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(otxp.soft_sort, **options)
+    _function = otxp.soft_sort
 
 
 class SoftPermutation(_Operator):
     """`otxp.soft_permutation` with these keyword arguments."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(otxp.soft_permutation, **options)
+    _function = otxp.soft_permutation
 
 
 class SoftTopKMask(_Operator):
     """`otxp.soft_topk_mask` with this ``k`` and these keyword arguments."""
 
+    _function = otxp.soft_topk_mask
+
     def __init__(self, k: Any, **options: Any) -> None:
-        super().__init__(otxp.soft_topk_mask, k=k, **options)
+        super().__init__(k=k, **options)
 
 
 class SoftQuantile(_Operator):
     """`otxp.soft_quantile` with this ``q`` and these keyword arguments."""
 
+    _function = otxp.soft_quantile
+
     def __init__(self, q: Any, **options: Any) -> None:
-        super().__init__(otxp.soft_quantile, q=q, **options)
+        super().__init__(q=q, **options)
 
 
 class SinkhornLoss(_Configured):
@@ -112,10 +143,12 @@ class SinkhornLoss(_Configured):
     tensor(4.)
     """
 
+    _function = otxp.sinkhorn_divergence
+
     def __init__(
         self, *, metric: Any = "sqeuclidean", stream: bool | None = None, **options: Any
     ) -> None:
-        super().__init__(otxp.sinkhorn_divergence, **options)
+        super().__init__(**options)
         otxp.PointCloud((), (), metric=metric, stream=stream)  # A bad metric fails now.
         self.metric, self.stream = metric, stream
 

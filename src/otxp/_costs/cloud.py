@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .._arrays import Array, Record, as_arrays, library, register_records
+from .._arrays import Array, as_arrays, library, register_records
 from .._checks import require_matrices
+from .._storage.format import Stored
 from .base import Cost
 from .dense import Dense, forbid_faults
 from .metrics import LOW_DIMENSION, METRICS, Metric, sqeuclidean
@@ -17,7 +18,7 @@ UserMetric = Callable[[Array, Array], Array]
 STREAM_ABOVE = 2**26
 
 
-class PointCloud(Record):
+class PointCloud(Stored):
     """The cost between two sets of points, in place of a matrix.
 
     Parameters

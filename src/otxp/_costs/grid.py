@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, Record, library, peek, register_records, tree_map
+from .._arrays import Array, library, peek, register_records, tree_map
+from .._storage.format import Stored
 from .metrics import sqeuclidean
 from .pooling import BLUR, FEWEST_CELLS, Pooling, coarse_axis
 from .separable import UNKNOWN, Separable, block_size, span
 
 
-class Grid(Record):
+class Grid(Stored):
     """The squared Euclidean cost between the cells of a grid, for images and volumes.
 
     Weights, potentials and `Solution.apply` use the grid's own shape. A pass over N cells takes
@@ -47,13 +48,15 @@ class Grid(Record):
 
 
 def on_grid(axes: tuple[Array, ...], a: Array, b: Array) -> Separable:
-    """The cost for checked axes (n_k,) and flat weights (..., N)."""
+    """The cost for checked axes (..., n_k) and flat weights (..., N)."""
     lib = library(a)
     xp, batch = lib.xp, a.shape[:-1]
-    points = xp.stack([xp.reshape(x, (-1,)) for x in xp.meshgrid(*axes, indexing="ij")], axis=-1)
-    points = xp.broadcast_to(points, (*batch, *points.shape))
+    cells = xp.meshgrid(*(lib.arange(x.shape[-1], a) for x in axes), indexing="ij")
+    columns = (xp.take(x, xp.reshape(i, (-1,)), axis=-1) for x, i in zip(axes, cells, strict=True))
+    points = xp.stack(xp.broadcast_arrays(*columns), axis=-1)
+    points = xp.broadcast_to(points, (*batch, *points.shape[-2:]))
     centre = lib.constant(lib.vecmat(b / lib.total(b), points))[..., None, :]
-    axes = tuple(xp.broadcast_to(lib.snapshot(x), (*batch, x.shape[0])) for x in axes)
+    axes = tuple(xp.broadcast_to(lib.snapshot(x), (*batch, x.shape[-1])) for x in axes)
     sizes = (UNKNOWN,) * len(axes)  # Right for any eps; `tuned` finds faster ones.
     return Separable(points, points, centre, sqeuclidean, False, axes, sizes, a > 0, b > 0)
 

@@ -1,0 +1,1 @@
+"""What is written when a public object is pickled. The manual describes it, in storing.md."""

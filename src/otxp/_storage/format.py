@@ -1,0 +1,47 @@
+"""The version number of a stored object, and the hooks through which pickle sees it."""
+
+import copy
+from typing import Any, Self
+
+from .._arrays import Record, register_records
+
+FORMAT = 2
+
+# Plain values under public names: arrays, numbers, strings, None, and tuples and dicts of those.
+State = dict[str, Any]
+
+
+def require_readable(what: object, version: int) -> None:
+    if version > FORMAT:
+        raise ValueError(
+            f"This {type(what).__name__} was stored in format {version}, by a later version of "
+            f"otxp, but this version reads formats up to {FORMAT}. Upgrade otxp."
+        )
+
+
+class Stored(Record):
+    """A public record. Unless a subclass says otherwise, its fields are its stored state."""
+
+    def _state(self) -> State:
+        return vars(self)
+
+    @classmethod
+    def _fields(cls, state: State, version: int) -> dict[str, Any]:
+        return state
+
+    def __getstate__(self) -> State:
+        return {"format": FORMAT} | self._state()
+
+    def __setstate__(self, state: State) -> None:
+        state = dict(state)
+        version = state.pop("format", 1)  # Format 1 had no number.
+        require_readable(self, version)
+        register_records()
+        vars(self).update(self._fields(state, version))
+
+    # A copy skips the stored form, so that it also works on traced arrays and keeps their graph.
+    def __copy__(self) -> Self:
+        return self.replace()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.assemble(copy.deepcopy(vars(self), memo))

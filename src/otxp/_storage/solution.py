@@ -1,0 +1,101 @@
+"""A solution's coupling as a stored state, and back. The state is fixed; these follow the code."""
+
+import math
+
+from .._arrays import Array, library
+from .._costs.base import Cost
+from .._costs.cloud import Mended, Wrapped
+from .._costs.dense import Dense
+from .._costs.grid import Grid, on_grid, tuned
+from .._costs.metrics import METRICS, product
+from .._costs.separable import Separable
+from .._costs.streamed import Quadratic, Streamed
+from .._entropic.coupling import EntropicCoupling
+from .._entropic.driver import Stopping
+from .._entropic.problem import Entropic
+from .._entropic.scaling import Scaling
+from .._exact.coupling import ExactCoupling
+from .._problem import Problem
+from .format import State
+
+Coupling = EntropicCoupling | ExactCoupling
+
+
+def state_of(coupling: Coupling, flipped: bool) -> State:
+    """``flipped`` says that the coupling is that of the transposed problem."""
+    if isinstance(coupling, ExactCoupling):
+        vertex = {"rows": coupling.rows, "columns": coupling.columns, "f": coupling.f}
+        vertex |= {"g": coupling.g, "masses": coupling.fixed_masses}
+        return _problem_state(coupling.problem) | {"exact": vertex}
+    problem = coupling.problem.transposed if flipped else coupling.problem
+    scaling, stop = coupling.scaling, coupling.stop
+    entropic = {
+        "eps": problem.eps,
+        "rho": problem.slack and tuple(1 / slack for slack in problem.slack),
+        "stop": stop and {"tol": stop.tol, "max_iter": stop.max_iter, "warn": stop.warn},
+        "transposed": flipped,
+        "F": scaling.f,
+        "G": scaling.g,
+        "log_beta": scaling.log_beta,
+        "w": scaling.w,
+        "log_s": scaling.log_s,
+    }
+    return _problem_state(problem) | {"entropic": entropic}
+
+
+def coupling_of(state: State) -> tuple[Coupling, bool]:
+    """The inverse of `state_of`."""
+    a, b, cost = state["a"], state["b"], _cost_of(state)
+    if vertex := state.get("exact"):
+        arrays = (vertex[name] for name in ("rows", "columns", "masses", "f", "g"))
+        return ExactCoupling(Problem(cost, a, b), *arrays), False
+    entropic = state["entropic"]
+    rho, stop, flipped = entropic["rho"], entropic["stop"], entropic["transposed"]
+    problem = Entropic(cost, a, b, entropic["eps"], rho and (1 / rho[0], 1 / rho[1]))
+    scaling = Scaling(*(entropic[name] for name in ("F", "G", "log_beta", "w", "log_s")))
+    stop = stop and Stopping(stop["tol"], stop["max_iter"], stop["warn"], False)
+    return EntropicCoupling(problem.transposed if flipped else problem, scaling, stop), flipped
+
+
+def _problem_state(problem: Problem | Entropic) -> State:
+    return {"cost": _cost_state(problem.cost), "a": problem.a, "b": problem.b}
+
+
+def _cost_state(cost: Cost) -> State:
+    if isinstance(cost, Dense):
+        return {"matrix": cost.stored, "clean": cost.clean}
+    if isinstance(cost, Separable):
+        return {"axes": cost.axes}
+    assert isinstance(cost, Streamed)
+    points = {"x": cost.x, "y": cost.y, "centre": cost.centre}
+    if isinstance(cost.metric, Mended):
+        assert isinstance(cost.metric.metric, Wrapped)
+        return points | {"metric": cost.metric.metric.fn}
+    if cost.metric is product:  # The factors begin with the centred points, and -2 times them.
+        x, y = cost.x[..., :-2], cost.y[..., :-2] / -2
+        return {"x": x, "y": y, "centre": 0 * cost.centre, "metric": "sqeuclidean"}
+    return points | {"metric": next(name for name, fn in METRICS.items() if fn is cost.metric)}
+
+
+def _cost_of(state: State) -> Cost:
+    cost, lib = state["cost"], library(state["a"])
+    if "matrix" in cost:
+        return Dense(cost["matrix"], clean=cost["clean"])
+    if "axes" in cost:
+        axes = tuple(map(_unbatched, cost["axes"]))
+        grid = lib.compiled(on_grid, axes, state["a"], state["b"])
+        return tuned(grid, Grid(*axes), state["eps"]) if "entropic" in state else grid
+    x, y, centre, metric = (cost[name] for name in ("x", "y", "centre", "metric"))
+    if callable(metric):
+        return Streamed(x, y, None, Mended(Wrapped(metric, lib, lib.device(x), x.dtype)), False)
+    if metric == "sqeuclidean":
+        return Quadratic.of(x, y, centre)
+    return Streamed(x, y, centre, METRICS[metric], False)
+
+
+def _unbatched(axis: Array) -> Array:
+    """The vector that all problems share, unless `vmap` gave each its own."""
+    if math.prod(axis.shape) == 0:
+        return axis
+    first = axis[(0,) * (axis.ndim - 1) + (...,)]
+    return first if library(axis).known(axis == first) else axis

@@ -1,0 +1,91 @@
+"""A case as a call of otxp's public API: from arrays by name to outputs by name."""
+
+import contextlib
+import math
+
+import array_api_compat
+import numpy as np
+
+import otxp
+
+STATUS = ["error", "converged", "n_iter", "eps"]
+FIELDS = ["plan", "f", "g", "marginal_a", "marginal_b", "value", "value_linear", "value_entropy"]
+
+
+def call(case, arrays):
+    return CALLS[case.function](case, arrays)
+
+
+def uphill(x, y):
+    """A user's metric, which is not symmetric."""
+    xp = array_api_compat.array_namespace(x)
+    steps = x[..., :, None, :] - y[..., None, :, :]
+    return xp.sum(steps * steps + xp.where(steps > 0, steps, 0 * steps) ** 2, axis=-1)
+
+
+def _cloud_options(case):
+    metric = case.how["metric"]
+    return {"metric": uphill if metric == "uphill" else metric, "stream": case.how["stream"]}
+
+
+def _cost(case, arrays):
+    if case.kind == "grid":
+        return otxp.Grid(*(arrays[name] for name in sorted(arrays) if name.startswith("axis")))
+    if case.kind == "cloud":
+        return otxp.PointCloud(arrays["x"], arrays["y"], **_cloud_options(case))
+    return arrays["cost"]
+
+
+def _problem(case, arrays):
+    return _cost(case, arrays), arrays.get("a"), arrays.get("b")
+
+
+def _entropic_options(case, arrays):
+    rho = arrays.get("rho")
+    sides = {"each": (rho, arrays.get("rho2")), "rows": (rho, math.inf), "columns": (math.inf, rho)}
+    return case.options | {"eps": arrays.get("eps"), "rho": sides.get(case.how["rho"], rho)}
+
+
+def _init(case, arrays, options):
+    """Potentials from nowhere, from this very problem, or from one that is far from it."""
+    kind = case.how.get("init")
+    if kind in (None, "noise"):
+        return kind and (arrays["f0"], arrays["g0"])
+    if kind == "stale" and case.kind == "matrix":
+        arrays = arrays | {"cost": 30 * arrays["cost"]}
+    elif kind == "stale" and case.kind == "cloud":
+        arrays = arrays | {"x": arrays["x"] + 5}
+    elif kind == "stale":
+        arrays = arrays | {"a": arrays["b"], "b": arrays["a"]}
+    options = options | {"warn": False, "progress": False, "max_iter": 100}
+    return otxp.sinkhorn(*_problem(case, arrays), **options)
+
+
+def _members(case, arrays, solution):
+    def read():
+        return {name: getattr(solution, name) for name in STATUS + FIELDS} | {
+            "apply": solution.apply(arrays["v"]),
+            "apply_transpose": solution.apply_transpose(arrays["u"]),
+            "project": solution.project(arrays["v"]),
+        }
+
+    outputs = read()
+    if case.how["scribble"] and not case.gradient:
+        # Writing to an output must change no other, so the ones to be judged are read afterwards.
+        for name, x in outputs.items():
+            if name not in STATUS and not isinstance(x, np.generic):
+                with contextlib.suppress(ValueError):  # It may be read-only.
+                    x[...] = 0
+        outputs = read()
+    return outputs
+
+
+def _sinkhorn(case, arrays):
+    options = _entropic_options(case, arrays)
+    init = _init(case, arrays, options)
+    return _members(case, arrays, otxp.sinkhorn(*_problem(case, arrays), init=init, **options))
+
+
+CALLS = {
+    "sinkhorn": _sinkhorn,
+}

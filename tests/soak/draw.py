@@ -1,0 +1,39 @@
+"""From a number to a case. Nothing else decides it, so any case can be run alone."""
+
+import numpy as np
+
+from . import draw_transport
+from .case import Case
+from .ingredients import pick
+
+# Each function's share of the cases, and what draws them.
+FUNCTIONS = {
+    "sinkhorn": (50, draw_transport.sinkhorn),
+}
+# "jax" is eager, and "jit" is JAX under jax.jit.
+LIBRARIES = {"numpy": 79, "torch": 14, "strict": 1, "jax": 2, "jit": 4}
+# JAX compiles for seconds for each shape and option, so its cases are of this many forms.
+FORMS = {"jax": 12, "jit": 36}
+
+
+def heading(number):
+    """A case without its problems, which is enough to select it, and its two generators."""
+    rng = np.random.default_rng(number)
+    library, form, index = pick(rng, LIBRARIES), rng, None
+    if library in FORMS:
+        index = int(rng.integers(FORMS[library]))
+        form = np.random.default_rng([index, FORMS[library]])
+    function = pick(form, {name: share for name, (share, _) in FUNCTIONS.items()})
+    if index is not None and index < len(FUNCTIONS):  # So few draws could miss a function.
+        function = list(FUNCTIONS)[index]
+    kernels = pick(form, {None: 2, "none": 1, "all": 2}) if library in ("numpy", "torch") else None
+    dtype = pick(form, {"float32": 1, "float64": 1})
+    batch = pick(form, {(): 40, (1,): 1, (2,): 4, (3,): 2, (2, 2): 1})
+    return Case(number, function, library, kernels, dtype, batch, form=index), form, rng
+
+
+def draw(number):
+    case, form, rng = heading(number)
+    with np.errstate(all="ignore"):
+        FUNCTIONS[case.function][1](case, form, rng)
+    return case

@@ -1,0 +1,128 @@
+"""Random weights, points and costs, ordinary and hostile.
+
+``form`` draws whatever decides a shape or an option, and ``rng`` the values.
+"""
+
+import numpy as np
+
+
+def pick(rng, odds):
+    """A key of ``odds``, as often as its value says."""
+    left = rng.random() * sum(odds.values())
+    for key, share in odds.items():
+        left -= share
+        if left < 0:
+            return key
+    return key
+
+
+def decades(rng, low, high, size=None):
+    return 10.0 ** rng.uniform(low, high, size)
+
+
+def relative_size(rng, tame=False):
+    """An eps or a rho, as a multiple of the costs."""
+    if tame:
+        return decades(rng, -1.3, 1.5)
+    return decades(rng, *pick(rng, {(-4, -2): 2, (-2, 0): 5, (0, 2): 1, (2, 8): 2}))
+
+
+def weights(rng, size, tame=False):
+    """Weights of mass 1."""
+    style = pick(rng, {"even": 2, "uneven": 5, "orders": 0 if tame else 2, "light": 1})
+    w = np.ones(size) if style == "even" else rng.uniform(0.1, 1, size)
+    if style == "orders":
+        w = decades(rng, -12, 0, size)
+    if style == "light":
+        w[-1] = decades(rng, -3 if tame else -9, -2)
+    if rng.random() < 0.3:
+        w[rng.permutation(size)[: rng.integers(size)]] = 0
+    return w / w.sum()
+
+
+def weight_pair(rng, n, m, balanced, tame=False):
+    a, b = weights(rng, n, tame), weights(rng, m, tame)
+    if n == m and rng.random() < 0.3:  # Little or nothing has to move.
+        b = a * (1 + pick(rng, {0: 1, 1e-3: 1, 1: 1}) * rng.random(n) * (a < a.max()))
+        b = b / b.sum() if (a != b).any() else b
+    mass = decades(rng, -6, 6) if rng.random() < 0.2 else 1.0
+    return a * mass, b * mass * (1 if balanced or rng.random() < 0.4 else decades(rng, -2, 2))
+
+
+def points(rng, n, m, d, tame=False):
+    x, y = rng.normal(size=(n, d)), rng.normal(size=(m, d))
+    style = pick(rng, {"normal": 6, "apart": 2, "close": 1, "clusters": 1, "lattice": 1})
+    if style == "apart":
+        y += rng.normal(size=d) * decades(rng, 0, 1)
+    if style == "close":
+        k = min(n, m)
+        y[:k] = x[:k] + y[:k] * pick(rng, {0: 1, 1e-3: 1, 0.1: 1})
+    if style == "clusters":
+        gap = rng.normal(size=d) * decades(rng, 0.5, 1 if tame else 2)
+        x[: n // 2] += gap
+        y[: m // 2] += gap
+    if style == "lattice":
+        x, y = np.round(2 * x) + 0.5, np.round(2 * y) + 0.5
+    if not tame and rng.random() < 0.15:
+        far, sides = (
+            rng.normal(size=d) * decades(rng, 1, 9 if rng.random() < 0.3 else 5),
+            rng.random(),
+        )
+        x[-1] = far if sides < 0.75 else x[-1]
+        y[-1] = far if sides > 0.25 else y[-1]
+    offset = rng.normal(size=d) * decades(rng, 1, 5) if rng.random() < 0.15 else 0
+    scale = decades(rng, -3, 3) if rng.random() < 0.3 else 1
+    return (x + offset) * scale, (y + offset) * scale
+
+
+def cost_matrix(rng, n, m, tame=False):
+    style = pick(rng, {"uniform": 3, "signed": 2, "ties": 1, "distances": 3, "diagonal": 1})
+    cost = rng.random((n, m))
+    if style == "signed":
+        cost = rng.normal(size=(n, m))
+    if style == "ties":
+        cost = np.floor(4 * cost)
+    if style == "distances":
+        cost = ((rng.normal(size=(n, 1, 2)) - rng.normal(size=(m, 2))) ** 2).sum(-1)
+    if style == "diagonal":
+        cost = (1 + cost) * (1 - np.eye(n, m))
+    if not tame and rng.random() < 0.15:
+        far, where = decades(rng, 2, 8), pick(rng, {"row": 1, "pair": 1, "entries": 1})
+        if where == "entries":
+            cost[rng.random((n, m)) < 0.15] = far
+        else:
+            cost[-1, : m - (where == "pair")] += far
+            cost[:-1, -1] += far * (where == "pair")
+    if rng.random() < 0.15:
+        cost += decades(rng, 1, 2 if tame else 5) * pick(rng, {1: 4, -1: 1})
+    return cost * (decades(rng, -6, 6) if rng.random() < 0.3 else 1)
+
+
+def forbid(rng, cost, a, b):
+    """Forbid pairs at random, but spare a band about one plan, so that rounding leaves a plan."""
+    spans = []
+    for w in a, b:
+        order, ends = rng.permutation(len(w)), np.empty(len(w))
+        ends[order] = np.cumsum(w[order]) / w.sum()
+        spans.append((ends - w / w.sum(), ends))
+    (low_a, high_a), (low_b, high_b) = spans
+    spared = (low_a[:, None] < high_b + 1e-3) & (low_b < high_a[:, None] + 1e-3)
+    cost[~spared & (rng.random(cost.shape) < rng.uniform(0.2, 0.9))] = np.inf
+
+
+def junk(rng):
+    return pick(rng, {np.nan: 3, np.inf: 1, -np.inf: 1, 1e30: 1, -1e30: 1})
+
+
+def axis(rng, size, scale, tame=False):
+    steps = np.ones(size) if rng.random() < 0.6 else rng.uniform(0.3, 1.7, size)
+    offset = decades(rng, 1, 4) if not tame and rng.random() < 0.15 else 0
+    return (np.cumsum(steps) + offset) * scale
+
+
+def spread(cost, a, b):
+    """A size of the differences between costs that outliers do not move."""
+    costs = cost[a > 0][:, b > 0]
+    costs = np.sort(costs[np.isfinite(costs)]).astype(float)
+    gaps = costs[costs > costs[0]] - costs[0] if costs.size else costs
+    return gaps[len(gaps) // 3] if gaps.size else np.abs(costs).max(initial=0) or 1.0

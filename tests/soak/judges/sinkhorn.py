@@ -1,0 +1,223 @@
+"""Every member of an entropic `Solution`."""
+
+import numpy as np
+
+from ..references import costs, entropic
+from . import gradients
+from .allowance import Allowance
+from .common import FEW, MODEST, Fault, compare
+
+# A point whose weight is far below tol does not show in `error`. Its potential must still be the
+# soft minimum over the other side, to this many times eps.
+LIGHT = 0.1
+
+
+def rhos(case, problem):
+    rho = problem.get("rho", np.inf)
+    sides = {"each": (rho, problem.get("rho2")), "rows": (rho, np.inf), "columns": (np.inf, rho)}
+    return sides.get(case.how["rho"], (rho, rho))
+
+
+class Reference:
+    """The answer to one problem, with its zero weights put back."""
+
+    def __init__(self, case, problem, eps, hint=None):
+        self.problem, self.cost = problem, costs.matrix(case, problem)
+        self.a, self.b = costs.weights(problem, self.cost.shape, not case.how["rho"])
+        self.rows, self.columns = self.a > 0, self.b > 0
+        self.pairs = np.ix_(self.rows, self.columns)
+        inputs = self.cost[self.pairs], self.a[self.rows], self.b[self.columns]
+        start = entropic.Transport(*inputs, eps, rhos(case, problem))
+        self.iters = case.options.get("iters")
+        if self.iters:
+            f = problem.get("f0", 0 * self.a).ravel()[self.rows]
+            self.truth = entropic.textbook(start, f, self.iters)
+        else:
+            self.truth = entropic.solve(start, None if hint is None else hint[self.columns])
+        self.plan = np.zeros_like(self.cost)
+        self.plan[self.pairs] = self.truth.plan
+
+    def member(self, name):
+        """Flat over a grid's cells, and 0 at zero weights."""
+        if name in ("f", "g", "project"):
+            present = self.columns if name == "g" else self.rows
+            inner = getattr(self.truth, name, None)
+            if name == "project":
+                inner = self.truth.shares @ self.operand("v")[self.columns]
+            result = np.zeros(present.shape + inner.shape[1:], inner.dtype)
+            result[present] = inner
+            return result
+        if name.startswith("value"):
+            return getattr(self.truth, "primal_value" if name == "value" and self.iters else name)
+        if name.startswith("apply"):
+            return (
+                self.plan @ self.operand("v")
+                if name == "apply"
+                else self.plan.T @ self.operand("u")
+            )
+        return self.plan if name == "plan" else self.plan.sum(int(name == "marginal_a"))
+
+    def operand(self, name):
+        return self.problem[name].reshape(len(self.b if name == "v" else self.a), -1)
+
+
+def judge(case, problem, got):
+    cost = costs.matrix(case, problem)
+    a, b = costs.weights(problem, cost.shape, not case.how["rho"])
+    got = flattened(got, cost.shape)
+    iters = case.options.get("iters")
+    if got["converged"] and not got["error"] <= case.tol * (1 + case.ulp):
+        yield Fault("converged with error above tol", f"{got['error']}")
+    if not got["converged"] and not iters:
+        if np.isfinite(got["plan"]).all():
+            yield from _error(case, problem, got, a, b)
+        return
+    yield from _eps(case, problem, got, cost, a, b)
+    if not got["eps"] > 0:
+        return
+    reference = Reference(case, problem, problem.get("eps", got["eps"]), got["g"])
+    truth, sizes = reference.truth, costs.sizes(case, problem, cost)
+    if not got["converged"] and not truth.plan.sum() < np.finfo(case.dtype).max * 1e-12:
+        return  # With rho, negative costs can ask for more mass than the dtype holds.
+    allowed = Allowance(case, truth, sizes[reference.pairs])
+
+    yield from _error(case, problem, got, a, b)
+    scale = max(allowed.mass / allowed.moved, 1) if got["n_iter"] >= case.options["max_iter"] else 1
+    yield from compare("plan", got["plan"], reference.plan, allowed.plan * scale, np.sum)
+    if got["plan"][(np.outer(a, b) == 0) | (cost == np.inf)].any():
+        yield Fault("plan is not 0 at a zero weight or a forbidden pair")
+    yield from products(got, reference.operand, MODEST * case.tol, allowed.tiny)
+    bounds = {}
+    for name in "value", "value_linear", "value_entropy":
+        expected = reference.member(name)
+        more = abs(expected - truth.value_linear)
+        more += truth.eps * allowed.moved if name == "value_entropy" else 0
+        bounds[name] = allowed.value(more), allowed.work + more
+        yield from compare(name, got[name], expected, bounds[name][0])
+    yield from _potentials(case, got, reference, sizes, allowed)
+    if "gradient" in got:
+        yield from _gradient(case, problem, got, reference, allowed, bounds)
+
+
+def flattened(got, shape):
+    """The outputs with a grid's cells in a row."""
+    vectors = {name: got[name].ravel() for name in ("f", "g", "marginal_a", "marginal_b")}
+    sides = {"apply": 0, "project": 0, "apply_transpose": 1}
+    return got | vectors | {name: got[name].reshape(shape[k], -1) for name, k in sides.items()}
+
+
+def products(got, operand, share, tiny):
+    """Sums and products must be those of the plan that is returned, which is judged itself."""
+    plan, u, v = got["plan"], operand("u"), operand("v")
+    if not np.isfinite(plan).all():
+        return
+    allowed = share / MODEST * plan.sum() + tiny
+    yield from compare("marginal_a", got["marginal_a"], plan.sum(1), allowed, np.sum)
+    yield from compare("marginal_b", got["marginal_b"], plan.sum(0), allowed, np.sum)
+    yield from compare("apply", got["apply"], plan @ v, allowed * np.abs(v).max() * 2, np.sum)
+    allowed = allowed * np.abs(u).max() * 2
+    yield from compare("apply_transpose", got["apply_transpose"], plan.T @ u, allowed, np.sum)
+
+
+def _eps(case, problem, got, cost, a, b):
+    if "eps" in problem:
+        yield from compare("eps", got["eps"], problem["eps"], case.ulp * problem["eps"])
+        return
+    expected, sizes = costs.default_eps(cost, a, b), costs.sizes(case, problem, cost)
+    noise = FEW * case.ulp * (a[a > 0] @ sizes[np.ix_(a > 0, b > 0)] @ b[b > 0]) / a.sum() / b.sum()
+    if expected > noise:
+        yield from compare("the default eps", got["eps"], expected, 0.01 * expected + noise)
+    elif not got["eps"] > 0:
+        yield Fault("the default eps is not positive", f"{got['eps']}")
+
+
+def _error(case, problem, got, a, b):
+    """`error` is never below the true miss of the plan that is returned."""
+    miss = slack = 0
+    for w, potential, rho, axis in zip(
+        (a, b), (got["f"], got["g"]), rhos(case, problem), (1, 0), strict=True
+    ):
+        exponent = np.where(w > 0, -potential / rho, 0) if rho < np.inf else 0
+        target = w * np.exp(exponent)
+        miss += np.abs(got["plan"].sum(axis) - target).sum()
+        slack += FEW * case.ulp * (target * (1 + np.abs(exponent))).sum() / 2
+    mass = (a.sum() + b.sum()) / 2
+    # With rho the targets are rebuilt from the potentials, which are themselves only good to tol.
+    slack += case.tol * max(mass, got["plan"].sum()) if case.how["rho"] else 0
+    if miss > got["error"] * mass * 1.01 + slack:
+        symptom = "error is below the plan's" + ", with rho" * bool(case.how["rho"])
+        yield Fault(symptom, f"{got['error']:.3g} for {miss / mass:.3g}")
+
+
+def _potentials(case, got, reference, sizes, allowed):
+    """Each potential is the soft minimum of the other, at light and zero weights too.
+
+    Where the plan nearly falls into blocks, tol does not pin the potentials down, so they are held
+    to these equations and not to the reference's values. The same goes for `project`.
+    """
+    truth, eps = reference.truth, reference.truth.eps
+    sides = [(reference.cost, sizes, "f", "g", reference.a, reference.b, truth.rho[0])]
+    sides += [(reference.cost.T, sizes.T, "g", "f", reference.b, reference.a, truth.rho[1])]
+    if not all(np.isfinite(got[name][w > 0]).all() for _, _, name, _, w, _, _ in sides):
+        yield Fault("a potential is not finite", f"{got['f']}, {got['g']}")
+        return
+    for cost, size, name, other, w, against, rho in sides:
+        cost, size, g = cost[:, against > 0], size[:, against > 0], got[other][against > 0]
+        # A row of junk, or with no pair allowed, has no soft minimum.
+        judged = (w > 0) | ((cost > -1e29).all(1) & (cost < 1e29).any(1))
+        judged &= (w > 0) | ~junk_points(reference.problem, "x" if name == "f" else "y")
+        cost, size, w, f = cost[judged], size[judged], w[judged], got[name][judged]
+        minimum, shares = entropic.softmin(cost, g, against[against > 0], eps)
+        blur = FEW * case.ulp * (size + np.abs(g))
+        # A pair counts if the blur could give it a share of its row.
+        near = (g - cost + blur + minimum[:, None]) / eps + np.log(against[against > 0]) > -30
+        blur = np.where(near, blur, 0).max(1) + FEW * case.ulp * np.abs(minimum)
+        blur = blur * (reference.iters or 1)
+        if name == "f" or not reference.iters:
+            mass = w * np.exp(-f / rho)
+            share = np.minimum(MODEST * case.tol * allowed.moved / mass, LIGHT)
+            light = ~(share < LIGHT)
+            share = np.where(light, LIGHT, share)
+            expected = minimum / (1 + eps / rho)
+            bound = (share * eps + blur) / (1 + eps / rho) + allowed.tiny
+            parts = {"": ~light, " at a light point": light & (w > 0), " at a zero weight": w == 0}
+            for label, part in parts.items():
+                yield from compare(name + label, f[part], expected[part], bound[part])
+        if name == "f":
+            v = reference.operand("v")[against > 0]
+            share = np.minimum(MODEST * case.tol + np.expm1(2 * blur / eps), 1)
+            bound = share[:, None] * np.ptp(v, axis=0) + FEW * case.ulp * np.abs(v).max(0)
+            yield from compare("project", got["project"][judged], shares @ v, bound)
+    if truth.balanced:
+        f, g = got["f"][reference.rows], got["g"][reference.columns]
+        bound = MODEST * case.tol * (truth.a @ np.abs(f) + truth.b @ np.abs(g) + eps * allowed.mass)
+        yield from compare("the potentials' constant", truth.a @ f, truth.b @ g, bound)
+
+
+def junk_points(problem, name):
+    return ~(np.abs(problem[name]) < 1e29).all(1) if name in problem else np.False_
+
+
+def _gradient(case, problem, got, reference, allowed, bounds):
+    output, name = case.gradient
+    truth, hint = reference.truth, reference.member("g")
+    spread = np.ptp(truth.cost[np.isfinite(truth.cost)])
+    if output in ("f", "g", "project") and not case.options.get("iters"):
+        # These hang on flows far below tol if the plan nearly falls into blocks.
+        links = truth.plan.min() / allowed.moved
+        if not links > case.tol / 100:
+            return
+    step = min(truth.eps, *truth.rho, spread or np.inf)
+    if output.startswith("value"):
+        unit = bounds[output][1] if name in ("a", "b", "eps", "rho") else allowed.moved * step
+        if output != "value" and not truth.balanced:
+            unit = bounds[output][1]
+    elif output in ("f", "g"):
+        unit = step if name in ("cost", "x", "y") else truth.eps + np.abs(got[output]).min()
+    else:
+        unit = 1 if output == "project" else allowed.moved
+
+    def evaluate(moved):
+        return Reference(case, moved, moved["eps"], hint).member(output)
+
+    yield from gradients.judge(case, problem, got, evaluate, step, unit, allowed.rounding)

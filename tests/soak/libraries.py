@@ -1,0 +1,151 @@
+"""Run a case on its array library, and bring the outputs back to NumPy."""
+
+import contextlib
+import os
+
+import numpy as np
+
+from .calls import call
+
+NUMBERS = "eps", "rho", "rho2", "k", "q"
+_programs = {}
+
+
+class BrokenRuleError(Exception):
+    """An output is of the wrong library or dtype, or an input was changed."""
+
+
+def probe(shape):
+    """Fixed weights without a pattern, which make one number of an output to be differentiated."""
+    return np.sin(1.0 + np.arange(np.prod(shape, dtype=int)) ** 2).reshape(shape)
+
+
+def run(case):
+    """The outputs by name, with ``gradient`` among them if the case asks for one."""
+    arrays = case.arrays()
+    # JAX gets arrays throughout, since a new Python number may mean a new program.
+    plain = {
+        name: float(x)
+        for name, x in arrays.items()
+        if name in NUMBERS and name in case.shared and case.form is None and not x.ndim
+    }
+    if case.how.get("points") == "host":
+        plain |= {name: arrays[name] for name in "xy"}
+    arrays = {name: x for name, x in arrays.items() if name not in plain}
+    runner = {"numpy": _numpy, "strict": _strict, "torch": _torch}.get(case.library, _jax)
+    with _kernels(case.kernels):
+        outputs = runner(case, arrays, plain)
+    for name, x in outputs.items():
+        if x.dtype.kind == "f" and x.dtype != case.dtype:
+            raise BrokenRuleError(f"{name} is {x.dtype}")
+    return outputs
+
+
+@contextlib.contextmanager
+def _kernels(value):
+    before = os.environ.pop("OTXP_KERNELS", None)
+    os.environ.update({"OTXP_KERNELS": value} if value else {})
+    try:
+        yield
+    finally:
+        os.environ.pop("OTXP_KERNELS", None)
+        os.environ.update({"OTXP_KERNELS": before} if before else {})
+
+
+def _fetched(outputs, kind, fetch):
+    for name, x in outputs.items():
+        if not isinstance(x, kind):
+            raise BrokenRuleError(f"{name} is a {type(x).__name__}")
+    return {name: fetch(x) for name, x in outputs.items()}
+
+
+def _require_unchanged(originals, copies):
+    for name, x in originals.items():
+        if x.tobytes() != copies[name].tobytes():
+            raise BrokenRuleError(f"{name} was changed")
+
+
+def _numpy(case, arrays, plain):
+    copies = {name: x.copy() for name, x in arrays.items()}
+    outputs = _fetched(call(case, copies | plain), np.ndarray | np.generic, np.asarray)
+    _require_unchanged(arrays, copies)
+    return outputs
+
+
+def _strict(case, arrays, plain):
+    import array_api_strict as xp
+
+    outputs = call(case, {name: xp.asarray(x) for name, x in arrays.items()} | plain)
+    return _fetched(outputs, type(xp.asarray(0)), np.from_dlpack)
+
+
+def _torch(case, arrays, plain):
+    import torch
+
+    copies = {name: x.copy() for name, x in arrays.items()}
+    tensors = {name: torch.from_numpy(x) for name, x in copies.items()}
+    if case.gradient:
+        tensors[case.gradient[1]].requires_grad_()
+    outputs = call(case, tensors | plain)
+    if case.gradient:
+        y = outputs[case.gradient[0]]
+        cotangent = torch.from_numpy(cotangent_of(case, tuple(y.shape)))
+        outputs["gradient"] = torch.autograd.grad(y, tensors[case.gradient[1]], cotangent)[0]
+    _require_unchanged(arrays, copies)
+    return _fetched(outputs, torch.Tensor, lambda x: x.numpy(force=True))
+
+
+def cotangent_of(case, shape):
+    """The weights of the output's entries. Those at padding, which may hold junk, get none."""
+    weights = probe(shape).astype(case.dtype)
+    side = {"f": "a", "project": "a", "g": "b"}.get(case.gradient[0])
+    if side in case.problems[0]:
+        present = case.arrays()[side] > 0
+        weights *= present.reshape(present.shape + (1,) * (len(shape) - present.ndim))
+    return weights
+
+
+def _jax(case, arrays, plain):
+    import jax
+
+    def forward(arrays):
+        return call(case, arrays | plain)
+
+    def backward(arrays, cotangent):
+        output, name = case.gradient
+
+        def total(x):
+            outputs = forward(arrays | {name: x})
+            return outputs[output], outputs
+
+        _, pull, outputs = jax.vjp(total, arrays[name], has_aux=True)
+        return outputs | {"gradient": pull(cotangent)[0]}
+
+    # Callbacks run on other threads, which would not see a scoped setting.
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    try:
+        arguments = [{name: jax.numpy.asarray(x) for name, x in arrays.items()}]
+        key, program = (case.library, case.form), backward if case.gradient else forward
+        if key not in _programs:
+            forget_programs()
+            shapes = case.gradient and jax.eval_shape(forward, *arguments)
+            _programs[key] = jax.jit(program), shapes
+        compiled, shapes = _programs[key]
+        if case.gradient:
+            arguments.append(cotangent_of(case, shapes[case.gradient[0]].shape))
+        outputs = (compiled if case.library == "jit" else program)(*arguments)
+        outputs = _fetched(outputs, jax.Array, np.asarray)
+        jax.effects_barrier()
+        return outputs
+    finally:
+        jax.config.update("jax_enable_x64", before)
+
+
+def forget_programs():
+    """Cases come grouped by form, and the programs of all forms would take gigabytes."""
+    if _programs:
+        import jax
+
+        _programs.clear()
+        jax.clear_caches()

@@ -1,0 +1,58 @@
+"""The cost matrix and the weights that a problem's inputs stand for."""
+
+import numpy as np
+
+from ..case import WIDE
+
+
+def axes_of(problem):
+    return [x for name, x in problem.items() if name.startswith("axis")]
+
+
+def between(x, y, metric):
+    """Costs from differences by coordinate, which cancel nothing."""
+    if metric == "cosine":
+        x, y = (p / np.sqrt(2 * (p * p).sum(-1, keepdims=True)) for p in (x, y))
+    steps = x[:, None] - y
+    if metric == "cityblock":
+        return np.abs(steps).sum(-1)
+    if metric == "uphill":
+        return (steps * steps + np.maximum(steps, 0) ** 2).sum(-1)
+    squares = (steps * steps).sum(-1)
+    return np.sqrt(squares) if metric == "euclidean" else squares
+
+
+def matrix(case, problem):
+    if case.kind == "matrix":
+        return problem["cost"]
+    if case.kind == "cloud":
+        return between(problem["x"], problem["y"], case.how["metric"])
+    cells = np.stack([x.ravel() for x in np.meshgrid(*axes_of(problem), indexing="ij")], -1)
+    return between(cells, cells, "sqeuclidean")
+
+
+def sizes(case, problem, cost):
+    """For each cost, the size whose last digits a correct program may get wrong."""
+    size = np.where(np.isfinite(cost), np.abs(cost), 0)
+    if case.kind == "grid":  # Coordinates are rounded when they are taken from their origin.
+        return size + np.sqrt(size) * max(np.ptp(x) for x in axes_of(problem)) / 4
+    if case.how.get("metric") == "cosine":  # Points are rounded when they are normalised.
+        return size + np.sqrt(size) + case.ulp
+    return size
+
+
+def weights(problem, shape, balanced=True):
+    a, b = (
+        problem[name].ravel() if name in problem else np.full(size, 1 / WIDE(size))
+        for name, size in zip("ab", shape, strict=True)
+    )
+    return a, b * (a.sum() / b.sum()) if balanced else b
+
+
+def default_eps(cost, a, b):
+    """A twentieth of the standard deviation of the finite costs under a x b."""
+    counted = np.isfinite(cost) & (a[:, None] > 0) & (b > 0)
+    costs, shares = cost[counted], np.outer(a, b)[counted]
+    costs = costs - costs[shares.argmax()]
+    mean = shares @ costs / shares.sum()
+    return np.sqrt(shares @ (costs - mean) ** 2 / shares.sum()) / 20

@@ -7,9 +7,6 @@ from scipy.spatial.distance import cdist
 from scipy.special import xlogy
 
 import otxp
-from otxp._entropic.acceleration import LBFGS
-from otxp._entropic.acceleration_fused import FusedLBFGS
-from otxp._entropic.driver import Iterate
 
 INF, NAN = np.inf, np.nan
 
@@ -219,28 +216,6 @@ def test_small_eps_takes_few_passes():
     rng = np.random.default_rng(9)
     cost = cdist(rng.normal(size=(300, 2)), rng.normal(size=(300, 2)) * [1.5, 0.5], "sqeuclidean")
     assert otxp.sinkhorn(cost, eps=1e-3 * cost.mean()).n_iter <= 800
-
-
-@pytest.mark.parametrize("batch", [(), (3, 1)])
-def test_compiled_steps_are_the_portable_ones(batch):
-    """Over more steps than the memory holds, some of them rejected."""
-    rng, pair = np.random.default_rng(0), (LBFGS(), FusedLBFGS())
-    curvature, weight = rng.uniform(0.1, 1, (2, *batch, 50))
-
-    def at(w):
-        return Iterate(w, -curvature * (w + 5 * np.tanh(w)), weight, None, None)
-
-    point = at(20 * rng.normal(size=weight.shape))
-    memories = [steps.begin(point.w)._replace(diagonal=curvature**0.5) for steps in pair]
-    for _ in range(25):
-        portable, compiled = (
-            s.propose(None, m, point) for s, m in zip(pair, memories, strict=True)
-        )
-        np.testing.assert_allclose(compiled[0], portable[0], rtol=1e-6, atol=1e-12)
-        np.testing.assert_array_equal(compiled[1], portable[1])
-        new, accepted = at(point.w + portable[0]), rng.random((*batch, 1)) < 0.6
-        memories = [s.learn(m, point, new, accepted) for s, m in zip(pair, memories, strict=True)]
-        point = at(np.where(accepted, new.w, point.w))
 
 
 def test_progress(xp64, capsys):

@@ -3,7 +3,6 @@
 from .convert import as_arrays, from_origin, peek, ulp
 from .dispatch import library, namespace, public, register_records
 from .eager import Slope
-from .switch import kernels_wanted
 from .tree import Array, Record, leaves, tree_map
 
 __all__ = [
@@ -12,7 +11,6 @@ __all__ = [
     "Slope",
     "as_arrays",
     "from_origin",
-    "kernels_wanted",
     "leaves",
     "library",
     "namespace",

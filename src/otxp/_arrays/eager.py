@@ -96,7 +96,7 @@ class Library:
         return np.from_dlpack(x, device="cpu")
 
     def host_view(self, *arrays: Array) -> list[Any] | None:
-        """NumPy views for a fused kernel, if the arrays are plain values in host memory."""
+        """NumPy views, if the arrays are plain values in host memory. Only the gate asks."""
         return None
 
     def adopt(self, x: Any) -> Array:

@@ -24,6 +24,8 @@ ENTRIES_PER_THREAD = 2**20
 
 def jit(**options: Any) -> Callable[[Function], Function]:
     """Compile on first call, release the GIL, and cache the code if there is a place for it."""
+    # Without flags of its own, a function inherits those of whichever caller is compiled first.
+    options.setdefault("fastmath", False)
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
     def decorate(function: Function) -> Function:
@@ -51,7 +53,7 @@ def helper(function: Function) -> Function:
     Counting references to each array of its arguments can take longer than its work.
     """
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(_nrt=False, **options)(function))
+    return cast(Function, numba.njit(_nrt=False, fastmath=False, **options)(function))
 
 
 def usable_threads() -> int:

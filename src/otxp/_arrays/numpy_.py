@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from .eager import Library
-from .switch import kernels_wanted
 from .tree import Array, T, tree_map
 
 # A loop goes on with the running problems alone once they are this share of its batch. Copying
@@ -27,9 +26,6 @@ class NumPy(Library):
 
     def to_numpy(self, x: Array) -> Any:
         return np.asarray(x)
-
-    def host_view(self, *arrays: Array) -> list[Any] | None:
-        return list(arrays) if kernels_wanted() else None
 
     # On small problems, the wrappers of `sum` and `max` take longer than their work.
     def total(self, x: Array) -> Array:

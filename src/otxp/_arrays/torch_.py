@@ -12,8 +12,8 @@ import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from .._kernels import on_views
 from .eager import GPU_TILE, Library, Rule, Slope, Tilewise
-from .switch import kernels_wanted
 from .tree import Array, T, leaves, tree_map, with_leaves
 
 # torch gives a thread no fewer than 2**15 entries, and its calls cost more than NumPy's.
@@ -219,7 +219,7 @@ class Torch(Library):
     def host_view(self, *arrays: Array) -> list[Any] | None:
         if not arrays[0].is_cpu or _tracked(arrays) or _functorch.peek_interpreter_stack():
             return None
-        return [self.to_numpy(x) for x in arrays] if kernels_wanted() else None
+        return [self.to_numpy(x) for x in arrays]
 
     def adopt(self, x: Any) -> Array:
         return torch.from_numpy(np.require(x, requirements="W"))
@@ -312,14 +312,7 @@ class Torch(Library):
         return torch.set_grad_enabled(not torch.is_inference_mode_enabled())
 
     def opaque(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
-        def call(*arrays: Any) -> T:
-            views = self.host_view(*leaves(arrays))
-            if views is None:
-                return fn(*arrays, **static)
-            # On the same memory NumPy's calls take a fraction of the time, and its products too.
-            return tree_map(self.adopt, fn(*with_leaves(arrays, views), **static))
-
-        return self._unwrapped(call, arrays)  # type: ignore[no-any-return]
+        return self._unwrapped(functools.partial(on_views, **static), arrays, fn)  # type: ignore[no-any-return]
 
     def _unwrapped(self, fn: Callable[..., Any], tree: Any, *first: Any) -> Any:
         tree = self.constant(tree)

@@ -8,16 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from .._arrays import Array, Record, kernels_wanted, library, namespace
+from .._arrays import Array, Record, library, namespace
 from .pooling import Pooling
-
-# From this many entries on, compiled loops save more within a few hundred solves than the one-off
-# import of numba takes. Below it they would save microseconds.
-FUSED_ENTRIES = 2**18
-
-
-def fuses(entries: int) -> bool:
-    return entries > 0 and kernels_wanted(entries >= FUSED_ENTRIES)
 
 
 def reach(like: Array) -> float:
@@ -133,9 +125,6 @@ class Cost(Record):
     def pooling(self) -> Pooling | None:
         """A coarser support that is worth solving on first, if there is one."""
         return None
-
-    def worth_fusing(self, like: Array) -> bool:
-        return fuses(math.prod(like.shape[:-2]) * math.prod(self.shape))
 
     def map_rows(self, fn: Callable[..., Array], rows: Any = (), shared: Any = ()) -> Array:
         """``fn(block, *rows, *shared)`` over blocks of rows, joined along axis -2.

@@ -4,11 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .._arrays import Array, Slope, library, namespace, tree_map
-from .base import Cost, Kernel, Weigh, fuses, gibbs, gram_diagonal_of, gram_of
+from .._arrays import Array, Slope, library, namespace
+from .._kernels import replaceable
+from .base import Cost, Kernel, Weigh, gibbs, gram_diagonal_of, gram_of
 
 # A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
 LONG_SUM = 4096
+
+
+def _entries(owner: "Matrix | Dense", *_: object) -> int:
+    return math.prod(owner.stored.shape if isinstance(owner, Dense) else owner.matrix.shape)
 
 
 class Matrix(Kernel):
@@ -29,26 +34,20 @@ class Matrix(Kernel):
             _product_in_runs(*lib.constant((u, self.matrix))) + (plain - lib.constant(plain))
         ).mT
 
+    @replaceable(_entries)
     def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
-        return self._swept(v, weigh.weights, weigh.power, 1.0) or super().sweep(v, weigh)
+        return super().sweep(v, weigh)
 
+    @replaceable(_entries)
     def through(self, weights: Array, v: Array) -> Array:
-        swept = self._swept(v, weights, None, -1.0)
-        return super().through(weights, v) if swept is None else swept[1]
-
-    def _swept(self, v: Array, weights: Array, power: Array, default: float) -> Any:
-        if not fuses(math.prod(self.matrix.shape)):
-            return None
-        if power is None:
-            power = library(v).full((*v.shape[:-1], 1), default, v)
-        return _fused("sweep", self.matrix, v, weights, power, transposable=False)
+        return super().through(weights, v)
 
     def gram(self, left: Array, right: Array) -> Array:
         return self._sum_rows(gram_of, left, right)
 
+    @replaceable(_entries)
     def gram_diagonal(self, left: Array, right: Array) -> Array:
-        diagonal = _fused("gram_diagonal", self.matrix, left, right)
-        return self._sum_rows(gram_diagonal_of, left, right) if diagonal is None else diagonal
+        return self._sum_rows(gram_diagonal_of, left, right)
 
     def _sum_rows(self, fn: Callable[..., Array], left: Array, right: Array) -> Array:
         return library(left).map_rows(
@@ -127,6 +126,7 @@ class Dense(Cost):
     def entries(self, rows: Array, columns: Array) -> Array:
         return self._mended(library(rows).gather(self._unmended, rows, columns))
 
+    @replaceable(_entries)
     def minima(self, g: Array) -> Array:
         if self.clean is not None:  # XLA would store the mended matrix before it reduces it.
             return library(g).either(
@@ -136,11 +136,11 @@ class Dense(Cost):
                 self.stored,
                 g,
             )
-        minima = _fused("minima", self.matrix, g)
-        if minima is None and self.flipped:  # And it would store the transposed one.
+        if self.flipped:  # And it would store the transposed one.
             return namespace(g).min(self.stored - g[..., None], axis=-2)
-        return super().minima(g) if minima is None else minima
+        return super().minima(g)
 
+    @replaceable(_entries)
     def kernel(self, f: Array, g: Array, eps: Array) -> Matrix:
         lib = library(f)
         if self.clean is not None:
@@ -151,16 +151,13 @@ class Dense(Cost):
             # A product for a derivative, where following the formula would take a dozen passes.
             matrix = lib.opaque(Dense.kernel, self, f, g, eps).matrix
             return Matrix(lib.with_derivative(_kernel_rule, matrix, (self.matrix, eps)))
-        matrix = _fused("plan", self.matrix, f, g, eps)
-        if matrix is None:
-            matrix = self.map_rows(gibbs, (f[..., None],), (g[..., None, :], eps[..., None]))
-        return Matrix(matrix)
+        return Matrix(self.map_rows(gibbs, (f[..., None],), (g[..., None, :], eps[..., None])))
 
+    @replaceable(_entries)
     def plan(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         if library(f).is_tracked((self, f, g, eps, u, v)):
             return self.kernel(f, g, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
-        plan = _fused("plan", self.matrix, f, g, eps, u, v)
-        return super().plan(f, g, eps, u, v) if plan is None else plan
+        return super().plan(f, g, eps, u, v)
 
     def linearised(
         self, f: Array, g: Array, eps: Array, u: Array, v: Array
@@ -172,16 +169,3 @@ class Dense(Cost):
 
 def _kernel_rule(kernel: Array, inputs: tuple[Array, Array]) -> Callable[[Any], Array]:
     return Slope(kernel, -1 / inputs[1][..., None])
-
-
-def _fused(name: str, matrix: Array, *vectors: Array, transposable: bool = True) -> Any:
-    """The answer from one compiled loop, or None where the portable code has to give it."""
-    lib = library(matrix)
-    views = lib.host_view(matrix, *vectors) if fuses(math.prod(matrix.shape)) else None
-    if views is None or any(x.shape[:-1] != matrix.shape[:-2] for x in vectors):
-        return None
-    if not (views[0].flags.c_contiguous or (transposable and views[0].mT.flags.c_contiguous)):
-        return None
-    from . import dense_fused
-
-    return tree_map(lib.adopt, getattr(dense_fused, name)(*views))

@@ -4,9 +4,11 @@
 little cancels.
 """
 
+import math
 from collections.abc import Callable
 
 from .._arrays import Array, library, ulp
+from .._kernels import replaceable
 
 Metric = Callable[[Array, Array, Array], Array]
 
@@ -18,7 +20,7 @@ def sqeuclidean(x: Array, y: Array, centre: Array) -> Array:
     if x.shape[-1] > LOW_DIMENSION:
         return _expanded(x, y, centre)
     lib = library(x)
-    squares = _by_coordinate(*lib.constant((x, y)), lib.xp.square)
+    squares = squared_differences(*lib.constant((x, y)))
     # The derivative of one product is far cheaper than that of d differences.
     return lib.with_derivative(as_expanded, squares, (x, y, centre))
 
@@ -57,6 +59,18 @@ def magnitude(x: Array) -> Array:
     """abs, with the derivative 0 at 0 in every library."""
     lib = library(x)
     return lib.xp.where(x == 0, 0.0, lib.xp.abs(x))
+
+
+def pairs(x: Array, y: Array) -> int:
+    return math.prod(x.shape[:-1]) * int(y.shape[-2])
+
+
+@replaceable(pairs)
+def squared_differences(x: Array, y: Array) -> Array:
+    lib = library(x)
+    return lib.map_rows(
+        lambda x, y: (_by_coordinate(x, y, lib.xp.square), None), x, y, y.shape[-2]
+    )[0]
 
 
 def _by_coordinate(x: Array, y: Array, term: Callable[[Array], Array]) -> Array:

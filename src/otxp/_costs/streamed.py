@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._arrays import Array, library, namespace
+from .._kernels import replaceable
 from .base import Cost, Kernel, Weigh, gram_of
 from .dense import Dense
-from .metrics import LOW_DIMENSION, METRICS, Metric, as_expanded, factors, product, sqeuclidean
+from .metrics import LOW_DIMENSION, METRICS, Metric, factors, pairs, product, sqeuclidean
 
 # A coarse problem takes every this-many-th point, if that leaves enough to stand for the rest.
 STRIDE, FEWEST_COARSE = 8, 500
@@ -95,6 +96,11 @@ class Streamed(Cost):
         return Tiles(self, f, g, eps)
 
 
+def _pairs(owner: "Streamed | Tiles", *_: object) -> int:
+    cost = owner.cost if isinstance(owner, Tiles) else owner
+    return pairs(cost.x, cost.y)
+
+
 class Tiles(Kernel):
     cost: Streamed
     f: Array
@@ -110,12 +116,15 @@ class Tiles(Kernel):
 
         return self.cost.scan(visit, (self.f[..., None], *rows), (*shared, self.g, self.eps))
 
+    @replaceable(_pairs)
     def times(self, v: Array) -> Array:
         return self._scan(lambda tile, v: (tile.times(v), None), (), (v,))[0]
 
+    @replaceable(_pairs)
     def transposed_times(self, u: Array) -> Array:
         return self._scan(lambda tile, u: (None, tile.transposed_times(u)), (u,), ())[1]
 
+    @replaceable(_pairs)
     def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
         """Both products from one computation of each tile."""
 
@@ -126,6 +135,7 @@ class Tiles(Kernel):
         s, t = self._scan(visit, (weigh.weights[..., None],), (v, weigh.power))
         return s[..., 0], t
 
+    @replaceable(_pairs)
     def through(self, weights: Array, v: Array) -> Array:
         def visit(tile: Kernel, weights: Array, v: Array) -> tuple[None, Array]:
             return None, tile.through(weights[..., 0], v)
@@ -198,53 +208,12 @@ class Quadratic(Streamed):
         return transport_cost
 
     def formed(self) -> Array:
-        lib = library(self.x)
-        if self.metric is product:
-            return self.between(self.x, self.y)
-        matrix = lib.constant(self).fused("matrix")
-        if matrix is None:
-            return super().formed()
-        return lib.with_derivative(as_expanded, matrix, (self.x, self.y, self.centre))
+        return self.between(self.x, self.y)
 
+    @replaceable(_pairs)
     def minima(self, g: Array) -> Array:
-        minima = self.fused("minima", g)
-        return super().minima(g) if minima is None else minima
+        return super().minima(g)
 
-    def kernel(self, f: Array, g: Array, eps: Array) -> Kernel:
-        return FusedTiles(self, f, g, eps) if self.views(f, g, eps) else Tiles(self, f, g, eps)
-
+    @replaceable(_pairs)
     def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
-        per_row = self.fused("times", g, f, eps, v[..., None], with_cost=True)
-        if per_row is None:
-            return super().transport_cost(f, g, eps, u, v)
-        return library(u).dot(u, per_row[..., 0])
-
-    def views(self, *arrays: Array) -> list[Any] | None:
-        if self.metric is product or not self.worth_fusing(self.x):
-            return None
-        return library(self.x).host_view(self.x, self.y, *arrays)
-
-    def fused(self, name: str, *arrays: Array, **options: bool) -> Array | None:
-        """The answer from one compiled loop, or None where the portable code has to give it."""
-        views = self.views(*arrays)
-        if views is None:
-            return None
-        from . import streamed_fused
-
-        return library(self.x).adopt(getattr(streamed_fused, name)(*views, **options))
-
-
-class FusedTiles(Tiles):
-    """A compiled pass is so much cheaper than a tile that it is made twice for a sweep."""
-
-    cost: Quadratic
-
-    def times(self, v: Array) -> Array:
-        result = self.cost.fused("times", self.g, self.f, self.eps, v)
-        return super().times(v) if result is None else result
-
-    def transposed_times(self, u: Array) -> Array:
-        result = self.cost.transposed.fused("times", self.f, self.g, self.eps, u, flipped=True)  # type: ignore[attr-defined]
-        return super().transposed_times(u) if result is None else result
-
-    sweep, through = Kernel.sweep, Kernel.through
+        return super().transport_cost(f, g, eps, u, v)

@@ -1,8 +1,10 @@
 """Better steps than the plain one. The driver's safeguard decides whether each is kept."""
 
+import math
 from typing import Any, NamedTuple
 
 from .._arrays import Array, library, namespace, ulp
+from .._kernels import replaceable
 from .driver import Iterate
 
 # The most that one step may move a potential, in units of eps: exp is far from quadratic beyond.
@@ -36,13 +38,58 @@ def _push(history: Array, newest: Array) -> Array:
 
 
 class History(NamedTuple):
-    """Pairs of a step s and the fall y of the gradient, newest first, scaled to <s, y> = 1."""
+    """Pairs of a step s and the fall y of the gradient, scaled to <s, y> = 1.
+
+    A new pair takes the slot of the oldest, so that a kernel can write it in place.
+    """
 
     s: Array  # (..., MEMORY, m)
     y: Array
-    inverse: Array  # Of the upper triangle of y @ s.T, which holds both of L-BFGS's recursions.
+    # With the pairs newest first, the inverse of the upper triangle of y @ s.T, which holds both of
+    # L-BFGS's recursions. Its rows and columns are stored by slot.
+    inverse: Array
+    slot: Array  # (..., MEMORY): true where the next pair goes.
+    newest_y: Array
     diagonal: Array  # The Hessian's, over the weights.
     length: Array  # Share of the full step to try.
+
+
+def _least_entries(memory: History, *_: Array) -> int:
+    """A lower bound on the entries of the cost, whose smaller side the steps are taken on."""
+    return math.prod(memory.diagonal.shape) * int(memory.diagonal.shape[-1])
+
+
+@replaceable(_least_entries)
+def quasi_newton_step(memory: History, weight: Array, residual: Array) -> Array:
+    """The gradient times the inverse Hessian that the pairs imply, shortened to a safe length."""
+    lib = library(residual)
+    s, y, inverse = memory.s, memory.y, memory.inverse
+    scale = 1 / (weight * memory.diagonal)
+    curvature = lib.dot(memory.newest_y**2, scale)
+    scale = scale / lib.xp.where(curvature > 0, curvature, 1.0)
+    gradient = weight * residual
+    alpha = lib.vecmat(lib.matvec(s, gradient), inverse)
+    step = (gradient - lib.vecmat(alpha, y)) * scale
+    step = step + lib.vecmat(lib.matvec(inverse, alpha - lib.matvec(y, step)), s)
+    return lib.xp.where(memory.length < SHORTEST, residual, memory.length * _shortened(step))
+
+
+@replaceable(_least_entries)
+def remember(memory: History, s: Array, y: Array) -> History:
+    """The history with one more pair. ``memory`` may be overwritten, and must not be used again."""
+    lib = library(s)
+    xp, slot = lib.xp, memory.slot
+    product = lib.dot(s, y)
+    norm = xp.where(product > 0, product, xp.inf) ** -0.5
+    s, y = s * norm, y * norm
+    # The new pair borders the triangle, and so its inverse.
+    row = xp.where(slot, 1.0, -lib.vecmat(lib.matvec(memory.s, y), memory.inverse))
+    others = xp.where(slot[..., None, :], 0.0, memory.inverse)
+    changes = (s, memory.s), (y, memory.y), (row, others)
+    pairs, falls, inverse = (xp.where(slot[..., None], x[..., None, :], old) for x, old in changes)
+    return memory._replace(
+        s=pairs, y=falls, inverse=inverse, slot=xp.roll(slot, 1, axis=-1), newest_y=y
+    )
 
 
 class LBFGS:
@@ -55,39 +102,21 @@ class LBFGS:
     refresh_every: int | None = REFRESH_EVERY
 
     def begin(self, g: Array) -> History:
-        full, batch = library(g).full, g.shape[:-1]
-        pairs = full((*batch, MEMORY, g.shape[-1]), 0.0, g)
-        inverse = full((*batch, MEMORY, MEMORY), 0.0, g)
-        return History(pairs, pairs, inverse, full(g.shape, 1.0, g), full((*batch, 1), 0.0, g))
+        lib, batch = library(g), g.shape[:-1]
+        s, y = (lib.full((*batch, MEMORY, g.shape[-1]), 0.0, g) for _ in range(2))
+        inverse = lib.full((*batch, MEMORY, MEMORY), 0.0, g)
+        slot = inverse[..., 0] == lib.arange(MEMORY, g, g.dtype)
+        zeros = lib.xp.zeros_like(g)
+        return History(s, y, inverse, slot, zeros, zeros + 1, lib.full((*batch, 1), 0.0, g))
 
     def propose(self, iteration: Any, memory: History, point: Iterate) -> tuple[Array, Array]:
-        lib = library(point.w)
-        xp = lib.xp
-        s, y, inverse, diagonal, length = memory
-        scale = 1 / (point.weight * diagonal)
-        curvature = lib.dot(y[..., 0, :] ** 2, scale)
-        gradient = point.weight * point.residual
-        alpha = lib.vecmat(lib.matvec(s, gradient), inverse)
-        step = (gradient - lib.vecmat(alpha, y)) * (scale / xp.where(curvature > 0, curvature, 1.0))
-        step = step + lib.vecmat(lib.matvec(inverse, alpha - lib.matvec(y, step)), s)
-        plain = length < SHORTEST
-        return xp.where(plain, point.residual, length * _shortened(step)), plain
+        return quasi_newton_step(memory, point.weight, point.residual), memory.length < SHORTEST
 
     def learn(self, memory: History, old: Iterate, new: Iterate, accepted: Array) -> History:
-        lib = library(new.w)
-        xp = lib.xp
         # A rejected step tells of the curvature as much as an accepted one.
-        s, y = new.w - old.w, old.weight * (old.residual - new.residual)
-        product = lib.dot(s, y)
-        norm = xp.where(product > 0, product, xp.inf) ** -0.5
-        s, y = s * norm, y * norm
-        # The new pair borders the triangle, and so its inverse.
-        row = -lib.vecmat(lib.matvec(memory.s, y), memory.inverse)
-        one = xp.ones_like(product)
-        row = xp.concat([one, row[..., :-1]], axis=-1)
-        below = xp.concat([xp.zeros_like(row)[..., None], memory.inverse[..., :-1]], axis=-1)
-        pairs = _push(memory.s, s), _push(memory.y, y), _push(below, row)
-        return History(*pairs, memory.diagonal, xp.where(accepted, one, BACKTRACK * memory.length))
+        memory = remember(memory, new.w - old.w, old.weight * (old.residual - new.residual))
+        length = namespace(accepted).where(accepted, 1.0, BACKTRACK * memory.length)
+        return memory._replace(length=length)
 
     def refresh(self, iteration: Any, memory: History, point: Iterate) -> History:
         diagonal = 1 - iteration.jacobian_diagonal(point)

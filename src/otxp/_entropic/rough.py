@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, kernels_wanted, tree_map
+from .._arrays import Array, tree_map
 from .._arrays.tree import T
 from .._costs.dense import Dense
+from .._kernels.gate import _views
 from .driver import COOLING, Run, Stopping
 from .problem import Entropic
 
@@ -53,7 +54,7 @@ def _pays(problem: Entropic, first_eps: Array) -> bool:
         and isinstance(b, np.ndarray)
         and b.dtype == np.float64
         and problem.slack is None
-        and kernels_wanted(math.prod(b.shape) * cost.shape[0] >= FEWEST_ENTRIES)
+        and _views((b,), pays=math.prod(b.shape) * cost.shape[0] >= FEWEST_ENTRIES)
         and np.all(first_eps > COOLING * problem.eps)  # With fewer stages, passes are too few.
         and np.all((b == 0) | (b > LIGHTEST * b.max(axis=-1, keepdims=True)))
     )

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from .._arrays import Array, library
 from .acceleration import LBFGS, Newton
 from .driver import Accelerator, Run, Stopping, drive, resume
@@ -53,10 +51,6 @@ def _accelerator(problem: Entropic, g: Array) -> Accelerator:
     small = m <= FEW_COLUMNS or math.prod(g.shape) * m * (n + m) <= NEWTON_WORK
     if small and problem.cost.has_blocks:
         return Newton()
-    if isinstance(g, np.ndarray) and problem.cost.worth_fusing(g[..., None]):
-        from .acceleration_fused import FusedLBFGS
-
-        return FusedLBFGS()
     return LBFGS()
 
 

@@ -10,7 +10,6 @@ and the tile's box bounds the last term. A column that is far enough below p for
 skipped: together, the skipped ones are below the rounding of each row's sum.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -18,21 +17,33 @@ import numpy as np
 
 from .._arrays import Array
 from .._arrays.numba_ import exp, jit, lesser, split_over_threads
-from .base import reach
-from .metrics import LOW_DIMENSION
+from .._costs.base import Kernel, Weigh, reach
+from .._costs.metrics import LOW_DIMENSION, sqeuclidean, squared_differences
+from .._costs.streamed import Quadratic, Streamed, Tiles
+from .gate import replaces
 
 # Rows in a tile. Fewer make its box tighter; more spread the cost of looking at each column.
 TILE = 128
 # With fewer columns, putting rows in order takes longer than skipping saves.
 FEWEST_TO_SKIP = 1024
+# Points that are looked at to find a box's widest side. A wrong guess costs only time.
+PROBES = 32
 # Terms that are summed in the input's precision before they join a float64 total.
 RUN = 256
 # Pairs in one call of a compiled loop: a fraction of a second, so that Ctrl-C is heard.
 PAIRS_PER_CALL = 2**31
 
 
+def _low_dimensional(owner: Streamed | Tiles, *_: object) -> bool:
+    cost = owner.cost if isinstance(owner, Tiles) else owner
+    return cost.metric is sqeuclidean and cost.x.shape[-1] <= LOW_DIMENSION
+
+
+@replaces(
+    squared_differences,
+    where=lambda x, y: x.shape[-1] <= LOW_DIMENSION and x.shape[:-2] == y.shape[:-2],
+)
 def matrix(x: Array, y: Array) -> Array:
-    """`Cost.block`."""
     out = np.empty((*x.shape[:-1], y.shape[-2]), x.dtype)
     for k in np.ndindex(x.shape[:-2]):
         points = _coordinates(x[k]), _coordinates(y[k])
@@ -40,15 +51,43 @@ def matrix(x: Array, y: Array) -> Array:
     return out
 
 
-def minima(x: Array, y: Array, g: Array) -> Array:
-    """`Cost.minima`."""
+@replaces(Quadratic.minima, where=_low_dimensional)
+def minima(self: Quadratic, g: Array) -> Array:
+    x, y = self.x, self.y
     out = np.empty(x.shape[:-1], x.dtype)
     for k in np.ndindex(x.shape[:-2]):
         _by_tiles(_minima, x[k], y[k], np.array(g[k]), out[k])
     return out
 
 
-def times(
+@replaces(Quadratic.transport_cost, where=_low_dimensional)
+def transport_cost(self: Quadratic, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
+    per_row = _product(self.x, self.y, g, f, eps, v[..., None], with_cost=True)
+    return np.vecdot(u, per_row[..., 0])[..., None]
+
+
+@replaces(Tiles.times, where=_low_dimensional)
+def times(self: Tiles, v: Array) -> Array:
+    return _product(self.cost.x, self.cost.y, self.g, self.f, self.eps, v)
+
+
+@replaces(Tiles.transposed_times, where=_low_dimensional)
+def transposed_times(self: Tiles, u: Array) -> Array:
+    return _product(self.cost.y, self.cost.x, self.f, self.g, self.eps, u, flipped=True)
+
+
+# A compiled pass is so much cheaper than a tile that these two make one for each product.
+@replaces(Tiles.sweep, where=_low_dimensional)
+def sweep(self: Tiles, v: Array, weigh: Weigh) -> tuple[Array, Array]:
+    return Kernel.sweep(self, v, weigh)
+
+
+@replaces(Tiles.through, where=_low_dimensional)
+def through(self: Tiles, weights: Array, v: Array) -> Array:
+    return Kernel.through(self, weights, v)
+
+
+def _product(
     x: Array, y: Array, g: Array, f: Array, eps: Array, v: Array,
     flipped: bool = False, with_cost: bool = False,
 ) -> Array:  # fmt: skip
@@ -72,9 +111,9 @@ def times(
 
 def _by_tiles(loop: Any, x: Array, y: Array, score: Array, out: Array, *rest: Any) -> None:
     order = np.arange(len(x))
-    if len(y) >= FEWEST_TO_SKIP:
-        order = _neighbourly_order(x.tobytes(), x.dtype, x.shape)
     x, y = (_coordinates(p) for p in (x, y))
+    if len(score) >= FEWEST_TO_SKIP:
+        _sort_into_leaves(x, order)
     tiles = np.arange(0, len(order), TILE)
     # Neighbouring tiles have like amounts of work, so deal them out in turn.
     tiles = tiles[np.argsort(tiles // TILE % 61, kind="stable")]
@@ -89,21 +128,54 @@ def _coordinates(points: Array) -> Array:
     return padded
 
 
-@functools.lru_cache(maxsize=4)  # Every pass of a solve asks again, for one side or the other.
-def _neighbourly_order(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
-    """An order in which each run of `TILE` points is a leaf of a k-d tree."""
-    x = np.frombuffer(data, dtype).reshape(shape)
-    order, pending = np.arange(len(x)), [(0, len(x))]
-    columns = np.ascontiguousarray(x.T)
+@jit()
+def _sort_into_leaves(x: Any, order: Any) -> None:
+    """Permute ``order`` so that each run of `TILE` points is a leaf of a k-d tree."""
+    keys, pending = np.empty(len(order), x.dtype), [(0, len(order))]
     while pending:
         lo, hi = pending.pop()
-        if hi - lo > TILE:
-            points = columns[:, order[lo:hi]]
-            half = TILE * math.ceil((hi - lo) / TILE / 2)
-            widest = points[np.argmax(points.max(axis=1) - points.min(axis=1))]
-            order[lo:hi] = order[lo:hi][np.argpartition(widest, half)]
-            pending += [(lo, lo + half), (lo + half, hi)]
-    return order
+        if hi - lo <= TILE:
+            continue
+        axis, widest = 0, 0.0
+        for d in range(4):
+            low = high = x[d, order[lo]]
+            for i in range(lo, hi, (hi - lo) // PROBES):
+                low, high = min(low, x[d, order[i]]), max(high, x[d, order[i]])
+            if high - low > widest:
+                axis, widest = d, high - low
+        for i in range(lo, hi):
+            keys[i] = x[axis, order[i]]
+        middle = lo + TILE * math.ceil((hi - lo) / TILE / 2)
+        _select(keys, order, lo, hi, middle)
+        pending.append((lo, middle))
+        pending.append((middle, hi))
+
+
+@jit()
+def _select(keys: Any, order: Any, lo: int, hi: int, middle: int) -> None:
+    """Quickselect: permute both arrays so that no key before ``middle`` exceeds one after it."""
+    while lo < middle < hi:
+        a, b, c = keys[lo], keys[middle], keys[hi - 1]
+        pivot = max(min(a, b), min(max(a, b), c))
+        split = _partition(keys, order, lo, hi, pivot, False)
+        if split >= middle:
+            hi = split
+        elif split > lo:
+            lo = split
+        else:  # The pivot is the least key, so its copies are set aside.
+            lo = max(lo + 1, _partition(keys, order, lo, hi, pivot, True))
+
+
+@jit()
+def _partition(keys: Any, order: Any, lo: int, hi: int, pivot: Any, inclusive: bool) -> Any:
+    """Move the keys below the pivot to the front, with no branch to mispredict; give their end."""
+    split = np.uint64(lo)
+    for i in range(np.uint64(lo), np.uint64(hi)):
+        key, point = keys[i], order[i]
+        keys[i], order[i] = keys[split], order[split]
+        keys[split], order[split] = key, point
+        split += np.uint64((key < pivot) | (inclusive & (key == pivot)))
+    return np.int64(split)
 
 
 @jit(fastmath={"contract"})

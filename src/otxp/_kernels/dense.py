@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, leaves
 from .._arrays.numba_ import exp, jit, lesser, split_over_threads
-from .base import reach, smallest_factor
+from .._costs.base import Weigh, reach, smallest_factor
+from .._costs.dense import Dense, Matrix
+from .gate import replaces
 
 # An entry's exp takes as long as reading this many entries.
 EXP_WORK = 6
@@ -18,8 +20,25 @@ EXP_WORK = 6
 RUN = 256
 
 
-def minima(cost: Array, g: Array) -> Array:
-    """`Cost.minima`."""
+def _contiguous(owner: Dense | Matrix, *vectors: Array) -> bool:
+    """Whether the matrix lies in one piece of memory, with the batch axes of all the vectors."""
+    if isinstance(owner, Dense) and owner.clean is not None:
+        return False
+    matrix = owner.matrix
+    return bool(
+        matrix.size
+        and (matrix.flags.c_contiguous or matrix.mT.flags.c_contiguous)
+        and all(x.shape[:-1] == matrix.shape[:-2] for x in vectors)
+    )
+
+
+def _by_rows(kernel: Matrix, *vectors: Array) -> bool:
+    return _contiguous(kernel, *vectors) and bool(kernel.matrix.flags.c_contiguous)
+
+
+@replaces(Dense.minima, where=_contiguous)
+def minima(self: Dense, g: Array) -> Array:
+    cost = self.matrix
     stored, flipped = _stored(cost)
     out = np.empty((len(stored), cost.shape[-2]), cost.dtype)
     loop = _column_minima if flipped else _row_minima
@@ -27,11 +46,16 @@ def minima(cost: Array, g: Array) -> Array:
     return out.reshape(cost.shape[:-1])
 
 
-def plan(cost: Array, f: Array, g: Array, eps: Array, u: Array = None, v: Array = None) -> Array:
-    """`Cost.plan`, or the kernel if u and v are left out. It is laid out as the cost is."""
+@replaces(Dense.kernel, where=_contiguous)
+def kernel(self: Dense, f: Array, g: Array, eps: Array) -> Matrix:
+    return Matrix(plan(self, f, g, eps, np.ones_like(f), np.ones_like(g)))
+
+
+@replaces(Dense.plan, where=_contiguous)
+def plan(self: Dense, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
+    """It is laid out as the cost is."""
+    cost = self.matrix
     stored, flipped = _stored(cost)
-    if u is None:
-        u, v = np.ones_like(f), np.ones_like(g)
     vectors = map(_vectors, (g, f, v, u, eps) if flipped else (f, g, u, v, eps))
     out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(4 * reach(cost))
     split_over_threads(
@@ -40,8 +64,9 @@ def plan(cost: Array, f: Array, g: Array, eps: Array, u: Array = None, v: Array 
     return out.reshape(cost.mT.shape).mT if flipped else out.reshape(cost.shape)
 
 
-def gram_diagonal(kernel: Array, left: Array, right: Array) -> Array:
-    """`Kernel.gram_diagonal`."""
+@replaces(Matrix.gram_diagonal, where=_contiguous)
+def gram_diagonal(self: Matrix, left: Array, right: Array) -> Array:
+    kernel = self.matrix
     stored, flipped = _stored(kernel)
     out = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
     floor = kernel.dtype.type(smallest_factor(kernel))
@@ -49,7 +74,18 @@ def gram_diagonal(kernel: Array, left: Array, right: Array) -> Array:
     return out.reshape(right.shape)
 
 
-def sweep(kernel: Array, v: Array, weights: Array, power: Array) -> tuple[Array, Array]:
+@replaces(Matrix.sweep, where=lambda kernel, v, weigh: _by_rows(kernel, v, *leaves(weigh)))
+def sweep(self: Matrix, v: Array, weigh: Weigh) -> tuple[Array, Array]:
+    power = np.ones_like(v[..., :1]) if weigh.power is None else weigh.power
+    return _swept(self.matrix, v, weigh.weights, power)
+
+
+@replaces(Matrix.through, where=_by_rows)
+def through(self: Matrix, weights: Array, v: Array) -> Array:
+    return _swept(self.matrix, v, weights, np.full_like(v[..., :1], -1))[1]
+
+
+def _swept(kernel: Array, v: Array, weights: Array, power: Array) -> tuple[Array, Array]:
     """Return s = K @ v and K.T @ (weights / s**power), reading K from memory once."""
     stored, _ = _stored(kernel)
     s = np.empty(stored.shape[:2], kernel.dtype)

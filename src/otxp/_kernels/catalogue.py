@@ -1,0 +1,9 @@
+"""One line for each file of kernels. The gate imports this, and so numba, on first need."""
+
+from . import (
+    dense,
+    lbfgs,
+    streamed,
+)
+
+__all__ = ["dense", "lbfgs", "streamed"]

@@ -1,0 +1,124 @@
+"""Every registered kernel against its portable twin, and the gate that chooses between them."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from otxp._arrays import leaves
+from otxp._costs.base import Weigh
+from otxp._costs.cloud import between
+from otxp._costs.dense import Dense, Matrix
+from otxp._costs.metrics import squared_differences
+from otxp._costs.streamed import Quadratic, Tiles
+from otxp._entropic import acceleration
+from otxp._kernels import catalogue, gate  # noqa: F401
+
+
+def calls(dtype, n, m, flipped):
+    """Arguments for each portable function: two problems, at an eps where most pairs vanish."""
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return rng.uniform(0.5, 1.5, (2, *shape)).astype(dtype)
+
+    x, y, u, v, eps = draw(n, 3), draw(m, 3), draw(n), draw(m), draw(1) / 300
+    x[:, n // 2 :] = x[:, :1]  # Copies of a point, which no split of a tree can part.
+    matrix, g = np.sum((x[:, :, None] - y[:, None]) ** 2, axis=-1), draw(m) / 20
+    g[:, ::5] = -np.inf
+    f = np.min(matrix - g[:, None], axis=-1)
+    dense = Dense(matrix.mT.copy(), True) if flipped else Dense(matrix)
+    cloud = between(*((y, x, u) if flipped else (x, y, v)), metric="sqeuclidean", stream=True)
+    cloud = cloud.transposed if flipped else cloud
+    entries = np.exp((g[:, None] - matrix + f[..., None]) / eps[..., None])
+    kernel, tiles = Matrix(entries), Tiles(cloud, f, g, eps)
+    weigh = Weigh(u, draw(1) / 2 if flipped else None)  # A power is what rho gives.
+
+    # More pairs than the memory holds, one of them without curvature.
+    memory = acceleration.LBFGS().begin(v)._replace(diagonal=draw(m), length=draw(1))
+    for k in range(acceleration.MEMORY + 3):
+        step = draw(m) - 1
+        memory = acceleration.remember(memory, step, step * draw(m) * (-1 if k == 7 else 1))
+    memory.length[0] *= 0.01 if flipped else 1
+    return {
+        Dense.minima: (dense, g),
+        Dense.kernel: (dense, f, g, eps),
+        Dense.plan: (dense, f, g, eps, u, v),
+        Matrix.sweep: (kernel, v, weigh),
+        Matrix.through: (kernel, u, v),
+        Matrix.gram_diagonal: (Matrix(entries.mT.copy().mT) if flipped else kernel, u, v),
+        squared_differences: (x, y),
+        Quadratic.minima: (cloud, g),
+        Quadratic.transport_cost: (cloud, f, g, eps, u, v),
+        Tiles.times: (tiles, draw(m, 2)),
+        Tiles.transposed_times: (tiles, draw(n, 2)),
+        Tiles.sweep: (tiles, v, weigh),
+        Tiles.through: (tiles, u, v),
+        acceleration.quasi_newton_step: (memory, v, 20 * (draw(m) - 1)),
+        acceleration.remember: (memory, draw(m), draw(m)),
+    }
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(t, *s) for t in ("float32", "float64") for s in [(301, 1030, 0), (1030, 37, 1)]],
+    ids=str,
+)
+def arguments(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OTXP_KERNELS", "none")
+        return calls(*request.param)
+
+
+@pytest.mark.parametrize("portable", list(gate.TWINS), ids=lambda fn: fn.__qualname__)
+def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkeypatch):
+    twin, args = gate.TWINS[portable], arguments[portable]
+    assert twin.applies(*args)
+    with np.errstate(all="ignore"):
+        monkeypatch.setenv("OTXP_KERNELS", "none")
+        expected = portable(*args)
+        monkeypatch.setenv("OTXP_KERNELS", "all")
+        found = twin.kernel(*copy.deepcopy(args))
+    assert type(found) is type(expected)
+    for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        rounding = 50 * np.finfo(ours.dtype).eps if ours.dtype.kind == "f" else 0
+        np.testing.assert_allclose(1.0 * ours, theirs, atol=rounding * np.abs(theirs).max(), rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("setting", "size", "chosen"),
+    [("", 9, False), ("", 10, True), ("all", 1, True), ("none", 10, False)],
+)
+def test_a_new_kernel_takes_one_registering_line(xp, setting, size, chosen, monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", setting)
+    monkeypatch.setattr(gate, "TWINS", {})
+
+    @gate.replaceable(lambda x: x.shape[0], least=10)
+    def marked(x, *, mark):
+        return (x * 0,)
+
+    @gate.replaces(marked, where=lambda x, mark: mark > 0)
+    def _(x, *, mark):
+        return (np.full_like(x, mark),)
+
+    on_host = xp.library in ("numpy", "torch") and xp.place != "cuda"
+    ones = np.ones(size)
+    xp.close(marked(xp(ones), mark=2)[0], 2 * ones * (chosen and on_host), 0)
+    xp.close(marked(xp(ones), mark=-1)[0], 0 * ones, 0)
+
+
+def test_without_kernels_an_entropic_solve_does_not_import_numba():
+    program = """
+import sys, numpy as np, otxp
+x = np.random.default_rng(0).random((800, 2))
+t = np.linspace(0, 1, 32)
+for cost in otxp.PointCloud(x, x + 1), otxp.PointCloud(x, x + 1, stream=True), otxp.Grid(t, t):
+    assert otxp.sinkhorn(cost, eps=1).value_linear > 0
+assert "numba" not in sys.modules
+"""
+    environment = os.environ | {"OTXP_KERNELS": "none"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -1,6 +1,7 @@
 """A case as a call of otxp's public API: from arrays by name to outputs by name."""
 
 import contextlib
+import importlib
 import math
 
 import array_api_compat
@@ -13,7 +14,7 @@ FIELDS = ["plan", "f", "g", "marginal_a", "marginal_b", "value", "value_linear",
 
 
 def call(case, arrays):
-    return CALLS[case.function](case, arrays)
+    return CALLS.get(case.function, _operator)(case, arrays)
 
 
 def uphill(x, y):
@@ -86,6 +87,80 @@ def _sinkhorn(case, arrays):
     return _members(case, arrays, otxp.sinkhorn(*_problem(case, arrays), init=init, **options))
 
 
+def _emd(case, arrays):
+    solution = otxp.emd(*_problem(case, arrays), **case.options)
+    outputs = dict(zip(("rows", "columns", "masses"), solution.sparse_plan(), strict=True))
+    n, m = solution.plan.shape[-2:]
+    if n == m and "a" not in arrays:
+        outputs["assignment"] = solution.assignment()
+    return outputs | _members(case, arrays, solution)
+
+
+def _certify(case, arrays):
+    if case.how["of"] == "emd":
+        solution = otxp.emd(*_problem(case, arrays))
+    else:
+        solution = otxp.sinkhorn(*_problem(case, arrays), **_entropic_options(case, arrays))
+    bounds = otxp.certify(solution)
+    return {"lower": bounds.lower, "upper": bounds.upper}
+
+
+def _distance(case, arrays):
+    weights = {"a": arrays.get("a"), "b": arrays.get("b")}
+    function = getattr(otxp, case.function)
+    return {"value": function(arrays["x"], arrays["y"], **weights, **case.options)}
+
+
+def _module(name):
+    return getattr(importlib.import_module("otxp.nn"), name)
+
+
+def _divergence(case, arrays):
+    options = _entropic_options(case, arrays)
+    if case.how["module"]:
+        loss = _module("SinkhornLoss")(**_cloud_options(case), **options)
+        return {"value": loss(*(arrays.get(name) for name in "xyab"))}
+    return {"value": otxp.sinkhorn_divergence(*_problem(case, arrays), **options)}
+
+
+def _barycenter(case, arrays):
+    cost = _cost(case, arrays | {"y": arrays.get("x")})
+    options = case.options | {"weights": arrays["weights"], "eps": arrays.get("eps")}
+    return {"value": otxp.barycenter(cost, arrays["measures"], **options)}
+
+
+def _operator(case, arrays):
+    """A sorting operator or its module, with the result's axes put back to the batch's first."""
+    xp, axis = array_api_compat.array_namespace(arrays["x"]), case.how["axis"]
+    x, weights = (
+        xp.moveaxis(arrays[k], -1, axis) if k in arrays else None for k in ("x", "weights")
+    )
+    options = {name: arrays[name] for name in ("eps", "targets", "k", "q") if name in arrays}
+    options |= case.options | {"axis": axis}
+    if case.how["eps"] == "zero" or "fixed eps" in case.how:
+        options["eps"] = case.how.get("fixed eps", 0)
+    if case.how["module"]:
+        value = _module(MODULES[case.function])(**options)(x, weights)
+    else:
+        value = getattr(otxp, case.function)(x, weights=weights, **options)
+    if case.function == "soft_quantile":
+        return {"value": xp.moveaxis(value, 0, -1) if case.how["q"] else value}
+    return {"value": value if case.function == "soft_permutation" else xp.moveaxis(value, axis, -1)}
+
+
+MODULES = {
+    "soft_rank": "SoftRank",
+    "soft_sort": "SoftSort",
+    "soft_permutation": "SoftPermutation",
+    "soft_topk_mask": "SoftTopKMask",
+    "soft_quantile": "SoftQuantile",
+}
 CALLS = {
     "sinkhorn": _sinkhorn,
+    "emd": _emd,
+    "certify": _certify,
+    "wasserstein_distance": _distance,
+    "sliced_wasserstein_distance": _distance,
+    "sinkhorn_divergence": _divergence,
+    "barycenter": _barycenter,
 }

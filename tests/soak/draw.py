@@ -2,13 +2,24 @@
 
 import numpy as np
 
-from . import draw_transport
+from . import draw_barycenter, draw_sorting, draw_transport
 from .case import Case
 from .ingredients import pick
 
 # Each function's share of the cases, and what draws them.
 FUNCTIONS = {
-    "sinkhorn": (50, draw_transport.sinkhorn),
+    "sinkhorn": (42, draw_transport.sinkhorn),
+    "emd": (14, draw_transport.emd),
+    "certify": (8, draw_transport.certify),
+    "wasserstein_distance": (9, draw_transport.wasserstein_distance),
+    "sliced_wasserstein_distance": (4, draw_transport.wasserstein_distance),
+    "sinkhorn_divergence": (7, draw_transport.sinkhorn_divergence),
+    "barycenter": (2, draw_barycenter.barycenter),
+    "soft_rank": (4, draw_sorting.operator),
+    "soft_sort": (4, draw_sorting.operator),
+    "soft_permutation": (2, draw_sorting.operator),
+    "soft_topk_mask": (2, draw_sorting.operator),
+    "soft_quantile": (2, draw_sorting.operator),
 }
 # "jax" is eager, and "jit" is JAX under jax.jit.
 LIBRARIES = {"numpy": 79, "torch": 14, "strict": 1, "jax": 2, "jit": 4}

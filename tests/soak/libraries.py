@@ -90,7 +90,10 @@ def _torch(case, arrays, plain):
     if case.gradient:
         y = outputs[case.gradient[0]]
         cotangent = torch.from_numpy(cotangent_of(case, tuple(y.shape)))
-        outputs["gradient"] = torch.autograd.grad(y, tensors[case.gradient[1]], cotangent)[0]
+        x = tensors[case.gradient[1]]
+        if y.requires_grad:  # A marginal that is held does not depend on the cost.
+            y.backward(cotangent)
+        outputs["gradient"] = torch.zeros_like(x) if x.grad is None else x.grad
     _require_unchanged(arrays, copies)
     return _fetched(outputs, torch.Tensor, lambda x: x.numpy(force=True))
 

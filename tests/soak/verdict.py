@@ -14,12 +14,18 @@ import otxp
 
 from . import libraries
 from .case import WIDE
-from .judges import sinkhorn
+from .judges import barycenter, divergence, exact, sinkhorn, sorting
 from .judges.common import Fault
 from .references.entropic import NoReferenceError
 
 JUDGES = {
     "sinkhorn": sinkhorn.judge,
+    "emd": exact.emd,
+    "certify": exact.certify,
+    "wasserstein_distance": exact.wasserstein_distance,
+    "sliced_wasserstein_distance": exact.wasserstein_distance,
+    "sinkhorn_divergence": divergence.judge,
+    "barycenter": barycenter.judge,
 }
 REFUSALS = ValueError, TypeError, MemoryError, NotImplementedError
 OUTCOMES = "right", "warned", "refused", "unjudged", "wrong"
@@ -89,7 +95,7 @@ def _faults(case, outputs, warned):
             n: x[index].astype(WIDE) if x.dtype.kind == "f" else x[index]
             for n, x in outputs.items()
         }
-        for fault in JUDGES[case.function](case, case.wide(k), got):
+        for fault in JUDGES.get(case.function, sorting.judge)(case, case.wide(k), got):
             yield fault._replace(detail=f"{list(index) or ''} {fault.detail}".strip())
 
 

@@ -19,7 +19,7 @@ def judge(case, problem, got, evaluate, step, unit, rounding=0):
     name, gradient = case.gradient[1], got["gradient"]
     label = f"the gradient of {case.gradient[0]} for {name}"
     present = _present(problem, name)
-    if name not in ("a", "b") and gradient[~present].any():
+    if name in ("cost", "x", "y") and gradient[~present].any():
         yield Fault(f"{label} is not 0 at padding", f"{gradient}")
         return
     if not np.isfinite(gradient[present]).all():
@@ -48,7 +48,7 @@ def _present(problem, name):
     x = problem[name]
     a, b = problem.get("a", problem.get("weights")), problem.get("b")
     present = np.isfinite(x)
-    if name in ("a", "b", "weights"):
+    if name in ("a", "b", "weights", "measures"):
         return x > 0
     if name == "cost" and a is not None:
         return present & (a[:, None] > 0) & (b > 0)

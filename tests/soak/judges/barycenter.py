@@ -1,0 +1,56 @@
+"""Barycenters. Where plain steps are slow, a small error leaves them far from their limit."""
+
+import itertools
+
+import numpy as np
+
+from ..references import costs
+from ..references.barycenter import iterates
+from ..references.entropic import NoReferenceError
+from . import gradients
+from .common import FEW, MODEST, compare
+
+STEPS = 3000
+# With the default eps, the barycenter of copies of one image is that image, to this in L1.
+SHARP = 0.02
+
+
+def judge(case, problem, got):
+    shape, histogram = problem["measures"].shape[1:], got["value"].ravel()
+    if got["value"].shape != shape:
+        yield from compare("value", got["value"], np.zeros(shape), 0)
+        return
+    if "eps" not in problem:
+        image = problem["measures"][problem["weights"].argmax()].ravel()
+        yield from compare(
+            "value at the default eps", histogram, image / image.sum(), SHARP, np.sum
+        )
+        return
+
+    def steps(problem):
+        measures = problem["measures"].reshape(len(problem["weights"]), -1)
+        cost = costs.matrix(case, problem | ({"y": problem["x"]} if "x" in problem else {}))
+        return iterates(cost, measures, problem["weights"], problem["eps"], case.options["debias"])
+
+    def after_iters(problem):
+        return next(itertools.islice(steps(problem), case.options["iters"] - 1, None))[0]
+
+    blur = FEW * case.ulp * case.how["sharpness"]
+    if "iters" in case.options:
+        expected, allowed = after_iters(problem), MODEST * case.tol + blur * case.options["iters"]
+    else:
+        expected, lag = _limit(steps(problem), case.tol)
+        allowed = MODEST * (case.tol + lag) + blur
+    yield from compare("value", histogram, expected, allowed, np.sum)
+    if "gradient" in got:
+        yield from gradients.judge(case, problem, got, after_iters, problem["eps"], 1, blur)
+
+
+def _limit(steps, tol):
+    """The converged histogram, and how far from it plain steps are when their error is tol."""
+    early = None
+    for histogram, error in itertools.islice(steps, STEPS):
+        early = histogram if early is None and error <= tol else early
+        if error <= tol / 20:
+            return histogram, np.abs(histogram - early).sum()
+    raise NoReferenceError

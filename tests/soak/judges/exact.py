@@ -1,0 +1,150 @@
+"""`emd`, `certify` and the Wasserstein distances, which have no tol but only rounding."""
+
+import numpy as np
+
+from ..references import costs, exact
+from ..references.entropic import WIDE_ULP
+from . import gradients
+from .common import FEW, Fault, centred, compare
+from .sinkhorn import flattened, junk_points, products
+
+
+def rounding(case):
+    """The relative accuracy of an exact result."""
+    return 4 * FEW * case.ulp + 1e-12
+
+
+class Reference:
+    def __init__(self, case, problem, p=1):
+        self.cost = costs.matrix(case, problem) ** p
+        self.a, self.b = costs.weights(problem, self.cost.shape)
+        self.pairs = np.ix_(self.a > 0, self.b > 0)
+        # The simplex gets the weights as they were given, and scales b without rounding.
+        a, b = (w[w > 0] for w in costs.weights(problem, self.cost.shape, balanced=False))
+        self.vertex = vertex = exact.solve(self.cost[self.pairs], a, b)
+        self.value, self.mass = vertex.value, a.sum()
+        self.work = (vertex.plan * costs.sizes(case, problem, self.cost)[self.pairs]).sum()
+        # Rounding the weights moves the value by the duals, but equal weights round alike.
+        equal = np.array_equal(np.sort(a), np.sort(b)) or "a" not in problem
+        self.sway = (
+            0 if equal else a @ centred(vertex.f, a) + self.b[self.b > 0] @ centred(vertex.g, b)
+        )
+
+
+def emd(case, problem, got):
+    reference, share = Reference(case, problem), rounding(case)
+    cost, a, b, pairs = reference.cost, reference.a, reference.b, reference.pairs
+    got = flattened(got, cost.shape)
+    if not got["converged"]:
+        return
+    plan, mass = got["plan"], reference.mass
+    miss = (np.abs(plan.sum(1) - a).sum() + np.abs(plan.sum(0) - b).sum()) / mass
+    if not (miss <= got["error"] + FEW * case.ulp and got["error"] <= share):
+        yield Fault("error is below the plan's, or above rounding", f"{got['error']} for {miss}")
+    if (plan < 0).any() or plan[(np.outer(a, b) == 0) | (cost == np.inf)].any():
+        yield Fault("plan is negative, or not 0 at a zero weight or a forbidden pair")
+    allowed = share * reference.work + FEW * case.ulp * reference.sway + 1e-300
+    for name in "value", "value_linear", "value_entropy":
+        yield from compare(name, got[name], reference.value, allowed)
+    yield from compare("the plan's cost", plan[plan > 0] @ cost[plan > 0], reference.value, allowed)
+
+    def operand(name):
+        return problem[name].reshape(len(b if name == "v" else a), -1)
+
+    yield from products(got, operand, share, 0)
+    yield from _sparse(got, plan)
+    f, g, sizes = got["f"][a > 0], got["g"][b > 0], costs.sizes(case, problem, cost)
+    excess = np.maximum(f[:, None] + g - cost[pairs], 0)
+    bound = share * (np.abs(f)[:, None] + np.abs(g) + sizes[pairs] + reference.work / mass)
+    yield from compare("f + g <= C", excess, 0 * bound, bound + 1e-300)
+    allowed += share * (a[a > 0] @ np.abs(f) + b[b > 0] @ np.abs(g))
+    yield from compare("the dual value", a[a > 0] @ f + b[b > 0] @ g, reference.value, allowed)
+    yield from _project(case, problem, got, reference, operand("v")[b > 0])
+    if "gradient" in got:
+        step = reference.work / mass or 1
+        unit = reference.work + reference.sway * (case.gradient[1] in "ab")
+        yield from gradients.judge(
+            case, problem, got, lambda moved: Reference(case, moved).value, step, unit
+        )
+
+
+def _sparse(got, plan):
+    rebuilt = np.zeros_like(plan)
+    np.add.at(rebuilt, (got["rows"], got["columns"]), got["masses"])
+    yield from compare("sparse_plan", rebuilt, plan, 0)
+    if "assignment" in got:
+        yield from compare("assignment", got["assignment"], plan.argmax(1), 0)
+
+
+def _project(case, problem, got, reference, v):
+    """A row goes where its mass does. Without mass, it goes where C - g is least."""
+    columns, share = reference.b > 0, rounding(case)
+    plan, g = got["plan"][:, columns], got["g"][columns]
+    sent, bound = plan.sum(1) > 0, share * np.abs(v).max()
+    expected = plan[sent] @ v / plan[sent].sum(1, keepdims=True)
+    yield from compare("project", got["project"][sent], expected, bound)
+    cost = reference.cost[:, columns]
+    sizes = costs.sizes(case, problem, reference.cost)[:, columns]
+    judged = ~sent & (cost > -1e29).all(1) & (cost < 1e29).any(1) & ~junk_points(problem, "x")
+    for row in np.flatnonzero(judged):
+        blur = share * (sizes[row] + np.abs(g))
+        best = v[cost[row] - g - blur <= (cost[row] - g + blur).min()]
+        nearest = np.clip(got["project"][row], best.min(0), best.max(0))
+        yield from compare("project at a row without mass", got["project"][row], nearest, bound)
+
+
+def certify(case, problem, got):
+    """The bounds hold with no tolerance, beyond the rounding of the reference's own costs."""
+    reference = Reference(case, problem)
+    own, lower, upper = FEW * WIDE_ULP * reference.work, got["lower"], got["upper"]
+    detail = f"{lower} <= {reference.value} <= {upper}"
+    if np.isnan(lower) or np.isnan(upper):
+        yield Fault("a bound is NaN", detail)
+    elif not lower - own <= reference.value <= upper + own:
+        yield Fault(f"the bounds from {case.how['of']} miss the value", detail)
+    elif case.how["of"] == "emd" and np.isfinite(reference.cost[reference.pairs]).all():
+        largest = costs.sizes(case, problem, reference.cost)[reference.pairs].max()
+        if upper - lower > 10 * rounding(case) * reference.mass * largest + 1e-30:
+            yield Fault("the bounds from emd are far apart", detail)
+
+
+def wasserstein_distance(case, problem, got):
+    p, sliced = case.options["p"], "directions" in case.options
+    a, b = costs.weights(problem, (len(problem["x"]), len(problem["y"])), balanced=False)
+    x, y, a, b = problem["x"][a > 0], problem["y"][b > 0], a[a > 0], b[b > 0]
+
+    def distance(problem):
+        if not sliced:
+            reference = Reference(case, problem, p)
+            return (reference.value / reference.mass) ** (1 / p)
+        weights = costs.weights(problem, (len(problem["x"]), len(problem["y"])), balanced=False)
+        rng, count = np.random.default_rng(case.options["seed"]), case.options["directions"]
+        lines = rng.standard_normal((count, x.shape[1]))
+        lines /= np.linalg.norm(lines, axis=1, keepdims=True)
+        sides = [lines @ (problem[k][w > 0] - x[0]).T for k, w in zip("xy", weights, strict=True)]
+        positive = [w[w > 0] for w in weights]
+        return np.mean(
+            [exact.on_line(*pair, *positive, p) for pair in zip(*sides, strict=True)]
+        ) ** (1 / p)
+
+    expected = distance(problem)
+    allowed = rounding(case) * expected + 1e-30
+    if sliced:  # A projection is rounded at the size of its point's offset from the data's mean.
+        offsets = np.abs(np.concatenate([x, y]) - (a @ x / a.sum() + b @ y / b.sum()) / 2).sum(1)
+        shares = np.concatenate([a / a.sum(), b / b.sum()])
+        allowed += FEW * case.ulp * (shares @ offsets**p) ** (1 / p)
+    if abs(got["value"] - expected) > allowed and "a" in problem:
+        allowed += _sway(case, problem, distance, expected)
+    yield from compare("value", got["value"], expected, allowed)
+    if "gradient" in got and expected > 1e3 * allowed:  # At 0 there is a kink.
+        blur = allowed / expected * p
+        yield from gradients.judge(case, problem, got, distance, expected, expected, blur)
+
+
+def _sway(case, problem, distance, expected):
+    """How far the distance moves if the weights are rounded anew. Equal ones round alike."""
+    if np.array_equal(*(np.sort(problem[name][problem[name] > 0]) for name in "ab")):
+        return 0
+    noise = np.random.default_rng(0).uniform(-1, 1, (4, len(problem["a"]))) * FEW * case.ulp
+    moved = [problem | {"a": problem["a"] * (1 + change)} for change in (*noise, *-noise)]
+    return max(abs(distance(other) - expected) for other in moved)

@@ -1,0 +1,78 @@
+"""The sorting operators. Their outputs are averages under a plan, and as good as that plan."""
+
+import numpy as np
+
+from ..references.sorting import Sorting
+from . import gradients
+from .allowance import Allowance
+from .common import FEW, MODEST, compare
+
+# However light an item is, its output must be within this share of the outputs' range.
+LIGHT = 0.02
+
+
+def judge(case, problem, got):
+    def rows(problem):
+        return [Sorting(case, problem, q) for q in np.ravel(problem.get("q", [None]))]
+
+    def output(rows):
+        outputs = [row.output() for row in rows]
+        return np.reshape(outputs, problem["q"].shape) if "q" in problem else outputs[0]
+
+    found = rows(problem)
+    row, expected = found[0], output(found)
+    blur = max(_rounding(case, r) for r in found)
+    share = blur + (MODEST * case.tol if row.eps else FEW * case.ulp * row.n)
+    on_targets = case.function in ("soft_sort", "soft_quantile")
+    span = np.ptp(row.x) if on_targets else row.n if case.function == "soft_rank" else 1
+    floor = FEW * case.ulp * np.abs(row.x).max() if on_targets else 0
+    if row.iters and on_targets:  # The plan's columns are not yet averages.
+        span = max(np.abs(row.x).max(), np.abs(expected).max())
+
+    # A miss of the plan in L1 may all fall on one entry, which then is off by it over its weight.
+    weights = np.zeros(expected.shape[:1])
+    if on_targets:
+        weights = weights + (row.b[1] if "q" in problem else row.b[0])
+    else:
+        weights[row.present] = row.a
+    weights = weights.reshape(weights.shape + (1,) * (expected.ndim - 1))
+    if case.function == "soft_quantile":
+        weights = weights.reshape(expected.shape)
+    each = np.minimum(share / weights, max(LIGHT, share) + row.n * blur) * span + floor
+    padding = np.zeros(expected.shape, bool)
+    if not on_targets:
+        padding[~row.present] = True
+    elif case.function == "soft_sort" and row.default_targets:
+        padding[row.n :] = True
+    yield from compare("value", got["value"], expected, np.where(padding, 0, each + 1e-300))
+    if got["value"].shape == expected.shape:
+        yield from compare(
+            "the mean value",
+            got["value"],
+            expected,
+            share * span + floor,
+            lambda x: (x * weights).sum(),
+        )
+    if "gradient" in got and row.eps and np.ptp(row.x) > 0:
+        deviation = np.sqrt(row.a @ (row.x - row.a @ row.x) ** 2)
+        step = min(row.eps, 1) * (deviation if case.options["squash"] else 1)
+        yield from gradients.judge(
+            case, problem, got, lambda moved: output(rows(moved)), step, span + floor, row.n * blur
+        )
+
+
+def _rounding(case, row):
+    """The share of the plan that moves if the values that the cost sees are rounded."""
+    if not row.eps:
+        return 0
+    z, y = row.z, row.y[row.b > 0]
+    if not row.iters and case.options["squash"] is None:  # An offset changes no converged plan.
+        z = z - (z.max() + z.min()) / 2 + 0.5
+    cost = (z[:, None] - y) ** 2
+    truth = row.truth
+    shifted = type(truth)(cost, truth.a, truth.b, truth.eps)
+    if not row.iters:
+        truth = shifted.with_g(truth.g + 2 * (row.z[0] - z[0]) * y)
+    return Allowance(
+        case, truth, cost + np.sqrt(cost) * (np.abs(z)[:, None] + np.abs(y)) / 4
+    ).rounding

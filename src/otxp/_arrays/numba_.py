@@ -1,40 +1,50 @@
 """What our compiled CPU loops share. Importing this module imports numba."""
 
 import functools
-import itertools
 import math
-import os
+import pickle
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic, overload, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-T = TypeVar("T")
 
-# Waking a thread takes about as long as the cheapest loop takes over this many entries.
-ENTRIES_PER_THREAD = 2**20
+# Without flags of its own, a function inherits those of whichever caller is compiled first.
+_OPTIONS = {"error_model": "numpy", "fastmath": False}
 
 
 def jit(**options: Any) -> Callable[[Function], Function]:
-    """Compile on first call, release the GIL, and cache the code if there is a place for it."""
-    # Without flags of its own, a function inherits those of whichever caller is compiled first.
-    options.setdefault("fastmath", False)
-    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    """Compile a function that Python calls. It releases the GIL, and its code is cached on disk.
+
+    It must return numbers or nothing, and write arrays into its arguments. To hand an array back,
+    numba runs Python code, in which a pending Ctrl-C would turn into a SystemError.
+    """
+    options = _OPTIONS | {"nogil": True} | options
 
     def decorate(function: Function) -> Function:
         # Numba misses an edit to a callee in another file, so cached code is named after them all.
         function.__qualname__ += _fingerprint(Path(function.__code__.co_filename).parent)
         try:
-            return cast(Function, numba.njit(cache=True, **options)(function))
+            compiled = numba.njit(cache=True, **options)(function)
         except RuntimeError:  # No cache directory is writable.
-            return cast(Function, numba.njit(**options)(function))
+            compiled = numba.njit(**options)(function)
+
+        @functools.wraps(function)
+        def call(*args: object) -> object:
+            try:
+                return compiled(*args)
+            except (EOFError, pickle.UnpicklingError):
+                # A file of the cache is damaged. This empties the cache, so it is written anew.
+                compiled.recompile()
+                return compiled(*args)
+
+        return cast(Function, call)
 
     return decorate
 
@@ -48,43 +58,17 @@ def _fingerprint(folder: Path) -> str:
 
 
 def helper(function: Function) -> Function:
-    """Compile a function that only compiled code calls, and that allocates nothing.
+    """Let compiled code call a function that allocates nothing.
 
-    Counting references to each array of its arguments can take longer than its work.
+    That spares counting the references to its arrays, which makes a batch of small exact problems
+    take 1.6 times as long even if every call is inlined. `register_jitable` documents the option.
     """
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(_nrt=False, fastmath=False, **options)(function))
+    return cast(Function, register_jitable(_nrt=False, **_OPTIONS)(function))
 
 
-def usable_threads() -> int:
-    """The cores that this process may use, unless NUMBA_NUM_THREADS asks for another number."""
-    return int(numba.config.NUMBA_NUM_THREADS)
-
-
-def split_over_threads(loop: Callable[..., T], count: int, entries: int, *args: Any) -> list[T]:
-    """Run ``loop(lo, hi, *args)`` on consecutive parts of range(count), one part a thread.
-
-    ``entries`` measures the work, in matrix entries that are read once.
-
-    Unlike numba's own thread pools, this is safe after a fork and from several threads at once.
-    Unlike those of BLAS, its idle threads do not spin, which would slow the caller's next step.
-    """
-    threads = max(1, min(usable_threads(), count, entries // ENTRIES_PER_THREAD))
-    first, *rest = itertools.pairwise(count * part // threads for part in range(threads + 1))
-    if not rest:
-        return [loop(*first, *args)]
-    tasks = [(part, _pool(os.getpid()).submit(loop, *part, *args)) for part in rest]
-    results = [loop(*first, *args)]
-    # A part whose thread has not woken by now is sooner done here.
-    return results + [
-        loop(*part, *args) if task.cancel() else task.result() for part, task in tasks
-    ]
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork keeps the pool and loses its threads."""
-    return ThreadPoolExecutor(usable_threads(), "otxp")
+def allocating_helper(function: Function) -> Function:
+    """Let compiled code call a function that makes arrays."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -101,9 +85,7 @@ def _power_of_two(_: Any, shifted: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def lesser(_: Any, x: Any, y: Any) -> Any:
-    """min(x, y) of numbers, in compiled code. Unlike `min`, a reduction by it is vectorised."""
-
+def _minnum(_: Any, x: Any, y: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = args[0].type
         function = builder.module.declare_intrinsic(
@@ -114,12 +96,25 @@ def lesser(_: Any, x: Any, y: Any) -> Any:
     return x(x, x), generate
 
 
+def lesser(x: Any, y: Any) -> Any:
+    """min(x, y) of numbers, for compiled code. Unlike `min`, a reduction by it is vectorised."""
+    return min(x, y)
+
+
+@overload(lesser, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+def _lesser(x: Any, y: Any) -> Any:
+    def implementation(x: Any, y: Any) -> Any:
+        return _minnum(x, y)
+
+    return implementation
+
+
 def exp(z: Any) -> Any:
-    """exp(z) to an ulp or two, in compiled code, if the result is a normal number.
+    """exp(z) to an ulp or two, for compiled code, if the result is a normal number.
 
     It has no branch or call, so a loop over it is vectorised.
     """
-    raise NotImplementedError("Only compiled code can call this.")
+    return np.exp(z)
 
 
 @overload(exp, jit_options={"fastmath": {"contract"}, "forceinline": True})  # type: ignore[untyped-decorator]

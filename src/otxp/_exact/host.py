@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import numpy as np
 
 from .._arrays import Array, library, tree_map
+from .._arrays.threads import map_over_threads, usable_threads
 from .._costs.dense import Dense
 from .._errors import InfeasibleError
 from .._problem import Problem
@@ -18,7 +17,7 @@ from .vertex import NO_PLAN, Indices, Vertex
 FLOAT32_ROUNDING = 4 * 2.0**-23
 # Pairs that a thread solves without returning to Python: some tens of milliseconds.
 TASK_PAIRS = 2**17
-# Less than this takes no longer than starting a thread.
+# Less than this takes no longer than waking a thread.
 MIN_TASK_PAIRS = 2**14
 # What a problem costs before its first pair, in pairs.
 PROBLEM_OVERHEAD = 64
@@ -64,30 +63,17 @@ class _Batch:
         self.shape, (n, m) = problem.a.shape[:-1], problem.cost.shape
         a, b = (x.reshape(-1, x.shape[-1]).astype(np.float64) for x in (problem.a, problem.b))
         self.a, self.b = a, b * (a.sum(axis=1) / b.sum(axis=1))[:, None]
-        self.cancelled = Event()
         # Until it is solved, a problem has a NaN in every row and column.
         entries = np.tile(np.arange(n + m - 1, dtype=np.int64), (len(a), 1))
         masses, f, g = (np.full(x.shape, math.nan) for x in (entries, a, b))
         self.found = Vertex(entries % n, entries % m, masses, f, g)
 
     def solve_across_threads(self, problems: Indices) -> None:
-        from .._arrays.numba_ import usable_threads
-
         threads, work = usable_threads(), math.prod(self.cost.shape) + PROBLEM_OVERHEAD
         share = len(problems) * work // (TASKS_PER_THREAD * threads)
         step = max(1, min(max(share, MIN_TASK_PAIRS), TASK_PAIRS) // work)
         tasks = [problems[first : first + step] for first in range(0, len(problems), step)]
-        if len(tasks) <= 1 or threads == 1:
-            for task in tasks:
-                self.solve_task(task)
-            return
-        # A pool for each call leaves no threads behind, which keeps fork safe.
-        with ThreadPoolExecutor(threads) as pool:
-            try:
-                list(pool.map(self.solve_task, tasks))
-            finally:
-                self.cancelled.set()
-                pool.shutdown(cancel_futures=True)
+        map_over_threads(self.solve_task, tasks)
 
     def solve_task(self, problems: Indices) -> None:
         from .simplex import solve_small
@@ -105,7 +91,7 @@ class _Batch:
         index = tuple(map(int, np.unravel_index(k, self.shape)))
         problem = Problem(tree_map(lambda x: x[index], self.cost), self.a[k], self.b[k])
         try:
-            with np.errstate(all="ignore"):  # A new thread has the default settings.
+            with np.errstate(all="ignore"):  # Another thread has the default settings.
                 vertex = method(problem)
         except InfeasibleError:
             if self.traced:
@@ -119,7 +105,7 @@ class _Batch:
         from .simplex import solve_simplex
 
         a, b, guess = problem.a, problem.b, guess_duals(problem)
-        return solve_simplex(problem.cost.block, a, b, guess, self.rounding, self.cancelled)
+        return solve_simplex(problem.cost.block, a, b, guess, self.rounding)
 
     def by_lp(self, problem: Problem) -> Vertex:
         from .lp import solve_lp

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, leaves
-from .._arrays.numba_ import exp, jit, lesser, split_over_threads
+from .._arrays.numba_ import exp, helper, jit, lesser
+from .._arrays.threads import split_over_threads
 from .._costs.base import Weigh, reach, smallest_factor
 from .._costs.dense import Dense, Matrix
 from .gate import replaces
@@ -90,11 +91,21 @@ def _swept(kernel: Array, v: Array, weights: Array, power: Array) -> tuple[Array
     stored, _ = _stored(kernel)
     s = np.empty(stored.shape[:2], kernel.dtype)
     arrays = stored, _vectors(v), _vectors(weights), _vectors(power), s
-    parts = split_over_threads(_sweep, s.size, kernel.size, *arrays)
+    parts = split_over_threads(_sweep_part, s.size, kernel.size, *arrays)
     t = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
     for first, sums in parts:
         t[first : first + len(sums)] += sums
     return s.reshape(weights.shape), t.reshape(v.shape)
+
+
+def _sweep_part(
+    lo: int, hi: int, kernel: Array, v: Array, weights: Array, power: Array, s: Array
+) -> tuple[int, Array]:
+    """The first problem that these rows belong to, and their column sums from that one on."""
+    _, n, m = kernel.shape
+    totals = np.zeros(((hi - 1) // n + 1 - lo // n, m))
+    _sweep(lo, hi, kernel, v, weights, power, s, totals)
+    return lo // n, totals
 
 
 def _stored(matrix: Array) -> tuple[Array, bool]:
@@ -168,10 +179,12 @@ def _gram_diagonal(kernel: Any, left: Any, right: Any, floor: Any, flipped: bool
 
 
 @jit(fastmath={"contract", "reassoc", "nsz"})
-def _sweep(lo: int, hi: int, kernel: Any, v: Any, weights: Any, power: Any, s: Any) -> Any:
+def _sweep(
+    lo: int, hi: int, kernel: Any, v: Any, weights: Any, power: Any, s: Any, totals: Any
+) -> None:
     _, n, m = kernel.shape
     real, first = kernel.dtype.type, lo // n
-    totals, run = np.zeros(((hi - 1) // n + 1 - first, m)), np.zeros(m, kernel.dtype)
+    run = np.zeros(m, kernel.dtype)
     for k in range(first, first + len(totals)):
         start, stop, vk = max(lo - k * n, 0), min(hi - k * n, n), v[k]
         # Four rows at a time keep the processor busy. Past the end, the last row gets no weight.
@@ -193,10 +206,9 @@ def _sweep(lo: int, hi: int, kernel: Any, v: Any, weights: Any, power: Any, s: A
                 for j in range(m):
                     totals[k - first, j] += run[j]
                     run[j] = 0
-    return first, totals
 
 
-@jit()
+@helper
 def _weigh(weight: Any, s: Any, power: Any) -> Any:
     if power == -1:
         return weight * s

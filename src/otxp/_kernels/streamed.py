@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
-from .._arrays.numba_ import exp, jit, lesser, split_over_threads
+from .._arrays.numba_ import allocating_helper, exp, helper, jit, lesser
+from .._arrays.threads import split_over_threads
 from .._costs.base import Kernel, Weigh, reach
 from .._costs.metrics import LOW_DIMENSION, sqeuclidean, squared_differences
 from .._costs.streamed import Quadratic, Streamed, Tiles
@@ -30,8 +31,6 @@ FEWEST_TO_SKIP = 1024
 PROBES = 32
 # Terms that are summed in the input's precision before they join a float64 total.
 RUN = 256
-# Pairs in one call of a compiled loop: a fraction of a second, so that Ctrl-C is heard.
-PAIRS_PER_CALL = 2**31
 
 
 def _low_dimensional(owner: Streamed | Tiles, *_: object) -> bool:
@@ -117,9 +116,8 @@ def _by_tiles(loop: Any, x: Array, y: Array, score: Array, out: Array, *rest: An
     tiles = np.arange(0, len(order), TILE)
     # Neighbouring tiles have like amounts of work, so deal them out in turn.
     tiles = tiles[np.argsort(tiles // TILE % 61, kind="stable")]
-    for part in np.array_split(tiles, 1 + len(order) * len(score) // PAIRS_PER_CALL):
-        pairs = len(part) * TILE * len(score)
-        split_over_threads(loop, len(part), pairs, part, order, x, y, score, out, *rest)
+    pairs = len(tiles) * TILE * len(score)
+    split_over_threads(loop, len(tiles), pairs, tiles, order, x, y, score, out, *rest)
 
 
 def _coordinates(points: Array) -> Array:
@@ -151,7 +149,7 @@ def _sort_into_leaves(x: Any, order: Any) -> None:
         pending.append((middle, hi))
 
 
-@jit()
+@helper
 def _select(keys: Any, order: Any, lo: int, hi: int, middle: int) -> None:
     """Quickselect: permute both arrays so that no key before ``middle`` exceeds one after it."""
     while lo < middle < hi:
@@ -166,7 +164,7 @@ def _select(keys: Any, order: Any, lo: int, hi: int, middle: int) -> None:
             lo = max(lo + 1, _partition(keys, order, lo, hi, pivot, True))
 
 
-@jit()
+@helper
 def _partition(keys: Any, order: Any, lo: int, hi: int, pivot: Any, inclusive: bool) -> Any:
     """Move the keys below the pivot to the front, with no branch to mispredict; give their end."""
     split = np.uint64(lo)
@@ -178,7 +176,7 @@ def _partition(keys: Any, order: Any, lo: int, hi: int, pivot: Any, inclusive: b
     return np.int64(split)
 
 
-@jit(fastmath={"contract"})
+@allocating_helper
 def _open_tile(rows: Any, x: Any, y: Any, score: Any, margin: Any, tile: Any, lead: Any) -> Any:
     """Copy the rows' points to ``tile``, and return the columns that may matter to them."""
     centre, width = np.empty(4, x.dtype), np.empty(4, x.dtype)
@@ -211,7 +209,7 @@ def _open_tile(rows: Any, x: Any, y: Any, score: Any, margin: Any, tile: Any, le
     return kept[:count]
 
 
-@jit()
+@helper
 def _squared(d0: Any, d1: Any, d2: Any, d3: Any) -> Any:
     return d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3  # Rounded exactly as the portable sum is.
 

@@ -1,18 +1,17 @@
 """Drive the compiled loop: feed it the cost, and try again more carefully if it lost precision."""
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from functools import partial
-from threading import Event
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._arrays.numba_ import jit
+from ..._arrays.threads import stop_if_interrupted
 from ..._errors import InfeasibleError
 from ..vertex import NO_PLAN, Floats, Indices, Vertex
 from .rounds import MAX_REACH, advance
-from .state import COARSE, INFEASIBLE, OPTIMAL, begin, finish
+from .state import COARSE, INFEASIBLE, OPTIMAL, allocate, begin, finish
 
 RowReader = Callable[[int, int], Floats]
 
@@ -27,6 +26,8 @@ _MIN_GAIN = 2.0**16
 # One refinement resolves costs this far below the duals to ten digits.
 _REFINED_RATIO = 2.0**64
 
+_begin, _advance, _finish = jit()(begin), jit()(advance), jit()(finish)
+
 
 def solve_simplex(
     read_rows: RowReader,
@@ -34,18 +35,17 @@ def solve_simplex(
     b: Floats,
     guess: Floats | None = None,
     rounding: float = 0.0,
-    cancelled: Event | None = None,
 ) -> Vertex:
     """Minimise <P, C> over the plans P >= 0 with row sums a and column sums b.
 
     `read_rows(lo, hi)` returns C[lo:hi], the same each time. A `guess` at the duals g changes the
     time taken, and never the value. The share `rounding` of the mass may stay where it is, if only
-    forbidden or far dearer pairs could move it. Setting `cancelled` ends the solve.
+    forbidden or far dearer pairs could move it.
     """
     centred = None
     if guess is not None and (np.abs(guess[b > 0]) < MAX_REACH).all():
         centred = guess - np.mean(guess[b > 0])
-    run = partial(_run, a=_plain(a), b=_plain(b), rounding=rounding, cancelled=cancelled)
+    run = partial(_run, a=_plain(a), b=_plain(b), rounding=rounding)
     return _solve(run, read_rows, a, b, centred)
 
 
@@ -95,22 +95,21 @@ def _run(
     g: Floats,
     bold: bool,
     rounding: float,
-    cancelled: Event | None,
 ) -> tuple[int, Vertex]:
     """Run the simplex to its end, reading the rows that it asks for."""
     n, m = len(a), len(b)
     step = max(_FEWEST_ROWS, _BLOCK_PAIRS // m)
-    state = begin(a, b, np.array(g, np.float64), bold, rounding)
+    state = allocate(n, m)
+    _begin(state, a, b, np.array(g, np.float64), bold, rounding)
     phase = row = lo = hi = 0
     while phase < OPTIMAL:
-        if cancelled and cancelled.is_set():
-            raise CancelledError
+        stop_if_interrupted()
         if not lo <= row < hi:
             lo, hi = row, min(row + step, n)
             block = _plain(read_rows(lo, hi))
-        phase, row = advance(state, block, lo)
+        phase, row = _advance(state, block, lo)
     pairs, masses, duals = np.zeros((2, n + m - 1), np.int64), np.zeros(n + m - 1), np.zeros(n + m)
-    return finish(state, a, b, pairs, masses, duals), _as_vertex(pairs, masses, duals, n)
+    return _finish(state, a, b, pairs, masses, duals), _as_vertex(pairs, masses, duals, n)
 
 
 @jit()
@@ -125,11 +124,11 @@ def _run_many(
     solved: NDArray[np.bool_],
 ) -> None:
     """Give each problem one bold run, and mark those that need no more."""
-    zeros = np.zeros(b.shape[1])
+    state, zeros = allocate(a.shape[1], b.shape[1]), np.zeros(b.shape[1])
     # Numba would compile the callees anew for literal arguments.
     bold, first_row = bool(np.bool_(True)), int(np.int64(0))
     for k in range(len(costs)):
-        state = begin(a[k], b[k], zeros, bold, rounding)
+        begin(state, a[k], b[k], zeros, bold, rounding)
         while advance(state, costs[k], first_row)[0] < OPTIMAL:
             pass
         solved[k] = finish(state, a[k], b[k], pairs[k], masses[k], duals[k]) == OPTIMAL

@@ -16,7 +16,7 @@ import math
 
 import numpy as np
 
-from ..._arrays.numba_ import helper, jit
+from ..._arrays.numba_ import helper
 from ..vertex import Floats
 from .pricing import choose_arcs, price_row, typical_excess
 from .state import (
@@ -47,7 +47,7 @@ _HUNCHES = 3
 _ARC_LIMIT = 2.0
 
 
-@jit()
+@helper
 def advance(state: State, block: Floats, first_row: int) -> tuple[int, int]:
     """Work with the given rows of the cost; return the phase reached and the next row needed."""
     progress, sweep = state.progress[0], state.sweep

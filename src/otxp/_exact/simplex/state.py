@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._arrays.numba_ import helper, jit
+from ..._arrays.numba_ import allocating_helper, helper
 from ..vertex import Floats, Indices
 from .pricing import Sweep
 from .tree import GRID_STEPS, Arcs, Tree, plant
@@ -65,10 +65,9 @@ class State(NamedTuple):
     samples: Floats
 
 
-@jit()
-def begin(a: Floats, b: Floats, g: Floats, bold: bool, rounding: float) -> State:
-    """Prepare a run from the guess g. A bold run is faster, but may end as LOOSE."""
-    n, m = len(a), len(b)
+@allocating_helper
+def allocate(n: int, m: int) -> State:
+    """Memory for runs on n x m problems."""
     nodes = n + m + 1
     # An odd count, so that lanes do not follow the lines of an image whose width is a power of two.
     lanes = m if n * m <= _FEW_PAIRS else min(m, (_ARCS_PER_NODE * nodes // n) | 1)
@@ -96,7 +95,7 @@ def begin(a: Floats, b: Floats, g: Floats, bold: bool, rounding: float) -> State
         column_cost=np.empty(m),
         idle_value=np.empty(m),
     )
-    state = State(
+    return State(
         progress=np.empty(1, _PROGRESS),
         supply=np.empty(n + m, np.int64),
         guess=np.empty(n + m),
@@ -105,16 +104,20 @@ def begin(a: Floats, b: Floats, g: Floats, bold: bool, rounding: float) -> State
         sweep=sweep,
         samples=np.empty(_SAMPLES),
     )
-    progress = state.progress[0]
+
+
+@helper
+def begin(state: State, a: Floats, b: Floats, g: Floats, bold: bool, rounding: float) -> None:
+    """Prepare a run from the guess g. A bold run is faster, but may end as LOOSE."""
+    progress, sweep = state.progress[0], state.sweep
     progress["phase"], progress["row"], progress["arc_count"] = GUESSING, 0, 0
     progress["bold"] = bold
     progress["unit"], progress["slack"] = _count_units(a, b, rounding, state.supply)
-    plant(tree, state.supply)
-    for i in range(n):
+    plant(state.tree, state.supply)
+    for i in range(len(a)):
         sweep.f[i] = np.nan
-    for j in range(m):
+    for j in range(len(b)):
         sweep.g[j] = g[j] if b[j] > 0 else -np.inf
-    return state
 
 
 @helper
@@ -137,7 +140,7 @@ def _count_units(a: Floats, b: Floats, rounding: float, supply: Indices) -> tupl
     return unit, slack + len(supply) + abs(surplus)
 
 
-@jit()
+@allocating_helper
 def finish(
     state: State, a: Floats, b: Floats, pairs: Indices, masses: Floats, duals: Floats
 ) -> int:
@@ -207,7 +210,7 @@ def _list_entries(state: State, degree: Indices, pairs: Indices, masses: Floats)
         if parent == root:
             continue
         if flow > min(progress["slack"], min(supply[node], supply[parent]) >> _CRUMB_BITS):
-            masses[count] = math.ldexp(float(flow), progress["unit"])
+            masses[count] = math.ldexp(float(flow), int(progress["unit"]))
             count = _add_entry(pairs, count, degree, min(node, parent), max(node, parent), n)
     # A weight as small as the slack may have stayed at the root. It goes to its best partner.
     for i in range(n):

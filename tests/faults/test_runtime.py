@@ -1,0 +1,201 @@
+"""Ctrl-C, threads and numba's settings. Each changes a whole process, so most run in a child."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import pytest
+
+from otxp._arrays import threads
+
+PRELUDE = """
+import numpy as np, otxp
+x = np.linspace(0, 1, 1500)
+large = (x[:, None] - x) ** 2
+shifted = (np.arange(8.0)[:, None] - np.arange(8.0) - 3) ** 2  # Every point moves by 3.
+"""
+
+
+def child(program, **environment):
+    unset = "NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "OTXP_KERNELS"
+    inherited = {name: value for name, value in os.environ.items() if name not in unset}
+    done = subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(program)],
+        env=inherited | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert not done.stderr
+    return done.stdout.split()
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    monkeypatch.setattr(threads, "_cores", lambda: 4)
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+def test_ctrl_c_is_a_keyboard_interrupt():
+    program = """
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        batch = np.broadcast_to(large[::3, ::3], (2, 500, 500))
+        for solve in (
+            lambda: otxp.sinkhorn(large, eps=1e-3, iters=100),
+            lambda: otxp.emd(large[::2, ::2]),
+            lambda: otxp.emd(batch),
+        ):
+            solve()
+            for trial in range(10):
+                try:
+                    threading.Timer(trial / 200, signal.raise_signal, [signal.SIGINT]).start()
+                    while True:
+                        solve()
+                except BaseException as error:
+                    print(type(error).__name__)
+        print(otxp.emd(shifted).value)
+    """
+    assert child(program) == ["KeyboardInterrupt"] * 30 + ["9.0"]
+
+
+def test_a_long_loop_returns_to_python_often(monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
+    parts = threads.split_over_threads(range, 10**5, 10**10)
+    assert [row for part in parts for row in part] == list(range(10**5))
+    assert max(map(len, parts)) * 10**5 < 2e8
+
+
+@pytest.mark.usefixtures("four_cores")
+def test_ctrl_c_stops_the_other_threads():
+    begun, finished = threading.Event(), []
+
+    def work(item):
+        if threading.current_thread().name != "otxp":
+            begun.wait(60)
+            raise KeyboardInterrupt
+        begun.set()
+        for _ in range(1000):
+            threads.split_over_threads(lambda lo, hi: time.sleep(0.01), 1, 1)
+        finished.append(item)
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.map_over_threads(work, range(8))
+    assert not finished
+
+
+@pytest.mark.usefixtures("four_cores")
+def test_nested_work_keeps_its_order_and_its_first_error():
+    def row(i):
+        return threads.map_over_threads(lambda j: 10 * i + j, range(10))
+
+    assert threads.map_over_threads(row, range(10)) == [
+        list(range(first, first + 10)) for first in range(0, 100, 10)
+    ]
+    with pytest.raises(IndexError, match="list"):
+        threads.map_over_threads(lambda items: items[0], [[1], [], (), (), ()])
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_thread_may_outlive_the_main_one(warm):
+    program = f"""
+        import threading
+        def solve():
+            values = otxp.emd(np.broadcast_to(shifted, (999, 8, 8))).value
+            return set(values.tolist()), round(otxp.sinkhorn(large, eps=0.1).plan.sum(), 5)
+        if {warm}:
+            solve()
+        threading.Thread(target=lambda: (threading.main_thread().join(), print(*solve()))).start()
+    """
+    assert child(program) == ["{9.0}", "1.0"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system cannot fork.")
+def test_a_fork_gets_threads_of_its_own():
+    program = """
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        batch = np.broadcast_to(shifted, (999, 8, 8))
+        otxp.emd(batch)
+        if os.fork():
+            os.wait()
+        else:
+            print(otxp.emd(batch).value.mean())
+    """
+    assert child(program) == ["9.0"]
+
+
+def test_one_thread_is_one_thread():
+    program = """
+        import threading
+        otxp.emd(np.broadcast_to(shifted, (999, 8, 8))), otxp.sinkhorn(large, eps=0.1)
+        print(threading.active_count())
+    """
+    assert child(program, OMP_NUM_THREADS="1") == ["1"]
+
+
+@pytest.mark.usefixtures("four_cores")
+@pytest.mark.parametrize(
+    ("numba", "omp", "expected"),
+    [("", "", 4), ("", "2,1", 2), ("3", "1", 3), ("", "64", 4), ("", "0", 4), ("", "many", 4)],
+)
+def test_the_environment_limits_the_threads(monkeypatch, numba, omp, expected):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", numba)
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    assert threads.usable_threads() == expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, [2]),
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/pod/job", {"pod/cpu.max": "50000 100000", "pod/job/cpu.max": "max 100000"}, [1]),
+        ("2:cpu:/box", {"cpu/cpu.cfs_quota_us": "300", "cpu/cpu.cfs_period_us": "100"}, [3]),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
+    ],
+)
+def test_a_container_has_a_quota(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(threads.cpu_quotas(tmp_path)) == expected
+
+
+def test_the_quota_limits_the_threads(monkeypatch):
+    monkeypatch.setattr(threads, "cpu_quotas", lambda root: [1])
+    assert threads._cores.__wrapped__() == 1
+
+
+def test_numba_may_be_disabled():
+    program = """
+        from scipy.optimize import linear_sum_assignment
+        cost = np.random.default_rng(0).random((30, 30))
+        print(np.isclose(otxp.emd(cost).value, cost[linear_sum_assignment(cost)].mean()))
+        print(round(otxp.sinkhorn(large, eps=0.1).plan.sum(), 5))
+    """
+    assert child(program, NUMBA_DISABLE_JIT="1") == ["True", "1.0"]
+
+
+def test_a_damaged_cache_is_written_again(tmp_path):
+    (tmp_path / "cached.py").write_text("def double(x):\n    return 2 * x\n")
+    program = f"""
+        import pathlib, sys
+        from otxp._exact.simplex.driver import jit
+        sys.path.append({str(tmp_path)!r})
+        from cached import double
+        name = double.__qualname__
+        for kind in ("none", "nbi", "nbc"):
+            for file in pathlib.Path({str(tmp_path)!r}).rglob("*." + kind):
+                file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+                print(kind)
+            double.__qualname__ = name
+            print(jit()(double)(21))
+    """
+    assert child(program, NUMBA_CACHE_DIR=str(tmp_path)) == ["42", "nbi", "42", "nbc", "42"]

@@ -15,10 +15,14 @@ class ConvergenceWarning(UserWarning):
 
 
 def warn_unconverged(message: str) -> None:
+    warn(message, ConvergenceWarning)
+
+
+def warn(message: str, category: type[Warning]) -> None:
     """Warn, naming the first caller outside this package."""
     frames = enumerate(traceback.walk_stack(inspect.currentframe()), start=2)
     level = max(k for k, (frame, _) in frames if _is_ours(frame))
-    warnings.warn(message, ConvergenceWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Record, as_arrays, from_origin, library, ulp
+from ._arrays import Array, Record, as_arrays, library, ulp
+from ._casts import (
+    axis_from_first,
+    points_near_origin,
+    require_costs_survive,
+    require_points_survive,
+    rounds,
+)
 from ._checks import (
     broadcast_batches,
     first_at,
@@ -19,6 +26,12 @@ from ._costs.cloud import STREAM_ABOVE, Mended, PointCloud, between, by_user_met
 from ._costs.dense import Dense, forbid_faults
 from ._costs.grid import Grid, on_grid
 from ._costs.streamed import Streamed
+from ._labels import compare_labels, compare_matrix_labels, compare_point_labels
+
+# The metrics that see only the differences between points.
+SHIFTABLE = ("sqeuclidean", "euclidean", "cityblock")
+# Masses this close are equal in any dtype: it is 64 roundings of float32, and far below its tol.
+SAME_MASS = 2.0**-17
 
 
 class Problem(Record):
@@ -38,11 +51,14 @@ def admit(
     """Check a problem. ``numbers``, one per problem or None, come back with shape (..., 1)."""
     arrays, ulps = convert(cost, {"a": a, "b": b}, numbers)
     parts = _parts(cost)
+    _compare_labels(cost, a, b)
+    given = {name: ulps[name] for name in "ab" if name in ulps}
     data, a, b = [arrays[name] for name in parts], arrays["a"], arrays["b"]
     like, lib = data[0], library(data[0])
 
     if isinstance(cost, Grid):
         layout = grid_layout(arrays)
+        data = [axis_from_first(name, x, arrays[name], ulps[name]) for name, x in parts.items()]
         sound = True
         for name, axis in zip(parts, data, strict=True):
             sound = admit_points(name, axis[:, None], lib.xp.ones_like(axis))[1] & sound
@@ -64,23 +80,46 @@ def admit(
     a, b = spread(a, 1), spread(b, 1)
     sound = require_weights("a", a) & require_weights("b", b) & sound
     if balanced:
-        coarsest = max(ulp(like), ulps.get("a", 0.0), ulps.get("b", 0.0))
-        sound = sound & _require_equal_masses(a, b, coarsest)
+        sound = sound & _require_equal_masses(a, b, given)
     inner: Cost
     if isinstance(cost, Grid):
         side, advice = max(layout), "For many points on a line, use otxp.PointCloud."
         require_memory(f"A grid axis of {side} cells", (*batch, side, side), like, 8, advice)
         inner = lib.compiled(on_grid, tuple(data), a, b)
     elif isinstance(cost, PointCloud):
+        if rounds(ulps["x"], data[0]) or rounds(ulps["y"], data[1]):
+            if cost.metric in SHIFTABLE:
+                data = points_near_origin(parts, (a, b), like)
+            else:
+                sound = sound & require_points_survive(parts, a, b)
         x, y = (spread(points, 2) for points in data)
         inner, sound = _admit_cloud(cost, x, y, a, b, stream, sound)
     else:
+        if rounds(ulps["cost"], like):
+            sound = sound & require_costs_survive(cost, a, b)
         inner, sound = _admit_entries(Dense(spread(like, 2)), a, b, sound)
 
     problem = Problem(inner, *lib.compiled(_final_weights, a, b, sound, balanced=balanced))
     scalars = [arrays[name] for name in numbers]
     scalars = [x if x is None else lib.snapshot(spread(x, 0))[..., None] for x in scalars]
     return lib.in_grad_mode(problem), list(lib.in_grad_mode(tuple(scalars)))
+
+
+def _compare_labels(cost: Any, a: Any, b: Any) -> None:
+    if isinstance(cost, PointCloud):
+        compare_point_labels(cost.x, cost.y, a, b)
+    elif isinstance(cost, Grid):
+        compare_labels(*((("a", a, ~k), ("b", b, ~k)) for k in range(min(2, len(cost.axes)))))
+    else:
+        compare_matrix_labels(cost, a, b)
+
+
+def admitted_points(cloud: PointCloud, a: Array, b: Array) -> list[Array]:
+    """The points of a cloud that `admit` has passed, beside the weights that it returned."""
+    (x, y, _), ulps = as_arrays({"x": cloud.x, "y": cloud.y, "a": a})
+    if cloud.metric in SHIFTABLE and (rounds(ulps["x"], x) or rounds(ulps["y"], y)):
+        return points_near_origin(_parts(cloud), (a, b), a)
+    return [x, y]
 
 
 def _streams(cost: Any, shape: tuple[int, ...], like: Array) -> bool:
@@ -118,8 +157,6 @@ def convert(
     for name, x in parts.items():
         if x is None:
             raise TypeError(f"{name} is None, but must be an array.")
-    if isinstance(cost, Grid):
-        parts = {name: from_origin(name, axis) for name, axis in parts.items()}
     by_weights = isinstance(cost, Grid) and any(x is not None for x in weights.values())
     leading, rest = (weights, parts | others) if by_weights else (parts, weights | others)
     converted, ulps = as_arrays(leading, **rest)
@@ -203,16 +240,18 @@ def _as_weights(name: str, weights: Array, size: int, axis: str, like: Array) ->
     return weights
 
 
-def _require_equal_masses(a: Array, b: Array, coarsest: float) -> Array:
+def _require_equal_masses(a: Array, b: Array, given: dict[str, float]) -> Array:
+    """``given`` has the `ulp` that each of a and b came with, unless it was left out."""
     # Weights are rounded once when stored. Their sum, which is taken in float32 or better, may be
     # rounded once for each term, though long sums are never that unlucky.
-    terms = a.shape[-1] + b.shape[-1]
+    lib, terms, coarsest = library(a), a.shape[-1] + b.shape[-1], max(ulp(a), 0.0, *given.values())
     rounding = max(2 * coarsest, min(terms * min(coarsest, 2.0**-23), 1e-3))
+    strict = min(rounding, SAME_MASS)
 
     def explain(equal: Any, a: Any, b: Any) -> str:
         index, place = first_at(~equal[..., 0])
         sums = [
-            float(f"{np.sum(x[index], dtype=float):.{1 - int(math.log10(rounding))}g}")
+            float(f"{np.sum(x[index], dtype=float):.{1 - int(math.log10(strict))}g}")
             for x in (a, b)
         ]
         return (
@@ -220,7 +259,21 @@ def _require_equal_masses(a: Array, b: Array, coarsest: float) -> Array:
             "rho= to sinkhorn for unbalanced transport."
         )
 
-    return require(library(a).compiled(_equal_masses, a, b, rounding=rounding), explain, a, b)
+    equal = lib.compiled(_equal_masses, a, b, rounding=strict)
+    if lib.known(equal):
+        return equal
+    # Only weights that came in a coarse dtype can have been rounded by more.
+    for name, weights in ("a", a), ("b", b):
+        if given.get(name, 0.0) >= 2.0**-23:
+            close = lib.compiled(_equal_masses, a, b, rounding=rounding)
+            equal = equal | (close & ~lib.compiled(_are_counts, weights, limit=2 / given[name]))
+    return require(equal, explain, a, b)
+
+
+def _are_counts(weights: Array, *, limit: float) -> Array:
+    """Whether all weights are whole numbers that their dtype holds exactly."""
+    xp = library(weights).xp
+    return xp.all((weights == xp.round(weights)) & (weights < limit), axis=-1, keepdims=True)
 
 
 def _equal_masses(a: Array, b: Array, *, rounding: float) -> Array:
@@ -232,7 +285,7 @@ def _final_weights(a: Array, b: Array, sound: Array, *, balanced: bool) -> tuple
     """Copies of the weights, with b at exactly the mass of a."""
     lib = library(a)
     a = a * lib.xp.where(sound, 1.0, lib.xp.full_like(a[..., :1], math.nan))
-    return a, b * (lib.total(a) / lib.total(b)) if balanced else lib.snapshot(b)
+    return a, b * (lib.total(a) / lib.total(b) if balanced else 1.0)
 
 
 def admit_points(name: str, x: Array, a: Array, *, directions: bool = False) -> tuple[Array, Array]:

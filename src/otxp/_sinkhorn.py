@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, as_arrays, library, public
+from ._arrays import Array, as_arrays_beside, library, public
 from ._checks import count, first_at, positive, require, tolerance
 from ._costs.base import Cost
 from ._costs.grid import tuned
@@ -160,7 +160,7 @@ def _admit_init(init: Any, problem: Entropic) -> tuple[Array, Array]:
             f"init is a {type(init).__name__}, but must be a Solution or a pair (f, g)."
         )
     lib = library(problem.a)
-    (_, *pair), _ = as_arrays({"cost": problem.a}, **{"init's f": init[0], "init's g": init[1]})
+    pair = as_arrays_beside("cost", problem.a, **{"init's f": init[0], "init's g": init[1]})
 
     def potential(name: str, x: Array, weights: Array) -> Array:
         x, shape = flatten_cells(f"init's {name}", x, problem.cost.layout), tuple(weights.shape)

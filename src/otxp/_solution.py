@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, as_arrays, library, public, tree_map
+from ._arrays import Array, as_arrays_beside, library, public, tree_map
 from ._checks import broadcast_batches, require_memory
 from ._exact.coupling import ExactCoupling
 from ._problem import flatten_cells, unflatten_cells
@@ -170,7 +170,9 @@ class Solution(Stored):
     def _apply(self, name: str, x: Any, *, side: int, normalise: bool) -> Array:
         problem, transpose = self._coupling.problem, side == self._flipped
         weights = problem.a if transpose else problem.b
-        (_, x), _ = as_arrays({"the solution": weights}, **{name: x})
+        if x is None:
+            raise TypeError(f"{name} is None, but must be an array.")
+        (x,) = as_arrays_beside("the solution", weights, **{name: x})
         if layout := problem.cost.layout:
             if x.ndim < weights.ndim + len(layout):
                 x = flatten_cells(name, x, layout)

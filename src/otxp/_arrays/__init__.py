@@ -1,7 +1,7 @@
 """The array layer: the only place, beside `otxp.nn`, that knows torch, JAX and CuPy by name."""
 
-from .convert import as_arrays, from_origin, peek, ulp
-from .dispatch import library, namespace, public, register_records
+from .convert import as_arrays, as_arrays_beside, as_real, in_parts, peek, ulp
+from .dispatch import is_foreign, library, namespace, public, register_records
 from .eager import Slope
 from .tree import Array, Record, leaves, tree_map
 
@@ -10,7 +10,10 @@ __all__ = [
     "Record",
     "Slope",
     "as_arrays",
-    "from_origin",
+    "as_arrays_beside",
+    "as_real",
+    "in_parts",
+    "is_foreign",
     "leaves",
     "library",
     "namespace",

@@ -67,6 +67,10 @@ class Library:
 
     def objection(self, x: Array) -> str | None:
         """Why an array of this library cannot be taken, if it cannot."""
+        if array_api_compat.is_dask_array(x):
+            return "is a dask array, which is lazy. Pass the result of its method compute."
+        if array_api_compat.is_pydata_sparse_array(x):
+            return "is a sparse array. Pass a dense one."
         return None
 
     def scope(self, like: Array) -> AbstractContextManager[Any]:

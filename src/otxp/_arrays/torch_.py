@@ -195,6 +195,10 @@ class Torch(Library):
             yield
 
     def objection(self, x: Array) -> str | None:
+        if x.is_nested:
+            return "is a nested tensor, which is ragged. Pad it, and give the padding weight zero."
+        if x.is_meta:
+            return "is on the meta device, so it has no values. Move it to a real one."
         return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
 
     def memory(self, like: Array) -> float:

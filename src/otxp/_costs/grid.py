@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, library, peek, register_records, tree_map
+from .._arrays import Array, in_parts, library, peek, register_records, tree_map
 from .._storage.format import Stored
 from .metrics import sqeuclidean
 from .pooling import BLUR, FEWEST_CELLS, Pooling, coarse_axis
@@ -66,7 +66,12 @@ def tuned(cost: Separable, grid: Grid, eps: Any) -> Separable:
     eps, axes = peek(eps), [peek(axis) for axis in grid.axes]
     if eps is None or eps.size == 0 or any(x is None or x.ndim > 1 for x in axes):
         return cost
-    return _tuned(cost, [x.astype(float) for x in axes], math.sqrt(span(cost.centre) * eps.min()))
+    return _tuned(cost, [_from_first(x) for x in axes], math.sqrt(span(cost.centre) * eps.min()))
+
+
+def _from_first(axis: Any) -> Any:
+    high, low = in_parts(axis, axis)
+    return (high - high[0]) + (low - low[0])
 
 
 def _tuned(cost: Separable, axes: Sequence[Any], longest: float) -> Separable:

@@ -19,6 +19,7 @@ from .._costs.dense import Dense
 from .._costs.grid import Grid
 from .._entropic.barycentric import Barycentric, solve_barycenter, textbook_barycenter
 from .._entropic.problem import Entropic
+from .._labels import compare_labels
 from .._problem import convert, cost_shape, flatten_cells, grid_layout, unflatten_cells
 from .._sinkhorn import MAX_ITER, admit_entropic, raise_if_infeasible, stopping, warn_if_unconverged
 
@@ -93,6 +94,11 @@ def _admit(
     if measures is None:
         raise TypeError("measures is None, but must be an array.")
     arrays, _ = convert(cost, {"measures": measures}, {"weights": weights})
+    compare_labels(
+        (("measures", measures, -1), ("cost", cost, 0)),
+        (("measures", measures, 0), ("weights", weights, -1)),
+        (("the cost's rows", cost, 0), ("its columns", cost, 1)),
+    )
     layout = grid_layout(arrays) if isinstance(cost, Grid) else None
     measures, weights, sound = _normalised(arrays["measures"], arrays["weights"], layout)
     lib, (k, n) = library(measures), measures.shape[-2:]

@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from .._arrays import Array, as_arrays, library, public
+from .._arrays import Array, library, public
 from .._checks import count
 from .._costs.cloud import PointCloud
 from .._costs.grid import Grid
 from .._entropic.solve import solve
 from .._entropic.symmetric import solve_symmetric
+from .._problem import admitted_points
 from .._sinkhorn import MAX_ITER, admit_entropic, solve_entropic, stopping
 
 
@@ -68,7 +69,7 @@ def sinkhorn_divergence(
             for w in (across.a, across.b)
         ]
     else:
-        (x, y, _), _ = as_arrays({"x": cost.x, "y": cost.y, "a": across.a})
+        x, y = admitted_points(cost, across.a, across.b)
         problems = [
             admit_entropic(cost.replace(x=p, y=p), w, w, across.eps[..., 0], rho)
             for p, w in ((x, across.a), (y, across.b))

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, as_arrays, library, public, ulp
+from .._casts import points_near_origin, rounds
 from .._checks import broadcast_batches, count, require_weights
 from .._exact.host import rounding_of
 from .._exact.line import line_distance, power_mean
 from .._exact.power import cloud_distance
+from .._labels import compare_point_labels
 from .._problem import admit_points, as_points
 
 
@@ -111,7 +113,9 @@ def _admit(x: Any, y: Any, a: Any, b: Any) -> tuple[Array, Array, Array, Array, 
 
     Weights that were left out stay None, which spares a line most of its work.
     """
-    (x, y, a, b), ulps = as_arrays({"x": x, "y": y}, a=a, b=b)
+    compare_point_labels(x, y, a, b)
+    arguments = {"x": x, "y": y}
+    (x, y, a, b), ulps = as_arrays(arguments, a=a, b=b)
     x, y = as_points(x, y)
     for name, weights, owner, points in ("a", a, "x", x), ("b", b, "y", y):
         if weights is not None and weights.shape[-1:] != points.shape[-2:-1]:
@@ -121,6 +125,8 @@ def _admit(x: Any, y: Any, a: Any, b: Any) -> tuple[Array, Array, Array, Array, 
             )
     given = {name: w.shape[:-1] for name, w in {"a": a, "b": b}.items() if w is not None}
     batch = broadcast_batches(x=x.shape[:-2], y=y.shape[:-2], **given)
+    if rounds(ulps["x"], x) or rounds(ulps["y"], y):
+        x, y = points_near_origin(arguments, (a, b), x)
     x, a, sound_x = _admit_side("x", x, "a", a, batch)
     y, b, sound_y = _admit_side("y", y, "b", b, batch)
     rounding = rounding_of([ulp(x), *(ulps[name] for name in given)])

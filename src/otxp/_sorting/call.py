@@ -28,7 +28,7 @@ def admit_call(
 ) -> Call:  # fmt: skip
     if eps is None:
         raise TypeError("eps is None, but must be a number: 0.01 is soft, and 0 is exact.")
-    sample, (array, *rest) = admit_sample(x, weights, axis, squash, eps=eps, **extra)
+    sample, (array, *rest) = admit_sample(x, weights, axis, squash, iters is None, eps=eps, **extra)
     lib, known = library(sample.x), peek(eps)
     if squash is None and iters is None:
         sample = sample._replace(z=centred(sample.z))

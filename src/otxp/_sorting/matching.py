@@ -92,11 +92,11 @@ class Hard(Record):
     def of(cls, sample: Sample, b: Array, *, descending: bool) -> "Hard":
         lib, n = library(b), sample.x.shape[-1]
         xp, wide = lib.xp, lib.floats(b)[1]
-        order = xp.argsort(lib.constant(-sample.x if descending else sample.x), axis=-1)
-        x = xp.take_along_axis(sample.x, order, axis=-1)
-        a = xp.take_along_axis(sample.weights, order, axis=-1)
+        order = xp.argsort(lib.constant(-sample.keys if descending else sample.keys), axis=-1)
+        rows = sample.x, sample.keys, sample.weights
+        x, keys, a = (xp.take_along_axis(x, order, axis=-1) for x in rows)
         upto_a, upto_b = (xp.cumulative_sum(xp.astype(w, wide), axis=-1) for w in (a, b))
-        changes = xp.astype(x[..., 1:] != x[..., :-1], order.dtype)
+        changes = xp.astype(keys[..., 1:] != keys[..., :-1], order.dtype)
         ties = xp.cumulative_sum(changes, axis=-1, include_initial=True)
         # Sorting a permutation inverts it, but so does one scatter.
         places = lib.scatter_add(order, ties[..., None], n)[..., 0]

@@ -10,6 +10,9 @@ from .call import Squash, admit_call, reduced_match_for, split_targets, targets_
 from .matching import Hard, Soft, Targets, match
 from .sample import Sample, extent, per_row
 
+# Below this eps, ranks are all but hard, so few loops over eps pass it.
+FINE_EPS = 1e-4
+
 
 def _on_sources(values: Array, sample: Sample, axis: int) -> Array:
     xp = library(values).xp
@@ -121,8 +124,7 @@ def soft_sort(
     number, array = split_targets(targets)
     call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets=array)
     sample, how, lib = call.sample, call.how, library(call.sample.x)
-    # Across a gap, a sorted value moves by about a tenth of the misplaced mass over eps.
-    sharper = max(how.stop.tol * 30 * (call.least_eps or 1.0), 100 * ulp(sample.x))
+    sharper = max(how.stop.tol * _sharpening(call.least_eps, lib.traces), 100 * ulp(sample.x))
     how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
     call = call._replace(how=how)
     xp, chosen = lib.xp, targets_for(call, number, descending)
@@ -135,6 +137,18 @@ def soft_sort(
     if how.iters is None and how.eps is not None:
         values = lib.compiled(_in_order, values, chosen.weights, sample, descending=descending)
     return xp.moveaxis(xp.where(chosen.weights == 0, 0.0, values), -1, axis)
+
+
+def _sharpening(eps: float | None, compiles: bool) -> float:
+    """The factor on tol that keeps the sorted values within it.
+
+    Across a gap, a sorted value moves by about a tenth of the misplaced mass over eps. A library
+    that compiles does so for each tol, so there one factor serves every eps down to FINE_EPS, and
+    one more every eps below.
+    """
+    if compiles:
+        eps = FINE_EPS if not eps or eps >= FINE_EPS else FINE_EPS**2
+    return 30 * (eps or 1.0)
 
 
 def _in_order(values: Array, b: Array, sample: Sample, *, descending: bool) -> Array:

@@ -10,6 +10,7 @@ at the distance pi eps / (2 d) from the real line.
 import math
 
 from .._arrays import Array, library, peek
+from .._checks import require_memory
 from .._entropic.coupling import EntropicCoupling
 from .._entropic.scaling import scaling_of
 from .matching import Settings, Soft, Targets, match, on_line
@@ -20,6 +21,8 @@ WIDEST_SQUASHED_GAP = 0.55
 # The error that a singularity leaves is about this many times exp(-2 pi eps nodes / gap): in ranks
 # over n, and in sorted values over their range. Measured on two tight clusters, the worst case.
 RANK_FACTOR, SORT_FACTOR = 0.03, 0.5
+# The Jacobi matrix, its eigenvectors, and the scratch beside them.
+JACOBI_MATRICES = 8
 
 
 def node_counts(eps: float, tol: float, gap: float, factor: float) -> tuple[int, int]:
@@ -62,6 +65,7 @@ def reduced_match(
     can_check = peek(sample.count) is not None and peek(sample.z[..., :1]) is not None
     nodes = first if can_check and safe > 2 * first else safe
     while nodes < sample.x.shape[-1]:
+        _require_room(sample.count, nodes)
         y, b = lib.compiled(gauss_targets, sample.count, nodes=nodes)
         matching = match(sample, Targets(y, b), how)
         assert isinstance(matching, Soft)
@@ -73,6 +77,15 @@ def reduced_match(
             return matching, y
         nodes = 2 * nodes if 3 * nodes < safe else safe
     return None
+
+
+def _require_room(count: Array, nodes: int) -> None:
+    lib = library(count)
+    copies = (
+        JACOBI_MATRICES * lib.xp.finfo(lib.floats(count)[1]).bits / lib.xp.finfo(count.dtype).bits
+    )
+    what, shape = f"At this eps, a quadrature of {nodes:,} nodes", (*count.shape[:-1], nodes, nodes)
+    require_memory(what, shape, count, copies, "Raise eps, or pass eps=0 for the exact limit.")
 
 
 def _angles(points: int, like: Array) -> Array:

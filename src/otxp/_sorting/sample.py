@@ -4,7 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from .._arrays import Array, as_arrays, library, ulp
+from .._casts import exactly, near_origin, rounds
 from .._checks import broadcast_batches, count, first_at, require, require_weights
+from .._labels import compare_labels
 from .._problem import admit_points
 
 
@@ -12,6 +14,7 @@ class Sample(NamedTuple):
     """Rows of values, along the last axis. Padding is set to a value of its row."""
 
     x: Array
+    keys: Array  # x less an origin, taken before a cast could make its values tie.
     z: Array  # What the cost sees.
     weights: Array  # Summing to the count, so that a mask stays 0 and 1.
     count: Array  # (..., 1), or (1,) where all rows are full: the number of positive weights.
@@ -36,14 +39,18 @@ def centred(x: Array) -> Array:
 
 
 def admit_sample(
-    x: Any, weights: Any, axis: int, squash: str | None, **others: Any
+    given: Any, weights: Any, axis: int, squash: str | None, converges: bool, **others: Any
 ) -> tuple[Sample, list[Array]]:
-    """Check the values, and convert ``others`` along with them."""
+    """Check the values, and convert ``others`` along with them.
+
+    A plan that ``converges`` is the same for any shift of the values, squashed or not.
+    """
     if squash is not None and not (isinstance(squash, str) and squash == "sigmoid"):
         raise ValueError(f"squash is {squash!r}, but must be 'sigmoid' or None.")
-    if x is None:
+    if given is None:
         raise TypeError("x is None, but must be an array.")
-    (x, weights, *rest), ulps = as_arrays({"x": x}, weights=weights, **others)
+    labelled = weights
+    (x, weights, *rest), ulps = as_arrays({"x": given}, weights=weights, **others)
     lib, shape = library(x), tuple(x.shape)
     xp = lib.xp
     if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or shape[axis] == 0:
@@ -51,6 +58,8 @@ def admit_sample(
 
     fine = xp.isfinite(x)
     if weights is not None:
+        axes = [axis] if weights.ndim == 1 else range(weights.ndim)
+        compare_labels(*((("x", given, k), ("weights", labelled, k)) for k in axes))
         if weights.ndim == 1:
             weights = xp.reshape(weights, (-1,) + (1,) * (x.ndim - 1 - axis % x.ndim))
         fits = zip(weights.shape[::-1], shape[::-1], strict=False)
@@ -66,40 +75,60 @@ def admit_sample(
         index, place = first_at(~fine)
         return f"x{place} is {x[index]}, but must be finite. To leave it out, give it weight zero."
 
-    def explain_integers(_: Any, fine: Any, x: Any) -> str:
-        return (
-            f"x{first_at(~fine)[1]} is an integer too large for {x.dtype}, in which neighbours "
-            "would tie. Subtract an offset first, or convert x to floats yourself."
-        )
-
     sound = require(xp.moveaxis(fine, axis, -1), explain, fine, x)
-    if not ulps["x"]:
-        exact = xp.abs(x) < 2 / ulp(x)
-        exact = exact if weights is None else exact | (weights == 0)
-        sound = sound & require(xp.moveaxis(exact, axis, -1), explain_integers, exact, x)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
         sound = sound & require_weights("weights", weights)
-    sample = lib.compiled(_prepared, xp.moveaxis(x, axis, -1), weights, sound, squash=squash)
+    x, keys = xp.moveaxis(x, axis, -1), None
+    if rounds(ulps["x"], x):
+        if squash or converges:
+            rows = exactly("x", given, weights, x, lambda x: xp.moveaxis(x, axis, -1)[..., None])
+            keys = near_origin("x", [rows], x, check=bool(ulps["x"]))[0][..., 0]
+        if not ulps["x"]:
+            sound = sound & _require_exact_integers(x if keys is None else keys, weights, axis)
+    sample = lib.compiled(_prepared, x, keys, weights, sound, squash=squash)
     if squash is None:
         sound = admit_points("x", sample.z[..., None], sample.weights)[1]
         sample = sample._replace(z=xp.where(sound, sample.z, math.nan))
     return sample, rest
 
 
-def _prepared(x: Array, weights: Array | None, sound: Array, *, squash: str | None) -> Sample:
+def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> Array:
+    xp = library(keys).xp
+
+    def explain(_: Any, fine: Any) -> str:
+        return (
+            f"x{first_at(~fine)[1]} is an integer too large for {keys.dtype}, in which neighbours "
+            "would tie. Pass x as float64, or convert it yourself if such ties do no harm."
+        )
+
+    exact = xp.abs(keys) < 2 / ulp(keys)
+    exact = exact if weights is None else exact | (weights == 0)
+    return require(exact, explain, xp.moveaxis(exact, -1, axis))
+
+
+def _prepared(
+    x: Array, keys: Array | None, weights: Array | None, sound: Array, *, squash: str | None
+) -> Sample:
     lib, n = library(x), x.shape[-1]
     xp = lib.xp
     if weights is None:
-        weights, size = xp.ones_like(x), lib.full((1,), n, x)
+        weights, size, heaviest = xp.ones_like(x), lib.full((1,), n, x), None
     else:
         size = xp.astype(xp.count_nonzero(weights > 0, axis=-1, keepdims=True), x.dtype)
         weights = weights / lib.constant(lib.largest(weights))
         weights = weights * (size / lib.total(weights))
         heaviest = xp.argmax(lib.constant(weights), axis=-1, keepdims=True)
-        x = xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
-    x = x * xp.where(sound, 1.0, xp.full_like(x[..., :1], math.nan))
-    return Sample(x, _squashed(x, weights / size) if squash else x, weights, size)
+    spoilt = xp.where(sound, 1.0, xp.full_like(x[..., :1], math.nan))
+
+    def cleaned(x: Array) -> Array:
+        if heaviest is not None:
+            x = xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
+        return x * spoilt
+
+    x = cleaned(x)
+    keys = x if keys is None else cleaned(keys)
+    return Sample(x, keys, _squashed(keys, weights / size) if squash else keys, weights, size)
 
 
 def _squashed(x: Array, shares: Array) -> Array:

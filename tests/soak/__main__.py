@@ -4,10 +4,9 @@ import argparse
 import os
 import sys
 
-# The problems are tiny, so threads only cost time, and so does XLA's polishing of its programs.
+# The problems are tiny, so threads only cost time.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 from . import campaign
 from .draw import FUNCTIONS, LIBRARIES, draw

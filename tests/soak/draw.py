@@ -22,9 +22,20 @@ FUNCTIONS = {
     "soft_quantile": (2, draw_sorting.operator),
 }
 # "jax" is eager, and "jit" is JAX under jax.jit.
-LIBRARIES = {"numpy": 79, "torch": 14, "strict": 1, "jax": 2, "jit": 4}
-# JAX compiles for seconds for each shape and option, so its cases are of this many forms.
-FORMS = {"jax": 12, "jit": 36}
+LIBRARIES = {"numpy": 82, "torch": 11, "strict": 1, "jax": 2, "jit": 4}
+# JAX compiles for seconds for each shape and option, so its cases are of few forms. Each entry here
+# is one form, whose shapes and options follow from its place in the list.
+FORMS = {
+    "jax": [
+        "sinkhorn",
+        "emd",
+        "sinkhorn",
+        "soft_rank",
+        "wasserstein_distance",
+        "sinkhorn_divergence",
+    ],
+    "jit": [*FUNCTIONS, *["sinkhorn"] * 8, "emd", "sinkhorn_divergence"],
+}
 
 
 def heading(number):
@@ -32,11 +43,13 @@ def heading(number):
     rng = np.random.default_rng(number)
     library, form, index = pick(rng, LIBRARIES), rng, None
     if library in FORMS:
-        index = int(rng.integers(FORMS[library]))
-        form = np.random.default_rng([index, FORMS[library]])
-    function = pick(form, {name: share for name, (share, _) in FUNCTIONS.items()})
-    if index is not None and index < len(FUNCTIONS):  # So few draws could miss a function.
-        function = list(FUNCTIONS)[index]
+        index = int(rng.integers(len(FORMS[library])))
+        form, function = (
+            np.random.default_rng([index, 1 + (library == "jit")]),
+            FORMS[library][index],
+        )
+    else:
+        function = pick(rng, {name: share for name, (share, _) in FUNCTIONS.items()})
     kernels = pick(form, {None: 2, "none": 1, "all": 2}) if library in ("numpy", "torch") else None
     dtype = pick(form, {"float32": 1, "float64": 1})
     batch = pick(form, {(): 40, (1,): 1, (2,): 4, (3,): 2, (2, 2): 1})

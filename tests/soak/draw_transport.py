@@ -9,7 +9,7 @@ from .ingredients import decades, pick
 from .references import costs
 
 # Slow cases would take most of the campaign's time, and stopping early must be honest too.
-MAX_ITER = 600
+MAX_ITER = 400
 METRICS = {"sqeuclidean": 8, "euclidean": 3, "cityblock": 2, "cosine": 2, "uphill": 1}
 MEMBERS = ["value", "value_linear", "value_entropy", "plan", "f", "g", "marginal_a", "marginal_b"]
 MEMBERS += ["apply", "apply_transpose", "project"]

@@ -89,7 +89,7 @@ def _torch(case, arrays, plain):
     outputs = call(case, tensors | plain)
     if case.gradient:
         y = outputs[case.gradient[0]]
-        cotangent = torch.from_numpy(cotangent_of(case, tuple(y.shape)))
+        cotangent = torch.from_numpy(cotangent_of(case, tuple(y.shape), arrays))
         x = tensors[case.gradient[1]]
         if y.requires_grad:  # A marginal that is held does not depend on the cost.
             y.backward(cotangent)
@@ -98,46 +98,43 @@ def _torch(case, arrays, plain):
     return _fetched(outputs, torch.Tensor, lambda x: x.numpy(force=True))
 
 
-def cotangent_of(case, shape):
+def cotangent_of(case, shape, arrays):
     """The weights of the output's entries. Those at padding, which may hold junk, get none."""
     weights = probe(shape).astype(case.dtype)
     side = {"f": "a", "project": "a", "g": "b"}.get(case.gradient[0])
-    if side in case.problems[0]:
-        present = case.arrays()[side] > 0
-        weights *= present.reshape(present.shape + (1,) * (len(shape) - present.ndim))
-    return weights
+    if side not in arrays:
+        return weights
+    present = arrays[side] > 0
+    return present.reshape(present.shape + (1,) * (len(shape) - present.ndim)) * weights
 
 
 def _jax(case, arrays, plain):
+    import backends  # noqa: F401  # It turns off the optimiser of XLA, which only costs time here.
     import jax
 
     def forward(arrays):
         return call(case, arrays | plain)
 
-    def backward(arrays, cotangent):
+    def backward(arrays):
         output, name = case.gradient
 
         def total(x):
             outputs = forward(arrays | {name: x})
             return outputs[output], outputs
 
-        _, pull, outputs = jax.vjp(total, arrays[name], has_aux=True)
-        return outputs | {"gradient": pull(cotangent)[0]}
+        y, pull, outputs = jax.vjp(total, arrays[name], has_aux=True)
+        return outputs | {"gradient": pull(cotangent_of(case, y.shape, arrays))[0]}
 
     # Callbacks run on other threads, which would not see a scoped setting.
     before = jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", case.dtype == "float64")
     try:
-        arguments = [{name: jax.numpy.asarray(x) for name, x in arrays.items()}]
+        arrays = {name: jax.numpy.asarray(x) for name, x in arrays.items()}
         key, program = (case.library, case.form), backward if case.gradient else forward
         if key not in _programs:
             forget_programs()
-            shapes = case.gradient and jax.eval_shape(forward, *arguments)
-            _programs[key] = jax.jit(program), shapes
-        compiled, shapes = _programs[key]
-        if case.gradient:
-            arguments.append(cotangent_of(case, shapes[case.gradient[0]].shape))
-        outputs = (compiled if case.library == "jit" else program)(*arguments)
+            _programs[key] = jax.jit(program) if case.library == "jit" else None
+        outputs = (_programs[key] or program)(arrays)
         outputs = _fetched(outputs, jax.Array, np.asarray)
         jax.effects_barrier()
         return outputs

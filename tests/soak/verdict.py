@@ -83,7 +83,9 @@ def verdict(case):
 def _faults(case, outputs, warned):
     """A warning excuses neither the problems of a batch that converged, nor a false `error`."""
     if case.gradient:
-        outputs["cotangent"] = libraries.cotangent_of(case, outputs[case.gradient[0]].shape)
+        outputs["cotangent"] = libraries.cotangent_of(
+            case, outputs[case.gradient[0]].shape, case.arrays()
+        )
     if warned:
         outputs.pop("gradient", None)
     for name, x in outputs.items():

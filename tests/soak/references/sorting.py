@@ -56,7 +56,7 @@ class Sorting:
     def output(self):
         shares, size = self.plan / self.a[:, None], len(self.present)
         if self.function in ("soft_sort", "soft_quantile"):
-            averages = self.x @ self.plan / self.b
+            averages = self.x @ self.plan / (self.b if self.iters else self.plan.sum(0))
             if self.function == "soft_quantile":
                 return averages[1]
             return np.pad(averages, (0, (size - self.n) * self.default_targets))

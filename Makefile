@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo docs package bench
+.PHONY: test soak lint demo docs package bench
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# For example: make soak ARGS="--jobs 8"
+soak: .venv/.dev
+	cd tests && ../$(BIN)/python -m soak --cases 100000 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -89,6 +89,8 @@ def _sinkhorn(case, arrays):
 
 def _emd(case, arrays):
     solution = otxp.emd(*_problem(case, arrays), **case.options)
+    if case.gradient:  # JAX would refuse to differentiate the duals along with it.
+        return {"value": solution.value}
     outputs = dict(zip(("rows", "columns", "masses"), solution.sparse_plan(), strict=True))
     n, m = solution.plan.shape[-2:]
     if n == m and "a" not in arrays:

@@ -14,8 +14,8 @@ class Case:
     number: int
     function: str
     library: str
-    kernels: str | None  # The value of OTXP_KERNELS.
-    dtype: str
+    kernels: str | None = None  # The value of OTXP_KERNELS.
+    dtype: str = "float64"
     batch: tuple = ()
     kind: str = "matrix"  # Or "cloud", "grid", or "values" for the sorting operators.
     problems: list = dataclasses.field(default_factory=list)

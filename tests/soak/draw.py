@@ -1,5 +1,8 @@
 """From a number to a case. Nothing else decides it, so any case can be run alone."""
 
+import functools
+import itertools
+
 import numpy as np
 
 from . import draw_barycenter, draw_sorting, draw_transport
@@ -23,41 +26,94 @@ FUNCTIONS = {
 }
 # "jax" is eager, and "jit" is JAX under jax.jit.
 LIBRARIES = {"numpy": 82, "torch": 11, "strict": 1, "jax": 2, "jit": 4}
-# JAX compiles for seconds for each shape and option, so its cases are of few forms. Each entry here
-# is one form, whose shapes and options follow from its place in the list.
+# JAX compiles for seconds for each shape and option, so its cases are of these few forms. Each is a
+# function and the traits that it must have; its other options are drawn once.
 FORMS = {
     "jax": [
-        "sinkhorn",
-        "emd",
-        "sinkhorn",
-        "soft_rank",
-        "wasserstein_distance",
-        "sinkhorn_divergence",
+        "sinkhorn float32 matrix weights rho",
+        "sinkhorn float64 cloud weights gradient",
+        "emd float32 cloud weights",
+        "wasserstein_distance float32 int32",
+        "sinkhorn_divergence float32 cloud weights",
+        "soft_sort float32",
     ],
-    "jit": [*FUNCTIONS, *["sinkhorn"] * 8, "emd", "sinkhorn_divergence"],
+    "jit": [
+        "sinkhorn float32 matrix weights",
+        "sinkhorn float64 matrix weights rho batch",
+        "sinkhorn float32 matrix weights large",
+        "sinkhorn float32 matrix weights gradient",
+        "sinkhorn float32 matrix weights rho iters",
+        "sinkhorn float32 cloud weights stream default",
+        "sinkhorn float32 cloud weights rho stale",
+        "sinkhorn float64 cloud weights stream gradient",
+        "sinkhorn float64 cloud weights noise progress",
+        "sinkhorn float32 grid",
+        "sinkhorn float64 grid rho",
+        "emd float64 matrix weights batch",
+        "emd float32 cloud stream gradient",
+        "certify float32 matrix weights sinkhorn",
+        "certify float32 cloud weights emd",
+        "wasserstein_distance float32 weights line",
+        "wasserstein_distance float64 weights gradient",
+        "sliced_wasserstein_distance float32 weights",
+        "sinkhorn_divergence float32 cloud weights gradient",
+        "sinkhorn_divergence float32 grid rho",
+        "barycenter float32 grid",
+        "soft_rank float32 weights gradient",
+        "soft_rank float32 weights zero",
+        "soft_sort float32 weights batch",
+        "soft_permutation float64",
+        "soft_topk_mask float32 weights",
+        "soft_quantile float32 weights",
+    ],
 }
 
 
 def heading(number):
-    """A case without its problems, which is enough to select it, and its two generators."""
+    """A case's function, library and form, which are enough to select it; and its generator."""
     rng = np.random.default_rng(number)
-    library, form, index = pick(rng, LIBRARIES), rng, None
+    library, index = pick(rng, LIBRARIES), None
     if library in FORMS:
         index = int(rng.integers(len(FORMS[library])))
-        form, function = (
-            np.random.default_rng([index, 1 + (library == "jit")]),
-            FORMS[library][index],
-        )
+        function = FORMS[library][index].split()[0]
     else:
         function = pick(rng, {name: share for name, (share, _) in FUNCTIONS.items()})
-    kernels = pick(form, {None: 2, "none": 1, "all": 2}) if library in ("numpy", "torch") else None
-    dtype = pick(form, {"float32": 1, "float64": 1})
-    batch = pick(form, {(): 40, (1,): 1, (2,): 4, (3,): 2, (2, 2): 1})
-    return Case(number, function, library, kernels, dtype, batch, form=index), form, rng
+    return Case(number, function, library, form=index), rng
 
 
 def draw(number):
-    case, form, rng = heading(number)
+    case, rng = heading(number)
+    if case.form is None:
+        return _filled(case, rng, rng)
+    return _filled(case, np.random.default_rng([_seed(case.library, case.form), case.form]), rng)
+
+
+def _filled(case, form, rng):
+    if case.library in ("numpy", "torch"):
+        case.kernels = pick(form, {None: 2, "none": 1, "all": 2})
+    case.dtype = pick(form, {"float32": 1, "float64": 1})
+    case.batch = pick(form, {(): 40, (1,): 1, (2,): 4, (3,): 2, (2, 2): 1})
     with np.errstate(all="ignore"):
         FUNCTIONS[case.function][1](case, form, rng)
     return case
+
+
+@functools.cache
+def _seed(library, index):
+    """The first seed that gives a form its traits, and none of the costly ones unasked."""
+    function, *wanted = FORMS[library][index].split()
+    unwanted = {"gradient", "large", "iters", "zero", "good", "stale", "int32", "host"} - {*wanted}
+    for seed in itertools.count():
+        case, form = Case(0, function, library, form=index), np.random.default_rng([seed, index])
+        traits = _traits(_filled(case, form, np.random.default_rng(0)))
+        if traits.issuperset(wanted) and not traits & unwanted:
+            return seed
+
+
+def _traits(case):
+    sizes = [max(x.shape, default=0) for x in case.problems[0].values()]
+    flags = case.options | case.how | {"gradient": case.gradient, "batch": case.batch}
+    flags |= {"large": max(sizes) > 100, "line": case.how.get("d") == 1}
+    flags["weights"] = {"a", "weights"} & {*case.problems[0]}
+    words = {word for word in case.how.values() if isinstance(word, str)}
+    return {case.dtype, case.kind} | words | {name for name, value in flags.items() if value}

@@ -37,7 +37,12 @@ def emd(case, form, rng):
     shape = _layout(case, form, {"matrix": 9, "cloud": 9, "grid": 1}, large=0)
     case.options["method"] = pick(form, {"auto": 6, "simplex": 1, "lp": 1})
     case.how["columns"] = pick(form, {(): 1, (2,): 1})
-    _gradient(case, form, {"value": 1})
+    if case.kind != "grid" and case.form is None and not case.batch and form.random() < 0.004:
+        # From this size on the simplex starts from a Sinkhorn solve.
+        shape, case.options["method"], case.how["assignment"] = ((410,), (410,)), "auto", True
+        case.how.pop("points", None)
+    else:
+        _gradient(case, form, {"value": 1})
     _fill(case, form, rng, shape)
 
 
@@ -120,7 +125,7 @@ def _fill(case, form, rng, shape):
     how = case.how
     needed = case.kind == "grid" or how.get("points") == "host"
     needed = needed or (case.gradient and case.gradient[1] in "ab")
-    weighted = needed or form.random() < 0.75
+    weighted = needed or (form.random() < 0.75 and "assignment" not in how)
     shared = ["eps", "rho", "rho2"] if how.get("eps") != "array" else []
     if case.batch and case.kind != "grid" and not case.gradient and form.random() < 0.2:
         shared += ["a", "b"]
@@ -137,7 +142,7 @@ def _fill(case, form, rng, shape):
 
 def _problem(case, rng, shape, weighted, given):
     how, (n, m) = case.how, map(math.prod, shape)
-    tame = case.gradient is not None and rng.random() < 0.8
+    tame = "assignment" in how or (case.gradient is not None and rng.random() < 0.8)
     problem = {}
     if weighted:
         balanced = not how.get("rho") and "wasserstein" not in case.function

@@ -1,6 +1,7 @@
 """Run one case, and say whether it was right, warned, refused or wrong."""
 
 import contextlib
+import dataclasses
 import io
 import pathlib
 import re
@@ -59,20 +60,23 @@ def verdict(case):
         if w not in told and issubclass(w.category, RuntimeWarning):
             return _wrong(Fault(f"a stray warning: {_gist(w.message)}", f"{w.filename}:{w.lineno}"))
     cause = _gist(told[0].message) if told else None
-    if not np.all(outputs.get("converged", True)) and not told:
-        if case.library == "jit":
-            cause = "converged is False under jit"
-        elif "iters" not in case.options:
+    if not np.all(outputs.get("converged", True)) and not told and "iters" not in case.options:
+        if case.library != "jit":
             return _wrong(Fault("not converged, and no warning"))
+        cause = "converged is False under jit"
     if case.flaw:
         if cause or not np.all(outputs["converged"]):
             return Verdict("refused", f"{case.flaw}, on purpose")
         return _wrong(Fault(f"an answer in spite of {case.flaw}"))
+    if cause and case.how.get("init") and not np.isfinite(outputs["value"]).all():
+        cold = dataclasses.replace(case, how=case.how | {"init": None})
+        if case.form is None and verdict(cold).outcome == "right":
+            return _wrong(Fault("NaN from init, where a cold start is right"))
     if cause and "converged" not in outputs:
         return Verdict("warned", cause)
     try:
         with np.errstate(all="ignore"):
-            faults = list(_faults(case, outputs, bool(cause)))
+            faults = list(faults_of(case, outputs, bool(cause)))
     except NoReferenceError:
         return Verdict("unjudged", "the reference did not converge")
     if faults:
@@ -80,7 +84,7 @@ def verdict(case):
     return Verdict("warned", cause) if cause else Verdict("right")
 
 
-def _faults(case, outputs, warned):
+def faults_of(case, outputs, warned=False):
     """A warning excuses neither the problems of a batch that converged, nor a false `error`."""
     if case.gradient:
         outputs["cotangent"] = libraries.cotangent_of(

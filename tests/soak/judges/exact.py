@@ -21,7 +21,8 @@ class Reference:
         self.pairs = np.ix_(self.a > 0, self.b > 0)
         # The simplex gets the weights as they were given, and scales b without rounding.
         a, b = (w[w > 0] for w in costs.weights(problem, self.cost.shape, balanced=False))
-        self.vertex = vertex = exact.solve(self.cost[self.pairs], a, b)
+        large = "assignment" in case.how
+        vertex = exact.assign(self.cost) if large else exact.solve(self.cost[self.pairs], a, b)
         self.value, self.mass = vertex.value, a.sum()
         self.work = (vertex.plan * costs.sizes(case, problem, self.cost)[self.pairs]).sum()
         # Rounding the weights moves the value by the duals, but equal weights round alike.
@@ -34,6 +35,11 @@ class Reference:
 def emd(case, problem, got):
     reference, share = Reference(case, problem), rounding(case)
     cost, a, b, pairs = reference.cost, reference.a, reference.b, reference.pairs
+    allowed = share * reference.work + FEW * case.ulp * reference.sway + 1e-300
+    if case.gradient:
+        yield from compare("value", got["value"], reference.value, allowed)
+        yield from _gradient(case, problem, got, reference)
+        return
     got = flattened(got, cost.shape)
     if not got["converged"]:
         return
@@ -43,7 +49,6 @@ def emd(case, problem, got):
         yield Fault("error is below the plan's, or above rounding", f"{got['error']} for {miss}")
     if (plan < 0).any() or plan[(np.outer(a, b) == 0) | (cost == np.inf)].any():
         yield Fault("plan is negative, or not 0 at a zero weight or a forbidden pair")
-    allowed = share * reference.work + FEW * case.ulp * reference.sway + 1e-300
     for name in "value", "value_linear", "value_entropy":
         yield from compare(name, got[name], reference.value, allowed)
     yield from compare("the plan's cost", plan[plan > 0] @ cost[plan > 0], reference.value, allowed)
@@ -60,12 +65,16 @@ def emd(case, problem, got):
     allowed += share * (a[a > 0] @ np.abs(f) + b[b > 0] @ np.abs(g))
     yield from compare("the dual value", a[a > 0] @ f + b[b > 0] @ g, reference.value, allowed)
     yield from _project(case, problem, got, reference, operand("v")[b > 0])
-    if "gradient" in got:
-        step = reference.work / mass or 1
-        unit = reference.work + reference.sway * (case.gradient[1] in "ab")
-        yield from gradients.judge(
-            case, problem, got, lambda moved: Reference(case, moved).value, step, unit
-        )
+
+
+def _gradient(case, problem, got, reference):
+    def value(moved):
+        return Reference(case, moved).value
+
+    unit = reference.work + reference.sway * (case.gradient[1] in ("a", "b"))
+    yield from gradients.judge(
+        case, problem, got, value, reference.work / reference.mass or 1, unit
+    )
 
 
 def _sparse(got, plan):

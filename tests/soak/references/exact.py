@@ -4,6 +4,7 @@ import dataclasses
 from fractions import Fraction
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from ..case import WIDE
 from .entropic import NoReferenceError
@@ -63,6 +64,14 @@ def solve(cost, a, b):
     duals = np.array([_wide(x, scale) for x in duals])
     value = _wide(sum(x * prices[pair] for pair, x in flows.items()), unit * scale)
     return Vertex(plan, duals[:n], duals[n:], value)
+
+
+def assign(cost):
+    """The optimum for uniform weights on a square cost, at sizes where integers are too slow."""
+    n, plan = len(cost), np.zeros_like(cost)
+    pairs = linear_sum_assignment((cost - cost.min()).astype(float))
+    plan[pairs] = 1 / WIDE(n)
+    return Vertex(plan, None, None, cost[pairs].sum() / n)
 
 
 def _duals(flows, prices):

@@ -39,6 +39,17 @@ def _present():
 BACKENDS = _present()
 
 
+def assert_same_plan(actual, expected, tol):
+    """Assert that each plan of a batch misplaces at most the share ``tol`` of its mass.
+
+    A tolerance on single entries would prove less and less as they shrink with the plan's size.
+    """
+    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+    assert actual.shape == expected.shape
+    misplaced, mass = (x.sum(axis=(-2, -1)) for x in (np.abs(actual - expected), expected))
+    assert np.all(misplaced <= tol * mass), f"{misplaced} of the mass {mass} is misplaced"
+
+
 class Backend:
     """``xp(data)`` makes an array here; ``xp.numpy(array)`` checks its place and fetches it."""
 
@@ -98,6 +109,10 @@ class Backend:
         actual, tol = self.numpy(actual), 3 * self.tol if tol is None else tol
         assert actual.shape == np.shape(expected)
         np.testing.assert_allclose(actual, expected, rtol=0, atol=tol, equal_nan=False)
+
+    def same_plan(self, actual, expected, tol=None):
+        """`assert_same_plan`, by default within 3 x the solver's tolerance."""
+        assert_same_plan(self.numpy(actual), expected, 3 * self.tol if tol is None else tol)
 
     def grad(self, fn, *args):
         """The gradients of the scalar ``fn(*args)`` for each argument, as arrays here."""

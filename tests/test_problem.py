@@ -9,6 +9,7 @@ import array_api_strict
 import numpy as np
 import pytest
 import scipy.sparse
+from backends import assert_same_plan
 from reference import P_STAR, S, entropic, problem
 
 import otxp
@@ -81,7 +82,7 @@ def test_host_data_follows_the_other_library(xp):
     solution = otxp.sinkhorn(
         pandas.DataFrame(S, dtype=xp.dtype), xp([0.5, 0.5]), pandas.Series([0.5, 0.5]), eps=1
     )
-    xp.close(solution.plan, P_STAR)
+    xp.same_plan(solution.plan, P_STAR)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_host_data_follows_the_other_library(xp):
 def test_the_cost_decides_the_dtype(given, result):
     plan = otxp.sinkhorn(S.astype(given), np.full(2, 0.5), eps=1).plan
     assert plan.dtype == result
-    np.testing.assert_allclose(plan, P_STAR, atol=1e-6)
+    assert_same_plan(plan, P_STAR, 1e-6)
 
 
 def test_torch_dtypes():
@@ -118,12 +119,12 @@ def test_views_and_inputs_are_left_alone():
     expected = entropic(view.copy(), a, b, 0.1)[0]
     solution = otxp.sinkhorn(view, a, b, eps=0.1)
     a[:] = b[:] = 0
-    np.testing.assert_allclose(solution.plan, expected, atol=1e-6)
+    assert_same_plan(solution.plan, expected, 3e-6)
     np.testing.assert_array_equal(view, before[::-2])
 
 
 def test_an_empty_batch(xp64):
-    xp64.close(otxp.sinkhorn(xp64(np.zeros((0, 3, 2))), eps=1).plan, np.zeros((0, 3, 2)))
+    xp64.same_plan(otxp.sinkhorn(xp64(np.zeros((0, 3, 2))), eps=1).plan, np.zeros((0, 3, 2)))
 
 
 def test_too_large_is_refused_at_once():

@@ -44,7 +44,7 @@ def test_clouds_and_solutions_are_pytrees(on_jax):
     solve = jax.jit(jax.vmap(lambda cloud: otxp.sinkhorn(cloud, eps=1.0)))
     points = on_jax([[[0.0], [1.0]], [[5.0], [6.0]]])
     solution = solve(otxp.PointCloud(points, points))
-    on_jax.close(solution.plan, [P_STAR, P_STAR])
+    on_jax.same_plan(solution.plan, [P_STAR, P_STAR])
     on_jax.close(jax.tree.map(lambda x: x[1], solution).value, 0.379885)
 
 
@@ -67,7 +67,7 @@ def test_faults_at_zero_weights_while_tracing(on_jax, shape, solver):
     gradient = jax.jit(jax.grad(lambda cost: solve(cost, a, b).value))(on_jax(cost))
     plan = np.zeros(shape)
     plan[:2, :2] = np.eye(2) / 2 if solver == "emd" else P_STAR
-    on_jax.close(gradient, plan)
+    on_jax.same_plan(gradient, plan)
 
 
 def test_a_traced_cost_is_not_copied(on_jax):

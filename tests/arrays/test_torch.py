@@ -49,7 +49,7 @@ def test_fields_are_read_in_the_grad_mode_of_the_solve(on_torch):
     assert not untracked.plan.requires_grad
     assert cost.requires_grad
     with torch.inference_mode():
-        on_torch.close(otxp.sinkhorn(cost * 1, eps=1).plan, P_STAR)
+        on_torch.same_plan(otxp.sinkhorn(cost * 1, eps=1).plan, P_STAR)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -59,7 +59,7 @@ def test_an_optimiser_step_does_not_change_a_solution(on_torch, stream):
     with torch.no_grad():
         for leaf in (x, a, eps):
             leaf.mul_(3)
-    on_torch.close(solution.plan, P_STAR)
+    on_torch.same_plan(solution.plan, P_STAR)
     loss = solution.value
     loss += 1
     loss.backward()

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from backends import assert_same_plan
 from reference import P_STAR, entropic, histogram, marginal_error, objective
 from scipy.spatial.distance import cdist
 
@@ -37,7 +38,7 @@ def test_metrics(metric, d, stream):
     solution = otxp.sinkhorn(otxp.PointCloud(x, y, metric=metric, stream=stream), a, b, tol=1e-10)
     mean = a @ cost @ b
     assert solution.eps == pytest.approx(0.05 * np.sqrt(a @ (cost - mean) ** 2 @ b))
-    np.testing.assert_allclose(solution.plan, entropic(cost, a, b, solution.eps)[0], atol=1e-9)
+    assert_same_plan(solution.plan, entropic(cost, a, b, solution.eps)[0], 1e-9)
 
 
 @pytest.mark.usefixtures("small_tiles")
@@ -63,7 +64,7 @@ def test_an_offset_does_not_cancel(xp, d):
     points[1, 0], points[2] = 10001, 0
     weights = [0.5, 0.5, 0]
     plan = otxp.sinkhorn(otxp.PointCloud(xp(points), xp(points)), weights, weights, eps=1).plan
-    xp.close(plan, np.pad(P_STAR, (0, 1)))
+    xp.same_plan(plan, np.pad(P_STAR, (0, 1)))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -80,7 +81,7 @@ def test_a_metric_of_ones_own(xp64, stream):
 
     cloud = otxp.PointCloud(xp64(x), xp64(y), metric=metric, stream=stream)
     cost = np.abs(x) ** 0.5 * y.T**2
-    xp64.close(otxp.sinkhorn(cloud, a, b, eps=0.5).plan, entropic(cost, a, b, 0.5)[0])
+    xp64.same_plan(otxp.sinkhorn(cloud, a, b, eps=0.5).plan, entropic(cost, a, b, 0.5)[0])
     xp64.close(otxp.emd(cloud, a, b).value, otxp.emd(cost, a, b, method="lp").value)
     with pytest.raises(ValueError, match=r"cost\[0, \d\] is nan"):
         otxp.sinkhorn(cloud, eps=0.5)

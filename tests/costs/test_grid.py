@@ -23,7 +23,7 @@ def test_fields_use_the_shape_of_the_grid(xp):
     plan, f, g = entropic(cost, a.ravel(), b.ravel(), 0.01)
     solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=0.01, tol=xp.tol / 10)
     v = np.random.default_rng(0).normal(size=(7, 5, 2))
-    xp.close(solution.plan, plan)
+    xp.same_plan(solution.plan, plan)
     xp.close(solution.f, (f - (a.ravel() @ f - b.ravel() @ g) / 2).reshape(7, 5))
     xp.close(solution.marginal_b, b)
     xp.close(solution.value, objective(plan, cost, a.ravel(), b.ravel(), 0.01))
@@ -84,7 +84,7 @@ def test_a_start_from_a_coarser_grid_changes_nothing(xp, rho, monkeypatch):
         otxp.Grid(*axes), xp(pair), xp(b), eps=[0.05, 0.01], rho=rho, tol=xp.tol / 10
     )
     dense = otxp.sinkhorn(cost, pair.reshape(2, -1), b.ravel(), eps=[0.05, 0.01], rho=rho, tol=1e-9)
-    xp.close(solution.plan, dense.plan)
+    xp.same_plan(solution.plan, dense.plan)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -103,7 +103,7 @@ def test_known_derivatives(ad):
 def test_no_spread(ad):
     point = [[4.0, -4.0]]
     solution = otxp.sinkhorn(otxp.PointCloud(ad(point), point))
-    ad.close(solution.plan, [[1.0]])
+    ad.same_plan(solution.plan, [[1.0]])
     ad.close(solution.value, 0.0)
     ad.close(ad.grad(lambda x: otxp.sinkhorn(otxp.PointCloud(x, point)).value, point)[0], [[0, 0]])
 
@@ -181,7 +181,7 @@ def test_a_failed_linear_solve_warns(ad64):
 def test_default_eps_is_a_constant(ad64):
     cost, a, b = problem(5)
     plan = entropic(cost, a, b, otxp.sinkhorn(cost, a, b).eps)[0]
-    ad64.close(ad64.grad(lambda c: otxp.sinkhorn(c, a, b).value, cost)[0], plan)
+    ad64.same_plan(ad64.grad(lambda c: otxp.sinkhorn(c, a, b).value, cost)[0], plan)
 
 
 def test_weights_across_a_nearly_empty_cut(ad):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from backends import assert_same_plan
 from reference import P_STAR, S, entropic, histogram, marginal_error, objective, problem
 from scipy.spatial.distance import cdist
 from scipy.special import xlogy
@@ -13,7 +14,7 @@ INF, NAN = np.inf, np.nan
 
 def test_three_values(xp):
     solution = otxp.sinkhorn(xp(S), eps=1)
-    xp.close(solution.plan, P_STAR)
+    xp.same_plan(solution.plan, P_STAR)
     xp.close(solution.value_linear, 0.268941)
     xp.close(solution.value, 0.379885)
     xp.close(solution.value_entropy, -2.006409)
@@ -22,7 +23,7 @@ def test_three_values(xp):
 
 def test_offset_does_not_underflow(xp):
     solution = otxp.sinkhorn(xp(S + 1000), eps=1)
-    xp.close(solution.plan, P_STAR)
+    xp.same_plan(solution.plan, P_STAR)
     xp.close(solution.value_linear, 1000.268941)
 
 
@@ -33,7 +34,7 @@ def test_zero_weights_hide_what_stands_there(xp, padding):
     plan = xp.numpy(solution.plan)
     assert not plan[1].any()
     assert not plan[:, 2].any()
-    np.testing.assert_allclose(plan[::2, :2], P_STAR, atol=xp.tol)
+    assert_same_plan(plan[::2, :2], P_STAR, 3 * xp.tol)
     xp.close(solution.value, 0.379885)
     xp.close(solution.value_linear, 0.268941)
     xp.close(solution.apply([1, 2, NAN]), np.insert(P_STAR @ [1, 2], 1, 0))
@@ -90,11 +91,11 @@ def test_iters_are_textbook_iterations(xp):
     cost, a, b = problem(1)
     plan, f, g = entropic(cost, a, b, 0.05, iters=3)
     solution = otxp.sinkhorn(xp(cost), a, b, eps=0.05, iters=3)
-    xp.close(solution.plan, plan)
+    xp.same_plan(solution.plan, plan)
     xp.close(solution.value, objective(plan, cost, a, b, 0.05))
     xp.close(solution.error, marginal_error(plan, a, b))
     resumed = otxp.sinkhorn(xp(cost), a, b, eps=0.05, iters=3, init=(f, g))
-    xp.close(resumed.plan, entropic(cost, a, b, 0.05, iters=6)[0])
+    xp.same_plan(resumed.plan, entropic(cost, a, b, 0.05, iters=6)[0])
 
 
 def test_init_resumes(xp):
@@ -102,7 +103,7 @@ def test_init_resumes(xp):
     first = otxp.sinkhorn(xp(cost), a, b, eps=0.05, tol=xp.tol / 10)
     assert xp.numpy(otxp.sinkhorn(xp(cost), a, b, eps=0.05, init=first).n_iter) == 1
     far = otxp.sinkhorn(xp(cost), a, b, eps=0.05, init=(30 * np.arange(5), -30 * np.arange(7)))
-    xp.close(far.plan, entropic(cost, a, b, 0.05)[0])
+    xp.same_plan(far.plan, entropic(cost, a, b, 0.05)[0])
 
 
 @pytest.mark.parametrize("spoil", [0.0, INF, 1e30])
@@ -125,11 +126,11 @@ def test_invariance(xp):
     cost, a, b = problem(4)
     plan, rng = entropic(cost, a, b, 0.05)[0], np.random.default_rng(4)
     shifted = cost + 5 * rng.normal(size=(7, 1)) - 5 * rng.normal(size=5)
-    xp.close(otxp.sinkhorn(xp(shifted), a, b, eps=0.05).plan, plan)
+    xp.same_plan(otxp.sinkhorn(xp(shifted), a, b, eps=0.05).plan, plan)
     for scale in (1e-12, 1e12):
-        xp.close(otxp.sinkhorn(xp(scale * cost), a, b, eps=0.05 * scale).plan, plan)
+        xp.same_plan(otxp.sinkhorn(xp(scale * cost), a, b, eps=0.05 * scale).plan, plan)
     i, j = rng.permutation(7), rng.permutation(5)
-    xp.close(otxp.sinkhorn(xp(cost[i][:, j]), a[i], b[j], eps=0.05).plan, plan[i][:, j])
+    xp.same_plan(otxp.sinkhorn(xp(cost[i][:, j]), a[i], b[j], eps=0.05).plan, plan[i][:, j])
 
 
 def test_a_batch_is_its_problems(xp):
@@ -139,7 +140,7 @@ def test_a_batch_is_its_problems(xp):
         [entropic(c[0], w, np.full(5, 0.2), e)[0] for w, e in zip(a, eps, strict=True)]
         for c in cost
     ]
-    xp.close(otxp.sinkhorn(xp(cost), xp(a), eps=xp(eps)).plan, plans)
+    xp.same_plan(otxp.sinkhorn(xp(cost), xp(a), eps=xp(eps)).plan, plans)
 
 
 @pytest.mark.parametrize("shape", [(20, 24, 24), (130, 120)], ids=["batch", "single"])

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from backends import assert_same_plan
 from reference import entropic, objective, problem
 
 import otxp
@@ -14,7 +15,7 @@ def test_against_plain_iterations(xp, rho):
     b = 1.7 * b
     plan, f, g = entropic(cost, a, b, 0.1, rho)
     solution = otxp.sinkhorn(xp(cost), a, b, eps=0.1, rho=rho, tol=xp.tol / 10)
-    xp.close(solution.plan, plan)
+    xp.same_plan(solution.plan, plan)
     xp.close(solution.f, f)
     xp.close(solution.g, g)
     xp.close(solution.value, objective(plan, cost, a, b, 0.1, rho))
@@ -24,7 +25,7 @@ def test_iters(xp64):
     cost, a, b = problem(1)
     plan, _, g = entropic(cost, a, 2 * b, 0.1, (0.5, 0.7), iters=2)
     solution = otxp.sinkhorn(xp64(cost), a, 2 * b, eps=0.1, rho=(0.5, 0.7), iters=2)
-    xp64.close(solution.plan, plan)
+    xp64.same_plan(solution.plan, plan)
     xp64.close(solution.value, objective(plan, cost, a, 2 * b, 0.1, (0.5, 0.7)))
     xp64.close(solution.error, np.abs(plan.sum(0) - 2 * b * np.exp(-g / 0.7)).sum() / 1.5)
 
@@ -34,7 +35,7 @@ def test_two_diracs(xp):
     a, b, c, eps, rho = 2.0, 0.5, 9.0, 0.3, np.array([0.5, 4.0, 100.0])
     mass = np.exp(((eps + rho) * np.log(a * b) - c) / (eps + 2 * rho))
     solution = otxp.sinkhorn(xp([[c]]), [a], [b], eps=eps, rho=xp(rho))
-    xp.close(solution.plan, mass[:, None, None])
+    xp.same_plan(solution.plan, mass[:, None, None])
     xp.close(solution.value, eps * a * b + rho * (a + b) - (eps + 2 * rho) * mass, 100 * xp.tol)
 
 
@@ -56,7 +57,7 @@ def test_far_and_stranded_points_are_let_off(xp):
     near = np.where(np.isinf(cost), 300, cost)
     plan = entropic(near, a, b, 0.1, (0.5, 0.5))[0]
     solution = otxp.sinkhorn(xp(cost), a, b, eps=0.1, rho=(0.5, 0.5))
-    xp.close(solution.plan, plan)
+    xp.same_plan(solution.plan, plan)
     xp.close(solution.value, objective(plan, near, a, b, 0.1, (0.5, 0.5)))
     with pytest.raises(otxp.InfeasibleError):
         otxp.sinkhorn(xp(cost), a, b, eps=0.1, rho=(INF, 0.5))
@@ -67,7 +68,7 @@ def test_against_peers():
     cost, a, b = problem(4)
     theirs = ot.solve(cost, a, 2 * b, reg=0.1, unbalanced=0.7, max_iter=5000, tol=1e-14)
     ours = otxp.sinkhorn(cost, a, 2 * b, eps=0.1, rho=0.7)
-    np.testing.assert_allclose(ours.plan, theirs.plan, atol=1e-5)
+    assert_same_plan(ours.plan, theirs.plan, 1e-5)
 
 
 def test_the_plan_is_right_when_little_mass_moves():
@@ -75,7 +76,7 @@ def test_the_plan_is_right_when_little_mass_moves():
     plan = entropic(cost + 2, a, b, 0.01, (0.05, 0.05))[0]
     ours = otxp.sinkhorn(cost + 2, a, b, eps=0.01, rho=0.05).plan
     assert plan.sum() < 1e-8
-    np.testing.assert_allclose(ours, plan, atol=1e-5 * plan.sum())
+    assert_same_plan(ours, plan, 1e-5)
 
 
 def test_a_large_rho_does_not_magnify_rounding():

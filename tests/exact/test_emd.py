@@ -52,7 +52,7 @@ def best_permutation(cost):
 @both_methods
 def test_every_field(xp, method):
     sol = otxp.emd(xp(COST), xp(A), xp(B), method=method)
-    xp.close(sol.plan, PLAN)
+    xp.same_plan(sol.plan, PLAN)
     for value in sol.value, sol.value_linear, *otxp.certify(sol):
         xp.close(value, VALUE)
     xp.close(sol.marginal_a, A)

@@ -5,6 +5,7 @@ import types
 
 import numpy as np
 import pytest
+from backends import assert_same_plan
 from reference import P_STAR, S, entropic
 from scipy.stats import rankdata
 
@@ -272,7 +273,7 @@ def test_a_bfloat16_eps(library):
         eps = pytest.importorskip("jax.numpy").asarray(1.0, "bfloat16")
         eps = np.asarray(eps) if library == "numpy" else eps
     plan = otxp.sinkhorn(otxp.Grid([0.0, 1.0]), eps=eps, iters=1).plan
-    np.testing.assert_allclose(plan, P_STAR, atol=1e-6)
+    assert_same_plan(plan, P_STAR, 1e-6)
     plan = entropic(S, *np.full((2, 2), 0.5), 1.0)[0]
     ranks = otxp.soft_rank([0.0, 1.0], eps=eps, squash=None, iters=1)
     np.testing.assert_allclose(ranks, 2 * plan @ [1, 2], atol=1e-5)

@@ -5,6 +5,8 @@ import pytest
 from scipy.special import expit
 
 import otxp
+from otxp._arrays.eager import Library
+from otxp._sorting import operators
 
 N = 500
 rng = np.random.default_rng(0)
@@ -26,6 +28,14 @@ def full_problem(x, eps, squash=True):
     return len(x) * plan @ np.arange(1, len(x) + 1), len(x) * plan.T @ x
 
 
+@pytest.fixture
+def _unclipped(monkeypatch):
+    """The operators sort and clip their results, which would hide any fault of range or order."""
+    monkeypatch.setattr(Library, "kept_within", lambda self, x, low, high: x)
+    monkeypatch.setattr(operators, "_in_order", lambda values, *_, descending: values)
+
+
+@pytest.mark.usefixtures("_unclipped")
 @pytest.mark.parametrize("eps", [0.1, 0.01, 0.002])
 @pytest.mark.parametrize("name", DATA)
 def test_against_all_targets(name, eps):
@@ -35,12 +45,19 @@ def test_against_all_targets(name, eps):
         ranks, values = otxp.soft_rank(given, eps=eps), otxp.soft_sort(given, eps=eps)
         assert np.abs(ranks - expected_ranks).max() < 10 * tol * N
         assert np.abs(values - expected_sort).max() < 10 * tol * np.ptp(x)
-        assert 1 <= ranks.min() <= ranks.max() <= N
+        assert 1 - tol <= ranks.min() <= ranks.max() <= N * (1 + 4 * np.finfo(given.dtype).eps)
         assert np.diff(ranks[np.argsort(x)]).min() > -4 * N * np.finfo(given.dtype).eps
         assert ranks.sum(dtype=float) == pytest.approx(N * (N + 1) / 2, rel=tol)
-        assert (np.diff(values) >= 0).all()
-        assert given.min() <= values[0] <= values[-1] <= given.max()
+        slack = tol * np.ptp(x)
+        assert (np.maximum.accumulate(values) - values).max() <= slack
+        assert given.min() - slack <= values.min() <= values.max() <= given.max() + slack
         assert values.mean(dtype=float) == pytest.approx(x.mean(), abs=tol * np.ptp(x))
+
+
+def test_rounding_on_a_plateau_breaks_neither_order_nor_range():
+    values = otxp.soft_sort(np.float32(DATA["two values"]), eps=0.002)
+    assert (np.diff(values) >= 0).all()
+    assert 0 <= values[0] <= values[-1] <= 1
 
 
 def test_ragged_rows_on_every_library(xp):

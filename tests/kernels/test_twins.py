@@ -12,8 +12,8 @@ from otxp._arrays import leaves
 from otxp._costs.base import Weigh
 from otxp._costs.cloud import between
 from otxp._costs.dense import Dense, Matrix
-from otxp._costs.metrics import squared_differences
-from otxp._costs.streamed import Quadratic, Tiles
+from otxp._costs.squares import squared_differences
+from otxp._costs.streamed import Quadratic, Tiles, tile_of_kernel
 from otxp._entropic import acceleration
 from otxp._kernels import catalogue, gate  # noqa: F401
 
@@ -46,6 +46,7 @@ def calls(dtype, n, m, flipped):
     return {
         Dense.minima: (dense, g),
         Dense.kernel: (dense, f, g, eps),
+        tile_of_kernel: (dense, f, g, eps),
         Dense.plan: (dense, f, g, eps, u, v),
         Matrix.sweep: (kernel, v, weigh),
         Matrix.through: (kernel, u, v),

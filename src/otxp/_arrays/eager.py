@@ -136,6 +136,10 @@ class Library:
 
         return tree_map(pick, new, old)
 
+    def square(self, x: Array) -> Array:
+        """x * x, rounded before it is used, so that every program sums squares alike."""
+        return x * x
+
     def matmul(self, x: Array, y: Array) -> Array:
         """The product at the full precision of the dtype."""
         return x @ y
@@ -180,6 +184,28 @@ class Library:
         total = np.zeros((*terms.shape[:-2], size, terms.shape[-1]), terms.dtype)
         np.add.at(total, (*np.indices(index.shape, sparse=True)[:-1], index), terms)
         return self.from_numpy(total, values)
+
+    def recompute_below(
+        self, matrix: Array, least: Array, fn: Callable[[Array, Array], Array], x: Array, y: Array
+    ) -> Array:
+        """``matrix`` (..., n, m) with fn(x_i, y_j) for its entries below ``least`` (..., n, 1).
+
+        ``fn`` takes points (..., d) that broadcast. The matrix may be overwritten, and the time
+        taken follows the number of such entries. It has no derivative.
+        """
+        xp, (n, m), d = self.xp, matrix.shape[-2:], x.shape[-1]
+        if not xp.any(xp.min(matrix, axis=-1, keepdims=True) < least):
+            return matrix
+        low = matrix < least
+        places = xp.nonzero(xp.reshape(low, (-1,)))[0]
+        x, y = (xp.reshape(p, (-1, d)) for p in (x, y))
+        values, count, step = [], places.shape[0], 1 + self.tile(x) // d
+        for lo in range(0, count, step):
+            some = places[lo : min(lo + step, count)]
+            rows, columns = some // m, some // (n * m) * m + some % m
+            values.append(fn(xp.take(x, rows, axis=0), xp.take(y, columns, axis=0)))
+        matrix[low] = xp.concat(values)
+        return matrix
 
     # Control flow
 
@@ -312,6 +338,10 @@ class Library:
         differentiated, and that yields the higher orders. It must not close over arrays.
         """
         return value
+
+    def unread_matmul(self, x: Array, y: Array) -> Array:
+        """`matmul` as the result of a rule's function, which is only differentiated."""
+        return self.matmul(x, y)
 
     def solve_symmetric(
         self,

@@ -15,6 +15,8 @@ from .tree import Array, Record, T, leaves
 
 # XLA splits each operation over its threads, which takes larger tiles than a cache would ask for.
 CPU_TILE = 2**20
+# A turn of `recompute_below` takes about as long as this many coordinates of all pairs.
+COORDINATES_PER_TURN = 4
 
 
 def _register(kind: type[Record]) -> None:
@@ -123,12 +125,47 @@ class Jax(Library):
     def at_most(self, x: Array, bound: Any) -> Array:
         return jnp.where(x > bound, bound, x)
 
+    def square(self, x: Array) -> Array:
+        # Without the bound, XLA fuses the product into the next sum, but only in some programs.
+        return self.at_most(x * x, jnp.finfo(x.dtype).max)
+
     def matmul(self, x: Array, y: Array) -> Array:
         return jnp.matmul(x, y, precision="highest")  # A GPU's default keeps three digits.
 
     def scatter_add(self, index: Array, values: Array, size: int) -> Array:
         total = jnp.zeros((*values.shape[:-2], size, values.shape[-1]), values.dtype)
         return total.at[(*jnp.indices(index.shape, sparse=True)[:-1], index)].add(values)
+
+    def recompute_below(
+        self, matrix: Array, least: Array, fn: Callable[[Array, Array], Array], x: Array, y: Array
+    ) -> Array:
+        # Shapes cannot depend on values, so this takes one entry of each row at a time, or all.
+        def one_in_each_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            matrix, low = state
+            column = jnp.argmax(low, axis=-1, keepdims=True)
+            chosen = low & (jnp.arange(low.shape[-1]) == column)
+            values = fn(x, jnp.take_along_axis(y, column, axis=-2))[..., None]
+            return jnp.where(chosen, values, matrix), low & ~chosen
+
+        def by_turns(matrix: Array, low: Array) -> Array:
+            return lax.while_loop(lambda s: jnp.any(s[1]), one_in_each_row, (matrix, low))[0]
+
+        def at_once(matrix: Array, low: Array) -> Array:
+            def tile(x: Array, y: Array) -> tuple[Array, None]:
+                return fn(x[..., :, None, :], y[..., None, :, :]), None
+
+            return jnp.where(
+                low, self.stream_rows(tile, x, y, y.shape[-2] * y.shape[-1])[0], matrix
+            )
+
+        def mend(matrix: Array) -> Array:
+            low = matrix < least
+            few = COORDINATES_PER_TURN * jnp.sum(low, axis=-1) <= x.shape[-1]
+            return self.either(few, by_turns, at_once, matrix, low)
+
+        if matrix.size == 0:
+            return matrix
+        return self.when(jnp.any(jnp.min(matrix, axis=-1, keepdims=True) < least), mend, matrix)
 
     def known(self, flags: Array) -> bool:
         answer = jnp.all(flags)

@@ -173,6 +173,14 @@ class _Product(torch.autograd.Function):
             return None, cotangent @ y.mT if for_x else None, x.mT @ cotangent if for_y else None
 
 
+class _UnreadProduct(_Product):
+    """The derivative of a product, without the time that its value would take."""
+
+    @staticmethod
+    def forward(lib: Any, x: Array, y: Array) -> Array:
+        return x.new_zeros(()).expand(*x.shape[:-1], y.shape[-1])
+
+
 class _Pair:
     def __init__(self, apply: Any, solver: Any) -> None:
         self.apply, self.solver = apply, solver
@@ -336,6 +344,9 @@ class Torch(Library):
         if not _tracked(inputs):
             return value
         return _WithDerivative.apply(self, rule, _Skeleton(inputs), value, *leaves(inputs))
+
+    def unread_matmul(self, x: Array, y: Array) -> Array:
+        return _UnreadProduct.apply(self, x, y)
 
     def solve_symmetric(
         self,

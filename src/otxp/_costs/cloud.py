@@ -9,7 +9,8 @@ from .._checks import require_matrices
 from .._storage.format import Stored
 from .base import Cost
 from .dense import Dense, forbid_faults
-from .metrics import LOW_DIMENSION, METRICS, Metric, sqeuclidean
+from .metrics import METRICS, Metric
+from .squares import LOW_DIMENSION, centre_of, sqeuclidean
 from .streamed import Quadratic, Streamed
 
 UserMetric = Callable[[Array, Array], Array]
@@ -74,10 +75,10 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     lib = library(x)
     if metric == "cosine":
         x, y = (p / lib.xp.sqrt(2 * lib.dot(p, p)) for p in (x, y))
-    centre = lib.constant(lib.vecmat(b / lib.total(b), y))[..., None, :]
+    centre = centre_of(y, b)
     fn = METRICS[metric]
     if fn is sqeuclidean and not stream and x.shape[-1] > LOW_DIMENSION:
-        # Formed once, it can afford the widest float for what the expansion cancels.
+        # Formed once, it can afford the widest float and so be right to its last digit.
         wide = (lib.xp.astype(p, lib.floats(x)[1]) for p in (x, y, centre))
         return Dense(lib.xp.astype(Quadratic.of(*wide).formed(), x.dtype, copy=False))
     cost = Quadratic.of(x, y, centre) if fn is sqeuclidean else Streamed(x, y, centre, fn, False)

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._arrays import Array, in_parts, library, peek, register_records, tree_map
 from .._storage.format import Stored
-from .metrics import sqeuclidean
 from .pooling import BLUR, FEWEST_CELLS, Pooling, coarse_axis
-from .separable import UNKNOWN, Separable, block_size, span
+from .separable import CACHED_ENTRIES, UNKNOWN, Line, Separable, block_size, span
+from .squares import LOW_DIMENSION, centre_of, sqeuclidean
 
 
 class Grid(Stored):
@@ -55,14 +55,19 @@ def on_grid(axes: tuple[Array, ...], a: Array, b: Array) -> Separable:
     columns = (xp.take(x, xp.reshape(i, (-1,)), axis=-1) for x, i in zip(axes, cells, strict=True))
     points = xp.stack(xp.broadcast_arrays(*columns), axis=-1)
     points = xp.broadcast_to(points, (*batch, *points.shape[-2:]))
-    centre = lib.constant(lib.vecmat(b / lib.total(b), points))[..., None, :]
+    centre = centre_of(points, b)
     axes = tuple(xp.broadcast_to(lib.snapshot(x), (*batch, x.shape[-1])) for x in axes)
     sizes = (UNKNOWN,) * len(axes)  # Right for any eps; `tuned` finds faster ones.
-    return Separable(points, points, centre, sqeuclidean, False, axes, sizes, a > 0, b > 0)
+    cells = points.shape[-2]
+    long_line = cells**2 > CACHED_ENTRIES and any(x.shape[-1] == cells for x in axes)
+    kind = Line if long_line and len(axes) <= LOW_DIMENSION else Separable
+    return kind(points, points, centre, sqeuclidean, False, axes, sizes, a > 0, b > 0)
 
 
 def tuned(cost: Separable, grid: Grid, eps: Any) -> Separable:
     """``cost`` made faster by what is known of its axes and of eps."""
+    if isinstance(cost, Line):
+        return cost
     eps, axes = peek(eps), [peek(axis) for axis in grid.axes]
     if eps is None or eps.size == 0 or any(x is None or x.ndim > 1 for x in axes):
         return cost

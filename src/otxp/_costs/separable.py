@@ -48,6 +48,13 @@ def block_size(axis: Any, longest: float) -> int:
     return 1
 
 
+class Axis(NamedTuple):
+    """Only differences of the coordinates are scaled, so that a large offset costs no digits."""
+
+    cells: Array  # (..., n)
+    scale: Array  # (..., 1): 1 / sqrt(eps)
+
+
 class Tables(NamedTuple):
     """One axis's pass for each line of cells. It takes weighted averages, so it cannot overflow."""
 
@@ -89,62 +96,79 @@ def _spread(x: Array, inner: Array) -> Array:
     return x * inner if inner.shape[-1] == 1 else library(x).matmul(x, inner)
 
 
-def _tables(h: Array, axis: Array, size: int) -> tuple[Tables, Array]:
-    """The tables for lines h (..., lines, n) and an axis in units of sqrt(eps); and the next h."""
+def _moves(axis: Axis, size: int) -> Array:
+    """The scaled differences between all cells, in the layout of `Tables.inner`."""
+    cells, scale = axis
+    if size == cells.shape[-1]:
+        return (cells[..., :, None] - cells[..., None, :]) * scale[..., None]
+    blocks = _in_blocks(cells, size, cells[..., -1:])
+    return (blocks[..., :, None, None, :] - blocks[..., None, :, :, None]) * scale[
+        ..., None, None, None
+    ]
+
+
+def _tables(h: Array, axis: Axis, size: int) -> tuple[Tables, Array]:
+    """The tables for lines h (..., lines, n), and the next h."""
     lib = library(h)
     xp = lib.xp
-    if size == axis.shape[-1]:  # The outer terms vanish.
+    if size == h.shape[-1]:  # The outer terms vanish.
         top = lib.largest(lib.constant(h))
-        incoming, inner = _exp(h - top), xp.exp(-((axis[..., None] - axis[..., None, :]) ** 2))
+        incoming, inner = _exp(h - top), xp.exp(-(_moves(axis, size) ** 2))
         sums = lib.constant(_spread(incoming, inner))
         return Tables(incoming, inner, 1 / sums), top + xp.log(sums)
-    blocks = _in_blocks(axis, size, axis[..., -1:])
+    blocks, scale = _in_blocks(axis.cells, size, axis.cells[..., -1:]), axis.scale[..., None]
     centres = lib.constant(lib.largest(blocks) - lib.largest(-blocks)) / 2
-    apart = (centres - centres.mT)[..., None, None]
-    s, t = (blocks - centres)[..., :, None, None, :], (blocks - centres)[..., None, :, None, :]
+    apart, offsets = ((centres - centres.mT) * scale)[..., None, None], (blocks - centres) * scale
+    s, t = offsets[..., :, None, None, :], offsets[..., None, :, None, :]
     incoming = _lines_in_blocks(h, size, ABSENT) + 2 * apart * t
     top = lib.largest(lib.constant(incoming))
     outgoing = top - apart * (apart + 2 * s)
     incoming, inner = _exp(incoming - top), xp.exp(-((s - t.mT) ** 2))
-    outgoing = _exp(outgoing - (peak := xp.max(lib.constant(outgoing), axis=-3, keepdims=True)))
+    outgoing = outgoing - (peak := xp.max(lib.constant(outgoing), axis=-3, keepdims=True))
+    # Far blocks get exactly nothing, since `Passes.costs` multiplies them by huge costs.
+    outgoing = xp.where(outgoing < -4 * reach(h), 0.0, _exp(outgoing))
     # The log of each cell's sum goes on to the next axis, in place of its size.
     sums = xp.sum(lib.constant(outgoing * _spread(incoming, inner)), axis=-3, keepdims=True)
     log_sums = (peak + xp.log(sums))[..., 0, :, :]
     return Tables(incoming, inner, outgoing / sums), _blocks_in_lines(log_sums, h.shape[-1])
 
 
-def _average(tables: Tables, v: Array) -> Array:
-    """Apply the tables to lines v (..., lines, n)."""
+def _average(tables: Tables, v: Array, axis: Axis, *, costed: bool) -> Array:
+    """Apply the tables to lines v (..., lines, n); if ``costed``, times the squared moves."""
     lib, size = library(v), tables.inner.shape[-1]
+    inner = tables.inner * _moves(axis, size) ** 2 if costed else tables.inner
     if size == v.shape[-1]:
-        return tables.outgoing * _spread(tables.incoming * v, tables.inner)
-    spread = _spread(tables.incoming * _lines_in_blocks(v, size, 0.0), tables.inner)
+        return tables.outgoing * _spread(tables.incoming * v, inner)
+    spread = _spread(tables.incoming * _lines_in_blocks(v, size, 0.0), inner)
     return _blocks_in_lines(lib.xp.sum(tables.outgoing * spread, axis=-3), v.shape[-1])
 
 
-def _next_lines(size: int, h: Array, axis: Array) -> tuple[Array, None]:
+def _next_lines(size: int, h: Array, axis: Axis) -> tuple[Array, None]:
     return _tables(h, axis, size)[1], None
 
 
-def _average_afresh(size: int, rows: tuple[Array, Array], axis: Array) -> tuple[Array, None]:
+def _average_afresh(
+    costed: bool, size: int, rows: tuple[Array, Array], axis: Axis
+) -> tuple[Array, None]:
     v, h = rows
-    return _average(_tables(h, axis, size)[0], v), None
+    return _average(_tables(h, axis, size)[0], v, axis, costed=costed), None
 
 
-def _by_tiles(fn: Callable[..., Any], size: int, rows: Any, axis: Array) -> Array:
+def _by_tiles(fn: Callable[..., Any], size: int, rows: Any, axis: Axis) -> Array:
     """``fn(size, rows, axis)`` for a few lines at a time."""
-    lib, n = library(axis), axis.shape[-1]
+    cells = axis.cells
+    lib, n = library(cells), cells.shape[-1]
 
-    def run(size: int, rows: Any, axis: Array) -> Array:
+    def run(size: int, rows: Any, axis: Axis) -> Array:
         return lib.stream_rows(functools.partial(fn, size), rows, axis, n * math.ceil(n / size))[0]
 
     if size != UNKNOWN:
         return run(size, rows, axis)
     # Blocks of the root of n cells are far faster than single cells, and safe at most eps.
-    blocks = _in_blocks(axis, math.isqrt(n), axis[..., -1:])
-    safe = (lib.largest(blocks) + lib.largest(-blocks)) ** 2 <= span(axis)
+    blocks = _in_blocks(cells, math.isqrt(n), cells[..., -1:])
+    lengths = (lib.largest(blocks) + lib.largest(-blocks))[..., 0] * axis.scale
     fast, slow = functools.partial(run, math.isqrt(n)), functools.partial(run, 1)
-    return lib.either(safe, fast, slow, rows, axis)
+    return lib.either(lengths**2 <= span(cells), fast, slow, rows, axis)
 
 
 class Separable(Quadratic):
@@ -167,7 +191,7 @@ class Separable(Quadratic):
         return tuple(axis.shape[-1] for axis in self.axes)
 
     @property
-    def coarse_stride(self) -> None:
+    def coarse_stride(self) -> int | None:
         return None
 
     @property
@@ -201,40 +225,48 @@ class Separable(Quadratic):
         f, g, eps, *axes = (xp.astype(x, wide) for x in (f, g, eps, *self.axes))
         absent = g == -xp.inf if support is None else (g == -xp.inf) | ~support
         h = xp.where(absent, ABSENT, xp.where(absent, 0.0, g) / eps)
-        steps = []
-        step: Tables | tuple[Array, Array]
-        for axis, size in zip((axis / xp.sqrt(eps) for axis in axes), self.sizes, strict=True):
-            n = axis.shape[-1]
-            lines = as_lines(h, n)
+        steps, scaled = [], tuple(Axis(cells, 1 / xp.sqrt(eps)) for cells in axes)
+        step: Tables | Array
+        for axis, size, n in zip(scaled, self.sizes, self.layout, strict=True):
+            step = as_lines(h, n)
             if size != UNKNOWN and math.prod(h.shape) * math.ceil(n / size) <= CACHED_ENTRIES:
-                step, h = _tables(lines, axis, size)
+                step, h = _tables(step, axis, size)
             else:
-                step = (lines, axis)
-                h = _by_tiles(_next_lines, size, *lib.constant(step))
+                h = _by_tiles(_next_lines, size, *lib.constant((step, axis)))
             steps.append(step)
             h = as_cells(h)
         factor = xp.exp(lib.at_most(f / eps + h, 4 * reach(self.x)))
-        return Passes(tuple(steps), h, factor, self.sizes, self.layout)
+        return Passes(tuple(steps), scaled, h, factor, self.sizes, self.layout)
 
     def kernel(self, f: Array, g: Array, eps: Array) -> Kernel:
         forward = self.passes(f, g, eps, self.column_support)
         return GridKernel(self, f, g, eps, forward, self.passes(g, f, eps, self.row_support))
 
     def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
-        lib = library(f)
-        xp, wide = lib.xp, lib.floats(f)[1]
-        # The factors cancel down to the cost, so they are taken in the widest float.
-        x, centre, u, v = (xp.astype(x, wide) for x in (self.x, self.centre, u, v))
-        left, right = self.replace(x=x, y=x, centre=centre).factors
-        moved = self.kernel(f, g, eps).times(v[..., None] * right)
-        return xp.astype(lib.dot(u, xp.sum(left * moved, axis=-1)), f.dtype)
+        costs = self.passes(f, g, eps, self.column_support).costs(v)
+        return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, self, f, g, eps, v))
+
+
+class Line(Separable):
+    """A grid with all its cells on one long axis, whose table would be the whole matrix.
+
+    It is streamed as a cloud of points is.
+    """
+
+    @property
+    def coarse_stride(self) -> int | None:
+        return Quadratic(self.x, self.y, self.centre, self.metric, self.flipped).coarse_stride
+
+    minima, row_scales = Quadratic.minima, Quadratic.row_scales
+    kernel, transport_cost = Quadratic.kernel, Quadratic.transport_cost
 
 
 class Passes(Kernel):
-    """K @ v alone. Each step is an axis's `Tables`, or the lines and axis to make them from."""
+    """K @ v alone. Each step is an axis's `Tables`, or the lines to make them from."""
 
     static = ("sizes", "shape")
     steps: tuple[Any, ...]
+    axes: tuple[Axis, ...]
     log_sums: Array
     factor: Array
     sizes: tuple[int, ...]
@@ -249,12 +281,20 @@ class Passes(Kernel):
         widened = tree_map(lambda x: xp.expand_dims(x, axis=self.factor.ndim - 1), self)
         return xp.astype(widened._along_axes(cells.mT).mT, v.dtype)
 
-    def _along_axes(self, cells: Array) -> Array:
-        for step, size, n in zip(self.steps, self.sizes, self.shape, strict=True):
+    def costs(self, v: Array) -> Array:
+        """(K x C / eps) @ v for a vector, as one pass for each axis's share of the cost."""
+        xp = namespace(v)
+        cells = xp.astype(v, self.factor.dtype)
+        return xp.astype(sum(self._along_axes(cells, k) for k in range(len(self.axes))), v.dtype)
+
+    def _along_axes(self, cells: Array, costed: int | None = None) -> Array:
+        for k, (step, axis) in enumerate(zip(self.steps, self.axes, strict=True)):
+            lines = as_lines(cells, self.shape[k])
             if isinstance(step, Tables):
-                lines = _average(step, as_lines(cells, n))
+                lines = _average(step, lines, axis, costed=k == costed)
             else:
-                lines = _by_tiles(_average_afresh, size, (as_lines(cells, n), step[0]), step[1])
+                afresh = functools.partial(_average_afresh, k == costed)
+                lines = _by_tiles(afresh, self.sizes[k], (lines, step), axis)
             cells = as_cells(lines)
         return self.factor * cells
 
@@ -268,11 +308,15 @@ class GridKernel(Kernel):
     backward: Passes
 
     def times(self, v: Array) -> Array:
-        return _also_off_support(self.forward.times(v), self.cost, self.f, self.g, self.eps, v)
+        return _also_off_support(
+            Passes.times, self.forward.times(v), self.cost, self.f, self.g, self.eps, v
+        )
 
     def transposed_times(self, u: Array) -> Array:
         cost = self.cost.transposed
-        return _also_off_support(self.backward.times(u), cost, self.g, self.f, self.eps, u)
+        return _also_off_support(
+            Passes.times, self.backward.times(u), cost, self.g, self.f, self.eps, u
+        )
 
     def gram_diagonal(self, left: Array, right: Array) -> Array:
         if min(self.cost.sizes) > BLURRED:
@@ -281,14 +325,16 @@ class GridKernel(Kernel):
         return right**2 * squared.rows(left**2)
 
 
-def _also_off_support(product: Array, *inputs: Any) -> Array:
+def _also_off_support(
+    apply: Callable[[Passes, Array], Array], product: Array, *inputs: Any
+) -> Array:
     """Add the derivative for entries of v at empty cells, where v itself is 0."""
     lib = library(product)
 
     def rule(_: Array, inputs: Any) -> Any:
         cost, f, g, eps, _ = inputs
         passes = cost.passes(f, g, eps, ~cost.column_support)
-        return lambda near: passes.times(near[-1])
+        return lambda near: apply(passes, near[-1])
 
     # Not fresh zeros: under `vmap`, JAX needs the value to be mapped where its tangent is.
     return product + lib.with_derivative(rule, 0 * lib.constant(product), inputs)

@@ -1,13 +1,24 @@
 """A cost between points that is never stored: each pass computes it again, tile by tile."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._arrays import Array, library, namespace
 from .._kernels import replaceable
-from .base import Cost, Kernel, Weigh, gram_of
+from .base import Cost, Kernel, Weigh, gibbs, gram_of, over, root_mean_square
 from .dense import Dense
-from .metrics import LOW_DIMENSION, METRICS, Metric, factors, pairs, product, sqeuclidean
+from .metrics import METRICS, Metric
+from .squares import (
+    LOW_DIMENSION,
+    expansion_differentiates,
+    from_factors,
+    pairs,
+    some_rows,
+    sqeuclidean,
+    squared_distance,
+    with_factors,
+)
 
 # A coarse problem takes every this-many-th point, if that leaves enough to stand for the rest.
 STRIDE, FEWEST_COARSE = 8, 500
@@ -33,7 +44,7 @@ class Streamed(Cost):
 
     @property
     def may_forbid(self) -> bool:
-        return self.metric is not product and self.metric not in METRICS.values()
+        return self.metric is not from_factors and self.metric not in METRICS.values()
 
     def between(self, x: Array, y: Array) -> Array:
         return self.metric(y, x, self.centre).mT if self.flipped else self.metric(x, y, self.centre)
@@ -46,7 +57,7 @@ class Streamed(Cost):
             return fn(cost.between(rows[0], cost.y), *rows[1:], *rest)
 
         lib, width = library(self.x), self.shape[1]
-        if self.metric is product:
+        if self.metric is from_factors:
             width = min(width, lib.tile(self.x) // PRODUCT_ROWS)
         return lib.stream_rows(visit, (self.x, *rows), (self.replace(x=None), *shared), width)
 
@@ -73,11 +84,15 @@ class Streamed(Cost):
 
     def entries(self, rows: Array, columns: Array) -> Array:
         lib = library(rows)
+        if not self.may_forbid:  # A metric of ours, which is a function of the difference.
+            x, y = self._points(rows, columns)
+            origin = lib.xp.zeros_like(self.centre)
+            return self.metric(x - y, origin, origin)[..., 0]
 
         def diagonal(points: tuple[Array, Array], cost: Streamed) -> tuple[Array, None]:
             return lib.xp.linalg.diagonal(cost.between(*points))[..., None], None
 
-        # A metric only gives whole blocks, so take the diagonals of small ones.
+        # A user's metric only gives whole blocks, so take the diagonals of small ones.
         side = int(lib.tile(self.x) ** 0.5)
         bare = self.replace(x=None, y=None)
         return lib.stream_rows(diagonal, self._points(rows, columns), bare, side)[0][..., 0]
@@ -101,6 +116,12 @@ def _pairs(owner: "Streamed | Tiles", *_: object) -> int:
     return pairs(cost.x, cost.y)
 
 
+@replaceable(lambda tile, f, g, eps: math.prod(g.shape) * g.shape[-1])
+def tile_of_kernel(tile: Dense, f: Array, g: Array, eps: Array) -> Kernel:
+    """Tiles are small but many, so this counts as large as a square cost of the same width."""
+    return tile.kernel(f, g, eps)
+
+
 class Tiles(Kernel):
     cost: Streamed
     f: Array
@@ -112,7 +133,7 @@ class Tiles(Kernel):
 
         def visit(block: Array, f: Array, *rest: Any) -> Any:
             *rest, g, eps = rest  # type: ignore[assignment]
-            return fn(Dense(block).kernel(f[..., 0], g, eps), *rest)
+            return fn(tile_of_kernel(Dense(block), f[..., 0], g, eps), *rest)
 
         return self.cost.scan(visit, (self.f[..., None], *rows), (*shared, self.g, self.eps))
 
@@ -156,54 +177,62 @@ class Tiles(Kernel):
 class Quadratic(Streamed):
     """The squared Euclidean cost. It has rank d + 2, which puts some sums in closed form.
 
-    In high dimension ``x`` and ``y`` are its two factors, and the metric is their product.
+    In high dimension ``x`` and ``y`` hold the points `with_factors`.
     """
 
     @classmethod
     def of(cls, x: Array, y: Array, centre: Array) -> "Quadratic":
         if x.shape[-1] <= LOW_DIMENSION:
             return cls(x, y, centre, sqeuclidean, False)
-        return cls(*factors(x, y, centre), centre, product, False)
+        return cls(*with_factors(x, y, centre), centre, from_factors, False)
 
     @property
-    def factors(self) -> tuple[Array, Array]:
-        return (self.x, self.y) if self.metric is product else factors(self.x, self.y, self.centre)
+    def points(self) -> tuple[Array, Array]:
+        d = self.centre.shape[-1]
+        return self.x[..., :d], self.y[..., :d]
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        x, y = self.points
+        return squared_distance(*self.replace(x=x, y=y)._points(rows, columns))
 
     def bilinear(self, a: Array, b: Array) -> Array:
-        lib, (left, right) = library(a), self.factors
-        return lib.dot(lib.vecmat(a, left), lib.vecmat(b, right))
+        """The squared distance between the means, plus both variances."""
+        lib, mass = library(a), library(a).total(a) * library(b).total(b)
+        a, b = over(a, lib.total(a)), over(b, lib.total(b))
+        apart, p, q = _about_means(*self.points, a, b)
+        variances = lib.dot(a, lib.dot(p, p)[..., 0]) + lib.dot(b, lib.dot(q, q)[..., 0])
+        return mass * (lib.dot(apart, apart) + variances)
 
     def deviation(self, a: Array, b: Array) -> Array:
-        """With factors mean + p and mean + q, the three terms that vary are uncorrelated."""
-        lib, dtype = library(a), a.dtype
+        """Of |apart + p - q|^2, whose terms in p, in q and in both are uncorrelated."""
+        lib = library(a)
         xp = lib.xp
-        # It takes fourth powers of the coordinates.
-        left, right, a, b = (xp.astype(x, lib.floats(a)[1]) for x in (*self.factors, a, b))
+        apart, p, q = _about_means(*self.points, a, b)
 
-        def split(factor: Array, weights: Array) -> tuple[Array, Array]:
-            # About one of the points, so that a cloud without spread has none from rounding.
-            heaviest = xp.argmax(weights, axis=-1, keepdims=True)[..., None]
-            pivot = xp.take_along_axis(factor, heaviest, axis=-2)
-            mean = lib.vecmat(weights, factor - pivot)
-            return pivot[..., 0, :] + mean, (factor - pivot - mean[..., None, :]) * weights[
-                ..., None
-            ] ** 0.5
+        def alone(p: Array, weights: Array, apart: Array) -> Array:
+            terms = lib.dot(p, p + 2 * apart[..., None, :])[..., 0]
+            return root_mean_square(weights, terms - lib.dot(weights, terms))
 
-        (mean_left, p), (mean_right, q) = split(left, a), split(right, b)
-        cross = xp.sum(lib.matmul(p.mT, p) * lib.matmul(q.mT, q), axis=(-2, -1))[..., None]
-        rows, columns = lib.matvec(p, mean_right), lib.matvec(q, mean_left)
-        return xp.astype(xp.sqrt(lib.dot(rows, rows) + lib.dot(columns, columns) + cross), dtype)
+        rows, columns = alone(p, a, apart), alone(q, b, -apart)
+        # The term in both takes fourth powers of the coordinates, so they are scaled to 1 first.
+        p, q = p * xp.sqrt(a)[..., None], q * xp.sqrt(b)[..., None]
+        sizes = [xp.max(xp.abs(x), axis=(-2, -1), keepdims=True) for x in (p, q)]
+        p, q = over(p, sizes[0]), over(q, sizes[1])
+        both = xp.sum(lib.matmul(p.mT, p) * lib.matmul(q.mT, q), axis=(-2, -1), keepdims=True)
+        both = (2 * sizes[0] * sizes[1] * xp.sqrt(lib.at_least(both, 0.0)))[..., 0]
+        return xp.hypot(xp.hypot(rows, columns), both)
 
     def linearised(
         self, f: Array, g: Array, eps: Array, u: Array, v: Array
     ) -> Callable[[Any], Array]:
-        kernel, (left, right), xp = self.kernel(f, g, eps), self.factors, namespace(f)
-        by_left = u[..., None] * kernel.times(v[..., None] * right)
-        by_right = v[..., None] * kernel.transposed_times(u[..., None] * left)
+        lib = library(f)
+        sample = lib.constant(self.replace(x=some_rows(self.x))).formed()
+        fine = expansion_differentiates(sample, *self.points, self.centre)
+        slopes = lib.either(fine, _slopes_by_factors, _slopes_by_differences, self, f, g, eps, u, v)
 
         def transport_cost(near: Quadratic) -> Array:
-            terms = zip(near.factors, (by_left, by_right), strict=True)
-            return sum(xp.sum(x * y, axis=(-2, -1))[..., None] for x, y in terms)
+            terms = zip(near.points, slopes, strict=True)
+            return sum(lib.xp.sum(x * y, axis=(-2, -1))[..., None] for x, y in terms)
 
         return transport_cost
 
@@ -217,3 +246,55 @@ class Quadratic(Streamed):
     @replaceable(_pairs)
     def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         return super().transport_cost(f, g, eps, u, v)
+
+
+def _about_means(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """For weights of mass 1: the difference of the means, and each cloud less its own."""
+    lib = library(x)
+    xp = lib.xp
+
+    def split(points: Array, weights: Array) -> tuple[Array, Array, Array]:
+        # About one of the points, so that a cloud without spread has none from rounding.
+        heaviest = xp.argmax(weights, axis=-1, keepdims=True)[..., None]
+        pivot = xp.take_along_axis(points, heaviest, axis=-2)
+        offsets = xp.where(weights[..., None] == 0, 0.0, points - pivot)
+        mean = lib.vecmat(weights, offsets)
+        return pivot[..., 0, :], mean, offsets - mean[..., None, :]
+
+    (from_x, mean_x, p), (from_y, mean_y, q) = split(x, a), split(y, b)
+    return (from_x - from_y) + (mean_x - mean_y), p, q
+
+
+def _slopes_by_factors(
+    cost: Quadratic, f: Array, g: Array, eps: Array, u: Array, v: Array
+) -> tuple[Array, Array]:
+    """The gradients of <plan, cost> for x and y, such as 2 sum_j P_ij (x_i - y_j)."""
+    kernel, xp = cost.kernel(f, g, eps), namespace(f)
+    x, y = (p - cost.centre for p in cost.points)
+
+    def side(own: Array, other: Array, times: Callable[[Array], Array], weights: Array) -> Array:
+        sums = times(weights[..., None] * xp.concat([other, xp.ones_like(other[..., :1])], axis=-1))
+        return 2 * (own * sums[..., -1:] - sums[..., :-1])
+
+    for_x, for_y = side(x, y, kernel.times, v), side(y, x, kernel.transposed_times, u)
+    return u[..., None] * for_x, v[..., None] * for_y
+
+
+def _slopes_by_differences(
+    cost: Quadratic, f: Array, g: Array, eps: Array, u: Array, v: Array
+) -> tuple[Array, Array]:
+    """`_slopes_by_factors` where that would cancel. It takes a pass for each coordinate."""
+
+    def visit(block: Array, x: Array, f: Array, u: Array, *shared: Array) -> tuple[Array, Array]:
+        (y, g, v, eps), lib = shared, library(block)
+        plan = 2 * u * gibbs(block, f, g[..., None, :], eps[..., None]) * v[..., None, :]
+
+        def some(rows: tuple[Array, Array], y: Array) -> tuple[Array, Array]:
+            x, plan = rows
+            moves = plan[..., None] * (x[..., :, None, :] - y[..., None, :, :])
+            return lib.xp.sum(moves, axis=-2), -lib.xp.sum(moves, axis=-3)
+
+        return lib.stream_rows(some, (x, plan), y, y.shape[-2] * y.shape[-1])
+
+    x, y = cost.points
+    return cost.scan(visit, (x, f[..., None], u[..., None]), (y, g, v, eps))

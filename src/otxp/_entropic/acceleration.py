@@ -19,6 +19,9 @@ REFRESH_EVERY = 16
 # The diagonal is trusted down to this share of its bound. It vanishes for a nearly hard match.
 FLATTEST = 0.003
 
+# With fewer in a batch, the whole solve takes less time than loading a kernel for its steps.
+MANY_POTENTIALS = 256
+
 # Newton's damping is caution x error, so that it fades as the solution nears.
 FIRST_CAUTION = 0.3
 # What an accepted and a rejected step do to the caution.
@@ -54,12 +57,11 @@ class History(NamedTuple):
     length: Array  # Share of the full step to try.
 
 
-def _least_entries(memory: History, *_: Array) -> int:
-    """A lower bound on the entries of the cost, whose smaller side the steps are taken on."""
-    return math.prod(memory.diagonal.shape) * int(memory.diagonal.shape[-1])
+def _potentials(memory: History, *_: Array) -> int:
+    return math.prod(memory.diagonal.shape)
 
 
-@replaceable(_least_entries)
+@replaceable(_potentials, least=MANY_POTENTIALS)
 def quasi_newton_step(memory: History, weight: Array, residual: Array) -> Array:
     """The gradient times the inverse Hessian that the pairs imply, shortened to a safe length."""
     lib = library(residual)
@@ -74,7 +76,7 @@ def quasi_newton_step(memory: History, weight: Array, residual: Array) -> Array:
     return lib.xp.where(memory.length < SHORTEST, residual, memory.length * _shortened(step))
 
 
-@replaceable(_least_entries)
+@replaceable(_potentials, least=MANY_POTENTIALS)
 def remember(memory: History, s: Array, y: Array) -> History:
     """The history with one more pair. ``memory`` may be overwritten, and must not be used again."""
     lib = library(s)

@@ -20,6 +20,8 @@ from .vertex import Floats, Vertex
 CEILING = 1e100
 # Halving has by then pinned the unit down to its last bit.
 MAX_SOLVES = 64
+# Up to this p, a power of two is a fine enough unit, and dividing by it rounds no coordinate.
+COARSE_UP_TO = 100.0
 # The powers that a metric has a name, and so a faster loop, for.
 NAMED = {1.0: "euclidean", 2.0: "sqeuclidean"}
 
@@ -68,12 +70,18 @@ def _solve_in_range(
     sound = ~np.isnan(a[..., :1])
     a, b = (np.where(sound, w, 1.0).astype(np.float64) for w in (a, b))
     a, b = (w / w.sum(axis=-1, keepdims=True) for w in (a, b))
-    centre = b[..., None, :] @ y
-    x, y = x - centre, y - centre
-    high = _longest(x, a) + _longest(y, b)
+    x, y = x.astype(np.float64), y.astype(np.float64)
+    heaviest = np.take_along_axis(y, np.argmax(b, axis=-1)[..., None, None], axis=-2)
+    high = _longest(x - heaviest, a) + _longest(y - heaviest, b)
     low, unit = np.zeros_like(high), np.where(high > 0, high, 1.0)
+    # A coordinate that never varies could overflow in a small unit, and adds nothing.
+    varies = np.any((x != heaviest) & (a[..., None] > 0), axis=-2, keepdims=True)
+    varies |= np.any((y != heaviest) & (b[..., None] > 0), axis=-2, keepdims=True)
+    x, y = np.where(varies, x, 0.0), np.where(varies, y, 0.0)
     metric = NAMED.get(p) or functools.partial(_capped_power, p=p)
     for _ in range(MAX_SOLVES):
+        if p <= COARSE_UP_TO:
+            unit = np.exp2(np.round(np.log2(unit)))
         cloud = PointCloud(x / unit[..., None], y / unit[..., None], metric=metric)
         vertex = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
         longest = _longest(_moves(x, y, vertex.rows, vertex.columns), vertex.masses)
@@ -98,4 +106,4 @@ def _longest(vectors: Floats, weights: Floats) -> Floats:
 
 
 def _capped_power(x: Array, y: Array, *, p: float) -> Array:
-    return np.minimum(euclidean(x, y, np.zeros_like(y[..., :1, :])) ** p, CEILING)
+    return np.minimum(euclidean(x, y, np.median(y, axis=-2, keepdims=True)) ** p, CEILING)

@@ -13,6 +13,7 @@ from .._arrays.numba_ import exp, helper, jit, lesser
 from .._arrays.threads import split_over_threads
 from .._costs.base import Weigh, reach, smallest_factor
 from .._costs.dense import Dense, Matrix
+from .._costs.streamed import tile_of_kernel
 from .gate import replaces
 
 # An entry's exp takes as long as reading this many entries.
@@ -50,6 +51,11 @@ def minima(self: Dense, g: Array) -> Array:
 @replaces(Dense.kernel, where=_contiguous)
 def kernel(self: Dense, f: Array, g: Array, eps: Array) -> Matrix:
     return Matrix(plan(self, f, g, eps, np.ones_like(f), np.ones_like(g)))
+
+
+@replaces(tile_of_kernel, where=_contiguous)
+def tile(tile: Dense, f: Array, g: Array, eps: Array) -> Matrix:
+    return kernel(tile, f, g, eps)
 
 
 @replaces(Dense.plan, where=_contiguous)

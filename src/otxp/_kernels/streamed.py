@@ -19,7 +19,7 @@ from .._arrays import Array
 from .._arrays.numba_ import allocating_helper, exp, helper, jit, lesser
 from .._arrays.threads import split_over_threads
 from .._costs.base import Kernel, Weigh, reach
-from .._costs.metrics import LOW_DIMENSION, sqeuclidean, squared_differences
+from .._costs.squares import LOW_DIMENSION, sqeuclidean, squared_differences
 from .._costs.streamed import Quadratic, Streamed, Tiles
 from .gate import replaces
 

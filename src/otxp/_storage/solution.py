@@ -7,7 +7,7 @@ from .._costs.base import Cost
 from .._costs.cloud import Mended, Wrapped
 from .._costs.dense import Dense
 from .._costs.grid import Grid, on_grid, tuned
-from .._costs.metrics import METRICS, product
+from .._costs.metrics import METRICS
 from .._costs.separable import Separable
 from .._costs.streamed import Quadratic, Streamed
 from .._entropic.coupling import EntropicCoupling
@@ -71,9 +71,8 @@ def _cost_state(cost: Cost) -> State:
     if isinstance(cost.metric, Mended):
         assert isinstance(cost.metric.metric, Wrapped)
         return points | {"metric": cost.metric.metric.fn}
-    if cost.metric is product:  # The factors begin with the centred points, and -2 times them.
-        x, y = cost.x[..., :-2], cost.y[..., :-2] / -2
-        return {"x": x, "y": y, "centre": 0 * cost.centre, "metric": "sqeuclidean"}
+    if isinstance(cost, Quadratic):
+        return points | dict(zip("xy", cost.points, strict=True)) | {"metric": "sqeuclidean"}
     return points | {"metric": next(name for name, fn in METRICS.items() if fn is cost.metric)}
 
 

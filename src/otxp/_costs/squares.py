@@ -1,0 +1,168 @@
+"""Squared distances between two blocks of points, (..., n, d) and (..., m, d).
+
+Differences are always right, but take a pass for each coordinate. The expansion
+|x|^2 - 2 <x, y> + |y|^2 is one matrix product, but its rounding is that of |x|^2, however near y
+is. So it is taken about a ``centre`` (..., 1, d) amid the data, and the pairs for which it still
+cancels are computed again from their differences.
+"""
+
+import math
+from collections.abc import Callable
+
+from .._arrays import Array, library, ulp
+from .._kernels import replaceable
+
+# Up to this dimension, differences by coordinate cost no more than a few passes.
+LOW_DIMENSION = 4
+# The share of its digits that the expansion may lose: 6 bits in float32, and 13 in float64.
+LOSS = 0.25
+# A derivative cancels in lengths, not in their squares, and may lose this share of its digits.
+DERIVATIVE_LOSS = 0.375
+# Rows that are sampled for the typical distance to a neighbour. A rough figure is enough.
+SAMPLE = 16
+# A point that is this many typical squared distances from the rest is left out of their centre.
+OUTLYING = 64.0
+
+Points = tuple[Array, Array, Array]  # x, y and the centre.
+
+
+def sqeuclidean(x: Array, y: Array, centre: Array) -> Array:
+    lib = library(x)
+    if x.shape[-1] > LOW_DIMENSION:
+        return _by_product(x, y, centre, *factors(*lib.constant((x, y, centre))))
+    return lib.with_derivative(_rule, squared_differences(*lib.constant((x, y))), (x, y, centre))
+
+
+def centre_of(y: Array, b: Array) -> Array:
+    """The mean of the points under the weights ``b``, without those that are far from the rest."""
+    lib = library(y)
+    xp = lib.xp
+    y, b = lib.constant((y, b))
+
+    def mean(weights: Array) -> Array:
+        return lib.vecmat(weights / lib.total(weights), y)[..., None, :]
+
+    if y.shape[-1] <= LOW_DIMENSION:  # No value depends on the centre.
+        return mean(b)
+    from_mean = xp.where(b > 0, _lengths(y - mean(b)), math.inf)
+    nearest = xp.argmin(from_mean, axis=-1, keepdims=True)[..., None]
+    squares = _lengths(y - xp.take_along_axis(y, nearest, axis=-2))
+    return mean(xp.where(squares <= OUTLYING * _typical(squares, b), b, 0.0))
+
+
+def pairs(x: Array, y: Array) -> int:
+    return math.prod(x.shape[:-1]) * int(y.shape[-2])
+
+
+@replaceable(pairs)
+def squared_differences(x: Array, y: Array) -> Array:
+    lib = library(x)
+
+    def tile(x: Array, y: Array) -> tuple[Array, None]:
+        return by_coordinate(x, y, lib.square), None
+
+    return lib.map_rows(tile, x, y, y.shape[-2])[0]
+
+
+def by_coordinate(x: Array, y: Array, term: Callable[[Array], Array]) -> Array:
+    total = term(x[..., :, None, 0] - y[..., None, :, 0])
+    for k in range(1, x.shape[-1]):
+        total = total + term(x[..., :, None, k] - y[..., None, :, k])
+    return total
+
+
+def squared_distance(x: Array, y: Array) -> Array:
+    """Between the points (..., d) that stand at the same place, after broadcasting."""
+    return _lengths(x - y)
+
+
+def factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
+    """Two matrices of d + 2 columns whose product is the expansion."""
+    lib = library(x)
+    xp = lib.xp
+    x, y = x - centre, y - centre
+    xx, yy = lib.dot(x, x), lib.dot(y, y)
+    left = xp.concat([x, xx, xp.ones_like(xx)], axis=-1)
+    return left, xp.concat([-2 * y, xp.ones_like(yy), yy], axis=-1)
+
+
+def with_factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
+    """Each point followed by its row of `factors`, so that many tiles need not work that out."""
+    lib = library(x)
+    left, right = factors(*lib.constant((x, y, centre)))
+    return lib.xp.concat([x, left], axis=-1), lib.xp.concat([y, right], axis=-1)
+
+
+def from_factors(x: Array, y: Array, centre: Array) -> Array:
+    """`sqeuclidean` for points that come `with_factors`."""
+    d = centre.shape[-1]
+    return _by_product(x[..., :d], y[..., :d], centre, x[..., d:], y[..., d:])
+
+
+def _by_product(x: Array, y: Array, centre: Array, left: Array, right: Array) -> Array:
+    lib = library(x)
+    # A solve is opaque too, so its products and those of its results are rounded by one library.
+    return lib.with_derivative(_rule, lib.opaque(_mended, x, y, left, right), (x, y, centre))
+
+
+def _mended(x: Array, y: Array, left: Array, right: Array) -> Array:
+    lib = library(x)
+    # Only a y that is about as far from the centre as x can cancel, so |x|^2 measures both.
+    least = ulp(x) ** LOSS * left[..., -2:-1]
+    return lib.recompute_below(lib.matmul(left, right.mT), least, squared_distance, x, y)
+
+
+def expansion_differentiates(sample: Array, x: Array, y: Array, centre: Array) -> Array:
+    """Whether the expansion's derivative is good enough, given the squares of `some_rows`.
+
+    Its rounding is that of the distance to the centre, which must be small beside the distances
+    between neighbours, over which mass moves.
+    """
+    lib = library(x)
+    xp = lib.xp
+    sample, x, y, centre = lib.constant((sample, x, y, centre))
+    nearest = xp.min(xp.where(sample > 0, sample, math.inf), axis=-1)
+    spacing = _typical(nearest, xp.ones_like(nearest))
+    radius = xp.maximum(*(lib.largest(_lengths(p - centre)) for p in (x, y)))
+    return radius * ulp(x) ** (2 * DERIVATIVE_LOSS) <= spacing
+
+
+def some_rows(x: Array) -> Array:
+    return x[..., :: 1 + x.shape[-2] // SAMPLE, :]
+
+
+def _rule(squares: Array, points: Points) -> Callable[[Points], Array]:
+    """The derivative of one product is far cheaper than that of d differences."""
+    if 0 in squares.shape:  # The last tile of a stream may be empty.
+        return lambda near: _expanded(*near)
+    fine = expansion_differentiates(some_rows(squares), *points)
+    return lambda near: library(squares).either(fine, _expanded, _from_differences, *near)
+
+
+def _expanded(x: Array, y: Array, centre: Array) -> Array:
+    left, right = factors(x, y, centre)
+    return library(x).unread_matmul(left, right.mT)
+
+
+def _from_differences(x: Array, y: Array, centre: Array) -> Array:
+    def tile(x: Array, y: Array) -> tuple[Array, None]:
+        return squared_distance(x[..., :, None, :], y[..., None, :, :]), None
+
+    return library(x).stream_rows(tile, x, y, math.prod(y.shape[-2:]))[0]
+
+
+def _lengths(vectors: Array) -> Array:
+    """Squared, along the last axis."""
+    return library(vectors).dot(vectors, vectors)[..., 0]
+
+
+def _typical(x: Array, weights: Array) -> Array:
+    """The geometric mean of the positive entries, which a few huge ones hardly move."""
+    lib = library(x)
+    xp = lib.xp
+    counted = (x > 0) & (weights > 0)
+    weights = xp.where(counted, weights, 0.0)
+    mass = lib.total(weights)
+    return xp.exp(
+        lib.dot(weights, xp.log(xp.where(counted, x, 1.0))) / xp.where(mass > 0, mass, 1.0)
+    )

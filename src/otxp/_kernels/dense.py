@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, leaves
-from .._arrays.numba_ import exp, helper, jit, lesser
 from .._arrays.threads import split_over_threads
 from .._costs.base import Weigh, reach, smallest_factor
 from .._costs.dense import Dense, Matrix
 from .._costs.streamed import tile_of_kernel
 from .gate import replaces
+from .numba_ import exp, helper, jit, lesser
 
 # An entry's exp takes as long as reading this many entries.
 EXP_WORK = 6

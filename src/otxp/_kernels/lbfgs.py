@@ -6,10 +6,10 @@ In a batch of small problems, its many short products would take longer than the
 import numpy as np
 
 from .._arrays import Array
-from .._arrays.numba_ import jit
 from .._entropic import acceleration
 from .._entropic.acceleration import LONGEST_STEP, MEMORY, SHORTEST, History
 from .gate import replaces
+from .numba_ import jit
 
 
 def _alike(memory: History, *vectors: Array) -> bool:

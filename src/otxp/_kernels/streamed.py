@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
-from .._arrays.numba_ import allocating_helper, exp, helper, jit, lesser
 from .._arrays.threads import split_over_threads
 from .._costs.base import Kernel, Weigh, reach
 from .._costs.squares import LOW_DIMENSION, sqeuclidean, squared_differences
 from .._costs.streamed import Quadratic, Streamed, Tiles
 from .gate import replaces
+from .numba_ import allocating_helper, exp, helper, jit, lesser
 
 # Rows in a tile. Fewer make its box tighter; more spread the cost of looking at each column.
 TILE = 128

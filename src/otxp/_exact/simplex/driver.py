@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._arrays.numba_ import jit
 from ..._arrays.threads import stop_if_interrupted
 from ..._errors import InfeasibleError
+from ..._kernels.numba_ import jit
 from ..vertex import NO_PLAN, Floats, Indices, Vertex
 from .rounds import MAX_REACH, advance
 from .state import COARSE, INFEASIBLE, OPTIMAL, allocate, begin, finish

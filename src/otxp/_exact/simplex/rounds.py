@@ -16,7 +16,7 @@ import math
 
 import numpy as np
 
-from ..._arrays.numba_ import helper
+from ..._kernels.numba_ import helper
 from ..vertex import Floats
 from .pricing import choose_arcs, price_row, typical_excess
 from .state import (

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._arrays.numba_ import allocating_helper, helper
+from ..._kernels.numba_ import allocating_helper, helper
 from ..vertex import Floats, Indices
 from .pricing import Sweep
 from .tree import GRID_STEPS, Arcs, Tree, plant

@@ -49,7 +49,7 @@ def certify(solution: Solution) -> Certificate:
             f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
         )
     coupling = solution._coupling
-    if getattr(coupling.problem, "slack", None) is not None:
+    if not getattr(coupling.problem, "balanced", True):
         raise ValueError(
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )

@@ -9,15 +9,17 @@ import numpy as np
 
 from ._arrays import Array, as_arrays_beside, library, public
 from ._checks import count, first_at, positive, require, tolerance
+from ._core.marginal import Relaxed
 from ._costs.base import Cost
 from ._costs.grid import tuned
 from ._costs.separable import Separable
-from ._entropic.coupling import EntropicCoupling
-from ._entropic.driver import Stopping
-from ._entropic.iteration import textbook
+from ._entropic.coupling import Converged, EntropicCoupling, Unrolled
+from ._entropic.mass import best_mass, whole_value
 from ._entropic.problem import Entropic
 from ._entropic.progress import require_tqdm
 from ._entropic.solve import Solved, solve
+from ._entropic.stopping import Focus, Stopping
+from ._entropic.textbook import textbook
 from ._errors import InfeasibleError, warn_unconverged
 from ._exact.certificate import proves_infeasible
 from ._exact.vertex import NO_PLAN
@@ -93,7 +95,7 @@ def sinkhorn(
            [0.1345, 0.3655]])
     """
     problem = admit_entropic(cost, a, b, eps, rho)
-    stop = stopping(problem.a, tol, max_iter, warn, progress)
+    stop = stopping(problem.a, tol, max_iter, warn, progress)._replace(focus=Focus.VALUE)
     start = None if init is None else _admit_init(init, problem)
     return solve_entropic(problem, stop, None if iters is None else count("iters", iters), start)
 
@@ -134,14 +136,17 @@ def admit_entropic(
     if isinstance(problem.cost, Separable):
         problem = problem.replace(cost=tuned(problem.cost, cost, given))
     if not rhos:
-        return Entropic(problem.cost, problem.a, problem.b, eps)
+        return lib.compiled(Entropic.between, problem.cost, problem.a, problem.b, eps)
 
     def explain(*_: Any) -> str:
         return "rho is inf on both sides of a problem. For balanced transport, leave rho out."
 
-    slack = [1 / positive(name, r, finite=False) for name, r in zip(rhos, rho, strict=True)]
-    eps = lib.xp.where(require(slack[0] + slack[-1] != 0, explain), eps, math.nan)
-    return Entropic(problem.cost, problem.a, problem.b, eps, (slack[0], slack[-1]))
+    rho = [positive(name, r, finite=False) for name, r in zip(rhos, rho, strict=True)]
+    eps = lib.xp.where(
+        require((rho[0] != math.inf) | (rho[-1] != math.inf), explain), eps, math.nan
+    )
+    sides = Relaxed.of(problem.a, rho[0]), Relaxed.of(problem.b, rho[-1])
+    return Entropic(problem.cost, *sides, eps)
 
 
 def default_eps(cost: Cost, a: Array, b: Array, fallback: Array | None) -> Array:
@@ -194,14 +199,15 @@ def solve_entropic(
     flipped = iters is None and n < m
     if flipped:
         problem = problem.transposed
+    coupling: EntropicCoupling
     if iters is None:
         g = start and start[0 if flipped else 1]
         scaling, error, n_iter = lib.opaque(solver, problem, g, stop=stop)
-        coupling = EntropicCoupling(problem, scaling, stop)
+        coupling = Converged(problem, scaling, stop)
     else:
         f = start[0] if start else lib.xp.zeros_like(problem.a)
-        coupling = EntropicCoupling(problem, lib.compiled(textbook, problem, f, iters=iters), None)
-        error = lib.opaque(EntropicCoupling.error, coupling)
+        coupling = Unrolled(problem, lib.compiled(textbook, problem, f, iters=iters))
+        error = lib.opaque(Unrolled.error, coupling)
         n_iter = lib.xp.full_like(error, iters, dtype=lib.xp.int32)
     error, converged, n_iter = lib.opaque(_status, coupling, error, n_iter, tol=stop.tol)
     eps = lib.squeeze(lib.snapshot(problem.eps))  # A copy, since the caller may write to it.
@@ -211,14 +217,14 @@ def solve_entropic(
         if problem.cost.may_forbid:
             lib.report(raise_if_infeasible, lib.opaque(proves_infeasible, coupling), staged=False)
         if stop.warn and iters is None:
-            lib.report(functools.partial(warn_if_unconverged, stop), error, converged)
+            lib.report(functools.partial(warn_if_unconverged, stop), error, converged, n_iter)
     return solution
 
 
 def _status(coupling: EntropicCoupling, error: Array, n_iter: Array, *, tol: float) -> Any:
     lib, (problem, scaling) = library(error), (coupling.problem, coupling.scaling)
-    value = lib.dot(problem.a, scaling.f) + lib.dot(problem.b, scaling.potential(problem.eps))
-    value = value + problem.eps * problem.product_mass
+    value = sum(problem.levels(scaling.softmin, scaling.g))
+    value = whole_value(problem, value, best_mass(problem, value))
     return tuple(map(lib.squeeze, (error, (error <= tol) & lib.xp.isfinite(value), n_iter)))
 
 
@@ -230,7 +236,7 @@ def raise_if_infeasible(infeasible: Any) -> None:
         )
 
 
-def warn_if_unconverged(stop: Stopping, error: Any, converged: Any) -> None:
+def warn_if_unconverged(stop: Stopping, error: Any, converged: Any, n_iter: Any) -> None:
     if converged.all():
         return
     share = f" in {np.sum(~converged)} of {converged.size} problems" if converged.size > 1 else ""
@@ -239,6 +245,12 @@ def warn_if_unconverged(stop: Stopping, error: Any, converged: Any) -> None:
         advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
     elif stop.tol < 10 * np.finfo(error.dtype).eps:
         advice = f"That is near the rounding of {error.dtype}: raise tol."
+    elif np.all(n_iter[~converged] < stop.max_iter):
+        advice = (
+            f"More iterations would not help: {error.dtype} cannot resolve mass that crosses costs "
+            "so far above eps, or a plan so much heavier than its weights. Use float64, raise eps, "
+            "or normalise the weights."
+        )
     else:
         advice = f"Raise eps, tol, or max_iter (now {stop.max_iter})."
     warn_unconverged(

@@ -148,8 +148,7 @@ class Solution(Stored):
         return "Solution(" + ",\n         ".join(lines) + ")"
 
     def _state(self) -> State:
-        with np.errstate(divide="ignore"):  # rho is the inverse of 0 on a side that is held.
-            state = state_of(self._coupling, self._flipped)
+        state = state_of(self._coupling, self._flipped)
         return {name: getattr(self, name) for name in STATUS} | state
 
     @classmethod

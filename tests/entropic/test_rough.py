@@ -6,7 +6,8 @@ from reference import entropic, histogram, marginal_error
 from scipy.spatial.distance import cdist
 
 import otxp
-from otxp._entropic import rough, solve
+from otxp._entropic.rough import first_stages
+from otxp._kernels import gate, narrow
 
 RNG, EPS = np.random.default_rng(0), 0.01
 COST = cdist(RNG.random((60, 2)), 2 * RNG.random((50, 2)), "sqeuclidean") * 3
@@ -17,9 +18,15 @@ PLAN = entropic(COST, A, B, EPS)[0]
 @pytest.fixture(autouse=True)
 def resumed(monkeypatch):
     """Take small problems for large ones, and list the runs that go on from float32."""
-    runs, resume = [], solve.resume
-    monkeypatch.setattr(rough, "FEWEST_ENTRIES", 1)
-    monkeypatch.setattr(solve, "resume", lambda *args: runs.append(args) or resume(*args))
+    runs = []
+
+    def watched(task, run, **options):
+        further = narrow.in_float32(task, run, **options)
+        runs.extend([further] * (further is not run))
+        return further
+
+    monkeypatch.setenv("OTXP_KERNELS", "all")
+    monkeypatch.setitem(gate.TWINS, first_stages, gate.TWINS[first_stages]._replace(kernel=watched))
     return runs
 
 

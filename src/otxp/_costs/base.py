@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._arrays import Array, Record, library, namespace
+from .._core.softmin import soft_minimum
 from .pooling import Pooling
 
 
@@ -152,6 +153,11 @@ class Cost(Record):
         """The c-transform min_j (C_ij - g_j). A column with g = -inf takes no part."""
         return self.map_rows(_minima, shared=(g[..., None, :],))[..., 0]
 
+    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
+        """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps."""
+        shared = g[..., None, :], b[..., None, :], eps[..., None]
+        return self.map_rows(_soft_minima, shared=shared)[..., 0]
+
     def row_scales(self, g: Array, eps: Array) -> Array:
         """An f that gives each row of the kernel a maximum, or a sum, of 1."""
         return self.minima(g)
@@ -234,6 +240,10 @@ def _by_axis(f: Array, g: Array, eps: Array, u: Array, v: Array) -> tuple[Any, A
 
 def _minima(block: Array, g: Array) -> Array:
     return namespace(block).min(block - g, axis=-1, keepdims=True)
+
+
+def _soft_minima(block: Array, g: Array, b: Array, eps: Array) -> Array:
+    return soft_minimum(block - g, b, eps)
 
 
 def _plan(block: Array, f: Array, u: Array, g: Array, v: Array, eps: Array) -> Array:

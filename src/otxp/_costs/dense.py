@@ -117,11 +117,12 @@ class Dense(Cost):
         return self.matrix[..., lo:hi, :]
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
-        if self.flipped:
+        take, matrix = namespace(rows).take_along_axis, self._unmended
+        if rows.shape[-1] > columns.shape[-1]:  # What is chosen first is copied whole.
             return self.transposed.submatrix(columns, rows).mT
-        take = namespace(rows).take_along_axis
-        chosen = take(self.stored, rows[..., None], axis=-2)
-        return self._mended(take(chosen, columns[..., None, :], axis=-1))
+        return self._mended(
+            take(take(matrix, rows[..., None], axis=-2), columns[..., None, :], axis=-1)
+        )
 
     def entries(self, rows: Array, columns: Array) -> Array:
         return self._mended(library(rows).gather(self._unmended, rows, columns))

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import Array, library, namespace, tree_map
-from .base import Cost, Kernel, reach
+from .._core.softmin import soft_minimum
+from .base import Cost, Kernel, over, reach
 from .pooling import Pooling, as_cells, as_lines
 from .streamed import Quadratic
 
@@ -212,6 +213,25 @@ class Separable(Quadratic):
             n = axis.shape[-1]
             g = as_cells(lib.stream_rows(along, as_lines(g, n), axis, n * n)[0])
         return -g
+
+    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
+        """Along each axis in turn, under the shares that the cells have within their line."""
+        lib, values = library(g), -g
+
+        def along(lines: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[Array, None]:
+            (values, shares), (axis, eps) = lines, given
+            squares = (axis[..., None, :, None] - axis[..., None, None, :]) ** 2
+            terms, shares = values[..., None, :] + squares, shares[..., None, :]
+            return soft_minimum(terms, shares, eps[..., None, None])[..., 0], None
+
+        for axis in self.axes:
+            n = axis.shape[-1]
+            values, b = as_lines(values, n), as_lines(b, n)
+            mass = lib.total(b)
+            shares = lib.xp.where(mass == 0, 1 / n, over(b, mass))
+            values = as_cells(lib.stream_rows(along, (values, shares), (axis, eps), n * n)[0])
+            b = as_cells(lib.xp.broadcast_to(mass, b.shape))
+        return values
 
     def row_scales(self, g: Array, eps: Array) -> Array:
         """The soft minimum, which is cheaper here than the hard one."""

@@ -116,7 +116,7 @@ class LBFGS:
 
     def learn(self, memory: History, old: Iterate, new: Iterate, accepted: Array) -> History:
         # A rejected step tells of the curvature as much as an accepted one.
-        memory = remember(memory, new.w - old.w, old.weight * (old.residual - new.residual))
+        memory = remember(memory, new.z - old.z, old.weight * (old.residual - new.residual))
         length = namespace(accepted).where(accepted, 1.0, BACKTRACK * memory.length)
         return memory._replace(length=length)
 
@@ -138,7 +138,7 @@ class Newton:
         return namespace(g).full_like(g[..., :1], FIRST_CAUTION)
 
     def propose(self, iteration: Any, memory: Array, point: Iterate) -> tuple[Array, Array]:
-        lib = library(point.w)
+        lib = library(point.z)
         xp = lib.xp
         damping = self._damping(memory, point)
         jacobian, scale = iteration.jacobian(point)
@@ -182,7 +182,7 @@ class Anderson:
         return Secants(zeros, zeros, zeros[..., 0, :1] > 0)
 
     def propose(self, iteration: Any, memory: Secants, point: Iterate) -> tuple[Array, Array]:
-        lib = library(point.w)
+        lib = library(point.z)
         xp = lib.xp
         weighted = memory.residuals * point.weight[..., None, :]
         gram = lib.matmul(weighted, memory.residuals.mT)
@@ -196,7 +196,7 @@ class Anderson:
 
     def learn(self, memory: Secants, old: Iterate, new: Iterate, accepted: Array) -> Secants:
         change = new.residual - old.residual
-        targets = _push(memory.targets, change + (new.w - old.w))
+        targets = _push(memory.targets, change + (new.z - old.z))
         return Secants(_push(memory.residuals, change), targets, accepted)
 
     def refresh(self, iteration: Any, memory: Secants, point: Iterate) -> Secants:

@@ -7,16 +7,18 @@ be the marginal d K d of a symmetric plan. It is stacked behind the measures as 
 """
 
 import operator
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
 from .._arrays import Array, Record, library, namespace, tree_map
 from .._costs.base import Kernel, Weigh, reach
 from .._costs.pooling import Pooling
 from .acceleration import Anderson
-from .driver import Iterate, Run, Stopping, drive
+from .driver import Iterate, Run, begin, drive
 from .problem import Entropic
-from .scaling import best_response, c_transform, log_of_positive, negligible
+from .progress import close_bar
+from .scaling import c_transform, log_of_positive, negligible, soft_transform
 from .start import POOLED_STOP, first_eps_for, pooled
+from .stopping import Stopping
 
 # A step may raise the error by this factor. The way down is not monotone even for plain steps.
 TOLERATED = 2.0
@@ -49,11 +51,6 @@ class Barycentric(Record):
             namespace(g).concat([g, self.mean(g)], axis=-2) if self.debiased else g - self.mean(g)
         )
 
-    def cooled(self, g: Array, old: Array, new: Array) -> Array:
-        """Keep d as it is. The iteration would be slow to smooth out the spikes of its powers."""
-        g = _by_measure(self, g)
-        return _flat(g + (new / old - 1)[..., None] * (self.mean(g) - self.level))
-
     def step(self, log_sums: Array) -> Array:
         """The plain step in units of eps, from the logs of the stack's marginals."""
         target = self.mean(log_sums)
@@ -63,24 +60,26 @@ class Barycentric(Record):
 
 
 class _Map(Record):
+    reheats: ClassVar[bool] = False  # Potentials fall without end where the barycenter is empty.
     problem: Barycentric
+    g: Array
     kernel: Kernel
-    log_d: Array  # Of d K d over the kernel's row sums, at w = 0.
+    log_d: Array  # Of d K d over the kernel's row sums, at z = 0.
 
     @classmethod
     def absorb(cls, problem: Barycentric, g: Array, eps: Array) -> "_Map":
         xp = namespace(g)
         stack = problem.stack.replace(eps=xp.broadcast_to(eps[..., None], problem.stack.eps.shape))
-        g = problem.stacked(_by_measure(problem, g)) + stack.eps * xp.log(stack.b)
-        f = c_transform(stack, g)
-        log_d = (g - f)[..., -1:, :] / eps[..., None] if problem.debiased else None
+        G = problem.stacked(_by_measure(problem, g)) + stack.eps * xp.log(stack.b)
+        F = c_transform(stack, G)
+        log_d = (G - F)[..., -1:, :] / eps[..., None] if problem.debiased else None
         light = problem.replace(stack=stack.replace(cost=None))
-        return cls(light, stack.cost.kernel(f, g, stack.eps), log_d)
+        return cls(light, g, stack.cost.kernel(F, G, stack.eps), log_d)
 
-    def evaluate(self, w: Array) -> Iterate:
-        problem, lib = self.problem, library(w)
+    def evaluate(self, z: Array) -> Iterate:
+        problem, lib = self.problem, library(z)
         xp, k = lib.xp, problem.weights.shape[-1]
-        log_v = problem.stacked(_by_measure(problem, w))
+        log_v = problem.stacked(_by_measure(problem, z))
         v = xp.exp(log_v)
         s, t = self.kernel.sweep(v, Weigh(problem.stack.a, None))
         sums = v * t
@@ -90,7 +89,7 @@ class _Map(Record):
         error = lib.total(misses)
         if problem.debiased:
             log_own = self.log_d + log_v[..., -1:, :] + log_of_positive(s[..., -1:, :])
-            own = xp.exp(lib.at_most(log_own, reach(w)))
+            own = xp.exp(lib.at_most(log_own, reach(z)))
             sums = xp.concat([sums[..., :k, :], own], axis=-2)
             error = error + lib.total(xp.abs(own - barycenter))[..., 0]
         floor = negligible(barycenter)
@@ -102,6 +101,12 @@ class _Map(Record):
 
     def improves(self, old: Iterate, new: Iterate) -> Array:
         return new.error < TOLERATED * old.error
+
+    def next_potential(self, point: Iterate, eps: Array) -> Array:
+        """Keep d as it is. The iteration would be slow to smooth out the spikes of its powers."""
+        problem = self.problem
+        g = _by_measure(problem, self.g + problem.eps * point.z)
+        return _flat(g + (eps / problem.eps - 1)[..., None] * (problem.mean(g) - problem.level))
 
     def result(self, point: Iterate) -> Array:
         return point.extra
@@ -118,11 +123,14 @@ def _flat(x: Array) -> Array:
 class Averaged(NamedTuple):
     barycenter: Array
     error: Array
+    n_iter: Array
 
 
 def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
     run = _run(problem, stop)
-    return Averaged(run.result, run.error)
+    if stop.progress:
+        close_bar(run.error, problem.eps, stop.tol)
+    return Averaged(run.result, run.error, run.n_iter)
 
 
 def _run(problem: Barycentric, stop: Stopping) -> Run:
@@ -134,11 +142,12 @@ def _run(problem: Barycentric, stop: Stopping) -> Run:
         coarse = pooled(plain, pooling)
         small = Barycentric(coarse, problem.weights, 0 * coarse.b[..., :1, :])
         run = _run(small, POOLED_STOP)
-        g, first_eps = pooling.up(_by_measure(small, run.g + run.eps * run.w)), run.eps
+        g, first_eps = pooling.up(_by_measure(small, run.g)), small.eps
     else:
         g = problem.level * stack.b[..., :k, :]
         first_eps = namespace(g).max(first_eps_for(stack), axis=-2)
-    return drive(_Map.absorb, Anderson(), problem, _flat(g), first_eps, stack.b[..., 0, :], stop)
+    run = begin(Anderson(), _flat(g), first_eps, problem.eps, stack.b[..., 0, :], stop)
+    return drive(_Map.absorb, Anderson(), problem, run, stop)
 
 
 def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:
@@ -149,8 +158,8 @@ def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:
 
     def log_sums(g: Array) -> Array:
         g = problem.stacked(g)
-        f = best_response(stack, g)
-        partner = best_response(stack.transposed, f)
+        f = soft_transform(stack, g)
+        partner = soft_transform(stack.transposed, f)
         if problem.debiased:
             partner = xp.concat([partner[..., :k, :], f[..., k:, :]], axis=-2)
         return (g - partner) / stack.eps

@@ -1,97 +1,218 @@
 """The entropic plan diag(u) K diag(v), and all that is read from it, as differentiable formulas."""
 
+from abc import abstractmethod
+
 from .._arrays import Array, Record, library, namespace
-from .._costs.base import over
-from .derivative import earnings, implicit, optimal_value
-from .driver import Stopping
-from .problem import Dual, Entropic
-from .scaling import Scaling, log_of_positive
+from .._core.softmin import bounded
+from .._costs.base import Kernel, over
+from .derivative import implicit, optimal_value
+from .mass import Mass, best_mass, best_potentials, mass_at, whole_value
+from .problem import Entropic
+from .scaling import Scaling, log_of_positive, negligible, scaling_of
+from .stopping import Stopping
+from .textbook import response
 
 
 class EntropicCoupling(Record):
-    """A problem with its scaling.
+    """A problem with a scaling, which stands for a plan of mass 1."""
 
-    ``stop`` says how the scaling was solved for, and then derivatives are implicit. It is None if
-    the scaling came from plain iterations, and carries their derivatives.
-    """
-
-    static = ("stop",)
     problem: Entropic
     scaling: Scaling
-    stop: Stopping | None
 
-    def _parts(self) -> tuple[Scaling, Dual, Array, Array]:
-        problem, scaling, eps = self.problem, self.scaling, self.problem.eps
-        if self.stop:
-            scaling = implicit(problem, scaling, self.stop)
-        dual = problem.relax(scaling.softmin(eps), scaling.potential(eps), shifted=bool(self.stop))
-        return scaling, dual, scaling.u(dual.rows), scaling.v(problem.b)
+    @abstractmethod
+    def tracked(self) -> Scaling:
+        """The scaling, with its derivative."""
+
+    @abstractmethod
+    def mass(self, scaling: Scaling) -> Array: ...
+
+    @abstractmethod
+    def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
+        """f and g as users see them."""
+
+    @abstractmethod
+    def unit_value(self) -> Array:
+        """The objective of the plan's shape."""
+
+    @abstractmethod
+    def value(self) -> Array: ...
+
+    def factors(self, scaling: Scaling) -> tuple[Array, Array]:
+        """u and v."""
+        rows = self.mass(scaling) * scaling.rows(self.problem)
+        return scaling.u(rows), scaling.v(self.problem.target.shares)
 
     def plan(self) -> Array:
-        scaling, _, u, v = self._parts()
-        return self.problem.cost.plan(scaling.f, scaling.g, self.problem.eps, u, v)
+        scaling = self.tracked()
+        return self.problem.cost.plan(
+            scaling.F, scaling.G, self.problem.eps, *self.factors(scaling)
+        )
 
     def apply(self, x: Array, *, transpose: bool, normalise: bool) -> Array:
         """P @ x or P.T @ x, for a matrix x."""
-        scaling, _, u, v = self._parts()
-        xp, kernel = namespace(x), scaling.kernel(self.problem)
+        problem, scaling = self.problem, self.tracked()
+        if normalise:
+            return self._averages(scaling, x, transpose=transpose)
+        kernel, (u, v) = scaling.kernel(problem), self.factors(scaling)
         times, inner, outer = (kernel.transposed_times, u, v) if transpose else (kernel.times, v, u)
-        if not normalise:
-            return outer[..., None] * times(inner[..., None] * x)
-        # Sums of the kernel exist where those of the plan vanish with a weight.
+        return outer[..., None] * times(inner[..., None] * x)
+
+    def _averages(self, scaling: Scaling, x: Array, *, transpose: bool) -> Array:
+        """Sums of the kernel exist where those of the plan vanish with a weight or underflow."""
+        problem, xp = self.problem, namespace(x)
+        if not transpose:
+            times, inner = scaling.kernel(problem).times, scaling.v(problem.target.shares)
+        elif self._sees_all_columns(scaling):
+            times, inner = (
+                scaling.kernel(problem).transposed_times,
+                scaling.u(scaling.rows(problem)),
+            )
+        else:
+            other, kernel = self._from_rows(scaling)
+            times, inner = kernel.times, other.v(problem.source.shares)
         sums = times(inner[..., None] * xp.concat([x, xp.ones_like(x[..., :1])], axis=-1))
         return over(sums[..., :-1], sums[..., -1:])
 
-    def _with_marginals(self) -> tuple[Dual, Array]:
-        scaling, dual, u, v = self._parts()
-        return dual, v * scaling.kernel(self.problem).columns(u)
+    def _faint_columns(self, scaling: Scaling) -> Array:
+        target, g = library(scaling.g).constant((self.problem.target, scaling.g))
+        demand = target.demand(g)
+        return demand <= negligible(demand)
+
+    def _sees_all_columns(self, scaling: Scaling) -> bool:
+        """A relaxed side's masses span more than one kernel can hold, unlike given weights."""
+        lib = library(scaling.g)
+        return self.problem.balanced or lib.known(~self._faint_columns(scaling))
+
+    def _from_rows(self, scaling: Scaling) -> tuple[Scaling, Kernel]:
+        """The same plan as a scaling of the transposed problem, which sees every column."""
+        softmin = scaling.potentials(self.problem.eps)[0]
+        return scaling_of(self.problem.transposed, self.problem.best_f(softmin))
+
+    def _shares(self, scaling: Scaling) -> tuple[Array, Array]:
+        """The row and column sums of the plan of mass 1."""
+        problem, rows = self.problem, scaling.rows(self.problem)
+        return rows, scaling.v(problem.target.shares) * scaling.kernel(problem).columns(
+            scaling.u(rows)
+        )
 
     def marginal(self, *, side: int) -> Array:
-        if not side:
-            return self._parts()[1].rows
-        if self.stop is None or self.problem.slack is not None:
-            return self._with_marginals()[1]
-        # A constraint: it moves with b alone, and no linear solve is needed to see that.
-        b, constant = self.problem.b, library(self.problem.b).constant
-        return constant(self)._with_marginals()[1] + (b - constant(b))
+        if self.problem.balanced and not side:  # The term in w passes on a failure's NaN.
+            return self.problem.a + 0 * library(self.scaling.w).constant(self.scaling.w[..., :1])
+        scaling = self.tracked()
+        shares = self._shares(scaling)[1] if side else scaling.rows(self.problem)
+        return self.mass(scaling) * shares
 
     def potential(self, *, side: int) -> Array:
-        problem, (f, g, *_) = self.problem, self._parts()[1]
-        if problem.slack is not None:
-            return g if side else f
-        dot = library(f).dot
-        shift = (dot(problem.a, f) - dot(problem.b, g)) / (2 * problem.mass)
-        return g + shift if side else f - shift
+        return self.potentials(self.tracked())[side]
 
     def value_linear(self) -> Array:
-        scaling, _, u, v = self._parts()
-        return self.problem.cost.transport_cost(scaling.f, scaling.g, self.problem.eps, u, v)
+        problem, scaling = self.problem, self.tracked()
+        return problem.cost.transport_cost(
+            scaling.F, scaling.G, problem.eps, *self.factors(scaling)
+        )
 
     def value_entropy(self) -> Array:
-        problem, (dual, columns) = self.problem, self._with_marginals()
-        dot, eps = library(columns).dot, problem.eps
-        rows_part = dot(dual.rows, dual.f + eps * (log_of_positive(problem.a) - 1))
-        return rows_part + dot(columns, dual.g + eps * log_of_positive(problem.b))
+        """From the plan's shape: the constants in f and g may be far larger than their sum."""
+        problem, scaling, eps = self.problem, self.tracked(), self.problem.eps
+        (softmin, g), mass = scaling.potentials(eps), self.mass(scaling)
+        f = problem.best_f(softmin) + eps * log_of_positive(problem.source.shares)
+        g = g + eps * log_of_positive(problem.target.shares)
+        dot, (rows, columns) = library(g).dot, self._shares(scaling)
+        return mass * (dot(rows, f) + dot(columns, g) + eps * (log_of_positive(mass) - 1))
+
+
+class Converged(EntropicCoupling):
+    """The scaling was solved for, as ``stop`` says. Derivatives are those of the optimum."""
+
+    static = ("stop",)
+    stop: Stopping
+
+    def tracked(self) -> Scaling:
+        return implicit(self.problem, self.scaling, self.stop)
+
+    def mass(self, scaling: Scaling) -> Array:
+        problem = self.problem
+        if problem.balanced:
+            return problem.source.mass
+        return best_mass(problem, sum(problem.levels(*scaling.potentials(problem.eps)))).total
+
+    def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
+        problem, lib = self.problem, library(scaling.g)
+        softmin, g = scaling.potentials(problem.eps)
+        if (lib.traces or lib.is_tracked(scaling)) and not self._sees_all_columns(scaling):
+            # The implicit derivative goes through the kernel, and so misses the faint columns.
+            level_b = problem.target.earnings(g)
+            other = self._from_rows(scaling)[0].potentials(problem.eps)[0]
+            best = level_b + problem.target.damped(other - level_b, problem.eps)
+            faint = self._faint_columns(scaling)
+            g = lib.xp.where(faint, lib.constant(g) + (best - lib.constant(best)), g)
+        return best_potentials(problem, softmin, g)
+
+    def marginal(self, *, side: int) -> Array:
+        if not (side and self.problem.balanced):
+            return super().marginal(side=side)
+        # A constraint: it moves with b alone, and no linear solve is needed to see that.
+        b, constant = self.problem.b, library(self.problem.b).constant
+        fixed = constant(self)
+        return fixed.mass(fixed.scaling) * fixed._shares(fixed.scaling)[1] + (b - constant(b))
+
+    def unit_value(self) -> Array:
+        return optimal_value(self.problem, self.scaling, self.stop)
 
     def value(self) -> Array:
-        problem = self.problem
-        if self.stop:
-            return optimal_value(problem, self.scaling, self.stop)
-        # Short of the optimum the dual objective is not the plan's, so this is the primal one.
-        dual, columns = self._with_marginals()
-        lib, a, b = library(columns), problem.a, problem.b
-        value = earnings(a, dual.f, problem.slack and problem.slack[0]) + lib.dot(columns, dual.g)
-        if problem.slack is not None:
-            # KL(columns | b), in a form whose rounding a large rho does not magnify.
-            ratio = over(columns, b)
-            penalty = over(
-                lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1)), problem.slack[1]
-            )
-            value = value + lib.xp.where(problem.slack[1] > 0, penalty, 0.0)
-        return value + problem.eps * (problem.product_mass - lib.total(dual.rows))
+        value = self.unit_value()
+        return whole_value(self.problem, value, best_mass(self.problem, value))
+
+
+class Unrolled(EntropicCoupling):
+    """The scaling came from plain iterations, and carries their derivatives."""
+
+    def tracked(self) -> Scaling:
+        return self.scaling
+
+    def masses(self) -> Mass:
+        """The rows are a exp(-f / rho), for the f of the last update."""
+        problem, eps = self.problem, self.problem.eps
+        if problem.balanced:
+            return best_mass(problem, eps)
+        level = problem.rows.earnings(self.scaling.potentials(eps)[0])
+        return mass_at(problem, (eps * problem.target.log_mass - level) * problem.rows.slack)
+
+    def mass(self, scaling: Scaling) -> Array:
+        return self.masses().total
+
+    def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
+        problem, (softmin, g) = self.problem, scaling.potentials(self.problem.eps)
+        return (
+            best_potentials(problem, softmin, g)
+            if problem.balanced
+            else (response(problem, softmin), g)
+        )
+
+    def unit_value(self) -> Array:
+        """Short of the optimum the dual objective is not the plan's, so this is the primal one."""
+        problem, scaling = self.problem, self.scaling
+        lib, b, (softmin, g) = (
+            library(scaling.g),
+            problem.target.shares,
+            scaling.potentials(problem.eps),
+        )
+        columns = self._shares(scaling)[1]
+        value = problem.rows.earnings(softmin) + lib.dot(columns, g)
+        if problem.balanced:
+            return value
+        # KL(columns | b), in a form whose rounding a large rho does not magnify.
+        ratio = over(columns, b)
+        return value + problem.target.penalty(
+            lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
+        )
+
+    def value(self) -> Array:
+        return whole_value(self.problem, self.unit_value(), self.masses())
 
     def error(self) -> Array:
-        """For a scaling that comes without one. The row sums are exact by construction."""
-        dual, columns = self._with_marginals()
-        lib = library(columns)
-        return lib.total(lib.xp.abs(columns - dual.columns)) / self.problem.mass
+        """The row sums are exact by construction."""
+        problem, lib, g = self.problem, library(self.scaling.g), self.scaling.g
+        demand = problem.b * lib.xp.exp(bounded(-problem.target.slack * g, problem.b))
+        miss = lib.total(lib.xp.abs(self.marginal(side=1) - demand))
+        return miss / ((problem.source.mass + problem.target.mass) / 2)

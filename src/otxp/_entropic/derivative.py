@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from .._arrays import Array, library, namespace
 from .._costs.base import Weigh, over
-from .driver import Stopping
 from .linear import DIRECT, System
-from .problem import Dual, Entropic, bounded
+from .problem import Entropic
 from .scaling import Scaling, log_of_positive
+from .stopping import Stopping
 
 Inputs = tuple[Entropic, Scaling]
 
@@ -36,8 +36,8 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
     lib = library(vectors)
     xp = lib.xp
     scaling = _holding(scaling, vectors)
-    kernel, v = scaling.kernel(problem), scaling.v(problem.b)
-    rows = problem.relax(scaling.softmin(problem.eps), scaling.potential(problem.eps)).rows
+    kernel, v = scaling.kernel(problem), scaling.v(problem.target.shares)
+    rows = scaling.rows(problem)
     s, t = kernel.sweep(v, Weigh(rows, None))
     over_s, over_t = over(1.0, s), over(problem.contraction, t)
     scale = _root(v * t)
@@ -50,13 +50,18 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
         near = inputs[0]
         near_kernel = scaling.kernel(near)
         there = scaling.with_row_sums(near, near_kernel)
-        dual = near.relax(there.softmin(near.eps), there.potential(near.eps))
-        residual = -log_of_positive(near_kernel.columns(there.u(dual.rows)))
-        if near.slack is not None:
-            residual = problem.damping[1] * (residual - near.slack[1] * dual.g)
+        residual = -log_of_positive(near_kernel.columns(there.u(there.rows(near))))
+        if not problem.balanced:
+            g, eps = there.potentials(near.eps)[1], problem.eps
+            # Far columns have no demand, and the rounding of their terms would swamp the rest.
+            excess = xp.where(t > 0, g - problem.target.earnings(scaling.g), 0.0)
+            residual = problem.target.damped(residual - near.target.slack * excess, eps)
         change = residual - lib.constant(residual)
         # The solve weighs columns by their mass. One more iteration brings the faint ones along.
-        weights_move = near.a is not problem.a or near.b is not problem.b
+        weights_move = any(
+            here.shares is not there.shares
+            for here, there in ((problem.source, near.source), (problem.target, near.target))
+        )
         v_dw = right * system.replace(for_weights=weights_move).solve(scale * change)
         dw = change + over_t * kernel.through(rows * over_s**2, v_dw)
         return xp.concat([dw, there.log_s + over_s * kernel.rows(v * dw)], axis=-1)
@@ -70,51 +75,34 @@ def _root(x: Array) -> Array:
 
 
 def optimal_value(problem: Entropic, scaling: Scaling, stop: Stopping) -> Array:
-    """The dual objective. It is stationary in f and g, so its first derivative needs no solve."""
+    """The dual objective. It is stationary in g, so its first derivative needs no solve."""
     lib = library(scaling.w)
-    fixed = lib.constant(problem)
-    dual = fixed.relax(scaling.softmin(fixed.eps), scaling.potential(fixed.eps))
-    value = _earnings(fixed, dual) + fixed.eps * (fixed.product_mass - lib.total(dual.rows))
+    value = sum(lib.constant(problem).levels(scaling.softmin, scaling.g))
     return lib.with_derivative(functools.partial(_envelope_rule, stop), value, (problem, scaling))
 
 
 def _envelope_rule(stop: Stopping, value: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
-    """The dual objective's derivative at fixed f and g, one input at a time."""
+    """The objective's derivative at the optimal plan, one input at a time."""
     lib, problem, scaling = library(value), inputs[0], implicit(*inputs, stop)
-    eps, cost = problem.eps, problem.cost
-    dual = problem.relax(scaling.softmin(eps), scaling.potential(eps))
-    plan = scaling.f, scaling.g, eps, scaling.u(dual.rows), scaling.v(problem.b)
+    eps, cost, target = problem.eps, problem.cost, problem.target
+    softmin, g = scaling.potentials(eps)
+    level_a, level_b = problem.levels(softmin, g)
+    excess_a, excess_b, rows = softmin - level_a, g - level_b, scaling.rows(problem)
+    plan = scaling.F, scaling.G, eps, scaling.u(rows), scaling.v(target.shares)
     transport_cost = cost.linearised(*plan)
-    per_unit = [1.0, 1.0]  # The plan's mass for each unit of weight.
-    if problem.slack is not None:
-        weights = problem.a, problem.b
-        per_unit = [
-            lib.xp.exp(-bounded(x, k * f))
-            for x, k, f in zip(weights, problem.slack, dual, strict=False)
-        ]
+    by_a = problem.rows.earnings_per_share(excess_a)
+    by_b = target.earnings_per_share(excess_b) / target.damping(eps)
+    # Each marginal's KL divergence from its shares, times rho + eps for rows and rho for columns.
+    spent_a, spent_b = -lib.dot(rows, excess_a), -lib.dot(target.demand(g), excess_b)
 
     def moved(inputs: Inputs) -> Array:
         near = inputs[0]
-        mass = lib.total(near.a * per_unit[0]) + lib.total(near.b * per_unit[1])
-        total = _earnings(near, dual) + eps * (near.product_mass - mass)
+        total = lib.dot(near.source.shares, by_a) + lib.dot(near.target.shares, by_b)
+        total = total + near.source.penalty(spent_a * problem.rows.slack)
+        total = total + near.target.penalty(spent_b * target.slack)
         if near.eps is not eps:
-            potentials = lib.dot(dual.rows, dual.f) + lib.dot(dual.columns, dual.g)
-            divergence = (potentials - cost.transport_cost(*plan)) / eps - lib.total(dual.rows)
-            total = total + near.eps * (divergence + problem.product_mass)
+            penalties = problem.source.damped(spent_a, eps) + spent_b
+            total = total + near.eps * ((value - penalties - cost.transport_cost(*plan)) / eps)
         return total + transport_cost(near.cost)
 
     return moved
-
-
-def _earnings(problem: Entropic, dual: Dual) -> Array:
-    slack_a, slack_b = problem.slack or (None, None)
-    return earnings(problem.a, dual.f, slack_a) + earnings(problem.b, dual.g, slack_b)
-
-
-def earnings(weights: Array, f: Array, slack: Array | None) -> Array:
-    """<weights, rho (1 - exp(-f / rho))>, which is <weights, f> for an exact marginal."""
-    lib = library(f)
-    xp = lib.xp
-    if slack is not None:
-        f = xp.where(slack > 0, over(-xp.expm1(-bounded(weights, slack * f)), slack), f)
-    return lib.dot(weights, f)

@@ -1,16 +1,17 @@
 """Run a fixed-point map on potentials to a tolerance: anneal, accelerate, stop.
 
-The potential is ``g + eps * w``. Each stage builds a kernel on ``g``, and cheap steps then move the
-small correction ``w``. Each problem of a batch has its own eps and its own count, and stands still
-once it is done.
+Each stage builds a kernel about a potential g, and cheap steps then move a small correction z. Each
+problem of a batch has its own eps and its own count, and stands still once it is done.
 """
 
 import functools
-from typing import Any, NamedTuple, Protocol
+import math
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from .._arrays import Array, library, namespace
+from .._arrays import Array, library, namespace, ulp
 from .._costs.base import reach
-from .progress import close_bar, update_bar
+from .progress import update_bar
+from .stopping import Stopping
 
 # Each stage divides eps by this and ends at this error. Gentler or more exact stages add more
 # passes than they save later.
@@ -18,11 +19,14 @@ COOLING = 4.0
 STAGE_ERROR = 0.01
 # The share of the kernel's reach at which it is rebuilt. The rest is room for the step across.
 REBUILD_AT = 0.7
+# A stage that crosses its kernel's reach and leaves this share of the error has stalled. So many in
+# a row show a plateau: fewer are common, where light columns catch up.
+STALLED, PATIENCE = 0.9, 2
 
 
 class Iterate(NamedTuple):
-    w: Array
-    residual: Array  # The plain step from here is w + residual.
+    z: Array
+    residual: Array  # The plain step from here is z + residual.
     weight: Array  # Positive: how much each entry of the residual matters.
     error: Array
     extra: Any  # Whatever the map wants to see again.
@@ -31,10 +35,16 @@ class Iterate(NamedTuple):
 class Map(Protocol):
     """The iteration about one g and at one eps, as a record of arrays."""
 
-    def evaluate(self, w: Array) -> Iterate: ...
+    # Whether a potential that drifts has somewhere to arrive, which a larger eps brings closer.
+    reheats: ClassVar[bool]
+
+    def evaluate(self, z: Array) -> Iterate: ...
 
     def improves(self, old: Iterate, new: Iterate) -> Array:
         """Whether ``new`` makes enough of the progress that a plain step would."""
+
+    def next_potential(self, point: Iterate, eps: Array) -> Array:
+        """Where a stage at ``eps`` starts if this one ends at ``point``."""
 
     def result(self, point: Iterate) -> Any:
         """The vectors to hand back if ``point`` is the last."""
@@ -59,23 +69,31 @@ class Accelerator(Protocol):
         """Spend a pass over the cost on the memory."""
 
 
-class Stopping(NamedTuple):
-    tol: float
-    max_iter: int
-    warn: bool = False
-    progress: bool = False
+class Schedule(NamedTuple):
+    """How a run gets to the wanted eps, and when it gives up."""
+
+    eps: Array  # Of the next stage.
+    wanted: Array
+    stage_error: Array  # Where a stage above the wanted eps ends.
+    stalls: Array  # Stages in a row that have stalled.
+    patience: Array  # The stalls that it takes to heat.
+    limit: Array  # The most iterations. Heating lifts it to max_iter.
+    trusted: Array  # A start with a larger error is abandoned at once.
 
 
 class Run(NamedTuple):
-    g: Array
-    w: Array
-    eps: Array
+    g: Array  # Where the next stage starts.
+    schedule: Schedule
     result: Any
     error: Array
     memory: Any
     clock: Any  # Steps taken by the batch. A plain integer, so that reading it waits for nothing.
     n_iter: Array
     running: Array
+
+    @property
+    def heated(self) -> Array:
+        return self.schedule.patience > PATIENCE
 
 
 class _Stage(NamedTuple):
@@ -93,60 +111,79 @@ class _Steps(NamedTuple):
     running: Array
 
 
-def drive(
-    absorb: Absorb,
-    accelerator: Accelerator,
-    problem: Any,
-    g: Array,
-    first_eps: Array,
-    result: Any,
-    stop: Stopping,
+def begin(
+    accelerator: Accelerator, g: Array, first_eps: Array, eps: Array, result: Any, stop: Stopping
 ) -> Run:
-    """Iterate from ``g``, down to ``problem.eps``. ``result`` shows the shapes of `Map.result`.
-
-    If part of g scales with eps, the problem says how in ``cooled(g, old_eps, new_eps)``.
-    """
+    """A run from ``g`` down to ``eps``. ``result`` shows the shapes of `Map.result`."""
     xp = namespace(g)
-    error = xp.full_like(first_eps, xp.inf)
-    memory, n_iter = accelerator.begin(g), _counted(error < 0)
-    run = Run(g, xp.zeros_like(g), first_eps, result, error, memory, 0, n_iter, error > 0)
-    return resume(absorb, accelerator, problem, run, stop)
+    infinite, none = xp.full_like(eps, math.inf), xp.zeros_like(eps, dtype=xp.int32)
+    stage_error, limit = xp.full_like(eps, STAGE_ERROR), none + stop.max_iter
+    schedule = Schedule(first_eps, eps, stage_error, none, none + PATIENCE, limit, infinite)
+    return Run(g, schedule, result, infinite, accelerator.begin(g), 0, none, none == 0)
 
 
-def resume(absorb: Absorb, accelerator: Accelerator, problem: Any, run: Run, stop: Stopping) -> Run:
+def drive(absorb: Absorb, accelerator: Accelerator, problem: Any, run: Run, stop: Stopping) -> Run:
     stage = functools.partial(_stage, absorb, accelerator, stop)
-    run = library(run.g).loop(stage, problem, run, costly=True)
-    if stop.progress:
-        close_bar(run.error, run.eps, stop.tol)
-    return run
+    return library(run.g).loop(stage, problem, run, costly=True)
 
 
 def _stage(absorb: Absorb, accelerator: Accelerator, stop: Stopping, problem: Any, run: Run) -> Run:
-    lib = library(run.g)
+    lib, schedule = library(run.g), run.schedule
     xp = lib.xp
-    eps = xp.where(run.error <= STAGE_ERROR, lib.at_least(run.eps / COOLING, problem.eps), run.eps)
     # The last pass is kept for the wanted eps, so that the error is that of the result.
-    eps = xp.where(run.n_iter >= stop.max_iter - 1, problem.eps, eps)
-    final = eps <= problem.eps
-    goal = xp.where(final, stop.tol, xp.full_like(eps, STAGE_ERROR))
-    g = xp.where(run.running, run.g + run.eps * run.w, run.g)
-    if hasattr(problem, "cooled"):
-        g = problem.cooled(g, run.eps, eps)
-    stage = _Stage(absorb(problem, g, eps), eps, goal, stop.max_iter - _counted(~final))
+    eps = xp.where(run.n_iter >= schedule.limit - 1, schedule.wanted, schedule.eps)
+    final = eps <= schedule.wanted
+    iteration = absorb(problem, run.g, eps)
+    goal = xp.where(final, stop.tol, schedule.stage_error)
+    stage = _Stage(iteration, eps, goal, schedule.limit - _counted(~final))
 
-    point = stage.iteration.evaluate(xp.where(run.running, 0.0, run.w))
-    n_iter = run.n_iter + _counted(run.running)
-    running = run.running & _unfinished(stage, point, n_iter)
-    _show_progress(stop, stage, point)
-    steps = _Steps(point, run.memory, run.clock, n_iter, running)
+    first = iteration.evaluate(xp.zeros_like(run.g))
+    n_iter, hopeful = run.n_iter + _counted(run.running), first.error <= schedule.trusted
+    running = run.running & hopeful & _unfinished(stage, first, n_iter)
+    _show_progress(stop, stage, first)
+    steps = _Steps(first, run.memory, run.clock, n_iter, running)
     point, memory, clock, n_iter, _ = lib.loop(
         functools.partial(_step, accelerator, stop), stage, steps
     )
 
-    finished = final & ((point.error <= stop.tol) | (n_iter >= stop.max_iter))
-    running = run.running & ~finished & ~xp.isnan(point.error)
-    result = stage.iteration.result(point)
-    return Run(g, point.w, eps, result, point.error, memory, clock, n_iter, running)
+    finished = final & ((point.error <= stop.tol) | (n_iter >= schedule.limit))
+    schedule = _rescheduled(schedule, stage, first.error, point.error, n_iter, stop)
+    outcome = iteration.next_potential(point, schedule.eps), schedule, iteration.result(point)
+    g, schedule, result, error = lib.select(run.running, (*outcome, point.error), run[:4])
+    running = run.running & hopeful & ~finished & ~xp.isnan(error)
+    return Run(g, schedule, result, error, memory, clock, n_iter, running)
+
+
+def _rescheduled(
+    old: Schedule, stage: _Stage, first: Array, last: Array, n_iter: Array, stop: Stopping
+) -> Schedule:
+    """Cool after a stage that reached its goal, and heat on a plateau.
+
+    A plateau is mass that must cross a gap of many eps, towards which the potential creeps by a few
+    eps a step. Heating makes the gap short. Cooling down again, stages must not lose sight of that
+    mass, so from then on they end at an error below it.
+    """
+    lib, eps, reached = library(last), stage.eps, last <= stage.goal
+    xp = lib.xp
+    cooled = xp.where(reached, lib.at_least(eps / COOLING, old.wanted), eps)
+    if not stage.iteration.reheats:
+        return old._replace(eps=cooled)
+    stalls = xp.where(reached | (last < STALLED * first), 0, old.stalls + 1)
+    heats = (stalls >= old.patience) & (n_iter < old.limit)
+    tighter = lib.clip(last / COOLING, lib.at_most(old.stage_error, stop.tol), old.stage_error)
+    # Patience doubles each time that heating begins, so that no run heats and cools for ever.
+    begins = heats & (stalls == old.patience)
+    # Potentials of a yet larger size could not be brought back to within the wanted eps.
+    limit = xp.where(eps * ulp(eps) > old.wanted, n_iter + 1, stop.max_iter)
+    return Schedule(
+        xp.where(heats, eps * COOLING, cooled),
+        old.wanted,
+        xp.where(begins, tighter, old.stage_error),
+        xp.where(begins, 2 * stalls, stalls),
+        xp.where(begins, 2 * old.patience, old.patience),
+        xp.where(heats, limit, old.limit),
+        old.trusted + math.inf,
+    )
 
 
 def _step(accelerator: Accelerator, stop: Stopping, stage: _Stage, steps: _Steps) -> _Steps:
@@ -161,7 +198,7 @@ def _step(accelerator: Accelerator, stop: Stopping, stage: _Stage, steps: _Steps
         steps = lib.when(steps.clock % every == every - 1, refresh, steps)
     old, memory, clock, n_iter, running = steps
     move, plain = accelerator.propose(iteration, memory, old)
-    new = iteration.evaluate(lib.clip(old.w + move, -limit, limit))
+    new = iteration.evaluate(lib.clip(old.z + move, -limit, limit))
     accepted = plain | (new.error <= stage.goal) | iteration.improves(old, new)
     point = lib.select(accepted & running, new, old)
     memory = accelerator.learn(memory, old, new, accepted)
@@ -172,12 +209,12 @@ def _step(accelerator: Accelerator, stop: Stopping, stage: _Stage, steps: _Steps
 
 def _show_progress(stop: Stopping, stage: _Stage, point: Iterate) -> None:
     if stop.progress:
-        update_bar(library(point.w).at_least(point.error, stage.goal), stage.eps, stop.tol)
+        update_bar(library(point.z).at_least(point.error, stage.goal), stage.eps, stop.tol)
 
 
 def _unfinished(stage: _Stage, point: Iterate, n_iter: Array) -> Array:
-    lib = library(point.w)
-    near = lib.largest(lib.xp.abs(point.w)) < REBUILD_AT * reach(point.w)
+    lib = library(point.z)
+    near = lib.largest(lib.xp.abs(point.z)) < REBUILD_AT * reach(point.z)
     return near & (point.error > stage.goal) & (n_iter < stage.budget)
 
 

@@ -4,97 +4,108 @@ Given g, the best f is a soft minimum, f_i = -eps log sum_j b_j exp((g_j - C_ij)
 likewise g given f. With a kernel K = exp((F + G - C) / eps) built on G = g + eps log b, where F
 takes out each row's maximum, both are products:
 
-    v = exp(w),   u = a / (K v),   w <- w + log(b / (v K.T u)).
+    v = exp(z),   u = a / (K v),   z <- z + log(b / (v K.T u)).
 
-The plan diag(u) K diag(v) has the right row sums, so the error is that of its column sums.
+The plan diag(u) K diag(v) has the right row sums, so the error is that of its column sums. A side
+that is relaxed changes its own terms of this formula through its `Update`.
 """
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from .._arrays import Array, Record, library, namespace, ulp
-from .._costs.base import Kernel, Weigh, over
+from .._core.marginal import Update
+from .._costs.base import Kernel, over
 from .driver import Iterate
-from .problem import Entropic, tilt
-from .scaling import Scaling, best_response, c_transform, log_of_positive, negligible, scaling_of
+from .problem import Entropic
+from .scaling import Scaling, c_transform, log_of_positive, negligible
 
 # A step must gain this share of what a plain step is sure to gain. Any share ensures convergence.
 SUFFICIENT = 0.1
 
 
+class Task(NamedTuple):
+    problem: Entropic
+    stakes: Array  # What a unit of misplaced mass adds to the error, for each column.
+
+
 class Sums(NamedTuple):
     s: Array  # K v
-    rows: Array
     columns: Array
+    demand: Array  # What the column sums should be.
+
+
+class Found(NamedTuple):
+    scaling: Scaling
+    columns: Array
+    demand: Array
+
+    @property
+    def miss(self) -> Array:
+        return namespace(self.demand).abs(self.columns - self.demand)
 
 
 class Sinkhorn(Record):
+    reheats: ClassVar[bool] = True
     problem: Entropic  # At the eps of this kernel, and without the cost.
     kernel: Kernel
-    weigh: Weigh  # From K v to u, up to a factor in an unbalanced problem.
-    f: Array  # F
-    absorbed: Array  # G
+    rows: Update
+    columns: Update
+    F: Array
+    G: Array
     g: Array
     floor: Array  # Added to masses, so that a column of none has a residual of none.
-    mass: Array
+    stakes: Array
 
     @classmethod
-    def absorb(cls, problem: Entropic, g: Array, eps: Array) -> "Sinkhorn":
-        problem = problem.replace(eps=eps)
-        absorbed = g + eps * namespace(g).log(problem.b)
-        f = c_transform(problem, absorbed)
-        weigh = Weigh(problem.a, None)
-        if problem.slack is not None:
-            damping = problem.damping[0]
-            weigh = Weigh(tilt(problem.a, -problem.slack[0] * damping * f)[1], damping)
-        kernel, floor = problem.cost.kernel(f, absorbed, eps), negligible(problem.b)
-        return cls(problem.replace(cost=None), kernel, weigh, f, absorbed, g, floor, problem.mass)
+    def absorb(cls, task: Task, g: Array, eps: Array) -> Self:
+        problem = task.problem.replace(eps=eps)
+        G = g + eps * namespace(g).log(problem.target.shares)
+        F = c_transform(problem, G)
+        rows = problem.source.update(problem.rows.demand(F), eps)
+        columns = problem.target.update(problem.target.demand(g), eps)
+        kernel, floor = problem.cost.kernel(F, G, eps), negligible(columns.shares)
+        return cls(problem.replace(cost=None), kernel, rows, columns, F, G, g, floor, task.stakes)
 
-    def evaluate(self, w: Array) -> Iterate:
-        problem, lib = self.problem, library(w)
+    def evaluate(self, z: Array) -> Iterate:
+        lib = library(z)
         xp = lib.xp
-        v = xp.exp(w)
-        s, t = self.kernel.sweep(v, self.weigh)
-        rows, columns, target, floor = problem.a, v * t, problem.b, self.floor
-        if problem.slack is not None:
-            softmin = self.f - problem.eps * log_of_positive(s)
-            _, _, rows, target, _ = problem.relax(softmin, self.g + problem.eps * w)
-            columns, floor = over(columns, lib.total(columns)) * lib.total(rows), negligible(target)
-        weight = target + floor
-        residual = xp.log(weight / (columns + floor))
-        if problem.slack is not None:
-            residual = problem.damping[1] * residual
-        miss = xp.abs(columns - target)
-        error = lib.total(miss / weight) if problem.relative else self.share(miss, target)
-        return Iterate(w, residual, weight, error, Sums(s, rows, columns))
-
-    def share(self, miss: Array, target: Array) -> Array:
-        """Of the mass that moves. That may be little, and then its plan must still be right."""
-        lib = library(miss)
-        if self.problem.slack is None:
-            return lib.total(miss) / self.mass
-        return over(lib.total(miss), lib.at_most(lib.total(target), self.mass))
+        v = xp.exp(self.columns.damped(z))
+        s, t = self.kernel.sweep(v, self.rows.weigh)
+        demand = self.columns.demand(z)
+        columns = self.rows.normalised(v * t, demand)
+        weight = demand + self.floor
+        residual = xp.log(weight / (columns + self.floor))
+        error = lib.dot(self.stakes, xp.abs(columns - demand))
+        return Iterate(z, residual, weight, error, Sums(s, columns, demand))
 
     def improves(self, old: Iterate, new: Iterate) -> Array:
         """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
 
         Its change is taken from ratios: a difference of objectives would drown in float32.
         """
-        problem, lib = self.problem, library(new.w)
+        lib, rows, columns = library(new.z), self.rows, self.columns
         xp = lib.xp
         # A row's sum is 0, if it is empty, or else far above the floor.
-        floor = xp.finfo(new.w.dtype).smallest_normal
-        dg, df = new.w - old.w, xp.log((old.extra.s + floor) / (new.extra.s + floor))
-        if problem.slack is None:
-            gain = lib.dot(problem.a, df) + lib.dot(problem.b, dg)
-        else:
-            rate_a, rate_b = 1 - problem.damping[0], problem.eps * problem.slack[1]
-            gain = _soft_sum(old.extra.rows, df, rate_a) + _soft_sum(old.weight, dg, rate_b)
-        rounding = 2 * ulp(gain) * (1 + xp.abs(dg))
-        return gain >= lib.dot(old.weight, SUFFICIENT * old.residual - rounding)
+        floor = xp.finfo(new.z.dtype).smallest_normal
+        dz, df = new.z - old.z, xp.log((old.extra.s + floor) / (new.extra.s + floor))
+        gain = rows.gain(rows.row_sums(old.extra.s), df)
+        gain = gain + columns.damped(columns.gain(old.extra.demand, dz))
+        rounding = 2 * ulp(gain) * (1 + xp.abs(dz))
+        return gain >= lib.dot(old.weight, SUFFICIENT * columns.damped(old.residual) - rounding)
 
-    def result(self, point: Iterate) -> Scaling:
-        log_b = namespace(point.w).log(self.problem.b)
-        return Scaling(self.f, self.absorbed, log_b, point.w, log_of_positive(point.extra.s))
+    def result(self, point: Iterate) -> Found:
+        eps, w, log_s = (
+            self.problem.eps,
+            self.columns.damped(point.z),
+            log_of_positive(point.extra.s),
+        )
+        g, softmin, b = self.g + eps * w, self.F - eps * log_s, self.problem.target.shares
+        return Found(Scaling(g, softmin, self.F, self.G, b, w, log_s), *point.extra[1:])
+
+    def next_potential(self, point: Iterate, eps: Array) -> Array:
+        problem = self.problem
+        g = problem.recentred(self.F, self.g + problem.eps * self.columns.damped(point.z))
+        return problem.target.cooled(g, problem.eps, eps)
 
     def jacobian(self, point: Iterate) -> tuple[Array, Array]:
         """The plain step's Jacobian J, made symmetric as diag(d) J diag(1 / d); and d.
@@ -102,37 +113,16 @@ class Sinkhorn(Record):
         That is W.T W with W = P / sqrt(row sums x column sums). Its top eigenvector d stands for
         a constant added to g, which changes no plan, and is taken out.
         """
-        lib = library(point.w)
+        lib = library(point.z)
         left, right, d = self._normalisers(point)
-        top = d * (self.problem.contraction / lib.dot(d, d))
+        top = self.rows.damped(self.columns.damped(d / lib.dot(d, d)))
         return self.kernel.gram(left, right) - top[..., :, None] * d[..., None, :], d
 
     def jacobian_diagonal(self, point: Iterate) -> Array:
         return self.kernel.gram_diagonal(*self._normalisers(point)[:2])
 
     def _normalisers(self, point: Iterate) -> tuple[Array, Array, Array]:
-        sums, xp = point.extra, namespace(point.w)
+        sums, xp = point.extra, namespace(point.z)
         d = xp.sqrt(sums.columns + self.floor)
-        return over(xp.sqrt(sums.rows * self.problem.contraction), sums.s), xp.exp(point.w) / d, d
-
-
-def _soft_sum(weights: Array, x: Array, rate: Array) -> Array:
-    """-mass log(mean of exp(-rate x)) / rate, which tends to <weights, x> as the rate falls."""
-    lib = library(x)
-    xp = lib.xp
-    rate, mass = lib.at_least(rate, 1e-15), lib.total(weights)
-    terms = xp.where(weights > 0, xp.expm1(-rate * x), 0.0)
-    return -mass * xp.log1p(lib.dot(weights, terms) / mass) / rate
-
-
-def textbook(problem: Entropic, f: Array, *, iters: int) -> Scaling:
-    """``iters`` plain iterations from f, each on a fresh kernel, so stable and differentiable.
-
-    A scaling holds the soft minimum of its g, which makes the last update of f.
-    """
-
-    def update_g(f: Array) -> Array:
-        return best_response(problem.transposed, f)
-
-    f = library(f).repeat(iters - 1, lambda f: best_response(problem, update_g(f)), f)
-    return scaling_of(problem, update_g(f))
+        rows = self.rows.damped(self.columns.damped(self.rows.row_sums(sums.s)))
+        return over(xp.sqrt(rows), sums.s), xp.exp(self.columns.damped(point.z)) / d, d

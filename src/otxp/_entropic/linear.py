@@ -9,7 +9,7 @@ from .._arrays import Array, Record, library, ulp
 from .._costs.base import Kernel, over
 from .._errors import warn_unconverged
 from .acceleration import FLATTEST
-from .driver import Stopping
+from .stopping import Stopping
 
 # Up to this size the preconditioner is the matrix itself, which takes as long as a few dozen
 # passes and makes the solve indifferent to conditioning. Beyond it, it is the diagonal.

@@ -1,101 +1,84 @@
-"""The entropic problem, and the marginals that potentials ask for."""
-
-from typing import NamedTuple
+"""The entropic problem, posed for a plan of mass 1."""
 
 from .._arrays import Array, Record, library
+from .._core.marginal import Fixed, Marginal
 from .._costs.base import Cost
 
 
-class Dual(NamedTuple):
-    f: Array
-    g: Array
-    rows: Array  # a exp(-f / rho): the row sums that f asks for
-    columns: Array  # b exp(-g / rho)
-    shift: Array
-
-
 class Entropic(Record):
-    """Minimise <P, C> + eps KL(P | a x b) + KL(P 1 | a) / slack_a + KL(P.T 1 | b) / slack_b.
+    """Minimise <P, C> + eps KL(P | a x b), plus what the two marginals charge.
 
-    A slack is 1 / rho, so 0 holds a marginal exactly. ``slack`` is None if both are held.
-    A ``relative`` error takes each column's miss as a share of its own weight, not of the mass.
-    A ``bare`` value leaves out the mass of a x b, which would drown a difference of values.
+    The problem separates into one for the plan's shape, in which the plan and both weights have
+    mass 1, and one for its mass, which `mass.py` solves in closed form. So no iteration has to find
+    the constant between f and g, which plain steps do only at the rate eps / rho (Sejourne, Vialard
+    and Peyre, 2022), and no term of the size of eps x mass drowns the costs.
     """
 
-    static = ("relative", "bare")
     cost: Cost
-    a: Array
-    b: Array
+    source: Marginal
+    target: Marginal
     eps: Array
-    slack: tuple[Array, Array] | None = None
-    relative: bool = False
-    bare: bool = False
+
+    @classmethod
+    def between(cls, cost: Cost, a: Array, b: Array, eps: Array) -> "Entropic":
+        """The balanced problem."""
+        return cls(cost, Fixed.of(a), Fixed.of(b), eps)
+
+    @property
+    def a(self) -> Array:
+        return self.source.weights
+
+    @property
+    def b(self) -> Array:
+        return self.target.weights
+
+    @property
+    def balanced(self) -> bool:
+        return isinstance(self.source, Fixed) and isinstance(self.target, Fixed)
 
     @property
     def transposed(self) -> "Entropic":
-        slack = self.slack and (self.slack[1], self.slack[0])
-        return Entropic(
-            self.cost.transposed, self.b, self.a, self.eps, slack, self.relative, self.bare
-        )
+        return Entropic(self.cost.transposed, self.target, self.source, self.eps)
+
+    def on(self, cost: Cost, a: Array, b: Array) -> "Entropic":
+        """The same kind of problem between other points."""
+        return Entropic(cost, self.source.on(a), self.target.on(b), self.eps)
 
     @property
-    def mass(self) -> Array:
-        total = library(self.a).total
-        return (total(self.a) + total(self.b)) / 2
-
-    @property
-    def product_mass(self) -> Array:
-        total = library(self.a).total
-        return 0.0 if self.bare else total(self.a) * total(self.b)
+    def rows(self) -> Marginal:
+        """The source, as a function of the soft minimum of C - g."""
+        return self.source.softened(self.eps)
 
     @property
     def contraction(self) -> Array:
-        """The factor by which relaxed marginals shrink an iteration's Jacobian."""
-        return 1.0 if self.slack is None else self.damping[0] * self.damping[1]
+        """The factor by which relaxed marginals shrink the Jacobian of an iteration."""
+        return self.source.damping(self.eps) * self.target.damping(self.eps)
 
-    @property
-    def damping(self) -> tuple[Array, Array]:
-        """rho / (rho + eps) for each side: an optimal potential over the soft minimum."""
-        assert self.slack is not None
-        return 1 / (1 + self.eps * self.slack[0]), 1 / (1 + self.eps * self.slack[1])
+    def levels(self, softmin: Array, g: Array) -> tuple[Array, Array]:
+        """What the two sides earn. The sum is the dual objective, and the value at the optimum."""
+        return self.rows.earnings(softmin), self.target.earnings(g)
 
-    def relax(self, softmin: Array, g: Array, *, shifted: bool = True) -> Dual:
-        """Complete g by the best f and the best shift.
+    def best_f(self, softmin: Array) -> Array:
+        """The f for which a b exp((f + g - C) / eps), in shares, is the best plan of mass 1."""
+        if isinstance(self.source, Fixed):
+            return softmin
+        level = self.rows.earnings(softmin)
+        return level + self.source.damped(softmin - level, self.eps)
 
-        ``softmin`` is that of C - g. A constant moved from f to g changes an unbalanced problem,
-        and plain steps find the best one only at the rate eps / rho. It is the one that gives both
-        marginals the same mass (Sejourne, Vialard and Peyre, 2022), so it is applied here.
+    def recentred(self, softmin: Array, g: Array) -> Array:
+        """g plus a constant, so that the potentials are no larger than they need be.
+
+        The constant changes nothing but the rounding, which is in proportion to their size.
         """
-        if self.slack is None:
-            return Dual(softmin, g, self.a, self.b, 0.0)
-        xp = library(g).xp
-        damping = self.damping[0]
-        rate_a, rate_b = self.slack[0] * damping, self.slack[1]
-        if not shifted:
-            rows, columns = _decay(self.a, rate_a * softmin), _decay(self.b, rate_b * g)
-            return Dual(damping * softmin, g, rows, columns, 0.0)
-        log_a, shape_a = tilt(self.a, -rate_a * softmin)
-        log_b, shape_b = tilt(self.b, -rate_b * g)
-        shift = (log_b - log_a) / (rate_a + rate_b)
-        mass = xp.exp((rate_b * log_a + rate_a * log_b) / (rate_a + rate_b))
-        return Dual(damping * (softmin - shift), g + shift, mass * shape_a, mass * shape_b, shift)
-
-
-def bounded(weights: Array, x: Array) -> Array:
-    """x, except that exp(-x) cannot overflow at zero weights, where it would make 0 x inf."""
-    lib = library(x)
-    return lib.xp.where(weights > 0, x, lib.at_least(x, -50.0))
-
-
-def _decay(weights: Array, x: Array) -> Array:
-    return weights * library(x).xp.exp(-bounded(weights, x))
-
-
-def tilt(weights: Array, exponent: Array) -> tuple[Array, Array]:
-    """The log of the mass of weights x exp(exponent), and that measure with mass 1."""
-    lib = library(weights)
-    xp = lib.xp
-    top = lib.largest(xp.where(weights > 0, lib.constant(exponent), -xp.inf))
-    tilted = _decay(weights, top - exponent)
-    mass = lib.total(tilted)
-    return top + xp.log(mass), tilted / mass
+        lib, (level_a, level_b) = library(g), self.levels(softmin, g)
+        xp = lib.xp
+        # Take out only what cancels between the sides: one far point may dominate either level.
+        shift = lib.clip(0 * level_a, xp.minimum(level_a, -level_b), xp.maximum(level_a, -level_b))
+        if self.balanced:
+            return g + shift
+        # The demand magnifies the rounding of a potential by 1 / rho, so a side with a small rho
+        # must be left with a small part of the value.
+        slack_a, slack_b = self.rows.slack, self.target.slack
+        best = (slack_a * level_a - slack_b * level_b) / (slack_a + slack_b)
+        room = 1 / (slack_a + slack_b)
+        return g + lib.clip(shift, best - room, best + room)

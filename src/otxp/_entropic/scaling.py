@@ -11,72 +11,100 @@ UNREACHABLE = 1e30
 
 
 class Scaling(Record):
-    """The potential g = G + eps (w - log_beta), with its soft minimum F - eps log_s.
+    """A potential g, its soft minimum, and their plan diag(u) K diag(v) of mass 1.
 
-    The kernel is K = exp((F + G - C) / eps), and s = K v. G has absorbed the weights beta. They are
-    b, except that negligible ones are raised to where the kernel still sees their columns: those
-    have potentials and derivatives too. The parts are kept apart because their sum, rounded to
-    float32, would be off by more than tol at small eps.
+    The kernel is K = exp((F + G - C) / eps), with v = exp(w) b / beta and s = K v. So
+
+        g = G + eps (w - log beta),   softmin = F - eps log s.
+
+    G has absorbed the weights beta. They are the shares b, except that negligible ones are raised
+    to where the kernel still sees their columns: those have potentials and derivatives too.
+
+    Neither form can stand for the other in float32. At a small eps the rounding of g would move
+    the plan by more than tol, and at a large one the rounding of G would swamp g.
     """
 
-    f: Array  # F
-    g: Array  # G
-    log_beta: Array
+    g: Array
+    softmin: Array
+    F: Array
+    G: Array
+    beta: Array
     w: Array
     log_s: Array
 
-    def potential(self, eps: Array) -> Array:
-        return self.g + eps * (self.w - self.log_beta)
+    def potentials(self, eps: Array) -> tuple[Array, Array]:
+        """``softmin`` and ``g``, with the derivatives of the parts."""
+        lib = library(self.g)
+        softmin, g = self.F - eps * self.log_s, self.G + eps * (self.w - lib.xp.log(self.beta))
+        return self.softmin + (softmin - lib.constant(softmin)), self.g + (g - lib.constant(g))
 
-    def softmin(self, eps: Array) -> Array:
-        return self.f - eps * self.log_s
+    def rows(self, problem: Entropic) -> Array:
+        """The row sums that go best with g."""
+        return problem.source.update(problem.rows.demand(self.F), problem.eps).demand(-self.log_s)
 
     def v(self, b: Array) -> Array:
-        return b * namespace(b).exp(self.w - self.log_beta)
+        return b / self.beta * namespace(b).exp(self.w)
 
     def u(self, rows: Array) -> Array:
         """With this, diag(u) K diag(v) has the row sums ``rows``."""
         return rows * namespace(rows).exp(-self.log_s)
 
     def kernel(self, problem: Entropic) -> Kernel:
-        return problem.cost.kernel(self.f, self.g, problem.eps)
+        return problem.cost.kernel(self.F, self.G, problem.eps)
 
-    def with_row_sums(self, problem: Entropic, kernel: Kernel | None = None) -> "Scaling":
-        s = (kernel or self.kernel(problem)).rows(self.v(problem.b))
-        return self.replace(log_s=log_of_positive(s))
+    def with_row_sums(self, problem: Entropic, kernel: Kernel) -> "Scaling":
+        log_s = log_of_positive(kernel.rows(self.v(problem.target.shares)))
+        return self.replace(
+            log_s=log_s, softmin=library(log_s).constant(self.F - problem.eps * log_s)
+        )
 
 
-def scaling_of(problem: Entropic, g: Array) -> Scaling:
+def scaling_of(problem: Entropic, g: Array) -> tuple[Scaling, Kernel]:
     """Absorb ``g``. Derivatives flow through G alone, since nothing depends on the choice of F."""
     lib = library(g)
     xp, fixed = lib.xp, lib.constant(problem)
-    log_beta = xp.log(lib.at_least(fixed.b, negligible(fixed.b)))
-    absorbed = without_noise(fixed, g + problem.eps * log_beta)
-    raised = fixed.eps * (log_beta - xp.log(fixed.b))
-    f = lib.opaque(c_transform, fixed, absorbed - raised)
-    return Scaling(f, absorbed, log_beta, xp.zeros_like(g), f).with_row_sums(problem)
+    b = fixed.target.shares
+    beta = raised(b, xp.log(negligible(b)))
+    G = without_noise(fixed, g + problem.eps * xp.log(beta))
+    F = lib.opaque(c_transform, fixed, G + fixed.eps * xp.log(b / beta))
+    scaling = Scaling(lib.constant(g), F, F, G, beta, xp.zeros_like(g), F)
+    kernel = scaling.kernel(problem)
+    return scaling.with_row_sums(problem, kernel), kernel
 
 
-def without_noise(problem: Entropic, absorbed: Array) -> Array:
+def raised(b: Array, log_wanted: Array) -> Array:
+    """The shares b, raised towards exp(log_wanted) as far as the span of a kernel allows."""
+    lib, span = library(b), 3.5 * reach(b)
+    wanted = lib.xp.exp(lib.clip(log_wanted, -span, span))
+    return lib.xp.where(b > 0, lib.clip(wanted, b, b * math.exp(span)), wanted)
+
+
+def without_noise(problem: Entropic, G: Array) -> Array:
     """Empty the columns of zero weight whose potential is too large to be known to within eps."""
-    lib = library(absorbed)
-    rounding = 4 * ulp(absorbed) * lib.xp.abs(lib.constant(absorbed))
-    return absorbed - lib.xp.where((problem.b == 0) & (rounding > problem.eps), 1e3 * rounding, 0.0)
+    lib = library(G)
+    rounding = 4 * ulp(G) * lib.xp.abs(lib.constant(G))
+    return G - lib.xp.where((problem.b == 0) & (rounding > problem.eps), 1e3 * rounding, 0.0)
 
 
-def best_response(problem: Entropic, g: Array) -> Array:
-    """The optimal f for ``g``: -eps log sum_j b_j exp((g_j - C_ij) / eps), damped if relaxed."""
-    f = scaling_of(problem, g).softmin(problem.eps)
-    return f if problem.slack is None else problem.damping[0] * f
+def soft_transform(problem: Entropic, g: Array) -> Array:
+    """The soft minimum -eps log sum_j b_j exp((g_j - C_ij) / eps), for the shares b."""
+    return scaling_of(problem, g)[0].potentials(problem.eps)[0]
+
+
+def best_response(problem: Entropic, g: Array, level: Array) -> Array:
+    """The best f for ``g``, among those that earn about ``level``."""
+    return level + problem.source.damped(soft_transform(problem, g) - level, problem.eps)
 
 
 def c_transform(problem: Entropic, g: Array) -> Array:
-    """min_j (C_ij - g_j). A row without an allowed partner gets NaN if its mass has to move."""
-    xp = namespace(g)
-    f = problem.cost.row_scales(g, problem.eps)
-    stranded = xp.full_like(f, xp.nan)
-    if problem.slack is not None:
-        stranded = xp.where(problem.slack[0] > 0, UNREACHABLE, stranded)
+    """min_j (C_ij - g_j), or a number within a few eps of it that is cheaper for this cost."""
+    return let_off(problem, problem.cost.row_scales(g, problem.eps))
+
+
+def let_off(problem: Entropic, f: Array) -> Array:
+    """Make f finite at rows without an allowed partner, or NaN if their mass has to move."""
+    xp = namespace(f)
+    stranded = xp.where(0 * problem.eps < problem.source.slack, UNREACHABLE, problem.eps * math.nan)
     return xp.where(f == xp.inf, xp.where(problem.a == 0, 0.0, stranded), f)
 
 

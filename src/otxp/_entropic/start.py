@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from .._arrays import Array, library, ulp
 from .._costs.pooling import Pooling
-from .driver import COOLING, Stopping
+from .driver import COOLING
 from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform
+from .stopping import Stopping
 
 # Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
 FIRST_EPS = 0.3
@@ -23,32 +24,40 @@ def start(problem: Entropic, solve: Callable[[Entropic, Stopping], Scaling]) -> 
     """A first g and a first eps, from the solution of a smaller problem where there is one."""
     if pooling := problem.cost.pooling:
         coarse = pooled(problem, pooling)
-        return pooling.up(solve(coarse, POOLED_STOP).potential(coarse.eps)), coarse.eps
+        return pooling.up(solve(coarse, POOLED_STOP).g), coarse.eps
     lib, first_eps = library(problem.a), first_eps_for(problem)
     xp, stride = lib.xp, problem.cost.coarse_stride
     if stride is None:
         # Each column's least cost, so that no column of the first kernel underflows.
         absent = xp.where(problem.a > 0, xp.zeros_like(problem.a), -xp.inf)
-        return c_transform(problem.transposed, absent), first_eps
+        g = c_transform(problem.transposed, absent)
+        if not problem.balanced:
+            g = warm_start(problem.replace(eps=first_eps), problem.target.damped(g, first_eps))
+        return g, first_eps
 
     def with_fewer_rows(problem: Entropic) -> Entropic:
         # The even share keeps a sample usable that happens to miss all the weight.
-        a, mass = problem.a[..., ::stride], lib.total(problem.a)
-        a = a + xp.where(lib.total(a) > 0, 0.0, mass)
-        return problem.replace(cost=problem.cost.every(stride), a=a * (mass / lib.total(a)))
+        a = problem.a[..., ::stride]
+        a = a + xp.where(lib.total(a) > 0, 0.0, problem.source.mass)
+        return problem.replace(cost=problem.cost.every(stride), source=problem.source.on(a))
 
     eps = lib.at_least(first_eps * SAMPLED_EPS, problem.eps)
     from_sample = with_fewer_rows(problem.replace(eps=eps)).transposed
     coarse = with_fewer_rows(from_sample)
     scaling = solve(coarse, SAMPLED_STOP)
-    f = coarse.relax(scaling.softmin(eps), scaling.potential(eps)).g
-    return best_response(from_sample, f), eps
+    return best_response(from_sample, scaling.g, coarse.rows.earnings(scaling.softmin)), eps
+
+
+def warm_start(problem: Entropic, g: Array) -> Array:
+    """``g`` without a constant that would only cost digits."""
+    absorbed = g + problem.eps * library(g).xp.log(problem.target.shares)
+    return problem.recentred(c_transform(problem, absorbed), g)
 
 
 def pooled(problem: Entropic, pooling: Pooling) -> Entropic:
     a, b = pooling.down(problem.a), pooling.down(problem.b)
     eps = library(a).at_least(problem.eps, pooling.least_eps)
-    return problem.replace(cost=pooling.cost.supported_on(a, b), a=a, b=b, eps=eps)
+    return problem.on(pooling.cost.supported_on(a, b), a, b).replace(eps=eps)
 
 
 def first_eps_for(problem: Entropic) -> Array:

@@ -39,14 +39,14 @@ def _rounded_cost(coupling: EntropicCoupling) -> Array:
     """
     problem, scaling = coupling.problem, coupling.scaling
     lib, a, b = library(problem.a), problem.a, problem.b
-    kernel, u, v = scaling.kernel(problem), scaling.u(a), scaling.v(b)
+    kernel, u, v = scaling.kernel(problem), scaling.u(a), scaling.v(problem.target.shares)
     columns = v * kernel.columns(u)
     cut = v * over(lib.at_least(columns - b, 0.0), columns)
     lack_a, lack_b = u * kernel.rows(cut), lib.at_least(b - columns, 0.0)
     del kernel
     # If all that columns lack is below the rounding, it is so everywhere.
     lack_b = lib.xp.where(lib.total(lack_b) == 0, b, lack_b)
-    kept = problem.cost.transport_cost(scaling.f, scaling.g, problem.eps, u, v - cut)
+    kept = problem.cost.transport_cost(scaling.F, scaling.G, problem.eps, u, v - cut)
     return kept + problem.cost.bilinear(lack_a, lack_b / lib.total(lack_b))
 
 
@@ -55,11 +55,13 @@ def proves_infeasible(coupling: EntropicCoupling) -> Array:
     problem = coupling.problem
     lib, a, b = library(problem.a), problem.a, problem.b
     xp = lib.xp
-    g = coupling.scaling.potential(problem.eps)
+    g = coupling.scaling.g
     f, g = _feasible_duals(coupling, xp.where(xp.isfinite(g), g, 0.0))
-    if problem.slack is not None:
+    if not problem.balanced:
         stranded = [lib.largest(x) == xp.inf for x in (f, g)]
-        return (stranded[0] & (problem.slack[0] == 0)) | (stranded[1] & (problem.slack[1] == 0))
+        return (stranded[0] & (problem.source.slack == 0)) | (
+            stranded[1] & (problem.target.slack == 0)
+        )
     dearest = problem.cost.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
     limit = lib.dot(a, xp.where((a == 0) | (dearest == -xp.inf), 0.0, dearest))
     lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))

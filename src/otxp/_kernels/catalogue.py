@@ -3,7 +3,8 @@
 from . import (
     dense,
     lbfgs,
+    narrow,
     streamed,
 )
 
-__all__ = ["dense", "lbfgs", "streamed"]
+__all__ = ["dense", "lbfgs", "narrow", "streamed"]

@@ -77,11 +77,11 @@ def barycenter(
     if iters is not None:
         result = lib.compiled(textbook_barycenter, problem, iters=count("iters", iters))
         return unflatten_cells(result, layout)
-    result, error = lib.opaque(solve_barycenter, problem, stop=stop)
+    result, error, n_iter = lib.opaque(solve_barycenter, problem, stop=stop)
     if stack.cost.may_forbid and not lib.known(error <= stop.tol):
         lib.report(raise_if_infeasible, lib.opaque(_is_stranded, stack), staged=False)
     if warn and not lib.known(error <= stop.tol):
-        lib.report(functools.partial(warn_if_unconverged, stop), error, error <= stop.tol)
+        lib.report(functools.partial(warn_if_unconverged, stop), error, error <= stop.tol, n_iter)
     advice = "Pass iters= to differentiate through that many steps."
     return unflatten_cells(
         without_derivative("a converged barycenter", result, problem, advice), layout
@@ -130,7 +130,7 @@ def _admit(
     stack = tree_map(for_each_measure, overall)
     a = xp.concat([xp.broadcast_to(measures, (*batch, k, n)), stack.a[..., k:, :]], axis=-2)
     a = a * xp.where(sound[..., None], stack.a, math.nan)
-    stack = stack.replace(cost=stack.cost.supported_on(a, stack.b), a=a)
+    stack = stack.on(stack.cost.supported_on(a, stack.b), a, stack.b)
     problem = Barycentric(stack, xp.broadcast_to(weights, (*batch, k)), level[..., None, :])
     return lib.in_grad_mode(problem), layout
 

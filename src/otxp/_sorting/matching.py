@@ -9,8 +9,8 @@ from typing import NamedTuple
 from .._arrays import Array, Record, library, namespace
 from .._costs.base import over
 from .._costs.cloud import between
-from .._entropic.driver import Stopping
 from .._entropic.problem import Entropic
+from .._entropic.stopping import Focus, Stopping
 from .._exact.line import monotone_plan
 from .._sinkhorn import solve_entropic
 from .._solution import Solution
@@ -41,10 +41,9 @@ def match(
     y, b = (lib.xp.broadcast_to(x, shape) for x in targets[:2])
     if how.eps is None:
         return lib.compiled(Hard.of, sample, b, descending=targets.descending)
-    problem = lib.compiled(on_line, sample.z, y, sample.weights, b, how.eps).replace(
-        relative=relative
-    )
-    return Soft(solve_entropic(problem, how.stop, how.iters), sample, b, how.iters is None)
+    problem = lib.compiled(on_line, sample.z, y, sample.weights, b, how.eps)
+    stop = how.stop._replace(focus=Focus.COLUMNS if relative else Focus.MASS)
+    return Soft(solve_entropic(problem, stop, how.iters), sample, b, how.iters is None)
 
 
 def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
@@ -53,7 +52,7 @@ def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
     a, b = a / lib.total(a), b / lib.total(b)
     stream = math.prod(x.shape) * y.shape[-1] * lib.xp.finfo(x.dtype).bits / 8 > STREAM_ABOVE
     cost = between(x[..., None], y[..., None], b, metric="sqeuclidean", stream=stream)
-    return Entropic(cost, a + 0 * lib.constant(x[..., :1] + y[..., :1]), b, eps)
+    return Entropic.between(cost, a + 0 * lib.constant(x[..., :1] + y[..., :1]), b, eps)
 
 
 class Soft(NamedTuple):

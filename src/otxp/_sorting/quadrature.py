@@ -11,7 +11,7 @@ import math
 
 from .._arrays import Array, library, peek
 from .._checks import require_memory
-from .._entropic.coupling import EntropicCoupling
+from .._entropic.coupling import Unrolled
 from .._entropic.scaling import scaling_of
 from .matching import Settings, Soft, Targets, match, on_line
 from .sample import Sample
@@ -97,7 +97,7 @@ def _averages(sample: Sample, f: Array, eps: Array, values: Array, points: int) 
     xp = library(f).xp
     y = xp.broadcast_to((1 - xp.cos(_angles(points, f))) / 2, (*f.shape[:-1], points))
     problem = on_line(y, sample.z, xp.ones_like(y), sample.weights, eps)
-    coupling = EntropicCoupling(problem, scaling_of(problem, f), None)
+    coupling = Unrolled(problem, scaling_of(problem, f)[0])
     return coupling.apply(values, transpose=False, normalise=True)
 
 

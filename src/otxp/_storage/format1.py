@@ -8,11 +8,13 @@ that keeps one of these names must accept any attributes, and `Stopping` its fou
 import importlib
 import importlib.machinery
 import importlib.util
+import math
 import sys
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+from .._arrays import Array, library
 from .format import State
 
 # Every name that such a pickle can refer to, by its module within otxp.
@@ -91,10 +93,20 @@ def solution_state(old: dict[str, Any]) -> State:
         "rho": slack and tuple(1 / side for side in slack[::order]),
         "stop": stop and dict(zip(("tol", "max_iter", "warn"), stop, strict=False)),
         "transposed": flipped,
-        "F": scaling["f"],
-        "G": scaling["g"],
     }
-    return state | {"entropic": entropic | {k: scaling[k] for k in ("log_beta", "w", "log_s")}}
+    return state | {"entropic": entropic | _scaling_state(scaling, problem["b"], problem["eps"])}
+
+
+def _scaling_state(old: dict[str, Any], b: Array, eps: Array) -> State:
+    """Its sums were over the weights b, where those of format 2 are over their shares."""
+    lib = library(b)
+    xp, F, G, w, log_s = lib.xp, old["f"], old["g"], old["w"], old["log_s"]
+    log_mass = xp.log(lib.total(b))
+    # Zero weights may have had a beta that no float can hold.
+    span = -math.log(xp.finfo(b.dtype).smallest_normal)
+    beta = xp.exp(lib.clip(old["log_beta"] - log_mass, -span, span))
+    g, softmin = G + eps * (w - old["log_beta"]), F - eps * (log_s - log_mass)
+    return {"g": g, "softmin": softmin, "F": F, "G": G, "beta": beta, "w": w, "log_s": log_s}
 
 
 def _cost_state(cost: dict[str, Any], order: int) -> State:

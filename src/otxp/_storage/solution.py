@@ -3,6 +3,7 @@
 import math
 
 from .._arrays import Array, library
+from .._core.marginal import Relaxed
 from .._costs.base import Cost
 from .._costs.cloud import Mended, Wrapped
 from .._costs.dense import Dense
@@ -10,15 +11,16 @@ from .._costs.grid import Grid, on_grid, tuned
 from .._costs.metrics import METRICS
 from .._costs.separable import Separable
 from .._costs.streamed import Quadratic, Streamed
-from .._entropic.coupling import EntropicCoupling
-from .._entropic.driver import Stopping
+from .._entropic.coupling import Converged, EntropicCoupling, Unrolled
 from .._entropic.problem import Entropic
 from .._entropic.scaling import Scaling
+from .._entropic.stopping import Stopping
 from .._exact.coupling import ExactCoupling
 from .._problem import Problem
 from .format import State
 
 Coupling = EntropicCoupling | ExactCoupling
+SCALING = ("g", "softmin", "F", "G", "beta", "w", "log_s")
 
 
 def state_of(coupling: Coupling, flipped: bool) -> State:
@@ -28,18 +30,15 @@ def state_of(coupling: Coupling, flipped: bool) -> State:
         vertex |= {"g": coupling.g, "masses": coupling.fixed_masses}
         return _problem_state(coupling.problem) | {"exact": vertex}
     problem = coupling.problem.transposed if flipped else coupling.problem
-    scaling, stop = coupling.scaling, coupling.stop
+    stop = coupling.stop if isinstance(coupling, Converged) else None
+    sides = [side.rho for side in (problem.source, problem.target) if isinstance(side, Relaxed)]
     entropic = {
         "eps": problem.eps,
-        "rho": problem.slack and tuple(1 / slack for slack in problem.slack),
+        "rho": tuple(sides) or None,
         "stop": stop and {"tol": stop.tol, "max_iter": stop.max_iter, "warn": stop.warn},
         "transposed": flipped,
-        "F": scaling.f,
-        "G": scaling.g,
-        "log_beta": scaling.log_beta,
-        "w": scaling.w,
-        "log_s": scaling.log_s,
     }
+    entropic |= {name: getattr(coupling.scaling, name) for name in SCALING}
     return _problem_state(problem) | {"entropic": entropic}
 
 
@@ -51,10 +50,16 @@ def coupling_of(state: State) -> tuple[Coupling, bool]:
         return ExactCoupling(Problem(cost, a, b), *arrays), False
     entropic = state["entropic"]
     rho, stop, flipped = entropic["rho"], entropic["stop"], entropic["transposed"]
-    problem = Entropic(cost, a, b, entropic["eps"], rho and (1 / rho[0], 1 / rho[1]))
-    scaling = Scaling(*(entropic[name] for name in ("F", "G", "log_beta", "w", "log_s")))
-    stop = stop and Stopping(stop["tol"], stop["max_iter"], stop["warn"], False)
-    return EntropicCoupling(problem.transposed if flipped else problem, scaling, stop), flipped
+    problem = Entropic.between(cost, a, b, entropic["eps"])
+    if rho:
+        problem = problem.replace(source=Relaxed.of(a, rho[0]), target=Relaxed.of(b, rho[1]))
+    problem = problem.transposed if flipped else problem
+    scaling = Scaling(**{name: entropic[name] for name in SCALING})
+    if not stop:
+        return Unrolled(problem, scaling), flipped
+    return Converged(
+        problem, scaling, Stopping(stop["tol"], stop["max_iter"], stop["warn"])
+    ), flipped
 
 
 def _problem_state(problem: Problem | Entropic) -> State:

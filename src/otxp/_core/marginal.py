@@ -1,0 +1,231 @@
+"""What one side of a plan is asked to sum to: its weights exactly, or only for a price.
+
+Solvers find a plan of mass 1, and its mass is settled afterwards. So a marginal speaks of shares,
+which sum to 1, and a constant added to a potential changes nothing but its earnings.
+"""
+
+import math
+from abc import abstractmethod
+from typing import Self
+
+from .._arrays import Array, Record, library, ulp
+from .._costs.base import Weigh
+from .softmin import bounded, soft_minimum
+
+# A mass within this many roundings of 1 is taken for 1. Its log is multiplied by eps and by rho,
+# which may be 1e8 times the costs.
+UNIT_ROUNDINGS = 8
+
+
+class Marginal(Record):
+    weights: Array
+    shares: Array  # The weights over their mass.
+    mass: Array
+
+    def on(self, weights: Array) -> Self:
+        """The same constraint for other weights."""
+        mass = library(weights).total(weights)
+        return self.replace(weights=weights, shares=weights / mass, mass=mass)
+
+    @property
+    def log_mass(self) -> Array:
+        lib = library(self.mass)
+        log = lib.xp.log(self.mass)
+        fixed = lib.constant(log)
+        return log - lib.xp.where(lib.xp.abs(fixed) <= UNIT_ROUNDINGS * ulp(log), fixed, 0.0)
+
+    @property
+    @abstractmethod
+    def slack(self) -> Array | float:
+        """1 / rho, which is 0 where the weights are held exactly."""
+
+    @abstractmethod
+    def softened(self, eps: Array) -> "Marginal":
+        """This side as a function of its soft minimum, given that its potential is the best one."""
+
+    @abstractmethod
+    def demand(self, potential: Array) -> Array:
+        """The shares that this side asks for at a potential."""
+
+    @abstractmethod
+    def earnings(self, potential: Array) -> Array:
+        """This side's term of the dual objective. Its gradient is the demand."""
+
+    @abstractmethod
+    def earnings_per_share(self, excess: Array) -> Array:
+        """The gradient of the earnings for the shares, at a potential that earns 0."""
+
+    @abstractmethod
+    def penalty(self, divergence: Array) -> Array | float:
+        """The price of a marginal at this KL divergence from the weights."""
+
+    @abstractmethod
+    def damped(self, softmin: Array, eps: Array) -> Array:
+        """The best potential for a soft minimum that earns 0."""
+
+    @abstractmethod
+    def cooled(self, potential: Array, old: Array, new: Array) -> Array:
+        """The potential at another eps, for the same soft minimum."""
+
+    @abstractmethod
+    def update(self, demand: Array, eps: Array) -> "Update":
+        """How the iteration updates this side, close to a potential that has this demand."""
+
+    def damping(self, eps: Array) -> Array:
+        """rho / (rho + eps): the best potential over the soft minimum."""
+        return 1 / (1 + eps * self.slack)
+
+
+class Update(Record):
+    """One side's part in a step of the iteration, for a side that is held exactly.
+
+    ``z`` is a move of the potential in units of eps x damping, and ``s`` holds the row sums of the
+    kernel. A side is asked about ``z`` if it is the columns, and about ``s`` if it is the rows.
+    """
+
+    shares: Array
+
+    def damped(self, z: Array) -> Array:
+        """The move in units of eps."""
+        return z
+
+    def demand(self, z: Array) -> Array:
+        return self.shares
+
+    @property
+    def weigh(self) -> Weigh:
+        """From s to the factors of the rows that answer it best, up to a common factor."""
+        return Weigh(self.shares, None)
+
+    def normalised(self, sums: Array, demand: Array) -> Array:
+        """Column sums of the plan, rid of the factor that `weigh` leaves open."""
+        return sums
+
+    def row_sums(self, s: Array) -> Array:
+        return self.shares
+
+    def gain(self, demand: Array, z: Array) -> Array:
+        """The rise of the earnings, in the units of z, on a move from where this is the demand."""
+        return library(z).dot(demand, z)
+
+
+class Fixed(Marginal):
+    """The plan's marginal is the weights."""
+
+    @classmethod
+    def of(cls, weights: Array) -> "Fixed":
+        mass = library(weights).total(weights)
+        return cls(weights, weights / mass, mass)
+
+    @property
+    def slack(self) -> float:
+        return 0.0
+
+    def softened(self, eps: Array) -> Marginal:
+        return self
+
+    def demand(self, potential: Array) -> Array:
+        return self.shares
+
+    def earnings(self, potential: Array) -> Array:
+        return library(potential).dot(self.shares, potential)
+
+    def earnings_per_share(self, excess: Array) -> Array:
+        return excess
+
+    def penalty(self, divergence: Array) -> float:
+        return 0.0
+
+    def damped(self, softmin: Array, eps: Array) -> Array:
+        return softmin
+
+    def cooled(self, potential: Array, old: Array, new: Array) -> Array:
+        return potential
+
+    def update(self, demand: Array, eps: Array) -> Update:
+        return Update(demand)
+
+
+class Relaxed(Marginal):
+    """The marginal p is free, at the price rho KL(p | weights). An infinite rho holds it."""
+
+    rho: Array
+
+    @classmethod
+    def of(cls, weights: Array, rho: Array) -> "Relaxed":
+        return cls(weights, weights, rho, rho).on(weights)
+
+    @property
+    def slack(self) -> Array:
+        return 1 / self.rho
+
+    @property
+    def _finite_rho(self) -> tuple[Array, Array]:
+        """Where rho is finite, and rho with 1 in place of infinity."""
+        finite = self.rho != math.inf
+        return finite, library(finite).xp.where(finite, self.rho, 1.0)
+
+    def softened(self, eps: Array) -> Marginal:
+        return self.replace(rho=self.rho + eps)
+
+    def demand(self, potential: Array) -> Array:
+        lib = library(potential)
+        least = -lib.largest(lib.xp.where(self.shares > 0, -lib.constant(potential), -math.inf))
+        exponent = bounded((least - potential) * self.slack, self.shares)
+        return _of_mass_one(self.shares * lib.xp.exp(exponent))
+
+    def earnings(self, potential: Array) -> Array:
+        lib, (finite, rho) = library(potential), self._finite_rho
+        soft = soft_minimum(potential, self.shares, rho)
+        return lib.xp.where(finite, soft, lib.dot(self.shares, potential))
+
+    def earnings_per_share(self, excess: Array) -> Array:
+        xp, (finite, rho) = library(excess).xp, self._finite_rho
+        return xp.where(finite, -rho * xp.expm1(bounded(-excess / rho, self.shares)), excess)
+
+    def penalty(self, divergence: Array) -> Array:
+        finite, rho = self._finite_rho
+        return library(rho).xp.where(finite, rho * divergence, 0.0)
+
+    def damped(self, softmin: Array, eps: Array) -> Array:
+        return self.damping(eps) * softmin
+
+    def cooled(self, potential: Array, old: Array, new: Array) -> Array:
+        change = self.damping(new) / self.damping(old) - 1
+        return potential + change * (potential - self.earnings(potential))
+
+    def update(self, demand: Array, eps: Array) -> Update:
+        return _RelaxedUpdate(demand, self.damping(eps), eps / (self.rho + eps))
+
+
+class _RelaxedUpdate(Update):
+    damping: Array
+    give: Array  # 1 - damping, without the rounding of that difference.
+
+    def damped(self, z: Array) -> Array:
+        return self.damping * z
+
+    def demand(self, z: Array) -> Array:
+        return _of_mass_one(self.shares * library(z).xp.exp(-self.give * z))
+
+    @property
+    def weigh(self) -> Weigh:
+        return Weigh(self.shares, self.damping)
+
+    def normalised(self, sums: Array, demand: Array) -> Array:
+        # Where all pairs are forbidden no mass moves, and so none is misplaced.
+        lib = library(sums)
+        mass = lib.total(sums)
+        return lib.xp.where(mass == 0, demand, sums / mass)
+
+    def row_sums(self, s: Array) -> Array:
+        return _of_mass_one(self.shares * library(s).xp.where(s == 0, 1.0, s) ** self.give)
+
+    def gain(self, demand: Array, z: Array) -> Array:
+        lib = library(z)
+        give = lib.at_least(self.give, ulp(z) ** 2)  # At 0 the formula has the limit <demand, z>.
+        return -lib.xp.log1p(lib.dot(demand, lib.xp.expm1(-give * z))) / give
+
+
+def _of_mass_one(weights: Array) -> Array:
+    return weights / library(weights).total(weights)

@@ -1,0 +1,71 @@
+"""Whether a small error in the marginals also means a small error in the value.
+
+It need not. Mass below tol may have to cross a gap whose cost is far above the value, and then
+makes up most of it. So each column's miss is weighed by how far that mass may have to go.
+"""
+
+import math
+
+from .._arrays import Array, library, ulp
+from .iteration import Found
+from .problem import Entropic
+from .stopping import Focus, Stopping
+
+# The value may be off by this many times tol, as a share of its size plus eps. The estimate is
+# pessimistic, so at 1 most ordinary problems would take more steps for nothing.
+LENIENCE = 10.0
+# No run is asked for marginals that are right to fewer roundings than this.
+REACHABLE = 32
+
+
+def stakes_of(problem: Entropic, found: Found, least: Array, stop: Stopping) -> Array:
+    """What a unit of misplaced mass adds to the error, for each column.
+
+    That is ``least`` or more, except where rounding would put tol out of reach. It is at least 1.
+    """
+    lib, demand = library(found.demand), found.demand
+    stakes = least * lib.xp.ones_like(demand)
+    if stop.focus is Focus.VALUE:
+        stakes = lib.at_least(_distances_between(problem) / _scale(problem, found), 1.0) * least
+    stakes = lib.at_most(stakes, ulp(demand) ** -2)
+    excess = REACHABLE * ulp(demand) / stop.tol * lib.dot(stakes, demand)
+    return lib.at_least(stakes / lib.at_least(excess, 1.0), 1.0)
+
+
+def _distances_between(problem: Entropic) -> Array:
+    """For each column, about the most that it costs to bring mass there."""
+    lib = library(problem.a)
+    to_columns, to_rows = _distances(problem), lib.largest(_distances(problem.transposed))
+    # Where rows are much farther from a column than columns from a row, the cost is asymmetric,
+    # and says nothing of which columns are cut off.
+    distances = to_columns + lib.at_least(to_rows - LENIENCE * lib.largest(to_columns), 0.0)
+    if problem.balanced:
+        return distances
+    # Mass is dropped rather than moved much farther than rho.
+    return lib.at_most(distances, 1 / problem.rows.slack + 1 / problem.target.slack)
+
+
+def rounding_doubt(problem: Entropic, found: Found) -> Array:
+    """What the value loses where it is a small difference of large potentials."""
+    lib, scaling = library(found.demand), found.scaling
+    size = lib.dot(scaling.rows(problem), lib.xp.abs(scaling.softmin))
+    size = size + lib.dot(found.demand, lib.xp.abs(scaling.g))
+    return ulp(size) * size / _scale(problem, found)
+
+
+def _scale(problem: Entropic, found: Found) -> Array:
+    level_a, level_b = problem.levels(found.scaling.softmin, found.scaling.g)
+    return LENIENCE * (library(level_a).xp.abs(level_a + level_b) + problem.eps)
+
+
+def _distances(problem: Entropic) -> Array:
+    """The allowed costs from the heaviest row, above their least.
+
+    For a cost like a metric, no move between two columns costs much more than their sum.
+    """
+    lib, b = library(problem.a), problem.b
+    xp = lib.xp
+    heaviest = xp.argmax(problem.a, axis=-1, keepdims=True)
+    columns = xp.broadcast_to(lib.arange(b.shape[-1], b, heaviest.dtype), b.shape)
+    costs = xp.where(b > 0, problem.cost.submatrix(heaviest, columns)[..., 0, :], math.inf)
+    return xp.where(costs < math.inf, costs + lib.largest(-costs), 0.0)

@@ -1,0 +1,101 @@
+"""From the plan of mass 1 to the one that was asked for: its mass, value and potentials.
+
+With weights of masses A and B, a plan m P whose shape P has the objective V has the objective
+
+    m V + eps KL(m | A B) + rho_a KL(m | A) + rho_b KL(m | B).
+
+Every formula here is written in differences of logs, so that a huge eps or rho cancels nothing.
+"""
+
+from typing import NamedTuple
+
+from .._arrays import Array, library
+from .problem import Entropic
+
+
+class Mass(NamedTuple):
+    """A plan's mass m, and the logs of its ratios to A B, A and B."""
+
+    total: Array
+    over_product: Array
+    over_a: Array
+    over_b: Array
+
+
+def mass_at(problem: Entropic, over_a: Array) -> Mass:
+    """The mass A exp(over_a)."""
+    log_a, log_b = problem.source.log_mass, problem.target.log_mass
+    total = problem.source.mass * library(over_a).xp.exp(over_a)
+    return Mass(total, over_a - log_b, over_a, over_a + (log_a - log_b))
+
+
+def best_mass(problem: Entropic, value: Array) -> Mass:
+    """The best mass for a shape of this value."""
+    log_a, log_b = problem.source.log_mass, problem.target.log_mass
+    if problem.balanced:
+        return Mass(problem.source.mass, -log_b, 0 * log_a, 0 * log_a)
+    xp, eps = library(value).xp, problem.eps
+    # log m is a mean of log A, log B and log A B - V / eps, in the proportions rho_a : rho_b : eps.
+    (damping_a, give_a), (damping_b, give_b), span = _dampings(problem)
+    by_a, by_b, by_eps = (
+        damping_a * give_b / span,
+        damping_b * give_a / span,
+        give_a * give_b / span,
+    )
+    saving = by_eps / eps * value
+    over_a = by_eps * log_b - saving + by_b * (log_b - log_a)
+    over_b = by_eps * log_a - saving + by_a * (log_a - log_b)
+    total = problem.source.mass * xp.exp(over_a)
+    return Mass(total, -by_a * log_b - by_b * log_a - saving, over_a, over_b)
+
+
+def growth(problem: Entropic, softmin: Array, g: Array) -> Array:
+    """The best mass over the mean of the masses of the weights."""
+    if problem.balanced:
+        return library(g).xp.ones_like(problem.eps)
+    mass = best_mass(problem, sum(problem.levels(softmin, g))).total
+    return mass / ((problem.source.mass + problem.target.mass) / 2)
+
+
+def best_potentials(problem: Entropic, softmin: Array, g: Array) -> tuple[Array, Array]:
+    """f and g such that a b exp((f + g - C) / eps) has the best mass."""
+    level_a, level_b = problem.levels(softmin, g)
+    value, eps = level_a + level_b, problem.eps
+    log_a, log_b = problem.source.log_mass, problem.target.log_mass
+    if problem.balanced:  # The constant is free, and is fixed by <a, f> = <b, g>.
+        shift = (level_a - level_b) / 2
+        return softmin - (shift + eps * log_a / 2), g + (shift - eps * log_a / 2)
+    (damping_a, give_a), (damping_b, give_b), span = _dampings(problem)
+    shift_a = give_b / span * (value - eps * log_b) + eps * damping_b / span * (log_a - log_b)
+    shift_b = give_a / span * (value - eps * log_a) + eps * damping_a / span * (log_b - log_a)
+    return damping_a * (softmin - level_a + shift_a), g - level_b + damping_b * shift_b
+
+
+def _dampings(problem: Entropic) -> tuple[tuple[Array, Array], tuple[Array, Array], Array]:
+    """Each side's damping and 1 - damping; and 1 - their product."""
+    a, b = (side.damping(problem.eps) for side in (problem.source, problem.target))
+    give_a, give_b = problem.eps * problem.source.slack * a, problem.eps * problem.target.slack * b
+    return (a, give_a), (b, give_b), give_a + a * give_b
+
+
+def whole_value(problem: Entropic, value: Array, mass: Mass) -> Array:
+    """The objective, given that of the shape."""
+    product = library(value).xp.exp(problem.source.log_mass + problem.target.log_mass)
+    entropy = problem.eps * _divergence(mass.total, product, mass.over_product)
+    return mass.total * value + entropy + penalties(problem, mass)
+
+
+def penalties(problem: Entropic, mass: Mass) -> Array | float:
+    """What the marginals charge for the mass."""
+    if problem.balanced:
+        return 0.0
+    sides = (problem.source, mass.over_a), (problem.target, mass.over_b)
+    return sum(side.penalty(_divergence(mass.total, side.mass, log)) for side, log in sides)
+
+
+def _divergence(mass: Array, other: Array, log_ratio: Array) -> Array:
+    """KL(mass | other), which stays accurate where the two nearly agree."""
+    lib = library(log_ratio)
+    xp, small = lib.xp, lib.at_most(log_ratio, 1.0)
+    close = other * (small * xp.exp(small) - xp.expm1(small))
+    return xp.where(log_ratio < 1, close, mass * (log_ratio - 1) + other)

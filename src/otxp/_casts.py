@@ -7,11 +7,11 @@ differences count, a common origin is subtracted first. Elsewhere such input is 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, as_real, in_parts, is_foreign, library, peek, ulp
+from ._arrays import Array, Record, as_real, in_parts, is_foreign, library, peek, ulp
 from ._checks import require
 from ._errors import warn
 
@@ -26,12 +26,14 @@ MERGED_SHARE, SAMPLE = 0.1, 512
 CORNER = 32
 
 
-class Exact(NamedTuple):
+class Exact(Record):
     """Rows (..., n, d) as the sum of two arrays, and which rows (..., n, 1) have weight."""
 
+    static = ("rounded",)
     high: Array
     low: Array
     present: Array
+    rounded: bool  # If not, it came in the call's dtype, and what it lacks is no fault of the cast.
 
 
 def rounds(ulp_given: float, cast: Array) -> bool:
@@ -50,9 +52,11 @@ def exactly(
     name: str, given: Any, weights: Array | None, like: Array, shape: Callable[[Array], Array]
 ) -> Exact:
     """The argument ``given`` beside ``like``. ``shape`` arranges it as rows."""
-    high, low = map(shape, in_parts(as_real(name, given), like))
+    given = as_real(name, given)
+    high, low = map(shape, in_parts(given, like))
     finite = library(like).xp.isfinite(high)
-    return Exact(high, low, finite if weights is None else finite & (weights > 0)[..., None])
+    present = finite if weights is None else finite & (weights > 0)[..., None]
+    return Exact(high, low, present, ulp(given) < ulp(like))
 
 
 def near_origin(
@@ -181,9 +185,9 @@ def _survives(sets: tuple[Exact, ...], *, dtype: Any) -> Array:
     xp, sets = lib.xp, lib.constant(sets)
     casts = [(xp.astype(_cast(x, dtype), x.high.dtype), x.present) for x in sets]
     low, high = _range(casts)
-    least, most = _range(
-        [((x.high - cast) + x.low, there) for x, (cast, there) in zip(sets, casts, strict=True)]
-    )
+    pairs = zip(sets, casts, strict=True)
+    errors = [((x.high - cast) + x.low, there) for x, (cast, there) in pairs if x.rounded]
+    least, most = _range(errors)
     allowed = BLUR * lib.largest(high - low) + xp.minimum(
         NOISE * xp.maximum(-low, high),
         xp.full_like(low, 0.5),  # Integers have no noise.
@@ -214,6 +218,7 @@ def _warn_if_merged(names: str, sets: Sequence[Exact], results: Sequence[Array])
     samples = [
         x[..., : min(SAMPLE, x.shape[-2]), :]
         for exact, result in zip(sets, results, strict=True)
-        for x in (*exact, result)
+        if exact.rounded
+        for x in (exact.high, exact.low, exact.present, result)
     ]
     library(results[0]).report(look, *samples, staged=False)

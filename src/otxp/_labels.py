@@ -31,6 +31,8 @@ def compare_labels(*pairs: tuple[Axis, Axis]) -> None:
 
 
 def compare_point_labels(x: Any, y: Any, a: Any, b: Any) -> None:
+    if "pandas" not in sys.modules:  # The usual case, which a small call should not pay for.
+        return
     compare_labels((("a", a, -1), ("x", x, 0)), (("b", b, -1), ("y", y, 0)))
     if getattr(x, "ndim", 0) == getattr(y, "ndim", 0) == 2:
         compare_labels((("x's columns", x, 1), ("y's columns", y, 1)))

@@ -138,6 +138,13 @@ def test_a_cast_that_loses_nothing_of_note_passes():
     assert otxp.wasserstein_distance(x[:, 0], x[:, 0] * 3 / 3, a=a) < 1e-5
 
 
+@pytest.mark.parametrize("metric", ["sqeuclidean", "cosine"])
+def test_points_beside_their_own_rounding_pass(xp, metric):
+    x = [[0.1, 0.7]]
+    solution = otxp.sinkhorn(otxp.PointCloud(xp(x), x, metric=metric), eps=1, iters=1)
+    xp.close(solution.value_linear, 0.0)
+
+
 def test_where_no_origin_helps_it_warns():
     torch = pytest.importorskip("torch")
     x = torch.tensor([0, T, T + 10])

@@ -33,8 +33,9 @@ def certify(solution: Solution) -> Certificate:
 
     No linear program is solved, and the work stays on the device. The lower bound is the dual
     value of the potentials after two c-transforms have made them feasible. The upper bound is the
-    cost of the plan after it has been rounded onto the exact marginals; it may be inf if pairs are
-    forbidden. For a solution of `emd` the two agree to rounding. The bounds have no derivative.
+    cost of the plan after it has been rounded onto the exact marginals; for `sinkhorn` it is inf
+    if a pair is forbidden. Both allow for rounding, even where that would have to cross a huge
+    cost. Otherwise they agree closely for a solution of `emd`. The bounds have no derivative.
 
     Examples
     --------

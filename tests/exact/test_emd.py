@@ -170,7 +170,11 @@ def test_blocks_whose_masses_agree_to_float32(method, wall, single, size):
         else:
             a, b = np.float32(a), np.float32(b)
         sol = otxp.emd(cost, a, b, method=method)
-        assert [sol.value, *otxp.certify(sol)] == pytest.approx([expected] * 3, abs=3e-6)
+        lower, upper = otxp.certify(sol)
+        assert sol.value == pytest.approx(expected, abs=3e-6)
+        assert expected - 2e-5 < lower <= sol.value
+        # Taken to the last bit, these weights do send a crumb across a finite wall.
+        assert sol.value <= upper < (expected + 1e-3 if wall == INF else 1e-5 * BIG)
 
 
 @both_methods

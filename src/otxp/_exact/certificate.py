@@ -1,53 +1,141 @@
-"""Bounds on the exact transport cost that hold for any potentials and any plan."""
+"""Bounds on the exact transport cost that hold for any potentials and any plan, despite rounding.
+
+The cost to be bounded is that of the weights as they were given, with b scaled to exactly the mass
+of a. The stored b is a rounding of that, and no stored plan has exactly those marginals.
+"""
 
 from .._arrays import Array, library, namespace, ulp
 from .._costs.base import over
 from .._entropic.coupling import EntropicCoupling
+from .._entropic.problem import Entropic
+from .._problem import Problem
 from .coupling import ExactCoupling
 
-# Bounds from an entropic solution are moved outwards by this many ulps of their terms' size.
-ROUNDING = 8.0
+# Ulps by which one term may be off: half each for the rescaled weight, its cost, a difference, a
+# product and the cast of the result, and the rest to spare.
+TERM_ULPS = 4.0
+# Ulps by which two passes over a kernel may disagree about an entry, beyond the rounding of sums.
+KERNEL_ULPS = 16.0
+# Longer sums are taken in runs, and then round no worse than a plain one of this length.
+LONGEST_RUN = 4096
 
 
-def _feasible_duals(coupling: EntropicCoupling | ExactCoupling, g: Array) -> tuple[Array, Array]:
+def bounds(coupling: EntropicCoupling | ExactCoupling) -> tuple[Array, Array]:
+    problem = coupling.problem
+    xp, dtype = namespace(problem.a), problem.a.dtype
+    lower = _dual_value(problem, coupling.potential(side=1))
+    if isinstance(coupling, ExactCoupling):
+        value = coupling.value()
+        lower = xp.minimum(xp.astype(lower, dtype), value)
+        return lower, xp.maximum(xp.astype(_mended_exact_cost(coupling), dtype), value)
+    return xp.astype(lower, dtype), _mended_entropic_cost(coupling)
+
+
+def _widened(x: Array) -> Array:
+    return namespace(x).astype(x, library(x).floats(x)[1])
+
+
+def _wide_weights(problem: Problem | Entropic) -> tuple[Array, Array, float]:
+    """a and b of equal mass in the widest float, and the relative error of a sum weighed so."""
+    a, b, total = _widened(problem.a), _widened(problem.b), library(problem.a).total
+    return a, b * (total(a) / total(b)), TERM_ULPS * ulp(problem.a) + _sum_error(problem, a)
+
+
+def _sum_error(problem: Problem | Entropic, like: Array) -> float:
+    """The worst relative error of a sum over one side, in the dtype of ``like``."""
+    return min(max(problem.cost.shape), LONGEST_RUN) * ulp(like) / 2
+
+
+def _feasible_duals(problem: Problem | Entropic, g: Array) -> tuple[Array, Array]:
     """Two c-transforms of g, so that f + g <= C; both are 0 at zero weights."""
-    xp, problem = namespace(g), coupling.problem
+    xp = namespace(g)
     f = problem.cost.minima(xp.where(problem.b == 0, -xp.inf, g))
     usable = (problem.a != 0) & (f != xp.inf)
     g = problem.cost.transposed.minima(xp.where(usable, f, -xp.inf))
     return xp.where(problem.a == 0, 0.0, f), xp.where(problem.b == 0, 0.0, g)
 
 
-def bounds(coupling: EntropicCoupling | ExactCoupling) -> tuple[Array, Array]:
-    a, b = coupling.problem.a, coupling.problem.b
-    lib = library(a)
-    f, g = _feasible_duals(coupling, coupling.potential(side=1))
-    lower = lib.dot(a, f) + lib.dot(b, g)
-    if isinstance(coupling, ExactCoupling):
-        value = coupling.value()
-        return lib.xp.minimum(lower, value), value
-    upper = _rounded_cost(coupling)
-    size = lib.dot(a, lib.xp.abs(f)) + lib.dot(b, lib.xp.abs(g))
-    return lower - ROUNDING * ulp(a) * size, upper + ROUNDING * ulp(a) * (size + lib.xp.abs(upper))
+def _dual_value(problem: Problem | Entropic, g: Array) -> Array:
+    """The value of feasible duals near g, less all that rounding may have added."""
+    lib, (a, b, error) = library(g), _wide_weights(problem)
+    xp = lib.xp
+    f, g = map(_widened, _feasible_duals(problem, xp.where(xp.isfinite(g), g, 0.0)))
+    value, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
+    return value - xp.where(value == xp.inf, 0.0, error * size)
 
 
-def _rounded_cost(coupling: EntropicCoupling) -> Array:
+def _mended_exact_cost(coupling: ExactCoupling) -> Array:
+    """The cost of the plan, plus the most that it can take to put its misplaced mass right."""
+    problem, lib = coupling.problem, library(coupling.f)
+    xp, (a, b, error) = lib.xp, _wide_weights(problem)
+    masses = _widened(coupling.fixed_masses)
+    used = masses > 0
+    costs = xp.where(used, _widened(problem.cost.entries(coupling.rows, coupling.columns)), 0.0)
+    value = lib.dot(masses, costs) + error * lib.dot(masses, xp.abs(costs))
+
+    def count(flags: Array) -> Array:
+        return lib.total(xp.astype(flags, xp.int32))
+
+    rows, columns = (coupling.sums(masses, side=side) for side in (0, 1))
+    missed = lib.total(xp.abs(rows - a)) + lib.total(xp.abs(columns - _widened(problem.b)))
+    # In a pairing no sum is rounded, so one that meets the weights leaves nothing to put right.
+    pairing = (count(used) == count(a > 0)) & (count(used) == count(b > 0)) & (missed == 0)
+    misplaced = xp.where(pairing, 0.0, missed + 2 * error * lib.total(a))
+
+    # If the plan links all points by entries that can spare that mass, it need take no other pair.
+    # The duals are then its price.
+    linked = count(masses > misplaced) == count(a > 0) + count(b > 0) - 1
+    f, g = (xp.where(w > 0, xp.abs(x), 0.0) for w, x in ((a, coupling.f), (b, coupling.g)))
+    by_duals = _widened(lib.largest(f)) + _widened(lib.largest(g))
+
+    # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
+    extremes = _widened(problem.cost.map_rows(_extremes, shared=(problem.b[..., None, :],)))
+    largest, forbids = (lib.largest(xp.where(a > 0, extremes[..., k], 0.0)) for k in (0, 1))
+    steps = 1 + forbids * min(problem.cost.shape)
+    return value + xp.where(linked, misplaced * by_duals, 2 * misplaced * steps * largest)
+
+
+def _extremes(block: Array, b: Array) -> Array:
+    """For each row, the largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
+    lib = library(block)
+    xp = lib.xp
+    block = xp.where(b > 0, xp.abs(block), 0.0)
+    forbidden = block == xp.inf
+    parts = xp.where(forbidden, 0.0, block), xp.astype(forbidden, block.dtype)
+    return xp.concat([lib.largest(part) for part in parts], axis=-1)
+
+
+def _mended_entropic_cost(coupling: EntropicCoupling) -> Array:
     """The cost of a plan with exactly the marginals (Altschuler, Weed and Rigollet, 2017).
 
-    Columns with too much mass are scaled down. What rows and columns then lack is spread as a
-    product, which makes the bound infinite if it falls on a forbidden pair.
+    Columns and then rows with too much mass are scaled down, and then the whole plan by its
+    rounding, so that every point surely lacks some. That is spread as a product, which makes the
+    bound infinite if a pair is forbidden.
     """
     problem, scaling = coupling.problem, coupling.scaling
-    lib, a, b = library(problem.a), problem.a, problem.b
+    lib, a, b, cost = library(problem.a), problem.a, problem.b, problem.cost
+    xp, error = lib.xp, KERNEL_ULPS * ulp(a) + _sum_error(problem, a)
     kernel, u, v = scaling.kernel(problem), scaling.u(a), scaling.v(problem.target.shares)
+    v = v * lib.at_most(over(b, v * kernel.columns(u)), 1.0)
+    rows = u * kernel.rows(v)
+    u, rows = u * lib.at_most(over(a, rows), 1.0), xp.minimum(rows, a)
     columns = v * kernel.columns(u)
-    cut = v * over(lib.at_least(columns - b, 0.0), columns)
-    lack_a, lack_b = u * kernel.rows(cut), lib.at_least(b - columns, 0.0)
     del kernel
-    # If all that columns lack is below the rounding, it is so everywhere.
-    lack_b = lib.xp.where(lib.total(lack_b) == 0, b, lack_b)
-    kept = problem.cost.transport_cost(scaling.F, scaling.G, problem.eps, u, v - cut)
-    return kept + problem.cost.bilinear(lack_a, lack_b / lib.total(lack_b))
+    kept, mass = cost.transport_cost(scaling.F, scaling.G, problem.eps, u, v), lib.total(a)
+
+    # Scaled by 1 - 3 x error, the plan lacks at most these masses, and at least `lacking` in all.
+    lack_a, lack_b = a - rows + 4 * error * a, lib.at_least(b - columns, 0.0) + 5 * error * b
+    lacking = (1 - error) * lib.total(a - rows) + error * mass
+    excess = lib.total(lack_a) * (lib.total(lack_b) / lacking)
+    mean = cost.bilinear(lack_a / lib.total(lack_a), lack_b / lib.total(lack_b))
+
+    # Too much mass gives too high a cost only where costs are positive. Above their floor they are.
+    floor = cost.minima(xp.where(b == 0, -xp.inf, xp.zeros_like(b)))
+    floor = -lib.largest(xp.where(a == 0, -xp.inf, -floor))
+    upper = kept + floor * lib.total(a - rows) + excess * (mean - floor)
+    size = xp.abs(kept) + xp.abs(floor) * (2 * mass + excess) + excess * xp.abs(mean)
+    # A plan that has overflowed bounds nothing. NaN stays for the problems that are unsound.
+    return xp.where(xp.isnan(upper) & ~xp.isnan(mass), xp.inf, upper + 2 * error * size)
 
 
 def proves_infeasible(coupling: EntropicCoupling) -> Array:
@@ -56,7 +144,7 @@ def proves_infeasible(coupling: EntropicCoupling) -> Array:
     lib, a, b = library(problem.a), problem.a, problem.b
     xp = lib.xp
     g = coupling.scaling.g
-    f, g = _feasible_duals(coupling, xp.where(xp.isfinite(g), g, 0.0))
+    f, g = _feasible_duals(problem, xp.where(xp.isfinite(g), g, 0.0))
     if not problem.balanced:
         stranded = [lib.largest(x) == xp.inf for x in (f, g)]
         return (stranded[0] & (problem.source.slack == 0)) | (

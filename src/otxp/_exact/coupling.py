@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arrays import Array, Record, library
 from .._checks import first_at, require, without_derivative
-from .._costs.base import over
+from .._costs.base import Cost, over
 from .._problem import Problem
 
 ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
@@ -85,17 +85,25 @@ class ExactCoupling(Record):
         x, masses = xp.broadcast_to(x, (*batch, *x.shape[-2:])), self.masses()[..., None]
         moved = xp.where(masses == 0, 0.0, xp.take_along_axis(x, source[..., None], axis=-2))
         sums = lib.scatter_add(target, masses * moved, size)
-        if normalise:
-            return over(sums, self._sums(self.masses(), side=transpose)[..., None])
-        return sums
+        if not normalise:
+            return sums
+        totals = self.sums(self.masses(), side=transpose)[..., None]
+        means, idle = over(sums, totals), totals == 0
+        if lib.known(~idle):
+            return means
+        partners = lib.opaque(_best_partners, lib.constant(self), transpose=transpose)
+        partners = xp.broadcast_to(partners, (*batch, size))[..., None]
+        chosen = xp.take_along_axis(x, xp.where(partners < 0, 0, partners), axis=-2)
+        return xp.where(idle & (partners >= 0), chosen, means)
 
-    def _sums(self, masses: Array, *, side: int) -> Array:
+    def sums(self, masses: Array, *, side: int) -> Array:
+        """Add up a number for each entry, by row (side 0) or by column (side 1)."""
         index, size = (self.rows, self.columns)[side], self.problem.cost.shape[side]
         return library(masses).scatter_add(index, masses[..., None], size)[..., 0]
 
     def marginal(self, *, side: int) -> Array:
         weights = (self.problem.a, self.problem.b)[side]
-        sums = self._sums(self.fixed_masses, side=side)
+        sums = self.sums(self.fixed_masses, side=side)
         return sums + (weights - library(sums).constant(weights))
 
     def error(self) -> Array:
@@ -125,12 +133,38 @@ class ExactCoupling(Record):
     value_linear = value_entropy = value
 
 
+def _best_partners(coupling: ExactCoupling, *, transpose: bool) -> Array:
+    """Where a point without weight would go: its least C - g among the points that have some.
+
+    It is -1 where all those pairs are forbidden. The cost is read only if there is such a point.
+    """
+    problem, lib = coupling.problem, library(coupling.f)
+    xp, index = lib.xp, coupling.rows.dtype
+    cost = problem.cost.transposed if transpose else problem.cost
+    a, b, g = (
+        (problem.b, problem.a, coupling.f) if transpose else (problem.a, problem.b, coupling.g)
+    )
+
+    def best(block: Array, g: Array) -> Array:
+        reduced = block - g
+        allowed = xp.min(reduced, axis=-1, keepdims=True) < math.inf
+        return xp.where(allowed, xp.astype(xp.argmin(reduced, axis=-1, keepdims=True), index), -1)
+
+    def search(cost: Cost, g: Array) -> Array:
+        return cost.map_rows(best, shared=(g[..., None, :],))[..., 0]
+
+    def skip(cost: Cost, g: Array) -> Array:
+        return xp.full_like(a, -1, dtype=index)
+
+    return lib.either(a != 0, skip, search, cost, xp.where(b > 0, g, -math.inf))
+
+
 def _partners(coupling: ExactCoupling) -> tuple[Array, Array]:
     """How many entries each row and then each column has, and the column of a row that has one."""
     xp = library(coupling.f).xp
     used = xp.astype(coupling.fixed_masses > 0, xp.int32)  # Every device can scatter these.
-    partners = xp.concat([coupling._sums(used, side=side) for side in (0, 1)], axis=-1)
-    numbers = coupling._sums(used * xp.astype(coupling.columns + 1, xp.int32), side=0)
+    partners = xp.concat([coupling.sums(used, side=side) for side in (0, 1)], axis=-1)
+    numbers = coupling.sums(used * xp.astype(coupling.columns + 1, xp.int32), side=0)
     return partners, xp.astype(numbers - 1, coupling.columns.dtype)
 
 

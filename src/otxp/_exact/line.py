@@ -2,9 +2,10 @@
 
 from .._arrays import Array, library, ulp
 from .._costs.metrics import magnitude
+from .vertex import REAL_SHARE_32, REAL_SHARE_64
 
 # An entry within the rounding is still real if it holds this share of the weight at either end.
-REAL_SHARE = 2.0**-10
+SHARE_OF_A_POINT = 2.0**-10
 
 
 def monotone_plan(upto_a: Array, upto_b: Array) -> tuple[Array, Array, Array]:
@@ -20,9 +21,28 @@ def monotone_plan(upto_a: Array, upto_b: Array) -> tuple[Array, Array, Array]:
     mass = upto_a[..., -1:]
     levels = lib.at_most(xp.take_along_axis(levels, order, axis=-1), mass)
     edges = xp.concat([xp.zeros_like(mass), levels, mass], axis=-1)
+    return *_pairs(order, n), edges[..., 1:] - edges[..., :-1]
+
+
+def _pairs(order: Array, n: int) -> tuple[Array, Array]:
+    """The rows and columns of the entries, from the order of the n - 1 and the m - 1 levels."""
+    lib = library(order)
+    xp = lib.xp
     rows = xp.cumulative_sum(xp.astype(order < n - 1, order.dtype), axis=-1, include_initial=True)
-    columns = lib.arange(rows.shape[-1], rows, rows.dtype) - rows
-    return rows, columns, edges[..., 1:] - edges[..., :-1]
+    return rows, lib.arange(rows.shape[-1], rows, rows.dtype) - rows
+
+
+def _plan_from_both_ends(levels: Array, n: int) -> tuple[Array, Array, Array, Array]:
+    """`monotone_plan` for the `_levels` of two sides, and the mass to the nearer end."""
+    lib = library(levels)
+    xp, fixed = lib.xp, lib.constant(levels)
+    # This rises along the line, and like the levels it is precise at both ends.
+    order = xp.argsort(-1 / fixed, axis=-1, stable=True)
+    zero = lib.full((*levels.shape[:-1], 1), 0.0, levels)
+    edges = xp.concat([zero, xp.take_along_axis(levels, order, axis=-1), -zero], axis=-1)
+    past = xp.astype(xp.signbit(lib.constant(edges)), edges.dtype)
+    masses = (edges[..., 1:] - edges[..., :-1]) + (past[..., 1:] - past[..., :-1])
+    return *_pairs(order, n), masses, xp.abs(lib.constant(edges[..., 1:]))
 
 
 def line_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding: float) -> Array:
@@ -36,10 +56,10 @@ def line_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding:
         moves = xp.sort(x, axis=-1, stable=False) - xp.sort(y, axis=-1, stable=False)
         return power_mean(magnitude(moves), lib.full((1,), 1 / n, x), p)
 
-    (x, a, upto_a), (y, b, upto_b) = _in_order(x, a), _in_order(y, b)
-    batch = upto_a.shape[:-1] if b is None else upto_b.shape[:-1]
-    upto_a, upto_b = xp.broadcast_to(upto_a, (*batch, n)), xp.broadcast_to(upto_b, (*batch, m))
-    rows, columns, masses = monotone_plan(upto_a, upto_b)
+    (x, a, levels_a), (y, b, levels_b) = _in_order(x, a), _in_order(y, b)
+    batch = levels_a.shape[:-1] if b is None else levels_b.shape[:-1]
+    sides = xp.broadcast_to(levels_a, (*batch, n - 1)), xp.broadcast_to(levels_b, (*batch, m - 1))
+    rows, columns, masses, outside = _plan_from_both_ends(xp.concat(sides, axis=-1), n)
     masses = xp.astype(masses, x.dtype, copy=False)
     lengths = magnitude(_take(x, rows) - _take(y, columns))
 
@@ -47,8 +67,11 @@ def line_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding:
     # large p would see nothing else. It keeps its derivative, which the duals are made of.
     fixed = lib.constant(masses)
     lighter = xp.minimum(_weight_at(a, rows, n, x), _weight_at(b, columns, m, x))
+    outside = xp.astype(outside, x.dtype, copy=False)
     slight = fixed <= rounding + (n + m) * 2.0**-52
-    crumb = (slight & (fixed <= REAL_SHARE * lighter)) | (lighter == 0)
+    share = REAL_SHARE_32 if rounding else REAL_SHARE_64
+    local = (fixed <= SHARE_OF_A_POINT * lighter) & (fixed <= share * outside)
+    crumb = (slight & local) | (lighter == 0)
     # Among many levels, some are that close by chance. Those move no further than the rest.
     longest = lib.largest(xp.where(slight | crumb, 0.0, lib.constant(lengths)))
     return power_mean(lengths, masses - xp.where(crumb & (lengths > longest), fixed, 0.0), p)
@@ -74,16 +97,26 @@ def root(total: Array, p: float) -> Array:
 
 
 def _in_order(x: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """The sorted points, their weights, and the running sums of those in the widest float."""
+    """The sorted points, their weights, and their `_levels` in the widest float."""
     lib = library(x)
     xp, n, wide = lib.xp, x.shape[-1], lib.floats(x)[1]
     if weights is None:
-        upto = xp.reshape((lib.arange(n, x, wide) + 1) / n, (1,) * (x.ndim - 1) + (n,))
-        return xp.sort(x, axis=-1, stable=False), None, upto
+        before = xp.reshape(lib.arange(n - 1, x, wide) + 1, (1,) * (x.ndim - 1) + (n - 1,))
+        return xp.sort(x, axis=-1, stable=False), None, _levels(before, n - before, n)
     order = xp.argsort(lib.constant(x), axis=-1, stable=False)
     weights = _take(xp.broadcast_to(weights, x.shape), order)
-    upto = xp.cumulative_sum(xp.astype(weights, wide, copy=False), axis=-1)
-    return _take(x, order), weights, upto / upto[..., -1:]
+    terms = xp.astype(weights, wide, copy=False)
+    before = xp.cumulative_sum(terms, axis=-1)
+    after = xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1)
+    return _take(x, order), weights, _levels(before[..., :-1], after[..., 1:], before[..., -1:])
+
+
+def _levels(before: Array, after: Array, mass: Array | int) -> Array:
+    """The share of the mass before each gap between points or, if less, minus the share after it.
+
+    Counted from the first point alone, light weights near the last would be rounded away.
+    """
+    return library(before).xp.where(before <= after, before, -after) / mass
 
 
 def _weight_at(weights: Array, index: Array, size: int, like: Array) -> Array:

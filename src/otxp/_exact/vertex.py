@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
+# Mass that is left over is real if it exceeds this share of the part of the problem that holds it.
+# That is far above the rounding of float64 or float32 weights, and below the default tolerance.
+REAL_SHARE_64, REAL_SHARE_32 = 2.0**-20, 2.0**-15
+
 NO_PLAN = (
     "No plan has the marginals a and b: the forbidden pairs (infinite costs) cut some mass off "
     "from every place with room for it. Allow more pairs, or change the weights."

@@ -3,7 +3,8 @@
 The arcs to the root confine the duals to a box, f <= f0 and g <= g0 + width, around a feasible
 guess (f0, g0). The box widens while real mass still takes those arcs. So no dual is much larger
 than the problem demands, a huge cost enters the tree only if mass must cross it, and rounding
-errors in the masses stay at the root.
+errors in the masses stay at the root. Light mass that is real would stay there too, so its own
+arcs to the root are made dearer until it moves.
 
 A careful run starts with a box of width 0 and widens it only on proof. A bold run starts wide,
 which saves most of the sweeps, and narrows the box once all mass is placed.
@@ -19,6 +20,7 @@ import numpy as np
 from ..._kernels.numba_ import helper
 from ..vertex import Floats
 from .pricing import choose_arcs, price_row, typical_excess
+from .remainders import hide_all_but_ways_out, mark_light_holders, mark_stranded_branches
 from .state import (
     CROSSING,
     GUESSING,
@@ -27,6 +29,7 @@ from .state import (
     OVERFLOW,
     PIVOTING,
     PRICING,
+    RESCUING,
     SMALLEST_GRID,
     State,
 )
@@ -45,6 +48,8 @@ _GROWTH = 4.0
 _HUNCHES = 3
 # Arcs up to this many typical reduced costs are kept. The rest seldom enter, and slow the search.
 _ARC_LIMIT = 2.0
+# Each press is `_GROWTH` times the last, so this many pass costs that span 75 orders of magnitude.
+_MOST_PRESSES = 128
 
 
 @helper
@@ -125,6 +130,12 @@ def _after_sweep(state: State) -> int:
         if least == np.inf:
             return INFEASIBLE
         return _set_box(state, _GROWTH * (width + max(least, progress["grid"])))
+    if progress["phase"] == RESCUING:
+        n = len(sweep.f)
+        if least < np.inf:
+            return _press(state, least, n * progress["side"], n + len(sweep.g) * progress["side"])
+        progress["side"] += 1  # Only forbidden pairs lead out, so this mass stays.
+        return _set_box(state, width)
     # The margin over the pivots' threshold ensures that the violated pair does enter the tree.
     if least < -1.5 * progress["grid"]:
         _renew_arcs(state)
@@ -133,9 +144,36 @@ def _after_sweep(state: State) -> int:
             width *= _GROWTH
         return _set_box(state, width)
     if placed:
-        return OPTIMAL
+        return _after_placing(state)
     _hide_all_but_crossing_pairs(state)
     return CROSSING
+
+
+@helper
+def _after_placing(state: State) -> int:
+    """End the run, unless some of the little mass that is left at the root is real."""
+    progress = state.progress[0]
+    if progress["presses"] == _MOST_PRESSES:
+        return OPTIMAL
+    while progress["side"] < 2:
+        if mark_stranded_branches(state, progress["side"] == 1):
+            hide_all_but_ways_out(state, progress["side"] == 1)
+            return RESCUING
+        progress["side"] += 1
+    needed = mark_light_holders(state)
+    return OPTIMAL if needed < 0 else _press(state, needed, np.int64(0), len(state.supply))  # type: ignore[arg-type]
+
+
+@helper
+def _press(state: State, needed: float, lo: int, hi: int) -> int:
+    """Make the root dearer for the marked nodes from lo up to hi, and return the next phase."""
+    progress = state.progress[0]
+    progress["pressure"] = _GROWTH * max(progress["pressure"], needed, progress["grid"])
+    for node in range(lo, hi):
+        state.guess[node] += progress["pressure"] * state.marked[node]
+    progress["presses"] += 1
+    progress["side"], progress["hunches"] = 0, -1
+    return _set_box(state, progress["width"])
 
 
 @helper

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._kernels.numba_ import allocating_helper, helper
-from ..vertex import Floats, Indices
+from ..vertex import REAL_SHARE_32, REAL_SHARE_64, Floats, Indices
 from .pricing import Sweep
 from .tree import GRID_STEPS, Arcs, Tree, plant
 
 # The phases of a run, and then the ways in which it ends.
-GUESSING, PRICING, CROSSING, PIVOTING, OPTIMAL, INFEASIBLE = range(6)
-OVERFLOW = 6  # The duals come too near the largest float.
-LOOSE = 7  # A bold run's duals are far larger than they need be, which loses precision.
-COARSE = 8  # The value is right, but costs too small for the grid may break a tie another way.
+GUESSING, PRICING, CROSSING, RESCUING, PIVOTING, OPTIMAL, INFEASIBLE = range(7)
+OVERFLOW = 7  # The duals come too near the largest float.
+LOOSE = 8  # A bold run's duals are far larger than they need be, which loses precision.
+COARSE = 9  # The value is right, but costs too small for the grid may break a tie another way.
 
 SMALLEST_GRID = 2.0**-1022  # The smallest normal float: some threads flush the rest to 0.
 
@@ -42,7 +42,11 @@ _PROGRESS = np.dtype(
         ("row", np.int64),  # The next that the sweep needs.
         ("arc_count", np.int64),
         ("slack", np.int64),  # The units of mass that may stay unsent.
+        ("share", np.float64),  # The share of its own mass that a branch may leave unsent.
         ("hunches", np.int64),  # How often the box may still widen without proof that it must.
+        ("presses", np.int64),  # How often stranded mass has been pressed to move.
+        ("pressure", np.float64),  # What the last press added to the price of staying.
+        ("side", np.int64),  # Where to look for stranded mass: 0 at rows, 1 at columns, 2 nowhere.
         ("bold", np.bool_),
         ("unit", np.int64),  # The unit of mass is 2 to this power.
         ("width", np.float64),  # Of the box that holds the duals.
@@ -59,6 +63,7 @@ class State(NamedTuple):
     progress: NDArray[Any]  # One record of scalars.
     supply: Indices  # Each node's weight in units.
     guess: Floats  # Feasible duals (f0, g0), around which the box lies.
+    marked: NDArray[np.bool_]  # The nodes that hold stranded mass.
     tree: Tree
     arcs: Arcs  # The first n + m are the root's.
     sweep: Sweep
@@ -99,6 +104,7 @@ def allocate(n: int, m: int) -> State:
         progress=np.empty(1, _PROGRESS),
         supply=np.empty(n + m, np.int64),
         guess=np.empty(n + m),
+        marked=np.empty(n + m, np.bool_),
         tree=tree,
         arcs=Arcs(ends[0], ends[1], np.empty(capacity)),
         sweep=sweep,
@@ -111,7 +117,8 @@ def begin(state: State, a: Floats, b: Floats, g: Floats, bold: bool, rounding: f
     """Prepare a run from the guess g. A bold run is faster, but may end as LOOSE."""
     progress, sweep = state.progress[0], state.sweep
     progress["phase"], progress["row"], progress["arc_count"] = GUESSING, 0, 0
-    progress["bold"] = bold
+    progress["presses"], progress["pressure"], progress["side"] = 0, 0.0, 0
+    progress["bold"], progress["share"] = bold, REAL_SHARE_32 if rounding else REAL_SHARE_64
     progress["unit"], progress["slack"] = _count_units(a, b, rounding, state.supply)
     plant(state.tree, state.supply)
     for i in range(len(a)):

@@ -20,6 +20,7 @@ class Entry:
     needs: str | None = None  # An optional package, without which the entry is left out.
     counted: bool = True  # False for another operator, whose error means nothing here.
     limit: float | None = None  # In place of the case's.
+    kernels: str = ""  # The value of OTXP_KERNELS.
 
     @property
     def package(self):

@@ -21,6 +21,11 @@ def _ours(function, libraries=ALL, adjust=False, **more):
     return [Entry(f"otxp.{function}", library, adjust=adjust, **more) for library in libraries]
 
 
+def _portable(function):
+    """otxp in the arrays' own library alone, which is all that a GPU gets."""
+    return _ours(function, ALL[:2], variant="portable", kernels="none")
+
+
 def _ott(function, setting, factor=settings.OTT_FACTOR, **more):
     return Entry(f"ott.{function}", "jax", setting, factor=factor, **more)
 
@@ -39,7 +44,27 @@ def sinkhorn():
     for workload, eps in product(WORKLOADS, EPS):
         targets = [Faster(NUMPY, 4 if eps == 0.05 else 8), Faster(TORCH, 5, "POT torch")]
         targets += [Faster(JAX, 5, "OTT")] * (eps == 0.01)
-        yield _dense({"workload": workload, "n": 2000, "eps": eps}, targets=targets)
+        case = _dense({"workload": workload, "n": 2000, "eps": eps}, targets=targets)
+        yield replace(case, entries=[*_portable("sinkhorn"), *case.entries])
+
+
+def held_out():
+    """Workloads on which nothing may be tuned, in otxp or in a peer's settings."""
+
+    def case(function, workload, **inputs):
+        entries = [*_ours(function), *_portable(function)]
+        entries += [Entry(f"pot.{function}", library) for library in ALL[:2]]
+        entries += [_ott(function, settings.OTT_UNTUNED)] * (function == "sinkhorn")
+        inputs = {"workload": workload, **inputs, "eps": 0.02}
+        return Case(problems.Dense, inputs, 1e-6, entries, budget=0.3)
+
+    yield case("sinkhorn", "colors", n=500, m=4000)
+    yield case("sinkhorn", "colors", n=4000, m=500)
+    yield case("sinkhorn", "clusters10d", n=100)
+    yield case("sinkhorn", "gauss2d", n=300)
+    yield case("sinkhorn", "colors", n=1500, uneven=True)
+    yield case("from_points", "clusters10d", n=1500, metric="euclidean")
+    yield case("from_points", "patches3072d", n=1000)
 
 
 def hard():
@@ -211,7 +236,7 @@ def exact_large():
     yield _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=1800)
 
 
-_DENSE = sinkhorn, hard, batches, small, memory, gradients, unbalanced, divergence, curve
+_DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _OTHER = exact, line, ranks, streamed, grid, barycenter, streamed_large, exact_large
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_OTHER)}
 LONG = ("streamed_large", "exact_large")  # Run only when named.

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import signal
 import time
 from functools import partial
@@ -59,9 +60,17 @@ def time_limit(case, entry):
     return max(PATIENCE, case.limit) if entry.package == "otxp" else entry.limit or case.limit
 
 
+def set_environment(entry):
+    """Choose otxp's path for this entry, whatever the one before it chose."""
+    os.environ["OTXP_KERNELS"] = entry.kernels
+
+
 def warm_up(case, entry):
-    """Load our compiled code on an easier problem, where the case allows only one call."""
-    if entry.package == "otxp" and not case.budget and case.inputs.get("n", 0) > WARM["n"]:
+    """Where the case allows only one call, let any entry load its code on an easier problem.
+
+    JAX needs none, since it compiles ahead for the very shapes that are timed.
+    """
+    if entry.library != "jax" and not case.budget and case.inputs.get("n", 0) > WARM["n"]:
         problem = case.problem(**{name: WARM.get(name, x) for name, x in case.inputs.items()})
         entry.load()(problem, entry.library, case.tol, **entry.setting)()
 
@@ -69,6 +78,7 @@ def warm_up(case, entry):
 def measure(case, entry, problem):
     """Yield ever better rows, so that the last stands if a later call is cut off."""
     prepare, limit, pause = entry.load(), time_limit(case, entry), case.pause
+    set_environment(entry)
     warm_up(case, entry)
     threshold, best, spent = case.tol * entry.factor, None, 0.0
     for _ in range(ROUNDS if entry.adjust and case.budget else 1):
@@ -96,8 +106,8 @@ def measure(case, entry, problem):
             break
         threshold *= min(max(0.85 / excess, 1e-3), 1e3)
 
-    # A slow call is not repeated, unless it may have included compiling our loops.
-    if case.budget and (entry.package == "otxp" or best["seconds"] < 3 * case.budget):
+    # A first call may load or compile code, so every entry is called again, however slow it is.
+    if case.budget:
         time.sleep(pause)
         times = []
         while sum(times) < case.budget:

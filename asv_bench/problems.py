@@ -40,14 +40,21 @@ def _against(result, exact):
 
 
 class Dense:
-    """A cost matrix, or a batch of them, between uniform weights."""
+    """An n x m cost matrix, or a batch of them. ``x`` and ``y`` are the points of the first."""
 
     rho = None
 
-    def __init__(self, workload, n, eps, dtype="float64", batch=None, seed=0):
-        costs = [_cost(*workloads.points(workload, n, seed + i)) for i in range(batch or 1)]
+    def __init__(
+        self, workload, n, eps, dtype="float64", batch=None, seed=0, m=None,
+        metric="sqeuclidean", uneven=False,
+    ):  # fmt: skip
+        drawn = (workloads.points(workload, max(n, m or n), seed + i) for i in range(batch or 1))
+        clouds = [(x[:n], y[: m or n]) for x, y in drawn]
+        costs = [cdist(x, y, metric) for x, y in clouds]
+        (self.x, self.y), self.metric = clouds[0], metric
         self.cost, self.dtype = np.stack(costs) if batch else costs[0], dtype
-        self.a, self.b = workloads.weights(*self.cost.shape[-2:])
+        weights = workloads.skewed_weights if uneven else workloads.weights
+        self.a, self.b = weights(*self.cost.shape[-2:])
         self.eps = eps * float(self.cost.mean())
 
     @property

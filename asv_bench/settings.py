@@ -34,6 +34,8 @@ OTT_DENSE = {
     ((256, 32), 0.01): {"momentum": 1.65, "lse_mode": True, "max_iterations": 200_000},
     ((64, 128), 0.01): {"adapt_at": 20, "max_iterations": 500},
 }
+# Where nothing may be tuned, OTT finds its own momentum.
+OTT_UNTUNED = {"adapt_at": 20}
 OTT_COLORS = OTT_DENSE["colors", 0.01]  # Best with `rho` too, where recentring gained nothing.
 
 # The symmetric solve beat the default one by 1.1 x, and unrolling by 14 x.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .worker import Worker
 
-TINY = {"n": 16, "side": 8, "batch": 2, "eps": 0.2}
+TINY = {"n": 16, "m": 12, "side": 8, "batch": 2, "eps": 0.2}
 
 
 def _tasks(cases):

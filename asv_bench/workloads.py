@@ -45,9 +45,19 @@ def digits64d(n, rng):
     return [rng.choice(p, n) + rng.normal(size=(n, 64)) for p in digits(None, rng)]
 
 
+def patches3072d(n, rng):
+    """Squares of 32 x 32 colour pixels, cut from each photograph."""
+    sides = []
+    for photo in map(np.asarray, _photographs()):
+        corners = rng.integers(np.subtract(photo.shape[:2], 32), size=(n, 2))
+        sides.append(np.stack([photo[i : i + 32, j : j + 32].ravel() for i, j in corners]) / 255)
+    return sides
+
+
 def points(workload, n, seed=0):
     """Source and target points."""
-    draw = {f.__name__: f for f in (digits, colors, gauss2d, clusters10d, digits64d)}[workload]
+    draws = digits, colors, gauss2d, clusters10d, digits64d, patches3072d
+    draw = {f.__name__: f for f in draws}[workload]
     return draw(n, np.random.default_rng(seed))
 
 
@@ -56,6 +66,12 @@ def weights(*sizes, uneven=False):
     rng = np.random.default_rng(1)
     drawn = [rng.uniform(0.5, 1.5, n) if uneven else np.ones(n) for n in sizes]
     return [w / w.sum() for w in drawn]
+
+
+def skewed_weights(*sizes):
+    """One log-normal histogram for each size."""
+    rng = np.random.default_rng(2)
+    return [(w := rng.lognormal(size=n)) / w.sum() for n in sizes]
 
 
 def images(side):

@@ -6,7 +6,7 @@ asv times each entry at its recorded threshold, so read `track_error` beside the
 import warnings
 
 from asv_bench.groups import GROUPS, sweep
-from asv_bench.measure import check, warm_up
+from asv_bench.measure import check, set_environment, warm_up
 
 
 class _Benchmark:
@@ -21,12 +21,13 @@ class _Benchmark:
         if not entry.available:
             raise NotImplementedError(f"{entry.needs} is not installed.")
         warnings.simplefilter("ignore")
+        set_environment(entry)
         self.problem = self.case.problem(**self.case.inputs)
         threshold = self.case.tol * entry.factor
         self.call = entry.load()(self.problem, entry.library, threshold, **entry.setting)
         warm_up(self.case, entry)
-        if entry.package == "otxp" and self.case.budget:
-            self.call()  # Ours loads numba's code at its first call.
+        if self.case.budget:
+            self.call()  # A first call may load or compile code.
 
     def time_solve(self, *params):
         self.call()

@@ -13,6 +13,15 @@ def sinkhorn(p, library, threshold):
     return bind(library, p.dtype, solve, p.cost, p.a, p.b)
 
 
+def from_points(p, library, threshold):
+    def solve(x, y, a, b):
+        cloud = otxp.PointCloud(x, y, metric=p.metric)
+        solution = otxp.sinkhorn(cloud, a, b, eps=p.eps, tol=threshold)
+        return {"plan": solution.plan, "passes": solution.n_iter}
+
+    return bind(library, p.dtype, solve, p.x, p.y, p.a, p.b)
+
+
 def value_gradient(p, library, threshold, grad=True):
     def solve(cost, a, b):
         return {"value": otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold).value}

@@ -27,6 +27,14 @@ def sinkhorn(p, library, threshold):
     return bind(library, p.dtype, solve, p.cost, p.a, p.b)
 
 
+def from_points(p, library, threshold):
+    def solve(x, y, a, b):
+        plan, log = _solve(p, threshold, ot.dist(x, y, metric=p.metric), a, b)
+        return {"plan": plan, "passes": log["niter"] + 1}
+
+    return bind(library, p.dtype, solve, p.x, p.y, p.a, p.b)
+
+
 def defaults(p, library, threshold):
     def solve(cost, a, b):
         return {"plan": ot.sinkhorn(a, b, cost, p.eps)}

@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The declared lower bounds, as exact versions. torch is left out: its old releases on PyPI bring
+# gigabytes of CUDA libraries.
+LOWEST := $(shell grep -oE '"(array-api-compat|jax|numba|numpy|scipy)>=[0-9.]+"' pyproject.toml | sed 's/>=/==/')
 
-.PHONY: test soak lint demo docs package bench
+.PHONY: test soak lowest lint demo docs package bench
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
@@ -10,12 +13,18 @@ test: .venv/.dev
 soak: .venv/.dev
 	cd tests && ../$(BIN)/python -m soak --cases 100000 $(ARGS)
 
+# A quick part of the suite at the lowest versions. Each numba needs a cache of its own.
+lowest: .venv-lowest/.installed
+	NUMBA_CACHE_DIR=.venv-lowest/cache .venv-lowest/bin/python -m pytest -q -n 2 --dist loadfile \
+		tests/test_certify.py tests/entropic/test_sinkhorn.py tests/costs/test_clouds.py \
+		tests/losses/test_wasserstein.py -k "numpy and float64 or lp_lies and jax and float32"
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-demo: .venv/.dev
+demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 # The manual starts at build/html/docs/index.html. Building it runs every example.
@@ -39,4 +48,10 @@ $(BIN)/python:
 .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group $* --editable .
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-lowest/bin/python -m pip install --quiet --no-compile --group lowest --editable . $(LOWEST)
 	touch $@

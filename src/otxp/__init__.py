@@ -1,22 +1,16 @@
 """Optimal transport on NumPy, CuPy, torch and JAX arrays."""
 
-from ._certify import Certificate, certify
-from ._costs.cloud import PointCloud
-from ._costs.grid import Grid
-from ._emd import emd
+from ._api.barycenter import barycenter
+from ._api.certify import Certificate, certify
+from ._api.cloud import PointCloud
+from ._api.divergence import sinkhorn_divergence
+from ._api.emd import emd
+from ._api.grid import Grid
+from ._api.sinkhorn import sinkhorn
+from ._api.solution import Solution
+from ._api.sorting import soft_permutation, soft_quantile, soft_rank, soft_sort, soft_topk_mask
+from ._api.wasserstein import sliced_wasserstein_distance, wasserstein_distance
 from ._errors import ConvergenceWarning, InfeasibleError
-from ._losses.barycenter import barycenter
-from ._losses.divergence import sinkhorn_divergence
-from ._losses.wasserstein import sliced_wasserstein_distance, wasserstein_distance
-from ._sinkhorn import sinkhorn
-from ._solution import Solution
-from ._sorting.operators import (
-    soft_permutation,
-    soft_quantile,
-    soft_rank,
-    soft_sort,
-    soft_topk_mask,
-)
 from ._storage.format1 import supply_old_names as _supply_old_names
 
 __all__ = [

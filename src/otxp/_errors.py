@@ -1,9 +1,27 @@
-"""The failures that belong to optimal transport."""
+"""How a failure reaches the caller: as an exception, as a warning or, while tracing, as NaN."""
 
 import inspect
+import math
 import traceback
 import warnings
+from collections.abc import Callable
 from types import FrameType
+from typing import NoReturn, TypeAlias
+
+import numpy as np
+
+from ._arrays import Array, Host, Shape, library
+
+# Which problems of a batch (..., 1) have passed a check. It is True where all are known to.
+Sound: TypeAlias = Array | bool
+
+# The cost, a kernel or a plan, and the scratch beside them.
+MATRICES_NEEDED = 2.5
+
+NO_PLAN = (
+    "No plan has the marginals a and b: the forbidden pairs (infinite costs) cut some mass off "
+    "from every place with room for it. Allow more pairs, or change the weights."
+)
 
 
 class InfeasibleError(ValueError):
@@ -27,3 +45,58 @@ def warn(message: str, category: type[Warning]) -> None:
 
 def _is_ours(frame: FrameType) -> bool:
     return bool(frame.f_globals.get("__name__", "").partition(".")[0] == __package__)
+
+
+def require(fine: Array, explain: Callable[..., str], *arrays: Array) -> Sound:
+    """Raise ``ValueError(explain(fine, *arrays))``, given in NumPy, unless all is ``fine``.
+
+    While tracing nothing can be raised, so the caller must pass the result on to `spoilt`.
+    """
+    lib = library(fine)
+
+    def refuse(*values: Host) -> None:
+        raise ValueError(explain(*values))
+
+    if lib.known(fine):
+        return True
+    lib.report(refuse, fine, *arrays, staged=False)
+    return lib.xp.all(fine, axis=-1, keepdims=True)
+
+
+def spoilt(x: Array, sound: Sound) -> Array:
+    """``x``, with NaN for its value and its derivative in the problems that are not sound."""
+    if isinstance(sound, bool):
+        return x
+    xp = library(x).xp
+    return x * xp.where(sound, 1.0, xp.full_like(sound, math.nan, dtype=x.dtype))
+
+
+def first_at(flags: Host) -> tuple[tuple[int, ...], str]:
+    """The first index at which ``flags`` is true, and how it is written after a name."""
+    index = tuple(map(int, np.unravel_index(np.argmax(flags), np.shape(flags))))
+    return index, str(list(index)) if index else ""
+
+
+def require_memory(what: str, shape: Shape, like: Array, copies: float, advice: str) -> None:
+    """Refuse, before anything is allocated, what needs ``copies`` arrays of ``shape``."""
+    lib = library(like)
+    needed = copies * math.prod(shape) * (4 if like.dtype == lib.xp.float32 else 8)
+    if needed > 2**20 and needed > (available := lib.memory(like)):
+        raise MemoryError(
+            f"{what} needs about {needed / 1e9:,.0f} GB, but the device has {available / 1e9:,.0f} "
+            f"GB. {advice}"
+        )
+
+
+def require_matrices(shape: Shape, like: Array) -> None:
+    advice = "Use a smaller batch, or an otxp.PointCloud that is streamed."
+    require_memory(f"A cost of shape {shape}", shape, like, MATRICES_NEEDED, advice)
+
+
+def without_derivative(what: str, value: Array, inputs: object, advice: str) -> Array:
+    """``value``, which depends on ``inputs`` in a way that nobody may take for constant."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError(f"The derivative of {what} is not supported. {advice}")
+
+    return library(value).with_derivative(refuse, value, inputs)

@@ -16,10 +16,11 @@ try:
 except ImportError as error:
     raise ImportError("otxp.plot needs matplotlib. Install otxp with its 'plot' extra.") from error
 
-from ._arrays import Array, as_arrays, library
-from ._checks import first_at
-from ._solution import Solution
-from ._sorting.operators import soft_rank, soft_sort
+from ._api.solution import Solution
+from ._api.sorting import soft_rank, soft_sort
+from ._arrays import ArrayLike, Host, library
+from ._errors import first_at
+from ._input.convert import convert
 
 __all__ = ["cost", "matching", "piles", "plan", "ranks", "sorted_values"]
 
@@ -32,7 +33,7 @@ _FAINTEST = 0.02
 _EPS_RANGE = np.geomspace(1e-3, 10, 41)
 
 
-def cost(cost: Any, *, ax: Axes | None = None) -> Axes:
+def cost(cost: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Draw a cost matrix, with a colour bar. Forbidden pairs are grey.
 
     Parameters
@@ -52,7 +53,7 @@ def cost(cost: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plan(plan: Any, *, ax: Axes | None = None) -> Axes:
+def plan(plan: Solution | ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Draw a plan, with its row sums as bars on the left and its column sums above.
 
     Parameters
@@ -85,7 +86,13 @@ def plan(plan: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def piles(plan: Any, x: Any = None, y: Any = None, *, ax: Axes | None = None) -> Axes:
+def piles(
+    plan: Solution | ArrayLike,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
     """Draw piles of earth on a line before and after the move, coloured by where the earth goes.
 
     Parameters
@@ -111,7 +118,7 @@ def piles(plan: Any, x: Any = None, y: Any = None, *, ax: Axes | None = None) ->
     half = (0.4 if max(n, m) <= 30 else 0.5) * (steps.min() if steps.size else 1.0)
     colours = plt.get_cmap("turbo")(np.linspace(0.1, 0.9, m))
 
-    def draw(at: Array, low: Array, high: Array, colours: Array) -> None:
+    def draw(at: Host, low: Host, high: Host, colours: Host) -> None:
         corners = [(at - half, low), (at + half, low), (at + half, high), (at - half, high)]
         boxes: Any = np.transpose(corners, (2, 0, 1))
         # Antialiasing would let the background shine through the seams of thin layers.
@@ -131,7 +138,9 @@ def piles(plan: Any, x: Any = None, y: Any = None, *, ax: Axes | None = None) ->
     return ax
 
 
-def matching(plan: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def matching(
+    plan: Solution | ArrayLike, x: ArrayLike, y: ArrayLike, *, ax: Axes | None = None
+) -> Axes:
     """Draw two clouds in the plane, joined by lines that are darker the more mass they carry.
 
     A point's area shows its mass. Lines with under 2% of the largest mass are left out.
@@ -163,7 +172,9 @@ def matching(plan: Any, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def ranks(x: Any, eps: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
+def ranks(
+    x: ArrayLike, eps: ArrayLike | None = None, *, ax: Axes | None = None, **options: Any
+) -> Axes:
     """Draw each value's `otxp.soft_rank` against eps. The lines are labelled with the values.
 
     Parameters
@@ -185,7 +196,9 @@ def ranks(x: Any, eps: Any = None, *, ax: Axes | None = None, **options: Any) ->
     return _curves(ax, eps, soft_rank(rows, eps=eps, **options), labels, "soft rank")
 
 
-def sorted_values(x: Any, eps: Any = None, *, ax: Axes | None = None, **options: Any) -> Axes:
+def sorted_values(
+    x: ArrayLike, eps: ArrayLike | None = None, *, ax: Axes | None = None, **options: Any
+) -> Axes:
     """Draw each entry of `otxp.soft_sort` against eps, with the parameters of `ranks`.
 
     The lines are labelled with their positions, counted from 1.
@@ -205,14 +218,12 @@ def _axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def _fetched(name: str, x: Any) -> Array:
-    if x is None:
-        raise TypeError(f"{name} is None, but must be an array.")
-    (x,), _ = as_arrays({name: x})
-    return library(x).to_numpy(x).astype(np.float64, copy=False)
+def _fetched(name: str, x: object) -> Host:
+    array = convert({name: x}).arrays[name]
+    return library(array).to_numpy(array).astype(np.float64, copy=False)
 
 
-def _matrix(name: str, x: Any) -> Array:
+def _matrix(name: str, x: object) -> Host:
     x = _fetched(name, x)
     if x.ndim != 2 or x.size == 0:
         raise ValueError(
@@ -222,7 +233,7 @@ def _matrix(name: str, x: Any) -> Array:
     return x
 
 
-def _masses(plan: Any) -> Array:
+def _masses(plan: Solution | ArrayLike) -> Host:
     masses = _matrix("plan", plan.plan if isinstance(plan, Solution) else plan)
     if (bad := ~np.isfinite(masses) | (masses < 0)).any():
         index, place = first_at(bad)
@@ -232,7 +243,7 @@ def _masses(plan: Any) -> Array:
     return masses
 
 
-def _points(name: str, x: Any, n: int, d: int) -> Array:
+def _points(name: str, x: object, n: int, d: int) -> Host:
     x = _fetched(name, x)
     if x.shape != (n, d) and (d, x.shape) != (1, (n,)):
         raise ValueError(
@@ -242,7 +253,7 @@ def _points(name: str, x: Any, n: int, d: int) -> Array:
     return x.reshape(n, d)
 
 
-def _cells(ax: Axes, matrix: Array, colours: str, vmin: float | None = None) -> Any:
+def _cells(ax: Axes, matrix: Host, colours: str, vmin: float | None = None) -> Any:
     cmap = plt.get_cmap(colours).with_extremes(bad="0.7")
     image: Any = ax.imshow(matrix, cmap=cmap, vmin=vmin, aspect="auto")
     if max(matrix.shape) <= _MAX_LABELLED:
@@ -256,7 +267,7 @@ def _cells(ax: Axes, matrix: Array, colours: str, vmin: float | None = None) -> 
     return image
 
 
-def _sweep(x: Any, eps: Any, options: dict[str, Any]) -> tuple[Array, Array, dict[str, Any]]:
+def _sweep(x: object, eps: object, options: dict[str, Any]) -> tuple[Host, Host, dict[str, Any]]:
     """One batch on the host, with a row for each eps."""
     x, eps = _fetched("x", x), _fetched("eps", _EPS_RANGE if eps is None else eps)
     for name, vector in ("x", x), ("eps", eps):
@@ -270,7 +281,7 @@ def _sweep(x: Any, eps: Any, options: dict[str, Any]) -> tuple[Array, Array, dic
     return eps, np.broadcast_to(x, (eps.size, x.size)), options | arrays
 
 
-def _curves(ax: Axes | None, eps: Array, values: Array, labels: list[str], name: str) -> Axes:
+def _curves(ax: Axes | None, eps: Host, values: Host, labels: list[str], name: str) -> Axes:
     ax = _axes(ax)
     for curve, label in zip(values.T, labels, strict=True):
         ax.semilogx(eps, curve, label=label)

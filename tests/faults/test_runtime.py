@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from otxp._arrays import threads
+from otxp._kernels import threads
 
 PRELUDE = """
 import numpy as np, otxp

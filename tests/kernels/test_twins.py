@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from otxp._arrays import leaves
-from otxp._costs.base import Weigh
+from otxp._core.kernel import Weigh
 from otxp._costs.cloud import between
+from otxp._costs.computed import Tiles, tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
 from otxp._costs.squares import squared_differences
-from otxp._costs.streamed import Quadratic, Tiles, tile_of_kernel
+from otxp._costs.streamed import Quadratic
 from otxp._entropic import acceleration
 from otxp._kernels import catalogue, gate  # noqa: F401
 

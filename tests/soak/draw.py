@@ -103,11 +103,13 @@ def _seed(library, index):
     """The first seed that gives a form its traits, and none of the costly ones unasked."""
     function, *wanted = FORMS[library][index].split()
     unwanted = {"gradient", "large", "iters", "zero", "good", "stale", "int32", "host"} - {*wanted}
-    for seed in itertools.count():
+
+    def fits(seed):
         case, form = Case(0, function, library, form=index), np.random.default_rng([seed, index])
         traits = _traits(_filled(case, form, np.random.default_rng(0)))
-        if traits.issuperset(wanted) and not traits & unwanted:
-            return seed
+        return traits.issuperset(wanted) and not traits & unwanted
+
+    return next(filter(fits, itertools.count()))
 
 
 def _traits(case):

@@ -5,8 +5,8 @@ import pytest
 from scipy.special import expit
 
 import otxp
-from otxp._arrays.eager import Library
-from otxp._sorting import operators
+from otxp._arrays import Library
+from otxp._sorting import results as operators
 
 N = 500
 rng = np.random.default_rng(0)

@@ -1,25 +1,45 @@
-"""The array layer: the only place, beside `otxp.nn`, that knows torch, JAX and CuPy by name."""
+"""What the array API lacks, in three contracts: `placement`, `control` and `derivatives`.
 
-from .convert import as_arrays, as_arrays_beside, as_real, in_parts, peek, ulp
-from .dispatch import is_foreign, library, namespace, public, register_records
-from .eager import Slope
-from .tree import Array, Record, leaves, tree_map
+`base` joins them, and one file for each of NumPy, CuPy, torch and JAX overrides what that library
+does differently.
+"""
+
+from .base import Library
+from .derivatives import Slope
+from .dispatch import (
+    compiled,
+    is_foreign,
+    library,
+    namespace,
+    public,
+    register_records,
+    ulp,
+    uncompiled,
+)
+from .tree import Record, leaves, replace, tree_map, with_leaves
+from .types import Array, ArrayLike, Device, DType, Host, Result, Shape
 
 __all__ = [
     "Array",
+    "ArrayLike",
+    "DType",
+    "Device",
+    "Host",
+    "Library",
     "Record",
+    "Result",
+    "Shape",
     "Slope",
-    "as_arrays",
-    "as_arrays_beside",
-    "as_real",
-    "in_parts",
+    "compiled",
     "is_foreign",
     "leaves",
     "library",
     "namespace",
-    "peek",
     "public",
     "register_records",
+    "replace",
     "tree_map",
     "ulp",
+    "uncompiled",
+    "with_leaves",
 ]

@@ -4,19 +4,22 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import TypeGuard, overload
 
 import array_api_compat as compat
 import numpy as np
 
-from .eager import Library
+from .base import Library
+from .control import P
 from .numpy_ import NumPy
-from .tree import Array, T, leaves
-
-P = ParamSpec("P")
+from .tree import T, leaves
+from .types import Array, Namespace, Result
 
 _by_type: dict[type, Library] = {}
 _by_name: dict[str, Library] = {}
+# What most arguments are. None of them is another library's array, or holds one.
+_PLAIN = frozenset({np.ndarray, np.float64, np.float32, float, int, bool, str, type(None)})
+_NUMPY_ARRAY: Array = np.zeros((), object)
 
 
 def library(x: Array) -> Library:
@@ -25,6 +28,7 @@ def library(x: Array) -> Library:
         return _by_type[type(x)]
     except KeyError:
         pass
+    kind: type[Library]
     if compat.is_torch_array(x):
         kind = importlib.import_module(".torch_", __package__).Torch
     elif compat.is_jax_array(x):
@@ -38,13 +42,30 @@ def library(x: Array) -> Library:
     return lib
 
 
-def namespace(x: Array) -> Any:
+def namespace(x: Array) -> Namespace:
     return library(x).xp
 
 
-def is_foreign(x: Any) -> bool:
+def ulp(x: Array) -> float:
+    """The relative spacing of ``x``'s dtype; 0 for integers, which are exact."""
+    return library(x).ulp(x.dtype)
+
+
+def compiled(fn: Callable[P, T]) -> Callable[P, T]:
+    """Make every call go through `Library.compiled`. A compiler then also traces it only once."""
+
+    @functools.wraps(fn)
+    def call(*arrays: P.args, **static: P.kwargs) -> T:
+        return library(next(leaves(arrays))).compiled(fn, *arrays, **static)
+
+    return call
+
+
+def is_foreign(x: object) -> TypeGuard[Array]:
     """Whether ``x`` is an array of a library other than NumPy."""
-    return not isinstance(x, np.ndarray | np.generic | float | int) and compat.is_array_api_obj(x)
+    if type(x) in _PLAIN or isinstance(x, np.ndarray | np.generic):
+        return False
+    return type(x) in _by_type or bool(compat.is_array_api_obj(x))
 
 
 def register_records() -> None:
@@ -53,19 +74,28 @@ def register_records() -> None:
         importlib.import_module(".jax_", __package__)
 
 
-def public(fn: Callable[P, T]) -> Callable[P, T]:
+@overload
+def public(fn: Callable[P, Array]) -> Callable[P, Result]: ...
+@overload
+def public(fn: Callable[P, T]) -> Callable[P, T]: ...
+def public(fn: Callable[P, object]) -> Callable[P, object]:
     """Run a public function in the scope of its arrays' library, and outside `torch.compile`."""
 
-    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
-        like = next(filter(is_foreign, leaves((*args, *kwargs.values()))), np.float64())
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> object:
+        like = next(filter(is_foreign, leaves((*args, *kwargs.values()))), _NUMPY_ARRAY)
         with library(like).scope(like):
             return fn(*args, **kwargs)
 
+    return functools.wraps(fn)(uncompiled(scoped))
+
+
+def uncompiled(fn: Callable[P, T]) -> Callable[P, T]:
+    """Keep `torch.compile` out: the number of steps depends on the data, and so would its graph."""
+
     @functools.wraps(fn)
     def entry(*args: P.args, **kwargs: P.kwargs) -> T:
-        if "torch._dynamo" in sys.modules:
-            # The number of steps depends on the data, so a graph would be rebuilt at every call.
-            return sys.modules["torch"].compiler.disable(scoped)(*args, **kwargs)  # type: ignore[no-any-return]
-        return scoped(*args, **kwargs)
+        torch = sys.modules.get("torch")
+        compiling = torch is not None and torch.compiler.is_compiling()
+        return (torch.compiler.disable(fn) if torch and compiling else fn)(*args, **kwargs)
 
     return entry

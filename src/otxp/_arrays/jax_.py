@@ -7,16 +7,23 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from .eager import GPU_TILE, Library, Rule, Tilewise
-from .tree import Array, Record, T, leaves
+from .base import Library
+from .control import Given, Joined, Rows, State, Summed
+from .derivatives import Inputs, Rule
+from .placement import GPU_TILE
+from .tree import Record, T, leaves
+from .types import Device, DType, Host, Namespace
 
 # XLA splits each operation over its threads, which takes larger tiles than a cache would ask for.
 CPU_TILE = 2**20
 # A turn of `recompute_below` takes about as long as this many coordinates of all pairs.
 COORDINATES_PER_TURN = 4
+
+
+Tiled = tuple[Any, Any]  # Each is an array or None, as `Control.map_rows` says.
 
 
 def _register(kind: type[Record]) -> None:
@@ -36,21 +43,23 @@ for _kind in Record.kinds:
 Record.on_new_kind.append(_register)
 
 
-def _traced(tree: Any) -> bool:
+def _traced(tree: object) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in leaves(tree))
 
 
 @functools.cache
-def _jitted(fn: Callable[..., Any], static: tuple[str, ...]) -> Any:
+def _jitted(fn: Callable[..., T], static: tuple[str, ...]) -> Callable[..., T]:
     return jax.jit(fn, static_argnames=static)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative(rule: Rule, value: Array, inputs: Any) -> Array:
+def _with_derivative(rule: Rule[Inputs], value: Array, inputs: Inputs) -> Array:
     return value
 
 
-def _tangent(rule: Rule, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _tangent(
+    rule: Rule[Inputs], primals: tuple[Array, Inputs], tangents: tuple[Array, Inputs]
+) -> tuple[Array, Array]:
     value, inputs = primals
     value = _with_derivative(rule, value, inputs)
     arrays, structure = jax.tree.flatten(inputs)
@@ -61,7 +70,8 @@ def _tangent(rule: Rule, primals: Any, tangents: Any) -> tuple[Array, Array]:
     local = rule(value, inputs)
 
     def of_moving(moved: dict[int, Array]) -> Array:
-        return local(jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(arrays)]))
+        near = jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(arrays)])
+        return cast(Array, local(near))
 
     return value, jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (moving,))[1]
 
@@ -86,12 +96,12 @@ class Jax(Library):
         # Older ones drop the callback in `report`, and with it every warning under `jit`.
         if jax.__version_info__ < (0, 8, 3):
             raise ImportError(f"otxp needs JAX 0.8.3 or later, but this is {jax.__version__}.")
-        self.xp, self.name = jnp, "jax"
+        self.xp, self.name = cast(Namespace, jnp), "jax"
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: Array) -> Device:
         return None  # An array that is not committed follows the ones that are.
 
-    def place(self, x: Array) -> Any:
+    def place(self, x: Array) -> Device:
         bound = not _traced(x) and x.committed and len(x.devices()) == 1
         return x.device if bound else None
 
@@ -109,25 +119,25 @@ class Jax(Library):
     def tile(self, like: Array) -> int:
         return CPU_TILE if jax.default_backend() == "cpu" else GPU_TILE
 
-    def floats(self, like: Array) -> tuple[Any, Any]:
+    def floats(self, like: Array) -> tuple[DType, DType]:
         return jnp.result_type(float), jnp.result_type(float)
 
-    def to_numpy(self, x: Array) -> Any:
+    def to_numpy(self, x: Array) -> Host:
         return np.asarray(x)
 
     def snapshot(self, x: Array) -> Array:
         return x
 
     # `maximum` and `minimum` would halve the derivative at the bound.
-    def at_least(self, x: Array, bound: Any) -> Array:
+    def at_least(self, x: Array, bound: Array | float) -> Array:
         return jnp.where(x < bound, bound, x)
 
-    def at_most(self, x: Array, bound: Any) -> Array:
+    def at_most(self, x: Array, bound: Array | float) -> Array:
         return jnp.where(x > bound, bound, x)
 
     def square(self, x: Array) -> Array:
         # Without the bound, XLA fuses the product into the next sum, but only in some programs.
-        return self.at_most(x * x, jnp.finfo(x.dtype).max)
+        return self.at_most(x * x, float(jnp.finfo(x.dtype).max))
 
     def matmul(self, x: Array, y: Array) -> Array:
         return jnp.matmul(x, y, precision="highest")  # A GPU's default keeps three digits.
@@ -171,29 +181,46 @@ class Jax(Library):
         answer = jnp.all(flags)
         return not _traced(answer) and bool(answer)
 
-    def compiled(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
-        return _jitted(fn, tuple(static))(*arrays, **static)  # type: ignore[no-any-return]
+    def compiled(self, fn: Callable[..., T], /, *arrays: object, **static: object) -> T:
+        return _jitted(fn, tuple(static))(*arrays, **static)
 
-    def loop(self, step: Callable[[Any, T], T], given: Any, state: T, *, costly: bool = False) -> T:
-        def running(state: Any) -> Array:
-            return jnp.any(state.running)
+    def loop(
+        self,
+        step: Callable[[Given, State], State],
+        given: Given,
+        state: State,
+        *,
+        costly: bool = False,
+    ) -> State:
+        def running(state: State) -> Array:
+            return jnp.any(cast(Array, state.running))
 
         return lax.while_loop(running, functools.partial(step, given), state)
 
-    def when(self, flag: Any, step: Callable[[T], T], state: T) -> T:
+    def when(self, flag: Array | bool, step: Callable[[T], T], state: T) -> T:
         # A loop of at most one step: under `vmap`, a conditional would run both its branches.
         return lax.while_loop(lambda s: s[0], lambda s: (False, step(s[1])), (flag, state))[1]
 
-    def either(self, flags: Array, yes: Callable[..., T], no: Callable[..., T], *arrays: Any) -> T:
-        return lax.cond(_all(flags), yes, no, *arrays)  # type: ignore[no-any-return]
+    def either(
+        self, flags: Array, yes: Callable[..., T], no: Callable[..., T], *arrays: object
+    ) -> T:
+        return lax.cond(_all(flags), yes, no, *arrays)
 
     def repeat(self, times: int, step: Callable[[T], T], state: T) -> T:
         return lax.scan(lambda state, _: (step(state), None), state, length=times)[0]
 
-    def map_rows(self, fn: Tilewise, rows: Any, shared: Any, width: int) -> tuple[Array, Array]:
+    def map_rows(
+        self,
+        fn: Callable[[Rows, Given], tuple[Joined, Summed]],
+        rows: Rows,
+        shared: Given,
+        width: int,
+    ) -> tuple[Joined, Summed]:
         return fn(rows, shared)  # XLA fuses the scratch away.
 
-    def stream_rows(self, fn: Tilewise, rows: Any, shared: Any, width: int) -> tuple[Array, Array]:
+    def stream_rows(
+        self, fn: Callable[[Rows, Given], Tiled], rows: Rows, shared: Given, width: int
+    ) -> Tiled:
         first = next(leaves(rows))
         n = first.shape[-2]
         # A power of two, so that the usual meshes divide it.
@@ -207,7 +234,7 @@ class Jax(Library):
             x = x[..., : size * count, :].reshape(*x.shape[:-2], size, count, x.shape[-1])
             return jnp.moveaxis(x, -2, 0)
 
-        def visit(summed: Array, tile: Any) -> tuple[Array, Array]:
+        def visit(summed: Array, tile: Rows) -> tuple[Array, Array]:
             piece, term = jax.checkpoint(fn, prevent_cse=False)(tile, shared)
             return jax.tree.map(jnp.add, summed, term), piece
 
@@ -229,7 +256,9 @@ class Jax(Library):
             return ()
 
         @call.def_vmap  # One call for the whole batch, where the default makes one per problem.
-        def call_batched(size: int, mapped: list[bool], *arrays: Array) -> Any:
+        def call_batched(
+            size: int, mapped: list[bool], *arrays: Array
+        ) -> tuple[tuple[()], tuple[()]]:
             pairs = zip(arrays, mapped, strict=True)
             return call(*(x if m else jnp.broadcast_to(x, (size, *x.shape)) for x, m in pairs)), ()
 
@@ -237,15 +266,15 @@ class Jax(Library):
             call(*arrays)
         return None
 
-    def on_host(self, fn: Callable[..., T], like: T, *arrays: Any) -> T:
-        arrays, out = self.constant(arrays), like
+    def on_host(self, fn: Callable[..., T], like: Callable[[], T], *arrays: object) -> T:
+        arrays = self.constant(arrays)
         if not _traced(arrays):
             out = super().on_host(fn, like, *arrays)
-            device = self.place(next(leaves(arrays)))
-            return jax.device_put(out, device)  # type: ignore[no-any-return]
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+            device = self.place(jax.tree.leaves(arrays)[0])
+            return jax.device_put(out, device)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like())
 
-        def call(*values: Any) -> Any:
+        def call(*values: object) -> object:
             with np.errstate(all="ignore"):
                 out = fn(*jax.tree.map(np.asarray, values), traced=True)
                 return jax.tree.map(lambda x, shape: np.asarray(x, shape.dtype), out, shapes)
@@ -258,17 +287,17 @@ class Jax(Library):
     def constant(self, tree: T) -> T:
         return lax.stop_gradient(tree) if _traced(tree) else tree
 
-    def opaque(self, fn: Callable[..., T], *arrays: Any, **static: Any) -> T:
+    def detached(self, fn: Callable[..., T], /, *arrays: object, **static: object) -> T:
         return self.compiled(fn, *self.constant(arrays), **static)
 
-    def with_derivative(self, rule: Rule, value: Array, inputs: Any) -> Array:
+    def with_derivative(self, rule: Rule[Inputs], value: Array, inputs: Inputs) -> Array:
         return _with_derivative(rule, value, inputs)
 
     def solve_symmetric(
         self,
-        apply: Callable[[Any, Array], Array],
-        solver: Callable[[Any, Array], Array],
-        system: Any,
+        apply: Callable[[Inputs, Array], Array],
+        solver: Callable[[Inputs, Array], Array],
+        system: Inputs,
         rhs: Array,
     ) -> Array:
         fixed = self.constant(system)

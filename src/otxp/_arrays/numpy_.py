@@ -1,12 +1,14 @@
 """NumPy: there is no device to wait for, so looking at values is free and can save work."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from .eager import Library
-from .tree import Array, T, tree_map
+from .base import Library
+from .control import Given, State
+from .tree import T, tree_map
+from .types import Array, DType, Host, Namespace, Shape
 
 # A loop goes on with the running problems alone once they are this share of its batch. Copying
 # them out takes about as long as a step.
@@ -19,50 +21,64 @@ class NumPy(Library):
     steps_per_wait = 1
 
     def __init__(self, example: Array) -> None:
-        self.xp, self.name = np, "numpy"  # It follows the standard without a wrapper.
+        self.xp, self.name = cast(Namespace, np), "numpy"  # It follows the standard as it is.
 
-    def floats(self, like: Array) -> tuple[Any, Any]:
+    def floats(self, like: Host) -> tuple[DType, DType]:
         return np.float64, np.float64
 
-    def to_numpy(self, x: Array) -> Any:
+    def to_numpy(self, x: Host) -> Host:
         return np.asarray(x)
 
-    # On small problems, the wrappers of `sum` and `max` take longer than their work.
-    def total(self, x: Array) -> Array:
+    def snapshot(self, x: Host) -> Host:
+        return np.array(x)
+
+    # On small problems, the wrappers of `full`, `sum` and `max` take longer than their work.
+    def full(self, shape: Shape, value: float, like: Host) -> Host:
+        out = np.empty(shape, like.dtype)
+        out.fill(value)
+        return out
+
+    def total(self, x: Host) -> Host:
         return np.add.reduce(x, axis=-1, keepdims=True)
 
-    def dot(self, x: Array, y: Array) -> Array:
+    def dot(self, x: Host, y: Host) -> Host:
         return np.vecdot(x, y)[..., None]
 
-    def largest(self, x: Array) -> Array:
+    def largest(self, x: Host) -> Host:
         return np.maximum.reduce(x, axis=-1, keepdims=True)
 
-    def squeeze(self, x: Array) -> Array:
+    def least(self, x: Host) -> Host:
+        return np.minimum.reduce(x, axis=-1, keepdims=True)
+
+    def squeeze(self, x: Host) -> Host:
         return x[..., 0][()]  # A scalar, as NumPy's own reductions give.
 
-    def known(self, flags: Array) -> bool:
+    def known(self, flags: Host) -> bool:
         return bool(np.count_nonzero(flags) == flags.size)
 
-    def select(self, flags: Array, new: T, old: T) -> T:
+    def select(self, flags: Host, new: T, old: T) -> T:
         return new if self.known(flags) else super().select(flags, new, old)
 
     def loop(
-        self, step: Callable[[Any, T], T], given: Any, state: Any, *, costly: bool = False
-    ) -> Any:
-        size = state.running.size
-        while running := np.count_nonzero(state.running):
+        self, step: Callable[[Given, State], State], given: Given, state: State, *,
+        costly: bool = False,
+    ) -> State:  # fmt: skip
+        size = np.asarray(state.running).size
+        while running := np.count_nonzero(np.asarray(state.running)):
             if size >= FEWEST_TO_COMPACT and running <= COMPACT_AT * size:
                 return self._loop_on_part(step, given, state)
             state = step(given, state)
         return state
 
-    def _loop_on_part(self, step: Callable[[Any, T], T], given: Any, state: Any) -> Any:
-        chosen = np.nonzero(state.running[..., 0])
+    def _loop_on_part(
+        self, step: Callable[[Given, State], State], given: Given, state: State
+    ) -> State:
+        chosen = np.nonzero(np.asarray(state.running)[..., 0])
 
-        def take(x: Any) -> Any:
+        def take(x: object) -> object:
             return x[chosen] if isinstance(x, np.ndarray) else x
 
-        def put(whole: Any, part: Any) -> Any:
+        def put(whole: object, part: Host) -> Host:
             if not isinstance(whole, np.ndarray):
                 return part
             whole = whole.copy()

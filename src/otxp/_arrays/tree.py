@@ -1,10 +1,12 @@
 """Immutable records of arrays, which every library's transformations can see into."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar, cast, dataclass_transform
 
-Array = Any  # The array API has no static type that all four libraries satisfy.
+from .types import Array
+
+# A tree is an array, None, or a tuple or a record of trees.
 T = TypeVar("T")
 
 
@@ -22,50 +24,65 @@ class Record:
         dataclasses.dataclass(frozen=True, eq=False, repr=False, init=not own_init)(cls)
         names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
         cls.dynamic = tuple(name for name in names if name not in cls.static)
+        # What ABCMeta would do, without its slow `isinstance`.
+        cls.__abstractmethods__ = frozenset(  # type: ignore[attr-defined]
+            name
+            for name in dir(cls)
+            if getattr(getattr(cls, name, None), "__isabstractmethod__", False)
+        )
         Record.kinds.append(cls)
         for register in Record.on_new_kind:
             register(cls)
 
     @classmethod
-    def assemble(cls, fields: dict[str, Any]) -> Self:
+    def assemble(cls, fields: dict[str, object]) -> Self:
         """Build a record without running its checks, which placeholders would not pass."""
         record = object.__new__(cls)
         vars(record).update(fields)
         return record
 
-    def replace(self, **changes: Any) -> Self:
-        return self.assemble(vars(self) | changes)
+
+def _replace(record: Record, /, **changes: object) -> Record:
+    return record.assemble(vars(record) | changes)
 
 
-def tree_map(fn: Callable[..., Any], tree: T, *others: Any) -> T:
+# mypy checks the names and types that are passed to the standard function. Ours is the faster one.
+if TYPE_CHECKING:
+    from dataclasses import replace as replace
+else:
+    replace = _replace
+
+
+def tree_map(fn: Callable[..., object], tree: T, *others: object) -> T:
     """Apply ``fn`` to the arrays in nested tuples and records, which keep their structure."""
-    mapped: Any
+    mapped: object
     if isinstance(tree, Record):
-        mapped = tree.replace(
-            **{
-                name: tree_map(fn, getattr(tree, name), *(getattr(o, name) for o in others))
-                for name in tree.dynamic
-            }
-        )
+        changes = {
+            name: tree_map(fn, getattr(tree, name), *(getattr(o, name) for o in others))
+            for name in tree.dynamic
+        }
+        mapped = _replace(tree, **changes)
     elif isinstance(tree, tuple):
         items = [tree_map(fn, *group) for group in zip(tree, *others, strict=True)]
-        mapped = type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+        mapped = tuple(items) if type(tree) is tuple else type(tree)(*items)
     else:
         mapped = None if tree is None else fn(tree, *others)
-    return mapped  # type: ignore[no-any-return]
+    return cast(T, mapped)
 
 
-def leaves(tree: Any) -> Iterator[Array]:
-    if isinstance(tree, Record):
-        tree = tuple(getattr(tree, name) for name in tree.dynamic)
-    if isinstance(tree, tuple):
-        for item in tree:
-            yield from leaves(item)
-    elif tree is not None:
-        yield tree
+def leaves(tree: object) -> Iterator[Array]:
+    pending = [tree]
+    while pending:
+        tree = pending.pop()
+        if isinstance(tree, Record):
+            pending += [getattr(tree, name) for name in tree.dynamic[::-1]]
+        elif isinstance(tree, tuple):
+            pending += tree[::-1]
+        elif tree is not None:
+            yield tree  # type: ignore[misc]
 
 
-def with_leaves(tree: T, arrays: Any) -> T:
+def with_leaves(tree: T, arrays: Iterable[object]) -> T:
     """Return ``tree`` with its arrays replaced, in the order of `leaves`."""
     remaining = iter(arrays)
     return tree_map(lambda _: next(remaining), tree)

@@ -8,8 +8,8 @@ import math
 from abc import abstractmethod
 from typing import Self
 
-from .._arrays import Array, Record, library, ulp
-from .._costs.base import Weigh
+from .._arrays import Array, Record, library, replace, ulp
+from .kernel import Weigh
 from .softmin import bounded, soft_minimum
 
 # A mass within this many roundings of 1 is taken for 1. Its log is multiplied by eps and by rho,
@@ -25,7 +25,7 @@ class Marginal(Record):
     def on(self, weights: Array) -> Self:
         """The same constraint for other weights."""
         mass = library(weights).total(weights)
-        return self.replace(weights=weights, shares=weights / mass, mass=mass)
+        return replace(self, weights=weights, shares=weights / mass, mass=mass)
 
     @property
     def log_mass(self) -> Array:
@@ -89,13 +89,17 @@ class Update(Record):
         """The move in units of eps."""
         return z
 
+    def scaling(self, y: Array) -> Array:
+        """exp(`damped`), from y = exp(z)."""
+        return y
+
     def demand(self, z: Array) -> Array:
         return self.shares
 
     @property
     def weigh(self) -> Weigh:
         """From s to the factors of the rows that answer it best, up to a common factor."""
-        return Weigh(self.shares, None)
+        return Weigh(self.shares)
 
     def normalised(self, sums: Array, demand: Array) -> Array:
         """Column sums of the plan, rid of the factor that `weigh` leaves open."""
@@ -152,8 +156,8 @@ class Relaxed(Marginal):
     rho: Array
 
     @classmethod
-    def of(cls, weights: Array, rho: Array) -> "Relaxed":
-        return cls(weights, weights, rho, rho).on(weights)
+    def like(cls, side: Marginal, rho: Array) -> "Relaxed":
+        return cls(side.weights, side.shares, side.mass, rho)
 
     @property
     def slack(self) -> Array:
@@ -166,7 +170,7 @@ class Relaxed(Marginal):
         return finite, library(finite).xp.where(finite, self.rho, 1.0)
 
     def softened(self, eps: Array) -> Marginal:
-        return self.replace(rho=self.rho + eps)
+        return replace(self, rho=self.rho + eps)
 
     def demand(self, potential: Array) -> Array:
         lib = library(potential)
@@ -204,6 +208,9 @@ class _RelaxedUpdate(Update):
 
     def damped(self, z: Array) -> Array:
         return self.damping * z
+
+    def scaling(self, y: Array) -> Array:
+        return y**self.damping
 
     def demand(self, z: Array) -> Array:
         return _of_mass_one(self.shares * library(z).xp.exp(-self.give * z))

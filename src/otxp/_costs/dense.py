@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .._arrays import Array, Slope, library, namespace
-from .._kernels import replaceable
-from .base import Cost, Kernel, Weigh, gibbs, gram_diagonal_of, gram_of
+from .._arrays import Array, Slope, library, namespace, replace
+from .._core.cost import Arrays, Cost
+from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of
+from .._kernels import opaque, replaceable
 
 # A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
 LONG_SUM = 4096
@@ -72,7 +73,7 @@ def _product_in_runs(u: Array, matrix: Array) -> Array:
     return sums + lib.matmul(u[rest].mT, matrix[rest])
 
 
-def forbid_faults(cost: Array, bound: Array = -math.inf) -> Array:
+def forbid_faults(cost: Array, bound: Array | float = -math.inf) -> Array:
     """NaN and -inf, which were found to stand at zero weights only, as forbidden pairs."""
     return namespace(cost).where(cost > bound, cost, math.inf)
 
@@ -103,9 +104,9 @@ class Dense(Cost):
 
     @property
     def transposed(self) -> "Dense":
-        return self.replace(flipped=not self.flipped)
+        return replace(self, flipped=not self.flipped)
 
-    def map_rows(self, fn: Callable[..., Array], rows: Any = (), shared: Any = ()) -> Array:
+    def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
         return library(self.stored).map_rows(
             lambda rows, shared: (fn(*rows, *shared), None),
             (self.matrix, *rows),
@@ -150,7 +151,7 @@ class Dense(Cost):
             return Dense(forbid_faults(self._unmended, bound)).kernel(f, g, eps)
         if lib.is_tracked(self) and not lib.is_tracked((f, g, eps)):
             # A product for a derivative, where following the formula would take a dozen passes.
-            matrix = lib.opaque(Dense.kernel, self, f, g, eps).matrix
+            matrix = opaque(Dense.kernel, self, f, g, eps).matrix
             return Matrix(lib.with_derivative(_kernel_rule, matrix, (self.matrix, eps)))
         return Matrix(self.map_rows(gibbs, (f[..., None],), (g[..., None, :], eps[..., None])))
 

@@ -1,11 +1,12 @@
 """A coarser grid that stands for a fine one, as long as eps blurs the cells in between."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays import Array, Record, library
+from .._arrays import Array, Host, library
+from .._core.cost import Coarser
 
 # A coarse axis keeps every this-many-th cell, and both ends.
 STRIDE = 4
@@ -15,7 +16,7 @@ SHORTEST_AXIS, FEWEST_CELLS = 24, 2**13
 BLUR = 1.0
 
 
-def coarse_axis(axis: Any) -> tuple[Any, Any]:
+def coarse_axis(axis: Host) -> tuple[Host, Host | None]:
     """For a NumPy axis: the coarse one, and the matrix of linear interpolation from it."""
     n, steps = len(axis), np.diff(axis)
     if n < SHORTEST_AXIS or not (np.all(steps > 0) or np.all(steps < 0)):
@@ -26,10 +27,8 @@ def coarse_axis(axis: Any) -> tuple[Any, Any]:
     return coarse, np.maximum(1 - np.abs(places[:, None] - cells), 0)
 
 
-class Pooling(Record):
-    cost: Any  # The coarse `Separable`.
+class Pooling(Coarser):
     shares: tuple[Array | None, ...]  # (..., fine, coarse) for each axis that is pooled.
-    least_eps: Array
 
     def down(self, weights: Array) -> Array:
         """Share each cell's mass between its coarse neighbours, which keeps its mean place."""
@@ -38,9 +37,9 @@ class Pooling(Record):
     def up(self, potential: Array) -> Array:
         return self._along_axes(potential, [x if x is None else x.mT for x in self.shares])
 
-    def _along_axes(self, cells: Array, matrices: Any) -> Array:
+    def _along_axes(self, cells: Array, matrices: Sequence[Array | None]) -> Array:
         lib = library(cells)
-        for matrix, n in zip(matrices, self.cost.layout, strict=True):
+        for matrix, n in zip(matrices, self.cost.layout or (), strict=True):
             lines = as_lines(cells, n if matrix is None else matrix.shape[-2])
             cells = as_cells(lines if matrix is None else lib.matmul(lines, matrix))
         return cells

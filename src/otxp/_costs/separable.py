@@ -13,14 +13,15 @@ log-domain pass, and a single block is the textbook kernel.
 
 import functools
 import math
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._arrays import Array, library, namespace, tree_map
+from .._arrays import Array, Host, Record, library, namespace, replace, tree_map
+from .._core.kernel import Kernel, over, reach
 from .._core.softmin import soft_minimum
-from .base import Cost, Kernel, over, reach
 from .pooling import Pooling, as_cells, as_lines
 from .streamed import Quadratic
 
@@ -40,13 +41,16 @@ def span(like: Array) -> float:
     return 2 * reach(lib.xp.astype(like[..., :1], lib.floats(like)[1]))
 
 
-def block_size(axis: Any, longest: float) -> int:
+def block_size(axis: Host, longest: float) -> int:
     """The most cells in a block of the NumPy ``axis`` such that none is longer than that."""
     for size in dict.fromkeys(math.ceil(len(axis) / count) for count in range(1, len(axis))):
         blocks = np.pad(axis, (0, -len(axis) % size), "edge").reshape(-1, size)
         if np.ptp(blocks, axis=1).max() <= longest:
             return size
     return 1
+
+
+Lines = Array | tuple[Array, Array]
 
 
 class Axis(NamedTuple):
@@ -155,12 +159,12 @@ def _average_afresh(
     return _average(_tables(h, axis, size)[0], v, axis, costed=costed), None
 
 
-def _by_tiles(fn: Callable[..., Any], size: int, rows: Any, axis: Axis) -> Array:
+def _by_tiles(fn: Callable[..., tuple[Array, None]], size: int, rows: Lines, axis: Axis) -> Array:
     """``fn(size, rows, axis)`` for a few lines at a time."""
     cells = axis.cells
     lib, n = library(cells), cells.shape[-1]
 
-    def run(size: int, rows: Any, axis: Axis) -> Array:
+    def run(size: int, rows: Lines, axis: Axis) -> Array:
         return lib.stream_rows(functools.partial(fn, size), rows, axis, n * math.ceil(n / size))[0]
 
     if size != UNKNOWN:
@@ -183,9 +187,9 @@ class Separable(Quadratic):
     coarser: Pooling | None = None
 
     @property
-    def transposed(self) -> "Separable":
+    def transposed(self) -> Self:
         swapped = super().transposed
-        return swapped.replace(row_support=self.column_support, column_support=self.row_support)  # type: ignore[return-value]
+        return replace(swapped, row_support=self.column_support, column_support=self.row_support)
 
     @property
     def layout(self) -> tuple[int, ...]:
@@ -199,8 +203,8 @@ class Separable(Quadratic):
     def pooling(self) -> Pooling | None:
         return self.coarser
 
-    def supported_on(self, a: Array, b: Array) -> Cost:
-        return self.replace(row_support=a > 0, column_support=b > 0)
+    def supported_on(self, a: Array, b: Array) -> Self:
+        return replace(self, row_support=a > 0, column_support=b > 0)
 
     def minima(self, g: Array) -> Array:
         lib = library(g)
@@ -281,11 +285,11 @@ class Line(Separable):
     kernel, transport_cost = Quadratic.kernel, Quadratic.transport_cost
 
 
-class Passes(Kernel):
+class Passes(Record):
     """K @ v alone. Each step is an axis's `Tables`, or the lines to make them from."""
 
     static = ("sizes", "shape")
-    steps: tuple[Any, ...]
+    steps: tuple[Tables | Array, ...]
     axes: tuple[Axis, ...]
     log_sums: Array
     factor: Array
@@ -305,7 +309,8 @@ class Passes(Kernel):
         """(K x C / eps) @ v for a vector, as one pass for each axis's share of the cost."""
         xp = namespace(v)
         cells = xp.astype(v, self.factor.dtype)
-        return xp.astype(sum(self._along_axes(cells, k) for k in range(len(self.axes))), v.dtype)
+        shares = (self._along_axes(cells, k) for k in range(len(self.axes)))
+        return xp.astype(functools.reduce(operator.add, shares), v.dtype)
 
     def _along_axes(self, cells: Array, costed: int | None = None) -> Array:
         for k, (step, axis) in enumerate(zip(self.steps, self.axes, strict=True)):
@@ -342,7 +347,7 @@ class GridKernel(Kernel):
         if min(self.cost.sizes) > BLURRED:
             return namespace(right).zeros_like(right)
         squared = self.cost.passes(self.g, self.f, self.eps / 2, self.cost.row_support)
-        return right**2 * squared.rows(left**2)
+        return right**2 * squared.times(left[..., None] ** 2)[..., 0]
 
 
 def _also_off_support(

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from .._arrays import Array, library, ulp
-from .._kernels import replaceable
+from .._kernels import opaque, replaceable
 
 # Up to this dimension, differences by coordinate cost no more than a few passes.
 LOW_DIMENSION = 4
@@ -102,7 +102,7 @@ def from_factors(x: Array, y: Array, centre: Array) -> Array:
 def _by_product(x: Array, y: Array, centre: Array, left: Array, right: Array) -> Array:
     lib = library(x)
     # A solve is opaque too, so its products and those of its results are rounded by one library.
-    return lib.with_derivative(_rule, lib.opaque(_mended, x, y, left, right), (x, y, centre))
+    return lib.with_derivative(_rule, opaque(_mended, x, y, left, right), (x, y, centre))
 
 
 def _mended(x: Array, y: Array, left: Array, right: Array) -> Array:
@@ -124,7 +124,7 @@ def expansion_differentiates(sample: Array, x: Array, y: Array, centre: Array) -
     nearest = xp.min(xp.where(sample > 0, sample, math.inf), axis=-1)
     spacing = _typical(nearest, xp.ones_like(nearest))
     radius = xp.maximum(*(lib.largest(_lengths(p - centre)) for p in (x, y)))
-    return radius * ulp(x) ** (2 * DERIVATIVE_LOSS) <= spacing
+    return radius * float(ulp(x) ** (2 * DERIVATIVE_LOSS)) <= spacing
 
 
 def some_rows(x: Array) -> Array:

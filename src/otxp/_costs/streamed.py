@@ -1,19 +1,18 @@
-"""A cost between points that is never stored: each pass computes it again, tile by tile."""
+"""A computed cost between two sets of points."""
 
-import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from .._arrays import Array, library, namespace
+from .._arrays import Array, Record, library, namespace, replace
+from .._core.deviation import root_mean_square
+from .._core.kernel import gibbs, over
 from .._kernels import replaceable
-from .base import Cost, Kernel, Weigh, gibbs, gram_of, over, root_mean_square
-from .dense import Dense
+from .computed import Computed, count_pairs
 from .metrics import METRICS, Metric
 from .squares import (
     LOW_DIMENSION,
     expansion_differentiates,
     from_factors,
-    pairs,
     some_rows,
     sqeuclidean,
     squared_distance,
@@ -26,7 +25,19 @@ STRIDE, FEWEST_COARSE = 8, 500
 PRODUCT_ROWS = 128
 
 
-class Streamed(Cost):
+class Ground(Record):
+    """A metric with what it needs beside the points."""
+
+    static = ("metric", "flipped")
+    centre: Array
+    metric: Metric
+    flipped: bool
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        return self.metric(y, x, self.centre).mT if self.flipped else self.metric(x, y, self.centre)
+
+
+class Streamed(Computed):
     static: ClassVar[tuple[str, ...]] = ("metric", "flipped")
     x: Array
     y: Array
@@ -39,41 +50,40 @@ class Streamed(Cost):
         return self.x.shape[-2], self.y.shape[-2]
 
     @property
-    def transposed(self) -> "Streamed":
-        return self.replace(x=self.y, y=self.x, flipped=not self.flipped)
+    def transposed(self) -> Self:
+        return replace(self, x=self.y, y=self.x, flipped=not self.flipped)
 
     @property
     def may_forbid(self) -> bool:
         return self.metric is not from_factors and self.metric not in METRICS.values()
 
-    def between(self, x: Array, y: Array) -> Array:
-        return self.metric(y, x, self.centre).mT if self.flipped else self.metric(x, y, self.centre)
+    @property
+    def between(self) -> Ground:
+        """The function from two blocks of points to their costs."""
+        return Ground(self.centre, self.metric, self.flipped)
 
     def scan(self, fn: Callable[..., Any], rows: Any, shared: Any) -> tuple[Array, Array]:
         """`Library.stream_rows` for ``fn(block, *rows, *shared)``."""
 
         def visit(rows: Any, shared: Any) -> Any:
-            cost, *rest = shared
-            return fn(cost.between(rows[0], cost.y), *rows[1:], *rest)
+            between, y, *rest = shared
+            return fn(between(rows[0], y), *rows[1:], *rest)
 
         lib, width = library(self.x), self.shape[1]
         if self.metric is from_factors:
             width = min(width, lib.tile(self.x) // PRODUCT_ROWS)
-        return lib.stream_rows(visit, (self.x, *rows), (self.replace(x=None), *shared), width)
-
-    def map_rows(self, fn: Callable[..., Array], rows: Any = (), shared: Any = ()) -> Array:
-        return self.scan(lambda *arguments: (fn(*arguments), None), rows, shared)[0]
+        return lib.stream_rows(visit, (self.x, *rows), (self.between, self.y, *shared), width)
 
     def block(self, lo: int, hi: int) -> Array:
-        return self.replace(x=self.x[..., lo:hi, :]).formed()
+        return replace(self, x=self.x[..., lo:hi, :]).formed()
 
     def formed(self) -> Array:
         """The whole matrix."""
 
-        def tile(x: Array, cost: Streamed) -> tuple[Array, None]:
-            return cost.between(x, cost.y), None
+        def tile(x: Array, shared: tuple[Ground, Array]) -> tuple[Array, None]:
+            return shared[0](x, shared[1]), None
 
-        return library(self.x).map_rows(tile, self.x, self.replace(x=None), self.shape[1])[0]
+        return library(self.x).map_rows(tile, self.x, (self.between, self.y), self.shape[1])[0]
 
     def _points(self, rows: Array, columns: Array) -> tuple[Array, Array]:
         take = namespace(rows).take_along_axis
@@ -89,89 +99,19 @@ class Streamed(Cost):
             origin = lib.xp.zeros_like(self.centre)
             return self.metric(x - y, origin, origin)[..., 0]
 
-        def diagonal(points: tuple[Array, Array], cost: Streamed) -> tuple[Array, None]:
-            return lib.xp.linalg.diagonal(cost.between(*points))[..., None], None
+        def diagonal(points: tuple[Array, Array], between: Ground) -> tuple[Array, None]:
+            return lib.xp.linalg.diagonal(between(*points))[..., None], None
 
         # A user's metric only gives whole blocks, so take the diagonals of small ones.
         side = int(lib.tile(self.x) ** 0.5)
-        bare = self.replace(x=None, y=None)
-        return lib.stream_rows(diagonal, self._points(rows, columns), bare, side)[0][..., 0]
+        return lib.stream_rows(diagonal, self._points(rows, columns), self.between, side)[0][..., 0]
 
     @property
     def coarse_stride(self) -> int | None:
         return None if min(self.shape) < STRIDE * FEWEST_COARSE or self.may_forbid else STRIDE
 
-    def every(self, stride: int) -> Cost:
-        return self.replace(x=self.x[..., ::stride, :])
-
-    def minima(self, g: Array) -> Array:
-        return self.map_rows(lambda block, g: Dense(block).minima(g)[..., None], (), (g,))[..., 0]
-
-    def kernel(self, f: Array, g: Array, eps: Array) -> Kernel:
-        return Tiles(self, f, g, eps)
-
-
-def _pairs(owner: "Streamed | Tiles", *_: object) -> int:
-    cost = owner.cost if isinstance(owner, Tiles) else owner
-    return pairs(cost.x, cost.y)
-
-
-@replaceable(lambda tile, f, g, eps: math.prod(g.shape) * g.shape[-1])
-def tile_of_kernel(tile: Dense, f: Array, g: Array, eps: Array) -> Kernel:
-    """Tiles are small but many, so this counts as large as a square cost of the same width."""
-    return tile.kernel(f, g, eps)
-
-
-class Tiles(Kernel):
-    cost: Streamed
-    f: Array
-    g: Array
-    eps: Array
-
-    def _scan(self, fn: Callable[..., Any], rows: Any, shared: Any) -> tuple[Array, Array]:
-        """`Streamed.scan` over tiles of the kernel, each of which is a dense one."""
-
-        def visit(block: Array, f: Array, *rest: Any) -> Any:
-            *rest, g, eps = rest  # type: ignore[assignment]
-            return fn(tile_of_kernel(Dense(block), f[..., 0], g, eps), *rest)
-
-        return self.cost.scan(visit, (self.f[..., None], *rows), (*shared, self.g, self.eps))
-
-    @replaceable(_pairs)
-    def times(self, v: Array) -> Array:
-        return self._scan(lambda tile, v: (tile.times(v), None), (), (v,))[0]
-
-    @replaceable(_pairs)
-    def transposed_times(self, u: Array) -> Array:
-        return self._scan(lambda tile, u: (None, tile.transposed_times(u)), (u,), ())[1]
-
-    @replaceable(_pairs)
-    def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
-        """Both products from one computation of each tile."""
-
-        def visit(tile: Kernel, weights: Array, v: Array, power: Array) -> tuple[Array, Array]:
-            s, t = tile.sweep(v, Weigh(weights[..., 0], power))
-            return s[..., None], t
-
-        s, t = self._scan(visit, (weigh.weights[..., None],), (v, weigh.power))
-        return s[..., 0], t
-
-    @replaceable(_pairs)
-    def through(self, weights: Array, v: Array) -> Array:
-        def visit(tile: Kernel, weights: Array, v: Array) -> tuple[None, Array]:
-            return None, tile.through(weights[..., 0], v)
-
-        return self._scan(visit, (weights[..., None],), (v,))[1]
-
-    def gram(self, left: Array, right: Array) -> Array:
-        def visit(tile: Any, left: Array, right: Array) -> tuple[None, Array]:
-            return None, gram_of(tile.matrix, left, right)
-
-        return self._scan(visit, (left[..., None],), (right,))[1]
-
-    def gram_diagonal(self, left: Array, right: Array) -> Array:
-        # Halving eps squares the kernel.
-        return right**2 * self.cost.kernel(self.f, self.g, self.eps / 2).columns(left**2)
+    def every(self, stride: int) -> Self:
+        return replace(self, x=self.x[..., ::stride, :])
 
 
 class Quadratic(Streamed):
@@ -193,7 +133,7 @@ class Quadratic(Streamed):
 
     def entries(self, rows: Array, columns: Array) -> Array:
         x, y = self.points
-        return squared_distance(*self.replace(x=x, y=y)._points(rows, columns))
+        return squared_distance(*replace(self, x=x, y=y)._points(rows, columns))
 
     def bilinear(self, a: Array, b: Array) -> Array:
         """The squared distance between the means, plus both variances."""
@@ -226,24 +166,25 @@ class Quadratic(Streamed):
         self, f: Array, g: Array, eps: Array, u: Array, v: Array
     ) -> Callable[[Any], Array]:
         lib = library(f)
-        sample = lib.constant(self.replace(x=some_rows(self.x))).formed()
+        sample = lib.constant(replace(self, x=some_rows(self.x))).formed()
         fine = expansion_differentiates(sample, *self.points, self.centre)
         slopes = lib.either(fine, _slopes_by_factors, _slopes_by_differences, self, f, g, eps, u, v)
 
         def transport_cost(near: Quadratic) -> Array:
-            terms = zip(near.points, slopes, strict=True)
-            return sum(lib.xp.sum(x * y, axis=(-2, -1))[..., None] for x, y in terms)
+            pairs = zip(near.points, slopes, strict=True)
+            for_x, for_y = (lib.xp.sum(x * y, axis=(-2, -1))[..., None] for x, y in pairs)
+            return for_x + for_y
 
         return transport_cost
 
     def formed(self) -> Array:
         return self.between(self.x, self.y)
 
-    @replaceable(_pairs)
+    @replaceable(count_pairs)
     def minima(self, g: Array) -> Array:
         return super().minima(g)
 
-    @replaceable(_pairs)
+    @replaceable(count_pairs)
     def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         return super().transport_cost(f, g, eps, u, v)
 

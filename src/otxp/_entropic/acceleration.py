@@ -1,11 +1,11 @@
 """Better steps than the plain one. The driver's safeguard decides whether each is kept."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from .._arrays import Array, library, namespace, ulp
 from .._kernels import replaceable
-from .driver import Iterate
+from .driver import Map, Point
 
 # The most that one step may move a potential, in units of eps: exp is far from quadratic beyond.
 LONGEST_STEP = 5.0
@@ -19,15 +19,20 @@ REFRESH_EVERY = 16
 # The diagonal is trusted down to this share of its bound. It vanishes for a nearly hard match.
 FLATTEST = 0.003
 
-# With fewer in a batch, the whole solve takes less time than loading a kernel for its steps.
-MANY_POTENTIALS = 256
-
 # Newton's damping is caution x error, so that it fades as the solution nears.
 FIRST_CAUTION = 0.3
 # What an accepted and a rejected step do to the caution.
 RELAX, TIGHTEN = 0.3, 10.0
 # The least damping, in ulps. The system is singular where the plan falls into blocks.
 LEAST_DAMPING = 100.0
+
+
+class Curved(Map, Protocol):
+    """A map that knows the Jacobian of its plain step."""
+
+    def jacobian(self, point: Point) -> tuple[Array, Array]: ...
+
+    def jacobian_diagonal(self, point: Point) -> Array: ...
 
 
 def _shortened(step: Array) -> Array:
@@ -61,7 +66,7 @@ def _potentials(memory: History, *_: Array) -> int:
     return math.prod(memory.diagonal.shape)
 
 
-@replaceable(_potentials, least=MANY_POTENTIALS)
+@replaceable(_potentials, least=1)
 def quasi_newton_step(memory: History, weight: Array, residual: Array) -> Array:
     """The gradient times the inverse Hessian that the pairs imply, shortened to a safe length."""
     lib = library(residual)
@@ -76,7 +81,7 @@ def quasi_newton_step(memory: History, weight: Array, residual: Array) -> Array:
     return lib.xp.where(memory.length < SHORTEST, residual, memory.length * _shortened(step))
 
 
-@replaceable(_potentials, least=MANY_POTENTIALS)
+@replaceable(_potentials, least=1)
 def remember(memory: History, s: Array, y: Array) -> History:
     """The history with one more pair. ``memory`` may be overwritten, and must not be used again."""
     lib = library(s)
@@ -111,16 +116,16 @@ class LBFGS:
         zeros = lib.xp.zeros_like(g)
         return History(s, y, inverse, slot, zeros, zeros + 1, lib.full((*batch, 1), 0.0, g))
 
-    def propose(self, iteration: Any, memory: History, point: Iterate) -> tuple[Array, Array]:
+    def propose(self, iteration: Curved, memory: History, point: Point) -> tuple[Array, Array]:
         return quasi_newton_step(memory, point.weight, point.residual), memory.length < SHORTEST
 
-    def learn(self, memory: History, old: Iterate, new: Iterate, accepted: Array) -> History:
+    def learn(self, memory: History, old: Point, new: Point, accepted: Array) -> History:
         # A rejected step tells of the curvature as much as an accepted one.
         memory = remember(memory, new.z - old.z, old.weight * (old.residual - new.residual))
         length = namespace(accepted).where(accepted, 1.0, BACKTRACK * memory.length)
         return memory._replace(length=length)
 
-    def refresh(self, iteration: Any, memory: History, point: Iterate) -> History:
+    def refresh(self, iteration: Curved, memory: History, point: Point) -> History:
         diagonal = 1 - iteration.jacobian_diagonal(point)
         return memory._replace(diagonal=library(diagonal).at_least(diagonal, FLATTEST))
 
@@ -137,29 +142,29 @@ class Newton:
     def begin(self, g: Array) -> Array:
         return namespace(g).full_like(g[..., :1], FIRST_CAUTION)
 
-    def propose(self, iteration: Any, memory: Array, point: Iterate) -> tuple[Array, Array]:
+    def propose(self, iteration: Curved, memory: Array, point: Point) -> tuple[Array, Array]:
         lib = library(point.z)
         xp = lib.xp
         damping = self._damping(memory, point)
         jacobian, scale = iteration.jacobian(point)
-        identity = xp.eye(scale.shape[-1], dtype=scale.dtype, device=lib.device(scale))
+        identity = lib.identity(scale.shape[-1], scale)
         system = identity - (1 - damping[..., None]) * jacobian
         step = lib.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
         plain = damping >= 1
         return xp.where(plain, point.residual, _shortened(step)), plain
 
-    def learn(self, memory: Array, old: Iterate, new: Iterate, accepted: Array) -> Array:
+    def learn(self, memory: Array, old: Point, new: Point, accepted: Array) -> Array:
         caution = self._damping(memory, old) / old.error
         lib = library(memory)
         return lib.xp.where(
             accepted, RELAX * caution, lib.at_least(TIGHTEN * caution, FIRST_CAUTION)
         )
 
-    def refresh(self, iteration: Any, memory: Array, point: Iterate) -> Array:
+    def refresh(self, iteration: Curved, memory: Array, point: Point) -> Array:
         return memory
 
     @staticmethod
-    def _damping(caution: Array, point: Iterate) -> Array:
+    def _damping(caution: Array, point: Point) -> Array:
         return library(caution).clip(caution * point.error, LEAST_DAMPING * ulp(caution), 1.0)
 
 
@@ -181,23 +186,23 @@ class Anderson:
         zeros = library(g).full((*g.shape[:-1], MEMORY, g.shape[-1]), 0.0, g)
         return Secants(zeros, zeros, zeros[..., 0, :1] > 0)
 
-    def propose(self, iteration: Any, memory: Secants, point: Iterate) -> tuple[Array, Array]:
+    def propose(self, iteration: Map, memory: Secants, point: Point) -> tuple[Array, Array]:
         lib = library(point.z)
         xp = lib.xp
         weighted = memory.residuals * point.weight[..., None, :]
         gram = lib.matmul(weighted, memory.residuals.mT)
         # Unused slots get a 1 on the diagonal, and so a share of 0.
         ridge = xp.where(gram > 0, ulp(gram) ** 0.6 * gram, 1.0)
-        gram = gram + ridge * xp.eye(MEMORY, dtype=gram.dtype, device=lib.device(gram))
+        gram = gram + ridge * lib.identity(MEMORY, gram)
         shares = lib.solve(gram, lib.matmul(weighted, point.residual[..., None]))[..., 0]
         mixing = lib.vecmat(shares, memory.targets)
         step = point.residual - xp.where(memory.trusted, _shortened(mixing), 0.0)
         return step, ~memory.trusted
 
-    def learn(self, memory: Secants, old: Iterate, new: Iterate, accepted: Array) -> Secants:
+    def learn(self, memory: Secants, old: Point, new: Point, accepted: Array) -> Secants:
         change = new.residual - old.residual
         targets = _push(memory.targets, change + (new.z - old.z))
         return Secants(_push(memory.residuals, change), targets, accepted)
 
-    def refresh(self, iteration: Any, memory: Secants, point: Iterate) -> Secants:
+    def refresh(self, iteration: Map, memory: Secants, point: Point) -> Secants:
         return memory

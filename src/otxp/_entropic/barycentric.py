@@ -9,9 +9,9 @@ be the marginal d K d of a symmetric plan. It is stacked behind the measures as 
 import operator
 from typing import ClassVar, NamedTuple, cast
 
-from .._arrays import Array, Record, library, namespace, tree_map
-from .._costs.base import Kernel, Weigh, reach
-from .._costs.pooling import Pooling
+from .._arrays import Array, Record, library, namespace, replace, tree_map
+from .._core.cost import Coarser
+from .._core.kernel import Kernel, Weigh, reach
 from .acceleration import Anderson
 from .driver import Iterate, Run, begin, drive
 from .problem import Entropic
@@ -64,30 +64,30 @@ class _Map(Record):
     problem: Barycentric
     g: Array
     kernel: Kernel
-    log_d: Array  # Of d K d over the kernel's row sums, at z = 0.
+    log_d: Array | None  # Of d K d over the kernel's row sums, at z = 0.
 
     @classmethod
     def absorb(cls, problem: Barycentric, g: Array, eps: Array) -> "_Map":
         xp = namespace(g)
-        stack = problem.stack.replace(eps=xp.broadcast_to(eps[..., None], problem.stack.eps.shape))
+        stack = replace(problem.stack, eps=xp.broadcast_to(eps[..., None], problem.stack.eps.shape))
         G = problem.stacked(_by_measure(problem, g)) + stack.eps * xp.log(stack.b)
         F = c_transform(stack, G)
         log_d = (G - F)[..., -1:, :] / eps[..., None] if problem.debiased else None
-        light = problem.replace(stack=stack.replace(cost=None))
+        light = replace(problem, stack=stack.without_cost)
         return cls(light, g, stack.cost.kernel(F, G, stack.eps), log_d)
 
-    def evaluate(self, z: Array) -> Iterate:
+    def evaluate(self, z: Array) -> Iterate[Array]:
         problem, lib = self.problem, library(z)
         xp, k = lib.xp, problem.weights.shape[-1]
         log_v = problem.stacked(_by_measure(problem, z))
         v = xp.exp(log_v)
-        s, t = self.kernel.sweep(v, Weigh(problem.stack.a, None))
+        s, t = self.kernel.sweep(v, Weigh(problem.stack.a))
         sums = v * t
         barycenter = problem.mean(sums)
         # A measure without weight has no say, and no need to agree.
         misses = problem.weights * lib.total(xp.abs(sums[..., :k, :] - barycenter))[..., 0]
         error = lib.total(misses)
-        if problem.debiased:
+        if self.log_d is not None:
             log_own = self.log_d + log_v[..., -1:, :] + log_of_positive(s[..., -1:, :])
             own = xp.exp(lib.at_most(log_own, reach(z)))
             sums = xp.concat([sums[..., :k, :], own], axis=-2)
@@ -99,16 +99,16 @@ class _Map(Record):
             _flat(log_v[..., :k, :]), _flat(residual), _flat(weight), error, barycenter[..., 0, :]
         )
 
-    def improves(self, old: Iterate, new: Iterate) -> Array:
+    def improves(self, old: Iterate[Array], new: Iterate[Array]) -> Array:
         return new.error < TOLERATED * old.error
 
-    def next_potential(self, point: Iterate, eps: Array) -> Array:
+    def next_potential(self, point: Iterate[Array], eps: Array) -> Array:
         """Keep d as it is. The iteration would be slow to smooth out the spikes of its powers."""
         problem = self.problem
         g = _by_measure(problem, self.g + problem.eps * point.z)
         return _flat(g + (eps / problem.eps - 1)[..., None] * (problem.mean(g) - problem.level))
 
-    def result(self, point: Iterate) -> Array:
+    def result(self, point: Iterate[Array]) -> Array:
         return point.extra
 
 
@@ -133,12 +133,12 @@ def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
     return Averaged(run.result, run.error, run.n_iter)
 
 
-def _run(problem: Barycentric, stop: Stopping) -> Run:
+def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
     stack, (*batch, k) = problem.stack, problem.weights.shape
     if stack.cost.pooling:
         # Without d: the iteration would never smooth out the kinks of its interpolation.
         plain = tree_map(operator.itemgetter((*(slice(None) for _ in batch), slice(k), ...)), stack)
-        pooling = cast(Pooling, plain.cost.pooling)
+        pooling = cast(Coarser, plain.cost.pooling)
         coarse = pooled(plain, pooling)
         small = Barycentric(coarse, problem.weights, 0 * coarse.b[..., :1, :])
         run = _run(small, POOLED_STOP)

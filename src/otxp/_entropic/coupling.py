@@ -1,10 +1,12 @@
 """The entropic plan diag(u) K diag(v), and all that is read from it, as differentiable formulas."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 
-from .._arrays import Array, Record, library, namespace
+from .._arrays import Array, library, namespace
+from .._core.coupling import COLUMNS, ROWS, Coupling
+from .._core.kernel import Kernel, over
 from .._core.softmin import bounded
-from .._costs.base import Kernel, over
 from .derivative import implicit, optimal_value
 from .mass import Mass, best_mass, best_potentials, mass_at, whole_value
 from .problem import Entropic
@@ -13,7 +15,7 @@ from .stopping import Stopping
 from .textbook import response
 
 
-class EntropicCoupling(Record):
+class Scaled(Coupling):
     """A problem with a scaling, which stands for a plan of mass 1."""
 
     problem: Entropic
@@ -34,9 +36,6 @@ class EntropicCoupling(Record):
     def unit_value(self) -> Array:
         """The objective of the plan's shape."""
 
-    @abstractmethod
-    def value(self) -> Array: ...
-
     def factors(self, scaling: Scaling) -> tuple[Array, Array]:
         """u and v."""
         rows = self.mass(scaling) * scaling.rows(self.problem)
@@ -48,19 +47,18 @@ class EntropicCoupling(Record):
             scaling.F, scaling.G, self.problem.eps, *self.factors(scaling)
         )
 
-    def apply(self, x: Array, *, transpose: bool, normalise: bool) -> Array:
-        """P @ x or P.T @ x, for a matrix x."""
-        problem, scaling = self.problem, self.tracked()
-        if normalise:
-            return self._averages(scaling, x, transpose=transpose)
-        kernel, (u, v) = scaling.kernel(problem), self.factors(scaling)
-        times, inner, outer = (kernel.transposed_times, u, v) if transpose else (kernel.times, v, u)
-        return outer[..., None] * times(inner[..., None] * x)
+    def totals(self, x: Array, *, side: int) -> Array:
+        scaling = self.tracked()
+        kernel, (u, v) = scaling.kernel(self.problem), self.factors(scaling)
+        if side == ROWS:
+            return u[..., None] * kernel.times(v[..., None] * x)
+        return v[..., None] * kernel.transposed_times(u[..., None] * x)
 
-    def _averages(self, scaling: Scaling, x: Array, *, transpose: bool) -> Array:
+    def averages(self, x: Array, *, side: int) -> Array:
         """Sums of the kernel exist where those of the plan vanish with a weight or underflow."""
-        problem, xp = self.problem, namespace(x)
-        if not transpose:
+        problem, scaling, xp = self.problem, self.tracked(), namespace(x)
+        times: Callable[[Array], Array]
+        if side == ROWS:
             times, inner = scaling.kernel(problem).times, scaling.v(problem.target.shares)
         elif self._sees_all_columns(scaling):
             times, inner = (
@@ -96,10 +94,10 @@ class EntropicCoupling(Record):
         )
 
     def marginal(self, *, side: int) -> Array:
-        if self.problem.balanced and not side:  # The term in w passes on a failure's NaN.
+        if self.problem.balanced and side == ROWS:  # The term in w passes on a failure's NaN.
             return self.problem.a + 0 * library(self.scaling.w).constant(self.scaling.w[..., :1])
         scaling = self.tracked()
-        shares = self._shares(scaling)[1] if side else scaling.rows(self.problem)
+        shares = self._shares(scaling)[1] if side == COLUMNS else scaling.rows(self.problem)
         return self.mass(scaling) * shares
 
     def potential(self, *, side: int) -> Array:
@@ -121,7 +119,7 @@ class EntropicCoupling(Record):
         return mass * (dot(rows, f) + dot(columns, g) + eps * (log_of_positive(mass) - 1))
 
 
-class Converged(EntropicCoupling):
+class Converged(Scaled):
     """The scaling was solved for, as ``stop`` says. Derivatives are those of the optimum."""
 
     static = ("stop",)
@@ -134,12 +132,12 @@ class Converged(EntropicCoupling):
         problem = self.problem
         if problem.balanced:
             return problem.source.mass
-        return best_mass(problem, sum(problem.levels(*scaling.potentials(problem.eps)))).total
+        return best_mass(problem, problem.dual_value(*scaling.potentials(problem.eps))).total
 
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, lib = self.problem, library(scaling.g)
         softmin, g = scaling.potentials(problem.eps)
-        if (lib.traces or lib.is_tracked(scaling)) and not self._sees_all_columns(scaling):
+        if lib.may_differentiate(scaling) and not self._sees_all_columns(scaling):
             # The implicit derivative goes through the kernel, and so misses the faint columns.
             level_b = problem.target.earnings(g)
             other = self._from_rows(scaling)[0].potentials(problem.eps)[0]
@@ -149,7 +147,7 @@ class Converged(EntropicCoupling):
         return best_potentials(problem, softmin, g)
 
     def marginal(self, *, side: int) -> Array:
-        if not (side and self.problem.balanced):
+        if side == ROWS or not self.problem.balanced:
             return super().marginal(side=side)
         # A constraint: it moves with b alone, and no linear solve is needed to see that.
         b, constant = self.problem.b, library(self.problem.b).constant
@@ -164,7 +162,7 @@ class Converged(EntropicCoupling):
         return whole_value(self.problem, value, best_mass(self.problem, value))
 
 
-class Unrolled(EntropicCoupling):
+class Unrolled(Scaled):
     """The scaling came from plain iterations, and carries their derivatives."""
 
     def tracked(self) -> Scaling:

@@ -7,8 +7,8 @@ that are differentiable themselves, so higher derivatives follow from the same l
 import functools
 from collections.abc import Callable
 
-from .._arrays import Array, library, namespace
-from .._costs.base import Weigh, over
+from .._arrays import Array, library, namespace, replace
+from .._core.kernel import Weigh, over
 from .linear import DIRECT, System
 from .problem import Entropic
 from .scaling import Scaling, log_of_positive
@@ -20,6 +20,8 @@ Inputs = tuple[Entropic, Scaling]
 def implicit(problem: Entropic, scaling: Scaling, stop: Stopping) -> Scaling:
     """The solver's constant result, as a function of the problem. F and G stay constant."""
     lib = library(scaling.w)
+    if not lib.may_differentiate(problem):
+        return scaling
     vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
     rule = functools.partial(_implicit_rule, stop)
     return _holding(scaling, lib.with_derivative(rule, vectors, (problem, scaling)))
@@ -27,7 +29,7 @@ def implicit(problem: Entropic, scaling: Scaling, stop: Stopping) -> Scaling:
 
 def _holding(scaling: Scaling, vectors: Array) -> Scaling:
     m = scaling.w.shape[-1]
-    return scaling.replace(w=vectors[..., :m], log_s=vectors[..., m:])
+    return replace(scaling, w=vectors[..., :m], log_s=vectors[..., m:])
 
 
 def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
@@ -38,7 +40,7 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
     scaling = _holding(scaling, vectors)
     kernel, v = scaling.kernel(problem), scaling.v(problem.target.shares)
     rows = scaling.rows(problem)
-    s, t = kernel.sweep(v, Weigh(rows, None))
+    s, t = kernel.sweep(v, Weigh(rows))
     over_s, over_t = over(1.0, s), over(problem.contraction, t)
     scale = _root(v * t)
     right = over(v, scale) * xp.astype(scale > 0, v.dtype)
@@ -62,7 +64,7 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
             here.shares is not there.shares
             for here, there in ((problem.source, near.source), (problem.target, near.target))
         )
-        v_dw = right * system.replace(for_weights=weights_move).solve(scale * change)
+        v_dw = right * replace(system, for_weights=weights_move).solve(scale * change)
         dw = change + over_t * kernel.through(rows * over_s**2, v_dw)
         return xp.concat([dw, there.log_s + over_s * kernel.rows(v * dw)], axis=-1)
 
@@ -77,7 +79,7 @@ def _root(x: Array) -> Array:
 def optimal_value(problem: Entropic, scaling: Scaling, stop: Stopping) -> Array:
     """The dual objective. It is stationary in g, so its first derivative needs no solve."""
     lib = library(scaling.w)
-    value = sum(lib.constant(problem).levels(scaling.softmin, scaling.g))
+    value = lib.constant(problem).dual_value(scaling.softmin, scaling.g)
     return lib.with_derivative(functools.partial(_envelope_rule, stop), value, (problem, scaling))
 
 

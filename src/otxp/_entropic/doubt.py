@@ -7,8 +7,10 @@ makes up most of it. So each column's miss is weighed by how far that mass may h
 import math
 
 from .._arrays import Array, library, ulp
+from .finish import FAINT, HOT
 from .iteration import Found
 from .problem import Entropic
+from .scaling import negligible
 from .stopping import Focus, Stopping
 
 # The value may be off by this many times tol, as a share of its size plus eps. The estimate is
@@ -16,6 +18,33 @@ from .stopping import Focus, Stopping
 LENIENCE = 10.0
 # No run is asked for marginals that are right to fewer roundings than this.
 REACHABLE = 32
+# A doubt of up to this many times tol is not worth building the kernel again.
+TOLERATED_DOUBT = 3.0
+
+
+def is_ordinary(problem: Entropic, found: Found, error: Array, stop: Stopping) -> Array:
+    """Whether a result has converged, and needs nothing that this file or `finish` could add.
+
+    These are their conditions in a stricter form, which takes a fraction of their operations.
+    """
+    lib, scaling, demand = library(error), found.scaling, found.demand
+    xp, eps, mass = lib.xp, problem.eps, problem.source.mass
+    if not problem.balanced:
+        return error < 0
+    seen = found.miss + FAINT * negligible(demand) < math.sqrt(stop.tol) * demand
+    size = lib.dot(problem.source.shares, xp.abs(scaling.softmin)) + lib.dot(
+        demand, xp.abs(scaling.g)
+    )
+    finite = mass * (mass * eps + size) * LENIENCE < math.inf
+    ordinary = (error <= stop.tol) & xp.all(seen, axis=-1, keepdims=True) & finite
+    if stop.focus is not Focus.VALUE:
+        return ordinary
+    doubt = xp.maximum(error * problem.cost.span(), ulp(size) * size)
+    return (
+        ordinary
+        & (doubt <= TOLERATED_DOUBT * stop.tol * _scale(problem, found))
+        & (HOT * size >= eps)
+    )
 
 
 def stakes_of(problem: Entropic, found: Found, least: Array, stop: Stopping) -> Array:
@@ -54,8 +83,8 @@ def rounding_doubt(problem: Entropic, found: Found) -> Array:
 
 
 def _scale(problem: Entropic, found: Found) -> Array:
-    level_a, level_b = problem.levels(found.scaling.softmin, found.scaling.g)
-    return LENIENCE * (library(level_a).xp.abs(level_a + level_b) + problem.eps)
+    value = problem.dual_value(found.scaling.softmin, found.scaling.g)
+    return LENIENCE * (library(value).xp.abs(value) + problem.eps)
 
 
 def _distances(problem: Entropic) -> Array:
@@ -68,4 +97,4 @@ def _distances(problem: Entropic) -> Array:
     heaviest = xp.argmax(problem.a, axis=-1, keepdims=True)
     columns = xp.broadcast_to(lib.arange(b.shape[-1], b, heaviest.dtype), b.shape)
     costs = xp.where(b > 0, problem.cost.submatrix(heaviest, columns)[..., 0, :], math.inf)
-    return xp.where(costs < math.inf, costs + lib.largest(-costs), 0.0)
+    return xp.where(costs < math.inf, costs - lib.least(costs), 0.0)

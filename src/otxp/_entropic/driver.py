@@ -6,10 +6,11 @@ problem of a batch has its own eps and its own count, and stands still once it i
 
 import functools
 import math
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from .._arrays import Array, library, namespace, ulp
-from .._costs.base import reach
+from .._core.kernel import reach
 from .progress import update_bar
 from .stopping import Stopping
 
@@ -24,12 +25,21 @@ REBUILD_AT = 0.7
 STALLED, PATIENCE = 0.9, 2
 
 
-class Iterate(NamedTuple):
+Extra = TypeVar("Extra")
+Memory = TypeVar("Memory")
+Posed = TypeVar("Posed")
+
+
+class Iterate(NamedTuple, Generic[Extra]):
     z: Array
     residual: Array  # The plain step from here is z + residual.
     weight: Array  # Positive: how much each entry of the residual matters.
     error: Array
-    extra: Any  # Whatever the map wants to see again.
+    extra: Extra  # Whatever the map wants to see again.
+
+
+# To the driver, what a map and an accelerator keep for themselves is opaque.
+Point = Iterate[Any]
 
 
 class Map(Protocol):
@@ -38,35 +48,38 @@ class Map(Protocol):
     # Whether a potential that drifts has somewhere to arrive, which a larger eps brings closer.
     reheats: ClassVar[bool]
 
-    def evaluate(self, z: Array) -> Iterate: ...
+    def evaluate(self, z: Array) -> Point: ...
 
-    def improves(self, old: Iterate, new: Iterate) -> Array:
+    def improves(self, old: Point, new: Point) -> Array:
         """Whether ``new`` makes enough of the progress that a plain step would."""
 
-    def next_potential(self, point: Iterate, eps: Array) -> Array:
+    def next_potential(self, point: Point, eps: Array) -> Array:
         """Where a stage at ``eps`` starts if this one ends at ``point``."""
 
-    def result(self, point: Iterate) -> Any:
+    def result(self, point: Point) -> object:
         """The vectors to hand back if ``point`` is the last."""
 
 
-class Absorb(Protocol):
-    def __call__(self, problem: Any, g: Array, eps: Array) -> Map: ...
+Stepped = TypeVar("Stepped", bound=Map, contravariant=True)
 
 
-class Accelerator(Protocol):
+class Accelerator(Protocol[Stepped, Memory]):
     refresh_every: int | None
 
-    def begin(self, g: Array) -> Any:
+    def begin(self, g: Array) -> Memory:
         """The first memory. It is kept from stage to stage."""
 
-    def propose(self, iteration: Any, memory: Any, point: Iterate) -> tuple[Array, Array]:
+    def propose(self, iteration: Stepped, memory: Memory, point: Point) -> tuple[Array, Array]:
         """A step from ``point``, and whether it is the plain one, which needs no safeguard."""
 
-    def learn(self, memory: Any, old: Iterate, new: Iterate, accepted: Array) -> Any: ...
+    def learn(self, memory: Memory, old: Point, new: Point, accepted: Array) -> Memory: ...
 
-    def refresh(self, iteration: Any, memory: Any, point: Iterate) -> Any:
+    def refresh(self, iteration: Stepped, memory: Memory, point: Point) -> Memory:
         """Spend a pass over the cost on the memory."""
+
+
+Steps = Accelerator[Any, Any]
+Absorb = Callable[[Posed, Array, Array], Map]  # From a problem, g and eps.
 
 
 class Schedule(NamedTuple):
@@ -81,13 +94,13 @@ class Schedule(NamedTuple):
     trusted: Array  # A start with a larger error is abandoned at once.
 
 
-class Run(NamedTuple):
+class Run(NamedTuple, Generic[Extra]):
     g: Array  # Where the next stage starts.
     schedule: Schedule
-    result: Any
+    result: Extra
     error: Array
-    memory: Any
-    clock: Any  # Steps taken by the batch. A plain integer, so that reading it waits for nothing.
+    memory: object
+    clock: int  # Steps taken by the batch. A plain integer, so that reading it waits for nothing.
     n_iter: Array
     running: Array
 
@@ -103,17 +116,17 @@ class _Stage(NamedTuple):
     budget: Array
 
 
-class _Steps(NamedTuple):
-    point: Iterate
-    memory: Any
-    clock: Any
+class _Walk(NamedTuple):
+    point: Point
+    memory: object
+    clock: int
     n_iter: Array
     running: Array
 
 
 def begin(
-    accelerator: Accelerator, g: Array, first_eps: Array, eps: Array, result: Any, stop: Stopping
-) -> Run:
+    accelerator: Steps, g: Array, first_eps: Array, eps: Array, result: Extra, stop: Stopping
+) -> Run[Extra]:
     """A run from ``g`` down to ``eps``. ``result`` shows the shapes of `Map.result`."""
     xp = namespace(g)
     infinite, none = xp.full_like(eps, math.inf), xp.zeros_like(eps, dtype=xp.int32)
@@ -122,12 +135,16 @@ def begin(
     return Run(g, schedule, result, infinite, accelerator.begin(g), 0, none, none == 0)
 
 
-def drive(absorb: Absorb, accelerator: Accelerator, problem: Any, run: Run, stop: Stopping) -> Run:
+def drive(
+    absorb: Absorb[Posed], accelerator: Steps, problem: Posed, run: Run[Extra], stop: Stopping
+) -> Run[Extra]:
     stage = functools.partial(_stage, absorb, accelerator, stop)
     return library(run.g).loop(stage, problem, run, costly=True)
 
 
-def _stage(absorb: Absorb, accelerator: Accelerator, stop: Stopping, problem: Any, run: Run) -> Run:
+def _stage(
+    absorb: Absorb[Posed], accelerator: Steps, stop: Stopping, problem: Posed, run: Run[Extra]
+) -> Run[Extra]:
     lib, schedule = library(run.g), run.schedule
     xp = lib.xp
     # The last pass is kept for the wanted eps, so that the error is that of the result.
@@ -140,16 +157,18 @@ def _stage(absorb: Absorb, accelerator: Accelerator, stop: Stopping, problem: An
     first = iteration.evaluate(xp.zeros_like(run.g))
     n_iter, hopeful = run.n_iter + _counted(run.running), first.error <= schedule.trusted
     running = run.running & hopeful & _unfinished(stage, first, n_iter)
-    _show_progress(stop, stage, first)
-    steps = _Steps(first, run.memory, run.clock, n_iter, running)
+    _show_progress(stop, stage, first, 0)
+    walk = _Walk(first, run.memory, run.clock, n_iter, running)
     point, memory, clock, n_iter, _ = lib.loop(
-        functools.partial(_step, accelerator, stop), stage, steps
+        functools.partial(_step, accelerator, stop), stage, walk
     )
 
     finished = final & ((point.error <= stop.tol) | (n_iter >= schedule.limit))
     schedule = _rescheduled(schedule, stage, first.error, point.error, n_iter, stop)
-    outcome = iteration.next_potential(point, schedule.eps), schedule, iteration.result(point)
-    g, schedule, result, error = lib.select(run.running, (*outcome, point.error), run[:4])
+    g, result = iteration.next_potential(point, schedule.eps), cast(Extra, iteration.result(point))
+    g, schedule, result, error = lib.select(
+        run.running, (g, schedule, result, point.error), run[:4]
+    )
     running = run.running & hopeful & ~finished & ~xp.isnan(error)
     return Run(g, schedule, result, error, memory, clock, n_iter, running)
 
@@ -186,33 +205,36 @@ def _rescheduled(
     )
 
 
-def _step(accelerator: Accelerator, stop: Stopping, stage: _Stage, steps: _Steps) -> _Steps:
+def _step(accelerator: Steps, stop: Stopping, stage: _Stage, walk: _Walk) -> _Walk:
     lib, iteration, limit = library(stage.eps), stage.iteration, reach(stage.eps)
 
-    def refresh(steps: _Steps) -> _Steps:
-        memory = accelerator.refresh(iteration, steps.memory, steps.point)
-        n_iter = steps.n_iter + _counted(steps.running & (steps.n_iter < stage.budget - 1))
-        return steps._replace(memory=memory, n_iter=n_iter)
+    def refresh(walk: _Walk) -> _Walk:
+        memory = accelerator.refresh(iteration, walk.memory, walk.point)
+        n_iter = walk.n_iter + _counted(walk.running & (walk.n_iter < stage.budget - 1))
+        return walk._replace(memory=memory, n_iter=n_iter)
 
     if every := accelerator.refresh_every:
-        steps = lib.when(steps.clock % every == every - 1, refresh, steps)
-    old, memory, clock, n_iter, running = steps
+        walk = lib.when(walk.clock % every == every - 1, refresh, walk)
+    old, memory, clock, n_iter, running = walk
     move, plain = accelerator.propose(iteration, memory, old)
     new = iteration.evaluate(lib.clip(old.z + move, -limit, limit))
     accepted = plain | (new.error <= stage.goal) | iteration.improves(old, new)
     point = lib.select(accepted & running, new, old)
     memory = accelerator.learn(memory, old, new, accepted)
     n_iter = n_iter + _counted(running)
-    _show_progress(stop, stage, point)
-    return _Steps(point, memory, clock + 1, n_iter, running & _unfinished(stage, point, n_iter))
+    _show_progress(stop, stage, point, clock)
+    return _Walk(point, memory, clock + 1, n_iter, running & _unfinished(stage, point, n_iter))
 
 
-def _show_progress(stop: Stopping, stage: _Stage, point: Iterate) -> None:
-    if stop.progress:
-        update_bar(library(point.z).at_least(point.error, stage.goal), stage.eps, stop.tol)
+def _show_progress(stop: Stopping, stage: _Stage, point: Point, clock: int) -> None:
+    lib = library(point.z)
+    if stop.progress and (
+        lib.traces or clock % lib.steps_per_wait == 0
+    ):  # It waits for the device.
+        update_bar(lib.at_least(point.error, stage.goal), stage.eps, stop.tol)
 
 
-def _unfinished(stage: _Stage, point: Iterate, n_iter: Array) -> Array:
+def _unfinished(stage: _Stage, point: Point, n_iter: Array) -> Array:
     lib = library(point.z)
     near = lib.largest(lib.xp.abs(point.z)) < REBUILD_AT * reach(point.z)
     return near & (point.error > stage.goal) & (n_iter < stage.budget)

@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .._arrays import Array, library, ulp
+from .._arrays import Array, library, replace, ulp
 from .iteration import Found
 from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform, let_off, negligible, raised, without_noise
@@ -25,7 +25,7 @@ class _Rounds(NamedTuple):
     found: Found
     step: Array
     gain: Array
-    count: Array
+    number: Array
     running: Array
 
 
@@ -42,7 +42,7 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
         hot = is_hot(problem, scaling)
         scaling = lib.when(xp.any(hot), functools.partial(_sharpened, problem, hot), scaling)
     # A failure anywhere in a problem must show in every one of its results.
-    return scaling.replace(w=scaling.w + 0 * miss), miss
+    return replace(scaling, w=scaling.w + 0 * miss), miss
 
 
 def _settled(problem: Entropic, wild: Array, tol: float, found: Found) -> Found:
@@ -71,12 +71,12 @@ def _round(tol: float, given: tuple[Entropic, Array], old: _Rounds) -> _Rounds:
     found = _moved(problem, scaling, wild, best + (gain - 1) * step)
     # A long step may give a light point real mass.
     allowed = lib.at_least(lib.total(old.found.miss), tol)
-    kept = (lib.total(found.miss) <= allowed) | (old.count == 0)
+    kept = (lib.total(found.miss) <= allowed) | (old.number == 0)
     moving = xp.abs(step) > math.sqrt(tol) * problem.eps * gap + 2 * ulp(step) * xp.abs(best)
     running = xp.any(moving, axis=-1, keepdims=True) & (kept | (lib.largest(gain) > 1))
     found = lib.select(old.running & kept, found, old.found)
     step, gain = xp.where(kept, step, 0.0), xp.where(kept, gain, 1.0)
-    return _Rounds(found, step, gain, old.count + 1, old.running & running & (old.count < ROUNDS))
+    return _Rounds(found, step, gain, old.number + 1, old.running & running & (old.number < ROUNDS))
 
 
 def _best_potential(problem: Entropic, scaling: Scaling) -> Array:
@@ -94,7 +94,7 @@ def _moved(problem: Entropic, scaling: Scaling, wild: Array, g: Array) -> Found:
     beta = xp.where(wild, raised(b, xp.log(negligible(demand)) + problem.target.slack * excess), b)
     F = c_transform(problem, xp.where(wild, g + eps * xp.log(b), scaling.G))
     G = xp.where(wild, without_noise(problem, g + eps * xp.log(beta)), scaling.G)
-    scaling = scaling.replace(g=g, F=F, G=G, beta=beta, w=xp.where(wild, 0.0, scaling.w))
+    scaling = replace(scaling, g=g, F=F, G=G, beta=beta, w=xp.where(wild, 0.0, scaling.w))
     kernel = scaling.kernel(problem)
     scaling = scaling.with_row_sums(problem, kernel)
     columns = scaling.v(b) * kernel.columns(scaling.u(scaling.rows(problem)))
@@ -120,5 +120,5 @@ def _sharpened(problem: Entropic, hot: Array, scaling: Scaling) -> Scaling:
         return problem.source.damped(softmin - problem.rows.earnings(softmin), problem.eps)
 
     g = response(problem.transposed, response(problem, scaling.g))
-    exact = scaling.replace(g=g, softmin=exact_transform(problem, g))
+    exact = replace(scaling, g=g, softmin=exact_transform(problem, g))
     return library(g).select(hot, exact, scaling)

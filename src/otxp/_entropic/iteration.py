@@ -4,17 +4,18 @@ Given g, the best f is a soft minimum, f_i = -eps log sum_j b_j exp((g_j - C_ij)
 likewise g given f. With a kernel K = exp((F + G - C) / eps) built on G = g + eps log b, where F
 takes out each row's maximum, both are products:
 
-    v = exp(z),   u = a / (K v),   z <- z + log(b / (v K.T u)).
+    u = a / (K v),   v = b / (K.T u).
 
-The plan diag(u) K diag(v) has the right row sums, so the error is that of its column sums. A side
-that is relaxed changes its own terms of this formula through its `Update`.
+That is `Sinkhorn.step`. The plan diag(u) K diag(v) has the right row sums before the second
+division, so its error is that of its column sums, which `Sinkhorn.evaluate` measures at v = exp(z).
+A side that is relaxed raises its factor to a power below 1, through its `Update`.
 """
 
 from typing import ClassVar, NamedTuple, Self
 
-from .._arrays import Array, Record, library, namespace, ulp
+from .._arrays import Array, Record, library, namespace, replace, ulp
+from .._core.kernel import Kernel, Weigh, over
 from .._core.marginal import Update
-from .._costs.base import Kernel, over
 from .driver import Iterate
 from .problem import Entropic
 from .scaling import Scaling, c_transform, log_of_positive, negligible
@@ -58,15 +59,20 @@ class Sinkhorn(Record):
 
     @classmethod
     def absorb(cls, task: Task, g: Array, eps: Array) -> Self:
-        problem = task.problem.replace(eps=eps)
+        problem = replace(task.problem, eps=eps)
         G = g + eps * namespace(g).log(problem.target.shares)
         F = c_transform(problem, G)
         rows = problem.source.update(problem.rows.demand(F), eps)
         columns = problem.target.update(problem.target.demand(g), eps)
         kernel, floor = problem.cost.kernel(F, G, eps), negligible(columns.shares)
-        return cls(problem.replace(cost=None), kernel, rows, columns, F, G, g, floor, task.stakes)
+        return cls(problem.without_cost, kernel, rows, columns, F, G, g, floor, task.stakes)
 
-    def evaluate(self, z: Array) -> Iterate:
+    def step(self, y: Array) -> Array:
+        """One plain iteration on y = exp(z), which is v unless the columns are relaxed."""
+        _, t = self.kernel.sweep(self.columns.scaling(y), self.rows.weigh)
+        return Weigh(self.columns.shares)(t)
+
+    def evaluate(self, z: Array) -> Iterate[Sums]:
         lib = library(z)
         xp = lib.xp
         v = xp.exp(self.columns.damped(z))
@@ -78,7 +84,7 @@ class Sinkhorn(Record):
         error = lib.dot(self.stakes, xp.abs(columns - demand))
         return Iterate(z, residual, weight, error, Sums(s, columns, demand))
 
-    def improves(self, old: Iterate, new: Iterate) -> Array:
+    def improves(self, old: Iterate[Sums], new: Iterate[Sums]) -> Array:
         """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
 
         Its change is taken from ratios: a difference of objectives would drown in float32.
@@ -93,21 +99,18 @@ class Sinkhorn(Record):
         rounding = 2 * ulp(gain) * (1 + xp.abs(dz))
         return gain >= lib.dot(old.weight, SUFFICIENT * columns.damped(old.residual) - rounding)
 
-    def result(self, point: Iterate) -> Found:
-        eps, w, log_s = (
-            self.problem.eps,
-            self.columns.damped(point.z),
-            log_of_positive(point.extra.s),
-        )
+    def result(self, point: Iterate[Sums]) -> Found:
+        eps, w = self.problem.eps, self.columns.damped(point.z)
+        log_s = log_of_positive(point.extra.s)
         g, softmin, b = self.g + eps * w, self.F - eps * log_s, self.problem.target.shares
         return Found(Scaling(g, softmin, self.F, self.G, b, w, log_s), *point.extra[1:])
 
-    def next_potential(self, point: Iterate, eps: Array) -> Array:
+    def next_potential(self, point: Iterate[Sums], eps: Array) -> Array:
         problem = self.problem
         g = problem.recentred(self.F, self.g + problem.eps * self.columns.damped(point.z))
         return problem.target.cooled(g, problem.eps, eps)
 
-    def jacobian(self, point: Iterate) -> tuple[Array, Array]:
+    def jacobian(self, point: Iterate[Sums]) -> tuple[Array, Array]:
         """The plain step's Jacobian J, made symmetric as diag(d) J diag(1 / d); and d.
 
         That is W.T W with W = P / sqrt(row sums x column sums). Its top eigenvector d stands for
@@ -118,10 +121,10 @@ class Sinkhorn(Record):
         top = self.rows.damped(self.columns.damped(d / lib.dot(d, d)))
         return self.kernel.gram(left, right) - top[..., :, None] * d[..., None, :], d
 
-    def jacobian_diagonal(self, point: Iterate) -> Array:
+    def jacobian_diagonal(self, point: Iterate[Sums]) -> Array:
         return self.kernel.gram_diagonal(*self._normalisers(point)[:2])
 
-    def _normalisers(self, point: Iterate) -> tuple[Array, Array, Array]:
+    def _normalisers(self, point: Iterate[Sums]) -> tuple[Array, Array, Array]:
         sums, xp = point.extra, namespace(point.z)
         d = xp.sqrt(sums.columns + self.floor)
         rows = self.rows.damped(self.columns.damped(self.rows.row_sums(sums.s)))

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, Record, library, ulp
-from .._costs.base import Kernel, over
+from .._arrays import Array, Host, Record, library, ulp
+from .._core.kernel import Kernel, over
 from .._errors import warn_unconverged
+from .._kernels import opaque
 from .acceleration import FLATTEST
 from .stopping import Stopping
 
@@ -45,7 +46,7 @@ class System(Record):
         return (1 + self.ridge) * x - coupled + self.top * library(x).dot(self.top, x)
 
     def solve(self, rhs: Array) -> Array:
-        return library(rhs).solve_symmetric(System.apply, _conjugate_gradients, self, rhs)
+        return library(rhs).solve_symmetric(System.apply, _solve, self, rhs)
 
 
 class _State(NamedTuple):
@@ -57,6 +58,10 @@ class _State(NamedTuple):
     running: Array
 
 
+def _solve(system: System, rhs: Array) -> Array:
+    return opaque(_conjugate_gradients, system, rhs)
+
+
 def _conjugate_gradients(system: System, rhs: Array) -> Array:
     lib, stop = library(rhs), system.stop
     xp = lib.xp
@@ -66,7 +71,7 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
     rhs = rhs / xp.where(size == 0, 1.0, size)
 
     if system.direct:
-        identity = xp.eye(rhs.shape[-1], dtype=rhs.dtype, device=lib.device(rhs))
+        identity = lib.identity(rhs.shape[-1], rhs)
         matrix = system.top[..., :, None] * system.top[..., None, :] + (1 + system.ridge) * identity
         matrix = matrix - system.kernel.gram(system.left, system.right)
     else:
@@ -119,7 +124,7 @@ def _allowed(goal: Array, x: Array) -> Array:
     return goal + 4 * ulp(x) * _norm(x)
 
 
-def _warn_if_missed(stop: Stopping, missed: Array, bias: Array) -> None:
+def _warn_if_missed(stop: Stopping, missed: Host, bias: Host) -> None:
     if np.any(bias > LARGEST_BIAS):
         warn_unconverged(
             "The plan nearly falls into blocks, so the linear solve cannot resolve in "

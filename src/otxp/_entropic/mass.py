@@ -53,7 +53,7 @@ def growth(problem: Entropic, softmin: Array, g: Array) -> Array:
     """The best mass over the mean of the masses of the weights."""
     if problem.balanced:
         return library(g).xp.ones_like(problem.eps)
-    mass = best_mass(problem, sum(problem.levels(softmin, g))).total
+    mass = best_mass(problem, problem.dual_value(softmin, g)).total
     return mass / ((problem.source.mass + problem.target.mass) / 2)
 
 

@@ -1,11 +1,11 @@
 """The entropic problem, posed for a plan of mass 1."""
 
-from .._arrays import Array, Record, library
+from .._arrays import Array, library
 from .._core.marginal import Fixed, Marginal
-from .._costs.base import Cost
+from .._core.problem import Problem
 
 
-class Entropic(Record):
+class Entropic(Problem):
     """Minimise <P, C> + eps KL(P | a x b), plus what the two marginals charge.
 
     The problem separates into one for the plan's shape, in which the plan and both weights have
@@ -14,35 +14,16 @@ class Entropic(Record):
     and Peyre, 2022), and no term of the size of eps x mass drowns the costs.
     """
 
-    cost: Cost
-    source: Marginal
-    target: Marginal
     eps: Array
 
     @classmethod
-    def between(cls, cost: Cost, a: Array, b: Array, eps: Array) -> "Entropic":
-        """The balanced problem."""
-        return cls(cost, Fixed.of(a), Fixed.of(b), eps)
+    def of(cls, problem: Problem, eps: Array) -> "Entropic":
+        return cls(problem.cost, problem.source, problem.target, eps)
 
     @property
-    def a(self) -> Array:
-        return self.source.weights
-
-    @property
-    def b(self) -> Array:
-        return self.target.weights
-
-    @property
-    def balanced(self) -> bool:
-        return isinstance(self.source, Fixed) and isinstance(self.target, Fixed)
-
-    @property
-    def transposed(self) -> "Entropic":
-        return Entropic(self.cost.transposed, self.target, self.source, self.eps)
-
-    def on(self, cost: Cost, a: Array, b: Array) -> "Entropic":
-        """The same kind of problem between other points."""
-        return Entropic(cost, self.source.on(a), self.target.on(b), self.eps)
+    def without_cost(self) -> "Entropic":
+        """For a loop that has a kernel, and should not carry a second matrix along."""
+        return self.assemble(vars(self) | {"cost": None})
 
     @property
     def rows(self) -> Marginal:
@@ -55,8 +36,13 @@ class Entropic(Record):
         return self.source.damping(self.eps) * self.target.damping(self.eps)
 
     def levels(self, softmin: Array, g: Array) -> tuple[Array, Array]:
-        """What the two sides earn. The sum is the dual objective, and the value at the optimum."""
+        """What each side earns of the dual objective."""
         return self.rows.earnings(softmin), self.target.earnings(g)
+
+    def dual_value(self, softmin: Array, g: Array) -> Array:
+        """The dual objective, which at the optimum is the value of the plan of mass 1."""
+        level_a, level_b = self.levels(softmin, g)
+        return level_a + level_b
 
     def best_f(self, softmin: Array) -> Array:
         """The f for which a b exp((f + g - C) / eps), in shares, is the best plan of mass 1."""

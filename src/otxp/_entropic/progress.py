@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, library
+from .._arrays import Array, Host, library
 
 # A compiled program cannot hold a bar and may run many times, so the open bar lives here.
 _open: list[Any] = []
@@ -23,14 +23,14 @@ def require_tqdm() -> Any:
 
 
 def update_bar(error: Array, eps: Array, tol: float) -> None:
-    library(error).glance(functools.partial(_show, tol, False), error, eps)
+    library(error).report(functools.partial(_show, tol, False), error, eps)
 
 
 def close_bar(error: Array, eps: Array, tol: float) -> None:
     library(error).report(functools.partial(_show, tol, True), error, eps)
 
 
-def _show(tol: float, last: bool, error: Any, eps: Any) -> None:
+def _show(tol: float, last: bool, error: Host, eps: Host) -> None:
     if not _open:
         layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}{postfix}]"
         _open.append(require_tqdm()(total=1.0, desc="sinkhorn", bar_format=layout))

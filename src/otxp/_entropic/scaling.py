@@ -2,8 +2,9 @@
 
 import math
 
-from .._arrays import Array, Record, library, namespace, ulp
-from .._costs.base import Kernel, reach
+from .._arrays import Array, Record, library, namespace, replace, ulp
+from .._core.kernel import Kernel, reach
+from .._kernels import opaque
 from .problem import Entropic
 
 # The potential of a point that is let off for having no partner: finite, and beyond any real cost.
@@ -40,6 +41,8 @@ class Scaling(Record):
 
     def rows(self, problem: Entropic) -> Array:
         """The row sums that go best with g."""
+        if problem.balanced:
+            return problem.source.shares
         return problem.source.update(problem.rows.demand(self.F), problem.eps).demand(-self.log_s)
 
     def v(self, b: Array) -> Array:
@@ -54,8 +57,8 @@ class Scaling(Record):
 
     def with_row_sums(self, problem: Entropic, kernel: Kernel) -> "Scaling":
         log_s = log_of_positive(kernel.rows(self.v(problem.target.shares)))
-        return self.replace(
-            log_s=log_s, softmin=library(log_s).constant(self.F - problem.eps * log_s)
+        return replace(
+            self, log_s=log_s, softmin=library(log_s).constant(self.F - problem.eps * log_s)
         )
 
 
@@ -66,7 +69,7 @@ def scaling_of(problem: Entropic, g: Array) -> tuple[Scaling, Kernel]:
     b = fixed.target.shares
     beta = raised(b, xp.log(negligible(b)))
     G = without_noise(fixed, g + problem.eps * xp.log(beta))
-    F = lib.opaque(c_transform, fixed, G + fixed.eps * xp.log(b / beta))
+    F = opaque(c_transform, fixed, G + fixed.eps * xp.log(b / beta))
     scaling = Scaling(lib.constant(g), F, F, G, beta, xp.zeros_like(g), F)
     kernel = scaling.kernel(problem)
     return scaling.with_row_sums(problem, kernel), kernel

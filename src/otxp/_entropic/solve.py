@@ -1,8 +1,8 @@
 """From an entropic problem to its potentials: which steps to take, and whether to take more.
 
-A solve is usually one run of the driver. It takes a second if the caller's start turns out to be
-stale, or if the mass that the first has left misplaced would have to go so far that the value is
-still in doubt.
+A small problem first gets thin steps, which usually settle it. Anything else is one run of the
+driver. It takes a second run if the caller's start turns out to be stale, or if the mass that the
+first has left misplaced would have to go so far that the value is still in doubt.
 """
 
 import functools
@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
 from .acceleration import LBFGS, Newton
-from .doubt import rounding_doubt, stakes_of
-from .driver import Accelerator, Run, begin, drive
+from .doubt import TOLERATED_DOUBT, rounding_doubt, stakes_of
+from .driver import STAGE_ERROR, Run, Steps, begin, drive
 from .finish import finish
 from .iteration import Found, Sinkhorn, Task
-from .mass import growth
+from .mass import best_mass, growth, whole_value
 from .problem import Entropic
 from .progress import close_bar
 from .rough import first_stages
 from .scaling import Scaling, negligible
 from .start import start, warm_start
 from .stopping import Focus, Stopping
+from .thin import Tried, thin_solve, thin_steps_pay
 
 # Newton takes a third of L-BFGS's steps. That pays while a step's arithmetic, counted here over the
 # whole batch, takes no longer than its calls.
@@ -30,8 +31,6 @@ NEWTON_WORK = 2**20
 FEW_COLUMNS = 12
 # A start is stale if half of the mass is misplaced. Annealing afresh is then about as quick.
 STALE_ERROR = 1.0
-# A doubt of up to this many times tol is not worth building the kernel again.
-TOLERATED_DOUBT = 3.0
 # A run that only settles a doubt gets so many times the iterations before it, and so many more.
 EXTRA_FACTOR, EXTRA_STEPS = 3, 200
 # The plan that users get is rounded once more than the one whose error was measured.
@@ -42,10 +41,11 @@ class Solved(NamedTuple):
     scaling: Scaling
     error: Array
     n_iter: Array
+    converged: Array
 
 
 class _Attempts(NamedTuple):
-    run: Run
+    run: Run[Found]
     stakes: Array
     best: Found
     error: Array  # Of the best.
@@ -55,49 +55,83 @@ class _Attempts(NamedTuple):
 
 def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     """Solve from the potential ``init``, or by annealing if there is none."""
-    lib, eps, b = library(problem.a), problem.eps, problem.target.shares
-    rounding = ERROR_ROUNDINGS * ulp(b)
-    stop = stop._replace(tol=max(stop.tol - rounding, stop.tol / 2))
-    g, first_eps = _cold_start(problem) if init is None else (warm_start(problem, init), eps)
-    blank = Found(Scaling(b, problem.a, problem.a, b, b, b, problem.a), b, b)
-    run = begin(_accelerator(problem), g, first_eps, eps, blank, stop)
-    if init is not None and stop.max_iter > 1:
-        run = run._replace(
-            schedule=run.schedule._replace(trusted=lib.xp.full_like(eps, STALE_ERROR))
-        )
-    stakes = 1 / (b + negligible(b)) if stop.focus is Focus.COLUMNS else lib.xp.ones_like(b)
-    if init is None:
-        run = first_stages(Task(problem, stakes), run, drive=_drive, stop=stop)
+    lib, b = library(problem.a), problem.target.shares
+    rounding, tol = ERROR_ROUNDINGS * ulp(b), stop.tol
+    stop = stop._replace(tol=max(tol - rounding, tol / 2))
+    stakes = 1 / (b + negligible(b)) if stop.focus is Focus.COLUMNS else lib.full(b.shape, 1.0, b)
+    task = Task(problem, stakes)
+    tried = thin_solve(task, init, stop=stop) if thin_steps_pay(problem, stop) else None
+    if tried is not None and 2 * rounding <= tol and lib.known(tried.ordinary):
+        solved = Solved(tried.found.scaling, tried.error + rounding, tried.n_iter, tried.ordinary)
+    else:
+        solved = judged(problem, *_with_safeguards(task, init, tried, stop), tol)
+    if stop.progress:
+        close_bar(solved.error, problem.eps, tol)
+    return solved
 
-    attempts = _Attempts(run, stakes, blank, run.error, run.error, run.running)
+
+def judged(problem: Entropic, scaling: Scaling, error: Array, n_iter: Array, tol: float) -> Solved:
+    """A solve has converged if its error is within tol and its value is finite."""
+    value = problem.dual_value(scaling.softmin, scaling.g)
+    finite = library(value).xp.isfinite(whole_value(problem, value, best_mass(problem, value)))
+    return Solved(scaling, error, n_iter, (error <= tol) & finite)
+
+
+def _with_safeguards(
+    task: Task, init: Array | None, tried: Tried | None, stop: Stopping
+) -> tuple[Scaling, Array, Array]:
+    """The scaling, its error and the number of iterations."""
+    problem, lib, run = task.problem, library(task.stakes), _first_run(task, init, tried, stop)
+    unknown = lib.xp.full_like(problem.eps, math.inf)
+    attempts = _Attempts(run, task.stakes, run.result, unknown, unknown, unknown > 0)
     attempt = functools.partial(_attempt, stop, init is not None)
     run, _, best, error, doubt, _ = lib.loop(attempt, problem, attempts, costly=True)
-    if stop.progress:
-        close_bar(error, eps, stop.tol)
     scaling, miss = finish(problem, best, stop)
     if stop.focus is Focus.COLUMNS:
-        return Solved(scaling, error, run.n_iter)
+        return scaling, error, run.n_iter
     # Users get the error as a share of the mass that they gave. That would hide a failure where
     # next to no mass moves, though the plan's shape still shows in `project`.
     grown = growth(problem, scaling.softmin, scaling.g)
-    error = (miss + rounding) * lib.xp.where(miss <= stop.tol, grown, lib.at_least(grown, 1.0))
+    error = (miss + ERROR_ROUNDINGS * ulp(miss)) * lib.xp.where(
+        miss <= stop.tol, grown, lib.at_least(grown, 1.0)
+    )
     if stop.focus is Focus.VALUE:
         doubt = lib.xp.maximum(doubt, rounding_doubt(problem, best)) / TOLERATED_DOUBT
         error = lib.xp.where((doubt > stop.tol) & (miss <= stop.tol), error + doubt, error)
-    return Solved(scaling, error, run.n_iter)
+    return scaling, error, run.n_iter
+
+
+def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stopping) -> Run[Found]:
+    """A run from where thin steps ended if they came close; else from ``init``, or from scratch."""
+    problem, lib = task.problem, library(task.stakes)
+    xp, eps, a, b = lib.xp, problem.eps, problem.a, problem.target.shares
+    if tried is not None and lib.known(tried.error < STAGE_ERROR):
+        g, first_eps = b, eps  # Both are replaced below.
+    else:
+        g, first_eps = _cold_start(problem) if init is None else (warm_start(problem, init), eps)
+    blank = Found(Scaling(b, a, a, b, b, b, a), b, b)
+    run = begin(_accelerator(problem), g, first_eps, eps, blank, stop)
+    if init is not None and stop.max_iter > 1:
+        run = run._replace(schedule=run.schedule._replace(trusted=xp.full_like(eps, STALE_ERROR)))
+    if tried is None:
+        return first_stages(task, run, drive=_drive, stop=stop) if init is None else run
+    close, scaling = tried.error < STAGE_ERROR, tried.found.scaling
+    g, first_eps = lib.select(close, (problem.recentred(scaling.F, scaling.g), eps), (g, first_eps))
+    run = run._replace(g=g, schedule=run.schedule._replace(eps=first_eps), result=tried.found)
+    return run._replace(error=tried.error, n_iter=tried.n_iter, running=~(tried.error <= stop.tol))
 
 
 def _cold_start(problem: Entropic) -> tuple[Array, Array]:
     return start(problem, lambda small, stop: solve(small, None, stop=stop).scaling)
 
 
-def _accelerator(problem: Entropic) -> Accelerator:
+def _accelerator(problem: Entropic) -> Steps:
     n, m = problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(problem.b.shape) * m * (n + m) <= NEWTON_WORK
     return Newton() if small and problem.cost.has_blocks else LBFGS()
 
 
-def _drive(task: Task, run: Run, stop: Stopping) -> Run:
+def _drive(task: Task, run: Run[Found], stop: Stopping) -> Run[Found]:
     return drive(Sinkhorn.absorb, _accelerator(task.problem), task, run, stop)
 
 
@@ -135,6 +169,6 @@ def _attempt(stop: Stopping, warm: bool, problem: Entropic, before: _Attempts) -
     return _Attempts(run._replace(running=again), stakes, *best, again)
 
 
-def _restarted(problem: Entropic, stale: Array, run: Run) -> Run:
+def _restarted(problem: Entropic, stale: Array, run: Run[Found]) -> Run[Found]:
     g, eps = library(stale).select(stale, _cold_start(problem), (run.g, run.schedule.eps))
     return run._replace(g=g, schedule=run.schedule._replace(eps=eps))

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from .._arrays import Array, library, ulp
-from .._costs.pooling import Pooling
+from .._arrays import Array, library, replace, ulp
+from .._core.cost import Coarser
 from .driver import COOLING
 from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform
@@ -28,24 +28,26 @@ def start(problem: Entropic, solve: Callable[[Entropic, Stopping], Scaling]) -> 
     lib, first_eps = library(problem.a), first_eps_for(problem)
     xp, stride = lib.xp, problem.cost.coarse_stride
     if stride is None:
-        # Each column's least cost, so that no column of the first kernel underflows.
-        absent = xp.where(problem.a > 0, xp.zeros_like(problem.a), -xp.inf)
-        g = c_transform(problem.transposed, absent)
-        if not problem.balanced:
-            g = warm_start(problem.replace(eps=first_eps), problem.target.damped(g, first_eps))
-        return g, first_eps
+        return first_potential(replace(problem, eps=first_eps)), first_eps
 
     def with_fewer_rows(problem: Entropic) -> Entropic:
         # The even share keeps a sample usable that happens to miss all the weight.
         a = problem.a[..., ::stride]
         a = a + xp.where(lib.total(a) > 0, 0.0, problem.source.mass)
-        return problem.replace(cost=problem.cost.every(stride), source=problem.source.on(a))
+        return replace(problem, cost=problem.cost.every(stride), source=problem.source.on(a))
 
     eps = lib.at_least(first_eps * SAMPLED_EPS, problem.eps)
-    from_sample = with_fewer_rows(problem.replace(eps=eps)).transposed
+    from_sample = with_fewer_rows(replace(problem, eps=eps)).transposed
     coarse = with_fewer_rows(from_sample)
     scaling = solve(coarse, SAMPLED_STOP)
     return best_response(from_sample, scaling.g, coarse.rows.earnings(scaling.softmin)), eps
+
+
+def first_potential(problem: Entropic) -> Array:
+    """Each column's least cost, so that no column of the first kernel underflows."""
+    xp = library(problem.a).xp
+    g = c_transform(problem.transposed, xp.log(xp.astype(problem.a > 0, problem.a.dtype)))
+    return g if problem.balanced else warm_start(problem, problem.target.damped(g, problem.eps))
 
 
 def warm_start(problem: Entropic, g: Array) -> Array:
@@ -54,24 +56,26 @@ def warm_start(problem: Entropic, g: Array) -> Array:
     return problem.recentred(c_transform(problem, absorbed), g)
 
 
-def pooled(problem: Entropic, pooling: Pooling) -> Entropic:
+def pooled(problem: Entropic, pooling: Coarser) -> Entropic:
     a, b = pooling.down(problem.a), pooling.down(problem.b)
     eps = library(a).at_least(problem.eps, pooling.least_eps)
-    return problem.on(pooling.cost.supported_on(a, b), a, b).replace(eps=eps)
+    return replace(problem.on(pooling.cost.supported_on(a, b), a, b), eps=eps)
+
+
+def typical_points(weights: Array) -> Array:
+    """The indices at a few even quantiles of the weights."""
+    lib = library(weights)
+    levels = (lib.arange(SAMPLE, weights, weights.dtype) + 0.5) / SAMPLE
+    running = lib.xp.cumulative_sum(weights, axis=-1)
+    below = running[..., None, :] < levels[:, None] * running[..., None, -1:]
+    return lib.xp.count_nonzero(below, axis=-1)
 
 
 def first_eps_for(problem: Entropic) -> Array:
     """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
     lib, eps = library(problem.a), problem.eps
     xp = lib.xp
-    levels = (lib.arange(SAMPLE, eps, eps.dtype) + 0.5) / SAMPLE
-
-    def quantiles(weights: Array) -> Array:
-        running = xp.cumulative_sum(weights, axis=-1)
-        below = running[..., None, :] < levels[:, None] * running[..., None, -1:]
-        return xp.count_nonzero(below, axis=-1)
-
-    costs = problem.cost.submatrix(quantiles(problem.a), quantiles(problem.b))
+    costs = problem.cost.submatrix(typical_points(problem.a), typical_points(problem.b))
     costs = costs - xp.min(costs, axis=-1, keepdims=True)
     costs = (costs - xp.min(costs, axis=-2, keepdims=True)) / eps[..., None]
     # A geometric mean, of what the dtype can resolve: potentials that once grew to the size of a

@@ -4,9 +4,11 @@ The plain step averages g with its own soft minimum. That takes one pass instead
 the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 """
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from .._arrays import Array, library
+from .._arrays import Array, library, replace
+from .._core.kernel import Weigh
+from .._core.softmin import bounded
 from .acceleration import LBFGS
 from .driver import Iterate, begin, drive
 from .finish import finish
@@ -14,14 +16,28 @@ from .iteration import Found, Sinkhorn, Sums, Task
 from .problem import Entropic
 from .progress import close_bar
 from .scaling import Scaling, log_of_positive
-from .solve import Solved
+from .solve import Solved, judged
 from .stopping import Stopping
+from .thin import thin_steps, thin_steps_pay
 
 
 class Symmetric(Sinkhorn):
     reheats: ClassVar[bool] = False
+    wanted: Array | None = None  # The row sums of the kernel at which z = 0 would be right.
 
-    def evaluate(self, z: Array) -> Iterate:
+    @classmethod
+    def absorb(cls, task: Task, g: Array, eps: Array) -> Self:
+        self, side = super().absorb(task, g, eps), task.problem.target
+        exponent = bounded((self.F - g) / eps - side.slack * g, side.shares)
+        return replace(
+            self, wanted=library(g).xp.where(side.shares == 0, 0.0, library(g).xp.exp(exponent))
+        )
+
+    def step(self, y: Array) -> Array:
+        v = self.columns.scaling(y)
+        return Weigh(v * self.wanted)(self.kernel.rows(v)) ** (1 / (1 + self.columns.damped(y**0)))
+
+    def evaluate(self, z: Array) -> Iterate[Sums]:
         lib, eps, columns = library(z), self.problem.eps, self.columns
         xp, w, side = lib.xp, columns.damped(z), self.problem.target
         s = self.kernel.rows(xp.exp(w))
@@ -34,10 +50,10 @@ class Symmetric(Sinkhorn):
         error = lib.total(xp.abs(miss))
         return Iterate(z, residual, demand + self.floor, error, Sums(s, demand + miss, demand))
 
-    def improves(self, old: Iterate, new: Iterate) -> Array:
+    def improves(self, old: Iterate[Sums], new: Iterate[Sums]) -> Array:
         return new.error < old.error
 
-    def next_potential(self, point: Iterate, eps: Array) -> Array:
+    def next_potential(self, point: Iterate[Sums], eps: Array) -> Array:
         return self.g + eps * self.columns.damped(point.z)
 
 
@@ -45,11 +61,19 @@ class _Unscaled(LBFGS):
     refresh_every: int | None = None  # The Hessian's diagonal is within a factor 2 of the weights.
 
 
-def solve_symmetric(problem: Entropic, init: None, *, stop: Stopping) -> Solved:
-    zero, eps, steps = library(problem.a).xp.zeros_like(problem.a), problem.eps, _Unscaled()
-    blank = Found(Scaling(zero, zero, zero, zero, zero, zero, zero), zero, zero)
-    run = begin(steps, zero, eps, eps, blank, stop)
-    run = drive(Symmetric.absorb, steps, Task(problem, zero), run, stop)
+def solve_symmetric(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
+    lib, eps, steps = library(problem.a), problem.eps, _Unscaled()
+    zero = lib.xp.zeros_like(problem.a)
+    task, tried = Task(problem, zero + 1), None
+    if thin_steps_pay(problem, stop):
+        tried = thin_steps(problem, Symmetric.absorb(task, zero, eps), stop)
+    if tried is not None and lib.known(tried.error <= stop.tol):
+        found, error, n_iter, _ = tried
+    else:
+        blank = Found(Scaling(zero, zero, zero, zero, zero, zero, zero), zero, zero)
+        run = drive(Symmetric.absorb, steps, task, begin(steps, zero, eps, eps, blank, stop), stop)
+        found, error, n_iter = run.result, run.error, run.n_iter
     if stop.progress:
-        close_bar(run.error, eps, stop.tol)
-    return Solved(finish(problem, run.result, stop)[0], run.error, run.n_iter)
+        close_bar(error, eps, stop.tol)
+    scaling = finish(problem, found, stop)[0]
+    return judged(problem, scaling, error, n_iter, stop.tol)

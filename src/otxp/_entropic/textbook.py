@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from .._arrays import Array, library
+from .._arrays import Array, library, replace
+from .._kernels import opaque
 from .finish import exact_transform, is_hot
 from .problem import Entropic
 from .scaling import Scaling, scaling_of, soft_transform
@@ -14,10 +15,9 @@ def textbook(problem: Entropic, f: Array, *, iters: int) -> Scaling:
 
     A scaling holds the soft minimum of its g, which makes the last update of f.
     """
-    lib = library(f)
     scaling = scaling_of(problem, _last_g(soft_transform, problem, f, iters))[0]
-    g, softmin = lib.opaque(_precise, problem, f, scaling, iters=iters)
-    return scaling.replace(g=g, softmin=softmin)
+    g, softmin = opaque(_precise, problem, f, scaling, iters=iters)
+    return replace(scaling, g=g, softmin=softmin)
 
 
 def response(problem: Entropic, softmin: Array) -> Array:

@@ -5,10 +5,10 @@ of a. The stored b is a rounding of that, and no stored plan has exactly those m
 """
 
 from .._arrays import Array, library, namespace, ulp
-from .._costs.base import over
-from .._entropic.coupling import EntropicCoupling
-from .._entropic.problem import Entropic
-from .._problem import Problem
+from .._core.coupling import Coupling
+from .._core.kernel import over
+from .._core.problem import Problem
+from .._entropic.coupling import Scaled
 from .coupling import ExactCoupling
 
 # Ulps by which one term may be off: half each for the rescaled weight, its cost, a difference, a
@@ -20,7 +20,7 @@ KERNEL_ULPS = 16.0
 LONGEST_RUN = 4096
 
 
-def bounds(coupling: EntropicCoupling | ExactCoupling) -> tuple[Array, Array]:
+def bounds(coupling: Coupling) -> tuple[Array, Array]:
     problem = coupling.problem
     xp, dtype = namespace(problem.a), problem.a.dtype
     lower = _dual_value(problem, coupling.potential(side=1))
@@ -28,6 +28,7 @@ def bounds(coupling: EntropicCoupling | ExactCoupling) -> tuple[Array, Array]:
         value = coupling.value()
         lower = xp.minimum(xp.astype(lower, dtype), value)
         return lower, xp.maximum(xp.astype(_mended_exact_cost(coupling), dtype), value)
+    assert isinstance(coupling, Scaled)
     return xp.astype(lower, dtype), _mended_entropic_cost(coupling)
 
 
@@ -35,31 +36,22 @@ def _widened(x: Array) -> Array:
     return namespace(x).astype(x, library(x).floats(x)[1])
 
 
-def _wide_weights(problem: Problem | Entropic) -> tuple[Array, Array, float]:
+def _wide_weights(problem: Problem) -> tuple[Array, Array, float]:
     """a and b of equal mass in the widest float, and the relative error of a sum weighed so."""
     a, b, total = _widened(problem.a), _widened(problem.b), library(problem.a).total
     return a, b * (total(a) / total(b)), TERM_ULPS * ulp(problem.a) + _sum_error(problem, a)
 
 
-def _sum_error(problem: Problem | Entropic, like: Array) -> float:
+def _sum_error(problem: Problem, like: Array) -> float:
     """The worst relative error of a sum over one side, in the dtype of ``like``."""
     return min(max(problem.cost.shape), LONGEST_RUN) * ulp(like) / 2
 
 
-def _feasible_duals(problem: Problem | Entropic, g: Array) -> tuple[Array, Array]:
-    """Two c-transforms of g, so that f + g <= C; both are 0 at zero weights."""
-    xp = namespace(g)
-    f = problem.cost.minima(xp.where(problem.b == 0, -xp.inf, g))
-    usable = (problem.a != 0) & (f != xp.inf)
-    g = problem.cost.transposed.minima(xp.where(usable, f, -xp.inf))
-    return xp.where(problem.a == 0, 0.0, f), xp.where(problem.b == 0, 0.0, g)
-
-
-def _dual_value(problem: Problem | Entropic, g: Array) -> Array:
+def _dual_value(problem: Problem, g: Array) -> Array:
     """The value of feasible duals near g, less all that rounding may have added."""
     lib, (a, b, error) = library(g), _wide_weights(problem)
     xp = lib.xp
-    f, g = map(_widened, _feasible_duals(problem, xp.where(xp.isfinite(g), g, 0.0)))
+    f, g = map(_widened, problem.feasible_duals(g))
     value, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
     return value - xp.where(value == xp.inf, 0.0, error * size)
 
@@ -105,7 +97,7 @@ def _extremes(block: Array, b: Array) -> Array:
     return xp.concat([lib.largest(part) for part in parts], axis=-1)
 
 
-def _mended_entropic_cost(coupling: EntropicCoupling) -> Array:
+def _mended_entropic_cost(coupling: Scaled) -> Array:
     """The cost of a plan with exactly the marginals (Altschuler, Weed and Rigollet, 2017).
 
     Columns and then rows with too much mass are scaled down, and then the whole plan by its
@@ -136,26 +128,3 @@ def _mended_entropic_cost(coupling: EntropicCoupling) -> Array:
     size = xp.abs(kept) + xp.abs(floor) * (2 * mass + excess) + excess * xp.abs(mean)
     # A plan that has overflowed bounds nothing. NaN stays for the problems that are unsound.
     return xp.where(xp.isnan(upper) & ~xp.isnan(mass), xp.inf, upper + 2 * error * size)
-
-
-def proves_infeasible(coupling: EntropicCoupling) -> Array:
-    """Whether a lower bound exceeds what any plan on allowed pairs could cost."""
-    problem = coupling.problem
-    lib, a, b = library(problem.a), problem.a, problem.b
-    xp = lib.xp
-    g = coupling.scaling.g
-    f, g = _feasible_duals(problem, xp.where(xp.isfinite(g), g, 0.0))
-    if not problem.balanced:
-        stranded = [lib.largest(x) == xp.inf for x in (f, g)]
-        return (stranded[0] & (problem.source.slack == 0)) | (
-            stranded[1] & (problem.target.slack == 0)
-        )
-    dearest = problem.cost.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
-    limit = lib.dot(a, xp.where((a == 0) | (dearest == -xp.inf), 0.0, dearest))
-    lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
-    return (lower == xp.inf) | (lower > limit + ulp(a) ** 0.5 * size)
-
-
-def _dearest(block: Array, b: Array) -> Array:
-    lib = library(block)
-    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -lib.xp.inf))

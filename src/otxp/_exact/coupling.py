@@ -7,19 +7,21 @@ plan for the weights and of the duals for the cost, are not offered, and asking 
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, Record, library
-from .._checks import first_at, require, without_derivative
-from .._costs.base import Cost, over
-from .._problem import Problem
+from .._arrays import Array, Host, library
+from .._core.cost import Cost
+from .._core.coupling import Coupling
+from .._core.kernel import over
+from .._core.problem import Problem
+from .._errors import first_at, require, without_derivative
+from .._kernels import opaque
 
 ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
 
 
-class ExactCoupling(Record):
+class ExactCoupling(Coupling):
     problem: Problem
     rows: Array
     columns: Array
@@ -65,7 +67,7 @@ class ExactCoupling(Record):
         lib, n = library(self.f), self.problem.cost.shape[0]
         partners, columns = lib.compiled(_partners, lib.constant(self))
 
-        def explain(fine: Any, partners: Any) -> str:
+        def explain(fine: Host, partners: Host) -> str:
             (*batch, node), _ = first_at(~fine)
             name = f"row {node}" if node < n else f"column {node - n}"
             return (
@@ -74,25 +76,27 @@ class ExactCoupling(Record):
                 "equally many points of equal weight."
             )
 
-        return lib.xp.where(require(partners <= 1, explain, partners), columns, -1)
+        sound = require(partners <= 1, explain, partners)
+        return columns if isinstance(sound, bool) else lib.xp.where(sound, columns, -1)
 
-    def apply(self, x: Array, *, transpose: bool, normalise: bool) -> Array:
+    def totals(self, x: Array, *, side: int) -> Array:
         lib = library(x)
-        xp, size = lib.xp, self.problem.cost.shape[transpose]
+        xp, size = lib.xp, self.problem.cost.shape[side]
         batch = np.broadcast_shapes(x.shape[:-2], self.rows.shape[:-1])
-        ends = (self.rows, self.columns) if transpose else (self.columns, self.rows)
+        ends = (self.rows, self.columns) if side else (self.columns, self.rows)
         source, target = (xp.broadcast_to(i, (*batch, i.shape[-1])) for i in ends)
         x, masses = xp.broadcast_to(x, (*batch, *x.shape[-2:])), self.masses()[..., None]
         moved = xp.where(masses == 0, 0.0, xp.take_along_axis(x, source[..., None], axis=-2))
-        sums = lib.scatter_add(target, masses * moved, size)
-        if not normalise:
-            return sums
-        totals = self.sums(self.masses(), side=transpose)[..., None]
-        means, idle = over(sums, totals), totals == 0
+        return lib.scatter_add(target, masses * moved, size)
+
+    def averages(self, x: Array, *, side: int) -> Array:
+        lib, masses = library(x), self.sums(self.masses(), side=side)[..., None]
+        xp, means, idle = lib.xp, over(self.totals(x, side=side), masses), masses == 0
         if lib.known(~idle):
             return means
-        partners = lib.opaque(_best_partners, lib.constant(self), transpose=transpose)
-        partners = xp.broadcast_to(partners, (*batch, size))[..., None]
+        partners = opaque(_best_partners, lib.constant(self), side=side)
+        partners = xp.broadcast_to(partners, means.shape[:-1])[..., None]
+        x = xp.broadcast_to(x, (*means.shape[:-2], *x.shape[-2:]))
         chosen = xp.take_along_axis(x, xp.where(partners < 0, 0, partners), axis=-2)
         return xp.where(idle & (partners >= 0), chosen, means)
 
@@ -120,7 +124,7 @@ class ExactCoupling(Record):
         shift = (lib.dot(a, f) - lib.dot(b, g)) / (2 * lib.total(a))
         return g + shift if side else f - shift
 
-    def _transport_cost(self, masses: Array, cost: Any) -> Array:
+    def _transport_cost(self, masses: Array, cost: Cost) -> Array:
         lib = library(masses)
         entries = lib.xp.where(masses == 0, 0.0, cost.entries(self.rows, self.columns))
         return lib.total(masses * entries)
@@ -130,20 +134,15 @@ class ExactCoupling(Record):
         value = self._transport_cost(self.fixed_masses, lib.constant(self.problem.cost))
         return lib.with_derivative(_value_rule, value, self)
 
-    value_linear = value_entropy = value
 
-
-def _best_partners(coupling: ExactCoupling, *, transpose: bool) -> Array:
+def _best_partners(coupling: ExactCoupling, *, side: int) -> Array:
     """Where a point without weight would go: its least C - g among the points that have some.
 
     It is -1 where all those pairs are forbidden. The cost is read only if there is such a point.
     """
-    problem, lib = coupling.problem, library(coupling.f)
+    problem, lib = coupling.problem.transposed if side else coupling.problem, library(coupling.f)
     xp, index = lib.xp, coupling.rows.dtype
-    cost = problem.cost.transposed if transpose else problem.cost
-    a, b, g = (
-        (problem.b, problem.a, coupling.f) if transpose else (problem.a, problem.b, coupling.g)
-    )
+    cost, a, b, g = problem.cost, problem.a, problem.b, coupling.f if side else coupling.g
 
     def best(block: Array, g: Array) -> Array:
         reduced = block - g

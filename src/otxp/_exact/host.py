@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .._arrays import Array, library, tree_map
-from .._arrays.threads import map_over_threads, usable_threads
+from .._arrays import Array, library, replace, tree_map
+from .._core.problem import Problem
 from .._costs.dense import Dense
-from .._errors import InfeasibleError
-from .._problem import Problem
+from .._errors import NO_PLAN, InfeasibleError
+from .._kernels.threads import map_over_threads, usable_threads
 from .start import guess_duals
-from .vertex import NO_PLAN, Indices, Vertex
+from .vertex import Indices, Vertex
 
 # Normalising, storing and rescaling float32 weights each move up to about an ulp of their mass.
 FLOAT32_ROUNDING = 4 * 2.0**-23
@@ -44,7 +44,7 @@ def blank_vertex(a: Array, b: Array) -> Vertex:
 def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Vertex:
     """Solve each problem of the batch. While tracing, one that has no answer gets NaN."""
     if isinstance(problem.cost, Dense):  # Faults are mended once, not at every read.
-        problem = problem.replace(cost=Dense(problem.cost.matrix))
+        problem = replace(problem, cost=Dense(problem.cost.matrix))
     batch = _Batch(problem, rounding, traced)
     sound = np.flatnonzero(~np.isnan(batch.a[:, 0]))
     if lp:
@@ -89,7 +89,7 @@ class _Batch:
 
     def solve(self, k: int, method: Callable[[Problem], Vertex]) -> None:
         index = tuple(map(int, np.unravel_index(k, self.shape)))
-        problem = Problem(tree_map(lambda x: x[index], self.cost), self.a[k], self.b[k])
+        problem = Problem.between(tree_map(lambda x: x[index], self.cost), self.a[k], self.b[k])
         try:
             with np.errstate(all="ignore"):  # Another thread has the default settings.
                 vertex = method(problem)

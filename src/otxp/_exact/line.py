@@ -45,7 +45,9 @@ def _plan_from_both_ends(levels: Array, n: int) -> tuple[Array, Array, Array, Ar
     return *_pairs(order, n), masses, xp.abs(lib.constant(edges[..., 1:]))
 
 
-def line_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding: float) -> Array:
+def line_distance(
+    x: Array, y: Array, a: Array | None, b: Array | None, *, p: float, rounding: float
+) -> Array:
     """W_p, (..., 1), between finite points (..., n) and (..., m) with equal batch axes.
 
     Weights have mass 1, to the share ``rounding``, and broadcast to their points. None is uniform.
@@ -96,7 +98,7 @@ def root(total: Array, p: float) -> Array:
     return xp.where(total == 0, 0.0, xp.where(total == 0, 1.0, total) ** (1 / p))
 
 
-def _in_order(x: Array, weights: Array) -> tuple[Array, Array, Array]:
+def _in_order(x: Array, weights: Array | None) -> tuple[Array, Array | None, Array]:
     """The sorted points, their weights, and their `_levels` in the widest float."""
     lib = library(x)
     xp, n, wide = lib.xp, x.shape[-1], lib.floats(x)[1]
@@ -119,7 +121,7 @@ def _levels(before: Array, after: Array, mass: Array | int) -> Array:
     return library(before).xp.where(before <= after, before, -after) / mass
 
 
-def _weight_at(weights: Array, index: Array, size: int, like: Array) -> Array:
+def _weight_at(weights: Array | None, index: Array, size: int, like: Array) -> Array:
     lib = library(like)
     return (
         lib.full((1,), 1 / size, like) if weights is None else _take(lib.constant(weights), index)

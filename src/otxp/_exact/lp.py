@@ -4,8 +4,8 @@ import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import csc_array
 
-from .._errors import InfeasibleError
-from .vertex import NO_PLAN, Floats, Vertex
+from .._errors import NO_PLAN, InfeasibleError
+from .vertex import Floats, Vertex
 
 # The tightest that HiGHS accepts. It is absolute, so costs and masses are scaled to suit it.
 _TOLERANCE = 1e-10

@@ -3,10 +3,10 @@
 import numpy as np
 
 from .._arrays import tree_map
+from .._core.problem import Problem
 from .._entropic.problem import Entropic
 from .._entropic.solve import solve
 from .._entropic.stopping import Stopping
-from .._problem import Problem
 from .vertex import Floats
 
 # With fewer points on a side, the guess saves little on any cost, and doubles the time on some.
@@ -47,7 +47,7 @@ def guess_duals(problem: Problem) -> Floats | None:
     variances = np.linalg.svdvals(sample - sample.mean()) ** 2
     if variances[0] < LEAST_STRUCTURE * variances.sum():
         return None
-    rough = Entropic.between(problem.cost, a / a.sum(), b / b.sum(), eps)
+    rough = Entropic.of(Problem.between(problem.cost, a / a.sum(), b / b.sum()), eps)
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
     g = solve(rough, None, stop=STOP).scaling.g
     return np.asarray(g, np.float64)

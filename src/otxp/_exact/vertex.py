@@ -12,11 +12,6 @@ Indices = NDArray[np.int64]
 # That is far above the rounding of float64 or float32 weights, and below the default tolerance.
 REAL_SHARE_64, REAL_SHARE_32 = 2.0**-20, 2.0**-15
 
-NO_PLAN = (
-    "No plan has the marginals a and b: the forbidden pairs (infinite costs) cut some mass off "
-    "from every place with room for it. Allow more pairs, or change the weights."
-)
-
 
 class Vertex(NamedTuple):
     """An optimal plan as n + m - 1 entries, padded with zero mass at (0, 0), and its duals.

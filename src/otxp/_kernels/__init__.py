@@ -4,6 +4,6 @@ Portable code marks a function as `replaceable`. A file here gives its twin with
 one line in `catalogue` imports that file. Without any of them, every result is the same.
 """
 
-from .gate import on_views, replaceable
+from .gate import opaque, replaceable
 
-__all__ = ["on_views", "replaceable"]
+__all__ = ["opaque", "replaceable"]

@@ -5,6 +5,7 @@ from . import (
     lbfgs,
     narrow,
     streamed,
+    thin,
 )
 
-__all__ = ["dense", "lbfgs", "narrow", "streamed"]
+__all__ = ["dense", "lbfgs", "narrow", "streamed", "thin"]

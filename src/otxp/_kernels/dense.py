@@ -4,17 +4,15 @@ NumPy's float64 exp is a scalar loop on most processors, and each step of a form
 trip through memory. Each loop here makes one trip. The portable code defines the results.
 """
 
-from typing import Any
-
 import numpy as np
 
-from .._arrays import Array, leaves
-from .._arrays.threads import split_over_threads
-from .._costs.base import Weigh, reach, smallest_factor
+from .._arrays import Array, Host, leaves
+from .._core.kernel import Weigh, reach, smallest_factor
+from .._costs.computed import tile_of_kernel
 from .._costs.dense import Dense, Matrix
-from .._costs.streamed import tile_of_kernel
 from .gate import replaces
-from .numba_ import exp, helper, jit, lesser
+from .numba_ import exp, helper, jit, lesser, plain
+from .threads import split_over_threads
 
 # An entry's exp takes as long as reading this many entries.
 EXP_WORK = 6
@@ -26,7 +24,7 @@ def _contiguous(owner: Dense | Matrix, *vectors: Array) -> bool:
     """Whether the matrix lies in one piece of memory, with the batch axes of all the vectors."""
     if isinstance(owner, Dense) and owner.clean is not None:
         return False
-    matrix = owner.matrix
+    matrix = np.asarray(owner.matrix)
     return bool(
         matrix.size
         and (matrix.flags.c_contiguous or matrix.mT.flags.c_contiguous)
@@ -35,12 +33,12 @@ def _contiguous(owner: Dense | Matrix, *vectors: Array) -> bool:
 
 
 def _by_rows(kernel: Matrix, *vectors: Array) -> bool:
-    return _contiguous(kernel, *vectors) and bool(kernel.matrix.flags.c_contiguous)
+    return _contiguous(kernel, *vectors) and bool(np.asarray(kernel.matrix).flags.c_contiguous)
 
 
 @replaces(Dense.minima, where=_contiguous)
 def minima(self: Dense, g: Array) -> Array:
-    cost = self.matrix
+    cost = np.asarray(self.matrix)
     stored, flipped = _stored(cost)
     out = np.empty((len(stored), cost.shape[-2]), cost.dtype)
     loop = _column_minima if flipped else _row_minima
@@ -61,7 +59,7 @@ def tile(tile: Dense, f: Array, g: Array, eps: Array) -> Matrix:
 @replaces(Dense.plan, where=_contiguous)
 def plan(self: Dense, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
     """It is laid out as the cost is."""
-    cost = self.matrix
+    cost = np.asarray(self.matrix)
     stored, flipped = _stored(cost)
     vectors = map(_vectors, (g, f, v, u, eps) if flipped else (f, g, u, v, eps))
     out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(4 * reach(cost))
@@ -73,7 +71,7 @@ def plan(self: Dense, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Arr
 
 @replaces(Matrix.gram_diagonal, where=_contiguous)
 def gram_diagonal(self: Matrix, left: Array, right: Array) -> Array:
-    kernel = self.matrix
+    kernel = np.asarray(self.matrix)
     stored, flipped = _stored(kernel)
     out = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
     floor = kernel.dtype.type(smallest_factor(kernel))
@@ -84,16 +82,16 @@ def gram_diagonal(self: Matrix, left: Array, right: Array) -> Array:
 @replaces(Matrix.sweep, where=lambda kernel, v, weigh: _by_rows(kernel, v, *leaves(weigh)))
 def sweep(self: Matrix, v: Array, weigh: Weigh) -> tuple[Array, Array]:
     power = np.ones_like(v[..., :1]) if weigh.power is None else weigh.power
-    return _swept(self.matrix, v, weigh.weights, power)
+    return _swept(np.asarray(self.matrix), v, weigh.weights, power)
 
 
 @replaces(Matrix.through, where=_by_rows)
 def through(self: Matrix, weights: Array, v: Array) -> Array:
-    return _swept(self.matrix, v, weights, np.full_like(v[..., :1], -1))[1]
+    return _swept(np.asarray(self.matrix), v, weights, np.full_like(v[..., :1], -1))[1]
 
 
-def _swept(kernel: Array, v: Array, weights: Array, power: Array) -> tuple[Array, Array]:
-    """Return s = K @ v and K.T @ (weights / s**power), reading K from memory once."""
+def _swept(kernel: Host, v: Array, weights: Array, power: Array) -> tuple[Array, Array]:
+    """Return s = K @ v and K.T @ (weights / float(s**power)), reading K from memory once."""
     stored, _ = _stored(kernel)
     s = np.empty(stored.shape[:2], kernel.dtype)
     arrays = stored, _vectors(v), _vectors(weights), _vectors(power), s
@@ -105,8 +103,8 @@ def _swept(kernel: Array, v: Array, weights: Array, power: Array) -> tuple[Array
 
 
 def _sweep_part(
-    lo: int, hi: int, kernel: Array, v: Array, weights: Array, power: Array, s: Array
-) -> tuple[int, Array]:
+    lo: int, hi: int, kernel: Host, v: Host, weights: Host, power: Host, s: Host
+) -> tuple[int, Host]:
     """The first problem that these rows belong to, and their column sums from that one on."""
     _, n, m = kernel.shape
     totals = np.zeros(((hi - 1) // n + 1 - lo // n, m))
@@ -114,21 +112,18 @@ def _sweep_part(
     return lo // n, totals
 
 
-def _stored(matrix: Array) -> tuple[Array, bool]:
+def _stored(matrix: Host) -> tuple[Host, bool]:
     """The matrix as it lies in memory, with one batch axis, and whether that is transposed."""
     flipped = not matrix.flags.c_contiguous
-    stored = matrix.mT if flipped else matrix
-    stored = stored.reshape(-1, *stored.shape[-2:])
-    stored.flags.writeable = False  # One compiled version then serves all inputs.
-    return stored, flipped
+    return plain(matrix.mT if flipped else matrix, 2), flipped
 
 
-def _vectors(x: Array) -> Array:
-    return np.array(x, order="C").reshape(-1, x.shape[-1])
+def _vectors(x: Array) -> Host:
+    return plain(x, 1)
 
 
 @jit()
-def _row_minima(lo: int, hi: int, cost: Any, g: Any, out: Any) -> None:
+def _row_minima(lo: int, hi: int, cost: Host, g: Host, out: Host) -> None:
     _, n, m = cost.shape
     for row in range(lo, hi):
         k, i = divmod(row, n)
@@ -139,7 +134,7 @@ def _row_minima(lo: int, hi: int, cost: Any, g: Any, out: Any) -> None:
 
 
 @jit()
-def _column_minima(lo: int, hi: int, cost: Any, f: Any, out: Any) -> None:
+def _column_minima(lo: int, hi: int, cost: Host, f: Host, out: Host) -> None:
     _, n, m = cost.shape
     for k in range(lo // m, (hi - 1) // m + 1):
         first, last = max(lo - k * m, 0), min(hi - k * m, m)
@@ -153,8 +148,8 @@ def _column_minima(lo: int, hi: int, cost: Any, f: Any, out: Any) -> None:
 
 @jit(fastmath={"contract"})
 def _plan(
-    lo: int, hi: int, cost: Any, f: Any, g: Any, u: Any, v: Any, eps: Any, span: Any,
-    flipped: bool, out: Any,
+    lo: int, hi: int, cost: Host, f: Host, g: Host, u: Host, v: Host, eps: Host, span: float,
+    flipped: bool, out: Host,
 ) -> None:  # fmt: skip
     _, n, m = cost.shape
     zero = span - span
@@ -169,7 +164,9 @@ def _plan(
 
 
 @jit(fastmath={"contract", "reassoc", "nnan", "nsz"})
-def _gram_diagonal(kernel: Any, left: Any, right: Any, floor: Any, flipped: bool, out: Any) -> None:
+def _gram_diagonal(
+    kernel: Host, left: Host, right: Host, floor: float, flipped: bool, out: Host
+) -> None:
     for k in range(len(kernel)):
         for i in range(kernel.shape[1]):
             row = kernel[k, i]
@@ -186,7 +183,7 @@ def _gram_diagonal(kernel: Any, left: Any, right: Any, floor: Any, flipped: bool
 
 @jit(fastmath={"contract", "reassoc", "nsz"})
 def _sweep(
-    lo: int, hi: int, kernel: Any, v: Any, weights: Any, power: Any, s: Any, totals: Any
+    lo: int, hi: int, kernel: Host, v: Host, weights: Host, power: Host, s: Host, totals: Host
 ) -> None:
     _, n, m = kernel.shape
     real, first = kernel.dtype.type, lo // n
@@ -215,7 +212,7 @@ def _sweep(
 
 
 @helper
-def _weigh(weight: Any, s: Any, power: Any) -> Any:
+def _weigh(weight: float, s: float, power: float) -> float:
     if power == -1:
         return weight * s
     if s == 0:

@@ -10,15 +10,13 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from .._arrays import leaves, library, tree_map
-from .._arrays.tree import with_leaves
+from .._arrays import leaves, library, tree_map, with_leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# From this many entries on, compiled loops save more within a few hundred solves than the one-off
-# import of numba takes. Below it they would save microseconds.
-WORTHWHILE = 2**18
+# With fewer entries than this, a call to a compiled loop takes longer than NumPy's few operations.
+WORTHWHILE = 2**11
 
 
 class Twin(NamedTuple):
@@ -63,11 +61,15 @@ def replaces(
     return register
 
 
-def on_views(portable: Callable[..., T], *args: object, **options: object) -> T:
-    """Call a portable function on NumPy views of its arguments, if the gate allows them.
+def opaque(portable: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
+    """`Derivatives.detached`, on NumPy views of the arguments if the gate allows them.
 
     On the same memory NumPy's calls take a fraction of the time of torch's, and its products too.
     """
+    return library(next(leaves(args))).detached(_on_views, *args, portable=portable, **options)
+
+
+def _on_views(*args: object, portable: Callable[..., T], **options: object) -> T:
     views = _views(args, pays=True)
     if views is None:
         return portable(*args, **options)
@@ -86,16 +88,18 @@ def _views(args: tuple[object, ...], *, pays: bool) -> tuple[object, ...] | None
         return None
     if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
         return None  # Interpreted, the loops would be far slower than the portable code.
-    arrays = list(leaves(args))
-    lib = library(arrays[0])
+    lib = library(next(leaves(args)))
     if lib.name == "numpy":
         return args
-    views = lib.host_view(*arrays)
+    views = lib.host_view(*leaves(args))
     return None if views is None else with_leaves(args, views)
 
 
 def _adopted(result: T, args: tuple[object, ...], views: tuple[object, ...]) -> T:
-    return result if views is args else tree_map(library(next(leaves(args))).adopt, result)
+    if views is args:
+        return result
+    like = next(leaves(args))
+    return tree_map(functools.partial(library(like).from_numpy, like=like), result)
 
 
 def _twin(portable: Callable[..., object]) -> Twin | None:

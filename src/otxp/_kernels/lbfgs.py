@@ -5,7 +5,7 @@ In a batch of small problems, its many short products would take longer than the
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, Host
 from .._entropic import acceleration
 from .._entropic.acceleration import LONGEST_STEP, MEMORY, SHORTEST, History
 from .gate import replaces
@@ -19,7 +19,7 @@ def _alike(memory: History, *vectors: Array) -> bool:
 
 @replaces(acceleration.quasi_newton_step, where=_alike)
 def quasi_newton_step(memory: History, weight: Array, residual: Array) -> Array:
-    step = np.empty(residual.shape, residual.dtype)
+    step = np.empty_like(np.asarray(residual), order="C")
     vectors = memory.newest_y, memory.diagonal, memory.length, weight, residual, step
     _step(*_flat(2, memory.s, memory.y, memory.inverse), *_flat(1, *vectors))
     return step
@@ -33,15 +33,15 @@ def remember(memory: History, s: Array, y: Array) -> History:
     return memory
 
 
-def _flat(axes: int, *arrays: Array) -> list[Array]:
+def _flat(axes: int, *arrays: Array) -> list[Host]:
     """With one batch axis before the last ``axes``. A contiguous array is not copied."""
     return [np.ascontiguousarray(x).reshape(-1, *x.shape[-axes:]) for x in arrays]
 
 
 @jit(fastmath={"contract", "reassoc", "nsz"})
 def _step(
-    s: Array, y: Array, inverse: Array, newest_y: Array, diagonal: Array, length: Array,
-    weight: Array, residual: Array, step: Array,
+    s: Host, y: Host, inverse: Host, newest_y: Host, diagonal: Host, length: Host,
+    weight: Host, residual: Host, step: Host,
 ) -> None:  # fmt: skip
     real, m = step.dtype.type, step.shape[1]
     alpha, beta = np.empty(MEMORY, step.dtype), np.empty(MEMORY, step.dtype)
@@ -89,7 +89,7 @@ def _step(
 
 @jit(fastmath={"contract", "reassoc", "nsz"})
 def _remember(
-    s: Array, y: Array, inverse: Array, slot: Array, newest_y: Array, new_s: Array, new_y: Array
+    s: Host, y: Host, inverse: Host, slot: Host, newest_y: Host, new_s: Host, new_y: Host
 ) -> None:
     real, m = s.dtype.type, s.shape[2]
     row = np.empty(MEMORY, s.dtype)

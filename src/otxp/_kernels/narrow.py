@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import tree_map
+from .._arrays import library, tree_map
 from .._arrays.tree import T
 from .._costs.dense import Dense
 from .._entropic.driver import COOLING, Run
-from .._entropic.iteration import Task
+from .._entropic.iteration import Found, Task
 from .._entropic.rough import first_stages
 from .._entropic.stopping import Stopping
 from .gate import replaces
@@ -24,30 +24,41 @@ LIGHTEST = 1e-6
 LARGEST = 2.0**19
 
 
-def _pays(task: Task, run: Run, *, stop: Stopping, **_: object) -> bool:
-    problem, b = task.problem, task.problem.b
+def _pays(task: Task, run: Run[Found], *, stop: Stopping, **_: object) -> bool:
+    problem, b = task.problem, np.asarray(task.problem.b)
     return bool(
         isinstance(problem.cost, Dense)
         and b.dtype == np.float64
         and problem.balanced
         and stop.max_iter > MAX_ITER
-        and np.all(run.schedule.eps > COOLING * problem.eps)  # Else the passes are too few.
+        and library(b).known(
+            run.schedule.eps > COOLING * problem.eps
+        )  # Else the passes are too few.
         and np.all((b == 0) | (b > LIGHTEST * b.max(axis=-1, keepdims=True)))
     )
 
 
 @replaces(first_stages, where=_pays)
 def in_float32(
-    task: Task, run: Run, *, drive: Callable[[Task, Run, Stopping], Run], stop: Stopping
-) -> Run:
+    task: Task,
+    run: Run[Found],
+    *,
+    drive: Callable[[Task, Run[Found], Stopping], Run[Found]],
+    stop: Stopping,
+) -> Run[Found]:
     problem, stop = task.problem, stop._replace(tol=max(stop.tol, TOL), max_iter=MAX_ITER)
-    brief = run._replace(schedule=run.schedule._replace(limit=np.full_like(run.n_iter, MAX_ITER)))
+    lib = library(problem.a)
+    brief = run._replace(
+        schedule=run.schedule._replace(limit=lib.xp.full_like(run.n_iter, MAX_ITER))
+    )
     rough = _cast(
         drive(*_cast((task, brief), np.float64, np.float32), stop), np.float32, np.float64
     )
     potentials = (rough.result.scaling.F, problem.a), (rough.result.scaling.G, problem.b)
-    resolved = all(np.all((abs(x) < LARGEST * problem.eps) | (w == 0)) for x, w in potentials)
-    if not (resolved and np.all(rough.error <= stop.tol)):
+    resolved = all(
+        lib.known((lib.xp.abs(x) < LARGEST * problem.eps) | (w == 0)) for x, w in potentials
+    )
+    if not (resolved and lib.known(rough.error <= stop.tol)):
         return run
     schedule = run.schedule._replace(eps=problem.eps)
     return rough._replace(schedule=schedule, error=run.error, running=run.running)

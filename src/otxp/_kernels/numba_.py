@@ -13,13 +13,15 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic, overload, register_jitable
 
+from .._arrays import Array, Host
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without flags of its own, a function inherits those of whichever caller is compiled first.
 _OPTIONS = {"error_model": "numpy", "fastmath": False}
 
 
-def jit(**options: Any) -> Callable[[Function], Function]:
+def jit(**options: object) -> Callable[[Function], Function]:
     """Compile a function that Python calls. It releases the GIL, and its code is cached on disk.
 
     It must return numbers or nothing, and write arrays into its arguments. To hand an array back,
@@ -66,6 +68,23 @@ def helper(function: Function) -> Function:
     return cast(Function, register_jitable(_nrt=False, **_OPTIONS)(function))
 
 
+def vectorised(*freedoms: str) -> Callable[[Function], Function]:
+    """Let compiled code call a loop in which the compiler may take these liberties with floats."""
+    return cast(
+        Callable[[Function], Function], register_jitable(**_OPTIONS | {"fastmath": set(freedoms)})
+    )
+
+
+def plain(x: Array, axes: int) -> Host:
+    """``x`` with one batch axis before its last ``axes``, contiguous and read-only.
+
+    Numba compiles a loop anew for each layout, so this is the one that all inputs are given in.
+    """
+    view = np.ascontiguousarray(x).reshape(-1, *x.shape[-axes:])
+    view.setflags(write=False)
+    return view
+
+
 def allocating_helper(function: Function) -> Function:
     """Let compiled code call a function that makes arrays."""
     return cast(Function, register_jitable(**_OPTIONS)(function))
@@ -96,7 +115,7 @@ def _minnum(_: Any, x: Any, y: Any) -> Any:
     return x(x, x), generate
 
 
-def lesser(x: Any, y: Any) -> Any:
+def lesser(x: float, y: float) -> float:
     """min(x, y) of numbers, for compiled code. Unlike `min`, a reduction by it is vectorised."""
     return min(x, y)
 
@@ -109,12 +128,12 @@ def _lesser(x: Any, y: Any) -> Any:
     return implementation
 
 
-def exp(z: Any) -> Any:
+def exp(z: float) -> float:
     """exp(z) to an ulp or two, for compiled code, if the result is a normal number.
 
     It has no branch or call, so a loop over it is vectorised.
     """
-    return np.exp(z)
+    return math.exp(z)
 
 
 @overload(exp, jit_options={"fastmath": {"contract"}, "forceinline": True})  # type: ignore[untyped-decorator]

@@ -11,17 +11,18 @@ skipped: together, the skipped ones are below the rounding of each row's sum.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import Array
-from .._arrays.threads import split_over_threads
-from .._costs.base import Kernel, Weigh, reach
+from .._arrays import Array, Host, library
+from .._core.kernel import Kernel, Weigh, reach
+from .._costs.computed import Tiles
 from .._costs.squares import LOW_DIMENSION, sqeuclidean, squared_differences
-from .._costs.streamed import Quadratic, Streamed, Tiles
+from .._costs.streamed import Quadratic, Streamed
 from .gate import replaces
 from .numba_ import allocating_helper, exp, helper, jit, lesser
+from .threads import split_over_threads
 
 # Rows in a tile. Fewer make its box tighter; more spread the cost of looking at each column.
 TILE = 128
@@ -35,7 +36,11 @@ RUN = 256
 
 def _low_dimensional(owner: Streamed | Tiles, *_: object) -> bool:
     cost = owner.cost if isinstance(owner, Tiles) else owner
-    return cost.metric is sqeuclidean and cost.x.shape[-1] <= LOW_DIMENSION
+    return (
+        isinstance(cost, Streamed)
+        and cost.metric is sqeuclidean
+        and cost.x.shape[-1] <= LOW_DIMENSION
+    )
 
 
 @replaces(
@@ -43,7 +48,7 @@ def _low_dimensional(owner: Streamed | Tiles, *_: object) -> bool:
     where=lambda x, y: x.shape[-1] <= LOW_DIMENSION and x.shape[:-2] == y.shape[:-2],
 )
 def matrix(x: Array, y: Array) -> Array:
-    out = np.empty((*x.shape[:-1], y.shape[-2]), x.dtype)
+    out = np.empty((*x.shape[:-1], y.shape[-2]), np.asarray(x).dtype)
     for k in np.ndindex(x.shape[:-2]):
         points = _coordinates(x[k]), _coordinates(y[k])
         split_over_threads(_matrix, x.shape[-2], out[k].size, *points, out[k])
@@ -52,7 +57,7 @@ def matrix(x: Array, y: Array) -> Array:
 
 @replaces(Quadratic.minima, where=_low_dimensional)
 def minima(self: Quadratic, g: Array) -> Array:
-    x, y = self.x, self.y
+    x, y = np.asarray(self.x), self.y
     out = np.empty(x.shape[:-1], x.dtype)
     for k in np.ndindex(x.shape[:-2]):
         _by_tiles(_minima, x[k], y[k], np.array(g[k]), out[k])
@@ -62,17 +67,18 @@ def minima(self: Quadratic, g: Array) -> Array:
 @replaces(Quadratic.transport_cost, where=_low_dimensional)
 def transport_cost(self: Quadratic, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
     per_row = _product(self.x, self.y, g, f, eps, v[..., None], with_cost=True)
-    return np.vecdot(u, per_row[..., 0])[..., None]
+    return library(u).dot(u, per_row[..., 0])
 
 
 @replaces(Tiles.times, where=_low_dimensional)
 def times(self: Tiles, v: Array) -> Array:
-    return _product(self.cost.x, self.cost.y, self.g, self.f, self.eps, v)
+    return _product(*_points(self), self.g, self.f, self.eps, v)
 
 
 @replaces(Tiles.transposed_times, where=_low_dimensional)
 def transposed_times(self: Tiles, u: Array) -> Array:
-    return _product(self.cost.y, self.cost.x, self.f, self.g, self.eps, u, flipped=True)
+    x, y = _points(self)
+    return _product(y, x, self.f, self.g, self.eps, u, flipped=True)
 
 
 # A compiled pass is so much cheaper than a tile that these two make one for each product.
@@ -86,17 +92,22 @@ def through(self: Tiles, weights: Array, v: Array) -> Array:
     return Kernel.through(self, weights, v)
 
 
+def _points(kernel: Tiles) -> tuple[Array, Array]:
+    assert isinstance(kernel.cost, Streamed)
+    return kernel.cost.x, kernel.cost.y
+
+
 def _product(
     x: Array, y: Array, g: Array, f: Array, eps: Array, v: Array,
     flipped: bool = False, with_cost: bool = False,
 ) -> Array:  # fmt: skip
     """K @ v or (K x C) @ v. The exponent is (g - C) + f, or (f - C) + g if ``flipped``."""
-    batch, real = np.broadcast_shapes(x.shape[:-2], v.shape[:-2]), x.dtype.type
-    x, y, v = (np.broadcast_to(p, (*batch, *p.shape[-2:])) for p in (x, y, v))
-    f, g, eps = (np.broadcast_to(p, (*batch, p.shape[-1])) for p in (f, g, eps))
+    batch, real = np.broadcast_shapes(x.shape[:-2], v.shape[:-2]), np.asarray(x).dtype.type
+    x, y, v = (np.broadcast_to(np.asarray(p), (*batch, *p.shape[-2:])) for p in (x, y, v))
+    f, g, eps = (np.broadcast_to(np.asarray(p), (*batch, p.shape[-1])) for p in (f, g, eps))
     out = np.empty((*x.shape[:-1], v.shape[-1]), real)
     for k in np.ndindex(batch):
-        score = g[k] + eps[k] * np.log(np.abs(v[k]).max(axis=-1))
+        score = np.asarray(g[k] + eps[k] * np.log(np.abs(np.asarray(v[k])).max(axis=-1)))
         # NaN must reach the result, and the loops are not written to look for it.
         if np.isnan(score).any():
             out[k] = np.nan
@@ -108,26 +119,29 @@ def _product(
     return out
 
 
-def _by_tiles(loop: Any, x: Array, y: Array, score: Array, out: Array, *rest: Any) -> None:
-    order = np.arange(len(x))
-    x, y = (_coordinates(p) for p in (x, y))
+def _by_tiles(
+    loop: Callable[..., None], x: Array, y: Array, score: Host, out: Host, *rest: object
+) -> None:
+    order = np.arange(x.shape[0])
+    xs, ys = (_coordinates(p) for p in (x, y))
     if len(score) >= FEWEST_TO_SKIP:
-        _sort_into_leaves(x, order)
+        _sort_into_leaves(xs, order)
     tiles = np.arange(0, len(order), TILE)
     # Neighbouring tiles have like amounts of work, so deal them out in turn.
     tiles = tiles[np.argsort(tiles // TILE % 61, kind="stable")]
     pairs = len(tiles) * TILE * len(score)
-    split_over_threads(loop, len(tiles), pairs, tiles, order, x, y, score, out, *rest)
+    split_over_threads(loop, len(tiles), pairs, tiles, order, xs, ys, score, out, *rest)
 
 
-def _coordinates(points: Array) -> Array:
+def _coordinates(given: Array) -> Host:
+    points = np.asarray(given)
     padded = np.zeros((LOW_DIMENSION, len(points)), points.dtype)
     padded[: points.shape[-1]] = points.T
     return padded
 
 
 @jit()
-def _sort_into_leaves(x: Any, order: Any) -> None:
+def _sort_into_leaves(x: Host, order: Host) -> None:
     """Permute ``order`` so that each run of `TILE` points is a leaf of a k-d tree."""
     keys, pending = np.empty(len(order), x.dtype), [(0, len(order))]
     while pending:
@@ -150,7 +164,7 @@ def _sort_into_leaves(x: Any, order: Any) -> None:
 
 
 @helper
-def _select(keys: Any, order: Any, lo: int, hi: int, middle: int) -> None:
+def _select(keys: Host, order: Host, lo: int, hi: int, middle: int) -> None:
     """Quickselect: permute both arrays so that no key before ``middle`` exceeds one after it."""
     while lo < middle < hi:
         a, b, c = keys[lo], keys[middle], keys[hi - 1]
@@ -165,7 +179,7 @@ def _select(keys: Any, order: Any, lo: int, hi: int, middle: int) -> None:
 
 
 @helper
-def _partition(keys: Any, order: Any, lo: int, hi: int, pivot: Any, inclusive: bool) -> Any:
+def _partition(keys: Host, order: Host, lo: int, hi: int, pivot: float, inclusive: bool) -> int:
     """Move the keys below the pivot to the front, with no branch to mispredict; give their end."""
     split = np.uint64(lo)
     for i in range(np.uint64(lo), np.uint64(hi)):
@@ -173,11 +187,13 @@ def _partition(keys: Any, order: Any, lo: int, hi: int, pivot: Any, inclusive: b
         keys[i], order[i] = keys[split], order[split]
         keys[split], order[split] = key, point
         split += np.uint64((key < pivot) | (inclusive & (key == pivot)))
-    return np.int64(split)
+    return int(np.int64(split))
 
 
 @allocating_helper
-def _open_tile(rows: Any, x: Any, y: Any, score: Any, margin: Any, tile: Any, lead: Any) -> Any:
+def _open_tile(
+    rows: Host, x: Host, y: Host, score: Host, margin: float, tile: Host, lead: Host
+) -> Host:
     """Copy the rows' points to ``tile``, and return the columns that may matter to them."""
     centre, width = np.empty(4, x.dtype), np.empty(4, x.dtype)
     for d in range(4):
@@ -210,12 +226,12 @@ def _open_tile(rows: Any, x: Any, y: Any, score: Any, margin: Any, tile: Any, le
 
 
 @helper
-def _squared(d0: Any, d1: Any, d2: Any, d3: Any) -> Any:
+def _squared(d0: float, d1: float, d2: float, d3: float) -> float:
     return d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3  # Rounded exactly as the portable sum is.
 
 
 @jit()
-def _matrix(lo: int, hi: int, x: Any, y: Any, out: Any) -> None:
+def _matrix(lo: int, hi: int, x: Host, y: Host, out: Host) -> None:
     for i in range(lo, hi):
         x0, x1, x2, x3 = x[0, i], x[1, i], x[2, i], x[3, i]
         for j in range(out.shape[1]):
@@ -223,7 +239,9 @@ def _matrix(lo: int, hi: int, x: Any, y: Any, out: Any) -> None:
 
 
 @jit()
-def _minima(lo: int, hi: int, tiles: Any, order: Any, x: Any, y: Any, g: Any, out: Any) -> None:
+def _minima(
+    lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, g: Host, out: Host
+) -> None:
     tile, least, lead = np.empty((4, TILE), x.dtype), np.empty(TILE, x.dtype), np.empty_like(g)
     for start in tiles[lo:hi]:
         rows = order[start : start + TILE]
@@ -239,8 +257,9 @@ def _minima(lo: int, hi: int, tiles: Any, order: Any, x: Any, y: Any, g: Any, ou
 
 @jit()
 def _times(
-    lo: int, hi: int, tiles: Any, order: Any, x: Any, y: Any, score: Any, out: Any,
-    f: Any, g: Any, v: Any, margin: Any, eps: Any, span: Any, flipped: bool, with_cost: bool,
+    lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, score: Host, out: Host,
+    f: Host, g: Host, v: Host, margin: float, eps: float, span: float, flipped: bool,
+    with_cost: bool,
 ) -> None:  # fmt: skip
     real, count = x.dtype.type, v.shape[1]
     bound, scale = span * eps, real(1) / eps

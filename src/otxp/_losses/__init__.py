@@ -1,1 +1,1 @@
-"""Distances between measures, and averages of measures: thin layers over the solvers."""
+"""Distances and the divergence: thin layers over the solvers."""

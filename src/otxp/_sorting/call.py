@@ -1,16 +1,19 @@
 """The arguments that all operators share, and the targets that follow from them."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, library, peek
-from .._checks import count, first_at, positive, require
-from .._sinkhorn import MAX_ITER, stopping
+from .._arrays import Array, Host, library
+from .._entropic.stopping import Focus
+from .._errors import first_at, require, spoilt
+from .._input.checks import count, positive
+from .._input.convert import peek
+from .._input.entropic import MAX_ITER, admit_iters, stopping
+from .._input.sample import Sample, admit_sample, centred, per_row
 from . import quadrature
 from .matching import Settings, Soft, Targets
-from .sample import Sample, admit_sample, centred, per_row
 
 Squash = Literal["sigmoid"] | None
 
@@ -18,27 +21,39 @@ Squash = Literal["sigmoid"] | None
 class Call(NamedTuple):
     sample: Sample
     how: Settings
-    extra: Array | None  # The operator's own array argument.
+    arrays: dict[str, Array]  # The operator's own arguments.
     least_eps: float | None  # None while it is traced.
+    number: int | None  # Of the targets, if they were given as a count.
+    axis: int
+    squash: Squash
+
+    @property
+    def has_default_targets(self) -> bool:
+        return self.number is None and "targets" not in self.arrays
 
 
 def admit_call(
-    x: Any, eps: Any, axis: int, weights: Any, squash: Squash, tol: Any, iters: Any, warn: bool,
-    **extra: Any,
+    x: object, eps: object, axis: int, weights: object, squash: Squash, tol: object,
+    iters: object, warn: bool, targets: object = None, **extra: object,
 ) -> Call:  # fmt: skip
     if eps is None:
         raise TypeError("eps is None, but must be a number: 0.01 is soft, and 0 is exact.")
-    sample, (array, *rest) = admit_sample(x, weights, axis, squash, iters is None, eps=eps, **extra)
+    for name, value in extra.items():
+        if value is None:
+            raise TypeError(f"{name} is None, but must be a number or an array.")
+    number = count("targets", targets) if np.isscalar(targets) else None
+    extra["targets"] = None if number else targets
+    sample, arrays = admit_sample(x, weights, axis, squash, iters is None, eps=eps, **extra)
     lib, known = library(sample.x), peek(eps)
     if squash is None and iters is None:
         sample = sample._replace(z=centred(sample.z))
-    array = per_row("eps", array, sample)
+    by_row = per_row("eps", arrays["eps"], sample)
     exact = known is not None and not known.any()
-    array = None if exact else positive("eps", array, advice=" Only all of eps may be 0.")
-    stop = stopping(sample.x, tol, MAX_ITER, warn, False)
-    how = Settings(lib.in_grad_mode(array), stop, None if iters is None else count("iters", iters))
+    checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
+    stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
+    how = Settings(lib.in_grad_mode(checked), stop, admit_iters(iters))
     return Call(
-        sample, how, rest[0] if rest else None, None if known is None else known.min(initial=1)
+        sample, how, arrays, None if known is None else known.min(initial=1), number, axis, squash
     )
 
 
@@ -52,17 +67,11 @@ def _even_targets(size: Array, m: int, count: Array, descending: bool) -> Target
     )
 
 
-def split_targets(targets: Any) -> tuple[int | None, Any]:
-    """A count, or else an array."""
-    is_count = targets is not None and np.isscalar(targets)
-    return (count("targets", targets), None) if is_count else (None, targets)
-
-
-def targets_for(call: Call, number: int | None, descending: bool) -> Targets:
-    sample, y = call.sample, call.extra
+def targets_for(call: Call, descending: bool) -> Targets:
+    sample, y, number = call.sample, call.arrays.get("targets"), call.number
     lib = library(sample.x)
     if y is None and number is None:
-        return _even_targets(sample.count, sample.x.shape[-1], sample.count, descending)
+        return _even_targets(sample.size, sample.x.shape[-1], sample.size, descending)
     if y is not None:
         if y.ndim != 1 or y.shape[0] == 0:
             raise ValueError(
@@ -70,11 +79,11 @@ def targets_for(call: Call, number: int | None, descending: bool) -> Targets:
             )
         number = y.shape[0]
     assert number is not None
-    even = _even_targets(lib.full((1,), number, sample.x), number, sample.count, descending)
+    even = _even_targets(lib.full((1,), number, sample.x), number, sample.size, descending)
     if y is None:
         return even
 
-    def explain(fine: Any, y: Any) -> str:
+    def explain(fine: Host, y: Host) -> str:
         (j,), place = first_at(~fine)
         return (
             f"targets{place} is {y[j]}, but targets must be finite and increase. For the reverse "
@@ -82,21 +91,19 @@ def targets_for(call: Call, number: int | None, descending: bool) -> Targets:
         )
 
     rising = y > lib.xp.concat([lib.full((1,), -math.inf, y), y[:-1]])
-    y = lib.xp.where(require(rising & lib.xp.isfinite(y), explain, y), y, math.nan)
+    y = spoilt(y, require(rising & lib.xp.isfinite(y), explain, y))
     y = centred(y) if call.how.iters is None else y
     return even._replace(y=lib.xp.flip(y) if descending else y)
 
 
-def reduced_match_for(
-    call: Call, targets: Any, squash: Squash, factor: float
-) -> tuple[Soft, Array] | None:
+def reduced_match_for(call: Call, factor: float) -> tuple[Soft, Array] | None:
     """A match to quadrature nodes, if they can stand for the targets."""
-    sample, how, _, eps = call
-    if targets is not None or how.iters is not None or not eps:
+    sample, how, eps = call.sample, call.how, call.least_eps
+    if not call.has_default_targets or how.iters is not None or not eps:
         return None
     lib, gap = library(sample.z), quadrature.WIDEST_SQUASHED_GAP
-    if squash is None:
-        spans = peek(lib.largest(sample.z) + lib.largest(-sample.z))
+    if call.squash is None:
+        spans = peek(lib.largest(sample.z) - lib.least(sample.z))
         if spans is None:
             return None
         gap = float(spans.max(initial=0))

@@ -6,15 +6,16 @@ Masses are in units of ranks: the sample's weights and the targets' both sum to 
 import math
 from typing import NamedTuple
 
-from .._arrays import Array, Record, library, namespace
-from .._costs.base import over
+from .._arrays import Array, Record, compiled, library, namespace
+from .._core.coupling import COLUMNS, ROWS, Coupling
+from .._core.kernel import over
+from .._core.problem import Problem
 from .._costs.cloud import between
 from .._entropic.problem import Entropic
+from .._entropic.run import run
 from .._entropic.stopping import Focus, Stopping
 from .._exact.line import monotone_plan
-from .._sinkhorn import solve_entropic
-from .._solution import Solution
-from .sample import Sample
+from .._input.sample import Sample
 
 # A cost of more bytes than this is streamed: a derivative holds several matrices at once.
 STREAM_ABOVE = 2e8
@@ -31,19 +32,20 @@ class Settings(NamedTuple):
     stop: Stopping
     iters: int | None
 
+    @property
+    def for_each_target(self) -> "Settings":
+        """Ask for each target's mass to tol of its own size, however small that is."""
+        return self._replace(stop=self.stop._replace(focus=Focus.COLUMNS))
 
-def match(
-    sample: Sample, targets: Targets, how: Settings, *, relative: bool = False
-) -> "Soft | Hard":
-    """``relative`` asks for each target's mass to tol of its own size, however small that is."""
+
+def match(sample: Sample, targets: Targets, how: Settings) -> "Soft | Hard":
     lib = library(sample.x)
     shape = (*sample.x.shape[:-1], targets.y.shape[-1])
     y, b = (lib.xp.broadcast_to(x, shape) for x in targets[:2])
     if how.eps is None:
         return lib.compiled(Hard.of, sample, b, descending=targets.descending)
     problem = lib.compiled(on_line, sample.z, y, sample.weights, b, how.eps)
-    stop = how.stop._replace(focus=Focus.COLUMNS if relative else Focus.MASS)
-    return Soft(solve_entropic(problem, stop, how.iters), sample, b, how.iters is None)
+    return Soft(run(problem, how.stop, how.iters)[0], sample, b, how.iters is None)
 
 
 def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
@@ -52,30 +54,40 @@ def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
     a, b = a / lib.total(a), b / lib.total(b)
     stream = math.prod(x.shape) * y.shape[-1] * lib.xp.finfo(x.dtype).bits / 8 > STREAM_ABOVE
     cost = between(x[..., None], y[..., None], b, metric="sqeuclidean", stream=stream)
-    return Entropic.between(cost, a + 0 * lib.constant(x[..., :1] + y[..., :1]), b, eps)
+    return Entropic.of(Problem.between(cost, a + 0 * lib.constant(x[..., :1] + y[..., :1]), b), eps)
 
 
-class Soft(NamedTuple):
-    solution: Solution
+class Soft(Record):
+    static = ("converged",)
+    coupling: Coupling
     sample: Sample
     b: Array
     converged: bool
 
+    @compiled
     def at_sources(self, values: Array) -> Array:
         """For each value of the sample, the average of ``values`` over the targets it goes to."""
-        return self.solution.project(values)
+        return self.coupling.averages(values[..., None], side=ROWS)[..., 0]
 
+    @compiled
     def at_targets(self) -> Array:
         """For each target, the average of the values that it gets."""
         x = self.sample.x
         if not self.converged:
-            return over(self.solution.apply_transpose(x) * self.sample.count, self.b)
+            totals = self.coupling.totals(x[..., None], side=COLUMNS)[..., 0]
+            return over(totals * self.sample.size, self.b)
         pivot = self.sample.pivot
-        return pivot + self.solution._apply("x", x - pivot, side=0, normalise=True)
+        return pivot + self.coupling.averages((x - pivot)[..., None], side=COLUMNS)[..., 0]
 
+    @compiled
     def shares(self) -> Array:
         """The plan, with rows that sum to 1."""
-        return over(self.solution.plan, (self.sample.weights / self.sample.count)[..., None])
+        return over(self.coupling.plan(), (self.sample.weights / self.sample.size)[..., None])
+
+    @compiled
+    def potential(self) -> Array:
+        """The potential on the sample."""
+        return self.coupling.potential(side=ROWS)
 
 
 class Hard(Record):
@@ -107,6 +119,7 @@ class Hard(Record):
         sums = lib.scatter_add(index, terms, size)
         return lib.xp.astype(over(sums[..., 0], sums[..., 1]), self.x.dtype)
 
+    @compiled
     def at_sources(self, values: Array) -> Array:
         take = namespace(values).take_along_axis
         rows, columns, masses = monotone_plan(self.upto_a, self.upto_b)
@@ -115,11 +128,13 @@ class Hard(Record):
         # The derivative for x is 0, which is not the same as having none.
         return take(averages + 0 * self.x, self.places, axis=-1)
 
+    @compiled
     def at_targets(self) -> Array:
         rows, columns, masses = monotone_plan(self.upto_a, self.upto_b)
         values = namespace(rows).take_along_axis(self.x, rows, axis=-1)
         return self._average(values, columns, masses, self.upto_b.shape[-1])
 
+    @compiled
     def shares(self) -> Array:
         lib, n, m = library(self.x), self.x.shape[-1], self.upto_b.shape[-1]
         xp = lib.xp

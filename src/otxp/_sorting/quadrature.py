@@ -9,12 +9,15 @@ at the distance pi eps / (2 d) from the real line.
 
 import math
 
-from .._arrays import Array, library, peek
-from .._checks import require_memory
+from .._arrays import Array, library
+from .._core.coupling import ROWS
 from .._entropic.coupling import Unrolled
 from .._entropic.scaling import scaling_of
+from .._errors import require_memory
+from .._input.convert import peek
+from .._input.sample import Sample
+from .._kernels import opaque
 from .matching import Settings, Soft, Targets, match, on_line
-from .sample import Sample
 
 # No gap between squashed values is wider: one from -s to t deviations needs s t <= 1.
 WIDEST_SQUASHED_GAP = 0.55
@@ -62,17 +65,18 @@ def reduced_match(
     """
     lib = library(sample.x)
     # A check and a second try take longer than going straight to a size that is not much larger.
-    can_check = peek(sample.count) is not None and peek(sample.z[..., :1]) is not None
+    can_check = peek(sample.size) is not None and peek(sample.z[..., :1]) is not None
     nodes = first if can_check and safe > 2 * first else safe
     while nodes < sample.x.shape[-1]:
-        _require_room(sample.count, nodes)
-        y, b = lib.compiled(gauss_targets, sample.count, nodes=nodes)
+        _require_room(sample.size, nodes)
+        y, b = lib.compiled(gauss_targets, sample.size, nodes=nodes)
         matching = match(sample, Targets(y, b), how)
         assert isinstance(matching, Soft)
-        if nodes == safe:
+        if nodes == safe or how.eps is None:
             return matching, y
-        f = lib.constant(matching.solution.f)
-        tail = lib.opaque(_unresolved, sample._replace(count=None), f, how.eps, points=2 * nodes)
+        f = lib.constant(matching.potential())
+        batched = sample._replace(size=lib.xp.broadcast_to(sample.size, (*f.shape[:-1], 1)))
+        tail = opaque(_unresolved, batched, f, how.eps, points=2 * nodes)
         if lib.known(tail <= how.stop.tol):
             return matching, y
         nodes = 2 * nodes if 3 * nodes < safe else safe
@@ -98,7 +102,7 @@ def _averages(sample: Sample, f: Array, eps: Array, values: Array, points: int) 
     y = xp.broadcast_to((1 - xp.cos(_angles(points, f))) / 2, (*f.shape[:-1], points))
     problem = on_line(y, sample.z, xp.ones_like(y), sample.weights, eps)
     coupling = Unrolled(problem, scaling_of(problem, f)[0])
-    return coupling.apply(values, transpose=False, normalise=True)
+    return coupling.averages(values, side=ROWS)
 
 
 def _unresolved(sample: Sample, f: Array, eps: Array, *, points: int) -> Array:
@@ -131,7 +135,7 @@ def interpolated_sort(sample: Sample, f: Array, eps: Array, y: Array, *, points:
     angles = _angles(points, f)
     signs = 1 - 2 * (lib.arange(points, f, f.dtype) % 2)
 
-    def interpolate(y: Array, given: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def interpolate(y: Array, given: tuple[Array, ...]) -> tuple[Array, None]:
         nodes, weights, averages = given
         apart = y - nodes
         terms = weights / xp.where(apart == 0, 1e-20, apart)

@@ -39,6 +39,10 @@ class Stored(Record):
         register_records()
         vars(self).update(self._fields(state, version))
 
+    def replace(self, **changes: object) -> Self:
+        """A copy with other values for some fields."""
+        return self.assemble(vars(self) | changes)
+
     # A copy skips the stored form, so that it also works on traced arrays and keeps their graph.
     def __copy__(self) -> Self:
         return self.replace()

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._arrays.threads import stop_if_interrupted
-from ..._errors import InfeasibleError
+from ..._errors import NO_PLAN, InfeasibleError
 from ..._kernels.numba_ import jit
-from ..vertex import NO_PLAN, Floats, Indices, Vertex
+from ..._kernels.threads import stop_if_interrupted
+from ..vertex import Floats, Indices, Vertex
 from .rounds import MAX_REACH, advance
 from .state import COARSE, INFEASIBLE, OPTIMAL, allocate, begin, finish
 

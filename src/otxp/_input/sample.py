@@ -1,13 +1,16 @@
-"""The door for the values to be ranked."""
+"""The values to be ranked."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._arrays import Array, as_arrays, library, ulp
-from .._casts import exactly, near_origin, rounds
-from .._checks import broadcast_batches, count, first_at, require, require_weights
-from .._labels import compare_labels
-from .._problem import admit_points
+from .._arrays import Array, Host, library, ulp
+from .._errors import Sound, first_at, require, spoilt
+from .casts import exactly, near_origin
+from .checks import broadcast_batches, count
+from .convert import convert
+from .labels import compare_labels
+from .points import admit_points
+from .weights import require_weights
 
 
 class Sample(NamedTuple):
@@ -16,8 +19,8 @@ class Sample(NamedTuple):
     x: Array
     keys: Array  # x less an origin, taken before a cast could make its values tie.
     z: Array  # What the cost sees.
-    weights: Array  # Summing to the count, so that a mask stays 0 and 1.
-    count: Array  # (..., 1), or (1,) where all rows are full: the number of positive weights.
+    weights: Array  # Summing to the size, so that a mask stays 0 and 1.
+    size: Array  # (..., 1), or (1,) where all rows are full: the number of positive weights.
 
     @property
     def pivot(self) -> Array:
@@ -29,7 +32,7 @@ class Sample(NamedTuple):
 def extent(x: Array) -> tuple[Array, Array]:
     """The least and the greatest entry of each row, as constants."""
     lib = library(x)
-    return -lib.largest(-lib.constant(x)), lib.largest(lib.constant(x))
+    return lib.least(lib.constant(x)), lib.largest(lib.constant(x))
 
 
 def centred(x: Array) -> Array:
@@ -39,18 +42,21 @@ def centred(x: Array) -> Array:
 
 
 def admit_sample(
-    given: Any, weights: Any, axis: int, squash: str | None, converges: bool, **others: Any
-) -> tuple[Sample, list[Array]]:
+    given: object,
+    labelled: object,
+    axis: int,
+    squash: str | None,
+    converges: bool,
+    **others: object,
+) -> tuple[Sample, dict[str, Array]]:
     """Check the values, and convert ``others`` along with them.
 
     A plan that ``converges`` is the same for any shift of the values, squashed or not.
     """
     if squash is not None and not (isinstance(squash, str) and squash == "sigmoid"):
         raise ValueError(f"squash is {squash!r}, but must be 'sigmoid' or None.")
-    if given is None:
-        raise TypeError("x is None, but must be an array.")
-    labelled = weights
-    (x, weights, *rest), ulps = as_arrays({"x": given}, weights=weights, **others)
+    arguments = convert({"x": given}, weights=labelled, **others)
+    x, weights, ulps = arguments.arrays["x"], arguments.arrays.get("weights"), arguments.ulps
     lib, shape = library(x), tuple(x.shape)
     xp = lib.xp
     if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or shape[axis] == 0:
@@ -71,7 +77,7 @@ def admit_sample(
         weights = xp.broadcast_to(weights, shape)
         fine = fine | (weights == 0)
 
-    def explain(_: Any, fine: Any, x: Any) -> str:
+    def explain(_: Host, fine: Host, x: Host) -> str:
         index, place = first_at(~fine)
         return f"x{place} is {x[index]}, but must be finite. To leave it out, give it weight zero."
 
@@ -80,23 +86,24 @@ def admit_sample(
         weights = xp.moveaxis(weights, axis, -1)
         sound = sound & require_weights("weights", weights)
     x, keys = xp.moveaxis(x, axis, -1), None
-    if rounds(ulps["x"], x):
+    if arguments.rounded("x"):
         if squash or converges:
             rows = exactly("x", given, weights, x, lambda x: xp.moveaxis(x, axis, -1)[..., None])
             keys = near_origin("x", [rows], x, check=bool(ulps["x"]))[0][..., 0]
         if not ulps["x"]:
             sound = sound & _require_exact_integers(x if keys is None else keys, weights, axis)
-    sample = lib.compiled(_prepared, x, keys, weights, sound, squash=squash)
+    keys = None if keys is None else spoilt(keys, sound)
+    sample = lib.compiled(_prepared, spoilt(x, sound), keys, weights, squash=squash)
     if squash is None:
         sound = admit_points("x", sample.z[..., None], sample.weights)[1]
-        sample = sample._replace(z=xp.where(sound, sample.z, math.nan))
-    return sample, rest
+        sample = sample._replace(z=spoilt(sample.z, sound))
+    return sample, arguments.arrays
 
 
-def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> Array:
+def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> Sound:
     xp = library(keys).xp
 
-    def explain(_: Any, fine: Any) -> str:
+    def explain(_: Host, fine: Host) -> str:
         return (
             f"x{first_at(~fine)[1]} is an integer too large for {keys.dtype}, in which neighbours "
             "would tie. Pass x as float64, or convert it yourself if such ties do no harm."
@@ -107,9 +114,7 @@ def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> Ar
     return require(exact, explain, xp.moveaxis(exact, -1, axis))
 
 
-def _prepared(
-    x: Array, keys: Array | None, weights: Array | None, sound: Array, *, squash: str | None
-) -> Sample:
+def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: str | None) -> Sample:
     lib, n = library(x), x.shape[-1]
     xp = lib.xp
     if weights is None:
@@ -119,12 +124,11 @@ def _prepared(
         weights = weights / lib.constant(lib.largest(weights))
         weights = weights * (size / lib.total(weights))
         heaviest = xp.argmax(lib.constant(weights), axis=-1, keepdims=True)
-    spoilt = xp.where(sound, 1.0, xp.full_like(x[..., :1], math.nan))
 
     def cleaned(x: Array) -> Array:
         if heaviest is not None:
             x = xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
-        return x * spoilt
+        return lib.snapshot(x)
 
     x = cleaned(x)
     keys = x if keys is None else cleaned(keys)

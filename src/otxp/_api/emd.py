@@ -1,13 +1,13 @@
-"""`emd`: check the arguments, and take the problem to an exact solver on the host and back."""
+"""`emd`."""
 
-import functools
-from typing import Any, Literal
+from typing import Literal
 
-from ._arrays import Array, as_arrays, library, public
-from ._exact.coupling import ExactCoupling
-from ._exact.host import blank_vertex, rounding_of, solve_on_host
-from ._problem import admit
-from ._solution import Solution
+from .._arrays import ArrayLike, public, ulp
+from .._exact.host import rounding_of
+from .._exact.run import run
+from .._input.problem import admit, form_of
+from .solution import Solution
+from .types import CostLike
 
 # HiGHS needs seconds and hundreds of megabytes at this size, and both grow faster than the size.
 MAX_LP_PAIRS = 500 * 500
@@ -15,7 +15,11 @@ MAX_LP_PAIRS = 500 * 500
 
 @public
 def emd(
-    cost: Any, a: Any = None, b: Any = None, *, method: Literal["auto", "simplex", "lp"] = "auto"
+    cost: CostLike,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    *,
+    method: Literal["auto", "simplex", "lp"] = "auto",
 ) -> Solution:
     """Solve optimal transport exactly: the earth mover's distance.
 
@@ -52,23 +56,12 @@ def emd(
     """
     if method not in ("auto", "simplex", "lp"):
         raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
-    problem, _ = admit(cost, a, b)
-    lib, (n, m) = library(problem.a), problem.cost.shape
+    problem, _, ulps = admit(form_of(cost), a, b)
+    n, m = problem.cost.shape
     if method == "lp" and n * m > MAX_LP_PAIRS:
         raise ValueError(
             f"cost is {n} x {m}, but method='lp' takes at most {MAX_LP_PAIRS:,} pairs. "
             "Use method='simplex'."
         )
-    rounding = rounding_of(as_arrays({"cost": problem.a}, a=a, b=b)[1].values())
-    solve = functools.partial(solve_on_host, lp=method == "lp", rounding=rounding)
-    like = lib.compiled(blank_vertex, *lib.constant((problem.a, problem.b)))
-    coupling = ExactCoupling(problem, *lib.on_host(solve, like, problem))
-    return Solution(coupling, False, *lib.opaque(_status, coupling))
-
-
-def _status(coupling: ExactCoupling) -> tuple[Array, ...]:
-    error = coupling.error()
-    lib = library(error)
-    xp = lib.xp
-    fields = error, xp.isfinite(error), xp.zeros_like(error, dtype=xp.int32), xp.zeros_like(error)
-    return tuple(map(lib.squeeze, fields))
+    rounding = rounding_of([ulp(problem.a), *ulps.values()])
+    return Solution._of(*run(problem, lp=method == "lp", rounding=rounding))

@@ -7,13 +7,12 @@ differences count, a common origin is subtracted first. Elsewhere such input is 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Record, as_real, in_parts, is_foreign, library, peek, ulp
-from ._checks import require
-from ._errors import warn
+from .._arrays import Array, DType, Host, Record, is_foreign, library, ulp
+from .._errors import Sound, require, warn
+from .convert import Arguments, as_real, in_parts, peek
 
 # A cast may blur values by this share of their range. It is ten times float32's default tol, so
 # that only input whose offset has taken most of the digits is refused.
@@ -36,27 +35,19 @@ class Exact(Record):
     rounded: bool  # If not, it came in the call's dtype, and what it lacks is no fault of the cast.
 
 
-def rounds(ulp_given: float, cast: Array) -> bool:
-    """Whether ``cast`` may differ from the array it was made of, which had this `ulp`."""
-    if ulp_given:
-        return ulp_given < ulp(cast)
-    lib = library(cast)
-    return not lib.known(lib.xp.abs(cast) < 2 / ulp(cast))
-
-
 def as_rows(x: Array) -> Array:
     return x[:, None] if x.ndim == 1 else x
 
 
 def exactly(
-    name: str, given: Any, weights: Array | None, like: Array, shape: Callable[[Array], Array]
+    name: str, given: object, weights: Array | None, like: Array, shape: Callable[[Array], Array]
 ) -> Exact:
     """The argument ``given`` beside ``like``. ``shape`` arranges it as rows."""
-    given = as_real(name, given)
-    high, low = map(shape, in_parts(given, like))
+    exact = as_real(name, given)
+    high, low = map(shape, in_parts(exact, like))
     finite = library(like).xp.isfinite(high)
     present = finite if weights is None else finite & (weights > 0)[..., None]
-    return Exact(high, low, present, ulp(given) < ulp(like))
+    return Exact(high, low, present, ulp(exact) < ulp(like))
 
 
 def near_origin(
@@ -69,7 +60,7 @@ def near_origin(
     return list(moved)
 
 
-def _moved(sets: tuple[Exact, ...], *, dtype: Any) -> tuple[Array, ...]:
+def _moved(sets: tuple[Exact, ...], *, dtype: DType) -> tuple[Array, ...]:
     lib = library(sets[0].high)
     xp = lib.xp
     low, high = _range([(lib.constant(x.high + x.low), x.present) for x in sets])
@@ -89,31 +80,34 @@ def _range(pairs: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
 
 
 def points_near_origin(
-    given: dict[str, Any], weights: Sequence[Array | None], like: Array
+    given: dict[str, object], weights: Sequence[Array | None], like: Array
 ) -> list[Array]:
     """`near_origin` for the arguments x and y."""
     return near_origin("x and y", _point_sets(given, weights, like), like)
 
 
-def _point_sets(given: dict[str, Any], weights: Sequence[Any], like: Array) -> list[Exact]:
+def _point_sets(
+    given: dict[str, object], weights: Sequence[Array | None], like: Array
+) -> list[Exact]:
     pairs = zip(given.items(), weights, strict=True)
     return [exactly(name, x, w, like, as_rows) for (name, x), w in pairs]
 
 
-def axis_from_first(name: str, given: Any, cast: Array, ulp_given: float) -> Array:
+def axis_from_first(name: str, given: object, arguments: Arguments) -> Array:
     """An axis of a grid, less its first coordinate."""
+    cast = arguments.arrays[name]
     lib = library(cast)
-    if not rounds(ulp_given, cast):
+    if not arguments.rounded(name):
         return cast - lib.constant(cast[:1])
-    given = as_real(name, given)
-    high, low = in_parts(given, cast if is_foreign(given) else given)
+    exact = as_real(name, given)
+    high, low = in_parts(exact, cast if is_foreign(given) else exact)
     axis = (high - library(high).constant(high[:1])) + (low - low[:1])
     if is_foreign(given):
         return lib.xp.astype(axis, cast.dtype)
-    return lib.from_numpy(axis, cast, cast.dtype)
+    return lib.from_numpy(np.asarray(axis), cast, cast.dtype)
 
 
-def require_points_survive(given: dict[str, Any], a: Array, b: Array) -> Array:
+def require_points_survive(given: dict[str, object], a: Array, b: Array) -> Sound:
     """For a metric that depends on the origin: whether the cast keeps x and y, (..., 1)."""
     a, b = _beside(given, a, b)
     sets = _point_sets(given, (a, b), a)
@@ -123,9 +117,9 @@ def require_points_survive(given: dict[str, Any], a: Array, b: Array) -> Array:
     return fine
 
 
-def require_costs_survive(given: Any, a: Array, b: Array) -> Array:
+def require_costs_survive(matrix: object, a: Array, b: Array) -> Sound:
     """Whether the cast keeps a matrix of costs, (..., 1)."""
-    given = as_real("cost", given)
+    given = as_real("cost", matrix)
     a, b = _beside({"cost": given}, a, b)
     lib = library(a)
 
@@ -142,7 +136,7 @@ def require_costs_survive(given: Any, a: Array, b: Array) -> Array:
     corner = entries(CORNER)
     cast = _cast(corner, a.dtype)
     low, high = _range([(cast, corner.present)])
-    fine = True
+    fine: Sound = True
     if not lib.known(ulp(a) * lib.xp.maximum(-low, high) < BLUR * (high - low)):
         advice = "Subtract the least cost first, which changes no balanced plan"
         fine = _require_survival("cost", [entries(None)], a, advice)
@@ -151,7 +145,7 @@ def require_costs_survive(given: Any, a: Array, b: Array) -> Array:
     return fine
 
 
-def _beside(given: dict[str, Any], a: Array, b: Array) -> tuple[Array, Array]:
+def _beside(given: dict[str, object], a: Array, b: Array) -> tuple[Array, Array]:
     """The weights where the arguments are, so that NumPy's are checked on the host.
 
     There, weights that are traced or mapped count as positive.
@@ -159,27 +153,30 @@ def _beside(given: dict[str, Any], a: Array, b: Array) -> tuple[Array, Array]:
     if any(map(is_foreign, given.values())):
         return a, b
     dtype = np.float32 if a.dtype == library(a).xp.float32 else np.float64
-    seen = [(peek(w), tuple(w.shape)) for w in (a, b)]
-    a, b = (x if np.shape(x) == shape else np.ones(shape[-1], dtype) for x, shape in seen)
-    return a, b
+
+    def seen(weights: Array) -> Array:
+        ones: Host = np.ones(weights.shape[-1], dtype)
+        x = peek(weights)
+        return x if x is not None and x.shape == weights.shape else ones
+
+    return seen(a), seen(b)
 
 
-def _cast(x: Exact, dtype: Any) -> Array:
+def _cast(x: Exact, dtype: DType) -> Array:
     return library(x.high).xp.astype(x.high + x.low, dtype)
 
 
-def _require_survival(names: str, sets: Sequence[Exact], like: Array, advice: str) -> Array:
-    def explain(_: Any) -> str:
+def _require_survival(names: str, sets: Sequence[Exact], like: Array, advice: str) -> Sound:
+    def explain(_: Host) -> str:
         return (
             f"The values of {names} lie so close together, for their size, that {like.dtype} "
             f"cannot tell them apart. {advice}, or pass all arrays as float64."
         )
 
-    fine = require(library(like).compiled(_survives, tuple(sets), dtype=like.dtype), explain)
-    return fine if is_foreign(fine) else True  # On the host nothing is traced, so it has raised.
+    return require(library(like).compiled(_survives, tuple(sets), dtype=like.dtype), explain)
 
 
-def _survives(sets: tuple[Exact, ...], *, dtype: Any) -> Array:
+def _survives(sets: tuple[Exact, ...], *, dtype: DType) -> Array:
     """Whether the roundings differ by little. One that all values share is only an offset."""
     lib = library(sets[0].high)
     xp, sets = lib.xp, lib.constant(sets)
@@ -198,7 +195,7 @@ def _survives(sets: tuple[Exact, ...], *, dtype: Any) -> Array:
 def _warn_if_merged(names: str, sets: Sequence[Exact], results: Sequence[Array]) -> None:
     """Warn where no origin helps, as for values near 0 beside a tight cluster far away."""
 
-    def look(*arrays: Any) -> None:
+    def look(*arrays: Host) -> None:
         dtype, batch = arrays[-1].dtype, np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
         arrays = tuple(np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in arrays)
         high, low, present, result = (np.concatenate(arrays[k::4], axis=-2) for k in range(4))

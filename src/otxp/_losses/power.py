@@ -1,19 +1,19 @@
 """Exact transport for the cost |x - y|**p, in units in which a large p does not overflow."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, library
-from .._costs.base import Cost
-from .._costs.cloud import PointCloud
+from .._arrays import Array, library, replace
+from .._core.problem import Problem
+from .._costs.computed import Computed
 from .._costs.metrics import euclidean
-from .._problem import Problem, admit
-from .coupling import ExactCoupling
-from .host import blank_vertex, solve_on_host
-from .line import root
-from .vertex import Floats, Vertex
+from .._exact.coupling import ExactCoupling
+from .._exact.host import blank_vertex, solve_on_host
+from .._exact.line import root
+from .._exact.vertex import Floats, Vertex
+from .._input.points import Points
+from .._input.problem import admit
 
 # The longest move of a plan must cost between this and its inverse. Dearer pairs are capped, and
 # what underflows is then far too small to count.
@@ -29,13 +29,17 @@ NAMED = {1.0: "euclidean", 2.0: "sqeuclidean"}
 def cloud_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding: float) -> Array:
     """W_p, (..., 1), for checked points and weights of mass 1 with equal batch axes."""
     lib = library(x)
-    vertex = lib.compiled(blank_vertex, *lib.constant((a, b)))
+
+    def like() -> tuple[Vertex, Array]:
+        vertex = lib.compiled(blank_vertex, *lib.constant((a, b)))
+        return vertex, vertex.masses[..., :1]
+
     solve = functools.partial(_solve_in_range, p=p, rounding=rounding)
-    vertex, unit = lib.on_host(solve, (vertex, vertex.masses[..., :1]), x, y, a, b)
-    return lib.compiled(_distance, ExactCoupling(Problem(_Power(x, y, unit, p), a, b), *vertex))
+    vertex, unit = lib.on_host(solve, like, x, y, a, b)
+    return lib.compiled(_distance, _Power(x, y, unit, p), a, b, vertex)
 
 
-class _Power(Cost):
+class _Power(Computed):
     """(|x - y| / unit)**p for the pairs of a plan, from differences, so that nothing cancels."""
 
     static = ("p",)
@@ -44,15 +48,28 @@ class _Power(Cost):
     unit: Array
     p: float
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.shape[-2], self.y.shape[-2]
+
+    @property
+    def transposed(self) -> "_Power":
+        return replace(self, x=self.y, y=self.x)
+
+    def submatrix(self, rows: Array, columns: Array) -> Array:
+        xp = library(rows).xp
+        i, j = xp.broadcast_arrays(rows[..., :, None], columns[..., None, :])
+        flat = (*rows.shape[:-1], -1)
+        return xp.reshape(self.entries(xp.reshape(i, flat), xp.reshape(j, flat)), i.shape)
+
     def entries(self, rows: Array, columns: Array) -> Array:
         xp = library(rows).xp
         moves = _moves(self.x, self.y, rows, columns) / self.unit[..., None]
         return root(xp.sum(moves * moves, axis=-1), 2 / self.p)
 
 
-def _distance(coupling: ExactCoupling) -> Array:
-    cost: Any = coupling.problem.cost
-    return cost.unit * root(coupling.value(), cost.p)
+def _distance(cost: _Power, a: Array, b: Array, vertex: Vertex) -> Array:
+    return cost.unit * root(ExactCoupling(Problem.between(cost, a, b), *vertex).value(), cost.p)
 
 
 def _moves(x: Array, y: Array, rows: Array, columns: Array) -> Array:
@@ -82,7 +99,7 @@ def _solve_in_range(
     for _ in range(MAX_SOLVES):
         if p <= COARSE_UP_TO:
             unit = np.exp2(np.round(np.log2(unit)))
-        cloud = PointCloud(x / unit[..., None], y / unit[..., None], metric=metric)
+        cloud = Points(x / unit[..., None], y / unit[..., None], metric, None)
         vertex = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
         longest = _longest(_moves(x, y, vertex.rows, vertex.columns), vertex.masses)
         dearest = (longest / unit) ** p

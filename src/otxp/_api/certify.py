@@ -1,24 +1,25 @@
 """`certify`: an interval that holds the exact answer."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from ._arrays import Array, library, public
-from ._checks import without_derivative
-from ._exact.certificate import bounds
-from ._solution import Solution
-from ._storage.format import FORMAT, State, require_readable
+from .._arrays import Array, Result, library, public
+from .._errors import without_derivative
+from .._exact.certificate import bounds
+from .._kernels import opaque
+from .._storage.format import FORMAT, State, require_readable
+from .solution import Solution
 
 
 class Certificate(NamedTuple):
     """``lower <= emd(cost, a, b).value <= upper``, for each problem of a batch."""
 
-    lower: Array
-    upper: Array
+    lower: Result
+    upper: Result
 
     @property
-    def gap(self) -> Array:
+    def gap(self) -> Result:
         """``upper - lower``."""
-        return self.upper - self.lower
+        return cast(Result, self.upper - self.lower)
 
     def __reduce__(self) -> tuple[type, tuple[Array, Array], State]:
         return type(self), (self.lower, self.upper), {"format": FORMAT}
@@ -49,13 +50,13 @@ def certify(solution: Solution) -> Certificate:
         raise TypeError(
             f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
         )
-    coupling = solution._coupling
-    if not getattr(coupling.problem, "balanced", True):
+    coupling = solution._coupling.as_solved
+    if not coupling.problem.balanced:
         raise ValueError(
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
     lib = library(coupling.problem.a)
-    pair: tuple[Array, ...] = lib.opaque(bounds, coupling)
+    pair: tuple[Array, ...] = opaque(bounds, coupling)
     advice = "Stop the gradient of the solution, or differentiate its value."
     pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
-    return Certificate(*map(lib.squeeze, pair))
+    return Certificate._make(map(lib.squeeze, pair))

@@ -1,30 +1,77 @@
 """The rules that bring a call's arguments to one library, device and dtype."""
 
-import functools
-import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .dispatch import is_foreign, library, namespace
-from .tree import Array
+from .._arrays import Array, Host, is_foreign, library, namespace, ulp
 
 # Without these last bits, an int32 is exact in float32 and an int64 in float64.
 LOW_BITS = 2**12 - 1
 
 
-def as_real(name: str, x: Any) -> Array:
+class Arguments(NamedTuple):
+    """Arrays by the names of their arguments. Those that were None are left out."""
+
+    arrays: dict[str, Array]
+    ulps: dict[str, float]  # The `ulp` that each came with.
+
+    def rounded(self, name: str) -> bool:
+        """Whether the cast may have changed this argument's values."""
+        cast, given = self.arrays[name], self.ulps[name]
+        if given:
+            return given < ulp(cast)
+        lib = library(cast)
+        return not lib.known(lib.xp.abs(cast) < 2 / ulp(cast))
+
+
+def convert(leading: Mapping[str, object], **others: object) -> Arguments:
+    """Convert all arguments. The ``leading`` ones are required, and decide the floating dtype."""
+    arrays = {name: as_real(name, x) for name, x in leading.items()}
+    arrays |= {name: as_real(name, x) for name, x in others.items() if x is not None}
+    ulps = {name: ulp(x) for name, x in arrays.items()}
+    foreign = {name: x for name, x in arrays.items() if not isinstance(x, np.ndarray)}
+    like = _common_home(foreign) if foreign else next(iter(arrays.values()))
+    lib, natives = library(like), foreign or arrays
+
+    deciders = [name for name in leading if name in natives] or natives
+    floats = [ulps[name] for name in deciders if ulps[name]] or [lib.ulp(lib.floats(like)[0])]
+    dtype = lib.xp.float64 if min(floats) < 1e-10 else lib.xp.float32
+    for name, x in arrays.items():
+        if name not in natives:
+            arrays[name] = lib.from_numpy(np.asarray(x, np.float64), like, dtype)
+        elif x.dtype != dtype:
+            arrays[name] = lib.xp.astype(x, dtype)
+    return Arguments(arrays, ulps)
+
+
+def convert_beside(owner: str, like: Array, name: str, x: object) -> Array:
+    """Convert an argument for ``owner``, which already has the library and dtype of ``like``."""
+    if is_foreign(x) and not is_foreign(like):
+        raise TypeError(
+            f"{owner} is in NumPy but {name} is a {library(x).name} array. Convert it to "
+            f"NumPy, or solve with {library(x).name} arrays."
+        )
+    return convert({owner: like}, **{name: as_real(name, x)}).arrays[name]
+
+
+def as_real(name: str, x: object) -> Array:
     """``x`` as an array of real numbers, in NumPy unless it already has a library."""
+    if type(x) is np.ndarray and x.dtype.kind in "biuf":
+        return x
     if not is_foreign(x):
         return _on_host(name, x)
     if objection := library(x).objection(x):
         raise TypeError(f"{name} {objection}")
-    if namespace(x).isdtype(x.dtype, "complex floating"):
+    if not ulp(x) and namespace(x).isdtype(x.dtype, "complex floating"):
         raise TypeError(f"{name} must be an array of real numbers, but has dtype {x.dtype}.")
     return x
 
 
-def _on_host(name: str, given: Any) -> Array:
+def _on_host(name: str, given: Any) -> Host:
+    if given is None:
+        raise TypeError(f"{name} is None, but must be an array.")
     # NumPy would drop the masks, also from a list of such arrays.
     if isinstance(given[0] if type(given) is list and given else given, np.ma.MaskedArray):
         filler = "+inf, which forbids those pairs" if name == "cost" else "0, at weight zero"
@@ -46,13 +93,15 @@ def _on_host(name: str, given: Any) -> Array:
         if all(dtype.kind in "biuf" for dtype in dtypes):
             common = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes))
             if np.any(given.isna()):
-                return given.to_numpy(np.result_type(common, np.float32), na_value=np.nan)
-            return given.to_numpy(common)
+                return np.asarray(
+                    given.to_numpy(np.result_type(common, np.float32), na_value=np.nan)
+                )
+            return np.asarray(given.to_numpy(common))
     found += f" of {x.dtype}" if x.ndim else ""
     raise TypeError(f"{name} must be a dense array of real numbers, but is a {found}.")
 
 
-def peek(x: Any) -> Any:
+def peek(x: object) -> Host | None:
     """An argument's values in NumPy, for choosing shapes; None if it is being traced."""
     if not is_foreign(x):
         return _on_host("an argument", x)
@@ -73,60 +122,11 @@ def in_parts(x: Array, like: Array) -> tuple[Array, Array]:
         low = xp.zeros_like(high)
     if library(x) is lib:
         return high, low
+    first, second = np.asarray(high), np.asarray(low)
     if wide == lib.xp.float32:
-        rounded = high.astype(np.float32)
-        high, low = rounded, np.where(np.isfinite(rounded), (high - rounded) + low, 0.0)
-    return lib.from_numpy(high, like, wide), lib.from_numpy(low, like, wide)
-
-
-def ulp(x: Array) -> float:
-    """The relative spacing of ``x``'s dtype; 0 for integers, which are exact."""
-    return _ulp(namespace(x), x.dtype)
-
-
-@functools.cache
-def _ulp(xp: Any, dtype: Any) -> float:
-    return float(xp.finfo(dtype).eps) if xp.isdtype(dtype, "real floating") else 0.0
-
-
-def as_arrays(leading: dict[str, Any], **others: Any) -> tuple[list[Array], dict[str, float]]:
-    """Convert all arguments, in order, and give the `ulp` that each came with. None stays None.
-
-    The floating dtype of the ``leading`` arguments decides that of all.
-    """
-    given = {name: as_real(name, x) for name, x in (leading | others).items() if x is not None}
-    foreign = {name: x for name, x in given.items() if is_foreign(x)}
-    like = _common_home(foreign) if foreign else next(iter(given.values()))
-    lib = library(like)
-    xp = lib.xp
-    ulps = {name: ulp(x) for name, x in given.items()}
-
-    natives = foreign or given
-    deciders = [name for name in leading if name in natives] or list(natives)
-    finest = min((ulps[name] for name in deciders if ulps[name]), default=math.inf)
-    if finest == math.inf:
-        finest = float(xp.finfo(lib.floats(like)[0]).eps)
-    dtype = xp.float64 if finest < 1e-10 else xp.float32
-
-    def convert(name: str) -> Array:
-        x = given[name]
-        if name not in natives:
-            return lib.from_numpy(x.astype(np.float64, copy=False), like, dtype)
-        return x if x.dtype == dtype else xp.astype(x, dtype)
-
-    return [convert(name) if name in given else None for name in leading | others], ulps
-
-
-def as_arrays_beside(owner: str, like: Array, **arguments: Any) -> list[Array]:
-    """Convert arguments for ``owner``, which already has the library and dtype of ``like``."""
-    (_, *arrays), _ = as_arrays({owner: like}, **arguments)
-    for name, x in arguments.items():
-        if is_foreign(x) and not is_foreign(like):
-            raise TypeError(
-                f"{owner} is in NumPy but {name} is a {library(x).name} array. Convert it to "
-                f"NumPy, or solve with {library(x).name} arrays."
-            )
-    return arrays
+        rounded = first.astype(np.float32)
+        first, second = rounded, np.where(np.isfinite(rounded), (first - rounded) + second, 0.0)
+    return lib.from_numpy(first, like, wide), lib.from_numpy(second, like, wide)
 
 
 def _common_home(arrays: dict[str, Array]) -> Array:

@@ -1,16 +1,29 @@
-"""What the solvers return."""
+"""`Solution`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Self, cast
 
 import numpy as np
 
-from ._arrays import Array, as_arrays_beside, library, public, tree_map
-from ._checks import broadcast_batches, require_memory
-from ._exact.coupling import ExactCoupling
-from ._problem import flatten_cells, unflatten_cells
-from ._storage import format1
-from ._storage.format import State, Stored
-from ._storage.solution import Coupling, coupling_of, state_of
+from .._arrays import (
+    Array,
+    ArrayLike,
+    Host,
+    Result,
+    is_foreign,
+    library,
+    public,
+    tree_map,
+    uncompiled,
+)
+from .._core.coupling import COLUMNS, ROWS, Coupling, Status
+from .._errors import require_memory
+from .._exact.coupling import ExactCoupling
+from .._input.checks import unflatten_cells
+from .._input.operand import admit_operand
+from .._storage import format1
+from .._storage.format import State, Stored
+from .._storage.solution import coupling_of, state_of
 
 STATUS = ("converged", "error", "n_iter", "eps")
 
@@ -34,40 +47,41 @@ class Solution(Stored):
         The regularisation that was used; 0 for `emd`.
     """
 
-    static = ("_flipped",)
     _coupling: Coupling
-    _flipped: bool  # Whether the coupling is that of the transposed problem.
-    error: Array
-    converged: Array
-    n_iter: Array
-    eps: Array
+    error: Result
+    converged: Result
+    n_iter: Result
+    eps: Result
+
+    @classmethod
+    def _of(cls, coupling: Coupling, status: Status) -> Self:
+        return cls.assemble({"_coupling": coupling} | status._asdict())
 
     @property
-    def plan(self) -> Array:
+    def plan(self) -> Result:
         """P, of shape (..., n, m)."""
         problem = self._coupling.problem
-        shape = (*self.error.shape, *problem.cost.shape[:: -1 if self._flipped else 1])
+        shape = (*self.error.shape, *problem.cost.shape)
         advice = "Use apply, apply_transpose or project, which do not form it."
         require_memory(f"A plan of shape {shape}", shape, problem.a, 1.0, advice)
-        return self._read(_plan, flipped=self._flipped)
+        return self._read(_plan)
 
-    def apply(self, v: Any) -> Array:
+    def apply(self, v: ArrayLike) -> Result:
         """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
-        return self._apply("v", v, side=1, normalise=False)
+        return self._apply("v", v, method="totals", side=ROWS)
 
-    def apply_transpose(self, u: Any) -> Array:
+    def apply_transpose(self, u: ArrayLike) -> Result:
         """P.T @ u without forming P, for a vector (..., n) or a matrix (..., n, k)."""
-        return self._apply("u", u, side=0, normalise=False)
+        return self._apply("u", u, method="totals", side=COLUMNS)
 
-    def project(self, v: Any) -> Array:
+    def project(self, v: ArrayLike) -> Result:
         """`apply` with the rows of P normalised: each source's average of ``v`` over its targets.
 
         With the target points as ``v``, this is where each source point goes.
         """
-        return self._apply("v", v, side=1, normalise=True)
+        return self._apply("v", v, method="averages", side=ROWS)
 
-    @public
-    def sparse_plan(self) -> tuple[Array, Array, Array]:
+    def sparse_plan(self) -> tuple[Result, Result, Result]:
         """An exact plan as (rows, columns, masses), each (..., n + m - 1).
 
         The entries are in order of row and column, and padded at the end with zero masses.
@@ -94,52 +108,54 @@ class Solution(Stored):
         return self._coupling
 
     @property
-    def marginal_a(self) -> Array:
+    def marginal_a(self) -> Result:
         """The row sums of P."""
-        return self._read(_field, name="marginal", side=self._flipped)
+        return self._read(_field, name="marginal", side=ROWS)
 
     @property
-    def marginal_b(self) -> Array:
+    def marginal_b(self) -> Result:
         """The column sums of P."""
-        return self._read(_field, name="marginal", side=not self._flipped)
+        return self._read(_field, name="marginal", side=COLUMNS)
 
     @property
-    def f(self) -> Array:
+    def f(self) -> Result:
         """The potential on rows: P = a b exp((f + g - C) / eps), or f + g <= C for `emd`.
 
         In a balanced problem the free constant is fixed by <a, f> = <b, g>.
         """
-        return self._read(_field, name="potential", side=self._flipped)
+        return self._read(_field, name="potential", side=ROWS)
 
     @property
-    def g(self) -> Array:
+    def g(self) -> Result:
         """The potential on columns."""
-        return self._read(_field, name="potential", side=not self._flipped)
+        return self._read(_field, name="potential", side=COLUMNS)
 
     @property
-    def value(self) -> Array:
+    def value(self) -> Result:
         """What was minimised: <P, C> + eps KL(P | a x b), plus the terms of ``rho``."""
         return self._read(_number, name="value")
 
     @property
-    def value_linear(self) -> Array:
+    def value_linear(self) -> Result:
         """<P, C>."""
         return self._read(_number, name="value_linear")
 
     @property
-    def value_entropy(self) -> Array:
+    def value_entropy(self) -> Result:
         """<P, C> + eps sum P (log P - 1)."""
         return self._read(_number, name="value_entropy")
 
     def __repr__(self) -> str:
         problem = self._coupling.problem
-        if not hasattr(problem.a, "dtype"):  # A tree of something other than arrays.
+        if not isinstance(problem.a, np.ndarray) and not is_foreign(
+            problem.a
+        ):  # A tree of something other than arrays.
             return "Solution(...)"
-        n, m = problem.cost.shape[:: -1 if self._flipped else 1]
+        n, m = problem.cost.shape
         lib = library(problem.a)
         lines = [f"shape={(*self.error.shape, n, m)}, {lib.name}, {problem.a.dtype}"]
 
-        def describe(*status: Any) -> None:
+        def describe(*status: Host) -> None:
             for name, x in zip(STATUS, status, strict=True):
                 text = np.array2string(x.squeeze(), precision=3, threshold=6, edgeitems=2)
                 lines.append(f"{name}={' '.join(text.split())}")
@@ -148,56 +164,34 @@ class Solution(Stored):
         return "Solution(" + ",\n         ".join(lines) + ")"
 
     def _state(self) -> State:
-        state = state_of(self._coupling, self._flipped)
-        return {name: getattr(self, name) for name in STATUS} | state
+        return {name: getattr(self, name) for name in STATUS} | state_of(self._coupling)
 
     @classmethod
-    def _fields(cls, state: State, version: int) -> dict[str, Any]:
+    def _fields(cls, state: State, version: int) -> dict[str, object]:
         with np.errstate(all="ignore"):
             state = format1.solution_state(state) if version == 1 else state
-            coupling, flipped = coupling_of(state)
-        status = {name: state[name] for name in STATUS}
-        return status | {"_coupling": coupling, "_flipped": flipped}
+            return {name: state[name] for name in STATUS} | {"_coupling": coupling_of(state)}
+
+    @uncompiled
+    def _read(self, fn: Callable[..., object], *arrays: Array, **static: object) -> Result:
+        like = self._coupling.as_solved.problem.a
+        lib = library(like)
+        with lib.scope(like), lib.recording():
+            return cast(Result, lib.compiled(fn, self._coupling, *arrays, **static))
 
     @public
-    def _read(self, fn: Any, *arrays: Array, **static: Any) -> Array:
-        lib = library(self._coupling.problem.a)
-        with lib.recording():
-            return lib.compiled(fn, self._coupling, *arrays, **static)
-
-    @public
-    def _apply(self, name: str, x: Any, *, side: int, normalise: bool) -> Array:
-        problem, transpose = self._coupling.problem, side == self._flipped
-        weights = problem.a if transpose else problem.b
-        if x is None:
-            raise TypeError(f"{name} is None, but must be an array.")
-        (x,) = as_arrays_beside("the solution", weights, **{name: x})
-        if layout := problem.cost.layout:
-            if x.ndim < weights.ndim + len(layout):
-                x = flatten_cells(name, x, layout)
-            else:
-                xp = library(x).xp
-                x = flatten_cells(
-                    f"{name}, its last axis put first,", xp.moveaxis(x, -1, 0), layout
-                )
-                x = xp.moveaxis(x, 0, -1)
-        size, is_vector = weights.shape[-1], x.ndim <= weights.ndim
-        if x.ndim == 0 or x.shape[-1 if is_vector else -2] != size:
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}, but must be a vector (..., {size}) with at "
-                f"most {weights.ndim} axes, or a matrix (..., {size}, k) with more."
-            )
-        batch = x.shape[: -1 if is_vector else -2]
-        broadcast_batches(**{"the solution": weights.shape[:-1], name: batch})
-        x = library(x).in_grad_mode(x)
-        return self._read(_apply, x, is_vector=is_vector, transpose=transpose, normalise=normalise)
+    def _apply(self, name: str, given: ArrayLike, *, method: str, side: int) -> Array:
+        problem = self._coupling.problem
+        weights = problem.b if side == ROWS else problem.a
+        x, is_vector = admit_operand(name, given, weights, problem.cost.layout)
+        return self._read(_apply, x, is_vector=is_vector, method=method, side=side)
 
 
-def _plan(coupling: Coupling, *, flipped: bool) -> Array:
-    return coupling.plan().mT if flipped else coupling.plan()
+def _plan(coupling: Coupling) -> Array:
+    return coupling.plan()
 
 
-def _field(coupling: Coupling, *, name: str, side: bool) -> Array:
+def _field(coupling: Coupling, *, name: str, side: int) -> Array:
     # A copy, since a marginal may be the very weights that the other fields are computed from.
     vector = library(coupling.problem.a).snapshot(getattr(coupling, name)(side=side))
     return unflatten_cells(vector, coupling.problem.cost.layout)
@@ -209,16 +203,16 @@ def _number(coupling: Coupling, *, name: str) -> Array:
     return lib.squeeze(lib.snapshot(getattr(coupling, name)()))
 
 
-def _apply(coupling: Coupling, x: Array, *, is_vector: bool, **how: bool) -> Array:
+def _apply(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side: int) -> Array:
     xp = library(x).xp
-    weights = coupling.problem.a if how["transpose"] else coupling.problem.b
+    weights = coupling.problem.b if side == ROWS else coupling.problem.a
     x = x[..., None] if is_vector else x
     x = xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
     # An axis that `vmap` puts in front lines up only between arrays with as many batch axes.
     if extra := x.ndim - 1 - weights.ndim:
         coupling = tree_map(lambda part: part[(None,) * extra + (...,)], coupling)
         x = x[(None,) * -extra + (...,)]
-    result = coupling.apply(x, **how)
+    result: Array = getattr(coupling, method)(x, side=side)
     layout = coupling.problem.cost.layout
     if layout:
         result = xp.reshape(result, (*result.shape[:-2], *layout, result.shape[-1]))

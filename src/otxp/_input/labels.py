@@ -3,18 +3,20 @@
 import sys
 from typing import Any
 
-from ._errors import warn
+from .._errors import warn
 
 # The name of an argument, the argument, and one of its axes. A Series has only one to give.
-Axis = tuple[str, Any, int]
+Axis = tuple[str, object, int]
+
+
+def _is_labelled(x: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(x, (pandas.Series, pandas.DataFrame))
 
 
 def labels(x: Any, axis: int) -> Any:
     """The pandas index along an axis of ``x``, or None."""
-    pandas = sys.modules.get("pandas")
-    if pandas is None or not isinstance(x, pandas.Series | pandas.DataFrame):
-        return None
-    return x.axes[axis % x.ndim]
+    return x.axes[axis % x.ndim] if _is_labelled(x) else None
 
 
 def compare_labels(*pairs: tuple[Axis, Axis]) -> None:
@@ -30,15 +32,17 @@ def compare_labels(*pairs: tuple[Axis, Axis]) -> None:
             )
 
 
-def compare_point_labels(x: Any, y: Any, a: Any, b: Any) -> None:
-    if "pandas" not in sys.modules:  # The usual case, which a small call should not pay for.
+def compare_point_labels(x: object, y: object, a: object, b: object) -> None:
+    if not any(map(_is_labelled, (x, y, a, b))):
         return
     compare_labels((("a", a, -1), ("x", x, 0)), (("b", b, -1), ("y", y, 0)))
     if getattr(x, "ndim", 0) == getattr(y, "ndim", 0) == 2:
         compare_labels((("x's columns", x, 1), ("y's columns", y, 1)))
 
 
-def compare_matrix_labels(cost: Any, a: Any, b: Any) -> None:
+def compare_matrix_labels(cost: object, a: object, b: object) -> None:
+    if not any(map(_is_labelled, (cost, a, b))):
+        return
     if labels(cost, 0) is None:  # Then a and b can only be held against each other.
         compare_labels((("a", a, -1), ("b", b, -1)))
     else:

@@ -1,0 +1,79 @@
+"""`sinkhorn`."""
+
+from .._arrays import ArrayLike, public
+from .._entropic.run import run
+from .._entropic.stopping import Focus
+from .._input.entropic import MAX_ITER, admit_entropic, admit_init, admit_iters, stopping
+from .._input.problem import form_of
+from .solution import Solution
+from .types import CostLike
+
+
+@public
+def sinkhorn(
+    cost: CostLike,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    *,
+    eps: ArrayLike | None = None,
+    tol: float | None = None,
+    max_iter: int = MAX_ITER,
+    iters: int | None = None,
+    rho: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    init: Solution | tuple[ArrayLike, ArrayLike] | None = None,
+    warn: bool = True,
+    progress: bool = False,
+) -> Solution:
+    """Solve entropic optimal transport, on the device of the input.
+
+    Finds the plan P with marginals a and b that minimises <P, C> + eps KL(P | a x b)
+    (Cuturi, 2013). Annealing and acceleration are automatic.
+
+    Parameters
+    ----------
+    cost : array of shape (..., n, m), PointCloud or Grid
+        Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
+    a, b : array, shapes (..., n) and (..., m), optional
+        Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
+    eps : float or array of the batch's shape, optional
+        Regularisation, in the units of the cost. By default 0.05 times the standard deviation of
+        the finite costs under a x b, which derivatives treat as a constant.
+    tol : float, optional
+        The `Solution.error` to reach: by default 1e-6 in float64 and 1e-4 in float32.
+    max_iter : int
+        The most pairs of passes over the cost.
+    iters : int, optional
+        Run exactly this many textbook iterations (g, then f) from f = 0 or ``init`` instead, with
+        no warning. Derivatives then flow through the steps.
+    rho : float, array of the batch's shape, or a tuple of two, optional
+        Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), so that the
+        masses may differ. A tuple gives each side its own, and inf holds that side exactly.
+    init : Solution or (f, g), optional
+        Potentials to start from, in place of annealing. Derivatives treat them as constants.
+    warn : bool
+        Whether to warn if ``tol`` is not reached, here or in a derivative.
+    progress : bool
+        Whether to show the error's way to ``tol`` in a tqdm bar.
+
+    Returns
+    -------
+    Solution
+
+    Raises
+    ------
+    InfeasibleError
+        If the forbidden pairs are shown to leave no plan.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> solution = otxp.sinkhorn([[0.0, 1.0], [1.0, 0.0]], eps=1.0)
+    >>> solution.plan.round(4)
+    array([[0.3655, 0.1345],
+           [0.1345, 0.3655]])
+    """
+    problem = admit_entropic(form_of(cost), a, b, eps, rho)
+    stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
+    potentials = (init.f, init.g) if isinstance(init, Solution) else init
+    start = None if potentials is None else admit_init(potentials, problem)
+    return Solution._of(*run(problem, stop, admit_iters(iters), start))

@@ -1,0 +1,197 @@
+"""The differentiable ranking and sorting operators."""
+
+from .._arrays import Array, ArrayLike, public
+from .._sorting import results
+from .._sorting.call import Squash, admit_call
+
+
+@public
+def soft_rank(
+    x: ArrayLike,
+    *,
+    descending: bool = False,
+    targets: ArrayLike | None = None,
+    eps: ArrayLike = 0.01,
+    axis: int = -1,
+    weights: ArrayLike | None = None,
+    squash: Squash = "sigmoid",
+    tol: float | None = None,
+    iters: int | None = None,
+    warn: bool = True,
+) -> Array:
+    """Differentiable ranks, counted from 1.
+
+    The values are transported to increasing targets with weights b, at the squared distance, and
+    rank = n (P @ cumsum(b)) / a (Cuturi, Teboul and Vert, 2019, Proposition 2). With the default
+    targets, time and memory are linear in n.
+
+    Parameters
+    ----------
+    x : array
+        The values. They must be finite wherever the weight is positive.
+    descending : bool
+        Whether the largest value comes first.
+    targets : int or increasing vector, optional
+        By default n even steps on [0, 1]; an integer asks for that many.
+    eps : float, or array with one entry for each row
+        The softness. 0 is the exact limit, with average ranks for ties.
+    axis : int
+        The axis along which to rank. The others are a batch.
+    weights : array, optional
+        Broadcasts to ``x``, or is a vector along ``axis``; normalised in each row. An entry of
+        weight 0 is padding: it gets rank 0 and changes nothing else.
+    squash : {"sigmoid", None}
+        "sigmoid" standardises each row and applies the logistic function before the cost is
+        formed, so that one eps suits every scale. None uses ``x`` as it is.
+    tol, iters, warn
+        As in `sinkhorn`.
+
+    Returns
+    -------
+    array of the shape of ``x``
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8]).round(2)
+    array([4.  , 1.04, 1.96, 3.  ])
+    """
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets)
+    return results.rank(call, descending)
+
+
+@public
+def soft_sort(
+    x: ArrayLike,
+    *,
+    descending: bool = False,
+    targets: ArrayLike | None = None,
+    eps: ArrayLike = 0.01,
+    axis: int = -1,
+    weights: ArrayLike | None = None,
+    squash: Squash = "sigmoid",
+    tol: float | None = None,
+    iters: int | None = None,
+    warn: bool = True,
+) -> Array:
+    """Differentiable sorting: sort = (P.T @ x) / b, with the plan and parameters of `soft_rank`.
+
+    Each output is an average of the original values, so it stays within their range, except with
+    ``iters``, where the plan has not converged. With padding, zeros follow the sorted values.
+
+    Returns
+    -------
+    array of the shape of ``x``, with one entry for each target along ``axis``
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.soft_sort([6.5, 0.4, 1.5, 3.8]).round(1)
+    array([0.4, 1.5, 3.8, 6.5])
+    """
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets)
+    return results.sort(call, descending)
+
+
+@public
+def soft_permutation(
+    x: ArrayLike,
+    *,
+    descending: bool = False,
+    eps: ArrayLike = 0.01,
+    axis: int = -1,
+    weights: ArrayLike | None = None,
+    squash: Squash = "sigmoid",
+    tol: float | None = None,
+    iters: int | None = None,
+    warn: bool = True,
+) -> Array:
+    """The soft permutation that sorts ``x``, with the parameters of `soft_rank`.
+
+    Returns
+    -------
+    array of shape (..., n, n)
+        Entry [i, j] is the share of x_i at position j. The other axes of ``x`` lead, in order.
+        Rows of padding, and the last columns, are 0.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.soft_permutation([3.0, 1.0, 2.0]).round(2)
+    array([[0., 0., 1.],
+           [1., 0., 0.],
+           [0., 1., 0.]])
+    """
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn)
+    return results.permutation(call, descending)
+
+
+@public
+def soft_topk_mask(
+    x: ArrayLike,
+    k: ArrayLike,
+    *,
+    eps: ArrayLike = 0.01,
+    axis: int = -1,
+    weights: ArrayLike | None = None,
+    squash: Squash = "sigmoid",
+    tol: float | None = None,
+    iters: int | None = None,
+    warn: bool = True,
+) -> Array:
+    """A differentiable indicator of the k largest values: in [0, 1], and summing to k.
+
+    The values are transported to two targets, 0 and 1, and the mask is the share that reaches 1.
+    With unequal weights, scaled to average 1, it is the weighted sum that is k.
+
+    Parameters
+    ----------
+    k : number, or array with one entry for each row
+        From 0 to the number of values in the row. The other parameters are those of `soft_rank`.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.soft_topk_mask([6.5, 0.4, 1.5, 3.8], 2).round(2)
+    array([1., 0., 0., 1.])
+    """
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, k=k)
+    return results.topk_mask(call)
+
+
+@public
+def soft_quantile(
+    x: ArrayLike,
+    q: ArrayLike,
+    *,
+    eps: ArrayLike = 0.01,
+    axis: int = -1,
+    weights: ArrayLike | None = None,
+    squash: Squash = "sigmoid",
+    tol: float | None = None,
+    iters: int | None = None,
+    warn: bool = True,
+) -> Array:
+    """Differentiable quantiles, which tend to those of `numpy.quantile` as eps falls.
+
+    For each q the values are transported to three targets. The middle one has the weight of one
+    value and starts q (n - 1) values from the bottom; the result is the average of what it gets.
+
+    Parameters
+    ----------
+    q : number or array, in [0, 1] and in any order
+        The other parameters are those of `soft_rank`.
+
+    Returns
+    -------
+    array
+        The axes of ``q`` first, and then those of ``x`` without ``axis``.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.soft_quantile([6.5, 0.4, 1.5, 3.8, 9.0], [0.5, 0.0], eps=0.003).round(2)
+    array([3.8, 0.4])
+    """
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, q=q)
+    return results.quantile(call)

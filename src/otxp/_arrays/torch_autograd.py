@@ -1,0 +1,229 @@
+"""torch's side of derivatives: autograd functions that `torch.func` can transform too."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .base import Library
+from .derivatives import Rule, Slope
+from .tree import leaves, tree_map, with_leaves
+from .types import Array
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Context(Protocol):
+    """What autograd hands from a forward pass to its backward pass, with what we put there."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    lib: Library
+    rule: Rule[Any]
+    pair: "Pair"
+    skeleton: "Skeleton"
+
+    def save_for_backward(self, *arrays: Tensor) -> None: ...
+    def mark_non_differentiable(self, *arrays: Tensor) -> None: ...
+
+
+class Mapping(Protocol):
+    batch_size: int
+
+
+def tensors(tree: object) -> Iterator[Tensor]:
+    return cast(Iterator[Tensor], leaves(tree))
+
+
+def is_wrapped(x: Tensor) -> bool:
+    """Whether ``x`` belongs to a `torch.func` transformation, whose tensors have no storage."""
+    try:
+        x.untyped_storage()
+    except NotImplementedError:
+        return True
+    return False
+
+
+def is_tracked(tree: object) -> bool:
+    """Whether a derivative or a `torch.func` transformation is following any of these arrays."""
+    return any(
+        (x.requires_grad and torch.is_grad_enabled())
+        or is_wrapped(x)
+        or forward_ad.unpack_dual(x).tangent is not None
+        for x in tensors(tree)
+    )
+
+
+def _alive(x: Tensor) -> Tensor:
+    """``x`` without the wrappers of `torch.func.vjp` calls that have returned: a new one trips.
+
+    Any operation takes those off.
+    """
+    return x.view_as(x) if is_wrapped(x) else x
+
+
+class Skeleton:
+    """A tree without its tensors. Autograd sees only tensors that are arguments themselves."""
+
+    def __init__(self, tree: object) -> None:
+        self.fill = functools.partial(with_leaves, tree_map(lambda _: 0, tree))
+
+
+def _outside_inference(
+    backward: Callable[[Context, Tensor], Gradients],
+) -> Callable[[Context, Tensor], Gradients]:
+    """For a backward pass that tapes. In inference mode nothing is recorded, which gives zeros."""
+
+    def wrapped(ctx: Context, cotangent: Tensor) -> Gradients:
+        if not torch.is_inference_mode_enabled():
+            return backward(ctx, cotangent)
+        with torch.inference_mode(False), torch.no_grad():
+            return backward(ctx, cotangent.clone())
+
+    return wrapped
+
+
+def _is_last_order(cotangent: Tensor, arrays: Sequence[Tensor]) -> bool:
+    """Whether the running backward pass may use a plain tape: no derivative follows it."""
+    return not (
+        torch.is_grad_enabled() or any(is_wrapped(x.detach()) for x in (cotangent, *arrays))
+    )
+
+
+def _saved(ctx: Context, cotangent: Tensor) -> Iterator[Tensor]:
+    arrays = ctx.saved_tensors
+    return map(Tensor.detach if _is_last_order(cotangent, arrays) else _alive, arrays)
+
+
+def _pull_back(
+    fn: Callable[..., Array], ctx: Context, arrays: Sequence[Tensor], cotangent: Tensor
+) -> list[Tensor | None]:
+    """The gradients of ``fn(tree)`` for the trailing arguments that autograd asks about."""
+    needed = ctx.needs_input_grad[-len(arrays) :]
+    moving = {i: x for i, x in enumerate(arrays) if needed[i]}
+    if not moving:
+        return [None] * len(arrays)
+
+    def of_moving(moved: dict[int, Tensor]) -> Tensor:
+        return cast(Tensor, fn(ctx.skeleton.fill(moved.get(i, x) for i, x in enumerate(arrays))))
+
+    if not _is_last_order(cotangent, arrays):
+        (gradients,) = torch.func.vjp(of_moving, moving)[1](cotangent, retain_graph=False)
+        return [gradients.get(i) for i in range(len(arrays))]
+    # The plain tape takes half the time of `torch.func` on a small problem.
+    moving = {i: x.detach().requires_grad_() for i, x in moving.items()}
+    with torch.enable_grad():
+        out = of_moving(moving).requires_grad_()
+    found = torch.autograd.grad(out, list(moving.values()), cotangent, materialize_grads=True)
+    return list(map(dict(zip(moving, found, strict=True)).get, range(len(arrays))))
+
+
+class Opaque(torch.autograd.Function):
+    """Takes tensors out of every transformation. A mapped axis becomes a batch axis."""
+
+    @staticmethod
+    def forward(fn: Callable[..., tuple[Tensor, ...]], *arrays: Tensor) -> tuple[Tensor, ...]:
+        return fn(*arrays)
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(
+        info: Mapping, in_dims: Sequence[int | None], fn: object, *arrays: Tensor
+    ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        batched = [
+            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(arrays, in_dims[1:], strict=True)
+        ]
+        out = Opaque.apply(fn, *batched)
+        return out, (0,) * len(out)
+
+
+class WithDerivative(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        lib: Library, rule: Rule[Any], skeleton: Skeleton, value: Tensor, *arrays: Tensor
+    ) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.lib, ctx.rule, ctx.skeleton, _, *arrays = inputs
+        ctx.save_for_backward(output, *arrays)
+
+    @staticmethod
+    @_outside_inference
+    def backward(ctx: Context, cotangent: Tensor) -> Gradients:
+        cotangent, (value, *arrays) = _alive(cotangent), _saved(ctx, cotangent)
+        with ctx.lib.scope(value):
+            local = ctx.rule(value, ctx.skeleton.fill(arrays))
+            if isinstance(local, Slope):
+                first = cotangent * cast(Tensor, local.slope)
+                first *= local.factor
+                return None, None, None, None, first, *[None] * (len(arrays) - 1)
+            return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
+
+
+class Solve(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        lib: Library, pair: "Pair", skeleton: Skeleton, rhs: Tensor, *arrays: Tensor
+    ) -> Tensor:
+        return lib.detached(pair.solver, skeleton.fill(arrays), rhs)
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.lib, ctx.pair, ctx.skeleton, _, *arrays = inputs
+        ctx.save_for_backward(output, *arrays)
+
+    @staticmethod
+    @_outside_inference
+    def backward(ctx: Context, cotangent: Tensor) -> Gradients:
+        cotangent, (x, *arrays) = _alive(cotangent), _saved(ctx, cotangent)
+        with ctx.lib.scope(x):
+            adjoint = Solve.apply(ctx.lib, ctx.pair, ctx.skeleton, cotangent, *arrays)
+            rest = _pull_back(lambda system: ctx.pair.apply(system, x), ctx, arrays, -adjoint)
+        return None, None, None, adjoint, *rest
+
+
+class Product(torch.autograd.Function):
+    """A product that keeps its precision in a backward pass that is run under autocast."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(lib: Library, x: Tensor, y: Tensor) -> Tensor:
+        return x @ y
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.lib = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Context, cotangent: Tensor) -> Gradients:
+        (x, y), (_, for_x, for_y) = ctx.saved_tensors, ctx.needs_input_grad
+        with ctx.lib.scope(x):
+            return None, cotangent @ y.mT if for_x else None, x.mT @ cotangent if for_y else None
+
+
+class UnreadProduct(Product):
+    """The derivative of a product, without the time that its value would take."""
+
+    @staticmethod
+    def forward(lib: Library, x: Tensor, y: Tensor) -> Tensor:
+        return x.new_zeros(()).expand(*x.shape[:-1], y.shape[-1])
+
+
+class Pair:
+    def __init__(self, apply: Callable[..., Tensor], solver: Callable[..., Tensor]) -> None:
+        self.apply, self.solver = apply, solver

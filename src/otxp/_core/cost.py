@@ -1,0 +1,179 @@
+"""What a solver may ask of a cost."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, Self, TypeAlias
+
+from .._arrays import Array, Record, Shape, leaves, library, namespace
+from .deviation import deviation_by_rows
+from .kernel import Kernel, gibbs
+from .softmin import soft_minimum
+
+Arrays: TypeAlias = tuple[Array, ...]
+
+
+class Cost(Record):
+    """An n x m cost for each problem of a batch. Entries are finite or +inf.
+
+    Five methods are required, and the rest are derived from them. A subclass overrides those for
+    which it has a cheaper way. `Computed` derives two more, for a cost that is not stored.
+    """
+
+    # Whether blocks of the matrix are the cheap way to read it, as `Kernel.gram` needs.
+    has_blocks: ClassVar[bool] = True
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    @abstractmethod
+    def transposed(self) -> Self: ...
+
+    @abstractmethod
+    def submatrix(self, rows: Array, columns: Array) -> Array:
+        """The (..., k, l) costs between the rows (..., k) and the columns (..., l)."""
+
+    @abstractmethod
+    def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
+        """``fn(block, *rows, *shared)`` over blocks of rows, joined along axis -2.
+
+        ``rows`` are cut along axis -2 as the cost is. ``fn`` must not close over arrays.
+        """
+
+    @abstractmethod
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel: ...
+
+    @property
+    def may_forbid(self) -> bool:
+        """Whether an entry can be +inf."""
+        return True
+
+    @property
+    def layout(self) -> Shape | None:
+        """The shape in which users give and get vectors, if it is not flat."""
+        return None
+
+    def supported_on(self, a: Array, b: Array) -> Self:
+        """The same cost for use with other weights."""
+        return self
+
+    @property
+    def coarse_stride(self) -> int | None:
+        """The stride of a sample of points that is worth solving first, if there is one."""
+        return None
+
+    def every(self, stride: int) -> Self:
+        """The cost from a sample of the rows. Only a cost with a `coarse_stride` needs it."""
+        raise NotImplementedError
+
+    @property
+    def pooling(self) -> "Coarser | None":
+        """A coarser support that is worth solving on first, if there is one."""
+        return None
+
+    def block(self, lo: int, hi: int) -> Array:
+        """The rows from ``lo`` up to ``hi`` of a single problem, as a matrix."""
+        like = next(leaves(self))
+        lib = library(like)
+        return self.submatrix(lib.arange(hi - lo, like) + lo, lib.arange(self.shape[1], like))
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        """The (..., k) costs of the pairs (rows, columns), from the diagonals of small blocks."""
+        lib, pairs = library(rows), (rows[..., None], columns[..., None])
+        return lib.stream_rows(_diagonal, pairs, self, int(lib.tile(rows) ** 0.5))[0][..., 0]
+
+    def span(self) -> Array:
+        """The largest cost less the least."""
+        extremes = self.map_rows(_extremes)
+        return library(extremes).total(namespace(extremes).max(extremes, axis=-2))
+
+    def minima(self, g: Array) -> Array:
+        """The c-transform min_j (C_ij - g_j). A column with g = -inf takes no part."""
+        return self.map_rows(_minima, shared=(g[..., None, :],))[..., 0]
+
+    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
+        """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps."""
+        shared = g[..., None, :], b[..., None, :], eps[..., None]
+        return self.map_rows(_soft_minima, shared=shared)[..., 0]
+
+    def row_scales(self, g: Array, eps: Array) -> Array:
+        """An F that gives each row of the kernel a maximum, or a sum, of 1."""
+        return self.minima(g)
+
+    def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        """diag(u) K diag(v), as a matrix."""
+        return self.map_rows(_plan, *_by_axis(F, G, eps, u, v))
+
+    def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        """The inner product of the cost with `plan`."""
+        per_row = self.map_rows(_transport_cost, *_by_axis(F, G, eps, u, v))
+        return namespace(u).sum(per_row, axis=-2)
+
+    def linearised(
+        self, F: Array, G: Array, eps: Array, u: Array, v: Array
+    ) -> Callable[[Self], Array]:
+        """A function of a nearby cost with the derivative of its inner product with `plan`."""
+        return lambda near: -eps * library(u).dot(u, near.kernel(F, G, eps).rows(v))
+
+    def bilinear(self, a: Array, b: Array) -> Array:
+        """a @ C @ b for weights a and b. A forbidden pair counts only if both weights are there."""
+        per_row = self.map_rows(_bilinear, (a[..., None],), (b[..., None, :],))
+        return namespace(a).sum(per_row, axis=-2)
+
+    def deviation(self, a: Array, b: Array) -> Array:
+        """The standard deviation of the finite costs under a x b, for a and b of mass 1."""
+        return deviation_by_rows(self.map_rows, a, b)
+
+
+class Coarser(Record):
+    """A cost on fewer points that stands for another, as long as eps blurs those in between."""
+
+    cost: Cost
+    least_eps: Array
+
+    @abstractmethod
+    def down(self, weights: Array) -> Array:
+        """Weights on the fine points, moved to the coarse ones."""
+
+    @abstractmethod
+    def up(self, potential: Array) -> Array:
+        """A potential on the coarse points, extended to the fine ones."""
+
+
+def _diagonal(pairs: tuple[Array, Array], cost: Cost) -> tuple[Array, None]:
+    block = cost.submatrix(pairs[0][..., 0], pairs[1][..., 0])
+    return namespace(block).linalg.diagonal(block)[..., None], None
+
+
+def _extremes(block: Array) -> Array:
+    lib = library(block)
+    return lib.xp.concat([lib.largest(block), -lib.least(block)], axis=-1)
+
+
+def _by_axis(F: Array, G: Array, eps: Array, u: Array, v: Array) -> tuple[Arrays, Arrays]:
+    return (F[..., None], u[..., None]), (G[..., None, :], v[..., None, :], eps[..., None])
+
+
+def _minima(block: Array, g: Array) -> Array:
+    return library(block).least(block - g)
+
+
+def _soft_minima(block: Array, g: Array, b: Array, eps: Array) -> Array:
+    return soft_minimum(block - g, b, eps)
+
+
+def _plan(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:
+    return gibbs(block, F, G, eps) * v * u
+
+
+def _transport_cost(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:
+    lib = library(block)
+    kernel = gibbs(block, F, G, eps)
+    # Masking, not just 0 x C, keeps infinite and huge costs out of the derivatives as well.
+    return lib.dot(kernel * v * u, lib.xp.where(kernel == 0, 0.0, block))
+
+
+def _bilinear(block: Array, a: Array, b: Array) -> Array:
+    lib = library(block)
+    return a * lib.xp.where(a == 0, 0.0, lib.dot(lib.xp.where(b == 0, 0.0, block), b))

@@ -1,0 +1,98 @@
+"""What a solver returns. `Solution` is written once over it."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._arrays import Array, Record
+from .problem import Problem
+
+# The two sides of a plan.
+ROWS, COLUMNS = 0, 1
+
+
+class Status(NamedTuple):
+    """How a solve ended, in the shapes that users see."""
+
+    error: Array
+    converged: Array
+    n_iter: Array
+    eps: Array
+
+
+class Coupling(Record):
+    """A plan P for a problem. Each method is a differentiable formula."""
+
+    if TYPE_CHECKING:  # A subclass has it as a field or as a property.
+
+        @property
+        def problem(self) -> Problem: ...
+
+    @abstractmethod
+    def plan(self) -> Array: ...
+
+    @abstractmethod
+    def totals(self, x: Array, *, side: int) -> Array:
+        """P @ x at the rows, or P.T @ x at the columns, for a matrix x on the other side."""
+
+    @abstractmethod
+    def averages(self, x: Array, *, side: int) -> Array:
+        """`totals` over the marginal. At a point without mass, the limit as its mass vanishes."""
+
+    @abstractmethod
+    def marginal(self, *, side: int) -> Array: ...
+
+    @abstractmethod
+    def potential(self, *, side: int) -> Array: ...
+
+    @abstractmethod
+    def value(self) -> Array:
+        """The objective, (..., 1). Without an entropy it is the other two values as well."""
+
+    def value_linear(self) -> Array:
+        return self.value()
+
+    def value_entropy(self) -> Array:
+        return self.value()
+
+    @property
+    def as_solved(self) -> "Coupling":
+        """The solver's own result, for what does not depend on which side is which."""
+        return self
+
+
+class Transposed(Coupling):
+    """The plan of a problem, from a solve of the transposed one."""
+
+    inner: Coupling
+
+    @property
+    def problem(self) -> Problem:
+        return self.inner.problem.transposed
+
+    @property
+    def as_solved(self) -> Coupling:
+        return self.inner
+
+    def plan(self) -> Array:
+        return self.inner.plan().mT
+
+    def totals(self, x: Array, *, side: int) -> Array:
+        return self.inner.totals(x, side=1 - side)
+
+    def averages(self, x: Array, *, side: int) -> Array:
+        return self.inner.averages(x, side=1 - side)
+
+    def marginal(self, *, side: int) -> Array:
+        return self.inner.marginal(side=1 - side)
+
+    def potential(self, *, side: int) -> Array:
+        return self.inner.potential(side=1 - side)
+
+    def value(self) -> Array:
+        return self.inner.value()
+
+    def value_linear(self) -> Array:
+        return self.inner.value_linear()
+
+    def value_entropy(self) -> Array:
+        return self.inner.value_entropy()

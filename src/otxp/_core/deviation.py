@@ -1,0 +1,64 @@
+"""The standard deviation of a cost, from blocks of its rows. It sets the default eps."""
+
+import math
+from collections.abc import Callable
+
+from .._arrays import Array, library, namespace
+from .kernel import smallest_factor
+
+MapRows = Callable[..., Array]  # `Cost.map_rows`
+
+
+def deviation_by_rows(map_rows: MapRows, a: Array, b: Array) -> Array:
+    """The standard deviation of the finite costs under a x b, for a and b of mass 1."""
+    lib = library(a)
+    mean = lib.dot(a, map_rows(_row_means, shared=(b[..., None],))[..., 0])
+    sums = map_rows(_offset_sums, shared=(b[..., None], mean[..., None]))
+    offset, square = lib.dot(a, sums[..., 0]), lib.dot(a, sums[..., 1])
+    # Plain sums fail on infinite or huge costs, and on a spread within the mean's rounding.
+    plain = (square < math.inf) & (square > 2 * offset**2 + smallest_factor(a))
+    deviation = lib.xp.sqrt(square - offset**2)
+    return lib.when(~lib.xp.all(plain), lambda _: _with_care(map_rows, a, b), deviation)
+
+
+def _with_care(map_rows: MapRows, a: Array, b: Array) -> Array:
+    lib = library(a)
+    xp = lib.xp
+    moments = map_rows(_moments, shared=(b[..., None, :],))
+    mass, mean, spread = a * moments[..., 0], moments[..., 1], moments[..., 2]
+    mass = mass / lib.total(mass)
+    # Offsets from one row's mean, so that a constant cost has no spread from rounding.
+    mean = mean - xp.take_along_axis(mean, xp.argmax(mass, axis=-1, keepdims=True), axis=-1)
+    mean = xp.where(mass > 0, mean, 0.0)
+    return root_mean_square(mass, xp.hypot(mean - lib.dot(mass, mean), spread))
+
+
+def root_mean_square(weights: Array, x: Array) -> Array:
+    """Along the last axis, without squaring anything large or looking at zero weights."""
+    lib = library(x)
+    x = lib.xp.where(weights > 0, lib.xp.abs(x), 0.0)
+    largest = lib.largest(x)
+    x = x / lib.xp.where(largest > 0, largest, 1.0)
+    return largest * lib.xp.sqrt(lib.dot(weights, x * x))
+
+
+def _row_means(block: Array, b: Array) -> Array:
+    return library(block).matmul(block, b)
+
+
+def _offset_sums(block: Array, b: Array, mean: Array) -> Array:
+    offsets = block - mean
+    return namespace(b).concat([_row_means(x, b) for x in (offsets, offsets * offsets)], axis=-1)
+
+
+def _moments(block: Array, b: Array) -> Array:
+    """Each row's weight on finite costs, and their mean and standard deviation."""
+    lib = library(block)
+    xp = lib.xp
+    weights = xp.where(xp.isfinite(block), b, 0.0)
+    mass = lib.total(weights)
+    weights = weights / xp.where(mass > 0, mass, 1.0)
+    pivot = xp.take_along_axis(block, xp.argmax(weights, axis=-1, keepdims=True), axis=-1)
+    offsets = xp.where(weights > 0, block - pivot, 0.0)
+    mean = lib.dot(weights, offsets)
+    return xp.concat([mass, pivot + mean, root_mean_square(weights, offsets - mean)], axis=-1)

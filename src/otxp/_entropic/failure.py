@@ -1,0 +1,68 @@
+"""Tell the caller why a solve has not converged."""
+
+import math
+
+import numpy as np
+
+from .._arrays import Array, Host, library, ulp
+from .._core.problem import Problem
+from .._errors import NO_PLAN, InfeasibleError, first_at, warn_unconverged
+from .stopping import Stopping
+
+
+def proves_infeasible(problem: Problem, g: Array) -> Array:
+    """Whether a lower bound exceeds what any plan on allowed pairs could cost."""
+    lib, a, b = library(problem.a), problem.a, problem.b
+    xp = lib.xp
+    f, g = problem.feasible_duals(g)
+    if not problem.balanced:
+        stranded = [lib.largest(x) == xp.inf for x in (f, g)]
+        return (stranded[0] & (problem.source.slack == 0)) | (
+            stranded[1] & (problem.target.slack == 0)
+        )
+    dearest = problem.cost.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
+    limit = lib.dot(a, xp.where((a == 0) | (dearest == -xp.inf), 0.0, dearest))
+    lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
+    return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
+
+
+def _dearest(block: Array, b: Array) -> Array:
+    lib = library(block)
+    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -lib.xp.inf))
+
+
+def is_stranded(stack: Problem) -> Array:
+    """For the measures of a barycenter: whether some mass has no allowed pair at all."""
+    xp = library(stack.a).xp
+    stranded = (stack.cost.minima(xp.zeros_like(stack.b)) == math.inf) & (stack.a > 0)
+    return xp.any(stranded, axis=(-2, -1))[..., None]
+
+
+def raise_if_infeasible(infeasible: Host) -> None:
+    if infeasible.any():
+        place = first_at(infeasible[..., 0])[1]
+        raise InfeasibleError(
+            NO_PLAN + (f" This is problem {place} of the batch." if place else "")
+        )
+
+
+def warn_if_unconverged(stop: Stopping, error: Host, converged: Host, n_iter: Host) -> None:
+    if converged.all():
+        return
+    share = f" in {np.sum(~converged)} of {converged.size} problems" if converged.size > 1 else ""
+    worst = np.max(error)
+    if not worst > stop.tol:
+        advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
+    elif stop.tol < 10 * np.finfo(error.dtype).eps:
+        advice = f"That is near the rounding of {error.dtype}: raise tol."
+    elif np.all(n_iter[~converged] < stop.max_iter):
+        advice = (
+            f"More iterations would not help: {error.dtype} cannot resolve mass that crosses costs "
+            "so far above eps, or a plan so much heavier than its weights. Use float64, raise eps, "
+            "or normalise the weights."
+        )
+    else:
+        advice = f"Raise eps, tol, or max_iter (now {stop.max_iter})."
+    warn_unconverged(
+        f"Sinkhorn stopped at error {worst:.2g} with tol={stop.tol:g}{share}. {advice}"
+    )

@@ -1,0 +1,78 @@
+"""From a checked problem to a coupling and its status. A failure is reported here."""
+
+import functools
+from typing import Protocol
+
+from .._arrays import Array, library
+from .._core.coupling import Coupling, Status, Transposed
+from .._errors import without_derivative
+from .._kernels import opaque
+from .barycentric import Barycentric, solve_barycenter, textbook_barycenter
+from .coupling import Converged, Unrolled
+from .failure import is_stranded, proves_infeasible, raise_if_infeasible, warn_if_unconverged
+from .problem import Entropic
+from .solve import Solved, judged, solve
+from .stopping import Stopping
+from .textbook import textbook
+
+
+class Solver(Protocol):
+    def __call__(self, problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved: ...
+
+
+def run(
+    problem: Entropic,
+    stop: Stopping,
+    iters: int | None,
+    start: tuple[Array, Array] | None = None,
+    solver: Solver = solve,
+) -> tuple[Coupling, Status]:
+    """Solve to ``stop``, or take ``iters`` textbook iterations, from the potentials ``start``."""
+    lib, (n, m) = library(problem.a), problem.cost.shape
+    coupling: Coupling
+    if iters is None and n < m:
+        # Steps and derivatives work on the potential of the columns, so that is the smaller side.
+        coupling, status = run(problem.transposed, stop, None, start and start[::-1], solver)
+        return Transposed(coupling), status
+    if iters is None:
+        solved = opaque(solver, problem, start[1] if start else None, stop=stop)
+        coupling = Converged(problem, solved.scaling, stop)
+    else:
+        f = start[0] if start else lib.xp.zeros_like(problem.a)
+        coupling = Unrolled(problem, lib.compiled(textbook, problem, f, iters=iters))
+        solved = opaque(_after_textbook, coupling, iters=iters, tol=stop.tol)
+    # A copy of eps, since the caller may write to it.
+    fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
+    status = lib.compiled(_status, *fields)
+
+    if not lib.known(solved.converged if iters is None else ~lib.xp.isnan(solved.error)):
+        if problem.cost.may_forbid and lib.peek(solved.error) is not None:
+            lib.report(raise_if_infeasible, opaque(proves_infeasible, problem, solved.scaling.g))
+        if stop.warn and iters is None:
+            lib.report(functools.partial(warn_if_unconverged, stop), *status[:3])
+    return coupling, status
+
+
+def _after_textbook(coupling: Unrolled, *, iters: int, tol: float) -> Solved:
+    error = coupling.error()
+    xp = library(error).xp
+    n_iter = xp.full_like(error, iters, dtype=xp.int32)
+    return judged(coupling.problem, coupling.scaling, error, n_iter, tol)
+
+
+def _status(*fields: Array) -> Status:
+    return Status(*map(library(fields[0]).squeeze, fields))
+
+
+def run_barycenter(problem: Barycentric, stop: Stopping, iters: int | None) -> Array:
+    lib, stack = library(problem.weights), problem.stack
+    if iters is not None:
+        return lib.compiled(textbook_barycenter, problem, iters=iters)
+    result, error, n_iter = opaque(solve_barycenter, problem, stop=stop)
+    if not lib.known(converged := error <= stop.tol):
+        if stack.cost.may_forbid:
+            lib.report(raise_if_infeasible, opaque(is_stranded, stack), staged=False)
+        if stop.warn:
+            lib.report(functools.partial(warn_if_unconverged, stop), error, converged, n_iter)
+    advice = "Pass iters= to differentiate through that many steps."
+    return without_derivative("a converged barycenter", result, problem, advice)

@@ -1,0 +1,112 @@
+"""The arguments of an entropic solve: eps, rho, when to stop, and where to start."""
+
+import math
+
+import numpy as np
+
+from .._arrays import Array, Host, library, replace
+from .._core.marginal import Relaxed
+from .._core.problem import Problem
+from .._entropic.defaults import default_eps
+from .._entropic.problem import Entropic
+from .._entropic.progress import require_tqdm
+from .._entropic.stopping import Focus, Stopping
+from .._errors import first_at, require, spoilt
+from .._kernels import opaque
+from .checks import count, flatten_cells, positive, tolerance
+from .convert import convert_beside
+from .form import Form
+from .problem import admit
+
+MAX_ITER = 10_000
+
+
+def admit_entropic(form: Form, a: object, b: object, eps: object, rho: object) -> Entropic:
+    rhos = _by_side(rho)
+    problem, numbers, _ = admit(form, a, b, balanced=not rhos, eps=eps, **rhos)
+    if eps is None:
+        eps = numbers["eps"] = opaque(default_eps, problem)
+    entropic = with_eps(form, problem, numbers["eps"], eps)
+    if not rhos:
+        return entropic
+
+    def explain(_: Host) -> str:
+        return "rho is inf on both sides of a problem. For balanced transport, leave rho out."
+
+    prices = [positive(name, numbers[name], x, finite=False) for name, x in rhos.items()]
+    sound = require((prices[0] != math.inf) | (prices[-1] != math.inf), explain)
+    source, target = (
+        Relaxed.like(problem.source, prices[0]),
+        Relaxed.like(problem.target, prices[-1]),
+    )
+    return replace(entropic, source=source, target=target, eps=spoilt(entropic.eps, sound))
+
+
+def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropic:
+    """``eps`` (..., 1) was made of ``given``, whose value may be known where its own is traced."""
+    eps = positive("eps", eps, given, advice=" For eps = 0, use otxp.emd.")
+    return Entropic(form._tuned(problem.cost, given), problem.source, problem.target, eps)
+
+
+def _by_side(rho: object) -> dict[str, object]:
+    """The values of rho under their names: one for both sides, one for each, or none."""
+    if rho is None:
+        return {}
+    if isinstance(rho, tuple) and len(rho) != 2:
+        raise ValueError(
+            f"rho is a tuple of {len(rho)}, but takes one value for each of two sides."
+        )
+    rhos = {"rho[0]": rho[0], "rho[1]": rho[1]} if isinstance(rho, tuple) else {"rho": rho}
+    if any(x is None for x in rhos.values()):
+        raise TypeError(f"rho is {rho}. Use float('inf') for a side that is to be held exactly.")
+    return {} if all(np.isscalar(x) and x == math.inf for x in rhos.values()) else rhos
+
+
+def within_each_side(form: Form, across: Entropic) -> list[Entropic]:
+    """The problems from a to itself and from b to itself."""
+    lib, sides = library(across.a), (across.source, across.target)
+    costs = form._own_costs(across.cost, across.a, across.b)
+    return [
+        Entropic(lib.in_grad_mode(cost), side, side, spoilt(across.eps, sound))
+        for (cost, sound), side in zip(costs, sides, strict=True)
+    ]
+
+
+def stopping(
+    like: Array, tol: object, max_iter: object, warn: bool, progress: bool, focus: Focus
+) -> Stopping:
+    if progress:
+        require_tqdm()
+    limit = min(count("max_iter", max_iter), 2**31 - 1)  # The count is an int32.
+    return Stopping(tolerance(tol, like), limit, bool(warn), bool(progress), focus)
+
+
+def admit_iters(iters: object) -> int | None:
+    return None if iters is None else count("iters", iters)
+
+
+def admit_init(init: object, problem: Entropic) -> tuple[Array, Array]:
+    if not isinstance(init, tuple | list) or len(init) != 2 or any(x is None for x in init):
+        raise TypeError(
+            f"init is a {type(init).__name__}, but must be a Solution or a pair (f, g)."
+        )
+    lib = library(problem.a)
+
+    def potential(name: str, given: object, weights: Array) -> Array:
+        x = convert_beside("cost", weights, f"init's {name}", given)
+        x, shape = flatten_cells(f"init's {name}", x, problem.cost.layout), tuple(weights.shape)
+        trailing = zip(x.shape[-2::-1], shape[-2::-1], strict=False)
+        if (
+            x.shape[-1:] != shape[-1:]
+            or x.ndim > len(shape)
+            or any(i not in (1, j) for i, j in trailing)
+        ):
+            raise ValueError(f"init's {name} has shape {tuple(x.shape)}, but must fit {shape}.")
+        x = lib.xp.where(weights == 0, 0.0, lib.constant(x))
+
+        def explain(fine: Host) -> str:
+            return f"init's {name}{first_at(~fine)[1]} is not finite. Leave init out."
+
+        return spoilt(x, require(lib.xp.isfinite(x), explain))
+
+    return potential("f", init[0], problem.a), potential("g", init[1], problem.b)

@@ -1,0 +1,69 @@
+"""From a cost in any form and two weights to a checked `Problem`."""
+
+from typing import NamedTuple
+
+from .._arrays import Array, library
+from .._core.marginal import Fixed
+from .._core.problem import Problem
+from .._errors import spoilt
+from .checks import broadcast_batches, flatten_cells, spread
+from .convert import Arguments, convert
+from .form import Form
+from .matrix import Entries
+from .weights import as_weights, require_balanced, require_weights
+
+
+class Admitted(NamedTuple):
+    problem: Problem
+    numbers: dict[str, Array]  # Each of shape (..., 1).
+    ulps: dict[str, float]  # The `ulp` that each of a and b came with, unless it was left out.
+
+
+def form_of(cost: object) -> Form:
+    return cost if isinstance(cost, Form) else Entries(cost)
+
+
+def convert_with(form: Form, weights: dict[str, object], /, **others: object) -> Arguments:
+    """Convert a cost's parts, the weights on its points, and the rest of the call."""
+    given = {name: x for name, x in weights.items() if x is not None}
+    if form._weights_decide and given:
+        return convert(given, **form._parts(), **others)
+    return convert(form._parts(), **given, **others)
+
+
+def admit(
+    form: Form, a: object, b: object, *, balanced: bool = True, **numbers: object
+) -> Admitted:
+    """Check a problem, and convert ``numbers``, which are one for each problem or None."""
+    given = convert_with(form, {"a": a, "b": b}, **numbers)
+    form._compare_labels(a, b)
+    n, m, batches, layout = form._outline(given)
+    arrays, like = given.arrays, next(iter(given.arrays.values()))
+    lib, ulps = library(like), {name: given.ulps[name] for name in "ab" if name in arrays}
+
+    flat = {name: flatten_cells(name, arrays[name], layout) for name in ulps}
+    rows = as_weights("a", flat.get("a"), n, "the cost has {} rows", like)
+    columns = as_weights("b", flat.get("b"), m, "the cost has {} columns", like)
+    scalars = {name: arrays[name] for name in numbers if name in arrays}
+    shapes = {name: x.shape for name, x in scalars.items()}
+    batch = broadcast_batches(**batches, **shapes, a=rows.shape[:-1], b=columns.shape[:-1])
+    rows, columns = spread(rows, batch, 1), spread(columns, batch, 1)
+
+    if balanced:
+        sound = require_balanced(rows, columns, ulps)
+    else:
+        sound = require_weights("a", rows) & require_weights("b", columns)
+    cost, fine = form._cost(given, rows, columns)
+    weights = lib.compiled(_with_copies, spoilt(rows, sound & fine), columns, balanced=balanced)
+    scalars = {
+        name: lib.in_grad_mode(lib.snapshot(spread(x, batch, 0))[..., None])
+        for name, x in scalars.items()
+    }
+    return Admitted(lib.in_grad_mode(Problem(cost, *weights)), scalars, ulps)
+
+
+def _with_copies(a: Array, b: Array, *, balanced: bool) -> tuple[Fixed, Fixed]:
+    """Marginals that later writes to the weights do not reach, with b at exactly the mass of a."""
+    lib = library(a)
+    source = Fixed.of(lib.snapshot(a))
+    return source, Fixed.of(b * (source.mass / lib.total(b)) if balanced else lib.snapshot(b))

@@ -1,0 +1,129 @@
+"""The operators, on a checked call. Each chooses targets, and reads its result from the plan."""
+
+import math
+
+from .._arrays import Array, Host, library, ulp
+from .._errors import first_at, require, require_memory, spoilt
+from .._input.sample import Sample, extent, per_row
+from . import quadrature
+from .call import Call, reduced_match_for, targets_for
+from .matching import Hard, Soft, Targets, match
+
+# Below this eps, ranks are all but hard, so few loops over eps pass it.
+FINE_EPS = 1e-4
+
+
+def _on_sources(values: Array, call: Call) -> Array:
+    xp = library(values).xp
+    return xp.moveaxis(xp.where(call.sample.weights == 0, 0.0, values), -1, call.axis)
+
+
+def _in_range(values: Array, sample: Sample) -> Array:
+    return library(values).kept_within(values, *extent(sample.x))
+
+
+def rank(call: Call, descending: bool) -> Array:
+    sample, lib = call.sample, library(call.sample.x)
+    matching: Soft | Hard
+    if reduced := reduced_match_for(call, quadrature.RANK_FACTOR):
+        matching, y = reduced
+        ranks = 1 + (sample.size - 1) * (1 - y if descending else y)
+    else:
+        chosen = targets_for(call, descending)
+        matching = match(sample, chosen, call.how)
+        m = chosen.y.shape[-1]
+        ranks = (1 + lib.arange(m, sample.x, sample.x.dtype)) * chosen.weights[..., :1]
+    ranks = matching.at_sources(lib.xp.broadcast_to(ranks, (*sample.x.shape[:-1], ranks.shape[-1])))
+    return _on_sources(
+        lib.kept_within(ranks, 1.0 if call.has_default_targets else 0.0, sample.size), call
+    )
+
+
+def sort(call: Call, descending: bool) -> Array:
+    sample, how, lib = call.sample, call.how, library(call.sample.x)
+    sharper = max(how.stop.tol * _sharpening(call.least_eps, lib.traces), 100 * ulp(sample.x))
+    how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
+    call = call._replace(how=how)
+    xp, chosen = lib.xp, targets_for(call, descending)
+    if reduced := reduced_match_for(call, quadrature.SORT_FACTOR):
+        matching, y = reduced
+        assert how.eps is not None
+        arrays = sample, matching.potential(), how.eps, chosen.y
+        values = lib.compiled(quadrature.interpolated_sort, *arrays, points=2 * y.shape[-1])
+    else:
+        values = match(sample, chosen, how).at_targets()
+    if how.iters is None and how.eps is not None:
+        values = lib.compiled(_in_order, values, chosen.weights, sample, descending=descending)
+    return xp.moveaxis(xp.where(chosen.weights == 0, 0.0, values), -1, call.axis)
+
+
+def _sharpening(eps: float | None, compiles: bool) -> float:
+    """The factor on tol that keeps the sorted values within it.
+
+    Across a gap, a sorted value moves by about a tenth of the misplaced mass over eps. A library
+    that compiles does so for each tol, so there one factor serves every eps down to FINE_EPS, and
+    one more every eps below.
+    """
+    if compiles:
+        eps = FINE_EPS if not eps or eps >= FINE_EPS else FINE_EPS**2
+    return 30 * (eps or 1.0)
+
+
+def _in_order(values: Array, b: Array, sample: Sample, *, descending: bool) -> Array:
+    """Undo the rounding that breaks the order on a plateau, and leave the derivative alone."""
+    lib, sign = library(values), -1 if descending else 1
+    fixed = lib.constant(values)
+    ordered = sign * lib.xp.sort(lib.xp.where(b == 0, math.inf, sign * fixed), axis=-1)
+    return _in_range(ordered, sample) + (values - fixed)
+
+
+def permutation(call: Call, descending: bool) -> Array:
+    sample = call.sample
+    shape = (*sample.x.shape, sample.x.shape[-1])
+    require_memory(
+        f"A permutation of shape {shape}", shape, sample.x, 3, "Use soft_rank or soft_sort."
+    )
+    shares = match(sample, targets_for(call, descending), call.how).shares()
+    return library(shares).xp.where(sample.weights[..., None] == 0, 0.0, shares)
+
+
+def topk_mask(call: Call) -> Array:
+    sample, how, k = call.sample, call.how, call.arrays["k"]
+    lib, k = library(sample.x), per_row("k", k, sample)
+    xp = lib.xp
+
+    def explain(fine: Host, k: Host, size: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return (
+            f"k is {k[index][0]:g}, but must be from 0 to the {size[index][0]:g} values in "
+            f"{'row ' + place if place else 'x'}. For ragged rows, k may have one entry for each."
+        )
+
+    size = xp.broadcast_to(sample.size, k.shape)
+    k = spoilt(k, require((k >= 0) & (k <= size), explain, k, size))
+    y = xp.concat([xp.zeros_like(k), xp.ones_like(k)], axis=-1)
+    matching = match(sample, Targets(y, xp.concat([size - k, k], axis=-1)), how.for_each_target)
+    return _on_sources(lib.kept_within(matching.at_sources(y), 0.0, 1.0), call)
+
+
+def quantile(call: Call) -> Array:
+    sample, how, q = call.sample, call.how, call.arrays["q"]
+    lib = library(sample.x)
+    xp = lib.xp
+
+    def explain(fine: Host, q: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return f"q{place} is {q[index][0]}, but must be in [0, 1]."
+
+    q = q[..., None]
+    q = spoilt(q, require((q >= 0) & (q <= 1), explain, q))
+    # Each q is a problem of its own, so that they may be close and do not affect each other.
+    rows = (*q.shape[:-1], *sample.x.shape[:-1])
+    q = xp.reshape(q, (*q.shape[:-1], *(1,) * sample.x.ndim))
+    sample = Sample(*(xp.broadcast_to(x, (*rows, x.shape[-1])) for x in sample))
+    how = how._replace(eps=None if how.eps is None else xp.broadcast_to(how.eps, (*rows, 1)))
+    others = sample.size - 1
+    b = xp.concat([q * others, xp.ones_like(others), (1 - q) * others], axis=-1)
+    y = lib.arange(3, b, b.dtype) / 2
+    middle = match(sample, Targets(y, b), how.for_each_target).at_targets()[..., 1:2]
+    return lib.squeeze(middle if how.iters else _in_range(middle, sample))

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from .._arrays import Array, library, replace, tree_map
+from .._core.cost import Arrays
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._errors import NO_PLAN, InfeasibleError
 from .._kernels.threads import map_over_threads, usable_threads
 from .start import guess_duals
-from .vertex import Indices, Vertex
+from .vertex import Floats, Indices, Vertex
 
 # Normalising, storing and rescaling float32 weights each move up to about an ulp of their mass.
 FLOAT32_ROUNDING = 4 * 2.0**-23
@@ -33,16 +34,16 @@ def rounding_of(ulps: Iterable[float]) -> float:
     return FLOAT32_ROUNDING if max(ulps) > np.finfo(np.float64).eps else 0.0
 
 
-def blank_vertex(a: Array, b: Array) -> Vertex:
-    """The shapes and dtypes of the answer on the device."""
+def blank_vertex(a: Array, b: Array) -> Arrays:
+    """The shapes and dtypes of the fields of a `Vertex` on the device."""
     lib = library(a)
     masses = lib.full((*a.shape[:-1], a.shape[-1] + b.shape[-1] - 1), 0.0, a)
     index = lib.xp.zeros_like(masses, dtype=lib.arange(0, a).dtype)
-    return Vertex(index, index, masses, a, b)
+    return index, index, masses, a, b
 
 
-def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Vertex:
-    """Solve each problem of the batch. While tracing, one that has no answer gets NaN."""
+def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Arrays:
+    """The fields of each problem's `Vertex`. While tracing, one that has no answer gets NaN."""
     if isinstance(problem.cost, Dense):  # Faults are mended once, not at every read.
         problem = replace(problem, cost=Dense(problem.cost.matrix))
     batch = _Batch(problem, rounding, traced)
@@ -52,7 +53,7 @@ def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) 
             batch.solve(k, batch.by_lp)
     else:
         batch.solve_across_threads(sound)
-    return tree_map(lambda x: x.reshape(*batch.shape, x.shape[-1]), batch.found)
+    return tuple(x.reshape(*batch.shape, x.shape[-1]) for x in batch.found)
 
 
 class _Batch:
@@ -61,7 +62,7 @@ class _Batch:
     def __init__(self, problem: Problem, rounding: float, traced: bool) -> None:
         self.cost, self.rounding, self.traced = problem.cost, rounding, traced
         self.shape, (n, m) = problem.a.shape[:-1], problem.cost.shape
-        a, b = (x.reshape(-1, x.shape[-1]).astype(np.float64) for x in (problem.a, problem.b))
+        a, b = (np.asarray(x, np.float64).reshape(-1, x.shape[-1]) for x in (problem.a, problem.b))
         self.a, self.b = a, b * (a.sum(axis=1) / b.sum(axis=1))[:, None]
         # Until it is solved, a problem has a NaN in every row and column.
         entries = np.tile(np.arange(n + m - 1, dtype=np.int64), (len(a), 1))
@@ -79,7 +80,7 @@ class _Batch:
         from .simplex import solve_small
 
         if isinstance(self.cost, Dense) and math.prod(self.cost.shape) <= TASK_PAIRS:
-            costs = self.cost.matrix[None][np.unravel_index(problems, (1, *self.shape))]
+            costs = np.asarray(self.cost.matrix)[None][np.unravel_index(problems, (1, *self.shape))]
             vertices, solved = solve_small(costs, self.a[problems], self.b[problems], self.rounding)
             for field, values in zip(self.found, vertices, strict=True):
                 field[problems[solved]] = values[solved]
@@ -104,11 +105,14 @@ class _Batch:
     def by_simplex(self, problem: Problem) -> Vertex:
         from .simplex import solve_simplex
 
-        a, b, guess = problem.a, problem.b, guess_duals(problem)
-        return solve_simplex(problem.cost.block, a, b, guess, self.rounding)
+        def read_rows(lo: int, hi: int) -> Floats:
+            return np.asarray(problem.cost.block(lo, hi))
+
+        a, b = np.asarray(problem.a), np.asarray(problem.b)
+        return solve_simplex(read_rows, a, b, guess_duals(problem), self.rounding)
 
     def by_lp(self, problem: Problem) -> Vertex:
         from .lp import solve_lp
 
-        cost = np.asarray(problem.cost.block(0, len(problem.a)), np.float64)
-        return solve_lp(cost, problem.a, problem.b, self.rounding)
+        a, b = np.asarray(problem.a), np.asarray(problem.b)
+        return solve_lp(np.asarray(problem.cost.block(0, len(a)), np.float64), a, b, self.rounding)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._arrays import tree_map
+from .._arrays import Host, tree_map
 from .._core.problem import Problem
 from .._entropic.problem import Entropic
 from .._entropic.solve import solve
@@ -27,20 +27,21 @@ FINEST_EPS = 2.0**-20
 
 def guess_duals(problem: Problem) -> Floats | None:
     """A guess at g for one problem in NumPy, or None where it would not pay. It may hold NaN."""
-    a, b = problem.a, problem.b
+    a, b = np.asarray(problem.a), np.asarray(problem.b)
     rows, columns = np.flatnonzero(a), np.flatnonzero(b)
     points = min(len(rows), len(columns))
     if points < FEWEST_POINTS:
         return None
     # At random, since even steps could all fall in one column of an image.
     rng = np.random.default_rng(0)
-    sample = problem.cost.submatrix(rng.choice(rows, SAMPLE), rng.choice(columns, SAMPLE))
+    rows, columns = rng.choice(rows, SAMPLE), rng.choice(columns, SAMPLE)
+    sample = np.asarray(problem.cost.submatrix(rows, columns))
     costs = np.sort(sample[np.isfinite(sample)])
     if not len(costs):
         return None
     # Quartiles, which a few huge sentinels do not move.
     low, high = costs[len(costs) // 4], costs[3 * len(costs) // 4]
-    eps = np.array([(high - low) * (BLUR / points)], np.float32)
+    eps: Host = np.array([(high - low) * (BLUR / points)], np.float32)
     if not FINEST_EPS * abs(low) + np.finfo(np.float32).smallest_normal < eps < np.inf:
         return None
     sample = (np.fmin(sample, high).clip(low) - low) / (high - low)  # fmin also replaces NaN.

@@ -1,12 +1,12 @@
 """What an exact solver returns: a vertex of the transport polytope, and duals that prove it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+from .._arrays import Host
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.int64]
+# These hold float64 and int64. With the dtype spelt out, they would not pass for an `Array`.
+Floats: TypeAlias = Host
+Indices: TypeAlias = Host
 
 # Mass that is left over is real if it exceeds this share of the part of the problem that holds it.
 # That is far above the rounding of float64 or float32 weights, and below the default tolerance.

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from .._arrays import Array, library, replace
+from .._core.cost import Arrays
 from .._core.problem import Problem
 from .._costs.computed import Computed
 from .._costs.metrics import euclidean
@@ -30,9 +31,9 @@ def cloud_distance(x: Array, y: Array, a: Array, b: Array, *, p: float, rounding
     """W_p, (..., 1), for checked points and weights of mass 1 with equal batch axes."""
     lib = library(x)
 
-    def like() -> tuple[Vertex, Array]:
+    def like() -> tuple[Arrays, Array]:
         vertex = lib.compiled(blank_vertex, *lib.constant((a, b)))
-        return vertex, vertex.masses[..., :1]
+        return vertex, lib.constant(a)[..., :1]
 
     solve = functools.partial(_solve_in_range, p=p, rounding=rounding)
     vertex, unit = lib.on_host(solve, like, x, y, a, b)
@@ -68,7 +69,7 @@ class _Power(Computed):
         return root(xp.sum(moves * moves, axis=-1), 2 / self.p)
 
 
-def _distance(cost: _Power, a: Array, b: Array, vertex: Vertex) -> Array:
+def _distance(cost: _Power, a: Array, b: Array, vertex: Arrays) -> Array:
     return cost.unit * root(ExactCoupling(Problem.between(cost, a, b), *vertex).value(), cost.p)
 
 
@@ -79,7 +80,7 @@ def _moves(x: Array, y: Array, rows: Array, columns: Array) -> Array:
 
 def _solve_in_range(
     x: Floats, y: Floats, a: Floats, b: Floats, *, p: float, rounding: float, traced: bool
-) -> tuple[Vertex, Floats]:
+) -> tuple[Arrays, Floats]:
     """An optimal vertex, and the length of its longest move, which is the unit of its duals.
 
     The unit is found by bisection. Unless p is in the hundreds, the first try is usually the last.
@@ -100,8 +101,9 @@ def _solve_in_range(
         if p <= COARSE_UP_TO:
             unit = np.exp2(np.round(np.log2(unit)))
         cloud = Points(x / unit[..., None], y / unit[..., None], metric, None)
-        vertex = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
-        longest = _longest(_moves(x, y, vertex.rows, vertex.columns), vertex.masses)
+        fields = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
+        vertex = Vertex._make(fields)
+        longest = _longest(np.asarray(_moves(x, y, vertex.rows, vertex.columns)), vertex.masses)
         dearest = (longest / unit) ** p
         capped, faint = dearest > CEILING / 2, (dearest < 1 / CEILING) & (longest > 0)
         if not (capped | faint).any():
@@ -113,7 +115,7 @@ def _solve_in_range(
     rows, columns = (np.where(vertex.masses > 0, i, i[..., :1]) for i in vertex[:2])
     largest = float(np.finfo(np.float32).max) ** 0.5
     f, g = (np.where(dearest > 0, np.clip(d / dearest, -largest, largest), 0.0) for d in vertex[3:])
-    found = Vertex(rows, columns, np.where(sound, vertex.masses, np.nan), f, g)
+    found = rows, columns, np.where(sound, vertex.masses, np.nan), f, g
     return found, np.where(sound, np.where(longest > 0, longest, 1.0), np.nan)
 
 
@@ -122,5 +124,6 @@ def _longest(vectors: Floats, weights: Floats) -> Floats:
     return np.max(lengths, axis=-1, keepdims=True)  # type: ignore[no-any-return]
 
 
-def _capped_power(x: Array, y: Array, *, p: float) -> Array:
-    return np.minimum(euclidean(x, y, np.median(y, axis=-2, keepdims=True)) ** p, CEILING)
+def _capped_power(x: Floats, y: Floats, *, p: float) -> Array:
+    lengths = euclidean(x, y, np.median(y, axis=-2, keepdims=True))
+    return library(x).at_most(lengths**p, CEILING)

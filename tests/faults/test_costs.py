@@ -212,3 +212,16 @@ def test_rho_and_the_backward_pass_on_every_path(on_torch, stream, rho, monkeypa
     (gradient,) = on_torch.grad(lambda x: (solve(x).apply(score) ** 2).sum(), x)
     expected = slope(lambda x: np.sum((plan(x) @ score) ** 2), x, direction)
     assert np.sum(on_torch.numpy(gradient) * direction) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (3, 2, 2, 2, 2)])
+def test_the_error_on_a_grid_is_that_of_its_plan(xp, shape):
+    """The costs are thousands of eps, so that rounding them to float32 would move the plan."""
+    if not xp.single or xp.library in ("strict", "jax"):
+        pytest.skip("It takes passes in a wider float than the input's, and a fast library.")
+    rng = np.random.default_rng(0)
+    axes = [np.sort(rng.random(n)) for n in shape]
+    a, b = (histogram(rng, np.prod(shape)) for _ in "ab")
+    weights = xp(a.reshape(shape)), xp(b.reshape(shape))
+    solution = otxp.sinkhorn(otxp.Grid(*axes), *weights, eps=1e-4, tol=1e-5)
+    assert marginal_error(xp.numpy(solution.plan), a, b) < float(xp.numpy(solution.error)) + 5e-7

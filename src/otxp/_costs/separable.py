@@ -20,9 +20,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._arrays import Array, Host, Record, library, namespace, replace, tree_map
-from .._core.kernel import Kernel, over, reach
+from .._core.cost import Arrays
+from .._core.kernel import Kernel, gibbs, over, reach
 from .._core.softmin import soft_minimum
 from .pooling import Pooling, as_cells, as_lines
+from .squares import by_coordinate
 from .streamed import Quadratic
 
 # The log of nothing. It is finite so that derivatives through it are 0, not NaN.
@@ -266,9 +268,26 @@ class Separable(Quadratic):
         forward = self.passes(f, g, eps, self.column_support)
         return GridKernel(self, f, g, eps, forward, self.passes(g, f, eps, self.row_support))
 
+    def plan(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
+        """In the widest float, as the passes are. Rounded costs would make another plan."""
+        lib = library(u)
+        rows = self.x, f[..., None], u[..., None]
+        shared = self.y, g[..., None, :], v[..., None, :], eps[..., None]
+        wide = tree_map(lambda x: lib.xp.astype(x, lib.floats(u)[1], copy=False), shared)
+        return lib.stream_rows(_rows_of_plan, rows, wide, self.shape[1])[0]
+
     def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         costs = self.passes(f, g, eps, self.column_support).costs(v)
         return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, self, f, g, eps, v))
+
+
+def _rows_of_plan(rows: Arrays, shared: Arrays) -> tuple[Array, None]:
+    lib, (y, g, v, eps) = library(rows[0]), shared
+    x, f, u = (lib.xp.astype(part, y.dtype, copy=False) for part in rows)
+    kernel = gibbs(by_coordinate(x, y, lib.square), f, g, eps)
+    # At empty cells the kernel is a derivative of the plan, which the result's dtype must hold.
+    kernel = lib.at_most(kernel, math.exp(4 * reach(rows[0])))
+    return lib.xp.astype(kernel * v * u, rows[0].dtype, copy=False), None
 
 
 class Line(Separable):
@@ -281,7 +300,7 @@ class Line(Separable):
     def coarse_stride(self) -> int | None:
         return Quadratic(self.x, self.y, self.centre, self.metric, self.flipped).coarse_stride
 
-    minima, row_scales = Quadratic.minima, Quadratic.row_scales
+    minima, row_scales, plan = Quadratic.minima, Quadratic.row_scales, Quadratic.plan
     kernel, transport_cost = Quadratic.kernel, Quadratic.transport_cost
 
 

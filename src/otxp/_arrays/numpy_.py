@@ -41,6 +41,9 @@ class NumPy(Library):
     def total(self, x: Host) -> Host:
         return np.add.reduce(x, axis=-1, keepdims=True)
 
+    def clip(self, x: Host, low: Host | float, high: Host | float) -> Host:
+        return x.clip(low, high)
+
     def dot(self, x: Host, y: Host) -> Host:
         return np.vecdot(x, y)[..., None]
 

@@ -1,5 +1,6 @@
 """The Gibbs kernel of a cost, which is all that the Sinkhorn iteration multiplies by."""
 
+import math
 from abc import abstractmethod
 
 from .._arrays import Array, Record, library, namespace
@@ -14,15 +15,21 @@ def reach(like: Array) -> float:
     return 15.0 if like.dtype == namespace(like).float32 else 100.0
 
 
-def gibbs(cost: Array, f: Array, g: Array, eps: Array) -> Array:
-    """exp((f + g - cost) / eps) for broadcastable arguments, exactly 0 below the kernel's span."""
+def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
+    """exp((F + G - cost) / eps) for broadcastable arguments, exactly 0 below the kernel's span."""
     lib = library(cost)
-    bound = 4 * reach(cost) * lib.constant(eps)
+    span = 4 * reach(cost)
     # Always in this order: at small eps, another rounding would be another kernel.
-    excess = (g - cost) + f
-    # Clipping before the division keeps infinite costs out of the derivative for eps.
-    entries = lib.xp.exp(lib.clip(excess, -bound, bound) * (1 / eps))
-    return lib.xp.where(excess <= -bound, 0.0, entries)
+    excess = (G - cost) + F
+    if lib.may_differentiate((excess, eps)):
+        # Clipping before the division keeps infinite costs out of the derivative for eps.
+        bound = span * lib.constant(eps)
+        entries = lib.xp.exp(lib.clip(excess, -bound, bound) * (1 / eps))
+        return lib.xp.where(excess <= -bound, 0.0, entries)
+    excess *= 1 / eps
+    entries = lib.xp.exp(lib.clip(excess, -span, span))
+    entries -= 1.01 * math.exp(-span)  # With the bound, a quicker way to 0 than a selection.
+    return lib.at_least(entries, 0.0)
 
 
 def smallest_factor(like: Array) -> float:

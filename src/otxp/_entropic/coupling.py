@@ -6,8 +6,8 @@ from collections.abc import Callable
 from .._arrays import Array, library, namespace
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.kernel import Kernel, over
-from .._core.softmin import bounded
 from .derivative import implicit, optimal_value
+from .doubt import plan_rounding
 from .mass import Mass, best_mass, best_potentials, mass_at, whole_value
 from .problem import Entropic
 from .scaling import Scaling, log_of_positive, negligible, scaling_of
@@ -211,6 +211,7 @@ class Unrolled(Scaled):
     def error(self) -> Array:
         """The row sums are exact by construction."""
         problem, lib, g = self.problem, library(self.scaling.g), self.scaling.g
-        demand = problem.b * lib.xp.exp(bounded(-problem.target.slack * g, problem.b))
+        demand = problem.b * lib.xp.exp(lib.xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
         miss = lib.total(lib.xp.abs(self.marginal(side=1) - demand))
+        miss = miss + plan_rounding(problem, self.scaling) * self.mass(self.scaling)
         return miss / ((problem.source.mass + problem.target.mass) / 2)

@@ -10,7 +10,7 @@ from .._arrays import Array, library, ulp
 from .finish import FAINT, HOT
 from .iteration import Found
 from .problem import Entropic
-from .scaling import negligible
+from .scaling import Scaling, negligible
 from .stopping import Focus, Stopping
 
 # The value may be off by this many times tol, as a share of its size plus eps. The estimate is
@@ -20,6 +20,8 @@ LENIENCE = 10.0
 REACHABLE = 32
 # A doubt of up to this many times tol is not worth building the kernel again.
 TOLERATED_DOUBT = 3.0
+# Ulps of the potentials by which two ways to compute an exponent may differ, on average.
+PASS_ROUNDINGS = 2
 
 
 def is_ordinary(problem: Entropic, found: Found, error: Array, stop: Stopping) -> Array:
@@ -29,7 +31,7 @@ def is_ordinary(problem: Entropic, found: Found, error: Array, stop: Stopping) -
     """
     lib, scaling, demand = library(error), found.scaling, found.demand
     xp, eps, mass = lib.xp, problem.eps, problem.source.mass
-    if not problem.balanced:
+    if not (problem.balanced and problem.cost.has_blocks):
         return error < 0
     seen = found.miss + FAINT * negligible(demand) < math.sqrt(stop.tol) * demand
     size = lib.dot(problem.source.shares, xp.abs(scaling.softmin)) + lib.dot(
@@ -39,15 +41,26 @@ def is_ordinary(problem: Entropic, found: Found, error: Array, stop: Stopping) -
     ordinary = (error <= stop.tol) & xp.all(seen, axis=-1, keepdims=True) & finite
     if stop.focus is not Focus.VALUE:
         return ordinary
+    value = xp.abs(problem.dual_value(scaling.softmin, scaling.g))
     doubt = xp.maximum(error * problem.cost.span(), ulp(size) * size)
-    return (
-        ordinary
-        & (doubt <= TOLERATED_DOUBT * stop.tol * _scale(problem, found))
-        & (HOT * size >= eps)
-    )
+    allowed = (value + eps) * (TOLERATED_DOUBT * stop.tol * LENIENCE)
+    return ordinary & (doubt <= allowed) & (HOT * value >= eps)
 
 
-def stakes_of(problem: Entropic, found: Found, least: Array, stop: Stopping) -> Array:
+def plan_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
+    """By how much the plan may differ from the kernel whose sums were measured.
+
+    It is 0 unless the cost has a way to take those sums that never forms the plan's entries.
+    """
+    if problem.cost.has_blocks:
+        return 0.0
+    lib, shares = library(scaling.g), problem.target.demand(scaling.g)
+    G = lib.xp.where(shares > 0, scaling.G, 0.0)
+    size = lib.dot(scaling.rows(problem), lib.xp.abs(scaling.F)) + lib.dot(shares, lib.xp.abs(G))
+    return PASS_ROUNDINGS * lib.ulp(lib.floats(size)[1]) * size / problem.eps
+
+
+def stakes_of(problem: Entropic, found: Found, value: Array, least: Array, stop: Stopping) -> Array:
     """What a unit of misplaced mass adds to the error, for each column.
 
     That is ``least`` or more, except where rounding would put tol out of reach. It is at least 1.
@@ -55,7 +68,7 @@ def stakes_of(problem: Entropic, found: Found, least: Array, stop: Stopping) -> 
     lib, demand = library(found.demand), found.demand
     stakes = least * lib.xp.ones_like(demand)
     if stop.focus is Focus.VALUE:
-        stakes = lib.at_least(_distances_between(problem) / _scale(problem, found), 1.0) * least
+        stakes = lib.at_least(_distances_between(problem) / _scale(problem, value), 1.0) * least
     stakes = lib.at_most(stakes, ulp(demand) ** -2)
     excess = REACHABLE * ulp(demand) / stop.tol * lib.dot(stakes, demand)
     return lib.at_least(stakes / lib.at_least(excess, 1.0), 1.0)
@@ -74,16 +87,15 @@ def _distances_between(problem: Entropic) -> Array:
     return lib.at_most(distances, 1 / problem.rows.slack + 1 / problem.target.slack)
 
 
-def rounding_doubt(problem: Entropic, found: Found) -> Array:
+def rounding_doubt(problem: Entropic, found: Found, value: Array) -> Array:
     """What the value loses where it is a small difference of large potentials."""
     lib, scaling = library(found.demand), found.scaling
     size = lib.dot(scaling.rows(problem), lib.xp.abs(scaling.softmin))
     size = size + lib.dot(found.demand, lib.xp.abs(scaling.g))
-    return ulp(size) * size / _scale(problem, found)
+    return ulp(size) * size / _scale(problem, value)
 
 
-def _scale(problem: Entropic, found: Found) -> Array:
-    value = problem.dual_value(found.scaling.softmin, found.scaling.g)
+def _scale(problem: Entropic, value: Array) -> Array:
     return LENIENCE * (library(value).xp.abs(value) + problem.eps)
 
 

@@ -15,6 +15,10 @@ from .stopping import Focus, Stopping
 
 # Up to this multiple of a negligible mass, the floor in the residual slows a column down.
 FAINT = 1e3
+# A heavier column is put right too if it is off by this share, as its potential then is by eps.
+FAR_OFF = 0.05
+# The longest step of a light column, in plain steps.
+LARGEST_GAIN = 1e4
 # The most rounds for light points that are each other's partners. Each takes about ten passes.
 ROUNDS = 40
 # Above this multiple of the potentials, eps rounds away digits that they need.
@@ -36,6 +40,7 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
     # Columns this light can be this far off and all together add less than tol to the error.
     light = demand + found.columns < blind / demand.shape[-1]
     wild = light & (found.miss > blind * demand) | (demand <= FAINT * negligible(demand))
+    wild = wild | (found.miss > FAR_OFF * demand) & (lib.total(found.miss) <= stop.tol)
     found = lib.when(xp.any(wild), functools.partial(_settled, problem, wild, stop.tol), found)
     scaling, miss = found.scaling, lib.total(found.miss)
     if stop.focus is Focus.VALUE:
@@ -48,9 +53,6 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
 def _settled(problem: Entropic, wild: Array, tol: float, found: Found) -> Found:
     lib = library(wild)
     xp, running = lib.xp, lib.xp.any(wild, axis=-1, keepdims=True)
-    if problem.balanced:  # Light points that only have each other hold no definite potentials.
-        best = _best_potential(problem, found.scaling)
-        return lib.select(xp.ones_like(running), _moved(problem, found.scaling, wild, best), found)
     zeros = xp.zeros_like(found.demand)
     rounds = _Rounds(found, zeros, zeros + 1, zeros[..., :1], xp.ones_like(running))
     return lib.loop(functools.partial(_round, tol), (problem, wild), rounds, costly=True).found
@@ -64,7 +66,7 @@ def _round(tol: float, given: tuple[Entropic, Array], old: _Rounds) -> _Rounds:
     """
     (problem, wild), scaling = given, old.found.scaling
     lib = library(wild)
-    xp, gap = lib.xp, 1 - problem.contraction
+    xp, gap = lib.xp, lib.at_least(1 - problem.contraction, 1 / LARGEST_GAIN)
     best = _best_potential(problem, scaling)
     step = xp.where(wild & (problem.b > 0), best - scaling.g, 0.0)
     gain = lib.clip(xp.where(step * old.step > 0, 2 * old.gain, old.gain / 4), 1.0, 1 / gap)
@@ -72,7 +74,9 @@ def _round(tol: float, given: tuple[Entropic, Array], old: _Rounds) -> _Rounds:
     # A long step may give a light point real mass.
     allowed = lib.at_least(lib.total(old.found.miss), tol)
     kept = (lib.total(found.miss) <= allowed) | (old.number == 0)
-    moving = xp.abs(step) > math.sqrt(tol) * problem.eps * gap + 2 * ulp(step) * xp.abs(best)
+    moving = xp.abs(step) > math.sqrt(tol) * problem.eps * (
+        1.0 if problem.balanced else gap
+    ) + 2 * ulp(step) * xp.abs(best)
     running = xp.any(moving, axis=-1, keepdims=True) & (kept | (lib.largest(gain) > 1))
     found = lib.select(old.running & kept, found, old.found)
     step, gain = xp.where(kept, step, 0.0), xp.where(kept, gain, 1.0)
@@ -102,9 +106,13 @@ def _moved(problem: Entropic, scaling: Scaling, wild: Array, g: Array) -> Found:
 
 
 def is_hot(problem: Entropic, scaling: Scaling) -> Array:
-    lib = library(scaling.g)
-    size = lib.dot(problem.source.shares, lib.xp.abs(scaling.softmin))
-    return HOT * (size + lib.dot(problem.target.shares, lib.xp.abs(scaling.g))) < problem.eps
+    """Whether eps is far above the potentials, apart from a constant that cancels between them."""
+    lib, a, b = library(scaling.g), problem.source.shares, problem.target.shares
+    level = lib.dot(b, scaling.g)
+    size = lib.dot(a, lib.xp.abs(scaling.softmin + level)) + lib.dot(
+        b, lib.xp.abs(scaling.g - level)
+    )
+    return HOT * size < problem.eps
 
 
 def exact_transform(problem: Entropic, g: Array) -> Array:

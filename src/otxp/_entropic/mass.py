@@ -49,26 +49,28 @@ def best_mass(problem: Entropic, value: Array) -> Mass:
     return Mass(total, -by_a * log_b - by_b * log_a - saving, over_a, over_b)
 
 
-def growth(problem: Entropic, softmin: Array, g: Array) -> Array:
+def growth(problem: Entropic, value: Array) -> Array:
     """The best mass over the mean of the masses of the weights."""
     if problem.balanced:
-        return library(g).xp.ones_like(problem.eps)
-    mass = best_mass(problem, problem.dual_value(softmin, g)).total
+        return library(value).xp.ones_like(value)
+    mass = best_mass(problem, value).total
     return mass / ((problem.source.mass + problem.target.mass) / 2)
 
 
 def best_potentials(problem: Entropic, softmin: Array, g: Array) -> tuple[Array, Array]:
     """f and g such that a b exp((f + g - C) / eps) has the best mass."""
     level_a, level_b = problem.levels(softmin, g)
-    value, eps = level_a + level_b, problem.eps
+    eps = problem.eps
     log_a, log_b = problem.source.log_mass, problem.target.log_mass
     if problem.balanced:  # The constant is free, and is fixed by <a, f> = <b, g>.
         shift = (level_a - level_b) / 2
         return softmin - (shift + eps * log_a / 2), g + (shift - eps * log_a / 2)
     (damping_a, give_a), (damping_b, give_b), span = _dampings(problem)
-    shift_a = give_b / span * (value - eps * log_b) + eps * damping_b / span * (log_a - log_b)
-    shift_b = give_a / span * (value - eps * log_a) + eps * damping_a / span * (log_b - log_a)
-    return damping_a * (softmin - level_a + shift_a), g - level_b + damping_b * shift_b
+    # Each level has its own coefficient, since their sum would round the smaller one away.
+    by_a, by_b = damping_b * give_a / span, give_b / span
+    shift, surplus = by_a * level_a - by_b * level_b, eps * damping_b / span * (log_a - log_b)
+    f = damping_a * (softmin - shift + (surplus - by_b * eps * log_b))
+    return f, g + shift - (damping_a * surplus + by_a * eps * log_a)
 
 
 def _dampings(problem: Entropic) -> tuple[tuple[Array, Array], tuple[Array, Array], Array]:
@@ -83,6 +85,11 @@ def whole_value(problem: Entropic, value: Array, mass: Mass) -> Array:
     product = library(value).xp.exp(problem.source.log_mass + problem.target.log_mass)
     entropy = problem.eps * _divergence(mass.total, product, mass.over_product)
     return mass.total * value + entropy + penalties(problem, mass)
+
+
+def is_finite(problem: Entropic, value: Array) -> Array:
+    """Whether the objective is, given that of the shape."""
+    return library(value).xp.isfinite(whole_value(problem, value, best_mass(problem, value)))
 
 
 def penalties(problem: Entropic, mass: Mass) -> Array | float:

@@ -10,8 +10,9 @@ from .._kernels import opaque
 from .barycentric import Barycentric, solve_barycenter, textbook_barycenter
 from .coupling import Converged, Unrolled
 from .failure import is_stranded, proves_infeasible, raise_if_infeasible, warn_if_unconverged
+from .mass import is_finite
 from .problem import Entropic
-from .solve import Solved, judged, solve
+from .solve import Solved, solve
 from .stopping import Stopping
 from .textbook import textbook
 
@@ -57,7 +58,9 @@ def _after_textbook(coupling: Unrolled, *, iters: int, tol: float) -> Solved:
     error = coupling.error()
     xp = library(error).xp
     n_iter = xp.full_like(error, iters, dtype=xp.int32)
-    return judged(coupling.problem, coupling.scaling, error, n_iter, tol)
+    problem, scaling = coupling.problem, coupling.scaling
+    finite = is_finite(problem, problem.dual_value(scaling.softmin, scaling.g))
+    return Solved(scaling, error, n_iter, (error <= tol) & finite)
 
 
 def _status(*fields: Array) -> Status:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
 from .acceleration import LBFGS, Newton
-from .doubt import TOLERATED_DOUBT, rounding_doubt, stakes_of
+from .doubt import TOLERATED_DOUBT, plan_rounding, rounding_doubt, stakes_of
 from .driver import STAGE_ERROR, Run, Steps, begin, drive
 from .finish import finish
 from .iteration import Found, Sinkhorn, Task
-from .mass import best_mass, growth, whole_value
+from .mass import growth, is_finite
 from .problem import Entropic
 from .progress import close_bar
 from .rough import first_stages
@@ -64,41 +64,32 @@ def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     if tried is not None and 2 * rounding <= tol and lib.known(tried.ordinary):
         solved = Solved(tried.found.scaling, tried.error + rounding, tried.n_iter, tried.ordinary)
     else:
-        solved = judged(problem, *_with_safeguards(task, init, tried, stop), tol)
+        solved = _with_safeguards(task, init, tried, stop)
+        solved = solved._replace(converged=solved.converged & (solved.error <= tol))
     if stop.progress:
         close_bar(solved.error, problem.eps, tol)
     return solved
 
 
-def judged(problem: Entropic, scaling: Scaling, error: Array, n_iter: Array, tol: float) -> Solved:
-    """A solve has converged if its error is within tol and its value is finite."""
-    value = problem.dual_value(scaling.softmin, scaling.g)
-    finite = library(value).xp.isfinite(whole_value(problem, value, best_mass(problem, value)))
-    return Solved(scaling, error, n_iter, (error <= tol) & finite)
-
-
-def _with_safeguards(
-    task: Task, init: Array | None, tried: Tried | None, stop: Stopping
-) -> tuple[Scaling, Array, Array]:
-    """The scaling, its error and the number of iterations."""
+def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: Stopping) -> Solved:
+    """The driver's part. Its result has converged if the error is also within the caller's tol."""
     problem, lib, run = task.problem, library(task.stakes), _first_run(task, init, tried, stop)
     unknown = lib.xp.full_like(problem.eps, math.inf)
     attempts = _Attempts(run, task.stakes, run.result, unknown, unknown, unknown > 0)
     attempt = functools.partial(_attempt, stop, init is not None)
     run, _, best, error, doubt, _ = lib.loop(attempt, problem, attempts, costly=True)
     scaling, miss = finish(problem, best, stop)
-    if stop.focus is Focus.COLUMNS:
-        return scaling, error, run.n_iter
-    # Users get the error as a share of the mass that they gave. That would hide a failure where
-    # next to no mass moves, though the plan's shape still shows in `project`.
-    grown = growth(problem, scaling.softmin, scaling.g)
-    error = (miss + ERROR_ROUNDINGS * ulp(miss)) * lib.xp.where(
-        miss <= stop.tol, grown, lib.at_least(grown, 1.0)
-    )
+    value = problem.dual_value(scaling.softmin, scaling.g)
+    if stop.focus is not Focus.COLUMNS:
+        # Users get the error as a share of the mass that they gave. That would hide a failure where
+        # next to no mass moves, though the plan's shape still shows in `project`.
+        grown, reached = growth(problem, value), miss <= stop.tol
+        error = miss + (ERROR_ROUNDINGS * ulp(miss) + plan_rounding(problem, scaling))
+        error = error * lib.xp.where(reached, grown, lib.at_least(grown, 1.0))
     if stop.focus is Focus.VALUE:
-        doubt = lib.xp.maximum(doubt, rounding_doubt(problem, best)) / TOLERATED_DOUBT
-        error = lib.xp.where((doubt > stop.tol) & (miss <= stop.tol), error + doubt, error)
-    return scaling, error, run.n_iter
+        doubt = lib.xp.maximum(doubt, rounding_doubt(problem, best, value)) / TOLERATED_DOUBT
+        error = lib.xp.where((doubt > stop.tol) & reached, error + doubt, error)
+    return Solved(scaling, error, run.n_iter, is_finite(problem, value))
 
 
 def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stopping) -> Run[Found]:
@@ -116,7 +107,7 @@ def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stoppi
     if tried is None:
         return first_stages(task, run, drive=_drive, stop=stop) if init is None else run
     close, scaling = tried.error < STAGE_ERROR, tried.found.scaling
-    g, first_eps = lib.select(close, (problem.recentred(scaling.F, scaling.g), eps), (g, first_eps))
+    g, first_eps = lib.select(close, (scaling.g, eps), (g, first_eps))
     run = run._replace(g=g, schedule=run.schedule._replace(eps=first_eps), result=tried.found)
     return run._replace(error=tried.error, n_iter=tried.n_iter, running=~(tried.error <= stop.tol))
 
@@ -143,8 +134,13 @@ def _attempt(stop: Stopping, warm: bool, problem: Entropic, before: _Attempts) -
     error, doubt, stakes = run.error, run.error, before.stakes
     if stop.focus is not Focus.COLUMNS:
         # A plan may have more mass than its weights, and then so has its miss.
-        grown = lib.at_least(growth(problem, found.scaling.softmin, found.scaling.g), 1.0)
-        stakes = stakes_of(problem, found, grown, stop)
+        value = problem.dual_value(found.scaling.softmin, found.scaling.g)
+        grown = lib.at_least(growth(problem, value), 1.0)
+        if not problem.cost.has_blocks:  # The miss must leave room for the rounding.
+            grown = grown / lib.at_least(
+                1 - grown * plan_rounding(problem, found.scaling) / stop.tol, 0.5
+            )
+        stakes = stakes_of(problem, found, value, grown, stop)
         error, doubt = lib.total(found.miss) * grown, lib.dot(stakes, found.miss)
 
     # After a run that met tol, another only settles a doubt. Its failure spoils nothing, and

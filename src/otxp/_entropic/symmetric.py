@@ -7,18 +7,20 @@ the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 from typing import ClassVar, Self
 
 from .._arrays import Array, library, replace
-from .._core.kernel import Weigh
+from .._core.kernel import Weigh, reach
 from .._core.softmin import bounded
 from .acceleration import LBFGS
 from .driver import Iterate, begin, drive
 from .finish import finish
 from .iteration import Found, Sinkhorn, Sums, Task
+from .mass import is_finite
 from .problem import Entropic
 from .progress import close_bar
+from .rounds import take_rounds
 from .scaling import Scaling, log_of_positive
-from .solve import Solved, judged
+from .solve import Solved
 from .stopping import Stopping
-from .thin import thin_steps, thin_steps_pay
+from .thin import AIM, budget, thin_steps_pay
 
 
 class Symmetric(Sinkhorn):
@@ -64,16 +66,19 @@ class _Unscaled(LBFGS):
 def solve_symmetric(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     lib, eps, steps = library(problem.a), problem.eps, _Unscaled()
     zero = lib.xp.zeros_like(problem.a)
-    task, tried = Task(problem, zero + 1), None
+    task, blank = Task(problem, zero + 1), Found(Scaling(*[zero] * 7), zero, zero)
+    run = begin(steps, zero, eps, eps, blank, stop)
     if thin_steps_pay(problem, stop):
-        tried = thin_steps(problem, Symmetric.absorb(task, zero, eps), stop)
-    if tried is not None and lib.known(tried.error <= stop.tol):
-        found, error, n_iter, _ = tried
-    else:
-        blank = Found(Scaling(zero, zero, zero, zero, zero, zero, zero), zero, zero)
-        run = drive(Symmetric.absorb, steps, task, begin(steps, zero, eps, eps, blank, stop), stop)
-        found, error, n_iter = run.result, run.error, run.n_iter
+        iteration = Symmetric.absorb(task, zero, eps)
+        rounds = take_rounds(iteration, lib.xp.full_like(eps, AIM * stop.tol), 0, budget(stop))
+        point = iteration.evaluate(rounds.z)
+        done = (point.error <= stop.tol) & (lib.largest(lib.xp.abs(point.z)) < reach(eps))
+        run = run._replace(result=iteration.result(point), error=point.error, running=~done)
+    run = drive(Symmetric.absorb, steps, task, run, stop)
     if stop.progress:
-        close_bar(error, eps, stop.tol)
-    scaling = finish(problem, found, stop)[0]
-    return judged(problem, scaling, error, n_iter, stop.tol)
+        close_bar(run.error, eps, stop.tol)
+    scaling = finish(problem, run.result, stop)[0]
+    value = problem.dual_value(scaling.softmin, scaling.g)
+    return Solved(
+        scaling, run.error, run.n_iter, (run.error <= stop.tol) & is_finite(problem, value)
+    )

@@ -1,59 +1,46 @@
-"""Thin steps: plain iterations at the wanted eps, which are all that most small problems need.
+"""Thin steps: the first try at a small problem, and all that most of them need.
 
-On a small problem an operation costs what its call costs. An accelerated step with its safeguards
-takes a hundred operations, and a plain one six. So a solve first tries rounds of plain steps, and
-looks at the error only between them. Each round starts from the mix of the last two rounds' steps
-whose residuals cancel best (Anderson, 1965). Once the error falls too slowly, the driver takes
-over.
+On a small problem an operation costs what its call costs. One of the driver's steps takes a hundred
+operations with its safeguards, and a plain step six. So a solve first tries `rounds` of plain steps
+at the wanted eps, or from a little above it. What they leave unfinished, the driver takes over.
 """
 
 import functools
 from typing import NamedTuple
 
-from .._arrays import Array, library, ulp
-from .._core.kernel import reach, smallest_factor
+from .._arrays import Array, library, replace, ulp
+from .._core.kernel import reach
 from .._kernels import replaceable
-from .acceleration import LONGEST_STEP
 from .doubt import is_ordinary
+from .driver import COOLING, STAGE_ERROR, Point
 from .iteration import Found, Sinkhorn, Task
 from .problem import Entropic
+from .rounds import FAR, ROUND, take_rounds
 from .start import first_potential, warm_start
 from .stopping import Stopping
 
 # Thin steps take about twice the passes of accelerated ones. That pays up to this many tiles.
 TILES = 4
-# Steps in a round. Fewer save passes, but each round adds thirty operations and a wait.
-ROUND = 6
-# Rounds go on while the error stays below a bound that starts at the largest possible error, falls
-# by the factor RATE in each round, and is never more than LEEWAY times an error that was seen.
-FIRST_BOUND, RATE, LEEWAY = 2.0, 0.7, 10.0
 # The rounds aim for this share of tol, since they only estimate the error.
 AIM = 0.5
-# The mix's Gram matrix gets this power of the ulp added to its diagonal, as it is nearly singular.
-RIDGE = 0.6
+# A problem that needs more heat or more steps than this is the driver's. It also gets half of
+# max_iter.
+HOTTEST, MOST_STEPS = COOLING**2, 300
 
 
 class Tried(NamedTuple):
     found: Found
-    error: Array  # Infinite where the steps went further than their kernel is good for.
+    error: Array  # Infinite unless ``found`` is at the wanted eps, and within its kernel's reach.
     n_iter: Array
     ordinary: Array  # Whether it has converged, and leaves no doubt and nothing to finish.
 
 
-class _Fixed(NamedTuple):
-    iteration: Sinkhorn
-    weight: Array
-    absent: Array  # 1 at the columns without weight, and 0 elsewhere.
-    ridge: Array
-
-
-class _Rounds(NamedTuple):
-    older: Array  # (..., ROUND + 1, m): z before and after each step of a round.
-    newer: Array
-    z: Array  # The last, as it was when the problem stopped running.
-    bound: Array
-    clock: int  # Steps taken by the batch.
+class _Stages(NamedTuple):
+    found: Found
+    error: Array
     n_iter: Array
+    eps: Array  # Of the next stage.
+    clock: int
     running: Array
 
 
@@ -63,84 +50,63 @@ def thin_steps_pay(problem: Entropic, stop: Stopping) -> bool:
     return not lib.traces and n * m <= TILES * lib.tile(problem.a) and stop.max_iter > 4 * ROUND
 
 
+def budget(stop: Stopping) -> int:
+    return min(MOST_STEPS, stop.max_iter // 2)
+
+
 @replaceable(lambda *_: 1, least=1)
 def thin_solve(task: Task, init: Array | None, *, stop: Stopping) -> Tried:
     """Try thin steps from the potential ``init``, or from scratch."""
-    problem = task.problem
+    problem, lib = task.problem, library(task.stakes)
     g = first_potential(problem) if init is None else warm_start(problem, init)
     iteration = Sinkhorn.absorb(task, g, problem.eps)
     if init is not None:
-        tried = _measured(problem, iteration, library(g).xp.zeros_like(g), None, stop)
-        if library(g).known(tried.error <= stop.tol):
-            return tried
-    return thin_steps(problem, iteration, stop)
+        point = iteration.evaluate(lib.xp.zeros_like(g))
+        found, error = iteration.result(point), _trusted_error(iteration, point, stop)
+        if lib.known(error <= stop.tol):
+            n_iter = lib.xp.ones_like(error, dtype=lib.xp.int32)
+            return Tried(found, error, n_iter, is_ordinary(problem, found, error, stop))
+    stages = _stage(stop, problem, iteration, 0)
+    stages = lib.loop(functools.partial(_next_stage, stop), task, stages, costly=True)
+    return Tried(*stages[:3], is_ordinary(problem, stages.found, stages.error, stop))
 
 
-def thin_steps(problem: Entropic, iteration: Sinkhorn, stop: Stopping) -> Tried:
-    lib, demand = library(iteration.g), iteration.columns.shares
-    xp, identity = lib.xp, lib.identity(2 * ROUND, demand)
-    ridge = xp.broadcast_to(identity * ulp(demand) ** RIDGE, (*demand.shape[:-1], *identity.shape))
-    fixed = _Fixed(
-        iteration, demand * iteration.stakes, xp.astype(demand == 0, demand.dtype), ridge
+def _stage(stop: Stopping, problem: Entropic, iteration: Sinkhorn, clock: int) -> _Stages:
+    """Take rounds on one kernel. Then heat if they were far off, and cool if they came close."""
+    lib, eps = library(problem.eps), iteration.problem.eps
+    xp, final = lib.xp, eps <= problem.eps
+    goal = xp.where(final, AIM * stop.tol, xp.full_like(eps, STAGE_ERROR))
+    rounds = take_rounds(iteration, goal, clock, budget(stop))
+    point, clock = iteration.evaluate(rounds.z), rounds.clock + 1
+    found, error = iteration.result(point), _trusted_error(iteration, point, stop)
+    n_iter = rounds.n_iter + 1
+    if lib.known(final & (error <= stop.tol)):
+        return _Stages(found, error, n_iter, eps, clock, ~final)
+    far, close = point.error >= FAR, ~final & (point.error <= goal / AIM)
+    heat = xp.where(far, eps * COOLING, xp.where(close, eps / COOLING, eps))
+    running = (far | close | ~_is_near(point.z)) & (heat <= HOTTEST * problem.eps)
+    running = running & (point.error < xp.inf) & (clock + ROUND < budget(stop))
+    return _Stages(found, xp.where(final, error, xp.inf), n_iter, heat, clock, running)
+
+
+def _next_stage(stop: Stopping, task: Task, old: _Stages) -> _Stages:
+    problem, scaling, lib = task.problem, old.found.scaling, library(old.eps)
+    g = replace(problem, eps=old.eps).recentred(scaling.F, scaling.g)
+    new = _stage(stop, problem, Sinkhorn.absorb(task, g, old.eps), old.clock)
+    kept = lib.select(
+        old.running, (new.found, new.error, new.n_iter + old.n_iter, new.eps), old[:4]
     )
-    logs, eps = _walk(fixed, xp.ones_like(demand)), problem.eps
-    running, bound = _goes_on(fixed, logs, xp.full_like(eps, FIRST_BOUND / RATE), ROUND, stop)
-    n_iter = xp.full_like(eps, ROUND, dtype=xp.int32)
-    rounds = _Rounds(logs, logs, logs[..., -1, :], bound, ROUND, n_iter, running)
-    rounds = lib.loop(functools.partial(_round, stop), fixed, rounds, costly=True)
-    return _measured(problem, iteration, rounds.z, rounds.n_iter, stop)
+    return _Stages(*kept, new.clock, new.running & old.running)
 
 
-def _round(stop: Stopping, fixed: _Fixed, old: _Rounds) -> _Rounds:
-    xp, clock = library(old.z).xp, old.clock + ROUND
-    logs = _walk(fixed, xp.exp(_mixed(fixed, old.older, old.newer)))
-    goes_on, bound = _goes_on(fixed, logs, old.bound, clock, stop)
-    z, n_iter = logs[..., -1, :], old.n_iter + ROUND
-    if any(size != 1 for size in z.shape[:-1]):  # A problem of a batch may have stopped already.
-        z, n_iter = library(z).select(old.running, (z, n_iter), (old.z, old.n_iter))
-        goes_on = goes_on & old.running
-    return _Rounds(old.newer, logs, z, bound, clock, n_iter, goes_on)
+def _is_near(z: Array) -> Array:
+    return library(z).largest(library(z).xp.abs(z)) < reach(z)
 
 
-def _walk(fixed: _Fixed, y: Array) -> Array:
-    """z before and after each plain step of a round from y = exp(z)."""
-    xp, ys = library(y).xp, [y]
-    for _ in range(ROUND):
-        ys.append(fixed.iteration.step(ys[-1]))
-    return xp.log(xp.stack(ys, axis=-2) + fixed.absent[..., None, :])
-
-
-def _goes_on(
-    fixed: _Fixed, logs: Array, bound: Array, clock: int, stop: Stopping
-) -> tuple[Array, Array]:
-    """Whether another round is due, and the new bound. Half of max_iter is left to the driver."""
-    lib = library(logs)
-    error = lib.dot(fixed.weight, lib.xp.abs(logs[..., -1, :] - logs[..., -2, :]))
-    bound = bound * (RATE if 2 * (clock + ROUND) < stop.max_iter else 0.0)
-    return (error > AIM * stop.tol) & (error < bound), lib.xp.minimum(bound, LEEWAY * error)
-
-
-def _mixed(fixed: _Fixed, older: Array, newer: Array) -> Array:
-    """Where the mix of the steps leads whose residual has the least weighted norm."""
-    lib, last = library(newer), newer[..., -1, :]
+def _trusted_error(iteration: Sinkhorn, point: Point, stop: Stopping) -> Array:
+    """Infinite if z has left the kernel's reach, or if F and G cancel too many digits."""
+    lib, z = library(point.z), point.z
     xp = lib.xp
-    after = xp.concat([older[..., 1:, :], newer[..., 1:, :]], axis=-2)
-    residuals = after - xp.concat([older[..., :-1, :], newer[..., :-1, :]], axis=-2)
-    gram = lib.matmul(residuals * fixed.weight[..., None, :], residuals.mT)
-    gram = gram + (gram + smallest_factor(gram)) * fixed.ridge
-    shares = lib.solve(gram, xp.ones_like(gram[..., :1]))[..., 0]
-    move = lib.vecmat(shares / lib.total(shares), after - last[..., None, :])
-    return last + lib.clip(move, -LONGEST_STEP, LONGEST_STEP)
-
-
-def _measured(
-    problem: Entropic, iteration: Sinkhorn, z: Array, steps: Array | None, stop: Stopping
-) -> Tried:
-    lib, point = library(z), iteration.evaluate(z)
-    xp, found = lib.xp, iteration.result(point)
-    # Potentials that nearly cancel lose digits. The driver takes their common part out.
     cancelling = lib.dot(iteration.rows.shares, xp.abs(iteration.F)) * (ulp(z) / stop.tol)
-    good = (lib.largest(xp.abs(z)) < reach(z)) & (cancelling < problem.eps)
-    error = xp.where(good, point.error, xp.inf)
-    n_iter = xp.ones_like(error, dtype=xp.int32) if steps is None else steps + 1
-    return Tried(found, error, n_iter, is_ordinary(problem, found, error, stop))
+    good = _is_near(z) & (cancelling < iteration.problem.eps)
+    return xp.where(good, point.error, xp.inf)

@@ -59,7 +59,7 @@ def require_balanced(a: Array, b: Array, given: dict[str, float]) -> Sound:
     def explain(equal: Host, a: Host, b: Host) -> str:
         index, place = first_at(~equal[..., 0])
         sums = [
-            float(f"{np.sum(x[index], dtype=float):.{1 - int(math.log10(strict))}g}")
+            float(f"{np.sum(x[index], dtype=float):.{2 - int(math.log10(strict))}g}")
             for x in (a, b)
         ]
         return (
@@ -67,10 +67,13 @@ def require_balanced(a: Array, b: Array, given: dict[str, float]) -> Sound:
             "rho= to sinkhorn for unbalanced transport."
         )
 
-    if not given or lib.known(lib.compiled(_are_balanced, a, b, rounding=strict)):
+    counts = len(given) == 2 and not any(given.values())
+    if not given or (not counts and lib.known(lib.compiled(_are_balanced, a, b, rounding=strict))):
         return True
     sound = require_weights("a", a) & require_weights("b", b)
     equal = lib.compiled(_equal_masses, a, b, rounding=strict)
+    if counts:  # While their sums are exact, a difference of one is no rounding.
+        equal = equal & ((lib.total(a) == lib.total(b)) | (lib.total(a) >= 2 / ulp(a)))
     # Only weights that came in a coarse dtype can have been rounded by more.
     for name, weights in ("a", a), ("b", b):
         if given.get(name, 0.0) >= 2.0**-23:

@@ -9,12 +9,14 @@ from .._core.kernel import reach, smallest_factor
 from .._costs.dense import Dense
 from .._entropic.acceleration import LONGEST_STEP
 from .._entropic.doubt import LENIENCE, TOLERATED_DOUBT
+from .._entropic.driver import COOLING, STAGE_ERROR
 from .._entropic.finish import FAINT, HOT
 from .._entropic.iteration import Found, Task
+from .._entropic.rounds import FAR, FIRST_BOUND, LEEWAY, RATE, RIDGE, ROUND
 from .._entropic.scaling import Scaling
 from .._entropic.start import warm_start
 from .._entropic.stopping import Focus, Stopping
-from .._entropic.thin import AIM, FIRST_BOUND, LEEWAY, RATE, RIDGE, ROUND, Tried, thin_solve
+from .._entropic.thin import AIM, HOTTEST, Tried, budget, thin_solve
 from .gate import replaces
 from .numba_ import allocating_helper, exp, jit, lesser, plain, vectorised
 from .threads import split_over_threads
@@ -42,7 +44,7 @@ def solve(task: Task, init: Array | None, *, stop: Stopping) -> Tried:
         columns[0] = warm_start(problem, init)
     vectors = (plain(x, 1) for x in (a, b, task.stakes, problem.source.mass, problem.eps))
     limits = real(reach(a)), real(smallest_factor(a)), ulp(a)
-    options = init is not None, stop.tol, stop.max_iter, stop.focus is Focus.VALUE
+    options = init is not None, stop.tol, budget(stop), stop.focus is Focus.VALUE
     results = rows.reshape(3, count, n), columns.reshape(4, count, m)
     status = error.reshape(count), n_iter.reshape(count), ordinary.reshape(count)
     arguments = plain(cost.stored, 2), cost.flipped, *vectors, *limits, *options, *results, *status
@@ -54,7 +56,7 @@ def solve(task: Task, init: Array | None, *, stop: Stopping) -> Tried:
 @jit()
 def _solve_many(
     lo: int, hi: int, costs: Host, flipped: bool, a: Host, b: Host, stakes: Host, mass: Host,
-    eps: Host, span: float, tiny: float, rounding: float, warm: bool, tol: float, max_iter: int,
+    eps: Host, span: float, tiny: float, rounding: float, warm: bool, tol: float, most: int,
     valued: bool, rows: Host, columns: Host, error: Host, n_iter: Host, ordinary: Host,
 ) -> None:  # fmt: skip
     n, m, real = a.shape[1], b.shape[1], a.dtype
@@ -63,34 +65,57 @@ def _solve_many(
     for k in range(lo, hi):
         softmin, F, log_s = rows[0, k], rows[1, k], rows[2, k]
         g, G, z, sums = columns[0, k], columns[1, k], columns[2, k], columns[3, k]
-        ak, bk, heat = a[k], b[k], eps[k, 0]
-        width = _absorb(costs[k], flipped, ak, bk, heat, span, warm, g, F, G, kernel)
+        ak, bk, wanted = a[k], b[k], eps[k, 0]
+        heat, steps, given, running = wanted, 0, warm, True
         for j in range(m):
-            z[j], weight[j] = 0, bk[j] * stakes[k, j]
-        steps = 0
-        if not warm or _evaluate(kernel, ak, bk, stakes[k], z, tiny, v, s, t, sums) > tol:
-            steps = _rounds(kernel, ak, bk, weight, tiny, rounding, tol, max_iter, logs, v, s, t, z)
-        miss = _evaluate(kernel, ak, bk, stakes[k], z, tiny, v, s, t, sums)
+            weight[j] = bk[j] * stakes[k, j]
+        while running:
+            width = _absorb(costs[k], flipped, ak, bk, heat, span, given, g, F, G, kernel)
+            for j in range(m):
+                z[j] = 0
+            final, miss = heat <= wanted, np.inf
+            goal = AIM * tol if final else STAGE_ERROR
+            if warm and steps == 0:
+                miss = _evaluate(kernel, ak, bk, stakes[k], z, tiny, v, s, t, sums)
+            if not miss <= tol:
+                left = most - steps
+                steps += _rounds(
+                    kernel, ak, bk, weight, tiny, rounding, goal, left, logs, v, s, t, z
+                )
+                miss = _evaluate(kernel, ak, bk, stakes[k], z, tiny, v, s, t, sums)
+            near, level_a, level_b = True, 0.0, 0.0
+            for j in range(m):
+                g[j] += heat * z[j]
+                near &= abs(z[j]) < span
+                level_b += bk[j] * g[j]
+            far, close = miss >= FAR, not final and miss <= goal / AIM
+            factor = COOLING if far else 1 / COOLING if close else 1.0
+            steps, given = steps + 1, True
+            running = (far or close or not near) and heat * factor <= HOTTEST * wanted
+            running = running and miss < np.inf and steps + ROUND < most
+            if running:
+                heat = real.type(heat * factor)
+                for i in range(n):
+                    level_a += ak[i] * F[i]
+                for j in range(m):
+                    g[j] += min(max(0.0, min(level_a, -level_b)), max(level_a, -level_b))
 
-        value = size = cancelling = 0.0
+        value, size, cancelling, heaviest = level_b, 0.0, 0.0, 0.0
         for i in range(n):
             log_s[i] = np.log(s[i]) if s[i] != 0 else 0
             softmin[i] = F[i] - heat * log_s[i]
             value, size = value + ak[i] * softmin[i], size + ak[i] * abs(softmin[i])
             cancelling += ak[i] * abs(F[i])
-        good, seen, heaviest = cancelling * (rounding / tol) < heat, True, 0.0
         for j in range(m):
-            heaviest = max(heaviest, bk[j])
+            heaviest, size = max(heaviest, bk[j]), size + bk[j] * abs(g[j])
+        good, seen = final and near and cancelling * (rounding / tol) < heat, True
         floor = FAINT * math.exp(-1.5 * span) * heaviest
         for j in range(m):
-            g[j] += heat * z[j]
-            value, size = value + bk[j] * g[j], size + bk[j] * abs(g[j])
-            good &= abs(z[j]) < span
             seen &= abs(sums[j] - bk[j]) + floor < math.sqrt(tol) * bk[j]
-        error[k], n_iter[k] = miss if good else np.inf, steps + 1
+        error[k], n_iter[k] = miss if good else np.inf, steps
         finite = mass[k, 0] * (mass[k, 0] * heat + size) * LENIENCE < np.finfo(real).max
         allowed = TOLERATED_DOUBT * tol * LENIENCE * (abs(value) + heat)
-        sure = miss * width <= allowed and rounding * size <= allowed and HOT * size >= heat
+        sure = miss * width <= allowed and rounding * size <= allowed and HOT * abs(value) >= heat
         ordinary[k] = error[k] <= tol and seen and finite and (sure or not valued)
 
 
@@ -177,11 +202,11 @@ def _evaluate(
 
 @allocating_helper
 def _rounds(
-    kernel: Host, a: Host, b: Host, weight: Host, tiny: float, rounding: float, tol: float,
-    max_iter: int, logs: Host, v: Host, s: Host, t: Host, z: Host,
+    kernel: Host, a: Host, b: Host, weight: Host, tiny: float, rounding: float, goal: float,
+    most: int, logs: Host, v: Host, s: Host, t: Host, z: Host,
 ) -> int:  # fmt: skip
     """Move z from 0 to where the rounds end, and return the number of steps."""
-    m, steps, bound = len(z), 0, FIRST_BOUND / RATE
+    m, steps, bound = len(z), 0, FIRST_BOUND
     while True:
         newer = logs[steps // ROUND % 2]
         for j in range(m):
@@ -196,10 +221,9 @@ def _rounds(
         for j in range(m):
             z[j] = newer[ROUND, j]
             error += weight[j] * abs(z[j] - newer[ROUND - 1, j])
-        bound *= RATE if 2 * (steps + ROUND) < max_iter else 0.0
-        if not AIM * tol < error < bound:
+        if not goal < error < bound or steps + ROUND > most:
             return steps
-        bound = min(bound, LEEWAY * error)
+        bound = min(FAR, RATE * min(bound, LEEWAY * error))
         _mix(logs[: min(steps // ROUND, 2)], weight, tiny, rounding**RIDGE, z)
 
 

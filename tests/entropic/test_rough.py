@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 import otxp
 from otxp._entropic.rough import first_stages
-from otxp._kernels import gate, narrow
+from otxp._kernels import catalogue, gate, narrow  # noqa: F401
 
 RNG, EPS = np.random.default_rng(0), 0.01
 COST = cdist(RNG.random((60, 2)), 2 * RNG.random((50, 2)), "sqeuclidean") * 3
@@ -26,6 +26,7 @@ def resumed(monkeypatch):
         return further
 
     monkeypatch.setenv("OTXP_KERNELS", "all")
+    monkeypatch.setattr("otxp._entropic.thin.TILES", 0)
     monkeypatch.setitem(gate.TWINS, first_stages, gate.TWINS[first_stages]._replace(kernel=watched))
     return runs
 
@@ -42,13 +43,18 @@ def test_the_error_is_that_of_the_float64_plan(resumed, tol, transposed):
 
 
 @pytest.mark.parametrize(
-    ("scale", "offset", "mass"),
-    [(1e60, 0, 1), (1e-60, 0, 1), (1, 1e7, 1), (1, 1e7 * A[:, None], 1), (1, 0, 1e-60)],
+    ("scale", "offset"), [(1e60, 0), (1e-60, 0), (1, 1e7), (1, 1e7 * A[:, None])]
 )
-def test_what_float32_cannot_hold_is_solved_without_it(resumed, scale, offset, mass):
-    solution = otxp.sinkhorn(scale * COST + offset, mass * A, mass * B, eps=scale * EPS)
+def test_what_float32_cannot_hold_is_solved_without_it(resumed, scale, offset):
+    solution = otxp.sinkhorn(scale * COST + offset, A, B, eps=scale * EPS)
     assert not resumed
-    assert np.abs(solution.plan / mass - PLAN).sum() < 1e-4
+    assert np.abs(solution.plan - PLAN).sum() < 1e-4
+
+
+def test_a_mass_that_float32_cannot_hold_changes_nothing(resumed):
+    solution = otxp.sinkhorn(COST, 1e-60 * A, 1e-60 * B, eps=EPS)
+    assert resumed
+    assert np.abs(solution.plan / 1e-60 - PLAN).sum() < 1e-4
 
 
 @pytest.mark.parametrize("weight", [0, 1e-12])

@@ -10,12 +10,18 @@ import pytest
 
 from otxp._arrays import leaves
 from otxp._core.kernel import Weigh
+from otxp._core.problem import Problem
 from otxp._costs.cloud import between
 from otxp._costs.computed import Tiles, tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
 from otxp._costs.squares import squared_differences
 from otxp._costs.streamed import Quadratic
 from otxp._entropic import acceleration
+from otxp._entropic.iteration import Task
+from otxp._entropic.problem import Entropic
+from otxp._entropic.rough import first_stages
+from otxp._entropic.stopping import Focus, Stopping
+from otxp._entropic.thin import thin_solve
 from otxp._kernels import catalogue, gate  # noqa: F401
 
 
@@ -75,7 +81,15 @@ def arguments(request):
         return calls(*request.param)
 
 
-@pytest.mark.parametrize("portable", list(gate.TWINS), ids=lambda fn: fn.__qualname__)
+# These two take many steps, so rounding may lead them another way to the same answer.
+SOLVERS = {thin_solve, first_stages}
+
+
+@pytest.mark.parametrize(
+    "portable",
+    sorted(gate.TWINS.keys() - SOLVERS, key=lambda fn: fn.__qualname__),
+    ids=lambda fn: fn.__qualname__,
+)
 def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkeypatch):
     twin, args = gate.TWINS[portable], arguments[portable]
     assert twin.applies(*args)
@@ -89,6 +103,34 @@ def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkey
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         rounding = 50 * np.finfo(ours.dtype).eps if ours.dtype.kind == "f" else 0
         np.testing.assert_allclose(1.0 * ours, theirs, atol=rounding * np.abs(theirs).max(), rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize("warm", [False, True])
+def test_compiled_thin_steps_end_as_portable_ones_do(dtype, flipped, warm, monkeypatch):
+    """An easy problem, one that needs heat, one that is hopeless, a padded one, and a hot one."""
+    rng, tol = np.random.default_rng(0), 1e-4 if dtype == "float32" else 1e-9
+    matrix = ((rng.normal(size=(5, 37, 1, 2)) - rng.normal(size=(5, 1, 30, 2)) - 1) ** 2).sum(-1)
+    a, b, eps = np.ones((5, 37)), np.ones((5, 30)), np.array([[1], [0.1], [1e-4], [1], [1e4]])
+    a[3, :7], b[3, :2], matrix[3, 0], matrix[3, :, 0] = 0, 0, np.inf, np.inf
+    a, b = (w / w.sum(-1, keepdims=True) for w in (a, b))
+    matrix, a, b, eps = (x.astype(dtype) for x in (matrix, a, b, eps))
+    cost = Dense(matrix.mT.copy(), True) if flipped else Dense(matrix)
+    args = Task(Entropic.of(Problem.between(cost, a, b), eps), b * 0 + 1), 0 * b if warm else None
+    stop = Stopping(tol, 1000, focus=Focus.VALUE)
+    monkeypatch.setenv("OTXP_KERNELS", "none")
+    with np.errstate(all="ignore"):
+        expected, found = (
+            thin_solve(*args, stop=stop),
+            gate.TWINS[thin_solve].kernel(*args, stop=stop),
+        )
+    for tried in expected, found:
+        assert (tried.error[:, 0] <= tol).tolist() == [True, True, False, True, True]
+        assert tried.ordinary[:, 0].tolist() == [True, True, False, False, False]
+    np.testing.assert_allclose(found.n_iter[:4], expected.n_iter[:4], rtol=0.25)
+    g, other = (x.found.scaling.g[[0, 1, 3], 2:] for x in (found, expected))
+    np.testing.assert_allclose(g - g[:, :1], other - other[:, :1], atol=300 * tol)
 
 
 @pytest.mark.parametrize(

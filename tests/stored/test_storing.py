@@ -32,7 +32,8 @@ def assert_reads_as(thing, expected):
     solves = not isinstance(thing, otxp.Solution | otxp.Certificate)
     for member, x in found.items():
         x = fetch(x)
-        tol = 2e-3 if solves else 2e-5 if x.dtype == np.float32 else 1e-11
+        single = x.dtype == np.float32 or getattr(thing, "error", x).dtype == np.float32
+        tol = 2e-3 if solves else 2e-5 if single else 1e-11
         scale = np.abs(np.nan_to_num(np.float64(expected[member]), posinf=0)).max()
         assert x.shape == np.shape(expected[member]), member
         np.testing.assert_allclose(x, expected[member], 0, tol * scale, err_msg=member)

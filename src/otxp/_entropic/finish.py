@@ -17,8 +17,6 @@ from .stopping import Focus, Stopping
 FAINT = 1e3
 # A heavier column is put right too if it is off by this share, as its potential then is by eps.
 FAR_OFF = 0.05
-# The longest step of a light column, in plain steps.
-LARGEST_GAIN = 1e4
 # The most rounds for light points that are each other's partners. Each takes about ten passes.
 ROUNDS = 40
 # Above this multiple of the potentials, eps rounds away digits that they need.
@@ -45,7 +43,9 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
     scaling, miss = found.scaling, lib.total(found.miss)
     if stop.focus is Focus.VALUE:
         hot = is_hot(problem, scaling)
-        scaling = lib.when(xp.any(hot), functools.partial(_sharpened, problem, hot), scaling)
+        scaling = lib.when(
+            xp.any(hot), functools.partial(_sharpened, problem, hot, stop.tol), scaling
+        )
     # A failure anywhere in a problem must show in every one of its results.
     return replace(scaling, w=scaling.w + 0 * miss), miss
 
@@ -53,6 +53,8 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
 def _settled(problem: Entropic, wild: Array, tol: float, found: Found) -> Found:
     lib = library(wild)
     xp, running = lib.xp, lib.xp.any(wild, axis=-1, keepdims=True)
+    if problem.balanced:  # Light points that only have each other hold no definite potentials.
+        return _moved(problem, found.scaling, wild, _best_potential(problem, found.scaling))
     zeros = xp.zeros_like(found.demand)
     rounds = _Rounds(found, zeros, zeros + 1, zeros[..., :1], xp.ones_like(running))
     return lib.loop(functools.partial(_round, tol), (problem, wild), rounds, costly=True).found
@@ -66,7 +68,7 @@ def _round(tol: float, given: tuple[Entropic, Array], old: _Rounds) -> _Rounds:
     """
     (problem, wild), scaling = given, old.found.scaling
     lib = library(wild)
-    xp, gap = lib.xp, lib.at_least(1 - problem.contraction, 1 / LARGEST_GAIN)
+    xp, gap = lib.xp, 1 - problem.contraction
     best = _best_potential(problem, scaling)
     step = xp.where(wild & (problem.b > 0), best - scaling.g, 0.0)
     gain = lib.clip(xp.where(step * old.step > 0, 2 * old.gain, old.gain / 4), 1.0, 1 / gap)
@@ -74,9 +76,7 @@ def _round(tol: float, given: tuple[Entropic, Array], old: _Rounds) -> _Rounds:
     # A long step may give a light point real mass.
     allowed = lib.at_least(lib.total(old.found.miss), tol)
     kept = (lib.total(found.miss) <= allowed) | (old.number == 0)
-    moving = xp.abs(step) > math.sqrt(tol) * problem.eps * (
-        1.0 if problem.balanced else gap
-    ) + 2 * ulp(step) * xp.abs(best)
+    moving = xp.abs(step) > math.sqrt(tol) * problem.eps * gap + 2 * ulp(step) * xp.abs(best)
     running = xp.any(moving, axis=-1, keepdims=True) & (kept | (lib.largest(gain) > 1))
     found = lib.select(old.running & kept, found, old.found)
     step, gain = xp.where(kept, step, 0.0), xp.where(kept, gain, 1.0)
@@ -120,7 +120,7 @@ def exact_transform(problem: Entropic, g: Array) -> Array:
     return let_off(problem, problem.cost.soft_minima(g, problem.target.shares, problem.eps))
 
 
-def _sharpened(problem: Entropic, hot: Array, scaling: Scaling) -> Scaling:
+def _sharpened(problem: Entropic, hot: Array, tol: float, scaling: Scaling) -> Scaling:
     """Take one more iteration, which at such an eps divides the error by HOT squared."""
 
     def response(problem: Entropic, g: Array) -> Array:
@@ -128,5 +128,9 @@ def _sharpened(problem: Entropic, hot: Array, scaling: Scaling) -> Scaling:
         return problem.source.damped(softmin - problem.rows.earnings(softmin), problem.eps)
 
     g = response(problem.transposed, response(problem, scaling.g))
+    # A light point far away is not hot. If it moved by more, its potential would not be the plan's.
+    old = scaling.g - problem.target.earnings(scaling.g)
+    close = library(g).xp.abs(g - old) <= max(10 * tol, ulp(g) ** 0.75) * problem.eps
+    g = library(g).xp.where(close, g, old)
     exact = replace(scaling, g=g, softmin=exact_transform(problem, g))
     return library(g).select(hot, exact, scaling)

@@ -161,6 +161,7 @@ def _potentials(case, got, reference, sizes, allowed):
     if not all(np.isfinite(got[name][w > 0]).all() for _, _, name, _, w, _, _ in sides):
         yield Fault("a potential is not finite", f"{got['f']}, {got['g']}")
         return
+    free = "f" if len(reference.a) < len(reference.b) else "g"  # The other is its soft minimum.
     for cost, size, name, other, w, against, rho in sides:
         cost, size, g = cost[:, against > 0], size[:, against > 0], got[other][against > 0]
         # A row of junk, or with no pair allowed, has no soft minimum.
@@ -180,6 +181,10 @@ def _potentials(case, got, reference, sizes, allowed):
             share = np.where(light, LIGHT, share)
             expected = minimum / (1 + eps / rho)
             bound = (share * eps + blur) / (1 + eps / rho) + allowed.tiny
+            # Light points that are each other's partners move too little mass for tol to fix them.
+            masses = against[against > 0] * np.exp(-g / truth.rho[name == "f"])
+            partners = ~(MODEST * case.tol * allowed.moved / masses < LIGHT)
+            bound = np.where(light & (shares @ partners > 0.01) & (name == free), np.inf, bound)
             parts = {"": ~light, " at a light point": light & (w > 0), " at a zero weight": w == 0}
             for label, part in parts.items():
                 yield from compare(name + label, f[part], expected[part], bound[part])

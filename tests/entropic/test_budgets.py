@@ -1,0 +1,78 @@
+"""What a solve asks of a device. The counts are exact, so they are held to budgets."""
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits, load_sample_images
+
+import otxp
+
+torch = pytest.importorskip("torch")
+dispatch = pytest.importorskip("torch.utils._python_dispatch")
+
+
+class Counting(dispatch.TorchDispatchMode):
+    """Operations other than views, and waits: those that give Python a number."""
+
+    operations = waits = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.operations += not operation.is_view
+        self.waits += isinstance(result, bool | int | float) or "nonzero" in str(operation)
+        return result
+
+
+def costs(workload):
+    """The benchmarks' workloads, at 300 points a side."""
+    rng = np.random.default_rng(0)
+    if workload == "digits":
+        images, labels = load_digits(return_X_y=True)
+        x, y = images[labels < 5][:300], images[labels >= 5][:300]
+    elif workload == "colors":
+        photos = load_sample_images().images
+        x, y = (rng.choice(p.reshape(-1, 3), 300, replace=False) / 255 for p in photos)
+    elif workload == "gauss2d":
+        x, y = rng.normal(size=(300, 2)), rng.normal(size=(300, 2)) * (1.5, 0.5) + (1, 0.5)
+    else:
+        x, y = (
+            rng.choice(3 * rng.normal(size=(k, 10)), 300) + rng.normal(size=(300, 10))
+            for k in (6, 5)
+        )
+    return torch.tensor(cdist(x, y, "sqeuclidean"))
+
+
+@pytest.fixture(autouse=True)
+def _portable(monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", "none")
+
+
+def counted(cost, **options):
+    with Counting() as counts:
+        solution = otxp.sinkhorn(cost, **options)
+        plan = solution.plan
+    return counts, plan, int(solution.n_iter)
+
+
+@pytest.mark.parametrize("workload", ["digits", "colors", "gauss2d", "clusters10d"])
+@pytest.mark.parametrize(("eps", "operations", "waits"), [(0.05, 600, 12), (0.01, 2000, 30)])
+def test_a_whole_solve(workload, eps, operations, waits):
+    cost = costs(workload)
+    counts, plan, _ = counted(cost, eps=eps * float(cost.mean()))
+    assert sum((plan.sum(axis) - 1 / 300).abs().sum() for axis in (0, 1)) <= 1e-6
+    assert counts.operations <= operations
+    assert counts.waits <= waits
+
+
+def test_a_step_with_rho_costs_little_more():
+    cost = costs("gauss2d")
+
+    def per_step(**options):
+        runs = (
+            counted(cost, eps=0.05 * float(cost.mean()), tol=tol, **options) for tol in (1e-3, 1e-9)
+        )
+        (few, _, short), (many, _, long) = runs
+        return (many.operations - few.operations) / (long - short)
+
+    assert per_step() < 13
+    assert per_step(rho=float(cost.mean())) <= 1.5 * per_step()

@@ -1,0 +1,113 @@
+"""A new cost is one class and its form, and a new kernel is one function and its decorator."""
+
+import numpy as np
+import pytest
+import reference
+
+import otxp
+from otxp._arrays import Array, library, namespace, replace
+from otxp._costs.computed import Computed, Tiles
+from otxp._input.checks import spread
+from otxp._input.form import Form, Outline
+from otxp._kernels import catalogue, gate  # noqa: F401
+
+
+class Chord(Computed):
+    """1 - cos(x - y), between angles (..., n, 1) and (..., m, 1)."""
+
+    x: Array
+    y: Array
+
+    @property
+    def shape(self):
+        return self.x.shape[-2], self.y.shape[-2]
+
+    @property
+    def transposed(self):
+        return replace(self, x=self.y, y=self.x)
+
+    def submatrix(self, rows, columns):
+        xp = namespace(rows)
+        x = xp.take_along_axis(self.x, rows[..., None], axis=-2)
+        return 1 - xp.cos(x - xp.take_along_axis(self.y, columns[..., None], axis=-2).mT)
+
+
+class Circle(Form):
+    """What users pass. Exporting it is the one line that would register it."""
+
+    x: object
+    y: object
+
+    def _parts(self):
+        return {"x": self.x, "y": self.y}
+
+    def _outline(self, given):
+        x, y = given.arrays["x"].shape, given.arrays["y"].shape
+        return Outline(x[-1], y[-1], {"x": x[:-1], "y": y[:-1]})
+
+    def _cost(self, given, a, b):
+        return Chord(*(spread(given.arrays[k], a.shape[:-1], 1)[..., None] for k in "xy")), True
+
+
+RNG = np.random.default_rng(0)
+X, Y, A, B = 6 * RNG.random((2, 5)), 6 * RNG.random(7), np.full(5, 1 / 5), np.full(7, 1 / 7)
+SOLVERS = {
+    "balanced": lambda cost: otxp.sinkhorn(cost, eps=0.2, tol=1e-11).value_linear,
+    "rho": lambda cost: otxp.sinkhorn(cost, eps=0.2, rho=0.5, tol=1e-11).value_linear,
+    "emd": lambda cost: otxp.emd(cost).value,
+}
+REFERENCES = {
+    "balanced": lambda cost: np.sum(cost * reference.entropic(cost, A, B, 0.2)[0]),
+    "rho": lambda cost: np.sum(cost * reference.entropic(cost, A, B, 0.2, (0.5, 0.5))[0]),
+    "emd": lambda cost: reference.exact_value(cost, A, B),
+}
+
+
+def check(xp, name):
+    def expected(x):
+        return np.array([REFERENCES[name](1 - np.cos(row[:, None] - Y)) for row in x])
+
+    def ours(x):
+        return SOLVERS[name](Circle(x, Y))
+
+    if xp.library not in ("torch", "jax"):
+        return xp.close(ours(xp(X)), expected(X), 1e-9)
+    value, gradient = xp.value_and_grad(ours, X)
+    xp.close(value, expected(X), 1e-9)
+    slope = reference.slope(expected, X, np.cos(X)).sum()
+    return np.testing.assert_allclose(np.sum(xp.numpy(gradient) * np.cos(X)), slope, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_a_new_cost_works_with_batches_and_gradients(xp64, name):
+    check(xp64, name)
+
+
+@pytest.mark.parametrize("name", ["balanced", "rho"])
+def test_a_new_kernel_is_used_and_changes_nothing(on_torch, name, monkeypatch):
+    monkeypatch.setattr(gate, "TWINS", dict(gate.TWINS))
+    calls = []
+
+    @gate.replaces(Tiles.sweep, where=lambda kernel, *_: isinstance(kernel.cost, Chord))
+    def sweep(kernel, v, weigh):
+        calls.append(type(v))
+        exponent = (
+            kernel.F[..., None]
+            + kernel.G[..., None, :]
+            + np.cos(kernel.cost.x - kernel.cost.y.mT)
+            - 1
+        )
+        matrix = np.exp(exponent / kernel.eps[..., None])
+        s = library(v).matvec(matrix, v)
+        return s, library(v).vecmat(weigh(s), matrix)
+
+    check(on_torch, name)
+    assert set(calls) == ({np.ndarray} if on_torch.place == "all" else set())
+
+
+def test_a_cost_that_lacks_a_required_method_is_refused():
+    class Unfinished(Computed):
+        x: Array
+
+    with pytest.raises(TypeError, match="submatrix"):
+        Unfinished(X)

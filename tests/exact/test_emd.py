@@ -308,7 +308,7 @@ def test_a_failure_cancels_the_rest_of_its_batch(monkeypatch):
 
     def interrupted(self, problems):
         calls.append(problems)
-        if problems[0] == 0:
+        if problems.start == 0:
             raise KeyboardInterrupt
         time.sleep(0.01)
 

@@ -16,7 +16,8 @@ from scipy.stats import wasserstein_distance
 import otxp
 from otxp._errors import InfeasibleError
 from otxp._exact.lp import solve_lp
-from otxp._exact.simplex import driver, solve_simplex
+from otxp._exact.simplex import rows as reading
+from otxp._exact.simplex import solve_simplex
 from otxp._exact.vertex import Vertex
 
 INF, BIG, LARGEST = np.inf, 1e30, np.finfo(float).max
@@ -226,7 +227,7 @@ def test_a_start_never_changes_the_value(noise):
 
 @pytest.mark.parametrize("kind", ["points", "sentinels"])
 def test_rows_are_read_in_blocks_from_any_view(kind, monkeypatch):
-    monkeypatch.setattr(driver, "_BLOCK_PAIRS", 1000)
+    monkeypatch.setattr(reading, "_BLOCK_PAIRS", 1000)
     rng = np.random.default_rng(7)
     cost, (a, b) = COSTS[kind](rng, (280, 150))[::2].T, real_weights(rng, 150, 140)
     cost[0] = BIG

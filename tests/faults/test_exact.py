@@ -93,8 +93,7 @@ def test_rows_of_zero_weight_under_jit_and_vmap(on_jax):
 
 @pytest.mark.parametrize(("a", "b", "crossing"), LIGHT)
 def test_light_mass_crosses_a_dear_pair(xp, a, b, crossing):
-    # The simplex counts mass in units of 1e-18 of the total.
-    close = {"rel": 1e-5 + 1e-18 / crossing, "abs": 0}
+    close = {"rel": 1e-5, "abs": 0}
     solution = otxp.emd(xp(1e8 * SWAP), xp(a), xp(b))
     assert xp.numpy(solution.value) == pytest.approx(1e8 * crossing, **close)
     line, plane = xp([0, 1e8]), xp([[0, 0], [0, 1e8]])
@@ -147,3 +146,54 @@ def test_a_sentinel_that_no_rounding_can_reach_leaves_a_certificate_tight(xp):
     bounds = otxp.certify(otxp.emd(xp([[1, 1e30], [2, 3]]), xp([0.3, 0.7]), xp([0.6, 0.4])))
     for bound in bounds:
         xp.close(bound, 0.3 + 0.6 + 1.2, 2e-5)
+
+
+def far_and_light(rng, dtype):
+    """A problem in which one light point is far from all the others, on one side or on both."""
+    n, m = rng.integers(2, 6, 2)
+    x, y, a, b = rng.normal(size=n), rng.normal(size=m), rng.random(n), rng.random(m)
+    y[-1], b[-1] = 10 ** rng.uniform(2, 5), 10 ** rng.uniform(-10, -6)
+    if rng.random() < 0.5:
+        x[-1], a[-1] = y[-1], 10 ** rng.uniform(-10, -6)
+    cost, a, b = (z.astype(dtype) for z in ((x[:, None] - y) ** 2, a / a.sum(), b / b.sum()))
+    return (cost, a, b) if rng.random() < 0.5 else (cost.T, b, a)
+
+
+@pytest.mark.parametrize("method", ["simplex", "lp"])
+@pytest.mark.parametrize(("dtype", "share"), [(np.float64, 2e-12), (np.float32, 1e-5)])
+def test_a_far_light_point_costs_neither_the_value_nor_the_duals_their_digits(method, dtype, share):
+    rng = np.random.default_rng(2)
+    for _ in range(100):
+        cost, a, b = far_and_light(rng, dtype)
+        solution, value = otxp.emd(cost, a, b, method=method), float(exact_value(cost, a, b))
+        f, g = solution.f.astype(float), solution.g.astype(float)
+        allowed = share * (value + a @ abs(f) + b @ abs(g))
+        assert abs(solution.value - value) <= allowed
+        assert abs(a @ f + b @ g - value) <= allowed
+        assert (f[:, None] + g - cost <= share * (abs(f[:, None]) + abs(g) + value)).all()
+
+
+def test_the_duals_of_a_single_row():
+    cost, b = np.array([[0, 1.27399435355017]]), np.array([1 - 2.0**-25, 2.0**-25])
+    solution = otxp.emd(cost, [1.0], b)
+    assert solution.f[0] + b @ solution.g == pytest.approx(cost[0, 1] * b[1], rel=1e-14, abs=0)
+
+
+@pytest.mark.parametrize("method", ["simplex", "lp"])
+def test_the_difference_of_two_light_weights_keeps_its_digits(method):
+    light = 1.5079766089330789e-09, 1.5081534412871e-09
+    a, b = ([1 - w, w] for w in light)
+    value = otxp.emd(SWAP, a, b, method=method).value
+    assert value == pytest.approx(light[1] - light[0], rel=1e-11, abs=0)
+
+
+def test_a_certificate_on_a_grid_allows_for_its_exponents():
+    rng = np.random.default_rng(3)
+    axes, a, b = np.sort(rng.random((3, 2))), np.eye(8)[2], rng.dirichlet(np.ones(8), 200)
+    cells = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(8, 3)
+    values = b @ ((cells - cells[2]) ** 2).sum(1)
+    solution = otxp.sinkhorn(otxp.Grid(*axes), a, b, eps=1e-6, max_iter=3, warn=False)
+    lower, upper = otxp.certify(solution)
+    assert (lower <= values).all()
+    assert (values <= upper).all()
+    assert (upper <= values * (1 + 1e-6)).all()

@@ -18,6 +18,8 @@ TERM_ULPS = 4.0
 KERNEL_ULPS = 16.0
 # Longer sums are taken in runs, and then round no worse than a plain one of this length.
 LONGEST_RUN = 4096
+# The bounds allow for a relative error to first order, with room to spare only up to this.
+MOST_ERROR = 1 / 16
 
 
 def bounds(coupling: Coupling) -> tuple[Array, Array]:
@@ -106,7 +108,7 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     """
     problem, scaling = coupling.problem, coupling.scaling
     lib, a, b, cost = library(problem.a), problem.a, problem.b, problem.cost
-    xp, error = lib.xp, KERNEL_ULPS * ulp(a) + _sum_error(problem, a)
+    xp, error = lib.xp, KERNEL_ULPS * ulp(a) + _sum_error(problem, a) + _exponent_error(coupling)
     kernel, u, v = scaling.kernel(problem), scaling.u(a), scaling.v(problem.target.shares)
     v = v * lib.at_most(over(b, v * kernel.columns(u)), 1.0)
     rows = u * kernel.rows(v)
@@ -126,5 +128,20 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     floor = -lib.largest(xp.where(a == 0, -xp.inf, -floor))
     upper = kept + floor * lib.total(a - rows) + excess * (mean - floor)
     size = xp.abs(kept) + xp.abs(floor) * (2 * mass + excess) + excess * xp.abs(mean)
-    # A plan that has overflowed bounds nothing. NaN stays for the problems that are unsound.
-    return xp.where(xp.isnan(upper) & ~xp.isnan(mass), xp.inf, upper + 2 * error * size)
+    # A plan that has overflowed or is mostly rounding bounds nothing. Unsound problems stay NaN.
+    useless = (xp.isnan(upper) | (error > MOST_ERROR)) & ~xp.isnan(mass)
+    return xp.where(useless, xp.inf, upper + 2 * error * size)
+
+
+def _exponent_error(coupling: Scaled) -> Array:
+    """The relative error of a kernel's entries, where each pass rounds their exponents its own way.
+
+    A grid does so, since it sums along one axis at a time and never forms an entry.
+    """
+    problem, scaling = coupling.problem, coupling.scaling
+    lib, zero = library(problem.a), library(problem.a).xp.zeros_like(problem.eps)
+    if problem.cost.has_blocks:
+        return zero
+    sides = (problem.a, scaling.F), (problem.b, scaling.G)
+    size = sum((lib.largest(lib.xp.where(w > 0, lib.xp.abs(x), 0.0)) for w, x in sides), zero)
+    return TERM_ULPS * lib.ulp(lib.floats(size)[1]) * (size / problem.eps)

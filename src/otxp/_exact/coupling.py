@@ -110,11 +110,6 @@ class ExactCoupling(Coupling):
         sums = self.sums(self.fixed_masses, side=side)
         return sums + (weights - library(sums).constant(weights))
 
-    def error(self) -> Array:
-        lib, problem = library(self.f), self.problem
-        gaps = (self.marginal(side=0) - problem.a, self.marginal(side=1) - problem.b)
-        return sum(lib.total(lib.xp.abs(gap)) for gap in gaps) / lib.total(problem.a)
-
     def potential(self, *, side: int) -> Array:
         lib, a, b = library(self.f), self.problem.a, self.problem.b
         f, g = (

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .._arrays import Array, library, replace, tree_map
+from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Arrays
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._errors import NO_PLAN, InfeasibleError
 from .._kernels.threads import map_over_threads, usable_threads
 from .start import guess_duals
-from .vertex import Floats, Indices, Vertex
+from .vertex import Floats, Vertex
 
 # Normalising, storing and rescaling float32 weights each move up to about an ulp of their mass.
 FLOAT32_ROUNDING = 4 * 2.0**-23
@@ -31,7 +31,7 @@ def rounding_of(ulps: Iterable[float]) -> float:
 
     Half precision is given no more than float32, since its rounding may exceed whole weights.
     """
-    return FLOAT32_ROUNDING if max(ulps) > np.finfo(np.float64).eps else 0.0
+    return FLOAT32_ROUNDING if max(ulps) > 2.0**-52 else 0.0
 
 
 def blank_vertex(a: Array, b: Array) -> Arrays:
@@ -42,53 +42,72 @@ def blank_vertex(a: Array, b: Array) -> Arrays:
     return index, index, masses, a, b
 
 
-def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Arrays:
-    """The fields of each problem's `Vertex`. While tracing, one that has no answer gets NaN."""
-    if isinstance(problem.cost, Dense):  # Faults are mended once, not at every read.
-        problem = replace(problem, cost=Dense(problem.cost.matrix))
+def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Vertex:
+    """Solve each problem of the batch in float64. While tracing, one without an answer gets NaN."""
     batch = _Batch(problem, rounding, traced)
-    sound = np.flatnonzero(~np.isnan(batch.a[:, 0]))
     if lp:
-        for k in sound.tolist():
+        for k in range(len(batch.a)):
             batch.solve(k, batch.by_lp)
     else:
-        batch.solve_across_threads(sound)
-    return tuple(x.reshape(*batch.shape, x.shape[-1]) for x in batch.found)
+        batch.solve_across_threads()
+    return batch.vertices()
 
 
 class _Batch:
     """Problems by their flat index. The cost keeps its axes: flattening would copy a broadcast."""
 
     def __init__(self, problem: Problem, rounding: float, traced: bool) -> None:
-        self.cost, self.rounding, self.traced = problem.cost, rounding, traced
-        self.shape, (n, m) = problem.a.shape[:-1], problem.cost.shape
-        a, b = (np.asarray(x, np.float64).reshape(-1, x.shape[-1]) for x in (problem.a, problem.b))
-        self.a, self.b = a, b * (a.sum(axis=1) / b.sum(axis=1))[:, None]
-        # Until it is solved, a problem has a NaN in every row and column.
-        entries = np.tile(np.arange(n + m - 1, dtype=np.int64), (len(a), 1))
-        masses, f, g = (np.full(x.shape, math.nan) for x in (entries, a, b))
-        self.found = Vertex(entries % n, entries % m, masses, f, g)
+        cost, a, b = problem.cost, np.asarray(problem.a), np.asarray(problem.b)
+        if isinstance(cost, Dense) and cost.clean is not None:
+            cost = Dense(cost.matrix)  # Faults are mended once, not at every read.
+        self.cost, self.rounding, self.traced = cost, rounding, traced
+        self.shape, n, m = a.shape[:-1], a.shape[-1], b.shape[-1]
+        a, b = a.reshape(-1, n), b.reshape(-1, m)
+        if a.dtype != np.float64:  # The masses were made equal only to the last digit of the dtype.
+            a, b = a.astype(np.float64), b.astype(np.float64)
+            b *= (a.sum(axis=1) / b.sum(axis=1))[:, None]
+        self.a, self.b, self.size = a, b, n * m
+        self.pairs = np.zeros((len(a), 2, n + m - 1), np.int64)
+        self.masses, self.duals = np.zeros((len(a), n + m - 1)), np.zeros((len(a), n + m))
 
-    def solve_across_threads(self, problems: Indices) -> None:
-        threads, work = usable_threads(), math.prod(self.cost.shape) + PROBLEM_OVERHEAD
-        share = len(problems) * work // (TASKS_PER_THREAD * threads)
+    def vertices(self) -> Vertex:
+        n, count = self.a.shape[1], self.masses.shape[1]
+        pairs = self.pairs.reshape(*self.shape, 2, count)
+        masses = self.masses.reshape(*self.shape, count)
+        duals = self.duals.reshape(*self.shape, count + 1)
+        return Vertex(pairs[..., 0, :], pairs[..., 1, :], masses, duals[..., :n], duals[..., n:])
+
+    def solve_across_threads(self) -> None:
+        count, work = len(self.a), self.size + PROBLEM_OVERHEAD
+        if count * work <= MIN_TASK_PAIRS:
+            self.solve_task(slice(0, count))
+            return
+        share = count * work // (TASKS_PER_THREAD * usable_threads())
         step = max(1, min(max(share, MIN_TASK_PAIRS), TASK_PAIRS) // work)
-        tasks = [problems[first : first + step] for first in range(0, len(problems), step)]
+        tasks = [slice(first, min(first + step, count)) for first in range(0, count, step)]
         map_over_threads(self.solve_task, tasks)
 
-    def solve_task(self, problems: Indices) -> None:
+    def solve_task(self, part: slice) -> None:
         from .simplex import solve_small
 
-        if isinstance(self.cost, Dense) and math.prod(self.cost.shape) <= TASK_PAIRS:
-            costs = np.asarray(self.cost.matrix)[None][np.unravel_index(problems, (1, *self.shape))]
-            vertices, solved = solve_small(costs, self.a[problems], self.b[problems], self.rounding)
-            for field, values in zip(self.found, vertices, strict=True):
-                field[problems[solved]] = values[solved]
-            problems = problems[~solved]
-        for k in problems.tolist():
-            self.solve(k, self.by_simplex)
+        solved = [False] * (part.stop - part.start)
+        if isinstance(self.cost, Dense) and self.size <= TASK_PAIRS:
+            costs = self.matrices(np.asarray(self.cost.matrix), part)
+            found = self.pairs[part], self.masses[part], self.duals[part]
+            solved = solve_small(costs, self.a[part], self.b[part], self.rounding, *found)
+        for k, done in enumerate(solved, part.start):
+            if not done:
+                self.solve(k, self.by_simplex)
+
+    def matrices(self, matrix: Host, part: slice) -> Host:
+        if matrix.flags.c_contiguous:
+            return matrix.reshape(-1, *matrix.shape[-2:])[part]
+        return matrix[None][np.unravel_index(np.arange(part.start, part.stop), (1, *self.shape))]
 
     def solve(self, k: int, method: Callable[[Problem], Vertex]) -> None:
+        if math.isnan(self.a[k, 0]):
+            self.spoil(k)
+            return
         index = tuple(map(int, np.unravel_index(k, self.shape)))
         problem = Problem.between(tree_map(lambda x: x[index], self.cost), self.a[k], self.b[k])
         try:
@@ -96,11 +115,18 @@ class _Batch:
                 vertex = method(problem)
         except InfeasibleError:
             if self.traced:
+                self.spoil(k)
                 return
             place = f" This is problem {list(index)} of the batch." if index else ""
             raise InfeasibleError(NO_PLAN + place) from None
-        for field, values in zip(self.found, vertex, strict=True):
-            field[k] = values
+        self.pairs[k, 0], self.pairs[k, 1], self.masses[k] = vertex[:3]
+        np.concatenate(vertex[3:], out=self.duals[k])
+
+    def spoil(self, k: int) -> None:
+        """Give a problem a NaN in every row and column."""
+        entries = np.arange(self.masses.shape[1])
+        self.pairs[k] = entries % self.a.shape[1], entries % self.b.shape[1]
+        self.masses[k] = self.duals[k] = math.nan
 
     def by_simplex(self, problem: Problem) -> Vertex:
         from .simplex import solve_simplex

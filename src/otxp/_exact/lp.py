@@ -1,5 +1,7 @@
 """The transport problem as a linear program for HiGHS: the reference for every other solver."""
 
+from fractions import Fraction
+
 import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import csc_array
@@ -17,6 +19,8 @@ _TYPICAL_COST = 256.0
 _COST_RANGE = 512.0
 # Rounding leaves a relative duality gap near 1e-15; a wrong vertex leaves far more.
 _MAX_GAP = 1e-12
+# A dual has been through a few roundings on its way to HiGHS and back.
+_DUAL_ROUNDING = 2.0**-49
 
 
 def solve_lp(cost: Floats, a: Floats, b: Floats, rounding: float = 0.0) -> Vertex:
@@ -68,12 +72,14 @@ def _solve_positive(
         if found is None and rounding and (found := _run_highs(visible, a, b, rounding)):
             target = found[0].sum(axis=0)
         if found is not None:
-            plan, g = found[0], found[1] * scale + column_floor
-            f = (cost - g).min(axis=1)
-            terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -target * g])
-            gap = terms.sum()
-            if abs(gap) <= _MAX_GAP * np.abs(terms).sum():
-                return plan, f, g
+            plan, duals = _exact_masses(found[0], a, target), found[1] * scale + column_floor
+            # If a light column's large dual was rounded up, the duals of heavy rows give way.
+            for g in duals, duals - _DUAL_ROUNDING * np.abs(duals):
+                f = (cost - g).min(axis=1)
+                terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -target * g])
+                gap = terms.sum()
+                if abs(gap) <= _MAX_GAP * np.abs(terms).sum():
+                    return plan, f, g
         if (hidden := allowed & ~shown).any():
             typical = float(excess[hidden].min())
         elif found is None:
@@ -83,6 +89,35 @@ def _solve_positive(
                 f"HiGHS stopped with a duality gap of {gap:.3g}, so its plan is not proved "
                 'optimal. Use method="simplex", which copes with badly scaled problems.'
             )
+
+
+def _exact_masses(plan: Floats, a: Floats, b: Floats) -> Floats:
+    """The plan with its masses worked out anew from the weights, in rational arithmetic.
+
+    HiGHS rounds each mass at the size of the total, which leaves light ones few digits. A vertex
+    is a forest, so its masses follow from the leaves. The heaviest point of a tree comes last, and
+    takes the rounding of the weights.
+    """
+    n, weights = len(a), np.concatenate([a, b])
+    partners: list[list[int]] = [[] for _ in weights]
+    for i, j in zip(*np.nonzero(plan), strict=True):
+        partners[i].append(n + j)
+        partners[n + j].append(i)
+    left, exact = [Fraction(w) for w in weights], plan.copy()
+    parents: dict[int, int] = {}
+    for top in np.argsort(-weights).tolist():
+        if top in parents:
+            continue
+        parents[top], tree = top, [top]
+        for node in tree:
+            children = [other for other in partners[node] if other not in parents]
+            parents |= dict.fromkeys(children, node)
+            tree += children
+        for node in reversed(tree[1:]):
+            parent = parents[node]
+            exact[min(node, parent), max(node, parent) - n] = max(left[node], 0)
+            left[parent] -= left[node]
+    return exact
 
 
 def _run_highs(cost: Floats, a: Floats, b: Floats, rounding: float) -> tuple[Floats, Floats] | None:

@@ -1,26 +1,62 @@
 """Take a checked problem to an exact solver on the host, and its answer back."""
 
 import functools
+import math
 
-from .._arrays import library
+import numpy as np
+
+from .._arrays import Array, Host, library
+from .._core.cost import Arrays
 from .._core.coupling import Status
 from .._core.problem import Problem
-from .._kernels import opaque
 from .coupling import ExactCoupling
 from .host import blank_vertex, solve_on_host
+from .vertex import Indices, Vertex, weighted_median
 
 
 def run(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCoupling, Status]:
     lib = library(problem.a)
-    solve = functools.partial(solve_on_host, lp=lp, rounding=rounding)
-    like = functools.partial(lib.compiled, blank_vertex, *lib.constant((problem.a, problem.b)))
-    coupling = ExactCoupling(problem, *lib.on_host(solve, like, problem))
-    return coupling, opaque(_status, coupling)
+    if isinstance(problem.a, np.ndarray):  # Nothing has to travel.
+        *vertex, error = _answer(problem, lp=lp, rounding=rounding, traced=False)
+    else:
+        solve = functools.partial(_answer, lp=lp, rounding=rounding)
+        like = functools.partial(lib.compiled, _blank, *lib.constant((problem.a, problem.b)))
+        *vertex, error = lib.on_host(solve, like, problem)
+    return ExactCoupling(problem, *vertex), lib.compiled(_status, error)
 
 
-def _status(coupling: ExactCoupling) -> Status:
-    error = coupling.error()
+def _blank(a: Array, b: Array) -> Arrays:
+    return *blank_vertex(a, b), a[..., :1]
+
+
+def _answer(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Arrays:
+    """The fields of the vertex in the problem's dtype, and the error of the plan that they hold."""
+    a, b = np.asarray(problem.a), np.asarray(problem.b)
+    vertex = solve_on_host(problem, lp=lp, rounding=rounding, traced=traced)
+    rows, columns, masses, f, g = vertex if a.dtype == np.float64 else _narrowed(vertex, b)
+    missed = _missed(rows, masses, a) + _missed(columns, masses, b)
+    error = np.asarray(missed / np.add.reduce(a, -1), a.dtype)
+    return rows, columns, masses, f, g, error[..., None]
+
+
+def _narrowed(vertex: Vertex, b: Host) -> Vertex:
+    """The vertex in the dtype of b. A free constant far from 0 would use up the duals' digits."""
+    centre = weighted_median(vertex.g, b)
+    fields = vertex.masses, vertex.f + centre, vertex.g - centre
+    return Vertex(vertex.rows, vertex.columns, *(x.astype(b.dtype) for x in fields))
+
+
+def _missed(index: Indices, masses: Host, weights: Host) -> Host:
+    """The L1 distance of one marginal from its weights, in float64."""
+    shape = weights.shape
+    if len(shape) > 1:  # Each problem gets bins of its own.
+        index = index + shape[-1] * np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    sums = np.bincount(index.ravel(), masses.ravel(), weights.size).reshape(shape)
+    return np.add.reduce(np.abs(sums - weights), -1)  # type: ignore[no-any-return]
+
+
+def _status(error: Array) -> Status:
     lib = library(error)
-    xp = lib.xp
-    fields = error, xp.isfinite(error), xp.zeros_like(error, dtype=xp.int32), xp.zeros_like(error)
+    xp, zeros = lib.xp, lib.full(error.shape, 0.0, error)
+    fields = error, xp.isfinite(error), xp.astype(zeros, xp.int32), zeros
     return Status(*map(lib.squeeze, fields))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from .._arrays import Host
 
 # These hold float64 and int64. With the dtype spelt out, they would not pass for an `Array`.
@@ -25,3 +27,11 @@ class Vertex(NamedTuple):
     masses: Floats
     f: Floats
     g: Floats
+
+
+def weighted_median(values: Floats, weights: Floats) -> Floats:
+    """The value that has half of the weight on either side, over the last axis, which is kept."""
+    order = np.argsort(values, axis=-1)
+    below = np.cumsum(np.take_along_axis(weights, order, axis=-1), axis=-1, dtype=np.float64)
+    middle = np.argmax(below >= below[..., -1:] / 2, axis=-1, keepdims=True)
+    return np.take_along_axis(values, np.take_along_axis(order, middle, axis=-1), axis=-1)

@@ -12,7 +12,7 @@ from .._costs.metrics import euclidean
 from .._exact.coupling import ExactCoupling
 from .._exact.host import blank_vertex, solve_on_host
 from .._exact.line import root
-from .._exact.vertex import Floats, Vertex
+from .._exact.vertex import Floats
 from .._input.points import Points
 from .._input.problem import admit
 
@@ -101,8 +101,7 @@ def _solve_in_range(
         if p <= COARSE_UP_TO:
             unit = np.exp2(np.round(np.log2(unit)))
         cloud = Points(x / unit[..., None], y / unit[..., None], metric, None)
-        fields = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
-        vertex = Vertex._make(fields)
+        vertex = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
         longest = _longest(np.asarray(_moves(x, y, vertex.rows, vertex.columns)), vertex.masses)
         dearest = (longest / unit) ** p
         capped, faint = dearest > CEILING / 2, (dearest < 1 / CEILING) & (longest > 0)

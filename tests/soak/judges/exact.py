@@ -23,7 +23,7 @@ class Reference:
         a, b = (w[w > 0] for w in costs.weights(problem, self.cost.shape, balanced=False))
         large = "assignment" in case.how
         vertex = exact.assign(self.cost) if large else exact.solve(self.cost[self.pairs], a, b)
-        self.value, self.mass = vertex.value, a.sum()
+        self.vertex, self.value, self.mass = vertex, vertex.value, a.sum()
         self.work = (vertex.plan * costs.sizes(case, problem, self.cost)[self.pairs]).sum()
         # Rounding the weights moves the value by the duals, but equal weights round alike.
         equal = np.array_equal(np.sort(a), np.sort(b)) or "a" not in problem
@@ -72,9 +72,23 @@ def _gradient(case, problem, got, reference):
         return Reference(case, moved).value
 
     unit = reference.work + reference.sway * (case.gradient[1] in ("a", "b"))
-    yield from gradients.judge(
-        case, problem, got, value, reference.work / reference.mass or 1, unit
-    )
+    step, blur = reference.work / reference.mass or 1, _has_two_kinks(case, problem, reference)
+    yield from gradients.judge(case, problem, got, value, step, unit, blur)
+
+
+def _has_two_kinks(case, problem, reference):
+    """Whether plans tie, and one of them may use a pair at which the metric has no slope.
+
+    The manual promises the chain rule through one optimal plan, with 0 for such a pair. The two
+    kinks can cancel in the value, whose slope is then another.
+    """
+    metric, vertex = case.how.get("metric"), reference.vertex
+    if case.gradient[1] not in "xy" or metric not in ("cityblock", "euclidean") or vertex.f is None:
+        return False
+    cost, same = reference.cost[reference.pairs], problem["x"][:, None] == problem["y"]
+    kinked = (same.any(-1) if metric == "cityblock" else same.all(-1))[reference.pairs]
+    tight = cost - vertex.f[:, None] - vertex.g <= FEW * WIDE_ULP * cost.max()
+    return tight.sum() >= sum(cost.shape) and (tight & kinked).any()
 
 
 def _sparse(got, plan):
@@ -103,9 +117,14 @@ def _project(case, problem, got, reference, v):
 
 
 def certify(case, problem, got):
-    """The bounds hold with no tolerance, beyond the rounding of the reference's own costs."""
+    """The bounds hold with no tolerance, beyond the rounding of the reference's own costs.
+
+    They are for the cost as it is computed, and a cosine's points are rounded when normalised.
+    """
     reference = Reference(case, problem)
     own, lower, upper = FEW * WIDE_ULP * reference.work, got["lower"], got["upper"]
+    if case.how.get("metric") == "cosine":
+        own += FEW * case.ulp * reference.work
     detail = f"{lower} <= {reference.value} <= {upper}"
     if np.isnan(lower) or np.isnan(upper):
         yield Fault("a bound is NaN", detail)
@@ -156,4 +175,16 @@ def _sway(case, problem, distance, expected):
         return 0
     noise = np.random.default_rng(0).uniform(-1, 1, (4, len(problem["a"]))) * FEW * case.ulp
     moved = [problem | {"a": problem["a"] * (1 + change)} for change in (*noise, *-noise)]
-    return max(abs(distance(other) - expected) for other in moved)
+    return max(abs(distance(other) - expected) for other in (*moved, _evened(case, problem)))
+
+
+def _evened(case, problem):
+    """The problem with equal shares wherever those of a and b differ by rounding alone.
+
+    The root has a cusp there, which random roundings never meet.
+    """
+    a, b = (problem[name] / problem[name].sum() for name in "ab")
+    if a.shape != b.shape:
+        return problem
+    close = np.abs(a - b) <= FEW * case.ulp * a
+    return problem | {"a": a, "b": np.where(close, a, b)}

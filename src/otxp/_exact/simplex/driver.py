@@ -10,21 +10,14 @@ from ..._errors import NO_PLAN, InfeasibleError
 from ..._kernels.numba_ import jit
 from ..._kernels.threads import stop_if_interrupted
 from ..vertex import Floats, Indices, Vertex
+from .readout import finish
+from .refine import refine
 from .rounds import MAX_REACH, advance
-from .state import COARSE, INFEASIBLE, OPTIMAL, allocate, begin, finish
+from .rows import RowReader, plain, rows_at_once
+from .state import COARSE, INFEASIBLE, OPTIMAL, allocate, begin
 
-RowReader = Callable[[int, int], Floats]
-
-# Pairs read at once: a metric's temporaries stay in cache, and the allocator reuses their pages.
-_BLOCK_PAIRS = 2**17
-# With fewer rows, a streamed cost spends its time on reading the other side's points.
-_FEWEST_ROWS = 8
 # Brings the largest float far enough below MAX_REACH for sums along any path.
 _SHRINK = 2.0**-100
-# Each refinement resolves about 40 more bits, unless ties of large costs leave nothing to gain.
-_MIN_GAIN = 2.0**16
-# One refinement resolves costs this far below the duals to ten digits.
-_REFINED_RATIO = 2.0**64
 
 _begin, _advance, _finish = jit()(begin), jit()(advance), jit()(finish)
 
@@ -45,22 +38,27 @@ def solve_simplex(
     centred = None
     if guess is not None and (np.abs(guess[b > 0]) < MAX_REACH).all():
         centred = guess - np.mean(guess[b > 0])
-    run = partial(_run, a=_plain(a), b=_plain(b), rounding=rounding)
+    run = partial(_run, a=plain(a), b=plain(b), rounding=rounding)
     return _solve(run, read_rows, a, b, centred)
 
 
 def solve_small(
-    costs: Floats, a: Floats, b: Floats, rounding: float
-) -> tuple[Vertex, NDArray[np.bool_]]:
+    costs: Floats,
+    a: Floats,
+    b: Floats,
+    rounding: float,
+    pairs: Indices,
+    masses: Floats,
+    duals: Floats,
+) -> list[bool]:
     """Try the problems (costs[k], a[k], b[k]) once each, without returning to Python in between.
 
-    Also return which are solved. The few others need `solve_simplex`.
+    Their vertices go into zeroed arrays: rows above columns in `pairs[k]`, and f before g in
+    `duals[k]`. Return which are solved. The few others need `solve_simplex`, or have NaN weights.
     """
-    count, n, m = costs.shape
-    pairs, solved = np.zeros((count, 2, n + m - 1), np.int64), np.zeros(count, np.bool_)
-    masses, duals = np.zeros((count, n + m - 1)), np.zeros((count, n + m))
-    _run_many(_plain(costs), _plain(a), _plain(b), rounding, pairs, masses, duals, solved)
-    return _as_vertex(pairs, masses, duals, n), solved
+    solved = np.zeros(len(costs), np.bool_)
+    _run_many(plain(costs), plain(a), plain(b), rounding, pairs, masses, duals, solved)
+    return solved.tolist()  # type: ignore[no-any-return]
 
 
 def _solve(
@@ -80,9 +78,9 @@ def _solve(
         if outcome == OPTIMAL:
             return vertex
         if outcome == COARSE:
-            return _refine(read_rows, a, b, vertex, lambda rows: run(rows, g=zeros, bold=False)[1])
+            return refine(read_rows, a, b, vertex, lambda rows: run(rows, g=zeros, bold=False)[1])
 
-    vertex = _solve(run, lambda lo, hi: _plain(read_rows(lo, hi)) * _SHRINK, a, b, None)
+    vertex = _solve(run, lambda lo, hi: plain(read_rows(lo, hi)) * _SHRINK, a, b, None)
     largest = np.finfo(np.float64).max * _SHRINK
     f, g = (np.clip(dual, -largest, largest) / _SHRINK for dual in (vertex.f, vertex.g))
     return vertex._replace(f=f, g=g)
@@ -98,7 +96,7 @@ def _run(
 ) -> tuple[int, Vertex]:
     """Run the simplex to its end, reading the rows that it asks for."""
     n, m = len(a), len(b)
-    step = max(_FEWEST_ROWS, _BLOCK_PAIRS // m)
+    step = rows_at_once(m)
     state = allocate(n, m)
     _begin(state, a, b, np.array(g, np.float64), bold, rounding)
     phase = row = lo = hi = 0
@@ -106,10 +104,11 @@ def _run(
         stop_if_interrupted()
         if not lo <= row < hi:
             lo, hi = row, min(row + step, n)
-            block = _plain(read_rows(lo, hi))
+            block = plain(read_rows(lo, hi))
         phase, row = _advance(state, block, lo)
     pairs, masses, duals = np.zeros((2, n + m - 1), np.int64), np.zeros(n + m - 1), np.zeros(n + m)
-    return _finish(state, a, b, pairs, masses, duals), _as_vertex(pairs, masses, duals, n)
+    outcome = _finish(state, a, b, pairs, masses, duals)
+    return outcome, Vertex(pairs[0], pairs[1], masses, duals[:n], duals[n:])
 
 
 @jit()
@@ -128,70 +127,9 @@ def _run_many(
     # Numba would compile the callees anew for literal arguments.
     bold, first_row = bool(np.bool_(True)), int(np.int64(0))
     for k in range(len(costs)):
+        if np.isnan(a[k, 0]):
+            continue
         begin(state, a[k], b[k], zeros, bold, rounding)
         while advance(state, costs[k], first_row)[0] < OPTIMAL:
             pass
         solved[k] = finish(state, a[k], b[k], pairs[k], masses[k], duals[k]) == OPTIMAL
-
-
-def _refine(
-    read_rows: RowReader, a: Floats, b: Floats, vertex: Vertex, solve: Callable[[RowReader], Vertex]
-) -> Vertex:
-    """Make the plan optimal also in costs far below the rounding of its duals.
-
-    Subtracting duals from the cost leaves the optimal plans as they are and cancels the large
-    scale, so a solve of what remains sees the next. The duals of `vertex` stay right to rounding.
-    """
-    levels: list[tuple[Floats, Floats]] = []
-    finer, previous = vertex, np.inf
-    while True:
-        f, g = np.where(a > 0, finer.f, 0.0), np.where(b > 0, finer.g, 0.0)
-        reach = max(np.abs(f).max(), np.abs(g).max())
-        if not 0 < reach < previous / _MIN_GAIN:
-            break
-        # On a common grid, f + g is exact.
-        grid = 4 * np.spacing(reach)
-        levels.append((np.rint(f / grid) * grid, np.rint(g / grid) * grid))
-        finer, previous = solve(partial(_reduced_rows, read_rows, levels)), reach
-        if reach < _finest_cost(read_rows, finer) * _REFINED_RATIO:
-            break
-    return finer._replace(f=vertex.f, g=vertex.g)
-
-
-def _finest_cost(read_rows: RowReader, vertex: Vertex) -> float:
-    """Return the smallest magnitude of a nonzero cost that carries mass."""
-    n, step = len(vertex.f), max(_FEWEST_ROWS, _BLOCK_PAIRS // len(vertex.g))
-    finest = np.inf
-    for lo in range(0, n, step):
-        here = (vertex.masses > 0) & (lo <= vertex.rows) & (vertex.rows < lo + step)
-        block = _plain(read_rows(lo, min(lo + step, n)))
-        costs = block[vertex.rows[here] - lo, vertex.columns[here]]
-        finest = float(np.abs(costs[costs != 0]).min(initial=finest))
-    return finest
-
-
-def _reduced_rows(
-    read_rows: RowReader, levels: list[tuple[Floats, Floats]], lo: int, hi: int
-) -> Floats:
-    """Return rows of C minus f + g for every level, with Knuth's two-sum keeping the low bits."""
-    cost = _plain(read_rows(lo, hi))
-    forbidden = np.isinf(cost)
-    total, error = np.where(forbidden, 0.0, cost), np.zeros(cost.shape)
-    for f, g in levels:
-        term = -(f[lo:hi, None] + g)
-        rounded = total + term
-        absorbed = rounded - total
-        error += (total - (rounded - absorbed)) + (term - absorbed)
-        total = rounded
-    return np.where(forbidden, np.inf, total + error)
-
-
-def _plain(array: Floats) -> Floats:
-    """Return a contiguous read-only float64 array, the one type that the loops compile for."""
-    view = np.require(array, np.float64, ("C", "A", "E")).view()
-    view.flags.writeable = False
-    return view
-
-
-def _as_vertex(pairs: Indices, masses: Floats, duals: Floats, n: int) -> Vertex:
-    return Vertex(pairs[..., 0, :], pairs[..., 1, :], masses, duals[..., :n], duals[..., n:])

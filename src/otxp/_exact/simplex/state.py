@@ -1,4 +1,4 @@
-"""What one run of the simplex remembers: made from the weights, and read out as a vertex."""
+"""What one run of the simplex remembers: its memory, and its start from the weights."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,32 +9,26 @@ from numpy.typing import NDArray
 from ..._kernels.numba_ import allocating_helper, helper
 from ..vertex import REAL_SHARE_32, REAL_SHARE_64, Floats, Indices
 from .pricing import Sweep
-from .tree import GRID_STEPS, Arcs, Tree, plant
+from .tree import Arcs, Tree, plant
 
 # The phases of a run, and then the ways in which it ends.
 GUESSING, PRICING, CROSSING, RESCUING, PIVOTING, OPTIMAL, INFEASIBLE = range(7)
 OVERFLOW = 7  # The duals come too near the largest float.
 LOOSE = 8  # A bold run's duals are far larger than they need be, which loses precision.
-COARSE = 9  # The value is right, but costs too small for the grid may break a tie another way.
+COARSE = 9  # The grid is too coarse to break a tie of small costs, or to prove the value.
 
 SMALLEST_GRID = 2.0**-1022  # The smallest normal float: some threads flush the rest to 0.
 
 # The total mass is about 2**61 units: finer than a float64, and two flows add up without overflow.
 _MASS_BITS = 61
 # Units of mass that are put down to rounding even in float64 weights: about 1e-14 of the total.
-_SLACK = 2**14
-# A flow within the slack is still real if it is over 2**-20 of the weight at one of its ends.
-_CRUMB_BITS = 20
+SLACK = 2**14
 # Candidate arcs per node. Half as many take more sweeps, and twice as many slow the pivots.
 _ARCS_PER_NODE = 23
 # Up to this many pairs, pivoting on all of them is faster than sweeping again.
 _FEW_PAIRS = 128 * 128
 # Enough for a median that is right within a small factor.
 _SAMPLES = 31
-# Duals within this factor of the size that they need lose about two digits of the dual value.
-_LOOSE_RATIO = 2.0**7
-# A cost this far below the duals has about five digits left on the grid.
-_COARSE_RATIO = 2.0**32
 
 _PROGRESS = np.dtype(
     [
@@ -143,112 +137,5 @@ def _count_units(a: Floats, b: Floats, rounding: float, supply: Indices) -> tupl
         surplus += supply[node] if node < n else -supply[node]
     # A column left short would hold its dual at the far edge of the box.
     supply[heaviest] += max(-surplus, 0)
-    slack = _SLACK + int(rounding * math.ldexp(total, -unit))
+    slack = SLACK + int(rounding * math.ldexp(total, -unit))
     return unit, slack + len(supply) + abs(surplus)
-
-
-@allocating_helper
-def finish(
-    state: State, a: Floats, b: Floats, pairs: Indices, masses: Floats, duals: Floats
-) -> int:
-    """Write the vertex of a run that has ended into zeroed arrays, and return how it ended."""
-    progress, sweep, tree, supply = state.progress[0], state.sweep, state.tree, state.supply
-    if progress["phase"] != OPTIMAL:
-        return int(progress["phase"])
-    n, m = len(a), len(b)
-    # A zero weight takes the feasible dual nearest to 0.
-    for i in range(n):
-        duals[i] = min(sweep.row_value[i], sweep.f[i] if supply[i] else 0.0)
-    for j in range(m):
-        idle = min(sweep.column_value[j], sweep.idle_value[j])
-        duals[n + j] = sweep.g[j] if supply[n + j] else min(idle, 0.0)
-
-    degree = np.empty(n + m, np.int64)
-    scale = _needed_scale(state)
-    count = _list_entries(state, degree, pairs, masses)
-    # An entry alone in its row or column is that weight, free of any rounding.
-    for entry in range(count):
-        i, j = pairs[0, entry], pairs[1, entry]
-        if degree[i] == 1 and (degree[n + j] > 1 or masses[entry] > 0):
-            masses[entry] = a[i]
-        elif degree[n + j] == 1:
-            masses[entry] = min(a[i], b[j])
-
-    # A box that only had to open at all leaves duals of a few grid steps where 0 is right.
-    if scale == 0 and progress["reach"] < SMALLEST_GRID * GRID_STEPS:
-        for node in range(n + m):
-            duals[node] *= abs(duals[node]) > progress["reach"]
-
-    if progress["bold"] and progress["reach"] > _LOOSE_RATIO * scale:
-        return LOOSE
-    for node in range(n + m):
-        cost = abs(tree.cost[node])
-        if tree.parent[node] < n + m and 0 < cost < progress["reach"] / _COARSE_RATIO:
-            return COARSE if _has_tie(state) else OPTIMAL
-    return OPTIMAL
-
-
-@helper
-def _needed_scale(state: State) -> float:
-    """Return a magnitude that, within a small factor, all optimal duals must reach."""
-    tree, n, root = state.tree, len(state.sweep.f), len(state.supply)
-    dearest, parts, lowest, highest = 0.0, 0, np.inf, -np.inf
-    for node in range(root):
-        if tree.parent[node] != root and tree.flow[node] > state.progress[0]["slack"]:
-            dearest = max(dearest, abs(tree.cost[node]))
-        elif state.supply[node]:
-            parts += 1
-        if node >= n and state.supply[node]:
-            lowest, highest = min(lowest, tree.potential[node]), max(highest, tree.potential[node])
-    # A connected plan fixes the duals up to a constant.
-    return max(dearest, highest - lowest) if parts == 1 else dearest
-
-
-@helper
-def _list_entries(state: State, degree: Indices, pairs: Indices, masses: Floats) -> int:
-    """List the pairs that carry mass, count them at each node, and return their number."""
-    progress, sweep, tree, supply = state.progress[0], state.sweep, state.tree, state.supply
-    n, root = len(sweep.f), len(supply)
-    for node in range(root):
-        degree[node] = 0
-    count = 0
-    for node in range(root):
-        parent, flow = int(tree.parent[node]), tree.flow[node]
-        if parent == root:
-            continue
-        if flow > min(progress["slack"], min(supply[node], supply[parent]) >> _CRUMB_BITS):
-            masses[count] = math.ldexp(float(flow), int(progress["unit"]))
-            count = _add_entry(pairs, count, degree, min(node, parent), max(node, parent), n)
-    # A weight as small as the slack may have stayed at the root. It goes to its best partner.
-    for i in range(n):
-        for lane in range(sweep.lane_value.shape[1] if supply[i] and not degree[i] else 0):
-            if sweep.lane_value[i, lane] == sweep.row_value[i] and not degree[i]:
-                count = _add_entry(pairs, count, degree, i, n + sweep.lane_column[i, lane], n)
-    for node in range(n, root):
-        if supply[node] and not degree[node]:
-            count = _add_entry(pairs, count, degree, sweep.column_row[node - n], node, n)
-    return count
-
-
-@helper
-def _add_entry(pairs: Indices, count: int, degree: Indices, tail: int, head: int, n: int) -> int:
-    pairs[0, count], pairs[1, count] = tail, head - n
-    degree[tail] += 1
-    degree[head] += 1
-    return count + 1
-
-
-@helper
-def _has_tie(state: State) -> bool:
-    """Return whether a pair outside the tree has a reduced cost of 0, as far as the grid tells."""
-    sweep, parent = state.sweep, state.tree.parent
-    n, lanes = sweep.lane_value.shape
-    # Each arc round the pair's cycle adds its own rounding.
-    margin = state.progress[0]["grid"] * np.sqrt(len(parent))
-    for i in range(n):
-        for lane in range(lanes if state.supply[i] else 0):
-            node = n + sweep.lane_column[i, lane]
-            tight = sweep.lane_value[i, lane] - sweep.f[i] <= margin
-            if tight and parent[i] != node and parent[node] != i:
-                return True
-    return False

@@ -1,0 +1,88 @@
+"""Resolve what lies below the rounding of a run's duals, by solving again for what they leave.
+
+Subtracting duals from the cost leaves the optimal plans as they are and cancels the large scale,
+so a solve of what remains sees the next. The duals of all these levels add up to those of the cost.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ..vertex import Floats, Vertex, weighted_median
+from .rows import RowReader, blocks, plain
+
+# Each refinement resolves about 40 more bits, unless ties of large costs leave nothing to gain.
+_MIN_GAIN = 2.0**16
+# One refinement resolves costs this far below the duals to ten digits.
+_REFINED_RATIO = 2.0**64
+
+
+def refine(
+    read_rows: RowReader, a: Floats, b: Floats, vertex: Vertex, solve: Callable[[RowReader], Vertex]
+) -> Vertex:
+    """Make the plan optimal in the smallest costs too, and each dual right to its own size."""
+    levels: list[tuple[Floats, Floats]] = []
+    previous = np.inf
+    while True:
+        f, g = np.where(a > 0, vertex.f, 0.0), np.where(b > 0, vertex.g, 0.0)
+        reach = max(np.abs(f).max(), np.abs(g).max())
+        if not 0 < reach < previous / _MIN_GAIN:
+            break
+        # On a common grid, f + g is exact, and so is a shift that brings the heavy duals near 0.
+        grid = 4 * np.spacing(reach)
+        f, g = np.rint(f / grid) * grid, np.rint(g / grid) * grid
+        centre = weighted_median(g, b)
+        levels.append((f + centre, g - centre))
+        vertex, previous = solve(partial(_reduced_rows, read_rows, levels)), reach
+        if reach < _finest_cost(read_rows, vertex) * _REFINED_RATIO:
+            break
+    g = vertex.g - weighted_median(vertex.g, b)
+    for _, coarse in reversed(levels):
+        g = _sum_rounded_down(coarse, g)
+    return Vertex(*vertex[:3], *_completed(read_rows, a, b, g))
+
+
+def _sum_rounded_down(coarse: Floats, fine: Floats) -> Floats:
+    """If a light column's large dual were rounded up, the duals of heavy rows would give way."""
+    total = coarse + fine
+    return np.where(total - coarse > fine, np.nextafter(total, -np.inf), total)
+
+
+def _completed(read_rows: RowReader, a: Floats, b: Floats, g: Floats) -> tuple[Floats, Floats]:
+    """The c-transform of g, and g. A zero weight takes the feasible dual nearest to 0."""
+    f, idle, shown = np.empty(len(a)), np.zeros(len(b)), np.where(b > 0, g, -np.inf)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for rows, cost in blocks(read_rows, len(a), len(b)):
+            least = np.fmin.reduce(cost - shown, axis=1)
+            f[rows] = np.where(a[rows] > 0, least, np.fmin(least, 0.0))
+            idle = np.fmin(idle, np.fmin.reduce(cost - f[rows, None], axis=0))
+    return f, np.where(b > 0, g, idle)
+
+
+def _finest_cost(read_rows: RowReader, vertex: Vertex) -> float:
+    """Return the smallest magnitude of a nonzero cost that carries mass."""
+    rows, columns = vertex.rows[vertex.masses > 0], vertex.columns[vertex.masses > 0]
+    order, finest = np.argsort(rows), np.inf
+    rows, columns = rows[order], columns[order]
+    for held, block in blocks(read_rows, len(vertex.f), len(vertex.g)):
+        here = slice(*np.searchsorted(rows, [held.start, held.stop]))
+        costs = block[rows[here] - held.start, columns[here]]
+        finest = float(np.abs(costs[costs != 0]).min(initial=finest))
+    return finest
+
+
+def _reduced_rows(
+    read_rows: RowReader, levels: list[tuple[Floats, Floats]], lo: int, hi: int
+) -> Floats:
+    """Return rows of C minus f + g for every level, with Knuth's two-sum keeping the low bits."""
+    cost = plain(read_rows(lo, hi))
+    forbidden = np.isinf(cost)
+    total, error = np.where(forbidden, 0.0, cost), np.zeros(cost.shape)
+    for f, g in levels:
+        term = -(f[lo:hi, None] + g)
+        rounded = total + term
+        absorbed = rounded - total
+        error += (total - (rounded - absorbed)) + (term - absorbed)
+        total = rounded
+    return np.where(forbidden, np.inf, total + error)

@@ -21,11 +21,8 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     lib = library(x)
     if metric == "cosine":
         x, y = (p / lib.xp.sqrt(2 * lib.dot(p, p)) for p in (x, y))
-    centre = centre_of(y, b)
-    fn = METRICS[metric]
-    if fn is sqeuclidean and not stream and x.shape[-1] > LOW_DIMENSION:
-        # Formed once, it can afford the widest float and so be right to its last digit.
-        wide = (lib.xp.astype(p, lib.floats(x)[1]) for p in (x, y, centre))
-        return Dense(lib.xp.astype(Quadratic.of(*wide).formed(), x.dtype, copy=False))
-    cost = Quadratic.of(x, y, centre) if fn is sqeuclidean else Streamed(x, y, centre, fn, False)
+    centre, fn = centre_of(y, b), METRICS[metric]
+    if stream and fn is sqeuclidean:
+        return Quadratic.of(x, y, centre)
+    cost = Streamed(x, y, centre, fn, False)
     return cost if stream else Dense(cost.formed())

@@ -6,7 +6,7 @@
 from collections.abc import Callable
 
 from .._arrays import Array, library
-from .squares import LOW_DIMENSION, by_coordinate, sqeuclidean
+from .squares import LOW_DIMENSION, by_coordinate, sqeuclidean, squares_for_a_root
 
 Metric = Callable[[Array, Array, Array], Array]
 
@@ -19,10 +19,11 @@ def euclidean(x: Array, y: Array, centre: Array) -> Array:
     if x.shape[-1] <= LOW_DIMENSION:
         squares = by_coordinate(x, y, lib.square)
     else:
-        # The root magnifies what the expansion's derivative cancels, so spend the widest float.
-        squares = sqeuclidean(*(xp.astype(p, lib.floats(x)[1]) for p in (x, y, centre)))
-    same = squares == 0
-    return xp.astype(xp.where(same, 0.0, xp.sqrt(xp.where(same, 1.0, squares))), x.dtype)
+        squares = squares_for_a_root(x, y, centre)
+    if not lib.may_differentiate(squares):
+        return xp.sqrt(squares)
+    same = squares == 0  # There the root has no derivative, and 0 is a subgradient.
+    return xp.where(same, 0.0, xp.sqrt(xp.where(same, 1.0, squares)))
 
 
 def cityblock(x: Array, y: Array, centre: Array) -> Array:

@@ -9,7 +9,7 @@ cancels are computed again from their differences.
 import math
 from collections.abc import Callable
 
-from .._arrays import Array, library, ulp
+from .._arrays import Array, library, tree_map, ulp
 from .._kernels import opaque, replaceable
 
 # Up to this dimension, differences by coordinate cost no more than a few passes.
@@ -18,7 +18,8 @@ LOW_DIMENSION = 4
 LOSS = 0.25
 # A derivative cancels in lengths, not in their squares, and may lose this share of its digits.
 DERIVATIVE_LOSS = 0.375
-# Rows that are sampled for the typical distance to a neighbour. A rough figure is enough.
+# Points that are sampled for a centre, or for the typical distance to a neighbour. Rough figures
+# are enough.
 SAMPLE = 16
 # A point that is this many typical squared distances from the rest is left out of their centre.
 OUTLYING = 64.0
@@ -27,27 +28,41 @@ Points = tuple[Array, Array, Array]  # x, y and the centre.
 
 
 def sqeuclidean(x: Array, y: Array, centre: Array) -> Array:
-    lib = library(x)
-    if x.shape[-1] > LOW_DIMENSION:
-        return _by_product(x, y, centre, *factors(*lib.constant((x, y, centre))))
-    return lib.with_derivative(_rule, squared_differences(*lib.constant((x, y))), (x, y, centre))
+    return library(x).with_derivative(_rule, _values(x, y, centre), (x, y, centre))
+
+
+def squares_for_a_root(x: Array, y: Array, centre: Array) -> Array:
+    """`sqeuclidean` with a derivative in the widest float, since a root magnifies what cancels."""
+    return library(x).with_derivative(_wide_rule, _values(x, y, centre), (x, y, centre))
+
+
+def _values(x: Array, y: Array, centre: Array) -> Array:
+    if x.shape[-1] <= LOW_DIMENSION:
+        return squared_differences(*library(x).constant((x, y)))
+    return opaque(_by_product, x, y, centre)
 
 
 def centre_of(y: Array, b: Array) -> Array:
-    """The mean of the points under the weights ``b``, without those that are far from the rest."""
+    """A point amid those that have weight in ``b``, which a few far ones do not draw away."""
     lib = library(y)
-    xp = lib.xp
     y, b = lib.constant((y, b))
-
-    def mean(weights: Array) -> Array:
-        return lib.vecmat(weights / lib.total(weights), y)[..., None, :]
-
     if y.shape[-1] <= LOW_DIMENSION:  # No value depends on the centre.
-        return mean(b)
-    from_mean = xp.where(b > 0, _lengths(y - mean(b)), math.inf)
+        return lib.vecmat(b / lib.total(b), y)[..., None, :]
+    return opaque(_centre_of_a_sample, y, b)
+
+
+def _centre_of_a_sample(y: Array, b: Array) -> Array:
+    """The mean of the points at even quantiles of ``b``, without those far from the rest."""
+    lib = library(y)
+    xp, running = lib.xp, lib.xp.cumulative_sum(b, axis=-1)[..., None, :]
+    levels = (lib.arange(SAMPLE, b, b.dtype)[:, None] + 0.5) / SAMPLE
+    chosen = xp.count_nonzero(running < levels * running[..., -1:], axis=-1)
+    y = xp.take_along_axis(y, chosen[..., None], axis=-2)
+    from_mean = squared_distance(y, xp.mean(y, axis=-2, keepdims=True))
     nearest = xp.argmin(from_mean, axis=-1, keepdims=True)[..., None]
-    squares = _lengths(y - xp.take_along_axis(y, nearest, axis=-2))
-    return mean(xp.where(squares <= OUTLYING * _typical(squares, b), b, 0.0))
+    squares = squared_distance(y, xp.take_along_axis(y, nearest, axis=-2))
+    kept = xp.astype(squares <= OUTLYING * _typical(squares), y.dtype)
+    return lib.vecmat(kept / lib.total(kept), y)[..., None, :]
 
 
 def pairs(x: Array, y: Array) -> int:
@@ -96,20 +111,31 @@ def with_factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
 def from_factors(x: Array, y: Array, centre: Array) -> Array:
     """`sqeuclidean` for points that come `with_factors`."""
     d = centre.shape[-1]
-    return _by_product(x[..., :d], y[..., :d], centre, x[..., d:], y[..., d:])
-
-
-def _by_product(x: Array, y: Array, centre: Array, left: Array, right: Array) -> Array:
-    lib = library(x)
     # A solve is opaque too, so its products and those of its results are rounded by one library.
-    return lib.with_derivative(_rule, opaque(_mended, x, y, left, right), (x, y, centre))
+    squares = opaque(_by_factors, x[..., :d], y[..., :d], x[..., d:], y[..., d:])
+    return library(x).with_derivative(_rule, squares, (x[..., :d], y[..., :d], centre))
 
 
-def _mended(x: Array, y: Array, left: Array, right: Array) -> Array:
+def _by_factors(x: Array, y: Array, left: Array, right: Array) -> Array:
+    return _mended(library(x).matmul(left, right.mT), left[..., -2:-1], x, y)
+
+
+def _by_product(x: Array, y: Array, centre: Array) -> Array:
+    """The expansion for points that are used once, and so not worth copying into `factors`."""
     lib = library(x)
-    # Only a y that is about as far from the centre as x can cancel, so |x|^2 measures both.
-    least = ulp(x) ** LOSS * left[..., -2:-1]
-    return lib.recompute_below(lib.matmul(left, right.mT), least, squared_distance, x, y)
+    p, q = x - centre, y - centre
+    pp, qq = lib.dot(p, p), lib.dot(q, q)
+    squares = lib.matmul(p, q.mT)
+    squares *= -2
+    squares += pp
+    squares += qq.mT
+    return _mended(squares, pp, x, y)
+
+
+def _mended(squares: Array, from_centre: Array, x: Array, y: Array) -> Array:
+    # Only a y that is about as far from the centre as x can cancel, so x's distance measures both.
+    least = ulp(x) ** LOSS * from_centre
+    return library(x).recompute_below(squares, least, squared_distance, x, y)
 
 
 def expansion_differentiates(sample: Array, x: Array, y: Array, centre: Array) -> Array:
@@ -122,7 +148,7 @@ def expansion_differentiates(sample: Array, x: Array, y: Array, centre: Array) -
     xp = lib.xp
     sample, x, y, centre = lib.constant((sample, x, y, centre))
     nearest = xp.min(xp.where(sample > 0, sample, math.inf), axis=-1)
-    spacing = _typical(nearest, xp.ones_like(nearest))
+    spacing = _typical(nearest)
     radius = xp.maximum(*(lib.largest(_lengths(p - centre)) for p in (x, y)))
     return radius * float(ulp(x) ** (2 * DERIVATIVE_LOSS)) <= spacing
 
@@ -137,6 +163,16 @@ def _rule(squares: Array, points: Points) -> Callable[[Points], Array]:
         return lambda near: _expanded(*near)
     fine = expansion_differentiates(some_rows(squares), *points)
     return lambda near: library(squares).either(fine, _expanded, _from_differences, *near)
+
+
+def _wide_rule(squares: Array, points: Points) -> Callable[[Points], Array]:
+    lib, dtype = library(squares), squares.dtype
+
+    def widened(points: Points) -> Points:
+        return tree_map(lambda p: lib.xp.astype(p, lib.floats(p)[1], copy=False), points)
+
+    wide = _rule(squares, widened(points))
+    return lambda near: lib.xp.astype(wide(widened(near)), dtype, copy=False)
 
 
 def _expanded(x: Array, y: Array, centre: Array) -> Array:
@@ -156,13 +192,9 @@ def _lengths(vectors: Array) -> Array:
     return library(vectors).dot(vectors, vectors)[..., 0]
 
 
-def _typical(x: Array, weights: Array) -> Array:
+def _typical(x: Array) -> Array:
     """The geometric mean of the positive entries, which a few huge ones hardly move."""
     lib = library(x)
     xp = lib.xp
-    counted = (x > 0) & (weights > 0)
-    weights = xp.where(counted, weights, 0.0)
-    mass = lib.total(weights)
-    return xp.exp(
-        lib.dot(weights, xp.log(xp.where(counted, x, 1.0))) / xp.where(mass > 0, mass, 1.0)
-    )
+    count = lib.at_least(lib.total(xp.astype(x > 0, x.dtype)), 1.0)
+    return xp.exp(lib.total(xp.log(xp.where(x > 0, x, 1.0))) / count)

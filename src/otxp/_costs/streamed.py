@@ -8,7 +8,7 @@ from .._core.deviation import root_mean_square
 from .._core.kernel import gibbs, over
 from .._kernels import replaceable
 from .computed import Computed, count_pairs
-from .metrics import METRICS, Metric
+from .metrics import METRICS, Metric, euclidean
 from .squares import (
     LOW_DIMENSION,
     expansion_differentiates,
@@ -58,6 +58,11 @@ class Streamed(Computed):
         return self.metric is not from_factors and self.metric not in METRICS.values()
 
     @property
+    def _is_a_product(self) -> bool:
+        squares = self.metric in (sqeuclidean, euclidean, from_factors)
+        return squares and self.x.shape[-1] > LOW_DIMENSION
+
+    @property
     def between(self) -> Ground:
         """The function from two blocks of points to their costs."""
         return Ground(self.centre, self.metric, self.flipped)
@@ -70,7 +75,7 @@ class Streamed(Computed):
             return fn(between(rows[0], y), *rows[1:], *rest)
 
         lib, width = library(self.x), self.shape[1]
-        if self.metric is from_factors:
+        if self._is_a_product:
             width = min(width, lib.tile(self.x) // PRODUCT_ROWS)
         return lib.stream_rows(visit, (self.x, *rows), (self.between, self.y, *shared), width)
 
@@ -79,6 +84,8 @@ class Streamed(Computed):
 
     def formed(self) -> Array:
         """The whole matrix."""
+        if self._is_a_product or self.metric is sqeuclidean:  # These take no scratch of its size.
+            return self.between(self.x, self.y)
 
         def tile(x: Array, shared: tuple[Ground, Array]) -> tuple[Array, None]:
             return shared[0](x, shared[1]), None
@@ -176,9 +183,6 @@ class Quadratic(Streamed):
             return for_x + for_y
 
         return transport_cost
-
-    def formed(self) -> Array:
-        return self.between(self.x, self.y)
 
     @replaceable(count_pairs)
     def minima(self, g: Array) -> Array:

@@ -8,6 +8,7 @@ from .._arrays import Array, ArrayLike, Host, library
 from .._core.cost import Cost
 from .._costs.cloud import between, is_better_streamed
 from .._errors import Sound, first_at, require, require_matrices
+from .._kernels import opaque
 from .casts import as_rows, points_near_origin, require_points_survive
 from .checks import spread
 from .convert import Arguments, convert
@@ -58,16 +59,19 @@ class Points(Form):
             else:
                 sound = require_points_survive(self._parts(), a, b)
         batch, directions = a.shape[:-1], self.metric == "cosine"
-        x, sound_x = admit_points("x", spread(x, batch, 2), a, directions=directions)
-        y, sound_y = admit_points("y", spread(y, batch, 2), b, directions=directions)
+        x, sound_x = _usable("x", spread(x, batch, 2), a, directions=directions)
+        y, sound_y = _usable("y", spread(y, batch, 2), b, directions=directions)
         return x, y, sound & sound_x & sound_y
 
     def _between(self, x: Array, y: Array, a: Array, b: Array) -> tuple[Cost, Sound]:
         stream = is_better_streamed(x, y, self.metric) if self.stream is None else self.stream
         if not stream:
             require_matrices((*a.shape, b.shape[-1]), x)
+        lib = library(x)
+        if stream or not self._is_standard or lib.is_tracked((x, y)):  # The points will be kept.
+            x, y = lib.snapshot(x), lib.snapshot(y)
         if isinstance(self.metric, str):
-            cost = library(x).compiled(between, x, y, b, metric=self.metric, stream=bool(stream))
+            cost = lib.compiled(between, x, y, b, metric=self.metric, stream=bool(stream))
             return cost, True
         return by_user_metric(x, y, a, b, self.metric, self.stream if stream else False)
 
@@ -89,8 +93,14 @@ def as_points(x: Array, y: Array) -> list[Array]:
     return points
 
 
-def admit_points(name: str, x: Array, a: Array, *, directions: bool = False) -> tuple[Array, Sound]:
+def admit_points(name: str, x: Array, a: Array) -> tuple[Array, Sound]:
     """A copy of the points in which unusable ones at zero weights are replaced; and soundness."""
+    usable, sound = _usable(name, x, a, directions=False)
+    return library(x).snapshot(x) if usable is x else usable, sound
+
+
+def _usable(name: str, x: Array, a: Array, *, directions: bool) -> tuple[Array, Sound]:
+    """`admit_points`, but where none needs replacing, the points are the caller's own array."""
 
     def explain(fine: Host, x: Host) -> str:
         index, place = first_at(~fine)
@@ -100,15 +110,20 @@ def admit_points(name: str, x: Array, a: Array, *, directions: bool = False) -> 
             f"and small enough to square in {x.dtype}. Mend it, or give it weight zero."
         )
 
-    usable, fine = library(x).compiled(_usable_points, x, a, directions=directions)
-    return usable, require(fine, explain, x)
-
-
-def _usable_points(x: Array, a: Array, *, directions: bool) -> tuple[Array, Array]:
     lib = library(x)
-    xp, info = lib.xp, lib.xp.finfo(x.dtype)
-    squares = lib.dot(*lib.constant((x, x)))
-    usable = squares < info.max / 8
-    if directions:
-        usable = usable & (squares >= info.smallest_normal)
-    return xp.where(usable, x, 1.0), usable[..., 0] | (a == 0)
+    usable = opaque(_can_be_squared, x, directions=directions)
+    if lib.known(usable):
+        return x, True
+    replaced, fine = lib.compiled(_replaced, x, a, usable)
+    return replaced, require(fine, explain, x)
+
+
+def _can_be_squared(x: Array, *, directions: bool) -> Array:
+    lib = library(x)
+    squares, info = lib.dot(x, x), lib.xp.finfo(x.dtype)
+    small = squares < info.max / 8
+    return small & (squares >= info.smallest_normal) if directions else small
+
+
+def _replaced(x: Array, a: Array, usable: Array) -> tuple[Array, Array]:
+    return library(x).xp.where(usable, x, 1.0), usable[..., 0] | (a == 0)

@@ -1,13 +1,14 @@
 """Build the cost on a grid, and fit its passes to the axes and to eps."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import cast
 
-import numpy as np
-
-from .._arrays import Array, Host, library, replace, tree_map
-from .pooling import BLUR, FEWEST_CELLS, Pooling, coarse_axis
-from .separable import CACHED_ENTRIES, UNKNOWN, Line, Separable, block_size, span
+from .._arrays import Array, Host, library, replace
+from .axis import UNKNOWN, block_size, span
+from .pooling import BLUR, FEWEST_CELLS, SHORTEST_AXIS, Pooling, coarse_axis, interpolation
+from .separable import CACHED_ENTRIES, Line, Separable
 from .squares import LOW_DIMENSION, centre_of, sqeuclidean
 
 
@@ -28,29 +29,33 @@ def on_grid(axes: tuple[Array, ...], a: Array, b: Array) -> Separable:
     return kind(points, points, centre, sqeuclidean, False, axes, sizes, a > 0, b > 0)
 
 
+def pooling_for(axes: tuple[Array, ...]) -> Pooling:
+    """A chain of coarser grids. Their shapes follow from those of the axes, which may be traced."""
+    lib, batch = library(axes[0]), axes[0].shape[:-1]
+    xp, axes = lib.xp, lib.constant(axes)
+    coarse = tuple(map(coarse_axis, axes))
+    pairs = list(zip(axes, coarse, strict=True))
+    shares = tuple(None if x is few else interpolation(x, few) for x, few in pairs)
+    gaps = [lib.largest(few[..., 1:] - few[..., :-1]) for x, few in pairs if x is not few]
+    least_eps = (BLUR * functools.reduce(xp.maximum, gaps)) ** 2
+    everywhere = lib.full((*batch, math.prod(x.shape[-1] for x in coarse)), 1.0, axes[0])
+    small = on_grid(coarse, everywhere, everywhere)
+    return Pooling(with_pooling(small), least_eps, shares)
+
+
+def with_pooling(cost: Separable) -> Separable:
+    if cost.shape[0] < FEWEST_CELLS or max(cost.layout) < SHORTEST_AXIS or isinstance(cost, Line):
+        return cost
+    return replace(cost, coarser=library(cost.x).compiled(pooling_for, cost.axes))
+
+
 def tuned(cost: Separable, axes: Sequence[Host], eps: float) -> Separable:
-    """``cost`` made faster for these axes, and for this eps or a larger one."""
+    """``cost`` with the largest blocks that suit these axes, at this eps or a larger one."""
     if isinstance(cost, Line):
         return cost
-    return _tuned(cost, axes, math.sqrt(span(cost.centre) * eps))
-
-
-def _tuned(cost: Separable, axes: Sequence[Host], longest: float) -> Separable:
+    longest = math.sqrt(span(cost.centre) * eps)
     cost = replace(cost, sizes=tuple(block_size(axis, longest) for axis in axes))
-    if cost.shape[0] < FEWEST_CELLS:
+    if cost.coarser is None:
         return cost
-    axes, shares = zip(*map(coarse_axis, axes), strict=True)
-    gaps = [np.abs(np.diff(x)).max() for x, s in zip(axes, shares, strict=True) if s is not None]
-    if not gaps:
-        return cost
-    like = cost.centre
-    lib, batch = library(like), like.shape[:-2]
-
-    def batched(x: Host) -> Array:
-        return lib.xp.broadcast_to(lib.from_numpy(x, like, like.dtype), (*batch, *x.shape))
-
-    everywhere = batched(np.ones(math.prod(map(len, axes))))
-    on_device = tuple(lib.from_numpy(x - x[0], like, like.dtype) for x in axes)
-    coarse = _tuned(lib.compiled(on_grid, on_device, everywhere, everywhere), axes, longest)
-    least_eps = batched(np.array([(BLUR * max(gaps)) ** 2]))
-    return replace(cost, coarser=Pooling(coarse, least_eps, tree_map(batched, shares)))
+    small = tuned(cast(Separable, cost.coarser.cost), [*map(coarse_axis, axes)], eps)
+    return replace(cost, coarser=replace(cost.coarser, cost=small))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays import Array, Host, library
+from .._arrays import Array, library
 from .._core.cost import Coarser
+from .._core.kernel import over
 
 # A coarse axis keeps every this-many-th cell, and both ends.
 STRIDE = 4
@@ -16,15 +17,26 @@ SHORTEST_AXIS, FEWEST_CELLS = 24, 2**13
 BLUR = 1.0
 
 
-def coarse_axis(axis: Host) -> tuple[Host, Host | None]:
-    """For a NumPy axis: the coarse one, and the matrix of linear interpolation from it."""
-    n, steps = len(axis), np.diff(axis)
-    if n < SHORTEST_AXIS or not (np.all(steps > 0) or np.all(steps < 0)):
-        return axis, None
-    coarse = axis[np.linspace(0, n - 1, math.ceil(n / STRIDE)).round().astype(int)]
-    cells, sign = np.arange(len(coarse)), np.sign(steps[0])
-    places = np.interp(sign * axis, sign * coarse, cells)
-    return coarse, np.maximum(1 - np.abs(places[:, None] - cells), 0)
+def coarse_axis(axis: Array) -> Array:
+    """Cells at even steps through the sorted ones. Its shape does not depend on the values."""
+    lib, n = library(axis), axis.shape[-1]
+    if n < SHORTEST_AXIS:
+        return axis
+    kept = np.linspace(0, n - 1, math.ceil(n / STRIDE)).round().astype(np.int32)
+    return lib.xp.take(lib.xp.sort(axis, axis=-1), lib.from_numpy(kept, axis), axis=-1)
+
+
+def interpolation(axis: Array, coarse: Array) -> Array:
+    """The (..., fine, coarse) matrix of linear interpolation from a sorted coarse axis."""
+    lib = library(axis)
+    xp, cells = lib.xp, axis[..., None]
+    starts, ends = coarse[..., None, :-1], coarse[..., None, 1:]
+    # The share of each coarse interval that lies below each cell. An interval may have no length.
+    passed = xp.where(
+        cells >= ends, 1.0, over(lib.clip(cells, starts, ends) - starts, ends - starts)
+    )
+    padded = xp.concat([xp.ones_like(cells), passed, xp.zeros_like(cells)], axis=-1)
+    return padded[..., :-1] - padded[..., 1:]
 
 
 class Pooling(Coarser):

@@ -1,181 +1,34 @@
-"""The squared Euclidean cost on a grid, whose kernel is applied one axis at a time.
-
-Along an axis the pass is a soft maximum of h_j - (x_i - x_j)^2 / eps, which no plain product can
-take without underflow. So the axis is cut into blocks. With x_i = X + s and x_j = Y + t for block
-centres X and Y,
-
-    -(x_i - x_j)^2 = [2 (X - Y) t] - (s - t)^2 - [(X - Y)^2 + 2 (X - Y) s].
-
-The outer terms are stabilised in the log domain for each pair of blocks. The middle one is small
-enough to exponentiate as it is, and makes a matrix product. Blocks of one cell are the textbook
-log-domain pass, and a single block is the textbook kernel.
-"""
+"""The squared Euclidean cost on a grid, whose kernel is applied one axis at a time."""
 
 import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Self
 
-import numpy as np
-
-from .._arrays import Array, Host, Record, library, namespace, replace, tree_map
+from .._arrays import Array, Record, library, namespace, replace, tree_map
 from .._core.cost import Arrays
 from .._core.kernel import Kernel, gibbs, over, reach
 from .._core.softmin import soft_minimum
+from .axis import (
+    ABSENT,
+    UNKNOWN,
+    Axis,
+    Tables,
+    average,
+    average_afresh,
+    by_tiles,
+    next_lines,
+    tables_for,
+)
 from .pooling import Pooling, as_cells, as_lines
 from .squares import by_coordinate
 from .streamed import Quadratic
 
-# The log of nothing. It is finite so that derivatives through it are 0, not NaN.
-ABSENT = -1e30
 # A kernel keeps its tables if none has more entries than this, and else makes them tile by tile.
 CACHED_ENTRIES = 2**22
 # In blocks of more cells than this, eps blurs so many cells that the Hessian's diagonal is flat.
 BLURRED = 16
-# The size of blocks that are chosen when the program runs, because eps or the axis is traced.
-UNKNOWN = 0
-
-
-def span(like: Array) -> float:
-    """The largest (s - t)^2 / eps within a block, for tables in the widest float."""
-    lib = library(like)
-    return 2 * reach(lib.xp.astype(like[..., :1], lib.floats(like)[1]))
-
-
-def block_size(axis: Host, longest: float) -> int:
-    """The most cells in a block of the NumPy ``axis`` such that none is longer than that."""
-    for size in dict.fromkeys(math.ceil(len(axis) / count) for count in range(1, len(axis))):
-        blocks = np.pad(axis, (0, -len(axis) % size), "edge").reshape(-1, size)
-        if np.ptp(blocks, axis=1).max() <= longest:
-            return size
-    return 1
-
-
-Lines = Array | tuple[Array, Array]
-
-
-class Axis(NamedTuple):
-    """Only differences of the coordinates are scaled, so that a large offset costs no digits."""
-
-    cells: Array  # (..., n)
-    scale: Array  # (..., 1): 1 / sqrt(eps)
-
-
-class Tables(NamedTuple):
-    """One axis's pass for each line of cells. It takes weighted averages, so it cannot overflow."""
-
-    incoming: Array  # (..., I, J, lines, size)
-    inner: Array  # (..., I, J, size, size)
-    outgoing: Array  # (..., I, J, lines, size). A single block does without the axes I and J.
-
-
-def _in_blocks(x: Array, size: int, filler: Array) -> Array:
-    """(..., n) as (..., blocks, size), filled up with copies of ``filler`` (..., 1)."""
-    xp = namespace(x)
-    if missing := -x.shape[-1] % size:
-        x = xp.concat([x, xp.broadcast_to(filler, (*x.shape[:-1], missing))], axis=-1)
-    return xp.reshape(x, (*x.shape[:-1], x.shape[-1] // size, size))
-
-
-def _lines_in_blocks(x: Array, size: int, filler: float) -> Array:
-    """(..., lines, n) as (..., 1, J, lines, size)."""
-    xp = namespace(x)
-    blocks = _in_blocks(x, size, xp.full_like(x[..., :1], filler))
-    return xp.moveaxis(blocks, -2, -3)[..., None, :, :, :]
-
-
-def _blocks_in_lines(x: Array, n: int) -> Array:
-    """(..., I, lines, size) as (..., lines, n)."""
-    xp = namespace(x)
-    x = xp.moveaxis(x, -3, -2)
-    return xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))[..., :n]
-
-
-def _exp(x: Array) -> Array:
-    """The floor keeps products normal numbers, and is far below any term that counts."""
-    lib = library(x)
-    return lib.xp.exp(lib.at_least(x, -4 * reach(x)))
-
-
-def _spread(x: Array, inner: Array) -> Array:
-    """x @ inner. Every library is slow at many products of 1 x 1 matrices."""
-    return x * inner if inner.shape[-1] == 1 else library(x).matmul(x, inner)
-
-
-def _moves(axis: Axis, size: int) -> Array:
-    """The scaled differences between all cells, in the layout of `Tables.inner`."""
-    cells, scale = axis
-    if size == cells.shape[-1]:
-        return (cells[..., :, None] - cells[..., None, :]) * scale[..., None]
-    blocks = _in_blocks(cells, size, cells[..., -1:])
-    return (blocks[..., :, None, None, :] - blocks[..., None, :, :, None]) * scale[
-        ..., None, None, None
-    ]
-
-
-def _tables(h: Array, axis: Axis, size: int) -> tuple[Tables, Array]:
-    """The tables for lines h (..., lines, n), and the next h."""
-    lib = library(h)
-    xp = lib.xp
-    if size == h.shape[-1]:  # The outer terms vanish.
-        top = lib.largest(lib.constant(h))
-        incoming, inner = _exp(h - top), xp.exp(-(_moves(axis, size) ** 2))
-        sums = lib.constant(_spread(incoming, inner))
-        return Tables(incoming, inner, 1 / sums), top + xp.log(sums)
-    blocks, scale = _in_blocks(axis.cells, size, axis.cells[..., -1:]), axis.scale[..., None]
-    centres = lib.constant(lib.largest(blocks) - lib.largest(-blocks)) / 2
-    apart, offsets = ((centres - centres.mT) * scale)[..., None, None], (blocks - centres) * scale
-    s, t = offsets[..., :, None, None, :], offsets[..., None, :, None, :]
-    incoming = _lines_in_blocks(h, size, ABSENT) + 2 * apart * t
-    top = lib.largest(lib.constant(incoming))
-    outgoing = top - apart * (apart + 2 * s)
-    incoming, inner = _exp(incoming - top), xp.exp(-((s - t.mT) ** 2))
-    outgoing = outgoing - (peak := xp.max(lib.constant(outgoing), axis=-3, keepdims=True))
-    # Far blocks get exactly nothing, since `Passes.costs` multiplies them by huge costs.
-    outgoing = xp.where(outgoing < -4 * reach(h), 0.0, _exp(outgoing))
-    # The log of each cell's sum goes on to the next axis, in place of its size.
-    sums = xp.sum(lib.constant(outgoing * _spread(incoming, inner)), axis=-3, keepdims=True)
-    log_sums = (peak + xp.log(sums))[..., 0, :, :]
-    return Tables(incoming, inner, outgoing / sums), _blocks_in_lines(log_sums, h.shape[-1])
-
-
-def _average(tables: Tables, v: Array, axis: Axis, *, costed: bool) -> Array:
-    """Apply the tables to lines v (..., lines, n); if ``costed``, times the squared moves."""
-    lib, size = library(v), tables.inner.shape[-1]
-    inner = tables.inner * _moves(axis, size) ** 2 if costed else tables.inner
-    if size == v.shape[-1]:
-        return tables.outgoing * _spread(tables.incoming * v, inner)
-    spread = _spread(tables.incoming * _lines_in_blocks(v, size, 0.0), inner)
-    return _blocks_in_lines(lib.xp.sum(tables.outgoing * spread, axis=-3), v.shape[-1])
-
-
-def _next_lines(size: int, h: Array, axis: Axis) -> tuple[Array, None]:
-    return _tables(h, axis, size)[1], None
-
-
-def _average_afresh(
-    costed: bool, size: int, rows: tuple[Array, Array], axis: Axis
-) -> tuple[Array, None]:
-    v, h = rows
-    return _average(_tables(h, axis, size)[0], v, axis, costed=costed), None
-
-
-def _by_tiles(fn: Callable[..., tuple[Array, None]], size: int, rows: Lines, axis: Axis) -> Array:
-    """``fn(size, rows, axis)`` for a few lines at a time."""
-    cells = axis.cells
-    lib, n = library(cells), cells.shape[-1]
-
-    def run(size: int, rows: Lines, axis: Axis) -> Array:
-        return lib.stream_rows(functools.partial(fn, size), rows, axis, n * math.ceil(n / size))[0]
-
-    if size != UNKNOWN:
-        return run(size, rows, axis)
-    # Blocks of the root of n cells are far faster than single cells, and safe at most eps.
-    blocks = _in_blocks(cells, math.isqrt(n), cells[..., -1:])
-    lengths = (lib.largest(blocks) + lib.largest(-blocks))[..., 0] * axis.scale
-    fast, slow = functools.partial(run, math.isqrt(n)), functools.partial(run, 1)
-    return lib.either(lengths**2 <= span(cells), fast, slow, rows, axis)
 
 
 class Separable(Quadratic):
@@ -256,9 +109,9 @@ class Separable(Quadratic):
         for axis, size, n in zip(scaled, self.sizes, self.layout, strict=True):
             step = as_lines(h, n)
             if size != UNKNOWN and math.prod(h.shape) * math.ceil(n / size) <= CACHED_ENTRIES:
-                step, h = _tables(step, axis, size)
+                step, h = tables_for(step, axis, size)
             else:
-                h = _by_tiles(_next_lines, size, *lib.constant((step, axis)))
+                h = by_tiles(next_lines, size, *lib.constant((step, axis)))
             steps.append(step)
             h = as_cells(h)
         factor = xp.exp(lib.at_most(f / eps + h, 4 * reach(self.x)))
@@ -278,7 +131,7 @@ class Separable(Quadratic):
 
     def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
         costs = self.passes(f, g, eps, self.column_support).costs(v)
-        return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, self, f, g, eps, v))
+        return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, (self, f, g, eps, v)))
 
 
 def _rows_of_plan(rows: Arrays, shared: Arrays) -> tuple[Array, None]:
@@ -335,10 +188,10 @@ class Passes(Record):
         for k, (step, axis) in enumerate(zip(self.steps, self.axes, strict=True)):
             lines = as_lines(cells, self.shape[k])
             if isinstance(step, Tables):
-                lines = _average(step, lines, axis, costed=k == costed)
+                lines = average(step, lines, axis, costed=k == costed)
             else:
-                afresh = functools.partial(_average_afresh, k == costed)
-                lines = _by_tiles(afresh, self.sizes[k], (lines, step), axis)
+                afresh = functools.partial(average_afresh, k == costed)
+                lines = by_tiles(afresh, self.sizes[k], (lines, step), axis)
             cells = as_cells(lines)
         return self.factor * cells
 
@@ -353,13 +206,13 @@ class GridKernel(Kernel):
 
     def times(self, v: Array) -> Array:
         return _also_off_support(
-            Passes.times, self.forward.times(v), self.cost, self.f, self.g, self.eps, v
+            Passes.times, self.forward.times(v), (self.cost, self.f, self.g, self.eps, v)
         )
 
     def transposed_times(self, u: Array) -> Array:
         cost = self.cost.transposed
         return _also_off_support(
-            Passes.times, self.backward.times(u), cost, self.g, self.f, self.eps, u
+            Passes.times, self.backward.times(u), (cost, self.g, self.f, self.eps, u)
         )
 
     def gram_diagonal(self, left: Array, right: Array) -> Array:
@@ -369,13 +222,16 @@ class GridKernel(Kernel):
         return right**2 * squared.times(left[..., None] ** 2)[..., 0]
 
 
+Product = tuple[Separable, Array, Array, Array, Array]  # The cost, F, G, eps and v.
+
+
 def _also_off_support(
-    apply: Callable[[Passes, Array], Array], product: Array, *inputs: Any
+    apply: Callable[[Passes, Array], Array], product: Array, inputs: Product
 ) -> Array:
     """Add the derivative for entries of v at empty cells, where v itself is 0."""
     lib = library(product)
 
-    def rule(_: Array, inputs: Any) -> Any:
+    def rule(_: Array, inputs: Product) -> Callable[[Product], Array]:
         cost, f, g, eps, _ = inputs
         passes = cost.passes(f, g, eps, ~cost.column_support)
         return lambda near: apply(passes, near[-1])

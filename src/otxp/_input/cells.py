@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from .._arrays import Array, ArrayLike, Host, library
 from .._core.cost import Cost
-from .._costs.grid import on_grid, tuned
+from .._costs.grid import on_grid, tuned, with_pooling
 from .._costs.separable import Separable
 from .._errors import Sound, require_memory
 from .casts import axis_from_first
@@ -54,8 +54,9 @@ class Cells(Form):
         return True
 
     def _tuned(self, cost: Cost, eps: object) -> Cost:
-        """Nothing can be fitted to values that are traced, or to axes that differ in a batch."""
+        """Blocks cannot be fitted to values that are traced, or to axes that differ in a batch."""
         assert isinstance(cost, Separable)
+        cost = with_pooling(cost)
         known, axes = peek(eps), [x for x in map(peek, self.axes) if x is not None and x.ndim == 1]
         if known is None or known.size == 0 or len(axes) < len(self.axes):
             return cost

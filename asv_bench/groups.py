@@ -43,7 +43,9 @@ def sweep(dtype, n, eps):
 def sinkhorn():
     for workload, eps in product(WORKLOADS, EPS):
         targets = [Faster(NUMPY, 4 if eps == 0.05 else 8), Faster(TORCH, 5, "POT torch")]
-        targets += [Faster(JAX, 5, "OTT")] * (eps == 0.01)
+        if eps == 0.01:
+            targets += [Faster(JAX, 5, "OTT")]
+            targets += [Faster(f"otxp {x} portable", 5, f"POT {x}") for x in ALL[:2]]
         case = _dense({"workload": workload, "n": 2000, "eps": eps}, targets=targets)
         yield replace(case, entries=[*_portable("sinkhorn"), *case.entries])
 
@@ -89,10 +91,45 @@ def batches():
 
 
 def small():
-    entries = [*_ours("sinkhorn", ["numpy"]), Entry("pot.sinkhorn")]
+    entries = [*_ours("sinkhorn", ["numpy"]), _portable("sinkhorn")[0], Entry("pot.sinkhorn")]
+    for (n, eps, factor), workload in product(
+        ((10, 0.2, 1), (100, 0.05, 3), (300, 0.05, 3)), WORKLOADS
+    ):
+        inputs = {"workload": workload, "n": n, "eps": eps}
+        yield Case(problems.Dense, inputs, 1e-6, entries, [Faster(NUMPY, factor)], budget=0.2)
     for eps, seed in product(EPS, range(5)):
         inputs = {"workload": "colors", "n": 10, "eps": eps, "seed": seed}
         yield Case(problems.Dense, inputs, 1e-6, entries, [Faster(NUMPY, 0.5)], limit=3, budget=0.2)
+
+
+def high_dimension():
+    entries = [*_ours("from_points", ALL[:2]), *(Entry("pot.from_points", x) for x in ALL[:2])]
+    targets = [Faster(f"otxp {x}", 1 / 1.25, f"POT {x}") for x in ALL[:2]]
+    for dtype, tol in TOL.items():
+        inputs = {"workload": "gauss3072d", "n": 512, "eps": 0.05, "dtype": dtype}
+        yield Case(problems.Dense, inputs, tol, entries, targets)
+
+
+def default_stream():
+    """`stream=None` against both choices, just above the size at which it may stream."""
+    entries = [
+        entry
+        for name, stream in (("", None), ("streamed", True), ("formed", False))
+        for entry in _ours("streamed", ["numpy"], setting={"stream": stream}, variant=name)
+    ]
+    targets = [AtMost(NUMPY, "seconds", 1.25, of_label=entry.label) for entry in entries[1:]]
+    for workload in ("gauss30d", "colors"):
+        inputs = {"workload": workload, "n": 9000, "eps": 0.02}
+        yield Case(problems.Cloud, inputs, 1e-3, entries, targets, budget=0)
+
+
+def compiling():
+    """The time to trace and compile a solve, and to run it once."""
+    entries = [*_ours("sinkhorn", ["jax"]), _ott("sinkhorn", settings.OTT_UNTUNED, adjust=False)]
+    targets = [AtMost(JAX, "first call", 1.5, of_label="OTT jax")]
+    for n in (290, 300, 310):  # The first also pays for starting JAX.
+        inputs = {"workload": "colors", "n": n, "eps": 0.05}
+        yield Case(problems.Dense, inputs, 1e-6, entries, targets * (n > 290), budget=0.1)
 
 
 def memory():
@@ -132,6 +169,22 @@ def exact():
         yield _exact(workload, n, Faster(NUMPY, 1), budget=0.2)
     for workload, n in product((*WORKLOADS[1:], "random"), (500, 2000)):
         yield _exact(workload, n, Faster(NUMPY, 1), ["scipy.assignment"], budget=0.2)
+
+
+def exact_small():
+    for workload, n in product(("colors", "random"), (5, 20, 50)):
+        yield _exact(workload, n, Faster(NUMPY, 1), budget=0.2)
+
+
+def exact_thin():
+    ours = _ours("exact", ["numpy"])
+    for workload, k, wide in product(("gauss2d", "colors"), (3, 30), (False, True)):
+        base, large = (
+            Case(problems.Exact, {"workload": workload, "n": n, "m": m}, 1e-9, ours, budget=0.3)
+            for n, m in [(k, size) if wide else (size, k) for size in (10**4, 10**5)]
+        )
+        yield replace(base, entries=[*ours, Entry("pot.exact", adjust=False)])
+        yield replace(large, targets=[AtMost(NUMPY, "seconds", 15, of_case=base.name)] * (k == 3))
 
 
 def line():
@@ -174,7 +227,8 @@ def grid():
         traced = _ours("grid", ["jax"], setting={"traced_axes": True}, variant="traced")
         entries = [*_ours("grid"), *traced, _ott("grid", settings.OTT_GRID[eps])]
         inputs = {"workload": "images", "side": 256, "eps": eps, "dtype": "float32"}
-        yield Case(problems.Images, inputs, 1e-3, entries, [Faster(x, 3) for x in (NUMPY, JAX)])
+        targets = [Faster(NUMPY, 3), Faster(JAX, 3), Faster(f"{JAX} traced", 1)]
+        yield Case(problems.Images, inputs, 1e-3, entries, targets)
 
 
 def unbalanced():
@@ -237,6 +291,8 @@ def exact_large():
 
 
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
-_OTHER = exact, line, ranks, streamed, grid, barycenter, streamed_large, exact_large
-GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_OTHER)}
+_CLOUDS = high_dimension, default_stream, streamed, streamed_large
+_EXACT = exact, exact_small, exact_thin, exact_large, line
+_OTHER = compiling, ranks, grid, barycenter
+GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
 LONG = ("streamed_large", "exact_large")  # Run only when named.

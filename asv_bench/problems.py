@@ -159,7 +159,7 @@ class Exact:
 
     dtype = "float64"
 
-    def __init__(self, workload, n, uneven=True, dense=True):
+    def __init__(self, workload, n, uneven=True, dense=True, m=None):
         if workload == "random":
             self.cost = np.random.default_rng(0).random((n, n))
         elif workload == "images":
@@ -169,7 +169,8 @@ class Exact:
             self.a, self.b = workloads.images(side)[:2].reshape(2, -1)
             return
         else:
-            self.x, self.y = workloads.points(workload, n)
+            x, y = workloads.points(workload, max(n, m or n))
+            self.x, self.y = x[:n], y[: m or n]
             self.cost = _cost(self.x, self.y) if dense else None
         self.a, self.b = workloads.weights(*self.cost.shape if dense else (n, n), uneven=uneven)
 

@@ -41,7 +41,7 @@ def _cells(row, ours):
     cells["time"] = bound + _seconds(row["seconds"])
     errors = ", ".join(f"{name} {error:.1e}" for name, error in row.get("errors", {}).items())
     cells["error"] = {"ok": errors, "inexact": f"**{errors}**, not counted"}.get(status, status)
-    if is_ours and row.get("calls", 0) > 1:
+    if (is_ours or row["label"].startswith("OTT")) and row.get("calls", 0) > 1:
         cells["first call"] = _seconds(row["first call"])
     if not is_ours and status != "inexact":
         ratios = (f"{bound}{row['seconds'] / our['seconds']:.3g} ({our['label']})" for our in ours)

@@ -40,6 +40,14 @@ def clusters10d(n, rng):
     return [rng.choice(3 * rng.normal(size=(k, 10)), n) + rng.normal(size=(n, 10)) for k in (6, 5)]
 
 
+def gauss30d(n, rng):
+    return rng.normal(size=(n, 30)), rng.normal(size=(n, 30)) + 0.5
+
+
+def gauss3072d(n, rng):
+    return rng.normal(size=(n, 3072)), rng.normal(size=(n, 3072)) + 0.5
+
+
 def digits64d(n, rng):
     """Any number of 64-dimensional points: digits drawn again, with a grey level of noise."""
     return [rng.choice(p, n) + rng.normal(size=(n, 64)) for p in digits(None, rng)]
@@ -56,7 +64,7 @@ def patches3072d(n, rng):
 
 def points(workload, n, seed=0):
     """Source and target points."""
-    draws = digits, colors, gauss2d, clusters10d, digits64d, patches3072d
+    draws = digits, colors, gauss2d, clusters10d, gauss30d, gauss3072d, digits64d, patches3072d
     draw = {f.__name__: f for f in draws}[workload]
     return draw(n, np.random.default_rng(seed))
 

@@ -41,9 +41,9 @@ def _potentials(solution):
     return {"f": solution.f, "g": solution.g, "passes": solution.n_iter}
 
 
-def streamed(p, library, threshold, grad=False, progress=False):
+def streamed(p, library, threshold, grad=False, progress=False, stream=True):
     def solve(x, y):
-        cloud = otxp.PointCloud(x, y, stream=True)
+        cloud = otxp.PointCloud(x, y, stream=stream)
         solution = otxp.sinkhorn(cloud, eps=p.eps, tol=threshold, progress=progress)
         return _potentials(solution) | ({"value": solution.value} if grad else {})
 

@@ -94,8 +94,9 @@ def uncompiled(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn)
     def entry(*args: P.args, **kwargs: P.kwargs) -> T:
-        torch = sys.modules.get("torch")
-        compiling = torch is not None and torch.compiler.is_compiling()
-        return (torch.compiler.disable(fn) if torch and compiling else fn)(*args, **kwargs)
+        # After a graph break, `is_compiling` is false though the frames below are still traced.
+        may_compile = "torch._dynamo" in sys.modules
+        call = sys.modules["torch"].compiler.disable(fn) if may_compile else fn
+        return call(*args, **kwargs)
 
     return entry

@@ -166,7 +166,7 @@ class WithDerivative(torch.autograd.Function):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
             if isinstance(local, Slope):
                 first = cotangent * cast(Tensor, local.slope)
-                first *= local.factor
+                first *= cast(Tensor, local.factor)
                 return None, None, None, None, first, *[None] * (len(arrays) - 1)
             return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
 

@@ -144,6 +144,7 @@ class Namespace(Protocol):
     expm1: _Unary
     floor: _Unary
     isfinite: _Unary
+    isinf: _Unary
     isnan: _Unary
     log: _Unary
     log1p: _Unary
@@ -162,6 +163,7 @@ class Namespace(Protocol):
     argmin: _Reduction
     count_nonzero: _Reduction
     max: _Reduction
+    mean: _Reduction
     min: _Reduction
     sum: _Reduction
     ones_like: _Like

@@ -7,7 +7,7 @@ from typing import ClassVar, Self, TypeAlias
 from .._arrays import Array, Record, Shape, leaves, library, namespace
 from .deviation import deviation_by_rows
 from .kernel import Kernel, gibbs
-from .softmin import soft_minimum
+from .softmin import excesses, from_above
 
 Arrays: TypeAlias = tuple[Array, ...]
 
@@ -93,9 +93,20 @@ class Cost(Record):
         return self.map_rows(_minima, shared=(g[..., None, :],))[..., 0]
 
     def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
-        """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps."""
-        shared = g[..., None, :], b[..., None, :], eps[..., None]
-        return self.map_rows(_soft_minima, shared=shared)[..., 0]
+        """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps.
+
+        It is `soft_minimum` in three passes, of which a compiler keeps only one matrix at a time.
+        """
+        xp, shared = namespace(g), (g[..., None, :], b[..., None, :])
+        means = self.reread(g[..., :1]).map_rows(_means, shared=shared)[..., 0]
+        above = xp.minimum(means, self.minima(g + eps * xp.log(b)))
+        rows, shared = (above[..., None],), (*shared, eps[..., None])
+        sums = self.reread(g[..., :1] / eps).map_rows(_mean_excesses, rows, shared)
+        return from_above(above, sums[..., 0], eps)
+
+    def reread(self, number: Array) -> "Cost":
+        """The same cost, for a pass that shares no matrix with those for other finite numbers."""
+        return self
 
     def row_scales(self, g: Array, eps: Array) -> Array:
         """An F that gives each row of the kernel a maximum, or a sum, of 1."""
@@ -159,8 +170,12 @@ def _minima(block: Array, g: Array) -> Array:
     return library(block).least(block - g)
 
 
-def _soft_minima(block: Array, g: Array, b: Array, eps: Array) -> Array:
-    return soft_minimum(block - g, b, eps)
+def _means(block: Array, g: Array, b: Array) -> Array:
+    return library(b).matmul(namespace(b).where(b > 0, block - g, 0.0), b.mT)
+
+
+def _mean_excesses(block: Array, above: Array, g: Array, b: Array, eps: Array) -> Array:
+    return library(b).matmul(excesses(block - g, above, b, eps), b.mT)
 
 
 def _plan(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:

@@ -30,6 +30,17 @@ def soft_minimum(values: Array, shares: Array, temperature: Array) -> Array:
     above = xp.minimum(
         mean, -lib.largest(heat * xp.log(weights) - xp.where(weights > 0, fixed, 0.0))
     )
+    terms = excesses(values, above, shares, temperature)
+    return from_above(above, lib.dot(shares, terms), temperature)
+
+
+def excesses(values: Array, above: Array, shares: Array, temperature: Array) -> Array:
+    """The terms of a soft minimum, less 1, about a number that is at most a little above it."""
+    xp = library(values).xp
     start = xp.where(above == math.inf, 0.0, above)
-    terms = xp.expm1(bounded((start - values) / temperature, shares))
-    return above - temperature * xp.log1p(lib.at_least(lib.dot(shares, terms), ulp(values) - 1))
+    return xp.expm1(bounded((start - values) / temperature, shares))
+
+
+def from_above(above: Array, mean_excess: Array, temperature: Array) -> Array:
+    lib = library(above)
+    return above - temperature * lib.xp.log1p(lib.at_least(mean_excess, ulp(above) - 1))

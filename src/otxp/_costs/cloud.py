@@ -4,7 +4,7 @@ from .._arrays import Array, library
 from .._core.cost import Cost
 from .dense import Dense
 from .metrics import METRICS
-from .squares import LOW_DIMENSION, centre_of, pairs, sqeuclidean
+from .squares import centre_of, pairs, sqeuclidean
 from .streamed import Quadratic, Streamed
 
 # Above this many entries a cloud is streamed: the cost and its kernel would pass 1 GB in float64.

@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias, cast
 
 from .._arrays import Array, leaves, library
 from .._core.cost import Arrays, Cost
 from .._core.kernel import Kernel, Weigh, gram_of
 from .._kernels import replaceable
-from .dense import Dense
+from .dense import Dense, Matrix
+
+# What is made of a tile: a part to join along the rows, and a term to sum. Either may be None.
+Visit: TypeAlias = Callable[..., tuple[Array | None, Array | None]]
+Both: TypeAlias = tuple[Array, Array]
+Trees: TypeAlias = tuple[object, ...]  # Arrays, None, or tuples of them.
 
 
 class Computed(Cost):
@@ -19,17 +24,17 @@ class Computed(Cost):
         """The batch axes. By default the first array is taken for points (..., n, d)."""
         return tuple(next(leaves(self)).shape[:-2])
 
-    def scan(self, fn: Callable[..., Any], rows: Any, shared: Any) -> tuple[Array, Array]:
+    def scan(self, fn: Visit, rows: Trees, shared: Trees) -> Both:
         """`Library.stream_rows` for ``fn(block, *rows, *shared)``."""
 
-        def visit(rows: Any, shared: Any) -> Any:
-            cost, columns, *rest = shared
-            return fn(cost.submatrix(rows[0][..., 0], columns), *rows[1:], *rest)
+        def visit(some: tuple[Array, Trees], given: tuple[Computed, Array, Trees]) -> Both:
+            (index, rows), (cost, columns, shared) = some, given
+            return cast(Both, fn(cost.submatrix(index[..., 0], columns), *rows, *shared))
 
         like = next(leaves(self))
         lib = library(like)
         i, j = (lib.xp.broadcast_to(lib.arange(n, like), (*self.batch, n)) for n in self.shape)
-        return lib.stream_rows(visit, (i[..., None], *rows), (self, j, *shared), self.shape[1])
+        return lib.stream_rows(visit, (i[..., None], rows), (self, j, shared), self.shape[1])
 
     def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
         return self.scan(lambda *arguments: (fn(*arguments), None), rows, shared)[0]
@@ -37,8 +42,8 @@ class Computed(Cost):
     def minima(self, g: Array) -> Array:
         return self.map_rows(lambda block, g: Dense(block).minima(g)[..., None], (), (g,))[..., 0]
 
-    def kernel(self, f: Array, g: Array, eps: Array) -> Kernel:
-        return Tiles(self, f, g, eps)
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        return Tiles(self, F, G, eps)
 
 
 def count_pairs(owner: "Computed | Tiles", *_: object) -> int:
@@ -46,26 +51,27 @@ def count_pairs(owner: "Computed | Tiles", *_: object) -> int:
     return math.prod((*cost.batch, *cost.shape))
 
 
-@replaceable(lambda tile, f, g, eps: math.prod(g.shape) * g.shape[-1])
-def tile_of_kernel(tile: Dense, f: Array, g: Array, eps: Array) -> Kernel:
+@replaceable(lambda tile, F, G, eps: math.prod(G.shape) * G.shape[-1])
+def tile_of_kernel(tile: Dense, F: Array, G: Array, eps: Array) -> Matrix:
     """Tiles are small but many, so this counts as large as a square cost of the same width."""
-    return tile.kernel(f, g, eps)
+    return tile.kernel(F, G, eps)
 
 
 class Tiles(Kernel):
     cost: Computed
-    f: Array
-    g: Array
+    F: Array
+    G: Array
     eps: Array
 
-    def _scan(self, fn: Callable[..., Any], rows: Any, shared: Any) -> tuple[Array, Array]:
+    def _scan(self, fn: Visit, rows: Arrays, shared: Trees) -> Both:
         """`Computed.scan` over tiles of the kernel, each of which is a dense one."""
 
-        def visit(block: Array, f: Array, *rest: Any) -> Any:
-            *rest, g, eps = rest  # type: ignore[assignment]
-            return fn(tile_of_kernel(Dense(block), f[..., 0], g, eps), *rest)
+        def visit(
+            block: Array, F: Array, rows: Arrays, G: Array, eps: Array, shared: Trees
+        ) -> tuple[Array | None, Array | None]:
+            return fn(tile_of_kernel(Dense(block), F[..., 0], G, eps), *rows, *shared)
 
-        return self.cost.scan(visit, (self.f[..., None], *rows), (*shared, self.g, self.eps))
+        return self.cost.scan(visit, (self.F[..., None], rows), (self.G, self.eps, shared))
 
     @replaceable(count_pairs)
     def times(self, v: Array) -> Array:
@@ -94,11 +100,11 @@ class Tiles(Kernel):
         return self._scan(visit, (weights[..., None],), (v,))[1]
 
     def gram(self, left: Array, right: Array) -> Array:
-        def visit(tile: Any, left: Array, right: Array) -> tuple[None, Array]:
+        def visit(tile: Matrix, left: Array, right: Array) -> tuple[None, Array]:
             return None, gram_of(tile.matrix, left, right)
 
         return self._scan(visit, (left[..., None],), (right,))[1]
 
     def gram_diagonal(self, left: Array, right: Array) -> Array:
         # Halving eps squares the kernel.
-        return right**2 * self.cost.kernel(self.f, self.g, self.eps / 2).columns(left**2)
+        return right**2 * self.cost.kernel(self.F, self.G, self.eps / 2).columns(left**2)

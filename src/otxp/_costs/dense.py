@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from .._arrays import Array, Slope, library, namespace, replace
 from .._core.cost import Arrays, Cost
@@ -142,32 +141,37 @@ class Dense(Cost):
             return namespace(g).min(self.stored - g[..., None], axis=-2)
         return super().minima(g)
 
-    @replaceable(_entries)
-    def kernel(self, f: Array, g: Array, eps: Array) -> Matrix:
-        lib = library(f)
-        if self.clean is not None:
-            # A bound that depends on eps keeps XLA from storing the mended cost ahead of a loop.
-            bound = lib.constant(eps)[..., None] - math.inf
-            return Dense(forbid_faults(self._unmended, bound)).kernel(f, g, eps)
-        if lib.is_tracked(self) and not lib.is_tracked((f, g, eps)):
-            # A product for a derivative, where following the formula would take a dozen passes.
-            matrix = opaque(Dense.kernel, self, f, g, eps).matrix
-            return Matrix(lib.with_derivative(_kernel_rule, matrix, (self.matrix, eps)))
-        return Matrix(self.map_rows(gibbs, (f[..., None],), (g[..., None, :], eps[..., None])))
+    def reread(self, number: Array) -> "Dense":
+        """Faults are told by a bound that depends on ``number``, or XLA would store the result."""
+        if self.clean is None:
+            return self
+        bound = library(number).constant(number)[..., None] - math.inf
+        return Dense(forbid_faults(self._unmended, bound))
 
     @replaceable(_entries)
-    def plan(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
-        if library(f).is_tracked((self, f, g, eps, u, v)):
-            return self.kernel(f, g, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
-        return super().plan(f, g, eps, u, v)
+    def kernel(self, F: Array, G: Array, eps: Array) -> Matrix:
+        lib = library(F)
+        if self.clean is not None:
+            return self.reread(eps).kernel(F, G, eps)
+        if lib.is_tracked(self) and not lib.is_tracked((F, G, eps)):
+            # A product for a derivative, where following the formula would take a dozen passes.
+            matrix = opaque(Dense.kernel, self, F, G, eps).matrix
+            return Matrix(lib.with_derivative(_kernel_rule, matrix, (self.matrix, eps)))
+        return Matrix(self.map_rows(gibbs, (F[..., None],), (G[..., None, :], eps[..., None])))
+
+    @replaceable(_entries)
+    def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        if library(F).is_tracked((self, F, G, eps, u, v)):
+            return self.kernel(F, G, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
+        return super().plan(F, G, eps, u, v)
 
     def linearised(
-        self, f: Array, g: Array, eps: Array, u: Array, v: Array
-    ) -> Callable[[Any], Array]:
-        lib, plan = library(u), self.plan(f, g, eps, u, v)[..., None, :]
+        self, F: Array, G: Array, eps: Array, u: Array, v: Array
+    ) -> Callable[["Dense"], Array]:
+        lib, plan = library(u), self.plan(F, G, eps, u, v)[..., None, :]
         # As products of rows, which make no temporary of the matrix's size.
         return lambda near: lib.total(lib.matmul(plan, near.matrix[..., None])[..., 0, 0])
 
 
-def _kernel_rule(kernel: Array, inputs: tuple[Array, Array]) -> Callable[[Any], Array]:
+def _kernel_rule(kernel: Array, inputs: tuple[Array, Array]) -> Slope:
     return Slope(kernel, -1 / inputs[1][..., None])

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
+
 from .._arrays import Array, Host, library, replace
 from .axis import UNKNOWN, block_size, span
 from .pooling import BLUR, FEWEST_CELLS, SHORTEST_AXIS, Pooling, coarse_axis, interpolation
@@ -57,5 +59,7 @@ def tuned(cost: Separable, axes: Sequence[Host], eps: float) -> Separable:
     cost = replace(cost, sizes=tuple(block_size(axis, longest) for axis in axes))
     if cost.coarser is None:
         return cost
-    small = tuned(cast(Separable, cost.coarser.cost), [*map(coarse_axis, axes)], eps)
+    small = tuned(
+        cast(Separable, cost.coarser.cost), [np.asarray(coarse_axis(x)) for x in axes], eps
+    )
     return replace(cost, coarser=replace(cost.coarser, cost=small))

@@ -98,12 +98,12 @@ class Separable(Quadratic):
         log_sums = self.passes(xp.zeros_like(g), g, eps, None).log_sums
         return xp.astype(-log_sums * xp.astype(eps, log_sums.dtype), g.dtype)
 
-    def passes(self, f: Array, g: Array, eps: Array, support: Array | None) -> "Passes":
-        lib = library(g)
-        xp, wide = lib.xp, lib.floats(g)[1]
-        f, g, eps, *axes = (xp.astype(x, wide) for x in (f, g, eps, *self.axes))
-        absent = g == -xp.inf if support is None else (g == -xp.inf) | ~support
-        h = xp.where(absent, ABSENT, xp.where(absent, 0.0, g) / eps)
+    def passes(self, F: Array, G: Array, eps: Array, support: Array | None) -> "Passes":
+        lib = library(G)
+        xp, wide = lib.xp, lib.floats(G)[1]
+        F, G, eps, *axes = (xp.astype(x, wide) for x in (F, G, eps, *self.axes))
+        absent = xp.isinf(G) if support is None else xp.isinf(G) | ~support
+        h = xp.where(absent, ABSENT, xp.where(absent, 0.0, G) / eps)
         steps, scaled = [], tuple(Axis(cells, 1 / xp.sqrt(eps)) for cells in axes)
         step: Tables | Array
         for axis, size, n in zip(scaled, self.sizes, self.layout, strict=True):
@@ -114,30 +114,30 @@ class Separable(Quadratic):
                 h = by_tiles(next_lines, size, *lib.constant((step, axis)))
             steps.append(step)
             h = as_cells(h)
-        factor = xp.exp(lib.at_most(f / eps + h, 4 * reach(self.x)))
+        factor = xp.exp(lib.at_most(F / eps + h, 4 * reach(self.x)))
         return Passes(tuple(steps), scaled, h, factor, self.sizes, self.layout)
 
-    def kernel(self, f: Array, g: Array, eps: Array) -> Kernel:
-        forward = self.passes(f, g, eps, self.column_support)
-        return GridKernel(self, f, g, eps, forward, self.passes(g, f, eps, self.row_support))
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        forward = self.passes(F, G, eps, self.column_support)
+        return GridKernel(self, F, G, eps, forward, self.passes(G, F, eps, self.row_support))
 
-    def plan(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
+    def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         """In the widest float, as the passes are. Rounded costs would make another plan."""
         lib = library(u)
-        rows = self.x, f[..., None], u[..., None]
-        shared = self.y, g[..., None, :], v[..., None, :], eps[..., None]
+        rows = self.x, F[..., None], u[..., None]
+        shared = self.y, G[..., None, :], v[..., None, :], eps[..., None]
         wide = tree_map(lambda x: lib.xp.astype(x, lib.floats(u)[1], copy=False), shared)
         return lib.stream_rows(_rows_of_plan, rows, wide, self.shape[1])[0]
 
-    def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
-        costs = self.passes(f, g, eps, self.column_support).costs(v)
-        return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, (self, f, g, eps, v)))
+    def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        costs = self.passes(F, G, eps, self.column_support).costs(v)
+        return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, (self, F, G, eps, v)))
 
 
 def _rows_of_plan(rows: Arrays, shared: Arrays) -> tuple[Array, None]:
-    lib, (y, g, v, eps) = library(rows[0]), shared
-    x, f, u = (lib.xp.astype(part, y.dtype, copy=False) for part in rows)
-    kernel = gibbs(by_coordinate(x, y, lib.square), f, g, eps)
+    lib, (y, G, v, eps) = library(rows[0]), shared
+    x, F, u = (lib.xp.astype(part, y.dtype, copy=False) for part in rows)
+    kernel = gibbs(by_coordinate(x, y, lib.square), F, G, eps)
     # At empty cells the kernel is a derivative of the plan, which the result's dtype must hold.
     kernel = lib.at_most(kernel, math.exp(4 * reach(rows[0])))
     return lib.xp.astype(kernel * v * u, rows[0].dtype, copy=False), None
@@ -198,27 +198,27 @@ class Passes(Record):
 
 class GridKernel(Kernel):
     cost: Separable
-    f: Array
-    g: Array
+    F: Array
+    G: Array
     eps: Array
     forward: Passes
     backward: Passes
 
     def times(self, v: Array) -> Array:
         return _also_off_support(
-            Passes.times, self.forward.times(v), (self.cost, self.f, self.g, self.eps, v)
+            Passes.times, self.forward.times(v), (self.cost, self.F, self.G, self.eps, v)
         )
 
     def transposed_times(self, u: Array) -> Array:
         cost = self.cost.transposed
         return _also_off_support(
-            Passes.times, self.backward.times(u), (cost, self.g, self.f, self.eps, u)
+            Passes.times, self.backward.times(u), (cost, self.G, self.F, self.eps, u)
         )
 
     def gram_diagonal(self, left: Array, right: Array) -> Array:
         if min(self.cost.sizes) > BLURRED:
             return namespace(right).zeros_like(right)
-        squared = self.cost.passes(self.g, self.f, self.eps / 2, self.cost.row_support)
+        squared = self.cost.passes(self.G, self.F, self.eps / 2, self.cost.row_support)
         return right**2 * squared.times(left[..., None] ** 2)[..., 0]
 
 
@@ -232,8 +232,8 @@ def _also_off_support(
     lib = library(product)
 
     def rule(_: Array, inputs: Product) -> Callable[[Product], Array]:
-        cost, f, g, eps, _ = inputs
-        passes = cost.passes(f, g, eps, ~cost.column_support)
+        cost, F, G, eps, _ = inputs
+        passes = cost.passes(F, G, eps, ~cost.column_support)
         return lambda near: apply(passes, near[-1])
 
     # Not fresh zeros: under `vmap`, JAX needs the value to be mapped where its tangent is.

@@ -1,13 +1,13 @@
 """A computed cost between two sets of points."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, cast
 
 from .._arrays import Array, Record, library, namespace, replace
 from .._core.deviation import root_mean_square
 from .._core.kernel import gibbs, over
 from .._kernels import replaceable
-from .computed import Computed, count_pairs
+from .computed import Both, Computed, Trees, Visit, count_pairs
 from .metrics import METRICS, Metric, euclidean
 from .squares import (
     LOW_DIMENSION,
@@ -67,17 +67,15 @@ class Streamed(Computed):
         """The function from two blocks of points to their costs."""
         return Ground(self.centre, self.metric, self.flipped)
 
-    def scan(self, fn: Callable[..., Any], rows: Any, shared: Any) -> tuple[Array, Array]:
-        """`Library.stream_rows` for ``fn(block, *rows, *shared)``."""
-
-        def visit(rows: Any, shared: Any) -> Any:
-            between, y, *rest = shared
-            return fn(between(rows[0], y), *rows[1:], *rest)
+    def scan(self, fn: Visit, rows: Trees, shared: Trees) -> Both:
+        def visit(some: tuple[Array, Trees], given: tuple[Ground, Array, Trees]) -> Both:
+            (x, rows), (between, y, shared) = some, given
+            return cast(Both, fn(between(x, y), *rows, *shared))
 
         lib, width = library(self.x), self.shape[1]
         if self._is_a_product:
             width = min(width, lib.tile(self.x) // PRODUCT_ROWS)
-        return lib.stream_rows(visit, (self.x, *rows), (self.between, self.y, *shared), width)
+        return lib.stream_rows(visit, (self.x, rows), (self.between, self.y, shared), width)
 
     def block(self, lo: int, hi: int) -> Array:
         return replace(self, x=self.x[..., lo:hi, :]).formed()
@@ -170,12 +168,12 @@ class Quadratic(Streamed):
         return xp.hypot(xp.hypot(rows, columns), both)
 
     def linearised(
-        self, f: Array, g: Array, eps: Array, u: Array, v: Array
-    ) -> Callable[[Any], Array]:
-        lib = library(f)
+        self, F: Array, G: Array, eps: Array, u: Array, v: Array
+    ) -> Callable[["Quadratic"], Array]:
+        lib = library(F)
         sample = lib.constant(replace(self, x=some_rows(self.x))).formed()
         fine = expansion_differentiates(sample, *self.points, self.centre)
-        slopes = lib.either(fine, _slopes_by_factors, _slopes_by_differences, self, f, g, eps, u, v)
+        slopes = lib.either(fine, _slopes_by_factors, _slopes_by_differences, self, F, G, eps, u, v)
 
         def transport_cost(near: Quadratic) -> Array:
             pairs = zip(near.points, slopes, strict=True)
@@ -189,8 +187,8 @@ class Quadratic(Streamed):
         return super().minima(g)
 
     @replaceable(count_pairs)
-    def transport_cost(self, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
-        return super().transport_cost(f, g, eps, u, v)
+    def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        return super().transport_cost(F, G, eps, u, v)
 
 
 def _about_means(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
@@ -211,10 +209,10 @@ def _about_means(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, 
 
 
 def _slopes_by_factors(
-    cost: Quadratic, f: Array, g: Array, eps: Array, u: Array, v: Array
+    cost: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array
 ) -> tuple[Array, Array]:
     """The gradients of <plan, cost> for x and y, such as 2 sum_j P_ij (x_i - y_j)."""
-    kernel, xp = cost.kernel(f, g, eps), namespace(f)
+    kernel, xp = cost.kernel(F, G, eps), namespace(F)
     x, y = (p - cost.centre for p in cost.points)
 
     def side(own: Array, other: Array, times: Callable[[Array], Array], weights: Array) -> Array:
@@ -226,13 +224,13 @@ def _slopes_by_factors(
 
 
 def _slopes_by_differences(
-    cost: Quadratic, f: Array, g: Array, eps: Array, u: Array, v: Array
+    cost: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array
 ) -> tuple[Array, Array]:
     """`_slopes_by_factors` where that would cancel. It takes a pass for each coordinate."""
 
-    def visit(block: Array, x: Array, f: Array, u: Array, *shared: Array) -> tuple[Array, Array]:
-        (y, g, v, eps), lib = shared, library(block)
-        plan = 2 * u * gibbs(block, f, g[..., None, :], eps[..., None]) * v[..., None, :]
+    def visit(block: Array, x: Array, F: Array, u: Array, *shared: Array) -> tuple[Array, Array]:
+        (y, G, v, eps), lib = shared, library(block)
+        plan = 2 * u * gibbs(block, F, G[..., None, :], eps[..., None]) * v[..., None, :]
 
         def some(rows: tuple[Array, Array], y: Array) -> tuple[Array, Array]:
             x, plan = rows
@@ -242,4 +240,4 @@ def _slopes_by_differences(
         return lib.stream_rows(some, (x, plan), y, y.shape[-2] * y.shape[-1])
 
     x, y = cost.points
-    return cost.scan(visit, (x, f[..., None], u[..., None]), (y, g, v, eps))
+    return cost.scan(visit, (x, F[..., None], u[..., None]), (y, G, v, eps))

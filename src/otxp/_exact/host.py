@@ -12,7 +12,7 @@ from .._costs.dense import Dense
 from .._errors import NO_PLAN, InfeasibleError
 from .._kernels.threads import map_over_threads, usable_threads
 from .start import guess_duals
-from .vertex import Floats, Vertex
+from .vertex import Floats, Vertex, is_thin
 
 # Normalising, storing and rescaling float32 weights each move up to about an ulp of their mass.
 FLOAT32_ROUNDING = 4 * 2.0**-23
@@ -91,7 +91,11 @@ class _Batch:
         from .simplex import solve_small
 
         solved = [False] * (part.stop - part.start)
-        if isinstance(self.cost, Dense) and self.size <= TASK_PAIRS:
+        if (
+            isinstance(self.cost, Dense)
+            and self.size <= TASK_PAIRS
+            and not is_thin(*self.cost.shape)
+        ):
             costs = self.matrices(np.asarray(self.cost.matrix), part)
             found = self.pairs[part], self.masses[part], self.duals[part]
             solved = solve_small(costs, self.a[part], self.b[part], self.rounding, *found)

@@ -1,13 +1,15 @@
-"""A guess at the exact duals from a loose Sinkhorn solve. It saves pivots, and decides nothing."""
+"""A guess at the exact duals, from an easier problem. It saves pivots, and decides nothing."""
 
 import numpy as np
 
 from .._arrays import Host, tree_map
 from .._core.problem import Problem
+from .._costs.dense import Dense
 from .._entropic.problem import Entropic
 from .._entropic.solve import solve
 from .._entropic.stopping import Stopping
-from .vertex import Floats
+from .._errors import InfeasibleError
+from .vertex import THIN_POINTS, Floats, is_thin
 
 # With fewer points on a side, the guess saves little on any cost, and doubles the time on some.
 FEWEST_POINTS = 400
@@ -23,10 +25,44 @@ SAMPLE = 48
 LEAST_STRUCTURE = 0.15
 # float32 must resolve eps beside a typical cost, with a few bits to spare.
 FINEST_EPS = 2.0**-20
+# A thin problem starts from the solution for this share of its long side.
+THIN_SAMPLE = 1 / 8
 
 
 def guess_duals(problem: Problem) -> Floats | None:
     """A guess at g for one problem in NumPy, or None where it would not pay. It may hold NaN."""
+    n, m = problem.cost.shape
+    if not is_thin(n, m) or min(n, m) >= FEWEST_POINTS:
+        return _by_sinkhorn(problem)
+    if n > m:
+        return _by_sample(problem)
+    f = _by_sample(problem.transposed)
+    return f if f is None else np.asarray(problem.cost.transposed.minima(f), np.float64)
+
+
+def _by_sample(problem: Problem) -> Floats | None:
+    """Solve for the rows at even quantiles of their weights. Columns without weight get -inf."""
+    from .simplex import solve_simplex
+
+    a, b = np.asarray(problem.source.shares), np.asarray(problem.target.shares)
+    count = int(THIN_SAMPLE * len(a))
+    if count < THIN_POINTS:
+        return None
+    # One at random between each two quantiles, since even steps could follow a pattern.
+    levels = (np.arange(count) + np.random.default_rng(0).random(count)) / count
+    rows = np.searchsorted(np.cumsum(a)[:-1], levels)
+    cost = np.asarray(problem.cost.submatrix(rows, np.arange(len(b))))
+    small = Problem.between(Dense(cost), np.full(count, 1 / count), b)
+    try:
+        vertex = solve_simplex(
+            lambda lo, hi: cost[lo:hi], np.asarray(small.a), b, _by_sample(small)
+        )
+    except InfeasibleError:  # That says nothing of the whole.
+        return None
+    return np.where(b > 0, vertex.g, -np.inf)
+
+
+def _by_sinkhorn(problem: Problem) -> Floats | None:
     a, b = np.asarray(problem.a), np.asarray(problem.b)
     rows, columns = np.flatnonzero(a), np.flatnonzero(b)
     points = min(len(rows), len(columns))

@@ -14,6 +14,14 @@ Indices: TypeAlias = Host
 # That is far above the rounding of float64 or float32 weights, and below the default tolerance.
 REAL_SHARE_64, REAL_SHARE_32 = 2.0**-20, 2.0**-15
 
+# A problem is thin if its long side has this many points, and this many times those of the other.
+# Below either, ordinary pivots are as fast.
+THIN_POINTS, THIN_RATIO = 1000, 64
+
+
+def is_thin(n: int, m: int) -> bool:
+    return max(n, m) >= max(THIN_POINTS, THIN_RATIO * min(n, m))
+
 
 class Vertex(NamedTuple):
     """An optimal plan as n + m - 1 entries, padded with zero mass at (0, 0), and its duals.

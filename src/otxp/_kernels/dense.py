@@ -47,21 +47,21 @@ def minima(self: Dense, g: Array) -> Array:
 
 
 @replaces(Dense.kernel, where=_contiguous)
-def kernel(self: Dense, f: Array, g: Array, eps: Array) -> Matrix:
-    return Matrix(plan(self, f, g, eps, np.ones_like(f), np.ones_like(g)))
+def kernel(self: Dense, F: Array, G: Array, eps: Array) -> Matrix:
+    return Matrix(plan(self, F, G, eps, np.ones_like(F), np.ones_like(G)))
 
 
 @replaces(tile_of_kernel, where=_contiguous)
-def tile(tile: Dense, f: Array, g: Array, eps: Array) -> Matrix:
-    return kernel(tile, f, g, eps)
+def tile(tile: Dense, F: Array, G: Array, eps: Array) -> Matrix:
+    return kernel(tile, F, G, eps)
 
 
 @replaces(Dense.plan, where=_contiguous)
-def plan(self: Dense, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
+def plan(self: Dense, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
     """It is laid out as the cost is."""
     cost = np.asarray(self.matrix)
     stored, flipped = _stored(cost)
-    vectors = map(_vectors, (g, f, v, u, eps) if flipped else (f, g, u, v, eps))
+    vectors = map(_vectors, (G, F, v, u, eps) if flipped else (F, G, u, v, eps))
     out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(4 * reach(cost))
     split_over_threads(
         _plan, out[..., 0].size, EXP_WORK * out.size, stored, *vectors, span, flipped, out
@@ -148,16 +148,16 @@ def _column_minima(lo: int, hi: int, cost: Host, f: Host, out: Host) -> None:
 
 @jit(fastmath={"contract"})
 def _plan(
-    lo: int, hi: int, cost: Host, f: Host, g: Host, u: Host, v: Host, eps: Host, span: float,
+    lo: int, hi: int, cost: Host, F: Host, G: Host, u: Host, v: Host, eps: Host, span: float,
     flipped: bool, out: Host,
 ) -> None:  # fmt: skip
     _, n, m = cost.shape
     zero = span - span
     for row in range(lo, hi):
         k, i = divmod(row, n)
-        fi, ui, bound, scale = f[k, i], u[k, i], span * eps[k, 0], (span / span) / eps[k, 0]
+        fi, ui, bound, scale = F[k, i], u[k, i], span * eps[k, 0], (span / span) / eps[k, 0]
         for j in range(m):
-            first, second = (fi, g[k, j]) if flipped else (g[k, j], fi)
+            first, second = (fi, G[k, j]) if flipped else (G[k, j], fi)
             excess = (first - cost[k, i, j]) + second
             entry = exp((bound if excess > bound else excess) * scale)
             out[k, i, j] = (zero if excess <= -bound else entry) * v[k, j] * ui

@@ -65,20 +65,20 @@ def minima(self: Quadratic, g: Array) -> Array:
 
 
 @replaces(Quadratic.transport_cost, where=_low_dimensional)
-def transport_cost(self: Quadratic, f: Array, g: Array, eps: Array, u: Array, v: Array) -> Array:
-    per_row = _product(self.x, self.y, g, f, eps, v[..., None], with_cost=True)
+def transport_cost(self: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+    per_row = _product(self.x, self.y, G, F, eps, v[..., None], with_cost=True)
     return library(u).dot(u, per_row[..., 0])
 
 
 @replaces(Tiles.times, where=_low_dimensional)
 def times(self: Tiles, v: Array) -> Array:
-    return _product(*_points(self), self.g, self.f, self.eps, v)
+    return _product(*_points(self), self.G, self.F, self.eps, v)
 
 
 @replaces(Tiles.transposed_times, where=_low_dimensional)
 def transposed_times(self: Tiles, u: Array) -> Array:
     x, y = _points(self)
-    return _product(y, x, self.f, self.g, self.eps, u, flipped=True)
+    return _product(y, x, self.F, self.G, self.eps, u, flipped=True)
 
 
 # A compiled pass is so much cheaper than a tile that these two make one for each product.
@@ -98,23 +98,23 @@ def _points(kernel: Tiles) -> tuple[Array, Array]:
 
 
 def _product(
-    x: Array, y: Array, g: Array, f: Array, eps: Array, v: Array,
+    x: Array, y: Array, G: Array, F: Array, eps: Array, v: Array,
     flipped: bool = False, with_cost: bool = False,
 ) -> Array:  # fmt: skip
-    """K @ v or (K x C) @ v. The exponent is (g - C) + f, or (f - C) + g if ``flipped``."""
+    """K @ v or (K x C) @ v. The exponent is (G - C) + F, or (F - C) + G if ``flipped``."""
     batch, real = np.broadcast_shapes(x.shape[:-2], v.shape[:-2]), np.asarray(x).dtype.type
     x, y, v = (np.broadcast_to(np.asarray(p), (*batch, *p.shape[-2:])) for p in (x, y, v))
-    f, g, eps = (np.broadcast_to(np.asarray(p), (*batch, p.shape[-1])) for p in (f, g, eps))
+    F, G, eps = (np.broadcast_to(np.asarray(p), (*batch, p.shape[-1])) for p in (F, G, eps))
     out = np.empty((*x.shape[:-1], v.shape[-1]), real)
     for k in np.ndindex(batch):
-        score = np.asarray(g[k] + eps[k] * np.log(np.abs(np.asarray(v[k])).max(axis=-1)))
+        score = np.asarray(G[k] + eps[k] * np.log(np.abs(np.asarray(v[k])).max(axis=-1)))
         # NaN must reach the result, and the loops are not written to look for it.
         if np.isnan(score).any():
             out[k] = np.nan
             continue
         margin = eps[k][0] * real(math.log(len(score) / np.finfo(real).eps))
         scalars = margin, eps[k][0], real(4 * reach(x)), flipped, with_cost
-        arrays = (np.array(p[k], order="C") for p in (f, g, v))
+        arrays = (np.array(p[k], order="C") for p in (F, G, v))
         _by_tiles(_times, x[k], y[k], score, out[k], *arrays, *scalars)
     return out
 
@@ -258,7 +258,7 @@ def _minima(
 @jit()
 def _times(
     lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, score: Host, out: Host,
-    f: Host, g: Host, v: Host, margin: float, eps: float, span: float, flipped: bool,
+    F: Host, G: Host, v: Host, margin: float, eps: float, span: float, flipped: bool,
     with_cost: bool,
 ) -> None:  # fmt: skip
     real, count = x.dtype.type, v.shape[1]
@@ -271,10 +271,10 @@ def _times(
         rows = order[start : start + TILE]
         columns = _open_tile(rows, x, y, score, margin, tile, lead)
         for i in range(len(rows)):
-            tile[4, i] = f[rows[i]]
+            tile[4, i] = F[rows[i]]
         for first in range(0, len(columns), RUN):
             for j in columns[first : first + RUN]:
-                y0, y1, y2, y3, gj = y[0, j], y[1, j], y[2, j], y[3, j], g[j]
+                y0, y1, y2, y3, gj = y[0, j], y[1, j], y[2, j], y[3, j], G[j]
                 # Short loops: in one long chain of operations the processor would mostly wait.
                 for i in range(TILE):
                     costs[i] = _squared(x0[i] - y0, x1[i] - y1, x2[i] - y2, x3[i] - y3)

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from ..._errors import NO_PLAN, InfeasibleError
 from ..._kernels.numba_ import jit
 from ..._kernels.threads import stop_if_interrupted
-from ..vertex import Floats, Indices, Vertex
+from ..vertex import Floats, Indices, Vertex, is_thin
 from .readout import finish
 from .refine import refine
-from .rounds import MAX_REACH, advance
+from .rounds import BUDGET, MAX_REACH, advance
 from .rows import RowReader, plain, rows_at_once
-from .state import COARSE, INFEASIBLE, OPTIMAL, allocate, begin
+from .state import COARSE, INFEASIBLE, OPTIMAL, PIVOTING, allocate, begin
+from .thin import hubs_for, improve_thin
 
 # Brings the largest float far enough below MAX_REACH for sums along any path.
 _SHRINK = 2.0**-100
@@ -58,7 +59,7 @@ def solve_small(
     """
     solved = np.zeros(len(costs), np.bool_)
     _run_many(plain(costs), plain(a), plain(b), rounding, pairs, masses, duals, solved)
-    return solved.tolist()  # type: ignore[no-any-return]
+    return solved.tolist()
 
 
 def _solve(
@@ -99,13 +100,18 @@ def _run(
     step = rows_at_once(m)
     state = allocate(n, m)
     _begin(state, a, b, np.array(g, np.float64), bold, rounding)
+    hubs = hubs_for(n, m, len(state.arcs.cost)) if is_thin(n, m) else None
     phase = row = lo = hi = 0
     while phase < OPTIMAL:
         stop_if_interrupted()
         if not lo <= row < hi:
             lo, hi = row, min(row + step, n)
             block = plain(read_rows(lo, hi))
-        phase, row = _advance(state, block, lo)
+        phase, row = _advance(state, block, lo, hubs is not None)
+        if hubs is not None and phase == PIVOTING:
+            count, grid = state.progress[["arc_count", "grid"]].item()
+            while not improve_thin(state.tree, hubs, n, state.arcs, count, grid, BUDGET):
+                stop_if_interrupted()
     pairs, masses, duals = np.zeros((2, n + m - 1), np.int64), np.zeros(n + m - 1), np.zeros(n + m)
     outcome = _finish(state, a, b, pairs, masses, duals)
     return outcome, Vertex(pairs[0], pairs[1], masses, duals[:n], duals[n:])
@@ -130,6 +136,6 @@ def _run_many(
         if np.isnan(a[k, 0]):
             continue
         begin(state, a[k], b[k], zeros, bold, rounding)
-        while advance(state, costs[k], first_row)[0] < OPTIMAL:
+        while advance(state, costs[k], first_row, not bold)[0] < OPTIMAL:
             pass
         solved[k] = finish(state, a[k], b[k], pairs[k], masses[k], duals[k]) == OPTIMAL

@@ -39,7 +39,7 @@ from .tree import GRID_STEPS, improve, set_potentials
 MAX_REACH = 2.0**960
 
 # Visits to nodes and arcs between returns to Python: about 50 ms.
-_BUDGET = 2**24
+BUDGET = 2**24
 # A bold box is this many typical reduced costs wide. Narrower ones took up to twice the sweeps.
 _BOLD_WIDTH = 64.0
 # The box widens by this factor, which is also about how far it can overshoot.
@@ -53,11 +53,14 @@ _MOST_PRESSES = 128
 
 
 @helper
-def advance(state: State, block: Floats, first_row: int) -> tuple[int, int]:
-    """Work with the given rows of the cost; return the phase reached and the next row needed."""
+def advance(state: State, block: Floats, first_row: int, pause: bool) -> tuple[int, int]:
+    """Work with the given rows of the cost; return the phase reached and the next row needed.
+
+    With ``pause`` it returns before it pivots, so that the caller may do so in a faster way.
+    """
     progress, sweep = state.progress[0], state.sweep
     n, m = len(sweep.f), len(sweep.g)
-    budget = _BUDGET
+    budget = BUDGET
     while progress["phase"] < OPTIMAL and budget > 0:
         i = progress["row"]
         if progress["phase"] == PIVOTING:
@@ -74,6 +77,8 @@ def advance(state: State, block: Floats, first_row: int) -> tuple[int, int]:
                 guessing = progress["phase"] == GUESSING
                 progress["phase"] = _after_guess(state) if guessing else _after_sweep(state)
         else:
+            break
+        if pause and progress["phase"] == PIVOTING:
             break
     return progress["phase"], progress["row"]
 

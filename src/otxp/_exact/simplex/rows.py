@@ -31,5 +31,5 @@ def plain(array: Floats) -> Floats:
     """Return a contiguous, aligned and read-only float64 array."""
     array = np.ascontiguousarray(array, np.float64)
     view = array.view() if array.flags.aligned else array.copy()
-    view.setflags(False)
+    view.setflags(write=False)
     return view

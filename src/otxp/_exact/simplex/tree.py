@@ -58,7 +58,7 @@ def plant(tree: Tree, supply: Indices) -> None:
         tree.last[node] = node
         tree.size[node] = 1
         tree.flow[node] = supply[node] if node < root else 0
-        _link(tree, node, node + 1 if node < root else 0)
+        link(tree, node, node + 1 if node < root else 0)
     tree.last[root] = root - 1
     tree.size[root] = root + 1
 
@@ -148,12 +148,12 @@ def _pivot(tree: Tree, n: int, tail: int, head: int, cost: float, grid: float) -
 
     _detach(tree, top)
     _turn_over(tree, inner, top, outer, mass, cost)
-    _attach(tree, inner, outer)
+    attach(tree, inner, outer)
     return visited + _shift_potentials(tree, inner, shift, grid)
 
 
 @helper
-def _link(tree: Tree, first: int, second: int) -> None:
+def link(tree: Tree, first: int, second: int) -> None:
     tree.after[first] = second
     tree.before[second] = first
 
@@ -169,15 +169,15 @@ def _replace_last(tree: Tree, node: int, old: int, new: int) -> None:
 @helper
 def _detach(tree: Tree, top: int) -> None:
     """Take the subtree of `top` out of the ring."""
-    _link(tree, tree.before[top], tree.after[tree.last[top]])
+    link(tree, tree.before[top], tree.after[tree.last[top]])
     _replace_last(tree, tree.parent[top], tree.last[top], tree.before[top])
 
 
 @helper
-def _attach(tree: Tree, top: int, parent: int) -> None:
+def attach(tree: Tree, top: int, parent: int) -> None:
     """Put the subtree of `top` into the ring as the first child of `parent`."""
-    _link(tree, tree.last[top], tree.after[parent])
-    _link(tree, parent, top)
+    link(tree, tree.last[top], tree.after[parent])
+    link(tree, parent, top)
     _replace_last(tree, parent, parent, tree.last[top])
 
 
@@ -202,10 +202,10 @@ def _turn_over(tree: Tree, bottom: int, top: int, parent: int, flow: int, cost: 
             break
         parent, node = node, upper
         next_left = tree.before[node]
-        _link(tree, end, node)
+        link(tree, end, node)
         end, left = left, next_left
         if tree.last[node] != old_last:
-            _link(tree, end, right)
+            link(tree, end, right)
             end = old_last = tree.last[node]
             right = tree.after[end]
     tree.last[node] = end

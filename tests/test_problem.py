@@ -158,12 +158,14 @@ assert before == (warnings.filters, numpy.geterr(), numpy.random.get_state()[1].
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_only_the_array_layer_names_a_library():
+@pytest.mark.parametrize(
+    ("libraries", "allowed"),
+    [("torch|jax|cupy|triton", {"_arrays", "nn.py"}), ("numba|llvmlite", {"_kernels"})],
+)
+def test_only_the_lowest_layers_name_a_library(libraries, allowed):
     root, naming = (
         Path(otxp.__file__).parent,
-        re.compile(r"^\s*(import|from) (torch|jax|cupy)\b", re.M),
+        re.compile(rf"^\s*(import|from) ({libraries})\b", re.M),
     )
-    found = {
-        p.relative_to(root).parts[0] for p in root.rglob("*.py") if naming.search(p.read_text())
-    }
-    assert found == {"_arrays", "nn.py"}
+    files = [path for path in root.rglob("*.py") if naming.search(path.read_text())]
+    assert {path.relative_to(root).parts[0] for path in files} == allowed

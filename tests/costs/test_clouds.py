@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 
 import otxp
 from otxp._arrays import library
+from otxp._costs.cloud import is_better_streamed
 
 
 @pytest.fixture
@@ -176,6 +177,25 @@ def test_a_large_cloud_starts_from_a_sample_in_linear_memory():
     assert bounds.lower <= 25 <= bounds.upper < 26  # A shift is its own optimal map.
     assert value == pytest.approx(25 + solution.eps, abs=0.2)
     assert peak < 9000**2 * 4 / 10
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "metric", "gigabytes", "streamed"),
+    [
+        (8192, 2, "sqeuclidean", 1, False),
+        (9000, 2, "sqeuclidean", 64, True),
+        (9000, 2, "euclidean", 64, False),
+        (9000, 30, "sqeuclidean", 64, False),
+        (9000, 30, "sqeuclidean", 4, True),
+        (30_000, 30, "sqeuclidean", 1000, True),
+    ],
+)
+def test_by_default_a_cloud_is_streamed_for_speed_or_for_memory(
+    n, d, metric, gigabytes, streamed, monkeypatch
+):
+    x = np.zeros((n, d), np.float32)
+    monkeypatch.setattr(type(library(x)), "memory", lambda *_: gigabytes * 1e9)
+    assert is_better_streamed(x, x, metric) == streamed
 
 
 def test_a_plan_that_cannot_fit_points_to_apply(monkeypatch):

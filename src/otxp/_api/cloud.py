@@ -19,7 +19,8 @@ class PointCloud(Points, Stored):
         (..., k, d) and (..., l, d), and returns their (..., k, l) costs.
     stream : bool, optional
         Whether to compute the cost tile by tile at every pass, in O(n + m) memory, instead of
-        forming it. By default it is streamed above 2**26 entries (8192 x 8192), batch included.
+        forming it. By default it is formed up to 2**26 entries (8192 x 8192), batch included, and
+        beyond that while this is faster and takes at most 4 GiB and an eighth of the memory.
 
     Examples
     --------

@@ -2,18 +2,31 @@
 
 from .._arrays import Array, library
 from .._core.cost import Cost
+from .._errors import MATRICES_NEEDED
 from .dense import Dense
 from .metrics import METRICS
-from .squares import centre_of, pairs, sqeuclidean
+from .squares import LOW_DIMENSION, centre_of, pairs, sqeuclidean
 from .streamed import Quadratic, Streamed
 
-# Above this many entries a cloud is streamed: the cost and its kernel would pass 1 GB in float64.
+# Up to this many entries a cloud is formed: the cost and its kernel take 1 GB in float64.
 STREAM_ABOVE = 2**26
+# A larger one may take this share of the device's memory, and no more bytes than this, since a
+# container may be allowed far less than its host has.
+MEMORY_SHARE, MOST_BYTES = 1 / 8, 2**32
 
 
 def is_better_streamed(x: Array, y: Array, metric: object) -> bool:
-    """For points with equal batch axes, where the caller has left the choice open."""
-    return pairs(x, y) > STREAM_ABOVE
+    """For points with equal batch axes, where the caller has left the choice open.
+
+    A streamed cost is computed anew at each pass. Only squares in a few dimensions are so cheap
+    that this is no slower than reading a large matrix.
+    """
+    lib, entries = library(x), pairs(x, y)
+    if entries <= STREAM_ABOVE:
+        return False
+    cheap = metric in ("sqeuclidean", "cosine") and x.shape[-1] <= LOW_DIMENSION
+    needed = MATRICES_NEEDED * entries * lib.xp.finfo(x.dtype).bits / 8
+    return cheap or needed > min(MEMORY_SHARE * lib.memory(x), MOST_BYTES)
 
 
 def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:

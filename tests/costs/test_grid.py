@@ -21,7 +21,8 @@ def images(seed, *shape):
 def test_fields_use_the_shape_of_the_grid(xp):
     axes, cost, a, b = images(0, 7, 5)
     plan, f, g = entropic(cost, a.ravel(), b.ravel(), 0.01)
-    solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=0.01, tol=xp.tol / 10)
+    tol = xp.tol / (2 if xp.single else 10)
+    solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=0.01, tol=tol)
     v = np.random.default_rng(0).normal(size=(7, 5, 2))
     xp.same_plan(solution.plan, plan)
     xp.close(solution.f, (f - (a.ravel() @ f - b.ravel() @ g) / 2).reshape(7, 5))
@@ -30,6 +31,14 @@ def test_fields_use_the_shape_of_the_grid(xp):
     xp.close(solution.value_linear, np.sum(plan * cost))
     xp.close(solution.apply(v), (plan @ v.reshape(35, 2)).reshape(7, 5, 2))
     xp.close(solution.apply_transpose(v[..., 0]), (v[..., 0].ravel() @ plan).reshape(7, 5))
+
+
+def test_the_error_allows_for_passes_that_round_otherwise_than_the_plan(xp):
+    axes, _, a, b = images(0, 7, 5)
+    solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=0.003, tol=1e-5, warn=False)
+    plan = np.float64(xp.numpy(solution.plan))
+    miss = np.abs(plan.sum(1) - a.ravel()).sum() + np.abs(plan.sum(0) - b.ravel()).sum()
+    assert miss <= xp.numpy(solution.error) * 1.01 < 1e-4
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

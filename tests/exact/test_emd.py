@@ -208,7 +208,8 @@ def test_the_simplex_equals_the_lp_and_closes_the_gap(shape):
     )
     sol = otxp.emd(costs, a, b)
     np.testing.assert_allclose(sol.value, otxp.emd(costs, a, b, method="lp").value, atol=1e-11)
-    np.testing.assert_allclose(otxp.certify(sol).gap, 0, atol=1e-11)
+    gap = otxp.certify(sol).gap  # It allows for the rounding of the costs.
+    assert ((gap >= 0) & (gap <= 5e-14 * np.maximum(abs(costs).max((1, 2)), 1))).all()
     np.testing.assert_allclose(sol.plan.sum(axis=-1), a, atol=1e-14)
     np.testing.assert_allclose(sol.plan.sum(axis=-2), b, atol=1e-14)
 

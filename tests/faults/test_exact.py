@@ -192,6 +192,7 @@ def test_a_certificate_on_a_grid_allows_for_its_exponents():
     axes, a, b = np.sort(rng.random((3, 2))), np.eye(8)[2], rng.dirichlet(np.ones(8), 200)
     cells = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(8, 3)
     values = b @ ((cells - cells[2]) ** 2).sum(1)
+    a, b = a.reshape(2, 2, 2), b.reshape(-1, 2, 2, 2)
     solution = otxp.sinkhorn(otxp.Grid(*axes), a, b, eps=1e-6, max_iter=3, warn=False)
     lower, upper = otxp.certify(solution)
     assert (lower <= values).all()

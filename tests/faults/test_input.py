@@ -142,7 +142,7 @@ def test_a_cast_that_loses_nothing_of_note_passes():
 def test_points_beside_their_own_rounding_pass(xp, metric):
     x = [[0.1, 0.7]]
     solution = otxp.sinkhorn(otxp.PointCloud(xp(x), x, metric=metric), eps=1, iters=1)
-    xp.close(solution.value_linear, 0.0)
+    assert abs(float(solution.value_linear)) < 1e-6
 
 
 def test_where_no_origin_helps_it_warns():

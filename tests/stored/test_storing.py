@@ -35,6 +35,8 @@ def assert_reads_as(thing, expected):
         single = x.dtype == np.float32 or getattr(thing, "error", x).dtype == np.float32
         tol = 2e-3 if solves else 2e-5 if single else 1e-11
         scale = np.abs(np.nan_to_num(np.float64(expected[member]), posinf=0)).max()
+        if member in ("apply", "apply_transpose", "project"):  # Their terms may cancel.
+            scale = max(scale, np.max(expected["marginal_a"]))
         assert x.shape == np.shape(expected[member]), member
         np.testing.assert_allclose(x, expected[member], 0, tol * scale, err_msg=member)
 

@@ -20,8 +20,9 @@ LENIENCE = 10.0
 REACHABLE = 32
 # A doubt of up to this many times tol is not worth building the kernel again.
 TOLERATED_DOUBT = 3.0
-# Ulps of the potentials by which two ways to compute an exponent may differ, on average.
-PASS_ROUNDINGS = 2
+# Ulps of the potentials by which two ways to compute an exponent may differ, on average. The most
+# that was seen on small random grids in float32 is 3.4.
+PASS_ROUNDINGS = 4
 
 
 def is_ordinary(problem: Entropic, found: Found, error: Array, stop: Stopping) -> Array:

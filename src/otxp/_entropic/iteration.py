@@ -72,6 +72,12 @@ class Sinkhorn(Record):
         _, t = self.kernel.sweep(self.columns.scaling(y), self.rows.weigh)
         return Weigh(self.columns.shares)(t)
 
+    def without_drift(self, zs: Array) -> Array:
+        """Several z (..., k, m) less their means, which relaxed steps move and no plan feels."""
+        if self.problem.balanced:
+            return zs
+        return zs - library(zs).matmul(zs, self.columns.shares[..., None])
+
     def evaluate(self, z: Array) -> Iterate[Sums]:
         lib = library(z)
         xp = lib.xp

@@ -73,7 +73,7 @@ def _walk(given: _Given, y: Array) -> Array:
     xp, ys = library(y).xp, [y]
     for _ in range(ROUND):
         ys.append(given.iteration.step(ys[-1]))
-    return xp.log(xp.stack(ys, axis=-2) + given.absent[..., None, :])
+    return given.iteration.without_drift(xp.log(xp.stack(ys, axis=-2) + given.absent[..., None, :]))
 
 
 def _error(given: _Given, logs: Array) -> Array:

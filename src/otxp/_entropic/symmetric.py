@@ -39,6 +39,9 @@ class Symmetric(Sinkhorn):
         v = self.columns.scaling(y)
         return Weigh(v * self.wanted)(self.kernel.rows(v)) ** (1 / (1 + self.columns.damped(y**0)))
 
+    def without_drift(self, zs: Array) -> Array:
+        return zs  # With f = g, a constant does change the plan.
+
     def evaluate(self, z: Array) -> Iterate[Sums]:
         lib, eps, columns = library(z), self.problem.eps, self.columns
         xp, w, side = lib.xp, columns.damped(z), self.problem.target

@@ -13,7 +13,7 @@ def time_against_error(rows, title, path):
     for label in dict.fromkeys(row["label"] for row in rows):
         own = [row for row in rows if row["label"] == label]
         errors, seconds = [row["errors"]["marginals"] for row in own], [r["seconds"] for r in own]
-        package, library = label.split()
+        package, library = label.split()[:2]
         axes.loglog(errors, seconds, STYLES[library], color=COLORS[package], label=label)
     axes.set(xlabel="L1 error of the plan's marginals", ylabel="seconds", title=title)
     axes.invert_xaxis()

@@ -21,10 +21,11 @@ def _present():
         # By default JAX takes most of a GPU's memory, which torch and CuPy need too.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         # Most of the suite's time is XLA's, on polishing code that runs once on tiny arrays.
-        # An unknown flag is fatal, so the second is given only to the version known to have it.
+        # An unknown flag is fatal, so the others are given only to the version known to have them.
         flags = "--xla_backend_optimization_level=0"
         if importlib.metadata.version("jaxlib").startswith("0.10."):
-            flags += " --xla_cpu_use_fusion_emitters=false"
+            flags += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+            flags += " --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
         import jax
 

@@ -3,12 +3,14 @@
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import wasserstein_distance
 
+from ..arrays import to_float64
+
 
 def assignment(p, library, threshold):
     def potential():  # SciPy returns none, and any optimal one proves its value.
         from . import pot
 
-        return pot.exact(p, library, threshold)()["g"]
+        return to_float64(pot.exact(p, library, threshold)())["g"]
 
     return lambda: {"value": p.cost[linear_sum_assignment(p.cost)].mean(), "g": potential}
 

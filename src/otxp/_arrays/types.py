@@ -136,7 +136,7 @@ class Namespace(Protocol):
     inf: float
     linalg: _LinearAlgebra
     finfo: Callable[[DType], FloatInfo]
-    iinfo: Callable[[DType], np.iinfo[Any]]
+    iinfo: Callable[[DType], "np.iinfo[Any]"]
     isdtype: Callable[[DType, str], bool]
     abs: _Unary
     cos: _Unary

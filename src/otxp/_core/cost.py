@@ -100,8 +100,8 @@ class Cost(Record):
         xp, shared = namespace(g), (g[..., None, :], b[..., None, :])
         means = self.reread(g[..., :1]).map_rows(_means, shared=shared)[..., 0]
         above = xp.minimum(means, self.minima(g + eps * xp.log(b)))
-        rows, shared = (above[..., None],), (*shared, eps[..., None])
-        sums = self.reread(g[..., :1] / eps).map_rows(_mean_excesses, rows, shared)
+        rows, with_eps = (above[..., None],), (*shared, eps[..., None])
+        sums = self.reread(g[..., :1] / eps).map_rows(_mean_excesses, rows, with_eps)
         return from_above(above, sums[..., 0], eps)
 
     def reread(self, number: Array) -> "Cost":

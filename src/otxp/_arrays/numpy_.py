@@ -34,8 +34,9 @@ class NumPy(Library):
 
     # On small problems, the wrappers of `full`, `sum` and `max` take longer than their work.
     def full(self, shape: Shape, value: float, like: Host) -> Host:
-        out = np.empty(shape, like.dtype)
-        out.fill(value)
+        out = np.zeros(shape, like.dtype)  # Pages that stay 0 are never touched.
+        if value:
+            out.fill(value)
         return out
 
     def total(self, x: Host) -> Host:

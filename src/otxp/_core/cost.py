@@ -88,6 +88,12 @@ class Cost(Record):
         extremes = self.map_rows(_extremes)
         return library(extremes).total(namespace(extremes).max(extremes, axis=-2))
 
+    def whole_rows(self, rows: Array) -> Array:
+        """`submatrix` with all the columns."""
+        lib, m = library(rows), self.shape[1]
+        columns = lib.xp.broadcast_to(lib.arange(m, rows, rows.dtype), (*rows.shape[:-1], m))
+        return self.submatrix(rows, columns)
+
     def minima(self, g: Array) -> Array:
         """The c-transform min_j (C_ij - g_j). A column with g = -inf takes no part."""
         return self.map_rows(_minima, shared=(g[..., None, :],))[..., 0]

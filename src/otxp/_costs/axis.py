@@ -35,11 +35,13 @@ def span(like: Array) -> float:
 
 def block_size(axis: Host, longest: float) -> int:
     """The most cells in a block of the NumPy ``axis`` such that none is longer than that."""
-    for size in dict.fromkeys(math.ceil(len(axis) / count) for count in range(1, len(axis))):
-        blocks = np.pad(axis, (0, -len(axis) % size), "edge").reshape(-1, size)
-        if np.ptp(blocks, axis=1).max() <= longest:
-            return size
-    return 1
+    n = size = len(axis)
+    while size > 1:
+        starts = np.arange(0, n, size)
+        if (np.maximum.reduceat(axis, starts) - np.minimum.reduceat(axis, starts)).max() <= longest:
+            break
+        size = math.ceil(n / math.ceil(n / (size - 1)))  # The next that gives more blocks.
+    return size
 
 
 Lines = Array | tuple[Array, Array]

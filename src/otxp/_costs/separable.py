@@ -94,14 +94,22 @@ class Separable(Quadratic):
 
     def row_scales(self, g: Array, eps: Array) -> Array:
         """The soft minimum, which is cheaper here than the hard one."""
-        xp = namespace(g)
-        log_sums = self.passes(xp.zeros_like(g), g, eps, None).log_sums
+        xp, log_sums = namespace(g), self._tables(g, eps, None)[2]
         return xp.astype(-log_sums * xp.astype(eps, log_sums.dtype), g.dtype)
 
     def passes(self, F: Array, G: Array, eps: Array, support: Array | None) -> "Passes":
+        lib, (steps, axes, log_sums) = library(G), self._tables(G, eps, support)
+        F, eps = (lib.xp.astype(x, log_sums.dtype, copy=False) for x in (F, eps))
+        factor = lib.xp.exp(lib.at_most(F / eps + log_sums, 4 * reach(self.x)))
+        return Passes(steps, axes, factor, self.sizes, self.layout)
+
+    def _tables(
+        self, G: Array, eps: Array, support: Array | None
+    ) -> tuple[tuple[Tables | Array, ...], tuple[Axis, ...], Array]:
+        """`Passes.steps`, `Passes.axes`, and the logs of the row sums of exp((G - C) / eps)."""
         lib = library(G)
         xp, wide = lib.xp, lib.floats(G)[1]
-        F, G, eps, *axes = (xp.astype(x, wide) for x in (F, G, eps, *self.axes))
+        G, eps, *axes = (xp.astype(x, wide, copy=False) for x in (G, eps, *self.axes))
         absent = xp.isinf(G) if support is None else xp.isinf(G) | ~support
         h = xp.where(absent, ABSENT, xp.where(absent, 0.0, G) / eps)
         steps, scaled = [], tuple(Axis(cells, 1 / xp.sqrt(eps)) for cells in axes)
@@ -114,8 +122,7 @@ class Separable(Quadratic):
                 h = by_tiles(next_lines, size, *lib.constant((step, axis)))
             steps.append(step)
             h = as_cells(h)
-        factor = xp.exp(lib.at_most(F / eps + h, 4 * reach(self.x)))
-        return Passes(tuple(steps), scaled, h, factor, self.sizes, self.layout)
+        return tuple(steps), scaled, h
 
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
         forward = self.passes(F, G, eps, self.column_support)
@@ -163,14 +170,13 @@ class Passes(Record):
     static = ("sizes", "shape")
     steps: tuple[Tables | Array, ...]
     axes: tuple[Axis, ...]
-    log_sums: Array
     factor: Array
     sizes: tuple[int, ...]
     shape: tuple[int, ...]
 
     def times(self, v: Array) -> Array:
         xp = namespace(v)
-        cells = xp.astype(v, self.factor.dtype)
+        cells = xp.astype(v, self.factor.dtype, copy=False)
         if v.shape[-1] == 1:  # An axis of length 1 in the tables makes XLA several times slower.
             return xp.astype(self._along_axes(cells[..., 0])[..., None], v.dtype)
         # The columns of v become the last batch axis.

@@ -97,6 +97,10 @@ class Streamed(Computed):
     def submatrix(self, rows: Array, columns: Array) -> Array:
         return self.between(*self._points(rows, columns))
 
+    def whole_rows(self, rows: Array) -> Array:
+        x = namespace(rows).take_along_axis(self.x, rows[..., None], axis=-2)
+        return self.between(x, self.y)
+
     def entries(self, rows: Array, columns: Array) -> Array:
         lib = library(rows)
         if not self.may_forbid:  # A metric of ours, which is a function of the difference.

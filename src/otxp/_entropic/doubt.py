@@ -108,6 +108,5 @@ def _distances(problem: Entropic) -> Array:
     lib, b = library(problem.a), problem.b
     xp = lib.xp
     heaviest = xp.argmax(problem.a, axis=-1, keepdims=True)
-    columns = xp.broadcast_to(lib.arange(b.shape[-1], b, heaviest.dtype), b.shape)
-    costs = xp.where(b > 0, problem.cost.submatrix(heaviest, columns)[..., 0, :], math.inf)
+    costs = xp.where(b > 0, problem.cost.whole_rows(heaviest)[..., 0, :], math.inf)
     return xp.where(costs < math.inf, costs - lib.least(costs), 0.0)

@@ -37,9 +37,9 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
     xp, blind = lib.xp, math.sqrt(stop.tol)
     # Columns this light can be this far off and all together add less than tol to the error.
     light = demand + found.columns < blind / demand.shape[-1]
-    wild = light & (found.miss > blind * demand) | (demand <= FAINT * negligible(demand))
+    wild = light & (found.miss > blind * demand) | is_faint(demand)
     wild = wild | (found.miss > FAR_OFF * demand) & (lib.total(found.miss) <= stop.tol)
-    found = lib.when(xp.any(wild), functools.partial(_settled, problem, wild, stop.tol), found)
+    found = settled(problem, found, wild, stop.tol)
     scaling, miss = found.scaling, lib.total(found.miss)
     if stop.focus is Focus.VALUE:
         hot = is_hot(problem, scaling)
@@ -48,6 +48,16 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
         )
     # A failure anywhere in a problem must show in every one of its results.
     return replace(scaling, w=scaling.w + 0 * miss), miss
+
+
+def is_faint(demand: Array) -> Array:
+    return demand <= FAINT * negligible(demand)
+
+
+def settled(problem: Entropic, found: Found, wild: Array, tol: float) -> Found:
+    """``found`` with the potentials of the ``wild`` columns put right, if there are any."""
+    lib = library(wild)
+    return lib.when(lib.xp.any(wild), functools.partial(_settled, problem, wild, tol), found)
 
 
 def _settled(problem: Entropic, wild: Array, tol: float, found: Found) -> Found:

@@ -13,7 +13,7 @@ from .._arrays import Array, library, ulp
 from .acceleration import LBFGS, Newton
 from .doubt import TOLERATED_DOUBT, plan_rounding, rounding_doubt, stakes_of
 from .driver import STAGE_ERROR, Run, Steps, begin, drive
-from .finish import finish
+from .finish import finish, is_faint, settled
 from .iteration import Found, Sinkhorn, Task
 from .mass import growth, is_finite
 from .problem import Entropic
@@ -71,6 +71,13 @@ def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     return solved
 
 
+def guess(problem: Entropic, stop: Stopping) -> Scaling:
+    """A start for another solver: one run of the driver, whose error is never judged."""
+    task = Task(problem, library(problem.b).xp.ones_like(problem.b))
+    found = _drive(task, _first_run(task, None, None, stop), stop).result
+    return settled(problem, found, is_faint(found.demand), stop.tol).scaling
+
+
 def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: Stopping) -> Solved:
     """The driver's part. Its result has converged if the error is also within the caller's tol."""
     problem, lib, run = task.problem, library(task.stakes), _first_run(task, init, tried, stop)
@@ -113,7 +120,7 @@ def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stoppi
 
 
 def _cold_start(problem: Entropic) -> tuple[Array, Array]:
-    return start(problem, lambda small, stop: solve(small, None, stop=stop).scaling)
+    return start(problem, guess)
 
 
 def _accelerator(problem: Entropic) -> Steps:

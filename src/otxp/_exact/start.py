@@ -6,7 +6,7 @@ from .._arrays import Host, tree_map
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._entropic.problem import Entropic
-from .._entropic.solve import solve
+from .._entropic.solve import guess
 from .._entropic.stopping import Stopping
 from .._errors import InfeasibleError
 from .vertex import THIN_POINTS, Floats, is_thin
@@ -86,5 +86,4 @@ def _by_sinkhorn(problem: Problem) -> Floats | None:
         return None
     rough = Entropic.of(Problem.between(problem.cost, a / a.sum(), b / b.sum()), eps)
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
-    g = solve(rough, None, stop=STOP).scaling.g
-    return np.asarray(g, np.float64)
+    return np.asarray(guess(rough, STOP).g, np.float64)

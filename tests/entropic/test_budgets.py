@@ -64,6 +64,21 @@ def test_a_whole_solve(workload, eps, operations, waits):
     assert counts.waits <= waits
 
 
+@pytest.mark.parametrize(("eps", "operations"), [(0.2, 550), (0.05, 850), (0.01, 1500)])
+def test_a_barycenter_without_debiasing(eps, operations):
+    x, measures = np.linspace(0, 1, 100), np.random.default_rng(0).dirichlet(np.ones(100) * 3, 3)
+    cost = (x[:, None] - x) ** 2
+    kernel, v = np.exp(-cost / (eps * cost.mean())), np.ones_like(measures)
+    for _ in range(3000):
+        t = (measures / (v @ kernel)) @ kernel
+        v = (expected := np.exp(np.log(t).mean(0))) / t
+    arrays = torch.tensor(cost), torch.tensor(measures)
+    with Counting() as counts:
+        found = otxp.barycenter(*arrays, eps=eps * cost.mean(), debias=False)
+    assert np.abs(found.numpy() - expected).sum() < 1e-5
+    assert counts.operations <= operations
+
+
 def test_a_step_with_rho_costs_little_more():
     cost = costs("gauss2d")
 

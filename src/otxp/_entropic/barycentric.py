@@ -16,9 +16,11 @@ from .acceleration import Anderson
 from .driver import Iterate, Run, begin, drive
 from .problem import Entropic
 from .progress import close_bar
+from .rounds import take_rounds
 from .scaling import c_transform, log_of_positive, negligible, soft_transform
 from .start import POOLED_STOP, first_eps_for, pooled
 from .stopping import Stopping
+from .thin import AIM, budget, is_near, thin_steps_pay
 
 # A step may raise the error by this factor. The way down is not monotone even for plain steps.
 TOLERATED = 2.0
@@ -76,6 +78,20 @@ class _Map(Record):
         light = replace(problem, stack=stack.without_cost)
         return cls(light, g, stack.cost.kernel(F, G, stack.eps), log_d)
 
+    def step(self, y: Array) -> Array:
+        """One plain iteration without d, on y = exp(z)."""
+        t, mean = self.reached(y)
+        return _flat(mean / t)
+
+    def reached(self, y: Array) -> tuple[Array, Array]:
+        """K.T u for each measure, and their geometric mean, which is the next barycenter."""
+        problem, xp = self.problem, namespace(y)
+        _, t = self.kernel.sweep(_by_measure(problem, y), Weigh(problem.stack.a))
+        return t, xp.exp(problem.mean(xp.log(t)))
+
+    def without_drift(self, zs: Array) -> Array:
+        return zs
+
     def evaluate(self, z: Array) -> Iterate[Array]:
         problem, lib = self.problem, library(z)
         xp, k = lib.xp, problem.weights.shape[-1]
@@ -127,13 +143,29 @@ class Averaged(NamedTuple):
 
 
 def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
-    run = _run(problem, stop)
+    # With d, plain steps are slow and seldom get there. Such a try costs more than it saves.
+    thin = thin_steps_pay(problem.stack, stop) and not problem.debiased
+    found = _by_thin_steps(problem, stop) if thin else None
+    if found is None or not library(found.error).known(found.error <= stop.tol):
+        run = _run(problem, stop, 0 if found is None else found.n_iter)
+        found = Averaged(run.result, run.error, run.n_iter)
     if stop.progress:
-        close_bar(run.error, problem.eps, stop.tol)
-    return Averaged(run.result, run.error, run.n_iter)
+        close_bar(found.error, problem.eps, stop.tol)
+    return found
 
 
-def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
+def _by_thin_steps(problem: Barycentric, stop: Stopping) -> Averaged:
+    lib, eps = library(problem.weights), problem.eps
+    iteration = _Map.absorb(problem, _flat(problem.level * problem.stack.b), eps)
+    _, rough = iteration.reached(lib.xp.ones_like(iteration.g))
+    weight = _flat(problem.weights[..., None] * (rough / lib.total(rough)))
+    rounds = take_rounds(iteration, weight, lib.xp.full_like(eps, AIM * stop.tol), 0, budget(stop))
+    point = iteration.evaluate(rounds.z)
+    error = lib.xp.where(is_near(point.z), point.error, lib.xp.inf)
+    return Averaged(point.extra, error, rounds.n_iter + 2)
+
+
+def _run(problem: Barycentric, stop: Stopping, spent: Array | int = 0) -> Run[Array]:
     stack, (*batch, k) = problem.stack, problem.weights.shape
     if stack.cost.pooling:
         # Without d: the iteration would never smooth out the kinks of its interpolation.
@@ -147,7 +179,7 @@ def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
         g = problem.level * stack.b[..., :k, :]
         first_eps = namespace(g).max(first_eps_for(stack), axis=-2)
     run = begin(Anderson(), _flat(g), first_eps, problem.eps, stack.b[..., 0, :], stop)
-    return drive(_Map.absorb, Anderson(), problem, run, stop)
+    return drive(_Map.absorb, Anderson(), problem, run._replace(n_iter=run.n_iter + spent), stop)
 
 
 def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:

@@ -5,12 +5,11 @@ error is looked at only between rounds, and they end as soon as it falls too slo
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .._arrays import Array, library, ulp
 from .._core.kernel import smallest_factor
 from .acceleration import LONGEST_STEP
-from .iteration import Sinkhorn
 
 # Steps in a round. Fewer save passes, but each round adds thirty operations and a wait.
 ROUND = 6
@@ -22,10 +21,18 @@ FIRST_BOUND, FAR, RATE, LEEWAY = 1.0, 0.4, 0.8, 5.0
 RIDGE = 0.6
 
 
+class Stepping(Protocol):
+    def step(self, y: Array) -> Array:
+        """One plain iteration on y = exp(z)."""
+
+    def without_drift(self, zs: Array) -> Array:
+        """Several z (..., k, m) without the part that steps move and no result feels."""
+
+
 class _Given(NamedTuple):
-    iteration: Sinkhorn
+    iteration: Stepping
     weight: Array
-    absent: Array  # 1 at the columns without weight, and 0 elsewhere.
+    absent: Array  # 1 where there is no weight, and 0 elsewhere.
     ridge: Array
     goal: Array
 
@@ -40,14 +47,16 @@ class Rounds(NamedTuple):
     running: Array
 
 
-def take_rounds(iteration: Sinkhorn, goal: Array, clock: int, budget: int) -> Rounds:
-    """Step from z = 0 until the error is about ``goal``, or the clock would pass ``budget``."""
-    lib, demand = library(goal), iteration.columns.shares
-    xp, ridge = lib.xp, lib.identity(2 * ROUND, demand) * ulp(demand) ** RIDGE
-    ridge = xp.broadcast_to(ridge, (*demand.shape[:-1], *ridge.shape))
-    absent = xp.astype(demand == 0, demand.dtype)
-    given = _Given(iteration, demand * iteration.stakes, absent, ridge, goal)
-    logs, n_iter = _walk(given, xp.ones_like(demand)), xp.full_like(goal, ROUND, dtype=xp.int32)
+def take_rounds(iteration: Stepping, weight: Array, goal: Array, clock: int, budget: int) -> Rounds:
+    """Step from z = 0 until the error is about ``goal``, or the clock would pass ``budget``.
+
+    ``weight`` is what a move of each entry of z adds to the error.
+    """
+    lib = library(goal)
+    xp, ridge = lib.xp, lib.identity(2 * ROUND, weight) * ulp(weight) ** RIDGE
+    ridge = xp.broadcast_to(ridge, (*weight.shape[:-1], *ridge.shape))
+    given = _Given(iteration, weight, xp.astype(weight == 0, weight.dtype), ridge, goal)
+    logs, n_iter = _walk(given, xp.ones_like(weight)), xp.full_like(goal, ROUND, dtype=xp.int32)
     error = _error(given, logs)
     running = (error > goal) & (error < (FIRST_BOUND if clock + 2 * ROUND <= budget else 0.0))
     bound = lib.at_most(RATE * LEEWAY * error, FAR)

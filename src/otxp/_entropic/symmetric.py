@@ -7,7 +7,7 @@ the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 from typing import ClassVar, Self
 
 from .._arrays import Array, library, replace
-from .._core.kernel import Weigh, reach
+from .._core.kernel import Weigh
 from .._core.softmin import bounded
 from .acceleration import LBFGS
 from .driver import Iterate, begin, drive
@@ -20,7 +20,7 @@ from .rounds import take_rounds
 from .scaling import Scaling, log_of_positive
 from .solve import Solved
 from .stopping import Stopping
-from .thin import AIM, budget, thin_steps_pay
+from .thin import AIM, budget, is_near, thin_steps_pay
 
 
 class Symmetric(Sinkhorn):
@@ -72,10 +72,10 @@ def solve_symmetric(problem: Entropic, init: Array | None, *, stop: Stopping) ->
     task, blank = Task(problem, zero + 1), Found(Scaling(*[zero] * 7), zero, zero)
     run = begin(steps, zero, eps, eps, blank, stop)
     if thin_steps_pay(problem, stop):
-        iteration = Symmetric.absorb(task, zero, eps)
-        rounds = take_rounds(iteration, lib.xp.full_like(eps, AIM * stop.tol), 0, budget(stop))
+        iteration, goal = Symmetric.absorb(task, zero, eps), lib.xp.full_like(eps, AIM * stop.tol)
+        rounds = take_rounds(iteration, iteration.columns.shares, goal, 0, budget(stop))
         point = iteration.evaluate(rounds.z)
-        done = (point.error <= stop.tol) & (lib.largest(lib.xp.abs(point.z)) < reach(eps))
+        done = (point.error <= stop.tol) & is_near(point.z)
         run = run._replace(result=iteration.result(point), error=point.error, running=~done)
     run = drive(Symmetric.absorb, steps, task, run, stop)
     if stop.progress:

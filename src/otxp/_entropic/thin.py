@@ -76,7 +76,9 @@ def _stage(stop: Stopping, problem: Entropic, iteration: Sinkhorn, clock: int) -
     lib, eps = library(problem.eps), iteration.problem.eps
     xp, final = lib.xp, eps <= problem.eps
     goal = xp.where(final, AIM * stop.tol, xp.full_like(eps, STAGE_ERROR))
-    rounds = take_rounds(iteration, goal, clock, budget(stop))
+    rounds = take_rounds(
+        iteration, iteration.columns.shares * iteration.stakes, goal, clock, budget(stop)
+    )
     point, clock = iteration.evaluate(rounds.z), rounds.clock + 1
     found, error = iteration.result(point), _trusted_error(iteration, point, stop)
     n_iter = rounds.n_iter + 1
@@ -84,7 +86,7 @@ def _stage(stop: Stopping, problem: Entropic, iteration: Sinkhorn, clock: int) -
         return _Stages(found, error, n_iter, eps, clock, ~final)
     far, close = point.error >= FAR, ~final & (point.error <= goal / AIM)
     heat = xp.where(far, eps * COOLING, xp.where(close, eps / COOLING, eps))
-    running = (far | close | ~_is_near(point.z)) & (heat <= HOTTEST * problem.eps)
+    running = (far | close | ~is_near(point.z)) & (heat <= HOTTEST * problem.eps)
     running = running & (point.error < xp.inf) & (clock + ROUND < budget(stop))
     return _Stages(found, xp.where(final, error, xp.inf), n_iter, heat, clock, running)
 
@@ -99,7 +101,8 @@ def _next_stage(stop: Stopping, task: Task, old: _Stages) -> _Stages:
     return _Stages(*kept, new.clock, new.running & old.running)
 
 
-def _is_near(z: Array) -> Array:
+def is_near(z: Array) -> Array:
+    """Whether the kernel that z started from still holds."""
     return library(z).largest(library(z).xp.abs(z)) < reach(z)
 
 
@@ -108,5 +111,5 @@ def _trusted_error(iteration: Sinkhorn, point: Point, stop: Stopping) -> Array:
     lib, z = library(point.z), point.z
     xp = lib.xp
     cancelling = lib.dot(iteration.rows.shares, xp.abs(iteration.F)) * (ulp(z) / stop.tol)
-    good = _is_near(z) & (cancelling < iteration.problem.eps)
+    good = is_near(z) & (cancelling < iteration.problem.eps)
     return xp.where(good, point.error, xp.inf)

@@ -198,6 +198,20 @@ def test_by_default_a_cloud_is_streamed_for_speed_or_for_memory(
     assert is_better_streamed(x, x, metric) == streamed
 
 
+def test_by_default_a_large_cloud_is_streamed_where_memory_has_no_bound(ad):
+    x, chosen = np.zeros((9000, 16)), []
+
+    def look(x):
+        chosen.append(is_better_streamed(x, x, "cityblock"))
+        return x.sum()
+
+    ad.grad(look, x)
+    assert chosen == [True]
+    x = np.float32(x)
+    assert is_better_streamed(x, x, cdist)
+    assert is_better_streamed(x, x, "cityblock", few_passes=True)
+
+
 def test_a_plan_that_cannot_fit_points_to_apply(monkeypatch):
     x, y, _, _ = clouds(7, 2, 500, 500)
     solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True))

@@ -219,6 +219,14 @@ def test_small_eps_takes_few_passes():
     assert otxp.sinkhorn(cost, eps=1e-3 * cost.mean()).n_iter <= 800
 
 
+def test_a_first_try_that_fails_leaves_the_driver_its_iterations():
+    cost = np.random.default_rng(0).random((60, 50))
+    for max_iter in range(24, 80, 2):
+        solution = otxp.sinkhorn(cost, eps=0.001, max_iter=max_iter)
+        assert solution.n_iter <= max_iter
+        assert marginal_error(solution.plan, np.full(60, 1 / 60), np.full(50, 1 / 50)) <= 1e-6
+
+
 def test_progress(xp64, capsys):
     cost, a, b = problem(10)
     otxp.sinkhorn(xp64(cost), a, b, eps=0.01, progress=True).plan.shape  # noqa: B018

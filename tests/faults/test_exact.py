@@ -5,6 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from rational import exact_value
+from scipy.optimize import linear_sum_assignment
 
 import otxp
 
@@ -198,3 +199,13 @@ def test_a_certificate_on_a_grid_allows_for_its_exponents():
     assert (lower <= values).all()
     assert (values <= upper).all()
     assert (upper <= values * (1 + 1e-6)).all()
+
+
+@pytest.mark.parametrize("sentinel", [1e9, 1e30, np.inf])
+def test_sentinels_that_can_be_avoided_leave_a_certificate_tight(sentinel):
+    rng = np.random.default_rng(0)
+    cost = np.where(rng.random((60, 50)) < 0.02, sentinel, rng.random((60, 50)))
+    copies = np.repeat(np.repeat(np.minimum(cost, 1e3), 5, 0), 6, 1)
+    value = copies[linear_sum_assignment(copies)].mean()
+    lower, upper = otxp.certify(otxp.emd(cost))
+    assert value - 1e-12 < lower <= value <= upper < value + 1e-12

@@ -218,6 +218,13 @@ def test_the_dtype_of_the_cost_does_not_excuse_unequal_masses(xp):
         otxp.emd(xp(np.ones((1000, 1000))), a * 1.0001)
 
 
+def test_weights_of_six_decimals_pass_in_float32():
+    a = np.full(1000, 1e-3)
+    a[:30] += 1e-6
+    solution = otxp.sinkhorn(np.ones((1000, 5), np.float32), a)
+    assert solution.marginal_b.sum() == pytest.approx(1.00003, abs=1e-5)
+
+
 def test_weights_normalised_by_a_long_float32_sum_still_pass():
     a = np.full(20_000, 0.1, np.float32)
     a /= np.cumsum(a)[-1]

@@ -20,7 +20,8 @@ class PointCloud(Points, Stored):
     stream : bool, optional
         Whether to compute the cost tile by tile at every pass, in O(n + m) memory, instead of
         forming it. By default it is formed up to 2**26 entries (8192 x 8192), batch included, and
-        beyond that while this is faster and takes at most 4 GiB and an eighth of the memory.
+        beyond that only where this is faster, no derivative can be asked for, and it takes at most
+        4 GiB and an eighth of the memory.
 
     Examples
     --------

@@ -15,7 +15,7 @@ STREAM_ABOVE = 2**26
 MEMORY_SHARE, MOST_BYTES = 1 / 8, 2**32
 
 
-def is_better_streamed(x: Array, y: Array, metric: object) -> bool:
+def is_better_streamed(x: Array, y: Array, metric: object, *, few_passes: bool = False) -> bool:
     """For points with equal batch axes, where the caller has left the choice open.
 
     A streamed cost is computed anew at each pass. Only squares in a few dimensions are so cheap
@@ -24,6 +24,10 @@ def is_better_streamed(x: Array, y: Array, metric: object) -> bool:
     lib, entries = library(x), pairs(x, y)
     if entries <= STREAM_ABOVE:
         return False
+    # Derivatives of a formed cost keep up to a matrix for each coordinate. Whether one will be
+    # taken cannot be seen while tracing, nor for what a user's metric closes over.
+    if few_passes or lib.traces or lib.is_tracked((x, y)) or not isinstance(metric, str):
+        return True
     cheap = metric in ("sqeuclidean", "cosine") and x.shape[-1] <= LOW_DIMENSION
     needed = MATRICES_NEEDED * entries * lib.xp.finfo(x.dtype).bits / 8
     return cheap or needed > min(MEMORY_SHARE * lib.memory(x), MOST_BYTES)

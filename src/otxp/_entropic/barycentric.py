@@ -147,7 +147,7 @@ def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
     thin = thin_steps_pay(problem.stack, stop) and not problem.debiased
     found = _by_thin_steps(problem, stop) if thin else None
     if found is None or not library(found.error).known(found.error <= stop.tol):
-        run = _run(problem, stop, 0 if found is None else found.n_iter)
+        run = _run(problem, stop)
         found = Averaged(run.result, run.error, run.n_iter)
     if stop.progress:
         close_bar(found.error, problem.eps, stop.tol)
@@ -165,7 +165,7 @@ def _by_thin_steps(problem: Barycentric, stop: Stopping) -> Averaged:
     return Averaged(point.extra, error, rounds.n_iter + 2)
 
 
-def _run(problem: Barycentric, stop: Stopping, spent: Array | int = 0) -> Run[Array]:
+def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
     stack, (*batch, k) = problem.stack, problem.weights.shape
     if stack.cost.pooling:
         # Without d: the iteration would never smooth out the kinks of its interpolation.
@@ -179,7 +179,7 @@ def _run(problem: Barycentric, stop: Stopping, spent: Array | int = 0) -> Run[Ar
         g = problem.level * stack.b[..., :k, :]
         first_eps = namespace(g).max(first_eps_for(stack), axis=-2)
     run = begin(Anderson(), _flat(g), first_eps, problem.eps, stack.b[..., 0, :], stop)
-    return drive(_Map.absorb, Anderson(), problem, run._replace(n_iter=run.n_iter + spent), stop)
+    return drive(_Map.absorb, Anderson(), problem, run, stop)
 
 
 def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:

@@ -114,9 +114,11 @@ def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stoppi
     if tried is None:
         return first_stages(task, run, drive=_drive, stop=stop) if init is None else run
     close, scaling = tried.error < STAGE_ERROR, tried.found.scaling
-    g, first_eps = lib.select(close, (scaling.g, eps), (g, first_eps))
+    # Steps that are thrown away must not use up iterations that the driver would have needed.
+    kept = scaling.g, eps, tried.n_iter
+    g, first_eps, n_iter = lib.select(close, kept, (g, first_eps, run.n_iter))
     run = run._replace(g=g, schedule=run.schedule._replace(eps=first_eps), result=tried.found)
-    return run._replace(error=tried.error, n_iter=tried.n_iter, running=~(tried.error <= stop.tol))
+    return run._replace(error=tried.error, n_iter=n_iter, running=~(tried.error <= stop.tol))
 
 
 def _cold_start(problem: Entropic) -> tuple[Array, Array]:

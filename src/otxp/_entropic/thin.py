@@ -23,8 +23,7 @@ from .stopping import Stopping
 TILES = 4
 # The rounds aim for this share of tol, since they only estimate the error.
 AIM = 0.5
-# A problem that needs more heat or more steps than this is the driver's. It also gets half of
-# max_iter.
+# A problem that needs more heat or more steps than this is the driver's.
 HOTTEST, MOST_STEPS = COOLING**2, 300
 
 
@@ -51,6 +50,7 @@ def thin_steps_pay(problem: Entropic, stop: Stopping) -> bool:
 
 
 def budget(stop: Stopping) -> int:
+    """The most thin steps. Half of max_iter is kept for the driver to finish their work."""
     return min(MOST_STEPS, stop.max_iter // 2)
 
 

@@ -83,10 +83,23 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     by_duals = _widened(lib.largest(f)) + _widened(lib.largest(g))
 
     # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
-    extremes = _widened(problem.cost.map_rows(_extremes, shared=(problem.b[..., None, :],)))
-    largest, forbids = (lib.largest(xp.where(a > 0, extremes[..., k], 0.0)) for k in (0, 1))
-    steps = 1 + forbids * min(problem.cost.shape)
-    return value + xp.where(linked, misplaced * by_duals, 2 * misplaced * steps * largest)
+    of_rows, of_columns = (
+        _widened(side.cost.map_rows(_extremes, shared=(side.b[..., None, :],)))
+        for side in (problem, problem.transposed)
+    )
+    largest, forbids = (lib.largest(xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
+    by_any_pair = 2 * (1 + forbids * min(problem.cost.shape)) * largest
+
+    # Or it goes along the row and the column of one entry that can spare it. Those may well be
+    # free of sentinels. Taking away a surplus adds to the cost only where that is negative.
+    def dearest(extremes: Array, index: Array) -> Array:
+        largest = xp.where(extremes[..., 1] > 0, xp.inf, extremes[..., 0])
+        return xp.take_along_axis(largest, index, axis=-1)
+
+    detours = dearest(of_rows, coupling.rows) + dearest(of_columns, coupling.columns)
+    detours = xp.where(masses > 2 * misplaced, detours + xp.abs(costs), xp.inf)
+    by_one_entry = lib.least(detours) + lib.at_least(lib.largest(-costs), 0.0)
+    return value + misplaced * xp.where(linked, by_duals, xp.minimum(by_any_pair, by_one_entry))
 
 
 def _extremes(block: Array, b: Array) -> Array:

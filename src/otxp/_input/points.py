@@ -41,7 +41,7 @@ class Points(Form):
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Sound]]:
         x, y, _ = self._checked(convert(self._parts(), a=a), a, b)
-        return [self._between(x, x, a, a), self._between(y, y, b, b)]
+        return [self._between(p, p, w, w, few_passes=True) for p, w in ((x, a), (y, b))]
 
     def _compare_labels(self, a: object, b: object) -> None:
         compare_point_labels(self.x, self.y, a, b)
@@ -63,8 +63,12 @@ class Points(Form):
         y, sound_y = _usable("y", spread(y, batch, 2), b, directions=directions)
         return x, y, sound & sound_x & sound_y
 
-    def _between(self, x: Array, y: Array, a: Array, b: Array) -> tuple[Cost, Sound]:
-        stream = is_better_streamed(x, y, self.metric) if self.stream is None else self.stream
+    def _between(
+        self, x: Array, y: Array, a: Array, b: Array, *, few_passes: bool = False
+    ) -> tuple[Cost, Sound]:
+        stream = self.stream
+        if stream is None:
+            stream = is_better_streamed(x, y, self.metric, few_passes=few_passes)
         if not stream:
             require_matrices((*a.shape, b.shape[-1]), x)
         lib = library(x)

@@ -9,6 +9,8 @@ from .._errors import Sound, first_at, require
 
 # Masses this close are equal in any dtype: it is 64 roundings of float32, and far below its tol.
 SAME_MASS = 2.0**-17
+# In a float32 call, fractions may differ by this much, as when read from a file with few decimals.
+NEARLY_SAME_MASS = 9e-5  # Just below its tol.
 
 
 def as_weights(name: str, weights: Array | None, size: int, what: str, like: Array) -> Array:
@@ -74,11 +76,13 @@ def require_balanced(a: Array, b: Array, given: dict[str, float]) -> Sound:
     equal = lib.compiled(_equal_masses, a, b, rounding=strict)
     if counts:  # While their sums are exact, a difference of one is no rounding.
         equal = equal & ((lib.total(a) == lib.total(b)) | (lib.total(a) >= 2 / ulp(a)))
-    # Only weights that came in a coarse dtype can have been rounded by more.
+    # Whole numbers were not rounded. Only fractions that came in a coarse dtype get all the room.
     for name, weights in ("a", a), ("b", b):
-        if given.get(name, 0.0) >= 2.0**-23:
-            close = lib.compiled(_equal_masses, a, b, rounding=rounding)
-            equal = equal | (close & ~lib.compiled(_are_counts, weights, limit=2 / given[name]))
+        if own := given.get(name, 0.0):
+            room = rounding if own >= 2.0**-23 else min(rounding, NEARLY_SAME_MASS)
+            close = lib.compiled(_equal_masses, a, b, rounding=room)
+            whole = lib.compiled(_are_counts, weights, limit=2 / max(own, ulp(a)))
+            equal = equal | (close & ~whole)
     return sound & require(equal, explain, a, b)
 
 

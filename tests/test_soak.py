@@ -39,6 +39,15 @@ def test_no_case_is_silently_wrong(library, count):
     assert counts.total() - counts["right"] <= max(CEILING * count, 3), report
 
 
+# Each showed a fault of its own in a long run. They stay those cases while `draw` stays as it is.
+@pytest.mark.parametrize(
+    "number", [844, 15379, 15977, 19499, 23055, 30589, 37526, 40909, 41482, 76788, 76946]
+)
+def test_cases_that_were_once_wrong(number):
+    _require((case := draw(number)).library)
+    assert (found := verdict(case)).outcome != "wrong", found
+
+
 def _share_caught(cases, name, distort):
     """Of the cases that are right, the share that are faulted once this output is distorted."""
     caught = []

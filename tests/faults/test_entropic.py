@@ -109,3 +109,22 @@ def test_the_divergence_is_not_negative_before_it_is_clamped(monkeypatch):
     for rho in None, 0.5:
         values = otxp.sinkhorn_divergence(otxp.PointCloud(x, y), eps=0.5, rho=rho, tol=1e-12)
         assert np.all(values > 0)
+
+
+def test_a_far_row_without_weight_is_projected(xp):
+    cloud = otxp.PointCloud(xp([0, 1, -1e9]), xp([0, 1, 2, 3]))
+    solution = otxp.sinkhorn(cloud, [0.5, 0.5, 0], [0, 0, 1, 0], eps=0.01)
+    xp.close(solution.project([5, 6, 7, 8]), [7, 7, 7])
+
+
+def test_a_divergence_of_plain_steps_keeps_its_digits_at_a_huge_eps(xp):
+    """There a plan is a x b, and the divergence the squared distance between the means."""
+    cloud = otxp.PointCloud(xp([0, 1]), xp([2, 5]))
+    xp.close(otxp.sinkhorn_divergence(cloud, eps=1e9, rho=1, iters=1), 9.0, 1e-3)
+
+
+def test_a_constant_in_the_start_of_plain_steps_costs_no_digits(xp):
+    cost, a, b = reference.problem(0)
+    start = xp(np.full(len(a), 2.0**16)), xp(0 * b)
+    solution = otxp.sinkhorn(xp(cost), a, b, eps=0.1, iters=3, init=start)
+    xp.same_plan(solution.plan, reference.entropic(cost, a, b, 0.1, iters=3)[0])

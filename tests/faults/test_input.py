@@ -351,3 +351,11 @@ def test_a_quadrature_that_cannot_fit_is_refused_at_once(xp, operator, monkeypat
     monkeypatch.setattr(type(otxp._arrays.library(x)), "memory", lambda *_: 8e9)
     with pytest.raises(MemoryError, match=r"nodes needs about \d+ GB.*eps=0"):
         operator(x, eps=1e-8)
+
+
+def test_nan_is_found_in_a_large_cost(xp):
+    """XLA's minimum finds it only in a small one."""
+    cost = np.random.default_rng(0).random((123, 116))
+    cost[3, 4] = np.nan
+    with pytest.raises(ValueError, match=r"cost\[3, 4\] is nan"):
+        otxp.sinkhorn(xp(cost))

@@ -88,6 +88,11 @@ class Cost(Record):
         extremes = self.map_rows(_extremes)
         return library(extremes).total(namespace(extremes).max(extremes, axis=-2))
 
+    @property
+    def entry_error(self) -> float:
+        """The share by which entries, if none is negative, may be off beyond a few ulps."""
+        return 0.0
+
     def whole_rows(self, rows: Array) -> Array:
         """`submatrix` with all the columns."""
         lib, m = library(rows), self.shape[1]

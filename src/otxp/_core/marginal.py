@@ -64,6 +64,10 @@ class Marginal(Record):
         """The best potential for a soft minimum that earns 0."""
 
     @abstractmethod
+    def best(self, softmin: Array, level: Array, eps: Array) -> Array:
+        """The best potential for a soft minimum that earns ``level``."""
+
+    @abstractmethod
     def cooled(self, potential: Array, old: Array, new: Array) -> Array:
         """The potential at another eps, for the same soft minimum."""
 
@@ -143,6 +147,9 @@ class Fixed(Marginal):
     def damped(self, softmin: Array, eps: Array) -> Array:
         return softmin
 
+    def best(self, softmin: Array, level: Array, eps: Array) -> Array:
+        return softmin
+
     def cooled(self, potential: Array, old: Array, new: Array) -> Array:
         return potential
 
@@ -193,6 +200,11 @@ class Relaxed(Marginal):
 
     def damped(self, softmin: Array, eps: Array) -> Array:
         return self.damping(eps) * softmin
+
+    def best(self, softmin: Array, level: Array, eps: Array) -> Array:
+        # As a mean, since a difference from a huge level would round the soft minimum away.
+        damping = self.damping(eps)
+        return damping * softmin + (eps * self.slack * damping) * level
 
     def cooled(self, potential: Array, old: Array, new: Array) -> Array:
         change = self.damping(new) / self.damping(old) - 1

@@ -42,4 +42,4 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     if stream and fn is sqeuclidean:
         return Quadratic.of(x, y, centre)
     cost = Streamed(x, y, centre, fn, False)
-    return cost if stream else Dense(cost.formed())
+    return cost if stream else Dense(cost.formed(), inexact=cost.entry_error)

@@ -78,12 +78,17 @@ def forbid_faults(cost: Array, bound: Array | float = -math.inf) -> Array:
 
 
 class Dense(Cost):
-    static = ("flipped",)
+    static = ("flipped", "inexact")
     stored: Array
     flipped: bool = False
     # Where calls are traced, any cost may have faults, and a mended copy would be one more matrix.
     # So they are mended as it is read, and this says which problems turn out to have none.
     clean: Array | None = None
+    inexact: float = 0.0  # The `entry_error` of the cost from which this one was formed.
+
+    @property
+    def entry_error(self) -> float:
+        return self.inexact
 
     @property
     def matrix(self) -> Array:

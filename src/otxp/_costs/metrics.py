@@ -6,6 +6,7 @@
 from collections.abc import Callable
 
 from .._arrays import Array, library
+from .._kernels import opaque
 from .squares import LOW_DIMENSION, by_coordinate, sqeuclidean, squares_for_a_root
 
 Metric = Callable[[Array, Array, Array], Array]
@@ -13,17 +14,24 @@ Metric = Callable[[Array, Array, Array], Array]
 
 def euclidean(x: Array, y: Array, centre: Array) -> Array:
     lib = library(x)
-    xp = lib.xp
     if x.shape[-1] == 1:
         return cityblock(x, y, centre)
     if x.shape[-1] <= LOW_DIMENSION:
         squares = by_coordinate(x, y, lib.square)
     else:
         squares = squares_for_a_root(x, y, centre)
-    if not lib.may_differentiate(squares):
-        return xp.sqrt(squares)
-    same = squares == 0  # There the root has no derivative, and 0 is a subgradient.
-    return xp.where(same, 0.0, xp.sqrt(xp.where(same, 1.0, squares)))
+    # A solve is opaque too, and torch rounds some roots otherwise than NumPy.
+    return lib.with_derivative(_root_rule, opaque(_root, squares), squares)
+
+
+def _root(squares: Array) -> Array:
+    return library(squares).xp.sqrt(squares)
+
+
+def _root_rule(root: Array, squares: Array) -> Callable[[Array], Array]:
+    xp, same = library(root).xp, root == 0  # There it has no derivative, and 0 is a subgradient.
+    slope = xp.where(same, 0.0, 0.5 / xp.where(same, 1.0, root))
+    return lambda near: slope * near
 
 
 def cityblock(x: Array, y: Array, centre: Array) -> Array:

@@ -132,6 +132,11 @@ def _by_product(x: Array, y: Array, centre: Array) -> Array:
     return _mended(squares, pp, x, y)
 
 
+def product_error(like: Array) -> float:
+    """The share by which a square that `_mended` lets pass may be off."""
+    return float(8 * ulp(like) ** (1 - LOSS))
+
+
 def _mended(squares: Array, from_centre: Array, x: Array, y: Array) -> Array:
     # Only a y that is about as far from the centre as x can cancel, so x's distance measures both.
     least = ulp(x) ** LOSS * from_centre

@@ -13,6 +13,7 @@ from .squares import (
     LOW_DIMENSION,
     expansion_differentiates,
     from_factors,
+    product_error,
     some_rows,
     sqeuclidean,
     squared_distance,
@@ -61,6 +62,10 @@ class Streamed(Computed):
     def _is_a_product(self) -> bool:
         squares = self.metric in (sqeuclidean, euclidean, from_factors)
         return squares and self.x.shape[-1] > LOW_DIMENSION
+
+    @property
+    def entry_error(self) -> float:
+        return product_error(self.x) if self._is_a_product else 0.0
 
     @property
     def between(self) -> Ground:

@@ -1,7 +1,6 @@
 """The entropic plan diag(u) K diag(v), and all that is read from it, as differentiable formulas."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 
 from .._arrays import Array, library, namespace
 from .._core.coupling import COLUMNS, ROWS, Coupling
@@ -56,20 +55,28 @@ class Scaled(Coupling):
 
     def averages(self, x: Array, *, side: int) -> Array:
         """Sums of the kernel exist where those of the plan vanish with a weight or underflow."""
-        problem, scaling, xp = self.problem, self.tracked(), namespace(x)
-        times: Callable[[Array], Array]
+        problem, scaling, lib = self.problem, self.tracked(), library(x)
+        x = lib.xp.concat([x, lib.xp.ones_like(x[..., :1])], axis=-1)
         if side == ROWS:
-            times, inner = scaling.kernel(problem).times, scaling.v(problem.target.shares)
+            sums = scaling.kernel(problem).times(scaling.v(problem.target.shares)[..., None] * x)
         elif self._sees_all_columns(scaling):
-            times, inner = (
-                scaling.kernel(problem).transposed_times,
-                scaling.u(scaling.rows(problem)),
+            u = scaling.u(scaling.rows(problem))
+            sums = scaling.kernel(problem).transposed_times(u[..., None] * x)
+            # A far column without weight may have been left out of the kernel.
+            seen = sums[..., -1] != 0
+            sums = lib.either(
+                seen, lambda *given: given[-1], Scaled._filled, self, scaling, x, sums
             )
         else:
-            other, kernel = self._from_rows(scaling)
-            times, inner = kernel.times, other.v(problem.source.shares)
-        sums = times(inner[..., None] * xp.concat([x, xp.ones_like(x[..., :1])], axis=-1))
+            sums = self._sums_from_rows(scaling, x)
         return over(sums[..., :-1], sums[..., -1:])
+
+    def _sums_from_rows(self, scaling: Scaling, x: Array) -> Array:
+        other, kernel = self._from_rows(scaling)
+        return kernel.times(other.v(self.problem.source.shares)[..., None] * x)
+
+    def _filled(self, scaling: Scaling, x: Array, sums: Array) -> Array:
+        return namespace(x).where(sums[..., -1:] == 0, self._sums_from_rows(scaling, x), sums)
 
     def _faint_columns(self, scaling: Scaling) -> Array:
         target, g = library(scaling.g).constant((self.problem.target, scaling.g))
@@ -141,7 +148,7 @@ class Converged(Scaled):
             # The implicit derivative goes through the kernel, and so misses the faint columns.
             level_b = problem.target.earnings(g)
             other = self._from_rows(scaling)[0].potentials(problem.eps)[0]
-            best = level_b + problem.target.damped(other - level_b, problem.eps)
+            best = problem.target.best(other, level_b, problem.eps)
             faint = self._faint_columns(scaling)
             g = lib.xp.where(faint, lib.constant(g) + (best - lib.constant(best)), g)
         return best_potentials(problem, softmin, g)

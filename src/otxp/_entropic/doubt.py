@@ -19,7 +19,7 @@ LENIENCE = 10.0
 # No run is asked for marginals that are right to fewer roundings than this.
 REACHABLE = 32
 # A doubt of up to this many times tol is not worth building the kernel again.
-TOLERATED_DOUBT = 3.0
+TOLERATED_DOUBT = 2.0
 # Ulps of the potentials by which two ways to compute an exponent may differ, on average. The most
 # that was seen on small random grids in float32 is 3.4.
 PASS_ROUNDINGS = 4
@@ -69,7 +69,15 @@ def stakes_of(problem: Entropic, found: Found, value: Array, least: Array, stop:
     lib, demand = library(found.demand), found.demand
     stakes = least * lib.xp.ones_like(demand)
     if stop.focus is Focus.VALUE:
-        stakes = lib.at_least(_distances_between(problem) / _scale(problem, value), 1.0) * least
+        distances, value = _distances_between(problem), lib.xp.abs(value)
+        if not problem.balanced:
+            # Mass is dropped rather than moved much farther than rho beyond what all of it pays.
+            rho = 1 / problem.rows.slack + 1 / problem.target.slack
+            distances, scaling = lib.at_most(distances, value + rho), found.scaling
+            # Penalties may dwarf the cost of transport, which is read too.
+            moving = lib.dot(scaling.rows(problem), problem.best_f(scaling.softmin))
+            value = lib.at_most(value, lib.xp.abs(moving + lib.dot(demand, scaling.g)))
+        stakes = lib.at_least(distances / _scale(problem, value), 1.0) * least
     stakes = lib.at_most(stakes, ulp(demand) ** -2)
     excess = REACHABLE * ulp(demand) / stop.tol * lib.dot(stakes, demand)
     return lib.at_least(stakes / lib.at_least(excess, 1.0), 1.0)
@@ -81,11 +89,7 @@ def _distances_between(problem: Entropic) -> Array:
     to_columns, to_rows = _distances(problem), lib.largest(_distances(problem.transposed))
     # Where rows are much farther from a column than columns from a row, the cost is asymmetric,
     # and says nothing of which columns are cut off.
-    distances = to_columns + lib.at_least(to_rows - LENIENCE * lib.largest(to_columns), 0.0)
-    if problem.balanced:
-        return distances
-    # Mass is dropped rather than moved much farther than rho.
-    return lib.at_most(distances, 1 / problem.rows.slack + 1 / problem.target.slack)
+    return to_columns + lib.at_least(to_rows - LENIENCE * lib.largest(to_columns), 0.0)
 
 
 def rounding_doubt(problem: Entropic, found: Found, value: Array) -> Array:

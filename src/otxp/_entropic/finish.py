@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from .._arrays import Array, library, replace, ulp
+from .._core.kernel import reach
 from .iteration import Found
 from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform, let_off, negligible, raised, without_noise
@@ -110,8 +111,15 @@ def _moved(problem: Entropic, scaling: Scaling, wild: Array, g: Array) -> Found:
     G = xp.where(wild, without_noise(problem, g + eps * xp.log(beta)), scaling.G)
     scaling = replace(scaling, g=g, F=F, G=G, beta=beta, w=xp.where(wild, 0.0, scaling.w))
     kernel = scaling.kernel(problem)
-    scaling = scaling.with_row_sums(problem, kernel)
-    columns = scaling.v(b) * kernel.columns(scaling.u(scaling.rows(problem)))
+
+    def swept(scaling: Scaling) -> tuple[Scaling, Array]:
+        scaling = scaling.with_row_sums(problem, kernel)
+        return scaling, scaling.v(b) * kernel.columns(scaling.u(scaling.rows(problem)))
+
+    scaling, columns = swept(scaling)
+    if problem.balanced:  # A far column's G is rounded by several eps, which w can make up for.
+        w = xp.where(wild & (columns > 0), lib.clip(xp.log(b / columns), -reach(g), reach(g)), 0.0)
+        scaling, columns = swept(replace(scaling, g=g + eps * w, w=scaling.w + w))
     return Found(scaling, problem.source.update(b, eps).normalised(columns, demand), demand)
 
 

@@ -48,8 +48,7 @@ class Entropic(Problem):
         """The f for which a b exp((f + g - C) / eps), in shares, is the best plan of mass 1."""
         if isinstance(self.source, Fixed):
             return softmin
-        level = self.rows.earnings(softmin)
-        return level + self.source.damped(softmin - level, self.eps)
+        return self.source.best(softmin, self.rows.earnings(softmin), self.eps)
 
     def recentred(self, softmin: Array, g: Array) -> Array:
         """g plus a constant, so that the potentials are no larger than they need be.

@@ -14,7 +14,7 @@ from .mass import is_finite
 from .problem import Entropic
 from .solve import Solved, solve
 from .stopping import Stopping
-from .textbook import textbook
+from .textbook import levelled, textbook
 
 
 class Solver(Protocol):
@@ -39,7 +39,7 @@ def run(
         solved = opaque(solver, problem, start[1] if start else None, stop=stop)
         coupling = Converged(problem, solved.scaling, stop)
     else:
-        f = start[0] if start else lib.xp.zeros_like(problem.a)
+        f = lib.compiled(levelled, problem, start[0]) if start else lib.xp.zeros_like(problem.a)
         coupling = Unrolled(problem, lib.compiled(textbook, problem, f, iters=iters))
         solved = opaque(_after_textbook, coupling, iters=iters, tol=stop.tol)
     # A copy of eps, since the caller may write to it.

@@ -96,7 +96,7 @@ def soft_transform(problem: Entropic, g: Array) -> Array:
 
 def best_response(problem: Entropic, g: Array, level: Array) -> Array:
     """The best f for ``g``, among those that earn about ``level``."""
-    return level + problem.source.damped(soft_transform(problem, g) - level, problem.eps)
+    return problem.source.best(soft_transform(problem, g), level, problem.eps)
 
 
 def c_transform(problem: Entropic, g: Array) -> Array:

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
+from .._core.kernel import reach
 from .acceleration import LBFGS, Newton
 from .doubt import TOLERATED_DOUBT, plan_rounding, rounding_doubt, stakes_of
 from .driver import STAGE_ERROR, Run, Steps, begin, drive
@@ -56,19 +57,28 @@ class _Attempts(NamedTuple):
 def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     """Solve from the potential ``init``, or by annealing if there is none."""
     lib, b = library(problem.a), problem.target.shares
-    rounding, tol = ERROR_ROUNDINGS * ulp(b), stop.tol
+    rounding, tol = (ERROR_ROUNDINGS + 2 * reach(b)) * ulp(b), stop.tol
     stop = stop._replace(tol=max(tol - rounding, tol / 2))
     stakes = 1 / (b + negligible(b)) if stop.focus is Focus.COLUMNS else lib.full(b.shape, 1.0, b)
     task = Task(problem, stakes)
     tried = thin_solve(task, init, stop=stop) if thin_steps_pay(problem, stop) else None
     if tried is not None and 2 * rounding <= tol and lib.known(tried.ordinary):
-        solved = Solved(tried.found.scaling, tried.error + rounding, tried.n_iter, tried.ordinary)
+        error = tried.error + _rounding(problem, tried.found.scaling)
+        solved = Solved(tried.found.scaling, error, tried.n_iter, tried.ordinary)
     else:
         solved = _with_safeguards(task, init, tried, stop)
         solved = solved._replace(converged=solved.converged & (solved.error <= tol))
     if stop.progress:
         close_bar(solved.error, problem.eps, tol)
     return solved
+
+
+def _rounding(problem: Entropic, scaling: Scaling) -> Array:
+    """Factors far from 1 meet entries of the kernel whose large exponents were rounded."""
+    lib = library(scaling.w)
+    size = lib.dot(problem.source.shares, lib.xp.abs(scaling.log_s))
+    size = size + lib.dot(problem.target.shares, lib.xp.abs(scaling.w))
+    return (lib.at_most(size, 2 * reach(size)) + ERROR_ROUNDINGS) * ulp(size)
 
 
 def guess(problem: Entropic, stop: Stopping) -> Scaling:
@@ -91,7 +101,7 @@ def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: 
         # Users get the error as a share of the mass that they gave. That would hide a failure where
         # next to no mass moves, though the plan's shape still shows in `project`.
         grown, reached = growth(problem, value), miss <= stop.tol
-        error = miss + (ERROR_ROUNDINGS * ulp(miss) + plan_rounding(problem, scaling))
+        error = miss + (_rounding(problem, scaling) + plan_rounding(problem, scaling))
         error = error * lib.xp.where(reached, grown, lib.at_least(grown, 1.0))
     if stop.focus is Focus.VALUE:
         doubt = lib.xp.maximum(doubt, rounding_doubt(problem, best, value)) / TOLERATED_DOUBT

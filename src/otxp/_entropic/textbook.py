@@ -20,6 +20,15 @@ def textbook(problem: Entropic, f: Array, *, iters: int) -> Scaling:
     return replace(scaling, g=g, softmin=softmin)
 
 
+def levelled(problem: Entropic, f: Array) -> Array:
+    """A first f without a constant that would change nothing, and cost digits at every step."""
+    lib = library(f)
+    if not problem.balanced:
+        return f
+    top = lib.largest(lib.xp.where(problem.a > 0, lib.constant(f), -lib.xp.inf))
+    return lib.xp.where(problem.a > 0, f - top, 0.0)
+
+
 def response(problem: Entropic, softmin: Array) -> Array:
     """The textbook's f, which sums over the weights where the soft minimum has their shares."""
     if problem.balanced:  # The masses would only move a constant between f and g.

@@ -23,6 +23,11 @@ MOST_ERROR = 1 / 16
 
 
 def bounds(coupling: Coupling) -> tuple[Array, Array]:
+    (lower, upper), share = _of_computed_cost(coupling), coupling.problem.cost.entry_error
+    return lower * (1 - share), upper * (1 + share)
+
+
+def _of_computed_cost(coupling: Coupling) -> tuple[Array, Array]:
     problem = coupling.problem
     xp, dtype = namespace(problem.a), problem.a.dtype
     lower = _dual_value(problem, coupling.potential(side=1))

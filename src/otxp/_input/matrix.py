@@ -72,8 +72,9 @@ def require_mendable(cost: Cost, a: Array, b: Array) -> Sound:
 
 
 def _above_minus_infinity(cost: Array) -> Array:
+    """By a sum, since XLA's minimum of a large array skips NaN. An overflow is a false alarm."""
     lib = library(cost)
-    return lib.xp.min(lib.constant(cost), axis=(-2, -1))[..., None] > -math.inf
+    return lib.xp.sum(lib.constant(cost), axis=(-2, -1))[..., None] > -math.inf
 
 
 def _first_faults(cost: Cost, a: Array, b: Array) -> tuple[Array, Array, Array]:

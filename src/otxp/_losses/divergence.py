@@ -5,7 +5,7 @@ from typing import cast
 
 from .._arrays import Array, library
 from .._entropic.coupling import Scaled, Unrolled
-from .._entropic.mass import penalties
+from .._entropic.mass import penalties, whole_value
 from .._entropic.problem import Entropic
 from .._entropic.run import run
 from .._entropic.solve import solve
@@ -33,10 +33,7 @@ def debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:
     if problem.balanced:
         return problem.source.mass * excess
     if isinstance(across, Unrolled):
-        terms = [
-            _without_product(cast(Unrolled, c), v) for c, v in zip(couplings, values, strict=True)
-        ]
-        return terms[0] - (terms[1] + terms[2]) / 2
+        return _of_unrolled(cast(tuple[Unrolled, ...], couplings), values)
     # For the three plans' masses it is T (m_aa / 2 + m_bb / 2 - m_ab), with T = eps + 2 rho.
     slack, log_a, log_b = (
         problem.source.slack,
@@ -50,7 +47,19 @@ def debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:
     return mean * heat * (2 * xp.sinh(apart) ** 2 - xp.expm1(-excess / heat))
 
 
-def _without_product(coupling: Unrolled, value: Array) -> Array:
-    """The whole value, less eps x the mass of a x b. Those three cancel against the mass term."""
-    problem, mass = coupling.problem, coupling.masses()
-    return mass.total * (value + problem.eps * (mass.over_product - 1)) + penalties(problem, mass)
+def _of_unrolled(couplings: tuple[Unrolled, ...], values: list[Array]) -> Array:
+    """Each value holds eps x the mass of a x b, and those three cancel against the mass term.
+
+    Leaving them out saves digits where the plans are far lighter than that, and else loses some.
+    """
+    kept, left_out = [], []
+    for coupling, value in zip(couplings, values, strict=True):
+        problem, mass = coupling.problem, coupling.masses()
+        rest = mass.total * (value + problem.eps * (mass.over_product - 1))
+        left_out.append(rest + penalties(problem, mass))
+        kept.append(whole_value(problem, value, mass))
+    problem, xp = couplings[0].problem, library(values[0]).xp
+    gap = xp.exp(problem.source.log_mass) - xp.exp(problem.target.log_mass)
+    by_kept, by_rest = (across - (own_a + own_b) / 2 for across, own_a, own_b in (kept, left_out))
+    smaller = sum(map(xp.abs, kept), 0 * gap) < sum(map(xp.abs, left_out), 0 * gap)
+    return xp.where(smaller, by_kept + problem.eps / 2 * gap**2, by_rest)

@@ -55,12 +55,30 @@ class Allowance:
         work = truth.plan[allowed] @ np.abs(truth.cost[allowed])
         return work + max(self.mass, self.moved) * min(truth.eps, spread)
 
+    @property
+    def _dearness(self):
+        return (self.truth.plan * np.abs(np.nan_to_num(self.truth.cost, posinf=0))).ravel()
+
+    @property
+    def own_plan(self):
+        """What the reference's own miss adds to a value, where even long double rounds too much."""
+        truth = self.truth
+        sides = zip((truth.a, truth.b), (truth.f, truth.g), truth.rho, (1, 0), strict=True)
+        miss = sum(
+            np.abs(truth.plan.sum(axis) - w * np.exp(-x / rho)).sum() for w, x, rho, axis in sides
+        )
+        return 0 if self.iters else miss * np.abs(truth.cost[truth.plan > miss]).max(initial=0)
+
     def value(self, more=0):
         """For a value whose other terms have the size ``more``."""
         truth = self.truth
         share = self.relative if self.iters else self.tol
         own = 100 * WIDE_ULP * (self.mass + self.mass**2) * truth.eps  # The reference's rounding.
+        # A mass within a few roundings of 1 is taken for 1, and eps multiplies the difference.
+        own += truth.eps * min(abs(self.mass - 1), FEW * self.ulp) ** 2
         blur = (truth.plan * self.blur).sum()
+        if self.iters:  # Nothing brings back the mass that the blur moves, however dear it is.
+            blur += self._dearness @ np.expm1(np.minimum(self.blur / truth.eps, 2)).ravel()
         # With rho, a cost that moves by the blur changes the mass that is transported.
         change = (self.shares * self.blur).sum() / (truth.eps + sum(truth.rho))
         return (share + change) * (self.work + more) + 2 * blur + own + self.tiny

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..references import costs
+from ..references.entropic import WIDE_ULP
 from .common import MODEST, Fault, compare
 
 SHARE = {"float32": 1e-2, "float64": 1e-4}
@@ -40,6 +41,7 @@ def judge(case, problem, got, evaluate, step, unit, rounding=0):
         # within that distance is right.
         h, middle = max(STEP, MODEST * case.tol), at(0)
         allowed += abs(at(h) - 2 * middle + at(-h)) / h + abs((at(h) - at(-h)) / (2 * h) - slope)
+        allowed += WIDE_ULP * abs(middle) / STEP  # The differences' own rounding.
     yield from compare(label, terms.sum(), slope, allowed)
 
 

@@ -93,7 +93,8 @@ def judge(case, problem, got):
         more = abs(expected - truth.value_linear)
         more += truth.eps * allowed.moved if name == "value_entropy" else 0
         bounds[name] = allowed.value(more), allowed.work + more
-        yield from compare(name, got[name], expected, bounds[name][0])
+        own = 0 if name == "value" else allowed.own_plan
+        yield from compare(name, got[name], expected, bounds[name][0] + own)
     yield from _potentials(case, got, reference, sizes, allowed)
     if "gradient" in got:
         yield from _gradient(case, problem, got, reference, allowed, bounds)

@@ -36,6 +36,9 @@ def sizes(case, problem, cost):
     size = np.where(np.isfinite(cost), np.abs(cost), 0)
     if case.kind == "grid":  # Coordinates are rounded when they are taken from their origin.
         return size + np.sqrt(size) * max(np.ptp(x) for x in axes_of(problem)) / 4
+    by_product = case.how.get("metric") in ("sqeuclidean", "euclidean") and case.how["d"] > 4
+    if by_product and case.dtype == "float64":  # A matrix product may lose 13 bits, not 4.
+        return 2**9 * size
     if case.how.get("metric") == "cosine":  # Points are rounded when they are normalised.
         return size + np.sqrt(size) + case.ulp
     return size

@@ -16,6 +16,9 @@ from .coupling import ExactCoupling
 TERM_ULPS = 4.0
 # Ulps by which two passes over a kernel may disagree about an entry, beyond the rounding of sums.
 KERNEL_ULPS = 16.0
+# Ulps of the largest cost by which a matrix product may miss a square. Its centre lies amid the
+# columns' points, so its three terms come to at most nine times that cost.
+PRODUCT_ULPS = 16.0
 # Longer sums are taken in runs, and then round no worse than a plain one of this length.
 LONGEST_RUN = 4096
 # The bounds allow for a relative error to first order, with room to spare only up to this.
@@ -23,8 +26,15 @@ MOST_ERROR = 1 / 16
 
 
 def bounds(coupling: Coupling) -> tuple[Array, Array]:
-    (lower, upper), share = _of_computed_cost(coupling), coupling.problem.cost.entry_error
-    return lower * (1 - share), upper * (1 + share)
+    problem, (lower, upper) = coupling.problem, _of_computed_cost(coupling)
+    if not (share := problem.cost.entry_error):
+        return lower, upper
+    lib = library(lower)
+    extremes = problem.cost.map_rows(_extremes, shared=(problem.b[..., None, :],))
+    largest = lib.largest(lib.xp.where(problem.a > 0, extremes[..., 0], 0.0))
+    most = PRODUCT_ULPS * ulp(lower) * largest * problem.source.mass
+    below, above = (lib.xp.minimum(share * lib.xp.abs(x), most) for x in (lower, upper))
+    return lower - below, upper + above
 
 
 def _of_computed_cost(coupling: Coupling) -> tuple[Array, Array]:

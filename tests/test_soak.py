@@ -41,7 +41,7 @@ def test_no_case_is_silently_wrong(library, count):
 
 # Each showed a fault of its own in a long run. They stay those cases while `draw` stays as it is.
 @pytest.mark.parametrize(
-    "number", [844, 15379, 15977, 19499, 23055, 30589, 37526, 40909, 41482, 76788, 76946]
+    "number", [844, 15379, 15977, 19499, 23055, 30589, 37526, 40909, 41482, 76788, 76946, 92214]
 )
 def test_cases_that_were_once_wrong(number):
     _require((case := draw(number)).library)

@@ -33,7 +33,7 @@ class _Rounds(NamedTuple):
 
 
 def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Array]:
-    """The final scaling, and the L1 miss of its column sums."""
+    """The final scaling, and the miss of each of its column sums."""
     lib, demand = library(found.demand), found.demand
     xp, blind = lib.xp, math.sqrt(stop.tol)
     # Columns this light can be this far off and all together add less than tol to the error.
@@ -48,7 +48,7 @@ def finish(problem: Entropic, found: Found, stop: Stopping) -> tuple[Scaling, Ar
             xp.any(hot), functools.partial(_sharpened, problem, hot, stop.tol), scaling
         )
     # A failure anywhere in a problem must show in every one of its results.
-    return replace(scaling, w=scaling.w + 0 * miss), miss
+    return replace(scaling, w=scaling.w + 0 * miss), found.miss
 
 
 def is_faint(demand: Array) -> Array:

@@ -94,8 +94,9 @@ def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: 
     unknown = lib.xp.full_like(problem.eps, math.inf)
     attempts = _Attempts(run, task.stakes, run.result, unknown, unknown, unknown > 0)
     attempt = functools.partial(_attempt, stop, init is not None)
-    run, _, best, error, doubt, _ = lib.loop(attempt, problem, attempts, costly=True)
-    scaling, miss = finish(problem, best, stop)
+    run, stakes, best, error, doubt, _ = lib.loop(attempt, problem, attempts, costly=True)
+    scaling, misses = finish(problem, best, stop)
+    miss = lib.total(misses)
     value = problem.dual_value(scaling.softmin, scaling.g)
     if stop.focus is not Focus.COLUMNS:
         # Users get the error as a share of the mass that they gave. That would hide a failure where
@@ -104,6 +105,8 @@ def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: 
         error = miss + (_rounding(problem, scaling) + plan_rounding(problem, scaling))
         error = error * lib.xp.where(reached, grown, lib.at_least(grown, 1.0))
     if stop.focus is Focus.VALUE:
+        # Where its potential is rounded by many eps, a column that was put right may have gained.
+        doubt = doubt + lib.dot(stakes, lib.at_least(misses - best.miss, 0.0))
         doubt = lib.xp.maximum(doubt, rounding_doubt(problem, best, value)) / TOLERATED_DOUBT
         error = lib.xp.where((doubt > stop.tol) & reached, error + doubt, error)
     return Solved(scaling, error, run.n_iter, is_finite(problem, value))

@@ -4,9 +4,12 @@ BIN := .venv/bin
 # gigabytes of CUDA libraries.
 LOWEST := $(shell grep -oE '"(array-api-compat|jax|numba|numpy|scipy)>=[0-9.]+"' pyproject.toml | sed 's/>=/==/')
 
-.PHONY: test soak lowest lint demo docs package bench
+.PHONY: test test-all soak lowest lint demo docs package bench
 
 test: .venv/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow"
+
+test-all: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 # For example: make soak ARGS="--jobs 8"

@@ -1,5 +1,6 @@
 """The `xp` fixture runs a test on every array library, device and float dtype that is present."""
 
+import re
 import sys
 
 import pytest
@@ -7,9 +8,12 @@ from backends import BACKENDS, Backend
 
 
 def _fixture(names, dtypes=("float32", "float64")):
-    params = [(name, dtype) for name in names for dtype in dtypes]
+    def param(name, dtype):
+        # JAX compiles anew for its second dtype, and the strict library's other device is stricter.
+        slow = name == "strict" or (name == "jax:cpu" and dtype != dtypes[0])
+        return pytest.param((name, dtype), id=f"{name}-{dtype}", marks=[pytest.mark.slow] * slow)
 
-    @pytest.fixture(params=params, ids="-".join)
+    @pytest.fixture(params=[param(name, dtype) for name in names for dtype in dtypes])
     def fixture(request, monkeypatch):
         with Backend(*request.param).activated(monkeypatch) as backend:
             yield backend
@@ -29,6 +33,20 @@ ad = _fixture(_of("torch", "jax"))
 ad64 = _fixture(_of("torch", "jax"), ["float64"])
 on_jax = _fixture(_of("jax"), ["float64"])
 on_torch = _fixture(_of("torch"), ["float64"])
+
+
+# Each of these compiles for many seconds, and has a quicker neighbour that takes much the same code.
+LONG_COMPILES = re.compile(
+    r"test_two_processes_over_loopback"
+    r"|test_feature_on_cost\[jax.*(cloud|alone|unbalanced.*(grid|streamed))"
+    r"|test_jax_forward_and_reverse\[.*(unbalanced|clouds)"
+    r"|test_against_a_loop\[jax.*on_grid"
+)
+
+
+def pytest_itemcollected(item):
+    if LONG_COMPILES.match(item.name):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -105,8 +105,10 @@ def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: 
         error = miss + (_rounding(problem, scaling) + plan_rounding(problem, scaling))
         error = error * lib.xp.where(reached, grown, lib.at_least(grown, 1.0))
     if stop.focus is Focus.VALUE:
-        # Where its potential is rounded by many eps, a column that was put right may have gained.
-        doubt = doubt + lib.dot(stakes, lib.at_least(misses - best.miss, 0.0))
+        # A column that is still far off, as where its potential is rounded by many eps, is no mere
+        # suspicion that a failed run could dismiss.
+        gross = lib.dot(stakes, lib.xp.where(misses > best.demand / 2, misses, 0.0))
+        doubt = lib.xp.maximum(doubt, gross)
         doubt = lib.xp.maximum(doubt, rounding_doubt(problem, best, value)) / TOLERATED_DOUBT
         error = lib.xp.where((doubt > stop.tol) & reached, error + doubt, error)
     return Solved(scaling, error, run.n_iter, is_finite(problem, value))

@@ -35,7 +35,7 @@ on_jax = _fixture(_of("jax"), ["float64"])
 on_torch = _fixture(_of("torch"), ["float64"])
 
 
-# Each of these compiles for many seconds, and has a quicker neighbour that takes much the same code.
+# Each of these compiles for many seconds, and has a quicker neighbour on much the same code.
 LONG_COMPILES = re.compile(
     r"test_two_processes_over_loopback"
     r"|test_feature_on_cost\[jax.*(cloud|alone|unbalanced.*(grid|streamed))"

@@ -1,8 +1,16 @@
-"""Run a function of NumPy inputs on NumPy, torch or JAX, with or without its gradient."""
+"""Run a function of NumPy inputs on an array library, with or without its gradient."""
 
+import os
 from functools import partial
 
 import numpy as np
+
+# Workers are other processes, so the environment tells them whether to use the GPU.
+DEVICE = "OTXP_BENCH_DEVICE"
+
+
+def on_gpu():
+    return os.environ.get(DEVICE) == "gpu"
 
 
 def bind(library, dtype, fn, *arrays, grad=False):
@@ -10,25 +18,42 @@ def bind(library, dtype, fn, *arrays, grad=False):
 
     With ``grad`` the dict gains "gradient", that of its "value" in the first array.
     """
-    arrays = [np.asarray(x, dtype) for x in arrays]
-    return {"numpy": _on_numpy, "torch": _on_torch, "jax": _on_jax}[library](fn, arrays, grad)
+    binders = {"numpy": _on_numpy, "cupy": _on_cupy, "torch": _on_torch, "jax": _on_jax}
+    return binders[library](fn, [np.asarray(x, dtype) for x in arrays], grad)
 
 
 def _on_numpy(fn, arrays, grad):
     return partial(fn, *arrays)
 
 
+def _finished(call, wait):
+    def finish():
+        result = call()
+        wait()
+        return result
+
+    wait()
+    return finish
+
+
+def _on_cupy(fn, arrays, grad):
+    import cupy
+
+    return _finished(partial(fn, *map(cupy.asarray, arrays)), cupy.cuda.Device().synchronize)
+
+
 def _on_torch(fn, arrays, grad):
     import torch
 
-    first, *rest = map(torch.from_numpy, arrays)
+    first, *rest = (torch.from_numpy(x).to("cuda" if on_gpu() else "cpu") for x in arrays)
 
     def differentiate():
         x = first.detach().requires_grad_()
         result = fn(x, *rest)
         return result | {"gradient": torch.autograd.grad(result["value"], x)[0]}
 
-    return differentiate if grad else partial(fn, first, *rest)
+    call = differentiate if grad else partial(fn, first, *rest)
+    return _finished(call, torch.cuda.synchronize) if on_gpu() else call
 
 
 def _on_jax(fn, arrays, grad):
@@ -36,6 +61,7 @@ def _on_jax(fn, arrays, grad):
 
     # Left on, x64 would promote the arrays that a float32 solver creates for itself.
     jax.config.update("jax_enable_x64", bool(arrays[0].dtype == np.float64))
+    jax.config.update("jax_default_device", jax.devices("gpu" if on_gpu() else "cpu")[0])
     arrays = jax.block_until_ready([jax.numpy.array(x) for x in arrays])
 
     def split(*arrays):
@@ -51,10 +77,13 @@ def _on_jax(fn, arrays, grad):
     return lambda: jax.block_until_ready(compiled(*arrays))
 
 
+def _fetched(x):
+    if hasattr(x, "detach"):
+        return x.numpy(force=True)
+    return x.get() if hasattr(x, "get") else x
+
+
 def to_float64(result):
     """A solver's dict, with every value as a float64 NumPy array."""
     values = {name: x() if callable(x) else x for name, x in result.items()}
-    return {
-        name: np.asarray(x.detach() if hasattr(x, "detach") else x).astype(float, copy=False)
-        for name, x in values.items()
-    }
+    return {name: np.asarray(_fetched(x)).astype(float, copy=False) for name, x in values.items()}

@@ -4,7 +4,13 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 
-NAMES = {"pot": "POT", "ott": "OTT", "scipy": "SciPy", "geomloss": "GeomLoss"}
+NAMES = {
+    "pot": "POT",
+    "ott": "OTT",
+    "scipy": "SciPy",
+    "geomloss": "GeomLoss",
+    "flash": "flash-sinkhorn",
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Entry:
 
     @property
     def available(self):
-        return self.needs is None or find_spec(self.needs) is not None
+        return all(find_spec(name) for name in (self.library, self.needs) if name)
 
     def load(self):
         """Import all that the entry uses, and return its function."""

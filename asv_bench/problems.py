@@ -3,10 +3,13 @@
 ``eps`` is given as a fraction of the mean cost and stored in cost units.
 """
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from threadpoolctl import threadpool_limits
 
 from . import reference, workloads
 
@@ -18,12 +21,14 @@ def _cost(x, y):
     return cdist(x, y, "sqeuclidean")
 
 
-def _tiles(x, y):
+def _map_tiles(fn, x, y):
+    """The results of ``fn(rows, cost)`` for each tile of rows, on all cores."""
     step = max(1, TILE // len(y))
     left = np.column_stack([x, (x**2).sum(1), np.ones(len(x))])
     right = np.vstack([-2 * y.T, np.ones(len(y)), (y**2).sum(1)])
-    for start in range(0, len(x), step):
-        yield slice(start, start + step), left[start : start + step] @ right
+    tiles = (slice(start, start + step) for start in range(0, len(x), step))
+    with threadpool_limits(1), ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(lambda rows: fn(rows, left[rows] @ right), tiles)
 
 
 def _l1(rows, columns, a, b):
@@ -119,12 +124,14 @@ class Cloud:
 
     def _sums(self, x, y, f, g):
         """The marginals of the plan over their targets."""
-        rows, columns = np.empty(len(x)), np.zeros(len(y))
-        for block, cost in _tiles(x, y):
+        rows = np.empty(len(x))
+
+        def column_sums(block, cost):
             density = np.exp((f[block, None] + g - cost) / self.eps)
             rows[block] = density.mean(1)
-            columns += density.sum(0) / len(x)
-        return rows, columns
+            return density.sum(0) / len(x)
+
+        return rows, sum(_map_tiles(column_sums, x, y))
 
     def errors(self, result):
         x, y, f, g = self.x, self.y, result["f"], result["g"]
@@ -176,8 +183,14 @@ class Exact:
 
     def errors(self, result):
         g = result["g"]
-        tiles = _tiles(self.x, self.y) if self.cost is None else [(slice(None), self.cost)]
-        lower = self.b @ g + sum(self.a[block] @ (cost - g).min(1) for block, cost in tiles)
+
+        def earned(block, cost):
+            return self.a[block] @ (cost - g).min(1)
+
+        if self.cost is None:
+            lower = self.b @ g + sum(_map_tiles(earned, self.x, self.y))
+        else:
+            lower = self.b @ g + earned(slice(None), self.cost)
         return {"duality gap": _relative(result["value"], lower)}
 
 

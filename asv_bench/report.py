@@ -8,6 +8,8 @@ from pathlib import Path
 from .targets import judge
 
 PACKAGES = "otxp numpy scipy numba torch jax POT ott-jax geomloss pykeops torchsort"
+# These are named only where they are installed.
+FOR_GPUS = "triton cupy cupy-cuda12x cupy-cuda13x flash-sinkhorn"
 
 
 def machine():
@@ -15,8 +17,11 @@ def machine():
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    installed = {package.name.lower(): package.version for package in distributions()}
+    installed = {
+        package.name.lower().replace("_", "-"): package.version for package in distributions()
+    }
     versions = [f"{name} {installed.get(name.lower(), 'absent')}" for name in PACKAGES.split()]
+    versions += [f"{name} {installed[name]}" for name in FOR_GPUS.split() if name in installed]
     return (
         f"{(models or [platform.processor()])[0]}, {os.cpu_count()} cores, {memory:.0f} GiB, "
         f"{platform.system()} {platform.machine()}, Python {platform.python_version()}; "
@@ -41,7 +46,11 @@ def _cells(row, ours):
     cells["time"] = bound + _seconds(row["seconds"])
     errors = ", ".join(f"{name} {error:.1e}" for name, error in row.get("errors", {}).items())
     cells["error"] = {"ok": errors, "inexact": f"**{errors}**, not counted"}.get(status, status)
-    if (is_ours or row["label"].startswith("OTT")) and row.get("calls", 0) > 1:
+    if (
+        (is_ours or row["label"].startswith("OTT"))
+        and row.get("calls", 0) > 1
+        and row["first call"]
+    ):
         cells["first call"] = _seconds(row["first call"])
     if not is_ours and status != "inexact":
         ratios = (f"{bound}{row['seconds'] / our['seconds']:.3g} ({our['label']})" for our in ours)

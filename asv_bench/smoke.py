@@ -9,7 +9,7 @@ from .worker import Worker
 TINY = {"n": 16, "m": 12, "side": 8, "batch": 2, "eps": 0.2}
 
 
-def _tasks(cases):
+def tiny_tasks(cases):
     """One tiny case for each combination of problem, function and library."""
     tasks = {}
     for case in cases:
@@ -34,7 +34,7 @@ def _run(tasks):
 def smoke(cases):
     """The rows of all tasks. Compiling is nearly all of the time, and keeps one core busy."""
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    tasks = _tasks(cases)
+    tasks = tiny_tasks(cases)
     ours = [task for task in tasks if task[1].package == "otxp"]
     peers = [task for task in tasks if task[1].package != "otxp"]
     with ThreadPoolExecutor(2) as pool:

@@ -11,18 +11,19 @@ import numpy as np
 
 
 def _present():
-    # "none" and "all" are values of OTXP_KERNELS: the path of a GPU, and every compiled loop.
+    # "none" and "all" are values of OTXP_KERNELS: the portable path, and every kernel.
     names = ["numpy:none", "numpy:all", "strict", "strict:device1"]
     if importlib.util.find_spec("torch"):
         import torch
 
-        names += ["torch:none", "torch:all"] + ["torch:cuda"] * torch.cuda.is_available()
+        names += ["torch:none", "torch:all"]
+        names += ["torch:gpu:none", "torch:gpu:all"] * torch.cuda.is_available()
     if importlib.util.find_spec("jax"):
         # By default JAX takes most of a GPU's memory, which torch and CuPy need too.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         # Most of the suite's time is XLA's, on polishing code that runs once on tiny arrays.
         # An unknown flag is fatal, so the others are given only to the version known to have them.
-        flags = "--xla_backend_optimization_level=0"
+        flags = "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0"
         if importlib.metadata.version("jaxlib").startswith("0.10."):
             flags += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
             flags += " --xla_cpu_parallel_codegen_split_count=1"
@@ -33,7 +34,7 @@ def _present():
     if importlib.util.find_spec("cupy"):
         import cupy
 
-        names += ["cupy"] * cupy.cuda.is_available()
+        names += ["cupy:gpu"] * cupy.cuda.is_available()
     return names
 
 
@@ -56,14 +57,15 @@ class Backend:
 
     def __init__(self, name, dtype):
         self.library, _, self.place = name.partition(":")
+        self.on_gpu = self.place.startswith("gpu")
         self.dtype = np.dtype(dtype)
         self.single = dtype == "float32"
         self.tol = 1e-4 if self.single else 1e-6
 
     @contextlib.contextmanager
     def activated(self, monkeypatch):
-        if self.place in ("none", "all"):
-            monkeypatch.setenv("OTXP_KERNELS", self.place)
+        if (kernels := self.place.rpartition(":")[2]) in ("none", "all"):
+            monkeypatch.setenv("OTXP_KERNELS", kernels)
         if self.library != "jax":
             yield self
             return
@@ -90,7 +92,7 @@ class Backend:
         if self.library == "torch":
             import torch
 
-            return torch.from_numpy(x).to("cuda" if self.place == "cuda" else "cpu")
+            return torch.from_numpy(x).to("cuda" if self.on_gpu else "cpu")
         return importlib.import_module({"jax": "jax.numpy"}.get(self.library, "cupy")).asarray(x)
 
     def numpy(self, x):

@@ -10,8 +10,9 @@ from backends import BACKENDS, Backend
 def _fixture(names, dtypes=("float32", "float64")):
     def param(name, dtype):
         # JAX compiles anew for its second dtype, and the strict library's other device is stricter.
-        slow = name == "strict" or (name == "jax:cpu" and dtype != dtypes[0])
-        return pytest.param((name, dtype), id=f"{name}-{dtype}", marks=[pytest.mark.slow] * slow)
+        slow = name == "strict" or (name.startswith("jax") and dtype != dtypes[0])
+        marks = [pytest.mark.slow] * slow + [pytest.mark.gpu] * (":gpu" in name)
+        return pytest.param((name, dtype), id=f"{name}-{dtype}", marks=marks)
 
     @pytest.fixture(params=[param(name, dtype) for name in names for dtype in dtypes])
     def fixture(request, monkeypatch):

@@ -152,7 +152,7 @@ import otxp
 assert "numba" not in sys.modules
 before = list(warnings.filters), numpy.geterr(), numpy.random.get_state()[1].tolist()
 otxp.sinkhorn([[0, 1], [1, 0]]).plan, otxp.soft_rank([1, 3, 2])
-assert not {"torch", "jax", "cupy", "matplotlib", "tqdm"} & set(sys.modules)
+assert not {"torch", "jax", "cupy", "triton", "matplotlib", "tqdm"} & set(sys.modules)
 assert before == (warnings.filters, numpy.geterr(), numpy.random.get_state()[1].tolist())
 """
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -160,7 +160,11 @@ assert before == (warnings.filters, numpy.geterr(), numpy.random.get_state()[1].
 
 @pytest.mark.parametrize(
     ("libraries", "allowed"),
-    [("torch|jax|cupy|triton", {"_arrays", "nn.py"}), ("numba|llvmlite", {"_kernels"})],
+    [
+        ("torch", {"_arrays", "_kernels", "nn.py"}),
+        ("jax|cupy", {"_arrays"}),
+        ("numba|llvmlite|triton", {"_kernels"}),
+    ],
 )
 def test_only_the_lowest_layers_name_a_library(libraries, allowed):
     root, naming = (

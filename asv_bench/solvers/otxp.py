@@ -2,12 +2,19 @@
 
 import otxp
 
-from ..arrays import bind
+from ..arrays import bind, on_gpu
+
+
+def _warn(library):
+    """The callback of a warning would keep JAX from caching the programs that `gpu` rehearses."""
+    return not (library == "jax" and on_gpu())
 
 
 def sinkhorn(p, library, threshold):
     def solve(cost, a, b):
-        solution = otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold, rho=p.rho)
+        solution = otxp.sinkhorn(
+            cost, a, b, eps=p.eps, tol=threshold, warn=_warn(library), rho=p.rho
+        )
         return {"plan": solution.plan, "passes": solution.n_iter}
 
     return bind(library, p.dtype, solve, p.cost, p.a, p.b)
@@ -16,7 +23,7 @@ def sinkhorn(p, library, threshold):
 def from_points(p, library, threshold):
     def solve(x, y, a, b):
         cloud = otxp.PointCloud(x, y, metric=p.metric)
-        solution = otxp.sinkhorn(cloud, a, b, eps=p.eps, tol=threshold)
+        solution = otxp.sinkhorn(cloud, a, b, eps=p.eps, tol=threshold, warn=_warn(library))
         return {"plan": solution.plan, "passes": solution.n_iter}
 
     return bind(library, p.dtype, solve, p.x, p.y, p.a, p.b)
@@ -24,14 +31,16 @@ def from_points(p, library, threshold):
 
 def value_gradient(p, library, threshold, grad=True):
     def solve(cost, a, b):
-        return {"value": otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold).value}
+        return {
+            "value": otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold, warn=_warn(library)).value
+        }
 
     return bind(library, p.dtype, solve, p.cost, p.a, p.b, grad=grad)
 
 
 def plan_gradient(p, library, threshold, grad=True):
     def solve(cost, a, b, cotangent):
-        plan = otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold).plan
+        plan = otxp.sinkhorn(cost, a, b, eps=p.eps, tol=threshold, warn=_warn(library)).plan
         return {"value": (plan * cotangent).sum(), "plan": plan}
 
     return bind(library, p.dtype, solve, p.cost, p.a, p.b, p.cotangent, grad=grad)
@@ -44,7 +53,9 @@ def _potentials(solution):
 def streamed(p, library, threshold, grad=False, progress=False, stream=True):
     def solve(x, y):
         cloud = otxp.PointCloud(x, y, stream=stream)
-        solution = otxp.sinkhorn(cloud, eps=p.eps, tol=threshold, progress=progress)
+        solution = otxp.sinkhorn(
+            cloud, eps=p.eps, tol=threshold, warn=_warn(library), progress=progress
+        )
         return _potentials(solution) | ({"value": solution.value} if grad else {})
 
     return bind(library, p.dtype, solve, p.x, p.y, grad=grad)
@@ -53,14 +64,22 @@ def streamed(p, library, threshold, grad=False, progress=False, stream=True):
 def grid(p, library, threshold, traced_axes=False):
     def solve(axis, a, b):
         axis = axis if traced_axes else p.axis
-        return _potentials(otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=p.eps, tol=threshold))
+        return _potentials(
+            otxp.sinkhorn(
+                otxp.Grid(axis, axis), a, b, eps=p.eps, tol=threshold, warn=_warn(library)
+            )
+        )
 
     return bind(library, p.dtype, solve, p.axis, p.a, p.b)
 
 
 def divergence(p, library, threshold):
     def solve(x, y):
-        return {"value": otxp.sinkhorn_divergence(otxp.PointCloud(x, y), eps=p.eps, tol=threshold)}
+        return {
+            "value": otxp.sinkhorn_divergence(
+                otxp.PointCloud(x, y), eps=p.eps, tol=threshold, warn=_warn(library)
+            )
+        }
 
     return bind(library, p.dtype, solve, p.x, p.y, grad=True)
 
@@ -68,7 +87,9 @@ def divergence(p, library, threshold):
 def barycenter(p, library, threshold):
     def solve(measures):
         grid = otxp.Grid(p.axis, p.axis)
-        mean = otxp.barycenter(grid, measures, eps=p.eps, debias=p.debias, tol=threshold)
+        mean = otxp.barycenter(
+            grid, measures, eps=p.eps, debias=p.debias, tol=threshold, warn=_warn(library)
+        )
         return {"histogram": mean}
 
     return bind(library, p.dtype, solve, p.measures)
@@ -76,7 +97,7 @@ def barycenter(p, library, threshold):
 
 def ranks(p, library, threshold):
     def solve(x, cotangent):
-        ranks = otxp.soft_rank(x, eps=p.eps)
+        ranks = otxp.soft_rank(x, eps=p.eps, warn=_warn(library))
         return {"value": (ranks * cotangent).sum(), "ranks": ranks}
 
     return bind(library, p.dtype, solve, p.x, p.cotangent, grad=True)

@@ -149,7 +149,7 @@ def test_a_new_kernel_takes_one_registering_line(xp, setting, size, chosen, monk
     def _(x, *, mark):
         return (np.full_like(x, mark),)
 
-    on_host = xp.library in ("numpy", "torch") and xp.place != "cuda"
+    on_host = xp.library in ("numpy", "torch") and not xp.on_gpu
     ones = np.ones(size)
     xp.close(marked(xp(ones), mark=2)[0], 2 * ones * (chosen and on_host), 0)
     xp.close(marked(xp(ones), mark=-1)[0], 0 * ones, 0)

@@ -8,7 +8,7 @@ import sys
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from . import campaign
+from . import campaign, libraries
 from .draw import FUNCTIONS, LIBRARIES, draw
 from .verdict import verdict
 
@@ -23,7 +23,10 @@ def main():
     add("--jobs", type=int, default=1, help="how many processes to use")
     add("--only", nargs="+", choices=FUNCTIONS, metavar="FUNCTION", help="only these functions")
     add("--library", nargs="+", choices=LIBRARIES, help="only these; jit is JAX under jax.jit")
+    add("--gpu", action="store_true", help="run on the GPU, with CuPy in NumPy's place")
     args = parser.parse_args()
+    if args.gpu:
+        os.environ[libraries.ON_GPU] = "1"
     if args.case:
         return any([show(number, args.brief) for number in args.case])  # noqa: C419
     results = []

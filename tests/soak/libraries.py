@@ -8,6 +8,8 @@ import numpy as np
 from .calls import call
 
 NUMBERS = "eps", "rho", "rho2", "k", "q"
+# If this is set, torch's and JAX's cases run on the GPU, and NumPy's on CuPy. Workers inherit it.
+ON_GPU = "OTXP_SOAK_GPU"
 _programs = {}
 
 
@@ -32,13 +34,18 @@ def run(case):
     if case.how.get("points") == "host":
         plain |= {name: arrays[name] for name in "xy"}
     arrays = {name: x for name, x in arrays.items() if name not in plain}
-    runner = {"numpy": _numpy, "strict": _strict, "torch": _torch}.get(case.library, _jax)
+    runners = {"numpy": _cupy if _on_gpu() else _numpy, "strict": _strict, "torch": _torch}
+    runner = runners.get(case.library, _jax)
     with _kernels(case.kernels):
         outputs = runner(case, arrays, plain)
     for name, x in outputs.items():
         if x.dtype.kind == "f" and x.dtype != case.dtype:
             raise BrokenRuleError(f"{name} is {x.dtype}")
     return outputs
+
+
+def _on_gpu():
+    return bool(os.environ.get(ON_GPU))
 
 
 @contextlib.contextmanager
@@ -72,6 +79,15 @@ def _numpy(case, arrays, plain):
     return outputs
 
 
+def _cupy(case, arrays, plain):
+    import cupy
+
+    copies = {name: cupy.array(x) for name, x in arrays.items()}
+    outputs = _fetched(call(case, copies | plain), cupy.ndarray, cupy.asnumpy)
+    _require_unchanged(arrays, {name: x.get() for name, x in copies.items()})
+    return outputs
+
+
 def _strict(case, arrays, plain):
     import array_api_strict as xp
 
@@ -82,19 +98,19 @@ def _strict(case, arrays, plain):
 def _torch(case, arrays, plain):
     import torch
 
-    copies = {name: x.copy() for name, x in arrays.items()}
-    tensors = {name: torch.from_numpy(x) for name, x in copies.items()}
+    device = "cuda" if _on_gpu() else "cpu"
+    tensors = {name: torch.from_numpy(x.copy()).to(device) for name, x in arrays.items()}
     if case.gradient:
         tensors[case.gradient[1]].requires_grad_()
     outputs = call(case, tensors | plain)
     if case.gradient:
         y = outputs[case.gradient[0]]
-        cotangent = torch.from_numpy(cotangent_of(case, tuple(y.shape), arrays))
+        cotangent = torch.from_numpy(cotangent_of(case, tuple(y.shape), arrays)).to(device)
         x = tensors[case.gradient[1]]
         if y.requires_grad:  # A marginal that is held does not depend on the cost.
             y.backward(cotangent)
         outputs["gradient"] = torch.zeros_like(x) if x.grad is None else x.grad
-    _require_unchanged(arrays, copies)
+    _require_unchanged(arrays, {name: x.numpy(force=True) for name, x in tensors.items()})
     return _fetched(outputs, torch.Tensor, lambda x: x.numpy(force=True))
 
 
@@ -129,7 +145,8 @@ def _jax(case, arrays, plain):
     before = jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", case.dtype == "float64")
     try:
-        arrays = {name: jax.numpy.asarray(x) for name, x in arrays.items()}
+        device = jax.devices("gpu" if _on_gpu() else "cpu")[0]
+        arrays = {name: jax.device_put(jax.numpy.asarray(x), device) for name, x in arrays.items()}
         key, program = (case.library, case.form), backward if case.gradient else forward
         if key not in _programs:
             forget_programs()

@@ -5,14 +5,17 @@ import operator
 from collections.abc import Callable
 from typing import ParamSpec, Protocol, TypeVar
 
-from .placement import Placement
+from .placement import GPU_TILE, Placement
 from .tree import T, leaves, tree_map
 from .types import Array
 
-# A wait stalls a GPU's queue, while each step past convergence is wasted: four balances the two.
+# A wait stalls a GPU's queue, while each step past convergence is wasted: four balances the two,
+# until a step on a large cost takes far longer than a wait.
 STEPS_PER_WAIT = 4
 # With fewer rows in a tile, the work on vectors of columns would outweigh that on the tile.
 FEWEST_ROWS = 16
+# An entry of a tile takes up to eight temporaries in float64. For a small tile, nobody asks.
+BYTES_PER_ENTRY, ALWAYS_FITS = 64, 2**20
 
 
 class Looping(Protocol):
@@ -30,7 +33,6 @@ Summed = TypeVar("Summed", bound=Array | None)
 
 class Control(Placement):
     traces = False  # Whether a call may be traced and compiled, so that its values are not known.
-    steps_per_wait = STEPS_PER_WAIT
 
     def known(self, flags: Array) -> bool:
         """Whether all ``flags`` are true. False while tracing, when nobody can tell."""
@@ -40,20 +42,21 @@ class Control(Placement):
         """Call ``fn``, compiled once for these shapes and keywords if the library compiles."""
         return fn(*arrays, **static)
 
-    def loop(
-        self, step: Callable[[Given, State], State], given: Given, state: State, *,
-        costly: bool = False,
-    ) -> State:  # fmt: skip
+    def loop(self, step: Callable[[Given, State], State], given: Given, state: State) -> State:
         """Apply ``step(given, state)`` while any problem's ``state.running`` (..., 1) is true.
 
         A step must leave the results of finished problems as they are. All arrays start with the
         batch axes, and ``step`` closes over none, so that finished problems can be dropped.
-        Only a ``costly`` step is worth a wait for the device each time.
+        Each turn waits for the device, so a cheap step should `repeat` itself.
         """
         while self.xp.any(state.running):
-            for _ in range(1 if costly else self.steps_per_wait):
-                state = step(given, state)
+            state = step(given, state)
         return state
+
+    def steps_per_turn(self, potential: Array) -> int:
+        """How many steps on a ``potential`` (..., m) a turn of a `loop` should take."""
+        entries = math.prod(potential.shape) * potential.shape[-1]  # The cost has no fewer.
+        return STEPS_PER_WAIT if entries <= GPU_TILE else 1
 
     def when(self, flag: Array | bool, step: Callable[[T], T], state: T) -> T:
         """``step(state)`` if the scalar ``flag`` is true, without computing it otherwise."""
@@ -115,4 +118,10 @@ class Control(Placement):
         return self.map_rows(fn, rows, shared, width)
 
     def rows_per_tile(self, rows: Array, width: int) -> int:
-        return max(FEWEST_ROWS, self.tile(rows) // max(1, width * math.prod(rows.shape[:-2])))
+        entries, per_row = self.tile(rows), max(1, width * math.prod(rows.shape[:-2]))
+        if min(entries, per_row * rows.shape[-2]) > ALWAYS_FITS:
+            # By halves, so that a few bytes more or less do not change how products are rounded.
+            free = self.free_memory(rows, wanted=entries * BYTES_PER_ENTRY)
+            while entries > ALWAYS_FITS and entries * BYTES_PER_ENTRY > free:
+                entries //= 2
+        return max(FEWEST_ROWS, entries // per_row)

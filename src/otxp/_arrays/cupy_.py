@@ -1,13 +1,18 @@
 """CuPy: eager like NumPy, on a GPU."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import cupy
 
+from . import products
 from .base import Library
 from .placement import GPU_TILE
 from .types import DType, Host
+
+# CuPy too reads this once, when it is imported.
+ALLOWS_TF32 = int(os.environ.get("CUPY_TF32", "0")) > 0
 
 
 class CuPy(Library):
@@ -20,6 +25,9 @@ class CuPy(Library):
     def memory(self, like: cupy.ndarray) -> float:
         return float(like.device.mem_info[1])
 
+    def free_memory(self, like: cupy.ndarray, *, wanted: float) -> float:
+        return float(like.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
+
     def tile(self, like: cupy.ndarray) -> int:
         return GPU_TILE
 
@@ -31,6 +39,15 @@ class CuPy(Library):
 
     def snapshot(self, x: cupy.ndarray) -> cupy.ndarray:
         return x.copy()
+
+    def ulp(self, dtype: DType) -> float:
+        """bfloat16 comes from ml_dtypes, and the standard's functions do not know it."""
+        return 2.0**-7 if cupy.dtype(dtype).name == "bfloat16" else super().ulp(dtype)
+
+    def matmul(self, x: cupy.ndarray, y: cupy.ndarray) -> cupy.ndarray:
+        if not (ALLOWS_TF32 and x.dtype == cupy.float32):
+            return x @ y
+        return products.exact_product(x, y, products.TF32)
 
     def scatter_add(self, index: cupy.ndarray, values: cupy.ndarray, size: int) -> cupy.ndarray:
         # CuPy's atomic addition lacks int64. The integers summed here are never negative.

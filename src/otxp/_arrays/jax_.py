@@ -1,7 +1,10 @@
 """JAX: everything is staged, and derivatives are rules for tangents."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import jax
@@ -13,12 +16,15 @@ from jax.custom_derivatives import SymbolicZero
 from .base import Library
 from .control import Given, Joined, Rows, State, Summed
 from .derivatives import Inputs, Rule
+from .jax_manual import axes_of, varying, with_varying_result
 from .placement import GPU_TILE
 from .tree import Record, T, leaves
 from .types import Device, DType, Host, Namespace
 
 # XLA splits each operation over its threads, which takes larger tiles than a cache would ask for.
 CPU_TILE = 2**20
+# The share of a GPU's memory that a tile and its temporaries may take.
+TILE_SHARE = 1 / 8
 # A turn of `recompute_below` takes about as long as this many coordinates of all pairs.
 COORDINATES_PER_TURN = 4
 
@@ -47,6 +53,29 @@ def _traced(tree: object) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in leaves(tree))
 
 
+def _home(x: Array) -> Any:
+    """The array's device. While tracing nobody knows it, and it is taken to be the default one."""
+    if not _traced(x):
+        return min(x.sharding.addressable_devices, key=lambda device: device.id)
+    chosen = jax.config.jax_default_device  # A device, the name of a platform, or None.
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+
+
+def _require_host(purpose: str, remedy: str) -> None:
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise RuntimeError(
+            f"To {purpose} while JAX traces, otxp calls back to the host. That needs JAX's CPU "
+            f"platform, which is switched off. Add cpu to JAX_PLATFORMS, or {remedy}."
+        ) from None
+
+
+def _broadcasting() -> AbstractContextManager[object]:
+    """Our code broadcasts as the array API says, even if the caller forbids that in their own."""
+    return jax.numpy_rank_promotion("allow")
+
+
 @functools.cache
 def _jitted(fn: Callable[..., T], static: tuple[str, ...]) -> Callable[..., T]:
     return jax.jit(fn, static_argnames=static)
@@ -67,13 +96,14 @@ def _tangent(
     moving = {
         i: t for i, t in enumerate(jax.tree.leaves(tangents[1])) if type(t) is not SymbolicZero
     }
-    local = rule(value, inputs)
 
     def of_moving(moved: dict[int, Array]) -> Array:
         near = jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(arrays)])
         return cast(Array, local(near))
 
-    return value, jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (moving,))[1]
+    with _broadcasting():  # A rule may be traced long after the call has returned.
+        local = rule(value, inputs)
+        return value, jax.jvp(of_moving, ({i: arrays[i] for i in moving},), (moving,))[1]
 
 
 _with_derivative.defjvp(_tangent, symbolic_zeros=True)
@@ -90,7 +120,6 @@ _all.def_vmap(lambda size, mapped, flags: (_all(flags), False))
 
 class Jax(Library):
     traces = True
-    steps_per_wait = 1  # The loop runs on the device.
 
     def __init__(self, example: Array) -> None:
         # Older ones drop the callback in `report`, and with it every warning under `jit`.
@@ -110,14 +139,24 @@ class Jax(Library):
             return "is sharded over an explicit mesh axis. Make the mesh with AxisType.Auto."
         return None
 
+    @contextlib.contextmanager
+    def scope(self, like: Array) -> Iterator[None]:
+        with _broadcasting(), super().scope(like):
+            yield
+
     def memory(self, like: Array) -> float:
-        devices = jax.local_devices()
-        limit = (devices[0].memory_stats() or {}).get("bytes_limit")
-        local = super().memory(like) if limit is None else limit * len(devices)
-        return float(local * jax.process_count())
+        """Of all devices, unless the array is bound to one: `jit` may spread it over them."""
+        limit = (_home(like).memory_stats() or {}).get("bytes_limit")
+        if limit is None:
+            return super().memory(like) * jax.process_count()
+        return float(limit * (1 if self.place(like) else jax.device_count(_home(like).platform)))
+
+    def free_memory(self, like: Array, *, wanted: float) -> float:
+        """A program outlives this moment, so it gets a fixed share."""
+        return (_home(like).memory_stats() or {}).get("bytes_limit", math.inf) * TILE_SHARE
 
     def tile(self, like: Array) -> int:
-        return CPU_TILE if jax.default_backend() == "cpu" else GPU_TILE
+        return CPU_TILE if _home(like).platform == "cpu" else GPU_TILE
 
     def floats(self, like: Array) -> tuple[DType, DType]:
         return jnp.result_type(float), jnp.result_type(float)
@@ -182,32 +221,38 @@ class Jax(Library):
         return not _traced(answer) and bool(answer)
 
     def compiled(self, fn: Callable[..., T], /, *arrays: object, **static: object) -> T:
-        return _jitted(fn, tuple(static))(*arrays, **static)
+        return _jitted(fn, tuple(static))(*varying(axes_of(arrays), arrays), **static)
 
-    def loop(
-        self,
-        step: Callable[[Given, State], State],
-        given: Given,
-        state: State,
-        *,
-        costly: bool = False,
-    ) -> State:
+    def steps_per_turn(self, potential: Array) -> int:
+        """On a GPU, XLA asks the host whether to take each turn."""
+        return super().steps_per_turn(potential) if _home(potential).platform == "gpu" else 1
+
+    def loop(self, step: Callable[[Given, State], State], given: Given, state: State) -> State:
         def running(state: State) -> Array:
             return jnp.any(cast(Array, state.running))
 
-        return lax.while_loop(running, functools.partial(step, given), state)
+        axes = axes_of(given, state)
+        turn = with_varying_result(axes, functools.partial(step, given))
+        return lax.while_loop(running, turn, varying(axes, state))
 
     def when(self, flag: Array | bool, step: Callable[[T], T], state: T) -> T:
         # A loop of at most one step: under `vmap`, a conditional would run both its branches.
-        return lax.while_loop(lambda s: s[0], lambda s: (False, step(s[1])), (flag, state))[1]
+        axes = axes_of(flag, state)
+        once = with_varying_result(axes, lambda s: (False, step(s[1])))
+        return lax.while_loop(lambda s: s[0], once, varying(axes, (flag, state)))[1]
 
     def either(
         self, flags: Array, yes: Callable[..., T], no: Callable[..., T], *arrays: object
     ) -> T:
-        return lax.cond(_all(flags), yes, no, *arrays)
+        axes = axes_of(flags, arrays)
+        branches = (with_varying_result(axes, fn) for fn in (yes, no))
+        return lax.cond(_all(flags), *branches, *varying(axes, arrays))
 
     def repeat(self, times: int, step: Callable[[T], T], state: T) -> T:
-        return lax.scan(lambda state, _: (step(state), None), state, length=times)[0]
+        if times == 1:
+            return step(state)
+        turn = with_varying_result(axes_of(state), step)
+        return lax.scan(lambda state, _: (turn(state), None), state, length=times)[0]
 
     def map_rows(
         self,
@@ -263,6 +308,7 @@ class Jax(Library):
             return call(*(x if m else jnp.broadcast_to(x, (size, *x.shape)) for x, m in pairs)), ()
 
         if staged:
+            _require_host("warn or show progress", "pass warn=False and progress=False")
             call(*arrays)
         return None
 
@@ -272,6 +318,7 @@ class Jax(Library):
             out = super().on_host(fn, like, *arrays)
             device = self.place(jax.tree.leaves(arrays)[0])
             return jax.device_put(out, device)
+        _require_host("solve exactly", "call this outside of jit and vmap")
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like())
 
         def call(*values: object) -> object:
@@ -291,7 +338,7 @@ class Jax(Library):
         return self.compiled(fn, *self.constant(arrays), **static)
 
     def with_derivative(self, rule: Rule[Inputs], value: Array, inputs: Inputs) -> Array:
-        return _with_derivative(rule, value, inputs)
+        return _with_derivative(rule, *varying(axes_of(value, inputs), (value, inputs)))
 
     def solve_symmetric(
         self,
@@ -300,6 +347,7 @@ class Jax(Library):
         system: Inputs,
         rhs: Array,
     ) -> Array:
+        system, rhs = varying(axes_of(system, rhs), (system, rhs))
         fixed = self.constant(system)
         return lax.custom_linear_solve(
             lambda x: apply(system, x), rhs, lambda _, rhs: solver(fixed, rhs), symmetric=True

@@ -18,8 +18,6 @@ FEWEST_TO_COMPACT = 8
 
 
 class NumPy(Library):
-    steps_per_wait = 1
-
     def __init__(self, example: Array) -> None:
         self.xp, self.name = cast(Namespace, np), "numpy"  # It follows the standard as it is.
 
@@ -63,10 +61,10 @@ class NumPy(Library):
     def select(self, flags: Host, new: T, old: T) -> T:
         return new if self.known(flags) else super().select(flags, new, old)
 
-    def loop(
-        self, step: Callable[[Given, State], State], given: Given, state: State, *,
-        costly: bool = False,
-    ) -> State:  # fmt: skip
+    def steps_per_turn(self, potential: Host) -> int:
+        return 1
+
+    def loop(self, step: Callable[[Given, State], State], given: Given, state: State) -> State:
         size = np.asarray(state.running).size
         while running := np.count_nonzero(np.asarray(state.running)):
             if size >= FEWEST_TO_COMPACT and running <= COMPACT_AT * size:

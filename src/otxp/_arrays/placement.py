@@ -17,7 +17,7 @@ from .types import Array, Device, DType, Host, Namespace, Shape
 
 # Entries of a tile. On a CPU its temporaries stay in cache; a GPU needs far more to be busy.
 CPU_TILE = 2**16
-GPU_TILE = 2**25
+GPU_TILE = 2**26
 
 
 class Placement:
@@ -49,8 +49,12 @@ class Placement:
             return math.inf
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
+    def free_memory(self, like: Array, *, wanted: float) -> float:
+        """Bytes that can still be had on the device. Counting may stop at ``wanted``."""
+        return self.memory(like)
+
     def tile(self, like: Array) -> int:
-        """How many entries an operation should work on at once."""
+        """How many entries an operation should work on at once, if there is room."""
         return CPU_TILE
 
     def floats(self, like: Array) -> tuple[DType, DType]:
@@ -79,9 +83,13 @@ class Placement:
     def to_numpy(self, x: Array) -> Host:
         return np.from_dlpack(x, device="cpu")  # type: ignore[arg-type]
 
-    def host_view(self, *arrays: Array) -> list[Host] | None:
-        """NumPy views, if the arrays are plain values in host memory. Only the gate asks."""
+    def host_view(self, first: Array, tree: object) -> list[Host] | None:
+        """NumPy views of a tree's arrays, if they are plain values in host memory. For the gate."""
         return None
+
+    def suits_triton(self, first: Array, tree: object) -> bool:
+        """Whether a tree's arrays are plain values that Triton can work on. For the gate."""
+        return False
 
     def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:
         """Show NumPy copies of ``arrays`` to ``fn``. A transformation may add batch axes.

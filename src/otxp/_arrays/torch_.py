@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from . import torch_autograd as autograd
 from .base import Library
@@ -17,13 +19,30 @@ from .control import Given, Joined, Rows, Summed
 from .derivatives import Inputs, Rule
 from .placement import GPU_TILE
 from .torch_autograd import is_tracked, is_wrapped, tensors
+from .torch_products import product
 from .tree import T, tree_map, with_leaves
 from .types import DType, Host
 
 # torch gives a thread no fewer than 2**15 entries, and its calls cost more than NumPy's.
 CPU_TILE = 2**18
+# The share of the host's memory that counts as free on a device that has none of its own.
+SHARED_MEMORY = 1 / 16
 
 Tiled = tuple[Any, Any]  # Each is a tensor or None, as `Control.map_rows` says.
+
+
+@functools.cache
+def has_triton(device: torch.device) -> bool:
+    """Triton comes with torch's CUDA build on Linux. The kernels are written for 3.6 and sm_80."""
+    if device.type != "cuda" or torch.version.hip or not importlib.util.find_spec("triton"):
+        return False
+    version = importlib.import_module("triton").__version__
+    return TorchVersion(version) >= "3.6" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@functools.cache
+def _total_memory(device: torch.device) -> float:
+    return float(torch.cuda.get_device_properties(device).total_memory)
 
 
 class Torch(Library):
@@ -50,9 +69,19 @@ class Torch(Library):
         return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
 
     def memory(self, like: Tensor) -> float:
-        if like.is_cuda:
-            return float(torch.cuda.get_device_properties(like.device).total_memory)
-        return super().memory(like)
+        return _total_memory(like.device) if like.is_cuda else super().memory(like)
+
+    def free_memory(self, like: Tensor, *, wanted: float) -> float:
+        if not like.is_cuda:
+            return self.memory(like) * SHARED_MEMORY
+        free = torch.cuda.mem_get_info(like.device)[0]
+        if free >= wanted:  # Asking torch what it holds in reserve takes longer than a launch.
+            return free
+        held, used = (
+            torch.cuda.memory_reserved(like.device),
+            torch.cuda.memory_allocated(like.device),
+        )
+        return free + held - used
 
     def tile(self, like: Tensor) -> int:
         return CPU_TILE if like.is_cpu else GPU_TILE
@@ -69,10 +98,16 @@ class Torch(Library):
     def to_numpy(self, x: Tensor) -> Host:
         return x.numpy(force=True)
 
-    def host_view(self, *arrays: Tensor) -> list[Host] | None:
-        if not arrays[0].is_cpu or is_tracked(arrays) or is_wrapped(arrays[0].detach()):
+    def host_view(self, first: Tensor, tree: object) -> list[Host] | None:
+        if not first.is_cpu or is_tracked(tree) or is_wrapped(first.detach()):
             return None
-        return [self.to_numpy(x) for x in arrays]
+        return [self.to_numpy(x) for x in tensors(tree)]
+
+    def suits_triton(self, first: Tensor, tree: object) -> bool:
+        if not has_triton(first.device) or is_tracked(tree) or is_wrapped(first.detach()):
+            return False
+        # A subclass may have no memory of its own, or want to see each operation.
+        return all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors(tree))
 
     def snapshot(self, x: Tensor) -> Tensor:
         return x.clone()
@@ -90,7 +125,7 @@ class Torch(Library):
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         autocastable = x.dtype == torch.float32 and is_tracked((x, y))
-        return autograd.Product.apply(self, x, y) if autocastable else x @ y
+        return autograd.Product.apply(self, x, y) if autocastable else product(x, y, mapped=False)
 
     def total(self, x: Tensor) -> Tensor:
         return x.sum(-1, keepdim=True)
@@ -102,6 +137,8 @@ class Torch(Library):
         return x.amin(-1, keepdim=True)
 
     def solve(self, matrix: Tensor, rhs: Tensor) -> Tensor:
+        if matrix.is_mps:  # It has no solver in torch 2.6, and these systems are small.
+            return torch.linalg.solve_ex(matrix.cpu(), rhs.cpu()).result.to(matrix.device)
         return torch.linalg.solve_ex(matrix, rhs).result
 
     def scatter_add(self, index: Tensor, values: Tensor, size: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from .base import Library
 from .derivatives import Rule, Slope
+from .torch_products import product
 from .tree import leaves, tree_map, with_leaves
 from .types import Array
 
@@ -196,13 +197,13 @@ class Solve(torch.autograd.Function):
 
 
 class Product(torch.autograd.Function):
-    """A product that keeps its precision in a backward pass that is run under autocast."""
+    """A product that keeps its precision in a backward pass, under autocast or TF32."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(lib: Library, x: Tensor, y: Tensor) -> Tensor:
-        return x @ y
+        return product(x, y, mapped=is_wrapped(x) or is_wrapped(y))
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -213,7 +214,9 @@ class Product(torch.autograd.Function):
     def backward(ctx: Context, cotangent: Tensor) -> Gradients:
         (x, y), (_, for_x, for_y) = ctx.saved_tensors, ctx.needs_input_grad
         with ctx.lib.scope(x):
-            return None, cotangent @ y.mT if for_x else None, x.mT @ cotangent if for_y else None
+            left = ctx.lib.matmul(cotangent, y.mT) if for_x else None
+            right = ctx.lib.matmul(x.mT, cotangent) if for_y else None
+        return None, cast(Tensor | None, left), cast(Tensor | None, right)
 
 
 class UnreadProduct(Product):

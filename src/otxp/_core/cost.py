@@ -72,6 +72,10 @@ class Cost(Record):
         """A coarser support that is worth solving on first, if there is one."""
         return None
 
+    def roughly(self, eps: Array) -> "Cost | None":
+        """A cost with cheaper passes that is off by far less than eps, if there is one."""
+        return None
+
     def block(self, lo: int, hi: int) -> Array:
         """The rows from ``lo`` up to ``hi`` of a single problem, as a matrix."""
         like = next(leaves(self))

@@ -13,13 +13,14 @@ STREAM_ABOVE = 2**26
 # A larger one may take this share of the device's memory, and no more bytes than this, since a
 # container may be allowed far less than its host has.
 MEMORY_SHARE, MOST_BYTES = 1 / 8, 2**32
+FEW_TILES = 4
 
 
 def is_better_streamed(x: Array, y: Array, metric: object, *, few_passes: bool = False) -> bool:
     """For points with equal batch axes, where the caller has left the choice open.
 
     A streamed cost is computed anew at each pass. Only squares in a few dimensions are so cheap
-    that this is no slower than reading a large matrix.
+    that this is no slower than reading a large matrix, once that is far larger than a tile.
     """
     lib, entries = library(x), pairs(x, y)
     if entries <= STREAM_ABOVE:
@@ -29,6 +30,7 @@ def is_better_streamed(x: Array, y: Array, metric: object, *, few_passes: bool =
     if few_passes or lib.traces or lib.is_tracked((x, y)) or not isinstance(metric, str):
         return True
     cheap = metric in ("sqeuclidean", "cosine") and x.shape[-1] <= LOW_DIMENSION
+    cheap = cheap and entries > FEW_TILES * lib.tile(x)
     needed = MATRICES_NEEDED * entries * lib.xp.finfo(x.dtype).bits / 8
     return cheap or needed > min(MEMORY_SHARE * lib.memory(x), MOST_BYTES)
 

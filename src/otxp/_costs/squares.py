@@ -14,6 +14,8 @@ from .._kernels import opaque, replaceable
 
 # Up to this dimension, differences by coordinate cost no more than a few passes.
 LOW_DIMENSION = 4
+# Rows in a tile whose cost is a matrix product, which is slow for fewer.
+PRODUCT_ROWS = 128
 # The share of its digits that the expansion may lose: 6 bits in float32, and 13 in float64.
 LOSS = 0.25
 # A derivative cancels in lengths, not in their squares, and may lose this share of its digits.
@@ -112,12 +114,15 @@ def from_factors(x: Array, y: Array, centre: Array) -> Array:
     """`sqeuclidean` for points that come `with_factors`."""
     d = centre.shape[-1]
     # A solve is opaque too, so its products and those of its results are rounded by one library.
-    squares = opaque(_by_factors, x[..., :d], y[..., :d], x[..., d:], y[..., d:])
+    squares = opaque(by_factors, x, y)
     return library(x).with_derivative(_rule, squares, (x[..., :d], y[..., :d], centre))
 
 
-def _by_factors(x: Array, y: Array, left: Array, right: Array) -> Array:
-    return _mended(library(x).matmul(left, right.mT), left[..., -2:-1], x, y)
+@replaceable(lambda x, y: 1, least=1)  # At any size, so that every pass has the same entries.
+def by_factors(x: Array, y: Array) -> Array:
+    d = x.shape[-1] // 2 - 1
+    expansion = library(x).matmul(x[..., d:], y[..., d:].mT)
+    return _mended(expansion, x[..., -2:-1], x[..., :d], y[..., :d])
 
 
 def _by_product(x: Array, y: Array, centre: Array) -> Array:

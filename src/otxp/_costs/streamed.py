@@ -8,9 +8,11 @@ from .._core.deviation import root_mean_square
 from .._core.kernel import gibbs, over
 from .._kernels import replaceable
 from .computed import Both, Computed, Trees, Visit, count_pairs
+from .folded import Folded
 from .metrics import METRICS, Metric, euclidean
 from .squares import (
     LOW_DIMENSION,
+    PRODUCT_ROWS,
     expansion_differentiates,
     from_factors,
     product_error,
@@ -22,8 +24,9 @@ from .squares import (
 
 # A coarse problem takes every this-many-th point, if that leaves enough to stand for the rest.
 STRIDE, FEWEST_COARSE = 8, 500
-# Rows in a tile whose cost is a matrix product, which is slow for fewer.
-PRODUCT_ROWS = 128
+# A folded cost stands in as long as its rounding is below this share of eps. From there, few steps
+# on the true one reach any tol.
+FOLDED_UP_TO = 1e-2
 
 
 class Ground(Record):
@@ -190,6 +193,18 @@ class Quadratic(Streamed):
             return for_x + for_y
 
         return transport_cost
+
+    def roughly(self, eps: Array) -> Folded | None:
+        """A compiler fuses the operations on a tile, so there they cost nothing."""
+        lib = library(eps)
+        if lib.traces or not self.has_blocks or not lib.known(self.is_worth_folding(eps)):
+            return None
+        return Folded(*self.points, self.centre)
+
+    @replaceable(count_pairs)
+    def is_worth_folding(self, eps: Array) -> Array:
+        """Kernels that replace the passes replace this too: they have no tile to make leaner."""
+        return Folded(*self.points, self.centre).rounding() <= FOLDED_UP_TO * eps
 
     @replaceable(count_pairs)
     def minima(self, g: Array) -> Array:

@@ -139,7 +139,7 @@ def drive(
     absorb: Absorb[Posed], accelerator: Steps, problem: Posed, run: Run[Extra], stop: Stopping
 ) -> Run[Extra]:
     stage = functools.partial(_stage, absorb, accelerator, stop)
-    return library(run.g).loop(stage, problem, run, costly=True)
+    return library(run.g).loop(stage, problem, run)
 
 
 def _stage(
@@ -157,10 +157,10 @@ def _stage(
     first = iteration.evaluate(xp.zeros_like(run.g))
     n_iter, hopeful = run.n_iter + _counted(run.running), first.error <= schedule.trusted
     running = run.running & hopeful & _unfinished(stage, first, n_iter)
-    _show_progress(stop, stage, first, 0)
+    _show_progress(stop, stage, first)
     walk = _Walk(first, run.memory, run.clock, n_iter, running)
     point, memory, clock, n_iter, _ = lib.loop(
-        functools.partial(_step, accelerator, stop), stage, walk
+        functools.partial(_turn, accelerator, stop, lib.steps_per_turn(run.g)), stage, walk
     )
 
     finished = final & ((point.error <= stop.tol) | (n_iter >= schedule.limit))
@@ -205,16 +205,24 @@ def _rescheduled(
     )
 
 
-def _step(accelerator: Steps, stop: Stopping, stage: _Stage, walk: _Walk) -> _Walk:
-    lib, iteration, limit = library(stage.eps), stage.iteration, reach(stage.eps)
+def _turn(accelerator: Steps, stop: Stopping, steps: int, stage: _Stage, walk: _Walk) -> _Walk:
+    """A few steps, between which nothing waits for the device."""
+    lib = library(stage.eps)
 
     def refresh(walk: _Walk) -> _Walk:
-        memory = accelerator.refresh(iteration, walk.memory, walk.point)
+        memory = accelerator.refresh(stage.iteration, walk.memory, walk.point)
         n_iter = walk.n_iter + _counted(walk.running & (walk.n_iter < stage.budget - 1))
         return walk._replace(memory=memory, n_iter=n_iter)
 
     if every := accelerator.refresh_every:
-        walk = lib.when(walk.clock % every == every - 1, refresh, walk)
+        walk = lib.when(walk.clock % every >= every - steps, refresh, walk)
+    walk = lib.repeat(steps, functools.partial(_step, accelerator, stage), walk)
+    _show_progress(stop, stage, walk.point)
+    return walk
+
+
+def _step(accelerator: Steps, stage: _Stage, walk: _Walk) -> _Walk:
+    lib, iteration, limit = library(stage.eps), stage.iteration, reach(stage.eps)
     old, memory, clock, n_iter, running = walk
     move, plain = accelerator.propose(iteration, memory, old)
     new = iteration.evaluate(lib.clip(old.z + move, -limit, limit))
@@ -222,16 +230,12 @@ def _step(accelerator: Steps, stop: Stopping, stage: _Stage, walk: _Walk) -> _Wa
     point = lib.select(accepted & running, new, old)
     memory = accelerator.learn(memory, old, new, accepted)
     n_iter = n_iter + _counted(running)
-    _show_progress(stop, stage, point, clock)
     return _Walk(point, memory, clock + 1, n_iter, running & _unfinished(stage, point, n_iter))
 
 
-def _show_progress(stop: Stopping, stage: _Stage, point: Point, clock: int) -> None:
-    lib = library(point.z)
-    if stop.progress and (
-        lib.traces or clock % lib.steps_per_wait == 0
-    ):  # It waits for the device.
-        update_bar(lib.at_least(point.error, stage.goal), stage.eps, stop.tol)
+def _show_progress(stop: Stopping, stage: _Stage, point: Point) -> None:
+    if stop.progress:
+        update_bar(library(point.z).at_least(point.error, stage.goal), stage.eps, stop.tol)
 
 
 def _unfinished(stage: _Stage, point: Point, n_iter: Array) -> Array:

@@ -80,7 +80,7 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
 
     zero, goal = xp.zeros_like(rhs), stop.tol * _norm(rhs)
     start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
-    x = lib.loop(_step, (system, matrix, goal), start).x
+    x = lib.loop(functools.partial(_turn, lib.steps_per_turn(rhs)), (system, matrix, goal), start).x
     if stop.warn:
         # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
         residual = _norm(rhs - system.apply(x))
@@ -95,6 +95,10 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
             bias = system.ridge * lib.at_least(over(_norm(x), _norm(rhs)), growth)
         lib.report(functools.partial(_warn_if_missed, stop), missed, bias)
     return x * size
+
+
+def _turn(steps: int, given: tuple[System, Array, Array], state: _State) -> _State:
+    return library(state.x).repeat(steps, functools.partial(_step, given), state)
 
 
 def _step(given: tuple[System, Array, Array], state: _State) -> _State:

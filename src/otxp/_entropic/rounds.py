@@ -61,7 +61,7 @@ def take_rounds(iteration: Stepping, weight: Array, goal: Array, clock: int, bud
     running = (error > goal) & (error < (FIRST_BOUND if clock + 2 * ROUND <= budget else 0.0))
     bound = lib.at_most(RATE * LEEWAY * error, FAR)
     rounds = Rounds(logs, logs, logs[..., -1, :], bound, n_iter, clock + ROUND, running)
-    return lib.loop(functools.partial(_round, budget), given, rounds, costly=True)
+    return lib.loop(functools.partial(_round, budget), given, rounds)
 
 
 def _round(budget: int, given: _Given, old: Rounds) -> Rounds:

@@ -9,6 +9,8 @@ from .problem import Entropic
 
 # The potential of a point that is let off for having no partner: finite, and beyond any real cost.
 UNREACHABLE = 1e30
+# A kernel tells the sums of columns that are up to this many times its reach below the heaviest.
+NEGLIGIBLE = 1.5
 
 
 class Scaling(Record):
@@ -114,7 +116,7 @@ def let_off(problem: Entropic, f: Array) -> Array:
 def negligible(weights: Array) -> Array:
     """The weight below which a kernel, in its limited span, cannot tell a column's sum."""
     lib = library(weights)
-    floor = math.exp(-1.5 * reach(weights)) * lib.largest(lib.constant(weights))
+    floor = math.exp(-NEGLIGIBLE * reach(weights)) * lib.largest(lib.constant(weights))
     return lib.at_least(floor, float(lib.xp.finfo(weights.dtype).smallest_normal))
 
 

@@ -67,7 +67,7 @@ def thin_solve(task: Task, init: Array | None, *, stop: Stopping) -> Tried:
             n_iter = lib.xp.ones_like(error, dtype=lib.xp.int32)
             return Tried(found, error, n_iter, is_ordinary(problem, found, error, stop))
     stages = _stage(stop, problem, iteration, 0)
-    stages = lib.loop(functools.partial(_next_stage, stop), task, stages, costly=True)
+    stages = lib.loop(functools.partial(_next_stage, stop), task, stages)
     return Tried(*stages[:3], is_ordinary(problem, stages.found, stages.error, stop))
 
 

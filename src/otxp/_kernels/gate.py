@@ -8,9 +8,10 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from .._arrays import leaves, library, tree_map, with_leaves
+from .trial import Trial, has_passed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,14 +21,17 @@ WORTHWHILE = 2**11
 
 
 class Twin(NamedTuple):
-    """A kernel, and the test of whether it takes given arguments. Both see NumPy arrays."""
+    """A kernel, and the test of whether it takes given arguments."""
 
     kernel: Callable[..., object]
     applies: Callable[..., bool]
+    trial: Trial | None = None
 
 
-# By the portable function, as its callers name it.
+# By the portable function, as its callers name it. The first see NumPy arrays, and the second
+# torch's CUDA tensors.
 TWINS: dict[Callable[..., object], Twin] = {}
+CUDA_TWINS: dict[Callable[..., object], Twin] = {}
 
 
 def replaceable(
@@ -38,11 +42,16 @@ def replaceable(
     def decorate(portable: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(portable)
         def gated(*args: P.args, **options: P.kwargs) -> T:
-            views = _views(args, pays=entries(*args) >= least)
-            twin = None if views is None else _twin(gated)
-            if views is None or twin is None or not twin.applies(*views, **options):
+            if not _is_open(pays=entries(*args) >= least):
                 return portable(*args, **options)
-            return _adopted(twin.kernel(*views, **options), args, views)  # type: ignore[return-value]
+            if (views := _views(args)) is not None:
+                _load(".catalogue")
+                twin = TWINS.get(gated)
+                if twin is not None and twin.applies(*views, **options):
+                    return _adopted(cast(T, twin.kernel(*views, **options)), args, views)
+            elif twin := _cuda_twin(gated, args, options):
+                return cast(T, twin.kernel(*args, **options))
+            return portable(*args, **options)
 
         return gated
 
@@ -61,6 +70,18 @@ def replaces(
     return register
 
 
+def replaces_on_cuda(
+    portable: Callable[P, T], *, trial: Trial, where: Callable[..., bool] = lambda *_, **__: True
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`replaces` for CUDA tensors. Kernels that share a ``trial`` are used or left together."""
+
+    def register(kernel: Callable[P, T]) -> Callable[P, T]:
+        CUDA_TWINS[portable] = Twin(kernel, where, trial)
+        return kernel
+
+    return register
+
+
 def opaque(portable: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
     """`Derivatives.detached`, on NumPy views of the arguments if the gate allows them.
 
@@ -70,28 +91,28 @@ def opaque(portable: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T
 
 
 def _on_views(*args: object, portable: Callable[..., T], **options: object) -> T:
-    views = _views(args, pays=True)
+    views = _views(args) if _is_open(pays=True) else None
     if views is None:
         return portable(*args, **options)
     return _adopted(portable(*views, **options), args, views)
 
 
-def _views(args: tuple[object, ...], *, pays: bool) -> tuple[object, ...] | None:
-    """The gate: the arguments as NumPy arrays, or None if the call stays in their own library.
-
-    The environment variable OTXP_KERNELS overrules ``pays``, for tests, benchmarks and bug reports.
-    """
+def _is_open(*, pays: bool) -> bool:
+    """The environment variable OTXP_KERNELS overrules ``pays``, for tests and bug reports."""
     setting = os.environ.get("OTXP_KERNELS")
     if setting and setting not in ("none", "all"):
         raise ValueError(f"OTXP_KERNELS is {setting!r}, but must be 'none' or 'all', or be unset.")
-    if not (setting == "all" if setting else pays):
-        return None
+    return setting == "all" if setting else pays
+
+
+def _views(args: tuple[object, ...]) -> tuple[object, ...] | None:
+    """The arguments as NumPy arrays, if they are plain values in host memory."""
     if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
         return None  # Interpreted, the loops would be far slower than the portable code.
-    lib = library(next(leaves(args)))
-    if lib.name == "numpy":
+    like = next(leaves(args))
+    if library(like).name == "numpy":
         return args
-    views = lib.host_view(*leaves(args))
+    views = library(like).host_view(like, args)
     return None if views is None else with_leaves(args, views)
 
 
@@ -102,11 +123,21 @@ def _adopted(result: T, args: tuple[object, ...], views: tuple[object, ...]) -> 
     return tree_map(functools.partial(library(like).from_numpy, like=like), result)
 
 
-def _twin(portable: Callable[..., object]) -> Twin | None:
-    _load_catalogue()
-    return TWINS.get(portable)
+def _cuda_twin(
+    portable: Callable[..., object], args: tuple[object, ...], options: dict[str, object]
+) -> Twin | None:
+    like = next(leaves(args))
+    if not library(like).suits_triton(like, args):
+        return None
+    _load(".cuda")
+    twin = CUDA_TWINS.get(portable)
+    if twin is None or not twin.applies(*args, **options):
+        return None
+    if twin.trial is None or os.environ.get("OTXP_KERNELS") == "all":
+        return twin
+    return twin if has_passed(twin.trial, like) else None
 
 
 @functools.cache
-def _load_catalogue() -> None:
-    importlib.import_module(".catalogue", __package__)
+def _load(catalogue: str) -> None:
+    importlib.import_module(catalogue, __package__)

@@ -3,8 +3,6 @@
 The steps that follow are in float64, and they alone judge the result.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from .._arrays import library, tree_map
@@ -12,7 +10,7 @@ from .._arrays.tree import T
 from .._costs.dense import Dense
 from .._entropic.driver import COOLING, Run
 from .._entropic.iteration import Found, Task
-from .._entropic.rough import first_stages
+from .._entropic.rough import Drive, first_stages
 from .._entropic.stopping import Stopping
 from .gate import replaces
 
@@ -39,13 +37,7 @@ def _pays(task: Task, run: Run[Found], *, stop: Stopping, **_: object) -> bool:
 
 
 @replaces(first_stages, where=_pays)
-def in_float32(
-    task: Task,
-    run: Run[Found],
-    *,
-    drive: Callable[[Task, Run[Found], Stopping], Run[Found]],
-    stop: Stopping,
-) -> Run[Found]:
+def in_float32(task: Task, run: Run[Found], *, drive: Drive, stop: Stopping) -> Run[Found]:
     problem, stop = task.problem, stop._replace(tol=max(stop.tol, TOL), max_iter=MAX_ITER)
     lib = library(problem.a)
     brief = run._replace(

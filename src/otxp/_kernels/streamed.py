@@ -55,6 +55,11 @@ def matrix(x: Array, y: Array) -> Array:
     return out
 
 
+@replaces(Quadratic.is_worth_folding, where=_low_dimensional)
+def is_worth_folding(self: Quadratic, eps: Array) -> Array:
+    return eps < 0
+
+
 @replaces(Quadratic.minima, where=_low_dimensional)
 def minima(self: Quadratic, g: Array) -> Array:
     x, y = np.asarray(self.x), self.y

@@ -13,7 +13,7 @@ from .._entropic.driver import COOLING, STAGE_ERROR
 from .._entropic.finish import FAINT, HOT
 from .._entropic.iteration import Found, Task
 from .._entropic.rounds import FAR, FIRST_BOUND, LEEWAY, RATE, RIDGE, ROUND
-from .._entropic.scaling import Scaling
+from .._entropic.scaling import NEGLIGIBLE, Scaling
 from .._entropic.start import warm_start
 from .._entropic.stopping import Focus, Stopping
 from .._entropic.thin import AIM, HOTTEST, Tried, budget, thin_solve
@@ -109,7 +109,7 @@ def _solve_many(
         for j in range(m):
             heaviest, size = max(heaviest, bk[j]), size + bk[j] * abs(g[j])
         good, seen = final and near and cancelling * (rounding / tol) < heat, True
-        floor = FAINT * math.exp(-1.5 * span) * heaviest
+        floor = FAINT * math.exp(-NEGLIGIBLE * span) * heaviest
         for j in range(m):
             seen &= abs(sums[j] - bk[j]) + floor < math.sqrt(tol) * bk[j]
         error[k], n_iter[k] = miss if good else np.inf, steps

@@ -1,0 +1,9 @@
+"""Triton kernels for torch's CUDA tensors. The gate imports this, and so Triton, on first need.
+
+A file whose name ends in `_programs` holds what runs on the device. Its namesake launches that, and
+registers it as a twin.
+"""
+
+from . import dense, solve, streamed
+
+__all__ = ["dense", "solve", "streamed"]

@@ -1,0 +1,14 @@
+"""The made-up input on which kernels stand their trial."""
+
+import numpy as np
+
+from ..._arrays import Array, library
+
+
+def sample_cloud(like: Array, size: int, dimension: int) -> tuple[Array, Array, Array, Array]:
+    """Two clouds within the unit ball, a vector of small numbers for either, and an eps."""
+    rng = np.random.default_rng(0)
+    x, y = rng.random((2, size, dimension)) / dimension**0.5
+    drawn = x, y, rng.random(size) / 20, np.full(1, 0.02)
+    x, y, vector, eps = (library(like).from_numpy(part, like, like.dtype) for part in drawn)
+    return x, y, vector, eps

@@ -1,0 +1,65 @@
+"""Whether a family of kernels works, and pays, on a device that it may never have met.
+
+It may fail to compile there, for want of a C compiler or of shared memory. Or it may be slower than
+the library's own operations, as float64 can be on a card that has few units for it.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+from .._arrays import Array, library, ulp
+
+# From an array to a call through the gate, on made-up input of that array's device and dtype.
+Trial: TypeAlias = Callable[[Array], Callable[[], Array]]
+
+# The share of their digits in which the two results must agree.
+DIGITS = 0.5
+# Calls on each side. The first may compile.
+CALLS = 3
+
+_verdicts: dict[tuple[Trial, object, object], bool] = {}
+# What the gate is told about a trial while that runs. The lock keeps other threads waiting.
+_assumed: dict[Trial, bool] = {}
+_lock = threading.RLock()
+
+
+def has_passed(trial: Trial, like: Array) -> bool:
+    """Hold the trial once for each device and dtype."""
+    key = trial, like.device, like.dtype
+    if key not in _verdicts:
+        with _lock:
+            if trial in _assumed:
+                return _assumed[trial]
+            if key not in _verdicts:
+                try:
+                    _verdicts[key] = _passes(trial, like)
+                finally:
+                    del _assumed[trial]
+    return _verdicts[key]
+
+
+def _passes(trial: Trial, like: Array) -> bool:
+    _assumed[trial] = False
+    try:
+        call = trial(like)
+        expected, slow = _timed(call)
+        _assumed[trial] = True
+        found, fast = _timed(call)
+    except Exception:  # With OTXP_KERNELS=all there is no trial, so the error shows.
+        return False
+    xp = library(like).xp
+    difference, size = (xp.sum(xp.abs(x)) for x in (found - expected, expected))
+    return fast < slow and bool(difference <= ulp(like) ** DIGITS * size)
+
+
+def _timed(call: Callable[[], Array]) -> tuple[Array, float]:
+    best = math.inf
+    for _ in range(CALLS):
+        start = time.perf_counter()
+        result = call()
+        library(result).known(result == result)  # This waits for the device.
+        best = min(best, time.perf_counter() - start)
+    return result, best

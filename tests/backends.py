@@ -17,6 +17,8 @@ def _present():
         import torch
 
         names += ["torch:none", "torch:all"]
+        if not torch.cuda.is_available():  # Triton reads this when it is first imported.
+            os.environ["TRITON_INTERPRET"] = "1"
         names += ["torch:gpu:none", "torch:gpu:all"] * torch.cuda.is_available()
     if importlib.util.find_spec("jax"):
         # By default JAX takes most of a GPU's memory, which torch and CuPy need too.

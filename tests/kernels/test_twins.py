@@ -83,11 +83,13 @@ def arguments(request):
 
 # These two take many steps, so rounding may lead them another way to the same answer.
 SOLVERS = {thin_solve, first_stages}
+# Its answer is a choice between paths, which is meant to differ.
+CHOICES = {Quadratic.is_worth_folding}
 
 
 @pytest.mark.parametrize(
     "portable",
-    sorted(gate.TWINS.keys() - SOLVERS, key=lambda fn: fn.__qualname__),
+    sorted(gate.TWINS.keys() - SOLVERS - CHOICES, key=lambda fn: fn.__qualname__),
     ids=lambda fn: fn.__qualname__,
 )
 def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkeypatch):

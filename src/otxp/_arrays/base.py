@@ -46,6 +46,10 @@ class Library(Control, Derivatives):
     def clip(self, x: Array, low: Array | float, high: Array | float) -> Array:
         return self.at_most(self.at_least(x, low), high)  # CuPy's `clip` waits for the device.
 
+    def bounded_exp(self, x: Array, bound: float) -> Array:
+        """exp of x clipped to +-bound. It may overwrite x, and has no derivative."""
+        return self.xp.exp(self.clip(x, -bound, bound))
+
     def square(self, x: Array) -> Array:
         """x * x, rounded before it is used, so that every program sums squares alike."""
         return x * x

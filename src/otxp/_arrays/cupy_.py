@@ -34,6 +34,9 @@ class CuPy(Library):
     def floats(self, like: cupy.ndarray) -> tuple[DType, DType]:
         return cupy.float64, cupy.float64
 
+    def bulk_float(self, like: cupy.ndarray) -> DType:
+        return like.dtype
+
     def to_numpy(self, x: cupy.ndarray) -> Host:
         return cupy.asnumpy(x)
 
@@ -43,6 +46,9 @@ class CuPy(Library):
     def ulp(self, dtype: DType) -> float:
         """bfloat16 comes from ml_dtypes, and the standard's functions do not know it."""
         return 2.0**-7 if cupy.dtype(dtype).name == "bfloat16" else super().ulp(dtype)
+
+    def bounded_exp(self, x: cupy.ndarray, bound: float) -> cupy.ndarray:
+        return cupy.exp(x.clip(-bound, bound, out=x), out=x)
 
     def matmul(self, x: cupy.ndarray, y: cupy.ndarray) -> cupy.ndarray:
         if not (ALLOWS_TF32 and x.dtype == cupy.float32):

@@ -161,6 +161,9 @@ class Jax(Library):
     def floats(self, like: Array) -> tuple[DType, DType]:
         return jnp.result_type(float), jnp.result_type(float)
 
+    def bulk_float(self, like: Array) -> DType:
+        return self.floats(like)[1] if _home(like).platform == "cpu" else like.dtype
+
     def to_numpy(self, x: Array) -> Host:
         return np.asarray(x)
 

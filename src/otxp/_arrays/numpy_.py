@@ -43,6 +43,9 @@ class NumPy(Library):
     def clip(self, x: Host, low: Host | float, high: Host | float) -> Host:
         return x.clip(low, high)
 
+    def bounded_exp(self, x: Host, bound: float) -> Host:
+        return np.exp(x.clip(-bound, bound, out=x), out=x)
+
     def dot(self, x: Host, y: Host) -> Host:
         return np.vecdot(x, y)[..., None]
 

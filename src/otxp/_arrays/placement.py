@@ -64,6 +64,10 @@ class Placement:
         default = info.default_dtypes(device=device)["real floating"]
         return default, offered.get("float64", self.xp.float32)
 
+    def bulk_float(self, like: Array) -> DType:
+        """The widest float for work on whole matrices. Many GPUs are 64 times slower in float64."""
+        return self.floats(like)[1]
+
     def full(self, shape: Shape, value: float, like: Array) -> Array:
         return self.xp.full(shape, value, dtype=like.dtype, device=self.device(like))
 

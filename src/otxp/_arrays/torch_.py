@@ -89,6 +89,9 @@ class Torch(Library):
     def floats(self, like: Tensor) -> tuple[DType, DType]:
         return torch.get_default_dtype(), torch.float32 if like.is_mps else torch.float64
 
+    def bulk_float(self, like: Tensor) -> DType:
+        return self.floats(like)[1] if like.is_cpu else like.dtype
+
     def from_numpy(self, x: Host, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         # torch takes neither read-only memory nor negative strides.
         if not x.flags.writeable or min(x.strides, default=0) < 0:
@@ -122,6 +125,9 @@ class Torch(Library):
         if isinstance(low, Tensor) != isinstance(high, Tensor):
             return self.at_most(self.at_least(x, low), high)
         return torch.clamp(x, low, high)  # type: ignore[arg-type]
+
+    def bounded_exp(self, x: Tensor, bound: float) -> Tensor:
+        return x.clamp_(-bound, bound).exp_()
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         autocastable = x.dtype == torch.float32 and is_tracked((x, y))

@@ -10,7 +10,7 @@ from .._core.cost import Arrays
 from .._core.kernel import Kernel, reach
 from .computed import Both, Computed, Tiles, Trees, Visit
 from .dense import Matrix
-from .squares import PRODUCT_ROWS, factors, sqeuclidean
+from .squares import factors, product_width, sqeuclidean
 
 
 class Folded(Computed):
@@ -62,8 +62,7 @@ class _FoldedTiles(Tiles):
 
     def _scan(self, fn: Visit, rows: Arrays, shared: Trees) -> Both:
         def visit(exponent: Array, *rest: object) -> tuple[Array | None, Array | None]:
-            lib, span = library(exponent), 4 * reach(exponent)
-            return fn(Matrix(lib.xp.exp(lib.clip(exponent, -span, span))), *rest)
+            return fn(Matrix(library(exponent).bounded_exp(exponent, 4 * reach(exponent))), *rest)
 
         return _by_tiles(visit, self.factors, rows, shared)
 
@@ -75,5 +74,5 @@ def _by_tiles(fn: Visit, factors: tuple[Array, Array], rows: Arrays, shared: Tre
     def visit(some: tuple[Array, Arrays], given: tuple[Array, Trees]) -> Both:
         return fn(lib.matmul(some[0], given[0].mT), *some[1], *given[1])  # type: ignore[return-value]
 
-    width = min(right.shape[-2], lib.tile(left) // PRODUCT_ROWS)
+    width = product_width(right, right.shape[-1])
     return lib.stream_rows(visit, (left, rows), (right, shared), width)

@@ -22,7 +22,6 @@ from .axis import (
     tables_for,
 )
 from .pooling import Pooling, as_cells, as_lines
-from .squares import by_coordinate
 from .streamed import Quadratic
 
 # A kernel keeps its tables if none has more entries than this, and else makes them tile by tile.
@@ -129,25 +128,43 @@ class Separable(Quadratic):
         return GridKernel(self, F, G, eps, forward, self.passes(G, F, eps, self.row_support))
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-        """In the widest float, as the passes are. Rounded costs would make another plan."""
+        """With the precise exponents of the passes. Rounded ones would make another plan."""
         lib = library(u)
-        rows = self.x, F[..., None], u[..., None]
-        shared = self.y, G[..., None, :], v[..., None, :], eps[..., None]
-        wide = tree_map(lambda x: lib.xp.astype(x, lib.floats(u)[1], copy=False), shared)
-        return lib.stream_rows(_rows_of_plan, rows, wide, self.shape[1])[0]
+        F, G, eps, *axes = (lib.xp.astype(x, lib.floats(u)[1]) for x in (F, G, eps, *self.axes))
+        absent = lib.xp.isinf(G)
+        columns = lib.xp.where(absent, ABSENT, lib.xp.where(absent, 0.0, G) / eps)
+        rows = self.x, (F / eps)[..., None], u[..., None]
+        shared = _whole_and_rest(columns[..., None, :], u), v[..., None, :], eps[..., None], *axes
+        return lib.stream_rows(_rows_of_plan, rows, shared, self.shape[1])[0]
 
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         costs = self.passes(F, G, eps, self.column_support).costs(v)
         return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, (self, F, G, eps, v)))
 
 
-def _rows_of_plan(rows: Arrays, shared: Arrays) -> tuple[Array, None]:
-    lib, (y, G, v, eps) = library(rows[0]), shared
-    x, F, u = (lib.xp.astype(part, y.dtype, copy=False) for part in rows)
-    kernel = gibbs(by_coordinate(x, y, lib.square), F, G, eps)
-    # At empty cells the kernel is a derivative of the plan, which the result's dtype must hold.
-    kernel = lib.at_most(kernel, math.exp(4 * reach(rows[0])))
-    return lib.xp.astype(kernel * v * u, rows[0].dtype, copy=False), None
+def _whole_and_rest(exponent: Array, like: Array) -> tuple[Array, Array]:
+    """Two parts in the dtype of ``like``. Sums of the first are exact, and the second is small."""
+    lib = library(like)
+    whole = lib.xp.round(lib.constant(exponent))
+    return lib.xp.astype(whole, like.dtype), lib.xp.astype(exponent - whole, like.dtype)
+
+
+def _rows_of_plan(
+    rows: Arrays, shared: tuple[tuple[Array, Array], *tuple[Array, ...]]
+) -> tuple[Array, None]:
+    """Only each row's costs along each axis are taken in the widest float."""
+    (x, F, u), (columns, v, eps, *axes), lib = rows, shared, library(rows[0])
+    xp, parts = lib.xp, _whole_and_rest(F, u)
+
+    def across(cells: Array, terms: Array) -> Array:
+        return as_cells(cells[..., :, None] + terms[..., None, :])
+
+    for k, axis in enumerate(axes):
+        moves = xp.astype(x[..., k : k + 1], axis.dtype) - axis[..., None, :]
+        parts = tree_map(across, parts, _whole_and_rest(-lib.square(moves) / eps, u))
+    whole, rest = (own + other for own, other in zip(parts, columns, strict=True))
+    one = xp.ones_like(u[..., :1, :])
+    return gibbs(-whole, rest, 0 * one, one) * v * u, None
 
 
 class Line(Separable):

@@ -14,8 +14,9 @@ from .._kernels import opaque, replaceable
 
 # Up to this dimension, differences by coordinate cost no more than a few passes.
 LOW_DIMENSION = 4
-# Rows in a tile whose cost is a matrix product, which is slow for fewer.
-PRODUCT_ROWS = 128
+# A product copies the columns' points for each tile, so a tile gets this many rows for each
+# coordinate, up to the second number.
+ROWS_PER_COORDINATE, PRODUCT_ROWS = 4, 256
 # The share of its digits that the expansion may lose: 6 bits in float32, and 13 in float64.
 LOSS = 0.25
 # A derivative cancels in lengths, not in their squares, and may lose this share of its digits.
@@ -34,8 +35,8 @@ def sqeuclidean(x: Array, y: Array, centre: Array) -> Array:
 
 
 def squares_for_a_root(x: Array, y: Array, centre: Array) -> Array:
-    """`sqeuclidean` with a derivative in the widest float, since a root magnifies what cancels."""
-    return library(x).with_derivative(_wide_rule, _values(x, y, centre), (x, y, centre))
+    """`sqeuclidean` with a more careful derivative, since a root magnifies what cancels."""
+    return library(x).with_derivative(_root_rule, _values(x, y, centre), (x, y, centre))
 
 
 def _values(x: Array, y: Array, centre: Array) -> Array:
@@ -137,6 +138,12 @@ def _by_product(x: Array, y: Array, centre: Array) -> Array:
     return _mended(squares, pp, x, y)
 
 
+def product_width(y: Array, dimension: int) -> int:
+    """The ``width`` to tell `Library.stream_rows` for products with the points y."""
+    rows = min(ROWS_PER_COORDINATE * dimension, PRODUCT_ROWS)
+    return min(y.shape[-2], library(y).tile(y) // rows)
+
+
 def product_error(like: Array) -> float:
     """The share by which a square that `_mended` lets pass may be off."""
     return float(8 * ulp(like) ** (1 - LOSS))
@@ -175,14 +182,19 @@ def _rule(squares: Array, points: Points) -> Callable[[Points], Array]:
     return lambda near: library(squares).either(fine, _expanded, _from_differences, *near)
 
 
-def _wide_rule(squares: Array, points: Points) -> Callable[[Points], Array]:
+def _root_rule(squares: Array, points: Points) -> Callable[[Points], Array]:
+    """Here the nearest pair of all must suit the expansion. A wider float helps it to."""
     lib, dtype = library(squares), squares.dtype
+    xp, wide = lib.xp, lib.bulk_float(squares)
 
     def widened(points: Points) -> Points:
-        return tree_map(lambda p: lib.xp.astype(p, lib.floats(p)[1], copy=False), points)
+        return tree_map(lambda p: xp.astype(p, wide, copy=False), points)
 
-    wide = _rule(squares, widened(points))
-    return lambda near: lib.xp.astype(wide(widened(near)), dtype, copy=False)
+    if 0 not in squares.shape:
+        apart = xp.where(squares > 0, lib.constant(squares), math.inf)
+        squares = xp.min(apart, axis=(-2, -1), keepdims=True)
+    rule = _rule(squares, widened(points))
+    return lambda near: xp.astype(rule(widened(near)), dtype, copy=False)
 
 
 def _expanded(x: Array, y: Array, centre: Array) -> Array:

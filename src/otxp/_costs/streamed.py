@@ -12,10 +12,10 @@ from .folded import Folded
 from .metrics import METRICS, Metric, euclidean
 from .squares import (
     LOW_DIMENSION,
-    PRODUCT_ROWS,
     expansion_differentiates,
     from_factors,
     product_error,
+    product_width,
     some_rows,
     sqeuclidean,
     squared_distance,
@@ -82,7 +82,7 @@ class Streamed(Computed):
 
         lib, width = library(self.x), self.shape[1]
         if self._is_a_product:
-            width = min(width, lib.tile(self.x) // PRODUCT_ROWS)
+            width = product_width(self.y, self.centre.shape[-1])
         return lib.stream_rows(visit, (self.x, rows), (self.between, self.y, shared), width)
 
     def block(self, lo: int, hi: int) -> Array:

@@ -6,8 +6,8 @@ the library's own operations, as float64 can be on a card that has few units for
 
 import math
 import threading
-import time
 from collections.abc import Callable
+from time import perf_counter
 from typing import TypeAlias
 
 from .._arrays import Array, library, ulp
@@ -58,8 +58,8 @@ def _passes(trial: Trial, like: Array) -> bool:
 def _timed(call: Callable[[], Array]) -> tuple[Array, float]:
     best = math.inf
     for _ in range(CALLS):
-        start = time.perf_counter()
+        start = perf_counter()
         result = call()
         library(result).known(result == result)  # This waits for the device.
-        best = min(best, time.perf_counter() - start)
+        best = min(best, perf_counter() - start)
     return result, best

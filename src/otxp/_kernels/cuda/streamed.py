@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
 
 # The fastest on an H100 that fit the shared memory of any card since 2020.
 BY_DIFFERENCES, BY_PRODUCTS = Tiling(16, 128, 8, 4, 1), Tiling(128, 64, 16, 8, 2)
+FOR_MATRICES = Tiling(64, 32, 32, 4, 2)  # Where the tile is multiplied by several vectors.
 # Coordinates in one product of halves, and the most columns of v in one product with a tile.
 DEPTH, VECTORS = 64, 64
 # Columns are dealt out to several programs until there are this many for each processor.
@@ -117,7 +118,7 @@ def _pass(
     with_factors = cost.metric is from_factors
     points, constants = _points(cost.x, cost.y, batch, cost.flipped, with_factors)
     vectors = min(max(power_of_two(k), 16), VECTORS) if k > 2 and _is_single(G) else 1
-    tiling = BY_PRODUCTS if with_factors or vectors > 1 else BY_DIFFERENCES
+    tiling = FOR_MATRICES if vectors > 1 else BY_PRODUCTS if with_factors else BY_DIFFERENCES
     count = math.prod(batch) * blocks_of(n, tiling.rows) * blocks_of(k, vectors)
     wanted = blocks_of(PROGRAMS * processors(tensor(G).device), max(count, 1))
     runs = blocks_of(m, tiling.run * tiling.columns)

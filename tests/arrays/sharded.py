@@ -37,6 +37,16 @@ def check(loss, rows, mesh):
         np.testing.assert_allclose(shard.data, expected_gradient[shard.index], atol=1e-8)
 
 
+def check_shard_map(costs, mesh):
+    """Each device solves two problems of its own, which take different numbers of steps."""
+
+    def plans(costs):
+        return jax.grad(lambda c: otxp.sinkhorn(c, eps=0.05, warn=False).value.sum())(costs)
+
+    found = jax.jit(jax.shard_map(plans, mesh=mesh, in_specs=P("rows"), out_specs=P("rows")))(costs)
+    np.testing.assert_allclose(found, otxp.sinkhorn(costs, eps=0.05).plan, atol=3e-6)
+
+
 def main(address=None, rank=None):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
@@ -61,6 +71,7 @@ def main(address=None, rank=None):
     check(of_points, x, mesh)
     if not address:
         check(of_cost, np.sum((x[:, None] - y) ** 2, axis=-1), mesh)
+        check_shard_map(rng.random((8, 5, 4)), mesh)
         explicit = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Explicit,))
         try:
             of_points(jax.device_put(x, NamedSharding(explicit, P("rows"))))

@@ -141,6 +141,75 @@ def test_saved_memory_does_not_depend_on_the_iterations(on_jax):
     assert saved(10) == saved(1000)
 
 
+def _loss(x, warn=False):
+    """It has a stream with products, a linear solve and fixed steps, on a batch."""
+    cloud = otxp.PointCloud(x, np.ones((3, 5)).cumsum(0), stream=True)
+    solved, stepped = (otxp.sinkhorn(cloud, eps=4.0, warn=warn, iters=k) for k in (None, 3))
+    return (solved.value_linear + stepped.value).sum()
+
+
+def test_broadcasting_may_be_forbidden_to_the_caller(on_jax):
+    x = on_jax(np.ones((2, 4, 5)))
+    with jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(jax.grad(_loss), x).shape == x.shape
+        assert jax.eval_shape(jax.grad(lambda x: otxp.soft_sort(x).sum()), x).shape == x.shape
+        with pytest.raises(ValueError, match="rank_promotion"):
+            x + x[0]
+
+
+def test_shard_map_accepts_every_loop_and_derivative(on_jax):
+    """`sharded.py` runs such a program on several devices."""
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], ("i",)), jax.sharding.PartitionSpec("i")
+
+    def local(x):
+        by_eps = otxp.sinkhorn(S, eps=x[:, 0, 0], iters=3).value
+        return jax.grad(_loss)(x) + by_eps[:, None, None]
+
+    mapped, x = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec), np.ones((2, 4, 5))
+    assert jax.eval_shape(mapped, on_jax(x)).shape == x.shape
+
+
+def test_without_warnings_a_program_is_exported_and_cached(on_jax, tmp_path):
+    from jax.experimental.compilation_cache import compilation_cache
+
+    def value(cost):
+        return otxp.sinkhorn(cost, eps=1.0, warn=False).value
+
+    stored = jax.export.export(jax.jit(jax.grad(value)))(on_jax(S)).serialize()
+    before = (
+        jax.config.jax_compilation_cache_dir,
+        jax.config.jax_persistent_cache_min_compile_time_secs,
+    )
+    names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    try:
+        for name, setting in zip(names, (str(tmp_path), 0), strict=True):
+            jax.config.update(name, setting)
+        compilation_cache.reset_cache()
+        on_jax.same_plan(jax.export.deserialize(stored).call(on_jax(S)), P_STAR)
+    finally:
+        for name, setting in zip(names, before, strict=True):
+            jax.config.update(name, setting)
+        compilation_cache.reset_cache()
+    assert any("call_exported" in path.name for path in tmp_path.iterdir())
+
+
+def test_a_callback_without_the_cpu_platform_names_the_remedy(on_jax, monkeypatch):
+    local_devices = jax.local_devices
+
+    def without_cpu(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return local_devices(backend=backend)
+
+    monkeypatch.setattr(jax, "local_devices", without_cpu)
+    with pytest.raises(RuntimeError, match="Add cpu to JAX_PLATFORMS, or pass warn=False"):
+        jax.eval_shape(lambda cost: otxp.sinkhorn(cost, eps=1.0).value, on_jax(S))
+    with pytest.raises(RuntimeError, match="or call this outside of jit"):
+        jax.eval_shape(lambda cost: otxp.emd(cost).value, on_jax(S))
+    quiet = jax.eval_shape(lambda cost: otxp.sinkhorn(cost, eps=1.0, warn=False).value, on_jax(S))
+    assert quiet.shape == ()
+
+
 def test_a_jax_that_would_lose_warnings_is_refused(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 8, 0))
     monkeypatch.setattr(dispatch, "_by_type", {})

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from reference import marginal_error
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits, load_sample_images
 
@@ -77,6 +78,44 @@ def test_a_barycenter_without_debiasing(eps, operations):
         found = otxp.barycenter(*arrays, eps=eps * cost.mean(), debias=False)
     assert np.abs(found.numpy() - expected).sum() < 1e-5
     assert counts.operations <= operations
+
+
+class OnTiles(Counting):
+    """Operations that read or write at least this many entries."""
+
+    def __init__(self, entries):
+        super().__init__()
+        self.entries, self.on_tiles = entries, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(operation, types, args, kwargs)
+        sizes = (x.numel() for x in (*args, result) if isinstance(x, torch.Tensor))
+        self.on_tiles += not operation.is_view and max(sizes, default=0) >= self.entries
+        return result
+
+
+@pytest.mark.parametrize(("metric", "d"), [("sqeuclidean", 3), ("cosine", 20)])
+def test_a_streamed_step_takes_five_operations_a_tile_and_no_wait_for_one(metric, d):
+    """What two tolerances have in common cancels."""
+    rng, (n, m) = np.random.default_rng(0), (1024, 2048)
+    x, y = rng.normal(size=(n, d)), rng.normal(size=(m, d)) + 0.3
+    cost = cdist(x, y, metric)
+    cloud, eps = (
+        otxp.PointCloud(*map(torch.tensor, (y, x)), metric=metric, stream=True),
+        cost.std() / 4,
+    )
+
+    def counts(tol):
+        with OnTiles(2**16) as counted:
+            solution = otxp.sinkhorn(cloud, eps=eps, tol=tol)
+        plan = np.exp((solution.f.numpy()[:, None] + solution.g.numpy() - cost.T) / eps) / (n * m)
+        assert marginal_error(plan, np.full(m, 1 / m), 1 / n) <= tol
+        return np.array([counted.on_tiles, counted.waits, int(solution.n_iter)])
+
+    on_tiles, waits, steps = counts(1e-8) - counts(1e-2)
+    tiles = -(-m // (2**18 // n))
+    assert on_tiles <= 5 * tiles * (steps + 3)  # A turn of four steps may take three in vain.
+    assert waits <= steps / 4 + 2
 
 
 def test_a_step_with_rho_costs_little_more():

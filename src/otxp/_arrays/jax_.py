@@ -56,8 +56,8 @@ def _traced(tree: object) -> bool:
 def _home(x: Array) -> Any:
     """The array's device. While tracing nobody knows it, and it is taken to be the default one."""
     if not _traced(x):
-        return min(x.sharding.addressable_devices, key=lambda device: device.id)
-    chosen = jax.config.jax_default_device  # A device, the name of a platform, or None.
+        return next(iter(x.sharding.addressable_devices))
+    chosen = jax.default_device.value  # A device, the name of a platform, or None.
     return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
 
 

@@ -134,7 +134,12 @@ class Separable(Quadratic):
         absent = lib.xp.isinf(G)
         columns = lib.xp.where(absent, ABSENT, lib.xp.where(absent, 0.0, G) / eps)
         rows = self.x, (F / eps)[..., None], u[..., None]
-        shared = _whole_and_rest(columns[..., None, :], u), v[..., None, :], eps[..., None], *axes
+        shared = (
+            _whole_and_rest(columns[..., None, :], u),
+            v[..., None, :],
+            eps[..., None],
+            tuple(axes),
+        )
         return lib.stream_rows(_rows_of_plan, rows, shared, self.shape[1])[0]
 
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
@@ -142,18 +147,16 @@ class Separable(Quadratic):
         return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, (self, F, G, eps, v)))
 
 
-def _whole_and_rest(exponent: Array, like: Array) -> tuple[Array, Array]:
+def _whole_and_rest(exponent: Array, like: Array) -> Arrays:
     """Two parts in the dtype of ``like``. Sums of the first are exact, and the second is small."""
     lib = library(like)
     whole = lib.xp.round(lib.constant(exponent))
     return lib.xp.astype(whole, like.dtype), lib.xp.astype(exponent - whole, like.dtype)
 
 
-def _rows_of_plan(
-    rows: Arrays, shared: tuple[tuple[Array, Array], *tuple[Array, ...]]
-) -> tuple[Array, None]:
+def _rows_of_plan(rows: Arrays, shared: tuple[Arrays, Array, Array, Arrays]) -> tuple[Array, None]:
     """Only each row's costs along each axis are taken in the widest float."""
-    (x, F, u), (columns, v, eps, *axes), lib = rows, shared, library(rows[0])
+    (x, F, u), (columns, v, eps, axes), lib = rows, shared, library(rows[0])
     xp, parts = lib.xp, _whole_and_rest(F, u)
 
     def across(cells: Array, terms: Array) -> Array:

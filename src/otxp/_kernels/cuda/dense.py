@@ -45,4 +45,4 @@ def _entries(
         stored, *(x if x is None else packed(x, batch, 1) for x in vectors), n, m,
         SPAN=4 * reach(F), FLIPPED=cost.flipped, ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
-    return out.mT if cost.flipped else out  # type: ignore[return-value]
+    return out.mT if cost.flipped else out

@@ -65,7 +65,7 @@ def matrix(x: Array, y: Array) -> Array:
     out = tensor(x).new_empty((*batch, n, m))
     count = math.prod(batch) * blocks_of(n, tiling.rows) * blocks_of(m, tiling.columns)
     launch(programs.matrix, count, out, *points, n, m, **constants, **_options(tiling))
-    return out  # type: ignore[return-value]
+    return out
 
 
 @replaces_on_cuda(Quadratic.is_worth_folding, trial=_trial, where=_applies)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from otxp._costs.computed import Tiles
 from otxp._costs.dense import Dense
 from otxp._costs.squares import by_factors
 from otxp._costs.streamed import Quadratic
+from otxp._entropic.acceleration import REFRESH_EVERY
 from otxp._entropic.thin import thin_solve
 from otxp._kernels import gate, trial
 
@@ -141,6 +143,54 @@ def test_one_launch_solves_a_padded_batch(put, dtype, tol, monkeypatch):
         assert_same_plan(plan, expected, 10 * tol)
         miss = marginal_error(plan, a, b)
         assert (miss <= solution.error.cpu().numpy()).all()
+
+
+@pytest.mark.skipif(REAL, reason="a GPU runs the members at once by itself")
+def test_a_team_of_threads_solves_a_problem(put, monkeypatch):
+    """The interpreter runs one program after another, but those of a team wait for each other."""
+    interpreter, own = pytest.importorskip("triton.runtime.interpreter"), threading.local()
+    builder, threads, parsing = interpreter.interpreter_builder, [], threading.Lock()
+    body = cuda.solve.programs.solve_many.rewrite()
+
+    def member(number, arguments):
+        own.number = interpreter.TensorHandle(np.int32([number]), cuda.team.tl.int32)
+        body(**arguments)
+
+    def start(**arguments):
+        number = builder.grid_idx[0]
+        threads.append(threading.Thread(target=member, args=(number, arguments), daemon=True))
+        threads[-1].start()
+        for thread in threads * (len(threads) == builder.grid_dim[0]):
+            thread.join(60)
+
+    class Executor(interpreter.GridExecutor):
+        @property
+        def fn(self):
+            """What is inspected before the grid is set, and what is called after."""
+            return start if builder.grid_dim else body
+
+        @fn.setter
+        def fn(self, _):
+            builder.grid_dim = None
+
+    def rewrite(function, parse=interpreter.InterpretedFunction.rewrite):
+        with parsing:  # Python 3.11 cannot parse in two threads at once.
+            return parse(function)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "rewrite", rewrite)
+    monkeypatch.setattr(interpreter, "GridExecutor", Executor)
+    monkeypatch.setattr(builder, "create_get_program_id", lambda axis: own.number)
+    monkeypatch.setattr(cuda.solve, "processors", lambda _: 3)
+    monkeypatch.setattr(cuda.solve, "PER_MEMBER", 1)
+    monkeypatch.setattr(
+        "otxp._entropic.driver._stage", lambda *_: pytest.fail("left to the driver")
+    )
+    cost, a, b = (x[0] for x in clouds(1, 50, 40))
+    solution = otxp.sinkhorn(put(cost), a, b, eps=0.2)
+    monkeypatch.setenv("OTXP_KERNELS", "none")
+    assert len(threads) == 3
+    assert solution.n_iter > REFRESH_EVERY
+    assert_same_plan(solution.plan, entropic(cost, a, b, 0.2)[0], 1e-3)
 
 
 def test_the_driver_takes_over_on_a_plateau(put):

@@ -32,6 +32,8 @@ WIDEST = 2**16
 PER_THREAD, MOST_WARPS = 128, 16
 # With fewer entries than this for each member, a team's meetings take longer than it saves.
 PER_MEMBER = 2**15
+# Ctrl-C cannot stop a launch, so a longer solve goes on in the driver.
+MOST_STEPS = 2000
 
 
 def _trial(like: Array) -> Callable[[], Array]:
@@ -74,12 +76,13 @@ def solve(task: Task, init: Array | None, *, stop: Stopping) -> Tried:
     scratch = like.new_empty(count * n * length), like.new_empty(count * 2 * MEMORY * length)
     meeting = (None, None) if size == 1 else _meeting_place(like, count, size, length)
     vectors = (packed(x, batch, 1) for x in (a, b, task.stakes, problem.source.mass, problem.eps))
+    most, valued = min(stop.max_iter // 2, MOST_STEPS), stop.focus is Focus.VALUE
     launch(
         programs.solve_many, count * size, packed(problem.cost.matrix, batch, 2), *vectors, rows,
-        columns, *status, *scratch, *meeting, n, m, length, count, size, stop.tol,
-        stop.max_iter // 2, int(init is not None), int(stop.focus is Focus.VALUE), REACH=reach(a),
-        FLOOR=math.exp(-NEGLIGIBLE * reach(a)), TINY=smallest_factor(a), ULP=ulp(a),
-        launch_cooperative_grid=size > 1, **_tiling(length, like.element_size()),
+        columns, *status, *scratch, *meeting, n, m, length, count, size, stop.tol, most,
+        int(init is not None), int(valued), REACH=reach(a), FLOOR=math.exp(-NEGLIGIBLE * reach(a)),
+        TINY=smallest_factor(a), ULP=ulp(a), launch_cooperative_grid=size > 1,
+        **_tiling(length, like.element_size()),
     )  # fmt: skip
     (softmin, F, log_s), (g, G, z, sums), (error, n_iter, ordinary) = (
         cast(list[Array], x) for x in (rows.unbind(), columns.unbind(), status)

@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_PYTHON ?= .venv-gpu/bin/python
+CUDA ?= 13
 # The declared lower bounds, as exact versions. torch is left out: its old releases on PyPI bring
 # gigabytes of CUDA libraries.
 LOWEST := $(shell grep -oE '"(array-api-compat|jax|numba|numpy|scipy)>=[0-9.]+"' pyproject.toml | sed 's/>=/==/')
 
-.PHONY: test test-all soak lowest lint demo docs package bench
+.PHONY: test test-all soak lowest lint demo docs package bench gpu
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow"
@@ -43,6 +45,17 @@ package: .venv/.package
 # For example: make bench ARGS="sinkhorn batches"
 bench: .venv/.bench
 	$(BIN)/python -m asv_bench $(ARGS)
+
+# Tests and benchmarks on this machine's GPU. For an environment of your own: make gpu GPU_PYTHON=python
+gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.installed)
+	$(GPU_PYTHON) -m asv_bench.gpu $(ARGS)
+
+.venv-gpu/.installed: pyproject.toml
+	@nvidia-smi -L || (echo "No NVIDIA GPU was found: nvidia-smi is missing, or lists none." && false)
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-gpu/bin/python -m pip install --quiet --group gpu --editable ".[cuda$(CUDA)]" "jax[cuda$(CUDA)]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -45,7 +45,7 @@ def _against(result, exact):
 
 
 class Dense:
-    """An n x m cost matrix, or a batch of them. ``x`` and ``y`` are the points of the first."""
+    """An n x m cost matrix, or a batch of them. ``x`` and ``y`` are its points."""
 
     rho = None
 
@@ -56,7 +56,8 @@ class Dense:
         drawn = (workloads.points(workload, max(n, m or n), seed + i) for i in range(batch or 1))
         clouds = [(x[:n], y[: m or n]) for x, y in drawn]
         costs = [cdist(x, y, metric) for x, y in clouds]
-        (self.x, self.y), self.metric = clouds[0], metric
+        self.x, self.y = map(np.stack, zip(*clouds, strict=True)) if batch else clouds[0]
+        self.metric = metric
         self.cost, self.dtype = np.stack(costs) if batch else costs[0], dtype
         weights = workloads.skewed_weights if uneven else workloads.weights
         self.a, self.b = weights(*self.cost.shape[-2:])

@@ -59,7 +59,7 @@ def _cells(row, ours):
     return cells | counts
 
 
-def _table(lines, columns):
+def table(lines, columns):
     columns = [name for name in columns if any(line.get(name) for line in lines)]
     body = [[line.get(name, "") for name in columns] for line in lines]
     return "\n".join(f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *body))
@@ -86,7 +86,7 @@ def markdown(group, cases, rows):
     ]
     lines = [_cells(row, [our for our in ours if our["case"] == row["case"]]) for row in rows]
     columns = "case,solver,setting,time,first call,passes,peak MB,added MB,error,times ours"
-    parts = [f"## {group}", _table(lines, columns.split(","))]
+    parts = [f"## {group}", table(lines, columns.split(","))]
     if verdicts := _verdicts(cases, rows):
-        parts.append(_table(verdicts, verdicts[0]))
+        parts.append(table(verdicts, verdicts[0]))
     return "\n\n".join(parts) + "\n"

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import time
 import traceback
 import warnings
 from contextlib import suppress
@@ -33,8 +34,12 @@ def _serve(pipe):
 class Worker:
     process = None
 
-    def run(self, case, entry, fresh=False):
-        """The row of one entry."""
+    def run(self, case, entry, fresh=False, deadline=None):
+        """The row of one entry. It fails if `time.monotonic` passes the ``deadline``."""
+        known = {"case": case.name, "label": entry.label, "setting": entry.setting}
+        late = known | {"status": "failed", "reason": "no time was left"}
+        if deadline and time.monotonic() > deadline:
+            return late
         if fresh:
             self.close()
         if self.process is None:
@@ -46,8 +51,13 @@ class Worker:
         self.pipe.send((case, entry))
         row = None
         try:
-            while update := self.pipe.recv():
+            while self.pipe.poll(deadline and max(deadline - time.monotonic(), 0)):
+                if not (update := self.pipe.recv()):
+                    break
                 row = update
+            else:
+                self.process.kill()
+                row = late
         except EOFError:
             self.process.join()
             code = self.process.exitcode
@@ -56,7 +66,9 @@ class Worker:
                 row = {"status": "failed", "reason": f"exit code {code}"}
             elif row is None or row["status"] == "inexact":
                 row = {"status": "cut off", "seconds": time_limit(case, entry)}
-        return {"case": case.name, "label": entry.label, "setting": entry.setting} | row
+        if row["status"] == "failed":  # After a fault on a GPU, every later call there fails too.
+            self.close()
+        return known | row
 
     def close(self):
         if self.process is not None:

@@ -16,8 +16,10 @@ from ..worker import Worker
 from . import checks
 from .groups import GROUPS
 
-# Seconds from the start by which the checks must end, and by which the last timing must begin.
-CHECKS_END, TIMINGS_END = 300, 550
+# Seconds from the start at which the checks, and then the timings, are cut off.
+CHECKS_END, TIMINGS_END = 300, 585
+# Each process keeps about a gigabyte on the GPU, and they all take turns on it.
+MOST_PROCESSES = 16
 # The share of the cores that compile the benchmarks' programs while the checks run.
 REHEARSING = 0.2
 
@@ -51,18 +53,15 @@ def _measure(tasks, end):
     worker = Worker()
     try:
         for case, entry in tasks:
-            if time.monotonic() < end:
-                yield worker.run(case, entry)
-            else:
-                known = {"case": case.name, "label": entry.label, "setting": entry.setting}
-                yield known | {"status": "failed", "reason": "no time was left"}
+            yield worker.run(case, entry, deadline=end)
     finally:
         worker.close()
 
 
 def _check_and_rehearse(arguments, tasks, end):
     """Run the checks side by side. Meanwhile, fill the caches of compiled code for the timings."""
-    cores, plans = os.cpu_count(), checks.planned(arguments.tiny) * ("checks" in arguments.parts)
+    cores = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
+    plans = checks.planned(arguments.tiny) * ("checks" in arguments.parts)
     compiling = [task for task in tasks if task[1].library == "jax" or "flash" in task[1].solver]
     count = 0 if arguments.tiny else max(1, round(cores * (REHEARSING if plans else 0.8)))
     with ThreadPoolExecutor(len(plans) + count + 1) as pool:
@@ -120,6 +119,10 @@ def main():
             write(report.markdown(name, cases, own))
             failed |= any(row["status"] != "ok" and row["label"].startswith("otxp") for row in own)
         rows.close()
+        if not (outcomes or everything):
+            sys.exit(
+                "Nothing was run: no installed solver matches, or no GPU library is installed."
+            )
         write(
             f"{'Something failed' if failed else 'All passed'} in {time.monotonic() - start:.0f} s."
         )

@@ -69,13 +69,17 @@ def campaign(library, jobs, limit, tiny):
     return _child(f"Campaign on {name}", arguments + ["--gpu"] * (not tiny), ROOT / "tests", limit)
 
 
+def counts(library, jobs, limit, tiny):
+    return _child(f"Operations and waits on {library}", ["asv_bench.counts"], ROOT, limit)
+
+
 def planned(tiny):
     """Each check that the installed libraries allow, with its share of the cores."""
     if tiny:
         return [(suite, "numpy", 0), (campaign, "numpy", 0)]
     plans = {
         "cupy": [(suite, "cupy", 0.1), (campaign, "numpy", 0.05)],
-        "torch": [(suite, "torch", 0.2), (campaign, "torch", 0.05)],
+        "torch": [(suite, "torch", 0.2), (campaign, "torch", 0.05), (counts, "torch", 0)],
         "jax": [(suite, "jax", 0.4), (campaign, "jit", 0.05)],
     }
     return [check for name, checks in plans.items() if find_spec(name) for check in checks]

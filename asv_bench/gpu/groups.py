@@ -6,7 +6,7 @@ from ..groups import COLORS, TOL, TORCH
 from ..targets import Faster
 
 # No BLAS thread is left spinning, and a call is short.
-BRIEF = {"budget": 0.15, "pause": 0.0, "limit": 15.0}
+BRIEF = {"budget": 0.15, "pause": 0.0, "limit": 12.0}
 
 
 def _entry(solver, library, setting=None, variant="", **more):
@@ -24,6 +24,11 @@ def _ott(function, setting, variant="", factor=settings.OTT_FACTOR, **more):
     return _entry(f"ott.{function}", "jax", setting, variant, factor=factor, **more)
 
 
+def _underflows(workload, eps, dtype):
+    """Whether exp(-C / eps) does, so that a peer needs its log domain."""
+    return dtype == "float32" and eps < 0.05 and workload != "digits"
+
+
 def dense():
     for workload, n, eps, dtype in (
         ("digits", 2000, 0.01, "float32"),
@@ -35,6 +40,8 @@ def dense():
     ):
         setting = settings.OTT_DENSE[workload, eps]
         entries = [*_ours("sinkhorn"), _entry("pot.sinkhorn", "torch"), _ott("sinkhorn", setting)]
+        if _underflows(workload, eps, dtype):
+            entries += [_entry("pot.sinkhorn", "torch", {"method": "sinkhorn_log"}, "log")]
         entries += [_ott("sinkhorn", setting | {"lse_mode": True}, "log")]
         inputs = {"workload": workload, "n": n, "eps": eps, "dtype": dtype}
         yield Case(problems.Dense, inputs, TOL[dtype], entries, [Faster(TORCH, 3)], **BRIEF)
@@ -43,7 +50,9 @@ def dense():
 def batches():
     for batch, n, eps in (256, 32, 0.05), (64, 128, 0.05), (64, 128, 0.01):
         setting = settings.OTT_DENSE[(batch, n), eps] | {"max_iterations": 2000}
-        entries = [*_ours("sinkhorn"), _entry("pot.solve_batch", "torch", {"method": "sinkhorn"})]
+        # Once its kernel has underflowed, `solve_batch` never stops.
+        method = "log_sinkhorn" if _underflows("colors", eps, "float32") else "sinkhorn"
+        entries = [*_ours("sinkhorn"), _entry("pot.solve_batch", "torch", {"method": method})]
         entries += [_ott("sinkhorn", setting | {"lse_mode": False})]
         entries += [_ott("sinkhorn", setting | {"lse_mode": True}, "log")]
         inputs = {"workload": "colors", "batch": batch, "n": n, "eps": eps, "dtype": "float32"}

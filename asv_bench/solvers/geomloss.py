@@ -15,6 +15,17 @@ def divergence(p, library, threshold, **setting):
     return bind(library, p.dtype, lambda x, y: {"value": 2 * loss(x, y)}, p.x, p.y, grad=True)
 
 
+def plan(p, library, threshold, **setting):
+    loss = _loss(p, debias=False, potentials=True, **setting)
+
+    def solve(x, y, cost):
+        f, g = loss(x, y)
+        density = ((2 * (f[..., None] + g[..., None, :]) - cost) / p.eps).exp()
+        return {"plan": density.reshape(cost.shape) / (cost.shape[-2] * cost.shape[-1])}
+
+    return bind(library, p.dtype, solve, p.x, p.y, p.cost)
+
+
 def streamed(p, library, threshold, **setting):
     loss = _loss(p, debias=False, potentials=True, **setting)
 

@@ -1,6 +1,7 @@
 """POT, with its iteration caps lifted."""
 
-import numpy as np
+import math
+
 import ot
 
 from ..arrays import bind
@@ -13,15 +14,15 @@ def _l2(threshold, p):
     return threshold / len(p.b) ** 0.5
 
 
-def _solve(p, threshold, cost, a, b):
+def _solve(p, threshold, cost, a, b, method="sinkhorn"):
     stop = {"stopThr": _l2(threshold, p), "numItermax": NO_CAP}
-    plan, log = ot.sinkhorn(a, b, cost, p.eps, log=True, **stop)
+    plan, log = ot.sinkhorn(a, b, cost, p.eps, method, log=True, **stop)
     return plan, log
 
 
-def sinkhorn(p, library, threshold):
+def sinkhorn(p, library, threshold, **setting):
     def solve(cost, a, b):
-        plan, log = _solve(p, threshold, cost, a, b)
+        plan, log = _solve(p, threshold, cost, a, b, **setting)
         return {"plan": plan, "passes": log["niter"] + 1}
 
     return bind(library, p.dtype, solve, p.cost, p.a, p.b)
@@ -106,7 +107,7 @@ def streamed(p, library, threshold, batch_size):
     def solve(x, y):
         options = {"stopThr": threshold, "numIterMax": NO_CAP, "batchSize": batch_size}
         u, v = ot.bregman.empirical_sinkhorn(x, y, p.eps, isLazy=True, **options)
-        return {"f": p.eps * (u - np.log(p.a)), "g": p.eps * (v - np.log(p.b))}
+        return {"f": p.eps * (u + math.log(len(x))), "g": p.eps * (v + math.log(len(y)))}
 
     return bind(library, p.dtype, solve, p.x, p.y)
 

@@ -225,3 +225,12 @@ def test_the_error_on_a_grid_is_that_of_its_plan(xp, shape):
     weights = xp(a.reshape(shape)), xp(b.reshape(shape))
     solution = otxp.sinkhorn(otxp.Grid(*axes), *weights, eps=1e-4, tol=1e-5)
     assert marginal_error(xp.numpy(solution.plan), a, b) < float(xp.numpy(solution.error)) + 5e-7
+
+
+@pytest.mark.parametrize("eps", [1e-3, 1e-5, 1e-7])
+def test_a_float32_grid_plan_is_the_one_that_was_measured_at_any_eps(eps):
+    """The exponents' terms reach 1e9, far beyond the whole numbers that float32 holds."""
+    axis, (a, b) = np.arange(12, dtype=np.float32) * 1.37, np.zeros((2, 12, 12), np.float32)
+    a[:3, :3] = b[7:10, 7:10] = 1 / 9
+    solution = otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=eps)
+    assert marginal_error(solution.plan, a.ravel(), b.ravel()) <= solution.error <= 1e-4

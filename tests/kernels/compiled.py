@@ -20,7 +20,8 @@ SHARED_MEMORY = 99 * 1024
 
 
 def compile_only(program, count, *arguments, **constants):
-    assert program.warmup(*arguments, grid=(count,), **constants).metadata.shared <= SHARED_MEMORY
+    kernel = program.warmup(*arguments, grid=(count,), enable_fp_fusion=False, **constants)
+    assert kernel.metadata.shared <= SHARED_MEMORY
     print(program.__name__)
 
 

@@ -1,5 +1,6 @@
 """The Triton kernels: on a GPU if there is one, and else in Triton's interpreter."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def put(monkeypatch):
     """A function from NumPy to tensors that the gate gives to Triton."""
     monkeypatch.setenv("OTXP_KERNELS", "all")
     if not REAL:
-        monkeypatch.setattr("otxp._arrays.torch_.has_triton", lambda _: True)
+        monkeypatch.setattr("otxp._arrays.torch_._has_triton", lambda _: True)
         monkeypatch.setattr("otxp._arrays.torch_.Torch.host_view", lambda *_: None)
         for name in "BY_DIFFERENCES", "BY_PRODUCTS", "FOR_MATRICES":  # Few tiles, but several runs.
             monkeypatch.setattr(cuda.streamed, name, cuda.streamed.Tiling(32, 16, 2, 1, 1))
@@ -193,6 +194,13 @@ def test_a_team_of_threads_solves_a_problem(put, monkeypatch):
     assert_same_plan(solution.plan, entropic(cost, a, b, 0.2)[0], 1e-3)
 
 
+def test_a_function_without_a_twin_stays_portable(put):
+    """`rho` keeps the one launch out, and few iterations the thin steps: so this is the driver."""
+    cost, a, b = (x[0] for x in clouds(1, 5, 4))
+    plan = otxp.sinkhorn(put(cost), a, b, eps=1, rho=1, max_iter=20).plan
+    assert_same_plan(plan.cpu(), entropic(cost, a, b, 1, (1, 1))[0], 1e-3)
+
+
 def test_the_driver_takes_over_on_a_plateau(put):
     cost, a, b = (put(x, "float64") for x in ([[0, 1e4], [1e4, 0]], [0.999, 0.001], [0.998, 0.002]))
     assert float(otxp.sinkhorn(cost, a, b, eps=0.1).value_linear) == pytest.approx(10, rel=1e-3)
@@ -240,7 +248,10 @@ def test_the_gate_takes_a_kernel_only_after_its_trial(put, fault, monkeypatch):
             raise RuntimeError("no compiler")
         return x + x + (fault == "wrong") * 0.01
 
-    assert [float(doubled(put([4.0]))) for _ in range(2)] == [8, 8]
+    told = {"wrong": "results differ", "broken": "no compiler"}.get(fault)
+    with pytest.warns(UserWarning, match=told) if told else contextlib.nullcontext():
+        assert float(doubled(put([4.0]))) == 8
+    assert float(doubled(put([4.0]))) == 8
     assert used.count(1) == (0 if fault else 2)
     assert used.count(2) == (1 if fault == "broken" else trial.CALLS)
 

@@ -87,12 +87,16 @@ class Placement:
     def to_numpy(self, x: Array) -> Host:
         return np.from_dlpack(x, device="cpu")  # type: ignore[arg-type]
 
-    def host_view(self, first: Array, tree: object) -> list[Host] | None:
-        """NumPy views of a tree's arrays, if they are plain values in host memory. For the gate."""
+    def host_view(self, *arrays: Array) -> list[Host] | None:
+        """NumPy views, if the arrays are plain values in host memory. Only the gate asks."""
         return None
 
-    def suits_triton(self, first: Array, tree: object) -> bool:
-        """Whether a tree's arrays are plain values that Triton can work on. For the gate."""
+    def has_triton(self, like: Array) -> bool:
+        """Whether our Triton kernels can run on this array's device. Only the gate asks."""
+        return False
+
+    def are_plain(self, *arrays: Array) -> bool:
+        """Whether a kernel may read these arrays' memory, with nobody following the operations."""
         return False
 
     def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:

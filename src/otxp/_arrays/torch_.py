@@ -32,7 +32,7 @@ Tiled = tuple[Any, Any]  # Each is a tensor or None, as `Control.map_rows` says.
 
 
 @functools.cache
-def has_triton(device: torch.device) -> bool:
+def _has_triton(device: torch.device) -> bool:
     """Triton comes with torch's CUDA build on Linux. The kernels are written for 3.6 and sm_80."""
     if device.type != "cuda" or torch.version.hip or not importlib.util.find_spec("triton"):
         return False
@@ -43,6 +43,11 @@ def has_triton(device: torch.device) -> bool:
 @functools.cache
 def _total_memory(device: torch.device) -> float:
     return float(torch.cuda.get_device_properties(device).total_memory)
+
+
+def _are_followed(arrays: tuple[Tensor, ...]) -> bool:
+    """Inside a `torch.func` transformation, even what is made of a plain tensor is wrapped."""
+    return is_tracked(arrays) or is_wrapped(arrays[0].detach())
 
 
 class Torch(Library):
@@ -101,16 +106,18 @@ class Torch(Library):
     def to_numpy(self, x: Tensor) -> Host:
         return x.numpy(force=True)
 
-    def host_view(self, first: Tensor, tree: object) -> list[Host] | None:
-        if not first.is_cpu or is_tracked(tree) or is_wrapped(first.detach()):
+    def host_view(self, *arrays: Tensor) -> list[Host] | None:
+        if not arrays[0].is_cpu or _are_followed(arrays):
             return None
-        return [self.to_numpy(x) for x in tensors(tree)]
+        return [self.to_numpy(x) for x in arrays]
 
-    def suits_triton(self, first: Tensor, tree: object) -> bool:
-        if not has_triton(first.device) or is_tracked(tree) or is_wrapped(first.detach()):
-            return False
+    def has_triton(self, like: Tensor) -> bool:
+        return _has_triton(like.device)
+
+    def are_plain(self, *arrays: Tensor) -> bool:
         # A subclass may have no memory of its own, or want to see each operation.
-        return all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors(tree))
+        plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in arrays)
+        return plain and not _are_followed(arrays)
 
     def snapshot(self, x: Tensor) -> Tensor:
         return x.clone()

@@ -28,6 +28,9 @@ from .streamed import Quadratic
 CACHED_ENTRIES = 2**22
 # In blocks of more cells than this, eps blurs so many cells that the Hessian's diagonal is flat.
 BLURRED = 16
+# Float32 sums a dozen whole numbers below this exactly, and multiples of it up to 2^45. Past that,
+# float64's own rounding is in `error`.
+COARSE = 2.0**21
 
 
 class Separable(Quadratic):
@@ -135,7 +138,7 @@ class Separable(Quadratic):
         columns = lib.xp.where(absent, ABSENT, lib.xp.where(absent, 0.0, G) / eps)
         rows = self.x, (F / eps)[..., None], u[..., None]
         shared = (
-            _whole_and_rest(columns[..., None, :], u),
+            _in_parts(columns[..., None, :], u),
             v[..., None, :],
             eps[..., None],
             tuple(axes),
@@ -147,27 +150,27 @@ class Separable(Quadratic):
         return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, (self, F, G, eps, v)))
 
 
-def _whole_and_rest(exponent: Array, like: Array) -> Arrays:
-    """Two parts in the dtype of ``like``. Sums of the first are exact, and the second is small."""
+def _in_parts(exponent: Array, like: Array) -> Arrays:
+    """Three parts in the dtype of ``like``. Sums of the first two are exact; the last is small."""
     lib = library(like)
     whole = lib.xp.round(lib.constant(exponent))
-    return lib.xp.astype(whole, like.dtype), lib.xp.astype(exponent - whole, like.dtype)
+    coarse = lib.xp.round(whole / COARSE) * COARSE
+    return tuple(lib.xp.astype(x, like.dtype) for x in (coarse, whole - coarse, exponent - whole))
 
 
 def _rows_of_plan(rows: Arrays, shared: tuple[Arrays, Array, Array, Arrays]) -> tuple[Array, None]:
     """Only each row's costs along each axis are taken in the widest float."""
     (x, F, u), (columns, v, eps, axes), lib = rows, shared, library(rows[0])
-    xp, parts = lib.xp, _whole_and_rest(F, u)
+    xp, parts = lib.xp, _in_parts(F, u)
 
     def across(cells: Array, terms: Array) -> Array:
         return as_cells(cells[..., :, None] + terms[..., None, :])
 
     for k, axis in enumerate(axes):
         moves = xp.astype(x[..., k : k + 1], axis.dtype) - axis[..., None, :]
-        parts = tree_map(across, parts, _whole_and_rest(-lib.square(moves) / eps, u))
-    whole, rest = (own + other for own, other in zip(parts, columns, strict=True))
-    one = xp.ones_like(u[..., :1, :])
-    return gibbs(-whole, rest, 0 * one, one) * v * u, None
+        parts = tree_map(across, parts, _in_parts(-lib.square(moves) / eps, u))
+    coarse, whole, rest = (own + other for own, other in zip(parts, columns, strict=True))
+    return gibbs(-coarse, rest, whole, xp.ones_like(u[..., :1, :])) * v * u, None
 
 
 class Line(Separable):

@@ -19,6 +19,8 @@ Drive: TypeAlias = Callable[[Task, Run[Found], Stopping], Run[Found]]
 FEWEST_ENTRIES = 2**21
 # Rough steps aim for this share of tol, so that one pass over the true cost usually confirms them.
 AIM = 0.8
+# That pass counts as an iteration, which a small max_iter cannot spare.
+FEWEST_ITERATIONS = 100
 
 
 def _entries(task: Task, run: Run[Found]) -> int:
@@ -29,8 +31,8 @@ def _entries(task: Task, run: Run[Found]) -> int:
 def first_stages(task: Task, run: Run[Found], *, drive: Drive, stop: Stopping) -> Run[Found]:
     """A run that ends as ``run`` would, and may be further along."""
     problem, lib = task.problem, library(task.stakes)
-    cost = problem.cost.roughly(problem.eps) if _entries(task, run) >= FEWEST_ENTRIES else None
-    if cost is None or stop.max_iter < 2:
+    pays = _entries(task, run) >= FEWEST_ENTRIES and stop.max_iter >= FEWEST_ITERATIONS
+    if not pays or (cost := problem.cost.roughly(problem.eps)) is None:
         return run
     stop = stop._replace(tol=AIM * stop.tol, max_iter=stop.max_iter - 1)
     brief = run.schedule._replace(limit=lib.xp.full_like(run.n_iter, stop.max_iter))

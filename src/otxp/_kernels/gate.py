@@ -109,10 +109,10 @@ def _views(args: tuple[object, ...]) -> tuple[object, ...] | None:
     """The arguments as NumPy arrays, if they are plain values in host memory."""
     if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
         return None  # Interpreted, the loops would be far slower than the portable code.
-    like = next(leaves(args))
-    if library(like).name == "numpy":
+    lib = library(next(leaves(args)))
+    if lib.name == "numpy":
         return args
-    views = library(like).host_view(like, args)
+    views = lib.host_view(*leaves(args))
     return None if views is None else with_leaves(args, views)
 
 
@@ -127,11 +127,13 @@ def _cuda_twin(
     portable: Callable[..., object], args: tuple[object, ...], options: dict[str, object]
 ) -> Twin | None:
     like = next(leaves(args))
-    if not library(like).suits_triton(like, args):
+    if not library(like).has_triton(like):
         return None
     _load(".cuda")
     twin = CUDA_TWINS.get(portable)
     if twin is None or not twin.applies(*args, **options):
+        return None
+    if not library(like).are_plain(*leaves(args)):
         return None
     if twin.trial is None or os.environ.get("OTXP_KERNELS") == "all":
         return twin

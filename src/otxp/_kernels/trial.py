@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import TypeAlias
 
 from .._arrays import Array, library, ulp
+from .._errors import warn
 
 # From an array to a call through the gate, on made-up input of that array's device and dtype.
 Trial: TypeAlias = Callable[[Array], Callable[[], Array]]
@@ -34,25 +35,33 @@ def has_passed(trial: Trial, like: Array) -> bool:
             if trial in _assumed:
                 return _assumed[trial]
             if key not in _verdicts:
-                try:
-                    _verdicts[key] = _passes(trial, like)
-                finally:
-                    del _assumed[trial]
+                _hold(trial, like, key)
     return _verdicts[key]
 
 
-def _passes(trial: Trial, like: Array) -> bool:
-    _assumed[trial] = False
+def _hold(trial: Trial, like: Array, key: tuple[Trial, object, object]) -> None:
     try:
-        call = trial(like)
-        expected, slow = _timed(call)
-        _assumed[trial] = True
-        found, fast = _timed(call)
-    except Exception:  # With OTXP_KERNELS=all there is no trial, so the error shows.
-        return False
-    xp = library(like).xp
-    difference, size = (xp.sum(xp.abs(x)) for x in (found - expected, expected))
-    return fast < slow and bool(difference <= ulp(like) ** DIGITS * size)
+        _verdicts[key] = _is_faster(trial, like)
+    except Exception as error:
+        _verdicts[key] = False
+        warn(
+            f"Some of otxp's fused kernels failed their trial on {like.device}, so slower code "
+            f"takes their place in this process: {error!r}. OTXP_KERNELS=none skips the trial.",
+            UserWarning,
+        )
+    finally:
+        del _assumed[trial]
+
+
+def _is_faster(trial: Trial, like: Array) -> bool:
+    _assumed[trial] = False
+    call, xp = trial(like), library(like).xp
+    expected, slow = _timed(call)
+    _assumed[trial] = True
+    found, fast = _timed(call)
+    if not xp.sum(xp.abs(found - expected)) <= ulp(like) ** DIGITS * xp.sum(xp.abs(expected)):
+        raise ArithmeticError("the results differ from the portable ones")
+    return fast < slow
 
 
 def _timed(call: Callable[[], Array]) -> tuple[Array, float]:

@@ -32,6 +32,8 @@ WIDEST = 2**16
 PER_THREAD, MOST_WARPS = 128, 16
 # With fewer entries than this for each member, a team's meetings take longer than it saves.
 PER_MEMBER = 2**15
+# Rows of the scratch are padded to a multiple of this, which Triton then loads in wide pieces.
+ALIGNED = 16
 # Ctrl-C cannot stop a launch, so a longer solve goes on in the driver.
 MOST_STEPS = 2000
 
@@ -65,7 +67,7 @@ def solve(task: Task, init: Array | None, *, stop: Stopping) -> Tried:
         like.shape[:-1],
         problem.cost.shape,
     )
-    count, length = math.prod(batch), team.SLICE.value * blocks_of(m, team.SLICE.value)
+    count, length = math.prod(batch), min(ALIGNED * blocks_of(m, ALIGNED), max(power_of_two(m), 4))
     size = min(processors(like.device) // max(count, 1), n * m // PER_MEMBER, team.LARGEST.value)
     size = blocks_of(n, blocks_of(n, max(size, 1)))  # Every member has rows.
 
@@ -82,7 +84,7 @@ def solve(task: Task, init: Array | None, *, stop: Stopping) -> Tried:
         columns, *status, *scratch, *meeting, n, m, length, count, size, stop.tol, most,
         int(init is not None), int(valued), REACH=reach(a), FLOOR=math.exp(-NEGLIGIBLE * reach(a)),
         TINY=smallest_factor(a), ULP=ulp(a), launch_cooperative_grid=size > 1,
-        **_tiling(length, like.element_size()),
+        **_tiling(length, like.element_size(), size > 1),
     )  # fmt: skip
     (softmin, F, log_s), (g, G, z, sums), (error, n_iter, ordinary) = (
         cast(list[Array], x) for x in (rows.unbind(), columns.unbind(), status)
@@ -96,9 +98,11 @@ def _meeting_place(
     return like.new_empty(count * (size + 1) * length), like.new_zeros(count, dtype=torch.int32)
 
 
-def _tiling(length: int, itemsize: int) -> dict[str, int]:
-    """It depends on the width alone, since each tiling is compiled anew."""
+def _tiling(length: int, itemsize: int, in_a_team: bool) -> dict[str, int]:
+    """It does not depend on the rows, since each tiling is compiled anew."""
     width = power_of_two(length)
-    warps = min(max(width // 128, 4), MOST_WARPS) if width > 32 else 1
+    # A member has a processor to itself. Narrow problems that are alone share one best in one warp.
+    fewest = 8 if in_a_team else 4 if width > 32 else 1
+    warps = min(max(width // 128, fewest), MOST_WARPS)
     rows = max(32 * warps * PER_THREAD // (width * itemsize), 1)
     return {"ROWS": rows, "WIDTH": width, "num_warps": warps, "maxnreg": min(255, 2048 // warps)}

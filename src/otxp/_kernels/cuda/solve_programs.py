@@ -227,7 +227,7 @@ def _sweep(
             total += block * block * weights
         else:
             tl.store(s + i, sums, i < hi)
-            total += block * (weights * over)
+            total = tl.fma(block, weights * over, total)
         lo += ROWS
     return tl.sum(total, 0)
 

@@ -136,14 +136,9 @@ def _pass(
     return cast(Array, out.amin(-3) if v is None else out.sum(-3))
 
 
-def _options(tiling: Tiling) -> dict[str, object]:
-    """A fused multiply-add would round a square otherwise than the portable code does."""
+def _options(tiling: Tiling) -> dict[str, int]:
     shape = {"ROWS": tiling.rows, "COLUMNS": tiling.columns}
-    return shape | {
-        "num_warps": tiling.warps,
-        "num_stages": tiling.stages,
-        "enable_fp_fusion": False,
-    }
+    return shape | {"num_warps": tiling.warps, "num_stages": tiling.stages}
 
 
 def _points(

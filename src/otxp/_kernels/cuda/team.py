@@ -43,8 +43,10 @@ def pooled(
         while lo < length:
             some = lo + tl.arange(0, SLICE)
             places = board + others[:, None] * length + some[None, :]
-            terms = tl.load(places, (others < size)[:, None], blank, cache_modifier=".cg")
-            tl.store(board + size * length + some, tl.min(terms, 0) if LEAST else tl.sum(terms, 0))
+            there = (others < size)[:, None] & (some < length)[None, :]
+            terms = tl.load(places, there, blank, cache_modifier=".cg")
+            result = tl.min(terms, 0) if LEAST else tl.sum(terms, 0)
+            tl.store(board + size * length + some, result, some < length)
             lo += size * SLICE
         _meet(arrivals, size)
         own = tl.load(board + size * length + j, j < length, blank, cache_modifier=".cg")

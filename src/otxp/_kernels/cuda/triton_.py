@@ -33,11 +33,15 @@ def packed(x: Array, batch: Shape, axes: int) -> torch.Tensor:
 def launch(
     program: triton.JITFunction, count: int, *arguments: object, **constants: object
 ) -> None:
-    """Run ``count`` copies of the program on the device of its first argument."""
+    """Run ``count`` copies of the program on the device of its first argument.
+
+    No product is fused into a sum unasked. That would round a square otherwise than the portable
+    code does, and give the threads of a warp different totals, on which they then branch.
+    """
     first = cast(torch.Tensor, arguments[0])
     if count:
         with torch.cuda.device(first.get_device()):
-            program[(count,)](*arguments, **constants)
+            program[(count,)](*arguments, enable_fp_fusion=False, **constants)
 
 
 @functools.cache

@@ -213,6 +213,7 @@ def streamed():
         geomloss = settings.GEOMLOSS_STREAMED[workload]
         entries = [
             *_ours("streamed", ("numpy", "jax")),
+            *_portable("streamed"),
             _ott("streamed", settings.OTT_STREAMED[workload], 0.5, adjust=False, limit=limit),
             Entry("pot.streamed", setting={"batch_size": 100}, adjust=False),
             Entry("geomloss.streamed", "torch", geomloss, adjust=False, needs="pykeops"),

@@ -9,19 +9,7 @@ from sklearn.datasets import load_digits, load_sample_images
 import otxp
 
 torch = pytest.importorskip("torch")
-dispatch = pytest.importorskip("torch.utils._python_dispatch")
-
-
-class Counting(dispatch.TorchDispatchMode):
-    """Operations other than views, and waits: those that give Python a number."""
-
-    operations = waits = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        self.operations += not operation.is_view
-        self.waits += isinstance(result, bool | int | float) or "nonzero" in str(operation)
-        return result
+Counting = pytest.importorskip("asv_bench.counts").Counting
 
 
 def costs(workload):

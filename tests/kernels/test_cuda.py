@@ -28,6 +28,7 @@ from otxp._kernels import gate, trial
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 cuda = pytest.importorskip("otxp._kernels.cuda")
+Counting = pytest.importorskip("asv_bench.counts").Counting
 REAL = torch.cuda.is_available()
 DEVICE = "cuda" if REAL else "cpu"
 # The interpreter takes milliseconds for each tile, and computes with NumPy's warnings on.
@@ -192,6 +193,24 @@ def test_a_team_of_threads_solves_a_problem(put, monkeypatch):
     assert len(threads) == 3
     assert solution.n_iter > REFRESH_EVERY
     assert_same_plan(solution.plan, entropic(cost, a, b, 0.2)[0], 1e-3)
+
+
+def test_an_ordinary_solve_takes_a_fixed_number_of_operations_and_waits(put, monkeypatch):
+    dispatch, launch = pytest.importorskip("torch.utils._python_dispatch"), cuda.triton_.launch
+
+    def counted_launch(*arguments, **constants):
+        counts.operations += 1
+        with dispatch._disable_current_modes():  # The interpreter copies its arguments.
+            launch(*arguments, **constants)
+
+    for module in cuda.solve, cuda.dense:
+        monkeypatch.setattr(module, "launch", counted_launch)
+    given = [put(x) for x in clouds(2, 20, 12)]
+    with Counting() as counts:
+        plan = otxp.sinkhorn(*given, eps=0.5).plan
+    assert (marginal_error(plan.cpu(), *(w.cpu().numpy() for w in given[1:])) <= 1e-4).all()
+    assert counts.operations <= 61
+    assert counts.waits <= 4
 
 
 def test_a_function_without_a_twin_stays_portable(put):

@@ -53,6 +53,12 @@ class Control(Placement):
             state = step(given, state)
         return state
 
+    def loop_at_least_once(
+        self, step: Callable[[Given, State], State], given: Given, state: State
+    ) -> State:
+        """`loop` for a state in which all problems run, which spares the first wait."""
+        return self.loop(step, given, state if self.traces else step(given, state))
+
     def steps_per_turn(self, potential: Array) -> int:
         """How many steps on a ``potential`` (..., m) a turn of a `loop` should take."""
         entries = math.prod(potential.shape) * potential.shape[-1]  # The cost has no fewer.

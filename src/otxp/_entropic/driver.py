@@ -215,8 +215,7 @@ def _turn(accelerator: Steps, stop: Stopping, steps: int, stage: _Stage, walk: _
         return walk._replace(memory=memory, n_iter=n_iter)
 
     if every := accelerator.refresh_every:
-        due = ((walk.clock + 1) % every < steps) & (walk.clock > 0)
-        walk = lib.when(due, refresh, walk)
+        walk = lib.when(walk.clock % every >= every - steps, refresh, walk)
     walk = lib.repeat(steps, functools.partial(_step, accelerator, stage), walk)
     _show_progress(stop, stage, walk.point)
     return walk

@@ -68,7 +68,7 @@ def _settled(problem: Entropic, wild: Array, tol: float, found: Found) -> Found:
         return _moved(problem, found.scaling, wild, _best_potential(problem, found.scaling))
     zeros = xp.zeros_like(found.demand)
     rounds = _Rounds(found, zeros, zeros + 1, zeros[..., :1], xp.ones_like(running))
-    return lib.loop(functools.partial(_round, tol), (problem, wild), rounds).found
+    return lib.loop_at_least_once(functools.partial(_round, tol), (problem, wild), rounds).found
 
 
 def _round(tol: float, given: tuple[Entropic, Array], old: _Rounds) -> _Rounds:

@@ -94,7 +94,7 @@ def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: 
     unknown = lib.xp.full_like(problem.eps, math.inf)
     attempts = _Attempts(run, task.stakes, run.result, unknown, unknown, unknown > 0)
     attempt = functools.partial(_attempt, stop, init is not None)
-    run, stakes, best, error, doubt, _ = lib.loop(attempt, problem, attempts)
+    run, stakes, best, error, doubt, _ = lib.loop_at_least_once(attempt, problem, attempts)
     scaling, misses = finish(problem, best, stop)
     miss = lib.total(misses)
     value = problem.dual_value(scaling.softmin, scaling.g)

@@ -67,7 +67,7 @@ def _double_precision(count, functions, library="numpy"):
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [("sinkhorn", name) for name in ("plan", "value", "value_linear", "f", "project")]
+    [("sinkhorn", name) for name in ("plan", "log_plan", "value", "value_linear", "f", "project")]
     + [(function, "value") for function in FUNCTIONS if function not in ("sinkhorn", "certify")],
 )
 def test_the_judges_notice_a_thousandth(function, name):

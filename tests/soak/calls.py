@@ -65,6 +65,7 @@ def _init(case, arrays, options):
 def _members(case, arrays, solution):
     def read():
         return {name: getattr(solution, name) for name in STATUS + FIELDS} | {
+            "log_plan": solution.log_plan,
             "apply": solution.apply(arrays["v"]),
             "apply_transpose": solution.apply_transpose(arrays["u"]),
             "project": solution.project(arrays["v"]),

@@ -60,11 +60,22 @@ class Solution(Stored):
     @property
     def plan(self) -> Result:
         """P, of shape (..., n, m)."""
+        return self._formed("plan")
+
+    @property
+    def log_plan(self) -> Result:
+        """log P, with a finite value and derivative far below where P underflows.
+
+        For `sinkhorn` it is -inf only at zero weights and forbidden pairs.
+        """
+        return self._formed("log_plan")
+
+    def _formed(self, name: str) -> Result:
         problem = self._coupling.problem
         shape = (*self.error.shape, *problem.cost.shape)
         advice = "Use apply, apply_transpose or project, which do not form it."
         require_memory(f"A plan of shape {shape}", shape, problem.a, 1.0, advice)
-        return self._read(_plan)
+        return self._read(_matrix, name=name)
 
     def apply(self, v: ArrayLike) -> Result:
         """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
@@ -187,8 +198,8 @@ class Solution(Stored):
         return self._read(_apply, x, is_vector=is_vector, method=method, side=side)
 
 
-def _plan(coupling: Coupling) -> Array:
-    return coupling.plan()
+def _matrix(coupling: Coupling, *, name: str) -> Array:
+    return cast(Array, getattr(coupling, name)())
 
 
 def _field(coupling: Coupling, *, name: str, side: int) -> Array:

@@ -105,8 +105,11 @@ def soft_permutation(
     tol: float | None = None,
     iters: int | None = None,
     warn: bool = True,
+    log: bool = False,
 ) -> Array:
     """The soft permutation that sorts ``x``, with the parameters of `soft_rank`.
+
+    With ``log``, it is the logarithm, which stays finite where a share underflows.
 
     Returns
     -------
@@ -123,7 +126,7 @@ def soft_permutation(
            [0., 1., 0.]])
     """
     call = admit_call(x, eps, axis, weights, squash, tol, iters, warn)
-    return results.permutation(call, descending)
+    return results.permutation(call, descending, log)
 
 
 @public
@@ -138,6 +141,7 @@ def soft_topk_mask(
     tol: float | None = None,
     iters: int | None = None,
     warn: bool = True,
+    log: bool = False,
 ) -> Array:
     """A differentiable indicator of the k largest values: in [0, 1], and summing to k.
 
@@ -147,7 +151,10 @@ def soft_topk_mask(
     Parameters
     ----------
     k : number, or array with one entry for each row
-        From 0 to the number of values in the row. The other parameters are those of `soft_rank`.
+        From 0 to the number of values in the row.
+    log : bool
+        Whether to return the logarithm, which stays finite where the mask underflows. The other
+        parameters are those of `soft_rank`.
 
     Examples
     --------
@@ -156,7 +163,7 @@ def soft_topk_mask(
     array([1., 0., 0., 1.])
     """
     call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, k=k)
-    return results.topk_mask(call)
+    return results.topk_mask(call, log)
 
 
 @public

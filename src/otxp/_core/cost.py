@@ -1,5 +1,6 @@
 """What a solver may ask of a cost."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
@@ -131,6 +132,10 @@ class Cost(Record):
         """diag(u) K diag(v), as a matrix."""
         return self.map_rows(_plan, *_by_axis(F, G, eps, u, v))
 
+    def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
+        """The log of `plan`, without forming an entry that could underflow."""
+        return self.map_rows(_log_plan, *_by_axis(F, G, eps, log_u, log_v))
+
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         """The inner product of the cost with `plan`."""
         per_row = self.map_rows(_transport_cost, *_by_axis(F, G, eps, u, v))
@@ -195,6 +200,14 @@ def _mean_excesses(block: Array, above: Array, g: Array, b: Array, eps: Array) -
 
 def _plan(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:
     return gibbs(block, F, G, eps) * v * u
+
+
+def _log_plan(block: Array, F: Array, log_u: Array, G: Array, log_v: Array, eps: Array) -> Array:
+    xp, excess = namespace(block), (G - block) + F
+    empty = (excess == -math.inf) | (log_u == -math.inf) | (log_v == -math.inf)
+    # A failure's NaN stays, and no infinity meets the derivative for eps.
+    logs = xp.where(empty, 0.0, excess) / eps + log_v + log_u
+    return xp.where(empty & ~xp.isnan(logs), -math.inf, logs)
 
 
 def _transport_cost(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:

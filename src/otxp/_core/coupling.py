@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._arrays import Array, Record
+from .kernel import log_of_masses
 from .problem import Problem
 
 # The two sides of a plan.
@@ -29,6 +30,9 @@ class Coupling(Record):
 
     @abstractmethod
     def plan(self) -> Array: ...
+
+    def log_plan(self) -> Array:
+        return log_of_masses(self.plan())
 
     @abstractmethod
     def totals(self, x: Array, *, side: int) -> Array:
@@ -75,6 +79,9 @@ class Transposed(Coupling):
 
     def plan(self) -> Array:
         return self.inner.plan().mT
+
+    def log_plan(self) -> Array:
+        return self.inner.log_plan().mT
 
     def totals(self, x: Array, *, side: int) -> Array:
         return self.inner.totals(x, side=1 - side)

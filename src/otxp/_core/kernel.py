@@ -42,6 +42,12 @@ def over(x: Array | float, divisor: Array) -> Array:
     return x / namespace(divisor).where(divisor == 0, 1.0, divisor)
 
 
+def log_of_masses(x: Array) -> Array:
+    """log x, whose derivative at 0 is taken for 0."""
+    xp = namespace(x)
+    return xp.where(x == 0, -math.inf, xp.log(xp.where(x == 0, 1.0, x)))
+
+
 class Weigh(Record):
     """The map from a kernel's sums s to weights / s**power, where no power stands for 1."""
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 from .._arrays import Array, library, namespace
 from .._core.coupling import COLUMNS, ROWS, Coupling
-from .._core.kernel import Kernel, over
+from .._core.kernel import Kernel, log_of_masses, over
 from .derivative import implicit, optimal_value
 from .doubt import plan_rounding
 from .mass import Mass, best_mass, best_potentials, mass_at, whole_value
@@ -28,6 +28,9 @@ class Scaled(Coupling):
     def mass(self, scaling: Scaling) -> Array: ...
 
     @abstractmethod
+    def masses(self) -> Mass: ...
+
+    @abstractmethod
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         """f and g as users see them."""
 
@@ -45,6 +48,30 @@ class Scaled(Coupling):
         return self.problem.cost.plan(
             scaling.F, scaling.G, self.problem.eps, *self.factors(scaling)
         )
+
+    def log_plan(self) -> Array:
+        """The values are those of `plan`'s own parts. The derivatives are those of f and g."""
+        problem, lib = self.problem, library(self.scaling.g)
+        fixed = lib.constant(self)
+        scaling, unit, log_u = fixed.scaling, fixed.problem, fixed._log_rows()
+        log_v = log_of_masses(unit.target.shares / scaling.beta) + scaling.w
+        factors = [log_u - scaling.log_s, log_v]
+        if lib.may_differentiate(self):
+            sides = (problem.a, scaling.F), (problem.b, scaling.G)
+            for k, potential in enumerate(self.potentials(self.tracked())):
+                weights, absorbed = sides[k]
+                rest = lib.xp.where(weights > 0, potential - absorbed, 0.0)
+                moving = rest / problem.eps + log_of_positive(weights)
+                factors[k] = factors[k] + (moving - lib.constant(moving))
+        return problem.cost.log_plan(scaling.F, scaling.G, problem.eps, *factors)
+
+    def _log_rows(self) -> Array:
+        """The logs of the row sums, which underflow on a relaxed side."""
+        problem, softmin = self.problem, self.scaling.softmin
+        if problem.balanced:
+            return log_of_masses(problem.a)
+        excess = softmin - problem.rows.earnings(softmin)
+        return log_of_masses(problem.a) + (self.masses().over_a - problem.rows.slack * excess)
 
     def totals(self, x: Array, *, side: int) -> Array:
         scaling = self.tracked()
@@ -140,6 +167,9 @@ class Converged(Scaled):
         if problem.balanced:
             return problem.source.mass
         return best_mass(problem, problem.dual_value(*scaling.potentials(problem.eps))).total
+
+    def masses(self) -> Mass:
+        return best_mass(self.problem, self.unit_value())
 
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, lib = self.problem, library(scaling.g)

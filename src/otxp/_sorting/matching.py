@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from .._arrays import Array, Record, compiled, library, namespace
 from .._core.coupling import COLUMNS, ROWS, Coupling
-from .._core.kernel import over
+from .._core.kernel import log_of_masses, over
 from .._core.problem import Problem
 from .._costs.cloud import between
 from .._entropic.problem import Entropic
 from .._entropic.run import run
+from .._entropic.scaling import log_of_positive
 from .._entropic.stopping import Focus, Stopping
 from .._exact.line import monotone_plan
 from .._input.sample import Sample
@@ -85,6 +86,12 @@ class Soft(Record):
         return over(self.coupling.plan(), (self.sample.weights / self.sample.size)[..., None])
 
     @compiled
+    def log_shares(self) -> Array:
+        rows = log_of_positive(self.sample.weights / self.sample.size)
+        logs, lib = self.coupling.log_plan() - rows[..., None], library(rows)
+        return logs - lib.at_least(lib.constant(logs), 0.0)  # Rounding may take one above 0.
+
+    @compiled
     def potential(self) -> Array:
         """The potential on the sample."""
         return self.coupling.potential(side=ROWS)
@@ -143,3 +150,6 @@ class Hard(Record):
         plan = xp.reshape(lib.scatter_add(flat, masses[..., None], n * m), (*flat.shape[:-1], n, m))
         shares = xp.astype(over(plan, lib.total(plan)), self.x.dtype) + 0 * self.x[..., None]
         return xp.take_along_axis(shares, self.places[..., None], axis=-2)
+
+    def log_shares(self) -> Array:
+        return log_of_masses(self.shares())

@@ -13,9 +13,9 @@ from .matching import Hard, Soft, Targets, match
 FINE_EPS = 1e-4
 
 
-def _on_sources(values: Array, call: Call) -> Array:
+def _on_sources(values: Array, call: Call, padding: float = 0.0) -> Array:
     xp = library(values).xp
-    return xp.moveaxis(xp.where(call.sample.weights == 0, 0.0, values), -1, call.axis)
+    return xp.moveaxis(xp.where(call.sample.weights == 0, padding, values), -1, call.axis)
 
 
 def _in_range(values: Array, sample: Sample) -> Array:
@@ -77,17 +77,18 @@ def _in_order(values: Array, b: Array, sample: Sample, *, descending: bool) -> A
     return _in_range(ordered, sample) + (values - fixed)
 
 
-def permutation(call: Call, descending: bool) -> Array:
+def permutation(call: Call, descending: bool, log: bool) -> Array:
     sample = call.sample
     shape = (*sample.x.shape, sample.x.shape[-1])
     require_memory(
         f"A permutation of shape {shape}", shape, sample.x, 3, "Use soft_rank or soft_sort."
     )
-    shares = match(sample, targets_for(call, descending), call.how).shares()
-    return library(shares).xp.where(sample.weights[..., None] == 0, 0.0, shares)
+    matching = match(sample, targets_for(call, descending), call.how)
+    shares, padding = (matching.log_shares(), -math.inf) if log else (matching.shares(), 0.0)
+    return library(shares).xp.where(sample.weights[..., None] == 0, padding, shares)
 
 
-def topk_mask(call: Call) -> Array:
+def topk_mask(call: Call, log: bool) -> Array:
     sample, how, k = call.sample, call.how, call.arrays["k"]
     lib, k = library(sample.x), per_row("k", k, sample)
     xp = lib.xp
@@ -103,6 +104,8 @@ def topk_mask(call: Call) -> Array:
     k = spoilt(k, require((k >= 0) & (k <= size), explain, k, size))
     y = xp.concat([xp.zeros_like(k), xp.ones_like(k)], axis=-1)
     matching = match(sample, Targets(y, xp.concat([size - k, k], axis=-1)), how.for_each_target)
+    if log:
+        return _on_sources(matching.log_shares()[..., 1], call, -math.inf)
     return _on_sources(lib.kept_within(matching.at_sources(y), 0.0, 1.0), call)
 
 

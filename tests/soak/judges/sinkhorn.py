@@ -86,6 +86,7 @@ def judge(case, problem, got):
     yield from compare("plan", got["plan"], reference.plan, allowed.plan * scale, np.sum)
     if got["plan"][(np.outer(a, b) == 0) | (cost == np.inf)].any():
         yield Fault("plan is not 0 at a zero weight or a forbidden pair")
+    yield from _log_plan(case, got, reference, sizes, allowed.plan * scale)
     yield from products(got, reference.operand, MODEST * case.tol, allowed.tiny)
     bounds = {}
     for name in "value", "value_linear", "value_entropy":
@@ -118,6 +119,21 @@ def products(got, operand, share, tiny):
     yield from compare("apply", got["apply"], plan @ v, allowed * np.abs(v).max() * 2, np.sum)
     allowed = allowed * np.abs(u).max() * 2
     yield from compare("apply_transpose", got["apply_transpose"], plan.T @ u, allowed, np.sum)
+
+
+def _log_plan(case, got, reference, sizes, allowed):
+    """It is the plan's where that has mass, and everywhere that of the potentials."""
+    logs, a, b, eps = got["log_plan"], reference.a, reference.b, reference.truth.eps
+    empty = (np.outer(a, b) == 0) | (reference.cost == np.inf)
+    if (logs[empty] != -np.inf).any():
+        yield Fault("log_plan is not -inf at a zero weight or a forbidden pair")
+    yield from compare("exp of log_plan", np.exp(logs), reference.plan, allowed, np.sum)
+    f, g, weights = got["f"][:, None], got["g"], np.log(np.outer(a, b))
+    expected = weights + (f + g - reference.cost) / eps
+    size = np.abs(weights) + (np.abs(f) + np.abs(g) + sizes) / eps
+    bound = MODEST * case.tol + FEW * case.ulp * size * (reference.iters or 1)
+    judged = ~empty & (np.abs(expected) < np.finfo(case.dtype).max / 4)
+    yield from compare("log_plan", logs[judged], expected[judged], bound[judged])
 
 
 def _eps(case, problem, got, cost, a, b):

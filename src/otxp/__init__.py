@@ -3,7 +3,7 @@
 from ._api.barycenter import barycenter
 from ._api.certify import Certificate, certify
 from ._api.cloud import PointCloud
-from ._api.divergence import sinkhorn_divergence
+from ._api.divergence import Divergence, debiased_sinkhorn, sinkhorn_divergence
 from ._api.emd import emd
 from ._api.grid import Grid
 from ._api.sinkhorn import sinkhorn
@@ -16,12 +16,14 @@ from ._storage.format1 import supply_old_names as _supply_old_names
 __all__ = [
     "Certificate",
     "ConvergenceWarning",
+    "Divergence",
     "Grid",
     "InfeasibleError",
     "PointCloud",
     "Solution",
     "barycenter",
     "certify",
+    "debiased_sinkhorn",
     "emd",
     "sinkhorn",
     "sinkhorn_divergence",

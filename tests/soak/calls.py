@@ -123,7 +123,17 @@ def _divergence(case, arrays):
     if case.how["module"]:
         loss = _module("SinkhornLoss")(**_cloud_options(case), **options)
         return {"value": loss(*(arrays.get(name) for name in "xyab"))}
-    return {"value": otxp.sinkhorn_divergence(*_problem(case, arrays), **options)}
+    if case.form is not None or case.number % 2:
+        return {"value": otxp.sinkhorn_divergence(*_problem(case, arrays), **options)}
+    result = otxp.debiased_sinkhorn(*_problem(case, arrays), **options)
+    if case.number % 4 and "iters" not in options and bool(_all(result.converged)):
+        result = otxp.debiased_sinkhorn(*_problem(case, arrays), **options, init=result)
+    own = {name: getattr(result.within_a, name) for name in ("plan", "f", "g", "error")}
+    return {"value": result.value} | own
+
+
+def _all(flags):
+    return array_api_compat.array_namespace(flags).all(flags)
 
 
 def _barycenter(case, arrays):

@@ -1,12 +1,24 @@
-"""`sinkhorn_divergence`."""
+"""The Sinkhorn divergence: its value alone, or with the solutions behind it."""
 
-from .._arrays import Array, ArrayLike, public
+from typing import cast
+
+from .._arrays import Array, ArrayLike, Result, library, public
+from .._entropic.problem import Entropic
 from .._entropic.stopping import Focus
-from .._input.entropic import MAX_ITER, admit_entropic, admit_iters, stopping, within_each_side
+from .._input.entropic import (
+    MAX_ITER,
+    admit_entropic,
+    admit_init,
+    admit_iters,
+    stopping,
+    within_each_side,
+)
 from .._input.form import Form
-from .._losses.divergence import divergence
+from .._losses.divergence import Start, divergence, solves, value_of
+from .._storage.format import Stored
 from .cloud import PointCloud
 from .grid import Grid
+from .solution import Solution
 
 
 @public
@@ -47,6 +59,89 @@ def sinkhorn_divergence(
     >>> round(float(otxp.sinkhorn_divergence(cloud, eps=1.0)), 6)
     4.0
     """
+    across, *within = _admit(cost, a, b, eps, rho)
+    stop = stopping(across.a, tol, max_iter, warn, progress, Focus.VALUE)
+    return divergence(across, within, stop, admit_iters(iters), standard=cost._is_standard)
+
+
+class Divergence(Stored):
+    """What `debiased_sinkhorn` returns. Batch axes lead every field.
+
+    Attributes
+    ----------
+    value : array
+        The divergence.
+    converged : array of bool
+        Whether all three solves have converged.
+    error : array
+        The largest of their errors.
+    across, within_a, within_b : Solution
+        From a to b, from a to itself, and from b to itself.
+    """
+
+    value: Result
+    converged: Result
+    error: Result
+    across: Solution
+    within_a: Solution
+    within_b: Solution
+
+    def __repr__(self) -> str:
+        return f"Divergence(value={self.value}, converged={self.converged}, error={self.error})"
+
+
+@public
+def debiased_sinkhorn(
+    cost: PointCloud | Grid,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    *,
+    eps: ArrayLike | None = None,
+    rho: ArrayLike | None = None,
+    init: Divergence | None = None,
+    tol: float | None = None,
+    max_iter: int = MAX_ITER,
+    iters: int | None = None,
+    warn: bool = True,
+    progress: bool = False,
+) -> Divergence:
+    """`sinkhorn_divergence` with its status and its three solutions, and from a warm start.
+
+    Parameters
+    ----------
+    init : Divergence, optional
+        An earlier result between as many points, such as that of the last training step. The other
+        parameters are those of `sinkhorn_divergence`.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> first = otxp.debiased_sinkhorn(otxp.PointCloud([0.0, 1.0], [2.0, 3.0]), eps=1.0)
+    >>> moved = otxp.PointCloud([0.1, 1.1], [2.0, 3.0])
+    >>> result = otxp.debiased_sinkhorn(moved, eps=1.0, init=first)
+    >>> round(float(result.value), 6), bool(result.converged)
+    (3.61, True)
+    """
+    problems, standard = _admit(cost, a, b, eps, rho), cost._is_standard
+    stop, steps = (
+        stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE),
+        admit_iters(iters),
+    )
+    outcomes = solves(problems, _starts(init, problems), stop, steps, standard=standard)
+    across, within_a, within_b = (Solution._of(*outcome) for outcome in outcomes)
+    maximum = library(across.error).xp.maximum
+    return Divergence(
+        cast(Result, value_of(outcomes, positive=standard and steps is None)),
+        across.converged & within_a.converged & within_b.converged,
+        cast(Result, maximum(across.error, maximum(within_a.error, within_b.error))),
+        across,
+        within_a,
+        within_b,
+    )
+
+
+def _admit(cost: object, a: object, b: object, eps: object, rho: object) -> list[Entropic]:
+    """The problems across, within a and within b."""
     if not isinstance(cost, Form):
         raise TypeError(
             f"cost is a {type(cost).__name__}, but must be a PointCloud or a Grid: the divergence "
@@ -55,6 +150,15 @@ def sinkhorn_divergence(
     if isinstance(rho, tuple):
         raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
     across = admit_entropic(cost, a, b, eps, rho)
-    stop = stopping(across.a, tol, max_iter, warn, progress, Focus.VALUE)
-    within = within_each_side(cost, across)
-    return divergence(across, within, stop, admit_iters(iters), standard=cost._is_standard)
+    return [across, *within_each_side(cost, across)]
+
+
+def _starts(init: object, problems: list[Entropic]) -> list[Start | None]:
+    if init is None:
+        return [None] * 3
+    if not isinstance(init, Divergence):
+        raise TypeError(
+            f"init is a {type(init).__name__}, but must be what debiased_sinkhorn returned."
+        )
+    pairs = zip((init.across, init.within_a, init.within_b), problems, strict=True)
+    return [admit_init((old.f, old.g), problem) for old, problem in pairs]

@@ -57,13 +57,12 @@ class _Attempts(NamedTuple):
 def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     """Solve from the potential ``init``, or by annealing if there is none."""
     lib, b = library(problem.a), problem.target.shares
-    rounding, tol = (ERROR_ROUNDINGS + 2 * reach(b)) * ulp(b), stop.tol
-    stop = stop._replace(tol=max(tol - rounding, tol / 2))
+    tol, stop = stop.tol, with_room_for_rounding(stop, b)
     stakes = 1 / (b + negligible(b)) if stop.focus is Focus.COLUMNS else lib.full(b.shape, 1.0, b)
     task = Task(problem, stakes)
     tried = thin_solve(task, init, stop=stop) if thin_steps_pay(problem, stop) else None
-    if tried is not None and 2 * rounding <= tol and lib.known(tried.ordinary):
-        error = tried.error + _rounding(problem, tried.found.scaling)
+    if tried is not None and stop.tol > tol / 2 and lib.known(tried.ordinary):
+        error = tried.error + factor_rounding(problem, tried.found.scaling)
         solved = Solved(tried.found.scaling, error, tried.n_iter, tried.ordinary)
     else:
         solved = _with_safeguards(task, init, tried, stop)
@@ -73,7 +72,13 @@ def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     return solved
 
 
-def _rounding(problem: Entropic, scaling: Scaling) -> Array:
+def with_room_for_rounding(stop: Stopping, like: Array) -> Stopping:
+    """Aim lower by the most that `factor_rounding` can be, or by half."""
+    rounding = (ERROR_ROUNDINGS + 2 * reach(like)) * ulp(like)
+    return stop._replace(tol=max(stop.tol - rounding, stop.tol / 2))
+
+
+def factor_rounding(problem: Entropic, scaling: Scaling) -> Array:
     """Factors far from 1 meet entries of the kernel whose large exponents were rounded."""
     lib = library(scaling.w)
     size = lib.dot(problem.source.shares, lib.xp.abs(scaling.log_s))
@@ -102,7 +107,7 @@ def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: 
         # Users get the error as a share of the mass that they gave. That would hide a failure where
         # next to no mass moves, though the plan's shape still shows in `project`.
         grown, reached = growth(problem, value), miss <= stop.tol
-        error = miss + (_rounding(problem, scaling) + plan_rounding(problem, scaling))
+        error = miss + (factor_rounding(problem, scaling) + plan_rounding(problem, scaling))
         error = error * lib.xp.where(reached, grown, lib.at_least(grown, 1.0))
     if stop.focus is Focus.VALUE:
         # A column that is still far off, as where its potential is rounded by many eps, is no mere

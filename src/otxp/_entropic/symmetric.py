@@ -6,19 +6,20 @@ the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 
 from typing import ClassVar, Self
 
-from .._arrays import Array, library, replace
+from .._arrays import Array, library, replace, ulp
 from .._core.kernel import Weigh
 from .._core.softmin import bounded
 from .acceleration import LBFGS
+from .doubt import REACHABLE, plan_rounding
 from .driver import Iterate, begin, drive
 from .finish import finish
 from .iteration import Found, Sinkhorn, Sums, Task
-from .mass import is_finite
+from .mass import growth, is_finite
 from .problem import Entropic
 from .progress import close_bar
 from .rounds import take_rounds
 from .scaling import Scaling, log_of_positive
-from .solve import Solved
+from .solve import Solved, factor_rounding, with_room_for_rounding
 from .stopping import Stopping
 from .thin import AIM, budget, is_near, thin_steps_pay
 
@@ -52,7 +53,7 @@ class Symmetric(Sinkhorn):
         miss = demand * xp.expm1(excess)
         # A move of z by 1 adds 1 to the excess through its own row, and `damping` through others.
         residual = -excess / (1 + columns.damped(xp.ones_like(eps)))
-        error = lib.total(xp.abs(miss))
+        error = lib.dot(self.stakes, xp.abs(miss))
         return Iterate(z, residual, demand + self.floor, error, Sums(s, demand + miss, demand))
 
     def improves(self, old: Iterate[Sums], new: Iterate[Sums]) -> Array:
@@ -67,16 +68,46 @@ class _Unscaled(LBFGS):
 
 
 def solve_symmetric(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
-    lib, eps, steps = library(problem.a), problem.eps, _Unscaled()
-    zero = lib.xp.zeros_like(problem.a)
-    task, blank = Task(problem, zero + 1), Found(Scaling(*[zero] * 7), zero, zero)
-    run = begin(steps, zero, eps, eps, blank, stop)
+    """For the value. The error is that of the symmetric plan of mass 1."""
+    return _solve(Task(problem, library(problem.a).xp.ones_like(problem.a)), init, stop)
+
+
+def solve_symmetric_plan(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
+    """For users, whose plan has exact rows, and so up to twice that error in its columns."""
+    lib, tol = library(problem.a), stop.tol
+    # No cost is negative, so the plan is no heavier than it would be at a value of 0.
+    heaviest = lib.at_least(growth(problem, 0 * problem.eps), 1.0)
+    stakes = lib.at_most(2 * heaviest, max(tol / (REACHABLE * ulp(heaviest)), 1.0))
+    task = Task(problem, stakes * lib.xp.ones_like(problem.a))
+    scaling, error, n_iter, _ = _solve(task, init, with_room_for_rounding(stop, stakes))
+    value = problem.dual_value(scaling.softmin, scaling.g)
+    error = 2 * error / stakes + factor_rounding(problem, scaling) + plan_rounding(problem, scaling)
+    error = error * lib.at_least(growth(problem, value), 1.0)
+    return Solved(scaling, error, n_iter, (error <= tol) & is_finite(problem, value))
+
+
+def _first_potential(problem: Entropic, init: Array | None) -> Array:
+    """A user's g without the constant of its mass, and within the range that a solution has."""
+    lib, eps, side = library(problem.a), problem.eps, problem.target
+    if init is None:
+        return lib.xp.zeros_like(problem.a)
+    # A point sends itself no more than its own weight.
+    bound = eps * (1 - log_of_positive(side.shares) / 2)
+    return lib.clip(init + eps * side.log_mass / (2 + eps * side.slack), -bound, bound)
+
+
+def _solve(task: Task, init: Array | None, stop: Stopping) -> Solved:
+    problem, lib, steps = task.problem, library(task.stakes), _Unscaled()
+    eps, g = problem.eps, _first_potential(problem, init)
+    run = begin(steps, g, eps, eps, Found(Scaling(*[g] * 7), g, g), stop)
     if thin_steps_pay(problem, stop):
-        iteration, goal = Symmetric.absorb(task, zero, eps), lib.xp.full_like(eps, AIM * stop.tol)
-        rounds = take_rounds(iteration, iteration.columns.shares, goal, 0, budget(stop))
+        iteration, goal = Symmetric.absorb(task, g, eps), lib.xp.full_like(eps, AIM * stop.tol)
+        weight = iteration.columns.shares * task.stakes
+        rounds = take_rounds(iteration, weight, goal, 0, budget(stop))
         point = iteration.evaluate(rounds.z)
         done = (point.error <= stop.tol) & is_near(point.z)
         run = run._replace(result=iteration.result(point), error=point.error, running=~done)
+        run = run._replace(n_iter=lib.xp.where(done, rounds.n_iter + 1, run.n_iter))
     run = drive(Symmetric.absorb, steps, task, run, stop)
     if stop.progress:
         close_bar(run.error, eps, stop.tol)

@@ -1,28 +1,49 @@
 """The Sinkhorn divergence, from three solves."""
 
 import math
-from typing import cast
+from typing import TypeAlias, cast
 
 from .._arrays import Array, library
+from .._core.coupling import Coupling, Status
 from .._entropic.coupling import Scaled, Unrolled
 from .._entropic.mass import penalties, whole_value
 from .._entropic.problem import Entropic
 from .._entropic.run import run
 from .._entropic.solve import solve
 from .._entropic.stopping import Stopping
-from .._entropic.symmetric import solve_symmetric
+from .._entropic.symmetric import solve_symmetric, solve_symmetric_plan
+
+Start: TypeAlias = tuple[Array, Array]
+Outcome: TypeAlias = tuple[Coupling, Status]
 
 
 def divergence(
     across: Entropic, within: list[Entropic], stop: Stopping, iters: int | None, *, standard: bool
 ) -> Array:
     """A cost that is not ``standard`` may be asymmetric, and give a negative divergence."""
-    lib, solver = library(across.a), solve_symmetric if standard else solve
-    own = [run(problem, stop, iters, None, solver)[0] for problem in within]
-    couplings = [coupling.as_solved for coupling in (run(across, stop, iters)[0], *own)]
-    value = lib.squeeze(lib.compiled(debiased, *cast(list[Scaled], couplings)))
+    own = [
+        run(problem, stop, iters, None, solve_symmetric if standard else solve)
+        for problem in within
+    ]
+    return value_of([run(across, stop, iters), *own], positive=standard and iters is None)
+
+
+def solves(
+    problems: list[Entropic], starts: list[Start | None], stop: Stopping, iters: int | None, *,
+    standard: bool,
+) -> list[Outcome]:  # fmt: skip
+    """The solves of `divergence`, across first, with plans and errors that users may read."""
+    solvers = [solve, *[solve_symmetric_plan if standard else solve] * 2]
+    tasks = zip(problems, starts, solvers, strict=True)
+    return [run(problem, stop, iters, start, solver) for problem, start, solver in tasks]
+
+
+def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
+    couplings = [cast(Scaled, coupling.as_solved) for coupling, _ in outcomes]
+    lib = library(couplings[0].problem.a)
+    value = lib.squeeze(lib.compiled(debiased, *couplings))
     # The term across is a dual value, which falls short by up to about tol x eps.
-    return lib.kept_within(value, 0.0, math.inf) if standard and iters is None else value
+    return lib.kept_within(value, 0.0, math.inf) if positive else value
 
 
 def debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:

@@ -6,7 +6,7 @@ from ..references import costs
 from . import gradients
 from .allowance import Allowance
 from .common import FEW, compare
-from .sinkhorn import Reference
+from .sinkhorn import Reference, honest_error
 
 
 def _three(case, problem, eps, hints=(None,) * 3):
@@ -46,6 +46,10 @@ def judge(case, problem, got):
     allowances = [Allowance(case, r.truth, s) for r, s in zip(references, sizes, strict=True)]
     allowed = sum(allowance.value(abs(expected) / 3) for allowance in allowances)
     yield from compare("value", got["value"], expected, allowed)
+    if "plan" in got:  # That of `debiased_sinkhorn` within a.
+        own, flat = references[1], {name: got[name].ravel() for name in "fg"}
+        yield from compare("plan", got["plan"], own.plan, allowances[1].plan, np.sum)
+        yield from honest_error(case, problem, got | flat, own.a, own.a)
     if "gradient" in got:
         truth, hints = references[0].truth, [r.member("g") for r in references]
         step = min(eps, *truth.rho, np.ptp(truth.cost) or np.inf)

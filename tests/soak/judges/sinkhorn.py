@@ -70,7 +70,7 @@ def judge(case, problem, got):
         yield Fault("converged with error above tol", f"{got['error']}")
     if not got["converged"] and not iters:
         if np.isfinite(got["plan"]).all():
-            yield from _error(case, problem, got, a, b)
+            yield from honest_error(case, problem, got, a, b)
         return
     yield from _eps(case, problem, got, cost, a, b)
     if not got["eps"] > 0:
@@ -81,7 +81,7 @@ def judge(case, problem, got):
         return  # With rho, negative costs can ask for more mass than the dtype holds.
     allowed = Allowance(case, truth, sizes[reference.pairs])
 
-    yield from _error(case, problem, got, a, b)
+    yield from honest_error(case, problem, got, a, b)
     scale = max(allowed.mass / allowed.moved, 1) if got["n_iter"] >= case.options["max_iter"] else 1
     yield from compare("plan", got["plan"], reference.plan, allowed.plan * scale, np.sum)
     if got["plan"][(np.outer(a, b) == 0) | (cost == np.inf)].any():
@@ -148,7 +148,7 @@ def _eps(case, problem, got, cost, a, b):
         yield Fault("the default eps is not positive", f"{got['eps']}")
 
 
-def _error(case, problem, got, a, b):
+def honest_error(case, problem, got, a, b):
     """`error` is never below the true miss of the plan that is returned."""
     miss = slack = 0
     for w, potential, rho, axis in zip(

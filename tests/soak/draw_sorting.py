@@ -15,6 +15,8 @@ def operator(case, form, rng):
         form.integers(*pick(form, {(1, 10): 85, (10, 40): 13, (110, 160): 2 * (not case.batch)}))
     )
     options["squash"] = pick(form, {"sigmoid": 4, None: 1})
+    if options["squash"] and case.form is None and case.number % 3 == 0:
+        options["squash"] = "robust"
     how["eps"] = pick(form, {"zero": 1, "number": 6, "array": 2})
     if how["eps"] != "zero" and form.random() < 0.1:
         options["iters"] = pick(form, {1: 1, 5: 1})
@@ -45,7 +47,8 @@ def operator(case, form, rng):
 def _row(case, rng, n):
     how, tame = case.how, case.gradient is not None
     x = rng.normal(size=n) ** pick(rng, {1: 4, 3: 1})
-    x = np.round(2 * x) if rng.random() < 0.2 else x
+    smooth = not (tame and case.options["squash"] == "robust")  # A quartile has a kink at a tie.
+    x = np.round(2 * x) if rng.random() < 0.2 and smooth else x
     if case.options["squash"]:
         x[-1] *= decades(rng, 1, 6) if not tame and rng.random() < 0.1 else 1
         x = x + (decades(rng, 1, 5) if rng.random() < 0.15 else 0)

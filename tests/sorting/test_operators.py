@@ -195,7 +195,7 @@ def test_one_value():
         (otxp.soft_rank, X, {"eps": -1}, "eps is -1"),
         (otxp.soft_rank, X, {"eps": [1, 2]}, "eps has shape"),
         (otxp.soft_rank, X, {"weights": [1, 1]}, "weights has shape"),
-        (otxp.soft_rank, [X, X], {"weights": [[1] * 4, [0] * 4]}, r"weights\[1\] sums to 0"),
+        (otxp.soft_rank, [X, X], {"weights": [[0] * 4, [1, -1, 0, 0]]}, r"weights\[1, 1\] is -1"),
         (otxp.soft_rank, X, {"squash": "tanh"}, "squash"),
         (otxp.soft_rank, [0, 1e200], {"squash": None}, "small enough to square"),
         (otxp.soft_sort, X, {"targets": [0, 2, 1]}, r"targets\[2\] is 1"),
@@ -210,9 +210,9 @@ def test_bad_input(fn, x, options, message):
 
 
 def test_outliers_and_offsets_cost_no_digits():
-    assert otxp.soft_quantile(np.float32([1e8, 1, 2, 3]), 0.25, eps=1e-3) == pytest.approx(
-        2, abs=0.01
-    )
+    with pytest.warns(UserWarning, match="outlier"):
+        flattened = otxp.soft_quantile(np.float32([1e8, 1, 2, 3]), 0.25, eps=1e-3)
+    assert flattened == pytest.approx(2, abs=0.01)
     x = np.array([0.375, 0.125, 0.25, 0.3125])
     far = otxp.soft_rank(np.float32(x + 1000), squash=None)
     plan = entropic((x[:, None] - np.linspace(0, 1, 4)) ** 2, *np.full((2, 4), 0.25), 0.01)[0]

@@ -39,12 +39,14 @@ def soft_rank(
         The axis along which to rank. The others are a batch.
     weights : array, optional
         Broadcasts to ``x``, or is a vector along ``axis``; normalised in each row. An entry of
-        weight 0 is padding: it gets rank 0 and changes nothing else.
-    squash : {"sigmoid", None}
+        weight 0 is padding: it gets rank 0 and changes nothing else. A row may be all padding.
+    squash : {"sigmoid", "robust", None}
         "sigmoid" standardises each row and applies the logistic function before the cost is
-        formed, so that one eps suits every scale. None uses ``x`` as it is.
+        formed, so that one eps suits every scale. "robust" takes the median and the interquartile
+        range for the mean and the deviation, so that outliers do not flatten the rest. None uses
+        ``x`` as it is. A row of two needs None: standardised, it has no gradient.
     tol, iters, warn
-        As in `sinkhorn`.
+        As in `sinkhorn`. ``warn`` also covers an outlier that flattens its row.
 
     Returns
     -------

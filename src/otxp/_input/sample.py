@@ -10,6 +10,7 @@ from .checks import broadcast_batches, count
 from .convert import convert
 from .labels import compare_labels
 from .points import admit_points
+from .squash import SQUASHES, extent
 from .weights import require_weights
 
 
@@ -21,18 +22,14 @@ class Sample(NamedTuple):
     z: Array  # What the cost sees.
     weights: Array  # Summing to the size, so that a mask stays 0 and 1.
     size: Array  # (..., 1), or (1,) where all rows are full: the number of positive weights.
+    # Like size. A row without any weight is solved as a full row of zeros, and this is False there.
+    live: Array
 
     @property
     def pivot(self) -> Array:
         """The point of each row's range nearest to 0: offsets from it lose no digits."""
         low, high = extent(self.x)
         return library(low).clip(0 * low, low, high)
-
-
-def extent(x: Array) -> tuple[Array, Array]:
-    """The least and the greatest entry of each row, as constants."""
-    lib = library(x)
-    return lib.least(lib.constant(x)), lib.largest(lib.constant(x))
 
 
 def centred(x: Array) -> Array:
@@ -53,8 +50,8 @@ def admit_sample(
 
     A plan that ``converges`` is the same for any shift of the values, squashed or not.
     """
-    if squash is not None and not (isinstance(squash, str) and squash == "sigmoid"):
-        raise ValueError(f"squash is {squash!r}, but must be 'sigmoid' or None.")
+    if squash is not None and not (isinstance(squash, str) and squash in SQUASHES):
+        raise ValueError(f"squash is {squash!r}, but must be 'sigmoid', 'robust' or None.")
     arguments = convert({"x": given}, weights=labelled, **others)
     x, weights, ulps = arguments.arrays["x"], arguments.arrays.get("weights"), arguments.ulps
     lib, shape = library(x), tuple(x.shape)
@@ -84,7 +81,8 @@ def admit_sample(
     sound = require(xp.moveaxis(fine, axis, -1), explain, fine, x)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
-        sound = sound & require_weights("weights", weights)
+        live = xp.any(weights != 0, axis=-1, keepdims=True)
+        sound = sound & require_weights("weights", xp.where(live, weights, 1.0))
     x, keys = xp.moveaxis(x, axis, -1), None
     if arguments.rounded("x"):
         if squash or converges:
@@ -119,7 +117,10 @@ def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: st
     xp = lib.xp
     if weights is None:
         weights, size, heaviest = xp.ones_like(x), lib.full((1,), n, x), None
+        live = size > 0
     else:
+        live = xp.any(weights != 0, axis=-1, keepdims=True)
+        weights = xp.where(live, weights, 1.0)
         size = xp.astype(xp.count_nonzero(weights > 0, axis=-1, keepdims=True), x.dtype)
         weights = weights / lib.constant(lib.largest(weights))
         weights = weights * (size / lib.total(weights))
@@ -127,25 +128,14 @@ def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: st
 
     def cleaned(x: Array) -> Array:
         if heaviest is not None:
+            x = xp.where(live, x, 0.0)
             x = xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
         return lib.snapshot(x)
 
     x = cleaned(x)
     keys = x if keys is None else cleaned(keys)
-    return Sample(x, keys, _squashed(keys, weights / size) if squash else keys, weights, size)
-
-
-def _squashed(x: Array, shares: Array) -> Array:
-    """The logistic function of the standardised values."""
-    lib = library(x)
-    xp = lib.xp
-    # First brought to [-1, 1] by constants, so that neither an offset nor a scale costs digits.
-    low, high = extent(x)
-    radius = high / 2 - low / 2
-    x = (x - (low + radius)) / xp.where(radius > 0, radius, 1.0)
-    x = x - lib.dot(shares, x)
-    variance = lib.dot(shares, x * x)
-    return (1 + xp.tanh(x / xp.sqrt(xp.where(variance > 0, variance, 1.0)) / 2)) / 2
+    z = SQUASHES[squash](keys, weights, size) if squash else keys
+    return Sample(x, keys, z, weights, size, live)
 
 
 def per_row(name: str, value: Array, sample: Sample) -> Array:

@@ -12,10 +12,11 @@ from .._input.checks import count, positive
 from .._input.convert import peek
 from .._input.entropic import MAX_ITER, admit_iters, stopping
 from .._input.sample import Sample, admit_sample, centred, per_row
+from .._input.squash import warn_if_flattened
 from . import quadrature
 from .matching import Settings, Soft, Targets
 
-Squash = Literal["sigmoid"] | None
+Squash = Literal["sigmoid", "robust"] | None
 
 
 class Call(NamedTuple):
@@ -49,6 +50,8 @@ def admit_call(
         sample = sample._replace(z=centred(sample.z))
     by_row = per_row("eps", arrays["eps"], sample)
     exact = known is not None and not known.any()
+    if squash == "sigmoid" and warn and not exact:
+        warn_if_flattened(sample.keys, sample.size)
     checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
     stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
     how = Settings(lib.in_grad_mode(checked), stop, admit_iters(iters))

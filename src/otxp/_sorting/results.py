@@ -4,7 +4,8 @@ import math
 
 from .._arrays import Array, Host, library, ulp
 from .._errors import first_at, require, require_memory, spoilt
-from .._input.sample import Sample, extent, per_row
+from .._input.sample import Sample, per_row
+from .._input.squash import extent
 from . import quadrature
 from .call import Call, reduced_match_for, targets_for
 from .matching import Hard, Soft, Targets, match
@@ -13,9 +14,13 @@ from .matching import Hard, Soft, Targets, match
 FINE_EPS = 1e-4
 
 
+def _is_padding(sample: Sample) -> Array:
+    return (sample.weights == 0) | ~sample.live
+
+
 def _on_sources(values: Array, call: Call, padding: float = 0.0) -> Array:
     xp = library(values).xp
-    return xp.moveaxis(xp.where(call.sample.weights == 0, padding, values), -1, call.axis)
+    return xp.moveaxis(xp.where(_is_padding(call.sample), padding, values), -1, call.axis)
 
 
 def _in_range(values: Array, sample: Sample) -> Array:
@@ -85,7 +90,7 @@ def permutation(call: Call, descending: bool, log: bool) -> Array:
     )
     matching = match(sample, targets_for(call, descending), call.how)
     shares, padding = (matching.log_shares(), -math.inf) if log else (matching.shares(), 0.0)
-    return library(shares).xp.where(sample.weights[..., None] == 0, padding, shares)
+    return library(shares).xp.where(_is_padding(sample)[..., None], padding, shares)
 
 
 def topk_mask(call: Call, log: bool) -> Array:

@@ -1,0 +1,85 @@
+"""Outliers, masked logits and rows that are all padding."""
+
+import functools
+
+import numpy as np
+import pytest
+from reference import entropic, slope
+from scipy.special import expit
+from scipy.stats import iqr
+
+import otxp
+
+MASKED = [1, 2, 3, 4, -1e9]
+
+
+def robust_ranks(x, eps=0.01):
+    n, z = len(x), expit((x - np.median(x)) / iqr(x))
+    even = np.full(n, 1 / n)
+    return (
+        n
+        * entropic((z[:, None] - np.linspace(0, 1, n)) ** 2, even, even, eps)[0]
+        @ np.arange(1, n + 1)
+    )
+
+
+def test_a_masked_logit_warns_and_robust_ranks_the_rest(xp):
+    with pytest.warns(UserWarning, match=r'row \[1\] look equal. Pass squash="robust"'):
+        otxp.soft_rank(xp([[1, 2, 3, 4, -9], MASKED]))
+    ranks = otxp.soft_rank(xp([[1, 2, 3, 4, -9], MASKED]), squash="robust")
+    xp.close(ranks[1, ...], robust_ranks(np.array(MASKED)), 50 * xp.tol)
+    xp.close(ranks[1, ...], [2, 3, 4, 5, 1], 0.15)
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        ([0, 0, 0, 0, 1], {}),
+        ([0, 1e-9, 1], {}),
+        (MASKED, {"weights": [1, 1, 1, 1, 0]}),
+        (MASKED, {"eps": 0}),
+        (MASKED, {"warn": False}),
+    ],
+)
+def test_what_does_not_warn(x, options, recwarn):
+    otxp.soft_rank(x, **options)
+    assert not recwarn.list
+
+
+def test_robust_ranks_of_many_values_with_padding_and_their_gradient(on_torch):
+    rng = np.random.default_rng(0)
+    x, (probe, direction) = rng.standard_cauchy(90), rng.normal(size=(2, 90))
+
+    def ranks(x):
+        return otxp.soft_rank(x, weights=np.arange(90) < 82, squash="robust", tol=1e-9)
+
+    on_torch.close(ranks(on_torch(x))[:82], robust_ranks(x[:82]), 1e-5)
+    gradient = on_torch.numpy(on_torch.grad(lambda x: ranks(x) @ on_torch(probe), x)[0])
+    expected = slope(lambda x: robust_ranks(x[:82]) @ probe[:82], x, direction)
+    assert gradient @ direction == pytest.approx(expected, rel=1e-4)
+
+
+def test_without_an_interquartile_range_robust_still_ranks():
+    ranks = otxp.soft_rank([5, 5, 5, 9, 5, 5, 1, 5, 5], squash="robust", eps=1e-3)
+    np.testing.assert_allclose(ranks, [5, 5, 5, 9, 5, 5, 1, 5, 5], atol=1e-3)
+
+
+OPERATORS = {
+    "rank": (otxp.soft_rank, [3, 1, 2]),
+    "sort": (otxp.soft_sort, [1, 2, 3]),
+    "permutation": (otxp.soft_permutation, np.eye(3)[[2, 0, 1]]),
+    "mask": (functools.partial(otxp.soft_topk_mask, k=1), [1, 0, 0]),
+    "quantile": (functools.partial(otxp.soft_quantile, q=0.5), 2),
+}
+
+
+@pytest.mark.parametrize("eps", [0, 1e-3])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_row_without_weight_gives_zeros(xp, name, eps):
+    if xp.library == "jax" and name != "rank":
+        pytest.skip("JAX compiles for seconds, and the other libraries take the same code")
+    (operator, expected), x = OPERATORS[name], [[np.nan, 7, np.inf], [3, 1, 2]]
+    call = functools.partial(operator, weights=[[0] * 3, [1] * 3], eps=eps)
+    xp.close(call(xp(x)), [np.zeros_like(expected), expected], 1e-3)
+    if xp.library == "torch":
+        assert xp.numpy(xp.grad(lambda x: (call(x) ** 2).sum(), x)[0])[0].tolist() == [0, 0, 0]

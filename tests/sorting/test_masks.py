@@ -26,9 +26,11 @@ def robust_ranks(x, eps=0.01):
 def test_a_masked_logit_warns_and_robust_ranks_the_rest(xp):
     with pytest.warns(UserWarning, match=r'row \[1\] look equal. Pass squash="robust"'):
         otxp.soft_rank(xp([[1, 2, 3, 4, -9], MASKED]))
-    ranks = otxp.soft_rank(xp([[1, 2, 3, 4, -9], MASKED]), squash="robust")
-    xp.close(ranks[1, ...], robust_ranks(np.array(MASKED)), 50 * xp.tol)
-    xp.close(ranks[1, ...], [2, 3, 4, 5, 1], 0.15)
+    soft, sharp = (
+        otxp.soft_rank(xp([MASKED] * 2), squash="robust", eps=eps) for eps in (0.1, 0.01)
+    )
+    xp.close(soft[1, ...], robust_ranks(np.array(MASKED), 0.1), 50 * xp.tol)
+    xp.close(sharp[1, ...], [2, 3, 4, 5, 1], 0.15)
 
 
 @pytest.mark.parametrize(

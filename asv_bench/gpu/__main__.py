@@ -120,9 +120,7 @@ def main():
             failed |= any(row["status"] != "ok" and row["label"].startswith("otxp") for row in own)
         rows.close()
         if not (outcomes or everything):
-            sys.exit(
-                "Nothing was run: no installed solver matches, or no GPU library is installed."
-            )
+            sys.exit("Nothing was run: no solver matches, or no GPU library is installed.")
         write(
             f"{'Something failed' if failed else 'All passed'} in {time.monotonic() - start:.0f} s."
         )

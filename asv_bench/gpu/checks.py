@@ -18,6 +18,17 @@ GRACE = 8
 SHOWN = 40
 # Cases of the campaign for each library. NumPy's are run by CuPy.
 CASES = {"numpy": 600, "torch": 900, "jit": 12}
+# JAX compiles for seconds in each test, so it gets only these files.
+JAX_TESTS = [
+    "arrays/test_jax",
+    "costs/test_clouds",
+    "costs/test_grid",
+    "entropic/test_derivatives",
+    "entropic/test_sinkhorn",
+    "losses/test_divergence",
+    "sorting/test_operators",
+    "test_certify",
+]
 
 
 class Outcome(NamedTuple):
@@ -58,6 +69,7 @@ def suite(library, jobs, limit, tiny):
         chosen = ["tests/test_certify.py", "-k", "lp_lies and numpy:none-float64"]
     else:
         chosen = ["-m", "gpu and not slow", "-k", library, "-n", str(jobs), "--dist", "worksteal"]
+        chosen += [f"tests/{name}.py" for name in JAX_TESTS] * (library == "jax")
     arguments = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *chosen]
     return _child(f"Tests on {library}", arguments, ROOT, limit)
 

@@ -234,3 +234,4 @@ def test_a_float32_grid_plan_is_the_one_that_was_measured_at_any_eps(eps):
     a[:3, :3] = b[7:10, 7:10] = 1 / 9
     solution = otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=eps)
     assert marginal_error(solution.plan, a.ravel(), b.ravel()) <= solution.error <= 1e-4
+    assert marginal_error(np.exp(solution.log_plan), a.ravel(), b.ravel()) <= 1e-5

@@ -24,7 +24,7 @@ def robust_ranks(x, eps=0.01):
 
 
 def test_a_masked_logit_warns_and_robust_ranks_the_rest(xp):
-    with pytest.warns(UserWarning, match=r'row \[1\] look equal. Pass squash="robust"'):
+    with pytest.warns(UserWarning, match=r'row \[1\] look equal.*squash="robust"'):
         otxp.soft_rank(xp([[1, 2, 3, 4, -9], MASKED]))
     soft, sharp = (
         otxp.soft_rank(xp([MASKED] * 2), squash="robust", eps=eps) for eps in (0.1, 0.01)
@@ -59,6 +59,32 @@ def test_robust_ranks_of_many_values_with_padding_and_their_gradient(on_torch):
     gradient = on_torch.numpy(on_torch.grad(lambda x: ranks(x) @ on_torch(probe), x)[0])
     expected = slope(lambda x: robust_ranks(x[:82]) @ probe[:82], x, direction)
     assert gradient @ direction == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("x", [[1, 2, 3, 1e9], [0] * 10 + [1, 2, 1e9]])
+def test_robust_warns_where_it_does_not_help(x):
+    with pytest.warns(UserWarning, match="weight zero"):
+        otxp.soft_rank(x, squash="robust")
+
+
+@pytest.mark.parametrize("top", [60, 85, 95])
+def test_a_tiny_interquartile_range_leaves_the_gradient_finite(top):
+    torch = pytest.importorskip("torch")
+    logits = torch.tensor([0.0, 1, 2, 3, 4, 5, top], requires_grad=True)
+    (otxp.soft_rank(logits.softmax(0), squash="robust", warn=False) ** 2).sum().backward()
+    assert logits.grad.isfinite().all()
+
+
+def test_at_a_kink_the_gradient_for_weights_is_the_limit_from_one_side():
+    """Taking weight from the last value moves all three quartiles off their kinks the same way."""
+    torch = pytest.importorskip("torch")
+
+    def gradient(last):
+        weights = torch.tensor([1, 1, 1, 1, last], dtype=torch.float64, requires_grad=True)
+        ranks = otxp.soft_rank([0.3, 1, -2, 0.5, 4], weights=weights, squash="robust", eps=0.1)
+        return torch.autograd.grad(ranks, weights, torch.arange(5.0).double())[0]
+
+    np.testing.assert_allclose(gradient(1), gradient(1 - 1e-7), atol=1e-4)
 
 
 def test_without_an_interquartile_range_robust_still_ranks():

@@ -132,18 +132,22 @@ class Separable(Quadratic):
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         """With the precise exponents of the passes. Rounded ones would make another plan."""
+        return self._map_exponents(_plan, F, G, eps, u, v)
+
+    def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
+        return self._map_exponents(_log_plan, F, G, eps, log_u, log_v)
+
+    def _map_exponents(
+        self, fn: Callable[..., Array], F: Array, G: Array, eps: Array, u: Array, v: Array
+    ) -> Array:
+        """``fn((F + G - C) / eps, u, v)`` by tiles, with u as a column and v as a row."""
         lib = library(u)
         F, G, eps, *axes = (lib.xp.astype(x, lib.floats(u)[1]) for x in (F, G, eps, *self.axes))
         absent = lib.xp.isinf(G)
         columns = lib.xp.where(absent, ABSENT, lib.xp.where(absent, 0.0, G) / eps)
         rows = self.x, (F / eps)[..., None], u[..., None]
-        shared = (
-            _in_parts(columns[..., None, :], u),
-            v[..., None, :],
-            eps[..., None],
-            tuple(axes),
-        )
-        return lib.stream_rows(_rows_of_plan, rows, shared, self.shape[1])[0]
+        shared = _in_parts(columns[..., None, :], u), v[..., None, :], eps[..., None], tuple(axes)
+        return lib.stream_rows(functools.partial(_on_exponents, fn), rows, shared, self.shape[1])[0]
 
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         costs = self.passes(F, G, eps, self.column_support).costs(v)
@@ -158,7 +162,9 @@ def _in_parts(exponent: Array, like: Array) -> Arrays:
     return tuple(lib.xp.astype(x, like.dtype) for x in (coarse, whole - coarse, exponent - whole))
 
 
-def _rows_of_plan(rows: Arrays, shared: tuple[Arrays, Array, Array, Arrays]) -> tuple[Array, None]:
+def _on_exponents(
+    fn: Callable[..., Array], rows: Arrays, shared: tuple[Arrays, Array, Array, Arrays]
+) -> tuple[Array, None]:
     """Only each row's costs along each axis are taken in the widest float."""
     (x, F, u), (columns, v, eps, axes), lib = rows, shared, library(rows[0])
     xp, parts = lib.xp, _in_parts(F, u)
@@ -170,7 +176,17 @@ def _rows_of_plan(rows: Arrays, shared: tuple[Arrays, Array, Array, Arrays]) -> 
         moves = xp.astype(x[..., k : k + 1], axis.dtype) - axis[..., None, :]
         parts = tree_map(across, parts, _in_parts(-lib.square(moves) / eps, u))
     coarse, whole, rest = (own + other for own, other in zip(parts, columns, strict=True))
-    return gibbs(-coarse, rest, whole, xp.ones_like(u[..., :1, :])) * v * u, None
+    return fn((coarse + whole) + rest, u, v), None
+
+
+def _plan(exponent: Array, u: Array, v: Array) -> Array:
+    one = namespace(u).ones_like(u[..., :1, :])
+    return gibbs(0 * one, 0 * one, exponent, one) * v * u
+
+
+def _log_plan(exponent: Array, log_u: Array, log_v: Array) -> Array:
+    logs = exponent + log_v + log_u
+    return namespace(logs).where(logs == -math.inf, -math.inf, logs)  # With no derivative.
 
 
 class Line(Separable):
@@ -184,7 +200,11 @@ class Line(Separable):
         return Quadratic(self.x, self.y, self.centre, self.metric, self.flipped).coarse_stride
 
     minima, row_scales, plan = Quadratic.minima, Quadratic.row_scales, Quadratic.plan
-    kernel, transport_cost = Quadratic.kernel, Quadratic.transport_cost
+    kernel, transport_cost, log_plan = (
+        Quadratic.kernel,
+        Quadratic.transport_cost,
+        Quadratic.log_plan,
+    )
 
 
 class Passes(Record):

@@ -36,14 +36,22 @@ def robust(x: Array, weights: Array, size: Array) -> Array:
 
     def quantile(q: float) -> Array:
         """The mean of the unit of weight from q (size - 1) on, as in `soft_quantile`."""
-        ends = (lib.clip(mass - q * (size - 1), 0.0, 1.0) for mass in (upto, upto - masses))
-        return lib.dot(next(ends) - next(ends), ordered)
+        ends, starts = (mass - q * (size - 1) for mass in (upto, upto - masses))
+        return lib.dot(_in_unit_interval(ends) - _in_unit_interval(starts), ordered)
 
     spread = quantile(0.75) - quantile(0.25)
-    unit = xp.where(spread > 0, spread, 1.0)
-    bound = SATURATED * lib.constant(unit)
-    scores = lib.clip((x / 2 - pivot) - quantile(0.5), -bound, bound) / unit
-    return _logistic(xp.where(spread > 0, scores, _standardised(x, weights / size)))
+    usable = spread > SATURATED * float(xp.finfo(x.dtype).smallest_normal)
+    unit = xp.where(usable, spread, 1.0)
+    scale = lib.constant(unit)  # Taken out first, or the derivative would square it.
+    scores = (
+        lib.clip((x / 2 - pivot) - quantile(0.5), -SATURATED * scale, SATURATED * scale) / scale
+    )
+    return _logistic(xp.where(usable, scores / (unit / scale), _standardised(x, weights / size)))
+
+
+def _in_unit_interval(x: Array) -> Array:
+    """Clipped, with a derivative on [0, 1), so that at a kink it is that of one side."""
+    return library(x).xp.where(x >= 1, 1.0, library(x).at_least(x, 0.0))
 
 
 SQUASHES: dict[str, Callable[[Array, Array, Array], Array]] = {"sigmoid": sigmoid, "robust": robust}
@@ -65,27 +73,35 @@ def _logistic(x: Array) -> Array:
     return (1 + library(x).xp.tanh(x / 2)) / 2
 
 
-def warn_if_flattened(x: Array, size: Array) -> None:
-    """For `sigmoid`, which gives values that are close beside an outlier all the same rank."""
+def warn_if_flattened(x: Array, z: Array, size: Array) -> None:
+    """Values x that are close beside an outlier may be squashed to much the same z, and rank."""
 
     def tell(fine: Host) -> None:
         place = first_at(~fine[..., 0])[1]
         warn(
             f"An outlier makes the other values of {'row ' + place if place else 'x'} look equal. "
-            'Pass squash="robust", or give masked entries weight zero.',
+            'Give it weight zero. squash="robust" helps too, if under a quarter of the values are '
+            "outliers and the middle half are not all tied.",
             UserWarning,
         )
 
     lib = library(x)
-    if x.shape[-1] >= FEWEST_FLATTENED and not lib.known(fine := lib.compiled(_is_spread, x, size)):
-        lib.report(tell, fine, staged=False)
+    if x.shape[-1] >= FEWEST_FLATTENED:
+        fine = lib.compiled(_is_spread, *lib.constant((x, z)), size)
+        if not lib.known(fine):
+            lib.report(tell, fine, staged=False)
 
 
-def _is_spread(x: Array, size: Array) -> Array:
-    """False where one end of the range is a single value, and the rest is close to the other."""
+def _is_spread(x: Array, z: Array, size: Array) -> Array:
+    """False where one end of the range is a single value, and the rest is close in x and in z."""
     lib, (low, high) = library(x), extent(x)
-    xp, x = lib.xp, lib.constant(x)
-    above = high - lib.least(xp.where(x == low, high, x))
-    below = lib.largest(xp.where(x == high, low, x)) - low
-    rest = xp.minimum(above, below)
-    return ~((rest > 0) & (rest < FLAT * (high - low)) & (size >= FEWEST_FLATTENED))
+    xp, at_ends = lib.xp, (x == low, x == high)
+
+    def rest(values: Array) -> Array:
+        least, most = extent(values)
+        above = most - lib.least(xp.where(at_ends[0], most, values))
+        return xp.minimum(above, lib.largest(xp.where(at_ends[1], least, values)) - least)
+
+    close = rest(x)
+    flat = (close > 0) & (close < FLAT * (high - low)) & (rest(z) < FLAT)
+    return ~(flat & (size >= FEWEST_FLATTENED))

@@ -50,8 +50,8 @@ def admit_call(
         sample = sample._replace(z=centred(sample.z))
     by_row = per_row("eps", arrays["eps"], sample)
     exact = known is not None and not known.any()
-    if squash == "sigmoid" and warn and not exact:
-        warn_if_flattened(sample.keys, sample.size)
+    if squash and warn and not exact:
+        warn_if_flattened(sample.keys, sample.z, sample.size)
     checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
     stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
     how = Settings(lib.in_grad_mode(checked), stop, admit_iters(iters))

@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# The fastest on an H100 that fit the shared memory of any card since 2020.
+# Chosen from the compiler's counts of registers and of shared memory, and not timed.
 BY_DIFFERENCES, BY_PRODUCTS = Tiling(16, 128, 8, 4, 1), Tiling(128, 64, 16, 8, 2)
 FOR_MATRICES = Tiling(64, 32, 32, 4, 2)  # Where the tile is multiplied by several vectors.
 # Coordinates in one product of halves, and the most columns of v in one product with a tile.

@@ -49,7 +49,9 @@ def everything(put):
 
 @functools.cache
 def in_float64():
-    return everything(lambda x: torch.tensor(np.float32(x), dtype=torch.float64))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OTXP_KERNELS", "none")
+        return everything(lambda x: torch.tensor(np.float32(x), dtype=torch.float64))
 
 
 def misses(results):

@@ -60,7 +60,7 @@ def solve_many(
     if board is not None:
         board, arrivals = board + problem * (size + 1) * length, arrivals + problem
     b, stakes = tl.load(b + problem * m + j, j < m, 0.0), stakes + problem * m + j
-    wanted, floor = tl.load(wanted + problem), FLOOR * tl.max(b)
+    wanted, floor = tl.load(wanted + problem), tl.max(b) * FLOOR
 
     g, cheapest, dearest = _extremes(cost, a, lo, hi, m, ROWS, WIDTH)
     span = -pooled_number(-dearest, board, arrivals, size, True)
@@ -96,14 +96,14 @@ def solve_many(
             else:
                 fall = (b + floor) * (residual - after)
                 slope, bend = tl.sum((b + floor) * residual * move), tl.sum(fall * move)
-                accepted |= bend <= (1 + OVERSHOOT) * slope
+                accepted |= bend <= slope * (1 + OVERSHOOT)
                 if bend > 0:
                     norm, slot = 1 / tl.sqrt(bend), pairs + learnt % MEMORY * 2 * length + j
                     tl.store(slot, move * norm, j < length)
                     tl.store(slot + length, fall * norm, j < length)
                     tl.debug_barrier()
                     learnt += 1
-                trust = tl.where(accepted, 1.0, BACKTRACK * trust)
+                trust = tl.where(accepted, 1.0, trust * BACKTRACK)
             if accepted:
                 z, residual = new, after
                 hopeful = (steps > 1) | (warm == 0) | (error <= STALE_ERROR)
@@ -119,7 +119,7 @@ def solve_many(
                 move = trust * _quasi_newton(pairs, learnt, length, b + floor, diagonal, residual)
 
         g, reached = g + eps * z, error <= goal
-        stalls = tl.where(reached | (error < STALLED * first), 0, stalls + 1)
+        stalls = tl.where(reached | (error < first * STALLED), 0, stalls + 1)
         running = ~(reached & (eps <= wanted)) & (stalls < PATIENCE) & (steps < most)
         running &= (error < INF) & ((steps > 1) | (warm == 0))
         if running:
@@ -134,11 +134,11 @@ def solve_many(
     extent = pooled_number(extent, board, arrivals, size) + tl.sum(b * tl.abs(g))
     # The rest is `doubt.is_ordinary`.
     error, mass = tl.where(eps <= wanted, error, INF), tl.load(mass + problem)
-    unseen = ~(tl.abs(sums - b) + FAINT * floor < tl.sqrt(tol) * b) & (j < m)
+    unseen = ~(tl.abs(sums - b) + floor * FAINT < tl.sqrt(tol) * b) & (j < m)
     fine = (error <= tol) & (tl.max(unseen.to(tl.int32)) == 0)
     fine &= mass * (mass * eps + extent) * LENIENCE < INF
-    allowed = (value + eps) * (TOLERATED_DOUBT * LENIENCE * tol)
-    sure = (error * span <= allowed) & (ULP * extent <= allowed) & (HOT * value >= eps)
+    allowed = (value + eps) * tol * (TOLERATED_DOUBT * LENIENCE)
+    sure = (error * span <= allowed) & (extent * ULP <= allowed) & (value * HOT >= eps)
     if lo == 0:
         for field in tl.static_range(4):
             tl.store(columns + field * count.to(tl.int64) * m, (g, G, z, sums)[field], j < m)
@@ -181,7 +181,7 @@ def _first_eps(
         above = (above - tl.min(above)) / eps
         seen = (above > 0) & (above < 1 / ULP)
         logs, count = logs + tl.log(1 + tl.where(seen, above, 0.0)), count + seen.to(b.dtype)
-    stages = (LOG_FIRST_EPS + tl.sum(logs) / tl.maximum(tl.sum(count), 1.0)) / LOG_COOLING
+    stages = (tl.sum(logs) / tl.maximum(tl.sum(count), 1.0) + LOG_FIRST_EPS) / LOG_COOLING
     while stages >= 1:
         eps, stages = eps * COOLING, stages - 1
     return eps
@@ -247,7 +247,7 @@ def _quasi_newton(
         step, alphas, age = step - alpha * y, tl.where(ages == age, alpha, alphas), age + 1
     scale = 1 / (weight * diagonal)
     newest = pairs + ((learnt + MEMORY - 1) % MEMORY * 2 + 1) * length + j
-    fall = tl.load(newest, (j < length) & (learnt > 0), 0.0)
+    fall = tl.load(newest, j < length * tl.minimum(learnt, 1), 0.0)
     curvature = tl.sum(fall * fall * scale)
     step *= scale / tl.where(curvature > 0, curvature, 1.0)
     while age > 0:

@@ -117,7 +117,7 @@ def _costs(
         lengths = xx[:, None] + yy[None, :]
         cost = tl.fma(product * (-2 * scale_x)[:, None], scale_y[None, :], lengths)
         if MEND:
-            low = cost < CANCELLED * tl.minimum(xx[:, None], yy[None, :])
+            low = cost < tl.minimum(xx[:, None], yy[None, :]) * CANCELLED
             if tl.max(low.to(tl.int32)) > 0:
                 cost = tl.where(low, _differences(x, y, i, j, D, STRIDE), cost)
     return cost
@@ -176,7 +176,7 @@ def row_pass(
         )  # fmt: skip
         # Looking for cancelled entries in each tile would stall the loads, and few runs have any.
         if D > LOW_DIMENSION:  # noqa: SIM102 (This test is the compiler's.)
-            if tl.min(least - CANCELLED * _sizes(rows, i)[0]) < 0:
+            if tl.min(least - _sizes(rows, i)[0] * CANCELLED) < 0:
                 found, least = _run(
                     rows, columns, i, first, f, G, scale, v, k - group, KIND, SPAN, FLIPPED, D,
                     STRIDE, PADDED, DEPTH, SWAPPED, COLUMNS, RUN, VECTORS, True,

@@ -1,4 +1,7 @@
-"""What all Triton kernels share: their launch, and the entries of the Gibbs kernel."""
+"""What all Triton kernels share: their launch, and the entries of the Gibbs kernel.
+
+In programs, a constant stands to the right of a value: the interpreter of Triton 3.7 needs that.
+"""
 
 import functools
 import math

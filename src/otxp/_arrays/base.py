@@ -91,6 +91,10 @@ class Library(Control, Derivatives):
         """Solve for a matrix of right-hand sides, without waiting for the device."""
         return self.xp.linalg.solve(matrix, rhs)
 
+    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+        """The eigenvalues and eigenvectors of small symmetric matrices."""
+        return self.xp.linalg.eigh(matrix)
+
     def gather(self, matrix: Array, rows: Array, columns: Array) -> Array:
         """The entries of ``matrix`` (..., n, m) at ``rows`` and ``columns`` (..., k)."""
         xp, rank = self.xp, rows.ndim

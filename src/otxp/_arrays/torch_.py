@@ -154,6 +154,11 @@ class Torch(Library):
             return torch.linalg.solve_ex(matrix.cpu(), rhs.cpu()).result.to(matrix.device)
         return torch.linalg.solve_ex(matrix, rhs).result
 
+    def eigh(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        """On the host: MPS has none, and CUDA's waits for the device anyway."""
+        values, vectors = torch.linalg.eigh(matrix.cpu())
+        return values.to(matrix.device), vectors.to(matrix.device)
+
     def scatter_add(self, index: Tensor, values: Tensor, size: int) -> Tensor:
         total = values.new_zeros((*values.shape[:-2], size, values.shape[-1]))
         return total.scatter_add(-2, index[..., None].expand(values.shape), values)

@@ -51,7 +51,7 @@ def gauss_targets(count: Array, *, nodes: int) -> tuple[Array, Array]:
     below = beside[..., None] * xp.astype(k[:, None] == k + 1, wide)
     diagonal = xp.where(k < n, xp.where(n > 1, 0.5, xp.zeros_like(n)), 2 + k)
     jacobi = below + below.mT + diagonal[..., None] * xp.astype(k[:, None] == k, wide)
-    y, vectors = xp.linalg.eigh(jacobi)
+    y, vectors = lib.eigh(jacobi)
     weights = xp.where(y < 1.5, vectors[..., 0, :] ** 2, 0.0)
     return xp.astype(lib.clip(y, 0.0, 1.0), count.dtype), xp.astype(n * weights, count.dtype)
 
@@ -69,7 +69,7 @@ def reduced_match(
     nodes = first if can_check and safe > 2 * first else safe
     while nodes < sample.x.shape[-1]:
         _require_room(sample.size, nodes)
-        y, b = _nodes_for(sample.size, nodes)
+        y, b = lib.compiled(gauss_targets, sample.size, nodes=nodes)
         matching = match(sample, Targets(y, b), how)
         assert isinstance(matching, Soft)
         if nodes == safe or how.eps is None:
@@ -81,15 +81,6 @@ def reduced_match(
             return matching, y
         nodes = 2 * nodes if 3 * nodes < safe else safe
     return None
-
-
-def _nodes_for(count: Array, nodes: int) -> tuple[Array, Array]:
-    """Outside a compiled program the host finds them: a GPU's `eigh` is slow, and MPS has none."""
-    lib = library(count)
-    if lib.traces:
-        return lib.compiled(gauss_targets, count, nodes=nodes)
-    like = lib.xp.broadcast_to(count, (*count.shape[:-1], nodes))
-    return lib.on_host(lambda n, traced: gauss_targets(n, nodes=nodes), lambda: (like, like), count)
 
 
 def _require_room(count: Array, nodes: int) -> None:

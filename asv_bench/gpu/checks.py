@@ -77,7 +77,7 @@ def suite(library, jobs, limit, tiny):
 def campaign(library, jobs, limit, tiny):
     count = 3 if tiny else CASES[library]
     arguments = ["soak", "--cases", str(count), "--jobs", str(jobs), "--library", library]
-    name = {"numpy": "cupy", "jit": "jax"}.get(library, library)
+    name = library if tiny else {"numpy": "cupy", "jit": "jax"}.get(library, library)
     return _child(f"Campaign on {name}", arguments + ["--gpu"] * (not tiny), ROOT / "tests", limit)
 
 

@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 NAMES = {
+    "hand": "by hand,",
     "pot": "POT",
     "ott": "OTT",
     "scipy": "SciPy",

@@ -23,7 +23,7 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
         self.operations += not operation.is_view
-        self.waits += isinstance(result, bool | int | float) or "nonzero" in str(operation)
+        self.waits += isinstance(result, bool | int | float) or ".nonzero" in str(operation)
         return result
 
     def launched(self, _):

@@ -155,6 +155,26 @@ def gradients():
         yield Case(problem, COLORS, 1e-6, entries, targets, {"gradient": 1e-3}, note=note)
 
 
+def layer():
+    """`iters=` forward and backward, beside a loop of `logsumexp`."""
+    ours = _ours("layer", AUTODIFF)
+    ours += _ours("layer", AUTODIFF, setting={"check": False}, variant="unchecked")
+    entries = [*ours, *(Entry("hand.layer", library, adjust=False) for library in AUTODIFF)]
+    shapes = (None, 512, 2048), (None, 256, 3000), (32, 64, 64), (None, 2048, 16), (None, 4096, 8)
+    for (batch, n, m), iters in product(shapes, (3, 10)):
+        targets = [
+            Faster(x.label, 0.67 if m < 64 and x.library == "torch" else 1, f"by hand, {x.library}")
+            for x in ours
+        ]
+        inputs = ({"batch": batch} if batch else {}) | {"n": n, "m": m, "iters": iters}
+        yield Case(problems.Layer, inputs, 1e-4, entries, targets, budget=0.4)
+    on_torch = [entry for entry in entries if entry.library == "torch"]
+    targets = [AtMost(x.label, "added MB", 1, of_label="by hand, torch") for x in on_torch[:2]]
+    for iters in 3, 10:
+        inputs = {"n": 1024, "m": 4096, "iters": iters}
+        yield Case(problems.Layer, inputs, 1e-4, on_torch, targets, budget=0.1, memory=True)
+
+
 def _exact(workload, n, target, peers=("pot.exact",), dense=True, **more):
     entries = [*_ours("exact", ["numpy"]), *(Entry(peer, adjust=False) for peer in peers)]
     inputs = {"workload": workload, "n": n, "uneven": "scipy.assignment" not in peers}
@@ -294,6 +314,6 @@ def exact_large():
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large
 _EXACT = exact, exact_small, exact_thin, exact_large, line
-_OTHER = compiling, ranks, grid, barycenter
+_OTHER = compiling, layer, ranks, grid, barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
 LONG = ("streamed_large", "exact_large")  # Run only when named.

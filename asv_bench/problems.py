@@ -114,6 +114,26 @@ class PlanGradient(Dense):
         return super().errors(result) | _against(result, self.exact)
 
 
+class Layer:
+    """A few iterations on cosine costs between features, and the gradient of <P, cotangent>."""
+
+    dtype, eps = "float32", 0.05  # As in SwAV.
+
+    def __init__(self, n, m, iters, batch=None):
+        rng, leading = np.random.default_rng(0), (batch,) if batch else ()
+        x, y = (rng.normal(size=(*leading, k, 32)) for k in (n, m))
+        x, y = (p / np.linalg.norm(p, axis=-1, keepdims=True) for p in (x, y))
+        self.cost, self.iters = -x @ y.mT, iters
+        self.cotangent = rng.normal(size=self.cost.shape)
+
+    @cached_property
+    def exact(self):
+        return reference.iterated(self.cost, self.cotangent, self.eps, self.iters)
+
+    def errors(self, result):
+        return _against(result, self.exact)
+
+
 class Cloud:
     """Two sets of points. The answer is f and g, with P = a b exp((f + g - C) / eps)."""
 

@@ -73,3 +73,15 @@ def barycenter(measures, kernel, debias):
         return np.abs(state[-1] - old[-1]).sum() < (1e-6 if debias else 1e-9)
 
     return fixed_point(update, np.ones((len(measures) + 2, *kernel.shape)), settled)[-1]
+
+
+def iterated(cost, cotangent, eps, iters):
+    """The plan after so many normalisations of columns and rows, and the gradient of its loss."""
+    plans = [np.exp(-cost / eps)]
+    for axis in (-2, -1) * iters:
+        sums = plans[-1].sum(axis, keepdims=True)
+        plans.append(plans[-1] / (sums * sums.shape[-3 - axis]))
+    for_logs = cotangent * plans[-1]
+    for axis, plan in zip((-1, -2) * iters, plans[:0:-1], strict=True):
+        for_logs -= plan / plan.sum(axis, keepdims=True) * for_logs.sum(axis, keepdims=True)
+    return {"plan": plans[-1], "gradient": -for_logs / eps}

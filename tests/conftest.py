@@ -39,6 +39,8 @@ on_torch = _fixture(_of("torch"), ["float64"])
 # Each of these compiles for many seconds, and has a quicker neighbour on much the same code.
 LONG_COMPILES = re.compile(
     r"test_two_processes_over_loopback"
+    r"|test_export\[(?!plan)"
+    r"|test_one_graph\[(?!plan|SinkhornLoss|Soft)"
     r"|test_feature_on_cost\[jax.*(cloud|alone|unbalanced.*(grid|streamed))"
     r"|test_jax_forward_and_reverse\[.*(unbalanced|clouds)"
     r"|test_against_a_loop\[jax.*on_grid"

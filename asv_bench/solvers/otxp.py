@@ -46,6 +46,14 @@ def plan_gradient(p, library, threshold, grad=True):
     return bind(library, p.dtype, solve, p.cost, p.a, p.b, p.cotangent, grad=grad)
 
 
+def layer(p, library, threshold, check=True):
+    def solve(cost, cotangent):
+        plan = otxp.sinkhorn(cost, eps=p.eps, iters=p.iters, check=check).plan
+        return {"value": (plan * cotangent).sum(), "plan": plan}
+
+    return bind(library, p.dtype, solve, p.cost, p.cotangent, grad=True)
+
+
 def _potentials(solution):
     return {"f": solution.f, "g": solution.g, "passes": solution.n_iter}
 

@@ -81,7 +81,8 @@ def require_memory(what: str, shape: Shape, like: Array, copies: float, advice: 
     """Refuse, before anything is allocated, what needs ``copies`` arrays of ``shape``."""
     lib = library(like)
     needed = copies * math.prod(shape) * (4 if like.dtype == lib.xp.float32 else 8)
-    if needed > 2**20 and needed > (available := lib.memory(like)):
+    is_known = isinstance(needed, int | float)  # A compiler's sizes may be symbols.
+    if is_known and needed > 2**20 and needed > (available := lib.memory(like)):
         raise MemoryError(
             f"{what} needs about {needed / 1e9:,.0f} GB, but the device has {available / 1e9:,.0f} "
             f"GB. {advice}"

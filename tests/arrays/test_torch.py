@@ -29,7 +29,7 @@ def test_func_transformations(on_torch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_forward_mode_raises(on_torch):
+def test_forward_mode_through_a_converged_solve_raises(on_torch):
     with pytest.raises(NotImplementedError):
         torch.func.jvp(corner, (on_torch(S),), (on_torch(S),))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):

@@ -4,7 +4,9 @@ from typing import cast
 
 from .._arrays import Array, ArrayLike, Result, library, public
 from .._entropic.problem import Entropic
+from .._entropic.solve import solve
 from .._entropic.stopping import Focus
+from .._entropic.symmetric import solve_symmetric, solve_symmetric_plan
 from .._input.entropic import (
     MAX_ITER,
     admit_entropic,
@@ -14,7 +16,7 @@ from .._input.entropic import (
     within_each_side,
 )
 from .._input.form import Form
-from .._losses.divergence import Start, divergence, solves, value_of
+from .._losses.divergence import Start, solves, value_of
 from .._storage.format import Stored
 from .cloud import PointCloud
 from .grid import Grid
@@ -34,6 +36,7 @@ def sinkhorn_divergence(
     iters: int | None = None,
     warn: bool = True,
     progress: bool = False,
+    check: bool = True,
 ) -> Array:
     """OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, where OT is `Solution.value` at one shared eps.
 
@@ -44,7 +47,7 @@ def sinkhorn_divergence(
     Parameters
     ----------
     cost : PointCloud or Grid
-    a, b, eps, rho, tol, max_iter, iters, warn, progress
+    a, b, eps, rho, tol, max_iter, iters, warn, progress, check
         As in `sinkhorn`, except that ``rho`` is the same for both sides. The default eps is that
         of the problem between a and b. It changes with them, so give one when you train.
 
@@ -59,9 +62,11 @@ def sinkhorn_divergence(
     >>> round(float(otxp.sinkhorn_divergence(cloud, eps=1.0)), 6)
     4.0
     """
-    across, *within = _admit(cost, a, b, eps, rho)
-    stop = stopping(across.a, tol, max_iter, warn, progress, Focus.VALUE)
-    return divergence(across, within, stop, admit_iters(iters), standard=cost._is_standard)
+    problems, standard, steps = _admit(cost, a, b, eps, rho), cost._is_standard, admit_iters(iters)
+    stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
+    within, even = solve_symmetric if standard else solve, (a is None, b is None)
+    outcomes = solves(problems, [None] * 3, stop, steps, even=even, within=within)
+    return value_of(outcomes, positive=standard and steps is None)
 
 
 class Divergence(Stored):
@@ -104,6 +109,7 @@ def debiased_sinkhorn(
     iters: int | None = None,
     warn: bool = True,
     progress: bool = False,
+    check: bool = True,
 ) -> Divergence:
     """`sinkhorn_divergence` with its status and its three solutions, and from a warm start.
 
@@ -122,12 +128,10 @@ def debiased_sinkhorn(
     >>> round(float(result.value), 6), bool(result.converged)
     (3.61, True)
     """
-    problems, standard = _admit(cost, a, b, eps, rho), cost._is_standard
-    stop, steps = (
-        stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE),
-        admit_iters(iters),
-    )
-    outcomes = solves(problems, _starts(init, problems), stop, steps, standard=standard)
+    problems, standard, steps = _admit(cost, a, b, eps, rho), cost._is_standard, admit_iters(iters)
+    stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
+    within, even = solve_symmetric_plan if standard else solve, (a is None, b is None)
+    outcomes = solves(problems, _starts(init, problems), stop, steps, even=even, within=within)
     across, within_a, within_b = (Solution._of(*outcome) for outcome in outcomes)
     maximum = library(across.error).xp.maximum
     return Divergence(

@@ -5,6 +5,7 @@ from .._entropic.run import run
 from .._entropic.stopping import Focus
 from .._input.entropic import MAX_ITER, admit_entropic, admit_init, admit_iters, stopping
 from .._input.problem import form_of
+from .._input.shards import Shards
 from .solution import Solution
 from .types import CostLike
 
@@ -23,6 +24,7 @@ def sinkhorn(
     init: Solution | tuple[ArrayLike, ArrayLike] | None = None,
     warn: bool = True,
     progress: bool = False,
+    check: bool = True,
 ) -> Solution:
     """Solve entropic optimal transport, on the device of the input.
 
@@ -32,7 +34,8 @@ def sinkhorn(
     Parameters
     ----------
     cost : array of shape (..., n, m), PointCloud or Grid
-        Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
+        Costs may be negative, and +inf forbids a pair. Leading axes are a batch. The rows of
+        a torch ``DTensor`` may be sharded over processes, which then all make the same call.
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
     eps : float or array of the batch's shape, optional
@@ -54,6 +57,9 @@ def sinkhorn(
         Whether to warn if ``tol`` is not reached, here or in a derivative.
     progress : bool
         Whether to show the error's way to ``tol`` in a tqdm bar.
+    check : bool
+        If False, only shapes are checked: bad values give NaN, and nothing warns. With ``iters``
+        no value is read at all, so the call never waits for a device or breaks a compiled graph.
 
     Returns
     -------
@@ -72,8 +78,12 @@ def sinkhorn(
     array([[0.3655, 0.1345],
            [0.1345, 0.3655]])
     """
-    problem = admit_entropic(form_of(cost), a, b, eps, rho)
+    shards, numbers = Shards.of(cost), (a, b, eps, rho)
+    if shards:
+        problem = admit_entropic(shards, *map(shards.team.gathered, numbers))
+    else:
+        problem = admit_entropic(form_of(cost), *numbers)
     stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
-    potentials = (init.f, init.g) if isinstance(init, Solution) else init
+    potentials = problem.cost.gathered((init.f, init.g) if isinstance(init, Solution) else init)
     start = None if potentials is None else admit_init(potentials, problem)
-    return Solution._of(*run(problem, stop, admit_iters(iters), start))
+    return Solution._of(*run(problem, stop, admit_iters(iters), start, even=(a is None, b is None)))

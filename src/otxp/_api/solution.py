@@ -6,15 +6,17 @@ from typing import Self, cast
 import numpy as np
 
 from .._arrays import (
+    SIGHT,
     Array,
     ArrayLike,
     Host,
     Result,
+    Sight,
+    enter,
     is_foreign,
     library,
     public,
     tree_map,
-    uncompiled,
 )
 from .._core.coupling import COLUMNS, ROWS, Coupling, Status
 from .._errors import require_memory
@@ -47,20 +49,22 @@ class Solution(Stored):
         The regularisation that was used; 0 for `emd`.
     """
 
+    static = ("_sight",)
     _coupling: Coupling
     error: Result
     converged: Result
     n_iter: Result
     eps: Result
+    _sight: Sight = Sight.FULL  # That of the solve, which holds for what is read from it too.
 
     @classmethod
     def _of(cls, coupling: Coupling, status: Status) -> Self:
-        return cls.assemble({"_coupling": coupling} | status._asdict())
+        return cls.assemble({"_coupling": coupling, "_sight": SIGHT.get()} | status._asdict())
 
     @property
     def plan(self) -> Result:
         """P, of shape (..., n, m)."""
-        return self._formed("plan")
+        return cast(Result, enter(self._sight, _formed, self._coupling, "plan"))
 
     @property
     def log_plan(self) -> Result:
@@ -68,14 +72,7 @@ class Solution(Stored):
 
         For `sinkhorn` it is -inf only at zero weights and forbidden pairs.
         """
-        return self._formed("log_plan")
-
-    def _formed(self, name: str) -> Result:
-        problem = self._coupling.problem
-        shape = (*self.error.shape, *problem.cost.shape)
-        advice = "Use apply, apply_transpose or project, which do not form it."
-        require_memory(f"A plan of shape {shape}", shape, problem.a, 1.0, advice)
-        return self._read(_matrix, name=name)
+        return cast(Result, enter(self._sight, _formed, self._coupling, "log_plan"))
 
     def apply(self, v: ArrayLike) -> Result:
         """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
@@ -183,35 +180,54 @@ class Solution(Stored):
             state = format1.solution_state(state) if version == 1 else state
             return {name: state[name] for name in STATUS} | {"_coupling": coupling_of(state)}
 
-    @uncompiled
-    def _read(self, fn: Callable[..., object], *arrays: Array, **static: object) -> Result:
-        like = self._coupling.as_solved.problem.a
-        lib = library(like)
-        with lib.scope(like), lib.recording():
-            return cast(Result, lib.compiled(fn, self._coupling, *arrays, **static))
+    def _read(self, fn: Callable[..., object], **static: object) -> Result:
+        return cast(Result, enter(self._sight, _read, self._coupling, fn=fn, **static))
 
-    @public
-    def _apply(self, name: str, given: ArrayLike, *, method: str, side: int) -> Array:
-        problem = self._coupling.problem
-        weights = problem.b if side == ROWS else problem.a
-        x, is_vector = admit_operand(name, given, weights, problem.cost.layout)
-        return self._read(_apply, x, is_vector=is_vector, method=method, side=side)
+    def _apply(self, name: str, given: ArrayLike, *, method: str, side: int) -> Result:
+        arguments = self._coupling, given, name, method, side
+        return cast(Result, enter(self._sight, _admit_and_apply, *arguments))
+
+
+def _read(
+    coupling: Coupling, *arrays: Array, fn: Callable[..., object], **static: object
+) -> object:
+    lib = library(coupling.as_solved.problem.a)
+    with lib.recording():
+        return lib.compiled(fn, coupling, *arrays, **static)
+
+
+def _admit_and_apply(
+    coupling: Coupling, given: ArrayLike, name: str, method: str, side: int
+) -> object:
+    problem = coupling.problem
+    weights = problem.b if side == ROWS else problem.a
+    x, is_vector = admit_operand(name, problem.cost.gathered(given), weights, problem.cost.layout)
+    return _read(coupling, x, fn=_apply, is_vector=is_vector, method=method, side=side)
+
+
+def _formed(coupling: Coupling, name: str) -> object:
+    problem = coupling.problem
+    shape = (*problem.a.shape[:-1], *problem.cost.held_shape)
+    advice = "Use apply, apply_transpose or project, which do not form it."
+    require_memory(f"A plan of shape {shape}", shape, problem.a, 1.0, advice)
+    return _read(coupling, fn=_matrix, name=name)
 
 
 def _matrix(coupling: Coupling, *, name: str) -> Array:
-    return cast(Array, getattr(coupling, name)())
+    return coupling.problem.cost.presented(getattr(coupling, name)(), is_plan=True)
 
 
 def _field(coupling: Coupling, *, name: str, side: int) -> Array:
     # A copy, since a marginal may be the very weights that the other fields are computed from.
     vector = library(coupling.problem.a).snapshot(getattr(coupling, name)(side=side))
-    return unflatten_cells(vector, coupling.problem.cost.layout)
+    cost = coupling.problem.cost
+    return cost.presented(unflatten_cells(vector, cost.layout))
 
 
 def _number(coupling: Coupling, *, name: str) -> Array:
     lib = library(coupling.problem.a)
     # A copy, since a derivative holds on to the value and `loss += ...` would change it.
-    return lib.squeeze(lib.snapshot(getattr(coupling, name)()))
+    return coupling.problem.cost.presented(lib.squeeze(lib.snapshot(getattr(coupling, name)())))
 
 
 def _apply(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side: int) -> Array:
@@ -227,4 +243,4 @@ def _apply(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side: 
     layout = coupling.problem.cost.layout
     if layout:
         result = xp.reshape(result, (*result.shape[:-2], *layout, result.shape[-1]))
-    return result[..., 0] if is_vector else result
+    return coupling.problem.cost.presented(result[..., 0] if is_vector else result)

@@ -1,36 +1,35 @@
 """What the array API lacks, in three contracts: `placement`, `control` and `derivatives`.
 
 `base` joins them, and one file for each of NumPy, CuPy, torch and JAX overrides what that library
-does differently.
+does differently. A public call comes in by `entry`, which may limit its `sight` of the values.
 """
 
 from .base import Library
-from .derivatives import Slope
-from .dispatch import (
-    compiled,
-    is_foreign,
-    library,
-    namespace,
-    public,
-    register_records,
-    ulp,
-    uncompiled,
-)
+from .derivatives import Local, Shortcut
+from .dispatch import compiled, is_foreign, library, namespace, register_records, ulp
+from .entry import enter, public
+from .sight import SIGHT, Sight
+from .team import Team
 from .tree import Record, leaves, replace, tree_map, with_leaves
 from .types import Array, ArrayLike, Device, DType, Host, Result, Shape
 
 __all__ = [
+    "SIGHT",
     "Array",
     "ArrayLike",
     "DType",
     "Device",
     "Host",
     "Library",
+    "Local",
     "Record",
     "Result",
     "Shape",
-    "Slope",
+    "Shortcut",
+    "Sight",
+    "Team",
     "compiled",
+    "enter",
     "is_foreign",
     "leaves",
     "library",
@@ -40,6 +39,5 @@ __all__ = [
     "replace",
     "tree_map",
     "ulp",
-    "uncompiled",
     "with_leaves",
 ]

@@ -111,6 +111,14 @@ class Library(Control, Derivatives):
         np.add.at(total, (*np.indices(index.shape, sparse=True)[:-1], places), terms)
         return self.from_numpy(total, values)
 
+    def between_all(self, fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+        """The matrix fn(x_i, y_j), for a ``fn`` of points (..., d) that broadcast."""
+
+        def tile(x: Array, y: Array) -> tuple[Array, None]:
+            return fn(x[..., :, None, :], y[..., None, :, :]), None
+
+        return self.stream_rows(tile, x, y, y.shape[-2] * y.shape[-1])[0]
+
     def recompute_below(
         self, matrix: Array, least: Array, fn: Callable[[Array, Array], Array], x: Array, y: Array
     ) -> Array:

@@ -33,6 +33,7 @@ Summed = TypeVar("Summed", bound=Array | None)
 
 class Control(Placement):
     traces = False  # Whether a call may be traced and compiled, so that its values are not known.
+    branches = True  # Whether values can choose a branch. If not, `either` always takes the second.
 
     def known(self, flags: Array) -> bool:
         """Whether all ``flags`` are true. False while tracing, when nobody can tell."""

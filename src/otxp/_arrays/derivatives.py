@@ -1,9 +1,10 @@
 """The contract for derivatives: hiding values from them, and giving a value a rule for one."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from .control import P
 from .tree import T
@@ -13,17 +14,25 @@ Inputs = TypeVar("Inputs")
 Rule: TypeAlias = Callable[[Array, Inputs], Callable[[Inputs], Array]]
 
 
-class Slope:
-    """What a rule returns for an entrywise function of its first input: slope x factor.
+class Shortcut(NamedTuple):
+    """From a cotangent to the gradients of some inputs, with less work than a tape would take.
 
-    The derivative then takes no array of the input's size other than itself.
+    It serves a first derivative for no other inputs than these, so it may work in place.
     """
 
-    def __init__(self, slope: Array, factor: Array) -> None:
-        self.slope, self.factor = slope, factor
+    inputs: tuple[Array, ...]
+    gradients: Callable[[Array], tuple[Array, ...]]
 
-    def __call__(self, inputs: tuple[Array, ...]) -> Array:
-        return self.slope * self.factor * inputs[0]
+
+@dataclasses.dataclass
+class Local(Generic[Inputs]):
+    """What a rule returns if it has a `Shortcut` beside its function."""
+
+    fn: Callable[[Inputs], Array]
+    shortcut: Shortcut | None
+
+    def __call__(self, inputs: Inputs) -> Array:
+        return self.fn(inputs)
 
 
 class Derivatives:
@@ -38,6 +47,10 @@ class Derivatives:
     def constant(self, tree: T) -> T:
         """The same values, hidden from derivatives."""
         return tree
+
+    def followed(self, x: Array) -> Array:
+        """An argument, tracked if a program is being recorded that may be differentiated later."""
+        return x
 
     def in_grad_mode(self, tree: T) -> T:
         """The same values, hidden from derivatives if the caller has switched those off."""
@@ -54,14 +67,36 @@ class Derivatives:
         """
         return fn(*arrays, **static)
 
-    def with_derivative(self, rule: Rule[Inputs], value: Array, inputs: Inputs) -> Array:
+    def with_derivative(
+        self, rule: Rule[Inputs], value: Array, inputs: Inputs,
+        formula: Callable[[Inputs], Array] | None = None,
+    ) -> Array:  # fmt: skip
         """Declare the constant ``value`` to be a function of ``inputs``.
 
         ``rule(value, inputs)`` returns a function whose first derivative at ``inputs`` is the
         wanted one; what it evaluates to does not matter. The rule's own arguments can be
         differentiated, and that yields the higher orders. It must not close over arrays.
+
+        torch's forward mode and exported programs follow no rule, and need the value's ``formula``.
         """
         return value
+
+    def recomputed(
+        self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs,
+        shortcut: Callable[[Inputs, T], Shortcut | None],
+    ) -> tuple[Array, T]:  # fmt: skip
+        """``fn(inputs)``: a value, and constants. A derivative keeps nothing from in between."""
+        if not self.is_tracked(inputs):
+            return fn(inputs)
+
+        def formula(near: tuple[Inputs, T]) -> Array:
+            return fn(near[0])[0]
+
+        def rule(_: Array, kept: tuple[Inputs, T]) -> Local[tuple[Inputs, T]]:
+            return Local(formula, shortcut(*kept))
+
+        value, constants = fn(self.constant(inputs))
+        return self.with_derivative(rule, value, (inputs, constants), formula), constants
 
     def solve_symmetric(
         self,

@@ -1,10 +1,10 @@
-"""Which library an array belongs to, and how a public call enters that library."""
+"""Which library an array belongs to."""
 
 import functools
 import importlib
 import sys
 from collections.abc import Callable
-from typing import TypeGuard, overload
+from typing import TypeGuard
 
 import array_api_compat as compat
 import numpy as np
@@ -12,22 +12,25 @@ import numpy as np
 from .base import Library
 from .control import P
 from .numpy_ import NumPy
+from .sight import SIGHT, Sight, limited
 from .tree import T, leaves
-from .types import Array, Namespace, Result
+from .types import Array, Namespace
 
 _by_type: dict[type, Library] = {}
 _by_name: dict[str, Library] = {}
 # What most arguments are. None of them is another library's array, or holds one.
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, float, int, bool, str, type(None)})
-_NUMPY_ARRAY: Array = np.zeros((), object)
 
 
-def library(x: Array) -> Library:
-    """The library of an array. Its module is imported only now, once the user has imported it."""
-    try:
-        return _by_type[type(x)]
-    except KeyError:
-        pass
+def library(x: Array, sight: Sight | None = None) -> Library:
+    """The library of an array, by default with the sight of the running call."""
+    lib = _by_type.get(type(x)) or _first_of_its_type(x)
+    sight = SIGHT.get() if sight is None else sight
+    return limited(lib, sight) if sight else lib
+
+
+def _first_of_its_type(x: Array) -> Library:
+    """A library's module is imported only now, once the user has imported the library."""
     kind: type[Library]
     if compat.is_torch_array(x):
         kind = importlib.import_module(".torch_", __package__).Torch
@@ -71,32 +74,4 @@ def is_foreign(x: object) -> TypeGuard[Array]:
 def register_records() -> None:
     """Make our records pytrees if JAX is in use, even where they hold no JAX array yet."""
     if "jax" in sys.modules:
-        importlib.import_module(".jax_", __package__)
-
-
-@overload
-def public(fn: Callable[P, Array]) -> Callable[P, Result]: ...
-@overload
-def public(fn: Callable[P, T]) -> Callable[P, T]: ...
-def public(fn: Callable[P, object]) -> Callable[P, object]:
-    """Run a public function in the scope of its arrays' library, and outside `torch.compile`."""
-
-    def scoped(*args: P.args, **kwargs: P.kwargs) -> object:
-        like = next(filter(is_foreign, leaves((*args, *kwargs.values()))), _NUMPY_ARRAY)
-        with library(like).scope(like):
-            return fn(*args, **kwargs)
-
-    return functools.wraps(fn)(uncompiled(scoped))
-
-
-def uncompiled(fn: Callable[P, T]) -> Callable[P, T]:
-    """Keep `torch.compile` out: the number of steps depends on the data, and so would its graph."""
-
-    @functools.wraps(fn)
-    def entry(*args: P.args, **kwargs: P.kwargs) -> T:
-        # After a graph break, `is_compiling` is false though the frames below are still traced.
-        may_compile = "torch._dynamo" in sys.modules
-        call = sys.modules["torch"].compiler.disable(fn) if may_compile else fn
-        return call(*args, **kwargs)
-
-    return entry
+        from . import jax_  # noqa: F401 (`torch.compile` follows a statement, but not importlib.)

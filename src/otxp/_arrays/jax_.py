@@ -203,12 +203,7 @@ class Jax(Library):
             return lax.while_loop(lambda s: jnp.any(s[1]), one_in_each_row, (matrix, low))[0]
 
         def at_once(matrix: Array, low: Array) -> Array:
-            def tile(x: Array, y: Array) -> tuple[Array, None]:
-                return fn(x[..., :, None, :], y[..., None, :, :]), None
-
-            return jnp.where(
-                low, self.stream_rows(tile, x, y, y.shape[-2] * y.shape[-1])[0], matrix
-            )
+            return jnp.where(low, cast(Any, self).between_all(fn, x, y), matrix)
 
         def mend(matrix: Array) -> Array:
             low = matrix < least
@@ -252,8 +247,8 @@ class Jax(Library):
         return lax.cond(_all(flags), *branches, *varying(axes, arrays))
 
     def repeat(self, times: int, step: Callable[[T], T], state: T) -> T:
-        if times == 1:
-            return step(state)
+        if times < 2:
+            return super().repeat(times, step, state)
         turn = with_varying_result(axes_of(state), step)
         return lax.scan(lambda state, _: (turn(state), None), state, length=times)[0]
 
@@ -340,8 +335,13 @@ class Jax(Library):
     def detached(self, fn: Callable[..., T], /, *arrays: object, **static: object) -> T:
         return self.compiled(fn, *self.constant(arrays), **static)
 
-    def with_derivative(self, rule: Rule[Inputs], value: Array, inputs: Inputs) -> Array:
+    def with_derivative(
+        self, rule: Rule[Inputs], value: Array, inputs: Inputs, formula: object = None
+    ) -> Array:
         return _with_derivative(rule, *varying(axes_of(value, inputs), (value, inputs)))
+
+    def recomputed(self, fn: Callable[[Inputs], T], inputs: Inputs, shortcut: object) -> T:
+        return jax.checkpoint(fn, prevent_cse=False)(inputs)
 
     def solve_symmetric(
         self,

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 import array_api_compat
 import numpy as np
 
+from .team import Team
 from .tree import T, tree_map
 from .types import Array, Device, DType, Host, Namespace, Shape
 
@@ -22,6 +23,7 @@ GPU_TILE = 2**26
 
 class Placement:
     xp: Namespace
+    checks = True  # False in a call with check=False, where `report` shows nothing.
 
     def device(self, x: Array) -> Device:
         """The ``device=`` that puts a new array beside ``x``."""
@@ -37,6 +39,10 @@ class Placement:
             return "is a dask array, which is lazy. Pass the result of its method compute."
         if array_api_compat.is_pydata_sparse_array(x):
             return "is a sparse array. Pass a dense one."
+        return None
+
+    def team(self, matrix: Array) -> Team | None:
+        """The processes that hold its rows, if this one holds only some."""
         return None
 
     def scope(self, like: Array) -> AbstractContextManager[object]:

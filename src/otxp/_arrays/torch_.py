@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import math
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -15,10 +16,12 @@ from torch.torch_version import TorchVersion
 
 from . import torch_autograd as autograd
 from .base import Library
-from .control import Given, Joined, Rows, Summed
+from .control import FEWEST_ROWS, Given, Joined, Rows, Summed
 from .derivatives import Inputs, Rule
 from .placement import GPU_TILE
-from .torch_autograd import is_tracked, is_wrapped, tensors
+from .sight import SIGHT, Sight
+from .team import Team
+from .torch_autograd import follows_no_rules, is_distributed, is_tracked, is_wrapped, tensors
 from .torch_products import product
 from .tree import T, tree_map, with_leaves
 from .types import DType, Host
@@ -50,12 +53,35 @@ def _are_followed(arrays: tuple[Tensor, ...]) -> bool:
     return is_tracked(arrays) or is_wrapped(arrays[0].detach())
 
 
+def _is_only_a_shape(x: Tensor) -> bool:
+    """Whether it is a meta tensor, or a compiler's stand-in."""
+    return not is_wrapped(x) and x.untyped_storage().device.type == "meta"
+
+
+def _take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    """torch's own would tie a compiler's symbolic sizes to those of the first call."""
+    sizes = list(torch.broadcast_shapes(*(_without(p.shape, axis) for p in (x, indices))))
+
+    def spread(p: Tensor) -> Tensor:
+        sizes[axis] = p.shape[axis]
+        return p.expand(sizes)
+
+    return spread(x).gather(
+        axis, spread(torch.where(indices < 0, indices + x.shape[axis], indices))
+    )
+
+
+def _without(shape: torch.Size, axis: int) -> list[int]:
+    return [1 if k == axis % len(shape) else size for k, size in enumerate(shape)]
+
+
 class Torch(Library):
     def __init__(self, example: Tensor) -> None:
         super().__init__(example)
         standard, self.xp = self.xp, types.ModuleType(self.xp.__name__)
         # `vmap` has a rule for `movedim`, and none for its alias.
         vars(self.xp).update(vars(standard), moveaxis=torch.movedim)
+        vars(self.xp).update(take_along_axis=_take_along_axis)
         self.name = "torch"
 
     @contextlib.contextmanager
@@ -67,11 +93,21 @@ class Torch(Library):
             yield
 
     def objection(self, x: Tensor) -> str | None:
+        if is_distributed(x):
+            return (
+                "is a DTensor. Only sinkhorn takes those, beside a matrix of costs whose rows are "
+                "sharded. Pass the result of its method to_local or full_tensor."
+            )
         if x.is_nested:
             return "is a nested tensor, which is ragged. Pad it, and give the padding weight zero."
-        if x.is_meta:
-            return "is on the meta device, so it has no values. Move it to a real one."
+        if x.is_meta and SIGHT.get() < Sight.BLIND:
+            return "is on the meta device, so it has no values. Pass iters= and check=False."
         return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
+
+    def team(self, matrix: Tensor) -> Team | None:
+        if not is_distributed(matrix):
+            return None
+        return cast(Team, importlib.import_module(".torch_team", __package__).Mesh(matrix))
 
     def memory(self, like: Tensor) -> float:
         return _total_memory(like.device) if like.is_cuda else super().memory(like)
@@ -138,7 +174,9 @@ class Torch(Library):
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         autocastable = x.dtype == torch.float32 and is_tracked((x, y))
-        return autograd.Product.apply(self, x, y) if autocastable else product(x, y, mapped=False)
+        if autocastable and not follows_no_rules():
+            return autograd.Product.apply(self, x, y)
+        return product(x, y, mapped=autocastable)
 
     def total(self, x: Tensor) -> Tensor:
         return x.sum(-1, keepdim=True)
@@ -177,9 +215,17 @@ class Torch(Library):
         shared: Given,
         width: int,
     ) -> tuple[Joined, Summed]:
-        if is_tracked((rows, shared)):
+        # A compiler fuses the scratch away, and would take long over each tile.
+        if is_tracked((rows, shared)) or _is_only_a_shape(next(tensors(rows))):
             return fn(rows, shared)
         return super().map_rows(fn, rows, shared, width)
+
+    def rows_per_tile(self, rows: Tensor, width: int) -> int:
+        if not _is_only_a_shape(rows):
+            return super().rows_per_tile(rows, width)
+        # Each tile is written out in the graph, so there must be few.
+        per_row, n = width * math.prod(rows.shape[:-2]), rows.shape[-2]
+        return n if per_row * n <= GPU_TILE else max(FEWEST_ROWS, GPU_TILE // per_row)
 
     def stream_rows(
         self, fn: Callable[[Rows, Given], Tiled], rows: Rows, shared: Given, width: int
@@ -194,7 +240,11 @@ class Torch(Library):
 
         def attach(result: int, value: Tensor, tile: object) -> Tensor:
             """Each tile is computed again when its derivative is due."""
-            return self.with_derivative(lambda *_: lambda tile: fn(*tile)[result], value, tile)
+
+            def formula(tile: Any) -> Any:
+                return fn(*tile)[result]
+
+            return self.with_derivative(lambda *_: formula, value, tile, formula)
 
         if joined is not None:
             pairs = zip(joined.split(step, -2), tiles, strict=True)
@@ -223,6 +273,11 @@ class Torch(Library):
     def constant(self, tree: T) -> T:
         return tree_map(torch.Tensor.detach, tree)
 
+    def followed(self, x: Tensor) -> Tensor:
+        if not autograd.is_exporting() or x.requires_grad or not x.is_floating_point():
+            return x
+        return x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
+
     def in_grad_mode(self, tree: T) -> T:
         return tree if torch.is_grad_enabled() else self.constant(tree)
 
@@ -246,15 +301,22 @@ class Torch(Library):
         arrays = autograd.Opaque.apply(flat, *tensors(tree))
         return cast(T, with_leaves(result, arrays))
 
-    def with_derivative(self, rule: Rule[Inputs], value: Tensor, inputs: Inputs) -> Tensor:
+    def with_derivative(
+        self, rule: Rule[Inputs], value: Tensor, inputs: Inputs,
+        formula: Callable[[Inputs], Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
         if not is_tracked(inputs):
             return value
+        if formula is not None and follows_no_rules():
+            # A rule of ours would be hidden from outer levels, and a second derivative be zero.
+            moving = formula(inputs)
+            return torch.where(moving.isfinite(), value + (moving - moving.detach()), value)
         return autograd.WithDerivative.apply(
             self, rule, autograd.Skeleton(inputs), value, *tensors(inputs)
         )
 
     def unread_matmul(self, x: Tensor, y: Tensor) -> Tensor:
-        return autograd.UnreadProduct.apply(self, x, y)
+        return self.matmul(x, y) if follows_no_rules() else autograd.UnreadProduct.apply(self, x, y)
 
     def solve_symmetric(
         self,

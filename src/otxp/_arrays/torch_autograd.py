@@ -1,6 +1,7 @@
 """torch's side of derivatives: autograd functions that `torch.func` can transform too."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .base import Library
-from .derivatives import Rule, Slope
+from .derivatives import Local, Rule, Shortcut
 from .torch_products import product
 from .tree import leaves, tree_map, with_leaves
 from .types import Array
 
 Gradients = tuple[Tensor | None, ...]
+_PLAIN = torch.empty(0, device="cpu")
+TELLS_OF_EXPORT = torch.__version__ >= "2.7"
 
 
 class Context(Protocol):
@@ -48,14 +51,34 @@ def is_wrapped(x: Tensor) -> bool:
     return False
 
 
+def is_distributed(x: object) -> bool:
+    """Whether it is a `DTensor`, without the second that importing that class takes."""
+    return type(x).__name__ == "DTensor"
+
+
 def is_tracked(tree: object) -> bool:
     """Whether a derivative or a `torch.func` transformation is following any of these arrays."""
-    return any(
-        (x.requires_grad and torch.is_grad_enabled())
-        or is_wrapped(x)
-        or forward_ad.unpack_dual(x).tangent is not None
-        for x in tensors(tree)
-    )
+    taping, forward = torch.is_grad_enabled(), in_forward_mode()
+    for x in tensors(tree):
+        if (taping and x.requires_grad) or is_wrapped(x):
+            return True
+        if forward and forward_ad.unpack_dual(x).tangent is not None:
+            return True
+    return False
+
+
+def in_forward_mode() -> bool:
+    """At any level of `torch.func`. Only then is the primal of a tensor another tensor."""
+    return forward_ad.unpack_dual(_PLAIN).primal is not _PLAIN
+
+
+def is_exporting() -> bool:
+    return TELLS_OF_EXPORT and torch.compiler.is_exporting()
+
+
+def follows_no_rules() -> bool:
+    """Forward mode and an exported program differentiate only torch's own operations."""
+    return in_forward_mode() or is_exporting()
 
 
 def _alive(x: Tensor) -> Tensor:
@@ -122,7 +145,26 @@ def _pull_back(
     return list(map(dict(zip(moving, found, strict=True)).get, range(len(arrays))))
 
 
-class Opaque(torch.autograd.Function):
+def _by_shortcut(
+    shortcut: Shortcut | None, ctx: Context, arrays: Sequence[Tensor], cotangent: Tensor
+) -> list[Tensor | None] | None:
+    """`_pull_back`, or None if the shortcut does not serve."""
+    if shortcut is None or not _is_last_order(cotangent, arrays):
+        return None
+    needed, places = ctx.needs_input_grad[-len(arrays) :], list(map(id, shortcut.inputs))
+    if any(need and id(x) not in places for x, need in zip(arrays, needed, strict=True)):
+        return None
+    found = dict(zip(places, shortcut.gradients(cotangent), strict=True))
+    return [cast(Tensor | None, found.get(id(x))) for x in arrays]
+
+
+class _Function(torch.autograd.Function):
+    def __init_subclass__(cls) -> None:
+        """torch asks for the signature at each call, which takes longer than a small product."""
+        cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
+
+
+class Opaque(_Function):
     """Takes tensors out of every transformation. A mapped axis becomes a batch axis."""
 
     @staticmethod
@@ -145,7 +187,7 @@ class Opaque(torch.autograd.Function):
         return out, (0,) * len(out)
 
 
-class WithDerivative(torch.autograd.Function):
+class WithDerivative(_Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -165,14 +207,12 @@ class WithDerivative(torch.autograd.Function):
         cotangent, (value, *arrays) = _alive(cotangent), _saved(ctx, cotangent)
         with ctx.lib.scope(value):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
-            if isinstance(local, Slope):
-                first = cotangent * cast(Tensor, local.slope)
-                first *= cast(Tensor, local.factor)
-                return None, None, None, None, first, *[None] * (len(arrays) - 1)
-            return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
+            shortcut = local.shortcut if isinstance(local, Local) else None
+            gradients = _by_shortcut(shortcut, ctx, arrays, cotangent)
+            return None, None, None, None, *(gradients or _pull_back(local, ctx, arrays, cotangent))
 
 
-class Solve(torch.autograd.Function):
+class Solve(_Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -196,7 +236,7 @@ class Solve(torch.autograd.Function):
         return None, None, None, adjoint, *rest
 
 
-class Product(torch.autograd.Function):
+class Product(_Function):
     """A product that keeps its precision in a backward pass, under autocast or TF32."""
 
     generate_vmap_rule = True

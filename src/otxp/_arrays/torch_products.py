@@ -20,7 +20,9 @@ def product(x: Tensor, y: Tensor, *, mapped: bool) -> Tensor:
     If either may be ``mapped``, `vmap` would turn a product with a vector into one of matrices.
     """
     if x.dtype != torch.float32 or (bits := _bits_kept(x)) == products.FULL:
-        return x @ y
+        # A CPU takes six times as long for a batch of products with columns as for one with rows.
+        by_rows = x.ndim > 2 and y.shape[-1] == 1 and x.is_cpu
+        return (y.mT @ x.mT).mT if by_rows else x @ y
     # A vector needs no tensor core, and splitting the matrix would take many passes over it.
     if x.shape[-1] == 1:
         return x * y

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, ClassVar, Self, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 from .types import Array
 
@@ -42,6 +42,9 @@ class Record:
         return record
 
 
+_NESTED = (Record, tuple)
+
+
 def _replace(record: Record, /, **changes: object) -> Record:
     return record.assemble(vars(record) | changes)
 
@@ -56,7 +59,9 @@ else:
 def tree_map(fn: Callable[..., object], tree: T, *others: object) -> T:
     """Apply ``fn`` to the arrays in nested tuples and records, which keep their structure."""
     mapped: object
-    if isinstance(tree, Record):
+    if not others:  # Most calls, which take a third of the time this way.
+        mapped = _map_one(fn, tree)
+    elif isinstance(tree, Record):
         changes = {
             name: tree_map(fn, getattr(tree, name), *(getattr(o, name) for o in others))
             for name in tree.dynamic
@@ -70,16 +75,26 @@ def tree_map(fn: Callable[..., object], tree: T, *others: object) -> T:
     return cast(T, mapped)
 
 
+def _map_one(fn: Callable[..., object], tree: object) -> object:
+    if isinstance(tree, Record):
+        fields = vars(tree).copy()
+        for name in tree.dynamic:
+            fields[name] = _map_one(fn, getattr(tree, name))
+        return tree.assemble(fields)
+    if isinstance(tree, tuple):
+        items: list[Any] = [_map_one(fn, x) for x in tree]
+        return tuple(items) if type(tree) is tuple else type(tree)(*items)
+    return None if tree is None else fn(tree)
+
+
 def leaves(tree: object) -> Iterator[Array]:
-    pending = [tree]
-    while pending:
-        tree = pending.pop()
-        if isinstance(tree, Record):
-            pending += [getattr(tree, name) for name in tree.dynamic[::-1]]
-        elif isinstance(tree, tuple):
-            pending += tree[::-1]
-        elif tree is not None:
-            yield tree  # type: ignore[misc]
+    if isinstance(tree, Record):
+        tree = tuple([getattr(tree, name) for name in tree.dynamic])
+    for x in tree if isinstance(tree, tuple) else (tree,):
+        if isinstance(x, _NESTED):
+            yield from leaves(x)
+        elif x is not None:
+            yield x
 
 
 def with_leaves(tree: T, arrays: Iterable[object]) -> T:

@@ -5,7 +5,9 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
-from .._arrays import Array, Record, Shape, leaves, library, namespace
+from .._arrays import Array, Record, Shape, Shortcut, leaves, library, namespace
+from .._arrays.derivatives import Inputs
+from .._arrays.tree import T
 from .deviation import deviation_by_rows
 from .kernel import Kernel, gibbs
 from .softmin import excesses, from_above
@@ -54,6 +56,24 @@ class Cost(Record):
     def layout(self) -> Shape | None:
         """The shape in which users give and get vectors, if it is not flat."""
         return None
+
+    @property
+    def is_better_transposed(self) -> bool:
+        """Steps and derivatives work on the potential of the columns, so that should be shorter."""
+        return self.shape[0] < self.shape[1]
+
+    @property
+    def held_shape(self) -> tuple[int, int]:
+        """That of the part of `plan` which this process forms."""
+        return self.shape
+
+    def gathered(self, given: object) -> object:
+        """An argument that users pass to a solution, as `convert` takes it."""
+        return given
+
+    def presented(self, x: Array, *, is_plan: bool = False) -> Array:
+        """A result in the form in which users gave the cost."""
+        return x
 
     def supported_on(self, a: Array, b: Array) -> Self:
         """The same cost for use with other weights."""
@@ -123,6 +143,19 @@ class Cost(Record):
     def reread(self, number: Array) -> "Cost":
         """The same cost, for a pass that shares no matrix with those for other finite numbers."""
         return self
+
+    @property
+    def keeps_kernel(self) -> bool:
+        """Whether a kernel holds arrays far larger than its potentials."""
+        return True
+
+    def forgetting_kernels(
+        self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs,
+        shortcut: Callable[[Inputs, T], Shortcut | None],
+    ) -> tuple[Array, T]:  # fmt: skip
+        """`Library.recomputed`, where a derivative would otherwise keep large kernels."""
+        lib = library(next(leaves(self)))
+        return lib.recomputed(fn, inputs, shortcut) if self.keeps_kernel else fn(inputs)
 
     def row_scales(self, g: Array, eps: Array) -> Array:
         """An F that gives each row of the kernel a maximum, or a sum, of 1."""

@@ -16,18 +16,19 @@ def reach(like: Array) -> float:
 
 
 def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
-    """exp((F + G - cost) / eps) for broadcastable arguments, exactly 0 below the kernel's span."""
+    """exp((F + G - cost) / eps) and exactly 0 below the kernel's span. G - cost has its shape."""
     lib = library(cost)
     span = 4 * reach(cost)
     # Always in this order: at small eps, another rounding would be another kernel.
-    excess = (G - cost) + F
-    if lib.may_differentiate((excess, eps)):
+    excess = G - cost
+    if lib.may_differentiate((excess, F, eps)):
         # Clipping before the division keeps infinite costs out of the derivative for eps.
-        bound = span * lib.constant(eps)
+        excess, bound = excess + F, span * lib.constant(eps)
         entries = lib.xp.exp(lib.clip(excess, -bound, bound) * (1 / eps))
         return lib.xp.where(excess <= -bound, 0.0, entries)
+    excess += F
     excess *= 1 / eps
-    entries = lib.xp.exp(lib.clip(excess, -span, span))
+    entries = lib.bounded_exp(excess, span)
     entries -= 1.01 * math.exp(-span)  # With the bound, a quicker way to 0 than a selection.
     return lib.at_least(entries, 0.0)
 

@@ -39,6 +39,10 @@ class Computed(Cost):
     def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
         return self.scan(lambda *arguments: (fn(*arguments), None), rows, shared)[0]
 
+    @property
+    def keeps_kernel(self) -> bool:
+        return not self.has_blocks
+
     def minima(self, g: Array) -> Array:
         return self.map_rows(lambda block, g: Dense(block).minima(g)[..., None], (), (g,))[..., 0]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .._arrays import Array, Slope, library, namespace, replace
+from .._arrays import Array, Local, Shortcut, library, namespace, replace
 from .._core.cost import Arrays, Cost
 from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of
 from .._kernels import opaque, replaceable
@@ -161,14 +161,34 @@ class Dense(Cost):
         if lib.is_tracked(self) and not lib.is_tracked((F, G, eps)):
             # A product for a derivative, where following the formula would take a dozen passes.
             matrix = opaque(Dense.kernel, self, F, G, eps).matrix
-            return Matrix(lib.with_derivative(_kernel_rule, matrix, (self.matrix, eps)))
+            inputs: Arrays = self.matrix, F[..., None], G[..., None, :], eps[..., None]
+            return Matrix(lib.with_derivative(_kernel_rule, matrix, inputs, lambda x: gibbs(*x)))
         return Matrix(self.map_rows(gibbs, (F[..., None],), (G[..., None, :], eps[..., None])))
 
     @replaceable(_entries)
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         if library(F).is_tracked((self, F, G, eps, u, v)):
-            return self.kernel(F, G, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
+            return self.plan_from(opaque(Dense.kernel, self, F, G, eps), F, G, eps, u, v)
         return super().plan(F, G, eps, u, v)
+
+    def plan_from(
+        self, kernel: Matrix, F: Array, G: Array, eps: Array, u: Array, v: Array
+    ) -> Array:
+        """`plan`, given its kernel as a constant."""
+        lib = library(u)
+        plan = kernel.matrix * lib.constant(v)[..., None, :]
+        plan *= lib.constant(u)[..., None]
+        inputs = self, F, G, eps, u, v, kernel.matrix
+        return lib.with_derivative(_plan_rule, plan, inputs, _plan_formula)
+
+    def gradient(self, kernel: Matrix, left: Array, right: Array) -> Array:
+        """The kernel times left.T @ right, entry by entry, laid out as `stored` is."""
+        left, right, matrix = (
+            (right, left, kernel.matrix.mT) if self.flipped else (left, right, kernel.matrix)
+        )
+        gradient = left.mT * right if left.shape[-2] == 1 else library(left).matmul(left.mT, right)
+        gradient *= matrix
+        return gradient
 
     def linearised(
         self, F: Array, G: Array, eps: Array, u: Array, v: Array
@@ -178,5 +198,33 @@ class Dense(Cost):
         return lambda near: lib.total(lib.matmul(plan, near.matrix[..., None])[..., 0, 0])
 
 
-def _kernel_rule(kernel: Array, inputs: tuple[Array, Array]) -> Slope:
-    return Slope(kernel, -1 / inputs[1][..., None])
+def _kernel_rule(kernel: Array, inputs: Arrays) -> Local[Arrays]:
+    factor = -1 / inputs[-1]
+
+    def backwards(cotangent: Array) -> tuple[Array]:
+        gradient = cotangent * kernel
+        gradient *= factor
+        return (gradient,)
+
+    return Local(lambda near: kernel * factor * near[0], Shortcut(inputs[:1], backwards))
+
+
+Planned = tuple[Dense, Array, Array, Array, Array, Array, Array]  # `Dense.plan`'s, and the kernel.
+
+
+def _plan_formula(inputs: Planned) -> Array:
+    cost, F, G, eps, u, v, _ = inputs
+    return cost.kernel(F, G, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
+
+
+def _plan_rule(plan: Array, inputs: Planned) -> Local[Planned]:
+    cost, _, _, eps, u, v, kernel = inputs
+
+    def backwards(cotangent: Array) -> tuple[Array, Array, Array]:
+        terms = cotangent * kernel
+        for_u, for_v = Matrix(terms).rows(v), Matrix(terms).columns(u)
+        terms *= v[..., None, :]
+        terms *= (u / -eps)[..., None]
+        return terms.mT if cost.flipped else terms, for_u, for_v
+
+    return Local(_plan_formula, Shortcut((cost.stored, u, v), backwards))

@@ -31,12 +31,12 @@ Points = tuple[Array, Array, Array]  # x, y and the centre.
 
 
 def sqeuclidean(x: Array, y: Array, centre: Array) -> Array:
-    return library(x).with_derivative(_rule, _values(x, y, centre), (x, y, centre))
+    return library(x).with_derivative(_rule, _values(x, y, centre), (x, y, centre), _formula)
 
 
 def squares_for_a_root(x: Array, y: Array, centre: Array) -> Array:
     """`sqeuclidean` with a more careful derivative, since a root magnifies what cancels."""
-    return library(x).with_derivative(_root_rule, _values(x, y, centre), (x, y, centre))
+    return library(x).with_derivative(_root_rule, _values(x, y, centre), (x, y, centre), _formula)
 
 
 def _values(x: Array, y: Array, centre: Array) -> Array:
@@ -116,7 +116,7 @@ def from_factors(x: Array, y: Array, centre: Array) -> Array:
     d = centre.shape[-1]
     # A solve is opaque too, so its products and those of its results are rounded by one library.
     squares = opaque(by_factors, x, y)
-    return library(x).with_derivative(_rule, squares, (x[..., :d], y[..., :d], centre))
+    return library(x).with_derivative(_rule, squares, (x[..., :d], y[..., :d], centre), _formula)
 
 
 @replaceable(lambda x, y: 1, least=1)  # At any size, so that every pass has the same entries.
@@ -151,8 +151,24 @@ def product_error(like: Array) -> float:
 
 def _mended(squares: Array, from_centre: Array, x: Array, y: Array) -> Array:
     # Only a y that is about as far from the centre as x can cancel, so x's distance measures both.
-    least = ulp(x) ** LOSS * from_centre
-    return library(x).recompute_below(squares, least, squared_distance, x, y)
+    lib, least = library(x), ulp(x) ** LOSS * from_centre
+    if _widens(x):
+        return lib.at_least(_in_float64(x, y, lib.xp.zeros_like(y[..., :1, :]), lib.matmul), 0.0)
+    return lib.recompute_below(squares, least, squared_distance, x, y)
+
+
+def _widens(like: Array) -> bool:
+    """Where nobody may look for the pairs that cancel, all are given digits to spare."""
+    lib = library(like)
+    return not lib.branches and like.dtype != lib.floats(like)[1]
+
+
+def _in_float64(
+    x: Array, y: Array, centre: Array, matmul: Callable[[Array, Array], Array]
+) -> Array:
+    xp = library(x).xp
+    left, right = factors(*(xp.astype(p, xp.float64) for p in (x, y, centre)))
+    return xp.astype(matmul(left, right.mT), x.dtype)
 
 
 def expansion_differentiates(sample: Array, x: Array, y: Array, centre: Array) -> Array:
@@ -178,6 +194,8 @@ def _rule(squares: Array, points: Points) -> Callable[[Points], Array]:
     """The derivative of one product is far cheaper than that of d differences."""
     if 0 in squares.shape:  # The last tile of a stream may be empty.
         return lambda near: _expanded(*near)
+    if _widens(squares):
+        return lambda near: _in_float64(*near, library(squares).unread_matmul)
     fine = expansion_differentiates(some_rows(squares), *points)
     return lambda near: library(squares).either(fine, _expanded, _from_differences, *near)
 
@@ -202,11 +220,13 @@ def _expanded(x: Array, y: Array, centre: Array) -> Array:
     return library(x).unread_matmul(left, right.mT)
 
 
-def _from_differences(x: Array, y: Array, centre: Array) -> Array:
-    def tile(x: Array, y: Array) -> tuple[Array, None]:
-        return squared_distance(x[..., :, None, :], y[..., None, :, :]), None
+def _formula(points: Points) -> Array:
+    lib = library(points[0])
+    return _in_float64(*points, lib.matmul) if _widens(points[0]) else _from_differences(*points)
 
-    return library(x).stream_rows(tile, x, y, math.prod(y.shape[-2:]))[0]
+
+def _from_differences(x: Array, y: Array, centre: Array) -> Array:
+    return library(x).between_all(squared_distance, x, y)
 
 
 def _lengths(vectors: Array) -> Array:

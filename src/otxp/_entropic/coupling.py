@@ -2,16 +2,18 @@
 
 from abc import abstractmethod
 
-from .._arrays import Array, library, namespace
+from .._arrays import Array, library, namespace, replace
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.kernel import Kernel, log_of_masses, over
+from .._costs.dense import Dense, Matrix
+from .._kernels import opaque
 from .derivative import implicit, optimal_value
 from .doubt import plan_rounding
 from .mass import Mass, best_mass, best_potentials, mass_at, whole_value
 from .problem import Entropic
 from .scaling import Scaling, log_of_positive, negligible, scaling_of
 from .stopping import Stopping
-from .textbook import response
+from .textbook import response, sharpened
 
 
 class Scaled(Coupling):
@@ -37,6 +39,10 @@ class Scaled(Coupling):
     @abstractmethod
     def unit_value(self) -> Array:
         """The objective of the plan's shape."""
+
+    def sharp(self) -> "Scaled":
+        """The same plan, with potentials that have all their digits however large eps is."""
+        return self
 
     def factors(self, scaling: Scaling) -> tuple[Array, Array]:
         """u and v."""
@@ -122,10 +128,8 @@ class Scaled(Coupling):
 
     def _shares(self, scaling: Scaling) -> tuple[Array, Array]:
         """The row and column sums of the plan of mass 1."""
-        problem, rows = self.problem, scaling.rows(self.problem)
-        return rows, scaling.v(problem.target.shares) * scaling.kernel(problem).columns(
-            scaling.u(rows)
-        )
+        problem = self.problem
+        return scaling.rows(problem), scaling.column_sums(problem, scaling.kernel(problem))
 
     def marginal(self, *, side: int) -> Array:
         if self.problem.balanced and side == ROWS:  # The term in w passes on a failure's NaN.
@@ -135,7 +139,7 @@ class Scaled(Coupling):
         return self.mass(scaling) * shares
 
     def potential(self, *, side: int) -> Array:
-        return self.potentials(self.tracked())[side]
+        return self.potentials(self.sharp().tracked())[side]
 
     def value_linear(self) -> Array:
         problem, scaling = self.problem, self.tracked()
@@ -145,7 +149,7 @@ class Scaled(Coupling):
 
     def value_entropy(self) -> Array:
         """From the plan's shape: the constants in f and g may be far larger than their sum."""
-        problem, scaling, eps = self.problem, self.tracked(), self.problem.eps
+        problem, scaling, eps = self.problem, self.sharp().tracked(), self.problem.eps
         (softmin, g), mass = scaling.potentials(eps), self.mass(scaling)
         f = problem.best_f(softmin) + eps * log_of_positive(problem.source.shares)
         g = g + eps * log_of_positive(problem.target.shares)
@@ -202,6 +206,26 @@ class Converged(Scaled):
 class Unrolled(Scaled):
     """The scaling came from plain iterations, and carries their derivatives."""
 
+    static = ("iters",)
+    # What `sharpened` needs, unless that is done. The plan does without it, so it waits for a need.
+    before: Array | None = None
+    iters: int = 0
+    kernel: Kernel | None = None  # The scaling's, as a constant.
+
+    def plan(self) -> Array:
+        cost, scaling, kernel = self.problem.cost, self.scaling, self.kernel
+        if not (isinstance(cost, Dense) and isinstance(kernel, Matrix)):
+            return super().plan()
+        return cost.plan_from(
+            kernel, scaling.F, scaling.G, self.problem.eps, *self.factors(scaling)
+        )
+
+    def sharp(self) -> "Unrolled":
+        if self.before is None:
+            return self
+        g, softmin = opaque(sharpened, self.problem, self.scaling, self.before, iters=self.iters)
+        return Unrolled(self.problem, replace(self.scaling, g=g, softmin=softmin))
+
     def tracked(self) -> Scaling:
         return self.scaling
 
@@ -214,7 +238,7 @@ class Unrolled(Scaled):
         return mass_at(problem, (eps * problem.target.log_mass - level) * problem.rows.slack)
 
     def mass(self, scaling: Scaling) -> Array:
-        return self.masses().total
+        return self.problem.source.mass if self.problem.balanced else self.masses().total
 
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, (softmin, g) = self.problem, scaling.potentials(self.problem.eps)
@@ -243,12 +267,16 @@ class Unrolled(Scaled):
         )
 
     def value(self) -> Array:
-        return whole_value(self.problem, self.unit_value(), self.masses())
+        sharp = self.sharp()
+        return whole_value(self.problem, sharp.unit_value(), sharp.masses())
 
-    def error(self) -> Array:
-        """The row sums are exact by construction."""
-        problem, lib, g = self.problem, library(self.scaling.g), self.scaling.g
-        demand = problem.b * lib.xp.exp(lib.xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
-        miss = lib.total(lib.xp.abs(self.marginal(side=1) - demand))
-        miss = miss + plan_rounding(problem, self.scaling) * self.mass(self.scaling)
+    def error(self, columns: Array) -> Array:
+        """From the column sums of the plan of mass 1. The row sums are exact by construction."""
+        problem, lib, g = self.problem, library(columns), self.scaling.g
+        xp, rounding = lib.xp, plan_rounding(problem, self.scaling)
+        if problem.balanced:
+            return lib.total(xp.abs(columns - problem.target.shares)) + rounding
+        demand = problem.b * xp.exp(xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
+        mass = self.masses().total
+        miss = lib.total(xp.abs(mass * columns - demand)) + rounding * mass
         return miss / ((problem.source.mass + problem.target.mass) / 2)

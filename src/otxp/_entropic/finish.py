@@ -114,7 +114,7 @@ def _moved(problem: Entropic, scaling: Scaling, wild: Array, g: Array) -> Found:
 
     def swept(scaling: Scaling) -> tuple[Scaling, Array]:
         scaling = scaling.with_row_sums(problem, kernel)
-        return scaling, scaling.v(b) * kernel.columns(scaling.u(scaling.rows(problem)))
+        return scaling, scaling.column_sums(problem, kernel)
 
     scaling, columns = swept(scaling)
     if problem.balanced:  # A far column's G is rounded by several eps, which w can make up for.

@@ -6,7 +6,7 @@ takes out each row's maximum, both are products:
 
     u = a / (K v),   v = b / (K.T u).
 
-That is `Sinkhorn.step`. The plan diag(u) K diag(v) has the right row sums before the second
+That is `plain_step`. The plan diag(u) K diag(v) has the right row sums before the second
 division, so its error is that of its column sums, which `Sinkhorn.evaluate` measures at v = exp(z).
 A side that is relaxed raises its factor to a power below 1, through its `Update`.
 """
@@ -45,6 +45,12 @@ class Found(NamedTuple):
         return namespace(self.demand).abs(self.columns - self.demand)
 
 
+def plain_step(kernel: Kernel, rows: Update, columns: Update, y: Array) -> tuple[Array, Array]:
+    """The next y, which is v unless the columns are relaxed; and the row sums K v of this one."""
+    s, t = kernel.sweep(columns.scaling(y), rows.weigh)
+    return Weigh(columns.shares)(t), s
+
+
 class Sinkhorn(Record):
     reheats: ClassVar[bool] = True
     problem: Entropic  # At the eps of this kernel, and without the cost.
@@ -68,9 +74,8 @@ class Sinkhorn(Record):
         return cls(problem.without_cost, kernel, rows, columns, F, G, g, floor, task.stakes)
 
     def step(self, y: Array) -> Array:
-        """One plain iteration on y = exp(z), which is v unless the columns are relaxed."""
-        _, t = self.kernel.sweep(self.columns.scaling(y), self.rows.weigh)
-        return Weigh(self.columns.shares)(t)
+        """One plain iteration on y = exp(z)."""
+        return plain_step(self.kernel, self.rows, self.columns, y)[0]
 
     def without_drift(self, zs: Array) -> Array:
         """Several z (..., k, m) less their means, which relaxed steps move and no plan feels."""

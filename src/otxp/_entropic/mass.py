@@ -89,7 +89,10 @@ def whole_value(problem: Entropic, value: Array, mass: Mass) -> Array:
 
 def is_finite(problem: Entropic, value: Array) -> Array:
     """Whether the objective is, given that of the shape."""
-    return library(value).xp.isfinite(whole_value(problem, value, best_mass(problem, value)))
+    xp, mass = library(value).xp, problem.source.mass
+    if problem.balanced:  # `whole_value`, without the care for its digits.
+        return xp.isfinite(mass * (value + problem.eps * (mass - 1 - xp.log(mass))) + mass * mass)
+    return xp.isfinite(whole_value(problem, value, best_mass(problem, value)))
 
 
 def penalties(problem: Entropic, mass: Mass) -> Array | float:

@@ -14,7 +14,7 @@ from .mass import is_finite
 from .problem import Entropic
 from .solve import Solved, solve
 from .stopping import Stopping
-from .textbook import levelled, textbook
+from .textbook import Sides, levelled, steps_for, textbook
 
 
 class Solver(Protocol):
@@ -27,12 +27,15 @@ def run(
     iters: int | None,
     start: tuple[Array, Array] | None = None,
     solver: Solver = solve,
+    even: Sides = (False, False),
 ) -> tuple[Coupling, Status]:
-    """Solve to ``stop``, or take ``iters`` textbook iterations, from the potentials ``start``."""
-    lib, (n, m) = library(problem.a), problem.cost.shape
+    """Solve to ``stop``, or take ``iters`` textbook iterations, from the potentials ``start``.
+
+    ``even`` tells whose weights are known to be all equal.
+    """
+    lib = library(problem.a)
     coupling: Coupling
-    if iters is None and n < m:
-        # Steps and derivatives work on the potential of the columns, so that is the smaller side.
+    if iters is None and problem.cost.is_better_transposed:
         coupling, status = run(problem.transposed, stop, None, start and start[::-1], solver)
         return Transposed(coupling), status
     if iters is None:
@@ -40,8 +43,10 @@ def run(
         coupling = Converged(problem, solved.scaling, stop)
     else:
         f = lib.compiled(levelled, problem, start[0]) if start else lib.xp.zeros_like(problem.a)
-        coupling = Unrolled(problem, lib.compiled(textbook, problem, f, iters=iters))
-        solved = opaque(_after_textbook, coupling, iters=iters, tol=stop.tol)
+        steps = steps_for(problem, iters, even)
+        scaling, columns, before, kernel = lib.compiled(textbook, problem, f, steps=steps)
+        coupling = Unrolled(problem, scaling, before, iters, kernel)
+        solved = Solved(scaling, *opaque(_judged, coupling, columns, tol=stop.tol))
     # A copy of eps, since the caller may write to it.
     fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
     status = lib.compiled(_status, *fields)
@@ -54,13 +59,14 @@ def run(
     return coupling, status
 
 
-def _after_textbook(coupling: Unrolled, *, iters: int, tol: float) -> Solved:
-    error = coupling.error()
-    xp = library(error).xp
-    n_iter = xp.full_like(error, iters, dtype=xp.int32)
-    problem, scaling = coupling.problem, coupling.scaling
-    finite = is_finite(problem, problem.dual_value(scaling.softmin, scaling.g))
-    return Solved(scaling, error, n_iter, (error <= tol) & finite)
+def _judged(coupling: Unrolled, columns: Array, *, tol: float) -> tuple[Array, Array, Array]:
+    """The error, the number of iterations, and whether they have converged."""
+    problem, scaling, error = coupling.problem, coupling.scaling, coupling.error(columns)
+    xp, finite = (
+        library(error).xp,
+        is_finite(problem, problem.dual_value(scaling.softmin, scaling.g)),
+    )
+    return error, xp.full_like(error, coupling.iters, dtype=xp.int32), (error <= tol) & finite
 
 
 def _status(*fields: Array) -> Status:

@@ -2,8 +2,9 @@
 
 import math
 
-from .._arrays import Array, Record, library, namespace, replace, ulp
+from .._arrays import Array, Record, Shortcut, library, namespace, replace, ulp
 from .._core.kernel import Kernel, reach
+from .._costs.dense import Dense
 from .._kernels import opaque
 from .problem import Entropic
 
@@ -57,6 +58,10 @@ class Scaling(Record):
     def kernel(self, problem: Entropic) -> Kernel:
         return problem.cost.kernel(self.F, self.G, problem.eps)
 
+    def column_sums(self, problem: Entropic, kernel: Kernel) -> Array:
+        """Those of the plan whose row sums go best with g."""
+        return self.v(problem.target.shares) * kernel.columns(self.u(self.rows(problem)))
+
     def with_row_sums(self, problem: Entropic, kernel: Kernel) -> "Scaling":
         log_s = log_of_positive(kernel.rows(self.v(problem.target.shares)))
         return replace(
@@ -65,14 +70,27 @@ class Scaling(Record):
 
 
 def scaling_of(problem: Entropic, g: Array) -> tuple[Scaling, Kernel]:
-    """Absorb ``g``. Derivatives flow through G alone, since nothing depends on the choice of F."""
+    """Absorb ``g``. F and G are constants, since nothing depends on their choice."""
+    return _summed(problem, _absorbed(problem, g), g)
+
+
+def _absorbed(problem: Entropic, g: Array) -> Scaling:
+    """A constant scaling that lacks its row sums."""
     lib = library(g)
-    xp, fixed = lib.xp, lib.constant(problem)
-    b = fixed.target.shares
+    xp, (problem, g) = lib.xp, lib.constant((problem, g))
+    b = problem.target.shares
     beta = raised(b, xp.log(negligible(b)))
-    G = without_noise(fixed, g + problem.eps * xp.log(beta))
-    F = opaque(c_transform, fixed, G + fixed.eps * xp.log(b / beta))
-    scaling = Scaling(lib.constant(g), F, F, G, beta, xp.zeros_like(g), F)
+    G = without_noise(problem, g + problem.eps * xp.log(beta))
+    F = opaque(c_transform, problem, G + problem.eps * xp.log(b / beta))
+    return Scaling(g, F, F, G, beta, xp.zeros_like(g), F)
+
+
+def _summed(problem: Entropic, scaling: Scaling, g: Array) -> tuple[Scaling, Kernel]:
+    """The derivative of g goes into w, where it takes no pass over a matrix."""
+    lib, eps = library(g), problem.eps
+    if lib.may_differentiate((g, eps)):
+        w = ((g - scaling.g) - lib.constant(eps) * lib.xp.log(scaling.beta)) / eps
+        scaling = replace(scaling, w=w - lib.constant(w))
     kernel = scaling.kernel(problem)
     return scaling.with_row_sums(problem, kernel), kernel
 
@@ -93,7 +111,27 @@ def without_noise(problem: Entropic, G: Array) -> Array:
 
 def soft_transform(problem: Entropic, g: Array) -> Array:
     """The soft minimum -eps log sum_j b_j exp((g_j - C_ij) / eps), for the shares b."""
-    return scaling_of(problem, g)[0].potentials(problem.eps)[0]
+    inputs = problem, _absorbed(problem, g), g
+    return problem.cost.forgetting_kernels(_soft_minima, inputs, _shortcut)[0]
+
+
+def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, Array]:
+    scaling = _summed(*inputs)[0]
+    return scaling.F - inputs[0].eps * scaling.log_s, library(scaling.F).constant(scaling.log_s)
+
+
+def _shortcut(inputs: tuple[Entropic, Scaling, Array], log_s: Array) -> Shortcut | None:
+    """A soft minimum moves by the average, over its row of the plan, of the moves of C - g."""
+    problem, scaling, g = inputs
+    if not isinstance(cost := problem.cost, Dense):
+        return None
+
+    def backwards(cotangent: Array) -> tuple[Array, Array]:
+        kernel = opaque(Dense.kernel, cost, scaling.F, scaling.G, problem.eps)
+        u, v = cotangent * namespace(g).exp(-log_s), problem.target.shares / scaling.beta
+        return cost.gradient(kernel, u[..., None, :], v[..., None, :]), -v * kernel.columns(u)
+
+    return Shortcut((cost.stored, g), backwards)
 
 
 def best_response(problem: Entropic, g: Array, level: Array) -> Array:

@@ -1,5 +1,6 @@
 """Checks of plain numbers and of shapes. An error says what was found and what to do."""
 
+import itertools
 import math
 import operator
 
@@ -51,13 +52,15 @@ def plain_number(name: str, value: object) -> float:
 
 
 def broadcast_batches(**shapes: Shape) -> Shape:
-    if not any(shapes.values()):
-        return ()
-    try:
-        return np.broadcast_shapes(*shapes.values())
-    except ValueError:
-        found = ", ".join(f"{name} has {tuple(shape)}" for name, shape in shapes.items() if shape)
-        raise ValueError(f"The batch axes do not broadcast: {found}.") from None
+    """In plain Python, which leaves a compiler's symbolic sizes symbolic."""
+    batch: list[int] = []
+    for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes.values()), fillvalue=1):
+        first, *rest = [size for size in sizes if size != 1] or [1]
+        if any(size != first for size in rest):
+            found = ", ".join(f"{name} has {tuple(x)}" for name, x in shapes.items() if x)
+            raise ValueError(f"The batch axes do not broadcast: {found}.")
+        batch.insert(0, first)
+    return tuple(batch)
 
 
 def spread(x: Array, batch: Shape, axes: int) -> Array:
@@ -65,7 +68,8 @@ def spread(x: Array, batch: Shape, axes: int) -> Array:
     if not batch:
         return x
     shape = (*batch, *x.shape[x.ndim - axes :])
-    return x if tuple(x.shape) == shape else namespace(x).broadcast_to(x, shape)
+    fits = x.ndim == len(shape) and tuple(x.shape) == shape
+    return x if fits else namespace(x).broadcast_to(x, shape)
 
 
 def flatten_cells(name: str, x: Array, layout: Shape | None) -> Array:

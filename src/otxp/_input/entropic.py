@@ -75,10 +75,13 @@ def within_each_side(form: Form, across: Entropic) -> list[Entropic]:
 def stopping(
     like: Array, tol: object, max_iter: object, warn: bool, progress: bool, focus: Focus
 ) -> Stopping:
+    checks = library(like).checks
+    if progress and not checks:
+        raise ValueError("progress=True shows values that check=False hides. Leave one out.")
     if progress:
         require_tqdm()
     limit = min(count("max_iter", max_iter), 2**31 - 1)  # The count is an int32.
-    return Stopping(tolerance(tol, like), limit, bool(warn), bool(progress), focus)
+    return Stopping(tolerance(tol, like), limit, bool(warn) and checks, bool(progress), focus)
 
 
 def admit_iters(iters: object) -> int | None:

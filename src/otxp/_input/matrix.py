@@ -32,7 +32,11 @@ class Entries(Form):
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Sound]:
         require_matrices((*a.shape, b.shape[-1]), a)
         survives = require_costs_survive(self.matrix, a, b) if given.rounded("cost") else True
-        cost, sound = admit_entries(spread(given.arrays["cost"], a.shape[:-1], 2), a, b)
+        matrix, lib = spread(given.arrays["cost"], a.shape[:-1], 2), library(a)
+        if lib.checks or "a" in given.arrays or "b" in given.arrays:
+            cost, sound = admit_entries(matrix, a, b)
+        else:  # No weight is zero, so no fault can be mended, and none needs explaining.
+            cost, sound = Dense(matrix), lib.compiled(_above_minus_infinity, matrix)
         return cost, sound & survives
 
     def _compare_labels(self, a: object, b: object) -> None:
@@ -56,7 +60,14 @@ def admit_entries(matrix: Array, a: Array, b: Array) -> tuple[Cost, Sound]:
 
 
 def _are_mendable(cost: Cost, a: Array, b: Array) -> Array:
-    return library(a).xp.all(_first_faults(cost, a, b)[0], axis=-1, keepdims=True)
+    lib = library(a)
+    xp = lib.xp
+
+    def count(block: Array, present: Array) -> Array:
+        return lib.matmul(xp.astype(~(block > -math.inf), block.dtype), present)
+
+    faults = cost.map_rows(count, shared=(xp.astype(b > 0, b.dtype)[..., None],))[..., 0]
+    return xp.all((faults == 0) | (a == 0), axis=-1, keepdims=True)
 
 
 def require_mendable(cost: Cost, a: Array, b: Array) -> Sound:

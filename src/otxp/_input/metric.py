@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from .._arrays import Array, ArrayLike, Device, DType, Library, library
+from .._arrays import Array, ArrayLike, Device, DType, Library, Sight, library
 from .._core.cost import Cost
 from .._costs.dense import forbid_faults
 from .._costs.streamed import Streamed
@@ -47,7 +47,7 @@ class Wrapped:
 
     @classmethod
     def beside(cls, x: Array, fn: UserMetric) -> "Wrapped":
-        return cls(fn, library(x), library(x).device(x), x.dtype)
+        return cls(fn, library(x, Sight.FULL), library(x).device(x), x.dtype)
 
     def __call__(self, x: Array, y: Array, centre: Array) -> Array:
         """NaN and -inf, which the door found at zero weights only, are forbidden pairs."""
@@ -55,7 +55,7 @@ class Wrapped:
 
     def unmended(self, x: Array, y: Array, centre: Array | None = None) -> Array:
         lib, host = self.lib, library(x)
-        if host is not lib:
+        if host.name != lib.name:
             like = lib.xp.empty((0,), dtype=self.dtype, device=self.device)
             points = (lib.from_numpy(host.to_numpy(p), like, self.dtype) for p in (x, y))
             return host.from_numpy(lib.to_numpy(self.unmended(*points)), x, x.dtype)

@@ -42,7 +42,8 @@ def replaceable(
     def decorate(portable: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(portable)
         def gated(*args: P.args, **options: P.kwargs) -> T:
-            if not _is_open(pays=entries(*args) >= least):
+            size = entries(*args)  # Comparing a compiler's symbol would tie it to one side.
+            if not _is_open(pays=isinstance(size, int) and size >= least):
                 return portable(*args, **options)
             if (views := _views(args)) is not None:
                 _load(".catalogue")

@@ -8,37 +8,27 @@ from .._core.coupling import Coupling, Status
 from .._entropic.coupling import Scaled, Unrolled
 from .._entropic.mass import penalties, whole_value
 from .._entropic.problem import Entropic
-from .._entropic.run import run
+from .._entropic.run import Solver, run
 from .._entropic.solve import solve
 from .._entropic.stopping import Stopping
-from .._entropic.symmetric import solve_symmetric, solve_symmetric_plan
+from .._entropic.textbook import Sides
 
 Start: TypeAlias = tuple[Array, Array]
 Outcome: TypeAlias = tuple[Coupling, Status]
 
 
-def divergence(
-    across: Entropic, within: list[Entropic], stop: Stopping, iters: int | None, *, standard: bool
-) -> Array:
-    """A cost that is not ``standard`` may be asymmetric, and give a negative divergence."""
-    own = [
-        run(problem, stop, iters, None, solve_symmetric if standard else solve)
-        for problem in within
-    ]
-    return value_of([run(across, stop, iters), *own], positive=standard and iters is None)
-
-
 def solves(
     problems: list[Entropic], starts: list[Start | None], stop: Stopping, iters: int | None, *,
-    standard: bool,
+    even: Sides, within: Solver,
 ) -> list[Outcome]:  # fmt: skip
-    """The solves of `divergence`, across first, with plans and errors that users may read."""
-    solvers = [solve, *[solve_symmetric_plan if standard else solve] * 2]
-    tasks = zip(problems, starts, solvers, strict=True)
-    return [run(problem, stop, iters, start, solver) for problem, start, solver in tasks]
+    """The solves across, within a and within b. ``even`` is about a and b, as in `run`."""
+    sides = even, (even[0], even[0]), (even[1], even[1])
+    tasks = zip(problems, starts, (solve, within, within), sides, strict=True)
+    return [run(task[0], stop, iters, *task[1:]) for task in tasks]
 
 
 def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
+    """A user's metric may be asymmetric, and then the divergence need not be ``positive``."""
     couplings = [cast(Scaled, coupling.as_solved) for coupling, _ in outcomes]
     lib = library(couplings[0].problem.a)
     value = lib.squeeze(lib.compiled(debiased, *couplings))
@@ -48,7 +38,7 @@ def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
 
 def debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:
     """The divergence, with the terms of the size of eps and rho cancelled by hand."""
-    problem, couplings = across.problem, (across, own_a, own_b)
+    problem, couplings = across.problem, (across.sharp(), own_a.sharp(), own_b.sharp())
     lib, values = library(problem.a), [coupling.unit_value() for coupling in couplings]
     xp, excess = lib.xp, values[0] - (values[1] + values[2]) / 2
     if problem.balanced:

@@ -31,6 +31,8 @@ def state_of(coupling: Coupling) -> State:
         return _problem_state(coupling.problem) | {"exact": vertex}
     problem, solved = coupling.problem, coupling.as_solved
     assert isinstance(solved, Scaled)
+    with library(problem.a).scope(problem.a):
+        scaling = solved.sharp().scaling
     stop = solved.stop if isinstance(solved, Converged) else None
     sides = [side.rho for side in (problem.source, problem.target) if isinstance(side, Relaxed)]
     entropic = {
@@ -39,7 +41,7 @@ def state_of(coupling: Coupling) -> State:
         "stop": stop and {"tol": stop.tol, "max_iter": stop.max_iter, "warn": stop.warn},
         "transposed": solved is not coupling,
     }
-    entropic |= {name: getattr(solved.scaling, name) for name in SCALING}
+    entropic |= {name: getattr(scaling, name) for name in SCALING}
     return _problem_state(problem) | {"entropic": entropic}
 
 
@@ -74,7 +76,11 @@ def _cost_state(cost: Cost) -> State:
         return {"matrix": cost.stored, "clean": cost.clean}
     if isinstance(cost, Separable):
         return {"axes": cost.axes}
-    assert isinstance(cost, Streamed)
+    if not isinstance(cost, Streamed):
+        raise TypeError(
+            "This solution cannot be stored: other processes hold rows of its cost. Store its f "
+            "and g, and pass them as init= later."
+        )
     points = {"x": cost.x, "y": cost.y, "centre": cost.centre}
     if isinstance(cost.metric, Wrapped):
         return points | {"centre": None, "metric": cost.metric.fn}

@@ -1,0 +1,62 @@
+"""How a public call enters its arrays' library, and what `torch.compile` sees of it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import cast, overload
+
+import numpy as np
+
+from .control import P
+from .dispatch import is_foreign, library
+from .sight import SIGHT, Sight
+from .tree import T, leaves
+from .types import Array, Result
+
+_NUMPY_ARRAY: Array = np.zeros((), object)
+
+
+@overload
+def public(fn: Callable[P, Array]) -> Callable[P, Result]: ...
+@overload
+def public(fn: Callable[P, T]) -> Callable[P, T]: ...
+def public(fn: Callable[P, object]) -> Callable[P, object]:
+    """Make every call go through `enter`, with the sight that its argument ``check`` asks for."""
+
+    @functools.wraps(fn)
+    def entry(*args: P.args, **kwargs: P.kwargs) -> object:
+        return enter(_sight_for(kwargs), fn, *args, **kwargs)
+
+    return entry
+
+
+def _sight_for(options: dict[str, object]) -> Sight:
+    if options.get("check", True):
+        return Sight.FULL
+    runs_to_tol = options.get("iters") is None and options.get("method") != "isotonic"
+    return Sight.QUIET if runs_to_tol else Sight.BLIND
+
+
+def enter(sight: Sight, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call ``fn`` in the scope of its arrays' library.
+
+    Only a blind call can be part of a graph of `torch.compile`. Any other runs between two.
+    """
+    if "torch._dynamo" not in sys.modules:
+        return _scoped(sight, fn, args, kwargs)
+    compiler = sys.modules["torch"].compiler
+    if sight == Sight.BLIND and compiler.is_dynamo_compiling():
+        from . import torch_graph  # The compiler follows an import statement, but not importlib.
+
+        return cast(T, torch_graph.in_graph(_scoped, sight, fn, args, kwargs))
+    # After a graph break, `is_compiling` is false though the frames below are still traced.
+    uncompiled: Callable[..., T] = compiler.disable(_scoped)
+    return uncompiled(sight, fn, args, kwargs)
+
+
+def _scoped(
+    sight: Sight, fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
+) -> T:
+    like = next(filter(is_foreign, leaves((*args, *kwargs.values()))), _NUMPY_ARRAY)
+    with library(like, max(sight, SIGHT.get())).scope(like):
+        return fn(*args, **kwargs)

@@ -1,0 +1,158 @@
+"""A matrix whose rows are spread over several processes.
+
+Each holds its rows of the cost and of the kernel, and all of every vector. So all take the same
+steps, and a sweep needs one all-reduce, of its row and column sums side by side.
+"""
+
+from collections.abc import Callable
+
+from .._arrays import Array, Team, library, namespace, replace
+from .._core.cost import Arrays
+from .._core.kernel import Kernel, Weigh, over
+from .._core.softmin import soft_minimum
+from .computed import Computed
+from .dense import Dense, Matrix
+
+
+def _own(team: Team, common: Array, axis: int = -1) -> Array:
+    """This process's part of the axis -1 or -2."""
+    return team.taken(common)[(..., team.rows) + (slice(None),) * (-1 - axis)]
+
+
+def _padded(own: Array, before: int, after: int) -> Array:
+    """With zeros at both ends of axis -2."""
+    lib = library(own)
+    first, last = (lib.full((*own.shape[:-2], k, own.shape[-1]), 0.0, own) for k in (before, after))
+    return lib.xp.concat([first, own, last], axis=-2)
+
+
+def _in_place(team: Team, own: Array) -> Array:
+    """This process's rows (..., k, l) among zeros, so that the sum over the team joins them."""
+    return _padded(own, team.rows.start, team.n - team.rows.stop)
+
+
+class Sharded(Computed):
+    """What has no method here reads the transposed matrix through `submatrix`, tile by tile."""
+
+    static = ("team", "flipped")
+    local: Array
+    team: Team
+    flipped: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n, m = self.team.n, self.local.shape[-1]
+        return (m, n) if self.flipped else (n, m)
+
+    @property
+    def held_shape(self) -> tuple[int, int]:
+        return Dense(self.local, self.flipped).shape
+
+    @property
+    def transposed(self) -> "Sharded":
+        return replace(self, flipped=not self.flipped)
+
+    @property
+    def is_better_transposed(self) -> bool:
+        return self.flipped
+
+    @property
+    def keeps_kernel(self) -> bool:
+        return True
+
+    def gathered(self, given: object) -> object:
+        return self.team.gathered(given)
+
+    def presented(self, x: Array, *, is_plan: bool = False) -> Array:
+        return self.team.presented(x, (-1 if self.flipped else -2) if is_plan else None)
+
+    def submatrix(self, rows: Array, columns: Array) -> Array:
+        if self.flipped:
+            return self.transposed.submatrix(columns, rows).mT
+        xp, span = namespace(rows), self.team.rows
+        here = (rows >= span.start) & (rows < span.stop)
+        block = Dense(self.local).submatrix(xp.where(here, rows - span.start, 0), columns)
+        return self.team.sum(xp.where(here[..., None], block, 0.0))
+
+    def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
+        if self.flipped:
+            return super().map_rows(fn, rows, shared)
+        team = self.team
+        own = tuple(_own(team, x, -2) for x in rows), tuple(map(team.taken, shared))
+        return team.sum(_in_place(team, Dense(self.local).map_rows(fn, *own)))
+
+    def minima(self, g: Array) -> Array:
+        if not self.flipped:
+            return super().minima(g)
+        return self.team.least(Dense(self.local, True).minima(_own(self.team, g)))
+
+    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
+        """Over the rows of all processes, it is the soft minimum of theirs."""
+        if not self.flipped:
+            return super().soft_minima(g, b, eps)
+        lib, team, b = library(g), self.team, _own(self.team, b)
+        mass = lib.total(b)
+        own = Dense(self.local, True).soft_minima(_own(team, g), over(b, mass), team.taken(eps))
+        own = lib.xp.concat([lib.xp.where(mass > 0, own, 0.0), mass], axis=-1)[..., None, :]
+        each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
+        return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
+
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        team = self.team
+        if self.flipped:
+            local = Dense(self.local, True).kernel(team.taken(F), _own(team, G), team.taken(eps))
+            return _ByColumns(_ByRows(Matrix(local.matrix.mT), team))
+        local = Dense(self.local).kernel(_own(team, F), team.taken(G), team.taken(eps))
+        return _ByRows(local, team)
+
+    def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        """This process's rows."""
+        return Dense(self.local).plan(*self._on_own_rows(F, G, eps, u, v))
+
+    def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
+        return Dense(self.local).log_plan(*self._on_own_rows(F, G, eps, log_u, log_v))
+
+    def _on_own_rows(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Arrays:
+        team = self.team
+        return _own(team, F), team.taken(G), team.taken(eps), _own(team, u), team.taken(v)
+
+
+class _ByRows(Kernel):
+    static = ("team",)
+    local: Matrix
+    team: Team
+
+    def times(self, v: Array) -> Array:
+        return self.team.sum(_in_place(self.team, self.local.times(self.team.taken(v))))
+
+    def transposed_times(self, u: Array) -> Array:
+        return self.team.sum(self.local.transposed_times(_own(self.team, u, -2)))
+
+    def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
+        team, power = self.team, weigh.power
+        weigh = Weigh(_own(team, weigh.weights), None if power is None else team.taken(power))
+        s, t = self.local.sweep(team.taken(v), weigh)
+        both = team.sum(namespace(s).concat([_in_place(team, s[..., None])[..., 0], t], axis=-1))
+        return both[..., : team.n], both[..., team.n :]
+
+    def through(self, weights: Array, v: Array) -> Array:
+        return self._summed(self.local.through, weights, v)
+
+    def gram(self, left: Array, right: Array) -> Array:
+        return self._summed(self.local.gram, left, right)
+
+    def gram_diagonal(self, left: Array, right: Array) -> Array:
+        return self._summed(self.local.gram_diagonal, left, right)
+
+    def _summed(self, fn: Callable[[Array, Array], Array], rows: Array, columns: Array) -> Array:
+        return self.team.sum(fn(_own(self.team, rows), self.team.taken(columns)))
+
+
+class _ByColumns(Kernel):
+    transposed: _ByRows
+
+    def times(self, v: Array) -> Array:
+        return self.transposed.transposed_times(v)
+
+    def transposed_times(self, u: Array) -> Array:
+        return self.transposed.times(u)

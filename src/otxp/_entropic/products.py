@@ -1,0 +1,128 @@
+"""Several plain iterations as products with one kernel, and how many of them are safe.
+
+That follows from the lightest shares alone, alpha in a and beta in b. Let K have the maximum 1 in
+every row and every column. Then a sum over a column lies between the largest factor u / a and alpha
+times the least, and likewise for a row. So the range of the factors grows by at most
+1 / (alpha beta) in an iteration, whatever the costs and eps are, and so does the share of a sum
+that the entries below the kernel's span should have had.
+"""
+
+import functools
+import math
+import operator
+from typing import NamedTuple, cast
+
+from .._arrays import Array, Shortcut, library
+from .._core.cost import Cost
+from .._core.kernel import Kernel, Weigh, over, reach
+from .._core.marginal import Update
+from .._core.softmin import bounded
+from .._costs.dense import Dense, Matrix
+from .._kernels import opaque
+from .iteration import plain_step
+from .problem import Entropic
+from .scaling import c_transform, log_of_positive
+
+# The log of the range that factors may span, in units of `reach`. A kernel's span is 4, and the
+# rest keeps what it drops below the rounding.
+GROWTH = 2.8
+# With more iterations on a kernel, its share of the time is small already, and programs get long.
+MOST_PER_KERNEL = 5
+
+
+def safe_count(spread: float, like: Array) -> int:
+    """The iterations that one kernel can serve, for the ``spread`` 1 / (alpha beta)."""
+    # By comparisons, which ask of a compiler's symbolic sizes only that they stay in a range.
+    counts = range(MOST_PER_KERNEL, 0, -1)
+    return next((k for k in counts if spread <= math.exp(GROWTH * reach(like) / k)), 0)
+
+
+class Trail(NamedTuple):
+    """The constants that a run of products leaves."""
+
+    first: Array  # The u of the first update of g.
+    v: Array  # (..., count + 1, m). The last is of an update too many.
+    s: Array  # (..., count, n)
+    kernel: Kernel | None  # If it was to be kept.
+
+
+class Products(NamedTuple):
+    F: Array
+    G: Array
+    w: Array  # g = G + eps w, where there is weight.
+    log_s: Array  # f = F - eps log s.
+    trail: Trail
+
+
+Inputs = tuple[Entropic, Array, Array, Array]  # The problem, f, F and G.
+
+
+def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool) -> Products:
+    """``count`` iterations from f. ``padded`` tells whether some weights are zero."""
+    cost, m = problem.cost, problem.cost.shape[1]
+    F, G = opaque(_absorbed_with_zeros, problem, f) if padded else opaque(_absorbed, cost, f)
+    iterate = functools.partial(_iterate, count=count, padded=padded, keep=keep)
+    shortcut = functools.partial(_shortcut, padded=padded)
+    logs, trail = cost.forgetting_kernels(iterate, (problem, f, F, G), shortcut)
+    return Products(F, G, logs[..., :m], logs[..., m:], trail)
+
+
+def _absorbed(cost: Cost, f: Array) -> tuple[Array, Array]:
+    """F and G for a kernel with the maximum 1 in each row and column, where F is f or more."""
+    G = cost.transposed.minima(f)
+    return cost.minima(G), G
+
+
+def _absorbed_with_zeros(problem: Entropic, f: Array) -> tuple[Array, Array]:
+    """Maxima are over the partners with weight, so the columns without any need another pass."""
+
+    def transform(problem: Entropic, g: Array) -> Array:
+        return c_transform(problem, library(g).xp.where(problem.b > 0, g, -math.inf))
+
+    F = transform(problem, transform(problem.transposed, f))
+    return F, transform(problem.transposed, F)
+
+
+def _iterate(inputs: Inputs, *, count: int, padded: bool, keep: bool) -> tuple[Array, Trail]:
+    (problem, f, F, G), lib = inputs, library(inputs[1])
+    xp, a, b = lib.xp, problem.source.shares, problem.target.shares
+    kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
+    # Only rounding takes the exponent above 0, except at a weight of zero.
+    first = a * xp.exp(bounded(exponent, a) if padded else lib.at_most(exponent, reach(f)))
+    vs, sums, sides = [Weigh(b)(kernel.columns(first))], [], (Update(a), Update(b))
+    for _ in range(count):
+        v, s = plain_step(kernel, *sides, vs[-1])
+        vs.append(v)
+        sums.append(s)
+    divide, log = (over, log_of_positive) if padded else (operator.truediv, xp.log)
+    trail = Trail(first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), kernel if keep else None)
+    return log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1)), lib.constant(trail)
+
+
+def _shortcut(inputs: Inputs, trail: Trail, *, padded: bool) -> Shortcut | None:
+    problem, f, F, G = inputs
+    if not isinstance(cost := problem.cost, Dense):
+        return None
+
+    def backwards(cotangent: Array) -> tuple[Array, Array]:
+        """All of the iterations add to the gradient for the cost in one product."""
+        xp, eps, m = library(f).xp, problem.eps, G.shape[-1]
+        kernel = trail.kernel or opaque(Dense.kernel, cost, F, G, eps)
+        divide = over if padded else operator.truediv
+        over_s = divide(1.0, trail.s)
+        over_t = divide(trail.v, problem.target.shares[..., None, :])
+        us = problem.source.shares[..., None, :] * over_s
+        # From the cotangents of log v and log s come those of the sums s and -t themselves.
+        columns, rows = cotangent[..., :m], cotangent[..., m:]
+        left, right = list[Array](), list[Array]()
+        for k in reversed(range(trail.s.shape[-2])):
+            u, v = us[..., k - 1, :] if k else trail.first, trail.v[..., k, :]
+            for_s = rows * over_s[..., k, :]
+            moved = v * kernel.columns(for_s)
+            for_t = (moved if left else moved + columns) * over_t[..., k, :]
+            rows = u * kernel.rows(for_t)
+            left, right = [*left, for_s, u], [*right, -v, for_t]
+        factors = xp.stack(left, axis=-2), xp.stack(right, axis=-2) / eps[..., None]
+        return cost.gradient(cast(Matrix, kernel), *factors), rows / -eps
+
+    return Shortcut((cost.stored, f), backwards)

@@ -71,6 +71,7 @@ CASES = {
 NUMPY_ONLY = {
     # The smallest grid that has a coarser level.
     "grid-coarser": lambda to: _grid(lambda x: np.float32(x), 32, 256, eps=0.01),
+    "divergence": lambda to: otxp.debiased_sinkhorn(otxp.PointCloud(to(X), to(Y)), to(B), to(A)),
     "function": lambda to: functools.partial(otxp.soft_rank, eps=0.1),
 }
 # JAX compiles for each of these, so there are only those in which it stores something else.
@@ -104,6 +105,9 @@ def read(thing):
         return {"lower": thing.lower, "upper": thing.upper, "gap": thing.gap}
     if isinstance(thing, otxp.PointCloud | otxp.Grid):
         return {"plan": otxp.sinkhorn(thing, eps=1.0, iters=3).plan}
+    if isinstance(thing, otxp.Divergence):
+        plans = {name: getattr(thing, name).plan for name in ("across", "within_a", "within_b")}
+        return plans | {name: getattr(thing, name) for name in ("value", "error", "converged")}
     if isinstance(thing, functools.partial):
         return {"result": thing(X[0])}
     if isinstance(thing, otxp.Solution):

@@ -102,11 +102,12 @@ def _entropic_options(case, form, rhos):
     case.options["max_iter"] = MAX_ITER
     case.how["eps"] = pick(form, {"default": 1, "number": 4, "array": 3})
     case.how["rho"] = pick(form, rhos)
-    if form.random() < 0.1:
-        case.options["iters"] = pick(form, {1: 1, 3: 1, 10: 1})
+    if form.random() < 0.2:
+        case.options["iters"] = pick(form, {1: 1, 3: 1, 6: 1, 10: 1})
+        case.options["check"] = case.function == "certify" or form.random() < 0.5
     elif form.random() < 0.1:
         case.options["tol"] = 1e-3 if case.dtype == "float32" else 1e-9
-    if form.random() < 0.03:
+    if form.random() < 0.03 and case.options.get("check", True):
         case.options["progress"] = True
 
 
@@ -192,6 +193,8 @@ def _spoil(case, rng, problem):
     """Now and then, leave the problem without an answer."""
     a, b = problem["a"], problem["b"]
     if case.kind != "matrix" or case.how.get("rho") or rng.random() > 0.04:
+        return
+    if not case.options.get("check", True):
         return
     flaws = {"a NaN cost": 1, "no plan": "iters" not in case.options, "unequal masses": 1}
     case.flaw = pick(rng, flaws | {"unequal counts": case.form is None})

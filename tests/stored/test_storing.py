@@ -29,7 +29,7 @@ def assert_reads_as(thing, expected):
     found = read(thing)
     assert found.keys() == expected.keys()
     # What is solved anew agrees to the solver's tolerance, and what is only read, to rounding.
-    solves = not isinstance(thing, otxp.Solution | otxp.Certificate)
+    solves = not isinstance(thing, otxp.Solution | otxp.Certificate | otxp.Divergence)
     for member, x in found.items():
         x = fetch(x)
         single = x.dtype == np.float32 or getattr(thing, "error", x).dtype == np.float32

@@ -54,7 +54,14 @@ class Products(NamedTuple):
     trail: Trail
 
 
-Inputs = tuple[Entropic, Array, Array, Array]  # The problem, f, F and G.
+class Inputs(NamedTuple):
+    cost: Cost
+    a: Array  # Shares, like b.
+    b: Array
+    eps: Array
+    f: Array
+    F: Array
+    G: Array
 
 
 def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool) -> Products:
@@ -63,7 +70,12 @@ def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: boo
     F, G = opaque(_absorbed_with_zeros, problem, f) if padded else opaque(_absorbed, cost, f)
     iterate = functools.partial(_iterate, count=count, padded=padded, keep=keep)
     shortcut = functools.partial(_shortcut, padded=padded)
-    logs, trail = cost.forgetting_kernels(iterate, (problem, f, F, G), shortcut)
+
+    def forwards(inputs: Inputs) -> tuple[Array, Trail]:
+        return iterate(inputs) if library(f).may_differentiate(inputs) else opaque(iterate, inputs)
+
+    inputs = Inputs(cost, problem.source.shares, problem.target.shares, problem.eps, f, F, G)
+    logs, trail = cost.forgetting_kernels(forwards, inputs, shortcut)
     return Products(F, G, logs[..., :m], logs[..., m:], trail)
 
 
@@ -84,9 +96,8 @@ def _absorbed_with_zeros(problem: Entropic, f: Array) -> tuple[Array, Array]:
 
 
 def _iterate(inputs: Inputs, *, count: int, padded: bool, keep: bool) -> tuple[Array, Trail]:
-    (problem, f, F, G), lib = inputs, library(inputs[1])
-    xp, a, b = lib.xp, problem.source.shares, problem.target.shares
-    kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
+    (cost, a, b, eps, f, F, G), lib = inputs, library(inputs.f)
+    xp, kernel, exponent = lib.xp, cost.kernel(F, G, eps), (f - F) / eps
     # Only rounding takes the exponent above 0, except at a weight of zero.
     first = a * xp.exp(bounded(exponent, a) if padded else lib.at_most(exponent, reach(f)))
     vs, sums, sides = [Weigh(b)(kernel.columns(first))], [], (Update(a), Update(b))
@@ -100,18 +111,18 @@ def _iterate(inputs: Inputs, *, count: int, padded: bool, keep: bool) -> tuple[A
 
 
 def _shortcut(inputs: Inputs, trail: Trail, *, padded: bool) -> Shortcut | None:
-    problem, f, F, G = inputs
-    if not isinstance(cost := problem.cost, Dense):
+    cost, a, b, eps, f, F, G = inputs
+    if not isinstance(cost, Dense):
         return None
 
     def backwards(cotangent: Array) -> tuple[Array, Array]:
         """All of the iterations add to the gradient for the cost in one product."""
-        xp, eps, m = library(f).xp, problem.eps, G.shape[-1]
+        xp, m = library(f).xp, G.shape[-1]
         kernel = trail.kernel or opaque(Dense.kernel, cost, F, G, eps)
         divide = over if padded else operator.truediv
         over_s = divide(1.0, trail.s)
-        over_t = divide(trail.v, problem.target.shares[..., None, :])
-        us = problem.source.shares[..., None, :] * over_s
+        over_t = divide(trail.v, b[..., None, :])
+        us = a[..., None, :] * over_s
         # From the cotangents of log v and log s come those of the sums s and -t themselves.
         columns, rows = cotangent[..., :m], cotangent[..., m:]
         left, right = list[Array](), list[Array]()

@@ -1,0 +1,97 @@
+"""iters= has the values of the log domain, however many iterations share a kernel."""
+
+import warnings
+
+import numpy as np
+import pytest
+from reference import entropic, histogram, problem, slope
+
+import otxp
+
+
+def far_apart(n):
+    """A chain of tight pairs, along which the factors grow as fast as they can."""
+    places = np.arange(n) ** 2 / n
+    return np.abs(places[:, None] - places - 0.3) + 5 * (np.arange(n) == 0)
+
+
+def skewed(n, least):
+    weights = np.geomspace(least, 1, n)
+    return weights / weights.sum()
+
+
+HARD = {
+    "even": (far_apart(12), np.full(12, 1 / 12), np.full(12, 1 / 12)),
+    "skewed": (far_apart(12), skewed(12, 1e-3), skewed(12, 1e-3)[::-1]),
+    "too skewed for products": (far_apart(12), skewed(12, 1e-12), skewed(12, 1e-12)[::-1]),
+    "padded": (far_apart(12), np.arange(12) % 3 / 12, np.arange(12) % 2 / 6),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+@pytest.mark.parametrize("check", [True, False])
+def test_costs_far_beyond_a_kernels_span(xp, name, check):
+    cost, a, b = HARD[name]
+    weights = () if name == "even" else (xp(a), xp(b))
+    for iters in (12,) if xp.library == "jax" else (1, 4, 5, 6, 12):
+        plan, f, g = entropic(cost, a, b, 0.02, iters=iters)
+        solution = otxp.sinkhorn(xp(cost), *weights, eps=0.02, iters=iters, check=check)
+        xp.same_plan(solution.plan, plan, 1e-4 if xp.single else 1e-11)
+        found = xp.numpy(solution.f)[:, None] + xp.numpy(solution.g)
+        np.testing.assert_allclose(found, f[:, None] + g, atol=2e-5 if xp.single else 1e-11)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_gradients_against_differences(ad64, check):
+    (cost, a, b), rng = problem(0), np.random.default_rng(1)
+    cotangent, moves = rng.normal(size=cost.shape), rng.normal(size=cost.shape)
+
+    def loss(cost):
+        plan = otxp.sinkhorn(cost, ad64(a), ad64(b), eps=0.03, iters=7, check=check).plan
+        return (plan * ad64(cotangent)).sum()
+
+    expected = slope(lambda c: np.vdot(entropic(c, a, b, 0.03, iters=7)[0], cotangent), cost, moves)
+    found = np.vdot(ad64.numpy(ad64.value_and_grad(loss, cost)[1]), moves)
+    assert found == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"rho": 1.0}])
+def test_a_tape_keeps_no_matrix_for_each_step(on_torch, options):
+    import torch
+
+    def matrices(iters):
+        kept = {}
+
+        def keep(x):
+            kept[x.untyped_storage().data_ptr()] = x  # Alive, so that no address is used again.
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            cost = on_torch(problem(0, 60, 70)[0]).requires_grad_()
+            assert otxp.sinkhorn(cost, eps=0.1, iters=iters, **options).plan.requires_grad
+        return sum(x.numel() >= cost.numel() for x in kept.values())
+
+    assert matrices(30) == matrices(2) <= 5
+
+
+@pytest.mark.parametrize("iters", [None, 2])
+def test_unchecked_bad_values_spoil_their_own_problem_in_silence(xp, iters):
+    if xp.library == "jax" and iters is None:
+        pytest.skip("JAX takes the same path as under jit, and compiles for seconds")
+    costs, a = np.stack([problem(0)[0]] * 6), histogram(np.random.default_rng(0), 6, 7)
+    eps = np.array([0.5, 0.5, 0.5, 0.5, 0.5, -0.5])
+    costs[1, 0, 0], costs[2, 3], a[3, :2], a[4] = np.nan, np.inf, (-a[3, 0], 1.0), 2 * a[4]
+    with warnings.catch_warnings(action="error"):
+        solution = otxp.sinkhorn(xp(costs), xp(a), eps=xp(eps), iters=iters, check=False)
+    plans = xp.numpy(solution.plan)
+    assert np.isnan(plans[1:]).all()
+    assert not xp.numpy(solution.converged)[1:].any()
+    expected = entropic(costs[0], a[0], np.full(5, 0.2), 0.5, iters=iters)[0]
+    np.testing.assert_allclose(plans[0], expected, atol=1e-4)
+
+
+def test_shapes_are_checked_all_the_same():
+    with pytest.raises(ValueError, match="a has shape"):
+        otxp.sinkhorn(np.ones((3, 2)), np.ones(2), eps=1.0, iters=2, check=False)
+    with pytest.raises(ValueError, match="progress"):
+        otxp.sinkhorn(np.ones((3, 2)), progress=True, check=False)

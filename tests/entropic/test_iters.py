@@ -95,3 +95,10 @@ def test_shapes_are_checked_all_the_same():
         otxp.sinkhorn(np.ones((3, 2)), np.ones(2), eps=1.0, iters=2, check=False)
     with pytest.raises(ValueError, match="progress"):
         otxp.sinkhorn(np.ones((3, 2)), progress=True, check=False)
+
+
+def test_a_point_far_beyond_a_huge_rho_has_no_say(xp):
+    cost, a, b = problem(0)
+    cost[-1] = 1e17
+    expected = entropic(cost, a, b, 0.1, (1e8, 1e8), iters=3)[0]
+    xp.same_plan(otxp.sinkhorn(xp(cost), xp(a), xp(b), eps=0.1, rho=1e8, iters=3).plan, expected)

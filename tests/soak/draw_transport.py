@@ -104,7 +104,8 @@ def _entropic_options(case, form, rhos):
     case.how["rho"] = pick(form, rhos)
     if form.random() < 0.2:
         case.options["iters"] = pick(form, {1: 1, 3: 1, 6: 1, 10: 1})
-        case.options["check"] = case.function == "certify" or form.random() < 0.5
+        may_refuse = case.function == "certify" or case.how.get("points")
+        case.options["check"] = bool(may_refuse) or form.random() < 0.5
     elif form.random() < 0.1:
         case.options["tol"] = 1e-3 if case.dtype == "float32" else 1e-9
     if form.random() < 0.03 and case.options.get("check", True):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Array, library, ulp
-from .._core.kernel import Kernel
+from .._core.kernel import Kernel, reach
 from .._costs.dense import Dense
 from .finish import exact_transform, is_hot
 from .problem import Entropic
@@ -21,6 +21,8 @@ from .scaling import Scaling, scaling_of, soft_transform
 
 # Roundings of eps within which a potential that was read from a kernel's sums is only noise.
 NOISE = 32
+# Roundings by which a potential is surely below the costs that it was made of.
+SHADE = 4
 
 Sides = tuple[bool, bool]
 
@@ -122,7 +124,14 @@ Transform = Callable[[Entropic, Array], Array]
 
 
 def _update(transform: Transform, problem: Entropic, g: Array) -> Array:
-    return response(problem, transform(problem, g))
+    f = response(problem, transform(problem, g))
+    if problem.balanced:
+        return f
+    # A point far beyond rho has no mass. If eps / rho rounds away, its f must still say so.
+    lib = library(f)
+    fixed, side, eps = lib.constant((f, problem.source, problem.eps))
+    hidden = (side.slack * fixed > reach(f)) & (side.slack * eps < SHADE * ulp(f))
+    return f - lib.xp.where(hidden, SHADE * ulp(f) * fixed, 0.0)
 
 
 def _iterated(transform: Transform, problem: Entropic, f: Array, count: int) -> Array:

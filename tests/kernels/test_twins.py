@@ -23,6 +23,7 @@ from otxp._entropic.rough import first_stages
 from otxp._entropic.stopping import Focus, Stopping
 from otxp._entropic.thin import thin_solve
 from otxp._kernels import catalogue, gate  # noqa: F401
+from otxp._sorting.pooling import pool
 
 
 def calls(dtype, n, m, flipped):
@@ -67,6 +68,7 @@ def calls(dtype, n, m, flipped):
         Tiles.through: (tiles, u, v),
         acceleration.quasi_newton_step: (memory, v, 20 * (draw(m) - 1)),
         acceleration.remember: (memory, draw(m), draw(m)),
+        pool: (np.where(g < 0, np.inf, np.round(v * 256)), draw(1) * 400 / m),
     }
 
 
@@ -105,6 +107,15 @@ def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkey
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         rounding = 50 * np.finfo(ours.dtype).eps if ours.dtype.kind == "f" else 0
         np.testing.assert_allclose(1.0 * ours, theirs, atol=rounding * np.abs(theirs).max(), rtol=0)
+
+
+def test_pooled_sorts_part_ties_as_the_portable_twin_does(arguments, monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", "none")
+    args = arguments[pool]
+    expected, found = (fn(*args, ranks=False) for fn in (pool, gate.TWINS[pool].kernel))
+    assert 1 == found.sizes.min() < found.sizes.max()
+    np.testing.assert_allclose(found.values, expected.values, 50 * np.finfo(args[0].dtype).eps)
+    np.testing.assert_array_equal(found[1:], expected[1:])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

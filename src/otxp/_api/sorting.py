@@ -2,7 +2,7 @@
 
 from .._arrays import Array, ArrayLike, public
 from .._sorting import results
-from .._sorting.call import Squash, admit_call
+from .._sorting.call import Method, Squash, admit_call
 
 
 @public
@@ -18,6 +18,7 @@ def soft_rank(
     tol: float | None = None,
     iters: int | None = None,
     warn: bool = True,
+    method: Method = "sinkhorn",
 ) -> Array:
     """Differentiable ranks, counted from 1.
 
@@ -47,6 +48,12 @@ def soft_rank(
         ``x`` as it is. A row of two needs None: standardised, it has no gradient.
     tol, iters, warn
         As in `sinkhorn`. ``warn`` also covers an outlier that flattens its row.
+    method : {"sinkhorn", "isotonic"}
+        "isotonic" is the Euclidean projection on the permutahedron of 1..n (Blondel, Teboul,
+        Berthet and Djolonga, 2020): of x / eps with ``squash=None``, and otherwise of
+        n z / (50 eps) for the squashed values z. It is exact, far faster, and piecewise linear: a
+        value with no close neighbour has a whole rank and no gradient. It takes neither
+        ``targets`` nor ``iters``, and ``weights`` must be a mask.
 
     Returns
     -------
@@ -57,8 +64,10 @@ def soft_rank(
     >>> import otxp
     >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8]).round(2)
     array([4.  , 1.04, 1.96, 3.  ])
+    >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8], method="isotonic", squash=None, eps=2).round(3)
+    array([4.   , 1.225, 1.775, 3.   ])
     """
-    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets)
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets, method)
     return results.rank(call, descending)
 
 
@@ -75,11 +84,16 @@ def soft_sort(
     tol: float | None = None,
     iters: int | None = None,
     warn: bool = True,
+    method: Method = "sinkhorn",
 ) -> Array:
     """Differentiable sorting: sort = (P.T @ x) / b, with the plan and parameters of `soft_rank`.
 
     Each output is an average of the original values, so it stays within their range, except with
     ``iters``, where the plan has not converged. With padding, zeros follow the sorted values.
+
+    With ``method="isotonic"`` it is the projection of (1..n) / eps on the permutahedron of ``x``,
+    which narrows the gaps that are wider than 1 / eps. With a squash that width is
+    4 s / (50 eps n), where s is the row's deviation, or its interquartile range if "robust".
 
     Returns
     -------
@@ -91,7 +105,7 @@ def soft_sort(
     >>> otxp.soft_sort([6.5, 0.4, 1.5, 3.8]).round(1)
     array([0.4, 1.5, 3.8, 6.5])
     """
-    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets)
+    call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets, method, sorts=True)
     return results.sort(call, descending)
 
 

@@ -111,6 +111,14 @@ class Library(Control, Derivatives):
         np.add.at(total, (*np.indices(index.shape, sparse=True)[:-1], places), terms)
         return self.from_numpy(total, values)
 
+    def take(self, x: Array, index: Array) -> Array:
+        """The entries of each row of ``x`` at ``index``, which has its batch and is not negative."""
+        return self.xp.take_along_axis(x, index, axis=-1)
+
+    def sums_at(self, index: Array, values: Array) -> Array:
+        """`scatter_add` within each row: ``index``, ``values`` and the result have one shape."""
+        return self.scatter_add(index, values[..., None], values.shape[-1])[..., 0]
+
     def recompute_below(
         self, matrix: Array, least: Array, fn: Callable[[Array, Array], Array], x: Array, y: Array
     ) -> Array:

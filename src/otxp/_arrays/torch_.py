@@ -163,6 +163,12 @@ class Torch(Library):
         total = values.new_zeros((*values.shape[:-2], size, values.shape[-1]))
         return total.scatter_add(-2, index[..., None].expand(values.shape), values)
 
+    def take(self, x: Tensor, index: Tensor) -> Tensor:
+        return x.gather(-1, index)
+
+    def sums_at(self, index: Tensor, values: Tensor) -> Tensor:
+        return torch.zeros_like(values).scatter_add(-1, index, values)
+
     def known(self, flags: Tensor) -> bool:
         if not is_wrapped(flags):
             return bool(flags.all())

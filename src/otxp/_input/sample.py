@@ -38,20 +38,25 @@ def centred(x: Array) -> Array:
     return (x - (low / 2 + high / 2)) + 0.5
 
 
+def moved(x: Array, source: int, destination: int) -> Array:
+    """`moveaxis`, without the operation and its derivative if the axis stays where it is."""
+    stays = (source - destination) % x.ndim == 0
+    return x if stays else library(x).xp.moveaxis(x, source, destination)
+
+
 def admit_sample(
     given: object,
     labelled: object,
     axis: int,
     squash: str | None,
     converges: bool,
+    isotonic: bool,
     **others: object,
 ) -> tuple[Sample, dict[str, Array]]:
-    """Check the values, and convert ``others`` along with them.
+    """Check the values, and convert ``others`` along with them. ``squash`` is already checked.
 
     A plan that ``converges`` is the same for any shift of the values, squashed or not.
     """
-    if squash is not None and not (isinstance(squash, str) and squash in SQUASHES):
-        raise ValueError(f"squash is {squash!r}, but must be 'sigmoid', 'robust' or None.")
     arguments = convert({"x": given}, weights=labelled, **others)
     x, weights, ulps = arguments.arrays["x"], arguments.arrays.get("weights"), arguments.ulps
     lib, shape = library(x), tuple(x.shape)
@@ -59,7 +64,7 @@ def admit_sample(
     if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or shape[axis] == 0:
         raise ValueError(f"x has shape {shape}, so it has no values along axis {axis}.")
 
-    fine = xp.isfinite(x)
+    fine = xp.abs(lib.constant(x)) < math.inf  # Half the operations of torch's `isfinite`.
     if weights is not None:
         axes = [axis] if weights.ndim == 1 else range(weights.ndim)
         compare_labels(*((("x", given, k), ("weights", labelled, k)) for k in axes))
@@ -78,12 +83,15 @@ def admit_sample(
         index, place = first_at(~fine)
         return f"x{place} is {x[index]}, but must be finite. To leave it out, give it weight zero."
 
-    sound = require(xp.moveaxis(fine, axis, -1), explain, fine, x)
+    sound = require(moved(fine, axis, -1), explain, fine, x)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
         live = xp.any(weights != 0, axis=-1, keepdims=True)
         sound = sound & require_weights("weights", xp.where(live, weights, 1.0))
-    x, keys = xp.moveaxis(x, axis, -1), None
+        if isotonic:
+            weights = lib.constant(weights)
+            sound = sound & _require_equal(weights, axis)
+    x, keys = moved(x, axis, -1), None
     if arguments.rounded("x"):
         if squash or converges:
             rows = exactly("x", given, weights, x, lambda x: xp.moveaxis(x, axis, -1)[..., None])
@@ -91,11 +99,34 @@ def admit_sample(
         if not ulps["x"]:
             sound = sound & _require_exact_integers(x if keys is None else keys, weights, axis)
     keys = None if keys is None else spoilt(keys, sound)
-    sample = lib.compiled(_prepared, spoilt(x, sound), keys, weights, squash=squash)
-    if squash is None:
-        sound = admit_points("x", sample.z[..., None], sample.weights)[1]
-        sample = sample._replace(z=spoilt(sample.z, sound))
+    sample = lib.compiled(_prepared, spoilt(x, sound), keys, weights, squash=squash, kept=not isotonic)
     return sample, arguments.arrays
+
+
+def admit_squash(squash: object) -> None:
+    if squash is not None and not (isinstance(squash, str) and squash in SQUASHES):
+        raise ValueError(f"squash is {squash!r}, but must be 'sigmoid', 'robust' or None.")
+
+
+def squarable(sample: Sample) -> Sample:
+    """For values that meet a squared distance as they are."""
+    sound = admit_points("x", sample.z[..., None], sample.weights)[1]
+    return sample._replace(z=spoilt(sample.z, sound))
+
+
+def _require_equal(weights: Array, axis: int) -> Sound:
+    """Require rows of weights that are a mask, times any factor."""
+    lib = library(weights)
+
+    def explain(_: Host, fine: Host, weights: Host) -> str:
+        index, place = first_at(~fine)
+        return (
+            f"weights{place} is {weights[index]}, which is neither 0 nor the largest of its row. "
+            'method="isotonic" takes only a mask. For unequal weights, use method="sinkhorn".'
+        )
+
+    fine = (weights == 0) | (weights == lib.largest(weights))
+    return require(fine, explain, *(lib.xp.moveaxis(x, -1, axis) for x in (fine, weights)))
 
 
 def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> Sound:
@@ -112,7 +143,8 @@ def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> So
     return require(exact, explain, xp.moveaxis(exact, -1, axis))
 
 
-def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: str | None) -> Sample:
+def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: str | None, kept: bool) -> Sample:
+    """Values that are ``kept`` for a derivative are copied, since the caller may write to them."""
     lib, n = library(x), x.shape[-1]
     xp = lib.xp
     if weights is None:
@@ -127,10 +159,10 @@ def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: st
         heaviest = xp.argmax(lib.constant(weights), axis=-1, keepdims=True)
 
     def cleaned(x: Array) -> Array:
-        if heaviest is not None:
-            x = xp.where(live, x, 0.0)
-            x = xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
-        return lib.snapshot(x)
+        if heaviest is None:
+            return lib.snapshot(x) if kept else x
+        x = xp.where(live, x, 0.0)
+        return xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
 
     x = cleaned(x)
     keys = x if keys is None else cleaned(keys)
@@ -141,6 +173,8 @@ def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: st
 def per_row(name: str, value: Array, sample: Sample) -> Array:
     """A number for each row, as (..., 1)."""
     rows = tuple(sample.x.shape[:-1])
+    if value.ndim == 0:
+        return library(value).xp.broadcast_to(value, (*rows, 1))
     if broadcast_batches(**{name: value.shape, "x without its axis": rows}) != rows:
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, but must be a number, or one for each of x's "

@@ -25,6 +25,28 @@ def sigmoid(x: Array, weights: Array, size: Array) -> Array:
 
 def robust(x: Array, weights: Array, size: Array) -> Array:
     """About the median, in units of the interquartile range. Where that is 0, as `sigmoid`."""
+    lib, (pivot, median, spread, usable) = library(x), _halved_quartiles(x, weights, size)
+    xp = lib.xp
+    unit = xp.where(usable, spread, 1.0)
+    scale = lib.constant(unit)  # Taken out first, or the derivative would square it.
+    scores = lib.clip((x / 2 - pivot) - median, -SATURATED * scale, SATURATED * scale) / scale
+    return _logistic(xp.where(usable, scores / (unit / scale), _standardised(x, weights / size)))
+
+
+def deviation(x: Array, weights: Array, size: Array) -> Array:
+    """The unit of `sigmoid`, (..., 1)."""
+    _, radius, relative = _moments(x, weights / size)
+    return radius * relative
+
+
+def interquartile_range(x: Array, weights: Array, size: Array) -> Array:
+    """The unit of `robust`, (..., 1)."""
+    *_, spread, usable = _halved_quartiles(x, weights, size)
+    return library(x).xp.where(usable, 2 * spread, deviation(x, weights, size))
+
+
+def _halved_quartiles(x: Array, weights: Array, size: Array) -> tuple[Array, Array, Array, Array]:
+    """Of x / 2: a pivot, the median from there, the quartiles' distance, and whether it is any."""
     lib = library(x)
     xp, order = lib.xp, lib.xp.argsort(lib.constant(x), axis=-1)
     ordered, masses = (xp.take_along_axis(part, order, axis=-1) for part in (x, weights))
@@ -41,12 +63,7 @@ def robust(x: Array, weights: Array, size: Array) -> Array:
 
     spread = quantile(0.75) - quantile(0.25)
     usable = spread > SATURATED * float(xp.finfo(x.dtype).smallest_normal)
-    unit = xp.where(usable, spread, 1.0)
-    scale = lib.constant(unit)  # Taken out first, or the derivative would square it.
-    scores = (
-        lib.clip((x / 2 - pivot) - quantile(0.5), -SATURATED * scale, SATURATED * scale) / scale
-    )
-    return _logistic(xp.where(usable, scores / (unit / scale), _standardised(x, weights / size)))
+    return pivot, quantile(0.5), spread, usable
 
 
 def _in_unit_interval(x: Array) -> Array:
@@ -55,9 +72,16 @@ def _in_unit_interval(x: Array) -> Array:
 
 
 SQUASHES: dict[str, Callable[[Array, Array, Array], Array]] = {"sigmoid": sigmoid, "robust": robust}
+SPREADS = {"sigmoid": deviation, "robust": interquartile_range}
 
 
 def _standardised(x: Array, shares: Array) -> Array:
+    x, _, unit = _moments(x, shares)
+    return x / unit
+
+
+def _moments(x: Array, shares: Array) -> tuple[Array, Array, Array]:
+    """``x`` less its mean over a constant radius, the radius, and the deviation over it or 1."""
     lib = library(x)
     xp = lib.xp
     # First brought to [-1, 1] by constants, so that neither an offset nor a scale costs digits.
@@ -66,7 +90,7 @@ def _standardised(x: Array, shares: Array) -> Array:
     x = (x - (low + radius)) / xp.where(radius > 0, radius, 1.0)
     x = x - lib.dot(shares, x)
     variance = lib.dot(shares, x * x)
-    return x / xp.sqrt(xp.where(variance > 0, variance, 1.0))
+    return x, radius, xp.sqrt(xp.where(variance > 0, variance, 1.0))
 
 
 def _logistic(x: Array) -> Array:
@@ -86,10 +110,19 @@ def warn_if_flattened(x: Array, z: Array, size: Array) -> None:
         )
 
     lib = library(x)
-    if x.shape[-1] >= FEWEST_FLATTENED:
-        fine = lib.compiled(_is_spread, *lib.constant((x, z)), size)
+    x = lib.constant(x)
+    if x.shape[-1] >= FEWEST_FLATTENED and not lib.known(lib.compiled(_has_a_middle, x)):
+        fine = lib.compiled(_is_spread, x, lib.constant(z), size)
         if not lib.known(fine):
             lib.report(tell, fine, staged=False)
+
+
+def _has_a_middle(x: Array) -> Array:
+    """Whether a value is far from both ends, which settles most rows in a few operations."""
+    lib = library(x)
+    above = x - lib.least(x)
+    span = lib.largest(above)
+    return lib.largest(lib.xp.minimum(above, span - above)) > FLAT * span
 
 
 def _is_spread(x: Array, z: Array, size: Array) -> Array:

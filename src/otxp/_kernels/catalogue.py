@@ -4,8 +4,9 @@ from . import (
     dense,
     lbfgs,
     narrow,
+    pooling,
     streamed,
     thin,
 )
 
-__all__ = ["dense", "lbfgs", "narrow", "streamed", "thin"]
+__all__ = ["dense", "lbfgs", "narrow", "pooling", "streamed", "thin"]

@@ -11,22 +11,25 @@ from .._errors import first_at, require, spoilt
 from .._input.checks import count, positive
 from .._input.convert import peek
 from .._input.entropic import MAX_ITER, admit_iters, stopping
-from .._input.sample import Sample, admit_sample, centred, per_row
+from .._input.sample import Sample, admit_sample, admit_squash, centred, per_row, squarable
 from .._input.squash import warn_if_flattened
 from . import quadrature
 from .matching import Settings, Soft, Targets
 
 Squash = Literal["sigmoid", "robust"] | None
+Method = Literal["sinkhorn", "isotonic"]
 
 
 class Call(NamedTuple):
     sample: Sample
     how: Settings
     arrays: dict[str, Array]  # The operator's own arguments.
-    least_eps: float | None  # None while it is traced.
+    least_eps: float | None  # For the quadrature. None while it is traced.
     number: int | None  # Of the targets, if they were given as a count.
     axis: int
     squash: Squash
+    isotonic: bool
+    padded: bool  # Whether any of the sample's weights may be 0.
 
     @property
     def has_default_targets(self) -> bool:
@@ -35,8 +38,12 @@ class Call(NamedTuple):
 
 def admit_call(
     x: object, eps: object, axis: int, weights: object, squash: Squash, tol: object,
-    iters: object, warn: bool, targets: object = None, **extra: object,
+    iters: object, warn: bool, targets: object = None, method: Method = "sinkhorn",
+    sorts: bool = False, **extra: object,
 ) -> Call:  # fmt: skip
+    """Check a call. One that ``sorts`` returns values in the units of x."""
+    isotonic = _is_isotonic(method, targets=targets, iters=iters)
+    admit_squash(squash)
     if eps is None:
         raise TypeError("eps is None, but must be a number: 0.01 is soft, and 0 is exact.")
     for name, value in extra.items():
@@ -44,20 +51,37 @@ def admit_call(
             raise TypeError(f"{name} is None, but must be a number or an array.")
     number = count("targets", targets) if np.isscalar(targets) else None
     extra["targets"] = None if number else targets
-    sample, arrays = admit_sample(x, weights, axis, squash, iters is None, eps=eps, **extra)
+    # An isotonic sort takes only its unit from the squash.
+    applied = None if isotonic and sorts else squash
+    sample, arrays = admit_sample(
+        x, weights, axis, applied, iters is None, isotonic, eps=eps, **extra
+    )
     lib, known = library(sample.x), peek(eps)
-    if squash is None and iters is None:
-        sample = sample._replace(z=centred(sample.z))
+    if squash is None and not isotonic:
+        sample = squarable(sample)
+        sample = sample._replace(z=centred(sample.z)) if iters is None else sample
     by_row = per_row("eps", arrays["eps"], sample)
     exact = known is not None and not known.any()
-    if squash and warn and not exact:
+    if applied and warn and not exact:
         warn_if_flattened(sample.keys, sample.z, sample.size)
     checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
     stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
     how = Settings(lib.in_grad_mode(checked), stop, admit_iters(iters))
-    return Call(
-        sample, how, arrays, None if known is None else known.min(initial=1), number, axis, squash
-    )
+    least = None if known is None or isotonic else known.min(initial=1)
+    padded = weights is not None
+    return Call(sample, how, arrays, least, number, axis, squash, isotonic and not exact, padded)
+
+
+def _is_isotonic(method: object, **only_for_sinkhorn: object) -> bool:
+    if not isinstance(method, str) or method not in ("sinkhorn", "isotonic"):
+        raise ValueError(f"method is {method!r}, but must be 'sinkhorn' or 'isotonic'.")
+    for name, value in only_for_sinkhorn.items():
+        if value is not None and method == "isotonic":
+            raise ValueError(
+                f'{name} was given, but method="isotonic" has none: it is an exact projection on '
+                f'the n ranks. Leave {name} out, or use method="sinkhorn".'
+            )
+    return method == "isotonic"
 
 
 def _even_targets(size: Array, m: int, count: Array, descending: bool) -> Targets:

@@ -4,9 +4,9 @@ import math
 
 from .._arrays import Array, Host, library, ulp
 from .._errors import first_at, require, require_memory, spoilt
-from .._input.sample import Sample, per_row
+from .._input.sample import Sample, moved, per_row
 from .._input.squash import extent
-from . import quadrature
+from . import isotonic, quadrature
 from .call import Call, reduced_match_for, targets_for
 from .matching import Hard, Soft, Targets, match
 
@@ -19,8 +19,9 @@ def _is_padding(sample: Sample) -> Array:
 
 
 def _on_sources(values: Array, call: Call, padding: float = 0.0) -> Array:
-    xp = library(values).xp
-    return xp.moveaxis(xp.where(_is_padding(call.sample), padding, values), -1, call.axis)
+    if call.padded:
+        values = library(values).xp.where(_is_padding(call.sample), padding, values)
+    return moved(values, -1, call.axis)
 
 
 def _in_range(values: Array, sample: Sample) -> Array:
@@ -29,6 +30,8 @@ def _in_range(values: Array, sample: Sample) -> Array:
 
 def rank(call: Call, descending: bool) -> Array:
     sample, lib = call.sample, library(call.sample.x)
+    if call.isotonic:
+        return _on_sources(isotonic.rank(call, descending), call)
     matching: Soft | Hard
     if reduced := reduced_match_for(call, quadrature.RANK_FACTOR):
         matching, y = reduced
@@ -46,6 +49,8 @@ def rank(call: Call, descending: bool) -> Array:
 
 def sort(call: Call, descending: bool) -> Array:
     sample, how, lib = call.sample, call.how, library(call.sample.x)
+    if call.isotonic:
+        return moved(isotonic.sort(call, descending), -1, call.axis)
     sharper = max(how.stop.tol * _sharpening(call.least_eps, lib.traces), 100 * ulp(sample.x))
     how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
     call = call._replace(how=how)

@@ -1,0 +1,128 @@
+"""The projection on a permutahedron, as blocks of neighbours and their values.
+
+To project an increasing u on the permutahedron of an increasing v, subtract from u the isotonic
+regression of u - v (Blondel, Teboul, Berthet and Djolonga, 2020). That regression is constant on
+blocks. It is found here by merging halves, in log2(n) rounds whose operations depend on no value.
+
+Only the `slack` between neighbours is kept, which is how much the regression rises there. So an
+offset costs no digits, and neither does a value that is far from a block.
+"""
+
+import math
+from typing import NamedTuple
+
+from .._arrays import Array, library
+from .._core.kernel import over
+from .._kernels import replaceable
+
+# For halves up to this size, trying every pair of ends takes fewer operations than a sort, and
+# about as much memory as the rest of a round.
+ALL_PAIRS = 32
+
+
+class Pooled(NamedTuple):
+    values: Array
+    inputs: Array  # For each entry of x, the position in order at which its block starts.
+    outputs: Array | None  # The same for each sorted value. Ranks have the places of x.
+    sizes: Array  # Of the blocks of the values.
+
+
+@replaceable(lambda *_: 1, least=1)
+def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
+    """Project x / spacing on the ranks 1..n, or else spacing x (1..n) on the values of x.
+
+    ``spacing`` is (..., 1). Padding is +inf in x: it joins no block, and its value is 0.
+    """
+    lib, n = library(x), x.shape[-1]
+    xp, dtype, wide = lib.xp, x.dtype, lib.floats(x)[1]
+    order = xp.argsort(x, axis=-1)
+    x, spacing = xp.astype(xp.take_along_axis(x, order, axis=-1), wide), xp.astype(spacing, wide)
+    padding, place = x == math.inf, lib.arange(n, x, wide)
+    x = xp.where(padding, 0.0, x) / 2  # No difference of halves overflows.
+    gaps = x[..., 1:] - x[..., :-1]
+    slack = 2 * (gaps / spacing) - 1 if ranks else spacing / 2 - gaps
+    apart, shift = _regressed(xp.where(padding[..., 1:], math.inf, slack))
+
+    starts = xp.concat([xp.ones_like(padding[..., :1]), apart], axis=-1)
+    block = xp.cumulative_sum(xp.astype(starts, order.dtype), axis=-1) - 1
+    index = xp.broadcast_to(lib.arange(n, order, order.dtype), order.shape)
+    counts = xp.stack([index * xp.astype(starts, order.dtype), xp.ones_like(index)], axis=-1)
+    counts = lib.scatter_add(block, counts, n)
+    first, sizes = (xp.take_along_axis(counts[..., k], block, axis=-1) for k in range(2))
+
+    # Each value is taken from the first of its block, so that ties get the very same one.
+    def at_first(values: Array) -> Array:
+        return xp.take_along_axis(values, first, axis=-1)
+
+    if ranks:
+        values = at_first(place + 1 + shift) + 2 * ((x - at_first(x)) / spacing)
+    else:
+        values = 2 * (at_first(x + shift) + xp.astype(index - first, wide) * (spacing / 2))
+    values, sizes = xp.astype(xp.where(padding, 0.0, values), dtype), xp.astype(sizes, dtype)
+
+    places = lib.scatter_add(order, index[..., None], n)[..., 0]
+    inputs = xp.take_along_axis(first, places, axis=-1)
+    if not ranks:
+        return Pooled(values, inputs, first, sizes)
+    values, sizes = (xp.take_along_axis(part, places, axis=-1) for part in (values, sizes))
+    return Pooled(values, inputs, None, sizes)
+
+
+def _regressed(slack: Array) -> tuple[Array, Array]:
+    """For the n - 1 differences of y: where its regression rises, and y less that regression."""
+    lib, (*batch, count) = library(slack), slack.shape
+    xp, levels = lib.xp, count.bit_length()
+    whole = (*batch, 2**levels)
+    slack = xp.concat([slack, lib.full((*batch, 2**levels - count), math.inf, slack)], axis=-1)
+    shift = xp.zeros_like(slack)
+    for level in range(1, levels + 1):
+        slack, moves = _merged(xp.reshape(slack, (*batch, 2 ** (levels - level), 2**level)))
+        slack, shift = xp.reshape(slack, whole), shift + xp.reshape(moves, whole)
+    return slack[..., :count] > 0, shift[..., : count + 1]
+
+
+def _merged(slack: Array) -> tuple[Array, Array]:
+    """Join two regressions, each half of the last axis. Return the slack, and how far each falls.
+
+    Where the left one ends above the start of the right one, its top is cut off and the bottom of
+    the other is filled up, by equal areas, until they are level.
+    """
+    lib, half = library(slack), slack.shape[-1] // 2
+    xp = lib.xp
+    excess = lib.at_least(-slack[..., half - 1 : half], 0.0)[..., None]
+    # Both sides run outwards, and start with the slack between them.
+    sides = xp.stack([xp.flip(slack[..., :half], axis=-1), slack[..., half - 1 : -1]], axis=-2)
+    sides = lib.at_least(sides, 0.0)
+    depths = xp.cumulative_sum(sides, axis=-1)
+    shares = over(xp.minimum(depths, excess), excess)
+    balance = _balance_by_pairs if half <= ALL_PAIRS else _balance_by_sorting
+    share = balance(shares[..., 0, :], 1 - shares[..., 1, :])
+    beyond = depths - xp.stack([share, 1 - share], axis=-2) * excess
+    sides, moves = xp.minimum(lib.at_least(beyond, 0.0), sides), lib.at_least(-beyond, 0.0)
+    return (
+        xp.concat([xp.flip(sides[..., 0, :], axis=-1), sides[..., 1, 1:], slack[..., -1:]], axis=-1),
+        xp.concat([xp.flip(moves[..., 0, :], axis=-1), -moves[..., 1, :]], axis=-1),
+    )
+
+
+def _balance_by_pairs(p: Array, q: Array) -> Array:
+    """The t with sum max(t - p, 0) = sum max(q - t, 0), for p rising from 0 and q falling from 1."""
+    lib = library(p)
+    xp, terms = lib.xp, lib.arange(p.shape[-1], p, p.dtype) + 1
+    p, q = (xp.cumulative_sum(part, axis=-1) for part in (p, q))
+    means = (p[..., :, None] + q[..., None, :]) / (terms[:, None] + terms)
+    return lib.least(xp.max(means, axis=-1))
+
+
+def _balance_by_sorting(p: Array, q: Array) -> Array:
+    """The same t. Both sums are linear between the sorted entries, and neither cancels."""
+    lib, half = library(p), p.shape[-1]
+    xp, knots = lib.xp, lib.xp.concat([p, q], axis=-1)
+    order = xp.argsort(knots, axis=-1)
+    knots = xp.take_along_axis(knots, order, axis=-1)
+    widths = knots[..., 1:] - knots[..., :-1]
+    below = xp.cumulative_sum(xp.astype(order[..., :-1] < half, p.dtype), axis=-1)
+    above = below + (half - 1 - lib.arange(2 * half - 1, p, p.dtype))
+    left = xp.cumulative_sum(below * widths, axis=-1, include_initial=True)[..., :-1]
+    right = xp.flip(xp.cumulative_sum(xp.flip(above * widths, axis=-1), axis=-1), axis=-1)
+    return lib.total(xp.minimum(lib.at_least((right - left) / (below + above), 0.0), widths))

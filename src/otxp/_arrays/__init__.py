@@ -5,7 +5,7 @@ does differently.
 """
 
 from .base import Library
-from .derivatives import Slope
+from .derivatives import Pullback, Slope
 from .dispatch import (
     compiled,
     is_foreign,
@@ -26,6 +26,7 @@ __all__ = [
     "Device",
     "Host",
     "Library",
+    "Pullback",
     "Record",
     "Result",
     "Shape",

@@ -26,6 +26,19 @@ class Slope:
         return self.slope * self.factor * inputs[0]
 
 
+class Pullback:
+    """What a rule returns if it has a short way from a cotangent to its first input's gradient.
+
+    That serves a backward pass that nothing else follows. Otherwise ``general`` is differentiated.
+    """
+
+    def __init__(self, general: Callable[..., Array], short: Callable[[Array], Array]) -> None:
+        self.general, self.short = general, short
+
+    def __call__(self, inputs: object) -> Array:
+        return self.general(inputs)
+
+
 class Derivatives:
     def is_tracked(self, tree: object) -> bool:
         """Whether a tape is recording these arrays. A compiler that fuses derivatives says no."""

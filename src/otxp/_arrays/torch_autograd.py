@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .base import Library
-from .derivatives import Rule, Slope
+from .derivatives import Pullback, Rule, Slope
 from .torch_products import product
 from .tree import leaves, tree_map, with_leaves
 from .types import Array
@@ -168,6 +168,10 @@ class WithDerivative(torch.autograd.Function):
             if isinstance(local, Slope):
                 first = cotangent * cast(Tensor, local.slope)
                 first *= cast(Tensor, local.factor)
+                return None, None, None, None, first, *[None] * (len(arrays) - 1)
+            only_first = isinstance(local, Pullback) and not any(ctx.needs_input_grad[5:])
+            if only_first and _is_last_order(cotangent, arrays):
+                first = cast(Tensor, cast(Pullback, local).short(cotangent))
                 return None, None, None, None, first, *[None] * (len(arrays) - 1)
             return None, None, None, None, *_pull_back(local, ctx, arrays, cotangent)
 

@@ -99,7 +99,9 @@ def admit_sample(
         if not ulps["x"]:
             sound = sound & _require_exact_integers(x if keys is None else keys, weights, axis)
     keys = None if keys is None else spoilt(keys, sound)
-    sample = lib.compiled(_prepared, spoilt(x, sound), keys, weights, squash=squash, kept=not isotonic)
+    sample = lib.compiled(
+        _prepared, spoilt(x, sound), keys, weights, squash=squash, kept=not isotonic
+    )
     return sample, arguments.arrays
 
 
@@ -143,7 +145,9 @@ def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> So
     return require(exact, explain, xp.moveaxis(exact, -1, axis))
 
 
-def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: str | None, kept: bool) -> Sample:
+def _prepared(
+    x: Array, keys: Array | None, weights: Array | None, *, squash: str | None, kept: bool
+) -> Sample:
     """Values that are ``kept`` for a derivative are copied, since the caller may write to them."""
     lib, n = library(x), x.shape[-1]
     xp = lib.xp

@@ -3,10 +3,12 @@
 from . import (
     dense,
     lbfgs,
+    line,
     narrow,
     pooling,
+    quadrature,
     streamed,
     thin,
 )
 
-__all__ = ["dense", "lbfgs", "narrow", "pooling", "streamed", "thin"]
+__all__ = ["dense", "lbfgs", "line", "narrow", "pooling", "quadrature", "streamed", "thin"]

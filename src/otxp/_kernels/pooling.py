@@ -60,7 +60,10 @@ def _pool_rows(
                 if not (distance <= even if ranks else distance >= even):
                     break
                 blocks -= 1
-                start, mean = before, means[blocks] + distance * ((j + 1 - start) / (j + 1 - before))
+                start, mean = (
+                    before,
+                    means[blocks] + distance * ((j + 1 - start) / (j + 1 - before)),
+                )
             starts[blocks], means[blocks] = start, mean
             blocks += 1
         starts[blocks] = count

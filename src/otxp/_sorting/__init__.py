@@ -2,5 +2,6 @@
 
 `call` chooses targets for the checked values. `matching` transports them, softly or exactly, and
 `results` reads the answers off that plan. `quadrature` stands in for most of the n default targets.
-`isotonic` is the other method, which projects on a permutahedron by `pooling`.
+Converged ranks have a shorter way, in `means`. `isotonic` is the other method, which projects on a
+permutahedron by `pooling`.
 """

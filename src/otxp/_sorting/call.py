@@ -14,7 +14,8 @@ from .._input.entropic import MAX_ITER, admit_iters, stopping
 from .._input.sample import Sample, admit_sample, admit_squash, centred, per_row, squarable
 from .._input.squash import warn_if_flattened
 from . import quadrature
-from .matching import Settings, Soft, Targets
+from .matching import Settings, Targets
+from .quadrature import Matched, Matcher
 
 Squash = Literal["sigmoid", "robust"] | None
 Method = Literal["sinkhorn", "isotonic"]
@@ -123,7 +124,9 @@ def targets_for(call: Call, descending: bool) -> Targets:
     return even._replace(y=lib.xp.flip(y) if descending else y)
 
 
-def reduced_match_for(call: Call, factor: float) -> tuple[Soft, Array] | None:
+def reduced_match_for(
+    call: Call, factor: float, match: Matcher[Matched]
+) -> tuple[Matched, Array] | None:
     """A match to quadrature nodes, if they can stand for the targets."""
     sample, how, eps = call.sample, call.how, call.least_eps
     if not call.has_default_targets or how.iters is not None or not eps:
@@ -135,5 +138,5 @@ def reduced_match_for(call: Call, factor: float) -> tuple[Soft, Array] | None:
             return None
         gap = float(spans.max(initial=0))
     return quadrature.reduced_match(
-        sample, how, *quadrature.node_counts(eps, how.stop.tol, gap, factor)
+        match, sample, how, *quadrature.node_counts(eps, how.stop.tol, gap, factor)
     )

@@ -49,11 +49,21 @@ def match(sample: Sample, targets: Targets, how: Settings) -> "Soft | Hard":
     return Soft(run(problem, how.stop, how.iters)[0], sample, b, how.iters is None)
 
 
+def soft_match(sample: Sample, targets: Targets, how: Settings) -> "Soft":
+    matching = match(sample, targets, how)
+    assert isinstance(matching, Soft)
+    return matching
+
+
+def is_streamed(x: Array, targets: int) -> bool:
+    return bool(math.prod(x.shape) * targets * library(x).xp.finfo(x.dtype).bits / 8 > STREAM_ABOVE)
+
+
 def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
     """The problem with cost (x - y)^2 and weights of mass 1, spoilt by NaN if x or y is."""
     lib = library(x)
     a, b = a / lib.total(a), b / lib.total(b)
-    stream = math.prod(x.shape) * y.shape[-1] * lib.xp.finfo(x.dtype).bits / 8 > STREAM_ABOVE
+    stream = is_streamed(x, y.shape[-1])
     cost = between(x[..., None], y[..., None], b, metric="sqeuclidean", stream=stream)
     return Entropic.of(Problem.between(cost, a + 0 * lib.constant(x[..., :1] + y[..., :1]), b), eps)
 

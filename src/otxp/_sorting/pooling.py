@@ -100,7 +100,9 @@ def _merged(slack: Array) -> tuple[Array, Array]:
     beyond = depths - xp.stack([share, 1 - share], axis=-2) * excess
     sides, moves = xp.minimum(lib.at_least(beyond, 0.0), sides), lib.at_least(-beyond, 0.0)
     return (
-        xp.concat([xp.flip(sides[..., 0, :], axis=-1), sides[..., 1, 1:], slack[..., -1:]], axis=-1),
+        xp.concat(
+            [xp.flip(sides[..., 0, :], axis=-1), sides[..., 1, 1:], slack[..., -1:]], axis=-1
+        ),
         xp.concat([xp.flip(moves[..., 0, :], axis=-1), -moves[..., 1, :]], axis=-1),
     )
 

@@ -8,6 +8,8 @@ at the distance pi eps / (2 d) from the real line.
 """
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 from .._arrays import Array, library
 from .._core.coupling import ROWS
@@ -16,8 +18,9 @@ from .._entropic.scaling import scaling_of
 from .._errors import require_memory
 from .._input.convert import peek
 from .._input.sample import Sample
-from .._kernels import opaque
-from .matching import Settings, Soft, Targets, match, on_line
+from .._kernels import opaque, replaceable
+from .matching import Settings, Soft, Targets, on_line
+from .means import Means
 
 # No gap between squashed values is wider: one from -s to t deviations needs s t <= 1.
 WIDEST_SQUASHED_GAP = 0.55
@@ -26,6 +29,9 @@ WIDEST_SQUASHED_GAP = 0.55
 RANK_FACTOR, SORT_FACTOR = 0.03, 0.5
 # The Jacobi matrix, its eigenvectors, and the scratch beside them.
 JACOBI_MATRICES = 8
+
+Matched = TypeVar("Matched", bound=Soft | Means)
+Matcher: TypeAlias = Callable[[Sample, Targets, Settings], Matched]
 
 
 def node_counts(eps: float, tol: float, gap: float, factor: float) -> tuple[int, int]:
@@ -37,6 +43,7 @@ def node_counts(eps: float, tol: float, gap: float, factor: float) -> tuple[int,
     return 8 * math.ceil(smooth / 8), 8 * math.ceil(safe / 8)
 
 
+@replaceable(lambda *_: 1, least=1)
 def gauss_targets(count: Array, *, nodes: int) -> tuple[Array, Array]:
     """Nodes and weights for ``count`` (..., 1) even steps on [0, 1] (Golub and Welsch, 1969).
 
@@ -57,21 +64,20 @@ def gauss_targets(count: Array, *, nodes: int) -> tuple[Array, Array]:
 
 
 def reduced_match(
-    sample: Sample, how: Settings, first: int, safe: int
-) -> tuple[Soft, Array] | None:
+    match: Matcher[Matched], sample: Sample, how: Settings, first: int, safe: int
+) -> tuple[Matched, Array] | None:
     """Match with as few nodes as the result shows to be enough, and return them too.
 
     Return None if it takes as many as there are targets.
     """
     lib = library(sample.x)
     # A check and a second try take longer than going straight to a size that is not much larger.
-    can_check = peek(sample.size) is not None and peek(sample.z[..., :1]) is not None
-    nodes = first if can_check and safe > 2 * first else safe
+    check = safe > 2 * first and all(peek(x[..., :1]) is not None for x in (sample.size, sample.z))
+    nodes = first if check else safe
     while nodes < sample.x.shape[-1]:
         _require_room(sample.size, nodes)
         y, b = lib.compiled(gauss_targets, sample.size, nodes=nodes)
         matching = match(sample, Targets(y, b), how)
-        assert isinstance(matching, Soft)
         if nodes == safe or how.eps is None:
             return matching, y
         f = lib.constant(matching.potential())

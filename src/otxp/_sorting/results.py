@@ -8,7 +8,8 @@ from .._input.sample import Sample, moved, per_row
 from .._input.squash import extent
 from . import isotonic, quadrature
 from .call import Call, reduced_match_for, targets_for
-from .matching import Hard, Soft, Targets, match
+from .matching import Targets, match, soft_match
+from .means import Means, match_for_means
 
 # Below this eps, ranks are all but hard, so few loops over eps pass it.
 FINE_EPS = 1e-4
@@ -32,19 +33,30 @@ def rank(call: Call, descending: bool) -> Array:
     sample, lib = call.sample, library(call.sample.x)
     if call.isotonic:
         return _on_sources(isotonic.rank(call, descending), call)
-    matching: Soft | Hard
-    if reduced := reduced_match_for(call, quadrature.RANK_FACTOR):
-        matching, y = reduced
-        ranks = 1 + (sample.size - 1) * (1 - y if descending else y)
+    if call.has_default_targets and call.how.eps is not None and call.how.iters is None:
+        means = _mean_targets(call)
+        ranks = 1 + (sample.size - 1) * (1 - means if descending else means)
     else:
         chosen = targets_for(call, descending)
-        matching = match(sample, chosen, call.how)
         m = chosen.y.shape[-1]
         ranks = (1 + lib.arange(m, sample.x, sample.x.dtype)) * chosen.weights[..., :1]
-    ranks = matching.at_sources(lib.xp.broadcast_to(ranks, (*sample.x.shape[:-1], ranks.shape[-1])))
+        ranks = lib.xp.broadcast_to(ranks, (*sample.x.shape[:-1], m))
+        ranks = match(sample, chosen, call.how).at_sources(ranks)
     return _on_sources(
         lib.kept_within(ranks, 1.0 if call.has_default_targets else 0.0, sample.size), call
     )
+
+
+def _mean_targets(call: Call) -> Array:
+    """Where on [0, 1] the converged plan sends each value, on average."""
+    if reduced := reduced_match_for(call, quadrature.RANK_FACTOR, match_for_means):
+        matching, y = reduced
+    else:
+        chosen = targets_for(call, descending=False)
+        matching, y = match_for_means(call.sample, chosen, call.how), chosen.y
+    if isinstance(matching, Means):
+        return matching.means
+    return matching.at_sources(library(y).xp.broadcast_to(y, matching.b.shape))
 
 
 def sort(call: Call, descending: bool) -> Array:
@@ -55,7 +67,7 @@ def sort(call: Call, descending: bool) -> Array:
     how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
     call = call._replace(how=how)
     xp, chosen = lib.xp, targets_for(call, descending)
-    if reduced := reduced_match_for(call, quadrature.SORT_FACTOR):
+    if reduced := reduced_match_for(call, quadrature.SORT_FACTOR, soft_match):
         matching, y = reduced
         assert how.eps is not None
         arrays = sample, matching.potential(), how.eps, chosen.y

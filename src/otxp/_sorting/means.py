@@ -1,0 +1,96 @@
+"""The mean target of each value under the converged plan, and its derivative in closed form.
+
+Ranks are such means. With the shares p_ij of value i, D_ij = p_ij (y_j - mean_i), and the Hessian
+H = diag(b) - p.T diag(a) p of the dual objective, their Jacobian for the values z is
+
+    (2 / eps) (diag(D y) - D H^-1 D.T diag(a)).
+
+So a backward pass needs only the shares, and no tape through the cost and the kernel.
+"""
+
+import functools
+from typing import NamedTuple
+
+from .._arrays import Array, Pullback, library
+from .._core.coupling import ROWS, Coupling
+from .._core.kernel import over
+from .._costs.dense import Matrix
+from .._entropic.linear import DIRECT, System
+from .._entropic.run import run
+from .._entropic.stopping import Stopping
+from .._input.sample import Sample
+from .._kernels import opaque, replaceable
+from .matching import Settings, Soft, Targets, is_streamed, on_line, soft_match
+
+
+class Line(NamedTuple):
+    """Values and increasing targets with weights of any mass. Targets of weight 0 come last."""
+
+    z: Array
+    y: Array
+    a: Array
+    b: Array
+    eps: Array
+
+
+class Means(NamedTuple):
+    means: Array
+    shares: Array  # (..., m, n). Those of a value sum to 1, unless it has no weight.
+    f: Array
+
+    def potential(self) -> Array:
+        return self.f
+
+
+def match_for_means(sample: Sample, targets: Targets, how: Settings) -> Means | Soft:
+    """A converged match, which is the general one unless the closed form saves something.
+
+    It does not under a compiler, for other derivatives, or if the plan is too large to keep.
+    """
+    lib, m = library(sample.z), targets.y.shape[-1]
+    assert how.eps is not None
+    others = sample.weights, targets.y, targets.weights, how.eps
+    if lib.may_differentiate(others) or is_streamed(sample.z, m):
+        return soft_match(sample, targets, how)
+    y, b = (lib.xp.broadcast_to(x, (*sample.z.shape[:-1], m)) for x in targets[:2])
+    line = Line(sample.z, y, sample.weights, b, lib.snapshot(how.eps))
+    found = opaque(solve_line, line, stop=how.stop)
+    rule = functools.partial(_rule, how.stop)
+    return found._replace(means=lib.with_derivative(rule, found.means, (line, found.shares)))
+
+
+def _rule(stop: Stopping, means: Array, inputs: tuple[Line, Array]) -> Pullback:
+    def general(inputs: tuple[Line, Array]) -> Array:
+        line = inputs[0]
+        return _coupling(line, stop).averages(line.y[..., None], side=ROWS)[..., 0]
+
+    return Pullback(general, functools.partial(opaque, pull_back, *inputs, means, stop=stop))
+
+
+def _coupling(line: Line, stop: Stopping) -> Coupling:
+    return run(on_line(*line), stop, None)[0]
+
+
+@replaceable(lambda *_: 1, least=1)
+def solve_line(line: Line, *, stop: Stopping) -> Means:
+    """The shares come from logarithms, since the plan of a very light value underflows."""
+    lib, coupling = library(line.z), _coupling(line, stop)
+    logs = coupling.log_plan()
+    top = lib.xp.where(line.a[..., None] == 0, 0.0, lib.largest(logs))
+    shares = lib.xp.exp(logs - top)
+    shares = over(shares, lib.total(shares))
+    return Means(lib.matvec(shares, line.y), shares.mT, coupling.potential(side=ROWS))
+
+
+@replaceable(lambda *_: 1, least=1)
+def pull_back(
+    line: Line, shares: Array, means: Array, cotangent: Array, *, stop: Stopping
+) -> Array:
+    """The gradient of <means, cotangent> for z."""
+    lib, shares = library(means), shares.mT
+    a, offsets = line.a / lib.total(line.a), line.y[..., None, :] - means[..., None]
+    D, root = shares * offsets, lib.xp.sqrt(lib.vecmat(a, shares))
+    right = over(lib.xp.astype(root > 0, root.dtype), root)
+    system = System(Matrix(shares), lib.xp.sqrt(a), right, root, root.shape[-1] <= DIRECT, stop)
+    moves = right * system.solve(right * lib.vecmat(cotangent, D))
+    return (lib.dot(D, offsets)[..., 0] * cotangent - a * lib.matvec(D, moves)) * (2 / line.eps)

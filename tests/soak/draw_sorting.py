@@ -27,6 +27,10 @@ def operator(case, form, rng):
         if how["targets"] == "count":
             options["targets"] = int(form.integers(2, 7))
     how["weights"] = pick(form, {None: 2, "mask": 1, "any": 1})
+    if function in ("soft_rank", "soft_sort") and case.number % 5 < 2:
+        if "iters" not in options and not how["targets"]:
+            options["method"], how["weights"] = "isotonic", how["weights"] and "mask"
+    how["infinite"] = case.number % 7 < 2 and not (function == "soft_sort" and how["targets"])
     how["q"] = pick(form, {(): 1, (2,): 1}) if function == "soft_quantile" else None
     how["axis"] = pick(form, {-1: 3, 0: 1})
     how["module"] = case.library == "torch" and form.random() < 0.4
@@ -47,7 +51,8 @@ def operator(case, form, rng):
 def _row(case, rng, n):
     how, tame = case.how, case.gradient is not None
     x = rng.normal(size=n) ** pick(rng, {1: 4, 3: 1})
-    smooth = not (tame and case.options["squash"] == "robust")  # A quartile has a kink at a tie.
+    # A quartile has a kink at a tie, and so has an isotonic sort.
+    smooth = not (tame and (case.options["squash"] == "robust" or "method" in case.options))
     x = np.round(2 * x) if rng.random() < 0.2 and smooth else x
     if case.options["squash"]:
         x[-1] *= decades(rng, 1, 6) if not tame and rng.random() < 0.1 else 1
@@ -57,6 +62,9 @@ def _row(case, rng, n):
         x = x * decades(rng, -1, 0.5) + (decades(rng, 0, 3) if rng.random() < 0.2 else 0)
     span = (-2, 0) if tame else pick(rng, {(-3, -1): 6, (-4, -3): 1, (-1, 1): 2, (1, 8): 1})
     row = {"x": x, "eps": 0 if how["eps"] == "zero" else decades(rng, *span)}
+    if how["infinite"]:
+        ends = rng.random(n) < pick(rng, {0: 1, 0.3: 4, 0.8: 1})
+        x[ends] = rng.choice([-np.inf, -np.inf, np.inf], ends.sum())
     count = n
     if how["weights"]:
         w = ingredients.weights(rng, n, tame) * decades(rng, -3, 3)

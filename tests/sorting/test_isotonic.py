@@ -54,7 +54,8 @@ def test_rows_with_ties_padding_and_an_eps_each(xp, name):
         places = mask[k] if name == "rank" else slice(mask[k].sum())
         expected[k, places] = reference(x[k, mask[k]], eps[k])
     found = operator(xp(np.where(mask, x, np.nan).T), eps=xp(eps), weights=3 * mask.T, axis=0)
-    xp.close(found, expected.T, 10 * rounding(xp) * np.abs(expected).max())
+    own = 1e-15 * n / eps.min()  # The reference subtracts numbers as large as n / eps.
+    xp.close(found, expected.T, 10 * rounding(xp) * np.abs(expected).max() + own)
 
 
 @pytest.mark.parametrize("kernels", ["none", "all"])
@@ -126,6 +127,7 @@ def test_gradients_for_x_and_eps(ad64, name):
     assert by_eps == pytest.approx(slope(lambda e: reference(x, e), eps, 1.0), rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # torch's forward mode.
 @pytest.mark.parametrize("name", OPERATORS)
 def test_torch_in_every_mode(on_torch, name):
     import torch

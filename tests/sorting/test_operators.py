@@ -189,7 +189,7 @@ def test_one_value():
     ("fn", "x", "options", "message"),
     [
         (otxp.soft_rank, [[1, 2], [3, np.nan]], {"axis": 0}, r"x\[1, 1\] is nan"),
-        (otxp.soft_sort, [1, np.inf], {"weights": [0, 1]}, r"x\[1\] is inf"),
+        (otxp.soft_sort, [1, np.nan], {"weights": [0, 1]}, r"x\[1\] is nan"),
         (otxp.soft_rank, [], {}, "no values"),
         (otxp.soft_rank, X, {"axis": 1}, "axis 1"),
         (otxp.soft_rank, X, {"eps": -1}, "eps is -1"),

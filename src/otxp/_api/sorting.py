@@ -29,7 +29,8 @@ def soft_rank(
     Parameters
     ----------
     x : array
-        The values. They must be finite wherever the weight is positive.
+        The values. -inf and +inf take the places at the ends and have no gradient; the others are
+        ranked among themselves. NaN is allowed only at weight 0.
     descending : bool
         Whether the largest value comes first.
     targets : int or increasing vector, optional
@@ -90,6 +91,7 @@ def soft_sort(
 
     Each output is an average of the original values, so it stays within their range, except with
     ``iters``, where the plan has not converged. With padding, zeros follow the sorted values.
+    Infinite values stand at the ends as they are; with ``targets`` they are refused.
 
     With ``method="isotonic"`` it is the projection of (1..n) / eps on the permutahedron of ``x``,
     which narrows the gaps that are wider than 1 / eps. With a squash that width is

@@ -112,7 +112,7 @@ class Library(Control, Derivatives):
         return self.from_numpy(total, values)
 
     def take(self, x: Array, index: Array) -> Array:
-        """The entries of each row of ``x`` at ``index``, which has its batch and is not negative."""
+        """The entries of each row of ``x`` at ``index``, which has its batch and no sign."""
         return self.xp.take_along_axis(x, index, axis=-1)
 
     def sums_at(self, index: Array, values: Array) -> Array:

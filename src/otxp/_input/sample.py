@@ -1,13 +1,15 @@
 """The values to be ranked."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from .._arrays import Array, Host, library, ulp
 from .._errors import Sound, first_at, require, spoilt
 from .casts import exactly, near_origin
 from .checks import broadcast_batches, count
-from .convert import convert
+from .convert import as_real, convert
 from .labels import compare_labels
 from .points import admit_points
 from .squash import SQUASHES, extent
@@ -32,6 +34,20 @@ class Sample(NamedTuple):
         return library(low).clip(0 * low, low, high)
 
 
+class Ends(NamedTuple):
+    """The infinite values that have weight. To the `Sample` they are padding."""
+
+    low: Array  # Where -inf stands.
+    high: Array
+    below: Array  # (..., 1), as the rest: the number of -inf.
+    above: Array
+    finite: Array
+
+    @property
+    def size(self) -> Array:
+        return self.below + self.finite + self.above
+
+
 def centred(x: Array) -> Array:
     """``x`` moved to the middle of [0, 1]. That changes no converged plan, and saves digits."""
     low, high = extent(x)
@@ -52,10 +68,11 @@ def admit_sample(
     converges: bool,
     isotonic: bool,
     **others: object,
-) -> tuple[Sample, dict[str, Array]]:
+) -> tuple[Sample, Ends | None, dict[str, Array]]:
     """Check the values, and convert ``others`` along with them. ``squash`` is already checked.
 
-    A plan that ``converges`` is the same for any shift of the values, squashed or not.
+    A plan that ``converges`` is the same for any shift of the values, squashed or not. There are
+    no `Ends` if all values are known to be finite.
     """
     arguments = convert({"x": given}, weights=labelled, **others)
     x, weights, ulps = arguments.arrays["x"], arguments.arrays.get("weights"), arguments.ulps
@@ -64,7 +81,7 @@ def admit_sample(
     if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or shape[axis] == 0:
         raise ValueError(f"x has shape {shape}, so it has no values along axis {axis}.")
 
-    fine = xp.abs(lib.constant(x)) < math.inf  # Half the operations of torch's `isfinite`.
+    finite = xp.abs(lib.constant(x)) < math.inf  # Half the operations of torch's `isfinite`.
     if weights is not None:
         axes = [axis] if weights.ndim == 1 else range(weights.ndim)
         compare_labels(*((("x", given, k), ("weights", labelled, k)) for k in axes))
@@ -77,13 +94,14 @@ def admit_sample(
                 f"{shape}, or be a vector of {shape[axis]}."
             )
         weights = xp.broadcast_to(weights, shape)
-        fine = fine | (weights == 0)
+        finite = finite | (weights == 0)
 
-    def explain(_: Host, fine: Host, x: Host) -> str:
-        index, place = first_at(~fine)
-        return f"x{place} is {x[index]}, but must be finite. To leave it out, give it weight zero."
-
-    sound = require(moved(fine, axis, -1), explain, fine, x)
+    ordinary, sound = lib.known(finite), cast(Sound, True)
+    if not ordinary:
+        allowed = xp.isinf(x)
+        if ulps["x"] and arguments.rounded("x"):  # A value that the cast made infinite is not.
+            allowed = lib.from_numpy(np.isinf(np.asarray(as_real("x", given))), x)
+        sound = _require_numbers(finite | allowed, x, axis)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
         live = xp.any(weights != 0, axis=-1, keepdims=True)
@@ -99,10 +117,31 @@ def admit_sample(
         if not ulps["x"]:
             sound = sound & _require_exact_integers(x if keys is None else keys, weights, axis)
     keys = None if keys is None else spoilt(keys, sound)
-    sample = lib.compiled(
-        _prepared, spoilt(x, sound), keys, weights, squash=squash, kept=not isotonic
-    )
-    return sample, arguments.arrays
+    x, ends = spoilt(x, sound), None
+    if not ordinary:
+        ends, weights = lib.compiled(_set_apart, x, weights)
+    sample = lib.compiled(_prepared, x, keys, weights, squash=squash, kept=not isotonic)
+    return sample, ends, arguments.arrays
+
+
+def _require_numbers(fine: Array, x: Array, axis: int) -> Sound:
+    def explain(_: Host, fine: Host, x: Host) -> str:
+        index, place = first_at(~fine)
+        found = "nan, which has no order" if np.isnan(x[index]) else f"too large for {x.dtype}"
+        return f"x{place} is {found}. To leave it out, give it weight zero."
+
+    return require(moved(fine, axis, -1), explain, fine, x)
+
+
+def _set_apart(x: Array, weights: Array | None) -> tuple[Ends, Array]:
+    """The ends, and the weights without them."""
+    lib = library(x)
+    xp, weights = lib.xp, lib.xp.ones_like(x) if weights is None else weights
+    low, high = ((x == end) & (weights != 0) for end in (-math.inf, math.inf))
+    weights = xp.where(low | high, 0.0, weights)
+    groups = low, high, weights != 0
+    counts = (xp.astype(xp.count_nonzero(g, axis=-1, keepdims=True), x.dtype) for g in groups)
+    return Ends(low, high, *counts), weights
 
 
 def admit_squash(squash: object) -> None:

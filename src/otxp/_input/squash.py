@@ -104,8 +104,8 @@ def warn_if_flattened(x: Array, z: Array, size: Array) -> None:
         place = first_at(~fine[..., 0])[1]
         warn(
             f"An outlier makes the other values of {'row ' + place if place else 'x'} look equal. "
-            'Give it weight zero. squash="robust" helps too, if under a quarter of the values are '
-            "outliers and the middle half are not all tied.",
+            'Give it weight zero, or make it infinite. squash="robust" helps too, if under a '
+            "quarter of the values are outliers and the middle half are not all tied.",
             UserWarning,
         )
 

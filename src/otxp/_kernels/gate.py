@@ -6,6 +6,7 @@ them. Anything else goes by keyword.
 
 import functools
 import importlib
+import inspect
 import os
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar, cast
@@ -68,6 +69,11 @@ def replaces(
         return kernel
 
     return register
+
+
+def ungated(portable: Callable[P, T]) -> Callable[P, T]:
+    """A `replaceable` function as it was written, for a kernel that hands work back to it."""
+    return cast(Callable[P, T], inspect.unwrap(portable))
 
 
 def replaces_on_cuda(

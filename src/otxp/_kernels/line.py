@@ -9,7 +9,6 @@ a digit in each pair. The same two levels precondition the derivative's conjugat
 A call that this does not settle goes to the portable function.
 """
 
-import inspect
 import math
 
 import numpy as np
@@ -19,7 +18,7 @@ from .._core.kernel import reach, smallest_factor
 from .._costs.dense import LONG_SUM
 from .._entropic.stopping import Stopping
 from .._sorting.means import Line, Means, pull_back, solve_line
-from .gate import replaces
+from .gate import replaces, ungated
 from .numba_ import allocating_helper, exp, jit, plain, vectorised
 from .threads import split_over_threads
 
@@ -43,8 +42,7 @@ def solve(line: Line, *, stop: Stopping) -> Means:
     arguments = z, y, a, b, eps, z.argsort(), *limits, *found, settled
     split_over_threads(_solve_rows, count, PASSES * count * n * m, *arguments)
     if not settled.all():  # All rows again, so that a warning counts and names them rightly.
-        found = inspect.unwrap(solve_line)(line, stop=stop)
-        return found
+        return ungated(solve_line)(line, stop=stop)
     return tree_map(lambda x: x.reshape(*line.z.shape[:-1], *x.shape[1:]), found)
 
 
@@ -55,8 +53,7 @@ def pull(line: Line, shares: Array, means: Array, cotangent: Array, *, stop: Sto
     arguments = matrices, y, a, eps, centres, given, ulp(y), stop.tol, gradient
     if all(split_over_threads(_pull_rows, len(y), PASSES * matrices.size, *arguments)):
         return gradient.reshape(means.shape)
-    found: Array = inspect.unwrap(pull_back)(line, shares, means, cotangent, stop=stop)
-    return found
+    return ungated(pull_back)(line, shares, means, cotangent, stop=stop)
 
 
 @jit()

@@ -11,7 +11,7 @@ from .._errors import first_at, require, spoilt
 from .._input.checks import count, positive
 from .._input.convert import peek
 from .._input.entropic import MAX_ITER, admit_iters, stopping
-from .._input.sample import Sample, admit_sample, admit_squash, centred, per_row, squarable
+from .._input.sample import Ends, Sample, admit_sample, admit_squash, centred, per_row, squarable
 from .._input.squash import warn_if_flattened
 from . import quadrature
 from .matching import Settings, Targets
@@ -23,6 +23,7 @@ Method = Literal["sinkhorn", "isotonic"]
 
 class Call(NamedTuple):
     sample: Sample
+    ends: Ends | None
     how: Settings
     arrays: dict[str, Array]  # The operator's own arguments.
     least_eps: float | None  # For the quadrature. None while it is traced.
@@ -54,7 +55,7 @@ def admit_call(
     extra["targets"] = None if number else targets
     # An isotonic sort takes only its unit from the squash.
     applied = None if isotonic and sorts else squash
-    sample, arrays = admit_sample(
+    sample, ends, arrays = admit_sample(
         x, weights, axis, applied, iters is None, isotonic, eps=eps, **extra
     )
     lib, known = library(sample.x), peek(eps)
@@ -69,8 +70,10 @@ def admit_call(
     stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
     how = Settings(lib.in_grad_mode(checked), stop, admit_iters(iters))
     least = None if known is None or isotonic else known.min(initial=1)
-    padded = weights is not None
-    return Call(sample, how, arrays, least, number, axis, squash, isotonic and not exact, padded)
+    padded = weights is not None or ends is not None
+    return Call(
+        sample, ends, how, arrays, least, number, axis, squash, isotonic and not exact, padded
+    )
 
 
 def _is_isotonic(method: object, **only_for_sinkhorn: object) -> bool:

@@ -64,7 +64,10 @@ def _rule(stop: Stopping, means: Array, inputs: tuple[Line, Array]) -> Pullback:
         line = inputs[0]
         return _coupling(line, stop).averages(line.y[..., None], side=ROWS)[..., 0]
 
-    return Pullback(general, functools.partial(opaque, pull_back, *inputs, means, stop=stop))
+    def short(cotangent: Array) -> Array:
+        return opaque(pull_back, *inputs, means, cotangent, stop=stop)
+
+    return Pullback(general, short)
 
 
 def _coupling(line: Line, stop: Stopping) -> Coupling:

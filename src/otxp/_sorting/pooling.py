@@ -18,6 +18,8 @@ from .._kernels import replaceable
 # For halves up to this size, trying every pair of ends takes fewer operations than a sort, and
 # about as much memory as the rest of a round.
 ALL_PAIRS = 32
+# Values are divided by this, so that no difference overflows and no inverse of one is subnormal.
+SHRINK = 16
 
 
 class Pooled(NamedTuple):
@@ -38,9 +40,9 @@ def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
     order = xp.argsort(x, axis=-1)
     x, spacing = xp.astype(xp.take_along_axis(x, order, axis=-1), wide), xp.astype(spacing, wide)
     padding, place = x == math.inf, lib.arange(n, x, wide)
-    x = xp.where(padding, 0.0, x) / 2  # No difference of halves overflows.
+    x = xp.where(padding, 0.0, x) / SHRINK
     gaps = x[..., 1:] - x[..., :-1]
-    slack = 2 * (gaps / spacing) - 1 if ranks else spacing / 2 - gaps
+    slack = SHRINK * (gaps / spacing) - 1 if ranks else spacing / SHRINK - gaps
     apart, shift = _regressed(xp.where(padding[..., 1:], math.inf, slack))
 
     starts = xp.concat([xp.ones_like(padding[..., :1]), apart], axis=-1)
@@ -55,9 +57,11 @@ def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
         return xp.take_along_axis(values, first, axis=-1)
 
     if ranks:
-        values = at_first(place + 1 + shift) + 2 * ((x - at_first(x)) / spacing)
+        values = at_first(place + 1 + shift) + SHRINK * ((x - at_first(x)) / spacing)
     else:
-        values = 2 * (at_first(x + shift) + xp.astype(index - first, wide) * (spacing / 2))
+        values = SHRINK * (
+            at_first(x + shift) + xp.astype(index - first, wide) * (spacing / SHRINK)
+        )
     values, sizes = xp.astype(xp.where(padding, 0.0, values), dtype), xp.astype(sizes, dtype)
 
     places = lib.scatter_add(order, index[..., None], n)[..., 0]
@@ -76,20 +80,23 @@ def _regressed(slack: Array) -> tuple[Array, Array]:
     slack = xp.concat([slack, lib.full((*batch, 2**levels - count), math.inf, slack)], axis=-1)
     shift = xp.zeros_like(slack)
     for level in range(1, levels + 1):
-        slack, moves = _merged(xp.reshape(slack, (*batch, 2 ** (levels - level), 2**level)))
-        slack, shift = xp.reshape(slack, whole), shift + xp.reshape(moves, whole)
+        pairs = (xp.reshape(x, (*batch, 2 ** (levels - level), 2**level)) for x in (slack, shift))
+        slack, shift = (xp.reshape(x, whole) for x in _merged(*pairs))
     return slack[..., :count] > 0, shift[..., : count + 1]
 
 
-def _merged(slack: Array) -> tuple[Array, Array]:
-    """Join two regressions, each half of the last axis. Return the slack, and how far each falls.
+def _merged(slack: Array, shift: Array) -> tuple[Array, Array]:
+    """Join two regressions, each half of the last axis. Return the new slack and shift.
 
     Where the left one ends above the start of the right one, its top is cut off and the bottom of
     the other is filled up, by equal areas, until they are level.
     """
     lib, half = library(slack), slack.shape[-1] // 2
     xp = lib.xp
-    excess = lib.at_least(-slack[..., half - 1 : half], 0.0)[..., None]
+    # Between the halves stands the difference of y itself, from which both ends have been shifted.
+    between = (slack + shift)[..., half - 1 : half] - shift[..., half : half + 1]
+    slack = xp.concat([slack[..., : half - 1], between, slack[..., half:]], axis=-1)
+    excess = lib.at_least(-between, 0.0)[..., None]
     # Both sides run outwards, and start with the slack between them.
     sides = xp.stack([xp.flip(slack[..., :half], axis=-1), slack[..., half - 1 : -1]], axis=-2)
     sides = lib.at_least(sides, 0.0)
@@ -103,12 +110,12 @@ def _merged(slack: Array) -> tuple[Array, Array]:
         xp.concat(
             [xp.flip(sides[..., 0, :], axis=-1), sides[..., 1, 1:], slack[..., -1:]], axis=-1
         ),
-        xp.concat([xp.flip(moves[..., 0, :], axis=-1), -moves[..., 1, :]], axis=-1),
+        shift + xp.concat([xp.flip(moves[..., 0, :], axis=-1), -moves[..., 1, :]], axis=-1),
     )
 
 
 def _balance_by_pairs(p: Array, q: Array) -> Array:
-    """The t with sum max(t - p, 0) = sum max(q - t, 0), for p rising from 0 and q falling from 1."""
+    """The t with sum max(t - p, 0) = sum max(q - t, 0), as p rises from 0 and q falls from 1."""
     lib = library(p)
     xp, terms = lib.xp, lib.arange(p.shape[-1], p, p.dtype) + 1
     p, q = (xp.cumulative_sum(part, axis=-1) for part in (p, q))

@@ -7,6 +7,7 @@ converge at a rate set by the nearest singularity. A gap of width d between the 
 at the distance pi eps / (2 d) from the real line.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
@@ -63,6 +64,19 @@ def gauss_targets(count: Array, *, nodes: int) -> tuple[Array, Array]:
     return xp.astype(lib.clip(y, 0.0, 1.0), count.dtype), xp.astype(n * weights, count.dtype)
 
 
+def _targets(size: Array, *, n: int, nodes: int) -> tuple[Array, Array]:
+    """`gauss_targets`. Traced rows are mostly full though nobody can tell, and then one will do."""
+    lib, each = library(size), functools.partial(gauss_targets, nodes=nodes)
+
+    def shared(size: Array) -> tuple[Array, Array]:
+        y, b = (
+            lib.xp.reshape(x, (1,) * (size.ndim - 1) + (-1,)) for x in each(lib.full((1,), n, size))
+        )
+        return y + 0 * size, b + 0 * size
+
+    return lib.either(size == n, shared, each, size) if lib.traces and size.ndim > 1 else each(size)
+
+
 def reduced_match(
     match: Matcher[Matched], sample: Sample, how: Settings, first: int, safe: int
 ) -> tuple[Matched, Array] | None:
@@ -76,7 +90,7 @@ def reduced_match(
     nodes = first if check else safe
     while nodes < sample.x.shape[-1]:
         _require_room(sample.size, nodes)
-        y, b = lib.compiled(gauss_targets, sample.size, nodes=nodes)
+        y, b = lib.compiled(_targets, sample.size, n=sample.x.shape[-1], nodes=nodes)
         matching = match(sample, Targets(y, b), how)
         if nodes == safe or how.eps is None:
             return matching, y

@@ -3,10 +3,10 @@
 import math
 
 from .._arrays import Array, Host, library, ulp
-from .._errors import first_at, require, require_memory, spoilt
-from .._input.sample import Sample, moved, per_row
+from .._errors import Sound, first_at, require, require_memory, spoilt
+from .._input.sample import Ends, Sample, moved, per_row
 from .._input.squash import extent
-from . import isotonic, quadrature
+from . import ends, isotonic, quadrature
 from .call import Call, reduced_match_for, targets_for
 from .matching import Targets, match, soft_match
 from .means import Means, match_for_means
@@ -19,10 +19,10 @@ def _is_padding(sample: Sample) -> Array:
     return (sample.weights == 0) | ~sample.live
 
 
-def _on_sources(values: Array, call: Call, padding: float = 0.0) -> Array:
-    if call.padded:
-        values = library(values).xp.where(_is_padding(call.sample), padding, values)
-    return moved(values, -1, call.axis)
+def _padded(values: Array, call: Call, padding: float = 0.0) -> Array:
+    if not call.padded:
+        return values
+    return library(values).xp.where(_is_padding(call.sample), padding, values)
 
 
 def _in_range(values: Array, sample: Sample) -> Array:
@@ -30,9 +30,14 @@ def _in_range(values: Array, sample: Sample) -> Array:
 
 
 def rank(call: Call, descending: bool) -> Array:
+    ranks = _padded((isotonic.rank if call.isotonic else _rank)(call, descending), call)
+    if call.ends:
+        ranks = ends.ranks(ranks, _is_padding(call.sample), call.ends, descending=descending)
+    return moved(ranks, -1, call.axis)
+
+
+def _rank(call: Call, descending: bool) -> Array:
     sample, lib = call.sample, library(call.sample.x)
-    if call.isotonic:
-        return _on_sources(isotonic.rank(call, descending), call)
     if call.has_default_targets and call.how.eps is not None and call.how.iters is None:
         means = _mean_targets(call)
         ranks = 1 + (sample.size - 1) * (1 - means if descending else means)
@@ -42,9 +47,7 @@ def rank(call: Call, descending: bool) -> Array:
         ranks = (1 + lib.arange(m, sample.x, sample.x.dtype)) * chosen.weights[..., :1]
         ranks = lib.xp.broadcast_to(ranks, (*sample.x.shape[:-1], m))
         ranks = match(sample, chosen, call.how).at_sources(ranks)
-    return _on_sources(
-        lib.kept_within(ranks, 1.0 if call.has_default_targets else 0.0, sample.size), call
-    )
+    return lib.kept_within(ranks, 1.0 if call.has_default_targets else 0.0, sample.size)
 
 
 def _mean_targets(call: Call) -> Array:
@@ -60,9 +63,24 @@ def _mean_targets(call: Call) -> Array:
 
 
 def sort(call: Call, descending: bool) -> Array:
+    def explain(fine: Host) -> str:
+        place = first_at(~fine[..., 0])[1]
+        return (
+            f"{'Row ' + place + ' of x' if place else 'x'} has an infinite value, which a sort "
+            "with targets cannot average. Give it weight zero, or leave targets out."
+        )
+
+    sound: Sound = True
+    if call.ends and not call.has_default_targets:
+        sound = require(call.ends.size == call.ends.finite, explain)
+    values = spoilt((isotonic.sort if call.isotonic else _sort)(call, descending), sound)
+    if call.ends and call.has_default_targets:
+        values = ends.values(values, call.ends, descending=descending)
+    return moved(values, -1, call.axis)
+
+
+def _sort(call: Call, descending: bool) -> Array:
     sample, how, lib = call.sample, call.how, library(call.sample.x)
-    if call.isotonic:
-        return moved(isotonic.sort(call, descending), -1, call.axis)
     sharper = max(how.stop.tol * _sharpening(call.least_eps, lib.traces), 100 * ulp(sample.x))
     how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
     call = call._replace(how=how)
@@ -76,7 +94,7 @@ def sort(call: Call, descending: bool) -> Array:
         values = match(sample, chosen, how).at_targets()
     if how.iters is None and how.eps is not None:
         values = lib.compiled(_in_order, values, chosen.weights, sample, descending=descending)
-    return xp.moveaxis(xp.where(chosen.weights == 0, 0.0, values), -1, call.axis)
+    return xp.where(chosen.weights == 0, 0.0, values)
 
 
 def _sharpening(eps: float | None, compiles: bool) -> float:
@@ -107,7 +125,8 @@ def permutation(call: Call, descending: bool, log: bool) -> Array:
     )
     matching = match(sample, targets_for(call, descending), call.how)
     shares, padding = (matching.log_shares(), -math.inf) if log else (matching.shares(), 0.0)
-    return library(shares).xp.where(_is_padding(sample)[..., None], padding, shares)
+    shares = library(shares).xp.where(_is_padding(sample)[..., None], padding, shares)
+    return ends.shares(shares, call.ends, descending=descending, log=log) if call.ends else shares
 
 
 def topk_mask(call: Call, log: bool) -> Array:
@@ -123,12 +142,16 @@ def topk_mask(call: Call, log: bool) -> Array:
         )
 
     size = xp.broadcast_to(sample.size, k.shape)
-    k = spoilt(k, require((k >= 0) & (k <= size), explain, k, size))
+    total = xp.where(call.ends.size > 0, call.ends.size, size) if call.ends else size
+    wanted = spoilt(k, require((k >= 0) & (k <= total), explain, k, total))
+    k = ends.inner_k(wanted, call.ends) if call.ends else wanted
     y = xp.concat([xp.zeros_like(k), xp.ones_like(k)], axis=-1)
     matching = match(sample, Targets(y, xp.concat([size - k, k], axis=-1)), how.for_each_target)
     if log:
-        return _on_sources(matching.log_shares()[..., 1], call, -math.inf)
-    return _on_sources(lib.kept_within(matching.at_sources(y), 0.0, 1.0), call)
+        mask = _padded(matching.log_shares()[..., 1], call, -math.inf)
+    else:
+        mask = _padded(lib.kept_within(matching.at_sources(y), 0.0, 1.0), call)
+    return moved(ends.mask(mask, wanted, call.ends, log=log) if call.ends else mask, -1, call.axis)
 
 
 def quantile(call: Call) -> Array:
@@ -144,11 +167,14 @@ def quantile(call: Call) -> Array:
     q = spoilt(q, require((q >= 0) & (q <= 1), explain, q))
     # Each q is a problem of its own, so that they may be close and do not affect each other.
     rows = (*q.shape[:-1], *sample.x.shape[:-1])
-    q = xp.reshape(q, (*q.shape[:-1], *(1,) * sample.x.ndim))
+    q = wanted = xp.reshape(q, (*q.shape[:-1], *(1,) * sample.x.ndim))
+    limits = call.ends and Ends(*(xp.broadcast_to(x, (*rows, x.shape[-1])) for x in call.ends))
+    q = ends.inner_q(q, limits) if limits else q
     sample = Sample(*(xp.broadcast_to(x, (*rows, x.shape[-1])) for x in sample))
     how = how._replace(eps=None if how.eps is None else xp.broadcast_to(how.eps, (*rows, 1)))
     others = sample.size - 1
     b = xp.concat([q * others, xp.ones_like(others), (1 - q) * others], axis=-1)
     y = lib.arange(3, b, b.dtype) / 2
     middle = match(sample, Targets(y, b), how.for_each_target).at_targets()[..., 1:2]
-    return lib.squeeze(middle if how.iters else _in_range(middle, sample))
+    middle = middle if how.iters else _in_range(middle, sample)
+    return lib.squeeze(ends.quantiles(middle, wanted, limits) if limits else middle)

@@ -2,16 +2,64 @@
 
 import numpy as np
 
+from ..references import ends
+from ..references.isotonic import Isotonic
 from ..references.sorting import Sorting
 from . import gradients
 from .allowance import Allowance
-from .common import FEW, MODEST, compare
+from .common import FEW, MODEST, Fault, compare
 
 # However light an item is, its output must be within this share of the outputs' range.
 LIGHT = 0.02
 
 
 def judge(case, problem, got):
+    if ends.any_in(problem):
+        yield from _judge_ends(case, problem, got)
+    else:
+        yield from (_judge_isotonic if "method" in case.options else _judge)(case, problem, got)
+
+
+def _judge_ends(case, problem, got):
+    """Check the infinite values, and judge the rest as a problem in which they are padding."""
+    split = ends.Split(case, problem)
+    expected, fixed = split.fixed()
+    value, infinite = got["value"], np.isinf(expected)
+    if value.shape != expected.shape or (value[infinite] != expected[infinite]).any():
+        yield Fault("the ends are not in their places", f"{value} for {expected}")
+        return
+    near = fixed & ~infinite
+    yield from compare("the ends", value[near], expected[near], FEW * case.ulp * split.size)
+    if "gradient" in got and case.gradient[1] != "eps" and got["gradient"][split.infinite].any():
+        yield Fault("the gradient is not 0 at the ends", f"{got['gradient']}")
+    if (inner := split.inner_problem()) is not None:
+        rest = got | {"value": split.inner_part(value)}
+        if "gradient" in got:
+            cotangent = np.reshape(got["cotangent"], value.shape)
+            rest["cotangent"] = split.inner_part(cotangent, offset=False)
+        yield from judge(case, inner, rest)
+
+
+def _judge_isotonic(case, problem, got):
+    if problem["eps"] == 0:
+        yield from _judge(case, problem, got)
+        return
+    row = Isotonic(case, problem)
+    expected, ranks = row.output(), case.function == "soft_rank"
+    # Squashed values are rounded, and a rank magnifies that by 1 / spacing.
+    blur = FEW * case.ulp * bool(case.options["squash"]) / row.spacing if ranks else 0
+    span = row.n if ranks else np.abs(row.x).max()
+    allowed = np.where(row.padding, 0, FEW * case.ulp * span + min(blur, row.n) + 1e-300)
+    yield from compare("value", got["value"], expected, allowed)
+    if "gradient" in got and np.ptp(row.x) > 0:
+        step = row.x.std() if case.options["squash"] else 1
+        step = step * min(row.spacing, 1) if ranks else min(step, row.spacing)
+        yield from gradients.judge(
+            case, problem, got, lambda moved: Isotonic(case, moved).output(), step, span, blur
+        )
+
+
+def _judge(case, problem, got):
     def rows(problem):
         return [Sorting(case, problem, q) for q in np.ravel(problem.get("q", [None]))]
 

@@ -15,8 +15,7 @@ class Sorting:
         self.present = weights > 0
         self.x, self.a = problem["x"][self.present], weights[self.present] / weights.sum()
         self.n, self.iters = len(self.x), options.get("iters")
-        squash = {"sigmoid": _squashed, "robust": _robust}.get(options["squash"])
-        self.z = squash(self.x, self.a) if squash else self.x
+        self.z = squashed(options["squash"], self.x, self.a)[0]
         y, b = self._targets(options, problem, q)
         self.y, self.b, self.eps = (
             1 - y if options.get("descending") else y,
@@ -72,16 +71,24 @@ class Sorting:
         return result
 
 
-def _squashed(x, a):
+def squashed(name, x, a):
+    """The values that the cost sees, and the unit in which they were measured."""
+    if name is None:
+        return x, 1
+    x, unit = (_about_median if name == "robust" else _about_mean)(x, a)
+    return 1 / (1 + np.exp(-x / (unit or 1))), unit
+
+
+def _about_mean(x, a):
     x = x - x[0]
     x = x - a @ x
-    return 1 / (1 + np.exp(-x / (np.sqrt(a @ x**2) or 1)))
+    return x, np.sqrt(a @ x**2)
 
 
-def _robust(x, a):
+def _about_median(x, a):
     order, n = np.argsort(x), len(x)
     x = x - x[order[np.searchsorted(np.cumsum(a[order]), 0.5)]]
     windows = (np.array([q * (n - 1), 1, (1 - q) * (n - 1)], WIDE) for q in (0.25, 0.5, 0.75))
     shares = (exact.monotone_plan(a[order], b)[:, 1] for b in windows)
     low, median, high = (x[order] @ w / w.sum() for w in shares)
-    return 1 / (1 + np.exp((median - x) / (high - low))) if high > low else _squashed(x, a)
+    return (x - median, high - low) if high > low else _about_mean(x, a)

@@ -27,9 +27,9 @@ def operator(case, form, rng):
         if how["targets"] == "count":
             options["targets"] = int(form.integers(2, 7))
     how["weights"] = pick(form, {None: 2, "mask": 1, "any": 1})
-    if function in ("soft_rank", "soft_sort") and case.number % 5 < 2:
-        if "iters" not in options and not how["targets"]:
-            options["method"], how["weights"] = "isotonic", how["weights"] and "mask"
+    projects = function in ("soft_rank", "soft_sort") and not (how["targets"] or "iters" in options)
+    if projects and case.number % 5 < 2:
+        options["method"], how["weights"] = "isotonic", how["weights"] and "mask"
     how["infinite"] = case.number % 7 < 2 and not (function == "soft_sort" and how["targets"])
     how["q"] = pick(form, {(): 1, (2,): 1}) if function == "soft_quantile" else None
     how["axis"] = pick(form, {-1: 3, 0: 1})

@@ -119,6 +119,14 @@ class Library(Control, Derivatives):
         """`scatter_add` within each row: ``index``, ``values`` and the result have one shape."""
         return self.scatter_add(index, values[..., None], values.shape[-1])[..., 0]
 
+    def between_all(self, fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+        """The matrix fn(x_i, y_j), for a ``fn`` of points (..., d) that broadcast."""
+
+        def tile(x: Array, y: Array) -> tuple[Array, None]:
+            return fn(x[..., :, None, :], y[..., None, :, :]), None
+
+        return self.stream_rows(tile, x, y, y.shape[-2] * y.shape[-1])[0]
+
     def recompute_below(
         self, matrix: Array, least: Array, fn: Callable[[Array, Array], Array], x: Array, y: Array
     ) -> Array:

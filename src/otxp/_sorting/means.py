@@ -11,7 +11,7 @@ So a backward pass needs only the shares, and no tape through the cost and the k
 import functools
 from typing import NamedTuple
 
-from .._arrays import Array, Pullback, library
+from .._arrays import Array, Local, Shortcut, library
 from .._core.coupling import ROWS, Coupling
 from .._core.kernel import over
 from .._costs.dense import Matrix
@@ -59,15 +59,15 @@ def match_for_means(sample: Sample, targets: Targets, how: Settings) -> Means | 
     return found._replace(means=lib.with_derivative(rule, found.means, (line, found.shares)))
 
 
-def _rule(stop: Stopping, means: Array, inputs: tuple[Line, Array]) -> Pullback:
+def _rule(stop: Stopping, means: Array, inputs: tuple[Line, Array]) -> Local[tuple[Line, Array]]:
     def general(inputs: tuple[Line, Array]) -> Array:
         line = inputs[0]
         return _coupling(line, stop).averages(line.y[..., None], side=ROWS)[..., 0]
 
-    def short(cotangent: Array) -> Array:
-        return opaque(pull_back, *inputs, means, cotangent, stop=stop)
+    def short(cotangent: Array) -> tuple[Array]:
+        return (opaque(pull_back, *inputs, means, cotangent, stop=stop),)
 
-    return Pullback(general, short)
+    return Local(general, Shortcut((inputs[0].z,), short))
 
 
 def _coupling(line: Line, stop: Stopping) -> Coupling:

@@ -35,6 +35,8 @@ def everything(put):
         "barycenter": lambda x: otxp.barycenter(otxp.Grid(t, t), images, eps=x[0, 0], iters=5),
         "ranks": lambda x: otxp.soft_rank(x, axis=0),
         "sorts": lambda x: otxp.soft_sort(x, axis=0),
+        "isotonic ranks": lambda x: otxp.soft_rank(x, axis=0, method="isotonic"),
+        "isotonic sorts": lambda x: otxp.soft_sort(x, axis=0, method="isotonic"),
         "top": lambda x: otxp.soft_topk_mask(x, 3),
         "exact": lambda x: otxp.emd(cloud(x)).value + otxp.wasserstein_distance(x[:, 0], y[:, 0]),
         "sliced": lambda x: otxp.sliced_wasserstein_distance(x, put(y)),

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from otxp import ConvergenceWarning
 from otxp._arrays import leaves
 from otxp._core.kernel import Weigh
 from otxp._core.problem import Problem
@@ -22,8 +23,10 @@ from otxp._entropic.problem import Entropic
 from otxp._entropic.rough import first_stages
 from otxp._entropic.stopping import Focus, Stopping
 from otxp._entropic.thin import thin_solve
-from otxp._kernels import catalogue, gate  # noqa: F401
+from otxp._kernels import catalogue, gate
+from otxp._sorting.means import Line, pull_back, solve_line
 from otxp._sorting.pooling import pool
+from otxp._sorting.quadrature import gauss_targets
 
 
 def calls(dtype, n, m, flipped):
@@ -68,6 +71,7 @@ def calls(dtype, n, m, flipped):
         Tiles.through: (tiles, u, v),
         acceleration.quasi_newton_step: (memory, v, 20 * (draw(m) - 1)),
         acceleration.remember: (memory, draw(m), draw(m)),
+        gauss_targets: (np.array([[[5], [n]], [[n], [1]]], dtype),),
         pool: (np.where(g < 0, np.inf, np.round(v * 256)), draw(1) * 400 / m),
     }
 
@@ -83,10 +87,11 @@ def arguments(request):
         return calls(*request.param)
 
 
-# These two take many steps, so rounding may lead them another way to the same answer.
-SOLVERS = {thin_solve, first_stages}
+# These take many steps, so rounding may lead them another way to the same answer.
+SOLVERS = {thin_solve, first_stages, solve_line, pull_back}
 # Its answer is a choice between paths, which is meant to differ.
 CHOICES = {Quadratic.is_worth_folding}
+OPTIONS = {gauss_targets: {"nodes": 8}}
 
 
 @pytest.mark.parametrize(
@@ -95,13 +100,13 @@ CHOICES = {Quadratic.is_worth_folding}
     ids=lambda fn: fn.__qualname__,
 )
 def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkeypatch):
-    twin, args = gate.TWINS[portable], arguments[portable]
+    twin, args, options = gate.TWINS[portable], arguments[portable], OPTIONS.get(portable, {})
     assert twin.applies(*args)
     with np.errstate(all="ignore"):
         monkeypatch.setenv("OTXP_KERNELS", "none")
-        expected = portable(*args)
+        expected = portable(*args, **options)
         monkeypatch.setenv("OTXP_KERNELS", "all")
-        found = twin.kernel(*copy.deepcopy(args))
+        found = twin.kernel(*copy.deepcopy(args), **options)
     assert type(found) is type(expected)
     for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
@@ -144,6 +149,43 @@ def test_compiled_thin_steps_end_as_portable_ones_do(dtype, flipped, warm, monke
     np.testing.assert_allclose(found.n_iter[:4], expected.n_iter[:4], rtol=0.25)
     g, other = (x.found.scaling.g[[0, 1, 3], 2:] for x in (found, expected))
     np.testing.assert_allclose(g - g[:, :1], other - other[:, :1], atol=300 * tol)
+
+
+def on_a_line(dtype):
+    """Even values, two clusters, ties at a small eps, padding on both sides, and a hot problem."""
+    rng = np.random.default_rng(0)
+    z, a, b = rng.random((5, 45)), rng.uniform(0.1, 1, (5, 45)), rng.uniform(0.5, 1, (5, 22))
+    z[1], z[2] = z[1] / 50 + (z[1] > 0.7) / 2, np.round(z[2] * 5) / 5
+    a[3, :9], b[3, 15:] = 0, 0
+    y, eps = np.linspace(0, 1, 22) + 0 * b, np.array([[0.01], [0.01], [1e-3], [0.01], [100]])
+    return Line(*(x.astype(dtype) for x in (z, y, a, b, eps))), rng.normal(size=z.shape).astype(
+        dtype
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("float64", 1e-9)])
+def test_the_line_is_solved_and_differentiated_as_by_the_portable_twins(dtype, tol, monkeypatch):
+    (line, cotangent), stop = on_a_line(dtype), Stopping(tol, 1000)
+    monkeypatch.setenv("OTXP_KERNELS", "none")
+    monkeypatch.delattr(catalogue.line, "ungated")  # The kernels must settle these themselves.
+    with np.errstate(all="ignore"):
+        expected, found = (
+            fn(line, stop=stop) for fn in (solve_line, gate.TWINS[solve_line].kernel)
+        )
+        live = line.a > 0
+        given = line, expected.shares, expected.means, cotangent * live
+        gradients = [fn(*given, stop=stop) for fn in (pull_back, gate.TWINS[pull_back].kernel)]
+    np.testing.assert_allclose(found.means[live], expected.means[live], atol=3 * tol)
+    np.testing.assert_allclose(found.shares.mT[live], expected.shares.mT[live], atol=30 * tol)
+    apart = (found.f - expected.f) / line.eps
+    assert np.abs(apart - apart[:, -1:])[live].max() < 300 * tol
+    sizes = np.abs(gradients[0]).max(-1, keepdims=True)
+    np.testing.assert_allclose(*(x / sizes for x in gradients), atol=30 * tol)
+
+
+def test_what_the_line_kernel_cannot_settle_is_warned_of():
+    with pytest.warns(ConvergenceWarning), np.errstate(all="ignore"):
+        gate.TWINS[solve_line].kernel(on_a_line("float32")[0], stop=Stopping(1e-10, 50, warn=True))
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ FORMS = {
         "soft_rank float32 weights gradient",
         "soft_rank float32 weights zero",
         "soft_sort float32 weights batch",
+        "soft_rank float32 weights gradient isotonic",
+        "soft_sort float64 batch isotonic",
         "soft_permutation float64",
         "soft_topk_mask float32 weights",
         "soft_quantile float32 weights",
@@ -102,7 +104,8 @@ def _filled(case, form, rng):
 def _seed(library, index):
     """The first seed that gives a form its traits, and none of the costly ones unasked."""
     function, *wanted = FORMS[library][index].split()
-    unwanted = {"gradient", "large", "iters", "zero", "good", "stale", "int32", "host"} - {*wanted}
+    unwanted = {"gradient", "large", "iters", "zero", "good", "stale", "int32", "host", "isotonic"}
+    unwanted -= {*wanted}
 
     def fits(seed):
         case, form = Case(0, function, library, form=index), np.random.default_rng([seed, index])

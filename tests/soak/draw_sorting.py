@@ -27,8 +27,10 @@ def operator(case, form, rng):
         if how["targets"] == "count":
             options["targets"] = int(form.integers(2, 7))
     how["weights"] = pick(form, {None: 2, "mask": 1, "any": 1})
-    projects = function in ("soft_rank", "soft_sort") and not (how["targets"] or "iters" in options)
-    if projects and case.number % 5 < 2:
+    if function in ("soft_rank", "soft_sort") and not (how["targets"] or "iters" in options):
+        # Cases of one form share a compiled program, so there the number must not decide.
+        how["isotonic"] = case.number % 5 < 2 if case.form is None else form.random() < 0.4
+    if how.get("isotonic"):
         options["method"], how["weights"] = "isotonic", how["weights"] and "mask"
     how["infinite"] = case.number % 7 < 2 and not (function == "soft_sort" and how["targets"])
     how["q"] = pick(form, {(): 1, (2,): 1}) if function == "soft_quantile" else None
@@ -68,6 +70,8 @@ def _row(case, rng, n):
     count = n
     if how["weights"]:
         w = ingredients.weights(rng, n, tame) * decades(rng, -3, 3)
+        if tame and case.options["squash"] == "robust":  # Equal weights put a quartile on a kink.
+            w = w * rng.uniform(0.9, 1.1, n)
         row["weights"], count = w > 0 if how["weights"] == "mask" else w, np.count_nonzero(w)
         x[w == 0] = ingredients.junk(rng)
     if how.get("targets") == "array":

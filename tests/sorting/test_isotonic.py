@@ -163,6 +163,17 @@ def test_jax_traces_it_and_spoils_only_the_bad_rows(on_jax):
     assert np.isnan([ranks[1:], moves[1:]]).all()
 
 
+def test_a_module_from_before_the_option_takes_the_default():
+    pytest.importorskip("torch")
+    import otxp.nn
+
+    state = otxp.nn.SoftRank(eps=0.1).__getstate__()
+    del state["module"]["method"]
+    module = otxp.nn.SoftRank.__new__(otxp.nn.SoftRank)
+    module.__setstate__(state)
+    assert module.method == "sinkhorn"
+
+
 def test_the_portable_path_reads_no_value():
     torch = pytest.importorskip("torch")
     from otxp._sorting.pooling import pool

@@ -219,3 +219,18 @@ def test_outliers_and_offsets_cost_no_digits():
     np.testing.assert_allclose(far, 4 * plan @ [1, 2, 3, 4], atol=1e-3)
     with pytest.raises(ValueError, match=r"x\[1\] is an integer too large"):
         otxp.soft_rank([0, 2**60, 2**60 + 1])
+
+
+def test_second_derivatives_of_ranks_agree_with_differences_of_the_first(on_torch):
+    """The first has a closed form, and the second comes from the general rule."""
+    import torch
+
+    x, probe, direction = on_torch(np.random.default_rng(5).normal(size=(3, 7)))
+
+    def gradient(x, **options):
+        ranks = otxp.soft_rank(x.requires_grad_(), eps=0.05, tol=1e-12)
+        return torch.autograd.grad(ranks**2 @ probe, x, **options)[0]
+
+    (second,) = torch.autograd.grad(gradient(leaf := x.clone(), create_graph=True), leaf, direction)
+    expected = (gradient(x + 1e-5 * direction) - gradient(x - 1e-5 * direction)) / 2e-5
+    on_torch.close(second, expected.numpy(), 1e-4)

@@ -228,6 +228,14 @@ def ranks():
     yield replace(base, inputs={"batch": 1, "n": 10**6}, targets=targets)
 
 
+def isotonic():
+    torchsort = Entry("torchsort.ranks", "torch", adjust=False, needs="torchsort")
+    entries = [*_ours("isotonic", AUTODIFF), _portable("isotonic")[1], torchsort]
+    for batch, n in (128, 100), (4, 1000):
+        target = AtMost(TORCH, "seconds", 2, of_label=torchsort.label)
+        yield Case(problems.Isotonic, {"batch": batch, "n": n}, 1e-4, entries, [target])
+
+
 def streamed():
     for workload, factor, limit in (("colors", 10, 60), ("digits64d", 3, 120)):
         geomloss = settings.GEOMLOSS_STREAMED[workload]
@@ -314,6 +322,6 @@ def exact_large():
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large
 _EXACT = exact, exact_small, exact_thin, exact_large, line
-_OTHER = compiling, layer, ranks, grid, barycenter
+_OTHER = compiling, layer, ranks, isotonic, grid, barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
 LONG = ("streamed_large", "exact_large")  # Run only when named.

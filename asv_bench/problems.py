@@ -252,6 +252,15 @@ class Ranks:
         }
 
 
+class Isotonic(Ranks):
+    """The same for the projection of n x on the permutahedron, with x rounded to float32."""
+
+    @cached_property
+    def exact(self):
+        x = self.x.astype(self.dtype).astype(float)
+        return reference.isotonic_ranks(x, self.cotangent, 1 / x.shape[-1])
+
+
 class Images:
     """Histograms on a grid over the unit square. The answer is f and g between the first two."""
 

@@ -56,6 +56,20 @@ def ranks(x, cotangent, eps):
     return coupling @ positions, d_x / deviation
 
 
+def isotonic_ranks(x, cotangent, eps):
+    """The projection of each row of x / eps on the permutahedron, and the same gradient."""
+    from scipy.optimize import isotonic_regression  # Large, and others have their peak read.
+
+    ranks, gradient = np.empty((2, *x.shape))
+    for k, order in enumerate(np.argsort(x)):
+        u, c = x[k, order] / eps, cotangent[k, order]
+        fit = isotonic_regression(u - np.arange(1, len(u) + 1))
+        sizes = np.diff(fit.blocks)
+        means = np.repeat(np.add.reduceat(c, fit.blocks[:-1]) / sizes, sizes)
+        ranks[k, order], gradient[k, order] = u - fit.x, (c - means) / eps
+    return ranks, gradient
+
+
 def barycenter(measures, kernel, debias):
     """Iterative Bregman projections on square images, with the debiasing scaling or without."""
 

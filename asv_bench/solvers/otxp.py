@@ -111,6 +111,14 @@ def ranks(p, library, threshold):
     return bind(library, p.dtype, solve, p.x, p.cotangent, grad=True)
 
 
+def isotonic(p, library, threshold):
+    def solve(x, cotangent):
+        ranks = otxp.soft_rank(x, method="isotonic", squash=None, eps=1 / x.shape[-1])
+        return {"value": (ranks * cotangent).sum(), "ranks": ranks}
+
+    return bind(library, p.dtype, solve, p.x, p.cotangent, grad=True)
+
+
 def exact(p, library, threshold):
     def solve():
         cost = otxp.PointCloud(p.x, p.y, stream=True) if p.cost is None else p.cost

@@ -1,4 +1,4 @@
-"""torchsort. Its ranks are another operator, so its time is listed and never counted."""
+"""torchsort. Its ranks are our isotonic ones. Beside Sinkhorn's, its time is only listed."""
 
 from torchsort import soft_rank
 

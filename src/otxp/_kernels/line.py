@@ -3,8 +3,8 @@
 A Sinkhorn step moves mass to nearby targets, so what is misplaced over a long distance takes many.
 But on a line, the mass that has to cross each cut between two targets is a cumulative sum of the
 misses. Tilting the potential at a cut moves mass across it at a known rate, the cut's conductance.
-So each step is followed by the tilts that would move it all: a two-level method, which gains about
-a digit in each pair. The same two levels precondition the derivative's conjugate gradients.
+So each step is followed by the tilts that would move it all: a method of two levels. The same
+two levels precondition the derivative's conjugate gradients.
 
 A call that this does not settle goes to the portable function.
 """
@@ -26,8 +26,8 @@ from .threads import split_over_threads
 PASSES = 32
 # The iterations aim for this share of tol: a step more is cheap, and leaves room for rounding.
 AIM = 0.25
-# Nearly all rows take under a third of these steps.
-MOST_STEPS = 80
+# Tight clusters at a tol of 1e-9 take over 80 steps. Giving up costs more than going on.
+MOST_STEPS = 200
 # A conductance is a difference of sums of size 1, and so means nothing below this many ulps.
 LEAST_CONDUCTANCE = 4
 

@@ -37,7 +37,7 @@ def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
     """
     lib, n = library(x), x.shape[-1]
     xp, dtype, wide = lib.xp, x.dtype, lib.floats(x)[1]
-    order = xp.argsort(x, axis=-1)
+    order = xp.argsort(x, axis=-1, stable=True)
     x, spacing = xp.astype(xp.take_along_axis(x, order, axis=-1), wide), xp.astype(spacing, wide)
     padding, place = x == math.inf, lib.arange(n, x, wide)
     x = xp.where(padding, 0.0, x) / SHRINK

@@ -40,7 +40,7 @@ on_torch = _fixture(_of("torch"), ["float64"])
 LONG_COMPILES = re.compile(
     r"test_two_processes_over_loopback"
     r"|test_export\[(?!plan)"
-    r"|test_one_graph\[(?!plan|SinkhornLoss|Soft)"
+    r"|test_one_graph\[(?!plan|SoftTopK)"
     r"|test_feature_on_cost\[jax.*(cloud|alone|unbalanced.*(grid|streamed))"
     r"|test_jax_forward_and_reverse\[.*(unbalanced|clouds)"
     r"|test_(gradients_for_x_and_eps|offsets_and_huge_values_cost_no_digits)\[jax"

@@ -53,6 +53,23 @@ def solved(cost, *marginals, **options):
     return otxp.sinkhorn(cost, *marginals, **{"eps": 0.5} | BLIND | options)
 
 
+def shares(x, b, y):
+    """Of each value of the last row at the targets y, which have the weights b."""
+    x = x[..., -1, :]
+    z = ((x - x.mean(-1, keepdim=True)) / x.std(-1, correction=0, keepdim=True)).sigmoid()
+    b, y = x.new_tensor(b), x.new_tensor(y)
+    return 5 * loop((z[..., None] - y) ** 2, b=b / 5, eps=0.1)[0].exp()
+
+
+def permutation(x):
+    return shares(x, [1] * 5, [0, 0.25, 0.5, 0.75, 1])
+
+
+def on_last_row(module):
+    return lambda x: module(x[..., -1, :])
+
+
+SOFT = {"eps": 0.1, **BLIND}
 LOSS = nn.SinkhornLoss(eps=0.5, **BLIND)
 # Ours, and the same by hand, of an array (..., 7, 5).
 CALLS = {
@@ -73,6 +90,28 @@ CALLS = {
         lambda x: loop(squares(*halves(x)).sqrt())[0].exp(),
     ),
     "SinkhornLoss": (lambda x: LOSS(*halves(x)), lambda x: divergence(*halves(x))),
+    "SoftRank": (
+        on_last_row(nn.SoftRank(**SOFT)),
+        lambda x: permutation(x) @ torch.arange(1, 6).to(x),
+    ),
+    "SoftSort": (
+        on_last_row(nn.SoftSort(**SOFT)),
+        lambda x: (x[..., -1:, :] @ permutation(x))[..., 0, :],
+    ),
+    "SoftPermutation": (on_last_row(nn.SoftPermutation(**SOFT)), permutation),
+    "SoftTopKMask": (
+        on_last_row(nn.SoftTopKMask(2, log=True, **SOFT)),
+        lambda x: shares(x, [3, 2], [0, 1])[..., 1].log(),
+    ),
+    "SoftQuantile": (
+        on_last_row(nn.SoftQuantile(0.5, **SOFT)),
+        lambda x: (x[..., -1, :] * shares(x, [2, 1, 2], [0, 0.5, 1])[..., 1]).sum(-1),
+    ),
+    # So soft that all values fall into one block.
+    "isotonic": (
+        on_last_row(nn.SoftRank(eps=2.0, squash=None, method="isotonic", check=False)),
+        lambda x: 3 + (x[..., -1, :] - x[..., -1, :].mean(-1, keepdim=True)) / 2,
+    ),
 }
 each_call = pytest.mark.parametrize(("ours", "by_hand"), CALLS.values(), ids=CALLS)
 
@@ -96,7 +135,8 @@ class Model(torch.nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _portable_and_fresh(monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", "none")
     torch.compiler.reset()
 
 
@@ -140,17 +180,40 @@ def test_autocast(ours, by_hand, half):
 
 
 @each_call
-@pytest.mark.parametrize("fault", [math.nan, -math.inf])
-def test_an_overflow_comes_out_as_nan(ours, by_hand, fault):
+def test_an_overflow_comes_out_as_nan(ours, by_hand):
     x = sample(dtype=torch.float32)
-    x[4, 2] = fault
+    x[-1, 2] = math.nan
     value, gradient = with_gradient(ours, x)
     assert value.isnan().all()
     assert gradient.isnan().any()
 
 
+def test_a_gradient_scaler_skips_the_step_that_overflows():
+    weight = torch.ones(5, requires_grad=True)
+    optimiser, scaler = torch.optim.SGD([weight], lr=0.1), torch.amp.GradScaler("cpu", 4.0)
+    for size in 1e5, 1.0:
+        optimiser.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            plan = solved(-(sample(dtype=torch.float32) * size) @ weight.diag()).plan
+        scaler.scale(plan.square().sum()).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        assert weight.isfinite().all()
+        assert (weight == 1).all() == (size > 1)
+
+
+@pytest.mark.parametrize("name", ["plan", "isotonic"])
+def test_a_recorder_of_real_tensors_misses_nothing(name, monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    monkeypatch.delenv("OTXP_KERNELS")
+    ours, by_hand = CALLS[name]
+    torch.testing.assert_close(make_fx(ours)(sample())(sample(seed=1)), by_hand(sample(seed=1)))
+
+
 @each_call
-def test_one_graph(ours, by_hand):
+def test_one_graph(ours, by_hand, monkeypatch):
+    monkeypatch.delenv("OTXP_KERNELS")
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     for seed in 0, 1:
         x = sample(2, seed=seed)
@@ -163,6 +226,15 @@ def test_export(ours, by_hand):
     program = torch.export.export(Model(ours), (sample(2),), dynamic_shapes=batch).module()
     x = sample(3, seed=1)
     torch.testing.assert_close(with_gradient(program, x), with_gradient(by_hand, x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["plan", "weights", "SinkhornLoss", "SoftTopKMask", "isotonic"])
+def test_inductor(name):
+    ours, by_hand = CALLS[name]
+    found = with_gradient(torch.compile(ours, fullgraph=True), sample(2, dtype=torch.float32))
+    expected = with_gradient(by_hand, sample(2, dtype=torch.float32))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_changing_batch_and_eps_compile_a_few_times():

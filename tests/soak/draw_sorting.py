@@ -32,6 +32,8 @@ def operator(case, form, rng):
         how["isotonic"] = case.number % 5 < 2 if case.form is None else form.random() < 0.4
     if how.get("isotonic"):
         options["method"], how["weights"] = "isotonic", how["weights"] and "mask"
+    if "iters" in options or how.get("isotonic"):
+        options["check"] = case.number % 2 == 0 if case.form is None else form.random() < 0.5
     how["infinite"] = case.number % 7 < 2 and not (function == "soft_sort" and how["targets"])
     how["q"] = pick(form, {(): 1, (2,): 1}) if function == "soft_quantile" else None
     how["axis"] = pick(form, {-1: 3, 0: 1})

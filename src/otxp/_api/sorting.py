@@ -19,6 +19,7 @@ def soft_rank(
     iters: int | None = None,
     warn: bool = True,
     method: Method = "sinkhorn",
+    check: bool = True,
 ) -> Array:
     """Differentiable ranks, counted from 1.
 
@@ -47,7 +48,7 @@ def soft_rank(
         formed, so that one eps suits every scale. "robust" takes the median and the interquartile
         range for the mean and the deviation, so that outliers do not flatten the rest. None uses
         ``x`` as it is. A row of two needs None: standardised, it has no gradient.
-    tol, iters, warn
+    tol, iters, warn, check
         As in `sinkhorn`. ``warn`` also covers an outlier that flattens its row.
     method : {"sinkhorn", "isotonic"}
         "isotonic" is the Euclidean projection on the permutahedron of 1..n (Blondel, Teboul,
@@ -86,6 +87,7 @@ def soft_sort(
     iters: int | None = None,
     warn: bool = True,
     method: Method = "sinkhorn",
+    check: bool = True,
 ) -> Array:
     """Differentiable sorting: sort = (P.T @ x) / b, with the plan and parameters of `soft_rank`.
 
@@ -124,6 +126,7 @@ def soft_permutation(
     iters: int | None = None,
     warn: bool = True,
     log: bool = False,
+    check: bool = True,
 ) -> Array:
     """The soft permutation that sorts ``x``, with the parameters of `soft_rank`.
 
@@ -160,6 +163,7 @@ def soft_topk_mask(
     iters: int | None = None,
     warn: bool = True,
     log: bool = False,
+    check: bool = True,
 ) -> Array:
     """A differentiable indicator of the k largest values: in [0, 1], and summing to k.
 
@@ -196,6 +200,7 @@ def soft_quantile(
     tol: float | None = None,
     iters: int | None = None,
     warn: bool = True,
+    check: bool = True,
 ) -> Array:
     """Differentiable quantiles, which tend to those of `numpy.quantile` as eps falls.
 

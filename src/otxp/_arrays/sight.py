@@ -26,6 +26,7 @@ class Quiet(Library):
 
     sight: ClassVar[Sight] = Sight.QUIET
     checks = False
+    sighted: Library
 
     @contextlib.contextmanager
     def scope(self, like: Array) -> Iterator[None]:
@@ -40,9 +41,15 @@ class Quiet(Library):
     def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:
         pass
 
+    def peek(self, x: Array) -> Host | None:
+        return self.sighted.peek(x)
+
 
 class Blind(Quiet):
-    """Where the values would choose a branch, it takes the one that is right for all of them."""
+    """Where the values would choose a branch, it takes the one that is right for all of them.
+
+    Plain arrays in host memory have no device or graph, so the gate may still take views of those.
+    """
 
     sight: ClassVar[Sight] = Sight.BLIND
 
@@ -53,7 +60,7 @@ class Blind(Quiet):
     def known(self, flags: Array) -> bool:
         return False
 
-    def host_view(self, *arrays: Array) -> list[Host] | None:
+    def peek(self, x: Array) -> Host | None:
         return None
 
     def has_triton(self, like: Array) -> bool:
@@ -77,5 +84,5 @@ def limited(lib: Library, sight: Sight) -> Library:
     """``lib`` with less sight. NumPy has no device or graph, so it loses nothing by looking."""
     limit = Blind if sight is Sight.BLIND and lib.name != "numpy" else Quiet
     copy: Library = object.__new__(type(type(lib).__name__, (limit, type(lib)), {}))
-    vars(copy).update(vars(lib))
+    vars(copy).update(vars(lib), sighted=lib)
     return copy

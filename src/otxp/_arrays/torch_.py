@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import math
+import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -55,7 +56,14 @@ def _are_followed(arrays: tuple[Tensor, ...]) -> bool:
 
 def _is_only_a_shape(x: Tensor) -> bool:
     """Whether it is a meta tensor, or a compiler's stand-in."""
-    return not is_wrapped(x) and x.untyped_storage().device.type == "meta"
+    return x.is_meta or type(x).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def _is_recorded(x: Tensor) -> bool:
+    """Whether a graph is being made, which would miss what NumPy does."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    by_fx = proxies is not None and proxies.get_proxy_mode() is not None
+    return by_fx or torch.jit.is_tracing() or _is_only_a_shape(x)
 
 
 def _take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
@@ -143,7 +151,7 @@ class Torch(Library):
         return x.numpy(force=True)
 
     def host_view(self, *arrays: Tensor) -> list[Host] | None:
-        if not arrays[0].is_cpu or _are_followed(arrays):
+        if not arrays[0].is_cpu or _are_followed(arrays) or _is_recorded(arrays[0]):
             return None
         return [self.to_numpy(x) for x in arrays]
 

@@ -64,7 +64,7 @@ def admit_call(
         sample = sample._replace(z=centred(sample.z)) if iters is None else sample
     by_row = per_row("eps", arrays["eps"], sample)
     exact = known is not None and not known.any()
-    if applied and warn and not exact:
+    if applied and warn and lib.checks and not exact:
         warn_if_flattened(sample.keys, sample.z, sample.size)
     checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
     stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)

@@ -46,7 +46,7 @@ def soft_rank(
         "sigmoid" standardises each row and applies the logistic function before the cost is
         formed, so that one eps suits every scale. "robust" takes the median and the interquartile
         range for the mean and the deviation, so that outliers do not flatten the rest. None uses
-        ``x`` as it is. A row of two needs None: standardised, it has no gradient.
+        ``x`` as it is. A row of two needs ``squash=None``: standardised, it has no gradient.
     tol, iters, warn
         As in `sinkhorn`. ``warn`` also covers an outlier that flattens its row.
     method : {"sinkhorn", "isotonic"}

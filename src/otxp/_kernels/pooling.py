@@ -43,13 +43,14 @@ def _pool_rows(
     for row in range(lo, hi):
         spacing, count, blocks = np.float64(spacings[row, 0]), 0, 0
         for j in range(n):
-            i = order[row, j]
-            halves[j] = x[row, i] * 0.5
-            if halves[j] == np.inf:
+            halves[j] = x[row, order[row, j]] * 0.5
+            count += halves[j] != np.inf
+        j = count
+        for i in range(n if count < n else 0):
+            if x[row, i] == np.inf:
                 at = i if ranks else j
                 values[row, at], inputs[row, i], outputs[row, at], sizes[row, at] = 0, j, j, 1
-            else:
-                count += 1
+                j += 1
         for j in range(count):
             start, mean = j, 0.0
             tied |= j > 0 and halves[j] == halves[j - 1]

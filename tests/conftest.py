@@ -44,6 +44,7 @@ LONG_COMPILES = re.compile(
     r"|test_feature_on_cost\[jax.*(cloud|alone|unbalanced.*(grid|streamed))"
     r"|test_jax_forward_and_reverse\[.*(unbalanced|clouds)"
     r"|test_(gradients_for_x_and_eps|offsets_and_huge_values_cost_no_digits)\[jax"
+    r"|test_the_others_keep_their_ranks_and_gradients\[jax"
     r"|test_against_a_loop\[jax.*on_grid"
     r"|test_values_at_every_depth\[jax.*(0\.5|-3)"
     r"|test_(the_unbalanced_divergence_of_far_discs|a_stale_start_costs_little)\[jax"

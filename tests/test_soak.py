@@ -55,8 +55,9 @@ def _share_caught(cases, name, distort):
         if verdict(case).outcome == "right":
             with warnings.catch_warnings(action="ignore"):
                 outputs = libraries.run(case)
-                outputs[name] = distort(outputs[name])
-                caught.append(any(faults_of(case, outputs)))
+                right, outputs[name] = outputs[name], distort(outputs[name])
+                if not np.isinf(right).all():  # No factor changes an infinite quantile.
+                    caught.append(any(faults_of(case, outputs)))
     return np.mean(caught)
 
 

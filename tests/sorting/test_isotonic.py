@@ -151,8 +151,9 @@ def test_torch_in_every_mode(on_torch, name):
 def test_jax_traces_it_and_spoils_only_the_bad_rows(on_jax):
     import jax
 
-    x, direction = np.random.default_rng(4).normal(size=(2, 3, 4))
-    x[1, 2], weights = np.nan, np.array([[1, 1, 1, 1], [1, 1, 1, 1], [1, 2, 1, 1.0]])
+    x, direction = np.random.default_rng(4).normal(size=(2, 4, 4))
+    weights = np.ones((4, 4))
+    x[1, 2], weights[2, 1], x[3, 0] = np.nan, 2, -np.inf
 
     def both(x, weights, direction):
         return jax.jvp(lambda x: rank(x, eps=2.0, weights=weights), (x,), (direction,))
@@ -160,7 +161,10 @@ def test_jax_traces_it_and_spoils_only_the_bad_rows(on_jax):
     ranks, moves = map(np.asarray, jax.jit(jax.vmap(both))(x, weights, direction))
     np.testing.assert_allclose(ranks[0], ranks_of(x[0], 2))
     np.testing.assert_allclose(moves[0], slope(lambda x: ranks_of(x, 2), x[0], direction[0]))
-    assert np.isnan([ranks[1:], moves[1:]]).all()
+    assert np.isnan([ranks[1:3], moves[1:3]]).all()
+    np.testing.assert_allclose(ranks[3], [1, *(1 + ranks_of(x[3, 1:], 2))])
+    inner = slope(lambda x: ranks_of(x, 2), x[3, 1:], direction[3, 1:])
+    np.testing.assert_allclose(moves[3], [0, *inner], atol=1e-8)
 
 
 def test_a_module_from_before_the_option_takes_the_default():

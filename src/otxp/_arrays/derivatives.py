@@ -96,7 +96,7 @@ class Derivatives:
             return Local(formula, shortcut(*kept))
 
         value, constants = fn(self.constant(inputs))
-        return self.with_derivative(rule, value, (inputs, constants), formula), constants
+        return self.with_derivative(rule, value, (inputs, constants)), constants
 
     def solve_symmetric(
         self,

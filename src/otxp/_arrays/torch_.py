@@ -329,6 +329,13 @@ class Torch(Library):
             self, rule, autograd.Skeleton(inputs), value, *tensors(inputs)
         )
 
+    def recomputed(self, fn: Callable[[Inputs], T], inputs: Inputs, shortcut: Any) -> T:
+        return (
+            fn(inputs)
+            if follows_no_rules()
+            else cast(Any, super()).recomputed(fn, inputs, shortcut)
+        )
+
     def unread_matmul(self, x: Tensor, y: Tensor) -> Tensor:
         return self.matmul(x, y) if follows_no_rules() else autograd.UnreadProduct.apply(self, x, y)
 

@@ -181,6 +181,17 @@ class Dense(Cost):
         inputs = self, F, G, eps, u, v, kernel.matrix
         return lib.with_derivative(_plan_rule, plan, inputs, _plan_formula)
 
+    def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
+        lib, inputs = library(F), (self, F, G, eps, log_u, log_v)
+        if lib.traces:
+            return _log_plan_formula(inputs)
+        cost, F, G, eps, log_u, log_v = lib.constant(inputs)
+        logs = (G[..., None, :] - cost.matrix) + F[..., None]
+        logs /= eps[..., None]
+        logs += log_v[..., None, :]
+        logs += log_u[..., None]
+        return lib.with_derivative(_log_plan_rule, logs, inputs, _log_plan_formula)
+
     def gradient(self, kernel: Matrix, left: Array, right: Array) -> Array:
         """The kernel times left.T @ right, entry by entry, laid out as `stored` is."""
         left, right, matrix = (
@@ -228,3 +239,22 @@ def _plan_rule(plan: Array, inputs: Planned) -> Local[Planned]:
         return terms.mT if cost.flipped else terms, for_u, for_v
 
     return Local(_plan_formula, Shortcut((cost.stored, u, v), backwards))
+
+
+Logged = tuple[Dense, Array, Array, Array, Array, Array]  # The arguments of `Dense.log_plan`.
+
+
+def _log_plan_formula(inputs: Logged) -> Array:
+    return Cost.log_plan(*inputs)
+
+
+def _log_plan_rule(logs: Array, inputs: Logged) -> Local[Logged]:
+    (cost, _, _, eps, log_u, log_v), xp = inputs, namespace(logs)
+
+    def backwards(cotangent: Array) -> tuple[Array, Array, Array]:
+        terms = xp.where(logs == -math.inf, 0.0, cotangent)
+        for_u, for_v = xp.sum(terms, axis=-1), xp.sum(terms, axis=-2)
+        terms /= -eps[..., None]
+        return terms.mT if cost.flipped else terms, for_u, for_v
+
+    return Local(_log_plan_formula, Shortcut((cost.stored, log_u, log_v), backwards))

@@ -9,11 +9,12 @@ from .._costs.dense import Dense, Matrix
 from .._kernels import opaque
 from .derivative import implicit, optimal_value
 from .doubt import plan_rounding
+from .logs import response
 from .mass import Mass, best_mass, best_potentials, mass_at, whole_value
 from .problem import Entropic
 from .scaling import Scaling, log_of_positive, negligible, scaling_of
 from .stopping import Stopping
-from .textbook import response, sharpened
+from .textbook import sharpened
 
 
 class Scaled(Coupling):

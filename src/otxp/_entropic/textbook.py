@@ -1,28 +1,26 @@
 """A fixed number of plain iterations, through which derivatives flow.
 
-Where it is safe, several iterations are `products` with one kernel. Otherwise each update of g or f
-builds a kernel of its own, which is the log domain. A derivative keeps the potentials between
-kernels, and builds each kernel again.
+Where it is safe, several iterations are `products` with one kernel. Otherwise they are taken in
+`logs`. A derivative keeps the potentials between kernels, and builds each kernel again.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from .._arrays import Array, library, ulp
-from .._core.kernel import Kernel, reach
+from .._core.kernel import Kernel
 from .._costs.dense import Dense
+from .._kernels import glance
 from .finish import exact_transform, is_hot
+from .logs import in_log_domain, iterated, update
 from .problem import Entropic
 from .products import products, safe_count
 from .scaling import Scaling, scaling_of, soft_transform
 
 # Roundings of eps within which a potential that was read from a kernel's sums is only noise.
 NOISE = 32
-# Roundings by which a potential is surely below the costs that it was made of.
-SHADE = 4
 
 Sides = tuple[bool, bool]
 
@@ -48,7 +46,7 @@ def steps_for(problem: Entropic, iters: int, even: Sides) -> Steps:
     for side, is_even in zip((problem.source, problem.target), even, strict=True):
         if is_even:
             spread *= side.shares.shape[-1]
-        elif (least := lib.peek(lib.compiled(_least_shares, side.shares))) is None:
+        elif (least := glance(lib.compiled(_least_shares, lib.constant(side.shares)))) is None:
             return Steps(iters)
         else:
             spread /= float(np.min(least[..., 1], initial=1.0))
@@ -78,10 +76,10 @@ def textbook(problem: Entropic, f: Array, *, steps: Steps) -> Iterated:
         f = lib.repeat(kernels, functools.partial(on_one_kernel, per_kernel), f)
         f = on_one_kernel(rest, f) if rest else f
     else:
-        f = _iterated(soft_transform, problem, f, count - 1)
+        f = in_log_domain(problem, f, count - 1)
     if per_kernel and not padded:
         return _ending_in_products(problem, f, last)
-    scaling, kernel = scaling_of(problem, _update(soft_transform, problem.transposed, f))
+    scaling, kernel = scaling_of(problem, update(soft_transform, problem.transposed, f))
     fixed, unit, kernel = lib.constant((scaling, problem.without_cost, kernel))
     before = lib.constant(f if problem.balanced else first)
     return Iterated(
@@ -113,34 +111,6 @@ def levelled(problem: Entropic, f: Array) -> Array:
     return lib.xp.where(problem.a > 0, f - top, 0.0)
 
 
-def response(problem: Entropic, softmin: Array) -> Array:
-    """The textbook's f, which sums over the weights where the soft minimum has their shares."""
-    if problem.balanced:  # The masses would only move a constant between f and g.
-        return softmin
-    return problem.source.damped(softmin - problem.eps * problem.target.log_mass, problem.eps)
-
-
-Transform = Callable[[Entropic, Array], Array]
-
-
-def _update(transform: Transform, problem: Entropic, g: Array) -> Array:
-    f = response(problem, transform(problem, g))
-    if problem.balanced:
-        return f
-    # A point far beyond rho has no mass. If eps / rho rounds away, its f must still say so.
-    lib = library(f)
-    fixed, side, eps = lib.constant((f, problem.source, problem.eps))
-    hidden = (side.slack * fixed > reach(f)) & (side.slack * eps < SHADE * ulp(f))
-    return f - lib.xp.where(hidden, SHADE * ulp(f) * fixed, 0.0)
-
-
-def _iterated(transform: Transform, problem: Entropic, f: Array, count: int) -> Array:
-    def iteration(f: Array) -> Array:
-        return _update(transform, problem, _update(transform, problem.transposed, f))
-
-    return library(f).repeat(count, iteration, f)
-
-
 def sharpened(
     problem: Entropic, scaling: Scaling, before: Array, *, iters: int
 ) -> tuple[Array, Array]:
@@ -156,8 +126,8 @@ def sharpened(
             f = levelled(problem, before)
             f = xp.where(xp.abs(f) < NOISE * ulp(f) * problem.eps, 0.0, f)
         else:
-            f = _iterated(exact_transform, problem, before, iters - 1)
-        g = _update(exact_transform, problem.transposed, f)
+            f = iterated(exact_transform, problem, before, iters - 1)
+        g = update(exact_transform, problem.transposed, f)
         return lib.select(hot, (g, exact_transform(problem, g)), rough)
 
     return lib.when(xp.any(hot), again, (scaling.g, scaling.softmin))

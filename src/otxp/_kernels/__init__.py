@@ -4,6 +4,6 @@ Portable code marks a function as `replaceable`. A file here gives its twin with
 one line in `catalogue` imports that file. Without any of them, every result is the same.
 """
 
-from .gate import opaque, replaceable
+from .gate import glance, opaque, replaceable
 
-__all__ = ["opaque", "replaceable"]
+__all__ = ["glance", "opaque", "replaceable"]

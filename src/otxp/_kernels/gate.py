@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
-from .._arrays import leaves, library, tree_map, with_leaves
+from .._arrays import Array, Host, leaves, library, tree_map, with_leaves
 from .trial import Trial, has_passed
 
 P = ParamSpec("P")
@@ -95,6 +95,14 @@ def opaque(portable: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T
     On the same memory NumPy's calls take a fraction of the time of torch's, and its products too.
     """
     return library(next(leaves(args))).detached(_on_views, *args, portable=portable, **options)
+
+
+def glance(x: Array) -> Host | None:
+    """`Placement.peek`, or else a view, for which not even a blind call has to wait."""
+    seen = library(x).peek(x)
+    if seen is None and _is_open(pays=True) and (views := _views((x,))):
+        return cast(Host, views[0])
+    return seen
 
 
 def _on_views(*args: object, portable: Callable[..., T], **options: object) -> T:

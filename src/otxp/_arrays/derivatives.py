@@ -81,22 +81,15 @@ class Derivatives:
         """
         return value
 
+    def takes_shortcuts(self, tree: object) -> bool:
+        """Whether a plain tape is recording these arrays, whose gradients a `Shortcut` can give."""
+        return False
+
     def recomputed(
-        self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs,
-        shortcut: Callable[[Inputs, T], Shortcut | None],
-    ) -> tuple[Array, T]:  # fmt: skip
+        self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs
+    ) -> tuple[Array, T]:
         """``fn(inputs)``: a value, and constants. A derivative keeps nothing from in between."""
-        if not self.is_tracked(inputs):
-            return fn(inputs)
-
-        def formula(near: tuple[Inputs, T]) -> Array:
-            return fn(near[0])[0]
-
-        def rule(_: Array, kept: tuple[Inputs, T]) -> Local[tuple[Inputs, T]]:
-            return Local(formula, shortcut(*kept))
-
-        value, constants = fn(self.constant(inputs))
-        return self.with_derivative(rule, value, (inputs, constants)), constants
+        return fn(inputs)
 
     def solve_symmetric(
         self,

@@ -340,7 +340,7 @@ class Jax(Library):
     ) -> Array:
         return _with_derivative(rule, *varying(axes_of(value, inputs), (value, inputs)))
 
-    def recomputed(self, fn: Callable[[Inputs], T], inputs: Inputs, shortcut: object) -> T:
+    def recomputed(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
         return jax.checkpoint(fn, prevent_cse=False)(inputs)
 
     def solve_symmetric(

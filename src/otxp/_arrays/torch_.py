@@ -145,7 +145,8 @@ class Torch(Library):
         # torch takes neither read-only memory nor negative strides.
         if not x.flags.writeable or min(x.strides, default=0) < 0:
             x = np.array(x)
-        return torch.from_numpy(np.asarray(x)).to(device=like.device, dtype=dtype)
+        same = torch.from_numpy(np.asarray(x))
+        return same if dtype is None and like.is_cpu else same.to(device=like.device, dtype=dtype)
 
     def to_numpy(self, x: Tensor) -> Host:
         return x.numpy(force=True)
@@ -329,12 +330,17 @@ class Torch(Library):
             self, rule, autograd.Skeleton(inputs), value, *tensors(inputs)
         )
 
-    def recomputed(self, fn: Callable[[Inputs], T], inputs: Inputs, shortcut: Any) -> T:
-        return (
-            fn(inputs)
-            if follows_no_rules()
-            else cast(Any, super()).recomputed(fn, inputs, shortcut)
-        )
+    def takes_shortcuts(self, tree: object) -> bool:
+        plain = not follows_no_rules() and not any(map(is_wrapped, tensors(tree)))
+        return plain and is_tracked(tree)
+
+    def recomputed(
+        self, fn: Callable[[Inputs], tuple[Tensor, T]], inputs: Inputs
+    ) -> tuple[Tensor, T]:
+        if follows_no_rules() or not is_tracked(inputs):
+            return fn(inputs)
+        value, constants = fn(self.constant(inputs))
+        return self.with_derivative(lambda *_: lambda near: fn(near)[0], value, inputs), constants
 
     def unread_matmul(self, x: Tensor, y: Tensor) -> Tensor:
         return self.matmul(x, y) if follows_no_rules() else autograd.UnreadProduct.apply(self, x, y)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
-from .._arrays import Array, Record, Shape, Shortcut, leaves, library, namespace
+from .._arrays import Array, Record, Shape, leaves, library, namespace
 from .._arrays.derivatives import Inputs
 from .._arrays.tree import T
 from .deviation import deviation_by_rows
@@ -150,12 +150,11 @@ class Cost(Record):
         return True
 
     def forgetting_kernels(
-        self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs,
-        shortcut: Callable[[Inputs, T], Shortcut | None],
-    ) -> tuple[Array, T]:  # fmt: skip
+        self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs
+    ) -> tuple[Array, T]:
         """`Library.recomputed`, where a derivative would otherwise keep large kernels."""
         lib = library(next(leaves(self)))
-        return lib.recomputed(fn, inputs, shortcut) if self.keeps_kernel else fn(inputs)
+        return lib.recomputed(fn, inputs) if self.keeps_kernel else fn(inputs)
 
     def row_scales(self, g: Array, eps: Array) -> Array:
         """An F that gives each row of the kernel a maximum, or a sum, of 1."""

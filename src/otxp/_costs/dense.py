@@ -167,15 +167,10 @@ class Dense(Cost):
 
     @replaceable(_entries)
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-        if library(F).is_tracked((self, F, G, eps, u, v)):
-            return self.plan_from(opaque(Dense.kernel, self, F, G, eps), F, G, eps, u, v)
-        return super().plan(F, G, eps, u, v)
-
-    def plan_from(
-        self, kernel: Matrix, F: Array, G: Array, eps: Array, u: Array, v: Array
-    ) -> Array:
-        """`plan`, given its kernel as a constant."""
         lib = library(u)
+        if not lib.is_tracked((self, F, G, eps, u, v)):
+            return super().plan(F, G, eps, u, v)
+        kernel = opaque(Dense.kernel, self, F, G, eps)
         plan = kernel.matrix * lib.constant(v)[..., None, :]
         plan *= lib.constant(u)[..., None]
         inputs = self, F, G, eps, u, v, kernel.matrix

@@ -2,19 +2,14 @@
 
 from abc import abstractmethod
 
-from .._arrays import Array, library, namespace, replace
+from .._arrays import Array, library, namespace
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.kernel import Kernel, log_of_masses, over
-from .._costs.dense import Dense, Matrix
-from .._kernels import opaque
 from .derivative import implicit, optimal_value
-from .doubt import plan_rounding
-from .logs import response
-from .mass import Mass, best_mass, best_potentials, mass_at, whole_value
+from .mass import Mass, best_mass, best_potentials, whole_value
 from .problem import Entropic
 from .scaling import Scaling, log_of_positive, negligible, scaling_of
 from .stopping import Stopping
-from .textbook import sharpened
 
 
 class Scaled(Coupling):
@@ -202,82 +197,3 @@ class Converged(Scaled):
     def value(self) -> Array:
         value = self.unit_value()
         return whole_value(self.problem, value, best_mass(self.problem, value))
-
-
-class Unrolled(Scaled):
-    """The scaling came from plain iterations, and carries their derivatives."""
-
-    static = ("iters",)
-    # What `sharpened` needs, unless that is done. The plan does without it, so it waits for a need.
-    before: Array | None = None
-    iters: int = 0
-    kernel: Kernel | None = None  # The scaling's, as a constant.
-
-    def plan(self) -> Array:
-        cost, scaling, kernel = self.problem.cost, self.scaling, self.kernel
-        if not (isinstance(cost, Dense) and isinstance(kernel, Matrix)):
-            return super().plan()
-        return cost.plan_from(
-            kernel, scaling.F, scaling.G, self.problem.eps, *self.factors(scaling)
-        )
-
-    def sharp(self) -> "Unrolled":
-        if self.before is None:
-            return self
-        g, softmin = opaque(sharpened, self.problem, self.scaling, self.before, iters=self.iters)
-        return Unrolled(self.problem, replace(self.scaling, g=g, softmin=softmin))
-
-    def tracked(self) -> Scaling:
-        return self.scaling
-
-    def masses(self) -> Mass:
-        """The rows are a exp(-f / rho), for the f of the last update."""
-        problem, eps = self.problem, self.problem.eps
-        if problem.balanced:
-            return best_mass(problem, eps)
-        level = problem.rows.earnings(self.scaling.potentials(eps)[0])
-        return mass_at(problem, (eps * problem.target.log_mass - level) * problem.rows.slack)
-
-    def mass(self, scaling: Scaling) -> Array:
-        return self.problem.source.mass if self.problem.balanced else self.masses().total
-
-    def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
-        problem, (softmin, g) = self.problem, scaling.potentials(self.problem.eps)
-        return (
-            best_potentials(problem, softmin, g)
-            if problem.balanced
-            else (response(problem, softmin), g)
-        )
-
-    def unit_value(self) -> Array:
-        """Short of the optimum the dual objective is not the plan's, so this is the primal one."""
-        problem, scaling = self.problem, self.scaling
-        lib, b, (softmin, g) = (
-            library(scaling.g),
-            problem.target.shares,
-            scaling.potentials(problem.eps),
-        )
-        columns = self._shares(scaling)[1]
-        value = problem.rows.earnings(softmin) + lib.dot(columns, g)
-        if problem.balanced:
-            return value
-        # KL(columns | b), in a form whose rounding a large rho does not magnify.
-        ratio = over(columns, b)
-        return value + problem.target.penalty(
-            lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
-        )
-
-    def value(self) -> Array:
-        sharp = self.sharp()
-        return whole_value(self.problem, sharp.unit_value(), sharp.masses())
-
-    def error(self, columns: Array) -> Array:
-        """From the column sums of the plan of mass 1. The row sums are exact by construction."""
-        problem, lib, g = self.problem, library(columns), self.scaling.g
-        xp, rounding = lib.xp, plan_rounding(problem, self.scaling)
-        if problem.balanced:
-            return lib.total(xp.abs(columns - problem.target.shares)) + rounding
-        demand = problem.b * xp.exp(xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
-        mass = self.masses().total
-        miss = lib.total(xp.abs(mass * columns - demand)) + rounding * mass
-        return miss / ((problem.source.mass + problem.target.mass) / 2)

@@ -24,12 +24,7 @@ def implicit(problem: Entropic, scaling: Scaling, stop: Stopping) -> Scaling:
         return scaling
     vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
     rule = functools.partial(_implicit_rule, stop)
-    return _holding(scaling, lib.with_derivative(rule, vectors, (problem, scaling)))
-
-
-def _holding(scaling: Scaling, vectors: Array) -> Scaling:
-    m = scaling.w.shape[-1]
-    return replace(scaling, w=vectors[..., :m], log_s=vectors[..., m:])
+    return scaling.holding(lib.with_derivative(rule, vectors, (problem, scaling)))
 
 
 def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
@@ -37,7 +32,7 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
     problem, scaling = inputs
     lib = library(vectors)
     xp = lib.xp
-    scaling = _holding(scaling, vectors)
+    scaling = scaling.holding(vectors)
     kernel, v = scaling.kernel(problem), scaling.v(problem.target.shares)
     rows = scaling.rows(problem)
     s, t = kernel.sweep(v, Weigh(rows))

@@ -1,25 +1,24 @@
 """Plain iterations in the log domain, where each update of g or f builds a kernel of its own.
 
 That is safe for any weights. Most of `soft_transform`'s operations serve derivatives for those and
-for eps, so values and gradients for a dense cost go without them.
+for eps, so the updates of a dense cost that nothing tracks go without them.
 """
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
-from .._arrays import Array, Shortcut, library, ulp
+from .._arrays import Array, library, ulp
 from .._core.kernel import reach
-from .._costs.dense import Dense
-from .._kernels import opaque
+from .._costs.dense import Dense, Matrix
 from .problem import Entropic
 from .scaling import let_off, log_of_positive, soft_transform
+from .tape import Pulled, Stage, Tape
 
 # Roundings by which a potential is surely below the costs that it was made of.
 SHADE = 4
 
 Transform: TypeAlias = Callable[[Entropic, Array], Array]
-Trail: TypeAlias = tuple[tuple[Array, Array, Array], ...]  # F, G and log s of each update.
 
 
 def response(problem: Entropic, softmin: Array) -> Array:
@@ -47,57 +46,52 @@ def iterated(transform: Transform, problem: Entropic, f: Array, count: int) -> A
     )
 
 
-def in_log_domain(problem: Entropic, f: Array, count: int) -> Array:
-    """f after ``count`` iterations."""
-    lib = library(f)
-    if lib.traces or not count or not isinstance(problem.cost, Dense):
-        return iterated(soft_transform, problem, f, count)
-    plain = functools.partial(_plain, count=count, keep=lib.is_tracked((problem, f)))
+def last_iteration(problem: Entropic, f: Array, count: int, tape: Tape) -> tuple[Array, Array]:
+    """Of ``count`` iterations from f, the f at which the last one starts, and its g."""
+    lib, eps = library(f), problem.eps
+    if lib.may_differentiate((problem, f)) or not isinstance(problem.cost, Dense):
+        f = iterated(soft_transform, problem, f, count - 1)
+        return f, update(soft_transform, problem.transposed, f)
 
-    def forwards(inputs: tuple[Entropic, Array]) -> tuple[Array, Trail]:
-        if lib.is_tracked(inputs):
-            return iterated(soft_transform, *inputs, count), ()
-        return opaque(plain, *inputs)
+    def transform(logs: Array, stranded: Array, side: Entropic, g: Array) -> Array:
+        G = g + logs
+        least = side.cost.minima(G)
+        F = lib.xp.where(least == lib.xp.inf, stranded, least)
+        log_s = log_of_positive(lib.total(cast(Matrix, side.cost.kernel(F, G, eps)).matrix)[..., 0])
+        if tape is not None:
+            tape.append(Halfway(F, G, log_s, of_g=side is not problem))
+        return F - eps * log_s
 
-    return lib.recomputed(forwards, (problem, f), _shortcut)[0]
-
-
-def _plain(problem: Entropic, f: Array, *, count: int, keep: bool) -> tuple[Array, Trail]:
-    lib, eps, trail = library(f), problem.eps, []
-    # What each side adds to the other's potential, and its F where it has no allowed pair.
+    # With each side, the weights that its kernel absorbs, and its F where no pair is allowed.
     sides = [
         (side, eps * lib.xp.log(side.target.shares), let_off(side, side.a + lib.xp.inf))
         for side in (problem.transposed, problem)
     ]
-
-    def transform(logs: Array, stranded: Array, side: Entropic, g: Array) -> Array:
-        G = g + logs
-        F = side.cost.minima(G)
-        F = lib.xp.where(lib.xp.inf == F, stranded, F)
-        log_s = log_of_positive(lib.total(side.cost.kernel(F, G, eps).matrix)[..., 0])
-        trail.extend([(F, G, log_s)] * keep)
-        return F - eps * log_s
-
-    for side, *constants in sides * count:
-        f = update(functools.partial(transform, *constants), side, f)
-    return f, tuple(trail)
+    potentials = f, f
+    for side, *constants in (sides * count)[:-1]:
+        latest = potentials[1]
+        potentials = latest, update(functools.partial(transform, *constants), side, latest)
+    return potentials
 
 
-def _shortcut(inputs: tuple[Entropic, Array], trail: Trail) -> Shortcut:
-    """A soft minimum moves by the average, over its row of the plan, of the moves of C - g."""
-    problem, f = inputs
-    cost, xp = problem.cost, library(f).xp
-    assert isinstance(cost, Dense)
-    sides = (cost, problem.source), (cost.transposed, problem.target)
+class Halfway(Stage):
+    """An update of f or g, whose soft minimum is F - eps log s."""
 
-    def backwards(cotangent: Array) -> tuple[Array, Array]:
-        gradient = xp.zeros_like(cost.stored)
-        for k, (F, G, log_s) in enumerate(reversed(trail)):
-            own, side = sides[k % 2]
-            terms = opaque(Dense.kernel, own, F, G, problem.eps).matrix
-            terms *= (side.damped(cotangent, problem.eps) * xp.exp(-log_s))[..., None]
-            gradient += terms.mT if own.flipped else terms
-            cotangent = -xp.sum(terms, axis=-2)
-        return gradient, cotangent
+    static = ("of_g",)
+    F: Array
+    G: Array
+    log_s: Array
+    of_g: bool
 
-    return Shortcut((cost.stored, f), backwards)
+    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
+        """A soft minimum moves by the average, over its row of the plan, of the moves of C - g."""
+        side, xp = problem.transposed if self.of_g else problem, library(self.F).xp
+        assert isinstance(side.cost, Dense)
+        terms = side.cost.kernel(self.F, self.G, problem.eps).matrix
+        cotangent = side.source.damped(after.g, problem.eps) if self.of_g else after.softmin
+        terms *= (cotangent * xp.exp(-self.log_s))[..., None]
+        moved = -xp.sum(terms, axis=-2)
+        cost = after.plus(terms.mT if side.cost.flipped else terms)
+        if self.of_g:
+            return Pulled(cost, problem.source.damped(moved, problem.eps), xp.zeros_like(after.g))
+        return Pulled(cost, after.softmin, after.g + moved)

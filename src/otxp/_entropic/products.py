@@ -10,9 +10,9 @@ that the entries below the kernel's span should have had.
 import functools
 import math
 import operator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from .._arrays import Array, Shortcut, library
+from .._arrays import Array, library
 from .._core.cost import Cost
 from .._core.kernel import Kernel, Weigh, over, reach
 from .._core.marginal import Update
@@ -22,6 +22,7 @@ from .._kernels import opaque
 from .iteration import plain_step
 from .problem import Entropic
 from .scaling import c_transform, log_of_positive
+from .tape import Pulled, Stage
 
 # The log of the range that factors may span, in units of `reach`. A kernel's span is 4, and the
 # rest keeps what it drops below the rounding.
@@ -37,46 +38,52 @@ def safe_count(spread: float, like: Array) -> int:
     return next((k for k in counts if spread <= math.exp(GROWTH * reach(like) / k)), 0)
 
 
-class Trail(NamedTuple):
-    """The constants that a run of products leaves."""
+class Products(Stage):
+    """Iterations on the kernel of F and G."""
 
+    static = ("padded",)
+    F: Array
+    G: Array
     first: Array  # The u of the first update of g.
     v: Array  # (..., count + 1, m). The last is of an update too many.
     s: Array  # (..., count, n)
-    kernel: Kernel | None  # If it was to be kept.
+    padded: bool  # Whether some weights are zero.
+
+    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
+        """All of the iterations add to the gradient for the cost in one product."""
+        cost, xp = problem.cost, library(self.F).xp
+        assert isinstance(cost, Dense)
+        kernel = kernel or cost.kernel(self.F, self.G, problem.eps)
+        divide = over if self.padded else operator.truediv
+        over_s, over_t = divide(1.0, self.s), divide(self.v, problem.target.shares[..., None, :])
+        us = problem.source.shares[..., None, :] * over_s
+        # From the cotangents of f and g come those of the sums s and t, in units of -eps and eps.
+        rows, left, right = after.softmin, list[Array](), list[Array]()
+        for k in reversed(range(self.s.shape[-2])):
+            u, v = us[..., k - 1, :] if k else self.first, self.v[..., k, :]
+            for_s = rows * over_s[..., k, :]
+            moved = v * kernel.columns(for_s)
+            for_t = (moved if left else moved - after.g) * over_t[..., k, :]
+            rows = u * kernel.rows(for_t)
+            left, right = [*left, for_s, u], [*right, v, -for_t]
+        term = cost.gradient(kernel, xp.stack(left, axis=-2), xp.stack(right, axis=-2))
+        return Pulled(after.plus(term), rows, xp.zeros_like(after.g))
 
 
-class Products(NamedTuple):
-    F: Array
-    G: Array
+class Reached(NamedTuple):
     w: Array  # g = G + eps w, where there is weight.
     log_s: Array  # f = F - eps log s.
-    trail: Trail
+    stage: Products
+    kernel: Kernel | None  # As a constant, if it was to be kept.
 
 
-class Inputs(NamedTuple):
-    cost: Cost
-    a: Array  # Shares, like b.
-    b: Array
-    eps: Array
-    f: Array
-    F: Array
-    G: Array
-
-
-def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool) -> Products:
-    """``count`` iterations from f. ``padded`` tells whether some weights are zero."""
+def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool) -> Reached:
+    """``count`` iterations from f."""
     cost, m = problem.cost, problem.cost.shape[1]
     F, G = opaque(_absorbed_with_zeros, problem, f) if padded else opaque(_absorbed, cost, f)
     iterate = functools.partial(_iterate, count=count, padded=padded, keep=keep)
-    shortcut = functools.partial(_shortcut, padded=padded)
-
-    def forwards(inputs: Inputs) -> tuple[Array, Trail]:
-        return iterate(inputs) if library(f).may_differentiate(inputs) else opaque(iterate, inputs)
-
-    inputs = Inputs(cost, problem.source.shares, problem.target.shares, problem.eps, f, F, G)
-    logs, trail = cost.forgetting_kernels(forwards, inputs, shortcut)
-    return Products(F, G, logs[..., :m], logs[..., m:], trail)
+    logs, constants = cost.forgetting_kernels(iterate, (problem, f, F, G))
+    return Reached(logs[..., :m], logs[..., m:], *constants)
 
 
 def _absorbed(cost: Cost, f: Array) -> tuple[Array, Array]:
@@ -95,9 +102,12 @@ def _absorbed_with_zeros(problem: Entropic, f: Array) -> tuple[Array, Array]:
     return F, transform(problem.transposed, F)
 
 
-def _iterate(inputs: Inputs, *, count: int, padded: bool, keep: bool) -> tuple[Array, Trail]:
-    (cost, a, b, eps, f, F, G), lib = inputs, library(inputs.f)
-    xp, kernel, exponent = lib.xp, cost.kernel(F, G, eps), (f - F) / eps
+def _iterate(
+    inputs: tuple[Entropic, Array, Array, Array], *, count: int, padded: bool, keep: bool
+) -> tuple[Array, tuple[Products, Kernel | None]]:
+    (problem, f, F, G), lib = inputs, library(inputs[1])
+    xp, a, b = lib.xp, problem.source.shares, problem.target.shares
+    kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
     # Only rounding takes the exponent above 0, except at a weight of zero.
     first = a * xp.exp(bounded(exponent, a) if padded else lib.at_most(exponent, reach(f)))
     vs, sums, sides = [Weigh(b)(kernel.columns(first))], [], (Update(a), Update(b))
@@ -106,34 +116,6 @@ def _iterate(inputs: Inputs, *, count: int, padded: bool, keep: bool) -> tuple[A
         vs.append(v)
         sums.append(s)
     divide, log = (over, log_of_positive) if padded else (operator.truediv, xp.log)
-    trail = Trail(first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), kernel if keep else None)
-    return log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1)), lib.constant(trail)
-
-
-def _shortcut(inputs: Inputs, trail: Trail, *, padded: bool) -> Shortcut | None:
-    cost, a, b, eps, f, F, G = inputs
-    if not isinstance(cost, Dense):
-        return None
-
-    def backwards(cotangent: Array) -> tuple[Array, Array]:
-        """All of the iterations add to the gradient for the cost in one product."""
-        xp, m = library(f).xp, G.shape[-1]
-        kernel = trail.kernel or opaque(Dense.kernel, cost, F, G, eps)
-        divide = over if padded else operator.truediv
-        over_s = divide(1.0, trail.s)
-        over_t = divide(trail.v, b[..., None, :])
-        us = a[..., None, :] * over_s
-        # From the cotangents of log v and log s come those of the sums s and -t themselves.
-        columns, rows = cotangent[..., :m], cotangent[..., m:]
-        left, right = list[Array](), list[Array]()
-        for k in reversed(range(trail.s.shape[-2])):
-            u, v = us[..., k - 1, :] if k else trail.first, trail.v[..., k, :]
-            for_s = rows * over_s[..., k, :]
-            moved = v * kernel.columns(for_s)
-            for_t = (moved if left else moved + columns) * over_t[..., k, :]
-            rows = u * kernel.rows(for_t)
-            left, right = [*left, for_s, u], [*right, -v, for_t]
-        factors = xp.stack(left, axis=-2), xp.stack(right, axis=-2) / eps[..., None]
-        return cost.gradient(cast(Matrix, kernel), *factors), rows / -eps
-
-    return Shortcut((cost.stored, f), backwards)
+    stage = Products(F, G, first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), padded)
+    logs = log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1))
+    return logs, lib.constant((stage, kernel if keep else None))

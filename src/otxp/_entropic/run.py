@@ -8,13 +8,13 @@ from .._core.coupling import Coupling, Status, Transposed
 from .._errors import without_derivative
 from .._kernels import opaque
 from .barycentric import Barycentric, solve_barycenter, textbook_barycenter
-from .coupling import Converged, Unrolled
+from .coupling import Converged
 from .failure import is_stranded, proves_infeasible, raise_if_infeasible, warn_if_unconverged
-from .mass import is_finite
 from .problem import Entropic
 from .solve import Solved, solve
 from .stopping import Stopping
-from .textbook import Sides, levelled, steps_for, textbook
+from .textbook import Sides, levelled, steps_for
+from .unrolled import unroll
 
 
 class Solver(Protocol):
@@ -43,10 +43,7 @@ def run(
         coupling = Converged(problem, solved.scaling, stop)
     else:
         f = lib.compiled(levelled, problem, start[0]) if start else lib.xp.zeros_like(problem.a)
-        steps = steps_for(problem, iters, even)
-        scaling, columns, before, kernel = lib.compiled(textbook, problem, f, steps=steps)
-        coupling = Unrolled(problem, scaling, before, iters, kernel)
-        solved = Solved(scaling, *opaque(_judged, coupling, columns, tol=stop.tol))
+        coupling, solved = unroll(problem, f, steps_for(problem, iters, even), stop.tol)
     # A copy of eps, since the caller may write to it.
     fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
     status = lib.compiled(_status, *fields)
@@ -57,16 +54,6 @@ def run(
         if stop.warn and iters is None:
             lib.report(functools.partial(warn_if_unconverged, stop), *status[:3])
     return coupling, status
-
-
-def _judged(coupling: Unrolled, columns: Array, *, tol: float) -> tuple[Array, Array, Array]:
-    """The error, the number of iterations, and whether they have converged."""
-    problem, scaling, error = coupling.problem, coupling.scaling, coupling.error(columns)
-    xp, finite = (
-        library(error).xp,
-        is_finite(problem, problem.dual_value(scaling.softmin, scaling.g)),
-    )
-    return error, xp.full_like(error, coupling.iters, dtype=xp.int32), (error <= tol) & finite
 
 
 def _status(*fields: Array) -> Status:

@@ -2,9 +2,8 @@
 
 import math
 
-from .._arrays import Array, Record, Shortcut, library, namespace, replace, ulp
+from .._arrays import Array, Record, library, namespace, replace, ulp
 from .._core.kernel import Kernel, reach
-from .._costs.dense import Dense
 from .._kernels import opaque
 from .problem import Entropic
 
@@ -41,6 +40,11 @@ class Scaling(Record):
         lib = library(self.g)
         softmin, g = self.F - eps * self.log_s, self.G + eps * (self.w - lib.xp.log(self.beta))
         return self.softmin + (softmin - lib.constant(softmin)), self.g + (g - lib.constant(g))
+
+    def holding(self, vectors: Array) -> "Scaling":
+        """With w and log s from one array, which carries their derivative."""
+        m = self.w.shape[-1]
+        return replace(self, w=vectors[..., :m], log_s=vectors[..., m:])
 
     def rows(self, problem: Entropic) -> Array:
         """The row sums that go best with g."""
@@ -112,26 +116,12 @@ def without_noise(problem: Entropic, G: Array) -> Array:
 def soft_transform(problem: Entropic, g: Array) -> Array:
     """The soft minimum -eps log sum_j b_j exp((g_j - C_ij) / eps), for the shares b."""
     inputs = problem, _absorbed(problem, g), g
-    return problem.cost.forgetting_kernels(_soft_minima, inputs, _shortcut)[0]
+    return problem.cost.forgetting_kernels(_soft_minima, inputs)[0]
 
 
-def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, Array]:
+def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, None]:
     scaling = _summed(*inputs)[0]
-    return scaling.F - inputs[0].eps * scaling.log_s, library(scaling.F).constant(scaling.log_s)
-
-
-def _shortcut(inputs: tuple[Entropic, Scaling, Array], log_s: Array) -> Shortcut | None:
-    """A soft minimum moves by the average, over its row of the plan, of the moves of C - g."""
-    problem, scaling, g = inputs
-    if not isinstance(cost := problem.cost, Dense):
-        return None
-
-    def backwards(cotangent: Array) -> tuple[Array, Array]:
-        kernel = opaque(Dense.kernel, cost, scaling.F, scaling.G, problem.eps)
-        u, v = cotangent * namespace(g).exp(-log_s), problem.target.shares / scaling.beta
-        return cost.gradient(kernel, u[..., None, :], v[..., None, :]), -v * kernel.columns(u)
-
-    return Shortcut((cost.stored, g), backwards)
+    return scaling.F - inputs[0].eps * scaling.log_s, None
 
 
 def best_response(problem: Entropic, g: Array, level: Array) -> Array:

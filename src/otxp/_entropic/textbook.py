@@ -11,13 +11,13 @@ import numpy as np
 
 from .._arrays import Array, library, ulp
 from .._core.kernel import Kernel
-from .._costs.dense import Dense
 from .._kernels import glance
 from .finish import exact_transform, is_hot
-from .logs import in_log_domain, iterated, update
+from .logs import Halfway, iterated, last_iteration, update
 from .problem import Entropic
-from .products import products, safe_count
-from .scaling import Scaling, scaling_of, soft_transform
+from .products import Reached, products, safe_count
+from .scaling import Scaling, scaling_of
+from .tape import Stage
 
 # Roundings of eps within which a potential that was read from a kernel's sums is only noise.
 NOISE = 32
@@ -33,9 +33,11 @@ class Steps(NamedTuple):
 
 class Iterated(NamedTuple):
     scaling: Scaling  # It holds the soft minimum of its g, which makes the last update of f.
-    columns: Array  # The column sums of its plan of mass 1, as constants.
-    before: Array  # The f from which `sharpened` starts, as a constant.
-    kernel: Kernel | None  # That of the scaling, as a constant, if it is worth keeping.
+    # The rest are constants.
+    columns: Array  # The column sums of the plan of mass 1.
+    before: Array  # The f from which `sharpened` starts.
+    kernel: Kernel | None  # That of the scaling, if there are stages.
+    stages: tuple[Stage, ...]
 
 
 def steps_for(problem: Entropic, iters: int, even: Sides) -> Steps:
@@ -61,45 +63,47 @@ def _least_shares(shares: Array) -> Array:
     return lib.xp.concat([lib.least(shares), lib.least(positive)], axis=-1)
 
 
-def textbook(problem: Entropic, f: Array, *, steps: Steps) -> Iterated:
-    """``steps.count`` iterations from f."""
+def textbook(problem: Entropic, f: Array, *, steps: Steps, record: bool = False) -> Iterated:
+    """``steps.count`` iterations from f. Only those that nothing tracks can be recorded."""
     lib, first, (count, per_kernel, padded) = library(f), f, steps
+    xp, tape = lib.xp, list[Stage]() if record else None
 
-    def on_one_kernel(count: int, f: Array) -> Array:
-        found = products(problem, f, count, padded=padded, keep=False)
-        return found.F - problem.eps * found.log_s
+    def on_one_kernel(count: int, f: Array, keep: bool = False) -> Reached:
+        reached = products(problem, f, count, padded=padded, keep=keep)
+        if tape is not None:
+            tape.append(reached.stage)
+        return reached
+
+    def next_f(count: int, f: Array) -> Array:
+        reached = on_one_kernel(count, f)
+        return reached.stage.F - problem.eps * reached.log_s
 
     # Products give the rows their potential at a weight of zero too, but not the columns.
-    last = (count - 1) % per_kernel + 1 if per_kernel and not padded else 1
+    last = count if not per_kernel else 1 if padded else (count - 1) % per_kernel + 1
     if per_kernel:
         kernels, rest = divmod(count - last, per_kernel)
-        f = lib.repeat(kernels, functools.partial(on_one_kernel, per_kernel), f)
-        f = on_one_kernel(rest, f) if rest else f
-    else:
-        f = in_log_domain(problem, f, count - 1)
+        f = lib.repeat(kernels, functools.partial(next_f, per_kernel), f)
+        f = next_f(rest, f) if rest else f
     if per_kernel and not padded:
-        return _ending_in_products(problem, f, last)
-    scaling, kernel = scaling_of(problem, update(soft_transform, problem.transposed, f))
-    fixed, unit, kernel = lib.constant((scaling, problem.without_cost, kernel))
-    before = lib.constant(f if problem.balanced else first)
-    return Iterated(
-        scaling, fixed.column_sums(unit, kernel), before, kernel if _keeps(problem) else None
+        w, log_s, stage, kernel = on_one_kernel(last, f, keep=record)
+        eps, b, f, *logs = lib.constant((problem.eps, problem.target.shares, f, w, log_s))
+        F, G = stage.F, stage.G
+        scaling = Scaling(G + eps * logs[0], F - eps * logs[1], F, G, xp.ones_like(G), w, log_s)
+        columns = b * (stage.v[..., -2, :] / stage.v[..., -1, :])
+        before = F - eps * xp.log(stage.s[..., -2, :]) if last > 1 else f
+        return Iterated(scaling, columns, before, kernel, tuple(tape or ()))
+
+    f, g = last_iteration(problem, f, last, tape)
+    scaling, kernel = scaling_of(problem, g)
+    fixed, unit, kernel, f = lib.constant((scaling, problem.without_cost, kernel, f))
+    if tape is not None:
+        G = fixed.G + unit.eps * xp.log(unit.target.shares / fixed.beta)
+        tape.append(Halfway(fixed.F, G, fixed.log_s, of_g=False))
+    columns, before = (
+        fixed.column_sums(unit, kernel),
+        f if problem.balanced else lib.constant(first),
     )
-
-
-def _ending_in_products(problem: Entropic, f: Array, count: int) -> Iterated:
-    lib, keep = library(f), _keeps(problem)
-    F, G, w, log_s, trail = products(problem, f, count, padded=False, keep=keep)
-    xp, (eps, b, f, *logs) = lib.xp, lib.constant((problem.eps, problem.target.shares, f, w, log_s))
-    scaling = Scaling(G + eps * logs[0], F - eps * logs[1], F, G, xp.ones_like(G), w, log_s)
-    columns = b * (trail.v[..., -2, :] / trail.v[..., -1, :])
-    before = F - eps * xp.log(trail.s[..., -2, :]) if count > 1 else f
-    return Iterated(scaling, columns, before, trail.kernel)
-
-
-def _keeps(problem: Entropic) -> bool:
-    """The last kernel spares a tape from building it twice more. A compiler sees that itself."""
-    return isinstance(problem.cost, Dense) and library(problem.a).is_tracked(problem.cost)
+    return Iterated(scaling, columns, before, kernel if record else None, tuple(tape or ()))
 
 
 def levelled(problem: Entropic, f: Array) -> Array:

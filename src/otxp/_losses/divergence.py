@@ -5,13 +5,14 @@ from typing import TypeAlias, cast
 
 from .._arrays import Array, library
 from .._core.coupling import Coupling, Status
-from .._entropic.coupling import Scaled, Unrolled
+from .._entropic.coupling import Scaled
 from .._entropic.mass import penalties, whole_value
 from .._entropic.problem import Entropic
 from .._entropic.run import Solver, run
 from .._entropic.solve import solve
 from .._entropic.stopping import Stopping
 from .._entropic.textbook import Sides
+from .._entropic.unrolled import Unrolled
 
 Start: TypeAlias = tuple[Array, Array]
 Outcome: TypeAlias = tuple[Coupling, Status]

@@ -14,8 +14,8 @@ from typing import TypeAlias, TypeVar
 
 from .._arrays import Array, library
 from .._core.coupling import ROWS
-from .._entropic.coupling import Unrolled
 from .._entropic.scaling import scaling_of
+from .._entropic.unrolled import Unrolled
 from .._errors import require_memory
 from .._input.convert import peek
 from .._input.sample import Sample

@@ -12,10 +12,11 @@ from .._costs.grid import on_grid
 from .._costs.metrics import METRICS
 from .._costs.separable import Separable
 from .._costs.streamed import Quadratic, Streamed
-from .._entropic.coupling import Converged, Scaled, Unrolled
+from .._entropic.coupling import Converged, Scaled
 from .._entropic.problem import Entropic
 from .._entropic.scaling import Scaling
 from .._entropic.stopping import Focus, Stopping
+from .._entropic.unrolled import Unrolled
 from .._exact.coupling import ExactCoupling
 from .._input.cells import Cells
 from .._input.metric import Wrapped

@@ -1,0 +1,202 @@
+"""The plan after a fixed number of iterations, whose derivatives are those of the steps.
+
+Usually only a dense cost is differentiated, and only once. Then the iterations run untracked and
+leave a `tape`, and each result that is read gets its derivative from that.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, cast
+
+from .._arrays import Array, Local, Shortcut, library, replace
+from .._core.kernel import over
+from .._costs.dense import Dense, Matrix
+from .._kernels import opaque
+from .coupling import Scaled
+from .doubt import plan_rounding
+from .logs import response
+from .mass import Mass, best_mass, best_potentials, is_finite, mass_at, whole_value
+from .problem import Entropic
+from .scaling import Scaling, log_of_positive
+from .solve import Solved
+from .tape import Pulled, Stage, pulled_back
+from .textbook import Iterated, Steps, sharpened, textbook
+
+T = TypeVar("T")
+
+
+class Recorded(NamedTuple):
+    first: Array  # The f from which the iterations started.
+    kernel: Matrix  # That of the scaling.
+    stages: tuple[Stage, ...]
+
+
+class Unrolled(Scaled):
+    """The scaling carries its derivative, unless the iterations were recorded."""
+
+    static = ("steps",)
+    steps: Steps = Steps(0)
+    # What `sharpened` needs, unless that is done. The plan does without it, so it waits for a need.
+    before: Array | None = None
+    recorded: Recorded | None = None
+
+    def tracked(self) -> Scaling:
+        scaling, lib = self.scaling, library(self.scaling.w)
+        if self.recorded is None:
+            return scaling
+        vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
+        return scaling.holding(lib.with_derivative(_rule, vectors, self, _again))
+
+    def plan(self) -> Array:
+        if self.recorded is None or not self.problem.balanced:
+            return super().plan()
+        lib, (u, v) = library(self.scaling.w), self.factors(self.scaling)
+        plan = self.recorded.kernel.matrix * v[..., None, :]
+        plan *= u[..., None]
+        return lib.with_derivative(functools.partial(_matrix_rule, False), plan, self, Scaled.plan)
+
+    def log_plan(self) -> Array:
+        if self.recorded is None or not self.problem.balanced:
+            return super().log_plan()
+        lib, rule = library(self.scaling.w), functools.partial(_matrix_rule, True)
+        logs = Unrolled(lib.constant(self.problem), self.scaling).log_plan()
+        return lib.with_derivative(rule, logs, self, Scaled.log_plan)
+
+    def sharp(self) -> "Unrolled":
+        if self.before is None:
+            return self
+        given = self.problem, self.scaling, self.before
+        g, softmin = opaque(sharpened, *given, iters=self.steps.count)
+        return Unrolled(self.problem, replace(self.tracked(), g=g, softmin=softmin))
+
+    def masses(self) -> Mass:
+        return self._masses(self.tracked())
+
+    def _masses(self, scaling: Scaling) -> Mass:
+        """The rows are a exp(-f / rho), for the f of the last update."""
+        problem, eps = self.problem, self.problem.eps
+        if problem.balanced:
+            return best_mass(problem, eps)
+        level = problem.rows.earnings(scaling.potentials(eps)[0])
+        return mass_at(problem, (eps * problem.target.log_mass - level) * problem.rows.slack)
+
+    def mass(self, scaling: Scaling) -> Array:
+        return self.problem.source.mass if self.problem.balanced else self._masses(scaling).total
+
+    def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
+        problem, (softmin, g) = self.problem, scaling.potentials(self.problem.eps)
+        return (
+            best_potentials(problem, softmin, g)
+            if problem.balanced
+            else (response(problem, softmin), g)
+        )
+
+    def unit_value(self) -> Array:
+        """Short of the optimum the dual objective is not the plan's, so this is the primal one."""
+        problem, scaling = self.problem, self.tracked()
+        lib, b, (softmin, g) = (
+            library(scaling.g),
+            problem.target.shares,
+            scaling.potentials(problem.eps),
+        )
+        columns = self._shares(scaling)[1]
+        value = problem.rows.earnings(softmin) + lib.dot(columns, g)
+        if problem.balanced:
+            return value
+        # KL(columns | b), in a form whose rounding a large rho does not magnify.
+        ratio = over(columns, b)
+        return value + problem.target.penalty(
+            lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
+        )
+
+    def value(self) -> Array:
+        sharp = self.sharp()
+        return whole_value(self.problem, sharp.unit_value(), sharp.masses())
+
+    def error(self, columns: Array) -> Array:
+        """From the column sums of the plan of mass 1. The row sums are exact by construction."""
+        problem, lib, g = self.problem, library(columns), self.scaling.g
+        xp, rounding = lib.xp, plan_rounding(problem, self.scaling)
+        if problem.balanced:
+            return lib.total(xp.abs(columns - problem.target.shares)) + rounding
+        demand = problem.b * xp.exp(xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
+        mass = self.mass(self.scaling)
+        miss = lib.total(xp.abs(mass * columns - demand)) + rounding * mass
+        return miss / ((problem.source.mass + problem.target.mass) / 2)
+
+
+def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrolled, Solved]:
+    lib, rest = library(f), (problem.source, problem.target, problem.eps, f)
+    dense = isinstance(problem.cost, Dense)
+    record = dense and lib.takes_shortcuts(problem.cost) and not lib.is_tracked(rest)
+    if record or not lib.may_differentiate(problem):
+        found, judged = _untracked(_judged_steps, problem, f, steps=steps, tol=tol, record=record)
+    else:
+        found = lib.compiled(textbook, problem, f, steps=steps)
+        judged = opaque(_judged, problem, found, count=steps.count, tol=tol)
+    recorded = Recorded(f, cast(Matrix, found.kernel), found.stages) if record else None
+    coupling = Unrolled(problem, found.scaling, steps, found.before, recorded)
+    return coupling, Solved(found.scaling, *judged)
+
+
+def _untracked(fn: Callable[..., T], problem: Entropic, *arrays: object, **options: object) -> T:
+    """Views pay while calls take longer than passes. Beyond, NumPy's threads would fight others."""
+    lib, entries = library(problem.a), math.prod(problem.a.shape) * problem.cost.shape[1]
+    if isinstance(entries, int) and entries <= lib.tile(problem.a):
+        return opaque(fn, problem, *arrays, **options)
+    return fn(lib.constant(problem), *arrays, **options)
+
+
+def _judged_steps(
+    problem: Entropic, f: Array, *, steps: Steps, tol: float, record: bool
+) -> tuple[Iterated, tuple[Array, Array, Array]]:
+    found = textbook(problem, f, steps=steps, record=record)
+    return found, _judged(problem, found, count=steps.count, tol=tol)
+
+
+def _judged(
+    problem: Entropic, found: Iterated, *, count: int, tol: float
+) -> tuple[Array, Array, Array]:
+    """The error, the number of iterations, and whether they have converged."""
+    scaling, xp = found.scaling, library(problem.a).xp
+    error = Unrolled(problem, scaling).error(found.columns)
+    finite = is_finite(problem, problem.dual_value(scaling.softmin, scaling.g))
+    return error, xp.full_like(error, count, dtype=xp.int32), (error <= tol) & finite
+
+
+def _again(near: Unrolled) -> Array:
+    """w and log s, by iterations that are tracked."""
+    assert near.recorded is not None
+    scaling = textbook(near.problem, near.recorded.first, steps=near.steps).scaling
+    return library(scaling.w).xp.concat([scaling.w, scaling.log_s], axis=-1)
+
+
+def _shortcut(here: Unrolled, first: Callable[[Array], Pulled]) -> Shortcut:
+    problem, recorded = here.problem, here.recorded
+    assert recorded is not None
+    assert isinstance(problem.cost, Dense)
+    kept = recorded.stages, recorded.kernel
+    return Shortcut(
+        (problem.cost.stored,), lambda x: (_untracked(pulled_back, problem, *kept, first(x)),)
+    )
+
+
+def _rule(vectors: Array, here: Unrolled) -> Local[Unrolled]:
+    m, eps = here.scaling.w.shape[-1], here.problem.eps
+    return Local(
+        _again, _shortcut(here, lambda x: Pulled(None, x[..., m:] / -eps, x[..., :m] / eps))
+    )
+
+
+def _matrix_rule(is_log: bool, matrix: Array, here: Unrolled) -> Local[Unrolled]:
+    """The log of a balanced plan moves by (df + dg - dC) / eps."""
+    xp, problem = library(matrix).xp, here.problem
+
+    def first(cotangent: Array) -> Pulled:
+        terms = xp.where(matrix == -math.inf, 0.0, cotangent) if is_log else cotangent * matrix
+        terms *= -1 / problem.eps[..., None]
+        stored = terms.mT if cast(Dense, problem.cost).flipped else terms
+        return Pulled(stored, -xp.sum(terms, axis=-1), -xp.sum(terms, axis=-2))
+
+    return Local(Scaled.log_plan if is_log else Scaled.plan, _shortcut(here, first))

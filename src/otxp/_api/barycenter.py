@@ -1,7 +1,7 @@
 """`barycenter`."""
 
 from .._arrays import Array, ArrayLike, public
-from .._entropic.run import run_barycenter
+from .._entropic.barycentric_run import run_barycenter
 from .._entropic.stopping import Focus
 from .._input.checks import unflatten_cells
 from .._input.entropic import MAX_ITER, admit_iters, stopping

@@ -5,11 +5,9 @@ from typing import Protocol
 
 from .._arrays import Array, library
 from .._core.coupling import Coupling, Status, Transposed
-from .._errors import without_derivative
 from .._kernels import opaque
-from .barycentric import Barycentric, solve_barycenter, textbook_barycenter
 from .coupling import Converged, Unrolled
-from .failure import is_stranded, proves_infeasible, raise_if_infeasible, warn_if_unconverged
+from .failure import proves_infeasible, raise_if_infeasible, warn_if_unconverged
 from .mass import is_finite
 from .problem import Entropic
 from .solve import Solved, solve
@@ -65,17 +63,3 @@ def _after_textbook(coupling: Unrolled, *, iters: int, tol: float) -> Solved:
 
 def _status(*fields: Array) -> Status:
     return Status(*map(library(fields[0]).squeeze, fields))
-
-
-def run_barycenter(problem: Barycentric, stop: Stopping, iters: int | None) -> Array:
-    lib, stack = library(problem.weights), problem.stack
-    if iters is not None:
-        return lib.compiled(textbook_barycenter, problem, iters=iters)
-    result, error, n_iter = opaque(solve_barycenter, problem, stop=stop)
-    if not lib.known(converged := error <= stop.tol):
-        if stack.cost.may_forbid:
-            lib.report(raise_if_infeasible, opaque(is_stranded, stack), staged=False)
-        if stop.warn:
-            lib.report(functools.partial(warn_if_unconverged, stop), error, converged, n_iter)
-    advice = "Pass iters= to differentiate through that many steps."
-    return without_derivative("a converged barycenter", result, problem, advice)

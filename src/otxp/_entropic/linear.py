@@ -78,13 +78,9 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
         diagonal = 1 - system.kernel.gram_diagonal(system.left, system.right)
         matrix = lib.at_least(diagonal, FLATTEST**2)
 
-    zero, goal = xp.zeros_like(rhs), stop.tol * _norm(rhs)
-    start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
-    x = lib.loop(functools.partial(_turn, lib.steps_per_turn(rhs)), (system, matrix, goal), start).x
+    x = descend(system, matrix, rhs)
     if stop.warn:
-        # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
-        residual = _norm(rhs - system.apply(x))
-        missed = xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
+        missed = missed_by(system, x, rhs)
         bias = xp.zeros_like(missed)
         if system.for_weights:
             if system.direct:
@@ -93,8 +89,25 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
             # Both bound the inverse of the least eigenvalue from below.
             growth = lib.largest(1 / lib.at_least(diagonal + system.top**2, system.ridge))
             bias = system.ridge * lib.at_least(over(_norm(x), _norm(rhs)), growth)
-        lib.report(functools.partial(_warn_if_missed, stop), missed, bias)
+        lib.report(functools.partial(_warn_if_inexact, stop), missed, bias)
     return x * size
+
+
+def descend(system: System, matrix: Array, rhs: Array) -> Array:
+    """The iteration, for a ``rhs`` of about unit size, with the preconditioner ``matrix``."""
+    lib, size = library(rhs), _norm(rhs)
+    xp = lib.xp
+    zero, goal = xp.zeros_like(rhs), system.stop.tol * size
+    start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
+    turn = functools.partial(_turn, lib.steps_per_turn(rhs))
+    return lib.loop(turn, (system, matrix, goal), start).x
+
+
+def missed_by(system: System, x: Array, rhs: Array) -> Array:
+    """The relative residual if it is too large, and else 0."""
+    # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
+    residual, goal = _norm(rhs - system.apply(x)), system.stop.tol * _norm(rhs)
+    return library(x).xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
 
 
 def _turn(steps: int, given: tuple[System, Array, Array], state: _State) -> _State:
@@ -128,13 +141,17 @@ def _allowed(goal: Array, x: Array) -> Array:
     return goal + 4 * ulp(x) * _norm(x)
 
 
-def _warn_if_missed(stop: Stopping, missed: Host, bias: Host) -> None:
+def _warn_if_inexact(stop: Stopping, missed: Host, bias: Host) -> None:
     if np.any(bias > LARGEST_BIAS):
         warn_unconverged(
             "The plan nearly falls into blocks, so the linear solve cannot resolve in "
             f"{bias.dtype} how mass would move between them: the derivative for the weights is "
             "inexact. Raise eps, use float64, or differentiate `value`, which needs no solve."
         )
+    warn_if_missed(stop, missed)
+
+
+def warn_if_missed(stop: Stopping, missed: Host) -> None:
     if np.any(missed):
         warn_unconverged(
             f"The linear solve for the derivative stopped at a relative residual of "

@@ -30,6 +30,7 @@ class Barycentric(Record):
     stack: Entropic  # Batch axes, then one axis for the measures. Its b is the size of each cell.
     weights: Array  # (..., k)
     level: Array  # (..., 1, m): the part of the mean potential that is cost, C_jj / 2, and not d
+    say: Array  # (..., k): how much each measure counts in the error. At first, its weight.
 
     @property
     def eps(self) -> Array:
@@ -72,7 +73,7 @@ class _Map(Record):
     def absorb(cls, problem: Barycentric, g: Array, eps: Array) -> "_Map":
         xp = namespace(g)
         stack = replace(problem.stack, eps=xp.broadcast_to(eps[..., None], problem.stack.eps.shape))
-        G = problem.stacked(_by_measure(problem, g)) + stack.eps * xp.log(stack.b)
+        G = problem.stacked(by_measure(problem, g)) + stack.eps * xp.log(stack.b)
         F = c_transform(stack, G)
         log_d = (G - F)[..., -1:, :] / eps[..., None] if problem.debiased else None
         light = replace(problem, stack=stack.without_cost)
@@ -81,12 +82,12 @@ class _Map(Record):
     def step(self, y: Array) -> Array:
         """One plain iteration without d, on y = exp(z)."""
         t, mean = self.reached(y)
-        return _flat(mean / t)
+        return flat(mean / t)
 
     def reached(self, y: Array) -> tuple[Array, Array]:
         """K.T u for each measure, and their geometric mean, which is the next barycenter."""
         problem, xp = self.problem, namespace(y)
-        _, t = self.kernel.sweep(_by_measure(problem, y), Weigh(problem.stack.a))
+        _, t = self.kernel.sweep(by_measure(problem, y), Weigh(problem.stack.a))
         return t, xp.exp(problem.mean(xp.log(t)))
 
     def without_drift(self, zs: Array) -> Array:
@@ -95,13 +96,13 @@ class _Map(Record):
     def evaluate(self, z: Array) -> Iterate[Array]:
         problem, lib = self.problem, library(z)
         xp, k = lib.xp, problem.weights.shape[-1]
-        log_v = problem.stacked(_by_measure(problem, z))
+        log_v = problem.stacked(by_measure(problem, z))
         v = xp.exp(log_v)
         s, t = self.kernel.sweep(v, Weigh(problem.stack.a))
         sums = v * t
         barycenter = problem.mean(sums)
         # A measure without weight has no say, and no need to agree.
-        misses = problem.weights * lib.total(xp.abs(sums[..., :k, :] - barycenter))[..., 0]
+        misses = problem.say * lib.total(xp.abs(sums[..., :k, :] - barycenter))[..., 0]
         error = lib.total(misses)
         if self.log_d is not None:
             log_own = self.log_d + log_v[..., -1:, :] + log_of_positive(s[..., -1:, :])
@@ -110,9 +111,9 @@ class _Map(Record):
             error = error + lib.total(xp.abs(own - barycenter))[..., 0]
         floor = negligible(barycenter)
         residual = problem.step(xp.log(sums + floor))
-        weight = problem.weights[..., None] * barycenter
+        weight = problem.say[..., None] * barycenter
         return Iterate(
-            _flat(log_v[..., :k, :]), _flat(residual), _flat(weight), error, barycenter[..., 0, :]
+            flat(log_v[..., :k, :]), flat(residual), flat(weight), error, barycenter[..., 0, :]
         )
 
     def improves(self, old: Iterate[Array], new: Iterate[Array]) -> Array:
@@ -121,18 +122,18 @@ class _Map(Record):
     def next_potential(self, point: Iterate[Array], eps: Array) -> Array:
         """Keep d as it is. The iteration would be slow to smooth out the spikes of its powers."""
         problem = self.problem
-        g = _by_measure(problem, self.g + problem.eps * point.z)
-        return _flat(g + (eps / problem.eps - 1)[..., None] * (problem.mean(g) - problem.level))
+        g = by_measure(problem, self.g + problem.eps * point.z)
+        return flat(g + (eps / problem.eps - 1)[..., None] * (problem.mean(g) - problem.level))
 
     def result(self, point: Iterate[Array]) -> Array:
         return point.extra
 
 
-def _by_measure(problem: Barycentric, x: Array) -> Array:
+def by_measure(problem: Barycentric, x: Array) -> Array:
     return namespace(x).reshape(x, (*problem.weights.shape, problem.stack.b.shape[-1]))
 
 
-def _flat(x: Array) -> Array:
+def flat(x: Array) -> Array:
     return namespace(x).reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
 
 
@@ -140,6 +141,7 @@ class Averaged(NamedTuple):
     barycenter: Array
     error: Array
     n_iter: Array
+    g: Array  # (..., k x m)
 
 
 def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
@@ -148,7 +150,7 @@ def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
     found = _by_thin_steps(problem, stop) if thin else None
     if found is None or not library(found.error).known(found.error <= stop.tol):
         run = _run(problem, stop)
-        found = Averaged(run.result, run.error, run.n_iter)
+        found = Averaged(run.result, run.error, run.n_iter, run.g)
     if stop.progress:
         close_bar(found.error, problem.eps, stop.tol)
     return found
@@ -156,13 +158,13 @@ def solve_barycenter(problem: Barycentric, *, stop: Stopping) -> Averaged:
 
 def _by_thin_steps(problem: Barycentric, stop: Stopping) -> Averaged:
     lib, eps = library(problem.weights), problem.eps
-    iteration = _Map.absorb(problem, _flat(problem.level * problem.stack.b), eps)
+    iteration = _Map.absorb(problem, flat(problem.level * problem.stack.b), eps)
     _, rough = iteration.reached(lib.xp.ones_like(iteration.g))
-    weight = _flat(problem.weights[..., None] * (rough / lib.total(rough)))
+    weight = flat(problem.weights[..., None] * (rough / lib.total(rough)))
     rounds = take_rounds(iteration, weight, lib.xp.full_like(eps, AIM * stop.tol), 0, budget(stop))
     point = iteration.evaluate(rounds.z)
     error = lib.xp.where(is_near(point.z), point.error, lib.xp.inf)
-    return Averaged(point.extra, error, rounds.n_iter + 2)
+    return Averaged(point.extra, error, rounds.n_iter + 2, iteration.g + eps * point.z)
 
 
 def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
@@ -172,14 +174,22 @@ def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
         plain = tree_map(operator.itemgetter((*(slice(None) for _ in batch), slice(k), ...)), stack)
         pooling = cast(Coarser, plain.cost.pooling)
         coarse = pooled(plain, pooling)
-        small = Barycentric(coarse, problem.weights, 0 * coarse.b[..., :1, :])
+        small = Barycentric(coarse, problem.weights, 0 * coarse.b[..., :1, :], problem.say)
         run = _run(small, POOLED_STOP)
-        g, first_eps = pooling.up(_by_measure(small, run.g)), small.eps
+        g, first_eps = pooling.up(by_measure(small, run.g)), small.eps
     else:
         g = problem.level * stack.b[..., :k, :]
         first_eps = namespace(g).max(first_eps_for(stack), axis=-2)
-    run = begin(Anderson(), _flat(g), first_eps, problem.eps, stack.b[..., 0, :], stop)
+    run = begin(Anderson(), flat(g), first_eps, problem.eps, stack.b[..., 0, :], stop)
     return drive(_Map.absorb, Anderson(), problem, run, stop)
+
+
+def with_equal_say(problem: Barycentric, found: Averaged, *, stop: Stopping) -> Averaged:
+    """Go on until light measures agree with the barycenter too, as their weights' slopes need."""
+    say = namespace(found.g).full_like(problem.say, 1 / problem.say.shape[-1])
+    run = begin(Anderson(), found.g, problem.eps, problem.eps, found.barycenter, stop)
+    run = drive(_Map.absorb, Anderson(), replace(problem, say=say), run, stop)
+    return Averaged(run.result, run.error, run.n_iter, run.g)
 
 
 def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:

@@ -67,7 +67,7 @@ def admit_measures(
     stack = tree_map(for_each_measure, overall)
     a = xp.concat([measures, stack.a[..., k:, :]], axis=-2) * spoilt(support.a, sound)[..., None, :]
     stack = stack.on(stack.cost.supported_on(a, stack.b), a, stack.b)
-    return lib.in_grad_mode(Barycentric(stack, weights, level[..., None, :]))
+    return lib.in_grad_mode(Barycentric(stack, weights, level[..., None, :], lib.constant(weights)))
 
 
 def _normalised(
@@ -87,11 +87,14 @@ def _normalised(
     broadcast_batches(measures=measures.shape[:-2], weights=weights.shape[:-1])
     # A measure without weight may be padding. If it is a real one, its derivative needs it.
     usable = are_weights(lib.constant(measures))
-    measures = lib.xp.where(usable | (weights[..., None] != 0), measures, 1.0)
+    real = usable | (weights[..., None] != 0)
+    measures = lib.xp.where(real, measures, 1.0)
     each = require_weights("measures", measures)
     sound = (each if isinstance(each, bool) else lib.xp.all(each, axis=-2)) & require_weights(
         "weights", weights
     )
+    if lib.may_differentiate(weights):  # The slope towards what stands in for junk means nothing.
+        weights = lib.xp.where(real[..., 0], weights, 0.0)
     return measures / lib.total(measures), weights / lib.total(weights), sound
 
 

@@ -192,24 +192,25 @@ def with_equal_say(problem: Barycentric, found: Averaged, *, stop: Stopping) -> 
     return Averaged(run.result, run.error, run.n_iter, run.g)
 
 
+def log_marginals(problem: Barycentric, g: Array) -> Array:
+    """The logs of the stack's marginals over the cells' shares, however faint they are."""
+    stack, k, g = problem.stack, problem.weights.shape[-1], problem.stacked(g)
+    f = soft_transform(stack, g)
+    partner = soft_transform(stack.transposed, f)
+    if problem.debiased:
+        partner = namespace(g).concat([partner[..., :k, :], f[..., k:, :]], axis=-2)
+    return (g - partner) / stack.eps
+
+
 def textbook_barycenter(problem: Barycentric, *, iters: int) -> Array:
     """``iters`` plain steps in the log domain, through which derivatives flow."""
     stack, k = problem.stack, problem.weights.shape[-1]
     lib = library(stack.a)
-    xp = lib.xp
-
-    def log_sums(g: Array) -> Array:
-        g = problem.stacked(g)
-        f = soft_transform(stack, g)
-        partner = soft_transform(stack.transposed, f)
-        if problem.debiased:
-            partner = xp.concat([partner[..., :k, :], f[..., k:, :]], axis=-2)
-        return (g - partner) / stack.eps
 
     def step(g: Array) -> Array:
-        return g + problem.eps[..., None] * problem.step(log_sums(g))
+        return g + problem.eps[..., None] * problem.step(log_marginals(problem, g))
 
     g = lib.repeat(iters - 1, step, problem.level * stack.b[..., :k, :])
-    log_mean = problem.mean(log_sums(g))[..., 0, :]
-    barycenter = xp.exp(log_mean - lib.largest(lib.constant(log_mean)))
+    log_mean = problem.mean(log_marginals(problem, g))[..., 0, :]
+    barycenter = lib.xp.exp(log_mean - lib.largest(lib.constant(log_mean)))
     return barycenter / lib.total(barycenter)

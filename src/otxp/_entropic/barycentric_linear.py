@@ -11,7 +11,6 @@ y and concave in u. Without debiasing there is no u.
 
 import dataclasses
 import functools
-import math
 
 import numpy as np
 
@@ -28,14 +27,17 @@ from .stopping import Stopping
 DIRECT = 256
 # The tolerance of the solve that only estimates a bias.
 ROUGH = 1e-3
-DEBUG = []
+# The share of a debiased derivative that may be damped away. Errors are a few times the estimate.
+LARGEST_LOSS = LARGEST_BIAS / 4
 
 
 class Saddle(System):
     """The equations for sqrt(weight x mass) y_k and, stacked behind them, sqrt(mass) u.
 
     The mass is the barycenter's, raised to what a kernel can tell; ``top`` is its root and
-    ``right`` the inverse of that. ``for_weights`` says that the measures themselves move.
+    ``right`` the inverse of that. ``for_weights`` says that the measures themselves move, and
+    ``for_cost`` that the cost or eps does.
+
     Private methods take stacks of matrices (..., k or k + 1, m, columns).
     """
 
@@ -44,6 +46,7 @@ class Saddle(System):
     for_cost: bool = False
     roots: Array  # (..., k): of the measures' weights.
     sums: Array  # The stack's marginals over the mass, which are 1 at the solution.
+    faint: Array | None  # 1 for the unknowns that are too light to count in a residual's norm.
     d: Array | None  # (..., 1, m): the factor of the rows that makes its kernel diag(d) K diag(d).
     own_diagonal: Array | None  # The diagonal of that matrix, over the mass.
 
@@ -149,23 +152,33 @@ def _solve_crosswise(system: Saddle, pair: Array) -> Array:
 
 def _solve(system: Saddle, pair: Array) -> Array:
     """The inverse of `_apply_crosswise`, for a pair of which one half is 0."""
-    lib, stop = library(pair), system.stop
-    xp, rhs = lib.xp, pair[..., 0, :] + pair[..., 1, :]
-    forward, size = xp.any(pair[..., 0, :] != 0, axis=-1, keepdims=True), lib.largest(xp.abs(rhs))
+    xp, rhs = namespace(pair), pair[..., 0, :] + pair[..., 1, :]
+    forward = xp.any(pair[..., 0, :] != 0, axis=-1, keepdims=True)
+    if system.faint is None:
+        x = _checked_solve(system, rhs, forward)
+    else:
+        # Faint cells follow the others and hardly act on them, so a plain step solves for them.
+        # A tangent needs it first, since they would swamp its norm, and a cotangent needs it last.
+        x = system.faint * rhs
+        x = x + _checked_solve(system, rhs - system.apply(x), forward)
+        x = x + system.faint * (rhs - system.apply(x))
+    return xp.stack([xp.where(forward, 0.0, x), xp.where(forward, x, 0.0)], axis=-2)
+
+
+def _checked_solve(system: Saddle, rhs: Array, forward: Array) -> Array:
+    lib, stop = library(rhs), system.stop
+    size = lib.largest(lib.xp.abs(rhs))
     rhs, matrix = over(rhs, size), system.preconditioner()
     x = descend(system, matrix, rhs)
     if stop.warn:
         solved = system, matrix, x, rhs, forward
         missed, blocks = missed_by(system, x, rhs), _ridge_share(*solved)
-        detail = xp.zeros_like(blocks) if system.d is None else _lost_detail(*solved)
+        detail = lib.xp.zeros_like(blocks) if system.d is None else _lost_detail(*solved)
         lib.report(functools.partial(_warn_if_inexact, stop), missed, blocks, detail)
-    x = x * size
-    return xp.stack([xp.where(forward, 0.0, x), xp.where(forward, x, 0.0)], axis=-2)
+    return x * size
 
 
-def _lost_detail(
-    system: Saddle, matrix: Array, x: Array, rhs: Array, forward: Array
-) -> Array:
+def _lost_detail(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: Array) -> Array:
     """The share of a debiased derivative that the slack has damped away.
 
     Detail finer than the kernel has tiny eigenvalues. On the way to a gradient the kernel blurs x,
@@ -173,18 +186,13 @@ def _lost_detail(
     nor is the gradient for a cost. There it takes a second solve to see what x has lost.
     """
     lib, k = library(x), system.roots.shape[-1]
-    xp, absorbed = lib.xp, system.slack * system.stacked(x)[..., 0]
-    absorbed = xp.concat([0 * absorbed[..., :k, :], absorbed[..., k:, :]], axis=-2)
-    lost = descend(_roughly(system), matrix, xp.where(forward | True, flat(absorbed), 0.0))
+    xp, by_slack = lib.xp, system.slack * system.stacked(x)[..., 0]
+    absorbed = flat(xp.concat([0 * by_slack[..., :k, :], by_slack[..., k:, :]], axis=-2))
+    sharp = xp.ones_like(forward) if system.for_cost else forward
+    lost = descend(_roughly(system), matrix, xp.where(sharp, absorbed, 0.0))
+    missing, found = (lib.total(xp.abs(system.induced(part))) for part in (lost, x))
     whole = system.mass_of(rhs)
-    unblurred = over(system.mass_of(flat(absorbed)), whole)
-    induced = (lib.total(xp.abs(system.induced(part))) for part in (lost, x))
-    DEBUG.append((unblurred, over(next(induced), next(induced) + whole)))
-    e=(system.top*(system.sums-1))[...,None]
-    r=flat(system._disagreement(system.roots[...,None,None]*e[...,:k,:,:],e[...,k:,:,:])[...,0])
-    z=descend(_roughly(system),matrix,r/abs(r).max())*abs(r).max()
-    DEBUG[-1]+=(lib.total(abs(system.induced(z))),)
-    return 0*unblurred
+    return xp.where(sharp, over(missing, found + whole), over(system.mass_of(absorbed), whole))
 
 
 def _ridge_share(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: Array) -> Array:
@@ -217,7 +225,7 @@ def _warn_if_inexact(stop: Stopping, missed: Host, blocks: Host, detail: Host) -
             f"{blocks.dtype} how mass would move between them: the barycenter's derivative is "
             "inexact. Raise eps, or use float64."
         )
-    if np.any(detail > LARGEST_BIAS):
+    if np.any(detail > LARGEST_LOSS):
         warn_unconverged(
             "The derivative of the debiased barycenter is inexact: it depends on detail finer than "
             f"the blur of eps, which is not determined at tol={stop.tol:g} in {detail.dtype}. "

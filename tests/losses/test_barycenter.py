@@ -82,11 +82,6 @@ def test_failures_are_loud():
         otxp.barycenter([[0, 1], [np.inf, np.inf]], np.eye(2), debias=False)
 
 
-def test_only_iters_has_derivatives(ad64):
-    with pytest.raises(NotImplementedError, match="iters="):
-        ad64.grad(lambda w: otxp.barycenter(COST[:3, :3], np.eye(3), weights=w)[0], [1, 2, 3])
-
-
 @pytest.mark.parametrize("cost", [COST + 10, -2 * np.outer(T, T)], ids=["offset", "inner product"])
 def test_debiasing_cancels_a_diagonal(cost):
     measures = [gaussian(0.25, 0.002), gaussian(0.75, 0.002), np.nan * T]

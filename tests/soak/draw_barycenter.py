@@ -20,8 +20,8 @@ def barycenter(case, form, rng):
     options |= {"debias": bool(default or form.random() < 0.5), "max_iter": MAX_ITER}
     if not default and form.random() < 0.3:
         options["iters"] = pick(form, {1: 1, 4: 1, 12: 1})
-        if case.library not in ("numpy", "strict"):
-            case.gradient = "value", pick(form, {"measures": 2, "weights": 1, "eps": 1})
+    if not default and case.library not in ("numpy", "strict") and form.random() < 0.7:
+        case.gradient = "value", pick(form, {"measures": 2, "weights": 1, "eps": 1})
     if case.kind == "cloud":
         how |= {"metric": "sqeuclidean", "stream": pick(form, {None: 1, True: 1})}
     k, scale = int(form.integers(1, 4)), decades(rng, -2, 2)

@@ -144,7 +144,14 @@ def _linearised(
     xp, barycenter = lib.xp, problem.mean(plans.sums)
     lack = lib.at_least(_floor(barycenter) - barycenter, 0.0)
     mass, own_diagonal, faint = barycenter + lack, None, None
+    sums = (plans.sums + lack) / mass
+    slack = xp.zeros_like(sums)
     if problem.debiased:
+        # At an empty cell d K d stays above the barycenter, and the excess keeps the cell empty.
+        # Elsewhere it is the solver's error, below which no eigenvalue is known. Cells near the
+        # floor are held still too: their many tiny eigenvalues would stall the solve for nothing.
+        held = xp.abs(sums[..., k:, :] - 1) + _floor(barycenter) / mass
+        slack = xp.concat([slack[..., :k, :], held], axis=-2)
         log_square = 2 * (G[..., k:, :] - problem.level) / problem.eps[..., None]
         own_diagonal = xp.exp(lib.at_most(log_square, reach(G))) / mass
     elif moving.measures:
@@ -159,7 +166,8 @@ def _linearised(
         for_weights=moving.measures,
         for_cost=moving.cost,
         roots=xp.sqrt(problem.weights),
-        sums=(plans.sums + lack) / mass,
+        sums=sums,
+        slack=slack,
         faint=None if faint is None else xp.astype(faint, G.dtype),
         d=plans.d,
         own_diagonal=own_diagonal,

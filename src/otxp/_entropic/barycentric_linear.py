@@ -49,17 +49,7 @@ class Saddle(System):
     faint: Array | None  # 1 for the unknowns that are too light to count in a residual's norm.
     d: Array | None  # (..., 1, m): the factor of the rows that makes its kernel diag(d) K diag(d).
     own_diagonal: Array | None  # The diagonal of that matrix, over the mass.
-
-    @property
-    def slack(self) -> Array:
-        """What the diagonal has beyond that of an exact solution, for each unknown.
-
-        At an empty cell, d K d stays above the barycenter, and this term keeps the cell empty.
-        Elsewhere it is the solver's error, below which no eigenvalue is known.
-        """
-        xp, k = namespace(self.sums), self.roots.shape[-1]
-        errors = [xp.zeros_like(self.sums[..., :k, :]), xp.abs(self.sums[..., k:, :] - 1)]
-        return self.ridge + xp.concat(errors, axis=-2)
+    slack: Array  # What the diagonal has, besides the ridge, beyond that of an exact solution.
 
     def response(self, change: Array) -> Array:
         """The barycenter's move, if the marginals move by ``change`` at fixed potentials."""
@@ -133,7 +123,7 @@ class Saddle(System):
         # Nothing depends on the mean of the y_k, nor on a constant in each. This holds them at 0.
         centred = self._centred(y)
         held = (y - centred) + top * xp.sum(top * centred, axis=-2, keepdims=True)
-        slack = self.slack[..., None] * x
+        slack = (self.ridge + self.slack[..., None]) * x
         extra = xp.concat([held + slack[..., :k, :, :], -slack[..., k:, :, :]], axis=-3)
         return self._disagreement(*self._moves(x)) + extra
 
@@ -186,7 +176,7 @@ def _lost_detail(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
     nor is the gradient for a cost. There it takes a second solve to see what x has lost.
     """
     lib, k = library(x), system.roots.shape[-1]
-    xp, by_slack = lib.xp, system.slack * system.stacked(x)[..., 0]
+    xp, by_slack = lib.xp, (system.ridge + system.slack) * system.stacked(x)[..., 0]
     absorbed = flat(xp.concat([0 * by_slack[..., :k, :], by_slack[..., k:, :]], axis=-2))
     sharp = xp.ones_like(forward) if system.for_cost else forward
     lost = descend(_roughly(system), matrix, xp.where(sharp, absorbed, 0.0))

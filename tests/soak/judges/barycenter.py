@@ -1,5 +1,6 @@
 """Barycenters. Where plain steps are slow, a small error leaves them far from their limit."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -11,6 +12,8 @@ from . import gradients
 from .common import FEW, MODEST, compare
 
 STEPS = 3000
+# Twice the steps that reach this error stand for the limit.
+SETTLED = 1e-8
 # With the default eps, the barycenter of copies of one image is that image, to this in L1.
 SHARP = 0.02
 
@@ -32,18 +35,28 @@ def judge(case, problem, got):
         cost = costs.matrix(case, problem | ({"y": problem["x"]} if "x" in problem else {}))
         return iterates(cost, measures, problem["weights"], problem["eps"], case.options["debias"])
 
-    def after_iters(problem):
-        return next(itertools.islice(steps(problem), case.options["iters"] - 1, None))[0]
+    def after(count, problem):
+        return next(itertools.islice(steps(problem), count - 1, None))[0]
 
     blur = FEW * case.ulp * case.how["sharpness"]
-    if "iters" in case.options:
-        expected, allowed = after_iters(problem), MODEST * case.tol + blur * case.options["iters"]
+    if count := case.options.get("iters"):
+        expected, allowed, lag = after(count, problem), MODEST * case.tol + blur * count, 0
     else:
         expected, lag = _limit(steps(problem), case.tol)
         allowed = MODEST * (case.tol + lag) + blur
     yield from compare("value", histogram, expected, allowed, np.sum)
     if "gradient" in got:
-        yield from gradients.judge(case, problem, got, after_iters, problem["eps"], 1, blur)
+        # The same number of steps on both sides of a difference, so that their errors cancel.
+        evaluate = functools.partial(after, count or _count(steps(problem)))
+        yield from gradients.judge(case, problem, got, evaluate, problem["eps"], 1, blur + lag)
+
+
+def _count(steps):
+    """After how many plain steps the derivative has converged too."""
+    for count, (_, error) in enumerate(itertools.islice(steps, STEPS), start=1):
+        if error <= SETTLED:
+            return 2 * count
+    raise NoReferenceError
 
 
 def _limit(steps, tol):

@@ -1,5 +1,10 @@
+import functools
+import importlib
+import itertools
+
 import numpy as np
 import pytest
+from soak.references.barycenter import iterates
 
 import otxp
 
@@ -91,3 +96,180 @@ def test_debiasing_cancels_a_diagonal(cost):
 
 def test_equal_diracs_with_the_default_eps():
     assert otxp.barycenter(otxp.Grid(np.arange(5) / 100), np.eye(5)[[2, 2]])[2] > 0.999
+
+
+AXES = np.arange(2.0), 0.9 * np.arange(3.0)
+CELLS = np.stack([x.ravel() for x in np.meshgrid(*AXES, indexing="ij")], -1)
+SQUARES = ((CELLS[:, None] - CELLS) ** 2).sum(-1)
+# Each form of SQUARES, stretched by a factor.
+FORMS = {
+    "dense": lambda xp, factor: factor**2 * xp(SQUARES),
+    "cloud": lambda xp, factor: otxp.PointCloud(factor * xp(CELLS), factor * xp(CELLS)),
+    "streamed": lambda xp, factor: otxp.PointCloud(*[factor * xp(CELLS)] * 2, stream=True),
+    "grid": lambda xp, factor: otxp.Grid(*(factor * xp(axis) for axis in AXES)),
+}
+MEASURES = np.array([[3, 1, 0, 2, 1, 1], [1, 1, 2, 0, 1, 4], [1, 3, 1, 2, 2, 1.0]])
+WEIGHTS = np.array([[1, 2, 3], [2, 0, 1.0]])
+PROBE = np.sin(np.arange(1.0, 61) ** 2)
+
+
+def plainly(cost, measures, weights, eps, debias, steps=300):
+    """The reference's histogram after many steps, in long double."""
+    arrays = (np.asarray(x, np.longdouble) for x in (cost, measures, weights, eps))
+    return next(itertools.islice(iterates(*arrays, debias), steps, None))[0]
+
+
+def slopes(fn, *args, h=1e-9):
+    """Forward differences for every entry, since some are 0 and cannot fall."""
+    args = [np.asarray(x, np.longdouble) for x in args]
+    here, found = fn(*args), [np.zeros(x.shape) for x in args]
+    for k, x in enumerate(args):
+        for index in np.ndindex(x.shape):
+            moved = x.copy()
+            moved[index] += h
+            found[k][index] = (fn(*args[:k], moved, *args[k + 1 :]) - here) / h
+    return found
+
+
+@functools.cache
+def expected_gradients(debias):
+    def loss(measures, weights, eps, factor):
+        histograms = [plainly(factor**2 * SQUARES, measures, w, eps, debias, 150) for w in weights]
+        return np.ravel(histograms) @ PROBE[:12]
+
+    return slopes(loss, MEASURES, WEIGHTS, 0.5, 1.0)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("debias", [True, False])
+def test_converged_gradients(ad, form, debias):
+    """In a batch, with zeros in the measures and a weight of 0."""
+
+    def loss(measures, weights, eps, factor):
+        measures = measures.reshape(3, 2, 3) if form == "grid" else measures
+        cost = FORMS[form](ad, factor)
+        found = otxp.barycenter(cost, measures, weights=weights, eps=eps, debias=debias)
+        return (found.reshape(12) * ad(PROBE[:12])).sum()
+
+    if ad.library == "jax":
+        loss = pytest.importorskip("jax").jit(loss)
+    found = ad.grad(loss, MEASURES, WEIGHTS, 0.5, 1.0)
+    for ours, theirs in zip(found, expected_gradients(debias), strict=True):
+        ad.close(ours, theirs, 10 * ad.tol)
+
+
+@pytest.mark.parametrize("debias", [True, False])
+def test_mapped_tangents(on_jax, debias):
+    import jax
+
+    def rate(weights):
+        def solve(measures):
+            return otxp.barycenter(SQUARES, measures, weights=weights, eps=0.5, debias=debias)
+
+        return jax.jvp(solve, (on_jax(MEASURES),), (on_jax(direction),))[1]
+
+    direction = 1 + PROBE[:18].reshape(3, 6)
+    found = on_jax.numpy(jax.jit(jax.vmap(rate))(on_jax(WEIGHTS)))
+    expected = np.sum(expected_gradients(debias)[0] * direction)
+    assert found.ravel() @ PROBE[:12] == pytest.approx(expected, abs=1e-5)
+
+
+def test_mapped_gradients(on_torch):
+    import torch
+
+    def loss(weights, probe):
+        return otxp.barycenter(SQUARES, MEASURES, weights=weights, eps=0.5) @ probe
+
+    found = torch.vmap(torch.func.grad(loss))(on_torch(WEIGHTS), on_torch(PROBE[:12].reshape(2, 6)))
+    on_torch.close(found, expected_gradients(True)[1], 1e-5)
+
+
+@pytest.mark.parametrize("debias", [True, False])
+def test_a_system_too_large_for_its_matrix(on_torch, debias):
+    measures = 1 + np.random.default_rng(0).random((50, 6))
+    direction = np.random.default_rng(1).normal(size=measures.shape)
+
+    def loss(x):
+        return otxp.barycenter(SQUARES, x, eps=0.5, debias=debias) @ on_torch(PROBE[:6])
+
+    def reference(t):
+        return plainly(SQUARES, measures + t * direction, np.ones(50), 0.5, debias) @ PROBE[:6]
+
+    gradient = on_torch.numpy(on_torch.grad(loss, measures)[0])
+    assert np.sum(gradient * direction) == pytest.approx(slopes(reference, 0.0)[0], rel=1e-4)
+
+
+def test_the_gradient_far_from_a_measures_mass(ad):
+    """Mass added there goes to cells whose own is below what float32 can hold beside the rest."""
+    t, measures = np.arange(12.0), np.zeros((2, 12))
+    measures[0, :2], measures[1, 3:6] = 1, 1
+    cost = (t[:, None] - t) ** 2
+    (found,) = ad.grad(
+        lambda x: otxp.barycenter(cost, x, eps=0.6, debias=False) @ ad(PROBE[:12]), measures
+    )
+    # No real step is small beside the mass of those cells, so this takes an imaginary one.
+    kernel, v = np.exp(-cost / 0.6), np.ones((24, 2, 12))
+    for x in measures, measures + 1e-150j * np.eye(24).reshape(v.shape):
+        for _ in range(300):
+            reached = (x / x.sum(-1, keepdims=True) / (v @ kernel)) @ kernel
+            histograms = np.sqrt(reached.prod(-2, keepdims=True))
+            v = histograms / reached
+    ad.close(found, 1e150 * (histograms.imag @ PROBE[:12]).reshape(2, 12), 10 * ad.tol)
+
+
+def test_padding_gets_no_gradient(on_torch):
+    def loss(measures, weights):
+        return otxp.barycenter(SQUARES, measures, weights=weights, eps=0.5) @ on_torch(PROBE[6:12])
+
+    padded = np.where(WEIGHTS[1, :, None] > 0, MEASURES, np.nan)
+    for_measures, for_weights = on_torch.grad(loss, padded, WEIGHTS[1])
+    on_torch.close(for_measures[1], np.zeros(6), 0)
+    on_torch.close(for_weights, expected_gradients(True)[1][1] * [1, 0, 1], 1e-5)
+
+
+def test_the_tape_does_not_grow_with_the_iterations(on_torch):
+    import torch
+
+    def saved(tol):
+        sizes, measures = [], on_torch(MEASURES).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.append(x.numel()) or x, lambda x: x
+        ):
+            otxp.barycenter(SQUARES, measures, eps=0.5, tol=tol, debias=False)[0].backward()
+        return sum(sizes)
+
+    assert 0 < saved(1e-2) == saved(1e-12)
+
+
+@pytest.mark.parametrize(
+    ("match", "measures", "options"),
+    [
+        ("finer than the blur", [gaussian(0.3, 0.01), gaussian(0.6, 0.01)], {"eps": 0.01}),
+        ("where a measure is 0", np.eye(60)[[10, 30]], {"eps": 1e-4}),
+        ("the same blocks", np.ones((2, 60)), {"eps": 5e-6, "debias": False}),
+    ],
+    ids=["detail", "empty", "blocks"],
+)
+def test_an_inexact_derivative_is_loud(on_torch, match, measures, options):
+    measures = on_torch(measures).requires_grad_()
+    found = otxp.barycenter(COST, measures, **options)
+    with pytest.warns(otxp.ConvergenceWarning) as caught:
+        found.backward(on_torch(PROBE))
+    assert any(match in str(warning.message) for warning in caught)
+
+
+def test_a_linear_solve_that_stops_short_is_loud(on_torch):
+    measures = on_torch(1 + np.random.default_rng(0).random((5, 60))).requires_grad_()
+    with pytest.warns(otxp.ConvergenceWarning, match="stopped at error"):
+        found = otxp.barycenter(COST, measures, debias=False, max_iter=3)
+    with pytest.warns(otxp.ConvergenceWarning, match="linear solve .* max_iter"):
+        found.backward(on_torch(PROBE))
+
+
+def test_only_iters_has_second_derivatives(ad64):
+    def first(weights):
+        return otxp.barycenter(SQUARES, MEASURES, weights=weights, eps=0.5)[0]
+
+    grad = importlib.import_module({"torch": "torch.func"}.get(ad64.library, "jax")).grad
+    with pytest.raises(NotImplementedError, match="iters="):
+        grad(lambda weights: grad(first)(weights)[0])(ad64(WEIGHTS[0]))

@@ -45,11 +45,17 @@ def barycenter(
         As in `sinkhorn`. The error is the weighted mean L1 distance of the plans' marginals from
         the barycenter, plus that of its plan to itself when debiasing.
     iters : int, optional
-        Run exactly this many plain iterations instead. Only this mode has derivatives.
+        Run exactly this many plain iterations instead, and differentiate through them.
 
     Returns
     -------
     array of the shape of one measure, after the batch axes
+
+    Notes
+    -----
+    On torch and JAX the result has first derivatives for the measures, the weights, the cost and
+    ``eps``. They come from a linear solve at the solution, which keeps no iterations, takes
+    ``tol``, ``max_iter`` and ``warn``, and warns if it is inexact. Higher orders need ``iters``.
 
     Examples
     --------

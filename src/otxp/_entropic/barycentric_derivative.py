@@ -131,7 +131,9 @@ def _settle_faint_cells(problem: Barycentric, g: Array) -> tuple[Array, Array, A
     logs = log_marginals(problem, g)
     log_mean = problem.mean(logs)
     reached = xp.isfinite(log_mean)
-    log_mass = xp.where(reached, log_mean, -xp.inf) + xp.log(problem.stack.target.shares[..., :1, :])
+    log_mass = xp.where(reached, log_mean, -xp.inf) + xp.log(
+        problem.stack.target.shares[..., :1, :]
+    )
     lack = xp.log(_floor(xp.exp(log_mass))) - log_mass
     lift = xp.where(reached & (lack > 0), eps * lack, 0.0)
     return xp.where(reached, g + eps * (log_mean - logs), g), lift, ~reached
@@ -177,9 +179,9 @@ def _linearised(
 def _warn_if_undetermined(lost: Host) -> None:
     if np.any(lost > LARGEST_BIAS):
         warn_unconverged(
-            "Mass added where a measure is 0 would go where the barycenter is empty, which debiasing "
-            "or forbidden pairs leave undetermined: the derivative for such entries is inexact. "
-            "Give every entry some mass, or pass debias=False."
+            "Mass added where a measure is 0 would go where the barycenter is empty, which "
+            "debiasing or forbidden pairs leave undetermined: the derivative for such entries is "
+            "inexact. Give every entry some mass, or pass debias=False."
         )
 
 

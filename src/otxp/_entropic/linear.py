@@ -1,7 +1,7 @@
 """The linear system of the implicit derivative, and its solution by conjugate gradients."""
 
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class System(Record):
     derivative for the cost hardly depends on them, but one ``for_weights`` does.
     """
 
-    static = ("direct", "stop", "for_weights")
+    static: ClassVar[tuple[str, ...]] = ("direct", "stop", "for_weights")
     kernel: Kernel
     left: Array
     right: Array

@@ -266,6 +266,14 @@ def test_a_linear_solve_that_stops_short_is_loud(on_torch):
         found.backward(on_torch(PROBE))
 
 
+def test_an_unsettled_measure_without_weight_is_loud(on_torch):
+    weights = on_torch([1, 0]).requires_grad_()
+    measures = [gaussian(0.3, 0.01), gaussian(0.6, 0.003)]
+    found = otxp.barycenter(COST, measures, weights=weights, eps=0.02, debias=False, max_iter=5)
+    with pytest.warns(otxp.ConvergenceWarning, match="little or no weight"):
+        found.backward(on_torch(PROBE))
+
+
 def test_only_iters_has_second_derivatives(ad64):
     def first(weights):
         return otxp.barycenter(SQUARES, MEASURES, weights=weights, eps=0.5)[0]

@@ -1,13 +1,15 @@
 """The values to be ranked."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from .._arrays import Array, Host, library, ulp
 from .._errors import Sound, first_at, require, spoilt
 from .casts import exactly, near_origin
 from .checks import broadcast_batches, count
-from .convert import convert
+from .convert import as_real, convert
 from .labels import compare_labels
 from .points import admit_points
 from .squash import SQUASHES, extent
@@ -32,10 +34,30 @@ class Sample(NamedTuple):
         return library(low).clip(0 * low, low, high)
 
 
+class Ends(NamedTuple):
+    """The infinite values that have weight. To the `Sample` they are padding."""
+
+    low: Array  # Where -inf stands.
+    high: Array
+    below: Array  # (..., 1), as the rest: the number of -inf.
+    above: Array
+    finite: Array
+
+    @property
+    def size(self) -> Array:
+        return self.below + self.finite + self.above
+
+
 def centred(x: Array) -> Array:
     """``x`` moved to the middle of [0, 1]. That changes no converged plan, and saves digits."""
     low, high = extent(x)
     return (x - (low / 2 + high / 2)) + 0.5
+
+
+def moved(x: Array, source: int, destination: int) -> Array:
+    """`moveaxis`, without the operation and its derivative if the axis stays where it is."""
+    stays = (source - destination) % x.ndim == 0
+    return x if stays else library(x).xp.moveaxis(x, source, destination)
 
 
 def admit_sample(
@@ -44,14 +66,14 @@ def admit_sample(
     axis: int,
     squash: str | None,
     converges: bool,
+    isotonic: bool,
     **others: object,
-) -> tuple[Sample, dict[str, Array]]:
-    """Check the values, and convert ``others`` along with them.
+) -> tuple[Sample, Ends | None, dict[str, Array]]:
+    """Check the values, and convert ``others`` along with them. ``squash`` is already checked.
 
-    A plan that ``converges`` is the same for any shift of the values, squashed or not.
+    A plan that ``converges`` is the same for any shift of the values, squashed or not. There are
+    no `Ends` if all values are known to be finite.
     """
-    if squash is not None and not (isinstance(squash, str) and squash in SQUASHES):
-        raise ValueError(f"squash is {squash!r}, but must be 'sigmoid', 'robust' or None.")
     arguments = convert({"x": given}, weights=labelled, **others)
     x, weights, ulps = arguments.arrays["x"], arguments.arrays.get("weights"), arguments.ulps
     lib, shape = library(x), tuple(x.shape)
@@ -59,7 +81,7 @@ def admit_sample(
     if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or shape[axis] == 0:
         raise ValueError(f"x has shape {shape}, so it has no values along axis {axis}.")
 
-    fine = xp.isfinite(x)
+    finite = xp.abs(lib.constant(x)) < math.inf  # Half the operations of torch's `isfinite`.
     if weights is not None:
         axes = [axis] if weights.ndim == 1 else range(weights.ndim)
         compare_labels(*((("x", given, k), ("weights", labelled, k)) for k in axes))
@@ -72,18 +94,22 @@ def admit_sample(
                 f"{shape}, or be a vector of {shape[axis]}."
             )
         weights = xp.broadcast_to(weights, shape)
-        fine = fine | (weights == 0)
+        finite = finite | (weights == 0)
 
-    def explain(_: Host, fine: Host, x: Host) -> str:
-        index, place = first_at(~fine)
-        return f"x{place} is {x[index]}, but must be finite. To leave it out, give it weight zero."
-
-    sound = require(xp.moveaxis(fine, axis, -1), explain, fine, x)
+    ordinary, sound = lib.known(finite), cast(Sound, True)
+    if not ordinary:
+        allowed = xp.isinf(x)
+        if ulps["x"] and arguments.rounded("x"):  # A value that the cast made infinite is not.
+            allowed = lib.from_numpy(np.isinf(np.asarray(as_real("x", given))), x)
+        sound = _require_numbers(finite | allowed, x, axis)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
         live = xp.any(weights != 0, axis=-1, keepdims=True)
         sound = sound & require_weights("weights", xp.where(live, weights, 1.0))
-    x, keys = xp.moveaxis(x, axis, -1), None
+        if isotonic:
+            weights = lib.constant(weights)
+            sound = sound & _require_equal(weights, axis)
+    x, keys = moved(x, axis, -1), None
     if arguments.rounded("x"):
         if squash or converges:
             rows = exactly("x", given, weights, x, lambda x: xp.moveaxis(x, axis, -1)[..., None])
@@ -91,11 +117,57 @@ def admit_sample(
         if not ulps["x"]:
             sound = sound & _require_exact_integers(x if keys is None else keys, weights, axis)
     keys = None if keys is None else spoilt(keys, sound)
-    sample = lib.compiled(_prepared, spoilt(x, sound), keys, weights, squash=squash)
-    if squash is None:
-        sound = admit_points("x", sample.z[..., None], sample.weights)[1]
-        sample = sample._replace(z=spoilt(sample.z, sound))
-    return sample, arguments.arrays
+    x, ends = spoilt(x, sound), None
+    if not ordinary:
+        ends, weights = lib.compiled(_set_apart, x, weights)
+    sample = lib.compiled(_prepared, x, keys, weights, squash=squash, kept=not isotonic)
+    return sample, ends, arguments.arrays
+
+
+def _require_numbers(fine: Array, x: Array, axis: int) -> Sound:
+    def explain(_: Host, fine: Host, x: Host) -> str:
+        index, place = first_at(~fine)
+        found = "nan, which has no order" if np.isnan(x[index]) else f"too large for {x.dtype}"
+        return f"x{place} is {found}. To leave it out, give it weight zero."
+
+    return require(moved(fine, axis, -1), explain, fine, x)
+
+
+def _set_apart(x: Array, weights: Array | None) -> tuple[Ends, Array]:
+    """The ends, and the weights without them."""
+    lib = library(x)
+    xp, weights = lib.xp, lib.xp.ones_like(x) if weights is None else weights
+    low, high = ((x == end) & (weights != 0) for end in (-math.inf, math.inf))
+    weights = xp.where(low | high, 0.0, weights)
+    groups = low, high, weights != 0
+    counts = (xp.astype(xp.count_nonzero(g, axis=-1, keepdims=True), x.dtype) for g in groups)
+    return Ends(low, high, *counts), weights
+
+
+def admit_squash(squash: object) -> None:
+    if squash is not None and not (isinstance(squash, str) and squash in SQUASHES):
+        raise ValueError(f"squash is {squash!r}, but must be 'sigmoid', 'robust' or None.")
+
+
+def squarable(sample: Sample) -> Sample:
+    """For values that meet a squared distance as they are."""
+    sound = admit_points("x", sample.z[..., None], sample.weights)[1]
+    return sample._replace(z=spoilt(sample.z, sound))
+
+
+def _require_equal(weights: Array, axis: int) -> Sound:
+    """Require rows of weights that are a mask, times any factor."""
+    lib = library(weights)
+
+    def explain(_: Host, fine: Host, weights: Host) -> str:
+        index, place = first_at(~fine)
+        return (
+            f"weights{place} is {weights[index]}, which is neither 0 nor the largest of its row. "
+            'method="isotonic" takes only a mask. For unequal weights, use method="sinkhorn".'
+        )
+
+    fine = (weights == 0) | (weights == lib.largest(weights))
+    return require(fine, explain, *(lib.xp.moveaxis(x, -1, axis) for x in (fine, weights)))
 
 
 def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> Sound:
@@ -112,7 +184,10 @@ def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> So
     return require(exact, explain, xp.moveaxis(exact, -1, axis))
 
 
-def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: str | None) -> Sample:
+def _prepared(
+    x: Array, keys: Array | None, weights: Array | None, *, squash: str | None, kept: bool
+) -> Sample:
+    """Values that are ``kept`` for a derivative are copied, since the caller may write to them."""
     lib, n = library(x), x.shape[-1]
     xp = lib.xp
     if weights is None:
@@ -127,10 +202,10 @@ def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: st
         heaviest = xp.argmax(lib.constant(weights), axis=-1, keepdims=True)
 
     def cleaned(x: Array) -> Array:
-        if heaviest is not None:
-            x = xp.where(live, x, 0.0)
-            x = xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
-        return lib.snapshot(x)
+        if heaviest is None:
+            return lib.snapshot(x) if kept else x
+        x = xp.where(live, x, 0.0)
+        return xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
 
     x = cleaned(x)
     keys = x if keys is None else cleaned(keys)
@@ -141,6 +216,8 @@ def _prepared(x: Array, keys: Array | None, weights: Array | None, *, squash: st
 def per_row(name: str, value: Array, sample: Sample) -> Array:
     """A number for each row, as (..., 1)."""
     rows = tuple(sample.x.shape[:-1])
+    if value.ndim == 0:
+        return library(value).xp.broadcast_to(value, (*rows, 1))
     if broadcast_batches(**{name: value.shape, "x without its axis": rows}) != rows:
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, but must be a number, or one for each of x's "

@@ -46,6 +46,8 @@ LONG_COMPILES = re.compile(
     r"|test_(gradients_for_x_and_eps|offsets_and_huge_values_cost_no_digits)\[jax"
     r"|test_the_others_keep_their_ranks_and_gradients\[jax"
     r"|test_against_a_loop\[jax.*on_grid"
+    r"|test_converged_gradients\[jax.*(True-(cloud|streamed|grid)|False)"
+    r"|test_(mapped_tangents|the_gradient_far_from_a_measures_mass|only_iters_has_second.*)\[jax"
     r"|test_values_at_every_depth\[jax.*(0\.5|-3)"
     r"|test_(the_unbalanced_divergence_of_far_discs|a_stale_start_costs_little)\[jax"
     r"|test_(against_plain_iterations|a_new_cost_works.*)\[jax.*(0\.4|rho)"

@@ -22,6 +22,10 @@ NO_PLAN = (
     "No plan has the marginals a and b: the forbidden pairs (infinite costs) cut some mass off "
     "from every place with room for it. Allow more pairs, or change the weights."
 )
+NO_PARTIAL_PLAN = (
+    "No plan moves that much mass: the forbidden pairs (infinite costs) leave too little room. "
+    "Allow more pairs, or lower mass."
+)
 
 
 class InfeasibleError(ValueError):

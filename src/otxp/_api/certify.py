@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 from .._arrays import Array, Result, library, public
 from .._errors import without_derivative
 from .._exact.certificate import bounds
+from .._exact.partial_certificate import partial_bounds
 from .._kernels import opaque
 from .._storage.format import FORMAT, State, require_readable
 from .solution import Solution
@@ -30,7 +31,7 @@ class Certificate(NamedTuple):
 
 @public
 def certify(solution: Solution) -> Certificate:
-    """Bound the exact transport cost from any balanced solution, converged or not.
+    """Bound the exact transport cost from any balanced or partial solution, converged or not.
 
     No linear program is solved, and the work stays on the device. The lower bound is the dual
     value of the potentials after two c-transforms have made them feasible. The upper bound is the
@@ -51,12 +52,12 @@ def certify(solution: Solution) -> Certificate:
             f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
         )
     coupling = solution._coupling.as_solved
-    if not coupling.problem.balanced:
+    if coupling.problem.relaxed:
         raise ValueError(
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
     lib = library(coupling.problem.a)
-    pair: tuple[Array, ...] = opaque(bounds, coupling)
+    pair: tuple[Array, ...] = opaque(partial_bounds if coupling.problem.partial else bounds, coupling)
     advice = "Stop the gradient of the solution, or differentiate its value."
     pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
     return Certificate._make(map(lib.squeeze, pair))

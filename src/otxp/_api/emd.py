@@ -5,6 +5,7 @@ from typing import Literal
 from .._arrays import ArrayLike, public, ulp
 from .._exact.host import rounding_of
 from .._exact.run import run
+from .._input.partial import as_number, bounded
 from .._input.problem import admit, form_of
 from .solution import Solution
 from .types import CostLike
@@ -19,6 +20,7 @@ def emd(
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     *,
+    mass: ArrayLike | Literal["max"] | None = None,
     method: Literal["auto", "simplex", "lp"] = "auto",
 ) -> Solution:
     """Solve optimal transport exactly: the earth mover's distance.
@@ -32,6 +34,9 @@ def emd(
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
+    mass : float, array of the batch's shape, or "max", optional
+        Partial transport: move only this much, with P 1 <= a and P.T 1 <= b. The totals of a and b
+        may then differ, and "max" is the smaller one.
     method : {"auto", "simplex", "lp"}
         "simplex", which "auto" picks, is a network simplex; it is compiled on its first use. "lp"
         hands the linear program to SciPy's HiGHS: a slow, independent check for small problems.
@@ -40,7 +45,7 @@ def emd(
     -------
     Solution
         Its plan has at most n + m - 1 entries. Its value has a derivative: the plan for the cost,
-        and the duals for the weights.
+        and the duals for the weights and ``mass``.
 
     Raises
     ------
@@ -56,7 +61,9 @@ def emd(
     """
     if method not in ("auto", "simplex", "lp"):
         raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
-    problem, _, ulps = admit(form_of(cost), a, b)
+    problem, numbers, ulps = admit(form_of(cost), a, b, balanced=mass is None, mass=as_number(mass))
+    if mass is not None:
+        problem = bounded(problem, numbers.get("mass"), ulps, entropic=False)
     n, m = problem.cost.shape
     if method == "lp" and n * m > MAX_LP_PAIRS:
         raise ValueError(

@@ -1,5 +1,7 @@
 """`sinkhorn`."""
 
+from typing import Literal
+
 from .._arrays import ArrayLike, public
 from .._entropic.run import run
 from .._entropic.stopping import Focus
@@ -21,6 +23,7 @@ def sinkhorn(
     max_iter: int = MAX_ITER,
     iters: int | None = None,
     rho: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    mass: ArrayLike | Literal["max"] | None = None,
     init: Solution | tuple[ArrayLike, ArrayLike] | None = None,
     warn: bool = True,
     progress: bool = False,
@@ -51,6 +54,9 @@ def sinkhorn(
     rho : float, array of the batch's shape, or a tuple of two, optional
         Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), so that the
         masses may differ. A tuple gives each side its own, and inf holds that side exactly.
+    mass : float, array of the batch's shape, or "max", optional
+        Partial transport: move only this much, with P 1 <= a and P.T 1 <= b. The totals of a and b
+        may then differ, and "max" is the smaller one. It must be positive, and excludes ``rho``.
     init : Solution or (f, g), optional
         Potentials to start from, in place of annealing. Derivatives treat them as constants.
     warn : bool
@@ -78,7 +84,7 @@ def sinkhorn(
     array([[0.3655, 0.1345],
            [0.1345, 0.3655]])
     """
-    shards, numbers = Shards.of(cost), (a, b, eps, rho)
+    shards, numbers = Shards.of(cost), (a, b, eps, rho, mass)
     if shards:
         problem = admit_entropic(shards, *map(shards.team.gathered, numbers))
     else:

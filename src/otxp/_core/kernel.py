@@ -43,6 +43,12 @@ def over(x: Array | float, divisor: Array) -> Array:
     return x / namespace(divisor).where(divisor == 0, 1.0, divisor)
 
 
+def root(x: Array) -> Array:
+    """The square root, whose derivative at 0 is taken for 0."""
+    xp = namespace(x)
+    return xp.where(x == 0, 0.0, xp.sqrt(xp.where(x == 0, 1.0, x)))
+
+
 def log_of_masses(x: Array) -> Array:
     """log x, whose derivative at 0 is taken for 0."""
     xp = namespace(x)

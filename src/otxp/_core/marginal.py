@@ -6,10 +6,10 @@ which sum to 1, and a constant added to a potential changes nothing but its earn
 
 import math
 from abc import abstractmethod
-from typing import Self
+from typing import NamedTuple, Self
 
 from .._arrays import Array, Record, library, replace, ulp
-from .kernel import Weigh
+from .kernel import Kernel, Weigh
 from .softmin import bounded, soft_minimum
 
 # A mass within this many roundings of 1 is taken for 1. Its log is multiplied by eps and by rho,
@@ -75,9 +75,28 @@ class Marginal(Record):
     def update(self, demand: Array, eps: Array) -> "Update":
         """How the iteration updates this side, close to a potential that has this demand."""
 
+    def as_rows(self, F: Array, eps: Array) -> "Update":
+        """The `update` of rows whose soft minimum is close to F."""
+        return self.update(self.softened(eps).demand(F), eps)
+
+    def as_columns(self, g: Array, eps: Array) -> "Update":
+        """The `update` of columns whose potential is close to g."""
+        return self.update(self.demand(g), eps)
+
+    def lets_go(self, eps: Array) -> Array:
+        """Whether a point may be left without mass."""
+        return 0 * eps < self.slack
+
     def damping(self, eps: Array) -> Array:
         """rho / (rho + eps): the best potential over the soft minimum."""
         return 1 / (1 + eps * self.slack)
+
+
+class Openings(NamedTuple):
+    """What a `Bounded` side says of its columns beside their demand."""
+
+    free: Array  # Those that have room for more mass, and so belong at the ceiling.
+    rise: Array  # The step in z that would take each column there.
 
 
 class Update(Record):
@@ -105,6 +124,18 @@ class Update(Record):
         """From s to the factors of the rows that answer it best, up to a common factor."""
         return Weigh(self.shares)
 
+    def sweep(self, kernel: Kernel, v: Array) -> tuple[Array, Array]:
+        """s = K v, and K.T u for the factors u of the rows that answer it best."""
+        return kernel.sweep(v, self.weigh)
+
+    def wanted(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Openings | None]:
+        """The `demand` of columns that have these ``sums``, which are known down to ``floor``."""
+        return self.demand(z), None
+
+    def free(self, s: Array) -> Array | None:
+        """The rows whose sums are held only in total, if there can be any."""
+        return None
+
     def normalised(self, sums: Array, demand: Array) -> Array:
         """Column sums of the plan, rid of the factor that `weigh` leaves open."""
         return sums
@@ -115,6 +146,12 @@ class Update(Record):
     def gain(self, demand: Array, z: Array) -> Array:
         """The rise of the earnings, in the units of z, on a move from where this is the demand."""
         return library(z).dot(demand, z)
+
+    def gain_of_rows(self, s: Array, df: Array) -> Array:
+        return self.gain(self.row_sums(s), df)
+
+    def gain_of_columns(self, demand: Array, z: Array, dz: Array) -> Array:
+        return self.damped(self.gain(demand, dz))
 
 
 class Fixed(Marginal):

@@ -3,8 +3,9 @@
 from typing import Self
 
 from .._arrays import Array, Record, namespace, replace
+from .bounded import Bounded
 from .cost import Cost
-from .marginal import Fixed, Marginal
+from .marginal import Fixed, Marginal, Relaxed
 
 
 class Problem(Record):
@@ -35,8 +36,34 @@ class Problem(Record):
         return isinstance(self.source, Fixed) and isinstance(self.target, Fixed)
 
     @property
+    def relaxed(self) -> bool:
+        """Whether the plan's mass is an unknown."""
+        return isinstance(self.source, Relaxed) or isinstance(self.target, Relaxed)
+
+    @property
+    def partial(self) -> bool:
+        return isinstance(self.source, Bounded)
+
+    @property
+    def bounds(self) -> tuple[Bounded, Bounded]:
+        """The two sides of a partial problem."""
+        assert isinstance(self.source, Bounded)
+        assert isinstance(self.target, Bounded)
+        return self.source, self.target
+
+    @property
+    def moved(self) -> Array:
+        """The plan's mass, unless the problem is relaxed."""
+        return self.source.moved if isinstance(self.source, Bounded) else self.source.mass
+
+    @property
     def transposed(self) -> Self:
         return replace(self, cost=self.cost.transposed, source=self.target, target=self.source)
+
+    def moving(self, mass: Array) -> Self:
+        """The partial problem in which only ``mass`` (..., 1) moves."""
+        source, target = (Bounded.like(side, mass) for side in (self.source, self.target))
+        return replace(self, source=source, target=target)
 
     def on(self, cost: Cost, a: Array, b: Array) -> Self:
         """The same kind of problem between other points."""

@@ -72,6 +72,10 @@ class Scaled(Coupling):
         problem, softmin = self.problem, self.scaling.softmin
         if problem.balanced:
             return log_of_masses(problem.a)
+        if problem.partial:
+            lib, source = library(softmin), problem.bounds[0]
+            logs = (source.filled(softmin, problem.eps)[1] - softmin) / problem.eps
+            return log_of_masses(problem.a) + lib.at_most(logs - lib.xp.log(source.room), 0.0)
         excess = softmin - problem.rows.earnings(softmin)
         return log_of_masses(problem.a) + (self.masses().over_a - problem.rows.slack * excess)
 
@@ -115,6 +119,8 @@ class Scaled(Coupling):
     def _sees_all_columns(self, scaling: Scaling) -> bool:
         """A relaxed side's masses span more than one kernel can hold, unlike given weights."""
         lib = library(scaling.g)
+        if self.problem.partial:  # Its potential does not tell a free column's mass.
+            return False
         return self.problem.balanced or lib.known(~self._faint_columns(scaling))
 
     def _from_rows(self, scaling: Scaling) -> tuple[Scaling, Kernel]:
@@ -164,8 +170,8 @@ class Converged(Scaled):
 
     def mass(self, scaling: Scaling) -> Array:
         problem = self.problem
-        if problem.balanced:
-            return problem.source.mass
+        if not problem.relaxed:
+            return problem.moved
         return best_mass(problem, problem.dual_value(*scaling.potentials(problem.eps))).total
 
     def masses(self) -> Mass:
@@ -174,7 +180,8 @@ class Converged(Scaled):
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, lib = self.problem, library(scaling.g)
         softmin, g = scaling.potentials(problem.eps)
-        if lib.may_differentiate(scaling) and not self._sees_all_columns(scaling):
+        tracked = problem.relaxed and lib.may_differentiate(scaling)
+        if tracked and not self._sees_all_columns(scaling):
             # The implicit derivative goes through the kernel, and so misses the faint columns.
             level_b = problem.target.earnings(g)
             other = self._from_rows(scaling)[0].potentials(problem.eps)[0]

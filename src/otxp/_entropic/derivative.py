@@ -7,8 +7,9 @@ that are differentiable themselves, so higher derivatives follow from the same l
 import functools
 from collections.abc import Callable
 
-from .._arrays import Array, library, namespace, replace
-from .._core.kernel import Weigh, over
+from .._arrays import Array, library, replace
+from .._core.kernel import Weigh, over, root
+from . import bounded_derivative
 from .linear import DIRECT, System
 from .problem import Entropic
 from .scaling import Scaling, log_of_positive
@@ -23,7 +24,8 @@ def implicit(problem: Entropic, scaling: Scaling, stop: Stopping) -> Scaling:
     if not lib.may_differentiate(problem):
         return scaling
     vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
-    rule = functools.partial(_implicit_rule, stop)
+    rule = bounded_derivative.implicit_rule if problem.partial else _implicit_rule
+    rule = functools.partial(rule, stop)
     return scaling.holding(lib.with_derivative(rule, vectors, (problem, scaling)))
 
 
@@ -37,11 +39,11 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
     rows = scaling.rows(problem)
     s, t = kernel.sweep(v, Weigh(rows))
     over_s, over_t = over(1.0, s), over(problem.contraction, t)
-    scale = _root(v * t)
+    scale = root(v * t)
     right = over(v, scale) * xp.astype(scale > 0, v.dtype)
     top = scale * xp.sqrt(problem.contraction / lib.dot(scale, scale))
     direct = v.shape[-1] <= DIRECT and problem.cost.has_blocks
-    system = System(kernel, _root(rows * problem.contraction) * over_s, right, top, direct, stop)
+    system = System(kernel, root(rows * problem.contraction) * over_s, right, top, direct, stop)
 
     def moved(inputs: Inputs) -> Array:
         near = inputs[0]
@@ -66,11 +68,6 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
     return moved
 
 
-def _root(x: Array) -> Array:
-    xp = namespace(x)
-    return xp.where(x == 0, 0.0, xp.sqrt(xp.where(x == 0, 1.0, x)))
-
-
 def optimal_value(problem: Entropic, scaling: Scaling, stop: Stopping) -> Array:
     """The dual objective. It is stationary in g, so its first derivative needs no solve."""
     lib = library(scaling.w)
@@ -81,6 +78,8 @@ def optimal_value(problem: Entropic, scaling: Scaling, stop: Stopping) -> Array:
 def _envelope_rule(stop: Stopping, value: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
     """The objective's derivative at the optimal plan, one input at a time."""
     lib, problem, scaling = library(value), inputs[0], implicit(*inputs, stop)
+    if problem.partial:
+        return bounded_derivative.envelope(problem, scaling, value)
     eps, cost, target = problem.eps, problem.cost, problem.target
     softmin, g = scaling.potentials(eps)
     level_a, level_b = problem.levels(softmin, g)

@@ -70,7 +70,7 @@ def stakes_of(problem: Entropic, found: Found, value: Array, least: Array, stop:
     stakes = least * lib.xp.ones_like(demand)
     if stop.focus is Focus.VALUE:
         distances, value = _distances_between(problem), lib.xp.abs(value)
-        if not problem.balanced:
+        if problem.relaxed:
             # Mass is dropped rather than moved much farther than rho beyond what all of it pays.
             rho = 1 / problem.rows.slack + 1 / problem.target.slack
             distances, scaling = lib.at_most(distances, value + rho), found.scaling

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import Array, Host, library, ulp
 from .._core.problem import Problem
-from .._errors import NO_PLAN, InfeasibleError, first_at, warn_unconverged
+from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, first_at, warn_unconverged
 from .stopping import Stopping
 
 
@@ -15,15 +15,29 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
     lib, a, b = library(problem.a), problem.a, problem.b
     xp = lib.xp
     f, g = problem.feasible_duals(g)
-    if not problem.balanced:
+    if problem.relaxed:
         stranded = [lib.largest(x) == xp.inf for x in (f, g)]
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
         )
     dearest = problem.cost.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
+    if problem.partial:
+        lower, size = _earnings(problem, f, g)
+        limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, dearest))
+        return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
     limit = lib.dot(a, xp.where((a == 0) | (dearest == -xp.inf), 0.0, dearest))
     lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
     return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
+
+
+def _earnings(problem: Problem, f: Array, g: Array) -> tuple[Array, Array]:
+    """The dual value of a partial problem at feasible duals, and the size of its terms."""
+    lib, lower, size = library(f), 0 * problem.moved, 0 * problem.moved
+    for side, x in zip(problem.bounds, (f, g), strict=True):
+        masses = problem.moved * side.demand(x)
+        x = lib.xp.where(masses == 0, 0.0, x)
+        lower, size = lower + lib.dot(masses, x), size + lib.dot(masses, lib.xp.abs(x))
+    return lower, size
 
 
 def _dearest(block: Array, b: Array) -> Array:
@@ -38,11 +52,11 @@ def is_stranded(stack: Problem) -> Array:
     return xp.any(stranded, axis=(-2, -1))[..., None]
 
 
-def raise_if_infeasible(infeasible: Host) -> None:
+def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:
     if infeasible.any():
         place = first_at(infeasible[..., 0])[1]
         raise InfeasibleError(
-            NO_PLAN + (f" This is problem {place} of the batch." if place else "")
+            (NO_PARTIAL_PLAN if partial else NO_PLAN) + (f" This is problem {place} of the batch." if place else "")
         )
 
 

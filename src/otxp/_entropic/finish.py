@@ -67,6 +67,12 @@ def _settled(problem: Entropic, wild: Array, tol: float, found: Found) -> Found:
     if problem.balanced:  # Light points that only have each other hold no definite potentials.
         return _moved(problem, found.scaling, wild, _best_potential(problem, found.scaling))
     zeros = xp.zeros_like(found.demand)
+    if problem.partial:
+        # The other columns keep their demand, which came from more digits than their g holds.
+        new = _moved(problem, found.scaling, wild, _best_potential(problem, found.scaling))
+        update = problem.target.as_columns(new.scaling.g, problem.eps)
+        demand = update.wanted(zeros, new.columns, negligible(update.shares))[0]
+        return new._replace(demand=xp.where(wild, demand, found.demand))
     rounds = _Rounds(found, zeros, zeros + 1, zeros[..., :1], xp.ones_like(running))
     return lib.loop_at_least_once(functools.partial(_round, tol), (problem, wild), rounds).found
 

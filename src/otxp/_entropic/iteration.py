@@ -8,14 +8,15 @@ takes out each row's maximum, both are products:
 
 That is `plain_step`. The plan diag(u) K diag(v) has the right row sums before the second
 division, so its error is that of its column sums, which `Sinkhorn.evaluate` measures at v = exp(z).
-A side that is relaxed raises its factor to a power below 1, through its `Update`.
+Through its `Update`, a relaxed side raises its factor to a power below 1, and a bounded one caps it.
 """
 
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, cast
 
 from .._arrays import Array, Record, library, namespace, replace, ulp
+from .._core.filling import pooled
 from .._core.kernel import Kernel, Weigh, over
-from .._core.marginal import Update
+from .._core.marginal import Openings, Update
 from .driver import Iterate
 from .problem import Entropic
 from .scaling import Scaling, c_transform, log_of_positive, negligible
@@ -33,6 +34,7 @@ class Sums(NamedTuple):
     s: Array  # K v
     columns: Array
     demand: Array  # What the column sums should be.
+    openings: Openings | None = None
 
 
 class Found(NamedTuple):
@@ -47,7 +49,7 @@ class Found(NamedTuple):
 
 def plain_step(kernel: Kernel, rows: Update, columns: Update, y: Array) -> tuple[Array, Array]:
     """The next y, which is v unless the columns are relaxed; and the row sums K v of this one."""
-    s, t = kernel.sweep(columns.scaling(y), rows.weigh)
+    s, t = rows.sweep(kernel, columns.scaling(y))
     return Weigh(columns.shares)(t), s
 
 
@@ -68,8 +70,7 @@ class Sinkhorn(Record):
         problem = replace(task.problem, eps=eps)
         G = g + eps * namespace(g).log(problem.target.shares)
         F = c_transform(problem, G)
-        rows = problem.source.update(problem.rows.demand(F), eps)
-        columns = problem.target.update(problem.target.demand(g), eps)
+        rows, columns = problem.source.as_rows(F, eps), problem.target.as_columns(g, eps)
         kernel, floor = problem.cost.kernel(F, G, eps), negligible(columns.shares)
         return cls(problem.without_cost, kernel, rows, columns, F, G, g, floor, task.stakes)
 
@@ -87,13 +88,13 @@ class Sinkhorn(Record):
         lib = library(z)
         xp = lib.xp
         v = xp.exp(self.columns.damped(z))
-        s, t = self.kernel.sweep(v, self.rows.weigh)
-        demand = self.columns.demand(z)
-        columns = self.rows.normalised(v * t, demand)
+        s, t = self.rows.sweep(self.kernel, v)
+        demand, openings = self.columns.wanted(z, columns := v * t, self.floor)
+        columns = self.rows.normalised(columns, demand)
         weight = demand + self.floor
         residual = xp.log(weight / (columns + self.floor))
         error = lib.dot(self.stakes, xp.abs(columns - demand))
-        return Iterate(z, residual, weight, error, Sums(s, columns, demand))
+        return Iterate(z, residual, weight, error, Sums(s, columns, demand, openings))
 
     def improves(self, old: Iterate[Sums], new: Iterate[Sums]) -> Array:
         """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
@@ -105,8 +106,8 @@ class Sinkhorn(Record):
         # A row's sum is 0, if it is empty, or else far above the floor.
         floor = xp.finfo(new.z.dtype).smallest_normal
         dz, df = new.z - old.z, xp.log((old.extra.s + floor) / (new.extra.s + floor))
-        gain = rows.gain(rows.row_sums(old.extra.s), df)
-        gain = gain + columns.damped(columns.gain(old.extra.demand, dz))
+        gain = rows.gain_of_rows(old.extra.s, df)
+        gain = gain + columns.gain_of_columns(old.extra.demand, old.z, dz)
         rounding = 2 * ulp(gain) * (1 + xp.abs(dz))
         return gain >= lib.dot(old.weight, SUFFICIENT * columns.damped(old.residual) - rounding)
 
@@ -114,7 +115,7 @@ class Sinkhorn(Record):
         eps, w = self.problem.eps, self.columns.damped(point.z)
         log_s = log_of_positive(point.extra.s)
         g, softmin, b = self.g + eps * w, self.F - eps * log_s, self.problem.target.shares
-        return Found(Scaling(g, softmin, self.F, self.G, b, w, log_s), *point.extra[1:])
+        return Found(Scaling(g, softmin, self.F, self.G, b, w, log_s), *point.extra[1:3])
 
     def next_potential(self, point: Iterate[Sums], eps: Array) -> Array:
         problem = self.problem
@@ -130,13 +131,31 @@ class Sinkhorn(Record):
         lib = library(point.z)
         left, right, d = self._normalisers(point)
         top = self.rows.damped(self.columns.damped(d / lib.dot(d, d)))
-        return self.kernel.gram(left, right) - top[..., :, None] * d[..., None, :], d
+        gram = self.kernel.gram(left, right)
+        if (openings := point.extra.openings) is not None:  # Each side's free points act as one.
+            row, scale = self._free_row(point, right), d[..., None, :]
+            gram = (gram + row[..., :, None] * row[..., None, :]) / scale
+            gram = (pooled(gram, scale**2, openings.free[..., None, :]) * scale).mT
+        return gram - top[..., :, None] * d[..., None, :], d
 
     def jacobian_diagonal(self, point: Iterate[Sums]) -> Array:
-        return self.kernel.gram_diagonal(*self._normalisers(point)[:2])
+        left, right, _ = self._normalisers(point)
+        diagonal = self.kernel.gram_diagonal(left, right)
+        if (openings := point.extra.openings) is None:
+            return diagonal
+        diagonal = diagonal + self._free_row(point, right) ** 2
+        return namespace(right).where(openings.free, 0.0, diagonal)
+
+    def _free_row(self, point: Iterate[Sums], right: Array) -> Array:
+        """The row of W that stands for all the free ones."""
+        lib, s = library(right), point.extra.s
+        rows = lib.xp.where(cast(Array, self.rows.free(s)), self.rows.row_sums(s), 0.0)
+        return over(right * self.kernel.columns(over(rows, s)), lib.xp.sqrt(lib.total(rows)))
 
     def _normalisers(self, point: Iterate[Sums]) -> tuple[Array, Array, Array]:
         sums, xp = point.extra, namespace(point.z)
         d = xp.sqrt(sums.columns + self.floor)
         rows = self.rows.damped(self.columns.damped(self.rows.row_sums(sums.s)))
+        if (free := self.rows.free(sums.s)) is not None:
+            rows = xp.where(free, 0.0, rows)
         return over(xp.sqrt(rows), sums.s), xp.exp(self.columns.damped(point.z)) / d, d

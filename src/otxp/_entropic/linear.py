@@ -41,9 +41,18 @@ class System(Record):
     def ridge(self) -> float:
         return float(ulp(self.top) ** 0.75)  # Well above the rounding of the eigenvalues.
 
+    def coupled(self, x: Array) -> Array:
+        """W.T W x."""
+        return self.right * self.kernel.through(self.left**2, self.right * x)
+
+    def gram(self) -> Array:
+        return self.kernel.gram(self.left, self.right)
+
+    def gram_diagonal(self) -> Array:
+        return self.kernel.gram_diagonal(self.left, self.right)
+
     def apply(self, x: Array) -> Array:
-        coupled = self.right * self.kernel.through(self.left**2, self.right * x)
-        return (1 + self.ridge) * x - coupled + self.top * library(x).dot(self.top, x)
+        return (1 + self.ridge) * x - self.coupled(x) + self.top * library(x).dot(self.top, x)
 
     def solve(self, rhs: Array) -> Array:
         return library(rhs).solve_symmetric(System.apply, _solve, self, rhs)
@@ -73,9 +82,9 @@ def _conjugate_gradients(system: System, rhs: Array) -> Array:
     if system.direct:
         identity = lib.identity(rhs.shape[-1], rhs)
         matrix = system.top[..., :, None] * system.top[..., None, :] + (1 + system.ridge) * identity
-        matrix = matrix - system.kernel.gram(system.left, system.right)
+        matrix = matrix - system.gram()
     else:
-        diagonal = 1 - system.kernel.gram_diagonal(system.left, system.right)
+        diagonal = 1 - system.gram_diagonal()
         matrix = lib.at_least(diagonal, FLATTEST**2)
 
     x = descend(system, matrix, rhs)

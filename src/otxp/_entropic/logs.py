@@ -25,12 +25,14 @@ def response(problem: Entropic, softmin: Array) -> Array:
     """The textbook's f, which sums over the weights where the soft minimum has their shares."""
     if problem.balanced:  # The masses would only move a constant between f and g.
         return softmin
+    if problem.partial:
+        return problem.source.damped(softmin, problem.eps)
     return problem.source.damped(softmin - problem.eps * problem.target.log_mass, problem.eps)
 
 
 def update(transform: Transform, problem: Entropic, g: Array) -> Array:
     f = response(problem, transform(problem, g))
-    if problem.balanced:
+    if not problem.relaxed:
         return f
     # A point far beyond rho has no mass. If eps / rho rounds away, its f must still say so.
     lib = library(f)

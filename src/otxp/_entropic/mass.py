@@ -35,6 +35,9 @@ def best_mass(problem: Entropic, value: Array) -> Mass:
     if problem.balanced:
         return Mass(problem.source.mass, -log_b, 0 * log_a, 0 * log_a)
     xp, eps = library(value).xp, problem.eps
+    if problem.partial:
+        over_a, over_b = (-xp.log(side.room) for side in problem.bounds)
+        return Mass(problem.moved, over_a - log_b, over_a, over_b)
     # log m is a mean of log A, log B and log A B - V / eps, in the proportions rho_a : rho_b : eps.
     (damping_a, give_a), (damping_b, give_b), span = _dampings(problem)
     by_a, by_b, by_eps = (
@@ -50,8 +53,8 @@ def best_mass(problem: Entropic, value: Array) -> Mass:
 
 
 def growth(problem: Entropic, value: Array) -> Array:
-    """The best mass over the mean of the masses of the weights."""
-    if problem.balanced:
+    """The best mass over that of which the error is a share: the mean of those of the weights."""
+    if not problem.relaxed:
         return library(value).xp.ones_like(value)
     mass = best_mass(problem, value).total
     return mass / ((problem.source.mass + problem.target.mass) / 2)
@@ -59,6 +62,8 @@ def growth(problem: Entropic, value: Array) -> Array:
 
 def best_potentials(problem: Entropic, softmin: Array, g: Array) -> tuple[Array, Array]:
     """f and g such that a b exp((f + g - C) / eps) has the best mass."""
+    if problem.partial:
+        return _under_one_ceiling(problem, problem.best_f(softmin), g)
     level_a, level_b = problem.levels(softmin, g)
     eps = problem.eps
     log_a, log_b = problem.source.log_mass, problem.target.log_mass
@@ -71,6 +76,14 @@ def best_potentials(problem: Entropic, softmin: Array, g: Array) -> tuple[Array,
     shift, surplus = by_a * level_a - by_b * level_b, eps * damping_b / span * (log_a - log_b)
     f = damping_a * (softmin - shift + (surplus - by_b * eps * log_b))
     return f, g + shift - (damping_a * surplus + by_a * eps * log_a)
+
+
+def _under_one_ceiling(problem: Entropic, f: Array, g: Array) -> tuple[Array, Array]:
+    """The constant between f and g is free, and is fixed by max f = max g."""
+    source, target = problem.bounds
+    shift = (source.ceiling(f) - target.ceiling(g)) / 2
+    for_mass = problem.eps * best_mass(problem, shift).over_product / 2
+    return f + (for_mass - shift), g + (for_mass + shift)
 
 
 def _dampings(problem: Entropic) -> tuple[tuple[Array, Array], tuple[Array, Array], Array]:
@@ -97,7 +110,7 @@ def is_finite(problem: Entropic, value: Array) -> Array:
 
 def penalties(problem: Entropic, mass: Mass) -> Array | float:
     """What the marginals charge for the mass."""
-    if problem.balanced:
+    if not problem.relaxed:
         return 0.0
     sides = (problem.source, mass.over_a), (problem.target, mass.over_b)
     return sum(side.penalty(_divergence(mass.total, side.mass, log)) for side, log in sides)

@@ -59,7 +59,7 @@ class Entropic(Problem):
         xp = lib.xp
         # Take out only what cancels between the sides: one far point may dominate either level.
         shift = lib.clip(0 * level_a, xp.minimum(level_a, -level_b), xp.maximum(level_a, -level_b))
-        if self.balanced:
+        if not self.relaxed:
             return g + shift
         # The demand magnifies the rounding of a potential by 1 / rho, so a side with a small rho
         # must be left with a small part of the value.

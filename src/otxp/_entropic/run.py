@@ -48,7 +48,8 @@ def run(
 
     if not lib.known(solved.converged if iters is None else ~lib.xp.isnan(solved.error)):
         if problem.cost.may_forbid and lib.peek(solved.error) is not None:
-            lib.report(raise_if_infeasible, opaque(proves_infeasible, problem, solved.scaling.g))
+            refuse = functools.partial(raise_if_infeasible, partial=problem.partial)
+            lib.report(refuse, opaque(proves_infeasible, problem, solved.scaling.g))
         if stop.warn and iters is None:
             lib.report(functools.partial(warn_if_unconverged, stop), *status[:3])
     return coupling, status

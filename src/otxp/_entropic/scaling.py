@@ -50,7 +50,7 @@ class Scaling(Record):
         """The row sums that go best with g."""
         if problem.balanced:
             return problem.source.shares
-        return problem.source.update(problem.rows.demand(self.F), problem.eps).demand(-self.log_s)
+        return problem.source.as_rows(self.F, problem.eps).demand(-self.log_s)
 
     def v(self, b: Array) -> Array:
         return b / self.beta * namespace(b).exp(self.w)
@@ -137,7 +137,7 @@ def c_transform(problem: Entropic, g: Array) -> Array:
 def let_off(problem: Entropic, f: Array) -> Array:
     """Make f finite at rows without an allowed partner, or NaN if their mass has to move."""
     xp = namespace(f)
-    stranded = xp.where(0 * problem.eps < problem.source.slack, UNREACHABLE, problem.eps * math.nan)
+    stranded = xp.where(problem.source.lets_go(problem.eps), UNREACHABLE, problem.eps * math.nan)
     return xp.where(f == xp.inf, xp.where(problem.a == 0, 0.0, stranded), f)
 
 

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
+from .._core.filling import CRUMB
 from .._core.kernel import reach
 from .acceleration import LBFGS, Newton
 from .doubt import TOLERATED_DOUBT, plan_rounding, rounding_doubt, stakes_of
@@ -17,6 +18,7 @@ from .driver import STAGE_ERROR, Run, Steps, begin, drive
 from .finish import finish, is_faint, settled
 from .iteration import Found, Sinkhorn, Task
 from .mass import growth, is_finite
+from .merged import Merged
 from .problem import Entropic
 from .progress import close_bar
 from .rough import first_stages
@@ -83,6 +85,8 @@ def factor_rounding(problem: Entropic, scaling: Scaling) -> Array:
     lib = library(scaling.w)
     size = lib.dot(problem.source.shares, lib.xp.abs(scaling.log_s))
     size = size + lib.dot(problem.target.shares, lib.xp.abs(scaling.w))
+    if problem.partial:  # Its rows may leave a crumb, and have a rounded level.
+        size = size + 2 * CRUMB + lib.xp.log(problem.bounds[0].room)
     return (lib.at_most(size, 2 * reach(size)) + ERROR_ROUNDINGS) * ulp(size)
 
 
@@ -148,7 +152,8 @@ def _cold_start(problem: Entropic) -> tuple[Array, Array]:
 def _accelerator(problem: Entropic) -> Steps:
     n, m = problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(problem.b.shape) * m * (n + m) <= NEWTON_WORK
-    return Newton() if small and problem.cost.has_blocks else LBFGS()
+    steps: Steps = Newton() if small and problem.cost.has_blocks else LBFGS()
+    return Merged(steps) if problem.partial else steps
 
 
 def _drive(task: Task, run: Run[Found], stop: Stopping) -> Run[Found]:

@@ -47,6 +47,8 @@ def first_potential(problem: Entropic) -> Array:
     """Each column's least cost, so that no column of the first kernel underflows."""
     xp = library(problem.a).xp
     g = c_transform(problem.transposed, xp.log(xp.astype(problem.a > 0, problem.a.dtype)))
+    if problem.partial:
+        return warm_start(problem, xp.minimum(g, problem.bounds[1].last(g)))
     return g if problem.balanced else warm_start(problem, problem.target.damped(g, problem.eps))
 
 

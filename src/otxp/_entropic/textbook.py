@@ -109,7 +109,7 @@ def textbook(problem: Entropic, f: Array, *, steps: Steps, record: bool = False)
 def levelled(problem: Entropic, f: Array) -> Array:
     """A first f without a constant that would change nothing, and cost digits at every step."""
     lib = library(f)
-    if not problem.balanced:
+    if problem.relaxed:
         return f
     top = lib.largest(lib.xp.where(problem.a > 0, lib.constant(f), -lib.xp.inf))
     return lib.xp.where(problem.a > 0, f - top, 0.0)

@@ -46,6 +46,8 @@ class _Stages(NamedTuple):
 def thin_steps_pay(problem: Entropic, stop: Stopping) -> bool:
     """A compiler fuses the operations of a step, so there they cost nothing."""
     lib, (n, m) = library(problem.a), problem.cost.shape
+    if problem.partial:  # Its plain step sorts both sides, which is not thin.
+        return False
     return not lib.traces and n * m <= TILES * lib.tile(problem.a) and stop.max_iter > 4 * ROUND
 
 

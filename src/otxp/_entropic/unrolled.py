@@ -18,7 +18,7 @@ from .doubt import plan_rounding
 from .logs import response
 from .mass import Mass, best_mass, best_potentials, is_finite, mass_at, whole_value
 from .problem import Entropic
-from .scaling import Scaling, log_of_positive
+from .scaling import Scaling, log_of_positive, negligible
 from .solve import Solved
 from .tape import Pulled, Stage, pulled_back
 from .textbook import Iterated, Steps, sharpened, textbook
@@ -76,19 +76,19 @@ class Unrolled(Scaled):
     def _masses(self, scaling: Scaling) -> Mass:
         """The rows are a exp(-f / rho), for the f of the last update."""
         problem, eps = self.problem, self.problem.eps
-        if problem.balanced:
+        if not problem.relaxed:
             return best_mass(problem, eps)
         level = problem.rows.earnings(scaling.potentials(eps)[0])
         return mass_at(problem, (eps * problem.target.log_mass - level) * problem.rows.slack)
 
     def mass(self, scaling: Scaling) -> Array:
-        return self.problem.source.mass if self.problem.balanced else self._masses(scaling).total
+        return self._masses(scaling).total if self.problem.relaxed else self.problem.moved
 
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, (softmin, g) = self.problem, scaling.potentials(self.problem.eps)
         return (
             best_potentials(problem, softmin, g)
-            if problem.balanced
+            if not problem.relaxed
             else (response(problem, softmin), g)
         )
 
@@ -102,7 +102,7 @@ class Unrolled(Scaled):
         )
         columns = self._shares(scaling)[1]
         value = problem.rows.earnings(softmin) + lib.dot(columns, g)
-        if problem.balanced:
+        if not problem.relaxed:
             return value
         # KL(columns | b), in a form whose rounding a large rho does not magnify.
         ratio = over(columns, b)
@@ -120,6 +120,10 @@ class Unrolled(Scaled):
         xp, rounding = lib.xp, plan_rounding(problem, self.scaling)
         if problem.balanced:
             return lib.total(xp.abs(columns - problem.target.shares)) + rounding
+        if problem.partial:
+            update = problem.target.as_columns(g, problem.eps)
+            demand = update.wanted(xp.zeros_like(g), columns, negligible(update.shares))[0]
+            return lib.total(xp.abs(columns - demand)) + rounding
         demand = problem.b * xp.exp(xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
         mass = self.mass(self.scaling)
         miss = lib.total(xp.abs(mass * columns - demand)) + rounding * mass
@@ -128,7 +132,7 @@ class Unrolled(Scaled):
 
 def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrolled, Solved]:
     lib, rest = library(f), (problem.source, problem.target, problem.eps, f)
-    dense = isinstance(problem.cost, Dense)
+    dense = isinstance(problem.cost, Dense) and not problem.partial
     record = dense and lib.takes_shortcuts(problem.cost) and not lib.is_tracked(rest)
     if record or not lib.may_differentiate(problem):
         found, judged = _untracked(_judged_steps, problem, f, steps=steps, tol=tol, record=record)

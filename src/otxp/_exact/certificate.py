@@ -26,12 +26,15 @@ MOST_ERROR = 1 / 16
 
 
 def bounds(coupling: Coupling) -> tuple[Array, Array]:
-    problem, (lower, upper) = coupling.problem, _of_computed_cost(coupling)
+    return with_entry_error(coupling.problem, *_of_computed_cost(coupling))
+
+
+def with_entry_error(problem: Problem, lower: Array, upper: Array) -> tuple[Array, Array]:
     if not (share := problem.cost.entry_error):
         return lower, upper
     lib = library(lower)
-    extremes = problem.cost.map_rows(_extremes, shared=(problem.b[..., None, :],))
-    largest = lib.largest(lib.xp.where(problem.a > 0, extremes[..., 0], 0.0))
+    of_rows = problem.cost.map_rows(extremes, shared=(problem.b[..., None, :],))
+    largest = lib.largest(lib.xp.where(problem.a > 0, of_rows[..., 0], 0.0))
     most = PRODUCT_ULPS * ulp(lower) * largest * problem.source.mass
     below, above = (lib.xp.minimum(share * lib.xp.abs(x), most) for x in (lower, upper))
     return lower - below, upper + above
@@ -49,17 +52,17 @@ def _of_computed_cost(coupling: Coupling) -> tuple[Array, Array]:
     return xp.astype(lower, dtype), _mended_entropic_cost(coupling)
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     return namespace(x).astype(x, library(x).floats(x)[1])
 
 
 def _wide_weights(problem: Problem) -> tuple[Array, Array, float]:
     """a and b of equal mass in the widest float, and the relative error of a sum weighed so."""
-    a, b, total = _widened(problem.a), _widened(problem.b), library(problem.a).total
-    return a, b * (total(a) / total(b)), TERM_ULPS * ulp(problem.a) + _sum_error(problem, a)
+    a, b, total = widened(problem.a), widened(problem.b), library(problem.a).total
+    return a, b * (total(a) / total(b)), TERM_ULPS * ulp(problem.a) + sum_error(problem, a)
 
 
-def _sum_error(problem: Problem, like: Array) -> float:
+def sum_error(problem: Problem, like: Array) -> float:
     """The worst relative error of a sum over one side, in the dtype of ``like``."""
     return min(max(problem.cost.shape), LONGEST_RUN) * ulp(like) / 2
 
@@ -68,7 +71,7 @@ def _dual_value(problem: Problem, g: Array) -> Array:
     """The value of feasible duals near g, less all that rounding may have added."""
     lib, (a, b, error) = library(g), _wide_weights(problem)
     xp = lib.xp
-    f, g = map(_widened, problem.feasible_duals(g))
+    f, g = map(widened, problem.feasible_duals(g))
     value, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
     return value - xp.where(value == xp.inf, 0.0, error * size)
 
@@ -77,16 +80,16 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     """The cost of the plan, plus the most that it can take to put its misplaced mass right."""
     problem, lib = coupling.problem, library(coupling.f)
     xp, (a, b, error) = lib.xp, _wide_weights(problem)
-    masses = _widened(coupling.fixed_masses)
+    masses = widened(coupling.fixed_masses)
     used = masses > 0
-    costs = xp.where(used, _widened(problem.cost.entries(coupling.rows, coupling.columns)), 0.0)
+    costs = xp.where(used, widened(problem.cost.entries(coupling.rows, coupling.columns)), 0.0)
     value = lib.dot(masses, costs) + error * lib.dot(masses, xp.abs(costs))
 
     def count(flags: Array) -> Array:
         return lib.total(xp.astype(flags, xp.int32))
 
     rows, columns = (coupling.sums(masses, side=side) for side in (0, 1))
-    missed = lib.total(xp.abs(rows - a)) + lib.total(xp.abs(columns - _widened(problem.b)))
+    missed = lib.total(xp.abs(rows - a)) + lib.total(xp.abs(columns - widened(problem.b)))
     # In a pairing no sum is rounded, so one that meets the weights leaves nothing to put right.
     pairing = (count(used) == count(a > 0)) & (count(used) == count(b > 0)) & (missed == 0)
     misplaced = xp.where(pairing, 0.0, missed + 2 * error * lib.total(a))
@@ -95,11 +98,11 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     # The duals are then its price.
     linked = count(masses > misplaced) == count(a > 0) + count(b > 0) - 1
     f, g = (xp.where(w > 0, xp.abs(x), 0.0) for w, x in ((a, coupling.f), (b, coupling.g)))
-    by_duals = _widened(lib.largest(f)) + _widened(lib.largest(g))
+    by_duals = widened(lib.largest(f)) + widened(lib.largest(g))
 
     # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
     of_rows, of_columns = (
-        _widened(side.cost.map_rows(_extremes, shared=(side.b[..., None, :],)))
+        widened(side.cost.map_rows(extremes, shared=(side.b[..., None, :],)))
         for side in (problem, problem.transposed)
     )
     largest, forbids = (lib.largest(xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
@@ -117,7 +120,7 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     return value + misplaced * xp.where(linked, by_duals, xp.minimum(by_any_pair, by_one_entry))
 
 
-def _extremes(block: Array, b: Array) -> Array:
+def extremes(block: Array, b: Array) -> Array:
     """For each row, the largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
     lib = library(block)
     xp = lib.xp
@@ -136,7 +139,7 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     """
     problem, scaling = coupling.problem, coupling.scaling
     lib, a, b, cost = library(problem.a), problem.a, problem.b, problem.cost
-    xp, error = lib.xp, KERNEL_ULPS * ulp(a) + _sum_error(problem, a) + _exponent_error(coupling)
+    xp, error = lib.xp, KERNEL_ULPS * ulp(a) + sum_error(problem, a) + exponent_error(coupling)
     kernel, u, v = scaling.kernel(problem), scaling.u(a), scaling.v(problem.target.shares)
     v = v * lib.at_most(over(b, v * kernel.columns(u)), 1.0)
     rows = u * kernel.rows(v)
@@ -161,7 +164,7 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     return xp.where(useless, xp.inf, upper + 2 * error * size)
 
 
-def _exponent_error(coupling: Scaled) -> Array:
+def exponent_error(coupling: Scaled) -> Array:
     """The relative error of a kernel's entries, where each pass rounds their exponents its own way.
 
     A grid does so, since it sums along one axis at a time and never forms an entry.

@@ -30,7 +30,7 @@ class ExactCoupling(Coupling):
     g: Array
 
     def masses(self) -> Array:
-        weights = self.problem.a, self.problem.b
+        weights = self.problem.a, self.problem.b, self.problem.moved
         return without_derivative(
             "an exact plan for the weights", self.fixed_masses, weights, ADVICE
         )
@@ -119,6 +119,11 @@ class ExactCoupling(Coupling):
         shift = (lib.dot(a, f) - lib.dot(b, g)) / (2 * lib.total(a))
         return g + shift if side else f - shift
 
+    def earnings(self, near: Problem) -> Array:
+        """The dual objective at these potentials, for the weights of a nearby problem."""
+        dot = library(self.f).dot
+        return dot(near.a, self.potential(side=0)) + dot(near.b, self.potential(side=1))
+
     def _transport_cost(self, masses: Array, cost: Cost) -> Array:
         lib = library(masses)
         entries = lib.xp.where(masses == 0, 0.0, cost.entries(self.rows, self.columns))
@@ -150,7 +155,8 @@ def _best_partners(coupling: ExactCoupling, *, side: int) -> Array:
     def skip(cost: Cost, g: Array) -> Array:
         return xp.full_like(a, -1, dtype=index)
 
-    return lib.either(a != 0, skip, search, cost, xp.where(b > 0, g, -math.inf))
+    busy = coupling.sums(coupling.fixed_masses, side=side) if problem.partial else a
+    return lib.either(busy != 0, skip, search, cost, xp.where(b > 0, g, -math.inf))
 
 
 def _partners(coupling: ExactCoupling) -> tuple[Array, Array]:
@@ -164,12 +170,11 @@ def _partners(coupling: ExactCoupling) -> tuple[Array, Array]:
 
 def _value_rule(value: Array, here: ExactCoupling) -> Callable[[ExactCoupling], Array]:
     def near_value(near: ExactCoupling) -> Array:
-        dot, problem = library(value).dot, near.problem
+        problem = near.problem
         total = here._transport_cost(here.masses(), problem.cost)
         # Weights that do not move are left out, or a Hessian for the cost would ask for the duals'.
-        if problem.a is not here.problem.a or problem.b is not here.problem.b:
-            f, g = here.potential(side=0), here.potential(side=1)
-            total = total + dot(problem.a, f) + dot(problem.b, g)
+        if any(getattr(problem, x) is not getattr(here.problem, x) for x in ("a", "b", "moved")):
+            total = total + here.earnings(problem)
         return total
 
     return near_value

@@ -11,6 +11,7 @@ from .._core.coupling import Status
 from .._core.problem import Problem
 from .coupling import ExactCoupling
 from .host import blank_vertex, solve_on_host
+from .partial import PartialCoupling, partial_error, solve_partial
 from .vertex import Indices, Vertex, weighted_median
 
 
@@ -22,7 +23,8 @@ def run(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCoupling, 
         solve = functools.partial(_answer, lp=lp, rounding=rounding)
         like = functools.partial(lib.compiled, _blank, *lib.constant((problem.a, problem.b)))
         *vertex, error = lib.on_host(solve, like, problem)
-    return ExactCoupling(problem, *vertex), lib.compiled(_status, error)
+    kind = PartialCoupling if problem.partial else ExactCoupling
+    return kind(problem, *vertex), lib.compiled(_status, error)
 
 
 def _blank(a: Array, b: Array) -> Arrays:
@@ -32,11 +34,16 @@ def _blank(a: Array, b: Array) -> Arrays:
 def _answer(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Arrays:
     """The fields of the vertex in the problem's dtype, and the error of the plan that they hold."""
     a, b = np.asarray(problem.a), np.asarray(problem.b)
-    vertex = solve_on_host(problem, lp=lp, rounding=rounding, traced=traced)
+    solve = solve_partial if problem.partial else solve_on_host
+    vertex = solve(problem, lp=lp, rounding=rounding, traced=traced)
     rows, columns, masses, f, g = vertex if a.dtype == np.float64 else _narrowed(vertex, b)
-    missed = _missed(rows, masses, a) + _missed(columns, masses, b)
-    error = np.asarray(missed / np.add.reduce(a, -1), a.dtype)
-    return rows, columns, masses, f, g, error[..., None]
+    of_rows, of_columns = _sums(rows, masses, a), _sums(columns, masses, b)
+    if problem.partial:
+        error = partial_error(problem, of_rows, of_columns)
+    else:
+        missed = np.add.reduce(np.abs(of_rows - a), -1) + np.add.reduce(np.abs(of_columns - b), -1)
+        error = missed / np.add.reduce(a, -1)
+    return rows, columns, masses, f, g, np.asarray(error, a.dtype)[..., None]
 
 
 def _narrowed(vertex: Vertex, b: Host) -> Vertex:
@@ -46,13 +53,12 @@ def _narrowed(vertex: Vertex, b: Host) -> Vertex:
     return Vertex(vertex.rows, vertex.columns, *(x.astype(b.dtype) for x in fields))
 
 
-def _missed(index: Indices, masses: Host, weights: Host) -> Host:
-    """The L1 distance of one marginal from its weights, in float64."""
+def _sums(index: Indices, masses: Host, weights: Host) -> Host:
+    """One marginal, in float64."""
     shape = weights.shape
     if len(shape) > 1:  # Each problem gets bins of its own.
         index = index + shape[-1] * np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
-    sums = np.bincount(index.ravel(), masses.ravel(), weights.size).reshape(shape)
-    return np.add.reduce(np.abs(sums - weights), -1)  # type: ignore[no-any-return]
+    return np.bincount(index.ravel(), masses.ravel(), weights.size).reshape(shape)
 
 
 def _status(error: Array) -> Status:

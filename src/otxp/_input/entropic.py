@@ -16,14 +16,26 @@ from .._kernels import opaque
 from .checks import count, flatten_cells, positive, tolerance
 from .convert import convert_beside
 from .form import Form
+from .partial import as_number, bounded
 from .problem import admit
 
 MAX_ITER = 10_000
 
 
-def admit_entropic(form: Form, a: object, b: object, eps: object, rho: object) -> Entropic:
+def admit_entropic(
+    form: Form, a: object, b: object, eps: object, rho: object, mass: object = None
+) -> Entropic:
+    if mass is not None and rho is not None:
+        raise ValueError(
+            "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
+            "Leave one out."
+        )
     rhos = _by_side(rho)
-    problem, numbers, _ = admit(form, a, b, balanced=not rhos, eps=eps, **rhos)
+    problem, numbers, ulps = admit(
+        form, a, b, balanced=not rhos and mass is None, eps=eps, mass=as_number(mass), **rhos
+    )
+    if mass is not None:
+        problem = bounded(problem, numbers.get("mass"), ulps, entropic=True)
     if eps is None:
         eps = numbers["eps"] = opaque(default_eps, problem)
     entropic = with_eps(form, problem, numbers["eps"], eps)

@@ -66,7 +66,7 @@ def require_balanced(a: Array, b: Array, given: dict[str, float]) -> Sound:
         ]
         return (
             f"a{place} sums to {sums[0]} but b{place} sums to {sums[1]}. Normalise them, or pass "
-            "rho= to sinkhorn for unbalanced transport."
+            "rho= to sinkhorn for unbalanced transport, or mass= for partial transport."
         )
 
     counts = len(given) == 2 and not any(given.values())

@@ -18,6 +18,7 @@ from .._entropic.scaling import Scaling
 from .._entropic.stopping import Focus, Stopping
 from .._entropic.unrolled import Unrolled
 from .._exact.coupling import ExactCoupling
+from .._exact.partial import PartialCoupling
 from .._input.cells import Cells
 from .._input.metric import Wrapped
 from .format import State
@@ -49,8 +50,10 @@ def state_of(coupling: Coupling) -> State:
 def coupling_of(state: State) -> Coupling:
     """The inverse of `state_of`."""
     plain = Problem.between(_cost_of(state), state["a"], state["b"])
+    if "mass" in state:
+        plain = plain.moving(state["mass"])
     if vertex := state.get("exact"):
-        return ExactCoupling(
+        return (PartialCoupling if plain.partial else ExactCoupling)(
             plain, *(vertex[name] for name in ("rows", "columns", "masses", "f", "g"))
         )
     entropic = state["entropic"]
@@ -69,7 +72,8 @@ def coupling_of(state: State) -> Coupling:
 
 
 def _problem_state(problem: Problem) -> State:
-    return {"cost": _cost_state(problem.cost), "a": problem.a, "b": problem.b}
+    state = {"cost": _cost_state(problem.cost), "a": problem.a, "b": problem.b}
+    return state | {"mass": problem.moved} if problem.partial else state
 
 
 def _cost_state(cost: Cost) -> State:

@@ -1,0 +1,57 @@
+"""A cost with one more row and column, which take the mass that a partial plan leaves behind."""
+
+import numpy as np
+
+from .._arrays import Array, library, replace
+from .._core.cost import Cost
+from .._costs.computed import Computed
+from .._costs.dense import Dense
+
+# A stored cost of up to this many pairs in all is copied, so that small problems share one call.
+MOST_COPIED = 2**22
+
+
+class Bordered(Computed):
+    """Pairs with the last row or column are free, apart from the one that they have in common."""
+
+    inner: Cost
+    corner: Array  # (..., 1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n, m = self.inner.shape
+        return n + 1, m + 1
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return tuple(self.corner.shape[:-1])
+
+    @property
+    def transposed(self) -> "Bordered":
+        return replace(self, inner=self.inner.transposed)
+
+    def submatrix(self, rows: Array, columns: Array) -> Array:
+        xp, (n, m) = library(rows).xp, self.inner.shape
+        costs = self.inner.submatrix(xp.where(rows < n, rows, 0), xp.where(columns < m, columns, 0))
+        last_row, last_column = rows[..., None] == n, columns[..., None, :] == m
+        costs = xp.where(last_row | last_column, 0.0, costs)
+        return xp.where(last_row & last_column, self.corner[..., None], costs)
+
+    def block(self, lo: int, hi: int) -> Array:
+        n, m = self.inner.shape
+        block = np.zeros((*self.batch, hi - lo, m + 1))
+        if lo < n:
+            block[..., : min(hi, n) - lo, :m] = self.inner.block(lo, min(hi, n))
+        if hi > n:
+            block[..., -1, m:] = self.corner
+        return block
+
+
+def bordered(cost: Cost, corner: Array) -> Cost:
+    """For NumPy arrays."""
+    if isinstance(cost, Dense) and cost.clean is not None:
+        cost = Dense(cost.matrix)  # Faults are mended once, not at every read.
+    whole = Bordered(cost, corner)
+    n, m = whole.shape
+    copied = isinstance(cost, Dense) and np.size(corner) * n * m <= MOST_COPIED
+    return Dense(whole.block(0, n)) if copied and corner.ndim > 1 else whole

@@ -108,6 +108,17 @@ def _certify(case, arrays):
     return {"lower": bounds.lower, "upper": bounds.upper}
 
 
+def _partial(case, arrays):
+    problem, mass = _problem(case, arrays), arrays.get("mass", "max")
+    if case.how["of"] == "emd":
+        solution = otxp.emd(*problem, mass=mass, **case.options)
+    else:
+        options = case.options | {"eps": arrays.get("eps"), "init": _init(case, arrays, None)}
+        solution = otxp.sinkhorn(*problem, mass=mass, **options)
+    outputs = _members(case, arrays, solution)
+    return outputs if case.gradient else outputs | otxp.certify(solution)._asdict()
+
+
 def _distance(case, arrays):
     weights = {"a": arrays.get("a"), "b": arrays.get("b")}
     function = getattr(otxp, case.function)
@@ -172,6 +183,7 @@ CALLS = {
     "sinkhorn": _sinkhorn,
     "emd": _emd,
     "certify": _certify,
+    "partial": _partial,
     "wasserstein_distance": _distance,
     "sliced_wasserstein_distance": _distance,
     "sinkhorn_divergence": _divergence,

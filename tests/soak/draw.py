@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from . import draw_barycenter, draw_sorting, draw_transport
+from . import draw_barycenter, draw_partial, draw_sorting, draw_transport
 from .case import Case
 from .ingredients import pick
 
@@ -23,7 +23,10 @@ FUNCTIONS = {
     "soft_permutation": (2, draw_sorting.operator),
     "soft_topk_mask": (2, draw_sorting.operator),
     "soft_quantile": (2, draw_sorting.operator),
+    "partial": (0, draw_partial.partial),
 }
+# Partial transport takes one number in so many, which leaves the other cases as they are.
+PARTIAL_EVERY = 16
 # "jax" is eager, and "jit" is JAX under jax.jit.
 LIBRARIES = {"numpy": 82, "torch": 11, "strict": 1, "jax": 2, "jit": 4}
 # JAX compiles for seconds for each shape and option, so its cases are of these few forms. Each is a
@@ -80,6 +83,7 @@ def heading(number):
         function = FORMS[library][index].split()[0]
     else:
         function = pick(rng, {name: share for name, (share, _) in FUNCTIONS.items()})
+        function = "partial" if number % PARTIAL_EVERY == 5 else function
     return Case(number, function, library, form=index), rng
 
 

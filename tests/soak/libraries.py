@@ -7,7 +7,7 @@ import numpy as np
 
 from .calls import call
 
-NUMBERS = "eps", "rho", "rho2", "k", "q"
+NUMBERS = "eps", "rho", "rho2", "mass", "k", "q"
 # If this is set, torch's and JAX's cases run on the GPU, and NumPy's on CuPy. Workers inherit it.
 ON_GPU = "OTXP_SOAK_GPU"
 _programs = {}

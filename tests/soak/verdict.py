@@ -15,7 +15,7 @@ import otxp
 
 from . import libraries
 from .case import WIDE
-from .judges import barycenter, divergence, exact, sinkhorn, sorting
+from .judges import barycenter, divergence, exact, partial, sinkhorn, sorting
 from .judges.common import Fault
 from .references.entropic import NoReferenceError
 
@@ -23,6 +23,7 @@ JUDGES = {
     "sinkhorn": sinkhorn.judge,
     "emd": exact.emd,
     "certify": exact.certify,
+    "partial": partial.judge,
     "wasserstein_distance": exact.wasserstein_distance,
     "sliced_wasserstein_distance": exact.wasserstein_distance,
     "sinkhorn_divergence": divergence.judge,

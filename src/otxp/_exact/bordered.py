@@ -1,5 +1,7 @@
 """A cost with one more row and column, which take the mass that a partial plan leaves behind."""
 
+import math
+
 import numpy as np
 
 from .._arrays import Array, library, replace
@@ -7,8 +9,9 @@ from .._core.cost import Cost
 from .._costs.computed import Computed
 from .._costs.dense import Dense
 
-# A stored cost of up to this many pairs in all is copied, so that small problems share one call.
-MOST_COPIED = 2**22
+# A stored cost is copied up to this many pairs in each problem, and so many in all. Small problems
+# then share one compiled call.
+SMALL, MOST_COPIED = 2**17, 2**24
 
 
 class Bordered(Computed):
@@ -39,11 +42,12 @@ class Bordered(Computed):
 
     def block(self, lo: int, hi: int) -> Array:
         n, m = self.inner.shape
-        block = np.zeros((*self.batch, hi - lo, m + 1))
+        block = np.empty((*self.batch, hi - lo, m + 1))
+        block[..., m] = block[..., n - lo :, :] = 0.0
         if lo < n:
             block[..., : min(hi, n) - lo, :m] = self.inner.block(lo, min(hi, n))
         if hi > n:
-            block[..., -1, m:] = self.corner
+            block[..., -1, m:] = np.asarray(self.corner)
         return block
 
 
@@ -53,5 +57,5 @@ def bordered(cost: Cost, corner: Array) -> Cost:
         cost = Dense(cost.matrix)  # Faults are mended once, not at every read.
     whole = Bordered(cost, corner)
     n, m = whole.shape
-    copied = isinstance(cost, Dense) and np.size(corner) * n * m <= MOST_COPIED
-    return Dense(whole.block(0, n)) if copied and corner.ndim > 1 else whole
+    copied = n * m <= SMALL and math.prod(corner.shape) * n * m <= MOST_COPIED
+    return Dense(whole.block(0, n)) if copied and isinstance(cost, Dense) else whole

@@ -6,9 +6,11 @@ from .._arrays import Host, tree_map
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._entropic.problem import Entropic
+from .._entropic.scaling import Scaling
 from .._entropic.solve import guess
 from .._entropic.stopping import Stopping
 from .._errors import InfeasibleError
+from .bordered import Bordered
 from .vertex import THIN_POINTS, Floats, is_thin
 
 # With fewer points on a side, the guess saves little on any cost, and doubles the time on some.
@@ -32,12 +34,24 @@ THIN_SAMPLE = 1 / 8
 def guess_duals(problem: Problem) -> Floats | None:
     """A guess at g for one problem in NumPy, or None where it would not pay. It may hold NaN."""
     n, m = problem.cost.shape
+    if isinstance(problem.cost, Bordered) and not is_thin(n, m):
+        return _within_border(problem.cost, np.asarray(problem.a), np.asarray(problem.b))
     if not is_thin(n, m) or min(n, m) >= FEWEST_POINTS:
         return _by_sinkhorn(problem)
     if n > m:
         return _by_sample(problem)
     f = _by_sample(problem.transposed)
     return f if f is None else np.asarray(problem.cost.transposed.minima(f), np.float64)
+
+
+def _within_border(cost: Bordered, a: Floats, b: Floats) -> Floats | None:
+    """From the partial problem that a bordered one stands for."""
+    inner = Problem.between(cost.inner, a[:-1], b[:-1])
+    if not cost.corner[0] or (found := _rough(inner, 1 - b[-1] / a[:-1].sum())) is None:
+        return None
+    rough, scaling = found
+    ceiling = rough.bounds[0].ceiling(rough.best_f(scaling.softmin))
+    return np.asarray(np.concatenate([scaling.g, -np.asarray(ceiling)]), np.float64)
 
 
 def _by_sample(problem: Problem) -> Floats | None:
@@ -63,6 +77,12 @@ def _by_sample(problem: Problem) -> Floats | None:
 
 
 def _by_sinkhorn(problem: Problem) -> Floats | None:
+    found = _rough(problem)
+    return None if found is None else np.asarray(found[1].g, np.float64)
+
+
+def _rough(problem: Problem, share: float | None = None) -> tuple[Entropic, Scaling] | None:
+    """A blurred solve in float32, in which only this ``share`` of a moves, if one is given."""
     a, b = np.asarray(problem.a), np.asarray(problem.b)
     rows, columns = np.flatnonzero(a), np.flatnonzero(b)
     points = min(len(rows), len(columns))
@@ -85,5 +105,8 @@ def _by_sinkhorn(problem: Problem) -> Floats | None:
     if variances[0] < LEAST_STRUCTURE * variances.sum():
         return None
     rough = Entropic.of(Problem.between(problem.cost, a / a.sum(), b / b.sum()), eps)
+    if share is not None:
+        rough = Entropic.of(Problem.between(problem.cost, a / a.sum(), b / a.sum()), eps)
+        rough = rough.moving(np.array([share]))
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
-    return np.asarray(guess(rough, STOP).g, np.float64)
+    return rough, guess(rough, STOP)

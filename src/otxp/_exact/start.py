@@ -27,6 +27,8 @@ SAMPLE = 48
 LEAST_STRUCTURE = 0.15
 # float32 must resolve eps beside a typical cost, with a few bits to spare.
 FINEST_EPS = 2.0**-20
+# A partial plan that moves less than this share of what it could is quicker without a guess.
+LEAST_MOVED = 0.5
 # A thin problem starts from the solution for this share of its long side.
 THIN_SAMPLE = 1 / 8
 
@@ -47,7 +49,9 @@ def guess_duals(problem: Problem) -> Floats | None:
 def _within_border(cost: Bordered, a: Floats, b: Floats) -> Floats | None:
     """From the partial problem that a bordered one stands for."""
     inner = Problem.between(cost.inner, a[:-1], b[:-1])
-    if not cost.corner[0] or (found := _rough(inner, 1 - b[-1] / a[:-1].sum())) is None:
+    total, moved = a[:-1].sum(), a[:-1].sum() - b[-1]
+    pays = moved > LEAST_MOVED * min(total, b[:-1].sum())
+    if not pays or (found := _rough(inner, moved / total)) is None:
         return None
     rough, scaling = found
     ceiling = rough.bounds[0].ceiling(rough.best_f(scaling.softmin))

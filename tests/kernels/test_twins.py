@@ -64,6 +64,7 @@ def calls(dtype, n, m, flipped):
         Matrix.gram_diagonal: (Matrix(entries.mT.copy().mT) if flipped else kernel, u, v),
         squared_differences: (x, y),
         Quadratic.minima: (cloud, g),
+        Quadratic.cheapest: (cloud, g),
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
         Tiles.times: (tiles, draw(m, 2)),
         Tiles.transposed_times: (tiles, draw(n, 2)),
@@ -91,7 +92,7 @@ def arguments(request):
 SOLVERS = {thin_solve, first_stages, solve_line, pull_back}
 # Its answer is a choice between paths, which is meant to differ.
 CHOICES = {Quadratic.is_worth_folding}
-OPTIONS = {gauss_targets: {"nodes": 8}}
+OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.cheapest: {"k": 30}}
 
 
 @pytest.mark.parametrize(

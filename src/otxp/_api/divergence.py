@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from .._arrays import Array, ArrayLike, Result, library, public
+from .._arrays import Array, ArrayLike, Result, library, public, replace
 from .._entropic.problem import Entropic
 from .._entropic.solve import solve
 from .._entropic.stopping import Focus
@@ -16,6 +16,7 @@ from .._input.entropic import (
     within_each_side,
 )
 from .._input.form import Form
+from .._input.support import Support
 from .._losses.divergence import Start, solves, value_of
 from .._storage.format import Stored
 from .cloud import PointCloud
@@ -132,7 +133,10 @@ def debiased_sinkhorn(
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if standard else solve, (a is None, b is None)
     outcomes = solves(problems, _starts(init, problems), stop, steps, even=even, within=within)
-    across, within_a, within_b = (Solution._of(*outcome) for outcome in outcomes)
+    points = Support.of(cost, problems[0])
+    sides = [points and replace(points, y=points.x), points and replace(points, x=points.y)]
+    pairs = zip(outcomes, [points, *sides], strict=True)
+    across, within_a, within_b = (Solution._of(*outcome, support) for outcome, support in pairs)
     maximum = library(across.error).xp.maximum
     return Divergence(
         cast(Result, value_of(outcomes, positive=standard and steps is None)),

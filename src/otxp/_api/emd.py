@@ -6,6 +6,7 @@ from .._arrays import ArrayLike, public, ulp
 from .._exact.host import rounding_of
 from .._exact.run import run
 from .._input.problem import admit, form_of
+from .._input.support import Support
 from .solution import Solution
 from .types import CostLike
 
@@ -56,7 +57,7 @@ def emd(
     """
     if method not in ("auto", "simplex", "lp"):
         raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
-    problem, _, ulps = admit(form_of(cost), a, b)
+    problem, _, ulps = admit(form := form_of(cost), a, b)
     n, m = problem.cost.shape
     if method == "lp" and n * m > MAX_LP_PAIRS:
         raise ValueError(
@@ -64,4 +65,6 @@ def emd(
             "Use method='simplex'."
         )
     rounding = rounding_of([ulp(problem.a), *ulps.values()])
-    return Solution._of(*run(problem, lp=method == "lp", rounding=rounding))
+    return Solution._of(
+        *run(problem, lp=method == "lp", rounding=rounding), Support.of(form, problem)
+    )

@@ -1,11 +1,14 @@
 """`sinkhorn`."""
 
+from typing import Literal
+
 from .._arrays import ArrayLike, public
 from .._entropic.run import run
 from .._entropic.stopping import Focus
 from .._input.entropic import MAX_ITER, admit_entropic, admit_init, admit_iters, stopping
 from .._input.problem import form_of
 from .._input.shards import Shards
+from .._input.support import Support
 from .solution import Solution
 from .types import CostLike
 
@@ -25,6 +28,7 @@ def sinkhorn(
     warn: bool = True,
     progress: bool = False,
     check: bool = True,
+    relative: Literal["mean", "std", "max"] | None = None,
 ) -> Solution:
     """Solve entropic optimal transport, on the device of the input.
 
@@ -60,6 +64,9 @@ def sinkhorn(
     check : bool
         If False, only shapes are checked: bad values give NaN, and nothing warns. With ``iters``
         no value is read at all, so the call never waits for a device or breaks a compiled graph.
+    relative : {"mean", "std", "max"}, optional
+        Take eps, by default 0.05, and rho as multiples of this statistic of the finite costs under
+        a x b. Derivatives treat it as a constant, and `Solution.eps` is in the units of the cost.
 
     Returns
     -------
@@ -78,12 +85,12 @@ def sinkhorn(
     array([[0.3655, 0.1345],
            [0.1345, 0.3655]])
     """
-    shards, numbers = Shards.of(cost), (a, b, eps, rho)
-    if shards:
-        problem = admit_entropic(shards, *map(shards.team.gathered, numbers))
-    else:
-        problem = admit_entropic(form_of(cost), *numbers)
+    shards, numbers = Shards.of(cost), list[object]([a, b, eps, rho])
+    form = shards or form_of(cost)
+    numbers = list(map(shards.team.gathered, numbers)) if shards else numbers
+    problem = admit_entropic(form, *numbers, relative=relative)
     stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = problem.cost.gathered((init.f, init.g) if isinstance(init, Solution) else init)
     start = None if potentials is None else admit_init(potentials, problem)
-    return Solution._of(*run(problem, stop, admit_iters(iters), start, even=(a is None, b is None)))
+    solved = run(problem, stop, admit_iters(iters), start, even=(a is None, b is None))
+    return Solution._of(*solved, Support.of(form, problem))

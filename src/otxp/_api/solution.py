@@ -16,16 +16,14 @@ from .._arrays import (
     is_foreign,
     library,
     public,
-    tree_map,
 )
 from .._core.coupling import COLUMNS, ROWS, Coupling, Status
-from .._errors import require_memory
 from .._exact.coupling import ExactCoupling
-from .._input.checks import unflatten_cells
-from .._input.operand import admit_operand
+from .._input.support import Support
 from .._storage import format1
 from .._storage.format import State, Stored
-from .._storage.solution import coupling_of, state_of
+from .._storage.solution import coupling_of, points_state, state_of, support_of
+from . import reading
 
 STATUS = ("converged", "error", "n_iter", "eps")
 
@@ -36,6 +34,7 @@ class Solution(Stored):
     Batch axes lead every field. Only the four status fields are stored. The others are computed
     each time they are read, in the grad mode of the solve, so keep what you need twice. Points and
     weights were copied, but a dense cost is only referenced: do not change it while you use this.
+    Only `plan` and `log_plan` form a matrix that the solve did not.
 
     Attributes
     ----------
@@ -49,22 +48,30 @@ class Solution(Stored):
         The regularisation that was used; 0 for `emd`.
     """
 
-    static = ("_sight",)
+    static = ("_sight", "_flipped")
     _coupling: Coupling
     error: Result
     converged: Result
     n_iter: Result
     eps: Result
     _sight: Sight = Sight.FULL  # That of the solve, which holds for what is read from it too.
+    _support: Support | None = None
+    _flipped: bool = False  # Whether this is the `T` of what a solver returned.
 
     @classmethod
-    def _of(cls, coupling: Coupling, status: Status) -> Self:
-        return cls.assemble({"_coupling": coupling, "_sight": SIGHT.get()} | status._asdict())
+    def _of(cls, coupling: Coupling, status: Status, support: Support | None = None) -> Self:
+        fields = {"_coupling": coupling, "_sight": SIGHT.get(), "_support": support}
+        return cls.assemble(fields | {"_flipped": False} | status._asdict())
+
+    @property
+    def T(self) -> Self:
+        """The solution of the transposed problem, through which every member serves the columns."""
+        return cast(Self, enter(self._sight, _transposed, self))
 
     @property
     def plan(self) -> Result:
         """P, of shape (..., n, m)."""
-        return cast(Result, enter(self._sight, _formed, self._coupling, "plan"))
+        return self._call(reading.formed, "plan")
 
     @property
     def log_plan(self) -> Result:
@@ -72,22 +79,69 @@ class Solution(Stored):
 
         For `sinkhorn` it is -inf only at zero weights and forbidden pairs.
         """
-        return cast(Result, enter(self._sight, _formed, self._coupling, "log_plan"))
+        return self._call(reading.formed, "log_plan")
 
     def apply(self, v: ArrayLike) -> Result:
         """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
-        return self._apply("v", v, method="totals", side=ROWS)
+        return self._call(reading.applied, v, "v", "totals", ROWS)
 
     def apply_transpose(self, u: ArrayLike) -> Result:
         """P.T @ u without forming P, for a vector (..., n) or a matrix (..., n, k)."""
-        return self._apply("u", u, method="totals", side=COLUMNS)
+        return self._call(reading.applied, u, "u", "totals", COLUMNS)
 
-    def project(self, v: ArrayLike) -> Result:
+    def project(self, v: ArrayLike, at: ArrayLike | None = None) -> Result:
         """`apply` with the rows of P normalised: each source's average of ``v`` over its targets.
 
-        With the target points as ``v``, this is where each source point goes.
+        ``at`` (..., k, d) asks for new source points in their place. Each is sent to target j with
+        the odds b_j exp((g_j - cost) / eps), which takes an entropic solution of a `PointCloud`.
+
+        Examples
+        --------
+        >>> import otxp
+        >>> solution = otxp.sinkhorn(otxp.PointCloud([0.0, 1.0], [2.0, 3.0]), eps=0.2)
+        >>> solution.project([10, 20], at=[0.0, 0.5, 1.5]).round(1)
+        array([10.1, 15. , 20. ])
         """
-        return self._apply("v", v, method="averages", side=ROWS)
+        if at is None:
+            return self._call(reading.applied, v, "v", "averages", ROWS)
+        return self._call(reading.projected_at, self._points("at"), v, at)
+
+    def transport(self, x: ArrayLike | None = None) -> Result:
+        """Where the source points of a `PointCloud` go, or new points x: ``project(y, at=x)``."""
+        y = self._points("transport").y
+        moved = self.project(y.points, at=x)
+        return moved[..., 0] if y.flat else moved
+
+    def top_k(self, k: int) -> tuple[Result, Result]:
+        """The k heaviest entries of each row of P, as (columns, masses), each (..., n, k).
+
+        The heaviest come first. A row with fewer entries is filled up with columns of mass 0. The
+        cells of a `Grid` are counted in C order, here and in `rows` and `sample`.
+
+        Examples
+        --------
+        >>> import otxp
+        >>> otxp.emd([[0, 3], [2, 0]], [0.25, 0.75]).top_k(1)
+        (array([[0],
+               [1]]), array([[0.25],
+               [0.5 ]]))
+        """
+        columns, masses = self._call(reading.heaviest, k)
+        return columns, masses
+
+    def rows(self, index: ArrayLike | slice) -> Result:
+        """``plan[..., index, :]`` without forming P. Each problem may have an index of its own."""
+        return self._call(reading.some_rows, index)
+
+    def sample(self, size: int, rng: object = None) -> tuple[Result, Result]:
+        """Pairs that are drawn independently with the odds P, as (rows, columns), each (..., size).
+
+        ``rng`` is an int, which gives the same draws on every library; a NumPy generator; or a
+        torch generator or JAX key, for a solution of that library. A plan without mass gives -1.
+        """
+        sight = min(self._sight, Sight.QUIET)  # A generator cannot be part of a graph.
+        rows, columns = enter(sight, reading.sampled, self._coupling, size, rng)
+        return cast(Result, rows), cast(Result, columns)
 
     def sparse_plan(self) -> tuple[Result, Result, Result]:
         """An exact plan as (rows, columns, masses), each (..., n + m - 1).
@@ -118,12 +172,17 @@ class Solution(Stored):
     @property
     def marginal_a(self) -> Result:
         """The row sums of P."""
-        return self._read(_field, name="marginal", side=ROWS)
+        return self._read(reading.field, name="marginal", side=ROWS)
 
     @property
     def marginal_b(self) -> Result:
         """The column sums of P."""
-        return self._read(_field, name="marginal", side=COLUMNS)
+        return self._read(reading.field, name="marginal", side=COLUMNS)
+
+    @property
+    def mass(self) -> Result:
+        """The sum of P."""
+        return self._read(reading.number, name="total_mass")
 
     @property
     def f(self) -> Result:
@@ -131,27 +190,27 @@ class Solution(Stored):
 
         In a balanced problem the free constant is fixed by <a, f> = <b, g>.
         """
-        return self._read(_field, name="potential", side=ROWS)
+        return self._read(reading.field, name="potential", side=ROWS)
 
     @property
     def g(self) -> Result:
         """The potential on columns."""
-        return self._read(_field, name="potential", side=COLUMNS)
+        return self._read(reading.field, name="potential", side=COLUMNS)
 
     @property
     def value(self) -> Result:
         """What was minimised: <P, C> + eps KL(P | a x b), plus the terms of ``rho``."""
-        return self._read(_number, name="value")
+        return self._read(reading.number, name="value")
 
     @property
     def value_linear(self) -> Result:
         """<P, C>."""
-        return self._read(_number, name="value_linear")
+        return self._read(reading.number, name="value_linear")
 
     @property
     def value_entropy(self) -> Result:
         """<P, C> + eps sum P (log P - 1)."""
-        return self._read(_number, name="value_entropy")
+        return self._read(reading.number, name="value_entropy")
 
     def __repr__(self) -> str:
         problem = self._coupling.problem
@@ -172,75 +231,38 @@ class Solution(Stored):
         return "Solution(" + ",\n         ".join(lines) + ")"
 
     def _state(self) -> State:
-        return {name: getattr(self, name) for name in STATUS} | state_of(self._coupling)
+        if self._flipped:
+            return self.T._state() | {"T": True}
+        points = points_state(self._support, self._coupling)
+        return {name: getattr(self, name) for name in STATUS} | state_of(self._coupling) | points
 
     @classmethod
     def _fields(cls, state: State, version: int) -> dict[str, object]:
         with np.errstate(all="ignore"):
             state = format1.solution_state(state) if version == 1 else state
-            return {name: state[name] for name in STATUS} | {"_coupling": coupling_of(state)}
+            status = Status(*(state[name] for name in Status._fields))
+            solution = cls._of(coupling_of(state), status, support_of(state))
+        return vars(solution.T if state.get("T") else solution)
 
     def _read(self, fn: Callable[..., object], **static: object) -> Result:
-        return cast(Result, enter(self._sight, _read, self._coupling, fn=fn, **static))
+        return self._call(reading.read, fn=fn, **static)
 
-    def _apply(self, name: str, given: ArrayLike, *, method: str, side: int) -> Result:
-        arguments = self._coupling, given, name, method, side
-        return cast(Result, enter(self._sight, _admit_and_apply, *arguments))
+    def _call(self, fn: Callable[..., object], /, *arguments: object, **options: object) -> Result:
+        return cast(Result, enter(self._sight, fn, self._coupling, *arguments, **options))
 
-
-def _read(
-    coupling: Coupling, *arrays: Array, fn: Callable[..., object], **static: object
-) -> object:
-    lib = library(coupling.as_solved.problem.a)
-    with lib.recording():
-        return lib.compiled(fn, coupling, *arrays, **static)
-
-
-def _admit_and_apply(
-    coupling: Coupling, given: ArrayLike, name: str, method: str, side: int
-) -> object:
-    problem = coupling.problem
-    weights = problem.b if side == ROWS else problem.a
-    x, is_vector = admit_operand(name, problem.cost.gathered(given), weights, problem.cost.layout)
-    return _read(coupling, x, fn=_apply, is_vector=is_vector, method=method, side=side)
+    def _points(self, what: str) -> Support:
+        if self._support is None:
+            raise TypeError(
+                f"{what} needs the points, so solve with an otxp.PointCloud. A metric of your own "
+                "must also have stream=True if the solution is JAX's or has been stored."
+            )
+        return self._support
 
 
-def _formed(coupling: Coupling, name: str) -> object:
-    problem = coupling.problem
-    shape = (*problem.a.shape[:-1], *problem.cost.held_shape)
-    advice = "Use apply, apply_transpose or project, which do not form it."
-    require_memory(f"A plan of shape {shape}", shape, problem.a, 1.0, advice)
-    return _read(coupling, fn=_matrix, name=name)
-
-
-def _matrix(coupling: Coupling, *, name: str) -> Array:
-    return coupling.problem.cost.presented(getattr(coupling, name)(), is_plan=True)
-
-
-def _field(coupling: Coupling, *, name: str, side: int) -> Array:
-    # A copy, since a marginal may be the very weights that the other fields are computed from.
-    vector = library(coupling.problem.a).snapshot(getattr(coupling, name)(side=side))
-    cost = coupling.problem.cost
-    return cost.presented(unflatten_cells(vector, cost.layout))
-
-
-def _number(coupling: Coupling, *, name: str) -> Array:
-    lib = library(coupling.problem.a)
-    # A copy, since a derivative holds on to the value and `loss += ...` would change it.
-    return coupling.problem.cost.presented(lib.squeeze(lib.snapshot(getattr(coupling, name)())))
-
-
-def _apply(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side: int) -> Array:
-    xp = library(x).xp
-    weights = coupling.problem.b if side == ROWS else coupling.problem.a
-    x = x[..., None] if is_vector else x
-    x = xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
-    # An axis that `vmap` puts in front lines up only between arrays with as many batch axes.
-    if extra := x.ndim - 1 - weights.ndim:
-        coupling = tree_map(lambda part: part[(None,) * extra + (...,)], coupling)
-        x = x[(None,) * -extra + (...,)]
-    result: Array = getattr(coupling, method)(x, side=side)
-    layout = coupling.problem.cost.layout
-    if layout:
-        result = xp.reshape(result, (*result.shape[:-2], *layout, result.shape[-1]))
-    return coupling.problem.cost.presented(result[..., 0] if is_vector else result)
+def _transposed(solution: Solution) -> Solution:
+    coupling, support = solution._coupling, solution._support
+    return solution.replace(
+        _coupling=coupling.transposed,
+        _support=support and support.transposed,
+        _flipped=not solution._flipped,
+    )

@@ -13,7 +13,7 @@ import numpy as np
 
 from .control import Control
 from .derivatives import Derivatives
-from .types import Array, DType
+from .types import Array, DType, Shape
 
 
 class Library(Control, Derivatives):
@@ -114,6 +114,14 @@ class Library(Control, Derivatives):
     def take(self, x: Array, index: Array) -> Array:
         """The entries of each row of ``x`` at ``index``, which has its batch and no sign."""
         return self.xp.take_along_axis(x, index, axis=-1)
+
+    def smallest(self, x: Array, k: int) -> Array:
+        """The places of the k least entries of each row, in any order."""
+        return self.xp.argsort(x, axis=-1)[..., :k]
+
+    def uniforms(self, rng: object, shape: Shape, like: Array) -> Array | None:
+        """Numbers from [0, 1) in the widest float, if ``rng`` is this library's own kind."""
+        return None
 
     def sums_at(self, index: Array, values: Array) -> Array:
         """`scatter_add` within each row: ``index``, ``values`` and the result have one shape."""

@@ -35,6 +35,10 @@ class Control(Placement):
     traces = False  # Whether a call may be traced and compiled, so that its values are not known.
     branches = True  # Whether values can choose a branch. If not, `either` always takes the second.
 
+    def is_traced(self, x: Array) -> bool:
+        """Whether it stands for the values of many runs of one program."""
+        return False
+
     def known(self, flags: Array) -> bool:
         """Whether all ``flags`` are true. False while tracing, when nobody can tell."""
         return bool(self.xp.all(flags))

@@ -19,7 +19,7 @@ from .derivatives import Inputs, Rule
 from .jax_manual import axes_of, varying, with_varying_result
 from .placement import GPU_TILE
 from .tree import Record, T, leaves
-from .types import Device, DType, Host, Namespace
+from .types import Device, DType, Host, Namespace, Shape
 
 # XLA splits each operation over its threads, which takes larger tiles than a cache would ask for.
 CPU_TILE = 2**20
@@ -183,6 +183,15 @@ class Jax(Library):
 
     def matmul(self, x: Array, y: Array) -> Array:
         return jnp.matmul(x, y, precision="highest")  # A GPU's default keeps three digits.
+
+    def smallest(self, x: Array, k: int) -> Array:
+        return lax.top_k(-x, k)[1].astype(int)
+
+    def uniforms(self, rng: object, shape: Shape, like: Array) -> Array | None:
+        return jax.random.uniform(rng, shape) if isinstance(rng, Array) else None
+
+    def is_traced(self, x: Array) -> bool:
+        return _traced(self.constant(x))
 
     def scatter_add(self, index: Array, values: Array, size: int) -> Array:
         total = jnp.zeros((*values.shape[:-2], size, values.shape[-1]), values.dtype)

@@ -55,6 +55,9 @@ class NumPy(Library):
     def least(self, x: Host) -> Host:
         return np.minimum.reduce(x, axis=-1, keepdims=True)
 
+    def smallest(self, x: Host, k: int) -> Host:
+        return np.argpartition(x, k - 1, axis=-1)[..., :k]
+
     def squeeze(self, x: Host) -> Host:
         return x[..., 0][()]  # A scalar, as NumPy's own reductions give.
 

@@ -25,7 +25,7 @@ from .team import Team
 from .torch_autograd import follows_no_rules, is_distributed, is_tracked, is_wrapped, tensors
 from .torch_products import product
 from .tree import T, tree_map, with_leaves
-from .types import DType, Host
+from .types import DType, Host, Shape
 
 # torch gives a thread no fewer than 2**15 entries, and its calls cost more than NumPy's.
 CPU_TILE = 2**18
@@ -195,6 +195,15 @@ class Torch(Library):
 
     def least(self, x: Tensor) -> Tensor:
         return x.amin(-1, keepdim=True)
+
+    def smallest(self, x: Tensor, k: int) -> Tensor:
+        return x.topk(k, largest=False, sorted=False).indices
+
+    def uniforms(self, rng: object, shape: Shape, like: Tensor) -> Tensor | None:
+        if not isinstance(rng, torch.Generator):
+            return None
+        wide = self.floats(like)[1]
+        return torch.rand(shape, generator=rng, dtype=wide, device=rng.device).to(like.device)  # type: ignore[call-overload]
 
     def solve(self, matrix: Tensor, rhs: Tensor) -> Tensor:
         if matrix.is_mps:  # It has no solver in torch 2.6, and these systems are small.

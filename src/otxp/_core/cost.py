@@ -8,7 +8,8 @@ from typing import ClassVar, Self, TypeAlias
 from .._arrays import Array, Record, Shape, leaves, library, namespace
 from .._arrays.derivatives import Inputs
 from .._arrays.tree import T
-from .deviation import deviation_by_rows
+from .deviation import deviation_by_rows, largest_by_rows, mean_by_rows
+from .entries import drawn
 from .kernel import Kernel, gibbs
 from .softmin import excesses, from_above
 
@@ -128,6 +129,23 @@ class Cost(Record):
         """The c-transform min_j (C_ij - g_j). A column with g = -inf takes no part."""
         return self.map_rows(_minima, shared=(g[..., None, :],))[..., 0]
 
+    def cheapest(self, g: Array, *, k: int) -> Array:
+        """For each row, the k columns with the least C - g, in rising order of their index."""
+
+        def some(block: Array, g: Array) -> Array:
+            return namespace(g).sort(library(g).smallest(block - g, k), axis=-1)
+
+        return self.map_rows(some, shared=(g[..., None, :],))
+
+    def drawn_columns(self, rows: Array, g: Array, eps: Array, uniforms: Array) -> Array:
+        """For each of ``rows`` and its uniform number, a column with odds exp((g - C) / eps)."""
+        some = rows[..., None], uniforms[..., None]
+        return library(g).stream_rows(_drawn, some, (self, g, eps), self.shape[1])[0][..., 0]
+
+    def kernel_at(self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array) -> Array:
+        """The entries of `kernel` at the places where ``costs`` reads this cost."""
+        return gibbs(costs(self), F, G, eps)
+
     def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
         """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps.
 
@@ -188,6 +206,17 @@ class Cost(Record):
         """The standard deviation of the finite costs under a x b, for a and b of mass 1."""
         return deviation_by_rows(self.map_rows, a, b)
 
+    def mean(self, a: Array, b: Array) -> Array:
+        """Like `deviation`."""
+        lib, plain = library(a), self.bilinear(a, b)
+        return lib.when(
+            ~lib.xp.all(plain < math.inf), lambda _: mean_by_rows(self.map_rows, a, b), plain
+        )
+
+    def largest(self, a: Array, b: Array) -> Array:
+        """The largest finite cost between points that have weight."""
+        return largest_by_rows(self.map_rows, a, b)
+
 
 class Coarser(Record):
     """A cost on fewer points that stands for another, as long as eps blurs those in between."""
@@ -207,6 +236,12 @@ class Coarser(Record):
 def _diagonal(pairs: tuple[Array, Array], cost: Cost) -> tuple[Array, None]:
     block = cost.submatrix(pairs[0][..., 0], pairs[1][..., 0])
     return namespace(block).linalg.diagonal(block)[..., None], None
+
+
+def _drawn(some: tuple[Array, Array], given: tuple[Cost, Array, Array]) -> tuple[Array, None]:
+    (rows, uniforms), (cost, g, eps) = some, given
+    block, g = cost.whole_rows(rows[..., 0]), g[..., None, :]
+    return drawn(gibbs(block, _minima(block, g), g, eps[..., None]), uniforms), None
 
 
 def _extremes(block: Array) -> Array:

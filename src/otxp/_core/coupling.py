@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._arrays import Array, Record
+from .._arrays import Array, Record, library
 from .kernel import log_of_masses
 from .problem import Problem
 
@@ -58,6 +58,29 @@ class Coupling(Record):
     def value_entropy(self) -> Array:
         return self.value()
 
+    def total_mass(self) -> Array:
+        rows = self.marginal(side=ROWS)
+        return library(rows).total(rows)
+
+    @abstractmethod
+    def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        """For each point of a side, its k heaviest partners and their masses, heaviest first."""
+
+    def lines(self, index: Array, *, side: int) -> Array:
+        """The rows of P, or of P.T, at an ``index`` (..., k)."""
+        weights = self.problem.b if side else self.problem.a
+        lib = library(weights)
+        chosen = lib.arange(weights.shape[-1], index, index.dtype)[:, None] == index[..., None, :]
+        return self.totals(lib.xp.astype(chosen, weights.dtype), side=1 - side).mT
+
+    @abstractmethod
+    def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
+        """Rows and columns with the odds P, from two uniform numbers for each pair."""
+
+    @property
+    def transposed(self) -> "Coupling":
+        return Transposed(self)
+
     @property
     def as_solved(self) -> "Coupling":
         """The solver's own result, for what does not depend on which side is which."""
@@ -76,6 +99,22 @@ class Transposed(Coupling):
     @property
     def as_solved(self) -> Coupling:
         return self.inner
+
+    @property
+    def transposed(self) -> Coupling:
+        return self.inner
+
+    def total_mass(self) -> Array:
+        return self.inner.total_mass()
+
+    def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        return self.inner.heaviest(k, side=1 - side)
+
+    def lines(self, index: Array, *, side: int) -> Array:
+        return self.inner.lines(index, side=1 - side)
+
+    def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
+        return self.inner.drawn(first, second)[::-1]
 
     def plan(self) -> Array:
         return self.inner.plan().mT

@@ -1,4 +1,4 @@
-"""The standard deviation of a cost, from blocks of its rows. It sets the default eps."""
+"""Statistics of a cost, from blocks of its rows. They are the units of eps."""
 
 import math
 from collections.abc import Callable
@@ -31,6 +31,22 @@ def _with_care(map_rows: MapRows, a: Array, b: Array) -> Array:
     mean = mean - xp.take_along_axis(mean, xp.argmax(mass, axis=-1, keepdims=True), axis=-1)
     mean = xp.where(mass > 0, mean, 0.0)
     return root_mean_square(mass, xp.hypot(mean - lib.dot(mass, mean), spread))
+
+
+def mean_by_rows(map_rows: MapRows, a: Array, b: Array) -> Array:
+    lib, moments = library(a), map_rows(_moments, shared=(b[..., None, :],))
+    mass = a * moments[..., 0]
+    return lib.dot(mass, lib.xp.where(mass > 0, moments[..., 1], 0.0)) / lib.total(mass)
+
+
+def largest_by_rows(map_rows: MapRows, a: Array, b: Array) -> Array:
+    lib, dearest = library(a), map_rows(largest_allowed, shared=(b[..., None, :],))[..., 0]
+    return lib.largest(lib.xp.where(a > 0, dearest, -math.inf))
+
+
+def largest_allowed(block: Array, b: Array) -> Array:
+    lib = library(block)
+    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -math.inf))
 
 
 def root_mean_square(weights: Array, x: Array) -> Array:

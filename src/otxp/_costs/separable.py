@@ -64,16 +64,32 @@ class Separable(Quadratic):
         return replace(self, row_support=a > 0, column_support=b > 0)
 
     def minima(self, g: Array) -> Array:
+        return -self._maxima(g, -1.0)
+
+    def largest(self, a: Array, b: Array) -> Array:
+        lib, xp = library(a), namespace(a)
+        dearest = self._maxima(xp.where(b > 0, 0 * b, -math.inf), 1.0)
+        return lib.largest(xp.where(a > 0, dearest, -math.inf))
+
+    def _maxima(self, g: Array, sign: float) -> Array:
+        """max_j (g_j + sign C_ij)."""
         lib = library(g)
 
         def along(lines: Array, axis: Array) -> tuple[Array, None]:
             squares = (axis[..., None, :, None] - axis[..., None, None, :]) ** 2
-            return lib.xp.max(lines[..., None, :] - squares, axis=-1), None
+            return lib.xp.max(lines[..., None, :] + sign * squares, axis=-1), None
 
         for axis in self.axes:
             n = axis.shape[-1]
             g = as_cells(lib.stream_rows(along, as_lines(g, n), axis, n * n)[0])
-        return -g
+        return g
+
+    def kernel_at(self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array) -> Array:
+        """In the widest float, as the passes take their exponents."""
+        xp, wide = namespace(F), library(F).floats(F)[1]
+        x, y, centre, *rest = (xp.astype(p, wide) for p in (self.x, self.y, self.centre, F, G, eps))
+        entries = gibbs(costs(replace(self, x=x, y=y, centre=centre)), *rest)
+        return xp.astype(library(F).at_most(entries, math.exp(4 * reach(F))), F.dtype)
 
     def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
         """Along each axis in turn, under the shares that the cells have within their line."""
@@ -199,6 +215,7 @@ class Line(Separable):
     def coarse_stride(self) -> int | None:
         return Quadratic(self.x, self.y, self.centre, self.metric, self.flipped).coarse_stride
 
+    largest, kernel_at = Quadratic.largest, Quadratic.kernel_at
     minima, row_scales, plan = Quadratic.minima, Quadratic.row_scales, Quadratic.plan
     kernel, transport_cost, log_plan = (
         Quadratic.kernel,

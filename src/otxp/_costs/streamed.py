@@ -211,6 +211,10 @@ class Quadratic(Streamed):
         return super().minima(g)
 
     @replaceable(count_pairs)
+    def cheapest(self, g: Array, *, k: int) -> Array:
+        return super().cheapest(g, k=k)
+
+    @replaceable(count_pairs)
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         return super().transport_cost(F, G, eps, u, v)
 

@@ -1,10 +1,14 @@
 """The entropic plan diag(u) K diag(v), and all that is read from it, as differentiable formulas."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 from .._arrays import Array, library, namespace
+from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
+from .._core.entries import drawn, every_index, heaviest_first, take_rows
 from .._core.kernel import Kernel, log_of_masses, over
+from .._kernels import opaque
 from .derivative import implicit, optimal_value
 from .mass import Mass, best_mass, best_potentials, whole_value
 from .problem import Entropic
@@ -55,9 +59,7 @@ class Scaled(Coupling):
         """The values are those of `plan`'s own parts. The derivatives are those of f and g."""
         problem, lib = self.problem, library(self.scaling.g)
         fixed = lib.constant(self)
-        scaling, unit, log_u = fixed.scaling, fixed.problem, fixed._log_rows()
-        log_v = log_of_masses(unit.target.shares / scaling.beta) + scaling.w
-        factors = [log_u - scaling.log_s, log_v]
+        scaling, factors = fixed.scaling, fixed._log_factors()
         if lib.may_differentiate(self):
             sides = (problem.a, scaling.F), (problem.b, scaling.G)
             for k, potential in enumerate(self.potentials(self.tracked())):
@@ -66,6 +68,52 @@ class Scaled(Coupling):
                 moving = rest / problem.eps + log_of_positive(weights)
                 factors[k] = factors[k] + (moving - lib.constant(moving))
         return problem.cost.log_plan(scaling.F, scaling.G, problem.eps, *factors)
+
+    def _log_factors(self) -> list[Array]:
+        """log u and log v, without a derivative."""
+        scaling, b = self.scaling, self.problem.target.shares
+        return [self._log_rows() - scaling.log_s, log_of_masses(b / scaling.beta) + scaling.w]
+
+    def _scores(self, side: int) -> Array:
+        """The g by which C - g orders the partners of a side's points, as a constant."""
+        fixed = library(self.scaling.g).constant(self)
+        absorbed = fixed.scaling.F if side else fixed.scaling.G
+        return absorbed + fixed.problem.eps * fixed._log_factors()[1 - side]
+
+    def _at(self, rows: Array, columns: Array, costs: Callable[[Cost], Array]) -> Array:
+        """The entries of the plan at indices (..., k, l) that broadcast, given their ``costs``."""
+        problem, scaling = self.problem, self.tracked()
+        u, v = self.factors(scaling)
+        F, G = take_rows(scaling.F, rows), take_rows(scaling.G, columns)
+        kernel = problem.cost.kernel_at(costs, F, G, problem.eps[..., None])
+        return kernel * take_rows(v, columns) * take_rows(u, rows)
+
+    def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        problem, lib = self.problem.transposed if side else self.problem, library(self.scaling.g)
+        partners = opaque(_cheapest, problem.cost, self._scores(side), k=k)
+        xp, (*batch, n, _) = lib.xp, partners.shape
+        own = xp.broadcast_to(every_index(n, problem.a)[..., None], partners.shape)
+        pairs = (partners, own) if side else (own, partners)
+
+        def costs(cost: Cost) -> Array:
+            entries = cost.entries(*(xp.reshape(x, (*batch, n * k)) for x in pairs))
+            return xp.reshape(entries, partners.shape)
+
+        return heaviest_first(partners, self._at(*pairs, costs))
+
+    def lines(self, index: Array, *, side: int) -> Array:
+        every = every_index(self.problem.cost.shape[1 - side], index)
+        rows, columns = (every, index) if side else (index, every)
+        block = self._at(
+            rows[..., None], columns[..., None, :], lambda cost: cost.submatrix(rows, columns)
+        )
+        return block.mT if side else block
+
+    def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
+        xp, problem = namespace(first), self.problem
+        rows = drawn(self.marginal(side=ROWS), first)
+        given = xp.where(rows < 0, 0, rows), self._scores(ROWS), problem.eps, second
+        return rows, xp.where(rows < 0, -1, opaque(_drawn_columns, problem.cost, *given))
 
     def _log_rows(self) -> Array:
         """The logs of the row sums, which underflow on a relaxed side."""
@@ -151,6 +199,22 @@ class Scaled(Coupling):
         g = g + eps * log_of_positive(problem.target.shares)
         dot, (rows, columns) = library(g).dot, self._shares(scaling)
         return mass * (dot(rows, f) + dot(columns, g) + eps * (log_of_positive(mass) - 1))
+
+
+def _cheapest(cost: Cost, g: Array, *, k: int) -> Array:
+    return cost.cheapest(g, k=k)
+
+
+def _drawn_columns(cost: Cost, *arrays: Array) -> Array:
+    return cost.drawn_columns(*arrays)
+
+
+def averages_from(problem: Entropic, g: Array, x: Array) -> Array:
+    """Each row's average of x, under the odds b exp((g - C) / eps)."""
+    xp, (scaling, kernel) = namespace(x), scaling_of(problem, g)
+    x = xp.concat([x, xp.ones_like(x[..., :1])], axis=-1)
+    sums = kernel.times(scaling.v(problem.target.shares)[..., None] * x)
+    return over(sums[..., :-1], sums[..., -1:])
 
 
 class Converged(Scaled):

@@ -1,6 +1,7 @@
-"""The eps of a call that gives none."""
+"""The eps of a call that gives none, or none in the units of the cost."""
 
 import math
+from typing import cast
 
 from .._arrays import Array, library
 from .._core.problem import Problem
@@ -10,6 +11,13 @@ from .start import typical_points
 DEFAULT_EPS = 0.05
 # The share of a measure that the kernel's blur may move. Debiasing cannot bring back much more.
 LARGEST_BLUR = 0.02
+# The methods of a cost that give the units in which eps can be relative.
+STATISTICS = {"mean": "mean", "std": "deviation", "max": "largest"}
+
+
+def statistic(problem: Problem, *, name: object) -> Array:
+    method = getattr(problem.cost, STATISTICS[str(name)])
+    return cast(Array, method(problem.source.shares, problem.target.shares))
 
 
 def default_eps(problem: Problem) -> Array:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .._arrays import Array, Host, library, ulp
+from .._core.deviation import largest_allowed
 from .._core.problem import Problem
 from .._errors import NO_PLAN, InfeasibleError, first_at, warn_unconverged
 from .stopping import Stopping
@@ -20,15 +21,10 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
         )
-    dearest = problem.cost.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
+    dearest = problem.cost.map_rows(largest_allowed, shared=(b[..., None, :],))[..., 0]
     limit = lib.dot(a, xp.where((a == 0) | (dearest == -xp.inf), 0.0, dearest))
     lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
     return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
-
-
-def _dearest(block: Array, b: Array) -> Array:
-    lib = library(block)
-    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -lib.xp.inf))
 
 
 def is_stranded(stack: Problem) -> Array:

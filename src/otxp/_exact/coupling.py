@@ -13,6 +13,7 @@ import numpy as np
 from .._arrays import Array, Host, library
 from .._core.cost import Cost
 from .._core.coupling import Coupling
+from .._core.entries import drawn, heaviest_listed
 from .._core.kernel import over
 from .._core.problem import Problem
 from .._errors import first_at, require, without_derivative
@@ -28,6 +29,11 @@ class ExactCoupling(Coupling):
     fixed_masses: Array
     f: Array
     g: Array
+
+    @property
+    def transposed(self) -> "ExactCoupling":
+        problem, masses = self.problem.transposed, self.fixed_masses
+        return ExactCoupling(problem, self.columns, self.rows, masses, self.g, self.f)
 
     def masses(self) -> Array:
         weights = self.problem.a, self.problem.b
@@ -78,6 +84,16 @@ class ExactCoupling(Coupling):
 
         sound = require(partners <= 1, explain, partners)
         return columns if isinstance(sound, bool) else lib.xp.where(sound, columns, -1)
+
+    def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        own, other = (self.columns, self.rows) if side else (self.rows, self.columns)
+        return heaviest_listed(own, other, self.masses(), self.problem.cost.shape[side], k)
+
+    def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
+        lib, entry = library(first), drawn(self.fixed_masses, first)
+        xp, found = lib.xp, entry >= 0
+        rows, columns = (lib.take(x, xp.where(found, entry, 0)) for x in (self.rows, self.columns))
+        return xp.where(found, rows, -1), xp.where(found, columns, -1)
 
     def totals(self, x: Array, *, side: int) -> Array:
         lib = library(x)

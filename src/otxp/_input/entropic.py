@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays import Array, Host, library, replace
 from .._core.marginal import Relaxed
 from .._core.problem import Problem
-from .._entropic.defaults import default_eps
+from .._entropic.defaults import DEFAULT_EPS, STATISTICS, default_eps, statistic
 from .._entropic.problem import Entropic
 from .._entropic.progress import require_tqdm
 from .._entropic.stopping import Focus, Stopping
@@ -21,10 +21,22 @@ from .problem import admit
 MAX_ITER = 10_000
 
 
-def admit_entropic(form: Form, a: object, b: object, eps: object, rho: object) -> Entropic:
+def admit_entropic(
+    form: Form, a: object, b: object, eps: object, rho: object, *, relative: object = None
+) -> Entropic:
     rhos = _by_side(rho)
+    if relative is not None:
+        _require_statistic(relative)
+        eps = DEFAULT_EPS if eps is None else eps
     problem, numbers, _ = admit(form, a, b, balanced=not rhos, eps=eps, **rhos)
-    if eps is None:
+    if relative is not None:
+        unit = _unit(problem, relative)
+        given = {"eps": eps} | rhos
+        numbers = {
+            k: unit * positive(k, x, given[k], finite=k == "eps") for k, x in numbers.items()
+        }
+        eps = numbers["eps"]
+    elif eps is None:
         eps = numbers["eps"] = opaque(default_eps, problem)
     entropic = with_eps(form, problem, numbers["eps"], eps)
     if not rhos:
@@ -40,6 +52,23 @@ def admit_entropic(form: Form, a: object, b: object, eps: object, rho: object) -
         Relaxed.like(problem.target, prices[-1]),
     )
     return replace(entropic, source=source, target=target, eps=spoilt(entropic.eps, sound))
+
+
+def _require_statistic(relative: object) -> None:
+    if not (isinstance(relative, str) and relative in STATISTICS):
+        raise ValueError(f"relative is {relative!r}, but must be 'mean', 'std', 'max' or None.")
+
+
+def _unit(problem: Problem, name: object) -> Array:
+    def explain(fine: Host, unit: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return (
+            f"The {name} of the finite costs{place} is {unit[index][0]}, but relative= needs it to "
+            "be positive. Choose another statistic, or give eps in the units of the cost."
+        )
+
+    unit = opaque(statistic, problem, name=name)
+    return spoilt(unit, require((unit > 0) & (unit < math.inf), explain, unit))
 
 
 def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropic:

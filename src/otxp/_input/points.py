@@ -59,8 +59,8 @@ class Points(Form):
             else:
                 sound = require_points_survive(self._parts(), a, b)
         batch, directions = a.shape[:-1], self.metric == "cosine"
-        x, sound_x = _usable("x", spread(x, batch, 2), a, directions=directions)
-        y, sound_y = _usable("y", spread(y, batch, 2), b, directions=directions)
+        x, sound_x = usable("x", spread(x, batch, 2), a, directions=directions)
+        y, sound_y = usable("y", spread(y, batch, 2), b, directions=directions)
         return x, y, sound & sound_x & sound_y
 
     def _between(
@@ -99,11 +99,11 @@ def as_points(x: Array, y: Array) -> list[Array]:
 
 def admit_points(name: str, x: Array, a: Array) -> tuple[Array, Sound]:
     """A copy of the points in which unusable ones at zero weights are replaced; and soundness."""
-    usable, sound = _usable(name, x, a, directions=False)
-    return library(x).snapshot(x) if usable is x else usable, sound
+    mended, sound = usable(name, x, a, directions=False)
+    return library(x).snapshot(x) if mended is x else mended, sound
 
 
-def _usable(name: str, x: Array, a: Array, *, directions: bool) -> tuple[Array, Sound]:
+def usable(name: str, x: Array, a: Array, *, directions: bool) -> tuple[Array, Sound]:
     """`admit_points`, but where none needs replacing, the points are the caller's own array."""
 
     def explain(fine: Host, x: Host) -> str:
@@ -115,10 +115,10 @@ def _usable(name: str, x: Array, a: Array, *, directions: bool) -> tuple[Array, 
         )
 
     lib = library(x)
-    usable = opaque(_can_be_squared, x, directions=directions)
-    if lib.known(usable):
+    squarable = opaque(_can_be_squared, x, directions=directions)
+    if lib.known(squarable):
         return x, True
-    replaced, fine = lib.compiled(_replaced, x, a, usable)
+    replaced, fine = lib.compiled(_replaced, x, a, squarable)
     return replaced, require(fine, explain, x)
 
 

@@ -69,6 +69,15 @@ def minima(self: Quadratic, g: Array) -> Array:
     return out
 
 
+@replaces(Quadratic.cheapest, where=lambda cost, g, **_: _low_dimensional(cost))
+def cheapest(self: Quadratic, g: Array, *, k: int) -> Array:
+    x, y = np.asarray(self.x), self.y
+    out = np.empty((*x.shape[:-1], k), np.int64)
+    for problem in np.ndindex(x.shape[:-2]):
+        _by_tiles(_cheapest, x[problem], y[problem], np.array(g[problem]), out[problem])
+    return np.sort(out)
+
+
 @replaces(Quadratic.transport_cost, where=_low_dimensional)
 def transport_cost(self: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
     per_row = _product(self.x, self.y, G, F, eps, v[..., None], with_cost=True)
@@ -258,6 +267,51 @@ def _minima(
                 least[i] = lesser(least[i], cost - gj)
         for i in range(len(rows)):
             out[rows[i]] = least[i]
+
+
+@jit()
+def _cheapest(
+    lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, g: Host, out: Host
+) -> None:
+    """The columns that may be a row's best show how far behind that its k-th best can be."""
+    k, real = out.shape[1], x.dtype.type
+    tile, lead = np.empty((4, TILE), x.dtype), np.empty_like(g)
+    best, chosen = np.empty((TILE, k), x.dtype), np.empty((TILE, k), np.int64)
+    worst, values = np.empty(TILE, x.dtype), np.empty(TILE, x.dtype)
+    for start in tiles[lo:hi]:
+        rows, margin = order[start : start + TILE], real(0)
+        for _ in range(2):
+            best[:], chosen[:], worst[:] = np.inf, -1, np.inf
+            for j in _open_tile(rows, x, y, g, margin, tile, lead):
+                y0, y1, y2, y3, gj, enters = y[0, j], y[1, j], y[2, j], y[3, j], g[j], False
+                for i in range(TILE):
+                    cost = _squared(
+                        tile[0, i] - y0, tile[1, i] - y1, tile[2, i] - y2, tile[3, i] - y3
+                    )
+                    values[i] = cost - gj
+                    enters |= values[i] < worst[i]
+                for i in range(TILE if enters else 0):
+                    if values[i] < worst[i]:
+                        place = k - 1
+                        while place and best[i, place - 1] > values[i]:
+                            best[i, place], chosen[i, place] = (
+                                best[i, place - 1],
+                                chosen[i, place - 1],
+                            )
+                            place -= 1
+                        best[i, place], chosen[i, place] = values[i], j
+                        worst[i] = best[i, k - 1]
+            for i in range(TILE):
+                margin = max(margin, worst[i] - best[i, 0] if worst[i] < np.inf else real(np.inf))
+        for i in range(len(rows)):
+            unseen = 0  # With fewer than k columns to choose from, the rest are the first others.
+            for place in range(k):
+                while chosen[i, place] < 0:
+                    taken = False
+                    for earlier in range(place):
+                        taken |= chosen[i, earlier] == unseen
+                    chosen[i, place], unseen = -1 if taken else unseen, unseen + 1
+                out[rows[i], place] = chosen[i, place]
 
 
 @jit()

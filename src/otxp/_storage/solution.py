@@ -20,6 +20,7 @@ from .._entropic.unrolled import Unrolled
 from .._exact.coupling import ExactCoupling
 from .._input.cells import Cells
 from .._input.metric import Wrapped
+from .._input.support import Side, Support
 from .format import State
 
 SCALING = ("g", "softmin", "F", "G", "beta", "w", "log_s")
@@ -66,6 +67,20 @@ def coupling_of(state: State) -> Coupling:
         stopping = Stopping(stop["tol"], stop["max_iter"], stop["warn"], focus=Focus.VALUE)
         coupling = Converged(problem, scaling, stopping)
     return Transposed(coupling) if transposed else coupling
+
+
+def points_state(support: Support | None, coupling: Coupling) -> State:
+    """A formed cost needs no metric, and so may have had one that cannot be pickled."""
+    if support is None or (callable(support.metric) and isinstance(coupling.problem.cost, Dense)):
+        return {"points": None}
+    sides = {"x": dict(vars(support.x)), "y": dict(vars(support.y))}
+    return {"points": sides | {"metric": support.metric, "stream": support.stream}}
+
+
+def support_of(state: State) -> Support | None:
+    if (points := state.get("points")) is None:
+        return None
+    return Support(Side(**points["x"]), Side(**points["y"]), points["metric"], points["stream"])
 
 
 def _problem_state(problem: Problem) -> State:

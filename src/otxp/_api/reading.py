@@ -1,0 +1,139 @@
+"""The members of a `Solution`: each admits its arguments, asks the coupling, shapes the result."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from .._arrays import Array, library, replace, tree_map
+from .._core.coupling import ROWS, Coupling
+from .._core.marginal import Fixed
+from .._entropic.coupling import Scaled, averages_from
+from .._entropic.problem import Entropic
+from .._errors import require_memory, spoilt
+from .._input.checks import count, spread, unflatten_cells
+from .._input.choices import admit_rows, admit_uniforms
+from .._input.operand import admit_operand
+from .._input.support import Support
+
+T = TypeVar("T")
+
+
+def read(coupling: Coupling, *arrays: object, fn: Callable[..., T], **static: object) -> T:
+    lib = library(coupling.as_solved.problem.a)
+    with lib.recording():
+        return lib.compiled(fn, coupling, *arrays, **static)
+
+
+def _require_room(what: str, coupling: Coupling, shape: tuple[int, ...], advice: str) -> None:
+    a = coupling.as_solved.problem.a
+    shape = (*a.shape[:-1], *shape)
+    require_memory(f"{what} of shape {shape}", shape, a, 1.0, advice)
+
+
+def formed(coupling: Coupling, name: str) -> Array:
+    advice = "Use apply, project, top_k or rows, which do not form it."
+    _require_room("A plan", coupling, coupling.problem.cost.held_shape, advice)
+    return read(coupling, fn=_matrix, name=name)
+
+
+def _matrix(coupling: Coupling, *, name: str) -> Array:
+    return coupling.problem.cost.presented(getattr(coupling, name)(), is_plan=True)
+
+
+def field(coupling: Coupling, *, name: str, side: int) -> Array:
+    # A copy, since a marginal may be the very weights that the other fields are computed from.
+    problem = coupling.problem
+    vector = library(problem.a).snapshot(getattr(coupling, name)(side=side))
+    return problem.cost.presented(unflatten_cells(vector, problem.cost.layout))
+
+
+def number(coupling: Coupling, *, name: str) -> Array:
+    lib = library(coupling.problem.a)
+    # A copy, since a derivative holds on to the value and `loss += ...` would change it.
+    return coupling.problem.cost.presented(lib.squeeze(lib.snapshot(getattr(coupling, name)())))
+
+
+def applied(coupling: Coupling, given: object, name: str, method: str, side: int) -> Array:
+    problem = coupling.problem
+    weights = problem.b if side == ROWS else problem.a
+    x, is_vector = admit_operand(name, problem.cost.gathered(given), weights, problem.cost.layout)
+    return read(coupling, x, fn=_applied, is_vector=is_vector, method=method, side=side)
+
+
+def _as_matrix(x: Array, weights: Array, is_vector: bool) -> Array:
+    """Without what stands at zero weights, where that would spoil a sum."""
+    xp, x = library(x).xp, x[..., None] if is_vector else x
+    return xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
+
+
+def _applied(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side: int) -> Array:
+    problem = coupling.problem
+    weights = problem.b if side == ROWS else problem.a
+    x = _as_matrix(x, weights, is_vector)
+    # An axis that `vmap` puts in front lines up only between arrays with as many batch axes.
+    if extra := x.ndim - 1 - weights.ndim:
+        coupling = tree_map(lambda part: part[(None,) * extra + (...,)], coupling)
+        x = x[(None,) * -extra + (...,)]
+    result: Array = getattr(coupling, method)(x, side=side)
+    if layout := problem.cost.layout:
+        result = library(x).xp.reshape(result, (*result.shape[:-2], *layout, result.shape[-1]))
+    return problem.cost.presented(result[..., 0] if is_vector else result)
+
+
+def projected_at(coupling: Coupling, support: Support, given: object, at: object) -> Array:
+    if not isinstance(coupling.as_solved, Scaled):
+        raise TypeError(
+            "New points need a solution of otxp.sinkhorn, whose potential extends smoothly, but "
+            "this one is exact."
+        )
+    problem = cast(Entropic, coupling.problem)
+    x, is_vector = admit_operand("v", given, problem.b, None)
+    with library(x).recording():
+        cost, a, sound = support.cost_from(at, problem.b)
+        return read(coupling, cost, spoilt(a, sound), x, fn=_projected_at, is_vector=is_vector)
+
+
+def _projected_at(
+    coupling: Coupling, cost: object, a: Array, x: Array, *, is_vector: bool
+) -> Array:
+    problem = cast(Entropic, coupling.problem)
+    b, eps, g = (
+        spread(vector, a.shape[:-1], 1)
+        for vector in (problem.b, problem.eps, coupling.potential(side=1 - ROWS))
+    )
+    beside = replace(problem, cost=cost, source=Fixed.of(a), target=Fixed.of(b), eps=eps)
+    result = averages_from(beside, g, _as_matrix(x, b, is_vector)) + 0 * a[..., None]
+    return result[..., 0] if is_vector else result
+
+
+def heaviest(coupling: Coupling, k: object) -> tuple[Array, Array]:
+    (n, m), k = coupling.problem.cost.shape, count("k", k)
+    if k > m:
+        raise ValueError(f"k is {k}, but a row of the plan has only {m} entries.")
+    _require_room("A result", coupling, (n, k), "Lower k.")
+    return read(coupling, fn=_heaviest, k=k)
+
+
+def _heaviest(coupling: Coupling, *, k: int) -> tuple[Array, Array]:
+    return tree_map(coupling.problem.cost.presented, coupling.heaviest(k, side=ROWS))
+
+
+def some_rows(coupling: Coupling, given: object) -> Array:
+    problem = coupling.problem
+    index, sound, single = admit_rows(problem.cost.gathered(given), problem.a)
+    _require_room("Rows", coupling, (index.shape[-1], problem.cost.shape[1]), "Ask for fewer.")
+    rows = read(coupling, index, fn=_lines)
+    rows = rows if isinstance(sound, bool) else spoilt(rows, sound[..., None])
+    return problem.cost.presented(rows[..., 0, :] if single else rows)
+
+
+def _lines(coupling: Coupling, index: Array) -> Array:
+    return coupling.lines(index, side=ROWS)
+
+
+def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array]:
+    a = coupling.as_solved.problem.a
+    return read(library(a).constant(coupling), admit_uniforms(size, rng, a), fn=_drawn)
+
+
+def _drawn(coupling: Coupling, uniforms: Array) -> tuple[Array, Array]:
+    return coupling.drawn(uniforms[..., 0, :], uniforms[..., 1, :])

@@ -1,0 +1,71 @@
+"""Choices among the entries of a plan: the heaviest of each row, and a random few."""
+
+from .._arrays import Array, library
+
+
+def every_index(size: int, like: Array) -> Array:
+    """0 to size - 1, for each problem of the batch of the vector ``like``."""
+    lib = library(like)
+    return lib.xp.broadcast_to(lib.arange(size, like), (*like.shape[:-1], size))
+
+
+def take_rows(x: Array, index: Array) -> Array:
+    """The entries of a vector (..., n) at an index (..., k, l)."""
+    lib = library(x)
+    flat = lib.xp.reshape(index, (*index.shape[:-2], index.shape[-2] * index.shape[-1]))
+    return lib.xp.reshape(lib.take(x, flat), index.shape)
+
+
+def heaviest_first(columns: Array, masses: Array) -> tuple[Array, Array]:
+    lib = library(masses)
+    order = lib.xp.argsort(-lib.constant(masses), axis=-1, stable=True)
+    return lib.take(columns, order), lib.take(masses, order)
+
+
+def heaviest_listed(
+    rows: Array, columns: Array, masses: Array, n: int, k: int
+) -> tuple[Array, Array]:
+    """`Coupling.heaviest` for a list of entries. A short row is filled up with empty columns."""
+    lib = library(masses)
+    xp, there = lib.xp, lib.xp.astype(masses != 0, rows.dtype)
+    order, _ = heaviest_first(every_index(masses.shape[-1], masses), masses)
+    by_row = xp.argsort(lib.take(xp.where(there == 1, rows, n), order), axis=-1, stable=True)
+    order = lib.take(order, by_row)
+    counts = lib.scatter_add(rows, there[..., None], n)
+    slots = lib.arange(k, rows, rows.dtype)
+    places = xp.cumulative_sum(counts, axis=-2) - counts + slots
+    listed = slots < counts
+    chosen = take_rows(order, xp.where(listed, places, 0))
+
+    early = xp.where(columns < k, there, 0)
+    used = lib.scatter_add(rows * k + early * columns, early[..., None], n * k)
+    unused = xp.argsort(xp.reshape(used, listed.shape), axis=-1, stable=True)
+    fillers = lib.take(xp.astype(unused, rows.dtype), xp.where(listed, 0, slots - counts))
+    return (
+        xp.where(listed, take_rows(columns, chosen), fillers),
+        xp.where(listed, take_rows(masses, chosen), 0.0),
+    )
+
+
+def drawn(masses: Array, uniforms: Array) -> Array:
+    """For each uniform number (..., k), an index with the odds ``masses`` (..., m), or -1 if none.
+
+    It descends a tree of sums. Unlike one long cumulative sum, that keeps the odds of light entries
+    in float32, and no rounding leads to an empty one.
+    """
+    lib = library(masses)
+    xp, levels = lib.xp, []
+    while masses.shape[-1] > 1:
+        if masses.shape[-1] % 2:
+            masses = xp.concat([masses, xp.zeros_like(masses[..., :1])], axis=-1)
+        levels.append(masses)
+        masses = masses[..., 0::2] + masses[..., 1::2]
+    wide = uniforms.dtype
+    left_over = uniforms * xp.astype(masses, wide)
+    index = xp.zeros_like(uniforms, dtype=lib.arange(0, masses).dtype)
+    for level in reversed(levels):
+        left, right = (xp.astype(lib.take(level, 2 * index + side), wide) for side in (0, 1))
+        goes_right = (left_over >= left) & (right > 0)
+        left_over = xp.where(goes_right, left_over - left, left_over)
+        index = 2 * index + xp.astype(goes_right, index.dtype)
+    return xp.where(masses > 0, index, -1)

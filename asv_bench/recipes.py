@@ -65,7 +65,7 @@ def gumbel(**how):
     def loss(logits):
         return (scrambled @ PAGE["relaxed_permutation"](logits, **how) - x).square().mean()
 
-    logits = _trained(torch.zeros(len(SEEDS), 48, 48), loss, 100, 0.03)
+    logits = _trained(torch.zeros(len(SEEDS), 48, 48), loss, 100, 0.3)
     return (otxp.emd(-logits).assignment() == truth).float().mean(-1)
 
 
@@ -99,11 +99,11 @@ def spearman(iters, eps):
 
 
 SWEEPS = {
-    dustbin: ((0.003, 0.01, 0.03, 0.1), (3, 10, 30, 100)),
+    dustbin: ((0.003, 0.01, 0.03, 0.1), (3, 10, 30)),
     clusters: ((0.01, 0.05, 0.1, 0.2), (1, 3, 10)),
-    gumbel: ((0.01, 0.1, 0.3, 1, 3), (1, 3, 10, 30)),
-    top_k: ((0.01, 0.03, 0.1, 0.3, 1), (1, 3, 10, 30)),
-    spearman: ((0.0001, 0.001, 0.01, 0.1, 1), ("isotonic", 3, 30)),
+    gumbel: ((0.1, 0.3, 1, 3), (1, 3, 10)),
+    top_k: ((0.03, 0.1, 0.3, 1), (1, 3, 10)),
+    spearman: ((0.001, 0.01, 0.1, 1), ("isotonic", 3, 10)),
 }
 
 
@@ -114,6 +114,7 @@ def _cell(run, *args, **how):
 
 
 def main():
+    torch.set_num_threads(1)  # So that no figure depends on the machine.
     page = Path(__file__).parents[1].joinpath("docs", "recipes.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), PAGE)
     for run, (epss, counts) in SWEEPS.items():

@@ -109,10 +109,13 @@ def test_new_timestamps_keep_their_digits(on_torch):
     import torch
 
     stamps = 1_700_000_000 + torch.tensor([0, 10, 20])
-    solution = otxp.sinkhorn(otxp.PointCloud(stamps, stamps + 1), eps=5.0)
+    solution = otxp.sinkhorn(otxp.PointCloud(stamps, stamps + 1), eps=50.0)
+    y, even = np.array([1, 11, 21]), np.full(3, 1 / 3)
+    g = entropic((y - 1 - y[:, None]).T ** 2, even, even, 50.0)[2]
+    expected = softmax((g - (np.array([[5], [15]]) - y) ** 2) / 50, axis=1) @ [0, 1, 2]
     for side in solution, pickle.loads(pickle.dumps(solution)):
         found = side.project([0, 1, 2], at=stamps[:2] + 5)
-        np.testing.assert_allclose(found, [0.5, 1.5], atol=1e-2)
+        np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_gradients(ad64):

@@ -28,6 +28,7 @@ def results(cost, a, b, v, **options):
     cost, a = cost.requires_grad_(), a.clone().requires_grad_()
     solution = otxp.sinkhorn(cost, a / a.sum(), b, **options)
     found = [getattr(solution, name) for name in FIELDS]
+    found += [solution.T.top_k(2)[1], solution.rows([4, 0]), solution.T.plan]
     found += [solution.project(v), solution.apply_transpose(solution.apply(v))]
     if isinstance(cost, DTensor):
         assert found[0].placements == cost.placements
@@ -63,7 +64,7 @@ def reduce_one_vector_a_step():
     assert counted(iters=3)[0] == counted(iters=2)[0] + 1
     calls, solution = counted()
     assert solution.converged
-    assert calls <= solution.n_iter + 8
+    assert calls <= solution.n_iter + 9
     assert counted(init=solution)[1].n_iter == 1
 
 
@@ -76,6 +77,10 @@ def raise_together():
     for placement in Shard(1), Replicate():
         with pytest.raises(ValueError, match="only its rows"):
             otxp.sinkhorn(distribute_tensor(cost, mesh, [placement]))
+    with pytest.raises(ValueError, match="not cut as"):
+        otxp.sinkhorn(DTensor.from_local(cost[: 2 + dist.get_rank()], mesh, [Shard(0)]))
+    with pytest.raises(ValueError, match="differs between"):
+        otxp.sinkhorn(sharded(cost[:2]), eps=1 + dist.get_rank())
     with pytest.raises(ValueError, match="processes none"):
         otxp.sinkhorn(sharded(cost[:1]))
     for call in otxp.emd, otxp.soft_rank, lambda x: otxp.sinkhorn(otxp.PointCloud(x, x)):

@@ -1,6 +1,5 @@
 """With iters= and check=False a call is a plain graph, as the loop that one would write by hand."""
 
-import copy
 import math
 import pickle
 
@@ -246,13 +245,31 @@ def test_a_changing_batch_and_eps_compile_a_few_times():
     compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for k in range(2, 8):
         expected = loop(sample(k), eps=1 / k)[0].exp()
-        torch.testing.assert_close(compiled(sample(k), 1 / k, 1e-3), expected)
+        torch.testing.assert_close(compiled(sample(k).requires_grad_(), 1 / k, 1e-3), expected)
     assert len(graphs) <= 2
     torch.testing.assert_close(compiled(sample(k), 1 / k, 1e-2), expected)
 
 
-def test_a_solution_leaves_a_graph_whole():
-    compiled = torch.compile(lambda x: solved(x * 2), fullgraph=True, backend="eager")
-    solution, expected = compiled(sample()), loop(sample() * 2)[0].exp()
-    for kept in solution, copy.deepcopy(solution), pickle.loads(pickle.dumps(solution)):
-        torch.testing.assert_close(kept.plan, expected)
+def test_a_solution_leaves_a_graph_whole(monkeypatch):
+    monkeypatch.delenv("OTXP_KERNELS")
+    marginals = weights(sample(seed=1))
+    compiled = torch.compile(lambda x: solved(x * 2, *marginals), fullgraph=True, backend="eager")
+    expected = with_gradient(lambda x: loop(x * 2, *marginals)[0].exp(), sample())
+    torch.testing.assert_close(with_gradient(lambda x: compiled(x).plan, sample()), expected)
+    stored = pickle.dumps(compiled(sample().requires_grad_()))
+    torch.testing.assert_close(pickle.loads(stored).plan, expected[0])
+
+
+def test_a_changing_eps_may_reach_zero():
+    def ranks(x, eps):
+        return otxp.soft_rank(x, eps=eps, iters=1, check=False)
+
+    compiled = torch.compile(ranks, fullgraph=True, backend="eager")
+    found = [compiled(torch.tensor([0.3, 0.1, 0.2]), eps) for eps in (0.1, 0.2, 0.0)]
+    assert found[-1].tolist() == [3, 1, 2]
+
+
+def test_an_export_without_gradients_says_so():
+    with torch.no_grad(), pytest.warns(UserWarning, match="none will flow"):
+        program = torch.export.export(Model(CALLS["plan"][0]), (sample(),)).module()
+    torch.testing.assert_close(program(sample(seed=1)), CALLS["plan"][1](sample(seed=1)))

@@ -102,3 +102,35 @@ def test_a_point_far_beyond_a_huge_rho_has_no_say(xp):
     cost[-1] = 1e17
     expected = entropic(cost, a, b, 0.1, (1e8, 1e8), iters=3)[0]
     xp.same_plan(otxp.sinkhorn(xp(cost), xp(a), xp(b), eps=0.1, rho=1e8, iters=3).plan, expected)
+
+
+@pytest.mark.parametrize("options", [{"iters": 3}, {"iters": 3, "rho": 1.0}, {}])
+@pytest.mark.parametrize("member", ["plan", "log_plan"])
+def test_a_plan_may_be_scaled_in_place(on_torch, member, options):
+    def loss(cost, scale):
+        return scale(getattr(otxp.sinkhorn(cost, eps=0.3, **options), member)).sin().sum()
+
+    (found,) = on_torch.grad(lambda cost: loss(cost, lambda x: x.mul_(6)), problem(0)[0])
+    (expected,) = on_torch.grad(lambda cost: loss(cost, lambda x: x * 6), problem(0)[0])
+    on_torch.close(found, on_torch.numpy(expected), 1e-12)
+
+
+def test_a_cost_that_is_changed_in_place_has_no_gradient(on_torch):
+    cost = on_torch(problem(0)[0]).requires_grad_() * 1
+    solution = otxp.sinkhorn(cost, eps=0.3, iters=3)
+    cost *= 2
+    with pytest.raises(RuntimeError, match="changed in place"):
+        solution.plan.square().sum().backward()
+
+
+def test_a_loop_can_carry_solutions_of_any_count_and_weights(on_jax):
+    import jax
+
+    x, a = np.arange(3.0), on_jax([0.5, 0.0, 0.5])
+
+    def structure(x, a, iters):
+        return jax.tree.structure(otxp.sinkhorn(otxp.PointCloud(x, x), a, eps=1.0, iters=iters))
+
+    inside = []
+    jax.eval_shape(lambda *given: inside.append(structure(*given, 1)), x, a)
+    assert inside == [structure(np.arange(3), a, 7)]

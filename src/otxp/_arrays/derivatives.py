@@ -48,7 +48,7 @@ class Derivatives:
         """The same values, hidden from derivatives."""
         return tree
 
-    def followed(self, x: Array) -> Array:
+    def for_later_derivatives(self, x: Array) -> Array:
         """An argument, tracked if a program is being recorded that may be differentiated later."""
         return x
 
@@ -69,7 +69,7 @@ class Derivatives:
 
     def with_derivative(
         self, rule: Rule[Inputs], value: Array, inputs: Inputs,
-        formula: Callable[[Inputs], Array] | None = None,
+        formula: Callable[[Inputs], Array] | None = None, writable: bool = False,
     ) -> Array:  # fmt: skip
         """Declare the constant ``value`` to be a function of ``inputs``.
 
@@ -78,12 +78,17 @@ class Derivatives:
         differentiated, and that yields the higher orders. It must not close over arrays.
 
         torch's forward mode and exported programs follow no rule, and need the value's ``formula``.
+        A result that is ``writable`` is not kept, so its rule gets a stand-in for it.
         """
         return value
 
     def takes_shortcuts(self, tree: object) -> bool:
         """Whether a plain tape is recording these arrays, whose gradients a `Shortcut` can give."""
         return False
+
+    def stamp(self, x: Array) -> tuple[int, int] | None:
+        """Where ``x`` lies and how often it was written to, if the library counts that."""
+        return None
 
     def recomputed(
         self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs

@@ -345,7 +345,12 @@ class Jax(Library):
         return self.compiled(fn, *self.constant(arrays), **static)
 
     def with_derivative(
-        self, rule: Rule[Inputs], value: Array, inputs: Inputs, formula: object = None
+        self,
+        rule: Rule[Inputs],
+        value: Array,
+        inputs: Inputs,
+        formula: object = None,
+        writable: bool = False,
     ) -> Array:
         return _with_derivative(rule, *varying(axes_of(value, inputs), (value, inputs)))
 

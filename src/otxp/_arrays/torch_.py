@@ -6,6 +6,7 @@ import importlib.util
 import math
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -63,7 +64,7 @@ def _is_recorded(x: Tensor) -> bool:
     """Whether a graph is being made, which would miss what NumPy does."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     by_fx = proxies is not None and proxies.get_proxy_mode() is not None
-    return by_fx or torch.jit.is_tracing() or _is_only_a_shape(x)
+    return by_fx or autograd.IN_NODE.get() or torch.jit.is_tracing() or _is_only_a_shape(x)
 
 
 def _take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
@@ -104,12 +105,14 @@ class Torch(Library):
         if is_distributed(x):
             return (
                 "is a DTensor. Only sinkhorn takes those, beside a matrix of costs whose rows are "
-                "sharded. Pass the result of its method to_local or full_tensor."
+                "sharded. Pass the tensor's to_local() or full_tensor()."
             )
         if x.is_nested:
             return "is a nested tensor, which is ragged. Pad it, and give the padding weight zero."
         if x.is_meta and SIGHT.get() < Sight.BLIND:
-            return "is on the meta device, so it has no values. Pass iters= and check=False."
+            return (
+                "is on the meta device, so it has no values. Pass check=False, and iters= if any."
+            )
         return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
 
     def team(self, matrix: Tensor) -> Team | None:
@@ -297,10 +300,14 @@ class Torch(Library):
     def constant(self, tree: T) -> T:
         return tree_map(torch.Tensor.detach, tree)
 
-    def followed(self, x: Tensor) -> Tensor:
-        if not autograd.is_exporting() or x.requires_grad or not x.is_floating_point():
+    def for_later_derivatives(self, x: Tensor) -> Tensor:
+        if not autograd.is_exporting() or not x.is_floating_point():
             return x
-        return x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
+        if not torch.is_grad_enabled():
+            message = "Gradients are off, so none will flow through otxp in the exported program."
+            warnings.warn(message, UserWarning, stacklevel=1)
+        zero = torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
+        return x if x.requires_grad else x + zero
 
     def in_grad_mode(self, tree: T) -> T:
         return tree if torch.is_grad_enabled() else self.constant(tree)
@@ -327,7 +334,7 @@ class Torch(Library):
 
     def with_derivative(
         self, rule: Rule[Inputs], value: Tensor, inputs: Inputs,
-        formula: Callable[[Inputs], Tensor] | None = None,
+        formula: Callable[[Inputs], Tensor] | None = None, writable: bool = False,
     ) -> Tensor:  # fmt: skip
         if not is_tracked(inputs):
             return value
@@ -336,12 +343,16 @@ class Torch(Library):
             moving = formula(inputs)
             return torch.where(moving.isfinite(), value + (moving - moving.detach()), value)
         return autograd.WithDerivative.apply(
-            self, rule, autograd.Skeleton(inputs), value, *tensors(inputs)
+            self, rule, autograd.Skeleton(inputs), writable, value, *tensors(inputs)
         )
 
     def takes_shortcuts(self, tree: object) -> bool:
         plain = not follows_no_rules() and not any(map(is_wrapped, tensors(tree)))
         return plain and is_tracked(tree)
+
+    def stamp(self, x: Tensor) -> tuple[int, int] | None:
+        plain = not (is_wrapped(x) or _is_recorded(x) or x.is_inference())
+        return (x.data_ptr(), x._version) if plain else None
 
     def recomputed(
         self, fn: Callable[[Inputs], tuple[Tensor, T]], inputs: Inputs

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol, cast
 
 import torch
@@ -18,6 +19,8 @@ from .types import Array
 Gradients = tuple[Tensor | None, ...]
 _PLAIN = torch.empty(0, device="cpu")
 TELLS_OF_EXPORT = torch.__version__ >= "2.7"
+# Whether a node of a compiled graph is running, which must do as it did when it was traced.
+IN_NODE: ContextVar[bool] = ContextVar("in_node", default=False)
 
 
 class Context(Protocol):
@@ -73,7 +76,8 @@ def in_forward_mode() -> bool:
 
 
 def is_exporting() -> bool:
-    return TELLS_OF_EXPORT and torch.compiler.is_exporting()
+    """torch 2.6 does not tell that from compiling, for which the same care does no harm."""
+    return torch.compiler.is_exporting() if TELLS_OF_EXPORT else torch.compiler.is_compiling()
 
 
 def follows_no_rules() -> bool:
@@ -192,14 +196,19 @@ class WithDerivative(_Function):
 
     @staticmethod
     def forward(
-        lib: Library, rule: Rule[Any], skeleton: Skeleton, value: Tensor, *arrays: Tensor
+        lib: Library,
+        rule: Rule[Any],
+        skeleton: Skeleton,
+        writable: bool,
+        value: Tensor,
+        *arrays: Tensor,
     ) -> Tensor:
         return value.detach()
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.lib, ctx.rule, ctx.skeleton, _, *arrays = inputs
-        ctx.save_for_backward(output, *arrays)
+        ctx.lib, ctx.rule, ctx.skeleton, writable, _, *arrays = inputs
+        ctx.save_for_backward(arrays[0] if writable else output, *arrays)
 
     @staticmethod
     @_outside_inference
@@ -209,7 +218,7 @@ class WithDerivative(_Function):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
             shortcut = local.shortcut if isinstance(local, Local) else None
             gradients = _by_shortcut(shortcut, ctx, arrays, cotangent)
-            return None, None, None, None, *(gradients or _pull_back(local, ctx, arrays, cotangent))
+            return (None,) * 5 + tuple(gradients or _pull_back(local, ctx, arrays, cotangent))
 
 
 class Solve(_Function):

@@ -6,6 +6,7 @@ and numbers, so the trees around them are handed over while the first stage runs
 """
 
 import dataclasses
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, cast
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .team import Team
-from .torch_autograd import is_distributed
+from .torch_autograd import IN_NODE, is_distributed
 from .tree import Record, T
 
 # A tree without its arrays and numbers: what kind it is, its own value, and its children by name.
@@ -26,6 +27,7 @@ Outline = tuple[str, Any, tuple[tuple[Any, "Outline"], ...]]
 class _Node:
     arguments: Outline
     result: Outline = ("constant", None, ())
+    changing: set[int] = dataclasses.field(default_factory=set)  # Places among its inputs.
 
 
 # A graph refers to these by their number, and may be traced again as long as it lives.
@@ -59,14 +61,17 @@ def _run_node(number: int, *inputs: object) -> tuple[object, ...]:
     node, outputs = _nodes[number], list[object]()
     like = next(x for x in inputs if isinstance(x, Tensor))
     # A number that changes from call to call, as an annealed eps does, need not be compiled in.
+    node.changing |= {k for k, x in enumerate(inputs) if isinstance(x, torch.SymFloat)}
     given = [
-        like.new_ones((), dtype=torch.float64) * cast(float, x)
-        if isinstance(x, torch.SymFloat)
-        else x
-        for x in inputs
+        like.new_ones((), dtype=torch.float64) * cast(float, x) if k in node.changing else x
+        for k, x in enumerate(inputs)
     ]
     fn, *args = cast(list[Any], _filled(node.arguments, given))
-    node.result = _outline(fn(*args), outputs)
+    token = IN_NODE.set(True)
+    try:
+        node.result = _outline(fn(*args), outputs)
+    finally:
+        IN_NODE.reset(token)
     return tuple(outputs)
 
 
@@ -83,6 +88,8 @@ def _outline(tree: object, inputs: list[object]) -> Outline:
     if isinstance(tree, tuple | list):
         kind_name = "list" if isinstance(tree, list) else "tuple"
         return kind_name, None, tuple([(0, _outline(x, inputs)) for x in tree])
+    if type(tree) is float and (tree == 0 or tree == math.inf):  # These choose another method.
+        return "constant", 0.0 if tree == 0 else math.inf, ()
     if isinstance(tree, Tensor | np.ndarray) or type(tree) in (int, float):
         inputs.append(tree)
         return "input", None, ()

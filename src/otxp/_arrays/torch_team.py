@@ -37,10 +37,10 @@ class Mesh(Team):
         return self
 
     def taken(self, common: Tensor) -> Tensor:
-        return _Taken.apply(self, common) if _is_followed(common) else common
+        return _Taken.apply(self, common) if _is_on_tape(common) else common
 
     def sum(self, own: Tensor) -> Tensor:
-        return _Sum.apply(self, own) if _is_followed(own) else self.reduced(own, dist.ReduceOp.SUM)
+        return _Sum.apply(self, own) if _is_on_tape(own) else self.reduced(own, dist.ReduceOp.SUM)
 
     def least(self, own: Tensor) -> Tensor:
         return self.reduced(own, dist.ReduceOp.MIN)
@@ -54,13 +54,7 @@ class Mesh(Team):
         return total
 
     def local(self, matrix: DTensor) -> Tensor:
-        own, expected = matrix.to_local(), self.rows.stop - self.rows.start
-        if own.shape[-2] != expected:
-            raise ValueError(
-                f"cost has {own.shape[-2]} rows in process {self.rank}, but torch's sharding of "
-                f"{self.n} rows gives it {expected}. Pass shape= to DTensor.from_local."
-            )
-        return own
+        return matrix.to_local()
 
     def gathered(self, given: object) -> object:
         if isinstance(given, tuple | list):
@@ -78,7 +72,7 @@ class Mesh(Team):
         )
 
 
-def _is_followed(x: object) -> bool:
+def _is_on_tape(x: object) -> bool:
     return isinstance(x, Tensor) and is_tracked(x)
 
 

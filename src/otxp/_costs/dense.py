@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
-from .._arrays import Array, Local, Shortcut, library, namespace, replace
+from .._arrays import Array, library, namespace, replace
 from .._core.cost import Arrays, Cost
 from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of
 from .._kernels import opaque, replaceable
+from . import dense_rules as rules
 
 # A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
 LONG_SUM = 4096
@@ -142,7 +143,7 @@ class Dense(Cost):
                 self.stored,
                 g,
             )
-        if self.flipped:  # And it would store the transposed one.
+        if self.flipped:  # XLA would also store a transposed matrix before it reduces it.
             return namespace(g).min(self.stored - g[..., None], axis=-2)
         return super().minima(g)
 
@@ -162,7 +163,9 @@ class Dense(Cost):
             # A product for a derivative, where following the formula would take a dozen passes.
             matrix = opaque(Dense.kernel, self, F, G, eps).matrix
             inputs: Arrays = self.matrix, F[..., None], G[..., None, :], eps[..., None]
-            return Matrix(lib.with_derivative(_kernel_rule, matrix, inputs, lambda x: gibbs(*x)))
+            return Matrix(
+                lib.with_derivative(rules.kernel_rule, matrix, inputs, lambda x: gibbs(*x))
+            )
         return Matrix(self.map_rows(gibbs, (F[..., None],), (G[..., None, :], eps[..., None])))
 
     @replaceable(_entries)
@@ -171,21 +174,22 @@ class Dense(Cost):
         if not lib.is_tracked((self, F, G, eps, u, v)):
             return super().plan(F, G, eps, u, v)
         kernel = opaque(Dense.kernel, self, F, G, eps)
-        plan = kernel.matrix * lib.constant(v)[..., None, :]
-        plan *= lib.constant(u)[..., None]
+        plan = rules.scaled(kernel.matrix, *lib.constant((u, v)))
         inputs = self, F, G, eps, u, v, kernel.matrix
-        return lib.with_derivative(_plan_rule, plan, inputs, _plan_formula)
+        return lib.with_derivative(rules.plan_rule, plan, inputs, rules.plan_formula, writable=True)
 
     def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
         lib, inputs = library(F), (self, F, G, eps, log_u, log_v)
         if lib.traces:
-            return _log_plan_formula(inputs)
+            return rules.log_plan_formula(inputs)
         cost, F, G, eps, log_u, log_v = lib.constant(inputs)
         logs = (G[..., None, :] - cost.matrix) + F[..., None]
         logs /= eps[..., None]
         logs += log_v[..., None, :]
         logs += log_u[..., None]
-        return lib.with_derivative(_log_plan_rule, logs, inputs, _log_plan_formula)
+        return lib.with_derivative(
+            rules.log_plan_rule, logs, inputs, rules.log_plan_formula, writable=True
+        )
 
     def gradient(self, kernel: Matrix, left: Array, right: Array) -> Array:
         """The kernel times left.T @ right, entry by entry, laid out as `stored` is."""
@@ -202,54 +206,3 @@ class Dense(Cost):
         lib, plan = library(u), self.plan(F, G, eps, u, v)[..., None, :]
         # As products of rows, which make no temporary of the matrix's size.
         return lambda near: lib.total(lib.matmul(plan, near.matrix[..., None])[..., 0, 0])
-
-
-def _kernel_rule(kernel: Array, inputs: Arrays) -> Local[Arrays]:
-    factor = -1 / inputs[-1]
-
-    def backwards(cotangent: Array) -> tuple[Array]:
-        gradient = cotangent * kernel
-        gradient *= factor
-        return (gradient,)
-
-    return Local(lambda near: kernel * factor * near[0], Shortcut(inputs[:1], backwards))
-
-
-Planned = tuple[Dense, Array, Array, Array, Array, Array, Array]  # `Dense.plan`'s, and the kernel.
-
-
-def _plan_formula(inputs: Planned) -> Array:
-    cost, F, G, eps, u, v, _ = inputs
-    return cost.kernel(F, G, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
-
-
-def _plan_rule(plan: Array, inputs: Planned) -> Local[Planned]:
-    cost, _, _, eps, u, v, kernel = inputs
-
-    def backwards(cotangent: Array) -> tuple[Array, Array, Array]:
-        terms = cotangent * kernel
-        for_u, for_v = Matrix(terms).rows(v), Matrix(terms).columns(u)
-        terms *= v[..., None, :]
-        terms *= (u / -eps)[..., None]
-        return terms.mT if cost.flipped else terms, for_u, for_v
-
-    return Local(_plan_formula, Shortcut((cost.stored, u, v), backwards))
-
-
-Logged = tuple[Dense, Array, Array, Array, Array, Array]  # The arguments of `Dense.log_plan`.
-
-
-def _log_plan_formula(inputs: Logged) -> Array:
-    return Cost.log_plan(*inputs)
-
-
-def _log_plan_rule(logs: Array, inputs: Logged) -> Local[Logged]:
-    (cost, _, _, eps, log_u, log_v), xp = inputs, namespace(logs)
-
-    def backwards(cotangent: Array) -> tuple[Array, Array, Array]:
-        terms = xp.where(logs == -math.inf, 0.0, cotangent)
-        for_u, for_v = xp.sum(terms, axis=-1), xp.sum(terms, axis=-2)
-        terms /= -eps[..., None]
-        return terms.mT if cost.flipped else terms, for_u, for_v
-
-    return Local(_log_plan_formula, Shortcut((cost.stored, log_u, log_v), backwards))

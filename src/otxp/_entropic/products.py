@@ -45,7 +45,7 @@ class Products(Stage):
     F: Array
     G: Array
     first: Array  # The u of the first update of g.
-    v: Array  # (..., count + 1, m). The last is of an update too many.
+    v: Array  # (..., count + 1, m). One more than the plan needs, whose ratio gives its error.
     s: Array  # (..., count, n)
     padded: bool  # Whether some weights are zero.
 

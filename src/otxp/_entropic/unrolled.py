@@ -4,14 +4,14 @@ Usually only a dense cost is differentiated, and only once. Then the iterations 
 leave a `tape`, and each result that is read gets its derivative from that.
 """
 
-import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
-from .._arrays import Array, Local, Shortcut, library, replace
+from .._arrays import Array, Local, Record, Shortcut, library, replace
 from .._core.kernel import over
 from .._costs.dense import Dense, Matrix
+from .._costs.dense_rules import for_log_plan, for_plan, scaled
 from .._kernels import opaque
 from .coupling import Scaled
 from .doubt import plan_rounding
@@ -26,7 +26,9 @@ from .textbook import Iterated, Steps, sharpened, textbook
 T = TypeVar("T")
 
 
-class Recorded(NamedTuple):
+class Recorded(Record):
+    static = ("stamp",)
+    stamp: tuple[int, int] | None  # Of the cost, when it was solved for.
     first: Array  # The f from which the iterations started.
     kernel: Matrix  # That of the scaling.
     stages: tuple[Stage, ...]
@@ -52,16 +54,15 @@ class Unrolled(Scaled):
         if self.recorded is None or not self.problem.balanced:
             return super().plan()
         lib, (u, v) = library(self.scaling.w), self.factors(self.scaling)
-        plan = self.recorded.kernel.matrix * v[..., None, :]
-        plan *= u[..., None]
-        return lib.with_derivative(functools.partial(_matrix_rule, False), plan, self, Scaled.plan)
+        plan = scaled(self.recorded.kernel.matrix, u, v)
+        return lib.with_derivative(_plan_rule, plan, self, Scaled.plan, writable=True)
 
     def log_plan(self) -> Array:
         if self.recorded is None or not self.problem.balanced:
             return super().log_plan()
-        lib, rule = library(self.scaling.w), functools.partial(_matrix_rule, True)
+        lib = library(self.scaling.w)
         logs = Unrolled(lib.constant(self.problem), self.scaling).log_plan()
-        return lib.with_derivative(rule, logs, self, Scaled.log_plan)
+        return lib.with_derivative(_log_plan_rule, logs, self, Scaled.log_plan, writable=True)
 
     def sharp(self) -> "Unrolled":
         if self.before is None:
@@ -135,13 +136,19 @@ def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrol
     else:
         found = lib.compiled(textbook, problem, f, steps=steps)
         judged = opaque(_judged, problem, found, count=steps.count, tol=tol)
-    recorded = Recorded(f, cast(Matrix, found.kernel), found.stages) if record else None
-    coupling = Unrolled(problem, found.scaling, steps, found.before, recorded)
-    return coupling, Solved(found.scaling, *judged)
+    coupling = Unrolled(problem, found.scaling, steps, found.before)
+    if record:
+        stamp, kernel = lib.stamp(cast(Dense, problem.cost).stored), cast(Matrix, found.kernel)
+        coupling = replace(coupling, recorded=Recorded(stamp, f, kernel, found.stages))
+    # A compiler drops what is not read, and a loop's solutions must not differ in their steps.
+    return coupling.sharp() if lib.traces else coupling, Solved(found.scaling, *judged)
 
 
 def _untracked(fn: Callable[..., T], problem: Entropic, *arrays: object, **options: object) -> T:
-    """Views pay while calls take longer than passes. Beyond, NumPy's threads would fight others."""
+    """On views if the problem is small, since NumPy's calls are the cheapest.
+
+    For a large one it would start threads of its own, which slow down those of the arrays' library.
+    """
     lib, entries = library(problem.a), math.prod(problem.a.shape) * problem.cost.shape[1]
     if isinstance(entries, int) and entries <= lib.tile(problem.a):
         return opaque(fn, problem, *arrays, **options)
@@ -176,6 +183,9 @@ def _shortcut(here: Unrolled, first: Callable[[Array], Pulled]) -> Shortcut:
     problem, recorded = here.problem, here.recorded
     assert recorded is not None
     assert isinstance(problem.cost, Dense)
+    then, now = recorded.stamp, library(problem.a).stamp(problem.cost.stored)
+    if then and now and then[0] == now[0] and then != now:
+        raise RuntimeError("The cost was changed in place after the solve. Solve a copy of it.")
     kept = recorded.stages, recorded.kernel
     return Shortcut(
         (problem.cost.stored,), lambda x: (_untracked(pulled_back, problem, *kept, first(x)),)
@@ -189,14 +199,24 @@ def _rule(vectors: Array, here: Unrolled) -> Local[Unrolled]:
     )
 
 
-def _matrix_rule(is_log: bool, matrix: Array, here: Unrolled) -> Local[Unrolled]:
+def _plan_rule(_: Array, here: Unrolled) -> Local[Unrolled]:
     """The log of a balanced plan moves by (df + dg - dC) / eps."""
-    xp, problem = library(matrix).xp, here.problem
+    cost, eps, (u, v) = cast(Dense, here.problem.cost), here.problem.eps, here.factors(here.scaling)
 
-    def first(cotangent: Array) -> Pulled:
-        terms = xp.where(matrix == -math.inf, 0.0, cotangent) if is_log else cotangent * matrix
-        terms *= -1 / problem.eps[..., None]
-        stored = terms.mT if cast(Dense, problem.cost).flipped else terms
-        return Pulled(stored, -xp.sum(terms, axis=-1), -xp.sum(terms, axis=-2))
+    def first(x: Array) -> Pulled:
+        kernel = cast(Recorded, here.recorded).kernel.matrix
+        for_cost, for_u, for_v = for_plan(cost, kernel, eps, u, v, x)
+        return Pulled(for_cost, for_u * (u / eps), for_v * (v / eps))
 
-    return Local(Scaled.log_plan if is_log else Scaled.plan, _shortcut(here, first))
+    return Local(Scaled.plan, _shortcut(here, first))
+
+
+def _log_plan_rule(_: Array, here: Unrolled) -> Local[Unrolled]:
+    problem, eps = here.problem, here.problem.eps
+
+    def first(x: Array) -> Pulled:
+        cost = cast(Dense, problem.cost)
+        for_cost, for_u, for_v = for_log_plan(cost, eps, problem.a == 0, problem.b == 0, x)
+        return Pulled(for_cost, for_u / eps, for_v / eps)
+
+    return Local(Scaled.log_plan, _shortcut(here, first))

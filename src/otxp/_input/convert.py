@@ -66,7 +66,7 @@ def as_real(name: str, x: object) -> Array:
         raise TypeError(f"{name} {objection}")
     if not ulp(x) and namespace(x).isdtype(x.dtype, "complex floating"):
         raise TypeError(f"{name} must be an array of real numbers, but has dtype {x.dtype}.")
-    return library(x).followed(x)
+    return library(x).for_later_derivatives(x)
 
 
 def _on_host(name: str, given: Any) -> Host:

@@ -30,7 +30,8 @@ class Side(Record):
             return lib.in_grad_mode(spread(lib.snapshot(as_rows(x)), batch, 2))
 
         cast = exact if _is_like(exact, weights) else convert_beside("cost", weights, "x", exact)
-        parts = tree_map(kept, in_parts(exact, weights)) if _rounds(exact, weights) else None
+        whole = _rounds(exact, weights) or lib.traces  # So that a loop's solutions are all alike.
+        parts = tree_map(kept, in_parts(exact, weights)) if whole else None
         return cls(kept(cast), parts, exact.ndim == 1)
 
 

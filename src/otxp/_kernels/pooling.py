@@ -20,13 +20,14 @@ def pool_adjacent_violators(x: Array, spacing: Array, *, ranks: bool = True) -> 
     outputs = inputs if ranks else np.empty(x.shape, np.int64)
     results = [part.reshape(rows.shape) for part in (values, inputs, outputs, sizes)]
 
-    def has_ties(order: Host) -> bool:
+    def pooled_in(order: Host) -> bool:
+        """Fill the results, and return whether any values tie."""
         given = rows, order, plain(spacing, 1), ranks
         return any(split_over_threads(_pool_rows, len(rows), PASSES * rows.size, *given, *results))
 
     # A stable sort takes several times as long. Only the derivative of sorted ties depends on it.
-    if has_ties(rows.argsort()) and not ranks:
-        has_ties(rows.argsort(kind="stable"))
+    if pooled_in(rows.argsort()) and not ranks:
+        pooled_in(rows.argsort(kind="stable"))
     return Pooled(values, inputs, None if ranks else outputs, sizes)
 
 

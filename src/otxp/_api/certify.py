@@ -57,7 +57,9 @@ def certify(solution: Solution) -> Certificate:
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
     lib = library(coupling.problem.a)
-    pair: tuple[Array, ...] = opaque(partial_bounds if coupling.problem.partial else bounds, coupling)
+    pair: tuple[Array, ...] = opaque(
+        partial_bounds if coupling.problem.partial else bounds, coupling
+    )
     advice = "Stop the gradient of the solution, or differentiate its value."
     pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
     return Certificate._make(map(lib.squeeze, pair))

@@ -7,6 +7,7 @@ from .._exact.host import rounding_of
 from .._exact.run import run
 from .._input.partial import as_number, bounded
 from .._input.problem import admit, form_of
+from .._input.support import Support
 from .solution import Solution
 from .types import CostLike
 
@@ -61,7 +62,8 @@ def emd(
     """
     if method not in ("auto", "simplex", "lp"):
         raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
-    problem, numbers, ulps = admit(form_of(cost), a, b, balanced=mass is None, mass=as_number(mass))
+    form = form_of(cost)
+    problem, numbers, ulps = admit(form, a, b, balanced=mass is None, mass=as_number(mass))
     if mass is not None:
         problem = bounded(problem, numbers.get("mass"), ulps, entropic=False)
     n, m = problem.cost.shape
@@ -71,4 +73,6 @@ def emd(
             "Use method='simplex'."
         )
     rounding = rounding_of([ulp(problem.a), *ulps.values()])
-    return Solution._of(*run(problem, lp=method == "lp", rounding=rounding))
+    return Solution._of(
+        *run(problem, lp=method == "lp", rounding=rounding), Support.of(form, problem)
+    )

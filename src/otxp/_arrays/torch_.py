@@ -6,6 +6,7 @@ import importlib.util
 import math
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -25,7 +26,7 @@ from .team import Team
 from .torch_autograd import follows_no_rules, is_distributed, is_tracked, is_wrapped, tensors
 from .torch_products import product
 from .tree import T, tree_map, with_leaves
-from .types import DType, Host
+from .types import DType, Host, Shape
 
 # torch gives a thread no fewer than 2**15 entries, and its calls cost more than NumPy's.
 CPU_TILE = 2**18
@@ -63,7 +64,7 @@ def _is_recorded(x: Tensor) -> bool:
     """Whether a graph is being made, which would miss what NumPy does."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     by_fx = proxies is not None and proxies.get_proxy_mode() is not None
-    return by_fx or torch.jit.is_tracing() or _is_only_a_shape(x)
+    return by_fx or autograd.IN_NODE.get() or torch.jit.is_tracing() or _is_only_a_shape(x)
 
 
 def _take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
@@ -104,12 +105,14 @@ class Torch(Library):
         if is_distributed(x):
             return (
                 "is a DTensor. Only sinkhorn takes those, beside a matrix of costs whose rows are "
-                "sharded. Pass the result of its method to_local or full_tensor."
+                "sharded. Pass the tensor's to_local() or full_tensor()."
             )
         if x.is_nested:
             return "is a nested tensor, which is ragged. Pad it, and give the padding weight zero."
         if x.is_meta and SIGHT.get() < Sight.BLIND:
-            return "is on the meta device, so it has no values. Pass iters= and check=False."
+            return (
+                "is on the meta device, so it has no values. Pass check=False, and iters= if any."
+            )
         return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
 
     def team(self, matrix: Tensor) -> Team | None:
@@ -195,6 +198,15 @@ class Torch(Library):
 
     def least(self, x: Tensor) -> Tensor:
         return x.amin(-1, keepdim=True)
+
+    def smallest(self, x: Tensor, k: int) -> Tensor:
+        return x.topk(k, largest=False, sorted=False).indices
+
+    def uniforms(self, rng: object, shape: Shape, like: Tensor) -> Tensor | None:
+        if not isinstance(rng, torch.Generator):
+            return None
+        wide = self.floats(like)[1]
+        return torch.rand(shape, generator=rng, dtype=wide, device=rng.device).to(like.device)  # type: ignore[call-overload]
 
     def solve(self, matrix: Tensor, rhs: Tensor) -> Tensor:
         if matrix.is_mps:  # It has no solver in torch 2.6, and these systems are small.
@@ -288,10 +300,14 @@ class Torch(Library):
     def constant(self, tree: T) -> T:
         return tree_map(torch.Tensor.detach, tree)
 
-    def followed(self, x: Tensor) -> Tensor:
-        if not autograd.is_exporting() or x.requires_grad or not x.is_floating_point():
+    def for_later_derivatives(self, x: Tensor) -> Tensor:
+        if not autograd.is_exporting() or not x.is_floating_point():
             return x
-        return x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
+        if not torch.is_grad_enabled():
+            message = "Gradients are off, so none will flow through otxp in the exported program."
+            warnings.warn(message, UserWarning, stacklevel=1)
+        zero = torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
+        return x if x.requires_grad else x + zero
 
     def in_grad_mode(self, tree: T) -> T:
         return tree if torch.is_grad_enabled() else self.constant(tree)
@@ -318,7 +334,7 @@ class Torch(Library):
 
     def with_derivative(
         self, rule: Rule[Inputs], value: Tensor, inputs: Inputs,
-        formula: Callable[[Inputs], Tensor] | None = None,
+        formula: Callable[[Inputs], Tensor] | None = None, writable: bool = False,
     ) -> Tensor:  # fmt: skip
         if not is_tracked(inputs):
             return value
@@ -327,12 +343,16 @@ class Torch(Library):
             moving = formula(inputs)
             return torch.where(moving.isfinite(), value + (moving - moving.detach()), value)
         return autograd.WithDerivative.apply(
-            self, rule, autograd.Skeleton(inputs), value, *tensors(inputs)
+            self, rule, autograd.Skeleton(inputs), writable, value, *tensors(inputs)
         )
 
     def takes_shortcuts(self, tree: object) -> bool:
         plain = not follows_no_rules() and not any(map(is_wrapped, tensors(tree)))
         return plain and is_tracked(tree)
+
+    def stamp(self, x: Tensor) -> tuple[int, int] | None:
+        plain = not (is_wrapped(x) or _is_recorded(x) or x.is_inference())
+        return (x.data_ptr(), x._version) if plain else None
 
     def recomputed(
         self, fn: Callable[[Inputs], tuple[Tensor, T]], inputs: Inputs

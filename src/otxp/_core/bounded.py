@@ -127,7 +127,9 @@ class _BoundedUpdate(Update):
     def masses(self, filled: Filled) -> Array:
         return self.shares * library(self.room).xp.exp(filled.logs)
 
-    def _gained(self, masses: tuple[Array, Array], below: tuple[Array, Array], move: Array) -> Array:
+    def _gained(
+        self, masses: tuple[Array, Array], below: tuple[Array, Array], move: Array
+    ) -> Array:
         """The change of <masses, below>. At points that stay full, ``below`` changes by ``move``."""
         lib = library(move)
         old, new = (m * lib.at_most(x, 0.0) for m, x in zip(masses, below, strict=True))
@@ -162,7 +164,10 @@ class BoundedRows(_BoundedUpdate):
         xp = lib.xp
         log_s = xp.log(xp.where(s == 0, 1.0, s))
         old, new, top = self.filled(log_s), self.filled(log_s - df), xp.log(self.room)
-        below = top - (self.depth + log_s + old.level), top - (self.depth + (log_s - df) + new.level)
+        below = (
+            top - (self.depth + log_s + old.level),
+            top - (self.depth + (log_s - df) + new.level),
+        )
         rise = new.level - old.level
         gain = rise + self._gained((self.masses(old), self.masses(new)), below, df - rise)
         # What the rounding of the levels may hide must not count against a step.

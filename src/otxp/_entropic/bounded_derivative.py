@@ -40,7 +40,9 @@ class MergedSystem(System):
         return by_rows.merged(by_rows.merged(gram).mT)
 
     def gram_diagonal(self) -> Array:
-        return library(self.top).xp.where(self.free, 0.0, super().gram_diagonal() + self.last_row**2)
+        return library(self.top).xp.where(
+            self.free, 0.0, super().gram_diagonal() + self.last_row**2
+        )
 
 
 class _Sums(NamedTuple):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .._arrays import Array, Host, library, ulp
+from .._core.deviation import largest_allowed
 from .._core.problem import Problem
 from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, first_at, warn_unconverged
 from .stopping import Stopping
@@ -20,7 +21,7 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
         )
-    dearest = problem.cost.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
+    dearest = problem.cost.map_rows(largest_allowed, shared=(b[..., None, :],))[..., 0]
     if problem.partial:
         lower, size = _earnings(problem, f, g)
         limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, dearest))
@@ -40,11 +41,6 @@ def _earnings(problem: Problem, f: Array, g: Array) -> tuple[Array, Array]:
     return lower, size
 
 
-def _dearest(block: Array, b: Array) -> Array:
-    lib = library(block)
-    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -lib.xp.inf))
-
-
 def is_stranded(stack: Problem) -> Array:
     """For the measures of a barycenter: whether some mass has no allowed pair at all."""
     xp = library(stack.a).xp
@@ -56,7 +52,8 @@ def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:
     if infeasible.any():
         place = first_at(infeasible[..., 0])[1]
         raise InfeasibleError(
-            (NO_PARTIAL_PLAN if partial else NO_PLAN) + (f" This is problem {place} of the batch." if place else "")
+            (NO_PARTIAL_PLAN if partial else NO_PLAN)
+            + (f" This is problem {place} of the batch." if place else "")
         )
 
 

@@ -65,7 +65,9 @@ def _dearest(problem: Problem) -> tuple[Array, Array]:
     """The largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
     lib = library(problem.a)
     of_rows = problem.cost.map_rows(extremes, shared=(problem.b[..., None, :],))
-    largest, forbids = (lib.largest(lib.xp.where(problem.a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
+    largest, forbids = (
+        lib.largest(lib.xp.where(problem.a > 0, of_rows[..., k], 0.0)) for k in (0, 1)
+    )
     return largest, forbids
 
 
@@ -73,7 +75,9 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     """The cost of the plan, plus the most that it can take to put its misplaced mass right."""
     problem, lib = coupling.problem, library(coupling.f)
     xp, error, masses = lib.xp, _error(problem), widened(coupling.fixed_masses)
-    costs = xp.where(masses > 0, widened(problem.cost.entries(coupling.rows, coupling.columns)), 0.0)
+    costs = xp.where(
+        masses > 0, widened(problem.cost.entries(coupling.rows, coupling.columns)), 0.0
+    )
     value = lib.dot(masses, costs) + error * lib.dot(masses, xp.abs(costs))
     moved = widened(problem.moved)
     misplaced = xp.abs(lib.total(masses) - moved) + 2 * error * moved
@@ -105,5 +109,7 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     largest, forbids = _dearest(problem)
     upper = kept + lacking * largest
     # A plan that has overflowed or is mostly rounding bounds nothing. Unsound problems stay NaN.
-    useless = (xp.isnan(upper) | (error > MOST_ERROR) | (forbids > 0)) & ~xp.isnan(moved + problem.source.mass)
+    useless = (xp.isnan(upper) | (error > MOST_ERROR) | (forbids > 0)) & ~xp.isnan(
+        moved + problem.source.mass
+    )
     return xp.where(useless, xp.inf, upper)

@@ -131,7 +131,13 @@ def _gradient(case, problem, got, posed):
             found = found.solved(got["f"].ravel()[there.rows])
         plan, f, g = np.zeros(there.shape, found.f.dtype), *(0 * got[x].ravel() for x in "fg")
         plan[there.pairs], f[there.rows], g[there.columns] = found.plan, found.f, found.g
-        fields = {"plan": plan, "f": f, "g": g, "marginal_a": plan.sum(1), "marginal_b": plan.sum(0)}
+        fields = {
+            "plan": plan,
+            "f": f,
+            "g": g,
+            "marginal_a": plan.sum(1),
+            "marginal_b": plan.sum(0),
+        }
         return (fields | found.values(found.plan))[name]
 
     spread = np.ptp(posed.cost[np.isfinite(posed.cost)]) or 1

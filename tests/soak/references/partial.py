@@ -16,7 +16,9 @@ def ceiling(soft, weights, mass, eps):
     for k, i in enumerate(order):  # Try each point as the first that is not full.
         rest = order[k:]
         left = mass - weights[order[:k]].sum()
-        level = soft[i] + eps * np.log(left / (weights[rest] @ np.exp((soft[i] - soft[rest]) / eps)))
+        level = soft[i] + eps * np.log(
+            left / (weights[rest] @ np.exp((soft[i] - soft[rest]) / eps))
+        )
         if level <= soft[i] or left <= weights[i] * (1 + 1e-17):
             return min(level, soft[i])
     return soft[order[-1]]

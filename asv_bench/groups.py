@@ -269,6 +269,18 @@ def unbalanced():
     yield Case(problems.Unbalanced, COLORS, 1e-6, entries, [Faster(NUMPY, 5)])
 
 
+def partial():
+    entries = [*_ours("exact_partial", ["numpy"]), Entry("pot.exact_partial", adjust=False)]
+    for workload, mass in product(("colors", "clusters10d"), (0.5, 0.9)):
+        inputs = {"workload": workload, "n": 2000, "mass": mass}
+        yield Case(problems.ExactPartial, inputs, 1e-9, entries, [Faster(NUMPY, 3)])
+    # POT stops on the L2 norm of a step of the plan, which is far below the error in L1.
+    entries = [*_ours("partial", ALL[:2], adjust=True), Entry("pot.partial", factor=1e-4)]
+    for workload, eps, mass in ("colors", 0.05, 0.5), ("colors", 0.01, 0.8), ("gauss2d", 0.05, 0.8):
+        inputs = {"workload": workload, "n": 2000, "eps": eps, "mass": mass}
+        yield Case(problems.Partial, inputs, 1e-6, entries, [Faster(NUMPY, 5)])
+
+
 def divergence():
     entries = [
         *_ours("divergence", AUTODIFF, adjust=True, factor=0.3),
@@ -322,6 +334,6 @@ def exact_large():
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large
 _EXACT = exact, exact_small, exact_thin, exact_large, line
-_OTHER = compiling, layer, ranks, isotonic, grid, barycenter
+_OTHER = partial, compiling, layer, ranks, isotonic, grid, barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
 LONG = ("streamed_large", "exact_large")  # Run only when named.

@@ -215,6 +215,35 @@ class Exact:
         return {"duality gap": _relative(result["value"], lower)}
 
 
+class Partial(Dense):
+    """Only ``mass`` moves. The marginals are compared with those of the optimal plan."""
+
+    def __init__(self, mass, **dense):
+        super().__init__(**dense)
+        self.mass = mass
+
+    @cached_property
+    def marginals(self):
+        plan = reference.partial_plan(self.cost, self.eps, self.mass)
+        return plan.sum(1), plan.sum(0)
+
+
+class ExactPartial(Exact):
+    """Only ``mass`` moves. The answer is the plan, which the potential g must prove."""
+
+    def __init__(self, mass, **exact):
+        super().__init__(**exact)
+        self.mass = mass
+
+    def errors(self, result):
+        plan, g = result["plan"], result["g"]
+        f = (self.cost - g).min(1)
+        lower = sum(reference.cheapest(*side, self.mass) for side in ((f, self.a), (g, self.b)))
+        sides = (plan.sum(1), self.a), (plan.sum(0), self.b)
+        excess = sum(np.maximum(x - w, 0).sum() for x, w in sides) + abs(plan.sum() - self.mass)
+        return {"duality gap": _relative((plan * self.cost).sum(), lower), "marginals": excess}
+
+
 class Line:
     """The 1-Wasserstein distance between two samples of numbers."""
 

@@ -31,6 +31,28 @@ def plan(cost, eps, rho=np.inf, symmetric=False):
     return coupling, eps * np.log(u), eps * np.log(v)
 
 
+def partial_plan(cost, eps, mass):
+    """The entropic plan that moves ``mass`` between uniform weights, by Dykstra's projections."""
+    kernel, (n, m) = np.exp(-cost / eps), cost.shape
+
+    def rows(v):
+        return np.minimum(1 / (n * (kernel @ v)), 1)
+
+    def update(state):  # The columns' factors, and last their upper bound.
+        sums = rows(state[:-1]) @ kernel
+        v = np.minimum(1 / (m * sums), state[-1])
+        return np.append(v, state[-1]) * (mass / (sums @ v))
+
+    v = fixed_point(update, np.full(m + 1, mass / kernel.sum()))[:-1]
+    return rows(v)[:, None] * kernel * v
+
+
+def cheapest(prices, amounts, total):
+    """What it costs to buy ``total``, with at most ``amounts`` at each price."""
+    order = np.argsort(prices)
+    return prices[order] @ np.diff(np.minimum(np.cumsum(amounts[order]), total), prepend=0)
+
+
 def plan_gradient(coupling, cotangent, eps):
     """The gradient of <P, cotangent> in the cost, by a dense solve of the optimality conditions."""
     a, b, weighted = coupling.sum(-1, keepdims=True), coupling.sum(-2), coupling * cotangent

@@ -48,6 +48,7 @@ LONG_COMPILES = re.compile(
     r"|test_against_a_loop\[jax.*on_grid"
     r"|test_converged_gradients\[jax.*(True-(cloud|streamed|grid)|False)"
     r"|test_(mapped_tangents|the_gradient_far_from_a_measures_mass|only_iters_has_second.*)\[jax"
+    r"|test_partial_((batch.*|(exact_)?gradients)\[jax|traced_masses\[.*sinkhorn)"
     r"|test_values_at_every_depth\[jax.*(0\.5|-3)"
     r"|test_(the_unbalanced_divergence_of_far_discs|a_stale_start_costs_little)\[jax"
     r"|test_(against_plain_iterations|a_new_cost_works.*)\[jax.*(0\.4|rho)"

@@ -128,5 +128,22 @@ def exact(p, library, threshold):
     return solve
 
 
+def partial(p, library, threshold):
+    def solve(cost, a, b):
+        options = {"eps": p.eps, "tol": threshold, "warn": _warn(library)}
+        solution = otxp.sinkhorn(cost, a, b, mass=p.mass, **options)
+        return {"plan": solution.plan, "passes": solution.n_iter}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b)
+
+
+def exact_partial(p, library, threshold):
+    def solve():
+        solution = otxp.emd(p.cost, p.a, p.b, mass=p.mass)
+        return {"plan": solution.plan, "g": lambda: solution.g}
+
+    return solve
+
+
 def line(p, library, threshold):
     return lambda: {"value": otxp.wasserstein_distance(p.x, p.y, a=p.a, b=p.b)}

@@ -129,3 +129,20 @@ def exact(p, library, threshold):
         return ot.emd2(p.a, p.b, p.cost, numItermax=NO_CAP, log=True)[1]["v"]
 
     return lambda: {"value": ot.emd2(p.a, p.b, p.cost, numItermax=NO_CAP), "g": duals}
+
+
+def partial(p, library, threshold):
+    def solve(cost, a, b):
+        stop = {"stopThr": threshold, "numItermax": NO_CAP}
+        return {"plan": ot.partial.entropic_partial_wasserstein(a, b, cost, p.eps, p.mass, **stop)}
+
+    return bind(library, p.dtype, solve, p.cost, p.a, p.b)
+
+
+def exact_partial(p, library, threshold):
+    def solve():
+        options = {"numItermax": NO_CAP, "log": True}
+        plan, log = ot.partial.partial_wasserstein(p.a, p.b, p.cost, p.mass, **options)
+        return {"plan": plan, "g": log["v"][: len(p.b)]}
+
+    return solve

@@ -188,7 +188,8 @@ class Solution(Stored):
     def f(self) -> Result:
         """The potential on rows: P = a b exp((f + g - C) / eps), or f + g <= C for `emd`.
 
-        In a balanced problem the free constant is fixed by <a, f> = <b, g>.
+        In a balanced problem the free constant is fixed by <a, f> = <b, g>, and in a partial one
+        by max f = max g.
         """
         return self._read(reading.field, name="potential", side=ROWS)
 

@@ -130,7 +130,7 @@ class _BoundedUpdate(Update):
     def _gained(
         self, masses: tuple[Array, Array], below: tuple[Array, Array], move: Array
     ) -> Array:
-        """The change of <masses, below>. At points that stay full, ``below`` changes by ``move``."""
+        """The change of <masses, below>, where ``below`` changes by ``move``."""
         lib = library(move)
         old, new = (m * lib.at_most(x, 0.0) for m, x in zip(masses, below, strict=True))
         return lib.total(lib.xp.where((below[0] < 0) & (below[1] < 0), masses[0] * move, new - old))

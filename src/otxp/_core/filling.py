@@ -50,7 +50,7 @@ def _queue(logs: Array, shares: Array, room: Array) -> _Queue:
 
 
 def _left(room: Array, free: Array, full: Array) -> Array:
-    """The mass for the free points, from the shares of both kinds, in the form that cancels less."""
+    """The mass for the free points, from the shares of each kind, by whichever cancels less."""
     return library(room).xp.where(room < 2, room * free - (room - 1), 1 - room * full)
 
 

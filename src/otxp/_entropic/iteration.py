@@ -8,7 +8,7 @@ takes out each row's maximum, both are products:
 
 That is `plain_step`. The plan diag(u) K diag(v) has the right row sums before the second
 division, so its error is that of its column sums, which `Sinkhorn.evaluate` measures at v = exp(z).
-Through its `Update`, a relaxed side raises its factor to a power below 1, and a bounded one caps it.
+Through its `Update`, a relaxed side raises its factor to a power below 1; a bounded one caps it.
 """
 
 from typing import ClassVar, NamedTuple, Self, cast

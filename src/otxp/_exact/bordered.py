@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .._arrays import Array, library, replace
+from .._arrays import Array, Host, library, replace
 from .._core.cost import Cost
 from .._costs.computed import Computed
 from .._costs.dense import Dense
@@ -42,10 +42,10 @@ class Bordered(Computed):
 
     def block(self, lo: int, hi: int) -> Array:
         n, m = self.inner.shape
-        block = np.empty((*self.batch, hi - lo, m + 1))
+        block: Host = np.empty((*self.batch, hi - lo, m + 1))
         block[..., m] = block[..., n - lo :, :] = 0.0
         if lo < n:
-            block[..., : min(hi, n) - lo, :m] = self.inner.block(lo, min(hi, n))
+            block[..., : min(hi, n) - lo, :m] = np.asarray(self.inner.block(lo, min(hi, n)))
         if hi > n:
             block[..., -1, m:] = np.asarray(self.corner)
         return block

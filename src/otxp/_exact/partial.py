@@ -1,7 +1,7 @@
 """Exact partial transport, as a balanced problem with one more point on each side.
 
 The new column takes what the rows keep, and the new row makes up what the columns lack. Their own
-pair is forbidden, so exactly the wanted mass moves between the others (Caffarelli and McCann, 2010).
+pair is forbidden, so exactly the wanted mass moves between the others.
 """
 
 import math
@@ -27,6 +27,10 @@ class PartialCoupling(ExactCoupling):
     def marginal(self, *, side: int) -> Array:
         return self.sums(self.masses(), side=side)
 
+    def total_mass(self) -> Array:
+        lib, moved = library(self.f), self.problem.moved
+        return lib.total(self.fixed_masses) + (moved - lib.constant(moved))
+
     def potential(self, *, side: int) -> Array:
         f, g = (
             without_derivative("exact duals for the cost", x, self.problem.cost, ADVICE)
@@ -50,7 +54,7 @@ def solve_partial(problem: Problem, *, lp: bool, rounding: float, traced: bool) 
     a, b, moved = _weights(problem)
     # Where nothing moves, the two new points only have each other.
     idle = moved == 0
-    corner = np.where(idle, 0.0, np.full(moved.shape, math.inf, problem.a.dtype))
+    corner = np.where(idle, 0.0, np.full_like(np.asarray(problem.moved), math.inf))
     kept, lacking = (np.where(idle, 1.0, _spare(x, moved)) for x in (a, b))
     whole = np.concatenate([a, lacking], axis=-1), np.concatenate([b, kept], axis=-1)
     # The solvers' rounding is a share of all that they move, which includes what stays.
@@ -72,6 +76,7 @@ def _weights(problem: Problem) -> tuple[Floats, Floats, Floats]:
     total_a, total_b = (x.sum(axis=-1, keepdims=True) for x in (a, b))
     b = b * np.where(full_a & full_b, total_a / total_b, 1.0)
     moved = np.where(full_a, total_a, np.where(full_b, total_b, moved))
+    moved = np.minimum(moved, np.minimum(total_a, b.sum(axis=-1, keepdims=True)))
     # No point can move more than the mass. Far heavier ones would only round a small mass away.
     return np.minimum(a, 2 * moved), np.minimum(b, 2 * moved), moved
 
@@ -111,20 +116,23 @@ def _inner_duals(problem: Problem, vertex: Vertex, idle: Host) -> tuple[Floats, 
         least = np.where(a > 0, least, np.inf).min(axis=-1, keepdims=True)
         g = np.where(idle, np.where(least < np.inf, least, 0.0) + 0 * g, g)
         f, g = _at_zero_weights(problem, np.where(idle, 0 * f, f), g)
-    f, g = (np.minimum(x, side.ceiling(x)) for x, side in zip((f, g), problem.bounds, strict=True))
-    return f, g
+    source, target = problem.bounds
+    return np.minimum(f, np.asarray(source.ceiling(f))), np.minimum(
+        g, np.asarray(target.ceiling(g))
+    )
 
 
 def _at_zero_weights(problem: Problem, f: Floats, g: Floats) -> tuple[Floats, Floats]:
     """Lower the duals of points without weight until f + g <= C."""
     a, b = np.asarray(problem.a), np.asarray(problem.b)
-    f = np.where(a == 0, np.fmin(f, problem.cost.minima(np.where(b > 0, g, -np.inf))), f)
-    return f, np.where(b == 0, np.fmin(g, problem.cost.transposed.minima(f)), g)
+    most = np.asarray(problem.cost.minima(np.where(b > 0, g, -np.inf)))
+    f = np.where(a == 0, np.fmin(f, most), f)
+    return f, np.where(b == 0, np.fmin(g, np.asarray(problem.cost.transposed.minima(f))), g)
 
 
 def partial_error(problem: Problem, rows: Floats, columns: Floats) -> Floats:
-    """The error of a plan with these sums: by how much it passes the weights, or misses its mass."""
+    """By how much a plan with these sums passes the weights or misses its mass, over that."""
     moved = np.asarray(problem.moved, np.float64)[..., 0]
-    sides = (rows, problem.a), (columns, problem.b)
+    sides = (rows, np.asarray(problem.a)), (columns, np.asarray(problem.b))
     excess = sum(np.maximum(sums - weights, 0.0).sum(axis=-1) for sums, weights in sides)
     return np.asarray((excess + np.abs(rows.sum(axis=-1) - moved)) / np.where(moved == 0, 1, moved))

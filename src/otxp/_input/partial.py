@@ -38,7 +38,7 @@ def bounded(
                 "weights' totals: an empty plan has no potentials. otxp.emd takes a mass of 0."
             )
         return (
-            f"mass{place} is {found}, but must lie between 0 and {limit}, the smaller of the totals "
+            f"mass{place} is {found}, but must lie between 0 and {limit}, the smaller total "
             "of a and b. It is in the units of the weights; 'max' moves as much as they allow."
         )
 

@@ -251,6 +251,15 @@ def streamed():
         yield Case(problems.Cloud, inputs, 1e-3, entries, targets, limit=45, budget=0)
 
 
+def top_k():
+    entries = _ours("member", ["numpy"], setting={"k": 10})
+    entries += _ours("member", ["numpy"], variant="apply")
+    for workload in "colors", "gauss2d":
+        inputs = {"workload": workload, "n": 50_000, "eps": 0.01}
+        targets = [AtMost(NUMPY, "seconds", 5, of_label=f"{NUMPY} apply")]
+        yield Case(problems.Cloud, inputs, 1e-3, entries, targets)
+
+
 def grid():
     for eps in EPS:
         traced = _ours("grid", ["jax"], setting={"traced_axes": True}, variant="traced")
@@ -320,7 +329,7 @@ def exact_large():
 
 
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
-_CLOUDS = high_dimension, default_stream, streamed, streamed_large
+_CLOUDS = high_dimension, default_stream, streamed, streamed_large, top_k
 _EXACT = exact, exact_small, exact_thin, exact_large, line
 _OTHER = compiling, layer, ranks, isotonic, grid, barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}

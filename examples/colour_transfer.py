@@ -22,20 +22,14 @@ import otxp
 temple, flower = (
     load_sample_image(f"{name}.jpg") / np.float32(255) for name in ("china", "flower")
 )
-rng, n, eps = np.random.default_rng(0), 1000, 0.05
-x, y = (rng.choice(image.reshape(-1, 3), n, replace=False) for image in (temple, flower))
-solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=eps)
+rng = np.random.default_rng(0)
+x, y = (rng.choice(image.reshape(-1, 3), 1000, replace=False) for image in (temple, flower))
+solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=0.05)
 
 # %%
-# The other pixels join as rows of weight zero. They change nothing, but ``project`` still says
-# where each would go. One step from the solved potentials is enough, and a streamed cloud never
-# holds the matrix.
+# The solution then says where any other colour goes, so it serves for all the pixels.
 
-pixels = temple.reshape(-1, 3)
-cloud = otxp.PointCloud(np.concatenate([x, pixels]), y, stream=True)
-a, f = (np.pad(vector, (0, len(pixels))) for vector in (np.full(n, 1 / n), solution.f))
-extended = otxp.sinkhorn(cloud, a, eps=eps, init=(f, solution.g), iters=1)
-recoloured = extended.project(y)[n:].reshape(temple.shape).clip(0, 1)
+recoloured = solution.transport(temple.reshape(-1, 3)).reshape(temple.shape).clip(0, 1)
 
 _, axes = plt.subplots(1, 3, figsize=(12, 3), layout="constrained")
 pictures = {"source": temple, "palette": flower, "recoloured": recoloured}

@@ -31,8 +31,8 @@ def cross_entropy(scores, labels):
     return -scores.log_softmax(-1).gather(-1, labels).mean()
 
 
-def soft_top_3_error(scores, labels):
-    return 1 - otxp.soft_topk_mask(scores, 3, eps=0.1).gather(-1, labels).mean()
+def top_3_loss(scores, labels):
+    return -otxp.soft_topk_mask(scores, 3, eps=0.3, iters=1, log=True).gather(-1, labels).mean()
 
 
 def held_out_accuracy(loss):
@@ -54,7 +54,7 @@ def held_out_accuracy(loss):
 
 _, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
 print("held-out accuracy in %, mean (deviation) over the splits")
-for name, loss in ("cross-entropy", cross_entropy), ("soft top-3 error", soft_top_3_error):
+for name, loss in ("cross-entropy", cross_entropy), ("top-3 loss", top_3_loss):
     accuracy = held_out_accuracy(loss)
     mean, spread = accuracy.mean(0), accuracy.std(0)
     print(f"{name:17} top-1 {mean[0]:.1f} ({spread[0]:.1f})  top-3 {mean[2]:.1f} ({spread[2]:.1f})")

@@ -69,6 +69,14 @@ def streamed(p, library, threshold, grad=False, progress=False, stream=True):
     return bind(library, p.dtype, solve, p.x, p.y, grad=grad)
 
 
+def member(p, library, threshold, k=None):
+    """`top_k`, or one `apply`, of a solution that is found beforehand."""
+    x, y = (points.astype(p.dtype) for points in (p.x, p.y))
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), eps=p.eps, tol=threshold)
+    found = _potentials(solution)
+    return lambda: found | {"read": solution.top_k(k)[1] if k else solution.apply(y[:, 0])}
+
+
 def grid(p, library, threshold, traced_axes=False):
     def solve(axis, a, b):
         axis = axis if traced_axes else p.axis

@@ -72,6 +72,8 @@ def _members(case, arrays, solution):
         }
 
     outputs = read()
+    if case.form is None and not case.gradient and case.number % 3 == 0:
+        outputs |= _selections(case, arrays, solution)
     if case.how["scribble"] and not case.gradient:
         # Writing to an output must change no other, so the ones to be judged are read afterwards.
         for name, x in outputs.items():
@@ -80,6 +82,18 @@ def _members(case, arrays, solution):
                     x[...] = 0
         outputs = read()
     return outputs
+
+
+def _selections(case, arrays, solution):
+    found = {
+        "mass": solution.mass,
+        "last row": solution.rows(-1),
+        "first column": solution.T.rows(0),
+    }
+    for name, side in ("top", solution), ("top of T", solution.T):
+        partners, masses = side.top_k(min(3, side.plan.shape[-1]))
+        found |= {f"{name}, partners": partners, f"{name}, masses": masses}
+    return found | dict(zip(("drawn rows", "drawn columns"), solution.sample(8, 0), strict=True))
 
 
 def _sinkhorn(case, arrays):

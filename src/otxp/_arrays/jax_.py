@@ -191,7 +191,7 @@ class Jax(Library):
         return jax.random.uniform(rng, shape) if isinstance(rng, Array) else None
 
     def is_traced(self, x: Array) -> bool:
-        return _traced(self.constant(x))
+        return _traced(self.constant(x) + 0)  # Under `jit`, also for an array from outside.
 
     def scatter_add(self, index: Array, values: Array, size: int) -> Array:
         total = jnp.zeros((*values.shape[:-2], size, values.shape[-1]), values.dtype)

@@ -119,6 +119,26 @@ def products(got, operand, share, tiny):
     yield from compare("apply", got["apply"], plan @ v, allowed * np.abs(v).max() * 2, np.sum)
     allowed = allowed * np.abs(u).max() * 2
     yield from compare("apply_transpose", got["apply_transpose"], plan.T @ u, allowed, np.sum)
+    if "mass" in got:
+        yield from _selections(got, plan, share * plan.sum() + tiny)
+
+
+def _selections(got, plan, allowed):
+    for name, expected in (
+        ("mass", plan.sum()),
+        ("last row", plan[-1]),
+        ("first column", plan[:, 0]),
+    ):
+        yield from compare(name, got[name], expected, allowed, np.sum)
+    for name, matrix in ("top", plan), ("top of T", plan.T):
+        partners, masses = got[f"{name}, partners"].astype(int), got[f"{name}, masses"]
+        for expected in np.take_along_axis(matrix, partners, 1), -np.sort(-matrix)[:, :3]:
+            yield from compare(name, masses, expected, allowed, np.sum)
+        if not np.diff(np.sort(partners)).all():
+            yield Fault(f"{name} repeats a partner", f"{partners}")
+    drawn = plan[got["drawn rows"].astype(int), got["drawn columns"].astype(int)]
+    if plan.sum() > 1e3 * allowed / MODEST and not drawn.all():
+        yield Fault("sample draws a pair without mass", f"{drawn}")
 
 
 def _log_plan(case, got, reference, sizes, allowed):

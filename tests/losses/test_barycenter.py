@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib
 import itertools
@@ -153,7 +154,9 @@ def test_converged_gradients(ad, form, debias):
 
     if ad.library == "jax":
         loss = pytest.importorskip("jax").jit(loss)
-    found = ad.grad(loss, MEASURES, WEIGHTS, 0.5, 1.0)
+    narrow = debias and ad.library == "jax" and ad.single
+    with pytest.warns(otxp.ConvergenceWarning, match="x64") if narrow else contextlib.nullcontext():
+        found = ad.grad(loss, MEASURES, WEIGHTS, 0.5, 1.0)
     for ours, theirs in zip(found, expected_gradients(debias), strict=True):
         ad.close(ours, theirs, 10 * ad.tol)
 
@@ -204,9 +207,8 @@ def test_the_gradient_far_from_a_measures_mass(ad):
     t, measures = np.arange(12.0), np.zeros((2, 12))
     measures[0, :2], measures[1, 3:6] = 1, 1
     cost = (t[:, None] - t) ** 2
-    (found,) = ad.grad(
-        lambda x: otxp.barycenter(cost, x, eps=0.6, debias=False) @ ad(PROBE[:12]), measures
-    )
+    options = {"eps": 0.6, "debias": False, "warn": False}
+    (found,) = ad.grad(lambda x: otxp.barycenter(cost, x, **options) @ ad(PROBE[:12]), measures)
     # No real step is small beside the mass of those cells, so this takes an imaginary one.
     kernel, v = np.exp(-cost / 0.6), np.ones((24, 2, 12))
     for x in measures, measures + 1e-150j * np.eye(24).reshape(v.shape):
@@ -215,6 +217,20 @@ def test_the_gradient_far_from_a_measures_mass(ad):
             histograms = np.sqrt(reached.prod(-2, keepdims=True))
             v = histograms / reached
     ad.close(found, 1e150 * (histograms.imag @ PROBE[:12]).reshape(2, 12), 10 * ad.tol)
+
+
+def test_debiased_gradients_in_float32(on_torch):
+    """The slope for eps is a thousandth of the terms in it."""
+    t = np.linspace(0, 1, 20)
+    measures, probe = 0.1 + np.random.default_rng(3).random((3, 20)), np.sin(5 * t)
+    cost = (t[:, None] - t) ** 2
+
+    def reference(eps):
+        return plainly(cost, measures, np.ones(3), eps, True, 3000) @ probe
+
+    eps = on_torch(0.004, "float32").requires_grad_()
+    (otxp.barycenter(cost, measures, eps=eps).double() @ on_torch(probe)).backward()
+    assert float(eps.grad) == pytest.approx(slopes(reference, 0.004)[0], rel=1e-4)
 
 
 def test_padding_gets_no_gradient(on_torch):
@@ -241,18 +257,23 @@ def test_the_tape_does_not_grow_with_the_iterations(on_torch):
     assert 0 < saved(1e-2) == saved(1e-12)
 
 
+NARROW = [gaussian(0.3, 0.002), gaussian(0.4, 0.001)]
+
+
 @pytest.mark.parametrize(
     ("match", "measures", "options"),
     [
         ("finer than the blur", [gaussian(0.3, 0.01), gaussian(0.6, 0.01)], {"eps": 0.01}),
         ("where a measure is 0", np.eye(60)[[10, 30]], {"eps": 1e-4}),
+        ("lighter than tol", NARROW, {"eps": 4e-4}),
+        ("lighter than tol", NARROW, {"eps": 4e-4, "debias": False}),
         ("the same blocks", np.ones((2, 60)), {"eps": 5e-6, "debias": False}),
     ],
-    ids=["detail", "empty", "blocks"],
+    ids=["detail", "empty", "light", "light and blurred", "blocks"],
 )
 def test_an_inexact_derivative_is_loud(on_torch, match, measures, options):
     measures = on_torch(measures).requires_grad_()
-    found = otxp.barycenter(COST, measures, **options)
+    found = otxp.barycenter(COST, measures, max_iter=1500, **options)
     with pytest.warns(otxp.ConvergenceWarning) as caught:
         found.backward(on_torch(PROBE))
     assert any(match in str(warning.message) for warning in caught)
@@ -262,8 +283,10 @@ def test_a_linear_solve_that_stops_short_is_loud(on_torch):
     measures = on_torch(1 + np.random.default_rng(0).random((5, 60))).requires_grad_()
     with pytest.warns(otxp.ConvergenceWarning, match="stopped at error"):
         found = otxp.barycenter(COST, measures, debias=False, max_iter=3)
-    with pytest.warns(otxp.ConvergenceWarning, match="linear solve .* max_iter"):
+    with pytest.warns(otxp.ConvergenceWarning) as caught:
         found.backward(on_torch(PROBE))
+    for match in "linear solve", "not settled":
+        assert any(match in str(warning.message) for warning in caught)
 
 
 def test_an_unsettled_measure_without_weight_is_loud(on_torch):

@@ -184,11 +184,10 @@ def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
     return drive(_Map.absorb, Anderson(), problem, run, stop)
 
 
-def with_equal_say(problem: Barycentric, found: Averaged, *, stop: Stopping) -> Averaged:
-    """Go on until light measures agree with the barycenter too, as their weights' slopes need."""
-    say = namespace(found.g).full_like(problem.say, 1 / problem.say.shape[-1])
+def resume(problem: Barycentric, found: Averaged, *, stop: Stopping) -> Averaged:
+    """Go on from ``found``, to a smaller tol or with another say for the measures."""
     run = begin(Anderson(), found.g, problem.eps, problem.eps, found.barycenter, stop)
-    run = drive(_Map.absorb, Anderson(), replace(problem, say=say), run, stop)
+    run = drive(_Map.absorb, Anderson(), problem, run, stop)
     return Averaged(run.result, run.error, run.n_iter, run.g)
 
 

@@ -5,22 +5,36 @@ as logs. A debiased barycenter may be empty at a cell whose logs never agree, an
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, Host, leaves, library, namespace, ulp
+from .._arrays import Array, Host, leaves, library, replace, tree_map, ulp
+from .._arrays.tree import T
 from .._core.kernel import Kernel, Weigh, over, reach
 from .._errors import warn_unconverged, without_derivative
 from .._kernels import opaque
-from .barycentric import Averaged, Barycentric, by_measure, flat, log_marginals, with_equal_say
+from .barycentric import Averaged, Barycentric, by_measure, flat, log_marginals, resume
 from .barycentric_linear import DIRECT, Saddle
 from .linear import LARGEST_BIAS
 from .scaling import c_transform, negligible
 from .stopping import Stopping
 
 Inputs = tuple[Barycentric, Averaged]
+
+# The error to which a debiased barycenter is solved on for a derivative. At 1e-8, one of measures
+# that are as narrow as a cell may still rest on a plateau, with slopes that are off by percents.
+SHARP = 1e-10
+# The move of a faint cell's potential, in units of eps, at which it counts as settled.
+SETTLED = 1e-3
+
+NO_FLOAT64 = (
+    "The derivative of a debiased barycenter for eps or the cost is inexact without float64: it is "
+    "a small difference of large terms. Enable float64 (in JAX, jax_enable_x64), or pass iters= or "
+    "debias=False."
+)
 
 
 class _Moving(NamedTuple):
@@ -48,18 +62,57 @@ def _rule(stop: Stopping, value: Array, inputs: Inputs) -> Callable[[Inputs], Ar
     )
 
     def moved(inputs: Inputs) -> Array:
-        near, settled = inputs[0], found
-        if _differ(near.weights, given.weights):
-            settled = opaque(with_equal_say, problem, found, stop=stop)
-            if stop.warn:
-                lib.report(functools.partial(_warn_if_unsettled, stop), found.error, settled.error)
+        near, posed, settled = inputs[0], problem, found
         there, here = near.stack, given.stack
         moving = _Moving(
             _differ(there.a, here.a), _differ((there.cost, there.eps), (here.cost, here.eps))
         )
-        return one * lib.compiled(_response, problem, settled.g, near, stop=stop, moving=moving)
+        if _differ(near.weights, given.weights):
+            posed = replace(posed, say=lib.xp.full_like(posed.say, 1 / posed.say.shape[-1]))
+            settled = opaque(resume, posed, found, stop=stop)
+            if stop.warn:
+                lib.report(functools.partial(_warn_if_unsettled, stop), found.error, settled.error)
+        g, fine = settled.g, stop
+        if moving.measures or problem.debiased:
+            posed, near, settled = _widened(posed), _widened(near), _in_widest(settled, g)
+            g, fine = _sharpened(posed, settled, stop) if problem.debiased else (settled.g, stop)
+            if moving.cost and problem.debiased and stop.warn and g.dtype == lib.xp.float32:
+                warn_unconverged(NO_FLOAT64)
+        response = lib.compiled(_response, posed, g, near, stop=fine, moving=moving)
+        return one * lib.xp.astype(response, value.dtype)
 
     return moved
+
+
+def _in_widest(tree: T, like: Array) -> T:
+    lib = library(like)
+    wide = lib.floats(like)[1]
+    return tree_map(lambda x: lib.xp.astype(x, wide) if x.dtype == like.dtype else x, tree)
+
+
+def _widened(problem: Barycentric) -> Barycentric:
+    """The problem in the widest float, with masses that are 1 to its last digit."""
+    lib, problem = library(problem.weights), _in_widest(problem, problem.weights)
+    stack, weights = problem.stack, problem.weights
+    k, a = weights.shape[-1], stack.a
+    a = lib.xp.concat([a[..., :k, :] / lib.total(a[..., :k, :]), a[..., k:, :]], axis=-2)
+    stack = stack.on(stack.cost, a, stack.b)
+    return replace(problem, stack=stack, weights=weights / lib.total(weights))
+
+
+def _sharpened(wide: Barycentric, found: Averaged, stop: Stopping) -> tuple[Array, Stopping]:
+    """Potentials that are good enough for a debiased derivative, and how to solve for that.
+
+    Undoing the blur magnifies the solver's error, and the derivative magnifies it again.
+    """
+    rounding = ulp(wide.weights)
+    tol = min(stop.tol, max(SHARP, 8 * rounding))
+    further = opaque(resume, wide, found, stop=stop._replace(tol=tol))
+    if stop.warn:
+        report = functools.partial(_warn_if_blunt, stop, math.sqrt(tol * stop.tol))
+        library(found.g).report(report, found.error, further.error)
+    g = library(found.g).select(further.error < found.error, further.g, found.g)
+    return g, stop._replace(tol=min(stop.tol, max(stop.tol / 100, 1e3 * rounding)))
 
 
 def _differ(near: object, given: object) -> bool:
@@ -72,9 +125,11 @@ def _response(
 ) -> Array:
     """A function of ``near`` with the barycenter's derivative."""
     lib, k = library(g), problem.weights.shape[-1]
-    xp, g, lift, cut_off = lib.xp, by_measure(problem, g), None, None
+    xp, g, lift, vague = lib.xp, by_measure(problem, g), None, None
     if moving.measures and not problem.debiased:
-        g, lift, cut_off = opaque(_settle_faint_cells, problem, g)
+        g, lift, vague, unsettled = opaque(_settle_faint_cells, problem, g, stop=stop)
+        if stop.warn:
+            lib.report(functools.partial(_warn_if_faint_cells_move, stop), unsettled)
     G = problem.stacked(g)
     # Other weights would give the potentials another mean. Taking it out leaves d as it is.
     drift = near.mean(g - problem.mean(g)) / problem.eps[..., None]
@@ -84,10 +139,10 @@ def _response(
     plans = _plans(near, G, v)
     fixed = lib.constant(plans)
     if moving.measures and stop.warn:
-        vague = _is_faint(problem.mean(fixed.sums), stop) if cut_off is None else cut_off
+        vague = _is_faint(problem.mean(fixed.sums), stop) if vague is None else vague
         lost = over(fixed.kernel.rows(xp.astype(vague, v.dtype) * lib.constant(v)), fixed.s)
-        empty = (problem.stack.a[..., :k, :] == 0) & (problem.weights[..., None] > 0)
-        lib.report(_warn_if_undetermined, lib.largest(xp.where(empty, lost[..., :k, :], 0.0)))
+        light = _is_faint(problem.stack.a[..., :k, :], stop) & (problem.weights[..., None] > 0)
+        lib.report(_warn_if_undetermined, lib.largest(xp.where(light, lost[..., :k, :], 0.0)))
     seen = fixed if lift is None else _plans(problem, G + lift, lib.constant(v))
     return _linearised(problem, G, seen, stop, moving).response(plans.sums - fixed.sums)
 
@@ -121,22 +176,46 @@ def _is_faint(barycenter: Array, stop: Stopping) -> Array:
     return barycenter < stop.tol * library(barycenter).largest(barycenter)
 
 
-def _settle_faint_cells(problem: Barycentric, g: Array) -> tuple[Array, Array, Array]:
-    """Prepare the cells without mass, to which a measure's empty cells would send theirs.
+class _Settling(NamedTuple):
+    g: Array
+    log_mean: Array
+    unsettled: Array
+    n_iter: Array
+    running: Array
 
-    One step in logs puts their potentials right. Also return what must be added to those for a
-    kernel to see the cells, and which cells some measure cannot reach at all.
+
+def _settle_faint_cells(
+    problem: Barycentric, g: Array, *, stop: Stopping
+) -> tuple[Array, Array, Array, Array]:
+    """Prepare the cells without mass, to which a measure's light cells would send theirs.
+
+    Steps in logs put their potentials right. Also return what must be added to those for a kernel
+    to see the cells, which cells are below the floor, and whether the steps fell short.
     """
-    xp, eps = namespace(g), problem.eps[..., None]
-    logs = log_marginals(problem, g)
-    log_mean = problem.mean(logs)
+    lib, eps = library(g), problem.eps[..., None]
+    xp, none = lib.xp, lib.xp.zeros_like(problem.eps, dtype=lib.xp.int32)
+    start = _Settling(g, problem.mean(g), none == 0, none, none == 0)
+    step = functools.partial(_step_in_logs, stop.max_iter)
+    g, log_mean, unsettled, *_ = lib.loop_at_least_once(step, problem, start)
     reached = xp.isfinite(log_mean)
     log_mass = xp.where(reached, log_mean, -xp.inf) + xp.log(
         problem.stack.target.shares[..., :1, :]
     )
     lack = xp.log(_floor(xp.exp(log_mass))) - log_mass
-    lift = xp.where(reached & (lack > 0), eps * lack, 0.0)
-    return xp.where(reached, g + eps * (log_mean - logs), g), lift, ~reached
+    return g, xp.where(reached & (lack > 0), eps * lack, 0.0), lack > 0, unsettled
+
+
+def _step_in_logs(limit: int, problem: Barycentric, old: _Settling) -> _Settling:
+    lib, eps = library(old.g), problem.eps[..., None]
+    xp, logs = lib.xp, log_marginals(problem, old.g)
+    log_mean = problem.mean(logs)
+    move = xp.where(xp.isfinite(log_mean), log_mean - logs, 0.0)
+    allowed = SETTLED + 8 * ulp(move) * lib.largest(xp.abs(old.g / eps) + xp.abs(move))
+    counts = problem.weights[..., None] > 0
+    unsettled = xp.any(flat(counts & (xp.abs(move) > allowed)), axis=-1, keepdims=True)
+    n_iter = old.n_iter + 1
+    new = _Settling(old.g + eps * move, log_mean, unsettled, n_iter, unsettled & (n_iter < limit))
+    return lib.select(old.running, new, old)
 
 
 def _linearised(
@@ -179,9 +258,10 @@ def _linearised(
 def _warn_if_undetermined(lost: Host) -> None:
     if np.any(lost > LARGEST_BIAS):
         warn_unconverged(
-            "Mass added where a measure is 0 would go where the barycenter is empty, which "
-            "debiasing or forbidden pairs leave undetermined: the derivative for such entries is "
-            "inexact. Give every entry some mass, or pass debias=False."
+            "Mass added where a measure is 0, or lighter than tol, would go where the barycenter "
+            "is all but empty, so the derivative for such entries is inexact. Add some mass to "
+            "every entry, such as 1e-3 of the mean. If the measures come from a softmax, those "
+            "entries do not count, and warn=False silences this."
         )
 
 
@@ -192,4 +272,21 @@ def _warn_if_unsettled(stop: Stopping, before: Host, after: Host) -> None:
             f"The plan of a measure with little or no weight stopped at error "
             f"{np.max(after[unsettled]):.2g} with tol={stop.tol:g}, so the derivative for the "
             f"weights is inexact. Raise eps, tol, or max_iter (now {stop.max_iter})."
+        )
+
+
+def _warn_if_blunt(stop: Stopping, needed: float, before: Host, after: Host) -> None:
+    if np.any(blunt := (before <= stop.tol) & ~(after <= needed)):
+        warn_unconverged(
+            f"The derivative of a debiased barycenter needs an error below {needed:.0e}, but the "
+            f"solve stopped at {np.max(after[blunt]):.2g}, so it is inexact. Lower eps, raise "
+            f"max_iter (now {stop.max_iter}), or pass debias=False."
+        )
+
+
+def _warn_if_faint_cells_move(stop: Stopping, unsettled: Host) -> None:
+    if np.any(unsettled):
+        warn_unconverged(
+            "The potentials of nearly empty cells have not settled, so the derivative for a "
+            f"measure's light entries is inexact. Raise eps, or max_iter (now {stop.max_iter})."
         )

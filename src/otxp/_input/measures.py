@@ -21,7 +21,8 @@ def admit_measures(
     cost: object, given: object, shares: object, eps: object, debias: bool
 ) -> Barycentric:
     form = form_of(cost)
-    arguments = convert_with(form, {"measures": as_real("measures", given)}, weights=shares)
+    histograms: dict[str, object] = {"measures": as_real("measures", given)}
+    arguments = convert_with(form, histograms, weights=shares, eps=eps)
     compare_labels(
         (("measures", given, -1), ("cost", cost, 0)),
         (("measures", given, 0), ("weights", shares, -1)),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from .._arrays import Array, library, replace, tree_map
+from .._core.cost import Cost
 from .._core.coupling import ROWS, Coupling
 from .._core.marginal import Fixed
 from .._entropic.coupling import Scaled, averages_from
@@ -92,9 +93,7 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
         return read(coupling, cost, spoilt(a, sound), x, fn=_projected_at, is_vector=is_vector)
 
 
-def _projected_at(
-    coupling: Coupling, cost: object, a: Array, x: Array, *, is_vector: bool
-) -> Array:
+def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vector: bool) -> Array:
     problem = cast(Entropic, coupling.problem)
     b, eps, g = (
         spread(vector, a.shape[:-1], 1)

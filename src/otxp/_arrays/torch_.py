@@ -64,7 +64,8 @@ def _is_recorded(x: Tensor) -> bool:
     """Whether a graph is being made, which would miss what NumPy does."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     by_fx = proxies is not None and proxies.get_proxy_mode() is not None
-    return by_fx or autograd.IN_NODE.get() or torch.jit.is_tracing() or _is_only_a_shape(x)
+    by_jit = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return by_fx or by_jit or autograd.IN_NODE.get() or _is_only_a_shape(x)
 
 
 def _take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:

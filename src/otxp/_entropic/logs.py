@@ -68,9 +68,9 @@ def last_iteration(problem: Entropic, f: Array, count: int, tape: Tape) -> tuple
         for side in (problem.transposed, problem)
     ]
     potentials = f, f
-    for side, *constants in (sides * count)[:-1]:
+    for side, logs, stranded in (sides * count)[:-1]:
         latest = potentials[1]
-        potentials = latest, update(functools.partial(transform, *constants), side, latest)
+        potentials = latest, update(functools.partial(transform, logs, stranded), side, latest)
     return potentials
 
 

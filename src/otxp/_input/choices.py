@@ -11,7 +11,7 @@ from .convert import as_real, convert_beside
 def admit_rows(given: object, a: Array) -> tuple[Array, Sound, bool]:
     """Rows (..., k) of the problem with weights ``a``; their soundness; and whether it was one."""
     lib, n = library(a), a.shape[-1]
-    index = np.arange(n)[given] if isinstance(given, slice) else as_real("index", given)
+    index = as_real("index", np.arange(n)[given] if isinstance(given, slice) else given)
     if 0 not in index.shape and not namespace(index).isdtype(index.dtype, "integral"):
         raise TypeError(f"index has dtype {index.dtype}, but must be integers or a slice.")
     convert_beside("the solution", a, "index", index)  # For its checks of library and device.

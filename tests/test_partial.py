@@ -132,6 +132,7 @@ def test_outliers_are_left_out(dtype):
     soft = otxp.sinkhorn(cloud, mass=0.9, eps=0.01)
     np.testing.assert_allclose(soft.marginal_a, (partners >= 0) / 30, atol=1e-5)
     assert soft.value_linear < 0.01
+    assert otxp.certify(otxp.sinkhorn(cloud, mass=0.8, eps=0.01)).gap < 0.01
 
 
 @pytest.mark.parametrize("eps", [0.3, 1e9])

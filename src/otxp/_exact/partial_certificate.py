@@ -1,6 +1,9 @@
 """`certificate.py` for partial transport: bounds on the least cost of moving the given mass."""
 
-from .._arrays import Array, library, ulp
+from typing import NamedTuple
+
+from .._arrays import Array, library, replace, ulp
+from .._core.cost import Cost
 from .._core.coupling import Coupling
 from .._core.kernel import over
 from .._core.marginal import UNIT_ROUNDINGS
@@ -19,16 +22,27 @@ from .certificate import (
 from .coupling import ExactCoupling
 
 
+class _Prices(NamedTuple):
+    """The most that a unit of mass can add to the cost of a plan."""
+
+    adding: Array
+    removing: Array
+
+
 def partial_bounds(coupling: Coupling) -> tuple[Array, Array]:
     problem = coupling.problem
     xp, dtype = library(problem.a).xp, problem.a.dtype
-    lower = xp.astype(_dual_value(problem, coupling.potential(side=1)), dtype)
+    f, g = _c_transforms(problem, coupling.potential(side=1))
+    lower, prices = xp.astype(_dual_value(problem, f, g), dtype), _prices(problem, f, g)
     if isinstance(coupling, ExactCoupling):
         value = coupling.value()
-        lower, upper = xp.minimum(lower, value), xp.astype(_mended_exact_cost(coupling), dtype)
+        lower, upper = (
+            xp.minimum(lower, value),
+            xp.astype(_mended_exact_cost(coupling, prices), dtype),
+        )
         return with_entry_error(problem, lower, xp.maximum(upper, value))
     assert isinstance(coupling, Scaled)
-    return with_entry_error(problem, lower, _mended_entropic_cost(coupling))
+    return with_entry_error(problem, lower, _mended_entropic_cost(coupling, prices))
 
 
 def _error(problem: Problem) -> float:
@@ -36,15 +50,15 @@ def _error(problem: Problem) -> float:
     return (TERM_ULPS + UNIT_ROUNDINGS) * ulp(problem.a) + sum_error(problem, widened(problem.a))
 
 
-def _dual_value(problem: Problem, g: Array) -> Array:
-    """The value of feasible duals near g, less all that rounding may have added.
+def _dual_value(problem: Problem, f: Array, g: Array) -> Array:
+    """The value of the duals, less all that rounding may have added.
 
     Any ceiling gives a bound, and the best is the potential of the last point to be filled.
     """
     lib = library(g)
     xp, moved = lib.xp, widened(problem.moved)
     value, size = 0 * moved, 0 * moved
-    for side, x in zip(problem.bounds, _feasible_duals(problem, g), strict=True):
+    for side, x in zip(problem.bounds, (f, g), strict=True):
         last, weights = widened(side.last(x)), widened(side.weights)
         below = lib.dot(weights, xp.where((weights > 0) & (x < last), widened(x) - last, 0.0))
         value, size = value + (moved * last + below), size + (moved * xp.abs(last) - below)
@@ -52,26 +66,41 @@ def _dual_value(problem: Problem, g: Array) -> Array:
     return xp.where(moved == 0, 0.0, value)
 
 
-def _feasible_duals(problem: Problem, g: Array) -> tuple[Array, Array]:
-    """Two c-transforms. Each stops at its ceiling, since more would only hold the other down."""
+def _c_transforms(problem: Problem, g: Array) -> tuple[Array, Array]:
+    """Duals that are feasible once f is cut off at its ceiling. More would only hold g down."""
     xp, (source, _) = library(g).xp, problem.bounds
     f = problem.cost.minima(xp.where(problem.b == 0, -xp.inf, xp.where(xp.isfinite(g), g, 0.0)))
-    f = xp.minimum(f, source.last(f))
-    usable = (problem.a != 0) & (f != xp.inf)
-    return f, problem.cost.transposed.minima(xp.where(usable, f, -xp.inf))
+    cut = xp.minimum(f, source.last(f))
+    usable = (problem.a != 0) & (cut != xp.inf)
+    return f, problem.cost.transposed.minima(xp.where(usable, cut, -xp.inf))
 
 
-def _dearest(problem: Problem) -> tuple[Array, Array]:
-    """The largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
-    lib = library(problem.a)
-    of_rows = problem.cost.map_rows(extremes, shared=(problem.b[..., None, :],))
-    largest, forbids = (
-        lib.largest(lib.xp.where(problem.a > 0, of_rows[..., k], 0.0)) for k in (0, 1)
+def _prices(problem: Problem, f: Array, g: Array) -> _Prices:
+    """Any points whose weights add up to the mass have room for what a plan lacks.
+
+    Those of the least duals leave out the outliers.
+    """
+    lib, enough = library(f), problem.moved * (1 + 2 * _error(problem))
+    xp = lib.xp
+    a, b = (
+        xp.where(x > replace(side, moved=enough).last(x), 0.0, side.weights)
+        for side, x in zip(problem.bounds, (f, g), strict=True)
     )
+    largest, forbids = _dearest(problem.cost, a, b)
+    floor = problem.cost.minima(xp.where(problem.b == 0, -xp.inf, xp.zeros_like(g)))
+    removing = lib.at_least(lib.largest(xp.where(problem.a == 0, 0.0, -floor)), 0.0)
+    return _Prices(xp.where(forbids > 0, xp.inf, largest), removing)
+
+
+def _dearest(cost: Cost, a: Array, b: Array) -> tuple[Array, Array]:
+    """The largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
+    lib = library(a)
+    of_rows = cost.map_rows(extremes, shared=(b[..., None, :],))
+    largest, forbids = (lib.largest(lib.xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     return largest, forbids
 
 
-def _mended_exact_cost(coupling: ExactCoupling) -> Array:
+def _mended_exact_cost(coupling: ExactCoupling, prices: _Prices) -> Array:
     """The cost of the plan, plus the most that it can take to put its misplaced mass right."""
     problem, lib = coupling.problem, library(coupling.f)
     xp, error, masses = lib.xp, _error(problem), widened(coupling.fixed_masses)
@@ -85,15 +114,12 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
         excess = coupling.sums(masses, side=side) - widened(weights)
         misplaced = misplaced + 2 * lib.total(lib.at_least(excess, 0.0))  # Out, and in elsewhere.
     # Around forbidden pairs, that may need a step for each point.
-    largest, forbids = map(widened, _dearest(problem))
-    return value + misplaced * largest * (1 + 2 * forbids * min(problem.cost.shape))
+    around = _dearest(problem.cost, problem.a, problem.b)[0] * (2 * min(problem.cost.shape))
+    return value + misplaced * widened(xp.minimum(prices.adding, around) + prices.removing)
 
 
-def _mended_entropic_cost(coupling: Scaled) -> Array:
-    """The cost of the plan with its overfull columns scaled down, plus a price for what it lacks.
-
-    Any row and column with room left can take that, unless their pair is forbidden.
-    """
+def _mended_entropic_cost(coupling: Scaled, prices: _Prices) -> Array:
+    """The cost of the plan with its overfull columns scaled down, plus the price of what it lacks."""
     problem, scaling = coupling.problem, coupling.scaling
     lib, moved, cost = library(problem.a), problem.moved, problem.cost
     xp = lib.xp
@@ -105,11 +131,9 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     del kernel
     kept = cost.transport_cost(scaling.F, scaling.G, problem.eps, u, v)
     # Scaled by 1 - 3 x error, the plan surely keeps within the weights.
-    lacking = xp.abs(moved - lib.total(rows)) + 8 * error * moved
-    largest, forbids = _dearest(problem)
-    upper = kept + lacking * largest
+    lacking = xp.abs(moved - lib.total(rows)) + 5 * error * moved
+    size = xp.abs(kept) + 2 * moved * prices.removing
+    upper = kept + 4 * error * size + lacking * (prices.adding + prices.removing)
     # A plan that has overflowed or is mostly rounding bounds nothing. Unsound problems stay NaN.
-    useless = (xp.isnan(upper) | (error > MOST_ERROR) | (forbids > 0)) & ~xp.isnan(
-        moved + problem.source.mass
-    )
+    useless = (xp.isnan(upper) | (error > MOST_ERROR)) & ~xp.isnan(moved + problem.source.mass)
     return xp.where(useless, xp.inf, upper)

@@ -119,7 +119,7 @@ def _mended_exact_cost(coupling: ExactCoupling, prices: _Prices) -> Array:
 
 
 def _mended_entropic_cost(coupling: Scaled, prices: _Prices) -> Array:
-    """The cost of the plan with its overfull columns scaled down, plus the price of what it lacks."""
+    """The cost of the plan with its overfull columns cut, plus the price of what it lacks."""
     problem, scaling = coupling.problem, coupling.scaling
     lib, moved, cost = library(problem.a), problem.moved, problem.cost
     xp = lib.xp

@@ -46,7 +46,9 @@ def judge(case, problem, got):
     def operand(name):
         return problem[name].reshape(posed.shape[name == "v"], -1)
 
-    yield from products(got, operand, MODEST * case.tol, 0)
+    yield from products(
+        got, operand, MODEST * case.tol, case.ulp * mass * _blur(case, got, posed, plan)
+    )
     yield from (_exact if case.how["of"] == "emd" else _entropic)(case, problem, got, posed, plan)
     value, work = partial.least_cost(posed.cost, posed.a, posed.b, mass)
     grace = 1e-16 * mass * posed.sizes.max()  # The reference's weights are rounded too.
@@ -58,6 +60,9 @@ def judge(case, problem, got):
         f, g = got["f"][posed.rows], got["g"][posed.columns]
         sway = posed.a @ (f.max() - f) + posed.b @ (g.max() - g) + mass * abs(f.max() + g.max())
         allowed = (4 * FEW * case.ulp + 1e-12) * (work + sway + (plan * posed.sizes).sum()) + grace
+        # A rounding's worth of the mass may stay behind.
+        less = partial.least_cost(posed.cost, posed.a, posed.b, mass * (1 - FEW * case.ulp))[0]
+        allowed += abs(value - less)
         yield from compare("value", got["value"], value, allowed)
         dual = partial.dual_value(posed.a, posed.b, mass, f, g)
         allowed += FEW * case.ulp * (posed.a @ np.abs(f) + posed.b @ np.abs(g))

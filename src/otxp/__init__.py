@@ -1,11 +1,13 @@
 """Optimal transport on NumPy, CuPy, torch and JAX arrays."""
 
+from ._api.assign import assign
 from ._api.barycenter import barycenter
 from ._api.certify import Certificate, certify
 from ._api.cloud import PointCloud
 from ._api.divergence import Divergence, debiased_sinkhorn, sinkhorn_divergence
 from ._api.emd import emd
 from ._api.grid import Grid
+from ._api.ragged import pad, pairwise_wasserstein_distance
 from ._api.sinkhorn import sinkhorn
 from ._api.solution import Solution
 from ._api.sorting import soft_permutation, soft_quantile, soft_rank, soft_sort, soft_topk_mask
@@ -21,10 +23,13 @@ __all__ = [
     "InfeasibleError",
     "PointCloud",
     "Solution",
+    "assign",
     "barycenter",
     "certify",
     "debiased_sinkhorn",
     "emd",
+    "pad",
+    "pairwise_wasserstein_distance",
     "sinkhorn",
     "sinkhorn_divergence",
     "sliced_wasserstein_distance",

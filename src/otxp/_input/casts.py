@@ -219,3 +219,8 @@ def _warn_if_merged(names: str, sets: Sequence[Exact], results: Sequence[Array])
         for x in (exact.high, exact.low, exact.present, result)
     ]
     library(results[0]).report(look, *samples, staged=False)
+
+
+def require_sets_survive(names: str, sets: Sequence[Exact], like: Array) -> Sound:
+    """For points that are handed back, and so cannot be moved: whether the cast keeps them."""
+    return _require_survival(names, sets, like, "Subtract a common offset first")

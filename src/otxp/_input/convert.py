@@ -32,7 +32,7 @@ def convert(leading: Mapping[str, object], **others: object) -> Arguments:
     arrays |= {name: as_real(name, x) for name, x in others.items() if x is not None}
     ulps = {name: ulp(x) for name, x in arrays.items()}
     foreign = {name: x for name, x in arrays.items() if not isinstance(x, np.ndarray)}
-    like = _common_home(foreign) if foreign else next(iter(arrays.values()))
+    like = common_home(foreign) if foreign else next(iter(arrays.values()))
     lib, natives = library(like), foreign or arrays
 
     deciders = [name for name in leading if name in natives] or natives
@@ -129,7 +129,7 @@ def in_parts(x: Array, like: Array) -> tuple[Array, Array]:
     return lib.from_numpy(first, like, wide), lib.from_numpy(second, like, wide)
 
 
-def _common_home(arrays: dict[str, Array]) -> Array:
+def common_home(arrays: dict[str, Array]) -> Array:
     """One of ``arrays``, after checking that all share its library and device."""
     (first, like), *rest = arrays.items()
     lib = library(like)

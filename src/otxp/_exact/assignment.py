@@ -1,0 +1,96 @@
+"""Take assignment problems to the host, share them over threads, and say what went wrong."""
+
+import functools
+import math
+
+import numpy as np
+
+from .._arrays import Array, Host, is_foreign, library
+from .._errors import InfeasibleError, first_at
+from .._kernels.threads import map_over_threads, stop_if_interrupted
+
+# Pairs in one task of a thread: a few milliseconds.
+TASK_PAIRS = 2**18
+# Beyond this, float64 no longer tells all integers apart.
+LARGEST_INTEGER = 2.0**53 - 1
+LARGEST_FLOAT = float(np.finfo(np.float64).max)
+
+
+def run_assignment(cost: Array, rows: Array, columns: Array) -> Array:
+    """For arrays with equal batch axes. Those in NumPy stay there, and so keep their digits."""
+    arrays = {"cost": cost, "rows": rows, "columns": columns}
+    foreign = {name: x for name, x in arrays.items() if is_foreign(x)}
+    if not foreign:
+        return _on_host(**arrays, traced=False)  # type: ignore[arg-type]
+    like = next(iter(foreign.values()))
+    lib = library(like)
+
+    def solve(*values: Host, traced: bool) -> Host:
+        cost, rows, columns = (arrays | dict(zip(foreign, values, strict=True))).values()
+        batch = np.broadcast_shapes(cost.shape[:-2], rows.shape[:-1], columns.shape[:-1])
+        masks = (np.broadcast_to(x, (*batch, x.shape[-1])) for x in (rows, columns))
+        return _on_host(np.broadcast_to(cost, (*batch, *cost.shape[-2:])), *masks, traced=traced)
+
+    def blank() -> Array:
+        return lib.xp.broadcast_to(lib.arange(rows.shape[-1], like), tuple(rows.shape))
+
+    return lib.on_host(solve, blank, *foreign.values())
+
+
+def _on_host(cost: Host, rows: Host, columns: Host, *, traced: bool) -> Host:
+    """Each row's column. While tracing, a problem without an answer gets -1 throughout."""
+    batch, (n, m) = cost.shape[:-2], cost.shape[-2:]
+    if cost.size == 0:
+        return np.full(rows.shape, -1)
+    count, step = math.prod(batch), max(1, TASK_PAIRS // (n * m))
+    partners, outcomes = np.full((count, n + m), -1), np.empty(count, np.int64)
+    limit = LARGEST_FLOAT if cost.dtype.kind == "f" else LARGEST_INTEGER
+    task = functools.partial(_solve, (cost, rows, columns), limit, partners, outcomes)
+    map_over_threads(task, [slice(lo, min(lo + step, count)) for lo in range(0, count, step)])
+    if outcomes.any():
+        if not traced:
+            raise _failure(cost, rows, columns, limit, outcomes.reshape(batch))
+        partners[outcomes != 0] = -1
+    return np.maximum(partners[:, :n] - n, -1).reshape(rows.shape)
+
+
+def _solve(
+    arrays: tuple[Host, Host, Host], limit: float, partners: Host, outcomes: Host, part: slice
+) -> None:
+    from .._kernels.numba_ import plain
+    from .augmenting import PAUSED, match_many
+
+    if part.stop - part.start < len(outcomes):  # Flattening all would copy a broadcast.
+        index = np.unravel_index(np.arange(part.start, part.stop), arrays[0].shape[:-2])
+        arrays = arrays[0][index], arrays[1][index], arrays[2][index]
+    cost = np.require(arrays[0], np.float64, "CA")
+    problems = plain(cost, 2), plain(arrays[1], 1), plain(arrays[2], 1)
+    partners, outcomes = partners[part], outcomes[part]
+    duals = np.zeros(partners.shape)
+    outcomes.fill(PAUSED)
+    while True:
+        match_many(*problems, limit, partners, duals, outcomes)
+        if outcomes.max() < PAUSED:
+            return
+        stop_if_interrupted()
+
+
+def _failure(cost: Host, rows: Host, columns: Host, limit: float, outcomes: Host) -> ValueError:
+    index, place = first_at(outcomes != 0)
+    entries = cost[index].astype(np.float64)
+    present = rows[index][:, None] & columns[index]
+    if (faults := present & ~(np.abs(entries) <= limit) & (entries != np.inf)).any():
+        index, place = first_at(faults)[0], str([*index, *first_at(faults)[0]])
+        if limit == LARGEST_INTEGER:
+            return ValueError(
+                f"cost{place} is about {entries[index]:.3g}, but integers must be below 2**53, or "
+                "float64 cannot tell them apart. Subtract a common offset, or pass floats."
+            )
+        return ValueError(
+            f"cost{place} is {entries[index]}, but costs must be finite, or +inf for a forbidden "
+            "pair. Mend it, or mask its row or column."
+        )
+    return InfeasibleError(
+        f"The forbidden pairs (infinite costs) of cost{place} leave no partner for some point of "
+        "its smaller side. Mask that point, or give such pairs a large finite cost."
+    )

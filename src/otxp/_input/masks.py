@@ -1,0 +1,46 @@
+"""A matrix of costs, and the masks that say which of its rows and columns take part."""
+
+import numpy as np
+
+from .._arrays import Array, is_foreign, namespace, ulp
+from .checks import broadcast_batches, spread
+from .convert import as_real, common_home
+from .labels import compare_labels
+
+
+def admit_masked(given: object, rows: object, columns: object) -> tuple[Array, Array, Array]:
+    """All three with equal batch axes. The costs are checked where they are read."""
+    cost = as_real("cost", given)
+    if cost.ndim < 2:
+        raise ValueError(f"cost has shape {tuple(cost.shape)}, but must be (..., n, m).")
+    compare_labels(
+        (("rows", rows, -1), ("the cost's rows", given, 0)),
+        (("columns", columns, -1), ("the cost's columns", given, 1)),
+    )
+    if ulp(cost) > 2.0**-23:  # NumPy has no bfloat16.
+        cost = namespace(cost).astype(cost, namespace(cost).float32)
+    arrays = {
+        "rows": _mask("rows", rows, cost.shape[-2]),
+        "columns": _mask("columns", columns, cost.shape[-1]),
+    }
+    if foreign := {name: x for name, x in ({"cost": cost} | arrays).items() if is_foreign(x)}:
+        common_home(foreign)
+    shapes = {name: x.shape[:-1] for name, x in arrays.items()}
+    batch = broadcast_batches(cost=cost.shape[:-2], **shapes)
+    return spread(cost, batch, 2), *(spread(x, batch, 1) for x in arrays.values())  # type: ignore[return-value]
+
+
+def _mask(name: str, given: object, size: int) -> Array:
+    if given is None:
+        return np.ones(size, np.bool_)
+    mask = as_real(name, given)
+    if mask.ndim == 0 or mask.shape[-1] != size:
+        raise ValueError(
+            f"{name} has shape {tuple(mask.shape)}, but the cost has {size} {name}. Give one "
+            "boolean for each, along the last axis."
+        )
+    if size and mask.dtype != namespace(mask).bool:
+        raise TypeError(
+            f"{name} has dtype {mask.dtype}, but must be a boolean mask, such as weights > 0."
+        )
+    return mask

@@ -1,0 +1,178 @@
+"""Lists of clouds of different sizes, and the padded arrays that stand for them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import Array, is_foreign, library, ulp
+from .._errors import spoilt
+from .._exact.host import rounding_of
+from .casts import Exact, as_rows, exactly, near_origin, require_sets_survive
+from .convert import Arguments, convert
+from .labels import compare_labels
+from .points import admit_points
+from .weights import require_weights
+
+
+class Padded(NamedTuple):
+    points: Array  # (k, n, d)
+    weights: Array  # (k, n)
+
+
+class _Listed(NamedTuple):
+    """The clouds of one argument and their weights, by the names that errors give them."""
+
+    points: dict[str, object]
+    weights: dict[str, object]
+    stacked: bool  # Whether the one entry of each holds all clouds.
+
+
+def admit_ragged(clouds: object, weights: object) -> Padded:
+    listed = _listed("clouds", clouds, "weights", weights)
+    given = _converted([listed])
+    like = given.arrays[next(iter(listed.points))]
+    sound = True
+    if sets := _if_rounded([listed], given):
+        sound = require_sets_survive("clouds", sets, like)  # type: ignore[assignment]
+    points, masses = _padded(listed, given.arrays)
+    return Padded(spoilt(points, sound), masses)
+
+
+def admit_collections(
+    clouds: object, others: object, a: object, b: object
+) -> tuple[list[Padded], float]:
+    """One or two checked collections with weights of mass 1, and the share that is rounding."""
+    if others is None and b is not None:
+        raise TypeError("b holds the weights of others, which is None. For clouds, pass a.")
+    names = [("clouds", clouds, "a", a), ("others", others, "b", b)][: 1 + (others is not None)]
+    sides = [_listed(*side) for side in names]
+    given = _converted(sides)
+    arrays, labels = given.arrays, [name for side in sides for name in side.points]
+    for name in labels:
+        if 0 in arrays[name].shape:
+            raise ValueError(f"{name} has no points, so it has no distance. Leave it out.")
+    if sets := _if_rounded(sides, given):
+        moved = near_origin("the clouds", sets, arrays[labels[0]])
+        for name, x in zip(labels, moved, strict=True):
+            arrays[name] = library(x).xp.reshape(x, arrays[name].shape)
+
+    checked = []
+    for side, (name, _, weights_name, _) in zip(sides, names, strict=True):
+        points, weights = _padded(side, arrays)
+        fine = require_weights(weights_name, weights)
+        points, sound = admit_points(name, points, weights)
+        weights = spoilt(weights / library(weights).total(weights), sound & fine)
+        checked.append(Padded(points, weights))
+    ulps = [given.ulps[name] for side in sides for name in side.weights if name in arrays]
+    return checked, rounding_of([ulp(checked[0].points), *ulps])
+
+
+def _listed(name: str, clouds: object, weights_name: str, weights: object) -> _Listed:
+    if is_foreign(clouds) or (isinstance(clouds, np.ndarray) and clouds.dtype != object):
+        if clouds.ndim != 3:
+            raise ValueError(
+                f"{name} is an array of shape {tuple(clouds.shape)}, but must be a list of clouds "
+                "or an array (k, n, d). For one cloud, pass a list of one."
+            )
+        return _Listed({name: clouds}, {weights_name: weights}, True)
+    points = _items(name, clouds)
+    if not points:
+        raise ValueError(f"{name} is empty, but must hold at least one cloud.")
+    masses = [None] * len(points) if weights is None else _items(weights_name, weights)
+    if len(masses) != len(points):
+        raise ValueError(
+            f"{weights_name} has {len(masses)} entries, but {name} has {len(points)} clouds. "
+            "Give one vector of weights for each."
+        )
+    return _Listed(
+        {f"{name}[{k}]": x for k, x in enumerate(points)},
+        {f"{weights_name}[{k}]": w for k, w in enumerate(masses)},
+        False,
+    )
+
+
+def _items(name: str, given: object) -> list[object]:
+    if is_foreign(given) and given.ndim:
+        return [given[k, ...] for k in range(given.shape[0])]
+    if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim):
+        return list(given)
+    raise TypeError(f"{name} is a {type(given).__name__}, but must be a list of arrays.")
+
+
+def _converted(sides: Sequence[_Listed]) -> Arguments:
+    """All arrays in one library and dtype, with their shapes checked, and points as rows."""
+    points = {name: x for side in sides for name, x in side.points.items()}
+    given = convert(points, **{name: w for side in sides for name, w in side.weights.items()})
+    arrays, first = given.arrays, next(iter(points))
+    for side in sides:
+        for name, (weights_name, weights) in zip(side.points, side.weights.items(), strict=True):
+            x = arrays[name] = as_rows(arrays[name])
+            if x.ndim != 2 + side.stacked or x.shape[-1] == 0:
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}, but a cloud must be (n, d) or (n,)."
+                )
+            if x.shape[-1] != arrays[first].shape[-1]:
+                raise ValueError(
+                    f"{name} has points of dimension {x.shape[-1]}, but {first} has points of "
+                    f"dimension {arrays[first].shape[-1]}."
+                )
+            if weights is not None and arrays[weights_name].shape != x.shape[:-1]:
+                raise ValueError(
+                    f"{weights_name} has shape {tuple(arrays[weights_name].shape)}, but {name} "
+                    f"needs {tuple(x.shape[:-1])}: one weight for each point."
+                )
+            compare_labels(
+                ((weights_name, weights, -1), (name, points[name], 0)),
+                ((f"{name}'s columns", points[name], 1), (f"{first}'s", points[first], 1)),
+            )
+    return given
+
+
+def _if_rounded(sides: Sequence[_Listed], given: Arguments) -> list[Exact]:
+    """Each argument's exact points as rows, if the cast may have changed any."""
+    if not any(given.rounded(name) for side in sides for name in side.points):
+        return []
+    sets = []
+    for side in sides:
+        for (name, x), weights_name in zip(side.points.items(), side.weights, strict=True):
+            like, weights = given.arrays[name], given.arrays.get(weights_name)
+            xp, size = library(like).xp, math.prod(like.shape[:-1])
+
+            def rows(x: Array, shape: tuple[int, int] = (size, like.shape[-1])) -> Array:
+                return library(x).xp.reshape(x, shape)
+
+            if size:
+                flat = None if weights is None else xp.reshape(weights, (size,))
+                sets.append(exactly(name, x, flat, like, rows))
+    return sets
+
+
+def _padded(side: _Listed, arrays: dict[str, Array]) -> Padded:
+    """Zeros follow each cloud's points and weights. A gather makes them, so gradients flow."""
+    clouds = [arrays[name] for name in side.points]
+    lib, like = library(clouds[0]), clouds[0]
+    xp, sizes = lib.xp, np.array([x.shape[-2] for x in clouds])
+    if side.stacked:
+        (weights,) = (arrays.get(name) for name in side.weights)
+        uniform = lib.full(like.shape[:-1], 1 / max(like.shape[-2], 1), like)
+        return Padded(lib.snapshot(like), uniform if weights is None else lib.snapshot(weights))
+    places = np.arange(sizes.max())
+    present, ends = places < sizes[:, None], np.cumsum(sizes)
+    index = np.where(present, (ends - sizes)[:, None] + places, ends[-1])
+    flat = lib.from_numpy(index.ravel(), like)
+
+    def gathered(parts: list[Array]) -> Array:
+        rest = tuple(parts[0].shape[1:])
+        joined = xp.concat([*parts, lib.full((1, *rest), 0.0, like)], axis=0)
+        return xp.reshape(xp.take(joined, flat, axis=0), (*index.shape, *rest))
+
+    if not any(name in arrays for name in side.weights):
+        uniform = present / np.maximum(sizes, 1)[:, None]
+        return Padded(gathered(clouds), lib.from_numpy(uniform, like, like.dtype))
+    masses = [
+        arrays[name] if name in arrays else lib.full((size,), 1 / max(size, 1), like)
+        for name, size in zip(side.weights, sizes.tolist(), strict=True)
+    ]
+    return Padded(gathered(clouds), gathered(masses))

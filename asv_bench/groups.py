@@ -213,6 +213,17 @@ def line():
         yield Case(problems.Line, {"n": 10**6, "uneven": uneven}, 1e-9, entries, [Faster(NUMPY, 1)])
 
 
+def assign():
+    entries = [*_ours("assign"), Entry("scipy.assign", adjust=False)]
+    inputs = {"batch": 16, "n": 100, "m": 30}
+    yield Case(problems.Matchings, inputs, 1e-12, entries, [Faster(NUMPY, 1)])
+
+
+def pairwise():
+    entries = [*_ours("pairwise", ALL[:2]), Entry("pot.pairwise", adjust=False)]
+    yield Case(problems.Collection, {"n": 200}, 1e-9, entries, [Faster(NUMPY, 3)], limit=60)
+
+
 def ranks():
     ours = _ours("ranks", AUTODIFF)
     torchsort = Entry("torchsort.ranks", "torch", adjust=False, needs="torchsort", counted=False)
@@ -321,7 +332,7 @@ def exact_large():
 
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large
-_EXACT = exact, exact_small, exact_thin, exact_large, line
+_EXACT = exact, exact_small, exact_thin, exact_large, line, assign, pairwise
 _OTHER = compiling, layer, ranks, isotonic, grid, barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
 LONG = ("streamed_large", "exact_large")  # Run only when named.

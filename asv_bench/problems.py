@@ -228,6 +228,44 @@ class Line:
         return _against(result, {"value": wasserstein_distance(self.x, self.y, self.a, self.b)})
 
 
+class Matchings:
+    """n predictions against 0 to m targets in each problem, as in training a detector."""
+
+    def __init__(self, batch, n, m):
+        rng = np.random.default_rng(0)
+        self.cost = np.stack([cdist(rng.random((n, 4)), rng.random((m, 4))) for _ in range(batch)])
+        self.sizes = rng.permutation(np.linspace(0, m, batch).round().astype(int))
+
+    def errors(self, result):
+        from scipy.optimize import linear_sum_assignment
+
+        found = best = 0.0
+        for cost, size, columns in zip(self.cost, self.sizes, result["columns"], strict=True):
+            rows = np.flatnonzero(columns >= 0)
+            if sorted(columns[rows]) != list(range(size)):
+                return {"value": np.inf}
+            found += cost[rows, columns[rows].astype(int)].sum()
+            best += cost[linear_sum_assignment(cost[:, :size])].sum()
+        return {"value": _relative(found, best)}
+
+
+class Collection:
+    """The 1-Wasserstein distances between n clouds of 5 to 40 points in the plane."""
+
+    def __init__(self, n):
+        rng = np.random.default_rng(0)
+        self.clouds = [rng.normal(rng.normal(size=2), 1, (k, 2)) for k in rng.integers(5, 41, n)]
+
+    @cached_property
+    def exact(self):
+        from .solvers import pot
+
+        return pot.pairwise(self, "numpy", None)()["distances"]
+
+    def errors(self, result):
+        return {"distances": np.abs(result["distances"] - self.exact).max() / self.exact.max()}
+
+
 class Ranks:
     """Soft ranks of normal scores, and the gradient of <ranks, cotangent>. ``eps`` is absolute."""
 

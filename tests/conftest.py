@@ -45,6 +45,8 @@ LONG_COMPILES = re.compile(
     r"|test_jax_forward_and_reverse\[.*(unbalanced|clouds)"
     r"|test_(gradients_for_x_and_eps|offsets_and_huge_values_cost_no_digits)\[jax"
     r"|test_the_others_keep_their_ranks_and_gradients\[jax"
+    r"|test_feature_on_cost\[jax.*divergence-dense"
+    r"|test_(pairwise_(gradients|under_jit)|pad_.*|bad_matrices_under_jit|a_negative_div.*)\[jax"
     r"|test_against_a_loop\[jax.*on_grid"
     r"|test_converged_gradients\[jax.*(True-(cloud|streamed|grid)|False)"
     r"|test_(mapped_tangents|the_gradient_far_from_a_measures_mass|only_iters_has_second.*)\[jax"

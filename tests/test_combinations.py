@@ -82,10 +82,7 @@ def test_feature_on_cost(xp64, feature, kind, batch):
     def ours(a):
         return FEATURES[feature](COSTS[kind], a, b.reshape(cells))
 
-    if kind == "dense" and "divergence" in feature:
-        with pytest.raises(TypeError, match="PointCloud or a Grid"):
-            ours(xp64(a))
-    elif xp64.library in ("torch", "jax"):
+    if xp64.library in ("torch", "jax"):
         value, gradient = xp64.value_and_grad(ours, a.reshape(*batch, *cells))
         xp64.close(value, values, 1e-9)
         along = np.sum(xp64.numpy(gradient).reshape(a.shape) * direction)

@@ -130,3 +130,17 @@ def exact(p, library, threshold):
 
 def line(p, library, threshold):
     return lambda: {"value": otxp.wasserstein_distance(p.x, p.y, a=p.a, b=p.b)}
+
+
+def assign(p, library, threshold):
+    def solve(cost, present):
+        return {"columns": otxp.assign(cost, columns=present > 0)}
+
+    return bind(library, "float64", solve, p.cost, p.sizes[:, None] > range(p.cost.shape[-1]))
+
+
+def pairwise(p, library, threshold):
+    def solve(*clouds):
+        return {"distances": otxp.pairwise_wasserstein_distance(clouds)}
+
+    return bind(library, "float64", solve, *p.clouds)

@@ -1,7 +1,9 @@
 """POT, with its iteration caps lifted."""
 
+import itertools
 import math
 
+import numpy as np
 import ot
 
 from ..arrays import bind
@@ -129,3 +131,14 @@ def exact(p, library, threshold):
         return ot.emd2(p.a, p.b, p.cost, numItermax=NO_CAP, log=True)[1]["v"]
 
     return lambda: {"value": ot.emd2(p.a, p.b, p.cost, numItermax=NO_CAP), "g": duals}
+
+
+def pairwise(p, library, threshold):
+    def solve():
+        weights, distances = [ot.unif(len(x)) for x in p.clouds], np.zeros((len(p.clouds),) * 2)
+        for i, j in itertools.combinations(range(len(p.clouds)), 2):
+            cost = ot.dist(p.clouds[i], p.clouds[j], metric="euclidean")
+            distances[i, j] = distances[j, i] = ot.emd2(weights[i], weights[j], cost)
+        return {"distances": distances}
+
+    return solve

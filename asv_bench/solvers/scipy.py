@@ -1,5 +1,6 @@
 """SciPy."""
 
+import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import wasserstein_distance
 
@@ -17,3 +18,18 @@ def assignment(p, library, threshold):
 
 def line(p, library, threshold):
     return lambda: {"value": wasserstein_distance(p.x, p.y, p.a, p.b)}
+
+
+def assign(p, library, threshold):
+    def solve():
+        found = [linear_sum_assignment(c[:, :k]) for c, k in zip(p.cost, p.sizes, strict=True)]
+
+        def columns():  # Bringing the pairs into our form is not timed.
+            table = np.full(p.cost.shape[:2], -1)
+            for row, (i, j) in zip(table, found, strict=True):
+                row[i] = j
+            return table
+
+        return {"columns": columns}
+
+    return solve

@@ -82,8 +82,6 @@ def test_an_asymmetric_metric():
 
 
 def test_what_makes_no_sense():
-    with pytest.raises(TypeError, match="PointCloud or a Grid"):
-        otxp.sinkhorn_divergence(np.eye(2))
     with pytest.raises(TypeError, match="symmetric"):
         otxp.sinkhorn_divergence(otxp.PointCloud([0], [1]), rho=(1, 2))
 

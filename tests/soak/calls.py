@@ -114,6 +114,28 @@ def _distance(case, arrays):
     return {"value": function(arrays["x"], arrays["y"], **weights, **case.options)}
 
 
+def _assign(case, arrays):
+    return {"value": otxp.assign(**arrays)}
+
+
+def _pairwise(case, arrays):
+    """The batch's clouds as lists, whose distances hold those of the batch on a diagonal."""
+    places = list(np.ndindex(case.batch))
+
+    def listed(name):
+        x = arrays.get(name)
+        return [x if x is None or name in case.shared else x[(*k, ...)] for k in places]
+
+    x, y, a, b = map(listed, "xyab")
+    if case.number % 8 == 1:
+        found = otxp.pairwise_wasserstein_distance(x, y, a=a, b=b, **case.options)
+    else:
+        found = otxp.pairwise_wasserstein_distance(x + y, a=a + b, **case.options)
+        found = found[len(x) :, : len(x)]
+    xp = array_api_compat.array_namespace(found)
+    return {"value": xp.reshape(xp.linalg.diagonal(found), case.batch)}
+
+
 def _module(name):
     return getattr(importlib.import_module("otxp.nn"), name)
 
@@ -176,4 +198,6 @@ CALLS = {
     "sliced_wasserstein_distance": _distance,
     "sinkhorn_divergence": _divergence,
     "barycenter": _barycenter,
+    "assign": _assign,
+    "pairwise_wasserstein_distance": _pairwise,
 }

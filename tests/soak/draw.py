@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from . import draw_barycenter, draw_sorting, draw_transport
+from . import draw_barycenter, draw_many, draw_sorting, draw_transport
 from .case import Case
 from .ingredients import pick
 
@@ -23,7 +23,11 @@ FUNCTIONS = {
     "soft_permutation": (2, draw_sorting.operator),
     "soft_topk_mask": (2, draw_sorting.operator),
     "soft_quantile": (2, draw_sorting.operator),
+    "assign": (0, draw_many.assign),
+    "pairwise_wasserstein_distance": (0, draw_transport.wasserstein_distance),
 }
+# These take over every fourth number of another function, which leaves all other cases as they are.
+SIBLINGS = {"emd": "assign", "wasserstein_distance": "pairwise_wasserstein_distance"}
 # "jax" is eager, and "jit" is JAX under jax.jit.
 LIBRARIES = {"numpy": 82, "torch": 11, "strict": 1, "jax": 2, "jit": 4}
 # JAX compiles for seconds for each shape and option, so its cases are of these few forms. Each is a
@@ -80,6 +84,7 @@ def heading(number):
         function = FORMS[library][index].split()[0]
     else:
         function = pick(rng, {name: share for name, (share, _) in FUNCTIONS.items()})
+        function = SIBLINGS.get(function, function) if number % 4 == 1 else function
     return Case(number, function, library, form=index), rng
 
 

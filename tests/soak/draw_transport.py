@@ -26,11 +26,32 @@ def sinkhorn(case, form, rng):
 
 
 def sinkhorn_divergence(case, form, rng):
+    if case.form is None and case.number % 4 == 1:
+        return _on_one_matrix(case, form, rng)
     shape = _layout(case, form, {"cloud": 3, "grid": 1}, large=0.005)
     _entropic_options(case, form, {None: 2, "both": 1})
     case.how["module"] = case.library == "torch" and case.kind == "cloud" and form.random() < 0.4
     _gradient(case, form, {"value": 1})
     _fill(case, form, rng, shape)
+
+
+def _on_one_matrix(case, form, rng):
+    n = _layout(case, form, {"matrix": 1}, large=0)[0]
+    _entropic_options(case, form, {None: 2, "both": 1})
+    case.how["module"] = False
+    _gradient(case, form, {"value": 1})
+    if case.gradient and case.gradient[1] == "cost":  # Its judge knows only the pairs of a x b.
+        case.gradient = "value", "eps"
+    _fill(case, form, rng, (n, n))
+    for problem in case.problems:
+        cost = np.triu(ingredients.cost_matrix(rng, *n, *n, True), 1).astype(case.dtype)
+        if rng.random() < 0.7:
+            cost = np.abs(cost)
+        problem["cost"] = cost = cost + cost.T
+        for name in {"eps", "rho"} & {*problem} - {*case.shared}:
+            problem[name] = np.asarray((cost.std() or 1) * decades(rng, -1.5, 1), case.dtype)
+        if "a" in problem:
+            cost[(problem["a"] == 0) & (problem["b"] == 0)] = ingredients.junk(rng)
 
 
 def emd(case, form, rng):

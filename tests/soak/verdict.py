@@ -15,7 +15,7 @@ import otxp
 
 from . import libraries
 from .case import WIDE
-from .judges import barycenter, divergence, exact, sinkhorn, sorting
+from .judges import assignment, barycenter, divergence, exact, sinkhorn, sorting
 from .judges.common import Fault
 from .references.entropic import NoReferenceError
 
@@ -27,6 +27,8 @@ JUDGES = {
     "sliced_wasserstein_distance": exact.wasserstein_distance,
     "sinkhorn_divergence": divergence.judge,
     "barycenter": barycenter.judge,
+    "assign": assignment.judge,
+    "pairwise_wasserstein_distance": exact.wasserstein_distance,
 }
 REFUSALS = ValueError, TypeError, MemoryError, NotImplementedError
 OUTCOMES = "right", "warned", "refused", "unjudged", "wrong"

@@ -16,17 +16,17 @@ from .._input.entropic import (
     within_each_side,
 )
 from .._input.form import Form
+from .._input.shared import Shared
 from .._input.support import Support
 from .._losses.divergence import Start, solves, value_of
 from .._storage.format import Stored
-from .cloud import PointCloud
-from .grid import Grid
 from .solution import Solution
+from .types import CostLike
 
 
 @public
 def sinkhorn_divergence(
-    cost: PointCloud | Grid,
+    cost: CostLike,
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     *,
@@ -47,7 +47,9 @@ def sinkhorn_divergence(
 
     Parameters
     ----------
-    cost : PointCloud or Grid
+    cost : PointCloud, Grid, or array of shape (..., n, n)
+        An array holds the costs within one support, on which a and b are histograms. It must be
+        symmetric with a zero diagonal. Not every such matrix makes the divergence positive.
     a, b, eps, rho, tol, max_iter, iters, warn, progress, check
         As in `sinkhorn`, except that ``rho`` is the same for both sides. The default eps is that
         of the problem between a and b. It changes with them, so give one when you train.
@@ -63,7 +65,8 @@ def sinkhorn_divergence(
     >>> round(float(otxp.sinkhorn_divergence(cloud, eps=1.0)), 6)
     4.0
     """
-    problems, standard, steps = _admit(cost, a, b, eps, rho), cost._is_standard, admit_iters(iters)
+    form = cost if isinstance(cost, Form) else Shared(cost)
+    problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if standard else solve, (a is None, b is None)
     outcomes = solves(problems, [None] * 3, stop, steps, even=even, within=within)
@@ -98,7 +101,7 @@ class Divergence(Stored):
 
 @public
 def debiased_sinkhorn(
-    cost: PointCloud | Grid,
+    cost: CostLike,
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     *,
@@ -129,7 +132,8 @@ def debiased_sinkhorn(
     >>> round(float(result.value), 6), bool(result.converged)
     (3.61, True)
     """
-    problems, standard, steps = _admit(cost, a, b, eps, rho), cost._is_standard, admit_iters(iters)
+    form = cost if isinstance(cost, Form) else Shared(cost)
+    problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if standard else solve, (a is None, b is None)
     outcomes = solves(problems, _starts(init, problems), stop, steps, even=even, within=within)
@@ -148,13 +152,8 @@ def debiased_sinkhorn(
     )
 
 
-def _admit(cost: object, a: object, b: object, eps: object, rho: object) -> list[Entropic]:
+def _admit(cost: Form, a: object, b: object, eps: object, rho: object) -> list[Entropic]:
     """The problems across, within a and within b."""
-    if not isinstance(cost, Form):
-        raise TypeError(
-            f"cost is a {type(cost).__name__}, but must be a PointCloud or a Grid: the divergence "
-            "also needs the costs within each measure."
-        )
     if isinstance(rho, tuple):
         raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
     across = admit_entropic(cost, a, b, eps, rho)

@@ -20,7 +20,7 @@ def by_lp(clouds, weights, p):
 
 
 def test_pad_values(xp):
-    points, weights = otxp.pad([xp([1, 2]), [3], np.zeros(0)], [None, xp([4]), None])
+    points, weights = otxp.pad([xp([1, 2]), [3], xp([])], [None, xp([4]), None])
     xp.close(points, [[[1], [2]], [[3], [0]], [[0], [0]]], 0)
     xp.close(weights, [[0.5, 0.5], [4, 0], [0, 0]], 0)
 

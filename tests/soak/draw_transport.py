@@ -27,7 +27,8 @@ def sinkhorn(case, form, rng):
 
 def sinkhorn_divergence(case, form, rng):
     if case.form is None and case.number % 4 == 1:
-        return _on_one_matrix(case, form, rng)
+        _on_one_matrix(case, form, rng)
+        return
     shape = _layout(case, form, {"cloud": 3, "grid": 1}, large=0.005)
     _entropic_options(case, form, {None: 2, "both": 1})
     case.how["module"] = case.library == "torch" and case.kind == "cloud" and form.random() < 0.4

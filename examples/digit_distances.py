@@ -42,8 +42,9 @@ def pixel_distances(images, others):
 
 
 # %%
-# These digits fill their frames, which suits the Euclidean distance. So we try again after moving
-# each by up to a pixel. A cloud can be centred exactly, and its distances stay as they were.
+# These digits have been fitted to their frames, and there the Euclidean distance wins. It depends
+# on that fit: moving each digit by up to a pixel ruins it. A cloud can be centred exactly, so its
+# distances are the same wherever the digit stands.
 
 framed = np.pad(data.images, ((0, 0), (1, 1), (1, 1)))
 moved = np.stack([np.roll(x, rng.integers(-1, 2, 2), (0, 1)) for x in framed])
@@ -61,10 +62,7 @@ for name, index in nearest.items():
 # %%
 # The first unknown digits, and below each its nearest neighbours.
 
-_, axes = plt.subplots(4, 10, figsize=(8, 3), layout="constrained")
-for row, (name, images) in zip(axes, rows.items(), strict=True):
-    for ax, image in zip(row, images, strict=False):
-        ax.imshow(image, cmap="gray_r")
-        ax.set(xticks=[], yticks=[])
-    row[0].set_ylabel(name, rotation=0, ha="right", va="center")
+_, ax = plt.subplots(figsize=(8, 3), layout="constrained")
+ax.imshow(np.vstack([np.hstack(images[:10]) for images in rows.values()]), cmap="gray_r")
+ax.set(xticks=[], yticks=10 * np.arange(len(rows)) + 4.5, yticklabels=list(rows))
 plt.show()

@@ -166,5 +166,6 @@ def test_bad_matrices():
 def test_bad_matrices_under_jit(on_jax):
     import jax
 
-    found = jax.jit(lambda m: otxp.sinkhorn_divergence(m, eps=1.0))(on_jax([BENT, np.triu(BENT)]))
+    solve = jax.jit(lambda m: otxp.sinkhorn_divergence(m, eps=1.0, warn=False))
+    found = solve(on_jax([BENT, np.triu(BENT)]))
     np.testing.assert_allclose(found, [0, np.nan], atol=1e-6)

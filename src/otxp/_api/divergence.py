@@ -68,7 +68,7 @@ def sinkhorn_divergence(
     form = cost if isinstance(cost, Form) else Shared(cost)
     problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
-    within, even = solve_symmetric if standard else solve, (a is None, b is None)
+    within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, [None] * 3, stop, steps, even=even, within=within)
     return value_of(outcomes, positive=standard and steps is None)
 
@@ -135,9 +135,9 @@ def debiased_sinkhorn(
     form = cost if isinstance(cost, Form) else Shared(cost)
     problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
-    within, even = solve_symmetric_plan if standard else solve, (a is None, b is None)
+    within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, _starts(init, problems), stop, steps, even=even, within=within)
-    points = Support.of(cost, problems[0])
+    points = Support.of(form, problems[0])
     sides = [points and replace(points, y=points.x), points and replace(points, x=points.y)]
     pairs = zip(outcomes, [points, *sides], strict=True)
     across, within_a, within_b = (Solution._of(*outcome, support) for outcome, support in pairs)

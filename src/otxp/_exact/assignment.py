@@ -26,7 +26,8 @@ def run_assignment(cost: Array, rows: Array, columns: Array) -> Array:
     lib = library(like)
 
     def solve(*values: Host, traced: bool) -> Host:
-        cost, rows, columns = (arrays | dict(zip(foreign, values, strict=True))).values()
+        fetched = arrays | dict(zip(foreign, values, strict=True))
+        cost, rows, columns = map(np.asarray, fetched.values())
         batch = np.broadcast_shapes(cost.shape[:-2], rows.shape[:-1], columns.shape[:-1])
         masks = (np.broadcast_to(x, (*batch, x.shape[-1])) for x in (rows, columns))
         return _on_host(np.broadcast_to(cost, (*batch, *cost.shape[-2:])), *masks, traced=traced)
@@ -51,7 +52,8 @@ def _on_host(cost: Host, rows: Host, columns: Host, *, traced: bool) -> Host:
         if not traced:
             raise _failure(cost, rows, columns, limit, outcomes.reshape(batch))
         partners[outcomes != 0] = -1
-    return np.maximum(partners[:, :n] - n, -1).reshape(rows.shape)
+    chosen: Host = np.maximum(partners[:, :n] - n, -1)
+    return chosen.reshape(rows.shape)
 
 
 def _solve(
@@ -63,7 +65,7 @@ def _solve(
     if part.stop - part.start < len(outcomes):  # Flattening all would copy a broadcast.
         index = np.unravel_index(np.arange(part.start, part.stop), arrays[0].shape[:-2])
         arrays = arrays[0][index], arrays[1][index], arrays[2][index]
-    cost = np.require(arrays[0], np.float64, "CA")
+    cost = np.require(arrays[0], np.float64, ["C", "A"])
     problems = plain(cost, 2), plain(arrays[1], 1), plain(arrays[2], 1)
     partners, outcomes = partners[part], outcomes[part]
     duals = np.zeros(partners.shape)

@@ -49,3 +49,8 @@ class Form(Record):
     def _is_standard(self) -> bool:
         """Whether the cost is known to be symmetric, and to make the divergence positive."""
         return False
+
+    @property
+    def _is_distance(self) -> bool:
+        """Whether the costs within a measure are known to be symmetric, and not negative."""
+        return self._is_standard

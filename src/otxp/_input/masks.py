@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._arrays import Array, is_foreign, namespace, ulp
+from .._arrays import Array, Host, is_foreign, namespace, ulp
 from .checks import broadcast_batches, spread
 from .convert import as_real, common_home
 from .labels import compare_labels
@@ -27,19 +27,21 @@ def admit_masked(given: object, rows: object, columns: object) -> tuple[Array, A
         common_home(foreign)
     shapes = {name: x.shape[:-1] for name, x in arrays.items()}
     batch = broadcast_batches(cost=cost.shape[:-2], **shapes)
-    return spread(cost, batch, 2), *(spread(x, batch, 1) for x in arrays.values())  # type: ignore[return-value]
+    first, second = (spread(x, batch, 1) for x in arrays.values())
+    return spread(cost, batch, 2), first, second
 
 
 def _mask(name: str, given: object, size: int) -> Array:
     if given is None:
-        return np.ones(size, np.bool_)
+        everyone: Host = np.ones(size, np.bool_)
+        return everyone
     mask = as_real(name, given)
     if mask.ndim == 0 or mask.shape[-1] != size:
         raise ValueError(
             f"{name} has shape {tuple(mask.shape)}, but the cost has {size} {name}. Give one "
             "boolean for each, along the last axis."
         )
-    if size and mask.dtype != namespace(mask).bool:
+    if size and not namespace(mask).isdtype(mask.dtype, "bool"):
         raise TypeError(
             f"{name} has dtype {mask.dtype}, but must be a boolean mask, such as weights > 0."
         )

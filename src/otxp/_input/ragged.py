@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Array, is_foreign, library, ulp
-from .._errors import spoilt
+from .._errors import Sound, spoilt
 from .._exact.host import rounding_of
 from .casts import Exact, as_rows, exactly, near_origin, require_sets_survive
 from .convert import Arguments, convert
@@ -33,9 +33,9 @@ def admit_ragged(clouds: object, weights: object) -> Padded:
     listed = _listed("clouds", clouds, "weights", weights)
     given = _converted([listed])
     like = given.arrays[next(iter(listed.points))]
-    sound = True
+    sound: Sound = True
     if sets := _if_rounded([listed], given):
-        sound = require_sets_survive("clouds", sets, like)  # type: ignore[assignment]
+        sound = require_sets_survive("clouds", sets, like)
     points, masses = _padded(listed, given.arrays)
     return Padded(spoilt(points, sound), masses)
 

@@ -6,7 +6,7 @@ from .._arrays import Array, Host, library, ulp
 from .._core.cost import Cost
 from .._errors import Sound, first_at, require
 from .._kernels import opaque
-from .convert import Arguments
+from .convert import Arguments, as_real
 from .form import Outline
 from .matrix import Entries
 
@@ -34,6 +34,12 @@ class Shared(Entries):
         # What spoils the problem across does not reach the problem within b through its weights.
         sound = ~library(a).xp.isnan(a[..., :1])
         return [(cost, True), (cost, library(a).known(sound) or sound)]
+
+    @property
+    def _is_distance(self) -> bool:
+        matrix = as_real("cost", self.matrix)
+        lib = library(matrix)
+        return lib.known(~(lib.constant(matrix) < 0))
 
 
 def _require_symmetry(matrix: Array, a: Array, b: Array) -> Sound:

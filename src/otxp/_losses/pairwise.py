@@ -52,7 +52,7 @@ def pairwise(sides: Sides, options: Options) -> Array:
     index = np.diag(len(pairs) + np.arange(shape[0]))
     index[pairs[:, 0], pairs[:, 1]] = index[pairs[:, 1], pairs[:, 0]] = np.arange(len(pairs))
     diagonal = 0 * like[:, 0]  # NaN for the bad clouds that tracing has let through.
-    flat = xp.take(xp.concat([values, diagonal]), lib.from_numpy(index.ravel(), like))
+    flat = xp.take(xp.concat([values, diagonal]), lib.from_numpy(index.ravel(), like), axis=0)
     return xp.reshape(flat, shape)
 
 
@@ -150,4 +150,4 @@ class _Collection:
         x, y, a, b = (z[part] for z in (self.points, self.weights) for part in (first, second))
         with np.errstate(all="ignore"):  # Another thread has the default settings.
             p, rounding, _ = self.options
-            return exact(Clouds(x, y, a, b, np.ones(1)), p=p, rounding=rounding)
+            return exact(Clouds(x, y, a, b, np.ones_like(a[:1])), p=p, rounding=rounding)

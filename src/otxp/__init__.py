@@ -9,6 +9,7 @@ from ._api.grid import Grid
 from ._api.sinkhorn import sinkhorn
 from ._api.solution import Solution
 from ._api.sorting import soft_permutation, soft_quantile, soft_rank, soft_sort, soft_topk_mask
+from ._api.sparse import Sparse
 from ._api.wasserstein import sliced_wasserstein_distance, wasserstein_distance
 from ._errors import ConvergenceWarning, InfeasibleError
 from ._storage.format1 import supply_old_names as _supply_old_names
@@ -21,6 +22,7 @@ __all__ = [
     "InfeasibleError",
     "PointCloud",
     "Solution",
+    "Sparse",
     "barycenter",
     "certify",
     "debiased_sinkhorn",

@@ -57,11 +57,11 @@ def emd(
     if method not in ("auto", "simplex", "lp"):
         raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
     problem, _, ulps = admit(form_of(cost), a, b)
-    n, m = problem.cost.shape
-    if method == "lp" and n * m > MAX_LP_PAIRS:
+    (n, m), pairs = problem.cost.shape, problem.cost.pairs
+    if method == "lp" and pairs > MAX_LP_PAIRS:
         raise ValueError(
-            f"cost is {n} x {m}, but method='lp' takes at most {MAX_LP_PAIRS:,} pairs. "
-            "Use method='simplex'."
+            f"cost is {n} x {m} with {pairs:,} pairs, but method='lp' takes at most "
+            f"{MAX_LP_PAIRS:,} pairs. Use method='simplex'."
         )
     rounding = rounding_of([ulp(problem.a), *ulps.values()])
     return Solution._of(*run(problem, lp=method == "lp", rounding=rounding))

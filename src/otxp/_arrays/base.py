@@ -5,6 +5,7 @@ slow there, waits for the device, or loses digits.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Self
 
@@ -13,7 +14,15 @@ import numpy as np
 
 from .control import Control
 from .derivatives import Derivatives
-from .types import Array, DType
+from .types import Array, DType, Host
+
+
+def flat_places(index: Host, size: int) -> Host:
+    """``index`` (..., k) as places in a flattened array (..., size)."""
+    count = math.prod(index.shape[:-1])
+    if count != 1:
+        index = index + size * np.arange(count).reshape(*index.shape[:-1], 1)
+    return index.reshape(-1)
 
 
 class Library(Control, Derivatives):
@@ -108,8 +117,21 @@ class Library(Control, Derivatives):
         """Sum ``values`` (..., k, d) into ``size`` rows, named by ``index`` (..., k)."""
         places, terms = self.to_numpy(index), self.to_numpy(values)
         total = np.zeros((*terms.shape[:-2], size, terms.shape[-1]), terms.dtype)
-        np.add.at(total, (*np.indices(index.shape, sparse=True)[:-1], places), terms)
+        if terms.shape[-1] == 1 and places.shape == terms.shape[:-1]:  # Ten times as fast.
+            np.add.at(total.reshape(-1), flat_places(places, size), terms.reshape(-1))
+        else:
+            np.add.at(total, (*np.indices(index.shape, sparse=True)[:-1], places), terms)
         return self.from_numpy(total, values)
+
+    def scatter_min(self, index: Array, values: Array, size: int, initial: float) -> Array:
+        """The least of ``initial`` and the ``values`` (..., k) at each of ``size`` places.
+
+        ``index`` has the shape of ``values``, which are floats or int32.
+        """
+        places, terms = self.to_numpy(index), self.to_numpy(values)
+        least = np.full((*terms.shape[:-1], size), initial, terms.dtype)
+        np.minimum.at(least.reshape(-1), flat_places(places, size), terms.reshape(-1))
+        return self.from_numpy(least, values)
 
     def take(self, x: Array, index: Array) -> Array:
         """The entries of each row of ``x`` at ``index``, which has its batch and no sign."""

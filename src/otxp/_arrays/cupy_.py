@@ -62,3 +62,10 @@ class CuPy(Library):
         batch = cupy.ix_(*map(cupy.arange, index.shape))[:-1]
         cupy.add.at(total, (*batch, index), values.astype(dtype, copy=False))
         return total.astype(values.dtype, copy=False)
+
+    def scatter_min(
+        self, index: cupy.ndarray, values: cupy.ndarray, size: int, initial: float
+    ) -> cupy.ndarray:
+        least = cupy.full((*values.shape[:-1], size), initial, values.dtype)
+        cupy.minimum.at(least, (*cupy.ix_(*map(cupy.arange, index.shape))[:-1], index), values)
+        return least

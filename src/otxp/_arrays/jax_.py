@@ -188,6 +188,10 @@ class Jax(Library):
         total = jnp.zeros((*values.shape[:-2], size, values.shape[-1]), values.dtype)
         return total.at[(*jnp.indices(index.shape, sparse=True)[:-1], index)].add(values)
 
+    def scatter_min(self, index: Array, values: Array, size: int, initial: float) -> Array:
+        least = jnp.full((*values.shape[:-1], size), initial, values.dtype)
+        return least.at[(*jnp.indices(index.shape, sparse=True)[:-1], index)].min(values)
+
     def recompute_below(
         self, matrix: Array, least: Array, fn: Callable[[Array, Array], Array], x: Array, y: Array
     ) -> Array:

@@ -210,6 +210,10 @@ class Torch(Library):
         total = values.new_zeros((*values.shape[:-2], size, values.shape[-1]))
         return total.scatter_add(-2, index[..., None].expand(values.shape), values)
 
+    def scatter_min(self, index: Tensor, values: Tensor, size: int, initial: float) -> Tensor:
+        least = values.new_full((*values.shape[:-1], size), initial)
+        return least.scatter_reduce(-1, index, values, "amin")
+
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         return x.gather(-1, index)
 

@@ -22,7 +22,7 @@ class Cost(Record):
     which it has a cheaper way. `Computed` derives two more, for a cost that is not stored.
     """
 
-    # Whether blocks of the matrix are the cheap way to read it, as `Kernel.gram` needs.
+    # Whether a pass forms the kernel's entries, so that all passes round them alike.
     has_blocks: ClassVar[bool] = True
 
     @property
@@ -51,6 +51,16 @@ class Cost(Record):
     def may_forbid(self) -> bool:
         """Whether an entry can be +inf."""
         return True
+
+    @property
+    def pairs(self) -> int:
+        """How many costs a pass reads in each problem."""
+        return math.prod(self.shape)
+
+    @property
+    def has_gram(self) -> bool:
+        """Whether `Kernel.gram` is cheap where there are few columns."""
+        return self.has_blocks
 
     @property
     def layout(self) -> Shape | None:
@@ -127,6 +137,24 @@ class Cost(Record):
     def minima(self, g: Array) -> Array:
         """The c-transform min_j (C_ij - g_j). A column with g = -inf takes no part."""
         return self.map_rows(_minima, shared=(g[..., None, :],))[..., 0]
+
+    def partners(self, g: Array) -> Array:
+        """The column at which each row takes its `minima`, or -1 if all are forbidden."""
+        return self.map_rows(_partners, shared=(g[..., None, :],))[..., 0]
+
+    def dearest(self, b: Array) -> Array:
+        """Each row's largest finite cost among the columns with weight, or -inf."""
+        return self.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
+
+    def magnitudes(self, b: Array) -> Array:
+        """Among those columns, (..., n, 2): the largest finite |cost|, and 1 if any is +inf."""
+        return self.map_rows(_magnitudes, shared=(b[..., None, :],))
+
+    def excess_sample(self, rows: Array, columns: Array) -> Array:
+        """A matrix of costs, less the least of their row and then column, for these points."""
+        xp, costs = namespace(rows), self.submatrix(rows, columns)
+        costs = costs - xp.min(costs, axis=-1, keepdims=True)
+        return costs - xp.min(costs, axis=-2, keepdims=True)
 
     def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
         """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps.
@@ -220,6 +248,26 @@ def _by_axis(F: Array, G: Array, eps: Array, u: Array, v: Array) -> tuple[Arrays
 
 def _minima(block: Array, g: Array) -> Array:
     return library(block).least(block - g)
+
+
+def _partners(block: Array, g: Array) -> Array:
+    xp, reduced = namespace(block), block - g
+    allowed = xp.min(reduced, axis=-1, keepdims=True) < math.inf
+    return xp.where(allowed, xp.argmin(reduced, axis=-1, keepdims=True), -1)
+
+
+def _dearest(block: Array, b: Array) -> Array:
+    lib = library(block)
+    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -lib.xp.inf))
+
+
+def _magnitudes(block: Array, b: Array) -> Array:
+    lib = library(block)
+    xp = lib.xp
+    block = xp.where(b > 0, xp.abs(block), 0.0)
+    forbidden = block == xp.inf
+    parts = xp.where(forbidden, 0.0, block), xp.astype(forbidden, block.dtype)
+    return xp.concat([lib.largest(part) for part in parts], axis=-1)
 
 
 def _means(block: Array, g: Array, b: Array) -> Array:

@@ -40,7 +40,7 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
     scale = _root(v * t)
     right = over(v, scale) * xp.astype(scale > 0, v.dtype)
     top = scale * xp.sqrt(problem.contraction / lib.dot(scale, scale))
-    direct = v.shape[-1] <= DIRECT and problem.cost.has_blocks
+    direct = v.shape[-1] <= DIRECT and problem.cost.has_gram
     system = System(kernel, _root(rows * problem.contraction) * over_s, right, top, direct, stop)
 
     def moved(inputs: Inputs) -> Array:

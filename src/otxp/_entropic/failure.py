@@ -20,15 +20,10 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
         )
-    dearest = problem.cost.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
+    dearest = problem.cost.dearest(b)
     limit = lib.dot(a, xp.where((a == 0) | (dearest == -xp.inf), 0.0, dearest))
     lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
     return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
-
-
-def _dearest(block: Array, b: Array) -> Array:
-    lib = library(block)
-    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -lib.xp.inf))
 
 
 def is_stranded(stack: Problem) -> Array:

@@ -8,6 +8,7 @@ from .._core.coupling import Coupling, Status, Transposed
 from .._kernels import opaque
 from .coupling import Converged
 from .failure import proves_infeasible, raise_if_infeasible, warn_if_unconverged
+from .flow import require_plan
 from .problem import Entropic
 from .solve import Solved, solve
 from .stopping import Stopping
@@ -37,6 +38,7 @@ def run(
         coupling, status = run(problem.transposed, stop, None, start and start[::-1], solver)
         return Transposed(coupling), status
     if iters is None:
+        require_plan(problem, stop.tol)
         solved = opaque(solver, problem, start[1] if start else None, stop=stop)
         coupling = Converged(problem, solved.scaling, stop)
     else:

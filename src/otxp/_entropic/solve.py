@@ -148,7 +148,7 @@ def _cold_start(problem: Entropic) -> tuple[Array, Array]:
 def _accelerator(problem: Entropic) -> Steps:
     n, m = problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(problem.b.shape) * m * (n + m) <= NEWTON_WORK
-    return Newton() if small and problem.cost.has_blocks else LBFGS()
+    return Newton() if small and problem.cost.has_gram else LBFGS()
 
 
 def _drive(task: Task, run: Run[Found], stop: Stopping) -> Run[Found]:

@@ -75,9 +75,8 @@ def first_eps_for(problem: Entropic) -> Array:
     """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
     lib, eps = library(problem.a), problem.eps
     xp = lib.xp
-    costs = problem.cost.submatrix(typical_points(problem.a), typical_points(problem.b))
-    costs = costs - xp.min(costs, axis=-1, keepdims=True)
-    costs = (costs - xp.min(costs, axis=-2, keepdims=True)) / eps[..., None]
+    points = typical_points(problem.a), typical_points(problem.b)
+    costs = problem.cost.excess_sample(*points) / eps[..., None]
     # A geometric mean, of what the dtype can resolve: potentials that once grew to the size of a
     # huge sentinel would keep its rounding.
     seen = (costs > 0) & (costs < 1 / ulp(eps))

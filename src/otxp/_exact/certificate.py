@@ -30,7 +30,7 @@ def bounds(coupling: Coupling) -> tuple[Array, Array]:
     if not (share := problem.cost.entry_error):
         return lower, upper
     lib = library(lower)
-    extremes = problem.cost.map_rows(_extremes, shared=(problem.b[..., None, :],))
+    extremes = problem.cost.magnitudes(problem.b)
     largest = lib.largest(lib.xp.where(problem.a > 0, extremes[..., 0], 0.0))
     most = PRODUCT_ULPS * ulp(lower) * largest * problem.source.mass
     below, above = (lib.xp.minimum(share * lib.xp.abs(x), most) for x in (lower, upper))
@@ -99,7 +99,7 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
 
     # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
     of_rows, of_columns = (
-        _widened(side.cost.map_rows(_extremes, shared=(side.b[..., None, :],)))
+        _widened(side.cost.magnitudes(side.b))
         for side in (problem, problem.transposed)
     )
     largest, forbids = (lib.largest(xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
@@ -115,16 +115,6 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     detours = xp.where(masses > 2 * misplaced, detours + xp.abs(costs), xp.inf)
     by_one_entry = lib.least(detours) + lib.at_least(lib.largest(-costs), 0.0)
     return value + misplaced * xp.where(linked, by_duals, xp.minimum(by_any_pair, by_one_entry))
-
-
-def _extremes(block: Array, b: Array) -> Array:
-    """For each row, the largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
-    lib = library(block)
-    xp = lib.xp
-    block = xp.where(b > 0, xp.abs(block), 0.0)
-    forbidden = block == xp.inf
-    parts = xp.where(forbidden, 0.0, block), xp.astype(forbidden, block.dtype)
-    return xp.concat([lib.largest(part) for part in parts], axis=-1)
 
 
 def _mended_entropic_cost(coupling: Scaled) -> Array:

@@ -139,13 +139,8 @@ def _best_partners(coupling: ExactCoupling, *, side: int) -> Array:
     xp, index = lib.xp, coupling.rows.dtype
     cost, a, b, g = problem.cost, problem.a, problem.b, coupling.f if side else coupling.g
 
-    def best(block: Array, g: Array) -> Array:
-        reduced = block - g
-        allowed = xp.min(reduced, axis=-1, keepdims=True) < math.inf
-        return xp.where(allowed, xp.astype(xp.argmin(reduced, axis=-1, keepdims=True), index), -1)
-
     def search(cost: Cost, g: Array) -> Array:
-        return cost.map_rows(best, shared=(g[..., None, :],))[..., 0]
+        return xp.astype(cost.partners(g), index)
 
     def skip(cost: Cost, g: Array) -> Array:
         return xp.full_like(a, -1, dtype=index)

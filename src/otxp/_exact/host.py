@@ -9,6 +9,7 @@ from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Arrays
 from .._core.problem import Problem
 from .._costs.dense import Dense
+from .._costs.sparse import Listed
 from .._errors import NO_PLAN, InfeasibleError
 from .._kernels.threads import map_over_threads, usable_threads
 from .start import guess_duals
@@ -51,6 +52,11 @@ def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) 
     else:
         batch.solve_across_threads()
     return batch.vertices()
+
+
+def _pairs(cost: Listed) -> tuple[Host, Host, Floats]:
+    rows, columns = np.asarray(cost.rows.index), np.asarray(cost.columns.index)
+    return rows, columns, np.asarray(cost.values, np.float64)
 
 
 class _Batch:
@@ -133,16 +139,20 @@ class _Batch:
         self.masses[k] = self.duals[k] = math.nan
 
     def by_simplex(self, problem: Problem) -> Vertex:
-        from .simplex import solve_simplex
+        from .simplex import PairList, solve_simplex
 
         def read_rows(lo: int, hi: int) -> Floats:
             return np.asarray(problem.cost.block(lo, hi))
 
         a, b = np.asarray(problem.a), np.asarray(problem.b)
-        return solve_simplex(read_rows, a, b, guess_duals(problem), self.rounding)
+        cost = problem.cost
+        costs = PairList(*_pairs(cost), cost.shape) if isinstance(cost, Listed) else read_rows
+        return solve_simplex(costs, a, b, guess_duals(problem), self.rounding)
 
     def by_lp(self, problem: Problem) -> Vertex:
-        from .lp import solve_lp
+        from .lp import solve_lp, solve_lp_on_pairs
 
         a, b = np.asarray(problem.a), np.asarray(problem.b)
+        if isinstance(problem.cost, Listed):
+            return solve_lp_on_pairs(*_pairs(problem.cost), a, b, self.rounding)
         return solve_lp(np.asarray(problem.cost.block(0, len(a)), np.float64), a, b, self.rounding)

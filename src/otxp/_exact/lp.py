@@ -1,13 +1,14 @@
 """The transport problem as a linear program for HiGHS: the reference for every other solver."""
 
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import csc_array
 
 from .._errors import NO_PLAN, InfeasibleError
-from .vertex import Floats, Vertex
+from .vertex import Floats, Indices, Vertex
 
 # The tightest that HiGHS accepts. It is absolute, so costs and masses are scaled to suit it.
 _TOLERANCE = 1e-10
@@ -23,65 +24,90 @@ _MAX_GAP = 1e-12
 _DUAL_ROUNDING = 2.0**-49
 
 
+class _Pairs(NamedTuple):
+    rows: Indices
+    columns: Indices
+    costs: Floats
+
+    def among(self, chosen: Floats) -> "_Pairs":
+        return _Pairs(*(x[chosen] for x in self))
+
+
 def solve_lp(cost: Floats, a: Floats, b: Floats, rounding: float = 0.0) -> Vertex:
     """Minimise <P, cost> over the plans P >= 0 with row sums a and column sums b.
 
     A column sum may be off by the share `rounding`, if that avoids forbidden or far dearer pairs.
     """
-    n, m = cost.shape
-    f, g, plan = np.zeros(n), np.zeros(m), np.zeros((n, m))
-    support = np.ix_(a > 0, b > 0)
-    plan[support], f[a > 0], g[b > 0] = _solve_positive(
-        cost[support], a[a > 0] / a.sum(), b[b > 0] / b.sum(), rounding
+    rows, columns = np.indices(cost.shape).reshape(2, -1)
+    return solve_lp_on_pairs(rows, columns, cost.ravel(), a, b, rounding)
+
+
+def solve_lp_on_pairs(
+    rows: Indices, columns: Indices, costs: Floats, a: Floats, b: Floats, rounding: float
+) -> Vertex:
+    """`solve_lp` for a list of pairs. All others are forbidden."""
+    n, m = len(a), len(b)
+    rows, columns, costs = every = _Pairs(rows, columns, costs).among(np.isfinite(costs))
+    support = every.among((a[rows] > 0) & (b[columns] > 0))
+    i, j = np.cumsum(a > 0)[support.rows] - 1, np.cumsum(b > 0)[support.columns] - 1
+    f, g = np.zeros(n), np.zeros(m)
+    plan, f[a > 0], g[b > 0] = _solve_positive(
+        _Pairs(i, j, support.costs), a[a > 0] / a.sum(), b[b > 0] / b.sum(), rounding
     )
     # A zero weight takes the feasible dual nearest to 0.
-    f[a == 0] = (cost - g)[np.ix_(a == 0, b > 0)].min(axis=1, initial=0.0)
-    g[b == 0] = (cost - f[:, None])[:, b == 0].min(axis=0, initial=0.0)
+    idle = np.minimum(_least(rows, np.where(b[columns] > 0, costs - g[columns], 0.0), n), 0.0)
+    f = np.where(a > 0, f, idle)
+    g = np.where(b > 0, g, np.minimum(_least(columns, costs - f[rows], m), 0.0))
 
-    rows, columns = np.nonzero(plan)
-    masses = plan[rows, columns] * a.sum()
+    (rows, columns, _), masses = support.among(plan > 0), plan[plan > 0] * a.sum()
     padding = (0, n + m - 1 - len(masses))
     return Vertex(np.pad(rows, padding), np.pad(columns, padding), np.pad(masses, padding), f, g)
 
 
+def _least(index: Indices, values: Floats, size: int) -> Floats:
+    least = np.full(size, np.inf)
+    np.minimum.at(least, index, values)
+    return least
+
+
 def _solve_positive(
-    cost: Floats, a: Floats, b: Floats, rounding: float
+    pairs: _Pairs, a: Floats, b: Floats, rounding: float
 ) -> tuple[Floats, Floats, Floats]:
-    """Return the plan and duals for positive weights of mass 1.
+    """Return the masses of the pairs, and the duals, for positive weights of mass 1.
 
     HiGHS is only reliable on costs of similar size. So it sees the pairs within a fixed range of a
     typical cost, and that rises until the duality gap over all pairs closes.
     """
-    allowed = np.isfinite(cost)
-    if not (allowed.any(axis=0).all() and allowed.any(axis=1).all()):
+    (rows, columns, cost), n, m = pairs, len(a), len(b)
+    if len(np.unique(rows)) < n or len(np.unique(columns)) < m:
         raise InfeasibleError(NO_PLAN)
     # Constants per row and per column do not change the plan, but would hide the scale.
-    excess = cost - cost.min(axis=1, keepdims=True)
-    column_floor = excess.min(axis=0)
-    excess -= column_floor
+    excess = cost - _least(rows, cost, n)[rows]
+    column_floor = _least(columns, excess, m)
+    excess -= column_floor[columns]
     # A plan uses about n + m pairs, mostly cheap ones.
-    cheapest = np.sort(excess[allowed & (excess > 0)])[: len(a) + len(b)]
+    cheapest = np.sort(excess[excess > 0])[: n + m]
     typical = float(cheapest[0]) if len(cheapest) else 1.0
     typical = float(cheapest[cheapest / _COST_RANGE <= typical].max(initial=typical))
 
     while True:
-        shown = allowed & (excess / _COST_RANGE <= typical)
+        shown = excess / _COST_RANGE <= typical
         scale = typical / _TYPICAL_COST
-        visible, target = np.where(shown, excess, np.inf) / scale, b
+        visible, target = pairs._replace(costs=np.where(shown, excess, np.inf) / scale), b
         found = _run_highs(visible, a, b, 0.0)
         if found is None and rounding and (found := _run_highs(visible, a, b, rounding)):
-            target = found[0].sum(axis=0)
+            target = np.bincount(columns, found[0], m)
         if found is not None:
-            plan, duals = _exact_masses(found[0], a, target), found[1] * scale + column_floor
+            plan, duals = _exact_masses(pairs, found[0], a, target), found[1] * scale + column_floor
             # If a light column's large dual was rounded up, the duals of heavy rows give way.
             for g in duals, duals - _DUAL_ROUNDING * np.abs(duals):
-                f = (cost - g).min(axis=1)
+                f = _least(rows, cost - g[columns], n)
                 terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -target * g])
                 gap = terms.sum()
                 if abs(gap) <= _MAX_GAP * np.abs(terms).sum():
                     return plan, f, g
-        if (hidden := allowed & ~shown).any():
-            typical = float(excess[hidden].min())
+        if not shown.all():
+            typical = float(excess[~shown].min())
         elif found is None:
             raise InfeasibleError(NO_PLAN)
         else:
@@ -91,7 +117,7 @@ def _solve_positive(
             )
 
 
-def _exact_masses(plan: Floats, a: Floats, b: Floats) -> Floats:
+def _exact_masses(pairs: _Pairs, plan: Floats, a: Floats, b: Floats) -> Floats:
     """The plan with its masses worked out anew from the weights, in rational arithmetic.
 
     HiGHS rounds each mass at the size of the total, which leaves light ones few digits. A vertex
@@ -99,10 +125,10 @@ def _exact_masses(plan: Floats, a: Floats, b: Floats) -> Floats:
     takes the rounding of the weights.
     """
     n, weights = len(a), np.concatenate([a, b])
-    partners: list[list[int]] = [[] for _ in weights]
-    for i, j in zip(*np.nonzero(plan), strict=True):
-        partners[i].append(n + j)
-        partners[n + j].append(i)
+    partners: list[dict[int, int]] = [{} for _ in weights]  # With the pair that leads to each.
+    for pair in np.flatnonzero(plan).tolist():
+        i, j = int(pairs.rows[pair]), n + int(pairs.columns[pair])
+        partners[i][j] = partners[j][i] = pair
     left, exact = [Fraction(w) for w in weights], plan.copy()
     parents: dict[int, int] = {}
     for top in np.argsort(-weights).tolist():
@@ -115,15 +141,15 @@ def _exact_masses(plan: Floats, a: Floats, b: Floats) -> Floats:
             tree += children
         for node in reversed(tree[1:]):
             parent = parents[node]
-            exact[min(node, parent), max(node, parent) - n] = max(left[node], 0)
+            exact[partners[node][parent]] = max(left[node], 0)
             left[parent] -= left[node]
     return exact
 
 
-def _run_highs(cost: Floats, a: Floats, b: Floats, rounding: float) -> tuple[Floats, Floats] | None:
+def _run_highs(every: _Pairs, a: Floats, b: Floats, rounding: float) -> tuple[Floats, Floats] | None:
     """Return an optimal vertex over the finite costs and the duals g, or None if there is none."""
-    n, m = cost.shape
-    rows, columns = np.nonzero(np.isfinite(cost))
+    n, m, shown = len(a), len(b), np.isfinite(every.costs)
+    rows, columns, cost = every.among(shown)
     pairs = np.arange(len(rows))
     # One more variable for each column, where that is allowed, takes up the rounding.
     loose = np.arange(m if rounding else 0)
@@ -133,7 +159,7 @@ def _run_highs(cost: Floats, a: Floats, b: Floats, rounding: float) -> tuple[Flo
     marginals = csc_array((np.ones(len(variables)), (constraints, variables)), shape=shape)
     room = np.outer(b[loose] * (rounding * _TOTAL_MASS), [-1, 1])
     result = linprog(
-        np.pad(cost[rows, columns], (0, len(loose))),
+        np.pad(cost, (0, len(loose))),
         bounds=np.concatenate([np.tile([0, np.inf], (len(pairs), 1)), room]),
         A_eq=marginals,
         b_eq=np.concatenate([a, b]) * _TOTAL_MASS,
@@ -148,6 +174,6 @@ def _run_highs(cost: Floats, a: Floats, b: Floats, rounding: float) -> tuple[Flo
         return None
     if not result.success:
         raise RuntimeError(f'HiGHS failed: {result.message} Use method="simplex".')
-    plan, masses = np.zeros((n, m)), result.x[pairs]
-    plan[rows, columns] = np.where(masses > _TOLERANCE, masses / _TOTAL_MASS, 0.0)
+    plan, masses = np.zeros(len(shown)), result.x[pairs]
+    plan[shown] = np.where(masses > _TOLERANCE, masses / _TOTAL_MASS, 0.0)
     return plan, result.eqlin.marginals[n:]

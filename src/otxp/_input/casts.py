@@ -145,6 +145,13 @@ def require_costs_survive(matrix: object, a: Array, b: Array) -> Sound:
     return fine
 
 
+def require_values_survive(values: object, weights: Array) -> Sound:
+    """`require_costs_survive` for the costs of a list of pairs, and their weights (..., k)."""
+    row = as_real("values", values)[..., None, :]
+    one = library(weights).xp.ones_like(weights[..., :1])
+    return require_costs_survive(row, one, weights)
+
+
 def _beside(given: dict[str, object], a: Array, b: Array) -> tuple[Array, Array]:
     """The weights where the arguments are, so that NumPy's are checked on the host.
 

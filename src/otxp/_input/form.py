@@ -17,7 +17,7 @@ class Outline(NamedTuple):
 
 
 class Form(Record):
-    """A matrix, `PointCloud` or `Grid`. The methods are private since those two inherit them."""
+    """A cost in any form. The methods are private, since public classes inherit them."""
 
     # Whether the weights, and not the cost's own arrays, decide the dtype of a call.
     _weights_decide: ClassVar[bool] = False
@@ -25,6 +25,10 @@ class Form(Record):
     @abstractmethod
     def _parts(self) -> dict[str, object]:
         """The cost's arrays, under the names by which errors call them."""
+
+    def _indices(self) -> dict[str, Array]:
+        """Its arrays of integers. They keep their dtype, but have a say in library and device."""
+        return {}
 
     @abstractmethod
     def _outline(self, given: Arguments) -> Outline:

@@ -13,6 +13,7 @@ from .checks import broadcast_batches, flatten_cells, unflatten_cells
 from .convert import as_real
 from .entropic import with_eps
 from .labels import compare_labels
+from .pairs import Pairs
 from .problem import admit, convert_with, form_of
 from .weights import are_weights, require_weights
 
@@ -21,6 +22,11 @@ def admit_measures(
     cost: object, given: object, shares: object, eps: object, debias: bool
 ) -> Barycentric:
     form = form_of(cost)
+    if isinstance(form, Pairs):
+        raise TypeError(
+            "cost is sparse, but a barycenter takes a matrix, a PointCloud or a Grid. In a matrix, "
+            "+inf forbids a pair."
+        )
     arguments = convert_with(form, {"measures": as_real("measures", given)}, weights=shares)
     compare_labels(
         (("measures", given, -1), ("cost", cost, 0)),

@@ -10,6 +10,7 @@ from .checks import broadcast_batches, flatten_cells, spread
 from .convert import Arguments, convert
 from .form import Form
 from .matrix import Entries
+from .pairs import Pairs, is_scipy_sparse
 from .weights import as_weights, require_balanced, require_weights
 
 
@@ -20,12 +21,15 @@ class Admitted(NamedTuple):
 
 
 def form_of(cost: object) -> Form:
-    return cost if isinstance(cost, Form) else Entries(cost)
+    if isinstance(cost, Form):
+        return cost
+    return Pairs.of_scipy(cost) if is_scipy_sparse(cost) else Entries(cost)
 
 
 def convert_with(form: Form, weights: dict[str, object], /, **others: object) -> Arguments:
     """Convert a cost's parts, the weights on its points, and the rest of the call."""
     given = {name: x for name, x in weights.items() if x is not None}
+    others |= {name: x[..., :0] for name, x in form._indices().items() if x.ndim}
     if form._weights_decide and given:
         return convert(given, **form._parts(), **others)
     return convert(form._parts(), **given, **others)

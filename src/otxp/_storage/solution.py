@@ -11,6 +11,7 @@ from .._costs.dense import Dense
 from .._costs.grid import on_grid
 from .._costs.metrics import METRICS
 from .._costs.separable import Separable
+from .._costs.sparse import Listed
 from .._costs.streamed import Quadratic, Streamed
 from .._entropic.coupling import Converged, Scaled
 from .._entropic.problem import Entropic
@@ -20,6 +21,7 @@ from .._entropic.unrolled import Unrolled
 from .._exact.coupling import ExactCoupling
 from .._input.cells import Cells
 from .._input.metric import Wrapped
+from .._input.pairs import listed
 from .format import State
 
 SCALING = ("g", "softmin", "F", "G", "beta", "w", "log_s")
@@ -75,6 +77,9 @@ def _problem_state(problem: Problem) -> State:
 def _cost_state(cost: Cost) -> State:
     if isinstance(cost, Dense):
         return {"matrix": cost.stored, "clean": cost.clean}
+    if isinstance(cost, Listed):
+        pairs = {"rows": cost.rows.index, "columns": cost.columns.index, "values": cost.values}
+        return pairs | {"shape": cost.shape}
     if isinstance(cost, Separable):
         return {"axes": cost.axes}
     if not isinstance(cost, Streamed):
@@ -94,6 +99,8 @@ def _cost_of(state: State) -> Cost:
     cost, lib = state["cost"], library(state["a"])
     if "matrix" in cost:
         return Dense(cost["matrix"], clean=cost["clean"])
+    if "values" in cost:
+        return listed(cost["rows"], cost["columns"], cost["values"], cost["shape"], state["a"])[0]
     if "axes" in cost:
         axes = tuple(map(_unbatched, cost["axes"]))
         grid = lib.compiled(on_grid, axes, state["a"], state["b"])

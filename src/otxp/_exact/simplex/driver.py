@@ -13,8 +13,8 @@ from ..vertex import Floats, Indices, Vertex, is_thin
 from .readout import finish
 from .refine import refine
 from .rounds import BUDGET, MAX_REACH, advance
-from .rows import RowReader, plain, rows_at_once
-from .state import COARSE, INFEASIBLE, OPTIMAL, PIVOTING, allocate, begin
+from .rows import Costs, RowReader, Rows, plain
+from .state import COARSE, INFEASIBLE, OPTIMAL, PIVOTING, allocate, allocate_lanes, begin
 from .thin import hubs_for, improve_thin
 
 # Brings the largest float far enough below MAX_REACH for sums along any path.
@@ -24,7 +24,7 @@ _begin, _advance, _finish = jit()(begin), jit()(advance), jit()(finish)
 
 
 def solve_simplex(
-    read_rows: RowReader,
+    cost: RowReader | Costs,
     a: Floats,
     b: Floats,
     guess: Floats | None = None,
@@ -32,15 +32,16 @@ def solve_simplex(
 ) -> Vertex:
     """Minimise <P, C> over the plans P >= 0 with row sums a and column sums b.
 
-    `read_rows(lo, hi)` returns C[lo:hi], the same each time. A `guess` at the duals g changes the
-    time taken, and never the value. The share `rounding` of the mass may stay where it is, if only
-    forbidden or far dearer pairs could move it.
+    A function `cost(lo, hi)` returns C[lo:hi], the same each time. A `guess` at the duals g changes
+    the time taken, and never the value. The share `rounding` of the mass may stay where it is, if
+    only forbidden or far dearer pairs could move it.
     """
     centred = None
     if guess is not None and (np.abs(guess[b > 0]) < MAX_REACH).all():
         centred = guess - np.mean(guess[b > 0])
     run = partial(_run, a=plain(a), b=plain(b), rounding=rounding)
-    return _solve(run, read_rows, a, b, centred)
+    costs = cost if isinstance(cost, Costs) else Rows(cost, (len(a), len(b)))
+    return _solve(run, costs, a, b, centred)
 
 
 def solve_small(
@@ -64,7 +65,7 @@ def solve_small(
 
 def _solve(
     run: Callable[..., tuple[int, Vertex]],
-    read_rows: RowReader,
+    costs: Costs,
     a: Floats,
     b: Floats,
     guess: Floats | None,
@@ -73,22 +74,22 @@ def _solve(
     zeros = np.zeros(len(b))
     attempts = [(zeros, True), (zeros, False)]
     for g, bold in attempts if guess is None else [(guess, True), *attempts]:
-        outcome, vertex = run(read_rows, g=g, bold=bold)
+        outcome, vertex = run(costs, g=g, bold=bold)
         if outcome == INFEASIBLE:
             raise InfeasibleError(NO_PLAN)
         if outcome == OPTIMAL:
             return vertex
         if outcome == COARSE:
-            return refine(read_rows, a, b, vertex, lambda rows: run(rows, g=zeros, bold=False)[1])
+            return refine(costs, a, b, vertex, lambda rest: run(rest, g=zeros, bold=False)[1])
 
-    vertex = _solve(run, lambda lo, hi: plain(read_rows(lo, hi)) * _SHRINK, a, b, None)
+    vertex = _solve(run, costs.changed(lambda cost, *_: cost * _SHRINK), a, b, None)
     largest = np.finfo(np.float64).max * _SHRINK
     f, g = (np.clip(dual, -largest, largest) / _SHRINK for dual in (vertex.f, vertex.g))
     return vertex._replace(f=f, g=g)
 
 
 def _run(
-    read_rows: RowReader,
+    costs: Costs,
     a: Floats,
     b: Floats,
     g: Floats,
@@ -97,17 +98,13 @@ def _run(
 ) -> tuple[int, Vertex]:
     """Run the simplex to its end, reading the rows that it asks for."""
     n, m = len(a), len(b)
-    step = rows_at_once(m)
-    state = allocate(n, m)
+    state = allocate_lanes(n, m, costs.lanes)
     _begin(state, a, b, np.array(g, np.float64), bold, rounding)
     hubs = hubs_for(n, m, len(state.arcs.cost)) if is_thin(n, m) else None
-    phase = row = lo = hi = 0
+    phase = 0
     while phase < OPTIMAL:
         stop_if_interrupted()
-        if not lo <= row < hi:
-            lo, hi = row, min(row + step, n)
-            block = plain(read_rows(lo, hi))
-        phase, row = _advance(state, block, lo, hubs is not None)
+        phase, _ = _advance(state, *costs.feed(state), hubs is not None)
         if hubs is not None and phase == PIVOTING:
             count, grid = state.progress[["arc_count", "grid"]].item()
             while not improve_thin(state.tree, hubs, n, state.arcs, count, grid, BUDGET):

@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from ..vertex import Floats, Vertex, weighted_median
-from .rows import RowReader, blocks, plain
+from ..vertex import Floats, Indices, Vertex, weighted_median
+from .rows import Costs
 
 # Each refinement resolves about 40 more bits, unless ties of large costs leave nothing to gain.
 _MIN_GAIN = 2.0**16
@@ -19,7 +19,7 @@ _REFINED_RATIO = 2.0**64
 
 
 def refine(
-    read_rows: RowReader, a: Floats, b: Floats, vertex: Vertex, solve: Callable[[RowReader], Vertex]
+    costs: Costs, a: Floats, b: Floats, vertex: Vertex, solve: Callable[[Costs], Vertex]
 ) -> Vertex:
     """Make the plan optimal in the smallest costs too, and each dual right to its own size."""
     levels: list[tuple[Floats, Floats]] = []
@@ -34,13 +34,13 @@ def refine(
         f, g = np.rint(f / grid) * grid, np.rint(g / grid) * grid
         centre = weighted_median(g, b)
         levels.append((f + centre, g - centre))
-        vertex, previous = solve(partial(_reduced_rows, read_rows, levels)), reach
-        if reach < _finest_cost(read_rows, vertex) * _REFINED_RATIO:
+        vertex, previous = solve(costs.changed(partial(_reduced, levels))), reach
+        if reach < _finest_cost(costs, vertex) * _REFINED_RATIO:
             break
     g = vertex.g - weighted_median(vertex.g, b)
     for _, coarse in reversed(levels):
         g = _sum_rounded_down(coarse, g)
-    return Vertex(*vertex[:3], *_completed(read_rows, a, b, g))
+    return Vertex(*vertex[:3], *_completed(costs, a, b, g))
 
 
 def _sum_rounded_down(coarse: Floats, fine: Floats) -> Floats:
@@ -49,38 +49,28 @@ def _sum_rounded_down(coarse: Floats, fine: Floats) -> Floats:
     return np.where(total - coarse > fine, np.nextafter(total, -np.inf), total)
 
 
-def _completed(read_rows: RowReader, a: Floats, b: Floats, g: Floats) -> tuple[Floats, Floats]:
+def _completed(costs: Costs, a: Floats, b: Floats, g: Floats) -> tuple[Floats, Floats]:
     """The c-transform of g, and g. A zero weight takes the feasible dual nearest to 0."""
-    f, idle, shown = np.empty(len(a)), np.zeros(len(b)), np.where(b > 0, g, -np.inf)
     with np.errstate(over="ignore", invalid="ignore"):
-        for rows, cost in blocks(read_rows, len(a), len(b)):
-            least = np.fmin.reduce(cost - shown, axis=1)
-            f[rows] = np.where(a[rows] > 0, least, np.fmin(least, 0.0))
-            idle = np.fmin(idle, np.fmin.reduce(cost - f[rows, None], axis=0))
-    return f, np.where(b > 0, g, idle)
+        least = costs.row_minima(np.where(b > 0, g, -np.inf))
+        f = np.where(a > 0, least, np.fmin(least, 0.0))
+        return f, g if b.all() else np.where(b > 0, g, np.fmin(costs.column_minima(f), 0.0))
 
 
-def _finest_cost(read_rows: RowReader, vertex: Vertex) -> float:
+def _finest_cost(costs: Costs, vertex: Vertex) -> float:
     """Return the smallest magnitude of a nonzero cost that carries mass."""
-    rows, columns = vertex.rows[vertex.masses > 0], vertex.columns[vertex.masses > 0]
-    order, finest = np.argsort(rows), np.inf
-    rows, columns = rows[order], columns[order]
-    for held, block in blocks(read_rows, len(vertex.f), len(vertex.g)):
-        here = slice(*np.searchsorted(rows, [held.start, held.stop]))
-        costs = block[rows[here] - held.start, columns[here]]
-        finest = float(np.abs(costs[costs != 0]).min(initial=finest))
-    return finest
+    used = costs.at(vertex.rows[vertex.masses > 0], vertex.columns[vertex.masses > 0])
+    return float(np.abs(used[used != 0]).min(initial=np.inf))
 
 
-def _reduced_rows(
-    read_rows: RowReader, levels: list[tuple[Floats, Floats]], lo: int, hi: int
+def _reduced(
+    levels: list[tuple[Floats, Floats]], cost: Floats, rows: Indices, columns: Indices
 ) -> Floats:
-    """Return rows of C minus f + g for every level, with Knuth's two-sum keeping the low bits."""
-    cost = plain(read_rows(lo, hi))
+    """Return costs minus f + g for every level, with Knuth's two-sum keeping the low bits."""
     forbidden = np.isinf(cost)
     total, error = np.where(forbidden, 0.0, cost), np.zeros(cost.shape)
     for f, g in levels:
-        term = -(f[lo:hi, None] + g)
+        term = -(f[rows] + g[columns])
         rounded = total + term
         absorbed = rounded - total
         error += (total - (rounded - absorbed)) + (term - absorbed)

@@ -61,7 +61,7 @@ def advance(state: State, block: Floats, first_row: int, pause: bool) -> tuple[i
     progress, sweep = state.progress[0], state.sweep
     n, m = len(sweep.f), len(sweep.g)
     budget = BUDGET
-    while progress["phase"] < OPTIMAL and budget > 0:
+    while progress["phase"] < OPTIMAL and (budget > 0 or progress["row"] == n):
         i = progress["row"]
         if progress["phase"] == PIVOTING:
             set_potentials(state.tree, n, progress["grid"])
@@ -69,13 +69,13 @@ def advance(state: State, block: Floats, first_row: int, pause: bool) -> tuple[i
             budget = improve(state.tree, n, state.arcs, count, progress["grid"], budget)
             if budget:
                 progress["phase"] = _after_pivots(state)
+        elif i == n:
+            progress["row"], guessing = 0, progress["phase"] == GUESSING
+            progress["phase"] = _after_guess(state) if guessing else _after_sweep(state)
         elif first_row <= i < first_row + len(block):
             price_row(sweep, i, block[i - first_row], state.supply[i] > 0)
             budget -= m
-            progress["row"] = (i + 1) % n
-            if i + 1 == n:
-                guessing = progress["phase"] == GUESSING
-                progress["phase"] = _after_guess(state) if guessing else _after_sweep(state)
+            progress["row"] = i + 1
         else:
             break
         if pause and progress["phase"] == PIVOTING:

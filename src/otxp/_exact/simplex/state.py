@@ -67,9 +67,18 @@ class State(NamedTuple):
 @allocating_helper
 def allocate(n: int, m: int) -> State:
     """Memory for runs on n x m problems."""
-    nodes = n + m + 1
+    return allocate_lanes(n, m, lanes_for(n, m))
+
+
+@helper
+def lanes_for(n: int, m: int) -> int:
     # An odd count, so that lanes do not follow the lines of an image whose width is a power of two.
-    lanes = m if n * m <= _FEW_PAIRS else min(m, (_ARCS_PER_NODE * nodes // n) | 1)
+    return m if n * m <= _FEW_PAIRS else min(m, (_ARCS_PER_NODE * (n + m + 1) // n) | 1)
+
+
+@allocating_helper
+def allocate_lanes(n: int, m: int, lanes: int) -> State:
+    nodes = n + m + 1
     capacity = 2 * (nodes + n * lanes)
     links, ends = np.empty((5, nodes), np.uint32), np.empty((2, capacity), np.uint32)
     tree = Tree(

@@ -1,0 +1,211 @@
+"""A cost that is stored as a list of pairs. All other pairs are forbidden.
+
+Only `plan`, `log_plan` and the inherited `map_rows` take time or memory of the order of n x m.
+"""
+
+import math
+
+from .._arrays import Array, Shape, library, namespace, tree_map
+from .._core.kernel import Kernel, gibbs, smallest_factor
+from .._core.softmin import bounded, from_above
+from .._kernels import replaceable
+from .computed import Computed
+from .dense import Dense
+from .pattern import Ends, find, first_places, sums_at, take
+
+# The Gram matrix comes from the whole kernel. That may have this many entries for each pair and
+# point, or else so few that it takes no time anyway.
+GRAM_FILL, SMALL_MATRIX = 16, 2**20
+
+
+class Listed(Computed):
+    static = ("flipped",)
+    values: Array  # (..., k), by row and then by column unless it is ``flipped``
+    rows: Ends
+    columns: Ends
+    flipped: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.size, self.columns.size
+
+    @property
+    def batch(self) -> Shape:
+        return tuple(self.values.shape[:-1])
+
+    @property
+    def transposed(self) -> "Listed":
+        return Listed(self.values, self.columns, self.rows, not self.flipped)
+
+    @property
+    def keeps_kernel(self) -> bool:
+        return True
+
+    @property
+    def pairs(self) -> int:
+        return self.values.shape[-1]
+
+    @property
+    def has_gram(self) -> bool:
+        (n, m), k = self.shape, self.values.shape[-1]
+        return n * m <= max(SMALL_MATRIX, GRAM_FILL * (k + n + m))
+
+    @property
+    def matrix(self) -> Array:
+        return _matrix(self.values, self.rows.index, self.columns.index, self.shape, math.inf)
+
+    def submatrix(self, rows: Array, columns: Array) -> Array:
+        """A point that is asked for twice is filled in once, and then copied."""
+        xp, (n, m) = namespace(rows), self.shape
+        k, width = rows.shape[-1], columns.shape[-1]
+        i, j = first_places(rows, n), first_places(columns, m)
+        ends = self.rows.spread(i), self.columns.spread(j)
+        block = _matrix(self.values, *ends, (k + 1, width + 1), math.inf)
+        block = xp.take_along_axis(block, take(i, rows)[..., None], axis=-2)
+        return xp.take_along_axis(block, take(j, columns)[..., None, :], axis=-1)
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        if self.flipped:
+            return self.transposed.entries(columns, rows)
+        places, stored = find(self.rows.index, self.columns.index, rows, columns)
+        return namespace(rows).where(stored, take(self.values, places), math.inf)
+
+    def span(self) -> Array:
+        lib, span = library(self.values), Dense(self.values[..., None, :]).span()
+        is_full = self.values.shape[-1] == math.prod(self.shape)
+        return span if is_full else lib.xp.full_like(span, math.inf)
+
+    def excess_sample(self, rows: Array, columns: Array) -> Array:
+        """A few rows have next to no pairs with a few columns, so this takes all their pairs."""
+        xp = namespace(rows)
+        chosen = self.rows.spread(first_places(rows, self.rows.size) < rows.shape[-1])
+        costs = xp.where(chosen, self.values, math.inf)
+        return (costs - self.rows.spread(self.rows.least(costs)))[..., None, :]
+
+    def minima(self, g: Array) -> Array:
+        return self.rows.least(self.values - self.columns.spread(g))
+
+    def partners(self, g: Array) -> Array:
+        xp, m = namespace(g), self.shape[1]
+        reduced = self.values - self.columns.spread(g)
+        best = (reduced == self.rows.spread(self.rows.least(reduced))) & (reduced < math.inf)
+        found = self.rows.least(xp.astype(xp.where(best, self.columns.index, m), xp.int32), m)
+        return xp.astype(xp.where(found < m, found, -1), self.columns.index.dtype)
+
+    def dearest(self, b: Array) -> Array:
+        return -self.rows.least(namespace(b).where(self._allowed(b), -self.values, math.inf))
+
+    def magnitudes(self, b: Array) -> Array:
+        xp, allowed = namespace(b), self._allowed(b)
+        largest = -self.rows.least(xp.where(allowed, -xp.abs(self.values), 0.0), 0.0)
+        return xp.stack([largest, xp.astype(self._lacks(allowed, b), b.dtype)], axis=-1)
+
+    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
+        lib, allowed = library(g), self._allowed(b)
+        xp, lacks = lib.xp, self._lacks(allowed, b)
+        reduced = xp.where(allowed, self.values - self.columns.spread(g), 0.0)
+        weights = xp.where(allowed, self.columns.spread(b), 0.0)
+        fixed, shares, heat = lib.constant((reduced, weights, eps))
+        means = xp.where(lacks, math.inf, self.rows.sums(shares * fixed))
+        above = xp.minimum(means, self.rows.least(fixed - heat * xp.log(shares)))
+        exponents = xp.where(allowed, self.rows.spread(above), 0.0) - reduced
+        sums = self.rows.sums(weights * xp.expm1(bounded(exponents / eps, weights)))
+        # The term of each forbidden pair is 0, which is 1 too few.
+        missing = xp.where(lacks, lib.total(b) - self.rows.sums(weights), 0.0)
+        return from_above(above, sums - missing, eps)
+
+    def kernel(self, F: Array, G: Array, eps: Array) -> "Scattered":
+        entries = gibbs(self.values, self.rows.spread(F), self.columns.spread(G), eps)
+        return Scattered(entries, self.rows, self.columns)
+
+    def masses(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        """The entries of `plan` at the pairs."""
+        return self.kernel(F, G, eps).entries * self.columns.spread(v) * self.rows.spread(u)
+
+    def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        return Dense(self.matrix).plan(F, G, eps, u, v)
+
+    def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
+        return Dense(self.matrix).log_plan(F, G, eps, log_u, log_v)
+
+    def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        lib, entries = library(u), self.kernel(F, G, eps).entries
+        masses = entries * self.columns.spread(v) * self.rows.spread(u)
+        return lib.total(masses * lib.xp.where(entries == 0, 0.0, self.values))
+
+    def bilinear(self, a: Array, b: Array) -> Array:
+        lib, allowed = library(a), self._allowed(b)
+        means = self.rows.sums(lib.xp.where(allowed, self.values, 0.0) * self.columns.spread(b))
+        means = lib.xp.where(self._lacks(allowed, b), math.inf, means)
+        return lib.dot(a, lib.xp.where(a == 0, 0.0, means))
+
+    def deviation(self, a: Array, b: Array) -> Array:
+        lib, weights = library(a), self.rows.spread(a) * self.columns.spread(b)
+        one = lib.xp.ones_like(a[..., :1])
+        return Dense(self.values[..., None, :]).deviation(one, weights / lib.total(weights))
+
+    def _allowed(self, b: Array) -> Array:
+        """The pairs of finite cost whose column has weight."""
+        return (self.values < math.inf) & (self.columns.spread(b) > 0)
+
+    def _lacks(self, allowed: Array, b: Array) -> Array:
+        """The rows to which some column with weight is forbidden."""
+        xp = namespace(b)
+        wanted = xp.sum(xp.astype(b > 0, xp.int32), axis=-1, keepdims=True, dtype=xp.int32)
+        return self.rows.counts(allowed) < wanted
+
+
+def _matrix(values: Array, i: Array, j: Array, shape: tuple[int, int], fill: float) -> Array:
+    """``values`` at the places (i, j), and ``fill`` elsewhere."""
+    xp, (n, m) = namespace(values), shape
+    if n * m > xp.iinfo(i.dtype).max:
+        raise ValueError(
+            f"A matrix of {n} x {m} has more entries than {i.dtype} can count. Use top_k or "
+            "apply, which do not form it."
+        )
+    flat = sums_at(i * m + j, values, n * m)
+    if fill:
+        flat = xp.where(sums_at(i * m + j, xp.ones_like(values), n * m) > 0, flat, fill)
+    return xp.reshape(flat, (*flat.shape[:-1], n, m))
+
+
+@replaceable(lambda entries, *_: math.prod(entries.shape))
+def product(entries: Array, to: Ends, source: Ends, x: Array) -> Array:
+    """For each point of ``to``, the sum over its pairs of the entry times x at the other end."""
+    return to.sums(entries * source.spread(x))
+
+
+def _products(x: Array, kernel: "Scattered") -> tuple[Array, None]:
+    """K times each of the vectors x (..., d, m)."""
+    entries, rows, columns = tree_map(
+        lambda part: part[..., None, :], (kernel.entries, kernel.to, kernel.source)
+    )
+    return product(entries, rows, columns, x), None
+
+
+class Scattered(Kernel):
+    entries: Array
+    to: Ends  # The rows.
+    source: Ends
+
+    def rows(self, v: Array) -> Array:
+        return product(self.entries, self.to, self.source, v)
+
+    def columns(self, u: Array) -> Array:
+        return product(self.entries, self.source, self.to, u)
+
+    def times(self, v: Array) -> Array:
+        """A few of the vectors at a time, since each takes a number for every pair."""
+        return library(v).stream_rows(_products, v.mT, self, self.entries.shape[-1])[0].mT
+
+    def transposed_times(self, u: Array) -> Array:
+        return Scattered(self.entries, self.source, self.to).times(u)
+
+    def gram_diagonal(self, left: Array, right: Array) -> Array:
+        w = self.entries * self.source.spread(right) * self.to.spread(left)
+        w = library(w).at_least(w, smallest_factor(w))
+        return self.source.sums(w * w)
+
+    def _matrix(self, like: Array) -> Array:
+        shape = self.to.size, self.source.size
+        return _matrix(self.entries, self.to.index, self.source.index, shape, 0.0)

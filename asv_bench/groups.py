@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
-from . import problems, settings
+from . import neighbours, problems, settings
 from .cases import Case, Entry
 from .targets import AtMost, Converges, Faster
 from .workloads import WORKLOADS
@@ -319,9 +319,20 @@ def exact_large():
     yield _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=1800)
 
 
+def sparse():
+    """100,000 points a side with 20 neighbours each."""
+    small = AtMost(NUMPY, "peak MB", 1000)
+    for d in 2, 10:
+        inputs, once = {"d": d, "n": 100_000}, {"budget": 0, "memory": True, "limit": 600}
+        entries = [*_ours("sparse_relaxed", ALL[:2]), _portable("sparse_relaxed")[0]]
+        yield Case(neighbours.Relaxed, inputs, 1e-6, entries, [small], note="rho", **once)
+        entries = [*_ours("sparse_exact", ["numpy"]), Entry("pot.sparse_exact", adjust=False)]
+        yield Case(neighbours.Exact, inputs, 1e-9, entries, [small, Faster(NUMPY, 1)], **once)
+
+
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
-_CLOUDS = high_dimension, default_stream, streamed, streamed_large
+_CLOUDS = high_dimension, default_stream, streamed, streamed_large, sparse
 _EXACT = exact, exact_small, exact_thin, exact_large, line
 _OTHER = compiling, layer, ranks, isotonic, grid, barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
-LONG = ("streamed_large", "exact_large")  # Run only when named.
+LONG = ("streamed_large", "exact_large", "sparse")  # Run only when named.

@@ -55,7 +55,7 @@ def test_bad_values(xp64, arguments, message):
         ({"cost": "S"}, "cost must be a dense array"),
         ({"cost": [[0, 1], [1]]}, "cost must be an array"),
         ({"cost": S + 0j}, "complex"),
-        ({"cost": scipy.sparse.csr_array(S)}, "dense"),
+        ({"a": scipy.sparse.csr_array(S)}, "dense"),
         ({"cost": np.ma.masked_equal(S, 1)}, "masked"),
         ({"iters": 2.5}, "iters is 2.5"),
         ({"tol": "small"}, "tol is 'small'"),

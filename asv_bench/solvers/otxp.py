@@ -128,5 +128,21 @@ def exact(p, library, threshold):
     return solve
 
 
+def sparse_relaxed(p, library, threshold):
+    def solve(values):
+        cost = otxp.Sparse(p.rows, p.columns, values, p.shape)
+        return _potentials(otxp.sinkhorn(cost, eps=p.eps, rho=p.rho, tol=threshold))
+
+    return bind(library, p.dtype, solve, p.values)
+
+
+def sparse_exact(p, library, threshold):
+    def solve():
+        solution = otxp.emd(p.matrix, p.a, p.b)
+        return {"value": solution.value, "g": lambda: solution.g}
+
+    return solve
+
+
 def line(p, library, threshold):
     return lambda: {"value": otxp.wasserstein_distance(p.x, p.y, a=p.a, b=p.b)}

@@ -124,6 +124,14 @@ def barycenter(p, library, threshold):
     return bind(library, p.dtype, solve, p.measures)
 
 
+def sparse_exact(p, library, threshold):
+    def solve():
+        log = ot.emd(p.a, p.b, p.matrix, numItermax=NO_CAP, log=True)[1]
+        return {"value": log["cost"], "g": log["v"]}
+
+    return solve
+
+
 def exact(p, library, threshold):
     def duals():  # For the check alone, and not timed.
         return ot.emd2(p.a, p.b, p.cost, numItermax=NO_CAP, log=True)[1]["v"]

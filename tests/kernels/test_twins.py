@@ -15,6 +15,8 @@ from otxp._core.problem import Problem
 from otxp._costs.cloud import between
 from otxp._costs.computed import Tiles, tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
+from otxp._costs.pattern import Ends
+from otxp._costs.sparse import product
 from otxp._costs.squares import squared_differences
 from otxp._costs.streamed import Quadratic
 from otxp._entropic import acceleration
@@ -54,6 +56,9 @@ def calls(dtype, n, m, flipped):
         step = draw(m) - 1
         memory = acceleration.remember(memory, step, step * draw(m) * (-1 if k == 7 else 1))
     memory.length[0] *= 0.01 if flipped else 1
+    # The rows of the pairs are shared by the two problems, and their columns are not.
+    rows = np.broadcast_to(rng.integers(n, size=900), (2, 900))
+    ends = Ends(rows, n), Ends(rng.integers(m, size=(2, 900)), m)
     return {
         Dense.minima: (dense, g),
         Dense.kernel: (dense, f, g, eps),
@@ -62,6 +67,7 @@ def calls(dtype, n, m, flipped):
         Matrix.sweep: (kernel, v, weigh),
         Matrix.through: (kernel, u, v),
         Matrix.gram_diagonal: (Matrix(entries.mT.copy().mT) if flipped else kernel, u, v),
+        product: (draw(900), *ends, v),
         squared_differences: (x, y),
         Quadratic.minima: (cloud, g),
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),

@@ -34,7 +34,17 @@ def _cost(case, arrays):
         return otxp.Grid(*(arrays[name] for name in sorted(arrays) if name.startswith("axis")))
     if case.kind == "cloud":
         return otxp.PointCloud(arrays["x"], arrays["y"], **_cloud_options(case))
-    return arrays["cost"]
+    return _sparse(case, arrays["cost"]) if case.how.get("sparse") else arrays["cost"]
+
+
+def _sparse(case, matrix):
+    """The pairs that some problem of the batch allows, in any order."""
+    xp, (n, m) = array_api_compat.array_namespace(matrix), matrix.shape[-2:]
+    stored = np.flatnonzero(np.any([p["cost"] != math.inf for p in case.problems], axis=0))
+    stored = np.random.default_rng(case.number).permutation(stored)
+    index = xp.asarray(stored, device=array_api_compat.device(matrix))
+    values = xp.take(xp.reshape(matrix, (*matrix.shape[:-2], n * m)), index, axis=-1)
+    return otxp.Sparse(index // m, index % m, values, (n, m))
 
 
 def _problem(case, arrays):

@@ -80,6 +80,8 @@ def _layout(case, form, kinds, large=0.02, metrics=METRICS):
         return (shapes[form.integers(len(shapes))],) * 2
     n, m = form.integers(*{"tiny": (1, 9), "small": (2, 28), "large": (101, 150)}[size], 2)
     n, m = int(n), int(n if form.random() < 0.3 else m)
+    # JAX would compile anew for each number of pairs.
+    case.how["sparse"] = case.kind == "matrix" and case.form is None and case.number % 3 == 0
     if case.kind == "cloud":
         case.how["metric"] = metric = pick(form, metrics)
         case.how["stream"] = pick(form, {None: 3, False: 1, True: 3})
@@ -175,7 +177,7 @@ def _problem(case, rng, shape, weighted, given):
         extra["f0"], extra["g0"] = (rng.normal(size=s) * size for s in shape)
     problem |= {name: np.asarray(x, case.dtype) for name, x in extra.items()} | given
 
-    if case.kind == "matrix" and rng.random() < 0.2:
+    if case.kind == "matrix" and rng.random() < (0.8 if how["sparse"] else 0.2):
         ingredients.forbid(rng, problem["cost"], a, b)
     if case.kind != "grid" and not how.get("points") and rng.random() < 0.5:
         rows, columns = (problem["x"], problem["y"]) if "x" in problem else (problem["cost"], None)

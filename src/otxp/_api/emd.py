@@ -28,7 +28,7 @@ def emd(
 
     Parameters
     ----------
-    cost : array of shape (..., n, m), or PointCloud
+    cost : array of shape (..., n, m), PointCloud, Sparse or scipy.sparse matrix
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.

@@ -33,7 +33,7 @@ def sinkhorn(
 
     Parameters
     ----------
-    cost : array of shape (..., n, m), PointCloud or Grid
+    cost : array of shape (..., n, m), PointCloud, Grid, Sparse or scipy.sparse matrix
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch. The rows of
         a torch ``DTensor`` may be sharded over processes, which then all make the same call.
     a, b : array, shapes (..., n) and (..., m), optional

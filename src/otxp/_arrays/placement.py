@@ -38,7 +38,7 @@ class Placement:
         if array_api_compat.is_dask_array(x):
             return "is a dask array, which is lazy. Pass the result of its method compute."
         if array_api_compat.is_pydata_sparse_array(x):
-            return "is a sparse array. Pass a dense one."
+            return "is a sparse array. Pass a dense one, or for a cost its parts in otxp.Sparse."
         return None
 
     def team(self, matrix: Array) -> Team | None:

@@ -110,7 +110,9 @@ class Torch(Library):
             return "is a nested tensor, which is ragged. Pad it, and give the padding weight zero."
         if x.is_meta and SIGHT.get() < Sight.BLIND:
             return "is on the meta device, so it has no values. Pass iters= and check=False."
-        return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
+        if x.layout != torch.strided:
+            return "is a sparse tensor. Pass a dense one, or for a cost its parts in otxp.Sparse."
+        return None
 
     def team(self, matrix: Tensor) -> Team | None:
         if not is_distributed(matrix):

@@ -12,6 +12,7 @@ from .._costs.dense import Dense
 from .._costs.sparse import Listed
 from .._errors import NO_PLAN, InfeasibleError
 from .._kernels.threads import map_over_threads, usable_threads
+from .listed import solve_listed
 from .start import guess_duals
 from .vertex import Floats, Vertex, is_thin
 
@@ -54,11 +55,6 @@ def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) 
     return batch.vertices()
 
 
-def _pairs(cost: Listed) -> tuple[Host, Host, Floats]:
-    rows, columns = np.asarray(cost.rows.index), np.asarray(cost.columns.index)
-    return rows, columns, np.asarray(cost.values, np.float64)
-
-
 class _Batch:
     """Problems by their flat index. The cost keeps its axes: flattening would copy a broadcast."""
 
@@ -72,7 +68,7 @@ class _Batch:
         if a.dtype != np.float64:  # The masses were made equal only to the last digit of the dtype.
             a, b = a.astype(np.float64), b.astype(np.float64)
             b *= (a.sum(axis=1) / b.sum(axis=1))[:, None]
-        self.a, self.b, self.size = a, b, n * m
+        self.a, self.b, self.size = a, b, cost.pairs
         self.pairs = np.zeros((len(a), 2, n + m - 1), np.int64)
         self.masses, self.duals = np.zeros((len(a), n + m - 1)), np.zeros((len(a), n + m))
 
@@ -139,20 +135,20 @@ class _Batch:
         self.masses[k] = self.duals[k] = math.nan
 
     def by_simplex(self, problem: Problem) -> Vertex:
-        from .simplex import PairList, solve_simplex
+        from .simplex import solve_simplex
 
         def read_rows(lo: int, hi: int) -> Floats:
             return np.asarray(problem.cost.block(lo, hi))
 
         a, b = np.asarray(problem.a), np.asarray(problem.b)
-        cost = problem.cost
-        costs = PairList(*_pairs(cost), cost.shape) if isinstance(cost, Listed) else read_rows
-        return solve_simplex(costs, a, b, guess_duals(problem), self.rounding)
+        if isinstance(problem.cost, Listed):
+            return solve_listed(problem.cost, a, b, self.rounding, lp=False)
+        return solve_simplex(read_rows, a, b, guess_duals(problem), self.rounding)
 
     def by_lp(self, problem: Problem) -> Vertex:
-        from .lp import solve_lp, solve_lp_on_pairs
+        from .lp import solve_lp
 
         a, b = np.asarray(problem.a), np.asarray(problem.b)
         if isinstance(problem.cost, Listed):
-            return solve_lp_on_pairs(*_pairs(problem.cost), a, b, self.rounding)
+            return solve_listed(problem.cost, a, b, self.rounding, lp=True)
         return solve_lp(np.asarray(problem.cost.block(0, len(a)), np.float64), a, b, self.rounding)

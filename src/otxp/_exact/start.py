@@ -5,7 +5,6 @@ import numpy as np
 from .._arrays import Host, tree_map
 from .._core.problem import Problem
 from .._costs.dense import Dense
-from .._costs.sparse import Listed
 from .._entropic.problem import Entropic
 from .._entropic.solve import guess
 from .._entropic.stopping import Stopping
@@ -33,8 +32,6 @@ THIN_SAMPLE = 1 / 8
 def guess_duals(problem: Problem) -> Floats | None:
     """A guess at g for one problem in NumPy, or None where it would not pay. It may hold NaN."""
     n, m = problem.cost.shape
-    if isinstance(problem.cost, Listed):
-        return None
     if not is_thin(n, m) or min(n, m) >= FEWEST_POINTS:
         return _by_sinkhorn(problem)
     if n > m:

@@ -7,8 +7,9 @@ from . import (
     narrow,
     pooling,
     quadrature,
+    sparse,
     streamed,
     thin,
 )
 
-__all__ = ["dense", "lbfgs", "line", "narrow", "pooling", "quadrature", "streamed", "thin"]
+__all__ = ["dense", "lbfgs", "line", "narrow", "pooling", "quadrature", "sparse", "streamed", "thin"]

@@ -1,0 +1,274 @@
+"""Sparse costs, against references for the matrix that is +inf at the missing pairs."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import reference
+import scipy.sparse
+from reference import histogram, slope
+from scipy.optimize import linear_sum_assignment
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+
+import otxp
+from otxp._exact import listed
+
+EPS, HELD = 0.3, (np.inf, np.inf)
+
+
+def problem(n=5, m=7):
+    """Shuffled pairs with their costs, and the marginals of a plan on them."""
+    rng = np.random.default_rng(0)
+    allowed = (rng.random((n, m)) < 0.4) | (np.arange(n)[:, None] == np.arange(m) % n)
+    rows, columns = rng.permutation(np.argwhere(allowed)).T
+    plan = allowed * rng.uniform(0.5, 1.5, (n, m))
+    plan /= plan.sum()
+    return rows, columns, rng.normal(size=len(rows)), plan.sum(1), plan.sum(0)
+
+
+ROWS, COLUMNS, VALUES, A, B = problem()
+
+
+def dense(values, fill=np.inf):
+    matrix = np.full((5, 7), fill)
+    matrix[ROWS, COLUMNS] = values
+    return matrix
+
+
+def on_pattern(values):
+    return otxp.Sparse(ROWS, COLUMNS, values, (5, 7))
+
+
+def band(n, width, seed=0):
+    """Each row with the columns that follow its own, round a circle, under shuffled names."""
+    rng = np.random.default_rng(seed)
+    rows = np.repeat(np.arange(n), width)
+    columns = rng.permutation(n)[(rows + np.tile(np.arange(width), n)) % n]
+    return rows, columns, rng.random(n * width)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"rho": (0.5, 2.0)}, {"iters": 3}], ids=["balanced", "rho", "iters"]
+)
+def test_sinkhorn_on_a_batch_of_values(xp, options):
+    values = np.stack([VALUES, VALUES**2])
+    cost = otxp.Sparse(xp(ROWS, "int32"), xp(COLUMNS, "int32"), xp(values), (5, 7))
+    solution = otxp.sinkhorn(cost, A, B, eps=EPS, **options)
+    plans = np.stack([reference.entropic(dense(x), A, B, EPS, **options)[0] for x in values])
+    linear = [np.sum(plan * dense(x, 0.0)) for plan, x in zip(plans, values, strict=True)]
+    v = np.random.default_rng(0).random((2, 7, 3))
+    xp.same_plan(solution.plan, plans, 10 * xp.tol)
+    xp.close(solution.value_linear, linear, 10 * xp.tol)
+    xp.close(solution.apply(v), plans @ v, 10 * xp.tol)
+    assert np.array_equal(np.isinf(xp.numpy(solution.log_plan)), plans == 0)
+
+
+@pytest.mark.parametrize("method", ["simplex", "lp"])
+def test_emd_and_its_certificate(xp, method):
+    solution = otxp.emd(on_pattern(xp(VALUES)), A, B, method=method)
+    value = reference.exact_value(dense(VALUES, 1e3), A, B)
+    bounds = otxp.certify(solution)
+    xp.close(solution.value, value)
+    assert value - 1e-3 < xp.numpy(bounds.lower) <= value + 1e-7 * xp.single + 1e-12
+    assert value - 1e-7 * xp.single - 1e-12 <= xp.numpy(bounds.upper) < value + 1e-3
+    assert reference.marginal_error(xp.numpy(solution.plan), A, B) < xp.tol
+
+
+def test_an_entropic_certificate_is_finite_only_if_no_pair_is_missing():
+    bounds = otxp.certify(otxp.sinkhorn(on_pattern(VALUES), A, B, eps=0.02))
+    value = reference.exact_value(dense(VALUES, 1e3), A, B)
+    assert value - 0.02 < bounds.lower <= value < bounds.upper == np.inf
+    full = scipy.sparse.csr_array(dense(VALUES, 3.0))
+    bounds = otxp.certify(otxp.sinkhorn(full, A, B, eps=0.02))
+    assert bounds.lower <= reference.exact_value(full.toarray(), A, B) <= bounds.upper < value + 0.1
+
+
+def test_the_default_eps_is_that_of_the_stored_costs():
+    variance = np.cov(VALUES, aweights=A[ROWS] * B[COLUMNS], bias=True)
+    assert otxp.sinkhorn(on_pattern(VALUES), A, B).eps == pytest.approx(0.05 * variance**0.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"rho": (0.5, 2.0)}, {"iters": 3}], ids=str)
+def test_gradients(ad64, options):
+    """Under `jit`, and with pairs that are traced too."""
+    direction = np.random.default_rng(1).normal(size=len(VALUES) + 5)
+    direction[-5:] -= direction[-5:].mean()
+    x = np.append(VALUES, A)
+
+    def ours(x):
+        rows = ad64(ROWS, "int64") + (x[0] > np.inf)
+        cost = otxp.Sparse(rows, COLUMNS, x[:-5], (5, 7))
+        solution = otxp.sinkhorn(cost, x[-5:], B, eps=EPS, tol=1e-11, **options)
+        return solution.value_linear + solution.value
+
+    def plain(x):
+        cost, a = dense(x[:-5], 1e3), x[-5:]
+        plan = reference.entropic(cost, a, B, EPS, **options)[0]
+        rho = options.get("rho", HELD)
+        return np.sum(plan * cost) + reference.objective(plan, cost, a, B, EPS, rho)
+
+    value, gradient = ad64.value_and_grad(ours, x)
+    ad64.close(value, plain(x), 1e-8)
+    assert ad64.numpy(gradient) @ direction == pytest.approx(slope(plain, x, direction), abs=1e-5)
+
+
+def test_the_exact_gradient_is_the_plan(ad64):
+    def plain(values):
+        return reference.exact_value(dense(values, 1e3), A, B)
+
+    direction = np.random.default_rng(1).normal(size=len(VALUES))
+    gradient = ad64.value_and_grad(lambda x: otxp.emd(on_pattern(x), A, B).value, VALUES)[1]
+    assert ad64.numpy(gradient) @ direction == pytest.approx(slope(plain, VALUES, direction))
+
+
+def test_jit_takes_it_as_an_argument_and_spoils_bad_pairs(on_jax):
+    import jax
+
+    value = jax.jit(jax.vmap(lambda cost: otxp.emd(cost, A, B).value))
+    rows, columns = np.tile(ROWS, (3, 1)), np.tile(COLUMNS, (3, 1))
+    rows[1, 0], rows[2, 0], columns[2, 0] = 5, rows[2, 1], columns[2, 1]
+    values = np.asarray(value(otxp.Sparse(rows, columns, np.tile(VALUES, (3, 1)), (5, 7))))
+    assert values[0] == pytest.approx(reference.exact_value(dense(VALUES, 1e3), A, B))
+    assert np.isnan(values[1:]).all()
+
+
+def test_torch_maps_over_values(on_torch):
+    import torch
+
+    def value(values):
+        return otxp.sinkhorn(on_pattern(values), A, B, eps=EPS).value
+
+    values = np.stack([VALUES, VALUES**2])
+    plans = [reference.entropic(dense(x), A, B, EPS)[0][ROWS, COLUMNS] for x in values]
+    on_torch.close(torch.vmap(torch.func.grad(value))(on_torch(values)), plans)
+
+
+@pytest.mark.parametrize("kind", ["array", "matrix"])
+@pytest.mark.parametrize("form", ["coo", "csr", "csc", "bsr", "dia", "dok", "lil"])
+def test_scipy_keeps_its_stored_zeros(form, kind):
+    make = getattr(scipy.sparse, f"{form}_{kind}")
+    # The only plan is the diagonal, whose first pair costs nothing.
+    if form == "dia":
+        cost = make(([[0, 4, 1], [9, 1, 1]], [0, 1]), shape=(3, 3))
+    else:
+        pairs = [0, 4, 1, 1, 1], ([0, 1, 2, 0, 1], [0, 1, 2, 1, 2])
+        cost = make(scipy.sparse.coo_array(pairs))
+    assert otxp.emd(cost).value == pytest.approx(5 / 3)
+
+
+@pytest.mark.parametrize(
+    ("parts", "error", "message"),
+    [
+        (([0, 1, 0], [1, 0, 1], [1, 2, 3]), ValueError, r"pair \(0, 1\) is stored twice"),
+        (([0, 2], [0, 1], [1, 2]), ValueError, r"rows\[1\] is 2, but must be from 0 to 1"),
+        (([0, 1], [-1, 1], [1, 2]), ValueError, r"columns\[0\] is -1"),
+        (([0, 1], [0, 2**32 + 1], [1, 2]), ValueError, r"columns\[1\] is 4294967297"),
+        (([0.0, 1.0], [0, 1], [1, 2]), TypeError, "rows has dtype float64"),
+        (([0, 1], [0, 1], [1]), ValueError, "must all end in the number of pairs"),
+        ((0, 0, [1]), ValueError, "must all end in the number of pairs"),
+        (([1, 0], [0, 1], [np.nan, 2]), ValueError, r"cost\[1, 0\] is nan"),
+        (([], [], []), otxp.InfeasibleError, "No plan"),
+        (([0, 1], [0, 0], [1, 2]), otxp.InfeasibleError, "No plan"),
+    ],
+)
+@pytest.mark.parametrize("solve", [otxp.sinkhorn, otxp.emd])
+def test_bad_pairs(solve, parts, error, message):
+    with pytest.raises(error, match=message):
+        solve(otxp.Sparse(*parts, (2, 2)))
+
+
+def test_what_else_is_refused():
+    twice = scipy.sparse.csr_array(([1.0, 2.0], [0, 0], [0, 2]), shape=(1, 1))
+    with pytest.raises(ValueError, match="stored twice"):
+        otxp.emd(twice)
+    assert twice.nnz == 2
+    with pytest.raises(TypeError, match="must be a pair"):
+        otxp.Sparse([0], [0], [0], (1, 1, 1))
+    square = otxp.Sparse([0], [0], [0.0], (1, 1))
+    with pytest.raises(TypeError, match="cost is sparse"):
+        otxp.barycenter(square, [[1.0]])
+    with pytest.raises(TypeError, match="cost is sparse"):
+        otxp.sinkhorn_divergence(square)
+    with pytest.raises(ValueError, match="at most 250,000 pairs"):
+        otxp.emd(otxp.Sparse(*band(25_001, 10), (25_001, 25_001)), method="lp")
+
+
+def test_no_plan_is_told_before_any_iteration():
+    """Every point has a partner, but the first three rows have only two columns between them."""
+    rows, columns, values = band(500, 3)
+    columns[:9] = np.tile([0, 1, 2], 3)
+    values = np.stack([values, values])
+    values[1, 2:9:3] = np.inf
+    columns[9:] = (rows[9:] + np.tile([-1, 0, 1], 497)) % 500
+    with pytest.raises(otxp.InfeasibleError, match=r"problem \[1\]"):
+        otxp.sinkhorn(otxp.Sparse(rows, columns, values, (500, 500)), max_iter=1)
+
+
+@pytest.mark.parametrize("solve", [otxp.sinkhorn, otxp.emd])
+def test_padding_may_hold_anything(solve):
+    rows, columns = np.append(ROWS, [5, 5, 6, 0]), np.append(COLUMNS, [0, 3, 1, 7])
+    cost = otxp.Sparse(rows, columns, np.append(VALUES, [np.nan, 2, -np.inf, np.nan]), (7, 8))
+    padded, alone = solve(cost, np.pad(A, (0, 2)), np.pad(B, (0, 1))), solve(dense(VALUES), A, B)
+    np.testing.assert_allclose(padded.plan, np.pad(alone.plan, [(0, 2), (0, 1)]), atol=1e-5)
+    assert padded.project(np.arange(8.0))[5] == pytest.approx(3)  # Its only partner.
+
+
+def test_one_full_row_and_column_cost_no_digits_in_float32(xp):
+    if not xp.single:
+        pytest.skip("float64 needs no care")
+    n = 30_000
+    hub, others = np.zeros(n, int), np.arange(1, n + 1)
+    cost = otxp.Sparse(np.r_[hub, others], np.r_[others, hub], xp(np.ones(2 * n)), (n + 1, n + 1))
+    weights = np.r_[0.5, np.full(n, 0.5 / n)]
+    solution = otxp.sinkhorn(cost, weights, weights, eps=1.0)
+    xp.close(solution.apply(np.ones(n + 1))[0], 0.5, 1e-5)
+    xp.close(solution.apply_transpose(np.ones(n + 1))[0], 0.5, 1e-5)
+
+
+@pytest.mark.parametrize("scale", ["plain", "huge", "far apart"])
+def test_the_simplex_finds_the_best_matching(scale, monkeypatch):
+    """With its points renumbered and a guess, and where it must shrink the costs or refine."""
+    monkeypatch.setattr(listed, "FEWEST_POINTS", 100)
+    rows, columns, values = band(300, 6)
+    matrix = np.full((300, 300), np.inf)
+    matrix[rows, columns] = values
+    best = linear_sum_assignment(matrix)[1]
+    if scale != "plain":  # Neither a factor nor a constant for each column changes the plan.
+        values = values * 1e305 if scale == "huge" else values + 2.0**34 * (columns % 7)
+    solution = otxp.emd(otxp.Sparse(rows, columns, values, (300, 300)))
+    assert np.array_equal(solution.assignment(), best)
+    slack = values - solution.f[rows] - solution.g[columns]
+    assert slack.min() > -1e-12 * np.abs(values).max()
+
+
+def test_memory_follows_the_pairs(monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", "none")
+    n = 20_000
+    rows, columns, values = band(n, 3)
+    cost = scipy.sparse.csr_array((values + 1, (rows, columns)))
+    otxp.emd(on_pattern(VALUES), A, B)  # Loading the simplex takes memory too.
+    # A tile of a matrix would fit, but not the time for all of them.
+    monkeypatch.delattr("otxp._costs.computed.Computed.scan")
+    tracemalloc.start()
+    try:
+        exact = otxp.emd(cost)
+        for solution in exact, otxp.sinkhorn(cost, eps=0.5, rho=1.0), otxp.sinkhorn(cost, iters=2):
+            for name in "value", "value_linear", "value_entropy", "f", "g", "marginal_b":
+                assert np.isfinite(getattr(solution, name)).all()
+            solution.project(np.ones((n, 2)))
+        assert otxp.certify(solution).lower <= otxp.certify(exact).lower
+        assert tracemalloc.get_traced_memory()[1] < 1000 * len(values)
+    finally:
+        tracemalloc.stop()
+    assert exact.value == pytest.approx(cost[min_weight_full_bipartite_matching(cost)].mean())
+
+
+@pytest.mark.parametrize("solve", [otxp.sinkhorn, otxp.emd])
+def test_pickles(solve):
+    cost = on_pattern(np.stack([VALUES, VALUES**2]))
+    solution = solve(cost, A, B)
+    for found in pickle.loads(pickle.dumps(solution)), solve(pickle.loads(pickle.dumps(cost)), A, B):
+        assert np.array_equal(found.plan, solution.plan)
+        assert np.array_equal(found.value, solution.value)
+    assert b"otxp._" not in pickle.dumps((cost, solution))

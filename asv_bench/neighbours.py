@@ -19,7 +19,7 @@ class _Neighbours:
         rng, k = np.random.default_rng(0), min(NEIGHBOURS, n)
         x, own = rng.random((n, d)) * n ** (1 / d), rng.permutation(n)
         y = (x + rng.normal(size=(n, d)))[np.argsort(own)]
-        nearest = KDTree(y).query(x, k, eps=1.0 * (d > 3))[1]  # An exact search would take minutes.
+        nearest = KDTree(y).query(x, k, eps=4.0 * (d > 3))[1]  # An exact search takes minutes.
         nearest[:, -1] = np.where((nearest == own[:, None]).any(1), nearest[:, -1], own)
         self.rows, self.columns, self.shape = np.repeat(np.arange(n), k), nearest.ravel(), (n, n)
         self.values = sum((x[self.rows, c] - y[self.columns, c]) ** 2 for c in range(d))

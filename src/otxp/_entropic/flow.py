@@ -13,7 +13,7 @@ from .._core.problem import Problem
 from .._costs.sparse import Listed
 from .failure import raise_if_infeasible
 
-# SciPy's capacities are int32. The heaviest point gets this many units, and a pair has room for all.
+# SciPy's capacities are int32. The heaviest point gets this many units, and so does every pair.
 UNITS = 2**30 - 1
 
 
@@ -34,27 +34,36 @@ def _require_flows(tol: float, *arrays: Host) -> None:
         problem = [x[index] for x in arrays]
         if last is None or not all(map(np.array_equal, problem, last)):
             # Mass that is cut off is missed at two places.
-            infeasible[index], last = 2 * _cut_off(*problem) > tol, problem
+            infeasible[index], last = _cuts_off(tol / 2, *problem), problem
             raise_if_infeasible(infeasible)
 
 
-def _cut_off(rows: Host, columns: Host, allowed: Host, a: Host, b: Host) -> float:
-    """A lower bound on the share of the mass that no plan can place."""
+def _cuts_off(share: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host) -> bool:
+    """Whether more than this share of the mass surely has nowhere to go."""
+    rows, columns, unit = rows[allowed], columns[allowed], float(np.append(a, b).max()) / UNITS
+    if not unit > 0:
+        return False
+    # Every rounding, that of the shares too, is in favour of a plan.
+    grace = 4 * float(np.finfo(a.dtype).eps)
+    least_a, least_b = (np.floor(w.astype(np.float64) / unit * (1 - grace)) for w in (a, b))
+    most_a, most_b = (np.ceil(w.astype(np.float64) / unit * (1 + grace)) for w in (a, b))
+    # Points that outweigh all their partners are the usual cause, and need no flow.
+    for own, other, supply, room in (rows, columns, least_a, most_b), (columns, rows, least_b, most_a):
+        surplus = supply - np.bincount(own, room[other], len(supply))
+        if surplus[surplus > 0].sum() * unit > share:
+            return True
+    return bool((least_a.sum() - _largest_flow(rows, columns, least_a, most_b)) * unit > share)
+
+
+def _largest_flow(rows: Host, columns: Host, supply: Host, room: Host) -> int:
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import maximum_flow
 
-    n, m = len(a), len(b)
-    unit = float(max(a.max(), b.max())) / UNITS
-    if not unit > 0 or np.isnan(b).any():
-        return 0.0
-    # Every rounding, that of the shares too, is in favour of a plan.
-    grace = 4 * float(np.finfo(a.dtype).eps)
-    supply = np.floor(a.astype(np.float64) / unit * (1 - grace))
-    room = np.ceil(b.astype(np.float64) / unit * (1 + grace))
+    n, m = len(supply), len(room)
     source, sink = n + m, n + m + 1
-    tails = [rows[allowed], np.full(n, source), n + np.arange(m)]
-    heads = [n + columns[allowed], np.arange(n), np.full(m, sink)]
-    capacities = [np.full(len(tails[0]), UNITS), supply, room]
-    data, i, j = (np.concatenate(x, dtype=np.int32, casting="unsafe") for x in (capacities, tails, heads))
+    tails = rows, np.full(n, source), n + np.arange(m)
+    heads = n + columns, np.arange(n), np.full(m, sink)
+    capacities = np.full(len(rows), UNITS), supply, room
+    data, i, j = (np.concatenate(x).astype(np.int32) for x in (capacities, tails, heads))
     flow = maximum_flow(csr_array((data, (i, j)), shape=(sink + 1, sink + 1)), source, sink).flow
-    return float(supply.sum() - flow[[source]].data.sum(dtype=np.int64)) * unit
+    return int(flow[[source]].data.sum(dtype=np.int64))  # Its own total would overflow.

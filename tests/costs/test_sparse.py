@@ -65,7 +65,7 @@ def test_sinkhorn_on_a_batch_of_values(xp, options):
 
 
 @pytest.mark.parametrize("method", ["simplex", "lp"])
-def test_emd_and_its_certificate(xp, method):
+def test_emd_on_pairs_and_its_certificate(xp, method):
     solution = otxp.emd(on_pattern(xp(VALUES)), A, B, method=method)
     value = reference.exact_value(dense(VALUES, 1e3), A, B)
     bounds = otxp.certify(solution)
@@ -84,13 +84,32 @@ def test_an_entropic_certificate_is_finite_only_if_no_pair_is_missing():
     assert bounds.lower <= reference.exact_value(full.toarray(), A, B) <= bounds.upper < value + 0.1
 
 
-def test_the_default_eps_is_that_of_the_stored_costs():
+@pytest.mark.parametrize("flipped", [False, True])
+def test_heaviest_entries_rows_and_samples(xp, flipped):
+    solution = otxp.sinkhorn(on_pattern(xp(VALUES)), A, B, eps=EPS)
+    plan = reference.entropic(dense(VALUES), A, B, EPS)[0]
+    solution, plan = (solution.T, plan.T) if flipped else (solution, plan)
+    columns, masses = map(xp.numpy, solution.top_k(4))
+    assert (np.diff(np.sort(columns)) > 0).all()
+    for found in masses, np.take_along_axis(plan, columns, 1):
+        np.testing.assert_allclose(found, -np.sort(-plan)[:, :4], atol=10 * xp.tol)
+    xp.close(solution.rows([3, 0, 3]), plan[[3, 0, 3]], 10 * xp.tol)
+    counts = np.zeros(plan.shape)
+    np.add.at(counts, tuple(map(xp.numpy, solution.sample(20_000, 0))), 1)
+    assert np.all(np.abs(counts - 20_000 * plan) <= 5 * np.sqrt(20_000 * plan))
+
+
+def test_the_units_of_eps_are_those_of_the_stored_costs():
+    units = {"mean": np.average(VALUES**2, weights=A[ROWS] * B[COLUMNS]), "max": max(VALUES**2)}
+    for name, unit in units.items():
+        solution = otxp.sinkhorn(on_pattern(VALUES**2), A, B, eps=0.5, relative=name)
+        assert solution.eps == pytest.approx(0.5 * unit)
     variance = np.cov(VALUES, aweights=A[ROWS] * B[COLUMNS], bias=True)
     assert otxp.sinkhorn(on_pattern(VALUES), A, B).eps == pytest.approx(0.05 * variance**0.5)
 
 
 @pytest.mark.parametrize("options", [{}, {"rho": (0.5, 2.0)}, {"iters": 3}], ids=str)
-def test_gradients(ad64, options):
+def test_gradients_on_pairs(ad64, options):
     """Under `jit`, and with pairs that are traced too."""
     direction = np.random.default_rng(1).normal(size=len(VALUES) + 5)
     direction[-5:] -= direction[-5:].mean()
@@ -256,7 +275,8 @@ def test_memory_follows_the_pairs(monkeypatch):
         for solution in exact, otxp.sinkhorn(cost, eps=0.5, rho=1.0), otxp.sinkhorn(cost, iters=2):
             for name in "value", "value_linear", "value_entropy", "f", "g", "marginal_b":
                 assert np.isfinite(getattr(solution, name)).all()
-            solution.project(np.ones((n, 2)))
+            for side in solution, solution.T:
+                side.project(np.ones((n, 2))), side.top_k(2), side.rows([1, 5]), side.sample(n, 0)
         assert otxp.certify(solution).lower <= otxp.certify(exact).lower
         assert tracemalloc.get_traced_memory()[1] < 1000 * len(values)
     finally:
@@ -268,7 +288,11 @@ def test_memory_follows_the_pairs(monkeypatch):
 def test_pickles(solve):
     cost = on_pattern(np.stack([VALUES, VALUES**2]))
     solution = solve(cost, A, B)
-    for found in pickle.loads(pickle.dumps(solution)), solve(pickle.loads(pickle.dumps(cost)), A, B):
+    for found in (
+        pickle.loads(pickle.dumps(solution)),
+        solve(pickle.loads(pickle.dumps(cost)), A, B),
+    ):
         assert np.array_equal(found.plan, solution.plan)
         assert np.array_equal(found.value, solution.value)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(solution.T)).plan, solution.plan.mT)
     assert b"otxp._" not in pickle.dumps((cost, solution))

@@ -105,13 +105,29 @@ def has_short_sums(rows: Array, columns: Array, shape: tuple[int, int]) -> bool:
 
 
 def find(rows: Array, columns: Array, i: Array, j: Array) -> tuple[Array, Array]:
-    """The places of the pairs (i, j) among sorted pairs, by bisection, and whether they are there."""
+    """For each (i, j), the last of the sorted pairs that is not after it, and whether it is that."""
     xp, k = namespace(rows), rows.shape[-1]
     place = xp.zeros_like(i)
     for bit in reversed(range((k - 1).bit_length())):
         further = xp.where(place + 2**bit < k, place + 2**bit, place)
         place = xp.where(_before(i, j, take(rows, further), take(columns, further)), place, further)
     return place, (take(rows, place) == i) & (take(columns, place) == j)
+
+
+def running_sums(index: Array, values: Array, longest: int) -> Array:
+    """Cumulative sums that start anew where the sorted ``index`` changes, by doubling the stride.
+
+    Differences of one long cumulative sum would leave a point's own sums few digits.
+    """
+    lib, k = library(values), values.shape[-1]
+    xp = lib.xp
+    for bit in range((min(longest, k) - 1).bit_length()):
+        earlier, later = (..., slice(0, k - 2**bit)), (..., slice(2**bit, k))
+        if lib.known(apart := index[earlier] != index[later]):
+            break
+        sums = values[later] + xp.where(apart, 0.0, values[earlier])
+        values = xp.concat([values[..., : 2**bit], sums], axis=-1)
+    return values
 
 
 def _before(i: Array, j: Array, other_i: Array, other_j: Array) -> Array:

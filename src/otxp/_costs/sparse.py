@@ -6,12 +6,13 @@ Only `plan`, `log_plan` and the inherited `map_rows` take time or memory of the 
 import math
 
 from .._arrays import Array, Shape, library, namespace, tree_map
+from .._core.entries import heaviest_listed
 from .._core.kernel import Kernel, gibbs, smallest_factor
 from .._core.softmin import bounded, from_above
 from .._kernels import replaceable
 from .computed import Computed
 from .dense import Dense
-from .pattern import Ends, find, first_places, sums_at, take
+from .pattern import Ends, find, first_places, running_sums, sums_at, take
 
 # The Gram matrix comes from the whole kernel. That may have this many entries for each pair and
 # point, or else so few that it takes no time anyway.
@@ -92,6 +93,27 @@ class Listed(Computed):
         found = self.rows.least(xp.astype(xp.where(best, self.columns.index, m), xp.int32), m)
         return xp.astype(xp.where(found < m, found, -1), self.columns.index.dtype)
 
+    def cheapest(self, g: Array, *, k: int) -> Array:
+        """A row with fewer pairs is filled up with forbidden ones."""
+        xp, reduced = namespace(g), self.values - self.columns.spread(g)
+        # They are ordered as masses would be, of which only 0 means that there is none.
+        scores = xp.where(reduced == 0, float(xp.finfo(g.dtype).smallest_normal), -reduced)
+        scores = xp.where(reduced < math.inf, scores, 0.0)
+        columns, _ = heaviest_listed(self.rows.index, self.columns.index, scores, self.rows.size, k)
+        return xp.sort(columns, axis=-1)
+
+    def drawn_columns(self, rows: Array, g: Array, eps: Array, uniforms: Array) -> Array:
+        """By bisection in the running sums of each row's odds, among the pairs that have some."""
+        xp, (n, m) = namespace(g), self.shape
+        odds = xp.astype(self.kernel(self.minima(g), g, eps).entries, uniforms.dtype)
+        owners = xp.where(odds > 0, self.rows.index, n)
+        order = xp.argsort(owners, axis=-1, stable=True)
+        owners, odds = take(owners, order), take(odds, order)
+        sums = running_sums(owners, odds, m)
+        totals = -take(Ends(owners, n + 1).least(-sums), rows)
+        places, _ = find(owners, sums - odds, rows, uniforms * totals)
+        return xp.where(totals > 0, take(self.columns.index, take(order, places)), -1)
+
     def dearest(self, b: Array) -> Array:
         return -self.rows.least(namespace(b).where(self._allowed(b), -self.values, math.inf))
 
@@ -118,10 +140,6 @@ class Listed(Computed):
         entries = gibbs(self.values, self.rows.spread(F), self.columns.spread(G), eps)
         return Scattered(entries, self.rows, self.columns)
 
-    def masses(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-        """The entries of `plan` at the pairs."""
-        return self.kernel(F, G, eps).entries * self.columns.spread(v) * self.rows.spread(u)
-
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         return Dense(self.matrix).plan(F, G, eps, u, v)
 
@@ -140,9 +158,15 @@ class Listed(Computed):
         return lib.dot(a, lib.xp.where(a == 0, 0.0, means))
 
     def deviation(self, a: Array, b: Array) -> Array:
+        return Dense(self.values[..., None, :]).deviation(*self._as_one_row(a, b))
+
+    def mean(self, a: Array, b: Array) -> Array:
+        return Dense(self.values[..., None, :]).mean(*self._as_one_row(a, b))
+
+    def _as_one_row(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """The weights under which the values, as a matrix of one row, have the same statistics."""
         lib, weights = library(a), self.rows.spread(a) * self.columns.spread(b)
-        one = lib.xp.ones_like(a[..., :1])
-        return Dense(self.values[..., None, :]).deviation(one, weights / lib.total(weights))
+        return lib.xp.ones_like(a[..., :1]), weights / lib.total(weights)
 
     def _allowed(self, b: Array) -> Array:
         """The pairs of finite cost whose column has weight."""

@@ -48,7 +48,10 @@ def _cuts_off(share: float, rows: Host, columns: Host, allowed: Host, a: Host, b
     least_a, least_b = (np.floor(w.astype(np.float64) / unit * (1 - grace)) for w in (a, b))
     most_a, most_b = (np.ceil(w.astype(np.float64) / unit * (1 + grace)) for w in (a, b))
     # Points that outweigh all their partners are the usual cause, and need no flow.
-    for own, other, supply, room in (rows, columns, least_a, most_b), (columns, rows, least_b, most_a):
+    for own, other, supply, room in (
+        (rows, columns, least_a, most_b),
+        (columns, rows, least_b, most_a),
+    ):
         surplus = supply - np.bincount(own, room[other], len(supply))
         if surplus[surplus > 0].sum() * unit > share:
             return True

@@ -99,8 +99,7 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
 
     # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
     of_rows, of_columns = (
-        _widened(side.cost.magnitudes(side.b))
-        for side in (problem, problem.transposed)
+        _widened(side.cost.magnitudes(side.b)) for side in (problem, problem.transposed)
     )
     largest, forbids = (lib.largest(xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     by_any_pair = 2 * (1 + forbids * min(problem.cost.shape)) * largest

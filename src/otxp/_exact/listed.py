@@ -15,9 +15,9 @@ from .vertex import Floats, Indices, Vertex
 # With fewer points on a side the tree stays in the cache, and pivots cost less than a guess.
 FEWEST_POINTS = 3000
 # eps, as a share of the median cost above its row's least.
-BLUR = 0.1
+BLUR = 0.07
 # A closer solve costs more than it saves.
-STOP = Stopping(tol=0.01, max_iter=100)
+STOP = Stopping(tol=0.003, max_iter=150)
 
 
 def solve_listed(cost: Listed, a: Floats, b: Floats, rounding: float, *, lp: bool) -> Vertex:

@@ -146,7 +146,9 @@ def _exact_masses(pairs: _Pairs, plan: Floats, a: Floats, b: Floats) -> Floats:
     return exact
 
 
-def _run_highs(every: _Pairs, a: Floats, b: Floats, rounding: float) -> tuple[Floats, Floats] | None:
+def _run_highs(
+    every: _Pairs, a: Floats, b: Floats, rounding: float
+) -> tuple[Floats, Floats] | None:
     """Return an optimal vertex over the finite costs and the duals g, or None if there is none."""
     n, m, shown = len(a), len(b), np.isfinite(every.costs)
     rows, columns, cost = every.among(shown)

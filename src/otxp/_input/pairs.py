@@ -71,7 +71,9 @@ class Pairs(Form):
         rows, columns = indices.values()
         cost, sound = listed(rows, columns, values, self.shape, a)
         if given.rounded("values"):
-            i, j = (_beside(x, a) % size for x, size in zip((rows, columns), self.shape, strict=True))
+            i, j = (
+                _beside(x, a) % size for x, size in zip((rows, columns), self.shape, strict=True)
+            )
             weights = lib.xp.minimum(take(a, i), take(b, j))
             sound = sound & require_values_survive(self.values, weights)
         return _without_faults(cost, a, b, sound)

@@ -12,4 +12,14 @@ from . import (
     thin,
 )
 
-__all__ = ["dense", "lbfgs", "line", "narrow", "pooling", "quadrature", "sparse", "streamed", "thin"]
+__all__ = [
+    "dense",
+    "lbfgs",
+    "line",
+    "narrow",
+    "pooling",
+    "quadrature",
+    "sparse",
+    "streamed",
+    "thin",
+]

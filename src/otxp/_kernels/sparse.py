@@ -31,4 +31,4 @@ def _products(entries: Host, to: Host, source: Host, x: Host, places: Host, sums
         terms, ends, starts = entries[places[0, p]], to[places[1, p]], source[places[2, p]]
         vector, out = x[places[3, p]], sums[p]
         for k in range(len(terms)):
-            out[np.uint64(ends[k])] += terms[k] * vector[np.uint64(starts[k])]
+            out[np.uint64(ends[k])] += np.float64(terms[k]) * vector[np.uint64(starts[k])]

@@ -27,7 +27,7 @@ class _Neighbours:
 
 
 class Relaxed(_Neighbours):
-    """The answer is f and g. At the optimum the marginals are a exp(-f / rho) and b exp(-g / rho)."""
+    """The answer is f and g. Their plan has the marginals a / exp(f / rho), b / exp(g / rho)."""
 
     def __init__(self, d, n):
         super().__init__(d, n)

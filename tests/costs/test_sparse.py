@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import reference
 import scipy.sparse
-from reference import histogram, slope
+from reference import slope
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 

@@ -87,7 +87,7 @@ def in_order(rows: Array, columns: Array, shape: tuple[int, int]) -> Array | Non
 
 
 def ends_of(rows: Array, columns: Array, shape: tuple[int, int], narrow: bool) -> tuple[Ends, Ends]:
-    """The two ends of sorted pairs. For ``narrow`` floats they get runs, if a point may need them."""
+    """The two ends of sorted pairs. For ``narrow`` floats they get runs, if any may be needed."""
     lib, k = library(rows), rows.shape[-1]
     ends = Ends(rows, shape[0]), Ends(columns, shape[1])
     if not narrow or min(k, max(shape)) <= RUN:
@@ -105,7 +105,7 @@ def has_short_sums(rows: Array, columns: Array, shape: tuple[int, int]) -> bool:
 
 
 def find(rows: Array, columns: Array, i: Array, j: Array) -> tuple[Array, Array]:
-    """For each (i, j), the last of the sorted pairs that is not after it, and whether it is that."""
+    """For each (i, j), the last sorted pair that is not after it, and whether the two are equal."""
     xp, k = namespace(rows), rows.shape[-1]
     place = xp.zeros_like(i)
     for bit in reversed(range((k - 1).bit_length())):

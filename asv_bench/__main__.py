@@ -18,7 +18,7 @@ RESULTS = ROOT / ".asv" / "bench"
 
 def _arguments():
     parser = argparse.ArgumentParser("python -m asv_bench", description=__doc__)
-    default = f"{', '.join(GROUPS)} (default: all but {' and '.join(LONG)})"
+    default = f"{', '.join(GROUPS)} (default: all but {', '.join(LONG)})"
     parser.add_argument("groups", nargs="*", metavar="group", help=default)
     parser.add_argument("-k", "--case", default="", help="only cases whose name has these words")
     parser.add_argument("-s", "--solver", default="", help="only solvers that start so, e.g. otxp")

@@ -175,8 +175,7 @@ class Listed(Computed):
     def _lacks(self, allowed: Array, b: Array) -> Array:
         """The rows to which some column with weight is forbidden."""
         xp = namespace(b)
-        wanted = xp.sum(xp.astype(b > 0, xp.int32), axis=-1, keepdims=True, dtype=xp.int32)
-        return self.rows.counts(allowed) < wanted
+        return self.rows.counts(allowed) < library(b).total(xp.astype(b > 0, xp.int32))
 
 
 def _matrix(values: Array, i: Array, j: Array, shape: tuple[int, int], fill: float) -> Array:

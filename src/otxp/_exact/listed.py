@@ -22,7 +22,8 @@ STOP = Stopping(tol=0.003, max_iter=150)
 
 def solve_listed(cost: Listed, a: Floats, b: Floats, rounding: float, *, lp: bool) -> Vertex:
     rows, columns = np.asarray(cost.rows.index), np.asarray(cost.columns.index)
-    values, (n, m) = np.asarray(cost.values, np.float64), cost.shape
+    values: Floats = np.asarray(cost.values, np.float64)
+    n, m = cost.shape
     if lp:
         from .lp import solve_lp_on_pairs
 
@@ -60,7 +61,7 @@ def _neighbours_together(rows: Indices, columns: Indices, n: int, m: int) -> tup
 
 def _guess(cost: Listed, a: Floats, b: Floats) -> Floats | None:
     """The duals g of a rough Sinkhorn solve in float32. They may hold NaN."""
-    least = np.asarray(cost.minima(np.zeros(len(b))))
+    least = np.asarray(cost.minima(0 * b))
     excess = np.asarray(cost.values - cost.rows.spread(least))
     above = excess[(excess > 0) & (excess < np.inf)]
     eps: Host = np.array([BLUR * np.median(above) if len(above) else 0.0], np.float32)

@@ -20,8 +20,8 @@ def product(entries: Array, to: Ends, source: Ends, x: Array) -> Array:
     for k, part in enumerate(parts):
         places[k] = np.arange(np.prod(part.shape[:-1], dtype=int)).reshape(part.shape[:-1])
     sums = np.zeros((*batch, to.size))
-    flat = places.reshape(len(parts), -1), sums.reshape(-1, to.size)
-    _products(*(plain(part, 1) for part in parts), *flat)
+    terms, ends, starts, vectors = (plain(part, 1) for part in parts)
+    _products(terms, ends, starts, vectors, places.reshape(4, -1), sums.reshape(-1, to.size))
     return sums.astype(np.result_type(parts[0], parts[3]), copy=False)
 
 

@@ -17,7 +17,9 @@ class PairList(Costs):
     """The pairs of each row stand together."""
 
     def __init__(self, rows: Indices, columns: Indices, values: Floats, shape: tuple[int, int]):
-        self.rows, self.columns = (np.require(x, np.uint32, "CAW") for x in (rows, columns))
+        self.rows, self.columns = (
+            np.require(x, np.uint32, ["C", "A", "W"]) for x in (rows, columns)
+        )
         self.values, self.shape = plain(values), shape
 
     @cached_property

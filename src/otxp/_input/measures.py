@@ -27,7 +27,8 @@ def admit_measures(
             "cost is sparse, but a barycenter takes a matrix, a PointCloud or a Grid. In a matrix, "
             "+inf forbids a pair."
         )
-    arguments = convert_with(form, {"measures": as_real("measures", given)}, weights=shares)
+    histograms: dict[str, object] = {"measures": as_real("measures", given)}
+    arguments = convert_with(form, histograms, weights=shares, eps=eps)
     compare_labels(
         (("measures", given, -1), ("cost", cost, 0)),
         (("measures", given, 0), ("weights", shares, -1)),

@@ -14,6 +14,8 @@ from .vertex import Floats, Indices, Vertex
 
 # With fewer points on a side the tree stays in the cache, and pivots cost less than a guess.
 FEWEST_POINTS = 3000
+# A point with this many times the usual number of pairs is a neighbour to too many to place them.
+HUB = 30
 # eps, as a share of the median cost above its row's least.
 BLUR = 0.07
 # A closer solve costs more than it saves.
@@ -51,6 +53,9 @@ def _neighbours_together(rows: Indices, columns: Indices, n: int, m: int) -> tup
         ends = tails.astype(np.int32), heads.astype(np.int32)
         return csr_array((np.ones(len(tails)), ends), shape=(n + m + 1, n + m + 1))
 
+    counts = np.bincount(rows, minlength=n), np.bincount(columns, minlength=m)
+    local = (counts[0][rows] <= HUB * len(rows) / n) & (counts[1][columns] <= HUB * len(rows) / m)
+    rows, columns = rows[local], columns[local]
     parts = connected_components(graph(rows, n + columns), directed=False)[1][:-1]
     firsts = np.unique(parts, return_index=True)[1]
     joined = graph(np.append(rows, np.full(len(firsts), n + m)), np.append(n + columns, firsts))

@@ -50,6 +50,8 @@ def test_ctrl_c_is_a_keyboard_interrupt():
             lambda: otxp.sinkhorn(large, eps=1e-3, iters=100),
             lambda: otxp.emd(large[::2, ::2]),
             lambda: otxp.emd(batch),
+            lambda: otxp.assign(batch),
+            lambda: otxp.pairwise_wasserstein_distance(large[:30, :60].reshape(30, 30, 2)),
         ):
             solve()
             for trial in range(10):
@@ -61,7 +63,7 @@ def test_ctrl_c_is_a_keyboard_interrupt():
                     print(type(error).__name__)
         print(otxp.emd(shifted).value)
     """
-    assert child(program) == ["KeyboardInterrupt"] * 30 + ["9.0"]
+    assert child(program) == ["KeyboardInterrupt"] * 50 + ["9.0"]
 
 
 def test_a_long_loop_returns_to_python_often(monkeypatch):

@@ -105,6 +105,22 @@ def test_every_form_of_cost(solver):
         assert solution.value_linear == pytest.approx(np.sum(plan * cost), rel=1e-5)
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_sparse_cost_with_a_point_that_has_no_pair(solver):
+    cost, a, b = problem()
+    rows, columns = np.nonzero((cost < 3) & (np.arange(5)[:, None] > 0))
+    dear = np.full_like(cost, 60.0)  # So far above the others that no mass goes there.
+    dear[rows, columns] = cost[rows, columns]
+    plans = [
+        by_highs(dear, a, b, mass) if solver == "emd" else by_dykstra(dear, a, b, mass, EPS)["plan"]
+        for mass in (0.2, 0.5)
+    ]
+    sparse = otxp.Sparse(rows, columns, cost[rows, columns], cost.shape)
+    np.testing.assert_allclose(
+        SOLVERS[solver](sparse, a, b, mass=[0.2, 0.5]).plan, plans, atol=1e-6
+    )
+
+
 @pytest.mark.parametrize("options", [{"max_iter": 1}, {"max_iter": 4}, {"iters": 1}, {"iters": 3}])
 def test_the_error_is_the_distance_from_the_best_marginal(options):
     cost, a, b = problem(6, 5)

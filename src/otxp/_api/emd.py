@@ -31,7 +31,7 @@ def emd(
 
     Parameters
     ----------
-    cost : array of shape (..., n, m), or PointCloud
+    cost : array of shape (..., n, m), PointCloud, Sparse or scipy.sparse matrix
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
@@ -66,11 +66,11 @@ def emd(
     problem, numbers, ulps = admit(form, a, b, balanced=mass is None, mass=as_number(mass))
     if mass is not None:
         problem = bounded(problem, numbers.get("mass"), ulps, entropic=False)
-    n, m = problem.cost.shape
-    if method == "lp" and n * m > MAX_LP_PAIRS:
+    (n, m), pairs = problem.cost.shape, problem.cost.pairs
+    if method == "lp" and pairs > MAX_LP_PAIRS:
         raise ValueError(
-            f"cost is {n} x {m}, but method='lp' takes at most {MAX_LP_PAIRS:,} pairs. "
-            "Use method='simplex'."
+            f"cost is {n} x {m} with {pairs:,} pairs, but method='lp' takes at most "
+            f"{MAX_LP_PAIRS:,} pairs. Use method='simplex'."
         )
     rounding = rounding_of([ulp(problem.a), *ulps.values()])
     return Solution._of(

@@ -114,7 +114,9 @@ class Torch(Library):
             return (
                 "is on the meta device, so it has no values. Pass check=False, and iters= if any."
             )
-        return None if x.layout == torch.strided else "is a sparse tensor. Pass a dense one."
+        if x.layout != torch.strided:
+            return "is a sparse tensor. Pass a dense one, or for a cost its parts in otxp.Sparse."
+        return None
 
     def team(self, matrix: Tensor) -> Team | None:
         if not is_distributed(matrix):
@@ -222,6 +224,10 @@ class Torch(Library):
     def scatter_add(self, index: Tensor, values: Tensor, size: int) -> Tensor:
         total = values.new_zeros((*values.shape[:-2], size, values.shape[-1]))
         return total.scatter_add(-2, index[..., None].expand(values.shape), values)
+
+    def scatter_min(self, index: Tensor, values: Tensor, size: int, initial: float) -> Tensor:
+        least = values.new_full((*values.shape[:-1], size), initial)
+        return least.scatter_reduce(-1, index, values, "amin")
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         return x.gather(-1, index)

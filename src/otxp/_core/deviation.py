@@ -39,16 +39,6 @@ def mean_by_rows(map_rows: MapRows, a: Array, b: Array) -> Array:
     return lib.dot(mass, lib.xp.where(mass > 0, moments[..., 1], 0.0)) / lib.total(mass)
 
 
-def largest_by_rows(map_rows: MapRows, a: Array, b: Array) -> Array:
-    lib, dearest = library(a), map_rows(largest_allowed, shared=(b[..., None, :],))[..., 0]
-    return lib.largest(lib.xp.where(a > 0, dearest, -math.inf))
-
-
-def largest_allowed(block: Array, b: Array) -> Array:
-    lib = library(block)
-    return lib.largest(lib.xp.where(lib.xp.isfinite(block) & (b > 0), block, -math.inf))
-
-
 def root_mean_square(weights: Array, x: Array) -> Array:
     """Along the last axis, without squaring anything large or looking at zero weights."""
     lib = library(x)

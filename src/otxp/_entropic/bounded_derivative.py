@@ -82,7 +82,7 @@ def implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[I
         root(xp.where(free_rows, 0.0, rows)) * over_s,
         right,
         scale / xp.sqrt(lib.dot(scale, scale)),
-        v.shape[-1] <= DIRECT and problem.cost.has_blocks,
+        v.shape[-1] <= DIRECT and problem.cost.has_gram,
         stop,
         last_row=over(right * kernel.columns(of_free_rows * over_s), root(lib.total(of_free_rows))),
         free=free,

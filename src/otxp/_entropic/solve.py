@@ -152,7 +152,7 @@ def _cold_start(problem: Entropic) -> tuple[Array, Array]:
 def _accelerator(problem: Entropic) -> Steps:
     n, m = problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(problem.b.shape) * m * (n + m) <= NEWTON_WORK
-    steps: Steps = Newton() if small and problem.cost.has_blocks else LBFGS()
+    steps: Steps = Newton() if small and problem.cost.has_gram else LBFGS()
     return Merged(steps) if problem.partial else steps
 
 

@@ -8,6 +8,8 @@ from .._arrays import Array, Host, library, replace
 from .._core.cost import Cost
 from .._costs.computed import Computed
 from .._costs.dense import Dense
+from .._costs.pattern import Ends
+from .._costs.sparse import Listed
 
 # A stored cost is copied up to this many pairs in each problem, and so many in all. Small problems
 # then share one compiled call.
@@ -53,9 +55,25 @@ class Bordered(Computed):
 
 def bordered(cost: Cost, corner: Array) -> Cost:
     """For NumPy arrays."""
+    if isinstance(cost, Listed):
+        return _with_more_pairs(cost, corner)
     if isinstance(cost, Dense) and cost.clean is not None:
         cost = Dense(cost.matrix)  # Faults are mended once, not at every read.
     whole = Bordered(cost, corner)
     n, m = whole.shape
     copied = n * m <= SMALL and math.prod(corner.shape) * n * m <= MOST_COPIED
     return Dense(whole.block(0, n)) if copied and isinstance(cost, Dense) else whole
+
+
+def _with_more_pairs(cost: Listed, corner: Array) -> Listed:
+    (n, m), batch = cost.shape, corner.shape[:-1]
+
+    def joined(*parts: Array | Host) -> Host:
+        return np.concatenate([np.broadcast_to(x, (*batch, x.shape[-1])) for x in parts], axis=-1)
+
+    rows = joined(cost.rows.index, np.arange(n), np.full(m + 1, n))
+    columns = joined(cost.columns.index, np.full(n, m), np.arange(m + 1))
+    values = joined(cost.values, np.zeros(n + m, np.asarray(corner).dtype), corner)
+    order = np.argsort(rows * (m + 1) + columns, axis=-1, kind="stable")
+    rows, columns, values = (np.take_along_axis(x, order, -1) for x in (rows, columns, values))
+    return Listed(values, Ends(rows, n + 1), Ends(columns, m + 1))

@@ -14,7 +14,6 @@ from .certificate import (
     MOST_ERROR,
     TERM_ULPS,
     exponent_error,
-    extremes,
     sum_error,
     widened,
     with_entry_error,
@@ -95,7 +94,7 @@ def _prices(problem: Problem, f: Array, g: Array) -> _Prices:
 def _dearest(cost: Cost, a: Array, b: Array) -> tuple[Array, Array]:
     """The largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
     lib = library(a)
-    of_rows = cost.map_rows(extremes, shared=(b[..., None, :],))
+    of_rows = cost.magnitudes(b)
     largest, forbids = (lib.largest(lib.xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     return largest, forbids
 

@@ -7,8 +7,19 @@ from . import (
     narrow,
     pooling,
     quadrature,
+    sparse,
     streamed,
     thin,
 )
 
-__all__ = ["dense", "lbfgs", "line", "narrow", "pooling", "quadrature", "streamed", "thin"]
+__all__ = [
+    "dense",
+    "lbfgs",
+    "line",
+    "narrow",
+    "pooling",
+    "quadrature",
+    "sparse",
+    "streamed",
+    "thin",
+]

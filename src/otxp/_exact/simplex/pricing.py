@@ -99,6 +99,7 @@ def choose_arcs(sweep: Sweep, supply: Indices, arcs: Arcs, count: int, limit: fl
         if (
             filled < room
             and cost - sweep.g[j] - sweep.f[i] <= limit
+            and sweep.lane_column[i, lanes - 1] >= 0  # Or else the lanes hold all of a sparse row.
             and sweep.lane_column[i, np.uint32(j) % np.uint32(lanes)] != j
         ):
             filled = _append(arcs, filled, i, n + j, cost)

@@ -107,8 +107,8 @@ def test_every_form_of_cost(solver):
 
 @pytest.mark.parametrize("options", [{"max_iter": 1}, {"max_iter": 4}, {"iters": 1}, {"iters": 3}])
 def test_the_error_is_the_distance_from_the_best_marginal(options):
-    cost, a, b = problem(6, 5)
-    start = 0 * a, -np.arange(5.0)
+    cost, a, b = problem(30, 25)
+    start = 0 * a, -np.arange(25.0) / 10
     solution = otxp.sinkhorn(cost, a, b, eps=EPS, mass=MASS, init=start, warn=False, **options)
     columns, g = solution.plan.sum(0), solution.g
     # The columns' best answer to f, by bisection for the level.

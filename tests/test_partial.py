@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 
 import otxp
 
-EPS, MASS = 0.3, 0.7
+EPS, MASS = 0.3, 0.95
 SOLVERS = {"sinkhorn": functools.partial(otxp.sinkhorn, eps=EPS), "emd": otxp.emd}
 MEMBERS = ["value", "value_linear", "value_entropy", "plan", "f", "g", "marginal_a", "marginal_b"]
 
@@ -82,6 +82,8 @@ def test_every_member(shape):
     for name, expected in truth.items():
         np.testing.assert_allclose(getattr(solution, name), expected, atol=1e-8, err_msg=name)
     plan = truth["plan"]
+    for sums, weights in (plan.sum(1), a), (plan.sum(0), b):  # Some points are full, and some free.
+        assert 0 < np.isclose(sums, weights).sum() < len(weights)
     np.testing.assert_allclose(solution.log_plan, np.log(plan), atol=1e-7)
     np.testing.assert_allclose(solution.project(b), plan @ b / plan.sum(1), atol=1e-8)
     np.testing.assert_allclose(solution.T.project(a), a @ plan / plan.sum(0), atol=1e-8)
@@ -108,6 +110,7 @@ def test_every_form_of_cost(solver):
 @pytest.mark.parametrize("options", [{"max_iter": 1}, {"max_iter": 4}, {"iters": 1}, {"iters": 3}])
 def test_the_error_is_the_distance_from_the_best_marginal(options):
     cost, a, b = problem(30, 25)
+    b = b / 1.3
     start = 0 * a, -np.arange(25.0) / 10
     solution = otxp.sinkhorn(cost, a, b, eps=EPS, mass=MASS, init=start, warn=False, **options)
     columns, g = solution.plan.sum(0), solution.g

@@ -69,7 +69,9 @@ def _with_more_pairs(cost: Listed, corner: Array) -> Listed:
     (n, m), batch = cost.shape, corner.shape[:-1]
 
     def joined(*parts: Array | Host) -> Host:
-        return np.concatenate([np.broadcast_to(x, (*batch, x.shape[-1])) for x in parts], axis=-1)
+        return np.concatenate(
+            [np.broadcast_to(np.asarray(x), (*batch, x.shape[-1])) for x in parts], axis=-1
+        )
 
     rows = joined(cost.rows.index, np.arange(n), np.full(m + 1, n))
     columns = joined(cost.columns.index, np.full(n, m), np.arange(m + 1))

@@ -43,6 +43,7 @@ def agree_with_one_process():
     rng = np.random.default_rng(0)
     settings = [{"tol": 1e-11}, {"tol": 1e-11, "rho": 0.5, "eps": 0.02}, {"iters": 7, "eps": 0.1}]
     settings += [{"iters": 3, "eps": eps, "check": False} for eps in (0.1, 1e4)]
+    settings += [{"tol": 1e-11, "mass": 0.7, "eps": 0.05}]
     for shape, options in zip(itertools.cycle([(2, 5, 14), (9, 4)]), settings):
         sizes = shape, shape[-2], shape[-1], shape[-1]
         cost, a, b, v = (torch.tensor(rng.random(size) + 0.2) for size in sizes)

@@ -8,7 +8,7 @@ import pytest
 import reference
 import scipy.sparse
 from reference import slope
-from scipy.optimize import linear_sum_assignment
+from scipy.optimize import linear_sum_assignment, linprog
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 import otxp
@@ -97,6 +97,23 @@ def test_heaviest_entries_rows_and_samples(xp, flipped):
     counts = np.zeros(plan.shape)
     np.add.at(counts, tuple(map(xp.numpy, solution.sample(20_000, 0))), 1)
     assert np.all(np.abs(counts - 20_000 * plan) <= 5 * np.sqrt(20_000 * plan))
+
+
+def test_a_part_of_the_mass(xp):
+    solution = otxp.emd(on_pattern(xp(VALUES)), A, B, mass=0.6)
+    sums = np.vstack([np.arange(5)[:, None] == ROWS, np.arange(7)[:, None] == COLUMNS])
+    value = linprog(VALUES, sums, np.append(A, B), np.ones((1, len(VALUES))), [0.6]).fun
+    xp.close(solution.value, value)
+    xp.close(otxp.certify(solution).upper, value, 1e-3)
+    blurred = otxp.sinkhorn(on_pattern(xp(VALUES)), A, B, eps=0.01, mass=0.6)
+    xp.close(blurred.value_linear, value, 0.01)
+
+
+def test_too_large_a_part_is_told_before_any_iteration():
+    cost = otxp.Sparse([0, 1, 2], [0, 0, 1], [1.0, 2.0, 3.0], (3, 3))
+    assert otxp.sinkhorn(cost, mass=0.66).converged
+    with pytest.raises(otxp.InfeasibleError):
+        otxp.sinkhorn(cost, mass=0.67, max_iter=1)
 
 
 def test_the_units_of_eps_are_those_of_the_stored_costs():
@@ -277,6 +294,8 @@ def test_memory_follows_the_pairs(monkeypatch):
                 assert np.isfinite(getattr(solution, name)).all()
             for side in solution, solution.T:
                 side.project(np.ones((n, 2))), side.top_k(2), side.rows([1, 5]), side.sample(n, 0)
+        for part in otxp.emd(cost, mass=0.5), otxp.sinkhorn(cost, eps=0.5, mass=0.5):
+            assert otxp.certify(part).lower <= part.value_linear
         assert otxp.certify(solution).lower <= otxp.certify(exact).lower
         assert tracemalloc.get_traced_memory()[1] < 1000 * len(values)
     finally:

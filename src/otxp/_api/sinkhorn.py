@@ -24,6 +24,7 @@ def sinkhorn(
     max_iter: int = MAX_ITER,
     iters: int | None = None,
     rho: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    mass: ArrayLike | Literal["max"] | None = None,
     init: Solution | tuple[ArrayLike, ArrayLike] | None = None,
     warn: bool = True,
     progress: bool = False,
@@ -55,6 +56,9 @@ def sinkhorn(
     rho : float, array of the batch's shape, or a tuple of two, optional
         Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), so that the
         masses may differ. A tuple gives each side its own, and inf holds that side exactly.
+    mass : float, array of the batch's shape, or "max", optional
+        Partial transport: move only this much, with P 1 <= a and P.T 1 <= b. The totals of a and b
+        may then differ, and "max" is the smaller one. It must be positive, and excludes ``rho``.
     init : Solution or (f, g), optional
         Potentials to start from, in place of annealing. Derivatives treat them as constants.
     warn : bool
@@ -85,10 +89,10 @@ def sinkhorn(
     array([[0.3655, 0.1345],
            [0.1345, 0.3655]])
     """
-    shards, numbers = Shards.of(cost), list[object]([a, b, eps, rho])
+    shards, numbers = Shards.of(cost), list[object]([a, b, eps, rho, mass])
     form = shards or form_of(cost)
     numbers = list(map(shards.team.gathered, numbers)) if shards else numbers
-    problem = admit_entropic(form, *numbers, relative=relative)
+    problem = admit_entropic(form, *numbers[:4], mass=numbers[4], relative=relative)
     stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = problem.cost.gathered((init.f, init.g) if isinstance(init, Solution) else init)
     start = None if potentials is None else admit_init(potentials, problem)

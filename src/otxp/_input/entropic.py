@@ -16,19 +16,36 @@ from .._kernels import opaque
 from .checks import count, flatten_cells, positive, tolerance
 from .convert import convert_beside
 from .form import Form
+from .partial import as_number, bounded
 from .problem import admit
 
 MAX_ITER = 10_000
 
 
 def admit_entropic(
-    form: Form, a: object, b: object, eps: object, rho: object, *, relative: object = None
+    form: Form,
+    a: object,
+    b: object,
+    eps: object,
+    rho: object,
+    *,
+    mass: object = None,
+    relative: object = None,
 ) -> Entropic:
+    if mass is not None and rho is not None:
+        raise ValueError(
+            "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
+            "Leave one out."
+        )
     rhos = _by_side(rho)
     if relative is not None:
         _require_statistic(relative)
         eps = DEFAULT_EPS if eps is None else eps
-    problem, numbers, _ = admit(form, a, b, balanced=not rhos, eps=eps, **rhos)
+    problem, numbers, ulps = admit(
+        form, a, b, balanced=not rhos and mass is None, eps=eps, mass=as_number(mass), **rhos
+    )
+    if mass is not None:
+        problem = bounded(problem, numbers.pop("mass", None), ulps, entropic=True)
     if relative is not None:
         unit = _unit(problem, relative)
         given = {"eps": eps} | rhos

@@ -56,9 +56,9 @@ class Bordered(Computed):
 def _with_border_pairs(cost: Listed, corner: Array) -> Listed:
     n, m = cost.shape
 
-    def extended(x: Array, *more: Array) -> Array:
-        parts = (np.broadcast_to(part, (*cost.batch, part.shape[-1])) for part in (x, *more))
-        return np.concatenate(list(parts), axis=-1)
+    def extended(*parts: Array | Host) -> Host:
+        whole = [np.broadcast_to(np.asarray(x), (*cost.batch, x.shape[-1])) for x in parts]
+        return np.concatenate(whole, axis=-1)
 
     rows = extended(cost.rows.index, np.arange(n), np.full(m + 1, n))
     columns = extended(cost.columns.index, np.full(n, m), np.arange(m + 1))

@@ -1,7 +1,9 @@
 """POT, with its iteration caps lifted."""
 
+import itertools
 import math
 
+import numpy as np
 import ot
 
 from ..arrays import bind
@@ -152,5 +154,16 @@ def exact_partial(p, library, threshold):
         options = {"numItermax": NO_CAP, "log": True}
         plan, log = ot.partial.partial_wasserstein(p.a, p.b, p.cost, p.mass, **options)
         return {"plan": plan, "g": log["v"][: len(p.b)]}
+
+    return solve
+
+
+def pairwise(p, library, threshold):
+    def solve():
+        weights, distances = [ot.unif(len(x)) for x in p.clouds], np.zeros((len(p.clouds),) * 2)
+        for i, j in itertools.combinations(range(len(p.clouds)), 2):
+            cost = ot.dist(p.clouds[i], p.clouds[j], metric="euclidean")
+            distances[i, j] = distances[j, i] = ot.emd2(weights[i], weights[j], cost)
+        return {"distances": distances}
 
     return solve

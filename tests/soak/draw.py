@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from . import draw_barycenter, draw_partial, draw_sorting, draw_transport
+from . import draw_barycenter, draw_many, draw_partial, draw_sorting, draw_transport
 from .case import Case
 from .ingredients import pick
 
@@ -24,7 +24,11 @@ FUNCTIONS = {
     "soft_topk_mask": (2, draw_sorting.operator),
     "soft_quantile": (2, draw_sorting.operator),
     "partial": (0, draw_partial.partial),
+    "assign": (0, draw_many.assign),
+    "pairwise_wasserstein_distance": (0, draw_transport.wasserstein_distance),
 }
+# These take over every fourth number of another function, which leaves all other cases as they are.
+SIBLINGS = {"emd": "assign", "wasserstein_distance": "pairwise_wasserstein_distance"}
 # Partial transport takes one number in so many, which leaves the other cases as they are.
 PARTIAL_EVERY = 16
 # "jax" is eager, and "jit" is JAX under jax.jit.
@@ -83,6 +87,7 @@ def heading(number):
         function = FORMS[library][index].split()[0]
     else:
         function = pick(rng, {name: share for name, (share, _) in FUNCTIONS.items()})
+        function = SIBLINGS.get(function, function) if number % 4 == 1 else function
         function = "partial" if number % PARTIAL_EVERY == 5 else function
     return Case(number, function, library, form=index), rng
 

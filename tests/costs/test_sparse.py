@@ -84,7 +84,7 @@ def test_an_entropic_certificate_is_finite_only_if_no_pair_is_missing():
     assert bounds.lower <= reference.exact_value(full.toarray(), A, B) <= bounds.upper < value + 0.1
 
 
-@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize("flipped", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_heaviest_entries_rows_and_samples(xp, flipped):
     solution = otxp.sinkhorn(on_pattern(xp(VALUES)), A, B, eps=EPS)
     plan = reference.entropic(dense(VALUES), A, B, EPS)[0]
@@ -152,6 +152,7 @@ def test_jit_takes_it_as_an_argument_and_spoils_bad_pairs(on_jax):
     assert np.isnan(values[1:]).all()
 
 
+@pytest.mark.slow
 def test_torch_maps_over_values(on_torch):
     import torch
 

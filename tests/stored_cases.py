@@ -35,6 +35,11 @@ def _streamed(to, d, solver=otxp.sinkhorn, **how):
     return solver(cloud, to(B), to(A))
 
 
+def _sparse(to):
+    columns, rows = np.nonzero(np.eye(3, 4) == 0)
+    return otxp.Sparse(rows, columns, to(COST[rows, columns]), (4, 3))
+
+
 def _grid(to, *shape, solver=otxp.sinkhorn, batch=(), **options):
     cells = np.arange(np.prod(shape)).reshape(shape)
     a, b = (x / x.sum() for x in (cells % 3, 1 + cells // shape[-1]))
@@ -55,6 +60,8 @@ CASES = {
     "exact-batched": lambda to: otxp.emd(to(np.stack([COST[:3], -COST[1:]]))),
     "exact-streamed": lambda to: _streamed(to, 6, otxp.emd),
     "exact-grid": lambda to: _grid(to, 3, 2, solver=otxp.emd),
+    "sparse": lambda to: otxp.sinkhorn(_sparse(to), to(A), to(B), eps=0.1, rho=0.7),
+    "exact-sparse": lambda to: otxp.emd(_sparse(to), to(A), to(B)),
     "formed": lambda to: otxp.sinkhorn(otxp.PointCloud(to(X), to(Y))),
     "streamed-low": lambda to: _streamed(to, 2),
     "streamed-high": lambda to: _streamed(to, 6),

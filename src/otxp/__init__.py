@@ -11,6 +11,7 @@ from ._api.ragged import pad, pairwise_wasserstein_distance
 from ._api.sinkhorn import sinkhorn
 from ._api.solution import Solution
 from ._api.sorting import soft_permutation, soft_quantile, soft_rank, soft_sort, soft_topk_mask
+from ._api.sparse import Sparse
 from ._api.wasserstein import sliced_wasserstein_distance, wasserstein_distance
 from ._errors import ConvergenceWarning, InfeasibleError
 from ._storage.format1 import supply_old_names as _supply_old_names
@@ -23,6 +24,7 @@ __all__ = [
     "InfeasibleError",
     "PointCloud",
     "Solution",
+    "Sparse",
     "assign",
     "barycenter",
     "certify",

@@ -42,7 +42,7 @@ def _implicit_rule(stop: Stopping, vectors: Array, inputs: Inputs) -> Callable[[
     scale = root(v * t)
     right = over(v, scale) * xp.astype(scale > 0, v.dtype)
     top = scale * xp.sqrt(problem.contraction / lib.dot(scale, scale))
-    direct = v.shape[-1] <= DIRECT and problem.cost.has_blocks
+    direct = v.shape[-1] <= DIRECT and problem.cost.has_gram
     system = System(kernel, root(rows * problem.contraction) * over_s, right, top, direct, stop)
 
     def moved(inputs: Inputs) -> Array:

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from .._arrays import Array, Host, library, ulp
-from .._core.deviation import largest_allowed
 from .._core.problem import Problem
 from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, first_at, warn_unconverged
 from .stopping import Stopping
@@ -21,7 +20,7 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
         )
-    dearest = problem.cost.map_rows(largest_allowed, shared=(b[..., None, :],))[..., 0]
+    dearest = problem.cost.dearest(b)
     if problem.partial:
         lower, size = _earnings(problem, f, g)
         limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, dearest))

@@ -8,6 +8,8 @@ from .._arrays import Array, Host, library, replace
 from .._core.cost import Cost
 from .._costs.computed import Computed
 from .._costs.dense import Dense
+from .._costs.pattern import Ends, take
+from .._costs.sparse import Listed
 
 # A stored cost is copied up to this many pairs in each problem, and so many in all. Small problems
 # then share one compiled call.
@@ -51,8 +53,24 @@ class Bordered(Computed):
         return block
 
 
+def _with_border_pairs(cost: Listed, corner: Array) -> Listed:
+    n, m = cost.shape
+
+    def extended(*parts: Array | Host) -> Host:
+        whole = [np.broadcast_to(np.asarray(x), (*cost.batch, x.shape[-1])) for x in parts]
+        return np.concatenate(whole, axis=-1)
+
+    rows = extended(cost.rows.index, np.arange(n), np.full(m + 1, n))
+    columns = extended(cost.columns.index, np.full(n, m), np.arange(m + 1))
+    values, order = extended(cost.values, np.zeros(n + m), corner), np.argsort(rows, stable=True)
+    ends = Ends(take(rows, order), n + 1), Ends(take(columns, order), m + 1)
+    return Listed(take(values, order), *ends)
+
+
 def bordered(cost: Cost, corner: Array) -> Cost:
     """For NumPy arrays."""
+    if isinstance(cost, Listed):
+        return _with_border_pairs(cost, corner)
     if isinstance(cost, Dense) and cost.clean is not None:
         cost = Dense(cost.matrix)  # Faults are mended once, not at every read.
     whole = Bordered(cost, corner)

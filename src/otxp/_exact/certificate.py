@@ -33,8 +33,8 @@ def with_entry_error(problem: Problem, lower: Array, upper: Array) -> tuple[Arra
     if not (share := problem.cost.entry_error):
         return lower, upper
     lib = library(lower)
-    of_rows = problem.cost.map_rows(extremes, shared=(problem.b[..., None, :],))
-    largest = lib.largest(lib.xp.where(problem.a > 0, of_rows[..., 0], 0.0))
+    extremes = problem.cost.magnitudes(problem.b)
+    largest = lib.largest(lib.xp.where(problem.a > 0, extremes[..., 0], 0.0))
     most = PRODUCT_ULPS * ulp(lower) * largest * problem.source.mass
     below, above = (lib.xp.minimum(share * lib.xp.abs(x), most) for x in (lower, upper))
     return lower - below, upper + above
@@ -102,8 +102,7 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
 
     # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
     of_rows, of_columns = (
-        widened(side.cost.map_rows(extremes, shared=(side.b[..., None, :],)))
-        for side in (problem, problem.transposed)
+        widened(side.cost.magnitudes(side.b)) for side in (problem, problem.transposed)
     )
     largest, forbids = (lib.largest(xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     by_any_pair = 2 * (1 + forbids * min(problem.cost.shape)) * largest
@@ -118,16 +117,6 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     detours = xp.where(masses > 2 * misplaced, detours + xp.abs(costs), xp.inf)
     by_one_entry = lib.least(detours) + lib.at_least(lib.largest(-costs), 0.0)
     return value + misplaced * xp.where(linked, by_duals, xp.minimum(by_any_pair, by_one_entry))
-
-
-def extremes(block: Array, b: Array) -> Array:
-    """For each row, the largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
-    lib = library(block)
-    xp = lib.xp
-    block = xp.where(b > 0, xp.abs(block), 0.0)
-    forbidden = block == xp.inf
-    parts = xp.where(forbidden, 0.0, block), xp.astype(forbidden, block.dtype)
-    return xp.concat([lib.largest(part) for part in parts], axis=-1)
 
 
 def _mended_entropic_cost(coupling: Scaled) -> Array:

@@ -9,8 +9,10 @@ from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Arrays
 from .._core.problem import Problem
 from .._costs.dense import Dense
+from .._costs.sparse import Listed
 from .._errors import NO_PLAN, InfeasibleError
 from .._kernels.threads import map_over_threads, usable_threads
+from .listed import solve_listed
 from .start import guess_duals
 from .vertex import Floats, Vertex, is_thin
 
@@ -66,7 +68,7 @@ class _Batch:
         if a.dtype != np.float64:  # The masses were made equal only to the last digit of the dtype.
             a, b = a.astype(np.float64), b.astype(np.float64)
             b *= (a.sum(axis=1) / b.sum(axis=1))[:, None]
-        self.a, self.b, self.size = a, b, n * m
+        self.a, self.b, self.size = a, b, cost.pairs
         self.pairs = np.zeros((len(a), 2, n + m - 1), np.int64)
         self.masses, self.duals = np.zeros((len(a), n + m - 1)), np.zeros((len(a), n + m))
 
@@ -139,10 +141,14 @@ class _Batch:
             return np.asarray(problem.cost.block(lo, hi))
 
         a, b = np.asarray(problem.a), np.asarray(problem.b)
+        if isinstance(problem.cost, Listed):
+            return solve_listed(problem.cost, a, b, self.rounding, lp=False)
         return solve_simplex(read_rows, a, b, guess_duals(problem), self.rounding)
 
     def by_lp(self, problem: Problem) -> Vertex:
         from .lp import solve_lp
 
         a, b = np.asarray(problem.a), np.asarray(problem.b)
+        if isinstance(problem.cost, Listed):
+            return solve_listed(problem.cost, a, b, self.rounding, lp=True)
         return solve_lp(np.asarray(problem.cost.block(0, len(a)), np.float64), a, b, self.rounding)

@@ -252,3 +252,38 @@ def test_relative_is_a_constant_to_gradients(on_torch):
         value(SQUARES, relative="median")
     with pytest.raises(ValueError, match="eps is -1"):
         value(SQUARES, eps=-1, relative="max")
+
+
+@pytest.mark.parametrize("side", ["rows", "columns"])
+def test_new_points_at_a_huge_rho_and_unequal_masses(side):
+    x, y = np.float32(X), np.float32(Y)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y), np.ones(5), np.ones(7), eps=0.01, rho=1e6)
+    plan = entropic(SQUARES, np.full(5, 1 / 5), np.full(7, 1 / 7), 0.01)[0]
+    found = solution.transport(x) if side == "rows" else solution.T.transport(y)
+    np.testing.assert_allclose(found, 5 * plan @ Y if side == "rows" else 7 * plan.T @ X, atol=1e-3)
+
+
+@pytest.mark.parametrize("side", ["rows", "columns"])
+def test_a_far_point_keeps_its_place_among_the_heaviest(side):
+    cost, a = np.float32([[0, 0], [0, 0], [1e9, 1e9]]), np.array([0.3, 0.2, 0.5])
+    for weights in a, a[::-1]:
+        solution = otxp.sinkhorn(cost, weights, [0.4, 0.6], eps=1.0, iters=1)
+        if side == "rows":
+            assert (solution.top_k(1)[0] == 1).all()
+        else:
+            assert (solution.T.top_k(1)[0] == weights.argmax()).all()
+
+
+def test_new_points_with_columns_in_another_order():
+    pandas = pytest.importorskip("pandas")
+    x, y = (pandas.DataFrame(p, columns=["u", "v"]) for p in (X, Y))
+    with pytest.warns(UserWarning, match="differ in order"):
+        otxp.sinkhorn(otxp.PointCloud(x, y)).transport(x[["v", "u"]])
+
+
+def test_a_stored_solution_goes_without_a_metric_that_it_does_not_need():
+    solution = on_cloud(np.array, lambda x, y: lopsided(x, y), eps=0.2)
+    loaded = pickle.loads(pickle.dumps(solution))
+    np.testing.assert_allclose(loaded.transport(), solution.project(Y))
+    with pytest.raises(TypeError, match="stream=True"):
+        loaded.transport(X)

@@ -70,7 +70,7 @@ def calls(dtype, n, m, flipped):
         product: (draw(900), *ends, v),
         squared_differences: (x, y),
         Quadratic.minima: (cloud, g),
-        Quadratic.cheapest: (cloud, g),
+        Quadratic.heaviest: (cloud, f, g, draw(m) / 100),
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
         Tiles.times: (tiles, draw(m, 2)),
         Tiles.transposed_times: (tiles, draw(n, 2)),
@@ -98,7 +98,7 @@ def arguments(request):
 SOLVERS = {thin_solve, first_stages, solve_line, pull_back}
 # Its answer is a choice between paths, which is meant to differ.
 CHOICES = {Quadratic.is_worth_folding}
-OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.cheapest: {"k": 30}}
+OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 30}}
 
 
 @pytest.mark.parametrize(

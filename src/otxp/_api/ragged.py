@@ -56,7 +56,8 @@ def pairwise_wasserstein_distance(
 
     Parameters
     ----------
-    clouds, others : list of arrays of shapes (n_k, d), or one array (k, n, d) as from `pad`
+    clouds, others : list of arrays of shapes (n_k, d), or one array (k, n, d)
+        If they come from `pad`, pass its weights as ``a`` too, or the padding counts as points.
         Without ``others``, the distances are among ``clouds``, and each pair is solved once.
     a, b : list of arrays of shapes (n_k,), or one array (k, n), optional
         The weights of ``clouds`` and of ``others``, uniform by default. Each cloud's are

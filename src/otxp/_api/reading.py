@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from .._arrays import Array, library, replace, tree_map
+from .._arrays import Array, library, tree_map
 from .._core.cost import Cost
-from .._core.coupling import ROWS, Coupling
+from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.marginal import Fixed
 from .._entropic.coupling import Scaled, averages_from
 from .._entropic.problem import Entropic
 from .._errors import require_memory, spoilt
-from .._input.checks import count, spread, unflatten_cells
-from .._input.choices import admit_rows, admit_uniforms
+from .._input.chance import admit_uniforms
+from .._input.checks import broadcast_batches, count, spread, unflatten_cells
+from .._input.index import admit_rows
 from .._input.operand import admit_operand
 from .._input.support import Support
 
@@ -89,18 +90,19 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
     problem = cast(Entropic, coupling.problem)
     x, is_vector = admit_operand("v", given, problem.b, None)
     with library(x).recording():
-        cost, a, sound = support.cost_from(at, problem.b)
+        cost, a, sound = support.cost_from(at, problem.b, problem.cost)
+        broadcast_batches(v=x.shape[: -1 if is_vector else -2], at=a.shape[:-1])
         return read(coupling, cost, spoilt(a, sound), x, fn=_projected_at, is_vector=is_vector)
 
 
 def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vector: bool) -> Array:
-    problem = cast(Entropic, coupling.problem)
-    b, eps, g = (
-        spread(vector, a.shape[:-1], 1)
-        for vector in (problem.b, problem.eps, coupling.potential(side=1 - ROWS))
-    )
-    beside = replace(problem, cost=cost, source=Fixed.of(a), target=Fixed.of(b), eps=eps)
-    result = averages_from(beside, g, _as_matrix(x, b, is_vector)) + 0 * a[..., None]
+    problem, solved = cast(Entropic, coupling.problem), cast(Scaled, coupling.as_solved)
+    g = solved.shifted_potential(side=COLUMNS if solved is coupling else ROWS)
+    b, eps, g = (spread(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps, g))
+    # Like a row without weight, a point whose pairs are all forbidden gets zeros.
+    beside = Entropic(cost, Fixed(0 * a, a, a[..., :1]), Fixed.of(b), eps)
+    result = averages_from(beside, g, _as_matrix(x, b, is_vector))
+    result = result + 0 * a[..., None]  # NaN, where the new points are not sound.
     return result[..., 0] if is_vector else result
 
 

@@ -19,7 +19,7 @@ from .._arrays import (
 )
 from .._core.coupling import COLUMNS, ROWS, Coupling, Status
 from .._exact.coupling import ExactCoupling
-from .._input.support import Support
+from .._input.support import Side, Support
 from .._storage import format1
 from .._storage.format import State, Stored
 from .._storage.solution import coupling_of, points_state, state_of, support_of
@@ -109,7 +109,7 @@ class Solution(Stored):
     def transport(self, x: ArrayLike | None = None) -> Result:
         """Where the source points of a `PointCloud` go, or new points x: ``project(y, at=x)``."""
         y = self._points("transport").y
-        moved = self.project(y.points, at=x)
+        moved = self.project(enter(self._sight, _points, y, self.error), at=x)
         return moved[..., 0] if y.flat else moved
 
     def top_k(self, k: int) -> tuple[Result, Result]:
@@ -254,10 +254,14 @@ class Solution(Stored):
     def _points(self, what: str) -> Support:
         if self._support is None:
             raise TypeError(
-                f"{what} needs the points, so solve with an otxp.PointCloud. A metric of your own "
-                "must also have stream=True if the solution is JAX's or has been stored."
+                f"{what} needs a solution of an otxp.PointCloud. This one is of another cost, or "
+                "was stored by otxp 0.1.0, which kept no points."
             )
         return self._support
+
+
+def _points(side: Side, like: Array) -> Array:
+    return side.points(like)
 
 
 def _transposed(solution: Solution) -> Solution:

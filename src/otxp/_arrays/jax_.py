@@ -188,7 +188,10 @@ class Jax(Library):
         return lax.top_k(-x, k)[1].astype(int)
 
     def uniforms(self, rng: object, shape: Shape, like: Array) -> Array | None:
-        return jax.random.uniform(rng, shape) if isinstance(rng, Array) else None
+        if not isinstance(rng, Array):
+            return None
+        is_seed = rng.ndim == 0 and jnp.issubdtype(rng.dtype, jnp.integer)
+        return jax.random.uniform(jax.random.key(rng) if is_seed else rng, shape)
 
     def is_traced(self, x: Array) -> bool:
         return _traced(self.constant(x) + 0)  # Under `jit`, also for an array from outside.

@@ -10,7 +10,7 @@ from .._arrays.derivatives import Inputs
 from .._arrays.tree import T
 from .deviation import deviation_by_rows, mean_by_rows
 from .entries import drawn
-from .kernel import Kernel, gibbs
+from .kernel import Kernel, gibbs, shortfall
 from .softmin import excesses, from_above
 
 Arrays: TypeAlias = tuple[Array, ...]
@@ -157,18 +157,23 @@ class Cost(Record):
         costs = costs - xp.min(costs, axis=-1, keepdims=True)
         return costs - xp.min(costs, axis=-2, keepdims=True)
 
-    def cheapest(self, g: Array, *, k: int) -> Array:
-        """For each row, the k columns with the least C - g, in rising order of their index."""
+    def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
+        """For each row, the k columns with the least `shortfall`, in rising order of index."""
 
-        def some(block: Array, g: Array) -> Array:
-            return namespace(g).sort(library(g).smallest(block - g, k), axis=-1)
+        def some(block: Array, F: Array, G: Array, bonus: Array) -> Array:
+            lib = library(G)
+            return lib.xp.sort(lib.smallest(shortfall(block, F, G, bonus, flipped), k), axis=-1)
 
-        return self.map_rows(some, shared=(g[..., None, :],))
+        return self.map_rows(some, (F[..., None],), (G[..., None, :], bonus[..., None, :]))
 
-    def drawn_columns(self, rows: Array, g: Array, eps: Array, uniforms: Array) -> Array:
-        """For each of ``rows`` and its uniform number, a column with odds exp((g - C) / eps)."""
-        some = rows[..., None], uniforms[..., None]
-        return library(g).stream_rows(_drawn, some, (self, g, eps), self.shape[1])[0][..., 0]
+    def drawn_columns(
+        self, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+    ) -> Array:
+        """For each of ``rows`` and its uniform number, a column with the odds K diag(v)."""
+        lib = library(F)
+        some = rows[..., None], lib.take(F, rows)[..., None], uniforms[..., None]
+        shared = self, G[..., None, :], eps[..., None], v[..., None, :]
+        return lib.stream_rows(_drawn, some, shared, self.shape[1])[0][..., 0]
 
     def kernel_at(self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array) -> Array:
         """The entries of `kernel` at the places where ``costs`` reads this cost."""
@@ -266,10 +271,10 @@ def _diagonal(pairs: tuple[Array, Array], cost: Cost) -> tuple[Array, None]:
     return namespace(block).linalg.diagonal(block)[..., None], None
 
 
-def _drawn(some: tuple[Array, Array], given: tuple[Cost, Array, Array]) -> tuple[Array, None]:
-    (rows, uniforms), (cost, g, eps) = some, given
-    block, g = cost.whole_rows(rows[..., 0]), g[..., None, :]
-    return drawn(gibbs(block, _minima(block, g), g, eps[..., None]), uniforms), None
+def _drawn(some: Arrays, shared: tuple[Cost, Array, Array, Array]) -> tuple[Array, None]:
+    (rows, F, uniforms), (cost, G, eps, v) = some, shared
+    kernel = cost.kernel_at(lambda cost: cost.whole_rows(rows[..., 0]), F, G, eps)
+    return drawn(kernel * v, uniforms), None
 
 
 def _extremes(block: Array) -> Array:

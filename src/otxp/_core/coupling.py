@@ -66,12 +66,9 @@ class Coupling(Record):
     def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
         """For each point of a side, its k heaviest partners and their masses, heaviest first."""
 
+    @abstractmethod
     def lines(self, index: Array, *, side: int) -> Array:
         """The rows of P, or of P.T, at an ``index`` (..., k)."""
-        weights = self.problem.b if side else self.problem.a
-        lib = library(weights)
-        chosen = lib.arange(weights.shape[-1], index, index.dtype)[:, None] == index[..., None, :]
-        return self.totals(lib.xp.astype(chosen, weights.dtype), side=1 - side).mT
 
     @abstractmethod
     def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:

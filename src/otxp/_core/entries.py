@@ -47,6 +47,19 @@ def heaviest_listed(
     )
 
 
+def listed_rows(rows: Array, columns: Array, masses: Array, index: Array, n: int, m: int) -> Array:
+    """The rows at ``index`` (..., k) of an n x m matrix that is a list of entries."""
+    lib, k = library(masses), index.shape[-1]
+    xp, dtype = lib.xp, index.dtype
+    # The rows that are asked for are numbered from 1, and all others share the number 0.
+    wanted = lib.scatter_add(index, xp.ones_like(index)[..., None], n)[..., 0] > 0
+    numbers = xp.where(wanted, xp.cumulative_sum(xp.astype(wanted, dtype), axis=-1), 0)
+    flat = lib.scatter_add(lib.take(numbers, rows) * m + columns, masses[..., None], (k + 1) * m)
+    block = xp.reshape(flat, (*flat.shape[:-2], k + 1, m))
+    chosen = xp.take_along_axis(block, lib.take(numbers, index)[..., None], axis=-2)
+    return chosen + 0 * lib.constant(masses[..., :1, None])  # A failure's NaN is in every entry.
+
+
 def drawn(masses: Array, uniforms: Array) -> Array:
     """For each uniform number (..., k), an index with the odds ``masses`` (..., m), or -1 if none.
 

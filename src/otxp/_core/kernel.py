@@ -33,6 +33,11 @@ def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
     return lib.at_least(entries, 0.0)
 
 
+def shortfall(cost: Array, F: Array, G: Array, bonus: Array, flipped: bool) -> Array:
+    """-eps log(K diag(v)) for the ``bonus`` eps log v, rounded as the kernel was, if transposed."""
+    return ((cost - F) - G if flipped else (cost - G) - F) - bonus
+
+
 def smallest_factor(like: Array) -> float:
     """A number whose square is safely normal."""
     return 1e-18 if like.dtype == namespace(like).float32 else 1e-153

@@ -97,9 +97,11 @@ class Sharded(Computed):
         each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
         return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
 
-    def drawn_columns(self, rows: Array, g: Array, eps: Array, uniforms: Array) -> Array:
+    def drawn_columns(
+        self, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+    ) -> Array:
         raise NotImplementedError(
-            "sample is not supported for a sharded cost, since each process has chance of its own. "
+            "sample is not supported for a sharded cost, whose processes would draw differently. "
             "Draw from the local part of plan."
         )
 

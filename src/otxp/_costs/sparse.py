@@ -7,7 +7,7 @@ import math
 
 from .._arrays import Array, Shape, library, namespace, tree_map
 from .._core.entries import heaviest_listed
-from .._core.kernel import Kernel, gibbs, smallest_factor
+from .._core.kernel import Kernel, gibbs, shortfall, smallest_factor
 from .._core.softmin import bounded, from_above
 from .._kernels import replaceable
 from .computed import Computed
@@ -93,19 +93,22 @@ class Listed(Computed):
         found = self.rows.least(xp.astype(xp.where(best, self.columns.index, m), xp.int32), m)
         return xp.astype(xp.where(found < m, found, -1), self.columns.index.dtype)
 
-    def cheapest(self, g: Array, *, k: int) -> Array:
+    def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
         """A row with fewer pairs is filled up with forbidden ones."""
-        xp, reduced = namespace(g), self.values - self.columns.spread(g)
+        xp, G, bonus = namespace(G), self.columns.spread(G), self.columns.spread(bonus)
+        reduced = shortfall(self.values, self.rows.spread(F), G, bonus, flipped)
         # They are ordered as masses would be, of which only 0 means that there is none.
-        scores = xp.where(reduced == 0, float(xp.finfo(g.dtype).smallest_normal), -reduced)
+        scores = xp.where(reduced == 0, float(xp.finfo(G.dtype).smallest_normal), -reduced)
         scores = xp.where(reduced < math.inf, scores, 0.0)
         columns, _ = heaviest_listed(self.rows.index, self.columns.index, scores, self.rows.size, k)
         return xp.sort(columns, axis=-1)
 
-    def drawn_columns(self, rows: Array, g: Array, eps: Array, uniforms: Array) -> Array:
+    def drawn_columns(
+        self, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+    ) -> Array:
         """By bisection in the running sums of each row's odds, among the pairs that have some."""
-        xp, (n, m) = namespace(g), self.shape
-        odds = xp.astype(self.kernel(self.minima(g), g, eps).entries, uniforms.dtype)
+        xp, (n, m) = namespace(G), self.shape
+        odds = xp.astype(self.kernel(F, G, eps).entries * self.columns.spread(v), uniforms.dtype)
         owners = xp.where(odds > 0, self.rows.index, n)
         order = xp.argsort(owners, axis=-1, stable=True)
         owners, odds = take(owners, order), take(odds, order)

@@ -211,8 +211,8 @@ class Quadratic(Streamed):
         return super().minima(g)
 
     @replaceable(count_pairs)
-    def cheapest(self, g: Array, *, k: int) -> Array:
-        return super().cheapest(g, k=k)
+    def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
+        return super().heaviest(F, G, bonus, k=k, flipped=flipped)
 
     @replaceable(count_pairs)
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:

@@ -74,12 +74,6 @@ class Scaled(Coupling):
         scaling, b = self.scaling, self.problem.target.shares
         return [self._log_rows() - scaling.log_s, log_of_masses(b / scaling.beta) + scaling.w]
 
-    def _scores(self, side: int) -> Array:
-        """The g by which C - g orders the partners of a side's points, as a constant."""
-        fixed = library(self.scaling.g).constant(self)
-        absorbed = fixed.scaling.F if side else fixed.scaling.G
-        return absorbed + fixed.problem.eps * fixed._log_factors()[1 - side]
-
     def _at(self, rows: Array, columns: Array, costs: Callable[[Cost], Array]) -> Array:
         """The entries of the plan at indices (..., k, l) that broadcast, given their ``costs``."""
         problem, scaling = self.problem, self.tracked()
@@ -90,7 +84,12 @@ class Scaled(Coupling):
 
     def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
         problem, lib = self.problem.transposed if side else self.problem, library(self.scaling.g)
-        partners = opaque(_cheapest, problem.cost, self._scores(side), k=k)
+        fixed = lib.constant(self)
+        absorbed, bonus = (fixed.scaling.F, fixed.scaling.G), fixed._log_factors()[1 - side]
+        given = absorbed[side], absorbed[1 - side], fixed.problem.eps * bonus
+        partners = opaque(
+            type(problem.cost).heaviest, problem.cost, *given, k=k, flipped=bool(side)
+        )
         xp, (*batch, n, _) = lib.xp, partners.shape
         own = xp.broadcast_to(every_index(n, problem.a)[..., None], partners.shape)
         pairs = (partners, own) if side else (own, partners)
@@ -110,10 +109,11 @@ class Scaled(Coupling):
         return block.mT if side else block
 
     def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
-        xp, problem = namespace(first), self.problem
+        xp, cost, scaling = namespace(first), self.problem.cost, self.scaling
         rows = drawn(self.marginal(side=ROWS), first)
-        given = xp.where(rows < 0, 0, rows), self._scores(ROWS), problem.eps, second
-        return rows, xp.where(rows < 0, -1, opaque(_drawn_columns, problem.cost, *given))
+        odds = scaling.F, scaling.G, self.problem.eps, scaling.v(self.problem.target.shares)
+        columns = opaque(type(cost).drawn_columns, cost, *odds, xp.where(rows < 0, 0, rows), second)
+        return rows, xp.where(rows < 0, -1, columns)
 
     def _log_rows(self) -> Array:
         """The logs of the row sums, which underflow on a relaxed side."""
@@ -137,7 +137,7 @@ class Scaled(Coupling):
     def averages(self, x: Array, *, side: int) -> Array:
         """Sums of the kernel exist where those of the plan vanish with a weight or underflow."""
         problem, scaling, lib = self.problem, self.tracked(), library(x)
-        x = lib.xp.concat([x, lib.xp.ones_like(x[..., :1])], axis=-1)
+        x = _with_ones(x)
         if side == ROWS:
             sums = scaling.kernel(problem).times(scaling.v(problem.target.shares)[..., None] * x)
         elif self._sees_all_columns(scaling):
@@ -150,7 +150,7 @@ class Scaled(Coupling):
             )
         else:
             sums = self._sums_from_rows(scaling, x)
-        return over(sums[..., :-1], sums[..., -1:])
+        return _ratios(sums)
 
     def _sums_from_rows(self, scaling: Scaling, x: Array) -> Array:
         other, kernel = self._from_rows(scaling)
@@ -191,6 +191,17 @@ class Scaled(Coupling):
     def potential(self, *, side: int) -> Array:
         return self.potentials(self.sharp().tracked())[side]
 
+    def shape_potentials(self, scaling: Scaling) -> tuple[Array, Array]:
+        """The soft minimum and g of the plan of mass 1."""
+        return scaling.potentials(self.problem.eps)
+
+    def shifted_potential(self, *, side: int) -> Array:
+        """`potential` without the constant of a large rho, which would swamp its digits."""
+        if not self.problem.relaxed:
+            return self.potential(side=side)
+        softmin, g = self.shape_potentials(self.sharp().tracked())
+        return g if side else self.problem.best_f(softmin)
+
     def value_linear(self) -> Array:
         problem, scaling = self.problem, self.tracked()
         return problem.cost.transport_cost(
@@ -207,19 +218,17 @@ class Scaled(Coupling):
         return mass * (dot(rows, f) + dot(columns, g) + eps * (log_of_positive(mass) - 1))
 
 
-def _cheapest(cost: Cost, g: Array, *, k: int) -> Array:
-    return cost.cheapest(g, k=k)
-
-
-def _drawn_columns(cost: Cost, *arrays: Array) -> Array:
-    return cost.drawn_columns(*arrays)
-
-
 def averages_from(problem: Entropic, g: Array, x: Array) -> Array:
     """Each row's average of x, under the odds b exp((g - C) / eps)."""
-    xp, (scaling, kernel) = namespace(x), scaling_of(problem, g)
-    x = xp.concat([x, xp.ones_like(x[..., :1])], axis=-1)
-    sums = kernel.times(scaling.v(problem.target.shares)[..., None] * x)
+    scaling, kernel = scaling_of(problem, g)
+    return _ratios(kernel.times(scaling.v(problem.target.shares)[..., None] * _with_ones(x)))
+
+
+def _with_ones(x: Array) -> Array:
+    return namespace(x).concat([x, namespace(x).ones_like(x[..., :1])], axis=-1)
+
+
+def _ratios(sums: Array) -> Array:
     return over(sums[..., :-1], sums[..., -1:])
 
 
@@ -242,6 +251,9 @@ class Converged(Scaled):
         return best_mass(self.problem, self.unit_value())
 
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
+        return best_potentials(self.problem, *self.shape_potentials(scaling))
+
+    def shape_potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, lib = self.problem, library(scaling.g)
         softmin, g = scaling.potentials(problem.eps)
         tracked = problem.relaxed and lib.may_differentiate(scaling)
@@ -252,7 +264,7 @@ class Converged(Scaled):
             best = problem.target.best(other, level_b, problem.eps)
             faint = self._faint_columns(scaling)
             g = lib.xp.where(faint, lib.constant(g) + (best - lib.constant(best)), g)
-        return best_potentials(problem, softmin, g)
+        return softmin, g
 
     def marginal(self, *, side: int) -> Array:
         if side == ROWS or not self.problem.balanced:

@@ -10,7 +10,7 @@ from .._errors import InfeasibleError, first_at
 from .._kernels.threads import map_over_threads, stop_if_interrupted
 
 # Pairs in one task of a thread: a few milliseconds.
-TASK_PAIRS = 2**18
+ASSIGNED_PER_TASK = 2**18
 # Beyond this, float64 no longer tells all integers apart.
 LARGEST_INTEGER = 2.0**53 - 1
 LARGEST_FLOAT = float(np.finfo(np.float64).max)
@@ -43,7 +43,7 @@ def _on_host(cost: Host, rows: Host, columns: Host, *, traced: bool) -> Host:
     batch, (n, m) = cost.shape[:-2], cost.shape[-2:]
     if cost.size == 0:
         return np.full(rows.shape, -1)
-    count, step = math.prod(batch), max(1, TASK_PAIRS // (n * m))
+    count, step = math.prod(batch), max(1, ASSIGNED_PER_TASK // (n * m))
     partners, outcomes = np.full((count, n + m), -1), np.empty(count, np.int64)
     limit = LARGEST_FLOAT if cost.dtype.kind == "f" else LARGEST_INTEGER
     task = functools.partial(_solve, (cost, rows, columns), limit, partners, outcomes)

@@ -13,7 +13,7 @@ import numpy as np
 from .._arrays import Array, Host, library
 from .._core.cost import Cost
 from .._core.coupling import Coupling
-from .._core.entries import drawn, heaviest_listed
+from .._core.entries import drawn, heaviest_listed, listed_rows
 from .._core.kernel import over
 from .._core.problem import Problem
 from .._errors import first_at, require, without_derivative
@@ -88,6 +88,11 @@ class ExactCoupling(Coupling):
     def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
         own, other = (self.columns, self.rows) if side else (self.rows, self.columns)
         return heaviest_listed(own, other, self.masses(), self.problem.cost.shape[side], k)
+
+    def lines(self, index: Array, *, side: int) -> Array:
+        own, other = (self.columns, self.rows) if side else (self.rows, self.columns)
+        n, m = self.problem.cost.shape[:: -1 if side else 1]
+        return listed_rows(own, other, self.masses(), index, n, m)
 
     def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
         lib, entry = library(first), drawn(self.fixed_masses, first)

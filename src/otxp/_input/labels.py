@@ -25,11 +25,24 @@ def compare_labels(*pairs: tuple[Axis, Axis]) -> None:
         here = labels(x, axis)
         there = None if here is None else labels(other, other_axis)
         if there is not None and not here.equals(there) and set(here) == set(there):
-            warn(
-                f"pandas labels are ignored, and those of {name} and {other_name} differ in order. "
-                "Entries are paired by position: reindex one by the other first.",
-                UserWarning,
-            )
+            _warn_of_order(name, other_name)
+
+
+def _warn_of_order(name: str, other_name: str) -> None:
+    warn(
+        f"pandas labels are ignored, and those of {name} and {other_name} differ in order. "
+        "Entries are paired by position: reindex one by the other first.",
+        UserWarning,
+    )
+
+
+def column_names(x: Any) -> tuple[object, ...] | None:
+    return tuple(x.columns) if _is_labelled(x) and x.ndim == 2 else None
+
+
+def compare_column_names(name: str, x: object, known: tuple[object, ...] | None) -> None:
+    if known and (here := column_names(x)) and here != known and set(here) == set(known):
+        _warn_of_order(f"{name}'s columns", "the solution's")
 
 
 def compare_point_labels(x: object, y: object, a: object, b: object) -> None:

@@ -36,12 +36,13 @@ class Points(Form):
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Sound]:
         x, y, sound = self._checked(given, a, b)
-        cost, fine = self._between(x, y, a, b)
+        cost, fine = cost_between(x, y, a, b, self.metric, self.stream)
         return cost, sound & fine
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Sound]]:
         x, y, _ = self._checked(convert(self._parts(), a=a), a, b)
-        return [self._between(p, p, w, w, few_passes=True) for p, w in ((x, a), (y, b))]
+        how = self.metric, self.stream
+        return [cost_between(p, p, w, w, *how, few_passes=True) for p, w in ((x, a), (y, b))]
 
     def _compare_labels(self, a: object, b: object) -> None:
         compare_point_labels(self.x, self.y, a, b)
@@ -63,21 +64,22 @@ class Points(Form):
         y, sound_y = usable("y", spread(y, batch, 2), b, directions=directions)
         return x, y, sound & sound_x & sound_y
 
-    def _between(
-        self, x: Array, y: Array, a: Array, b: Array, *, few_passes: bool = False
-    ) -> tuple[Cost, Sound]:
-        stream = self.stream
-        if stream is None:
-            stream = is_better_streamed(x, y, self.metric, few_passes=few_passes)
-        if not stream:
-            require_matrices((*a.shape, b.shape[-1]), x)
-        lib = library(x)
-        if stream or not self._is_standard or lib.is_tracked((x, y)):  # The points will be kept.
-            x, y = lib.snapshot(x), lib.snapshot(y)
-        if isinstance(self.metric, str):
-            cost = lib.compiled(between, x, y, b, metric=self.metric, stream=bool(stream))
-            return cost, True
-        return by_user_metric(x, y, a, b, self.metric, self.stream if stream else False)
+
+def cost_between(
+    x: Array, y: Array, a: Array, b: Array, metric: str | UserMetric, stream: bool | None, *,
+    few_passes: bool = False,
+) -> tuple[Cost, Sound]:  # fmt: skip
+    """For checked points with the batch axes of their weights."""
+    lib, asked = library(x), stream
+    if stream is None:
+        stream = is_better_streamed(x, y, metric, few_passes=few_passes)
+    if not stream:
+        require_matrices((*a.shape, b.shape[-1]), x)
+    if stream or callable(metric) or lib.is_tracked((x, y)):  # The points will be kept.
+        x, y = lib.snapshot(x), lib.snapshot(y)
+    if isinstance(metric, str):
+        return lib.compiled(between, x, y, b, metric=metric, stream=bool(stream)), True
+    return by_user_metric(x, y, a, b, metric, asked if stream else False)
 
 
 def as_points(x: Array, y: Array) -> list[Array]:
@@ -103,7 +105,9 @@ def admit_points(name: str, x: Array, a: Array) -> tuple[Array, Sound]:
     return library(x).snapshot(x) if mended is x else mended, sound
 
 
-def usable(name: str, x: Array, a: Array, *, directions: bool) -> tuple[Array, Sound]:
+def usable(
+    name: str, x: Array, a: Array, *, directions: bool, remedy: str = "give it weight zero"
+) -> tuple[Array, Sound]:
     """`admit_points`, but where none needs replacing, the points are the caller's own array."""
 
     def explain(fine: Host, x: Host) -> str:
@@ -111,7 +115,7 @@ def usable(name: str, x: Array, a: Array, *, directions: bool) -> tuple[Array, S
         kind = "nonzero, finite" if directions else "finite"
         return (
             f"{name}{place} is {np.array2string(x[index], threshold=6)}, but points must be {kind} "
-            f"and small enough to square in {x.dtype}. Mend it, or give it weight zero."
+            f"and small enough to square in {x.dtype}. Mend it, or {remedy}."
         )
 
     lib = library(x)

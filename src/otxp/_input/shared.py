@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from .._arrays import Array, Host, library, ulp
 from .._core.cost import Cost
 from .._errors import Sound, first_at, require
@@ -31,7 +33,7 @@ class Shared(Entries):
         return cost, sound & _require_symmetry(given.arrays["cost"], a, b)
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Sound]]:
-        # What spoils the problem across does not reach the problem within b through its weights.
+        # Unsound input is marked by NaN in a, which the problem within b would not see.
         sound = ~library(a).xp.isnan(a[..., :1])
         return [(cost, True), (cost, library(a).known(sound) or sound)]
 
@@ -45,22 +47,28 @@ class Shared(Entries):
 def _require_symmetry(matrix: Array, a: Array, b: Array) -> Sound:
     """Among the points that a or b weighs. The matrix is judged once, whatever the batch."""
     lib = library(a)
-    xp, matrix = lib.xp, lib.constant(matrix)
+    xp, matrix, n = lib.xp, lib.constant(matrix), matrix.shape[-1]
     flaws = opaque(_flaws, matrix)
     if lib.known(~flaws):
         return True
     present = (a > 0) | (b > 0)
     counts = lib.vecmat(xp.astype(present, a.dtype), xp.astype(flaws, a.dtype))
 
-    def explain(fine: Host) -> str:
+    def explain(fine: Host, present: Host, flaws: Host, matrix: Host) -> str:
         (*batch, i), _ = first_at(~fine)
+        flaws, matrix = (
+            np.broadcast_to(x, (*fine.shape, n))[tuple(batch)] for x in (flaws, matrix)
+        )
+        j = int(np.argmax(flaws[i] & present[tuple(batch)]))
+        found = f"cost{[*batch, i, j]} is {matrix[i, j]}"
+        if i == j:
+            return f"{found}, but the divergence on one matrix needs a diagonal of 0. Set it to 0."
         return (
-            f"Row {i} of cost{batch or ''} differs from column {i}, holds NaN or -inf, or is not 0 "
-            "on the diagonal. The divergence on one matrix needs the symmetric costs within a "
-            "support that a and b share. Mend the matrix or, for two supports, pass a PointCloud."
+            f"{found} and cost{[*batch, j, i]} is {matrix[j, i]}, but the divergence on one matrix "
+            "needs symmetric costs. Mend it or, for two supports, pass a PointCloud."
         )
 
-    return require((counts == 0) | ~present, explain)
+    return require((counts == 0) | ~present, explain, present, flaws, matrix)
 
 
 def _flaws(matrix: Array) -> Array:

@@ -69,12 +69,15 @@ def minima(self: Quadratic, g: Array) -> Array:
     return out
 
 
-@replaces(Quadratic.cheapest, where=lambda cost, g, **_: _low_dimensional(cost))
-def cheapest(self: Quadratic, g: Array, *, k: int) -> Array:
+@replaces(Quadratic.heaviest, where=lambda cost, *_, **__: _low_dimensional(cost))
+def heaviest(
+    self: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
+) -> Array:
     x, y = np.asarray(self.x), self.y
     out = np.empty((*x.shape[:-1], k), np.int64)
-    for problem in np.ndindex(x.shape[:-2]):
-        _by_tiles(_cheapest, x[problem], y[problem], np.array(g[problem]), out[problem])
+    for at in np.ndindex(x.shape[:-2]):
+        parts = [np.array(p[at]) for p in (F, G, bonus)]
+        _by_tiles(_heaviest, x[at], y[at], parts[1] + parts[2], out[at], *parts, flipped)
     return np.sort(out)
 
 
@@ -270,25 +273,32 @@ def _minima(
 
 
 @jit()
-def _cheapest(
-    lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, g: Host, out: Host
-) -> None:
-    """The columns that may be a row's best show how far behind that its k-th best can be."""
+def _heaviest(
+    lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, g: Host, out: Host,
+    F: Host, G: Host, bonus: Host, flipped: bool,
+) -> None:  # fmt: skip
+    """Two passes for each tile, of which the first sees only columns that may be a row's best.
+
+    The gap from the best to the k-th best among those is the margin within which the second looks.
+    """
     k, real = out.shape[1], x.dtype.type
     tile, lead = np.empty((4, TILE), x.dtype), np.empty_like(g)
     best, chosen = np.empty((TILE, k), x.dtype), np.empty((TILE, k), np.int64)
-    worst, values = np.empty(TILE, x.dtype), np.empty(TILE, x.dtype)
+    worst, values, own = np.empty(TILE, x.dtype), np.empty(TILE, x.dtype), np.empty(TILE, x.dtype)
     for start in tiles[lo:hi]:
         rows, margin = order[start : start + TILE], real(0)
+        for i in range(TILE):
+            own[i] = F[rows[min(i, len(rows) - 1)]]
         for _ in range(2):
             best[:], chosen[:], worst[:] = np.inf, -1, np.inf
             for j in _open_tile(rows, x, y, g, margin, tile, lead):
-                y0, y1, y2, y3, gj, enters = y[0, j], y[1, j], y[2, j], y[3, j], g[j], False
+                y0, y1, y2, y3, gj, enters = y[0, j], y[1, j], y[2, j], y[3, j], G[j], False
+                extra = bonus[j]
                 for i in range(TILE):
                     cost = _squared(
                         tile[0, i] - y0, tile[1, i] - y1, tile[2, i] - y2, tile[3, i] - y3
                     )
-                    values[i] = cost - gj
+                    values[i] = ((cost - own[i]) - gj if flipped else (cost - gj) - own[i]) - extra
                     enters |= values[i] < worst[i]
                 for i in range(TILE if enters else 0):
                     if values[i] < worst[i]:

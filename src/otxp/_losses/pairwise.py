@@ -21,7 +21,7 @@ from .wasserstein import exact
 
 # On a line, sorting from Python is faster than the simplex from this many pairs of points on.
 SORT_FROM = 2**12
-# A derivative solves this many tiles of costs at once, since it keeps only their plans.
+# A derivative's batches have as many pairs of points as this many tiles: no cost is kept for long.
 TILES_AT_ONCE = 32
 # The result, and the indices and sizes of its pairs, in matrices of float32.
 MATRICES_NEEDED = 12

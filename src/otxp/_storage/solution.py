@@ -76,16 +76,17 @@ def coupling_of(state: State) -> Coupling:
 
 def points_state(support: Support | None, coupling: Coupling) -> State:
     """A formed cost needs no metric, and so may have had one that cannot be pickled."""
-    if support is None or (callable(support.metric) and isinstance(coupling.problem.cost, Dense)):
+    if support is None:
         return {"points": None}
-    sides = {"x": dict(vars(support.x)), "y": dict(vars(support.y))}
-    return {"points": sides | {"metric": support.metric, "stream": support.stream}}
+    sides = {"x": support.x, "y": support.y}
+    points: State = {k: {"high": x.high, "low": x.low, "flat": x.flat} for k, x in sides.items()}
+    return {"points": points | {"metric": support.without_function(coupling.problem.cost).metric}}
 
 
 def support_of(state: State) -> Support | None:
     if (points := state.get("points")) is None:
         return None
-    return Support(Side(**points["x"]), Side(**points["y"]), points["metric"], points["stream"])
+    return Support(Side(**points["x"]), Side(**points["y"]), points["metric"])
 
 
 def _problem_state(problem: Problem) -> State:

@@ -1,10 +1,9 @@
-"""What users pass to choose among a plan's entries: an index of rows, or a source of chance."""
+"""An index of the rows of a plan."""
 
 import numpy as np
 
-from .._arrays import Array, Host, Shape, is_foreign, library, namespace
+from .._arrays import Array, Host, is_foreign, library, namespace
 from .._errors import Sound, first_at, require
-from .checks import count
 from .convert import as_real, convert_beside
 
 
@@ -32,25 +31,3 @@ def admit_rows(given: object, a: Array) -> tuple[Array, Sound, bool]:
     fine = (index >= -n) & (index < n)
     index = xp.broadcast_to(xp.where(fine, index % n, 0), (*a.shape[:-1], index.shape[-1]))
     return index, require(fine, explain), single
-
-
-def admit_uniforms(size: object, rng: object, a: Array) -> Array:
-    """Two uniform numbers for each draw, (..., 2, size), in the widest float beside ``a``."""
-    lib, shape = library(a), (*a.shape[:-1], 2, count("size", size, 0))
-    numbers = lib.uniforms(rng, shape, a)
-    if numbers is None:
-        numbers = lib.from_numpy(_on_host(rng, shape, lib.is_traced(a)), a, lib.floats(a)[1])
-    return numbers
-
-
-def _on_host(rng: object, shape: Shape, traced: bool) -> Host:
-    if not (rng is None or isinstance(rng, int | np.integer | np.random.Generator)):
-        raise TypeError(
-            f"rng is a {type(rng).__name__}, but must be an int, a NumPy generator, or a generator "
-            "or key of the solution's own library."
-        )
-    if traced and not isinstance(rng, int | np.integer):
-        raise TypeError(
-            "rng must be a JAX key while JAX traces, or every run would repeat the same draws."
-        )
-    return np.random.default_rng(rng).random(shape)

@@ -41,7 +41,7 @@ LONG_COMPILES = re.compile(
     r"test_two_processes_over_loopback"
     r"|test_export\[(?!plan)"
     r"|test_(sinkhorn_on_a_batch_of_values|gradients_on_pairs|heaviest_entries_rows.*)\[jax"
-    r"|test_(one_full_row_and_column.*|emd_on_pairs_and_its_certificate)\[jax"
+    r"|test_(one_full_row_and_column.*|emd_on_pairs_and_its_certificate|a_part_of_the_mass)\[jax"
     r"|test_one_graph\[(?!plan|SoftTopK)"
     r"|test_members_of_both_sides\[jax.*(formed|rho|grid)"
     r"|test_(new_points_on_both_sides|batches_and_junk|gradients|a_point_far_beyond_a_huge.*)\[jax"

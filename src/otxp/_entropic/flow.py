@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from .._arrays import Host, library
+from .._arrays import Array, Host, library
 from .._core.problem import Problem
 from .._costs.sparse import Listed
 from .failure import raise_if_infeasible
@@ -20,33 +20,50 @@ UNITS = 2**30 - 1
 def require_plan(problem: Problem, tol: float) -> None:
     """Raise if so much mass is cut off that no error within ``tol`` can be reached."""
     cost = problem.cost
-    if isinstance(cost, Listed) and problem.balanced:
-        pairs = cost.rows.index, cost.columns.index, cost.values < math.inf
-        arrays = (*pairs, problem.source.shares, problem.target.shares)
-        library(problem.a).report(functools.partial(_require_flows, tol), *arrays, staged=False)
+    if not isinstance(cost, Listed) or problem.relaxed:
+        return
+    shares: list[Array] = [problem.source.shares, problem.target.shares]
+    if problem.partial:  # The most that each point takes of a plan of mass 1.
+        shares = [side.shares * side.room for side in problem.bounds]
+    pairs = cost.rows.index, cost.columns.index, cost.values < math.inf
+    check = functools.partial(_require_flows, tol, problem.partial)
+    library(problem.a).report(check, *pairs, *shares, staged=False)
 
 
-def _require_flows(tol: float, *arrays: Host) -> None:
+def _require_flows(tol: float, partial: bool, *arrays: Host) -> None:
     batch = np.broadcast_shapes(*(x.shape[:-1] for x in arrays))
     arrays = tuple(np.broadcast_to(x, (*batch, x.shape[-1])) for x in arrays)
     infeasible, last = np.zeros((*batch, 1), bool), None
     for index in np.ndindex(batch):
         problem = [x[index] for x in arrays]
         if last is None or not all(map(np.array_equal, problem, last)):
-            # Mass that is cut off is missed at two places.
-            infeasible[index], last = _cuts_off(tol / 2, *problem), problem
-            raise_if_infeasible(infeasible)
+            infeasible[index] = (_falls_short if partial else _cuts_off)(tol, *problem)
+            raise_if_infeasible(infeasible, partial=partial)
+        last = problem
 
 
-def _cuts_off(share: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host) -> bool:
-    """Whether more than this share of the mass surely has nowhere to go."""
+def _falls_short(tol: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host) -> bool:
+    """Whether points that take at most a and b surely cannot move a mass of 1 - ``tol``."""
+    a, b = np.minimum(a, 1), np.minimum(b, 1)
+    if not (unit := float(np.append(a, b).max()) / UNITS) > 0:
+        return False
+    most_a, most_b = _units(a, unit)[1], _units(b, unit)[1]
+    return _largest_flow(rows[allowed], columns[allowed], most_a, most_b) * unit < 1 - tol
+
+
+def _units(weights: Host, unit: float) -> tuple[Host, Host]:
+    """Bounds in whole units, so that every rounding, that of the weights too, favours a plan."""
+    grace, units = 4 * float(np.finfo(weights.dtype).eps), weights.astype(np.float64) / unit
+    return np.floor(units * (1 - grace)), np.ceil(units * (1 + grace))
+
+
+def _cuts_off(tol: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host) -> bool:
+    """Whether so much mass surely has nowhere to go that the error stays above ``tol``."""
     rows, columns, unit = rows[allowed], columns[allowed], float(np.append(a, b).max()) / UNITS
     if not unit > 0:
         return False
-    # Every rounding, that of the shares too, is in favour of a plan.
-    grace = 4 * float(np.finfo(a.dtype).eps)
-    least_a, least_b = (np.floor(w.astype(np.float64) / unit * (1 - grace)) for w in (a, b))
-    most_a, most_b = (np.ceil(w.astype(np.float64) / unit * (1 + grace)) for w in (a, b))
+    (least_a, most_a), (least_b, most_b) = _units(a, unit), _units(b, unit)
+    share = tol / 2  # Mass that is cut off is missed at two places.
     # Points that outweigh all their partners are the usual cause, and need no flow.
     for own, other, supply, room in (
         (rows, columns, least_a, most_b),

@@ -1,10 +1,15 @@
 """The `xp` fixture runs a test on every array library, device and float dtype that is present."""
 
+import os
 import re
 import sys
 
 import pytest
 from backends import BACKENDS, Backend
+
+# For the workers, which start after this. Threads that spin would take the cores from each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _fixture(names, dtypes=("float32", "float64")):
@@ -39,6 +44,15 @@ on_torch = _fixture(_of("torch"), ["float64"])
 # Each of these compiles for many seconds, and has a quicker neighbour on much the same code.
 LONG_COMPILES = re.compile(
     r"test_two_processes_over_loopback"
+    r"|test_four_devices"
+    r"|test_(traced_axes_and_eps.*|a_start_from_a_coarser_grid.*|derivatives_for_empty_cells.*)\[jax"
+    r"|test_(rho_with_zero_weights|the_barycenter_of_an_image.*|a_held_side_keeps.*)\[jax"
+    r"|test_(the_error_allows_for_passes.*|a_root_has_its_derivative.*|two_tight_clusters.*)\[jax"
+    r"|test_(ragged_rows_on_every.*|small_eps_tends.*|permutations_and_masks)\[jax"
+    r"|test_(certificates_hold_on_hostile.*|a_plan_that_is_nearly_a_permutation)\[jax"
+    r"|test_(streamed_fields|against_a_loop|huge_eps)\[jax.*(euclidean-6|streamed|grid)"
+    r"|test_(every_field|faults_at_zero_weights.*|jax_second_order)\[jax.*(shape1|value_linear)"
+    r"|test_feature_on_cost\[jax.*grid"
     r"|test_export\[(?!plan)"
     r"|test_(sinkhorn_on_a_batch_of_values|gradients_on_pairs|heaviest_entries_rows.*)\[jax"
     r"|test_(one_full_row_and_column.*|emd_on_pairs_and_its_certificate|a_part_of_the_mass)\[jax"

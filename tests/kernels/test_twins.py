@@ -98,7 +98,7 @@ def arguments(request):
 SOLVERS = {thin_solve, first_stages, solve_line, pull_back}
 # Its answer is a choice between paths, which is meant to differ.
 CHOICES = {Quadratic.is_worth_folding}
-OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 30}}
+OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 29}}
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_bad_matrices():
     for place, entry in ((0, 2), 8), ((2, 0), np.inf), ((0, 0), 1e-6), ((0, 2), np.nan):
         matrix = BENT.copy()
         matrix[place] = entry
-        with pytest.raises(ValueError, match="Row 0 of cost differs"):
+        with pytest.raises(ValueError, match=rf"cost\[{place[0]}, {place[1]}\] is {entry:g}"):
             otxp.sinkhorn_divergence(matrix, ENDS, MIDDLE)
     with pytest.raises(ValueError, match="square"):
         otxp.sinkhorn_divergence(BENT[:2])

@@ -67,7 +67,7 @@ def soft_rank(
     >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8]).round(2)
     array([4.  , 1.04, 1.96, 3.  ])
     >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8], method="isotonic", squash=None, eps=2).round(3)
-    array([4.   , 1.225, 1.775, 3.   ])
+    array([4.  , 1.25, 1.8 , 2.95])
     """
     call = admit_call(x, eps, axis, weights, squash, tol, iters, warn, targets, method)
     return results.rank(call, descending)

@@ -85,6 +85,8 @@ def reduced_match(
     Return None if it takes as many as there are targets.
     """
     lib = library(sample.x)
+    if min(first, safe) >= sample.x.shape[-1]:
+        return None
     # A check and a second try take longer than going straight to a size that is not much larger.
     check = safe > 2 * first and all(peek(x[..., :1]) is not None for x in (sample.size, sample.z))
     nodes = first if check else safe

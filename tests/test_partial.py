@@ -298,3 +298,14 @@ def test_partial_traced_masses(on_jax, solver):
     assert bounds.lower[0] <= np.sum(exact * cost) <= bounds.upper[0]
     assert converged.tolist() == [True, False, False]
     assert np.isnan(plans[1:]).all()
+
+
+@pytest.mark.parametrize("method", ["simplex", "lp"])
+def test_weight_on_a_useless_column_is_worth_nothing(method):
+    solution = otxp.emd([[1, 2, 9], [2, 1.5, 9]], [1, 1], [1, 1, 0], mass=1.5, method=method)
+    assert solution.g[2] == solution.g.max()
+
+
+def test_a_mass_that_float32_has_rounded_up_is_the_whole():
+    solution = otxp.emd(np.eye(4), np.full(4, 0.025), np.ones(4), mass=np.float32(0.1))
+    assert solution.mass == pytest.approx(0.1, rel=1e-12)

@@ -182,16 +182,22 @@ def test_torch_maps_over_values(on_torch):
 
 
 @pytest.mark.parametrize("kind", ["array", "matrix"])
-@pytest.mark.parametrize("form", ["coo", "csr", "csc", "bsr", "dia", "dok", "lil"])
+@pytest.mark.parametrize("form", ["coo", "csr", "csc", "bsr", "dok", "lil"])
 def test_scipy_keeps_its_stored_zeros(form, kind):
     make = getattr(scipy.sparse, f"{form}_{kind}")
     # The only plan is the diagonal, whose first pair costs nothing.
-    if form == "dia":
-        cost = make(([[0, 4, 1], [9, 1, 1]], [0, 1]), shape=(3, 3))
-    else:
-        pairs = [0, 4, 1, 1, 1], ([0, 1, 2, 0, 1], [0, 1, 2, 1, 2])
-        cost = make(scipy.sparse.coo_array(pairs))
-    assert otxp.emd(cost).value == pytest.approx(5 / 3)
+    pairs = [0, 4, 1, 1, 1], ([0, 1, 2, 0, 1], [0, 1, 2, 1, 2])
+    assert otxp.emd(make(scipy.sparse.coo_array(pairs))).value == pytest.approx(5 / 3)
+
+
+def test_zeros_that_only_fill_a_block_or_a_diagonal_are_refused():
+    cost = scipy.sparse.csr_array([[5, 0, 0], [0, 5, 1], [0, 1, 5.0]])
+    for filled in cost.todia(), cost.tobsr((3, 3)):
+        with pytest.raises(ValueError, match="only fill"):
+            otxp.emd(filled)
+    assert (
+        otxp.emd(scipy.sparse.diags_array([1.0, 2, 3], offsets=[-1, 0, 1], shape=(4, 4))).value == 2
+    )
 
 
 @pytest.mark.parametrize(

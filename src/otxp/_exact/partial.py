@@ -116,10 +116,15 @@ def _inner_duals(problem: Problem, vertex: Vertex, idle: Host) -> tuple[Floats, 
         least = np.where(a > 0, least, np.inf).min(axis=-1, keepdims=True)
         g = np.where(idle, np.where(least < np.inf, least, 0.0) + 0 * g, g)
         f, g = _at_zero_weights(problem, np.where(idle, 0 * f, f), g)
-    source, target = problem.bounds
-    return np.minimum(f, np.asarray(source.ceiling(f))), np.minimum(
-        g, np.asarray(target.ceiling(g))
+    # A point without weight has room, and so lies at the ceiling unless a pair holds it lower.
+    top_f, top_g = (
+        np.asarray(side.ceiling(x)) for side, x in zip(problem.bounds, (f, g), strict=True)
     )
+    f, g = (
+        np.where(a == 0, top_f, np.minimum(f, top_f)),
+        np.where(b == 0, top_g, np.minimum(g, top_g)),
+    )
+    return (f, g) if a.all() and b.all() else _at_zero_weights(problem, f, g)
 
 
 def _at_zero_weights(problem: Problem, f: Floats, g: Floats) -> tuple[Floats, Floats]:

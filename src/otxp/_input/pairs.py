@@ -34,14 +34,15 @@ class Pairs(Form):
                 "at least 1. For a batch, pass otxp.Sparse."
             )
         n, m = map(int, matrix.shape)
-        if matrix.format != "dia":
-            listed = matrix.tocoo()
-            return cls(listed.row, listed.col, listed.data, (n, m))
-        # Its own conversions drop the zeros.
-        columns = np.broadcast_to(np.arange(matrix.data.shape[1]), matrix.data.shape)
-        rows = columns - matrix.offsets[:, None]
-        inside = (rows >= 0) & (rows < n) & (columns < m)
-        return cls(rows[inside], columns[inside], matrix.data[inside], (n, m))
+        listed = matrix.tocoo()
+        fills = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+        if fills and matrix.nnz > np.count_nonzero(listed.data):
+            raise ValueError(
+                f"cost is a {matrix.format} matrix with stored zeros, which may be free pairs or "
+                "only fill its pattern. To forbid them, convert it by tocsr() and call "
+                "eliminate_zeros() on that. To allow them, list them in otxp.Sparse."
+            )
+        return cls(listed.row, listed.col, listed.data, (n, m))
 
     def _parts(self) -> dict[str, object]:
         return {"values": self.values}

@@ -23,7 +23,7 @@ def bounded(
     """The problem of moving ``mass`` (..., 1), or as much as the weights allow if it is None."""
     source, target, lib = problem.source, problem.target, library(problem.a)
     xp = lib.xp
-    most = xp.minimum(source.mass, target.mass)
+    most = xp.where(source.mass <= target.mass, source.mass, target.mass)  # One side, at a tie too.
     if mass is None:
         return problem.moving(most)
     coarsest, terms = max(ulp(most), 0.0, *ulps.values()), sum(problem.cost.shape)

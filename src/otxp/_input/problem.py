@@ -17,7 +17,7 @@ from .weights import as_weights, require_balanced, require_weights
 class Admitted(NamedTuple):
     problem: Problem
     numbers: dict[str, Array]  # Each of shape (..., 1).
-    ulps: dict[str, float]  # The `ulp` that each of a and b came with, unless it was left out.
+    ulps: dict[str, float]  # The `ulp` that a, b and mass came with, unless it was left out.
 
 
 def form_of(cost: object) -> Form:
@@ -63,6 +63,7 @@ def admit(
         name: lib.in_grad_mode(lib.snapshot(spread(x, batch, 0))[..., None])
         for name, x in scalars.items()
     }
+    ulps |= {"mass": given.ulps["mass"]} if "mass" in arrays else {}
     return Admitted(lib.in_grad_mode(Problem(cost, *weights)), scalars, ulps)
 
 

@@ -53,6 +53,8 @@ def plain_number(name: str, value: object) -> float:
 
 def broadcast_batches(**shapes: Shape) -> Shape:
     """In plain Python, which leaves a compiler's symbolic sizes symbolic."""
+    if not any(shapes.values()):
+        return ()
     batch: list[int] = []
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes.values()), fillvalue=1):
         first, *rest = [size for size in sizes if size != 1] or [1]

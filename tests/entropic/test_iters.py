@@ -134,3 +134,16 @@ def test_a_loop_can_carry_solutions_of_any_count_and_weights(on_jax):
     inside = []
     jax.eval_shape(lambda *given: inside.append(structure(*given, 1)), x, a)
     assert inside == [structure(np.arange(3), a, 7)]
+
+
+def test_torchs_older_vectorised_jacobian(on_torch):
+    from torch.autograd.functional import jacobian
+
+    (cost, a, b), move = problem(0), np.random.default_rng(1).normal(size=(7, 5))
+
+    def plan(cost):
+        return otxp.sinkhorn(cost, a, b, eps=0.3, iters=3).plan
+
+    found = np.tensordot(on_torch.numpy(jacobian(plan, on_torch(cost), vectorize=True)), move)
+    expected = slope(lambda cost: entropic(cost, a, b, 0.3, iters=3)[0], cost, move)
+    np.testing.assert_allclose(found, expected, atol=1e-8)

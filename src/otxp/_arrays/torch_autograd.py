@@ -116,9 +116,9 @@ def _outside_inference(
 
 def _is_last_order(cotangent: Tensor, arrays: Sequence[Tensor]) -> bool:
     """Whether the running backward pass may use a plain tape: no derivative follows it."""
-    return not (
-        torch.is_grad_enabled() or any(is_wrapped(x.detach()) for x in (cotangent, *arrays))
-    )
+    if torch.is_grad_enabled() or is_wrapped(cotangent):
+        return False
+    return not any(is_wrapped(x.detach()) for x in arrays)
 
 
 def _saved(ctx: Context, cotangent: Tensor) -> Iterator[Tensor]:

@@ -103,7 +103,8 @@ def _layout(case, form, kinds, large=0.02, metrics=METRICS):
     n, m = form.integers(*{"tiny": (1, 9), "small": (2, 28), "large": (101, 150)}[size], 2)
     n, m = int(n), int(n if form.random() < 0.3 else m)
     # JAX would compile anew for each number of pairs.
-    case.how["sparse"] = case.kind == "matrix" and case.form is None and case.number % 3 == 0
+    listable = case.kind == "matrix" and case.function != "sinkhorn_divergence"
+    case.how["sparse"] = listable and case.form is None and case.number % 3 == 0
     if case.kind == "cloud":
         case.how["metric"] = metric = pick(form, metrics)
         case.how["stream"] = pick(form, {None: 3, False: 1, True: 3})

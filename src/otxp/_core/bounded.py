@@ -10,7 +10,7 @@ from typing import Self
 
 from .._arrays import Array, library, replace, ulp
 from .filling import CRUMB, Filled, fill, fill_in_turn, last_filled
-from .kernel import Kernel, Weigh, reach
+from .kernel import Kernel, Weigh, log_of_positive, reach
 from .marginal import UNIT_ROUNDINGS, Marginal, Openings, Update
 
 # No move within a kernel's reach fills or frees a point that is this many reaches from the ceiling.
@@ -141,8 +141,7 @@ class BoundedRows(_BoundedUpdate):
         return fill(self.depth + log_s, self.shares, self.room)
 
     def _at(self, s: Array) -> Filled:
-        xp = library(s).xp
-        return self.filled(xp.log(xp.where(s == 0, 1.0, s)))
+        return self.filled(log_of_positive(s))
 
     def demand(self, z: Array) -> Array:
         return self.masses(self.filled(-z))
@@ -162,7 +161,7 @@ class BoundedRows(_BoundedUpdate):
     def gain_of_rows(self, s: Array, df: Array) -> Array:
         lib = library(s)
         xp = lib.xp
-        log_s = xp.log(xp.where(s == 0, 1.0, s))
+        log_s = log_of_positive(s)
         old, new, top = self.filled(log_s), self.filled(log_s - df), xp.log(self.room)
         below = (
             top - (self.depth + log_s + old.level),

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
+from .kernel import over
 
 # Mass that full points leave over is put down to rounding up to this many ulps. Otherwise k of n
 # equal weights would leave a crumb for the next point, which may be an outlier.
@@ -105,4 +106,4 @@ def pooled(values: Array, masses: Array, free: Array) -> Array:
     masses = lib.xp.where(free, masses, 0.0)
     total = lib.total(masses)
     mean = lib.dot(masses, lib.xp.where(masses > 0, values, 0.0))
-    return lib.xp.where(free, mean / lib.xp.where(total == 0, 1.0, total), values)
+    return lib.xp.where(free, over(mean, total), values)

@@ -54,10 +54,15 @@ def root(x: Array) -> Array:
     return xp.where(x == 0, 0.0, xp.sqrt(xp.where(x == 0, 1.0, x)))
 
 
+def log_of_positive(x: Array) -> Array:
+    """log x, or 0 for the sum over an empty row."""
+    xp = namespace(x)
+    return xp.log(xp.where(x == 0, 1.0, x))
+
+
 def log_of_masses(x: Array) -> Array:
     """log x, whose derivative at 0 is taken for 0."""
-    xp = namespace(x)
-    return xp.where(x == 0, -math.inf, xp.log(xp.where(x == 0, 1.0, x)))
+    return namespace(x).where(x == 0, -math.inf, log_of_positive(x))
 
 
 class Weigh(Record):

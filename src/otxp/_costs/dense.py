@@ -196,7 +196,7 @@ class Dense(Cost):
         left, right, matrix = (
             (right, left, kernel.matrix.mT) if self.flipped else (left, right, kernel.matrix)
         )
-        gradient = left.mT * right if left.shape[-2] == 1 else library(left).matmul(left.mT, right)
+        gradient = library(left).matmul(left.mT, right)
         gradient *= matrix
         return gradient
 

@@ -6,6 +6,7 @@
 from collections.abc import Callable
 
 from .._arrays import Array, library
+from .._core.kernel import root
 from .._kernels import opaque
 from .squares import LOW_DIMENSION, by_coordinate, sqeuclidean, squares_for_a_root
 
@@ -21,16 +22,11 @@ def euclidean(x: Array, y: Array, centre: Array) -> Array:
     else:
         squares = squares_for_a_root(x, y, centre)
     # A solve is opaque too, and torch rounds some roots otherwise than NumPy.
-    return lib.with_derivative(_root_rule, opaque(_root, squares), squares, _root_formula)
+    return lib.with_derivative(_root_rule, opaque(_root, squares), squares, root)
 
 
 def _root(squares: Array) -> Array:
     return library(squares).xp.sqrt(squares)
-
-
-def _root_formula(squares: Array) -> Array:
-    xp, same = library(squares).xp, squares == 0
-    return xp.where(same, 0.0, xp.sqrt(xp.where(same, 1.0, squares)))
 
 
 def _root_rule(root: Array, squares: Array) -> Callable[[Array], Array]:

@@ -11,13 +11,13 @@ from typing import ClassVar, NamedTuple, cast
 
 from .._arrays import Array, Record, library, namespace, replace, tree_map
 from .._core.cost import Coarser
-from .._core.kernel import Kernel, Weigh, reach
+from .._core.kernel import Kernel, Weigh, log_of_positive, reach
 from .acceleration import Anderson
 from .driver import Iterate, Run, begin, drive
 from .problem import Entropic
 from .progress import close_bar
 from .rounds import take_rounds
-from .scaling import c_transform, log_of_positive, negligible, soft_transform
+from .scaling import c_transform, negligible, soft_transform
 from .start import POOLED_STOP, first_eps_for, pooled
 from .stopping import Stopping
 from .thin import AIM, budget, is_near, thin_steps_pay

@@ -10,10 +10,10 @@ from typing import NamedTuple, cast
 from .._arrays import Array, library, replace
 from .._core.bounded import FAR
 from .._core.filling import left_for, pooled
-from .._core.kernel import Kernel, over, reach, root
+from .._core.kernel import Kernel, log_of_positive, over, reach, root
 from .linear import DIRECT, System
 from .problem import Entropic
-from .scaling import Scaling, log_of_positive
+from .scaling import Scaling
 from .stopping import Stopping
 
 Inputs = tuple[Entropic, Scaling]

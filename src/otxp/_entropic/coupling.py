@@ -7,12 +7,12 @@ from .._arrays import Array, library, namespace
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.entries import drawn, every_index, heaviest_first, take_rows
-from .._core.kernel import Kernel, log_of_masses, over
+from .._core.kernel import Kernel, log_of_masses, log_of_positive, over
 from .._kernels import opaque
 from .derivative import implicit, optimal_value
 from .mass import Mass, best_mass, best_potentials, whole_value
 from .problem import Entropic
-from .scaling import Scaling, log_of_positive, negligible, scaling_of
+from .scaling import Scaling, negligible, scaling_of
 from .stopping import Stopping
 
 

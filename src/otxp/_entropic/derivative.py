@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable
 
 from .._arrays import Array, library, replace
-from .._core.kernel import Weigh, over, root
+from .._core.kernel import Weigh, log_of_positive, over, root
 from . import bounded_derivative
 from .linear import DIRECT, System
 from .problem import Entropic
-from .scaling import Scaling, log_of_positive
+from .scaling import Scaling
 from .stopping import Stopping
 
 Inputs = tuple[Entropic, Scaling]

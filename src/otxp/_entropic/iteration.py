@@ -15,11 +15,11 @@ from typing import ClassVar, NamedTuple, Self, cast
 
 from .._arrays import Array, Record, library, namespace, replace, ulp
 from .._core.filling import pooled
-from .._core.kernel import Kernel, Weigh, over
+from .._core.kernel import Kernel, Weigh, log_of_positive, over
 from .._core.marginal import Openings, Update
 from .driver import Iterate
 from .problem import Entropic
-from .scaling import Scaling, c_transform, log_of_positive, negligible
+from .scaling import Scaling, c_transform, negligible
 
 # A step must gain this share of what a plain step is sure to gain. Any share ensures convergence.
 SUFFICIENT = 0.1

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import TypeAlias, cast
 
 from .._arrays import Array, library, ulp
-from .._core.kernel import reach
+from .._core.kernel import log_of_positive, reach
 from .._costs.dense import Dense, Matrix
 from .problem import Entropic
-from .scaling import let_off, log_of_positive, soft_transform
+from .scaling import let_off, soft_transform
 from .tape import Pulled, Stage, Tape
 
 # Roundings by which a potential is surely below the costs that it was made of.

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from .._arrays import Array, library
 from .._core.cost import Cost
-from .._core.kernel import Kernel, Weigh, over, reach
+from .._core.kernel import Kernel, Weigh, log_of_positive, over, reach
 from .._core.marginal import Update
 from .._core.softmin import bounded
 from .._costs.dense import Dense, Matrix
 from .._kernels import opaque
 from .iteration import plain_step
 from .problem import Entropic
-from .scaling import c_transform, log_of_positive
+from .scaling import c_transform
 from .tape import Pulled, Stage
 
 # The log of the range that factors may span, in units of `reach`. A kernel's span is 4, and the

@@ -3,7 +3,7 @@
 import math
 
 from .._arrays import Array, Record, library, namespace, replace, ulp
-from .._core.kernel import Kernel, reach
+from .._core.kernel import Kernel, log_of_positive, reach
 from .._kernels import opaque
 from .problem import Entropic
 
@@ -146,9 +146,3 @@ def negligible(weights: Array) -> Array:
     lib = library(weights)
     floor = math.exp(-NEGLIGIBLE * reach(weights)) * lib.largest(lib.constant(weights))
     return lib.at_least(floor, float(lib.xp.finfo(weights.dtype).smallest_normal))
-
-
-def log_of_positive(x: Array) -> Array:
-    """log x, or 0 for the sum over an empty row."""
-    xp = namespace(x)
-    return xp.log(xp.where(x == 0, 1.0, x))

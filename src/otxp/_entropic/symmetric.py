@@ -7,7 +7,7 @@ the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 from typing import ClassVar, Self
 
 from .._arrays import Array, library, replace, ulp
-from .._core.kernel import Weigh
+from .._core.kernel import Weigh, log_of_positive
 from .._core.softmin import bounded
 from .acceleration import LBFGS
 from .doubt import REACHABLE, plan_rounding
@@ -18,7 +18,7 @@ from .mass import growth, is_finite
 from .problem import Entropic
 from .progress import close_bar
 from .rounds import take_rounds
-from .scaling import Scaling, log_of_positive
+from .scaling import Scaling
 from .solve import Solved, factor_rounding, with_room_for_rounding
 from .stopping import Stopping
 from .thin import AIM, budget, is_near, thin_steps_pay

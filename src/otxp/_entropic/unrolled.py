@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from .._arrays import Array, Local, Record, Shortcut, library, replace
-from .._core.kernel import over
+from .._core.kernel import log_of_positive, over
 from .._costs.dense import Dense, Matrix
 from .._costs.dense_rules import for_log_plan, for_plan, scaled
 from .._kernels import opaque
@@ -18,7 +18,7 @@ from .doubt import plan_rounding
 from .logs import response
 from .mass import Mass, best_mass, best_potentials, is_finite, mass_at, whole_value
 from .problem import Entropic
-from .scaling import Scaling, log_of_positive, negligible
+from .scaling import Scaling, negligible
 from .solve import Solved
 from .tape import Pulled, Stage, pulled_back
 from .textbook import Iterated, Steps, sharpened, textbook

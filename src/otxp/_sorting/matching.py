@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from .._arrays import Array, Record, compiled, library, namespace
 from .._core.coupling import COLUMNS, ROWS, Coupling
-from .._core.kernel import log_of_masses, over
+from .._core.kernel import log_of_masses, log_of_positive, over
 from .._core.problem import Problem
 from .._costs.cloud import between
 from .._entropic.problem import Entropic
 from .._entropic.run import run
-from .._entropic.scaling import log_of_positive
 from .._entropic.stopping import Focus, Stopping
 from .._exact.line import monotone_plan
 from .._input.sample import Sample

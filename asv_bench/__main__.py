@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import report
 from .groups import CURVE_TITLE, GROUPS, LONG
-from .plot import time_against_error
+from .plot import time_against_error, time_against_size
 from .smoke import smoke
 from .worker import Worker
 
@@ -69,6 +69,8 @@ def main():
             print(report.markdown(group, GROUPS[group], rows), flush=True)
             if group == "curve":
                 time_against_error(rows, CURVE_TITLE, ROOT / "docs/images/time_error.png")
+            if group == "scaling":
+                time_against_size(GROUPS[group], rows, ROOT / "docs/images/time_size.png")
         print(f"{group}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
         failed |= any(row["status"] == "failed" for row in rows)
     return failed

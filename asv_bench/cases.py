@@ -11,6 +11,7 @@ NAMES = {
     "scipy": "SciPy",
     "geomloss": "GeomLoss",
     "flash": "flash-sinkhorn",
+    "released": "0.1.0",
 }
 
 

@@ -346,9 +346,37 @@ def streamed_large():
     yield replace(base, inputs=COLORS | {"n": 200_000}, targets=targets, limit=1800)
 
 
+def million():
+    ours = _ours("streamed", ALL[:2], setting={"stream": None})
+    released = Entry("released.streamed", adjust=False, needs="otxp_released")
+    setting = settings.GEOMLOSS_STREAMED["colors"]
+    geomloss = Entry("geomloss.streamed", "torch", setting, adjust=False, needs="pykeops", limit=90)
+    for workload, (eps, factor) in product(("gauss2d", "colors"), ((0.01, 20), (0.001, 5))):
+        inputs, once = {"workload": workload, "eps": eps}, {"budget": 0, "memory": True}
+        entries = [*ours, *_portable("streamed"), released, geomloss]
+        targets = [Faster(x.label, factor, released.package) for x in ours]
+        base = Case(
+            problems.Cloud, inputs | {"n": 10**5}, 1e-3, entries, targets, **once, limit=400
+        )
+        yield base
+        targets = [AtMost(x.label, "peak MB", 2000) for x in ours]
+        targets += [AtMost(x.label, "seconds", 12, of_case=base.name) for x in ours if eps == 0.01]
+        yield replace(base, inputs=inputs | {"n": 10**6}, entries=ours, targets=targets)
+
+
+def scaling():
+    entries = _ours("streamed", ["numpy"], setting={"stream": None})
+    for workload, n in product(("gauss2d", "colors"), (1, 3, 10, 30, 100, 300, 1000)):
+        inputs = {"workload": workload, "n": 1000 * n, "eps": 0.01}
+        peers = [Entry("released.streamed", adjust=False, needs="otxp_released")] * (n <= 30)
+        yield Case(problems.Cloud, inputs, 1e-3, entries + peers, budget=0.3 * (n <= 10))
+
+
 def exact_large():
     target = AtMost(NUMPY, "peak MB", 1000)
-    yield _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=1800)
+    case = _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=1800)
+    released = Entry("released.exact", adjust=False, needs="otxp_released")
+    yield replace(case, entries=[*case.entries, released], targets=[target, Faster(NUMPY, 5)])
 
 
 def sparse():
@@ -364,7 +392,7 @@ def sparse():
 
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _EXACT = exact, exact_small, exact_thin, exact_large, line, assign, pairwise
-_CLOUDS = high_dimension, default_stream, streamed, streamed_large, top_k, sparse
+_CLOUDS = high_dimension, default_stream, streamed, streamed_large, million, scaling, top_k, sparse
 _OTHER = partial, compiling, layer, ranks, isotonic, grid, barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
-LONG = ("streamed_large", "exact_large", "sparse")  # Run only when named.
+LONG = ("streamed_large", "million", "scaling", "exact_large", "sparse")  # Run only when named.

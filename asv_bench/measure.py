@@ -14,6 +14,7 @@ from .arrays import to_float64
 
 ROUNDS = 3  # Thresholds tried for an entry whose stopping rule is not the case's error.
 WARM = {"n": 1200, "eps": 0.05}
+WARM_LARGE = {"n": 20_000, "eps": 0.05}  # Larger clouds take other code.
 PATIENCE = 90.0  # Seconds for one call of ours, which may have loops to compile.
 CLOSE = 0.5  # Stopping within this factor of the error costs under a tenth more passes.
 
@@ -71,7 +72,8 @@ def warm_up(case, entry):
     JAX needs none, since it compiles ahead for the very shapes that are timed.
     """
     if entry.library != "jax" and not case.budget and case.inputs.get("n", 0) > WARM["n"]:
-        problem = case.problem(**{name: WARM.get(name, x) for name, x in case.inputs.items()})
+        warm = WARM_LARGE if case.inputs["n"] > WARM_LARGE["n"] and "eps" in case.inputs else WARM
+        problem = case.problem(**{name: warm.get(name, x) for name, x in case.inputs.items()})
         entry.load()(problem, entry.library, case.tol, **entry.setting)()
 
 

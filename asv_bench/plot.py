@@ -1,4 +1,4 @@
-"""The picture of time against error."""
+"""The pictures of time against error, and against size."""
 
 COLORS = {"otxp": "#0b6fb8", "POT": "#d1603d", "OTT": "#3d8b5a"}
 STYLES = {"numpy": "o-", "torch": "s--", "jax": "^:"}
@@ -17,7 +17,29 @@ def time_against_error(rows, title, path):
         axes.loglog(errors, seconds, STYLES[library], color=COLORS[package], label=label)
     axes.set(xlabel="L1 error of the plan's marginals", ylabel="seconds", title=title)
     axes.invert_xaxis()
-    axes.grid(alpha=0.3)
+    _save(figure, path)
+
+
+def time_against_size(cases, rows, path):
+    from matplotlib.figure import Figure
+
+    figure, curves = Figure(figsize=(7, 4), layout="constrained"), {}
+    axes, inputs = figure.subplots(), {case.name: case.inputs for case in cases}
+    for row in rows:
+        if row["status"] == "ok":
+            given = inputs[row["case"]]
+            key = row["label"].split()[0], given["workload"]
+            curves.setdefault(key, []).append((given["n"], row["seconds"]))
+    for (package, workload), points in curves.items():
+        style, color = "o-" if workload == "colors" else "s--", COLORS.get(package, "grey")
+        axes.loglog(*zip(*points, strict=True), style, color=color, label=f"{package}, {workload}")
+    title = "eps = 0.01 x mean cost, float32, error 1e-3, NumPy"
+    axes.set(xlabel="points a side", ylabel="seconds", title=title)
+    _save(figure, path)
+
+
+def _save(figure, path):
+    figure.axes[0].grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=150)

@@ -15,6 +15,7 @@ from . import reference, workloads
 
 TILE = 250_000  # Entries of a tile of costs: it stays in cache.
 CHECKED = 20_000  # Past this many points a side, a full check would outlast the solve.
+SAMPLED_PAIRS = 5 * 10**8  # Nor are more pairs than this checked for either side.
 
 
 def _cost(x, y):
@@ -159,7 +160,7 @@ class Cloud:
         if len(x) <= CHECKED:
             sums = self._sums(x, y, f, g)
         else:  # The points are in random order, so the first are a fair sample.
-            k = CHECKED // 10
+            k = min(CHECKED // 10, SAMPLED_PAIRS // len(x))
             sums = self._sums(x[:k], y, f[:k], g)[0], self._sums(y[:k], x, g[:k], f)[0]
         finite = np.isfinite(result.get("gradient", 0)).all()
         return {"marginals": sum(np.abs(s - 1).mean() for s in sums) if finite else np.nan}

@@ -28,7 +28,10 @@ def digits(n, rng):
 
 
 def colors(n, rng):
+    """Beyond the photographs' size, pixels are drawn again and spread over their grey level."""
     pixels = [np.reshape(photo, (-1, 3)) for photo in _photographs()]
+    if n > len(pixels[0]):
+        return [(rng.choice(p, n) + rng.uniform(-0.5, 0.5, (n, 3))) / 255 for p in pixels]
     return [rng.choice(p, n, replace=False) / 255 for p in pixels]
 
 

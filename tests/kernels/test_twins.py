@@ -15,6 +15,8 @@ from otxp._core.problem import Problem
 from otxp._costs.cloud import between
 from otxp._costs.computed import Tiles, tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
+from otxp._costs.lattice import sums, windows
+from otxp._costs.lattice.layout import Layout
 from otxp._costs.pattern import Ends
 from otxp._costs.sparse import product
 from otxp._costs.squares import squared_differences
@@ -96,14 +98,16 @@ def arguments(request):
 
 # These take many steps, so rounding may lead them another way to the same answer.
 SOLVERS = {thin_solve, first_stages, solve_line, pull_back}
-# Its answer is a choice between paths, which is meant to differ.
-CHOICES = {Quadratic.is_worth_folding}
+# Their answer is a choice between paths, which is meant to differ.
+CHOICES = {Quadratic.is_worth_folding, Quadratic.skips_pairs}
+# These take float64 alone, and windows as options.
+ON_A_LATTICE = {sums.spread, sums.gather}
 OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 29}}
 
 
 @pytest.mark.parametrize(
     "portable",
-    sorted(gate.TWINS.keys() - SOLVERS - CHOICES, key=lambda fn: fn.__qualname__),
+    sorted(gate.TWINS.keys() - SOLVERS - CHOICES - ON_A_LATTICE, key=lambda fn: fn.__qualname__),
     ids=lambda fn: fn.__qualname__,
 )
 def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkeypatch):
@@ -119,6 +123,23 @@ def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkey
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         rounding = 50 * np.finfo(ours.dtype).eps if ours.dtype.kind == "f" else 0
         np.testing.assert_allclose(1.0 * ours, theirs, atol=rounding * np.abs(theirs).max(), rtol=0)
+
+
+@pytest.mark.parametrize("d", [1, 2, 3])
+def test_the_lattice_kernels_give_what_their_portable_twins_give(d, monkeypatch):
+    rng, eps, h = np.random.default_rng(d), 0.1, windows.spacing_for(1e-4, d)
+    x, y, logs = rng.normal(size=(3000, d)), rng.normal(size=(2000, d)), rng.normal(size=(2, 2000))
+    layout = Layout.of(x, y, np.ones(3000), np.ones(2000), eps, 1e-4, within=1e12)
+    region = windows.regions(layout.rows, layout.columns, logs[0], eps, 1e-4)[0]
+    rows, columns = (sums.Side.of(side, eps, logs) for side in (layout.rows, layout.columns))
+    shape, found = region.columns.high.max(axis=0) - region.columns.corner, []
+    for setting in "none", "all":
+        monkeypatch.setenv("OTXP_KERNELS", setting)
+        with np.errstate(all="ignore"):
+            nodes = sums.spread(logs, side=columns, windows=region.columns, shape=shape, h=h)
+            found.append((nodes, sums.gather(nodes, side=rows, windows=region.rows, h=h)))
+    for ours, theirs in zip(*found, strict=True):
+        np.testing.assert_allclose(ours.clip(-1e200), theirs.clip(-1e200), rtol=0, atol=1e-11)
 
 
 def test_pooled_sorts_part_ties_as_the_portable_twin_does(arguments, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+import lattices
 import numpy as np
 
 from .calls import call
@@ -36,7 +37,9 @@ def run(case):
     arrays = {name: x for name, x in arrays.items() if name not in plain}
     runners = {"numpy": _cupy if _on_gpu() else _numpy, "strict": _strict, "torch": _torch}
     runner = runners.get(case.library, _jax)
-    with _kernels(case.kernels):
+    # JAX would compile its programs again.
+    on_lattice = case.how.get("stream") and case.form is None and case.number % 5 < 3
+    with _kernels(case.kernels), lattices.preferred() if on_lattice else contextlib.nullcontext():
         outputs = runner(case, arrays, plain)
     for name, x in outputs.items():
         if x.dtype.kind == "f" and x.dtype != case.dtype:

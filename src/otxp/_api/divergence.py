@@ -18,6 +18,7 @@ from .._input.entropic import (
 from .._input.form import Form
 from .._input.shared import Shared
 from .._input.support import Support
+from .._input.undecided import left_open
 from .._losses.divergence import Start, solves, value_of
 from .._storage.format import Stored
 from .solution import Solution
@@ -65,7 +66,7 @@ def sinkhorn_divergence(
     >>> round(float(otxp.sinkhorn_divergence(cloud, eps=1.0)), 6)
     4.0
     """
-    form = cost if isinstance(cost, Form) else Shared(cost)
+    form = _form_of(cost, iters)
     problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
@@ -132,7 +133,7 @@ def debiased_sinkhorn(
     >>> round(float(result.value), 6), bool(result.converged)
     (3.61, True)
     """
-    form = cost if isinstance(cost, Form) else Shared(cost)
+    form = _form_of(cost, iters)
     problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
@@ -150,6 +151,11 @@ def debiased_sinkhorn(
         within_a,
         within_b,
     )
+
+
+def _form_of(cost: object, iters: object) -> Form:
+    form = cost if isinstance(cost, Form) else Shared(cost)
+    return left_open(form) if iters is None else form
 
 
 def _admit(cost: Form, a: object, b: object, eps: object, rho: object) -> list[Entropic]:

@@ -9,6 +9,7 @@ from .._input.entropic import MAX_ITER, admit_entropic, admit_init, admit_iters,
 from .._input.problem import form_of
 from .._input.shards import Shards
 from .._input.support import Support
+from .._input.undecided import left_open
 from .solution import Solution
 from .types import CostLike
 
@@ -91,6 +92,7 @@ def sinkhorn(
     """
     shards, numbers = Shards.of(cost), list[object]([a, b, eps, rho, mass])
     form = shards or form_of(cost)
+    form = left_open(form) if iters is None else form
     numbers = list(map(shards.team.gathered, numbers)) if shards else numbers
     problem = admit_entropic(form, *numbers[:4], mass=numbers[4], relative=relative)
     stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)

@@ -164,6 +164,12 @@ class Jax(Library):
     def bulk_float(self, like: Array) -> DType:
         return self.floats(like)[1] if _home(like).platform == "cpu" else like.dtype
 
+    def allows_ragged(self, like: Array) -> bool:
+        """By `on_host`, if that moves no data and puts no callback into the caller's program."""
+        if self.is_traced(like):
+            return False
+        return [device.platform for device in (self.constant(like) + 0).devices()] == ["cpu"]
+
     def to_numpy(self, x: Array) -> Host:
         return np.asarray(x)
 

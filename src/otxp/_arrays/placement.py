@@ -74,6 +74,10 @@ class Placement:
         """The widest float for work on whole matrices. Many GPUs are 64 times slower in float64."""
         return self.floats(like)[1]
 
+    def allows_ragged(self, like: Array) -> bool:
+        """Whether work whose shapes follow the values can be done in float64 where ``like`` is."""
+        return bool(self.floats(like)[1] == self.xp.float64)
+
     def full(self, shape: Shape, value: float, like: Array) -> Array:
         return self.xp.full(shape, value, dtype=like.dtype, device=self.device(like))
 

@@ -155,6 +155,7 @@ class Namespace(Protocol):
     sqrt: _Unary
     tanh: _Unary
     hypot: _Binary
+    logaddexp: _Binary
     maximum: _Binary
     minimum: _Binary
     all: _Reduction

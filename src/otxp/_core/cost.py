@@ -129,6 +129,11 @@ class Cost(Record):
         """The share by which entries, if none is negative, may be off beyond a few ulps."""
         return 0.0
 
+    @property
+    def pass_error(self) -> float:
+        """The share of its mass by which a plan's marginals may differ from those of the passes."""
+        return 0.0
+
     def whole_rows(self, rows: Array) -> Array:
         """`submatrix` with all the columns."""
         lib, m = library(rows), self.shape[1]

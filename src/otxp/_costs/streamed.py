@@ -27,6 +27,13 @@ STRIDE, FEWEST_COARSE = 8, 500
 # A folded cost stands in as long as its rounding is below this share of eps. From there, few steps
 # on the true one reach any tol.
 FOLDED_UP_TO = 1e-2
+# Nanoseconds on one core for a pair: in a portable tile, in a compiled loop, and if that skips it.
+# The last two are doubled, since the lattice with which they compete is then compiled too.
+PORTABLE, COMPILED, SKIPPED = 2.0, 0.9, 0.06
+# A compiled loop sees the pairs of about this many boxes of the kernel's width.
+SEEN = 60
+# No library has a larger tile on a CPU.
+CPU_TILES = 2**20
 
 
 class Ground(Record):
@@ -144,6 +151,11 @@ class Quadratic(Streamed):
         return cls(*with_factors(x, y, centre), centre, from_factors, False)
 
     @property
+    def parts(self) -> tuple[Array, Array, Array, Metric, bool]:
+        """What makes the same cost in another class."""
+        return self.x, self.y, self.centre, self.metric, self.flipped
+
+    @property
     def points(self) -> tuple[Array, Array]:
         d = self.centre.shape[-1]
         return self.x[..., :d], self.y[..., :d]
@@ -185,7 +197,7 @@ class Quadratic(Streamed):
         lib = library(F)
         sample = lib.constant(replace(self, x=some_rows(self.x))).formed()
         fine = expansion_differentiates(sample, *self.points, self.centre)
-        slopes = lib.either(fine, _slopes_by_factors, _slopes_by_differences, self, F, G, eps, u, v)
+        slopes = lib.either(fine, _slopes_by_factors, slopes_by_differences, self, F, G, eps, u, v)
 
         def transport_cost(near: Quadratic) -> Array:
             pairs = zip(near.points, slopes, strict=True)
@@ -205,6 +217,20 @@ class Quadratic(Streamed):
     def is_worth_folding(self, eps: Array) -> Array:
         """Kernels that replace the passes replace this too: they have no tile to make leaner."""
         return Folded(*self.points, self.centre).rounding() <= FOLDED_UP_TO * eps
+
+    def time_at(self, per_pair: float) -> float:
+        """Nanoseconds for one problem's pairs, on a device that is as fast as its tile is large."""
+        return per_pair * self.pairs * min(1.0, CPU_TILES / library(self.x).tile(self.x))
+
+    def pass_time(self, tiles: int) -> float:
+        """For clouds that fill about so many boxes of the kernel's width."""
+        skips = library(self.x).known(self.skips_pairs())
+        return self.time_at(SKIPPED + COMPILED * min(1.0, SEEN / tiles) if skips else PORTABLE)
+
+    @replaceable(count_pairs)
+    def skips_pairs(self) -> Array:
+        """Whether a kernel replaces the passes, and skips the pairs that are far apart."""
+        return self.centre != self.centre
 
     @replaceable(count_pairs)
     def minima(self, g: Array) -> Array:
@@ -240,18 +266,19 @@ def _slopes_by_factors(
     cost: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array
 ) -> tuple[Array, Array]:
     """The gradients of <plan, cost> for x and y, such as 2 sum_j P_ij (x_i - y_j)."""
-    kernel, xp = cost.kernel(F, G, eps), namespace(F)
-    x, y = (p - cost.centre for p in cost.points)
-
-    def side(own: Array, other: Array, times: Callable[[Array], Array], weights: Array) -> Array:
-        sums = times(weights[..., None] * xp.concat([other, xp.ones_like(other[..., :1])], axis=-1))
-        return 2 * (own * sums[..., -1:] - sums[..., :-1])
-
-    for_x, for_y = side(x, y, kernel.times, v), side(y, x, kernel.transposed_times, u)
+    kernel, (x, y) = cost.kernel(F, G, eps), (p - cost.centre for p in cost.points)
+    for_x, for_y = pulls(x, y, kernel.times, v), pulls(y, x, kernel.transposed_times, u)
     return u[..., None] * for_x, v[..., None] * for_y
 
 
-def _slopes_by_differences(
+def pulls(x: Array, y: Array, times: Callable[[Array], Array], v: Array) -> Array:
+    """2 sum_j K_ij v_j (x_i - y_j), for the product ``times`` with K."""
+    xp = namespace(v)
+    sums = times(v[..., None] * xp.concat([y, xp.ones_like(y[..., :1])], axis=-1))
+    return 2 * (x * sums[..., -1:] - sums[..., :-1])
+
+
+def slopes_by_differences(
     cost: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array
 ) -> tuple[Array, Array]:
     """`_slopes_by_factors` where that would cancel. It takes a pass for each coordinate."""

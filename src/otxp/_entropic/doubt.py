@@ -58,7 +58,8 @@ def plan_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
     lib, shares = library(scaling.g), problem.target.demand(scaling.g)
     G = lib.xp.where(shares > 0, scaling.G, 0.0)
     size = lib.dot(scaling.rows(problem), lib.xp.abs(scaling.F)) + lib.dot(shares, lib.xp.abs(G))
-    return PASS_ROUNDINGS * lib.ulp(lib.floats(size)[1]) * size / problem.eps
+    rounding = PASS_ROUNDINGS * lib.ulp(lib.floats(size)[1]) * size / problem.eps
+    return rounding + problem.cost.pass_error
 
 
 def stakes_of(problem: Entropic, found: Found, value: Array, least: Array, stop: Stopping) -> Array:

@@ -3,13 +3,16 @@
 import functools
 from typing import Protocol
 
-from .._arrays import Array, library
+from .._arrays import Array, library, replace
 from .._core.coupling import Coupling, Status, Transposed
+from .._costs.cheapest import cheapest
+from .._costs.lattice.cost import Lattice
 from .._kernels import opaque
 from .coupling import Converged
 from .failure import proves_infeasible, raise_if_infeasible, warn_if_unconverged
 from .flow import require_plan
 from .problem import Entropic
+from .scaling import Scaling
 from .solve import Solved, solve
 from .stopping import Stopping
 from .textbook import Sides, levelled, steps_for
@@ -37,9 +40,11 @@ def run(
     if iters is None and problem.cost.is_better_transposed:
         coupling, status = run(problem.transposed, stop, None, start and start[::-1], solver)
         return Transposed(coupling), status
+    cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, stop.tol)
+    problem = problem if cost is problem.cost else replace(problem, cost=cost)
     if iters is None:
         require_plan(problem, stop.tol)
-        solved = opaque(solver, problem, start[1] if start else None, stop=stop)
+        solved = _solved(solver, problem, start[1] if start else None, stop)
         coupling = Converged(problem, solved.scaling, stop)
     else:
         f = lib.compiled(levelled, problem, start[0]) if start else lib.xp.zeros_like(problem.a)
@@ -55,6 +60,21 @@ def run(
         if stop.warn and iters is None:
             lib.report(functools.partial(warn_if_unconverged, stop), *status[:3])
     return coupling, status
+
+
+def _solved(solver: Solver, problem: Entropic, init: Array | None, stop: Stopping) -> Solved:
+    lib, (a, b, eps) = library(problem.a), (problem.a, problem.b, problem.eps)
+    if not (lib.traces and isinstance(problem.cost, Lattice)):
+        return opaque(solver, problem, init, stop=stop)
+
+    # No compiler could follow the cells of its start, and each pass would call the host anyway.
+    def on_host(problem: Entropic, init: Array | None, *, traced: bool) -> Solved:
+        cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, stop.tol)
+        return solver(replace(problem, cost=cost), init, stop=stop)
+
+    count = lib.xp.zeros_like(eps, dtype=lib.xp.int32)
+    blank = lib.constant(Solved(Scaling(b, a, a, b, b, b, a), eps, count, count > 0))
+    return lib.on_host(on_host, lambda: blank, problem, init)
 
 
 def _status(*fields: Array) -> Status:

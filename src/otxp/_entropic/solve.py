@@ -20,7 +20,7 @@ from .iteration import Found, Sinkhorn, Task
 from .mass import growth, is_finite
 from .merged import Merged
 from .problem import Entropic
-from .progress import close_bar
+from .progress import close_bar, update_bar
 from .rough import first_stages
 from .scaling import Scaling, negligible
 from .start import start, warm_start
@@ -59,9 +59,11 @@ class _Attempts(NamedTuple):
 def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     """Solve from the potential ``init``, or by annealing if there is none."""
     lib, b = library(problem.a), problem.target.shares
-    tol, stop = stop.tol, with_room_for_rounding(stop, b)
+    tol, stop = stop.tol, with_room_for_rounding(stop, problem)
     stakes = 1 / (b + negligible(b)) if stop.focus is Focus.COLUMNS else lib.full(b.shape, 1.0, b)
     task = Task(problem, stakes)
+    if stop.progress:  # The first pass of a large problem is a while away.
+        update_bar(lib.xp.full_like(problem.eps, math.inf), problem.eps, tol)
     tried = thin_solve(task, init, stop=stop) if thin_steps_pay(problem, stop) else None
     if tried is not None and stop.tol > tol / 2 and lib.known(tried.ordinary):
         error = tried.error + factor_rounding(problem, tried.found.scaling)
@@ -74,9 +76,9 @@ def solve(problem: Entropic, init: Array | None, *, stop: Stopping) -> Solved:
     return solved
 
 
-def with_room_for_rounding(stop: Stopping, like: Array) -> Stopping:
-    """Aim lower by the most that `factor_rounding` can be, or by half."""
-    rounding = (ERROR_ROUNDINGS + 2 * reach(like)) * ulp(like)
+def with_room_for_rounding(stop: Stopping, problem: Entropic) -> Stopping:
+    """Aim lower by the most that `factor_rounding` and the passes can be off, or by half."""
+    rounding = (ERROR_ROUNDINGS + 2 * reach(problem.a)) * ulp(problem.a) + problem.cost.pass_error
     return stop._replace(tol=max(stop.tol - rounding, stop.tol / 2))
 
 
@@ -130,7 +132,9 @@ def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stoppi
     if tried is not None and lib.known(tried.error < STAGE_ERROR):
         g, first_eps = b, eps  # Both are replaced below.
     else:
-        g, first_eps = _cold_start(problem) if init is None else (warm_start(problem, init), eps)
+        g, first_eps = (
+            start(problem, guess, stop.tol) if init is None else (warm_start(problem, init), eps)
+        )
     blank = Found(Scaling(b, a, a, b, b, b, a), b, b)
     run = begin(_accelerator(problem), g, first_eps, eps, blank, stop)
     if init is not None and stop.max_iter > 1:
@@ -143,10 +147,6 @@ def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stoppi
     g, first_eps, n_iter = lib.select(close, kept, (g, first_eps, run.n_iter))
     run = run._replace(g=g, schedule=run.schedule._replace(eps=first_eps), result=tried.found)
     return run._replace(error=tried.error, n_iter=n_iter, running=~(tried.error <= stop.tol))
-
-
-def _cold_start(problem: Entropic) -> tuple[Array, Array]:
-    return start(problem, guess)
 
 
 def _accelerator(problem: Entropic) -> Steps:
@@ -171,9 +171,8 @@ def _attempt(stop: Stopping, warm: bool, problem: Entropic, before: _Attempts) -
         value = problem.dual_value(found.scaling.softmin, found.scaling.g)
         grown = lib.at_least(growth(problem, value), 1.0)
         if not problem.cost.has_blocks:  # The miss must leave room for the rounding.
-            grown = grown / lib.at_least(
-                1 - grown * plan_rounding(problem, found.scaling) / stop.tol, 0.5
-            )
+            rounding = plan_rounding(problem, found.scaling) - problem.cost.pass_error / grown
+            grown = grown / lib.at_least(1 - grown * rounding / stop.tol, 0.5)
         stakes = stakes_of(problem, found, value, grown, stop)
         error, doubt = lib.total(found.miss) * grown, lib.dot(stakes, found.miss)
 
@@ -193,12 +192,13 @@ def _attempt(stop: Stopping, warm: bool, problem: Entropic, before: _Attempts) -
     run = run._replace(schedule=run.schedule._replace(limit=limit))
     if warm:
         stale = run.error > before.run.schedule.trusted
-        run = lib.when(xp.any(stale), functools.partial(_restarted, problem, stale), run)
+        run = lib.when(xp.any(stale), functools.partial(_restarted, problem, stop, stale), run)
         again, stakes = again | stale, xp.where(stale, before.stakes, stakes)
     again = again & before.running & (run.n_iter < stop.max_iter)
     return _Attempts(run._replace(running=again), stakes, *best, again)
 
 
-def _restarted(problem: Entropic, stale: Array, run: Run[Found]) -> Run[Found]:
-    g, eps = library(stale).select(stale, _cold_start(problem), (run.g, run.schedule.eps))
+def _restarted(problem: Entropic, stop: Stopping, stale: Array, run: Run[Found]) -> Run[Found]:
+    cold = start(problem, guess, stop.tol)
+    g, eps = library(stale).select(stale, cold, (run.g, run.schedule.eps))
     return run._replace(g=g, schedule=run.schedule._replace(eps=eps))

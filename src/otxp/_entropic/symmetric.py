@@ -79,7 +79,7 @@ def solve_symmetric_plan(problem: Entropic, init: Array | None, *, stop: Stoppin
     heaviest = lib.at_least(growth(problem, 0 * problem.eps), 1.0)
     stakes = lib.at_most(2 * heaviest, max(tol / (REACHABLE * ulp(heaviest)), 1.0))
     task = Task(problem, stakes * lib.xp.ones_like(problem.a))
-    scaling, error, n_iter, _ = _solve(task, init, with_room_for_rounding(stop, stakes))
+    scaling, error, n_iter, _ = _solve(task, init, with_room_for_rounding(stop, problem))
     value = problem.dual_value(scaling.softmin, scaling.g)
     error = 2 * error / stakes + factor_rounding(problem, scaling) + plan_rounding(problem, scaling)
     error = error * lib.at_least(growth(problem, value), 1.0)

@@ -164,4 +164,4 @@ def exponent_error(coupling: Scaled) -> Array:
         return zero
     sides = (problem.a, scaling.F), (problem.b, scaling.G)
     size = sum((lib.largest(lib.xp.where(w > 0, lib.xp.abs(x), 0.0)) for w, x in sides), zero)
-    return TERM_ULPS * lib.ulp(lib.floats(size)[1]) * (size / problem.eps)
+    return TERM_ULPS * lib.ulp(lib.floats(size)[1]) * (size / problem.eps) + problem.cost.pass_error

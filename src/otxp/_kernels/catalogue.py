@@ -2,6 +2,7 @@
 
 from . import (
     dense,
+    lattice,
     lbfgs,
     line,
     narrow,
@@ -14,6 +15,7 @@ from . import (
 
 __all__ = [
     "dense",
+    "lattice",
     "lbfgs",
     "line",
     "narrow",

@@ -60,6 +60,11 @@ def is_worth_folding(self: Quadratic, eps: Array) -> Array:
     return eps < 0
 
 
+@replaces(Quadratic.skips_pairs, where=_low_dimensional)
+def skips_pairs(self: Quadratic) -> Array:
+    return np.ones(self.centre.shape, bool)
+
+
 @replaces(Quadratic.minima, where=_low_dimensional)
 def minima(self: Quadratic, g: Array) -> Array:
     x, y = np.asarray(self.x), self.y

@@ -1,0 +1,255 @@
+"""The squared Euclidean cost with passes on a lattice, and their derivatives."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from ..._arrays import Array, Local, Shape, Shortcut, library, replace, tree_map
+from ..._core.cost import Arrays, Cost
+from ..._core.kernel import Kernel, gibbs, reach
+from ..._kernels import opaque
+from ..streamed import Quadratic, pulls, slopes_by_differences
+from .layout import Layout, soft_sums
+
+# The errors of sums that only set a scale or precondition a step, and of those that must show
+# costs far below eps.
+ROUGH, FINEST = 0.3, 1e-11
+
+Product: TypeAlias = tuple["Lattice", Array, Array, Array, Array]  # With F, G, eps and v.
+
+
+class Lattice(Quadratic):
+    """Each product with its kernel is right to the share ``error`` of that with the magnitudes."""
+
+    static = ("metric", "flipped", "error", "tiled")
+    has_blocks = False
+    error: float
+    # Without it, as in a batch or a pytree, each pass lays the points out again.
+    tiled: Layout | None = None
+
+    @property
+    def transposed(self) -> Self:
+        return replace(super().transposed, tiled=self.tiled and self.tiled.transposed)
+
+    @property
+    def pass_error(self) -> float:
+        return 2 * self.error
+
+    @property
+    def keeps_kernel(self) -> bool:
+        return False
+
+    @property
+    def streamed(self) -> Quadratic:
+        return Quadratic(*self.parts)
+
+    def every(self, stride: int) -> Quadratic:  # type: ignore[override]
+        return self.streamed.every(stride)
+
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        return Features(self, F, G, eps)
+
+    def row_scales(self, g: Array, eps: Array) -> Array:
+        """The soft minimum, which is cheaper here than the hard one."""
+        rough = replace(self, error=ROUGH)
+        return rough.precisely(_soft_minima, None, self.x.shape[:-1], g, 1 + 0 * eps, eps)
+
+    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
+        fine = replace(self, error=FINEST)
+        return fine.precisely(_soft_minima, Quadratic.soft_minima, self.x.shape[:-1], g, b, eps)
+
+    def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        """With the precise exponents of the passes. Rounded ones would make another plan."""
+        plan = functools.partial(_plan, single=u.dtype == library(u).xp.float32)
+        return self.precisely(plan, Quadratic.plan, (*u.shape, v.shape[-1]), F, G, eps, u, v)
+
+    def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        return self.precisely(_transport_cost, Quadratic.transport_cost, eps.shape, F, G, eps, u, v)
+
+    def linearised(
+        self, F: Array, G: Array, eps: Array, u: Array, v: Array
+    ) -> Callable[[Quadratic], Array]:
+        def transport_cost(near: Quadratic) -> Array:
+            total = 0 * eps
+            sides = (near.x, self, (F, G, eps, u, v)), (near.y, self.transposed, (G, F, eps, v, u))
+            for points, cost, plan in sides:
+                if points is not cost.x:  # Each side takes passes of its own, so only if it moves.
+                    slopes = cost.precisely(_slopes, _streamed_slopes, points.shape, *plan)
+                    total = total + library(u).xp.sum(points * slopes, axis=(-2, -1))[..., None]
+            return total
+
+        return transport_cost
+
+    def precisely(
+        self, fn: Callable[..., Array], streamed: Callable[..., Array] | None, shape: Shape,
+        *arrays: Array,
+    ) -> Array:  # fmt: skip
+        """``fn(self, *arrays)`` in float64, as a result of this shape in the points' dtype.
+
+        A compiler cannot follow windows that depend on values. So it calls the host for the
+        result, and takes the derivative of the same thing when it is ``streamed``.
+        """
+        lib, inputs = library(self.x), (self, arrays)
+        if not lib.traces:
+            return _in_float64(fn, self, *arrays)
+
+        def on_host(cost: Lattice, arrays: Arrays, *, traced: bool) -> Array:
+            return _in_float64(fn, cost, *arrays)
+
+        def formula(near: tuple[Lattice, Arrays]) -> Array:
+            assert streamed is not None
+            return streamed(near[0].streamed, *near[1])
+
+        value = lib.on_host(on_host, lambda: lib.full(shape, 0.0, self.x), *inputs)
+        return lib.with_derivative(lambda *_: formula, value, inputs) if streamed else value
+
+    def log_sums(self, logs: Array, eps: Array) -> Array:
+        """`soft_sums` for each problem, of logs (..., k, m)."""
+        lib, batch = library(logs), np.broadcast_shapes(logs.shape[:-2], self.batch)
+        xp, tiled = lib.xp, None if math.prod(self.batch) > 1 else self.tiled
+        cost, logs = tree_map(lambda x: xp.broadcast_to(x, (*batch, *x.shape[-2:])), (self, logs))
+        found = []
+        for index, one in np.ndenumerate(np.broadcast_to(lib.to_numpy(eps)[..., 0], batch)):
+            alone, some = tree_map(lambda x: x[(*index, ...)], (cost.streamed, logs))  # noqa: B023
+            found.append(soft_sums(alone, tiled, some, float(one), self.error))
+        return xp.reshape(xp.stack(found), (*batch, *found[0].shape))
+
+
+class Features(Kernel):
+    cost: Lattice
+    F: Array
+    G: Array
+    eps: Array
+
+    @property
+    def transposed(self) -> "Features":
+        return Features(self.cost.transposed, self.G, self.F, self.eps)
+
+    def times(self, v: Array) -> Array:
+        batch, n = np.broadcast_shapes(v.shape[:-2], self.cost.batch), self.cost.shape[0]
+        # As in any kernel, a row or column that is too far from all others is empty.
+        times = functools.partial(_times, least=-5 * reach(v))
+        shape, arrays = (*batch, n, v.shape[-1]), (self.F, self.G, self.eps, v)
+        return self.cost.precisely(times, _streamed_times, shape, *arrays)
+
+    def transposed_times(self, u: Array) -> Array:
+        return self.transposed.times(u)
+
+    def gram_diagonal(self, left: Array, right: Array) -> Array:
+        # Halving eps squares the kernel. A step depends on how far the result is below 1.
+        cost = replace(self.cost, error=max(self.cost.error, ROUGH**6))
+        return right**2 * replace(self, cost=cost, eps=self.eps / 2).columns(left**2)
+
+
+def _in_float64(fn: Callable[..., Array], cost: Lattice, *arrays: Array) -> Array:
+    lib, dtype = library(cost.x), cost.x.dtype
+    xp, largest = lib.xp, float(lib.xp.finfo(dtype).max)
+    result = fn(*tree_map(lambda x: xp.astype(x, xp.float64, copy=False), (cost, *arrays)))
+    # The sum for a point without weight may be huge, and is about to be multiplied by 0.
+    return (
+        result if result.dtype == dtype else xp.astype(lib.clip(result, -largest, largest), dtype)
+    )
+
+
+def _soft_minima(cost: Lattice, g: Array, b: Array, eps: Array) -> Array:
+    lib, inputs = library(g), (cost, g, b, eps)
+
+    def formula(near: tuple[Lattice, Array, Array, Array]) -> Array:
+        return near[0].streamed.soft_minima(*near[1:])
+
+    logs = lib.xp.where(b > 0, g / eps + lib.xp.log(b), -math.inf)
+    value = opaque(Lattice.log_sums, cost, logs[..., None, :], eps)[..., 0, :] * -lib.constant(eps)
+    return lib.with_derivative(lambda *_: formula, value, inputs, formula)
+
+
+def _plan(cost: Lattice, F: Array, G: Array, eps: Array, u: Array, v: Array, single: bool) -> Array:
+    xp = library(u).xp
+
+    def tile(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:
+        return xp.astype(gibbs(block, F, G, eps) * v * u, xp.float32 if single else xp.float64)
+
+    rows, shared = (F[..., None], u[..., None]), (G[..., None, :], v[..., None, :], eps[..., None])
+    return cost.streamed.map_rows(tile, rows, shared)
+
+
+def _transport_cost(cost: Lattice, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+    """From moments. All are sums over one matrix, so only float64's rounding cancels."""
+    lib, (x, y) = (
+        library(u),
+        ((p - cost.centre) / library(u).xp.sqrt(eps[..., None]) for p in cost.points),
+    )
+    xp, lengths = lib.xp, lib.dot(y, y)
+    moments = xp.concat([y, lengths, xp.ones_like(lengths)], axis=-1)
+    sums = cost.kernel(F, G, eps).times(v[..., None] * moments)
+    rows = lib.dot(x, x * sums[..., -1:] - 2 * sums[..., :-2]) + sums[..., -2:-1]
+    return eps * lib.dot(u, xp.where(u == 0, 0.0, rows[..., 0]))
+
+
+def _slopes(cost: Lattice, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+    x, y = (p - cost.centre for p in cost.points)
+    return u[..., None] * pulls(x, y, cost.kernel(F, G, eps).times, v)
+
+
+def _streamed_slopes(cost: Quadratic, *plan: Array) -> Array:
+    return slopes_by_differences(cost, *plan)[0]
+
+
+def _streamed_times(cost: Cost, F: Array, G: Array, eps: Array, v: Array) -> Array:
+    return cost.kernel(F, G, eps).times(v)
+
+
+def _times(cost: Lattice, F: Array, G: Array, eps: Array, v: Array, *, least: float) -> Array:
+    lib, inputs = library(v), (cost, F, G, eps, v)
+    x_moves, y_moves = lib.is_tracked((cost.x, eps)), lib.is_tracked((cost.y, eps))
+    rule, value = functools.partial(_rule, x_moves, y_moves), opaque(_product, *inputs, least=least)
+    return lib.with_derivative(rule, value, inputs, _formula)
+
+
+def _product(cost: Lattice, F: Array, G: Array, eps: Array, v: Array, *, least: float) -> Array:
+    """Signed vectors are first lifted by their magnitudes, whose sums are taken off again."""
+    lib = library(v)
+    xp, v, signed = lib.xp, v.mT, not lib.known(v >= 0)
+    if signed:
+        # Each vector in a unit of its own, or a small one would drown in the others' magnitudes.
+        units = lib.at_least(lib.largest(xp.abs(v)), float(xp.finfo(v.dtype).smallest_normal))
+        sizes = xp.max(xp.abs(v / units), axis=-2, keepdims=True)
+        v = xp.concat([v / units + sizes, sizes], axis=-2)
+    logs = xp.log(v)
+    sums = cost.log_sums(logs + (G / eps)[..., None, :], eps) + (F / eps)[..., None, :]
+    empty = (
+        xp.max(sums, axis=-2, keepdims=True) < xp.max(logs, axis=(-2, -1), keepdims=True) + least
+    )
+    sums = xp.where(empty, 0.0, xp.exp(lib.at_most(sums, math.log(xp.finfo(v.dtype).max) - 1)))
+    return ((sums[..., :-1, :] - sums[..., -1:, :]) * units if signed else sums).mT
+
+
+def _formula(near: Product) -> Array:
+    return _streamed_times(near[0].streamed, *near[1:])
+
+
+def _rule(x_moves: bool, y_moves: bool, Kv: Array, here: Product) -> Local[Product]:
+    """A first derivative is more products. Higher ones are those of the streamed kernel."""
+    cost, F, G, eps, v = here
+    lib, kernel = library(v), Features(cost, F, G, eps)
+    xp, (x, y) = lib.xp, (p - cost.centre for p in cost.points)
+
+    def for_points(kernel: Features, x: Array, y: Array, left: Array, right: Array) -> Array:
+        vectors = range(left.shape[-1])
+        moves = (left[..., k, None] * pulls(x, y, kernel.times, right[..., k]) for k in vectors)
+        return sum(moves, 0 * x) / -eps[..., None]
+
+    def backwards(u: Array) -> Arrays:
+        for_v = kernel.transposed_times(u)
+        for_F, for_G = lib.dot(u, Kv)[..., 0] / eps, lib.dot(v, for_v)[..., 0] / eps
+        for_x = for_points(kernel, x, y, u, v) if x_moves else 0 * x
+        for_y = for_points(kernel.transposed, y, x, v, u) if y_moves else 0 * y
+        # The kernel stays the same if F, G, eps and the squared lengths all grow by one factor.
+        for_eps = lib.dot(F, for_F) + lib.dot(xp.where(for_G == 0, 0.0, G), for_G)
+        for points, gradient in (x, for_x), (y, for_y):
+            for_eps = for_eps + lib.total(lib.dot(points, gradient)[..., 0]) / 2
+        return for_x, for_y, for_F, for_G, for_eps / -eps, for_v
+
+    return Local(_formula, Shortcut((cost.x, cost.y, F, G, eps, v), backwards))

@@ -1,0 +1,294 @@
+"""Linear-time passes over large clouds, against sums over all pairs in float64."""
+
+import pickle
+
+import lattices
+import numpy as np
+import pytest
+import reference
+from backends import assert_same_plan
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+
+import otxp
+from otxp._costs.lattice import layout, windows
+from otxp._costs.lattice.cost import Lattice
+from otxp._costs.streamed import Quadratic
+
+
+@pytest.fixture
+def preferred():
+    with lattices.preferred():
+        yield
+
+
+def costs(x, y):
+    return cdist(x, y, "sqeuclidean")
+
+
+def hostile(shape, d, rng, n=300):
+    x, y = rng.normal(size=(n, d)), rng.normal(size=(n + 50, d)) * 0.7 + 0.5
+    if shape == "outliers":
+        x[:3] *= [[30], [1e3], [1e9]]
+        y[:3] *= [[50], [2e3], [1e12]]
+    elif shape == "clusters":
+        x, y = (
+            0.2 * p + 40 * rng.normal(size=(4, d))[rng.integers(4, size=len(p))] for p in (x, y)
+        )
+    elif shape == "thin":
+        x, y = x[:, :1] * rng.normal(size=d), y[:, :1] * rng.normal(size=d)
+    elif shape == "duplicates":
+        x, y = np.round(x), np.zeros_like(y) + rng.integers(2, size=(len(y), 1))
+    elif shape == "unlike":
+        x, y = x / 30 + 5, y * 30
+    return x, y
+
+
+@pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.parametrize("shape", ["plain", "outliers", "clusters", "thin", "duplicates", "unlike"])
+@pytest.mark.parametrize("kernels", ["none", "all"])
+def test_every_row_is_within_the_bound(preferred, monkeypatch, kernels, shape, d):
+    """For a smooth potential, a rough one, and one with holes and a single huge term."""
+    monkeypatch.setenv("OTXP_KERNELS", kernels)
+    rng = np.random.default_rng(d)
+    (x, y), eps = hostile(shape, d, rng), 0.3
+    exponents, centre = -costs(x, y) / eps, np.zeros((1, d))
+    smooth, rough = -logsumexp(exponents, axis=0), 30 * rng.normal(size=len(y))
+    smooth -= 1e-12 * np.abs(smooth)  # Or a far column's rounding would decide the sums.
+    holes = np.where(rng.random(len(y)) < 0.5, -np.inf, smooth)
+    holes[7] = smooth[7] + 300
+    for logs, error in (smooth, 1e-3), (smooth, 1e-8), (rough, 1e-5), (holes, 1e-5):
+        cost = Lattice(**vars(Quadratic.of(x, y, centre)), error=error)
+        with np.errstate(all="ignore"):
+            found = cost.log_sums(logs[None], np.array([eps]))[0]
+        exact = logsumexp(exponents + logs, axis=1)
+        lead = np.argmax(exponents + logs, axis=1)
+        rounding = 1e-15 * (np.abs(logs[lead]) + np.abs(exact))  # Of a far point's own exponent.
+        assert np.all(np.abs(found - exact) <= error + rounding)
+
+
+def test_hostile_clouds_take_few_nodes(preferred, monkeypatch):
+    sizes, regions = [], windows.regions
+
+    def counted(*arguments):
+        found = regions(*arguments)
+        sizes.append(sum(np.prod(r.rows.high.max(0) - r.rows.corner) for r in found))
+        return found
+
+    monkeypatch.setattr(layout, "regions", counted)
+    for shape in "outliers", "clusters", "thin", "duplicates", "unlike":
+        x, y = hostile(shape, 3, np.random.default_rng(0))
+        cost = Lattice(**vars(Quadratic.of(x, y, np.zeros((1, 3)))), error=1e-4)
+        with np.errstate(all="ignore"):
+            cost.log_sums(-logsumexp(-costs(x, y) / 0.3, axis=0)[None], np.array([0.3]))
+    # One box around the points would have from 1e7 to 1e30.
+    assert len(sizes) == 5
+    assert max(sizes) < 1e6
+
+
+def problem(d=2, n=60, m=50, seed=0):
+    rng = np.random.default_rng(seed)
+    x, y = rng.normal(size=(n, d)), rng.normal(size=(m, d)) * 0.6 + 0.4
+    x, y = (p.astype("f").astype(float) for p in (x, y))
+    return x, y, reference.histogram(rng, n), reference.histogram(rng, m)
+
+
+def solve(xp, x, y, a, b, **options):
+    solution = otxp.sinkhorn(otxp.PointCloud(xp(x), xp(y), stream=True), xp(a), xp(b), **options)
+    assert lattices.used(solution)
+    return solution
+
+
+def test_members(preferred, xp):
+    x, y, a, b = problem(d=2 if xp.single else 3, n=40)
+    a[:2], b[:3], x[0], y[0] = 0, 0, np.nan, 1e15
+    a, b, eps = a / a.sum(), b / b.sum(), 0.4
+    solution, cost = solve(xp, x, y, a, b, eps=eps), costs(x[2:], y[3:])
+    plan = np.zeros((40, 50))
+    plan[2:, 3:] = reference.entropic(cost, a[2:], b[3:], eps)[0]
+    ours, v = xp.numpy(solution.plan).astype(float), np.cos(np.arange(100.0)).reshape(50, 2)
+    assert_same_plan(ours, plan, 3 * xp.tol)
+    miss = np.abs(ours.sum(1) - a).sum() + np.abs(ours.sum(0) - b).sum()
+    assert miss <= xp.numpy(solution.error) <= xp.tol
+    xp.close(solution.value, reference.entropic_value(cost, a[2:], b[3:], eps))
+    xp.close(solution.value_linear, np.sum(cost * plan[2:, 3:]), 10 * xp.tol)
+    xp.close(solution.apply(xp(v)), plan @ v)
+    if xp.library == "jax":  # It compiles each member, and these take the same products.
+        return
+    xp.close(solution.apply_transpose(xp(v[:40, 0])), v[:40, 0] @ plan)
+    means = plan[2:, 3:] @ y[3:] / a[2:, None]
+    np.testing.assert_allclose(xp.numpy(solution.transport())[2:], means, atol=30 * xp.tol)
+    np.testing.assert_allclose(xp.numpy(solution.transport(xp(x[2:]))), means, atol=30 * xp.tol)
+    lower, upper = map(xp.numpy, otxp.certify(solution))
+    assert lower <= reference.exact_value(cost, a[2:], b[3:]) <= upper < lower + 3 * eps
+
+
+@pytest.mark.parametrize(
+    "options", [{"rho": (0.5, 0.5)}, {"rho": (np.inf, 0.1)}, {"iters": 3}], ids=str
+)
+def test_batches_with_other_marginals(preferred, xp64, options):
+    if xp64.library == "jax" and "iters" not in options:
+        pytest.skip("JAX solves on the host, where NumPy's cases have been")
+    problems, eps = [problem(seed=seed) for seed in range(2)], [0.2, 0.5]
+    solution = solve(xp64, *map(np.stack, zip(*problems, strict=True)), eps=eps, **options)
+    plans = [
+        reference.entropic(costs(x, y), a, b, one, **options)[0]
+        for (x, y, a, b), one in zip(problems, eps, strict=True)
+    ]
+    xp64.same_plan(solution.plan, plans)
+
+
+def test_a_part_of_the_mass(preferred):
+    x, y, a, b = problem()
+    dense = otxp.sinkhorn(costs(x, y), a, b, eps=0.3, mass=0.6)
+    assert_same_plan(solve(np.array, x, y, a, b, eps=0.3, mass=0.6).plan, dense.plan, 5e-6)
+
+
+@pytest.mark.parametrize("eps", [0.01, 300.0])
+def test_values_at_either_end_of_eps(preferred, eps):
+    x, y, a, b = problem()
+    solution = solve(lambda p: p.astype("f"), x, y, a, b, eps=eps)
+    assert solution.converged
+    assert solution.value == pytest.approx(reference.entropic_value(costs(x, y), a, b, eps), 1e-4)
+
+
+def test_light_mass_that_must_go_far(preferred):
+    x = np.repeat([[0.0], [100.0]], 20, axis=0) + np.linspace(0, 0.1, 40)[:, None]
+    a, b = (np.repeat([1 - light, light], 20) / 20 for light in (4e-5, 8e-5))
+    solution = solve(np.array, x, x, a, b, eps=0.1)
+    assert solution.converged
+    assert solution.value_linear == pytest.approx(0.4, abs=0.01)
+
+
+READ = {
+    "value": (lambda s: s.value, lambda c, plan, y: None),
+    "value_linear": (lambda s: s.value_linear, lambda c, plan, y: np.sum(c * plan)),
+    "transport": (
+        lambda s: (s.transport() ** 2).sum(),
+        lambda c, plan, y: np.sum((plan @ y / plan.sum(1, keepdims=True)) ** 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("member", READ)
+def test_gradients(preferred, monkeypatch, ad64, member):
+    if ad64.library == "jax" and member != "value":
+        pytest.skip("JAX takes those of the streamed cost")
+    given, rng = (*problem(n=20, m=15), np.array(0.4)), np.random.default_rng(1)
+    directions = [rng.normal(size=p.shape) * (0.01 if p.ndim == 1 else 1) for p in given]
+    directions = [p - p.mean() if p.ndim == 1 else p for p in directions]
+
+    def ours(x, y, a, b, eps):
+        solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), a, b, eps=eps, tol=1e-8)
+        assert lattices.used(solution)
+        return READ[member][0](solution)
+
+    def plain(x, y, a, b, eps):
+        if member == "value":
+            return reference.entropic_value(costs(x, y), a, b, eps)
+        return READ[member][1](costs(x, y), reference.entropic(costs(x, y), a, b, eps)[0], y)
+
+    if ad64.library == "torch":  # No first derivative may go through all pairs.
+        monkeypatch.setattr(Quadratic, "kernel", None)
+    for k, gradient in enumerate(ad64.grad(ours, *given)):
+        rate = reference.slope(
+            lambda p, k=k: plain(*given[:k], p, *given[k + 1 :]), given[k], directions[k]
+        )
+        assert np.sum(ad64.numpy(gradient) * directions[k]) == pytest.approx(rate, 1e-4, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`:DeprecationWarning")
+def test_second_and_forward_derivatives(preferred, on_torch):
+    import torch
+
+    x, y, a, b = problem(n=8, m=6)
+    direction = np.cos(np.arange(16.0)).reshape(8, 2)
+
+    def ours(x):
+        return solve(lambda p: p, x, on_torch(y), a, b, eps=0.5, tol=1e-9).value
+
+    def plain(t):
+        return reference.entropic_value(costs(x + t * direction, y), a, b, 0.5)
+
+    _, curved = torch.autograd.functional.vhp(ours, on_torch(x), on_torch(direction))
+    expected = (plain(1e-3) - 2 * plain(0) + plain(-1e-3)) / 1e-6
+    assert np.sum(on_torch.numpy(curved) * direction) == pytest.approx(expected, 1e-4)
+    with torch.autograd.forward_ad.dual_level():
+        dual = ours(torch.autograd.forward_ad.make_dual(on_torch(x), on_torch(direction)))
+        rate = torch.autograd.forward_ad.unpack_dual(dual).tangent
+    on_torch.close(rate, (plain(1e-5) - plain(-1e-5)) / 2e-5)
+
+
+@pytest.mark.parametrize("rho", [None, 0.5])
+def test_the_divergence(preferred, rho):
+    x, y, a, b = problem(n=50)
+    result = otxp.debiased_sinkhorn(otxp.PointCloud(x, y, stream=True), a, b, eps=0.3, rho=rho)
+    assert all(map(lattices.used, (result.across, result.within_a, result.within_b)))
+    both, zeros = np.concatenate([x, y]), np.zeros(50)
+    expected = otxp.sinkhorn_divergence(
+        costs(both, both), np.append(a, zeros), np.append(zeros, b), eps=0.3, rho=rho, tol=1e-10
+    )
+    assert result.converged
+    assert result.value == pytest.approx(expected, abs=3e-6)
+
+
+def test_a_stored_solution_stays_linear(preferred):
+    solution = solve(np.array, *problem(), eps=0.3)
+    again = pickle.loads(pickle.dumps(solution))
+    assert lattices.used(again)
+    np.testing.assert_allclose(again.transport(), solution.transport(), atol=1e-6)
+
+
+def test_a_traced_cloud_is_streamed(preferred, on_jax):
+    import jax
+
+    def used(x):
+        return lattices.used(otxp.sinkhorn(otxp.PointCloud(x, x, stream=True), eps=1.0, iters=1))
+
+    seen = []
+    jax.eval_shape(lambda x: seen.append(used(x)), on_jax(problem()[0]))
+    assert seen == [False]
+
+
+def sampled_error(x, y, a, b, solution, eps, rows=100):
+    f, g = np.asarray(solution.f, float), np.asarray(solution.g, float)
+    sides = (x, y, b, f, g), (y, x, a, g, f)
+    return sum(
+        np.abs(np.exp((f[:rows, None] + g - costs(x[:rows], y)) / eps) @ b - 1).mean()
+        for x, y, b, f, g in sides
+    )
+
+
+@pytest.mark.parametrize("kernels", ["none", "all"])
+@pytest.mark.parametrize("n", [5000, 30_000])
+def test_a_large_cloud_takes_the_lattice_and_few_passes(monkeypatch, kernels, n):
+    monkeypatch.setenv("OTXP_KERNELS", kernels)
+    x, y, a, b = problem(n=n, m=n + 1)
+    solution = otxp.sinkhorn(otxp.PointCloud(x.astype("f"), y.astype("f")), a, b, eps=0.1, tol=1e-3)
+    assert lattices.used(solution)
+    assert solution.converged
+    assert solution.n_iter <= 4
+    assert sampled_error(x, y, a, b, solution, 0.1) < 1e-3
+
+
+def test_what_has_no_use_for_a_lattice():
+    x, y, *_ = problem(n=3000, m=3000)
+    for cloud, options in (
+        (otxp.PointCloud(x, y, stream=False), {"eps": 0.1}),
+        (otxp.PointCloud(x, y, stream=True), {"eps": 1e-7}),
+        (otxp.PointCloud(x, y, stream=True), {"eps": 0.1, "tol": 1e-13}),
+        (otxp.PointCloud(x, y[:3], stream=True), {"eps": 0.1}),
+    ):
+        assert not lattices.used(otxp.sinkhorn(cloud, max_iter=1, warn=False, **options))
+
+
+def test_a_batch_starts_from_cells_of_its_own():
+    (x, y, a, b), eps = problem(n=4200, m=4100), np.array([0.1, 0.03])
+    x, a = np.stack([x, x * [2, 0.1]]), np.stack([a, np.where(x[:, 0] > 0, a, 0)])
+    x[1, a[1] == 0] = np.inf
+    a /= a.sum(1, keepdims=True)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), a, b, eps=eps, tol=1e-3)
+    assert np.all(solution.n_iter <= 5)
+    for k, kept in enumerate(a > 0):
+        exponents = solution.f[k, kept, None] + solution.g[k] - costs(x[k, kept], y)
+        assert b @ np.abs(a[k, kept] @ np.exp(exponents / eps[k]) - 1) < 1e-3

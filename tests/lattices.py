@@ -1,0 +1,17 @@
+"""Make the lattice the cheapest form of any cloud that can have one, however small."""
+
+import contextlib
+from unittest import mock
+
+from otxp._costs.lattice.cost import Lattice
+from otxp._costs.streamed import Quadratic
+
+
+@contextlib.contextmanager
+def preferred():
+    with mock.patch.object(Quadratic, "time_at", return_value=1e15):
+        yield
+
+
+def used(solution):
+    return isinstance(solution._coupling.problem.cost, Lattice)

@@ -68,15 +68,15 @@ def rank_patients():
         print(f"  {name:24}" + "".join(f"{entry:7.1f}" for entry in row[:6]))
 
 
-def recolour(image, x, y):
-    """Extend the plan between x and y to every colour of the image, as rows of weight zero."""
+def recolour(image, palette):
     eps = 0.05  # A sharper plan would tear the sky between the flower's two main colours.
+    x, y, start = image.reshape(-1, 3), palette.reshape(-1, 3), time.perf_counter()
     solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=eps)
-    pixels = image.reshape(-1, 3)
-    cloud = otxp.PointCloud(np.concatenate([x, pixels]), y, stream=True)
-    a, f = (np.pad(vector, (0, len(pixels))) for vector in (np.full(N, 1 / N), solution.f))
-    extended = otxp.sinkhorn(cloud, a, eps=eps, init=(f, solution.g), iters=1)
-    return extended.project(y)[N:].reshape(image.shape).clip(0, 1)
+    print(
+        f"\nTransport between all {len(x):,} pixels of each photograph: error "
+        f"{solution.error:.1e} in {time.perf_counter() - start:.1f} s, compiling included"
+    )
+    return solution.transport().reshape(image.shape).clip(0, 1)
 
 
 def main():
@@ -87,7 +87,7 @@ def main():
     check_against_the_linear_program(x[:150], y[:150])
     rank_patients()
 
-    pictures = {"source": temple, "palette": flower, "recoloured": recolour(temple, x, y)}
+    pictures = {"source": temple, "palette": flower, "recoloured": recolour(temple, flower)}
     figure, axes = plt.subplots(1, 3, figsize=(18, 4.5), layout="constrained")
     for ax, (title, picture) in zip(axes, pictures.items(), strict=True):
         ax.imshow(picture)
@@ -95,7 +95,7 @@ def main():
     figure.supxlabel("Photographs: danielbuechele and vultilion on Flickr, CC BY 2.0", size="small")
     PICTURE.parent.mkdir(exist_ok=True)
     figure.savefig(PICTURE)
-    print(f"\nRecoloured all {temple.size // 3:,} pixels: {PICTURE}")
+    print(f"The recoloured photograph: {PICTURE}")
 
 
 if __name__ == "__main__":

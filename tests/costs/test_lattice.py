@@ -292,3 +292,24 @@ def test_a_batch_starts_from_cells_of_its_own():
     for k, kept in enumerate(a > 0):
         exponents = solution.f[k, kept, None] + solution.g[k] - costs(x[k, kept], y)
         assert b @ np.abs(a[k, kept] @ np.exp(exponents / eps[k]) - 1) < 1e-3
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.1])
+def test_a_start_of_the_callers_costs_no_more_passes(shift):
+    x, y, a, b = problem(n=6000, m=6000)
+    first = otxp.sinkhorn(otxp.PointCloud(x + shift, y), a, b, eps=0.1, tol=1e-3)
+    again = otxp.sinkhorn(otxp.PointCloud(x, y), a, b, eps=0.1, tol=1e-3, init=first)
+    assert again.n_iter <= (4 if shift else 1)
+    assert sampled_error(x, y, a, b, again, 0.1) < 1e-3
+
+
+def test_progress_shows_at_once_and_ends_with_ctrl_c(preferred, monkeypatch, capsys):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(layout, "regions", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        solve(np.array, *problem(), eps=0.3, progress=True)
+    shown = capsys.readouterr().err
+    assert "sinkhorn:   0%" in shown
+    assert shown.endswith("\n")

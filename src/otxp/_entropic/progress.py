@@ -1,7 +1,9 @@
 """The progress bar: the error's way from 2, the largest possible, down to tol, in decades."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,17 @@ def update_bar(error: Array, eps: Array, tol: float) -> None:
 
 def close_bar(error: Array, eps: Array, tol: float) -> None:
     library(error).report(functools.partial(_show, tol, True), error, eps)
+
+
+@contextlib.contextmanager
+def closing_bar() -> Iterator[None]:
+    """A bar that Ctrl-C left open would go on in the next solve."""
+    try:
+        yield
+    except BaseException:
+        while _open:
+            _open.pop().close()
+        raise
 
 
 def _show(tol: float, last: bool, error: Host, eps: Host) -> None:

@@ -1,5 +1,6 @@
 """From a checked problem to a coupling and its status. A failure is reported here."""
 
+import contextlib
 import functools
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from .coupling import Converged
 from .failure import proves_infeasible, raise_if_infeasible, warn_if_unconverged
 from .flow import require_plan
 from .problem import Entropic
+from .progress import closing_bar
 from .scaling import Scaling
 from .solve import Solved, solve
 from .stopping import Stopping
@@ -44,7 +46,8 @@ def run(
     problem = problem if cost is problem.cost else replace(problem, cost=cost)
     if iters is None:
         require_plan(problem, stop.tol)
-        solved = _solved(solver, problem, start[1] if start else None, stop)
+        with closing_bar() if stop.progress else contextlib.nullcontext():
+            solved = _solved(solver, problem, start[1] if start else None, stop)
         coupling = Converged(problem, solved.scaling, stop)
     else:
         f = lib.compiled(levelled, problem, start[0]) if start else lib.xp.zeros_like(problem.a)

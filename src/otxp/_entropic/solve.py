@@ -23,7 +23,7 @@ from .problem import Entropic
 from .progress import close_bar, update_bar
 from .rough import first_stages
 from .scaling import Scaling, negligible
-from .start import start, warm_start
+from .start import start, starts_from_cells, warm_start
 from .stopping import Focus, Stopping
 from .thin import Tried, thin_solve, thin_steps_pay
 
@@ -34,6 +34,8 @@ NEWTON_WORK = 2**20
 FEW_COLUMNS = 12
 # A start is stale if half of the mass is misplaced. Annealing afresh is then about as quick.
 STALE_ERROR = 1.0
+# A start from cells is about this close, or within ten times tol, for the price of a few passes.
+CELLS_ERROR = 3e-3
 # A run that only settles a doubt gets so many times the iterations before it, and so many more.
 EXTRA_FACTOR, EXTRA_STEPS = 3, 200
 # The plan that users get is rounded once more than the one whose error was measured.
@@ -138,7 +140,8 @@ def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stoppi
     blank = Found(Scaling(b, a, a, b, b, b, a), b, b)
     run = begin(_accelerator(problem), g, first_eps, eps, blank, stop)
     if init is not None and stop.max_iter > 1:
-        run = run._replace(schedule=run.schedule._replace(trusted=xp.full_like(eps, STALE_ERROR)))
+        stale = max(CELLS_ERROR, 10 * stop.tol) if starts_from_cells(problem) else STALE_ERROR
+        run = run._replace(schedule=run.schedule._replace(trusted=xp.full_like(eps, stale)))
     if tried is None:
         return first_stages(task, run, drive=_drive, stop=stop) if init is None else run
     close, scaling = tried.error < STAGE_ERROR, tried.found.scaling

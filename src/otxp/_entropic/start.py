@@ -35,10 +35,10 @@ def start(problem: Entropic, solve: Guess, tol: float) -> tuple[Array, Array]:
     if pooling := problem.cost.pooling:
         coarse = pooled(problem, pooling)
         return pooling.up(solve(coarse, POOLED_STOP).g), coarse.eps
-    lib, stride = library(problem.a), problem.cost.coarse_stride
-    if stride and not lib.traces and has_few_dimensions(problem.cost):
+    if starts_from_cells(problem):
         return _from_cells(problem, solve, tol)
-    xp, first_eps = lib.xp, first_eps_for(problem)
+    lib, first_eps = library(problem.a), first_eps_for(problem)
+    xp, stride = lib.xp, problem.cost.coarse_stride
     if stride is None:
         return first_potential(replace(problem, eps=first_eps)), first_eps
 
@@ -53,6 +53,12 @@ def start(problem: Entropic, solve: Guess, tol: float) -> tuple[Array, Array]:
     coarse = with_fewer_rows(from_sample)
     scaling = solve(coarse, SAMPLED_STOP)
     return best_response(from_sample, scaling.g, coarse.rows.earnings(scaling.softmin)), eps
+
+
+def starts_from_cells(problem: Entropic) -> bool:
+    """Their number depends on the values, which no compiler could follow."""
+    cost = problem.cost
+    return bool(cost.coarse_stride) and has_few_dimensions(cost) and not library(problem.a).traces
 
 
 def _from_cells(problem: Entropic, solve: Guess, tol: float) -> tuple[Array, Array]:

@@ -48,11 +48,11 @@ class Windows(NamedTuple):
 
     @property
     def within(self) -> Host:
-        return self.low - self.corner  # type: ignore[no-any-return]
+        return self.low - self.corner
 
     def apart(self, boxes: Boxes, spacing: float) -> Host:
         """From the middle of each to the centre of its tile."""
-        return boxes.centres[self.tiles] - (self.low + self.high - 1) * (spacing / 2)
+        return boxes.centres[self.tiles] - (self.low + self.high - 1) * (spacing / 2)  # type: ignore[no-any-return]
 
     def ranges(self, boxes: Boxes, spacing: float) -> Host:
         """The most that <offset of a point, offset of a node> can be in each."""

@@ -313,3 +313,13 @@ def test_progress_shows_at_once_and_ends_with_ctrl_c(preferred, monkeypatch, cap
     shown = capsys.readouterr().err
     assert "sinkhorn:   0%" in shown
     assert shown.endswith("\n")
+
+
+def test_far_outliers_are_settled_among_the_cells():
+    x, y, a, b = problem(n=8000, m=8000)
+    x[:3] *= 40
+    y[:3] *= 25
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y), a, b, eps=0.1, tol=1e-3)
+    assert solution.converged
+    assert solution.n_iter < 30
+    assert sampled_error(x, y, a, b, solution, 0.1, rows=3) < 0.01

@@ -1,11 +1,14 @@
 """Potentials in the form that a stable kernel is built from, and the soft minimum."""
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 from .._arrays import Array, Record, library, namespace, replace, ulp
 from .._core.kernel import Kernel, log_of_positive, reach
 from .._kernels import opaque
 from .problem import Entropic
+from .stopping import Stopping
 
 # The potential of a point that is let off for having no partner: finite, and beyond any real cost.
 UNREACHABLE = 1e30
@@ -71,6 +74,10 @@ class Scaling(Record):
         return replace(
             self, log_s=log_s, softmin=library(log_s).constant(self.F - problem.eps * log_s)
         )
+
+
+Start: TypeAlias = tuple[Array, Array]  # A first g, and a first eps.
+Guess: TypeAlias = Callable[[Entropic, Stopping, Start | None], Scaling]  # `solve.guess`
 
 
 def scaling_of(problem: Entropic, g: Array) -> tuple[Scaling, Kernel]:

@@ -13,6 +13,7 @@ from .._arrays import Array, library, ulp
 from .._core.filling import CRUMB
 from .._core.kernel import reach
 from .acceleration import LBFGS, Newton
+from .cells import starts_from_cells
 from .doubt import TOLERATED_DOUBT, plan_rounding, rounding_doubt, stakes_of
 from .driver import STAGE_ERROR, Run, Steps, begin, drive
 from .finish import finish, is_faint, settled
@@ -22,8 +23,8 @@ from .merged import Merged
 from .problem import Entropic
 from .progress import close_bar, update_bar
 from .rough import first_stages
-from .scaling import Scaling, negligible
-from .start import start, starts_from_cells, warm_start
+from .scaling import Scaling, Start, negligible
+from .start import start, warm_start
 from .stopping import Focus, Stopping
 from .thin import Tried, thin_solve, thin_steps_pay
 
@@ -94,20 +95,21 @@ def factor_rounding(problem: Entropic, scaling: Scaling) -> Array:
     return (lib.at_most(size, 2 * reach(size)) + ERROR_ROUNDINGS) * ulp(size)
 
 
-def guess(problem: Entropic, stop: Stopping) -> Scaling:
-    """A start for another solver: one run of the driver, whose error is never judged."""
+def guess(problem: Entropic, stop: Stopping, first: Start | None = None) -> Scaling:
+    """A start for another solver, whose error is never judged."""
     task = Task(problem, library(problem.b).xp.ones_like(problem.b))
-    found = _drive(task, _first_run(task, None, None, stop), stop).result
+    run = _first_run(task, None, None, stop, first)
+    if stop.focus is Focus.VALUE:
+        found = _attempts(task, run, stop, warm=False).best
+    else:
+        found = _drive(task, run, stop).result
     return settled(problem, found, is_faint(found.demand), stop.tol).scaling
 
 
 def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: Stopping) -> Solved:
     """The driver's part. Its result has converged if the error is also within the caller's tol."""
     problem, lib, run = task.problem, library(task.stakes), _first_run(task, init, tried, stop)
-    unknown = lib.xp.full_like(problem.eps, math.inf)
-    attempts = _Attempts(run, task.stakes, run.result, unknown, unknown, unknown > 0)
-    attempt = functools.partial(_attempt, stop, init is not None)
-    run, stakes, best, error, doubt, _ = lib.loop_at_least_once(attempt, problem, attempts)
+    run, stakes, best, error, doubt, _ = _attempts(task, run, stop, warm=init is not None)
     scaling, misses = finish(problem, best, stop)
     miss = lib.total(misses)
     value = problem.dual_value(scaling.softmin, scaling.g)
@@ -127,12 +129,16 @@ def _with_safeguards(task: Task, init: Array | None, tried: Tried | None, stop: 
     return Solved(scaling, error, run.n_iter, is_finite(problem, value))
 
 
-def _first_run(task: Task, init: Array | None, tried: Tried | None, stop: Stopping) -> Run[Found]:
+def _first_run(
+    task: Task, init: Array | None, tried: Tried | None, stop: Stopping, first: Start | None = None
+) -> Run[Found]:
     """A run from where thin steps ended if they came close; else from ``init``, or from scratch."""
     problem, lib = task.problem, library(task.stakes)
     xp, eps, a, b = lib.xp, problem.eps, problem.a, problem.target.shares
     if tried is not None and lib.known(tried.error < STAGE_ERROR):
         g, first_eps = b, eps  # Both are replaced below.
+    elif first is not None:
+        g, first_eps = first
     else:
         g, first_eps = (
             start(problem, guess, stop.tol) if init is None else (warm_start(problem, init), eps)
@@ -161,6 +167,13 @@ def _accelerator(problem: Entropic) -> Steps:
 
 def _drive(task: Task, run: Run[Found], stop: Stopping) -> Run[Found]:
     return drive(Sinkhorn.absorb, _accelerator(task.problem), task, run, stop)
+
+
+def _attempts(task: Task, run: Run[Found], stop: Stopping, *, warm: bool) -> _Attempts:
+    lib = library(task.stakes)
+    unknown = lib.xp.full_like(task.problem.eps, math.inf)
+    attempts = _Attempts(run, task.stakes, run.result, unknown, unknown, unknown > 0)
+    return lib.loop_at_least_once(functools.partial(_attempt, stop, warm), task.problem, attempts)
 
 
 def _attempt(stop: Stopping, warm: bool, problem: Entropic, before: _Attempts) -> _Attempts:

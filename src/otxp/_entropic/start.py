@@ -1,17 +1,13 @@
 """Where a solve begins: a first potential, and a first eps."""
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias, cast
 
 from .._arrays import Array, library, replace, ulp
 from .._core.cost import Coarser
-from .._costs.cells import merged
-from .._costs.cheapest import Undecided, cheapest, has_few_dimensions
-from .._costs.streamed import Quadratic
+from .cells import from_cells, starts_from_cells
 from .driver import COOLING
 from .problem import Entropic
-from .scaling import Scaling, best_response, c_transform
+from .scaling import Guess, Start, best_response, c_transform
 from .stopping import Stopping
 
 # Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
@@ -22,21 +18,15 @@ SAMPLE = 12
 SAMPLED_EPS = 1 / 16
 # A smaller problem is solved no better than it resembles the real one.
 SAMPLED_STOP, POOLED_STOP = Stopping(tol=3e-3, max_iter=200), Stopping(tol=1e-3, max_iter=500)
-# The cost between cells is formed up to this many entries, if that is the cheapest.
-FORMED_CELLS = 2**24
-# Cells are solved to half of tol, but no closer than this, which they could not pass on.
-CLOSEST_CELLS = 3e-5
-
-Guess: TypeAlias = Callable[[Entropic, Stopping], Scaling]
 
 
-def start(problem: Entropic, solve: Guess, tol: float) -> tuple[Array, Array]:
+def start(problem: Entropic, solve: Guess, tol: float) -> Start:
     """A first g and a first eps, from the solution of a smaller problem where there is one."""
     if pooling := problem.cost.pooling:
         coarse = pooled(problem, pooling)
-        return pooling.up(solve(coarse, POOLED_STOP).g), coarse.eps
+        return pooling.up(solve(coarse, POOLED_STOP, None).g), coarse.eps
     if starts_from_cells(problem):
-        return _from_cells(problem, solve, tol)
+        return from_cells(problem, solve, tol)
     lib, first_eps = library(problem.a), first_eps_for(problem)
     xp, stride = lib.xp, problem.cost.coarse_stride
     if stride is None:
@@ -51,30 +41,8 @@ def start(problem: Entropic, solve: Guess, tol: float) -> tuple[Array, Array]:
     eps = lib.at_least(first_eps * SAMPLED_EPS, problem.eps)
     from_sample = with_fewer_rows(replace(problem, eps=eps)).transposed
     coarse = with_fewer_rows(from_sample)
-    scaling = solve(coarse, SAMPLED_STOP)
+    scaling = solve(coarse, SAMPLED_STOP, None)
     return best_response(from_sample, scaling.g, coarse.rows.earnings(scaling.softmin)), eps
-
-
-def starts_from_cells(problem: Entropic) -> bool:
-    """Their number depends on the values, which no compiler could follow."""
-    cost = problem.cost
-    return bool(cost.coarse_stride) and has_few_dimensions(cost) and not library(problem.a).traces
-
-
-def _from_cells(problem: Entropic, solve: Guess, tol: float) -> tuple[Array, Array]:
-    """The cells' problem is a cloud too, and so starts from larger cells in its turn."""
-    fine = cast(Quadratic, problem.cost)
-    cells, a, b, eps = merged(fine, problem.a, problem.b, problem.eps, tol)
-    # What is left of its error is smooth, and so is what the real problem would be slowest to mend.
-    blurred = library(eps).known(eps > problem.eps)
-    tol = max(tol, SAMPLED_STOP.tol) if blurred else max(tol / 2, CLOSEST_CELLS)
-    may_form = math.prod(a.shape) * b.shape[-1] <= FORMED_CELLS
-    cost = cheapest(Undecided(*cells.parts) if may_form else cells, a, b, eps, tol)
-    coarse = replace(problem.on(cost, a, b), eps=eps).transposed
-    scaling = solve(coarse, Stopping(tol, POOLED_STOP.max_iter))
-    cost = cheapest(replace(cells, y=fine.y), a, problem.b, eps, tol)
-    from_cells = replace(problem.on(cost, a, problem.b), eps=eps).transposed
-    return best_response(from_cells, scaling.g, coarse.rows.earnings(scaling.softmin)), eps
 
 
 def first_potential(problem: Entropic) -> Array:

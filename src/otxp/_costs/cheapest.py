@@ -65,7 +65,7 @@ def _layouts(
     """One for each problem, if the lattice pays for all of them."""
     lib, (n, m) = library(a), cost.shape
 
-    def other_time(tiles: int) -> float:
+    def other_time(tiles: float) -> float:
         return cost.time_at(PER_ENTRY) if may_form else lib.constant(cost).pass_time(tiles)
 
     least = LEAST_TIME + PER_POINT * (n + m)
@@ -84,7 +84,7 @@ def _layouts(
         if layout is None:
             return []
         time = LEAST_TIME + layout.expected_time(float(one), error)
-        time += layout.stray_share * other_time(1)
+        time += layout.stray_share * other_time(layout.tiles)
         if time > other_time(layout.tiles):
             return []
         found.append(layout)

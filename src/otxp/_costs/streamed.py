@@ -31,7 +31,7 @@ FOLDED_UP_TO = 1e-2
 # The last two are doubled, since the lattice with which they compete is then compiled too.
 PORTABLE, COMPILED, SKIPPED = 2.0, 0.9, 0.06
 # A compiled loop sees the pairs of about this many boxes of the kernel's width.
-SEEN = 60
+SEEN = 35
 # No library has a larger tile on a CPU.
 CPU_TILES = 2**20
 
@@ -222,7 +222,7 @@ class Quadratic(Streamed):
         """Nanoseconds for one problem's pairs, on a device that is as fast as its tile is large."""
         return per_pair * self.pairs * min(1.0, CPU_TILES / library(self.x).tile(self.x))
 
-    def pass_time(self, tiles: int) -> float:
+    def pass_time(self, tiles: float) -> float:
         """For clouds that fill about so many boxes of the kernel's width."""
         skips = library(self.x).known(self.skips_pairs())
         return self.time_at(SKIPPED + COMPILED * min(1.0, SEEN / tiles) if skips else PORTABLE)

@@ -16,14 +16,14 @@ from .stopping import Focus, Stopping
 FEWEST_PAIRS = 2**20
 # Up to this many pairs, a level also settles the light mass that must go far, as outliers must.
 # That may take a thousand steps, which the finer levels are then spared.
-SETTLED_PAIRS = 2**22
+SETTLED_PAIRS = 2**23
 # Up to this many, batch included, a level's cost is formed if that is the cheapest.
 FORMED_PAIRS = 2**24
 # A level may take this many steps, or as many as read this many pairs in all.
 MOST_STEPS, MOST_PAIRS = 200, 2**31
 # A level is solved to half of tol, since what it leaves is smooth, which finer levels are slowest
-# to mend. But it cannot pass on less than the first error, or than the second from a larger eps.
-CLOSEST, CLOSEST_BLURRED = 3e-5, 3e-3
+# to mend. But it cannot pass on less than this error.
+CLOSEST = 3e-5
 
 
 def starts_from_cells(problem: Entropic) -> bool:
@@ -33,14 +33,13 @@ def starts_from_cells(problem: Entropic) -> bool:
 
 
 def from_cells(problem: Entropic, solve: Guess, tol: float) -> Start:
-    lib, levels = library(problem.a), [problem]
+    levels = [problem]
     while (finer := levels[-1]).cost.pairs > FEWEST_PAIRS:
         cells, a, b, eps = merged(cast(Quadratic, finer.cost), finer.a, finer.b, finer.eps, tol)
         levels.append(replace(finer.on(cells, a, b), eps=eps))
     first: Start | None = None
     for coarse, finer in itertools.pairwise(reversed(levels)):
-        aim = max(tol / 2, CLOSEST_BLURRED if lib.known(coarse.eps > problem.eps) else CLOSEST)
-        first = _passed_on(coarse, finer, first, solve, aim)
+        first = _passed_on(coarse, finer, first, solve, max(tol / 2, CLOSEST))
     assert first is not None
     return first
 

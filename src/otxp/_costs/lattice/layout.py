@@ -8,9 +8,9 @@ import numpy as np
 
 from ..._arrays import Array, Host, library, replace
 from ..streamed import Quadratic
-from .frame import framed
+from .frame import Framed, framed
 from .sums import NOTHING, Side, log_sums
-from .tiles import Tiling, tiling
+from .tiles import Tiling, leaves_of, tiling
 from .windows import ROUNDED, Boxes, Region, padding_for, regions, spacing_for
 
 # Nanoseconds on one core: for a tile, a point, a node of a window, a point with a node, and a pair
@@ -20,6 +20,8 @@ PER_TILE, PER_POINT, PER_NODE, PER_FEATURE, PER_PAIR = 1e5, 200.0, 15.0, 0.13, 3
 WINDOW = 8.0
 # Beyond this many tiles, bounding their pairs alone takes many seconds.
 MOST_TILES = 2**15
+# So does finding this many, lonely ones included. Streaming some points pays only from the second.
+MOST_LEAVES, MANY_LONELY = 2**18, 256
 # What an exponent may be off by, as a share of the terms in it: a few hundred ulps of float64.
 ROUNDING = 2.0**-45
 # Vectors that share one lattice. More would only leave the cache.
@@ -36,8 +38,7 @@ class Layout:
         cls, x: Host, y: Host, a: Host, b: Host, eps: float, error: float, *, within: float
     ) -> Self | None:
         """None if so many tiles are needed that a pass cannot end ``within`` this time."""
-        most, largest = min(MOST_TILES, int(within / PER_TILE)), ROUNDED * error / ROUNDING
-        rows, columns = (tiling(cloud, eps, largest, most) for cloud in framed(x, y, a, b, eps))
+        rows, columns = (_tiled(cloud, eps, error, within) for cloud in framed(x, y, a, b, eps))
         return cls(rows, columns) if rows and columns else None
 
     @property
@@ -45,8 +46,10 @@ class Layout:
         return type(self)(self.columns, self.rows)
 
     @property
-    def tiles(self) -> int:
-        return min(len(self.rows.centres), len(self.columns.centres))
+    def tiles(self) -> float:
+        """How many equal tiles would be as crowded, on the side where that is fewer."""
+        counts = (np.diff(side.starts) for side in (self.rows, self.columns))
+        return min(float(count.sum() ** 2 / (count @ count)) for count in counts)
 
     @property
     def stray_share(self) -> float:
@@ -71,6 +74,16 @@ class Layout:
             for region in found
             for count, windows in zip(counts, region, strict=True)
         )
+
+
+def _tiled(cloud: Framed, eps: float, error: float, streaming: float) -> Tiling | None:
+    """Where there are many lonely points, as in a heavy tail, it is faster to stream those."""
+    most = min(MOST_LEAVES, int(streaming / PER_TILE))
+    leaves = leaves_of(cloud, eps, ROUNDED * error / ROUNDING, most)
+    few = (PER_TILE + PER_PAIR * len(leaves)) / (streaming / len(cloud.extra))
+    crowded = [leaf for leaf in leaves if len(leaf.index_of) > few]
+    leaves = crowded if len(leaves) - len(crowded) > MANY_LONELY else leaves
+    return tiling(cloud, leaves) if 0 < len(leaves) <= MOST_TILES else None
 
 
 def _time(counts: Host, widths: Host) -> float:

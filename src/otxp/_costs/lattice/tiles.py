@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
     @property
     def strays(self) -> Host:
-        """Points so far out that the lattice would round their exponents too coarsely."""
+        """Points that are streamed: lonely ones, and those whose exponents would be too coarse."""
         return self.order[self.starts[-1] :]
 
     @property
@@ -33,28 +33,40 @@ class Tiling(NamedTuple):
         return self.order[: self.starts[-1]]
 
 
-def tiling(cloud: Framed, eps: float, largest_exponent: float, most: int) -> Tiling | None:
-    """None if there would be more than ``most`` tiles, or none."""
+class Leaf(NamedTuple):
+    index_of: Host  # Its points.
+    centre: Host
+    radii: Host
+    offsets: Host
+
+
+def leaves_of(cloud: Framed, eps: float, largest_exponent: float, most: int) -> list[Leaf]:
+    """None at all if there would be more than ``most``."""
     near = squares(cloud.points) + np.abs(cloud.extra) <= largest_exponent * eps
     widest, narrowest, fullest = SIZES[len(cloud.points)]
-    pending, leaves = [(np.flatnonzero(near), np.compress(near, cloud.points, axis=1))], []
-    while pending and near.any():
+    pending = [(np.flatnonzero(near), np.compress(near, cloud.points, axis=1))] * bool(near.any())
+    leaves: list[Leaf] = []
+    while pending:
         index, points = pending.pop()
         low, high = points.min(axis=1), points.max(axis=1)
         axis, middle = np.argmax(high - low), (low + high) / 2
         if high[axis] - low[axis] <= (narrowest if len(index) > fullest else widest) * eps**0.5:
-            leaves.append((index, middle, (high - low) / 2, points - middle[:, None]))
+            leaves.append(Leaf(index, middle, (high - low) / 2, points - middle[:, None]))
         elif len(leaves) + len(pending) >= most:
-            return None
+            return []
         else:
             below = points[axis] < middle[axis]
             for part in np.flatnonzero(below), np.flatnonzero(~below):
                 pending.append((index.take(part), points.take(part, axis=1)))
-    if not leaves:
-        return None
+    return leaves
+
+
+def tiling(cloud: Framed, leaves: list[Leaf]) -> Tiling:
     indices, centres, radii, offsets = zip(*leaves, strict=True)
     tiled, starts = np.concatenate(indices), np.cumsum([0, *map(len, indices)])
-    order, places = np.append(tiled, np.flatnonzero(~near)), np.empty(len(near), np.int64)
+    places = np.zeros(len(cloud.extra), np.int64)
+    places[tiled] = 1
+    order = np.append(tiled, np.flatnonzero(places == 0))
     places[order] = np.arange(len(order))
     boxes = np.array(centres), np.array(radii)
     return Tiling(order, places, starts, *boxes, np.concatenate(offsets, 1), cloud.extra[tiled])

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
+from finite import differences
 from scipy import stats
 from scipy.spatial.distance import cdist
 
@@ -48,15 +49,6 @@ orders = pytest.mark.parametrize(
     ],
     ids=["line-1", "line-3", "plane", "sliced"],
 )
-
-
-def differences(fn, args, which, step=1e-6):
-    def moved(move):
-        return fn(*(x + move if k == which else x for k, x in enumerate(args)))
-
-    shape = args[which].shape
-    moves = step * np.eye(args[which].size).reshape(-1, *shape)
-    return np.reshape([moved(move) - moved(-move) for move in moves], shape) / (2 * step)
 
 
 def test_known_values(xp):
@@ -245,3 +237,42 @@ def test_bad_input(distance, change, error, message):
 def test_bad_slices(change):
     with pytest.raises((ValueError, TypeError), match=f"{next(iter(change))} is"):
         sliced_wasserstein_distance(X, Y, **change)
+
+
+def test_own_directions_are_normalised_and_may_be_a_batch(xp):
+    lines = np.stack([LINES * np.logspace(-30, 30, 20)[:, None], np.tile([0, -2.0], (20, 1))])
+    found = sliced_wasserstein_distance(xp(X), xp(Y), a=xp(A), b=xp(B), directions=xp(lines))
+    upright = by_lp(X[:, 1:], Y[:, 1:], a=A, b=B, p=2)
+    xp.close(found, [sliced_by_lp(X, Y, a=A, b=B, p=2), upright])
+
+
+def test_own_directions_against_pot():
+    ot = pytest.importorskip("ot")
+    expected = ot.sliced_wasserstein_distance(X, Y, projections=LINES.T)
+    assert sliced_wasserstein_distance(X, Y, directions=LINES.tolist()) == pytest.approx(expected)
+
+
+def test_the_gradient_for_own_directions(ad):
+    def reference(line):
+        unit = line.T / np.linalg.norm(line)
+        return by_lp(X @ unit, Y @ unit, a=np.ones(5), b=np.ones(4), p=2)
+
+    line = np.array([[3.0, -1.0]])
+    (found,) = ad.grad(lambda line: sliced_wasserstein_distance(X, Y, directions=line), line)
+    ad.close(found, differences(reference, [line], 0))
+
+
+@pytest.mark.parametrize(
+    ("directions", "message"),
+    [
+        ([1, 0], r"directions has shape \(2,\)"),
+        (LINES.T, r"\(\.\.\., k, 2\)"),
+        (LINES[:0], r"directions has shape \(0, 2\)"),
+        ([[1, 0], [0, 0]], r"directions\[1\] is .* not zero"),
+        ([[NAN, 1]], r"directions\[0\] is .* finite"),
+        (np.ones((3, 1, 2)), r"directions has \(3,\)"),
+    ],
+)
+def test_bad_directions(directions, message):
+    with pytest.raises(ValueError, match=message):
+        sliced_wasserstein_distance([X, X], Y, directions=directions)

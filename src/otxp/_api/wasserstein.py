@@ -1,11 +1,8 @@
 """`wasserstein_distance` and `sliced_wasserstein_distance`."""
 
-import numpy as np
-
 from .._arrays import Array, ArrayLike, library, public
-from .._input.checks import count
-from .._input.clouds import admit_clouds, admit_order
-from .._losses.wasserstein import exact, sliced
+from .._input.clouds import admit_clouds, admit_order, admit_period, admit_slices
+from .._losses.wasserstein import exact, on_a_circle, sliced
 
 
 @public
@@ -16,11 +13,12 @@ def wasserstein_distance(
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     p: float = 1,
+    period: float | None = None,
 ) -> Array:
     """The exact p-Wasserstein distance: the least (sum_ij P_ij |x_i - y_j|**p)**(1 / p).
 
-    On a line this takes a sort, on the device of the input. In more dimensions the plan comes from
-    the network simplex on the host, as in `emd`.
+    On a line or a circle this takes sorts, on the device of the input. In more dimensions the plan
+    comes from the network simplex on the host, as in `emd`.
 
     Parameters
     ----------
@@ -31,6 +29,9 @@ def wasserstein_distance(
         Weights, uniform by default. Each is normalised to mass 1.
     p : float
         The order, at least 1. A large one does not overflow.
+    period : float, optional
+        The points lie on a circle of this length, such as 2 pi for angles or 24 for hours, and
+        mass goes the shorter way round. They have one coordinate, of any value.
 
     Returns
     -------
@@ -44,10 +45,15 @@ def wasserstein_distance(
     0.75
     >>> float(otxp.wasserstein_distance([[0, 0], [1, 0]], [[4, 4], [3, 4]], p=2))
     5.0
+    >>> float(otxp.wasserstein_distance([23], [1], period=24))
+    2.0
     """
     order = admit_order(p)
     clouds, rounding = admit_clouds(x, y, a, b)
-    return exact(clouds, p=order, rounding=rounding)
+    if period is None:
+        return exact(clouds, p=order, rounding=rounding)
+    length, lib = admit_period(period, clouds.x), library(clouds.x)
+    return lib.compiled(on_a_circle, clouds, period=length, p=order, rounding=rounding)
 
 
 @public
@@ -58,7 +64,7 @@ def sliced_wasserstein_distance(
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     p: float = 2,
-    directions: int = 128,
+    directions: int | ArrayLike = 128,
     seed: int = 0,
 ) -> Array:
     """(The mean of W_p**p between the points' projections on random lines)**(1 / p).
@@ -69,10 +75,11 @@ def sliced_wasserstein_distance(
     ----------
     x, y, a, b, p
         As in `wasserstein_distance`.
-    directions : int
-        The number of lines. The sampling error falls with its square root.
+    directions : int, or array of shape (..., k, d)
+        The number of lines; the sampling error falls with its square root. Or your own directions,
+        one in each row. They are normalised, and the result has a derivative for them too.
     seed : int
-        The directions are the normalised rows of
+        Random directions are the normalised rows of
         ``numpy.random.default_rng(seed).standard_normal((directions, d))``, for every problem of
         a batch and on every library. In training, pass a new seed at each step.
 
@@ -88,9 +95,6 @@ def sliced_wasserstein_distance(
     >>> round(float(otxp.sliced_wasserstein_distance([[0, 0]], [[1, 1]], directions=4096)), 1)
     1.0
     """
-    p, directions, seed = admit_order(p), count("directions", directions), count("seed", seed, 0)
-    clouds, rounding = admit_clouds(x, y, a, b)
-    lib, like = library(clouds.x), clouds.x
-    drawn = np.random.default_rng(seed).standard_normal((directions, like.shape[-1]))
-    lines = lib.from_numpy(drawn / np.linalg.norm(drawn, axis=1, keepdims=True), like, like.dtype)
-    return lib.compiled(sliced, clouds, lines, p=p, rounding=rounding)
+    order = admit_order(p)
+    clouds, lines, rounding = admit_slices(x, y, a, b, directions, seed)
+    return library(lines).compiled(sliced, clouds, lines, p=order, rounding=rounding)

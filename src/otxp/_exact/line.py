@@ -1,5 +1,7 @@
 """Transport on a line. For any convex cost, the optimal plan keeps the points in order."""
 
+from collections.abc import Callable
+
 from .._arrays import Array, library, ulp
 from .._costs.metrics import magnitude
 from .vertex import REAL_SHARE_32, REAL_SHARE_64
@@ -57,13 +59,22 @@ def line_distance(
     if a is None and b is None and n == m:
         moves = xp.sort(x, axis=-1, stable=False) - xp.sort(y, axis=-1, stable=False)
         return power_mean(magnitude(moves), lib.full((1,), 1 / n, x), p)
+    return distance_in_order(*_sorted(x, a), *_sorted(y, b), magnitude, p=p, rounding=rounding)
 
-    (x, a, levels_a), (y, b, levels_b) = _in_order(x, a), _in_order(y, b)
+
+def distance_in_order(
+    x: Array, a: Array | None, y: Array, b: Array | None, length: Callable[[Array], Array], *,
+    p: float, rounding: float,
+) -> Array:  # fmt: skip
+    """`line_distance` for the plan that keeps the given orders, and this ``length`` of a move."""
+    lib = library(x)
+    xp, n, m = lib.xp, x.shape[-1], y.shape[-1]
+    levels_a, levels_b = _levels_of(x, a), _levels_of(y, b)
     batch = levels_a.shape[:-1] if b is None else levels_b.shape[:-1]
     sides = xp.broadcast_to(levels_a, (*batch, n - 1)), xp.broadcast_to(levels_b, (*batch, m - 1))
     rows, columns, masses, outside = _plan_from_both_ends(xp.concat(sides, axis=-1), n)
     masses = xp.astype(masses, x.dtype, copy=False)
-    lengths = magnitude(_take(x, rows) - _take(y, columns))
+    lengths = length(_take(x, rows) - _take(y, columns))
 
     # Levels that agree but for rounding leave a crumb between them. If that crosses a wide gap, a
     # large p would see nothing else. It keeps its derivative, which the duals are made of.
@@ -98,19 +109,25 @@ def root(total: Array, p: float) -> Array:
     return xp.where(total == 0, 0.0, xp.where(total == 0, 1.0, total) ** (1 / p))
 
 
-def _in_order(x: Array, weights: Array | None) -> tuple[Array, Array | None, Array]:
-    """The sorted points, their weights, and their `_levels` in the widest float."""
+def _sorted(x: Array, weights: Array | None) -> tuple[Array, Array | None]:
+    lib = library(x)
+    if weights is None:
+        return lib.xp.sort(x, axis=-1, stable=False), None
+    order = lib.xp.argsort(lib.constant(x), axis=-1, stable=False)
+    return _take(x, order), _take(lib.xp.broadcast_to(weights, x.shape), order)
+
+
+def _levels_of(x: Array, weights: Array | None) -> Array:
+    """The `_levels` of the gaps between points, in the widest float."""
     lib = library(x)
     xp, n, wide = lib.xp, x.shape[-1], lib.floats(x)[1]
     if weights is None:
         before = xp.reshape(lib.arange(n - 1, x, wide) + 1, (1,) * (x.ndim - 1) + (n - 1,))
-        return xp.sort(x, axis=-1, stable=False), None, _levels(before, n - before, n)
-    order = xp.argsort(lib.constant(x), axis=-1, stable=False)
-    weights = _take(xp.broadcast_to(weights, x.shape), order)
+        return _levels(before, n - before, n)
     terms = xp.astype(weights, wide, copy=False)
     before = xp.cumulative_sum(terms, axis=-1)
     after = xp.flip(xp.cumulative_sum(xp.flip(terms, axis=-1), axis=-1), axis=-1)
-    return _take(x, order), weights, _levels(before[..., :-1], after[..., 1:], before[..., -1:])
+    return _levels(before[..., :-1], after[..., 1:], before[..., -1:])
 
 
 def _levels(before: Array, after: Array, mass: Array | int) -> Array:

@@ -3,13 +3,15 @@
 import math
 from typing import NamedTuple
 
-from .._arrays import Array, Shape, library, ulp
-from .._errors import Sound, spoilt
+import numpy as np
+
+from .._arrays import Array, Host, Shape, library, ulp
+from .._errors import Sound, first_at, require, spoilt
 from .._exact.host import rounding_of
 from .casts import points_near_origin
-from .checks import broadcast_batches, plain_number
-from .convert import convert
-from .labels import compare_point_labels
+from .checks import broadcast_batches, count, plain_number
+from .convert import Arguments, convert
+from .labels import compare_labels, compare_point_labels
 from .points import admit_points, as_points
 from .weights import as_weights, require_weights
 
@@ -33,11 +35,77 @@ def admit_order(p: object) -> float:
     return order
 
 
+def admit_period(period: object, x: Array) -> float:
+    info = library(x).xp.finfo(x.dtype)
+    if (
+        not float(info.smallest_normal)
+        <= (length := plain_number("period", period))
+        < float(info.max) / 8
+    ):
+        raise ValueError(
+            f"period is {period}, but must be positive and finite in {x.dtype}. For points on a "
+            "line, leave it out."
+        )
+    if x.shape[-1] != 1:
+        raise ValueError(
+            f"period is for points on a circle, but these have dimension {x.shape[-1]}. Pass "
+            "angles as (n,), or a batch of them as (..., n, 1)."
+        )
+    return length
+
+
+def admit_slices(
+    x: object, y: object, a: object, b: object, directions: object, seed: object
+) -> tuple[Clouds, Array, float]:
+    """`admit_clouds`, with unit vectors (..., k, d): the caller's own, or so many at random."""
+    first = count("seed", seed, 0)
+    if not isinstance(directions, list | tuple) and not getattr(directions, "ndim", 0):
+        number = count("directions", directions)
+        clouds, rounding = admit_clouds(x, y, a, b)
+        drawn = np.random.default_rng(first).standard_normal((number, clouds.x.shape[-1]))
+        drawn /= np.linalg.norm(drawn, axis=1, keepdims=True)
+        return clouds, library(clouds.x).from_numpy(drawn, clouds.x, clouds.x.dtype), rounding
+
+    given = convert({"x": x, "y": y}, a=a, b=b, directions=directions)
+    lines, d = (
+        given.arrays["directions"],
+        as_points(given.arrays["x"], given.arrays["y"])[0].shape[-1],
+    )
+    if lines.ndim < 2 or lines.shape[-2] == 0 or lines.shape[-1] != d:
+        raise ValueError(
+            f"directions has shape {tuple(lines.shape)}, but must be a number, or (..., k, {d}) "
+            "with one direction in each row."
+        )
+    if getattr(x, "ndim", 0) == 2:
+        compare_labels((("directions' columns", directions, 1), ("x's", x, 1)))
+    clouds, rounding = _admit(given, x, y, a, b, directions=lines.shape[:-2])
+    lines, sound = _unit_vectors(lines)
+    return clouds._replace(spoiler=spoilt(clouds.spoiler, sound)), lines, rounding
+
+
+def _unit_vectors(lines: Array) -> tuple[Array, Sound]:
+    def explain(fine: Host, lines: Host) -> str:
+        index, place = first_at(~fine)
+        found = np.array2string(lines[index], threshold=6)
+        return f"directions{place} is {found}, but must be finite and not zero. Leave it out."
+
+    lib = library(lines)
+    size = lib.largest(lib.xp.abs(lib.constant(lines)))
+    sound = require((size[..., 0] > 0) & (size[..., 0] < math.inf), explain, lines)
+    lines = lines / size  # Its squares then neither overflow nor all underflow.
+    return lines / lib.xp.sqrt(lib.dot(lines, lines)), sound
+
+
 def admit_clouds(x: object, y: object, a: object, b: object) -> tuple[Clouds, float]:
     """The clouds, and the share of their mass that is put down to rounding."""
+    return _admit(convert({"x": x, "y": y}, a=a, b=b), x, y, a, b)
+
+
+def _admit(
+    given: Arguments, x: object, y: object, a: object, b: object, **batches: Shape
+) -> tuple[Clouds, float]:
     compare_point_labels(x, y, a, b)
     parts = {"x": x, "y": y}
-    given = convert(parts, a=a, b=b)
     sources, targets = as_points(given.arrays["x"], given.arrays["y"])
     weights = {
         name: as_weights(name, given.arrays[name], p.shape[-2], owner + " has {} points", p)
@@ -45,7 +113,7 @@ def admit_clouds(x: object, y: object, a: object, b: object) -> tuple[Clouds, fl
         if name in given.arrays
     }
     shapes = {name: w.shape[:-1] for name, w in weights.items()}
-    batch = broadcast_batches(x=sources.shape[:-2], y=targets.shape[:-2], **shapes)
+    batch = broadcast_batches(x=sources.shape[:-2], y=targets.shape[:-2], **shapes, **batches)
     rows, columns = weights.get("a"), weights.get("b")
     if given.rounded("x") or given.rounded("y"):
         sources, targets = points_near_origin(parts, (rows, columns), sources)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, is_foreign, library, ulp
+from .._arrays import Array, Shape, is_foreign, library, ulp
 from .._errors import Sound, spoilt
 from .._exact.host import rounding_of
 from .casts import Exact, as_rows, exactly, near_origin, require_sets_survive
+from .checks import broadcast_batches, spread
 from .convert import Arguments, convert
 from .labels import compare_labels
 from .points import admit_points
@@ -27,17 +28,27 @@ class _Listed(NamedTuple):
     points: dict[str, object]
     weights: dict[str, object]
     stacked: bool  # Whether the one entry of each holds all clouds.
+    batched: bool = False  # Whether that entry may have batch axes.
 
 
 def admit_ragged(clouds: object, weights: object) -> Padded:
-    listed = _listed("clouds", clouds, "weights", weights)
-    given = _converted([listed])
+    return _in_place(_listed("clouds", clouds, "weights", weights))[0]
+
+
+def admit_stack(clouds: object, a: object, **others: object) -> tuple[Padded, Arguments]:
+    """`admit_ragged` where an array may have batch axes, with the call's other arguments."""
+    return _in_place(_listed("clouds", clouds, "a", a, batched=True), **others)
+
+
+def _in_place(listed: _Listed, **others: object) -> tuple[Padded, Arguments]:
+    """Padded clouds that keep their origin. Their values are not checked."""
+    given = _converted([listed], **others)
     like = given.arrays[next(iter(listed.points))]
     sound: Sound = True
     if sets := _if_rounded([listed], given):
         sound = require_sets_survive("clouds", sets, like)
     points, masses = _padded(listed, given.arrays)
-    return Padded(spoilt(points, sound), masses)
+    return Padded(spoilt(points, sound), masses), given
 
 
 def admit_collections(
@@ -69,14 +80,16 @@ def admit_collections(
     return checked, rounding_of([ulp(checked[0].points), *ulps])
 
 
-def _listed(name: str, clouds: object, weights_name: str, weights: object) -> _Listed:
+def _listed(
+    name: str, clouds: object, weights_name: str, weights: object, batched: bool = False
+) -> _Listed:
     if is_foreign(clouds) or (isinstance(clouds, np.ndarray) and clouds.dtype != object):
-        if clouds.ndim != 3:
+        if clouds.ndim < 3 or (clouds.ndim > 3 and not batched):
             raise ValueError(
                 f"{name} is an array of shape {tuple(clouds.shape)}, but must be a list of clouds "
                 "or an array (k, n, d). For one cloud, pass a list of one."
             )
-        return _Listed({name: clouds}, {weights_name: weights}, True)
+        return _Listed({name: clouds}, {weights_name: weights}, True, batched)
     points = _items(name, clouds)
     if not points:
         raise ValueError(f"{name} is empty, but must hold at least one cloud.")
@@ -101,15 +114,16 @@ def _items(name: str, given: object) -> list[object]:
     raise TypeError(f"{name} is a {type(given).__name__}, but must be a list of arrays.")
 
 
-def _converted(sides: Sequence[_Listed]) -> Arguments:
+def _converted(sides: Sequence[_Listed], **others: object) -> Arguments:
     """All arrays in one library and dtype, with their shapes checked, and points as rows."""
     points = {name: x for side in sides for name, x in side.points.items()}
-    given = convert(points, **{name: w for side in sides for name, w in side.weights.items()})
+    others |= {name: w for side in sides for name, w in side.weights.items()}
+    given = convert(points, **others)
     arrays, first = given.arrays, next(iter(points))
     for side in sides:
         for name, (weights_name, weights) in zip(side.points, side.weights.items(), strict=True):
             x = arrays[name] = as_rows(arrays[name])
-            if x.ndim != 2 + side.stacked or x.shape[-1] == 0:
+            if (x.ndim != 2 and not side.stacked) or x.shape[-1] == 0:
                 raise ValueError(
                     f"{name} has shape {tuple(x.shape)}, but a cloud must be (n, d) or (n,)."
                 )
@@ -118,7 +132,7 @@ def _converted(sides: Sequence[_Listed]) -> Arguments:
                     f"{name} has points of dimension {x.shape[-1]}, but {first} has points of "
                     f"dimension {arrays[first].shape[-1]}."
                 )
-            if weights is not None and arrays[weights_name].shape != x.shape[:-1]:
+            if weights is not None and not _fits(arrays[weights_name], x, side.batched):
                 raise ValueError(
                     f"{weights_name} has shape {tuple(arrays[weights_name].shape)}, but {name} "
                     f"needs {tuple(x.shape[:-1])}: one weight for each point."
@@ -128,6 +142,12 @@ def _converted(sides: Sequence[_Listed]) -> Arguments:
                 ((f"{name}'s columns", points[name], 1), (f"{first}'s", points[first], 1)),
             )
     return given
+
+
+def _fits(weights: Array, x: Array, batched: bool) -> bool:
+    if batched:  # The batch axes only have to broadcast.
+        return weights.shape[-2:] == x.shape[-3:-1]
+    return weights.shape == x.shape[:-1]
 
 
 def _if_rounded(sides: Sequence[_Listed], given: Arguments) -> list[Exact]:
@@ -143,10 +163,22 @@ def _if_rounded(sides: Sequence[_Listed], given: Arguments) -> list[Exact]:
             def rows(x: Array, shape: tuple[int, int] = (size, like.shape[-1])) -> Array:
                 return library(x).xp.reshape(x, shape)
 
+            if weights is not None and weights.shape != like.shape[:-1]:
+                weights = _in_any_problem(weights, like.shape[:-1])
             if size:
                 flat = None if weights is None else xp.reshape(weights, (size,))
                 sets.append(exactly(name, x, flat, like, rows))
     return sets
+
+
+def _in_any_problem(weights: Array, shape: Shape) -> Array:
+    """The largest weight that each point of ``shape`` has in the problems that share it."""
+    xp = library(weights).xp
+    batch = broadcast_batches(clouds=shape[:-2], a=weights.shape[:-2])
+    weights = spread(weights, batch, 2)
+    sizes = (1,) * (weights.ndim - len(shape)) + tuple(shape)
+    shared = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+    return xp.max(weights, axis=shared, keepdims=True) if shared else weights
 
 
 def _padded(side: _Listed, arrays: dict[str, Array]) -> Padded:

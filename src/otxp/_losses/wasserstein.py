@@ -1,10 +1,11 @@
-"""Wasserstein distances between checked clouds: exact, and sliced along lines."""
+"""Wasserstein distances between checked clouds: exact, on a circle, and sliced along lines."""
 
 import math
 
 from .._arrays import Array, library
 from .._exact.line import line_distance, power_mean
 from .._input.clouds import Clouds
+from .circle import circle_distance
 from .power import cloud_distance
 
 
@@ -30,9 +31,15 @@ def _on_a_line(clouds: Clouds, *, p: float, rounding: float) -> Array:
     return library(x).squeeze(distance * clouds.spoiler)
 
 
+def on_a_circle(clouds: Clouds, *, period: float, p: float, rounding: float) -> Array:
+    x, y, a, b, spoiler = clouds
+    distance = circle_distance(x[..., 0], y[..., 0], a, b, period=period, p=p, rounding=rounding)
+    return library(x).squeeze(distance * spoiler)
+
+
 def sliced(clouds: Clouds, lines: Array, *, p: float, rounding: float) -> Array:
     lib, (x, y, a, b, spoiler) = library(lines), clouds
-    xp, size = lib.xp, lines.shape[0]
+    xp, size = lib.xp, lines.shape[-2]
     x, y = _confined(x, y, a, b)
     # Far from the origin, projections would round the differences away.
     centre = lib.constant(lib.vecmat(_or_uniform(b, y), y))[..., None, :]
@@ -46,7 +53,7 @@ def sliced(clouds: Clouds, lines: Array, *, p: float, rounding: float) -> Array:
             lib.matmul(lines, x.mT), lib.matmul(lines, y.mT), a, b, p=p, rounding=rounding
         ), None
 
-    lines = xp.broadcast_to(lines, (*x.shape[:-2], *lines.shape))
+    lines = xp.broadcast_to(lines, (*x.shape[:-2], *lines.shape[-2:]))
     shared, width = (x - centre, y - centre, a, b), x.shape[-2] + y.shape[-2]
     distances = lib.map_rows(along, lines, shared, width)[0][..., 0]
     return lib.squeeze(power_mean(distances, lib.full((1,), 1 / size, x), p) * spoiler)

@@ -1,0 +1,204 @@
+"""Transport between Gaussians, from factors of their covariances.
+
+With A = L L.T and B = M M.T, the best plan couples L z with M Q z for standard normal z, where Q
+is the rotation that brings M closest to L (Bhatia, Jain and Lim, 2019). That needs no inverse and
+no difference of traces. Derivatives come from rules, since those of an eigendecomposition are
+infinite wherever two eigenvalues agree.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._arrays import Array, Host, library, ulp
+from .._errors import first_at, require, spoilt, warn, without_derivative
+
+# An eigenvalue within this many roundings of 0 is taken for 0. Its root would be far from that.
+ROUNDINGS = 4
+
+
+class Gaussian(NamedTuple):
+    mean: Array
+    cov: Array
+
+
+class _Factor(NamedTuple):
+    """L (..., d, d), whose columns after the rank are 0, and its pseudo-inverse."""
+
+    matrix: Array
+    inverse: Array
+    kept: Array  # (..., d): 1 for the columns up to the rank, and 0 after.
+    span: Array  # The projection on those columns.
+
+
+class _Solved(NamedTuple):
+    distance: Array
+    has_map: Array
+    matrix: Array
+    # Symmetric matrices that agree with the maps on the spans: from a to b, and back.
+    there: Array
+    back: Array
+
+
+def bures(
+    A: Array, B: Array, shift: Array, coarseness: tuple[float, float]
+) -> tuple[Array, Array, Array]:
+    """The distance with its derivative, whether there is a map, and its constant matrix."""
+    lib = library(A)
+    solved = lib.detached(_solve, A, B, shift, coarseness=coarseness)
+    inputs = A, B, shift, solved.there, solved.back
+    distance = lib.with_derivative(_distance_rule, solved.distance, inputs)
+    return lib.squeeze(distance), lib.squeeze(solved.has_map), solved.matrix
+
+
+def _solve(A: Array, B: Array, shift: Array, *, coarseness: tuple[float, float]) -> _Solved:
+    lib, dtype = library(A), A.dtype
+    xp, wide = lib.xp, lib.floats(A)[1]
+    A, B, shift = (xp.astype(x, wide) for x in (A, B, shift))
+    source, target = _factor(A, coarseness[0]), _factor(B, coarseness[1])
+    L, M, Q = source.matrix, target.matrix, _rotation(source, target)
+    reached = lib.matmul(M, Q)
+    unreached = _squares(M - lib.matmul(reached, Q.mT))
+    equal = xp.all(A == B, axis=(-2, -1))[..., None]
+    lengths = xp.where(equal, 0.0, _squares(L - reached) + unreached)
+    distance = xp.hypot(xp.sqrt(lengths), _norm(shift))
+    noise = ROUNDINGS * max(coarseness) * _squares(M)
+    has_map = (lib.total(target.kept) <= lib.total(source.kept)) | (unreached <= noise)
+    # Both maps act on columns here.
+    forward = lib.matmul(reached, source.inverse)
+    backward = lib.matmul(lib.matmul(L, Q.mT), target.inverse)
+    there, back = _completed(forward, source.span), _completed(backward, target.span)
+    matrix = xp.where(source.kept[..., -1:, None] > 0, there, forward.mT)
+    there, back = (
+        xp.where(equal[..., None], lib.identity(A.shape[-1], A), x) for x in (there, back)
+    )
+    distance, matrix, there, back = (xp.astype(x, dtype) for x in (distance, matrix, there, back))
+    return _Solved(distance, has_map & xp.isfinite(distance), matrix, there, back)
+
+
+def _squares(matrix: Array) -> Array:
+    return library(matrix).xp.sum(matrix * matrix, axis=(-2, -1))[..., None]
+
+
+def _norm(v: Array) -> Array:
+    lib = library(v)
+    unit = lib.largest(lib.xp.abs(v))
+    v = v / lib.xp.where(unit > 0, unit, 1.0)
+    return unit * lib.xp.sqrt(lib.dot(v, v))
+
+
+def _factor(cov: Array, coarseness: float) -> _Factor:
+    """The rank is that of the correlations, so that it does not depend on the features' units."""
+    lib = library(cov)
+    xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
+    # A variance that is all rounding must not blow up the rounding beside it.
+    scales = xp.sqrt(lib.at_least(variances, coarseness * lib.largest(variances)))
+    scales = xp.where(scales > 0, scales, 1.0)[..., None]
+    correlations = cov / scales / scales.mT
+    values, vectors = (xp.flip(x, axis=-1) for x in lib.eigh((correlations + correlations.mT) / 2))
+    # The entries' own rounding adds up like noise, and that of the decomposition need not.
+    top = lib.at_least(values[..., :1], 1.0)
+    real = values > ROUNDINGS * (coarseness * xp.sqrt(top) + ulp(cov) * top)
+    kept, roots = xp.astype(real, cov.dtype), xp.sqrt(xp.where(real, values, 1.0))
+    matrix = scales * vectors * (kept * roots)[..., None, :]
+    inverse = (vectors / scales * (kept / roots)[..., None, :]).mT
+    # What is orthogonal to the span is known with all its digits, and is nothing at full rank.
+    dropped = (1 - kept)[..., None, :]
+    normals = xp.linalg.svd(vectors / scales * dropped)[0] * xp.flip(dropped, axis=-1)
+    span = lib.identity(cov.shape[-1], cov) - lib.matmul(normals, normals.mT)
+    return _Factor(matrix, lib.matmul(inverse, span), kept, span)
+
+
+def _rotation(source: _Factor, target: _Factor) -> Array:
+    """The Q that maximises tr(L.T M Q), and pairs as many of their columns as it can."""
+    lib, d = library(source.kept), source.kept.shape[-1]
+    xp, both = lib.xp, source.kept * target.kept
+    U, values, Vt = xp.linalg.svd(lib.matmul(target.matrix.mT, source.matrix))
+    firm = (values > ROUNDINGS * ulp(values) * values[..., :1]) | (both[..., -1:] > 0)
+    paired = xp.where(firm, both, 0.0)
+    Q = lib.matmul(U * paired[..., None, :], Vt)
+    # Directions that are orthogonal to all of the other side cost the same in any pairing.
+    spare_a, spare_b = (
+        lib.eigh(lib.matmul(x.mT, x) - side.kept[..., None] * lib.identity(d, Q))[1]
+        for x, side in ((Q, source), (Q.mT, target))
+    )
+    wanted = lib.arange(d, Q, Q.dtype) < lib.total(both - paired)
+    return Q + lib.matmul(xp.where(wanted[..., None, :], spare_b, 0.0), spare_a.mT)
+
+
+def _completed(T: Array, span: Array) -> Array:
+    """The symmetric matrix that acts on the span as T does, and moves no normal along another."""
+    lib = library(T)
+    within = lib.matmul(span, T)
+    return T + T.mT - (within + within.mT) / 2 + (lib.identity(T.shape[-1], T) - span)
+
+
+def _distance_rule(
+    distance: Array, inputs: tuple[Array, ...]
+) -> Callable[[tuple[Array, ...]], Array]:
+    """The square changes by <I - T, dA> + <I - T^-1, dB> + 2 <shift, d shift>."""
+    A, B, shift, there, back = inputs
+    lib = library(A)
+    xp, identity = lib.xp, lib.identity(A.shape[-1], A)
+    slopes = identity - tracked_map(there, A, B), identity - tracked_map(back, B, A)
+
+    def moved(inputs: tuple[Array, ...]) -> Array:
+        change = xp.sum(slopes[0] * inputs[0] + slopes[1] * inputs[1], axis=(-2, -1))[..., None]
+        change = change / 2 + lib.dot(shift, inputs[2])
+        return xp.where(distance == 0, 0.0, change / xp.where(distance == 0, 1.0, distance))
+
+    return moved
+
+
+def tracked_map(T: Array, A: Array, B: Array) -> Array:
+    """The constant matrix of the map from A to B, with its derivative."""
+    return library(T).with_derivative(_map_rule, T, (A, B))
+
+
+def _map_rule(T: Array, covs: tuple[Array, Array]) -> Callable[[tuple[Array, Array]], Array]:
+    """T A T = B, so dT A T + T A dT = dB - T dA T. One basis makes both A and T A T diagonal."""
+    lib = library(T)
+    *parts, full = lib.detached(_common_basis, *covs)
+    sound = require(full, _explain_singular)
+    advice = "Only the distance has a second derivative for the covariances, and it has no third."
+    basis, dual, sums = (without_derivative("that order", x, covs, advice) for x in parts)
+    sums = spoilt(sums, sound if isinstance(sound, bool) else sound[..., None])
+
+    def within(outer: Array, x: Array) -> Array:
+        return lib.matmul(lib.matmul(outer.mT, x), outer)
+
+    def moved(covs: tuple[Array, Array]) -> Array:
+        change = covs[1] - within(T, covs[0])
+        return within(dual, within(basis, (change + change.mT) / 2) / sums)
+
+    return moved
+
+
+def _common_basis(A: Array, B: Array) -> tuple[Array, Array, Array, Array]:
+    """The basis, its inverse, the sums of pairs of its eigenvalues, and whether it exists."""
+    lib, dtype = library(A), A.dtype
+    xp, wide = lib.xp, lib.floats(A)[1]
+    source, target = (_factor(xp.astype(x, wide), ulp(x)) for x in (A, B))
+    _, values, Vt = xp.linalg.svd(lib.matmul(target.matrix.mT, source.matrix))
+    basis, dual = lib.matmul(source.matrix, Vt.mT), lib.matmul(Vt, source.inverse)
+    sums = values[..., None] + values[..., None, :]
+    basis, dual, sums = (xp.astype(x, dtype) for x in (basis, dual, sums))
+    return basis, dual, sums, (source.kept * target.kept)[..., -1:] > 0
+
+
+def _explain_singular(fine: Host) -> str:
+    place = first_at(~fine[..., 0])[1]
+    return (
+        f"cov_a{place} or cov_b{place} is singular, so the map has no derivative for them, and the "
+        "distance no second one. Add a small multiple of the identity to both."
+    )
+
+
+def warn_if_no_map(has_map: Host) -> None:
+    if not has_map.all():
+        place = first_at(~has_map)[1]
+        warn(
+            f"No map carries the first Gaussian onto the second, since cov_b{place} has a higher "
+            f"rank than cov_a{place}. This one gives the mean of where each point's mass goes. For "
+            "a true map, add a small multiple of the identity to cov_a.",
+            UserWarning,
+        )

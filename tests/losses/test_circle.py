@@ -79,6 +79,13 @@ def test_a_tight_cluster_about_zero_keeps_its_digits():
     assert circle(x, y, p=2) == pytest.approx(wasserstein_distance(x, y, p=2), rel=1e-5, abs=0)
 
 
+def test_timestamps_keep_their_time_of_day(ad):
+    x, y = np.array([1_700_000_001, 1_500_000_003]), np.array([1_600_000_002, 1_500_000_004])
+    expected = by_lp(x, y, np.ones(2), np.ones(2), p=1, period=3600)
+    for source in ad(x, "int32"), x.astype(float):
+        assert float(circle(source, ad(y, "int32"), p=1, period=3600)) == pytest.approx(expected)
+
+
 def test_gradients(ad):
     args = X[0], Y[0], A[0], B[0]
     for which, found in enumerate(ad.grad(functools.partial(circle, p=2), *args)):

@@ -74,6 +74,12 @@ def test_shifted_and_scaled_copies_far_from_the_origin():
     np.testing.assert_allclose(found - 2e8, 2 * shape, atol=1e-6)
 
 
+@pytest.mark.parametrize("unit", [1e-200, 1e150])
+def test_the_unit_of_length_does_not_matter(unit):
+    found = free_barycenter(unit * POINTS, a=MASSES, weights=WEIGHTS, init=unit * INIT)
+    np.testing.assert_allclose(found / unit, by_pot())
+
+
 def test_the_default_start_is_as_good_as_pot_from_noise():
     rng = np.random.default_rng(2)
     clouds = [rng.normal(size=(n, 2)) * rng.uniform(0.3, 2, 2) for n in (30, 90, 60)]
@@ -200,3 +206,11 @@ def test_torch_vmap(on_torch, eps):
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         free_barycenter(**{"clouds": CLOUDS} | change)
+
+
+@pytest.mark.parametrize("eps", [0, EPS])
+def test_streamed_costs(eps, monkeypatch):
+    monkeypatch.setattr("otxp._free.exact.MANY_PAIRS", 0)
+    monkeypatch.setattr("otxp._free.entropic.is_better_streamed", lambda *_: True)
+    found = free_barycenter(CLOUDS, a=A, weights=WEIGHTS, eps=eps)
+    np.testing.assert_allclose(found, by_pot(init=found, eps=eps, steps=1), atol=1e-5)

@@ -20,7 +20,9 @@ def function_of(number):
 
 def _distance(case, form, rng, d=None):
     shape = _layout(case, form, {"cloud": 1}, large=0, metrics={"euclidean": 1})
-    case.how |= {"d": d or case.how["d"], "points": None}
+    case.how["d"] = d or case.how["d"]
+    if case.function != "circle" or case.form is not None:
+        case.how["points"] = None
     case.options["p"] = pick(form, {1: 4, 2: 4, 1.5: 1, 3: 1, 20: 1})
     _gradient(case, form, {"value": 1})
     _fill(case, form, rng, shape)

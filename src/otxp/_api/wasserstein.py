@@ -1,7 +1,7 @@
 """`wasserstein_distance` and `sliced_wasserstein_distance`."""
 
 from .._arrays import Array, ArrayLike, library, public
-from .._input.clouds import admit_clouds, admit_order, admit_period, admit_slices
+from .._input.clouds import admit_circle, admit_clouds, admit_order, admit_slices
 from .._losses.wasserstein import exact, on_a_circle, sliced
 
 
@@ -49,11 +49,13 @@ def wasserstein_distance(
     2.0
     """
     order = admit_order(p)
-    clouds, rounding = admit_clouds(x, y, a, b)
     if period is None:
+        clouds, rounding = admit_clouds(x, y, a, b)
         return exact(clouds, p=order, rounding=rounding)
-    length, lib = admit_period(period, clouds.x), library(clouds.x)
-    return lib.compiled(on_a_circle, clouds, period=length, p=order, rounding=rounding)
+    clouds, length, rounding = admit_circle(x, y, a, b, period)
+    return library(clouds.x).compiled(
+        on_a_circle, clouds, period=length, p=order, rounding=rounding
+    )
 
 
 @public

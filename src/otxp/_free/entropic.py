@@ -34,6 +34,9 @@ from .problem import Stack, length
 NUDGE = 0.01
 # The objective is known to about this many roundings of the costs.
 ROUNDINGS = 16
+# A plan's error moves the points by a few times as much, so plans are solved to this share of tol,
+# unless that is less than so many roundings.
+SHARPER, FINEST = 0.1, 200
 
 
 class _Visit(NamedTuple):
@@ -101,7 +104,8 @@ def _visit(stack: Stack, x: Array, eps: Array, g: Array | None, stop: Stopping) 
     cost = between(sources, y, b, metric="sqeuclidean", stream=stream)
     plain = Problem.between(cost, lib.full((*each, size), 1 / size, x), b)
     problem = Entropic.of(plain, xp.broadcast_to(eps[..., None], (*each, 1)))
-    inner = Stopping(stop.tol, MAX_ITER, stop.warn)
+    tol = max(SHARPER * stop.tol, min(stop.tol, FINEST * ulp(x)))
+    inner = Stopping(tol, MAX_ITER, stop.warn)
     scaling, errors, *_ = opaque(solve, problem, g, stop=inner)
     reached = stack.mean(Converged(problem, scaling, inner).averages(y, side=ROWS))
     value = lib.dot(weights, problem.dual_value(scaling.softmin, scaling.g)[..., 0])

@@ -18,6 +18,8 @@ from .problem import Stack, length
 NEAR = 0.2
 # Up to this many pairs, a plan takes no longer than handing it to another thread.
 FEW_PAIRS = 2**12
+# The simplex reads the cost several times, so each thread forms one of up to this many pairs.
+MANY_PAIRS = 2**22
 
 Plans = tuple[Array, Array, Array]  # Rows, columns and masses, each (..., k, size + n - 1).
 
@@ -120,7 +122,9 @@ class _Cloud:
         from .._exact.simplex import solve_simplex
 
         a = np.full(len(x), 1 / len(x))
-        cost = between(x, self.y, self.b, metric="sqeuclidean", stream=True)
+        cost = between(
+            x, self.y, self.b, metric="sqeuclidean", stream=len(x) * len(self.y) > MANY_PAIRS
+        )
         guess = self.g if near else guess_duals(Problem.between(cost, a, self.b))
         vertex = solve_simplex(
             lambda lo, hi: np.asarray(cost.block(lo, hi)), a, self.b, guess, self.rounding

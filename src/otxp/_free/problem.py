@@ -38,8 +38,11 @@ class Stack(NamedTuple):
     def radius(self) -> Array:
         """The root mean square of centred points, (..., 1), or 1 in place of 0."""
         lib = library(self.y)
-        squares = lib.dot(self.weights, lib.dot(self.a, lib.dot(self.y, self.y)[..., 0])[..., 0])
-        return lib.xp.sqrt(lib.xp.where(squares == 0, 1.0, squares))
+        xp, y = lib.xp, lib.xp.where(self.weights[..., None, None] > 0, self.y, 0.0)
+        unit = xp.max(xp.abs(y), axis=(-3, -2, -1))[..., None]
+        y = y / unit[..., None, None]  # Its squares then neither overflow nor all underflow.
+        squares = lib.dot(self.weights, lib.dot(self.a, lib.dot(y, y)[..., 0])[..., 0])
+        return xp.where(unit == 0, 1.0, unit * xp.sqrt(squares))
 
     def sample(self, size: int) -> Array:
         """The points at even quantiles of the cloud that has the most weight."""

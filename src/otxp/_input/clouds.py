@@ -8,9 +8,10 @@ import numpy as np
 from .._arrays import Array, Host, Shape, library, ulp
 from .._errors import Sound, first_at, require, spoilt
 from .._exact.host import rounding_of
+from .._losses.circle import centred
 from .casts import points_near_origin
 from .checks import broadcast_batches, count, plain_number
-from .convert import Arguments, convert
+from .convert import Arguments, as_real, convert, in_parts
 from .labels import compare_labels, compare_point_labels
 from .points import admit_points, as_points
 from .weights import as_weights, require_weights
@@ -35,23 +36,35 @@ def admit_order(p: object) -> float:
     return order
 
 
-def admit_period(period: object, x: Array) -> float:
-    info = library(x).xp.finfo(x.dtype)
-    if (
-        not float(info.smallest_normal)
-        <= (length := plain_number("period", period))
-        < float(info.max) / 8
-    ):
+def admit_circle(
+    x: object, y: object, a: object, b: object, period: object
+) -> tuple[Clouds, float, float]:
+    """`admit_clouds` for points on a circle, with its length."""
+    compare_point_labels(x, y, a, b)
+    parts, length = {"x": x, "y": y}, plain_number("period", period)
+    given = convert(parts, a=a, b=b)
+    like = as_points(given.arrays["x"], given.arrays["y"])[0]
+    info = library(like).xp.finfo(like.dtype)
+    if not float(info.smallest_normal) <= length < float(info.max) / 8:
         raise ValueError(
-            f"period is {period}, but must be positive and finite in {x.dtype}. For points on a "
+            f"period is {period}, but must be positive and finite in {like.dtype}. For points on a "
             "line, leave it out."
         )
-    if x.shape[-1] != 1:
+    if like.shape[-1] != 1:
         raise ValueError(
-            f"period is for points on a circle, but these have dimension {x.shape[-1]}. Pass "
+            f"period is for points on a circle, but these have dimension {like.shape[-1]}. Pass "
             "angles as (n,), or a batch of them as (..., n, 1)."
         )
-    return length
+    if any(map(given.rounded, parts)):
+        parts = {name: _less_laps(as_real(name, z), length) for name, z in parts.items()}
+    clouds, rounding = _admit(given, parts)
+    return clouds, length, rounding
+
+
+def _less_laps(x: Array, period: float) -> Array:
+    """Before a cast, which would keep the days of a timestamp and lose its time of day."""
+    high, low = in_parts(x, x)
+    return library(x).xp.where(library(x).xp.isfinite(high), centred(high, period), high) + low
 
 
 def admit_slices(
@@ -78,7 +91,8 @@ def admit_slices(
         )
     if getattr(x, "ndim", 0) == 2:
         compare_labels((("directions' columns", directions, 1), ("x's", x, 1)))
-    clouds, rounding = _admit(given, x, y, a, b, directions=lines.shape[:-2])
+    compare_point_labels(x, y, a, b)
+    clouds, rounding = _admit(given, {"x": x, "y": y}, directions=lines.shape[:-2])
     lines, sound = _unit_vectors(lines)
     return clouds._replace(spoiler=spoilt(clouds.spoiler, sound)), lines, rounding
 
@@ -98,14 +112,13 @@ def _unit_vectors(lines: Array) -> tuple[Array, Sound]:
 
 def admit_clouds(x: object, y: object, a: object, b: object) -> tuple[Clouds, float]:
     """The clouds, and the share of their mass that is put down to rounding."""
-    return _admit(convert({"x": x, "y": y}, a=a, b=b), x, y, a, b)
-
-
-def _admit(
-    given: Arguments, x: object, y: object, a: object, b: object, **batches: Shape
-) -> tuple[Clouds, float]:
     compare_point_labels(x, y, a, b)
     parts = {"x": x, "y": y}
+    return _admit(convert(parts, a=a, b=b), parts)
+
+
+def _admit(given: Arguments, parts: dict[str, object], **batches: Shape) -> tuple[Clouds, float]:
+    """``parts`` holds x and y before they were cast, and ``batches`` the other arguments' axes."""
     sources, targets = as_points(given.arrays["x"], given.arrays["y"])
     weights = {
         name: as_weights(name, given.arrays[name], p.shape[-2], owner + " has {} points", p)

@@ -74,7 +74,7 @@ def circle_distance(
     return lib.with_derivative(rule, along(lib.constant(cut)), cut)
 
 
-def _centred(x: Array, period: float) -> Array:
+def centred(x: Array, period: float) -> Array:
     """x less whole periods, within half of one from 0. Unlike x % period, it is never rounded."""
     xp = library(x).xp
     sign = xp.where(x < 0, -1.0, xp.ones_like(x))
@@ -83,7 +83,7 @@ def _centred(x: Array, period: float) -> Array:
 
 
 def _in_cyclic_order(x: Array, weights: Array | None, period: float) -> _Side:
-    lib, x = library(x), _centred(x, period)
+    lib, x = library(x), centred(x, period)
     return _reordered(_Side(x, weights), lib.xp.argsort(lib.constant(x), axis=-1, stable=False))
 
 
@@ -98,7 +98,7 @@ def _from(first: Array, size: int) -> Array:
 
 def _cut_open(cut: _Cut, *, period: float, p: float, rounding: float) -> Array:
     def shorter_way(moves: Array) -> Array:
-        return magnitude(_centred(moves, period))
+        return magnitude(centred(moves, period))
 
     source, target = (
         _reordered(side, _from(first, side.x.shape[-1])) for side, first in zip(*cut, strict=True)

@@ -101,28 +101,43 @@ def _factor(cov: Array, coarseness: float) -> _Factor:
     kept, roots = xp.astype(real, cov.dtype), xp.sqrt(xp.where(real, values, 1.0))
     matrix = scales * vectors * (kept * roots)[..., None, :]
     inverse = (vectors / scales * (kept / roots)[..., None, :]).mT
-    # What is orthogonal to the span is known with all its digits, and is nothing at full rank.
-    dropped = (1 - kept)[..., None, :]
-    normals = xp.linalg.svd(vectors / scales * dropped)[0] * xp.flip(dropped, axis=-1)
-    span = lib.identity(cov.shape[-1], cov) - lib.matmul(normals, normals.mT)
+    identity = xp.broadcast_to(lib.identity(cov.shape[-1], cov), cov.shape)
+    span = lib.either(real, _first, _without_normals, identity, vectors / scales, kept)
     return _Factor(matrix, lib.matmul(inverse, span), kept, span)
+
+
+def _first(x: Array, *_: object) -> Array:
+    return x
+
+
+def _without_normals(identity: Array, vectors: Array, kept: Array) -> Array:
+    """The projection on what is orthogonal to the ``vectors`` that are not kept."""
+    lib, dropped = library(kept), (1 - kept)[..., None, :]
+    normals = lib.xp.linalg.svd(vectors * dropped)[0] * lib.xp.flip(dropped, axis=-1)
+    return identity - lib.matmul(normals, normals.mT)
 
 
 def _rotation(source: _Factor, target: _Factor) -> Array:
     """The Q that maximises tr(L.T M Q), and pairs as many of their columns as it can."""
-    lib, d = library(source.kept), source.kept.shape[-1]
+    lib = library(source.kept)
     xp, both = lib.xp, source.kept * target.kept
     U, values, Vt = xp.linalg.svd(lib.matmul(target.matrix.mT, source.matrix))
     firm = (values > ROUNDINGS * ulp(values) * values[..., :1]) | (both[..., -1:] > 0)
     paired = xp.where(firm, both, 0.0)
     Q = lib.matmul(U * paired[..., None, :], Vt)
-    # Directions that are orthogonal to all of the other side cost the same in any pairing.
+    unpaired = lib.total(both - paired)
+    return lib.either(unpaired == 0, _first, _with_spares, Q, source.kept, target.kept, unpaired)
+
+
+def _with_spares(Q: Array, kept_a: Array, kept_b: Array, unpaired: Array) -> Array:
+    """Directions that are orthogonal to all of the other side cost the same in any pairing."""
+    lib, d = library(Q), Q.shape[-1]
     spare_a, spare_b = (
-        lib.eigh(lib.matmul(x.mT, x) - side.kept[..., None] * lib.identity(d, Q))[1]
-        for x, side in ((Q, source), (Q.mT, target))
+        lib.eigh(lib.matmul(x.mT, x) - kept[..., None] * lib.identity(d, Q))[1]
+        for x, kept in ((Q, kept_a), (Q.mT, kept_b))
     )
-    wanted = lib.arange(d, Q, Q.dtype) < lib.total(both - paired)
-    return Q + lib.matmul(xp.where(wanted[..., None, :], spare_b, 0.0), spare_a.mT)
+    wanted = lib.arange(d, Q, Q.dtype) < unpaired
+    return Q + lib.matmul(lib.xp.where(wanted[..., None, :], spare_b, 0.0), spare_a.mT)
 
 
 def _completed(T: Array, span: Array) -> Array:

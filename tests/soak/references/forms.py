@@ -7,7 +7,7 @@ from . import costs, entropic, exact
 
 
 def on_circle(x, y, a, b, period, p):
-    gaps = np.abs(x[:, None] - y) % WIDE(period)
+    gaps = np.abs(np.fmod(x, period)[:, None] - np.fmod(y, period)) % period
     return (exact.solve(np.minimum(gaps, period - gaps) ** p, a, b).value / a.sum()) ** (1 / p)
 
 

@@ -2,8 +2,8 @@
 Averaging clouds
 ================
 
-Three outlines, each sampled with its own number of points, share no grid. Their free barycenter is a
-new cloud, whose points go wherever they are closest to all three.
+Three outlines, each sampled with its own number of points, share no grid. Their free barycenter is
+a new cloud, whose points go wherever they are closest to all three.
 """
 
 import matplotlib.pyplot as plt

@@ -115,7 +115,8 @@ def test_not_converging_warns(eps):
     assert np.isfinite(free_barycenter(CLOUDS, eps=eps, max_iter=1, warn=False)).all()
 
 
-def test_plans_that_miss_tol_warn():
+def test_plans_that_miss_tol_warn(monkeypatch):
+    monkeypatch.setattr("otxp._free.entropic.MAX_ITER", 100)
     with pytest.warns(ConvergenceWarning, match="found plans only to the error"):
         free_barycenter(POINTS.astype("float32"), a=MASSES, eps=EPS, tol=1e-9)
 

@@ -55,7 +55,7 @@ def near_origin(
 ) -> list[Array]:
     """The sets of rows less a common origin, in the dtype of ``like``."""
     moved = library(like).compiled(_moved, tuple(sets), dtype=like.dtype)
-    if check:
+    if check and any(x.rounded for x in sets):
         _warn_if_merged(names, sets, moved)
     return list(moved)
 

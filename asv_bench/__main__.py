@@ -60,7 +60,8 @@ def main():
     if arguments.smoke:
         rows = smoke([case for group in arguments.groups or GROUPS for case in GROUPS[group]])
         print(report.markdown("smoke", [], rows))
-        time_against_error(rows[:1], "smoke", RESULTS / "smoke.png")
+        if "marginals" in rows[0].get("errors", {}):
+            time_against_error(rows[:1], "smoke", RESULTS / "smoke.png")
         return any(row["status"] == "failed" for row in rows)
     failed = False
     for group in arguments.groups or [group for group in GROUPS if group not in LONG]:

@@ -32,7 +32,7 @@ class Entry:
 
     @property
     def package(self):
-        module = self.solver.partition(".")[0]
+        module = self.solver.partition(".")[0].partition("_")[0]
         return NAMES.get(module, module)
 
     @property

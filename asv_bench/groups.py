@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
-from . import neighbours, problems, settings
+from . import free, neighbours, problems, settings
 from .cases import Case, Entry
 from .targets import AtMost, Converges, Faster
 from .workloads import WORKLOADS
@@ -393,6 +393,6 @@ def sparse():
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _EXACT = exact, exact_small, exact_thin, exact_large, line, assign, pairwise
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large, million, scaling, top_k, sparse
-_OTHER = partial, compiling, layer, ranks, isotonic, grid, barycenter
+_OTHER = partial, compiling, layer, ranks, isotonic, grid, barycenter, free.free_barycenter
 GROUPS = {group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER)}
 LONG = ("streamed_large", "million", "scaling", "exact_large", "sparse")  # Run only when named.

@@ -45,6 +45,7 @@ on_torch = _fixture(_of("torch"), ["float64"])
 LONG_COMPILES = re.compile(
     r"test_two_processes_over_loopback"
     r"|test_four_devices"
+    r"|test_(entropic_gradients_flow.*|an_entropic_batch_is.*|an_exact_batch_with_junk)\[jax"
     r"|test_(traced_axes_and_eps.*|a_start_from_a_coarser_grid.*|derivatives_for_empty_cells.*)\[jax"
     r"|test_(rho_with_zero_weights|the_barycenter_of_an_image.*|a_held_side_keeps.*)\[jax"
     r"|test_(the_error_allows_for_passes.*|a_root_has_its_derivative.*|two_tight_clusters.*)\[jax"

@@ -6,6 +6,8 @@ from ._api.certify import Certificate, certify
 from ._api.cloud import PointCloud
 from ._api.divergence import Divergence, debiased_sinkhorn, sinkhorn_divergence
 from ._api.emd import emd
+from ._api.free import free_barycenter
+from ._api.gaussian import GaussianTransport, gaussian_transport
 from ._api.grid import Grid
 from ._api.ragged import pad, pairwise_wasserstein_distance
 from ._api.sinkhorn import sinkhorn
@@ -20,6 +22,7 @@ __all__ = [
     "Certificate",
     "ConvergenceWarning",
     "Divergence",
+    "GaussianTransport",
     "Grid",
     "InfeasibleError",
     "PointCloud",
@@ -30,6 +33,8 @@ __all__ = [
     "certify",
     "debiased_sinkhorn",
     "emd",
+    "free_barycenter",
+    "gaussian_transport",
     "pad",
     "pairwise_wasserstein_distance",
     "sinkhorn",

@@ -9,6 +9,8 @@ import numpy as np
 
 import otxp
 
+from . import calls_forms
+
 STATUS = ["error", "converged", "n_iter", "eps"]
 FIELDS = ["plan", "f", "g", "marginal_a", "marginal_b", "value", "value_linear", "value_entropy"]
 
@@ -236,4 +238,4 @@ CALLS = {
     "barycenter": _barycenter,
     "assign": _assign,
     "pairwise_wasserstein_distance": _pairwise,
-}
+} | calls_forms.CALLS

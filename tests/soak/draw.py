@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from . import draw_barycenter, draw_many, draw_partial, draw_sorting, draw_transport
+from . import draw_barycenter, draw_forms, draw_many, draw_partial, draw_sorting, draw_transport
 from .case import Case
 from .ingredients import pick
 
@@ -26,7 +26,7 @@ FUNCTIONS = {
     "assign": (0, draw_many.assign),
     "pairwise_wasserstein_distance": (0, draw_transport.wasserstein_distance),
     "partial": (0, draw_partial.partial),
-}
+} | draw_forms.FUNCTIONS
 # These take over every fourth number of another function, which leaves all other cases as they are.
 SIBLINGS = {"emd": "assign", "wasserstein_distance": "pairwise_wasserstein_distance"}
 # Partial transport takes one number in so many, whatever its function would have been.
@@ -74,6 +74,13 @@ FORMS = {
         "soft_permutation float64",
         "soft_topk_mask float32 weights",
         "soft_quantile float32 weights",
+        "circle float32 weights",
+        "circle float64 weights gradient",
+        "own_directions float32 weights",
+        "gaussian_transport float32",
+        "gaussian_transport float64 gradient",
+        "free_barycenter float32 weights exact",
+        "free_barycenter float32 weights entropic",
     ],
 }
 
@@ -89,6 +96,7 @@ def heading(number):
         function = pick(rng, {name: share for name, (share, _) in FUNCTIONS.items()})
         function = SIBLINGS.get(function, function) if number % 4 == 1 else function
         function = "partial" if number % PARTIAL_EVERY == 8 else function
+        function = draw_forms.function_of(number) or function
     return Case(number, function, library, form=index), rng
 
 

@@ -15,7 +15,7 @@ import otxp
 
 from . import libraries
 from .case import WIDE
-from .judges import assignment, barycenter, divergence, exact, partial, sinkhorn, sorting
+from .judges import assignment, barycenter, divergence, exact, forms, partial, sinkhorn, sorting
 from .judges.common import Fault
 from .references.entropic import NoReferenceError
 
@@ -30,7 +30,7 @@ JUDGES = {
     "barycenter": barycenter.judge,
     "assign": assignment.judge,
     "pairwise_wasserstein_distance": exact.wasserstein_distance,
-}
+} | forms.JUDGES
 REFUSALS = ValueError, TypeError, MemoryError, NotImplementedError
 OUTCOMES = "right", "warned", "refused", "unjudged", "wrong"
 

@@ -123,6 +123,7 @@ class _LinearAlgebra(Protocol):
     diagonal: _Unary
     eigh: Callable[[Array], tuple[Array, Array]]
     solve: _Binary
+    svd: Callable[[Array], tuple[Array, Array, Array]]
 
 
 class Namespace(Protocol):

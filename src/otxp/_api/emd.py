@@ -7,6 +7,7 @@ from .._exact.host import rounding_of
 from .._exact.run import run
 from .._input.partial import as_number, bounded
 from .._input.problem import admit, form_of
+from .._input.searched import for_simplex
 from .._input.support import Support
 from .solution import Solution
 from .types import CostLike
@@ -62,7 +63,7 @@ def emd(
     """
     if method not in ("auto", "simplex", "lp"):
         raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
-    form = form_of(cost)
+    form = for_simplex(form_of(cost))
     problem, numbers, ulps = admit(form, a, b, balanced=mass is None, mass=as_number(mass))
     if mass is not None:
         problem = bounded(problem, numbers.get("mass"), ulps, entropic=False)

@@ -42,6 +42,12 @@ class Bordered(Computed):
         costs = xp.where(last_row | last_column, 0.0, costs)
         return xp.where(last_row & last_column, self.corner[..., None], costs)
 
+    def entries(self, rows: Array, columns: Array) -> Array:
+        xp, (n, m) = library(rows).xp, self.inner.shape
+        inside = (rows < n) & (columns < m)
+        costs = self.inner.entries(xp.where(inside, rows, 0), xp.where(inside, columns, 0))
+        return xp.where((rows == n) & (columns == m), self.corner, xp.where(inside, costs, 0.0))
+
     def block(self, lo: int, hi: int) -> Array:
         n, m = self.inner.shape
         block: Host = np.empty((*self.batch, hi - lo, m + 1))

@@ -13,6 +13,7 @@ from .._costs.sparse import Listed
 from .._errors import NO_PLAN, InfeasibleError
 from .._kernels.threads import map_over_threads, usable_threads
 from .listed import solve_listed
+from .spatial import is_spatial, solve_spatial
 from .start import guess_duals
 from .vertex import Floats, Vertex, is_thin
 
@@ -143,6 +144,8 @@ class _Batch:
         a, b = np.asarray(problem.a), np.asarray(problem.b)
         if isinstance(problem.cost, Listed):
             return solve_listed(problem.cost, a, b, self.rounding, lp=False)
+        if is_spatial(problem.cost):
+            return solve_spatial(problem.cost, a, b, self.rounding)
         return solve_simplex(read_rows, a, b, guess_duals(problem), self.rounding)
 
     def by_lp(self, problem: Problem) -> Vertex:

@@ -15,6 +15,7 @@ from .._exact.line import root
 from .._exact.vertex import Floats
 from .._input.points import Points
 from .._input.problem import admit
+from .._input.searched import for_simplex
 
 # The longest move of a plan must cost between this and its inverse. Dearer pairs are capped, and
 # what underflows is then far too small to count.
@@ -100,7 +101,7 @@ def _solve_in_range(
     for _ in range(MAX_SOLVES):
         if p <= COARSE_UP_TO:
             unit = np.exp2(np.round(np.log2(unit)))
-        cloud = Points(x / unit[..., None], y / unit[..., None], metric, None)
+        cloud = for_simplex(Points(x / unit[..., None], y / unit[..., None], metric, None))
         vertex = solve_on_host(admit(cloud, a, b)[0], lp=False, rounding=rounding, traced=traced)
         longest = _longest(np.asarray(_moves(x, y, vertex.rows, vertex.columns)), vertex.masses)
         dearest = (longest / unit) ** p

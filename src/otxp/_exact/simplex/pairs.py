@@ -7,10 +7,8 @@ import numpy as np
 
 from ..._kernels.numba_ import jit
 from ..vertex import Floats, Indices
-from .rows import Change, Costs, plain
+from .rows import NO_ROWS, Change, Costs, plain
 from .state import PIVOTING, State, lanes_for
-
-_NO_ROWS = plain(np.empty((0, 0)))
 
 
 class PairList(Costs):
@@ -35,7 +33,7 @@ class PairList(Costs):
     def feed(self, state: State) -> tuple[Floats, int]:
         if state.progress["phase"].item() != PIVOTING:
             _price_pairs(state, self.rows, self.columns, self.values, self.counts)
-        return _NO_ROWS, 0
+        return NO_ROWS, 0
 
     def changed(self, change: Change) -> Self:
         values = change(self.values, self.rows, self.columns)

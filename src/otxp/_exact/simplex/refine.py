@@ -5,11 +5,10 @@ so a solve of what remains sees the next. The duals of all these levels add up t
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
-from ..vertex import Floats, Indices, Vertex, weighted_median
+from ..vertex import Floats, Vertex, weighted_median
 from .rows import Costs
 
 # Each refinement resolves about 40 more bits, unless ties of large costs leave nothing to gain.
@@ -34,7 +33,7 @@ def refine(
         f, g = np.rint(f / grid) * grid, np.rint(g / grid) * grid
         centre = weighted_median(g, b)
         levels.append((f + centre, g - centre))
-        vertex, previous = solve(costs.changed(partial(_reduced, levels))), reach
+        vertex, previous = solve(costs.less(tuple(levels))), reach
         if reach < _finest_cost(costs, vertex) * _REFINED_RATIO:
             break
     g = vertex.g - weighted_median(vertex.g, b)
@@ -61,18 +60,3 @@ def _finest_cost(costs: Costs, vertex: Vertex) -> float:
     """Return the smallest magnitude of a nonzero cost that carries mass."""
     used = costs.at(vertex.rows[vertex.masses > 0], vertex.columns[vertex.masses > 0])
     return float(np.abs(used[used != 0]).min(initial=np.inf))
-
-
-def _reduced(
-    levels: list[tuple[Floats, Floats]], cost: Floats, rows: Indices, columns: Indices
-) -> Floats:
-    """Return costs minus f + g for every level, with Knuth's two-sum keeping the low bits."""
-    forbidden = np.isinf(cost)
-    total, error = np.where(forbidden, 0.0, cost), np.zeros(cost.shape)
-    for f, g in levels:
-        term = -(f[rows] + g[columns])
-        rounded = total + term
-        absorbed = rounded - total
-        error += (total - (rounded - absorbed)) + (term - absorbed)
-        total = rounded
-    return np.where(forbidden, np.inf, total + error)

@@ -2,16 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from ..._kernels.numba_ import helper
 from ..vertex import Floats, Indices
 from .state import State, lanes_for
 
 RowReader: TypeAlias = Callable[[int, int], Floats]
 # From costs, and their rows and columns as arrays that broadcast, to other costs.
 Change: TypeAlias = Callable[[Floats, Indices, Indices], Floats]
+# Duals (f, g) that are taken off a cost, from the largest to the finest.
+Levels: TypeAlias = tuple[tuple[Floats, Floats], ...]
+Real = TypeVar("Real", float, Floats)
 
 # Pairs read at once: a metric's temporaries stay in cache, and the allocator reuses their pages.
 _BLOCK_PAIRS = 2**17
@@ -35,6 +40,9 @@ class Costs(ABC):
 
     @abstractmethod
     def changed(self, change: Change) -> "Costs": ...
+
+    def less(self, levels: Levels) -> "Costs":
+        return self.changed(partial(reduced, levels))
 
     @abstractmethod
     def row_minima(self, g: Floats) -> Floats:
@@ -95,9 +103,31 @@ class Rows(Costs):
             yield slice(lo, lo + len(block)), block
 
 
+def reduced(levels: Levels, cost: Floats, rows: Indices, columns: Indices) -> Floats:
+    """Return costs minus f + g for every level, and keep the low bits."""
+    forbidden = np.isinf(cost)
+    total, lost = np.where(forbidden, 0.0, cost), np.zeros(cost.shape)
+    for f, g in levels:
+        total, error = two_sum(total, -(f[rows] + g[columns]))
+        lost += error
+    return np.where(forbidden, np.inf, total + lost)
+
+
+@helper
+def two_sum(first: Real, second: Real) -> tuple[Real, Real]:
+    """The rounded sum, and exactly what it has lost (Knuth)."""
+    rounded = first + second
+    absorbed = rounded - first
+    return rounded, (first - (rounded - absorbed)) + (second - absorbed)
+
+
 def plain(array: Floats) -> Floats:
     """Return a contiguous, aligned and read-only float64 array."""
     array = np.ascontiguousarray(array, np.float64)
     view = array.view() if array.flags.aligned else array.copy()
     view.setflags(write=False)
     return view
+
+
+# What a cost feeds the loop if it has filled the whole sweep itself.
+NO_ROWS = plain(np.empty((0, 0)))

@@ -54,23 +54,20 @@ def shared_out(vertex: Vertex, rows: Copies, columns: Copies, rounding: float) -
     if len(vertex.f) == len(a) and len(vertex.g) == len(b):
         ends = np.argsort(rows.group)[vertex.rows], np.argsort(columns.group)[vertex.columns]
         return Vertex(ends[0] * used, ends[1] * used, vertex.masses, f, g)
-    unit = a.sum() / _UNITS
-    entry, i, units = _pieces(rows, vertex.rows[used], _in_units(vertex.masses[used], unit), unit)
-    entry, j, _ = _pieces(columns, vertex.columns[used][entry], np.maximum(units, 1), unit)
+    entry, i, units = _pieces(rows, vertex.rows[used], _in_units(vertex.masses[used], a.sum()))
+    piece, j, _ = _pieces(columns, vertex.columns[used][entry], np.maximum(units, 1))
     # The duals are tight on all these pairs, so any plan on them is optimal. The simplex finds the
     # masses, since it knows which crumbs are rounding and keeps the digits of light points.
-    order = np.argsort(i[entry])
-    tight = PairList(i[entry][order], j[order], np.zeros(len(j)), (len(a), len(b)))
+    order = np.argsort(i[piece])
+    tight = PairList(i[piece][order], j[order], np.zeros(len(j)), (len(a), len(b)))
     return solve_simplex(tight, a, b, None, rounding + _SUM_ROUNDING)._replace(f=f, g=g)
 
 
-def _in_units(masses: Floats, unit: float) -> Indices:
-    return np.ceil(masses / unit).astype(np.int64).clip(1)
+def _in_units(masses: Floats, total: float) -> Indices:
+    return np.ceil(masses / total * _UNITS).astype(np.int64).clip(1)
 
 
-def _pieces(
-    side: Copies, groups: Indices, units: Indices, unit: float
-) -> tuple[Indices, Indices, Indices]:
+def _pieces(side: Copies, groups: Indices, units: Indices) -> tuple[Indices, Indices, Indices]:
     """Cut each group's entries among its members: the entry, member and units of each piece.
 
     Both are laid end to end, and a piece is where two overlap. The heaviest entry comes last, and
@@ -78,7 +75,7 @@ def _pieces(
     """
     members = np.flatnonzero(side.weights)
     members = members[np.argsort(side.group[members], stable=True)]
-    edges = np.append(0, np.cumsum(_in_units(side.weights[members], unit)))
+    edges = np.append(0, np.cumsum(_in_units(side.weights[members], side.weights.sum())))
 
     order = np.lexsort((units, groups))
     groups, units = groups[order], units[order]

@@ -4,6 +4,8 @@ It starts from the solution for the centroids of small cells, which starts from 
 cells, and so on. Each is solved by the one simplex, whose sweeps search a tree of boxes.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from .._arrays import replace
@@ -18,7 +20,10 @@ from .halving import halves, spatial_order
 from .start import guess_duals
 from .vertex import Floats, Vertex, is_thin
 
-# With fewer pairs a solve takes a fraction of a second anyway, and compiling the search would not pay.
+if TYPE_CHECKING:
+    from .simplex.searched import Searched
+
+# With fewer pairs the search saves a tenth of a second at most, and would have to be compiled.
 FEWEST_PAIRS = 2000 * 2000
 # A level with up to this many points a side is quick without a guess.
 COARSEST = 256
@@ -59,9 +64,11 @@ def _solve(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:
     return solve_simplex(_searched(cost), a, b, _guess(cost, a, b, rounding), rounding)
 
 
-def _guess(cost: Cost, a: Floats, b: Floats, rounding: float) -> Floats:
+def _guess(cost: Cost, a: Floats, b: Floats, rounding: float) -> Floats | None:
     """The c-transform of the coarse problem's f."""
     x, y = _points(cost)
+    if not (a[: len(x)].any() and b[: len(y)].any()):  # Only the border has weight.
+        return None
     level = round(np.log2(len(x))) - CELL_LEVELS
     (cells_x, coarse_a), (cells_y, coarse_b) = _coarse(x, a, level), _coarse(y, b, level)
     f = _solve(_between(cost, cells_x, cells_y), coarse_a, coarse_b, rounding).f
@@ -97,7 +104,7 @@ def _between(cost: Cost, x: Floats, y: Floats) -> Cost:
     return replace(cost, inner=cloud) if isinstance(cost, Bordered) else cloud
 
 
-def _searched(cost: Cost):
+def _searched(cost: Cost) -> "Searched":
     from .simplex.searched import Searched
 
     return Searched(cost, *_points(cost), _cloud(cost).metric is sqeuclidean)

@@ -21,7 +21,7 @@ from ..vertex import Floats
 
 # Points are padded with zeros to this many coordinates, so that one unrolled loop serves all.
 AXES = 4
-# A box with up to this many points is not split. Half or twice as many are a little slower.
+# A box with up to this many points is not split. Half as many make a search slower.
 LEAF = 32
 # Ulps of its terms by which a bound is lowered, for its own rounding and that of C - g.
 _ULPS = 16.0
@@ -33,18 +33,19 @@ _RIDGE = 1e-9
 class Boxes(NamedTuple):
     """A binary tree over points in `spatial_order`. Box k has the children 2k and 2k + 1."""
 
-    points: Floats  # (m, AXES), in the dtype in which the cost is computed.
+    points: Floats  # (m, AXES)
     centre: Floats  # (boxes, AXES)
     half: Floats  # (boxes, AXES) How far the points lie from the centre at most.
     slope: Floats  # (boxes, AXES)
     height: Floats  # (boxes,) Of the plane at the centre; inf if all points are hidden.
     squared: bool  # Whether the cost is the squared distance, or else the distance.
+    single: bool  # Whether it is computed in float32. As a dtype, that would be compiled apart.
     error: float  # The share of a cost that rounding may take off.
     underflow: float  # What a cost may lose beside that.
 
     @classmethod
     def around(cls, given: Floats, squared: bool) -> Self:
-        points = np.zeros((len(given), AXES), given.dtype)
+        points = np.zeros((len(given), AXES))
         points[:, : given.shape[1]] = given
         starts = halves(len(points), ((len(points) - 1) // LEAF).bit_length())[0]
         low, high = np.zeros((2, 2 * len(starts), AXES))
@@ -53,11 +54,13 @@ class Boxes(NamedTuple):
             for level in reversed(range(len(starts).bit_length() - 1)):
                 children = ends[2 << level : 4 << level]
                 ends[1 << level : 2 << level] = extreme(children[::2], children[1::2])
-        centre, info = (low + high) / 2, np.finfo(points.dtype)
-        underflow = AXES * float(info.smallest_normal) ** (1.0 if squared else 0.5)
-        planes = np.zeros_like(centre), np.zeros(len(centre))
+        centre, info = (low + high) / 2, np.finfo(given.dtype)
+        tiny = float(info.smallest_normal)
+        underflow = AXES * (tiny if squared else math.sqrt(tiny))
+        slope, height = np.zeros_like(centre), np.zeros(len(centre))
         half = np.maximum(high - centre, centre - low)
-        return cls(points, centre, half, *planes, squared, _ULPS * float(info.eps), underflow)
+        cost = squared, info.bits == 32, _ULPS * float(info.eps), underflow
+        return cls(points, centre, half, slope, height, *cost)
 
 
 @helper

@@ -14,7 +14,7 @@ from ..vertex import Floats, Indices
 from .boxes import AXES, LEAF, MARGIN, Boxes, bound, coordinates, cost_of, lay_planes
 from .rows import plain, two_sum
 
-# Points that descend together. Fewer are not vectorised, and more open boxes that few of them need.
+# Points that descend together. With half as many, starting the vector loops makes a search slower.
 _TILE = 64
 # A box waits on each level of the tree at most.
 _MOST_LEVELS = 64
@@ -49,7 +49,7 @@ def search(own: Cloud, other: Cloud, g: Floats, found: Lanes) -> None:
 
 
 def _sum_rounded_up(taken: Floats) -> Floats:
-    return np.sum(taken + MARGIN * np.abs(taken), axis=0)
+    return np.asarray(np.sum(taken + MARGIN * np.abs(taken), axis=0))
 
 
 @jit()
@@ -64,7 +64,7 @@ def _descend(
     """
     boxes, (count, lanes), levels = other.boxes, found.value.shape, len(own.taken)
     leaves = len(boxes.height) // 2
-    x, taken = np.empty((AXES, size), boxes.points.dtype), np.empty((levels, size))
+    x, taken = np.empty((AXES, size)), np.empty((levels, size))
     values, partners = np.empty((lanes, size)), np.empty((lanes, size), np.int64)
     costs, block, lost = np.empty((lanes, size)), np.empty((LEAF, size)), np.empty(size)
     worst, spare = np.empty(size), np.empty(size)
@@ -92,7 +92,7 @@ def _descend(
             top -= 1
             if wanted:
                 first, end = (k - leaves) * len(g) // leaves, (k - leaves + 1) * len(g) // leaves
-                _write_costs(x, boxes.points[first:end], boxes.squared, block)
+                _write_costs(x, boxes.points[first:end], boxes.squared, boxes.single, block)
                 if levels:
                     _take_off(taken, other.taken, first, block[: end - first], lost)
                 _offer(block, g, first, end, partners, values, costs)
@@ -117,11 +117,20 @@ def _wait_for_children(
 
 
 @helper
-def _write_costs(x: Floats, y: Floats, squared: bool, block: Floats) -> None:
+def _write_costs(x: Floats, y: Floats, squared: bool, single: bool, block: Floats) -> None:
     for j in range(len(y)):
         y0, y1, y2, y3 = coordinates(y, j)
         for i in range(x.shape[1]):
-            block[j, i] = cost_of(x[0, i] - y0, x[1, i] - y1, x[2, i] - y2, x[3, i] - y3, squared)
+            d0, d1, d2, d3 = x[0, i] - y0, x[1, i] - y1, x[2, i] - y2, x[3, i] - y3
+            if single:  # A difference of float32s that is rounded twice is as if rounded once.
+                block[j, i] = cost_of(_narrow(d0), _narrow(d1), _narrow(d2), _narrow(d3), squared)
+            else:
+                block[j, i] = cost_of(d0, d1, d2, d3, squared)
+
+
+@helper
+def _narrow(x: float) -> float:
+    return np.float32(x)  # type: ignore[return-value]
 
 
 @helper

@@ -100,6 +100,7 @@ def _run(
     n, m = len(a), len(b)
     state = allocate_lanes(n, m, costs.lanes)
     _begin(state, a, b, np.array(g, np.float64), bold, rounding)
+    state.progress["frugal"] = costs.frugal
     hubs = hubs_for(n, m, len(state.arcs.cost)) if is_thin(n, m) else None
     phase = 0
     while phase < OPTIMAL:

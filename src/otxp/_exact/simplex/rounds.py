@@ -46,6 +46,8 @@ _BOLD_WIDTH = 64.0
 _GROWTH = 4.0
 # Clusters that lie far apart need a few such steps beyond what their nearest neighbours suggest.
 _HUNCHES = 3
+# A frugal sweep keeps only near neighbours, whose reduced costs suggest a far narrower box.
+_FRUGAL_HUNCHES = 8
 # Arcs up to this many typical reduced costs are kept. The rest seldom enter, and slow the search.
 _ARC_LIMIT = 2.0
 # Each press is `_GROWTH` times the last, so this many pass costs that span 75 orders of magnitude.
@@ -96,7 +98,8 @@ def _after_guess(state: State) -> int:
         if node < n:
             sweep.f[node] = state.guess[node]
     typical = _renew_arcs(state)
-    progress["hunches"] = _HUNCHES if progress["bold"] else -1
+    hunches = _FRUGAL_HUNCHES if progress["frugal"] else _HUNCHES
+    progress["hunches"] = hunches if progress["bold"] else -1
     return _set_box(state, _BOLD_WIDTH * typical if progress["bold"] else 0.0)
 
 
@@ -187,7 +190,7 @@ def _renew_arcs(state: State) -> float:
     progress, sweep = state.progress[0], state.sweep
     typical = typical_excess(sweep, state.supply, state.samples)
     limit = MAX_REACH
-    if sweep.lane_value.shape[1] < len(sweep.g):
+    if sweep.lane_value.shape[1] < len(sweep.g) and not progress["frugal"]:
         limit = min(limit, _ARC_LIMIT * typical)
     count = progress["arc_count"]
     progress["arc_count"] = choose_arcs(sweep, state.supply, state.arcs, count, limit)

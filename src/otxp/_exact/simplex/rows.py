@@ -28,6 +28,7 @@ class Costs(ABC):
     """All that a solve asks of its cost."""
 
     shape: tuple[int, int]
+    frugal = False  # Whether it asks for far fewer lanes than a matrix of its shape.
 
     @property
     def lanes(self) -> int:

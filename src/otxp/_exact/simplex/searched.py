@@ -13,11 +13,13 @@ from .rows import NO_ROWS, Change, Costs, Levels, Rows, reduced
 from .state import PIVOTING, State
 
 # Candidate arcs per node. Sweeps are cheap here, so it pays to pivot on fewer than for a matrix.
-_ARCS_PER_NODE = 7
+_ARCS_PER_NODE = 9
 
 
 class Searched(Costs):
-    """The cost between x and y, which stand in `spatial_order`, or a `Bordered` one around that."""
+    """The cost between x and y, which stand in `spatial_order`, or a `Bordered` one around it."""
+
+    frugal = True
 
     def __init__(self, cost: Cost, x: Floats, y: Floats, squared: bool) -> None:
         self.cost, self.shape = cost, cost.shape

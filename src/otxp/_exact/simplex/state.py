@@ -42,6 +42,7 @@ _PROGRESS = np.dtype(
         ("pressure", np.float64),  # What the last press added to the price of staying.
         ("side", np.int64),  # Where to look for stranded mass: 0 at rows, 1 at columns, 2 nowhere.
         ("bold", np.bool_),
+        ("frugal", np.bool_),  # Whether a sweep finds so few arcs that all are worth keeping.
         ("unit", np.int64),  # The unit of mass is 2 to this power.
         ("width", np.float64),  # Of the box that holds the duals.
         ("reach", np.float64),  # The largest magnitude of a dual in the box.
@@ -120,6 +121,7 @@ def begin(state: State, a: Floats, b: Floats, g: Floats, bold: bool, rounding: f
     """Prepare a run from the guess g. A bold run is faster, but may end as LOOSE."""
     progress, sweep = state.progress[0], state.sweep
     progress["phase"], progress["row"], progress["arc_count"] = GUESSING, 0, 0
+    progress["frugal"] = False
     progress["presses"], progress["pressure"], progress["side"] = 0, 0.0, 0
     progress["bold"], progress["share"] = bold, REAL_SHARE_32 if rounding else REAL_SHARE_64
     progress["unit"], progress["slack"] = _count_units(a, b, rounding, state.supply)

@@ -1,0 +1,165 @@
+"""Clouds in a few dimensions, which start from coarse cells and are priced through boxes."""
+
+import numpy as np
+import pytest
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+import otxp
+from otxp._costs.streamed import Streamed
+from otxp._exact import spatial
+from otxp._exact.halving import spatial_order
+from otxp._exact.simplex import descent
+from otxp._exact.simplex.boxes import Boxes
+
+METRICS = "sqeuclidean", "euclidean"
+
+
+@pytest.fixture
+def searched(monkeypatch):
+    """Small problems take the route of large ones, with several levels."""
+    monkeypatch.setattr(spatial, "FEWEST_PAIRS", 0)
+    monkeypatch.setattr(spatial, "COARSEST", 16)
+    calls, search = [], descent.lay_planes
+    monkeypatch.setattr(descent, "lay_planes", lambda *given: calls.append(search(*given)))
+    yield
+    assert calls
+
+
+def draw(kind, rng, n, m, d):
+    x, y, a, b = rng.normal(size=(n, d)), 1 + 2 * rng.normal(size=(m, d)), *map(rng.random, (n, m))
+    match kind:
+        case "copies":
+            x, y = np.rint(3 * x), np.rint(y)
+        case "even copies":
+            x, y, a, b = np.rint(3 * x), np.rint(y), np.ones(n), np.ones(m)
+        case "light copies":
+            x, y, a, b = np.rint(3 * x), np.rint(y), a**40, b**40
+        case "zeros":
+            x, y, a, b = np.round(x, 1), np.round(y), a * (a > 0.4), b * (y[:, 0] > 0)
+        case "outliers":
+            x[0], y[:2], a[0] = 1e7, -1e4 * y[:2], 1e-12
+        case "offset":
+            x, y = x + 1e9, y + 1e9
+        case "apart":
+            y += 1e4
+        case "clusters":
+            x, y = x + 1e3 * rng.integers(3, size=(n, 1)), y + 1e3 * rng.integers(2, size=(m, 1))
+        case "line":
+            x[:, 1:] = y[:, 1:] = 0
+        case "same":
+            y, b = x, a
+        case "tiny":
+            x, y = 1e-120 * x, 1e-120 * y
+        case "huge":
+            x, y = 1e150 * x, 1e150 * y
+    return x, y, a / a.sum(), b / b.sum()
+
+
+KINDS = (
+    "plain", "copies", "even copies", "light copies", "zeros", "outliers", "offset", "apart",
+    "clusters", "line", "same", "tiny", "huge",
+)  # fmt: skip
+
+
+def assert_proved(solution, cost, a, b, tol=1e-11):
+    """The plan is feasible, and duals that are feasible for all pairs close the gap."""
+    plan, f, g = (np.asarray(x, np.float64) for x in (solution.plan, solution.f, solution.g))
+    assert (plan >= 0).all()
+    assert not plan[a == 0].any()
+    assert not plan[:, b == 0].any()
+    assert np.abs(plan.sum(1) - a).sum() + np.abs(plan.sum(0) - b).sum() < tol / 100
+    sizes = np.abs(f)[:, None] + np.abs(g) + cost
+    assert (f[:, None] + g - cost <= tol * sizes).all()
+    assert abs((plan * cost).sum() - (a @ f + b @ g)) <= tol * (plan * sizes).sum()
+
+
+@pytest.mark.usefixtures("searched")
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_duals_prove_the_plan(kind, metric):
+    rng = np.random.default_rng(KINDS.index(kind))
+    for shape in (300, 300, 2), (90, 410, 3), (260, 70, 4):
+        x, y, a, b = draw(kind, rng, *shape)
+        solution = otxp.emd(otxp.PointCloud(x, y, metric=metric), a, b)
+        assert_proved(solution, cdist(x, y, metric), a, b)
+
+
+@pytest.mark.usefixtures("searched")
+@pytest.mark.parametrize("kind", ["plain", "copies", "zeros", "outliers"])
+@pytest.mark.parametrize("mass", [None, 0, 0.3, 0.999, "max"])
+def test_the_value_is_that_of_highs(kind, mass):
+    x, y, a, b = draw(kind, np.random.default_rng(1), 70, 50, 2)
+    b, cost = b if mass is None else 1.3 * b, cdist(x, y, "sqeuclidean")
+    solution = otxp.emd(otxp.PointCloud(x, y), a, b, mass=mass)
+    expected = otxp.emd(cost, a, b, mass=mass, method="lp").value
+    assert solution.value == pytest.approx(expected, rel=1e-10)
+    assert solution.error < 1e-13
+    f, g = solution.f[:, None], solution.g
+    assert (f + g - cost <= 1e-14 * (np.abs(f) + np.abs(g) + cost.mean())).all()
+
+
+@pytest.mark.usefixtures("searched")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_copies_of_equal_weight_are_paired_one_to_one(dtype):
+    x, y, *_ = draw("copies", np.random.default_rng(2), 700, 700, 2)
+    cost = cdist(x, y, "sqeuclidean")
+    partners = otxp.emd(otxp.PointCloud(x.astype(dtype), y.astype(dtype))).assignment()
+    assert sorted(partners) == list(range(700))
+    assert cost[range(700), partners].sum() == cost[linear_sum_assignment(cost)].sum()
+
+
+@pytest.mark.usefixtures("searched")
+def test_light_copies_keep_their_digits():
+    x, y, a, b = draw("copies", np.random.default_rng(3), 300, 300, 2)
+    a[::7] *= 1e-30
+    plan = otxp.emd(otxp.PointCloud(x, y), a / a.sum(), b).plan
+    np.testing.assert_allclose(plan.sum(1), a / a.sum(), rtol=1e-10)
+
+
+@pytest.mark.usefixtures("searched")
+def test_a_far_pair_does_not_blur_the_near_ones():
+    rng = np.random.default_rng(4)
+    x, y = rng.random((2, 200, 2))
+    x[0], y[0] = (1e9, 0), (2e9, 0)
+    cost = cdist(x[1:], y[1:], "sqeuclidean")
+    partners = otxp.emd(otxp.PointCloud(x, y)).assignment()
+    assert partners.tolist() == [0, *(1 + linear_sum_assignment(cost)[1])]
+
+
+@pytest.mark.usefixtures("searched")
+@pytest.mark.parametrize("p", [1, 2])
+def test_a_batch_of_distances(p):
+    x, y = np.random.default_rng(5).normal(size=(2, 3, 150, 3))
+    costs = [cdist(*pair) ** p for pair in zip(x, y, strict=True)]
+    expected = [cost[linear_sum_assignment(cost)].mean() ** (1 / p) for cost in costs]
+    np.testing.assert_allclose(otxp.wasserstein_distance(x, y, p=p), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("squared", [True, False])
+@pytest.mark.parametrize("kind", ["plain", "copies", "outliers", "apart", "line", "tiny"])
+def test_a_search_misses_no_minimum_by_a_single_bit(kind, squared, dtype):
+    rng = np.random.default_rng(6)
+    x, y = (p.astype(dtype) for p in draw(kind, rng, 200, 1500, 3)[:2])
+    x, y = x[spatial_order(x)], y[spatial_order(y)]
+    cost = ((x[:, None] - y) ** 2).sum(-1)
+    cost = np.float64(cost if squared else np.sqrt(cost))
+    clouds = [descent.Cloud(Boxes.around(p, squared), np.zeros((0, len(p)))) for p in (x, y)]
+    # The second makes a whole row tie but for rounding, which a bound must allow for.
+    for g in rng.normal(size=1500), cost[17], np.where(y[:, 0] > 0, cost.min(0), -np.inf):
+        found = descent.Lanes(np.empty((200, 5), np.int64), *np.empty((2, 200, 5)))
+        descent.search(*clouds, g, found)
+        assert (found.value == (cost - g).reshape(200, -1, 5).min(1)).all()
+        assert (found.cost - g[found.partner] == found.value).all()
+
+
+def test_a_large_cloud_is_neither_formed_nor_read_by_rows(monkeypatch):
+    rng, read, formed = np.random.default_rng(7), [], Streamed.formed
+    x, y, a, b = draw("plain", rng, 3000, 3000, 2)
+    monkeypatch.setattr(Streamed, "formed", lambda self: read.append(self.pairs) or formed(self))
+    solution = otxp.emd(otxp.PointCloud(x, y), a, b)
+    assert sum(read) < 3000 * 3000 / 10
+    lower = a @ (cdist(x, y, "sqeuclidean") - solution.g).min(1) + b @ solution.g
+    assert solution.value == pytest.approx(lower, rel=1e-12)
+    assert solution.error < 1e-14

@@ -334,3 +334,19 @@ def test_the_lonely_points_of_a_heavy_tail_are_streamed():
     with lattices.preferred(), np.errstate(all="ignore"):
         found = cost.log_sums(y[None, :, 0], np.ones(1))[0, :300]
     assert np.abs(found - logsumexp(y[:, 0] - costs(x[:300], y), axis=1)).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_certificates_by_tree_and_box(preferred, monkeypatch, dtype):
+    monkeypatch.setenv("OTXP_KERNELS", "all")
+    monkeypatch.setattr("otxp._kernels.streamed.FEWEST_TO_SEARCH", 1)
+    monkeypatch.setattr("otxp._kernels.streamed._minima", None)
+    monkeypatch.setattr("otxp._costs.streamed.MANY_PAIRS", 1)
+    x, y, a, b = problem(n=70, m=90)
+    b[:5] = 0
+    b /= b.sum()
+    exact = reference.exact_value(costs(x, y), a, b)
+    cloud = otxp.PointCloud(x.astype(dtype), y.astype(dtype), stream=True)
+    for solution, gap in (otxp.sinkhorn(cloud, a, b, eps=0.05), 0.1), (otxp.emd(cloud, a, b), 1e-3):
+        lower, upper = otxp.certify(solution)
+        assert lower - 1e-12 <= exact <= upper + 1e-12 < lower + gap

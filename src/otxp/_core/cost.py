@@ -153,7 +153,7 @@ class Cost(Record):
         return self.map_rows(_dearest, shared=(b[..., None, :],))[..., 0]
 
     def magnitudes(self, b: Array) -> Array:
-        """Among those columns, (..., n, 2): the largest finite |cost|, and 1 if any is +inf."""
+        """Among those columns, (..., n, 2): a bound on finite |costs|, and 1 if any is +inf."""
         return self.map_rows(_magnitudes, shared=(b[..., None, :],))
 
     def excess_sample(self, rows: Array, columns: Array) -> Array:

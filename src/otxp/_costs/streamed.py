@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import ClassVar, Self, cast
 
-from .._arrays import Array, Record, library, namespace, replace
+from .._arrays import Array, Record, library, namespace, replace, ulp
 from .._core.deviation import root_mean_square
 from .._core.kernel import gibbs, over
 from .._kernels import replaceable
@@ -32,6 +32,8 @@ FOLDED_UP_TO = 1e-2
 PORTABLE, COMPILED, SKIPPED = 2.0, 0.9, 0.06
 # A compiled loop sees the pairs of about this many boxes of the kernel's width.
 SEEN = 35
+# Beyond this many pairs, a bound is taken where the exact figure would take a pass over them all.
+MANY_PAIRS = 2**26
 # No library has a larger tile on a CPU.
 CPU_TILES = 2**20
 
@@ -163,6 +165,18 @@ class Quadratic(Streamed):
     def entries(self, rows: Array, columns: Array) -> Array:
         x, y = self.points
         return squared_distance(*replace(self, x=x, y=y)._points(rows, columns))
+
+    def magnitudes(self, b: Array) -> Array:
+        """Where there are many pairs, the cost to the farthest corner of the columns' box."""
+        lib, (x, y) = library(b), self.points
+        if self.pairs <= MANY_PAIRS or self.metric is not sqeuclidean:
+            return super().magnitudes(b)
+        xp, present = lib.xp, (b > 0)[..., None]
+        low = xp.min(xp.where(present, y, xp.inf), axis=-2, keepdims=True)
+        high = xp.max(xp.where(present, y, -xp.inf), axis=-2, keepdims=True)
+        farthest = xp.maximum(x - low, high - x)
+        largest = lib.dot(farthest, farthest) * (1 + 4 * ulp(x))
+        return xp.concat([largest, xp.zeros_like(largest)], axis=-1)
 
     def bilinear(self, a: Array, b: Array) -> Array:
         """The squared distance between the means, plus both variances."""

@@ -20,6 +20,7 @@ from .._core.kernel import Kernel, Weigh, reach
 from .._costs.computed import Tiles
 from .._costs.squares import LOW_DIMENSION, sqeuclidean, squared_differences
 from .._costs.streamed import Quadratic, Streamed
+from .._exact.spatial import searched_minima
 from .gate import replaces
 from .numba_ import allocating_helper, exp, helper, jit, lesser
 from .threads import split_over_threads
@@ -28,6 +29,8 @@ from .threads import split_over_threads
 TILE = 128
 # With fewer columns, putting rows in order takes longer than skipping saves.
 FEWEST_TO_SKIP = 1024
+# From this many points a side, a tree of boxes finds minima faster than a look at each column.
+FEWEST_TO_SEARCH = 2**15
 # Points that are looked at to find a box's widest side. A wrong guess costs only time.
 PROBES = 32
 # Terms that are summed in the input's precision before they join a float64 total.
@@ -70,7 +73,10 @@ def minima(self: Quadratic, g: Array) -> Array:
     x, y = np.asarray(self.x), self.y
     out = np.empty(x.shape[:-1], x.dtype)
     for k in np.ndindex(x.shape[:-2]):
-        _by_tiles(_minima, x[k], y[k], np.array(g[k]), out[k])
+        if min(self.shape) >= FEWEST_TO_SEARCH and np.max(np.asarray(g[k])) < np.inf:
+            out[k] = searched_minima(x[k], np.asarray(y[k]), np.asarray(g[k]))
+        else:
+            _by_tiles(_minima, x[k], y[k], np.array(g[k]), out[k])
     return out
 
 

@@ -52,6 +52,10 @@ class Lattice(Quadratic):
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
         return Features(self, F, G, eps)
 
+    def minima(self, g: Array) -> Array:
+        """On the host even for a compiler, since a kernel can search a tree there."""
+        return self.precisely(lambda cost, g: cost.streamed.minima(g), None, self.x.shape[:-1], g)
+
     def row_scales(self, g: Array, eps: Array) -> Array:
         """The soft minimum, which is cheaper here than the hard one."""
         rough = replace(self, error=ROUGH)
@@ -148,10 +152,10 @@ def _in_float64(fn: Callable[..., Array], cost: Lattice, *arrays: Array) -> Arra
     lib, dtype = library(cost.x), cost.x.dtype
     xp, largest = lib.xp, float(lib.xp.finfo(dtype).max)
     result = fn(*tree_map(lambda x: xp.astype(x, xp.float64, copy=False), (cost, *arrays)))
+    if result.dtype == dtype:
+        return result
     # The sum for a point without weight may be huge, and is about to be multiplied by 0.
-    return (
-        result if result.dtype == dtype else xp.astype(lib.clip(result, -largest, largest), dtype)
-    )
+    return xp.astype(xp.where(xp.isinf(result), result, lib.clip(result, -largest, largest)), dtype)
 
 
 def _soft_minima(cost: Lattice, g: Array, b: Array, eps: Array) -> Array:

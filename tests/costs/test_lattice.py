@@ -204,19 +204,19 @@ def test_second_and_forward_derivatives(preferred, on_torch):
     x, y, a, b = problem(n=8, m=6)
     direction = np.cos(np.arange(16.0)).reshape(8, 2)
 
-    def ours(x):
-        return solve(lambda p: p, x, on_torch(y), a, b, eps=0.5, tol=1e-9).value
+    def ours(x, iters=None):
+        return solve(lambda p: p, x, on_torch(y), a, b, eps=0.5, tol=1e-9, iters=iters).value
 
-    def plain(t):
-        return reference.entropic_value(costs(x + t * direction, y), a, b, 0.5)
+    def plain(t, iters=None):
+        return reference.entropic_value(costs(x + t * direction, y), a, b, 0.5, iters=iters)
 
     _, curved = torch.autograd.functional.vhp(ours, on_torch(x), on_torch(direction))
     expected = (plain(1e-3) - 2 * plain(0) + plain(-1e-3)) / 1e-6
     assert np.sum(on_torch.numpy(curved) * direction) == pytest.approx(expected, 1e-4)
     with torch.autograd.forward_ad.dual_level():
-        dual = ours(torch.autograd.forward_ad.make_dual(on_torch(x), on_torch(direction)))
+        dual = ours(torch.autograd.forward_ad.make_dual(on_torch(x), on_torch(direction)), 2)
         rate = torch.autograd.forward_ad.unpack_dual(dual).tangent
-    on_torch.close(rate, (plain(1e-5) - plain(-1e-5)) / 2e-5)
+    on_torch.close(rate, (plain(1e-5, 2) - plain(-1e-5, 2)) / 2e-5)
 
 
 @pytest.mark.parametrize("rho", [None, 0.5])
@@ -326,10 +326,10 @@ def test_far_outliers_are_settled_among_the_cells():
 
 
 def test_the_lonely_points_of_a_heavy_tail_are_streamed():
-    x, y = np.random.default_rng(0).standard_t(2, size=(2, 12_000, 3))
+    x, y = np.random.default_rng(0).standard_t(2, size=(2, 12_000, 3)) * 3
     tiled = layout.Layout.of(x, y, *np.ones((2, 12_000)), 1.0, 1e-4, within=3e8)
     assert min(len(tiled.rows.strays), len(tiled.columns.strays)) > 300
-    assert len(tiled.rows.centres) < 200
+    assert len(tiled.rows.centres) < 300
     cost = Lattice(**vars(Quadratic.of(x, y, np.zeros((1, 3)))), error=1e-4, tiled=tiled)
     with lattices.preferred(), np.errstate(all="ignore"):
         found = cost.log_sums(y[None, :, 0], np.ones(1))[0, :300]

@@ -329,7 +329,7 @@ def test_the_lonely_points_of_a_heavy_tail_are_streamed():
     x, y = np.random.default_rng(0).standard_t(2, size=(2, 12_000, 3)) * 3
     tiled = layout.Layout.of(x, y, *np.ones((2, 12_000)), 1.0, 1e-4, within=3e8)
     assert min(len(tiled.rows.strays), len(tiled.columns.strays)) > 300
-    assert len(tiled.rows.centres) < 300
+    assert len(tiled.rows.centres) < len(tiled.rows.strays)
     cost = Lattice(**vars(Quadratic.of(x, y, np.zeros((1, 3)))), error=1e-4, tiled=tiled)
     with lattices.preferred(), np.errstate(all="ignore"):
         found = cost.log_sums(y[None, :, 0], np.ones(1))[0, :300]

@@ -6,6 +6,7 @@ from .._arrays import Array, Result, library, public
 from .._errors import without_derivative
 from .._exact.certificate import bounds
 from .._exact.partial_certificate import partial_bounds
+from .._gromov.coupling import GromovCoupling
 from .._kernels import opaque
 from .._storage.format import FORMAT, State, require_readable
 from .solution import Solution
@@ -52,6 +53,11 @@ def certify(solution: Solution) -> Certificate:
             f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
         )
     coupling = solution._coupling.as_solved
+    if isinstance(coupling, GromovCoupling):
+        raise TypeError(
+            "solution is one of gromov_wasserstein, whose problem is not convex, so its potentials "
+            "bound nothing. Compare the values that several starts reach."
+        )
     if coupling.problem.relaxed:
         raise ValueError(
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."

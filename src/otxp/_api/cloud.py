@@ -13,7 +13,8 @@ class PointCloud(Points, Stored):
     Parameters
     ----------
     x, y : array, shapes (..., n, d) and (..., m, d)
-        Source and target points. A one-dimensional array holds points on a line.
+        Source and target points. A one-dimensional array holds points on a line. Without ``y``
+        the cost is that among the points ``x``, and the attribute ``y`` is None.
     metric : {"sqeuclidean", "euclidean", "cityblock", "cosine"} or callable
         The squared Euclidean cost has no factor 1/2. A callable takes two blocks of points,
         (..., k, d) and (..., l, d), and returns their (..., k, l) costs.
@@ -34,7 +35,7 @@ class PointCloud(Points, Stored):
     def __init__(
         self,
         x: ArrayLike,
-        y: ArrayLike,
+        y: ArrayLike | None = None,
         *,
         metric: str | UserMetric = "sqeuclidean",
         stream: bool | None = None,
@@ -52,4 +53,5 @@ class PointCloud(Points, Stored):
     def __repr__(self) -> str:
         x, y = (getattr(p, "shape", None) for p in (self.x, self.y))
         x, y = ("..." if shape is None else tuple(shape) for shape in (x, y))
-        return f"PointCloud(x: {x}, y: {y}, metric={self.metric!r})"
+        points = f"x: {x}" if self.y is None else f"x: {x}, y: {y}"
+        return f"PointCloud({points}, metric={self.metric!r})"

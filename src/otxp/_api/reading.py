@@ -10,6 +10,8 @@ from .._core.marginal import Fixed
 from .._entropic.coupling import Scaled, averages_from
 from .._entropic.problem import Entropic
 from .._errors import require_memory, spoilt
+from .._exact.coupling import ExactCoupling
+from .._gromov.coupling import GromovCoupling
 from .._input.chance import admit_uniforms
 from .._input.checks import broadcast_batches, count, spread, unflatten_cells
 from .._input.index import admit_rows
@@ -104,6 +106,10 @@ def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vect
     result = averages_from(beside, g, _as_matrix(x, b, is_vector))
     result = result + 0 * a[..., None]  # NaN, where the new points are not sound.
     return result[..., 0] if is_vector else result
+
+
+def listed(coupling: ExactCoupling | GromovCoupling) -> tuple[Array, Array, Array]:
+    return coupling.sparse_plan()
 
 
 def heaviest(coupling: Coupling, k: object) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ from .._arrays import (
 )
 from .._core.coupling import COLUMNS, ROWS, Coupling, Status
 from .._exact.coupling import ExactCoupling
+from .._gromov.coupling import GromovCoupling
 from .._input.support import Side, Support
 from .._storage import format1
 from .._storage.format import State, Stored
@@ -29,7 +30,7 @@ STATUS = ("converged", "error", "n_iter", "eps")
 
 
 class Solution(Stored):
-    """A transport plan P, and what can be read from it. `sinkhorn` and `emd` return one.
+    """A transport plan P, and what can be read from it. Every solver returns one.
 
     Batch axes lead every field. Only the four status fields are stored. The others are computed
     each time they are read, in the grad mode of the solve, so keep what you need twice. Points and
@@ -39,11 +40,13 @@ class Solution(Stored):
     Attributes
     ----------
     error : array
-        The L1 distance of the marginals of `plan` from their targets, over the total mass.
+        The L1 distance of the marginals of `plan` from their targets, over the total mass. For
+        `gromov_wasserstein` it also bounds how far the plan is from being stationary.
     converged : array of bool
         Whether ``error <= tol`` and the value is finite.
     n_iter : array of int
-        Pairs of passes over the cost, annealing and rejected steps included; 0 for `emd`.
+        Pairs of passes over the cost, annealing and rejected steps included; 0 for `emd`. For
+        `gromov_wasserstein`, its steps.
     eps : array
         The regularisation that was used; 0 for `emd`.
     """
@@ -104,6 +107,11 @@ class Solution(Stored):
         """
         if at is None:
             return self._call(reading.applied, v, "v", "averages", ROWS)
+        if isinstance(self._coupling, GromovCoupling):
+            raise TypeError(
+                "New points have no cost to the other space of a Gromov-Wasserstein solution. "
+                "Solve again with them, at weight zero if they are not to change the plan."
+            )
         return self._call(reading.projected_at, self._points("at"), v, at)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
@@ -146,10 +154,11 @@ class Solution(Stored):
     def sparse_plan(self) -> tuple[Result, Result, Result]:
         """An exact plan as (rows, columns, masses), each (..., n + m - 1).
 
-        The entries are in order of row and column, and padded at the end with zero masses.
+        The entries are in order of row and column, and padded at the end with zero masses. A plan
+        of `gromov_wasserstein` need not be a vertex, and may have more.
         """
         self._exact("sparse_plan")
-        rows, columns, masses = self._read(ExactCoupling.sparse_plan)
+        rows, columns, masses = self._read(reading.listed)
         return rows, columns, masses
 
     @public
@@ -162,12 +171,15 @@ class Solution(Stored):
         return self._exact("assignment").assignment()
 
     def _exact(self, method: str) -> ExactCoupling:
-        if not isinstance(self._coupling, ExactCoupling):
+        coupling, solver = self._coupling, "otxp.emd"
+        if isinstance(coupling, GromovCoupling):
+            coupling, solver = coupling.step, "eps=0"
+        if not isinstance(coupling, ExactCoupling):
             raise TypeError(
-                f"{method}() needs a solution of otxp.emd, but this one is entropic, so its plan "
-                "is dense. Use plan or project, or solve with otxp.emd."
+                f"{method}() needs a solution of {solver}, but this one is entropic, so its plan "
+                f"is dense. Use plan or project, or solve with {solver}."
             )
-        return self._coupling
+        return coupling
 
     @property
     def marginal_a(self) -> Result:
@@ -189,7 +201,7 @@ class Solution(Stored):
         """The potential on rows: P = a b exp((f + g - C) / eps), or f + g <= C for `emd`.
 
         In a balanced problem the free constant is fixed by <a, f> = <b, g>, and in a partial one
-        by max f = max g.
+        by max f = max g. For `gromov_wasserstein`, C is the gradient of its energy at P.
         """
         return self._read(reading.field, name="potential", side=ROWS)
 
@@ -200,13 +212,26 @@ class Solution(Stored):
 
     @property
     def value(self) -> Result:
-        """What was minimised: <P, C> + eps KL(P | a x b), plus the terms of ``rho``."""
+        """What was minimised: <P, C> + eps KL(P | a x b), plus the terms of ``rho``.
+
+        For `gromov_wasserstein` its energy, fused or not, stands for <P, C>, as in `value_entropy`.
+        """
         return self._read(reading.number, name="value")
 
     @property
     def value_linear(self) -> Result:
-        """<P, C>."""
+        """<P, C>. For `gromov_wasserstein` C is its ``cost``, or 0 if it had none."""
         return self._read(reading.number, name="value_linear")
+
+    @property
+    def value_quadratic(self) -> Result:
+        """The sum of (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l], for `gromov_wasserstein`."""
+        if not isinstance(self._coupling, GromovCoupling):
+            raise AttributeError(
+                "value_quadratic needs a solution of otxp.gromov_wasserstein, but this one is of a "
+                "linear problem. Use value_linear."
+            )
+        return self._read(reading.number, name="value_quadratic")
 
     @property
     def value_entropy(self) -> Result:
@@ -252,6 +277,8 @@ class Solution(Stored):
         return cast(Result, enter(self._sight, fn, self._coupling, *arguments, **options))
 
     def _points(self, what: str) -> Support:
+        if self._support is None and isinstance(self._coupling, GromovCoupling):
+            raise TypeError(f"{what} needs an otxp.PointCloud for both cx and cy. Use project.")
         if self._support is None:
             raise TypeError(
                 f"{what} needs a solution of an otxp.PointCloud. This one is of another cost, or "

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from .._arrays import Array, Host, library, replace
-from .._core.marginal import Relaxed
+from .._core.marginal import Marginal, Relaxed
 from .._core.problem import Problem
 from .._entropic.defaults import DEFAULT_EPS, STATISTICS, default_eps, statistic
 from .._entropic.problem import Entropic
 from .._entropic.progress import require_tqdm
 from .._entropic.stopping import Focus, Stopping
-from .._errors import first_at, require, spoilt
+from .._errors import Sound, first_at, require, spoilt
 from .._kernels import opaque
 from .checks import count, flatten_cells, positive, tolerance
 from .convert import convert_beside
@@ -37,9 +37,9 @@ def admit_entropic(
             "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
             "Leave one out."
         )
-    rhos = _by_side(rho)
+    rhos = by_side(rho)
     if relative is not None:
-        _require_statistic(relative)
+        require_statistic(relative)
         eps = DEFAULT_EPS if eps is None else eps
     problem, numbers, ulps = admit(
         form, a, b, balanced=not rhos and mass is None, eps=eps, mass=as_number(mass), **rhos
@@ -58,20 +58,24 @@ def admit_entropic(
     entropic = with_eps(form, problem, numbers["eps"], eps)
     if not rhos:
         return entropic
+    (source, target), sound = relaxed(problem.source, problem.target, rhos, numbers)
+    return replace(entropic, source=source, target=target, eps=spoilt(entropic.eps, sound))
+
+
+def relaxed(
+    source: Marginal, target: Marginal, rhos: dict[str, object], numbers: dict[str, Array]
+) -> tuple[tuple[Relaxed, Relaxed], Sound]:
+    """Both sides with their prices: the ``numbers`` that were made of ``rhos``."""
 
     def explain(_: Host) -> str:
         return "rho is inf on both sides of a problem. For balanced transport, leave rho out."
 
     prices = [positive(name, numbers[name], x, finite=False) for name, x in rhos.items()]
     sound = require((prices[0] != math.inf) | (prices[-1] != math.inf), explain)
-    source, target = (
-        Relaxed.like(problem.source, prices[0]),
-        Relaxed.like(problem.target, prices[-1]),
-    )
-    return replace(entropic, source=source, target=target, eps=spoilt(entropic.eps, sound))
+    return (Relaxed.like(source, prices[0]), Relaxed.like(target, prices[-1])), sound
 
 
-def _require_statistic(relative: object) -> None:
+def require_statistic(relative: object) -> None:
     if not (isinstance(relative, str) and relative in STATISTICS):
         raise ValueError(f"relative is {relative!r}, but must be 'mean', 'std', 'max' or None.")
 
@@ -94,7 +98,7 @@ def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropi
     return Entropic(form._tuned(problem.cost, given), problem.source, problem.target, eps)
 
 
-def _by_side(rho: object) -> dict[str, object]:
+def by_side(rho: object) -> dict[str, object]:
     """The values of rho under their names: one for both sides, one for each, or none."""
     if rho is None:
         return {}

@@ -14,6 +14,7 @@ class Outline(NamedTuple):
     m: int
     batches: dict[str, Shape]  # The batch axes of each of the cost's arrays.
     layout: Shape | None = None  # The shape in which weights are given, if it is not flat.
+    counts: tuple[str, str] = ("the cost has {} rows", "the cost has {} columns")  # For errors.
 
 
 class Form(Record):

@@ -23,12 +23,16 @@ SHIFTABLE = ("sqeuclidean", "euclidean", "cityblock")
 class Points(Form):
     static: ClassVar[tuple[str, ...]] = ("metric", "stream")
     x: ArrayLike
-    y: ArrayLike
+    y: ArrayLike | None
     metric: str | UserMetric
     stream: bool | None
 
+    @property
+    def _second(self) -> ArrayLike:
+        return self.x if self.y is None else self.y
+
     def _parts(self) -> dict[str, object]:
-        return {"x": self.x, "y": self.y}
+        return {"x": self.x, "y": self._second}
 
     def _outline(self, given: Arguments) -> Outline:
         x, y = as_points(given.arrays["x"], given.arrays["y"])
@@ -45,7 +49,7 @@ class Points(Form):
         return [cost_between(p, p, w, w, *how, few_passes=True) for p, w in ((x, a), (y, b))]
 
     def _compare_labels(self, a: object, b: object) -> None:
-        compare_point_labels(self.x, self.y, a, b)
+        compare_point_labels(self.x, self._second, a, b)
 
     @property
     def _is_standard(self) -> bool:

@@ -64,7 +64,7 @@ class Support(Record):
     def of(cls, form: Form, problem: Problem) -> Self | None:
         if not isinstance(form, Points):
             return None
-        support = cls(Side.of(form.x, problem.a), Side.of(form.y, problem.b), form.metric)
+        support = cls(Side.of(form.x, problem.a), Side.of(form._second, problem.b), form.metric)
         # A function is part of a pytree's structure, and a loop may make a new one at each turn.
         return support.without_function(problem.cost) if library(problem.a).traces else support
 

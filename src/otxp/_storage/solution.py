@@ -20,6 +20,9 @@ from .._entropic.stopping import Focus, Stopping
 from .._entropic.unrolled import Unrolled
 from .._exact.coupling import ExactCoupling
 from .._exact.partial import PartialCoupling
+from .._gromov.coupling import GromovCoupling
+from .._gromov.problem import Gromov, products
+from .._gromov.space import Space
 from .._input.cells import Cells
 from .._input.metric import Wrapped
 from .._input.pairs import listed
@@ -30,6 +33,8 @@ SCALING = ("g", "softmin", "F", "G", "beta", "w", "log_s")
 
 
 def state_of(coupling: Coupling) -> State:
+    if isinstance(coupling, GromovCoupling):
+        return {"gromov": _gromov_state(coupling)}
     if isinstance(coupling, ExactCoupling):
         vertex = {"rows": coupling.rows, "columns": coupling.columns, "f": coupling.f}
         vertex |= {"g": coupling.g, "masses": coupling.fixed_masses}
@@ -52,6 +57,8 @@ def state_of(coupling: Coupling) -> State:
 
 def coupling_of(state: State) -> Coupling:
     """The inverse of `state_of`."""
+    if "gromov" in state:
+        return _gromov_of(state["gromov"])
     plain = Problem.between(_cost_of(state), state["a"], state["b"])
     if "mass" in state:
         plain = plain.moving(state["mass"])
@@ -72,6 +79,31 @@ def coupling_of(state: State) -> Coupling:
         stopping = Stopping(stop["tol"], stop["max_iter"], stop["warn"], focus=Focus.VALUE)
         coupling = Converged(problem, scaling, stopping)
     return Transposed(coupling) if transposed else coupling
+
+
+def _gromov_state(coupling: GromovCoupling) -> State:
+    problem = coupling.gromov
+    spaces = {"cx": problem.cx, "cy": problem.cy}
+    state: State = {k: {"matrix": x.matrix, "basis": x.basis} for k, x in spaces.items()}
+    # A transposed matrix is stored as it is read.
+    cost = Dense(problem.cost.matrix) if isinstance(problem.cost, Dense) else problem.cost
+    state |= {"cost": cost and _cost_state(cost), "alpha": problem.alpha}
+    state |= {"streamed": problem.streamed, "offsets": coupling.offsets}
+    flipped = isinstance(coupling.step, Transposed)
+    return state | {
+        "step": state_of(coupling.step.transposed if flipped else coupling.step),
+        "T": flipped,
+    }
+
+
+def _gromov_of(state: State) -> GromovCoupling:
+    step = coupling_of(state["step"])
+    step = step.transposed if state["T"] else step
+    cost = state["cost"] and _cost_of({"cost": state["cost"], "a": state["alpha"]})
+    spaces = Space(**state["cx"]), Space(**state["cy"])
+    sides = step.problem.source, step.problem.target
+    problem = Gromov(*spaces, cost, state["alpha"], *sides, state["streamed"])
+    return GromovCoupling(problem, step, state["offsets"])
 
 
 def points_state(support: Support | None, coupling: Coupling) -> State:
@@ -110,6 +142,8 @@ def _cost_state(cost: Cost) -> State:
     points = {"x": cost.x, "y": cost.y, "centre": cost.centre}
     if isinstance(cost.metric, Wrapped):
         return points | {"centre": None, "metric": cost.metric.fn}
+    if cost.metric is products:
+        return points | {"metric": "products"}
     if isinstance(cost, Quadratic):
         return points | dict(zip("xy", cost.points, strict=True)) | {"metric": "sqeuclidean"}
     return points | {"metric": next(name for name, fn in METRICS.items() if fn is cost.metric)}
@@ -130,7 +164,7 @@ def _cost_of(state: State) -> Cost:
         return Streamed(x, y, y[..., :1, :], Wrapped.beside(x, metric), False)
     if metric == "sqeuclidean":
         return Quadratic.of(x, y, centre)
-    return Streamed(x, y, centre, METRICS[metric], False)
+    return Streamed(x, y, centre, products if metric == "products" else METRICS[metric], False)
 
 
 def _unbatched(axis: Array) -> Array:

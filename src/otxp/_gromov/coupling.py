@@ -1,0 +1,198 @@
+"""A stationary plan, and all that is read from it.
+
+The plan is that of a transport problem on the gradient, which serves most members. The objective is
+stationary in the plan, so its derivative takes the plan for a constant. No other member's may, and
+asking for one raises.
+"""
+
+from collections.abc import Callable
+
+from .._arrays import Array, library, replace
+from .._core.coupling import COLUMNS, ROWS, Coupling
+from .._core.problem import Problem
+from .._costs.dense import Dense
+from .._costs.squares import factors
+from .._costs.streamed import Quadratic
+from .._errors import without_derivative
+from .._exact.coupling import ExactCoupling
+from .._kernels import opaque
+from .problem import Gromov, inner
+
+ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
+
+
+class GromovCoupling(Coupling):
+    gromov: Gromov
+    step: Coupling  # The last one. Its cost is a constant, and its weights are not.
+    offsets: tuple[Array, Array]  # What its cost lacks of the gradient, by row and by column.
+
+    @property
+    def problem(self) -> Problem:
+        return self.step.problem
+
+    @property
+    def transposed(self) -> "GromovCoupling":
+        return GromovCoupling(self.gromov.transposed, self.step.transposed, self.offsets[::-1])
+
+    @property
+    def fixed(self) -> Coupling:
+        return library(self.gromov.alpha).constant(self.step)
+
+    def sealed(self, x: Array, what: str = "a Gromov-Wasserstein plan") -> Array:
+        return without_derivative(what, x, self, ADVICE)
+
+    def plan(self) -> Array:
+        return self.sealed(self.fixed.plan())
+
+    def log_plan(self) -> Array:
+        return self.sealed(self.fixed.log_plan())
+
+    def totals(self, x: Array, *, side: int) -> Array:
+        return self.fixed.totals(x, side=side) * self._one[..., None]
+
+    def averages(self, x: Array, *, side: int) -> Array:
+        return self.fixed.averages(x, side=side) * self._one[..., None]
+
+    @property
+    def _one(self) -> Array:
+        """A factor that refuses a derivative for the problem, and leaves others alone."""
+        return self.sealed(library(self.gromov.alpha).xp.ones_like(self.offsets[0][..., :1]))
+
+    def marginal(self, *, side: int) -> Array:
+        if self.gromov.balanced:
+            return self.step.marginal(side=side)
+        return self.sealed(self.fixed.marginal(side=side))
+
+    def potential(self, *, side: int) -> Array:
+        lib, (rows, columns) = library(self.gromov.alpha), self.offsets
+        source, target = lib.constant((self.gromov.source, self.gromov.target))
+        shift = (lib.dot(source.shares, rows) - lib.dot(target.shares, columns)) / 2
+        offset = columns + shift if side else rows - shift
+        return self.sealed(self.fixed.potential(side=side) + offset)
+
+    def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        partners, masses = self.fixed.heaviest(k, side=side)
+        return partners, self.sealed(masses)
+
+    def lines(self, index: Array, *, side: int) -> Array:
+        return self.sealed(self.fixed.lines(index, side=side))
+
+    def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
+        return self.step.drawn(first, second)
+
+    def sparse_plan(self) -> tuple[Array, Array, Array]:
+        assert isinstance(step := self.fixed, ExactCoupling)
+        rows, columns, masses = step.sparse_plan()
+        return rows, columns, self.sealed(masses)
+
+    def value(self) -> Array:
+        rest = opaque(_beyond_the_step, self)
+        return self.step.value() + library(rest).with_derivative(_envelope_rule, rest, self)
+
+    def value_quadratic(self) -> Array:
+        if isinstance(self.step, ExactCoupling) and self.gromov.cost is None:
+            return self.value()
+        return self.sealed(opaque(_quadratic, self), "value_quadratic")
+
+    def value_linear(self) -> Array:
+        return self.sealed(opaque(_linear, self), "value_linear")
+
+    def value_entropy(self) -> Array:
+        return self.sealed(opaque(_with_entropy, self), "value_entropy")
+
+
+def _quadratic(coupling: GromovCoupling) -> Array:
+    problem = coupling.gromov.levelled()
+    core, rows, columns = problem.moments(coupling.step)
+    return library(core).at_least(_energy(problem, core, rows, columns), 0.0)
+
+
+def _energy(problem: Gromov, core: Array, rows: Array, columns: Array) -> Array:
+    lib, x, y = library(core), problem.cx, problem.cy
+    squares = lib.dot(rows, x.squares(rows)) + lib.dot(columns, y.squares(columns))
+    return squares / 2 - 2 * inner(lib.matmul(x.matrix, core), lib.matmul(core, y.matrix))
+
+
+def _linear(coupling: GromovCoupling) -> Array:
+    return _linear_near(coupling.gromov, coupling.step)(coupling.gromov)
+
+
+def _both(coupling: GromovCoupling) -> Array:
+    alpha = coupling.gromov.alpha
+    return alpha * _quadratic(coupling) + (1 - alpha) * _linear(coupling)
+
+
+def _beyond_the_step(coupling: GromovCoupling) -> Array:
+    return _both(coupling) - coupling.step.value_linear()
+
+
+def _with_entropy(coupling: GromovCoupling) -> Array:
+    return _beyond_the_step(coupling) + coupling.step.value_entropy()
+
+
+def _core_near(step: Coupling, u: Array, v: Array) -> Callable[[Array, Array], Array]:
+    """u.T P v to first order about these factors, from two passes that no derivative repeats."""
+    matmul = library(u).matmul
+    at_rows, at_columns = (
+        opaque(type(step).totals, step, x, side=side) for x, side in ((v, ROWS), (u, COLUMNS))
+    )
+    return lambda near_u, near_v: matmul(near_u.mT, at_rows) + matmul(at_columns.mT, near_v - v)
+
+
+def _linear_near(here: Gromov, step: Coupling) -> Callable[[Gromov], Array]:
+    """<P, cost> for the cost of a nearby problem."""
+    xp = library(here.alpha).xp
+    if isinstance(here.cost, Quadratic):
+        centre = here.cost.centre
+        core = _core_near(step, *factors(*here.cost.points, centre))
+
+        def streamed(near: Gromov) -> Array:
+            assert isinstance(near.cost, Quadratic)
+            return xp.linalg.trace(core(*factors(*near.cost.points, centre)))[..., None]
+
+        return streamed
+    if here.cost is None:
+        return lambda near: 0 * step.total_mass()
+    plan = opaque(type(step).plan, step)
+
+    def formed(near: Gromov) -> Array:
+        assert isinstance(near.cost, Dense)
+        return inner(plan, xp.where(plan == 0, 0.0, near.cost.matrix))
+
+    return formed
+
+
+def _envelope_rule(value: Array, coupling: GromovCoupling) -> Callable[[GromovCoupling], Array]:
+    """What the step's own value lacks of the derivative."""
+    lib = library(value)
+    one = coupling.sealed(lib.xp.ones_like(value), "the gradient of a Gromov-Wasserstein value")
+    fixed = lib.constant(coupling)
+    here, step, offsets = fixed.gromov, fixed.step, fixed.offsets
+    moments, linear = opaque(Gromov.moments, here, step), _linear_near(here, step)
+    identity = lib.identity
+
+    def bases(problem: Gromov) -> list[Array]:
+        spaces = problem.cx, problem.cy
+        return [identity(x.matrix.shape[-1], value) if x.basis is None else x.basis for x in spaces]
+
+    if here.streamed:
+        streamed = _core_near(step, *bases(here))
+
+        def core_of(near: Gromov) -> Array:
+            return streamed(*bases(near))
+    else:
+        plan = opaque(type(step).plan, step)
+
+        def core_of(near: Gromov) -> Array:
+            return near.moments_of_matrix(plan).core
+
+    def moved(near_coupling: GromovCoupling) -> Array:
+        near = near_coupling.gromov
+        spaces = replace(here, cx=near.cx, cy=near.cy).levelled()
+        energy = _energy(spaces, core_of(near), moments.rows, moments.columns)
+        weights = lib.dot(offsets[0], near.source.weights) + lib.dot(
+            offsets[1], near.target.weights
+        )
+        return one * (near.alpha * energy + (1 - near.alpha) * linear(near) + weights)
+
+    return moved

@@ -1,0 +1,241 @@
+"""The outer loop at eps = 0, in NumPy: the method of Frank and Wolfe, with corrections.
+
+Each step finds the vertex that is best for the gradient, and searches the line towards it. Where
+the energy is concave, that ends at the vertex. Elsewhere the plan is a mixture of vertices, whose
+shares are then corrected, since plain steps would zigzag towards a face and never reach it.
+"""
+
+import math
+from typing import NamedTuple, cast
+
+import numpy as np
+from scipy.sparse import coo_array
+
+from .._arrays import Array, Host, tree_map
+from .._core.marginal import Fixed
+from .._core.problem import Problem
+from .._costs.dense import Dense
+from .._entropic.progress import update_bar
+from .._entropic.stopping import Stopping
+from .._errors import InfeasibleError
+from .._exact.host import solve_on_host
+from .._exact.vertex import Floats, Vertex
+from .energy import Energy
+from .problem import Gromov, Terms
+
+# A gain below this share of the objective's terms is rounding.
+NOISE = 1e-13
+# A nudge of this share of the costs decides between vertices only where they are tied.
+NUDGE = 1e-7
+# The most descents from tied vertices, and how many in a row may bring nothing.
+RESTARTS, VAIN_RESTARTS = 12, 2
+# Corrections go on until they have closed this share of the gap, or for so many moves per vertex.
+CORRECTED, MOVES = 0.9, 20
+
+
+class Answer(NamedTuple):
+    rows: Array
+    columns: Array
+    masses: Array
+    f: Array
+    g: Array
+    core: Array  # Of the gradient, for which f and g are the duals.
+    error: Array
+    n_iter: Array
+
+
+class _Atom(NamedTuple):
+    """A plan, its core, and its share of the linear cost."""
+
+    plan: coo_array
+    core: Floats | coo_array
+    linear: float
+
+
+class _Mixture(NamedTuple):
+    atoms: list[_Atom]
+    shares: Floats
+    gram: Floats  # Each atom's gradient, paired with each atom.
+    gradient: Floats
+
+    @property
+    def slopes(self) -> Floats:
+        return cast(Floats, self.gram @ self.shares + [atom.linear for atom in self.atoms])
+
+    @property
+    def objective(self) -> float:
+        return float(self.shares @ (self.slopes - self.gram @ self.shares / 2))
+
+    @property
+    def plan(self) -> coo_array:
+        return coo_array(sum(w * x.plan for w, x in zip(self.shares, self.atoms, strict=True)))
+
+
+class _Rest(NamedTuple):
+    mixture: _Mixture
+    vertex: Vertex  # The best for its gradient.
+    gap: float
+
+
+def room_for(problem: Gromov) -> int:
+    """The most entries of a plan."""
+    n, m = problem.shape
+    return n + m - 1 if problem.concave else n * m
+
+
+def descend_exactly(
+    problem: Gromov, start: Terms, plan: Array | None, unit: Array, *,
+    stop: Stopping, rounding: float, traced: bool,
+) -> Answer:  # fmt: skip
+    """From the moments ``start`` and their ``plan``, which is needed unless the energy is concave.
+
+    The error is the most that a step could gain to first order, over ``unit`` times the mass.
+    """
+    batch, (n, m) = unit.shape[:-1], (start.rows.shape[-1], start.columns.shape[-1])
+    answers = []
+    for index in np.ndindex(batch):
+        given = tree_map(lambda x: np.asarray(x[index], np.float64), (problem, start, plan, unit))  # noqa: B023
+        answers.append(_answer(*given, stop, rounding, traced))
+    size = room_for(problem) if traced else max([n + m - 1, *(x.masses.shape[0] for x in answers)])
+    shapes = (size,), (size,), (size,), (n,), (m,), start.core.shape[-2:], (1,), (1,)
+    dtypes = np.int64, np.int64, *(unit.dtype,) * 5, np.int32
+    fields = [
+        np.zeros((*batch, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+    for index, answer in zip(np.ndindex(batch), answers, strict=True):
+        for field, x in zip(fields, answer, strict=True):
+            field[index][: x.shape[0]] = x
+    return Answer(*fields)
+
+
+def _answer(
+    problem: Gromov, start: Terms, plan: Floats | None, unit: Floats,
+    stop: Stopping, rounding: float, traced: bool,
+) -> Answer:  # fmt: skip
+    try:
+        if np.isfinite(unit + np.sum(start.core) + problem.mass + problem.alpha).all():
+            return _Descent(problem, unit.item(), stop, rounding).answer(start, plan)
+    except InfeasibleError:
+        if not traced:
+            raise
+    n, m = start.rows.shape[-1], start.columns.shape[-1]
+    entries, nan = np.arange(n + m - 1), np.full(n + m - 1, math.nan)
+    core = np.full(start.core.shape, math.nan)
+    return Answer(entries % n, entries % m, nan, nan[:n], nan[:m], core, nan[:1], entries[:1])
+
+
+class _Descent:
+    def __init__(self, problem: Gromov, unit: float, stop: Stopping, rounding: float) -> None:
+        a, b = np.asarray(problem.source.weights), np.asarray(problem.target.weights)
+        self.a, self.b = a, b * (a.sum() / b.sum())
+        self.problem, self.energy = problem, Energy.of(problem)
+        self.unit, self.scale, self.stop, self.rounding = unit, unit * a.sum(), stop, rounding
+        self.n_iter = 0
+
+    def answer(self, start: Terms, plan: Floats | None) -> Answer:
+        if plan is not None and self.is_feasible(plan):
+            mixture = self.alone(self.atom(coo_array(plan), np.asarray(start.core)))
+        else:
+            mixture = self.alone(self.atom_at(self.best_for(self.gradient(start.core))))
+            self.n_iter += 1
+        best = self.untied(self.descend(mixture))
+        final, (*_, f, g) = best.mixture.plan, best.vertex
+        error, n_iter = np.array([best.gap / self.scale]), np.array([self.n_iter])
+        return Answer(*final.coords, final.data, f, g, best.mixture.gradient, error, n_iter)
+
+    def is_feasible(self, plan: Floats) -> bool:
+        missed = np.abs(plan.sum(axis=1) - self.a).sum() + np.abs(plan.sum(axis=0) - self.b).sum()
+        allowed = isinstance(cost := self.problem.cost, Dense) and np.isinf(cost.matrix[plan > 0])
+        return bool(missed <= max(self.rounding, NOISE) * self.a.sum() and not np.any(allowed))
+
+    def descend(self, mixture: _Mixture) -> _Rest:
+        while True:
+            vertex = self.best_for(mixture.gradient)
+            atom = self.atom_at(vertex)
+            level = float(mixture.shares @ mixture.slopes)
+            gap = max(level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
+            if self.stop.progress:
+                update_bar(np.array([gap / self.scale]), np.zeros(1), self.stop.tol)
+            # From vertex to vertex the steps come to an end, so they need no tolerance.
+            enough = self.stop.tol * self.scale if len(mixture.atoms) > 1 else 0.0
+            noise = NOISE * (abs(level) + self.scale)
+            if gap <= max(enough, noise) or self.n_iter >= self.stop.max_iter:
+                return _Rest(mixture, vertex, gap)
+            mixture = self.towards(mixture, atom, gap)
+            self.n_iter += 1
+
+    def untied(self, best: _Rest) -> _Rest:
+        """Where another vertex is as good for the gradient, a descent from it may end lower."""
+        nudge, vain = np.asarray(self.energy.nudge().core) * (NUDGE * self.unit), 0
+        for k in range(RESTARTS):
+            if vain >= VAIN_RESTARTS or self.n_iter >= self.stop.max_iter:
+                break
+            other = self.atom_at(self.best_for(best.mixture.gradient + (-1) ** k * nudge))
+            if abs(other.plan - best.mixture.plan).sum() <= self.stop.tol * self.a.sum():
+                break
+            self.n_iter += 1
+            rest = self.descend(self.alone(other))
+            gain = best.mixture.objective - rest.mixture.objective
+            better = gain > self.stop.tol * self.scale
+            best, vain = (rest, 0) if better else (best, vain + 1)
+        return best
+
+    def towards(self, old: _Mixture, atom: _Atom, gap: float) -> _Mixture:
+        gradient, atoms = self.gradient(atom.core), [*old.atoms, atom]
+        gram = np.pad(old.gram, (0, 1))
+        gram[-1, :] = gram[:, -1] = [_paired(gradient, other) for other in atoms]
+        line = np.append(-old.shares, 1.0)
+        step = _line_search(gap, line @ gram @ line, 1.0)
+        shares = np.append((1 - step) * old.shares, step)
+        linear = np.array([other.linear for other in atoms])
+        for _ in range(MOVES * len(atoms) if step < 1 else 0):
+            slopes = gram @ shares + linear
+            i, j = np.argmax(np.where(shares > 0, slopes, -np.inf)), np.argmin(slopes)
+            if slopes[i] - slopes[j] <= (1 - CORRECTED) * gap:
+                break
+            curvature = gram[i, i] + gram[j, j] - 2 * gram[i, j]
+            moved = _line_search(slopes[i] - slopes[j], curvature, shares[i])
+            shares[i], shares[j] = shares[i] - moved, shares[j] + moved
+        kept = np.flatnonzero(shares)
+        atoms, shares = [atoms[k] for k in kept], shares[kept] / shares.sum()
+        if len(atoms) > 1 or atoms[0] is not atom:
+            gradient = self.gradient(sum(w * x.core for w, x in zip(shares, atoms, strict=True)))
+        return _Mixture(atoms, shares, gram[np.ix_(kept, kept)], gradient)
+
+    def alone(self, atom: _Atom) -> _Mixture:
+        gradient = self.gradient(atom.core)
+        return _Mixture([atom], np.ones(1), np.array([[_paired(gradient, atom)]]), gradient)
+
+    def gradient(self, core: object) -> Floats:
+        return np.asarray(self.energy.gradient(Terms(cast(Array, core), self.a, self.b)).core)
+
+    def best_for(self, core: Floats) -> Vertex:
+        posed, rows, columns = self.problem.posed(Terms(core, 0 * self.a, 0 * self.b))
+        step = Problem(posed.cost, Fixed.of(self.a), Fixed.of(self.b))
+        vertex = solve_on_host(step, lp=False, rounding=self.rounding, traced=False)
+        return vertex._replace(f=vertex.f + np.asarray(rows), g=vertex.g + np.asarray(columns))
+
+    def atom_at(self, vertex: Vertex) -> _Atom:
+        used = vertex.masses > 0
+        places = vertex.rows[used], vertex.columns[used]
+        plan = coo_array((vertex.masses[used], places), (len(self.a), len(self.b)))
+        u, v = self.problem.cx.basis, self.problem.cy.basis
+        core = plan if v is None else plan @ v
+        return self.atom(plan, core if u is None else u.mT @ core)
+
+    def atom(self, plan: coo_array, core: Floats | coo_array) -> _Atom:
+        if (cost := self.problem.cost) is None:
+            return _Atom(plan, core, 0.0)
+        linear = plan.data @ np.asarray(cost.entries(*plan.coords))
+        return _Atom(plan, core, float(linear * (1 - np.asarray(self.problem.alpha).item())))
+
+
+def _paired(gradient: Floats, atom: _Atom) -> float:
+    if isinstance(atom.core, np.ndarray):
+        return float(np.vdot(gradient, atom.core))
+    return float(gradient[atom.core.coords] @ atom.core.data)
+
+
+def _line_search(slope: float, curvature: float, longest: float) -> float:
+    """The t in [0, longest] with the least curvature t^2 / 2 - slope t, for a positive slope."""
+    return longest if curvature * longest <= slope else slope / curvature

@@ -10,7 +10,7 @@ from .._exact.host import rounding_of
 from .._gromov.coupling import GromovCoupling
 from .._gromov.problem import Gromov, Terms
 from .._gromov.run import run_entropic, run_exact
-from .._gromov.start import Start, independent
+from .._gromov.start import Start, from_samples, independent
 from .._input.entropic import stopping
 from .._input.points import Points
 from .._input.spaces import Spaces, admit_gromov, admit_plan, beside
@@ -110,8 +110,10 @@ def gromov_wasserstein(
 
 def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
     whole = eps is None and not problem.concave
-    if init is None:
+    if init is None and eps is None:
         return opaque(independent, problem, whole=whole)
+    if init is None:
+        return opaque(from_samples, problem, eps)
     lib, n, m = library(problem.alpha), *problem.shape
     if not isinstance(init, Solution) or not problem.streamed:
         plan = admit_plan(problem, init.plan if isinstance(init, Solution) else init)
@@ -136,4 +138,4 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
     )
     same = (earlier[..., None] == lib.constant(eps)) & (error[..., None] > 0)
     f, g = (xp.where(xp.isfinite(x), x, 0.0) for x in (f, g))
-    return start._replace(f=f, g=g, settled=xp.where(same, value[..., None], math.nan))
+    return start._replace(potentials=(f, g), settled=xp.where(same, value[..., None], math.nan))

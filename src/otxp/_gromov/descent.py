@@ -23,8 +23,8 @@ from .secants import Secant, Secants, combined, divergence, no_secants, propose,
 
 # A step is solved to this share of the outer error, but to no less than the first of the other two.
 INEXACT, LOOSEST = 1 / 30, 1e-2
-# The last steps are solved to this share of tol, or to this many roundings.
-FINEST, ROUNDINGS = 1 / 20, 40
+# No step is solved to less than this share of tol, or this many roundings.
+FINEST, ROUNDINGS = 1e-3, 20
 # With no more pairs than this, loose solves save little, and would let the path depend on the batch.
 FEW_PAIRS = 2**14
 # A step that needs more iterations is continued by the next.
@@ -33,14 +33,15 @@ INNER_ITERATIONS = 2000
 # the second, a step says nothing of the curvature. No extrapolation is longer than the third.
 SHORT_MOVE, LONG_MOVE, RADIUS = 0.03, 0.5, 1.0
 # When the error falls below CALM, the cost is nudged by this share of eps. A minimum draws the plan
-# back and a saddle does not. If the error then exceeds ASTIR, it is done again, NUDGES times in all.
-CALM, NUDGE, ASTIR, NUDGES = 1e-2, 0.05, 0.2, 3
+# back and a saddle does not. That is done again if the objective has since fallen by GAIN times eps.
+CALM, NUDGE, GAIN = 1e-2, 0.05, 1e-2
 # The loop gives up after this many steps that neither lower the objective nor halve the error.
 PATIENCE = 60
 
 
 class Descended(NamedTuple):
     cost: Terms
+    plan: Terms
     g: Array
     error: Array  # A bound on the share of the mass that one more plain step moves.
     n_iter: Array
@@ -69,28 +70,27 @@ class _State(NamedTuple):
     radius: Array
     damping: Array
     error: Array  # An estimate, until the last step has measured it.
-    armed: Array  # Whether a nudge is due.
-    nudges: Array
     record: tuple[Array, Array, Array]  # The objective, error and step at the last progress.
     n_iter: Array
     running: Array
 
 
 def descend(
-    problem: Gromov, eps: Array, plan: Terms, g: Array, settled: Array, *, stop: Stopping
+    problem: Gromov, eps: Array, plan: Terms, g: Array | None, settled: Array, *, stop: Stopping
 ) -> Descended:
     """From a plan's moments. No nudge is due if the first step has the objective ``settled``."""
     lib, energy = library(eps), Energy.of(problem)
     xp, blank = lib.xp, tree_map(lib.xp.zeros_like, plan)
     one, count = xp.ones_like(eps), xp.zeros_like(eps, dtype=xp.int32)
+    g = blank.columns if g is None else g
     here = _Point(blank, energy.gradient(plan), plan, g, math.inf * one, one)
     state = _State(
-        here, here, no_secants(blank), RADIUS * one, one, math.inf * one, one > 0, count,
+        here, here, no_secants(blank), RADIUS * one, one, math.inf * one,
         (here.objective, here.objective, count), count, one > 0,
     )  # fmt: skip
     given = _Given(energy, eps, energy.nudge(), settled)
     state = lib.loop_at_least_once(functools.partial(_step, stop), given, state)
-    return Descended(state.here.cost, state.here.g, state.error, state.n_iter)
+    return Descended(state.here.cost, state.here.plan, state.here.g, state.error, state.n_iter)
 
 
 def _step(stop: Stopping, given: _Given, old: _State) -> _State:
@@ -100,9 +100,10 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     here = old.here
     if not lib.known(~last):
         here = lib.select(last & (old.calm.objective < here.objective), old.calm, here)
-    nudging = old.armed & (old.error <= max(CALM, stop.tol)) & ~last
-    checking = ((old.error <= stop.tol) & ~nudging) | last
     mass = lib.total(here.plan.rows)
+    due = here.objective < old.calm.objective - GAIN * eps * mass
+    nudging = due & (old.error <= max(CALM, stop.tol)) & ~last
+    checking = ((old.error <= stop.tol) & ~nudging) | last
 
     cost, g = _proposed(given, old, here, nudging, checking)
     new = _solved(energy, eps, cost, g, _inner_stop(stop, problem, old))
@@ -115,17 +116,20 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
 
     by_slopes = pairing(here.residual, step.plan) + pairing(step.residual, step.plan) / 2
     rise = xp.where(move < SHORT_MOVE, by_slopes, new.objective - here.objective)
-    good = (rise <= 0) | first | nudging | (move <= 3 * (here.miss + new.miss))
+    size = energy.size(new.residual, eps)
+    noise = eps * mass * (here.miss + new.miss) * (size + here.miss + new.miss)
+    good = (rise <= noise) | first | nudging
     sensitivity = lib.at_most(over(move, energy.size(step.cost, eps)), 1.0)
-    estimate = xp.where(first, 1.0, sensitivity) * energy.size(new.residual, eps)
+    estimate = xp.where(first, 1.0, sensitivity) * size
     error = xp.where(good & ~done, estimate, xp.where(checking, measured, old.error))
     failed = ~xp.isfinite(new.objective + new.miss) & (first | last)
     error = xp.where(failed, math.nan, error)
     here_now = lib.select(good & ~done, new, here)
 
     known = first & (xp.abs(new.objective - given.settled) <= stop.tol * eps * mass)
-    nudges = old.nudges + xp.astype(nudging, xp.int32)
-    armed = (old.armed & ~nudging & ~known) | ((error > ASTIR) & (nudges < NUDGES) & ~known)
+    calm = old.calm
+    if not lib.known(~(nudging | known)):
+        calm = lib.select(nudging, here, lib.select(known, new, calm))
     n_iter = old.n_iter + xp.astype(~done, xp.int32)
     lower = here_now.objective < old.record[0] - math.sqrt(ulp(eps)) * eps * mass
     record = lib.select(
@@ -135,11 +139,11 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
         update_bar(xp.where(old.running, error, old.error), eps, stop.tol)
     state = _State(
         here_now,
-        old.calm if lib.known(~nudging) else lib.select(nudging, here, old.calm),
+        calm,
         remember(old.secants, step, ~first & (move < LONG_MOVE), held),
-        xp.where(good, lib.at_most(2 * old.radius, RADIUS), lib.at_most(old.radius, move) / 4),
+        xp.where(good, lib.at_most(2 * xp.maximum(old.radius, move), RADIUS), lib.at_most(old.radius, move) / 4),
         xp.where(good, lib.at_most(2 * old.damping, 1.0), old.damping / 2),
-        error, armed, nudges, record, n_iter, old.running & ~done & ~failed,
+        error, record, n_iter, old.running & ~done & ~failed,
     )  # fmt: skip
     kept = lib.select(old.running, (here_now, error, n_iter), (old.here, old.error, old.n_iter))
     return state._replace(here=kept[0], error=kept[1], n_iter=kept[2])
@@ -152,8 +156,8 @@ def _proposed(
     lib, eps = library(nudging), given.eps
     xp, radius = lib.xp, old.radius * lib.xp.sqrt(eps * lib.total(here.plan.rows))
     radius = xp.where(nudging | checking, 0.0, radius)
-    shares, damping, for_g = propose(old.secants, here.residual, radius, old.damping)
-    damping = xp.where(checking, 1.0, damping)
+    damping = xp.where(checking, 1.0, old.damping)
+    shares, for_g = propose(old.secants, here.residual, radius, damping)
     parts, g = (
         [(damping, here.residual), (xp.where(nudging, NUDGE * eps, 0.0), given.nudge)],
         here.g,
@@ -176,9 +180,11 @@ def _inner_stop(stop: Stopping, problem: Gromov, state: _State) -> Stopping:
 
 
 def _solved(energy: Energy, eps: Array, cost: Terms, g: Array, stop: Stopping) -> _Point:
-    dot, (plain, rows, columns) = library(eps).dot, energy.problem.posed(cost)
+    """The step on this cost, from the potential g. If that is 0, nothing is known of it."""
+    lib, (plain, rows, columns) = library(eps), energy.problem.posed(cost)
+    dot = lib.dot
     problem = Entropic.of(plain, eps)
-    solved = solve(problem, g - columns, stop=stop)
+    solved = solve(problem, None if lib.known(g == 0) else g - columns, stop=stop)
     coupling = Converged(problem, solved.scaling, stop)
     plan = energy.problem.moments(coupling)
     gradient = energy.gradient(plan)

@@ -31,6 +31,8 @@ NUDGE = 1e-7
 RESTARTS, VAIN_RESTARTS = 12, 2
 # Corrections go on until they have closed this share of the gap, or for so many moves per vertex.
 CORRECTED, MOVES = 0.9, 20
+# A plan with more than this share of its entries is multiplied faster as a dense matrix.
+DENSE = 0.05
 
 
 class Answer(NamedTuple):
@@ -68,7 +70,7 @@ class _Mixture(NamedTuple):
 
     @property
     def plan(self) -> coo_array:
-        return coo_array(sum(w * x.plan for w, x in zip(self.shares, self.atoms, strict=True)))
+        return _mixed(self.atoms, self.shares)
 
 
 class _Rest(NamedTuple):
@@ -199,7 +201,7 @@ class _Descent:
         kept = np.flatnonzero(shares)
         atoms, shares = [atoms[k] for k in kept], shares[kept] / shares.sum()
         if len(atoms) > 1 or atoms[0] is not atom:
-            gradient = self.gradient(sum(w * x.core for w, x in zip(shares, atoms, strict=True)))
+            gradient = self.gradient(self.core_of(_mixed(atoms, shares)))
         return _Mixture(atoms, shares, gram[np.ix_(kept, kept)], gradient)
 
     def alone(self, atom: _Atom) -> _Mixture:
@@ -219,15 +221,25 @@ class _Descent:
         used = vertex.masses > 0
         places = vertex.rows[used], vertex.columns[used]
         plan = coo_array((vertex.masses[used], places), (len(self.a), len(self.b)))
+        return self.atom(plan, self.core_of(plan))
+
+    def core_of(self, plan: coo_array) -> Floats | coo_array:
         u, v = self.problem.cx.basis, self.problem.cy.basis
-        core = plan if v is None else plan @ v
-        return self.atom(plan, core if u is None else u.mT @ core)
+        core = plan.toarray() if plan.nnz > DENSE * math.prod(plan.shape) else plan
+        core = core if v is None else core @ v
+        return core if u is None else u.mT @ core
 
     def atom(self, plan: coo_array, core: Floats | coo_array) -> _Atom:
         if (cost := self.problem.cost) is None:
             return _Atom(plan, core, 0.0)
         linear = plan.data @ np.asarray(cost.entries(*plan.coords))
         return _Atom(plan, core, float(linear * (1 - np.asarray(self.problem.alpha).item())))
+
+
+def _mixed(atoms: list[_Atom], shares: Floats) -> coo_array:
+    masses = np.concatenate([w * atom.plan.data for w, atom in zip(shares, atoms, strict=True)])
+    places = np.concatenate([atom.plan.coords for atom in atoms], axis=1)
+    return coo_array((masses, tuple(places)), atoms[0].plan.shape).tocsr().tocoo()
 
 
 def _paired(gradient: Floats, atom: _Atom) -> float:

@@ -31,12 +31,13 @@ def run_entropic(
     problem: Gromov, eps: Array, start: Start, stop: Stopping
 ) -> tuple[GromovCoupling, Status]:
     lib = library(eps)
-    if start.f.shape[-1] < start.g.shape[-1]:  # As Sinkhorn prefers.
+    if problem.shape[0] < problem.shape[1]:  # As Sinkhorn prefers.
         coupling, status = run_entropic(problem.transposed, eps, start.transposed, stop)
         return coupling.transposed, status
     cost, offsets, g, error, n_iter = opaque(_descended, problem, eps, start, stop=stop)
     last = Entropic(cost, problem.source, problem.target, eps)
-    step, status = run(last, Stopping(stop.tol, LAST_ITERATIONS), None, (start.f, g))
+    # Only the potential of the columns is read.
+    step, status = run(last, Stopping(stop.tol, LAST_ITERATIONS), None, (start.plan.rows, g))
     error = lib.xp.maximum(error, status.error[..., None])
     converged = (error <= stop.tol) & status.converged[..., None]
     status = _reported(stop, error, converged, n_iter, lib.snapshot(eps))
@@ -49,8 +50,8 @@ def _descended(
     problem = problem.levelled()
     dot, (rows, columns) = library(eps).dot, _left_out(problem)
     constant = (dot(rows, problem.source.weights) + dot(columns, problem.target.weights)) / 2
-    g, settled = start.g - columns, start.settled - constant
-    found = descend(problem, eps, start.plan, g, settled, stop=stop)
+    g = start.potentials and start.potentials[1] - columns
+    found = descend(problem, eps, start.plan, g, start.settled - constant, stop=stop)
     cost, offsets, (_, columns) = _last_cost(problem, found.cost)
     return cost, offsets, found.g - columns, found.error, found.n_iter
 

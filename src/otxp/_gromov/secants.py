@@ -37,7 +37,6 @@ class Secants(NamedTuple):
 
 class Proposal(NamedTuple):
     shares: Array  # (..., DEPTH): how much of each remembered step to take.
-    damping: Array  # The share of the residual that is then added.
     for_g: Array  # The shares of the remembered steps that come closest to both together.
 
 
@@ -69,7 +68,10 @@ def remember(old: Secants, step: Secant, usable: Array, held: Array | bool) -> S
 
 
 def propose(secants: Secants, residual: Terms, radius: Array, damping: Array) -> Proposal:
-    """The step downhill, of a length in the metric of at most ``radius``."""
+    """The step downhill, of a length in the metric of at most ``radius``.
+
+    The share ``damping`` of the residual that is expected there will be added to it.
+    """
     lib = library(radius)
     xp, diagonal = lib.xp, lib.xp.linalg.diagonal(secants.metric)
     scale = over(xp.astype(diagonal > 0, radius.dtype), xp.sqrt(xp.abs(diagonal)))
@@ -86,10 +88,8 @@ def propose(secants: Secants, residual: Terms, radius: Array, damping: Array) ->
     slopes = lib.vecmat(xp.where(diagonal > 0, slopes, 0.0), frame)
     move = -slopes / lib.at_least(xp.abs(curvatures), FLATTEST)
     move = move * over(radius, xp.maximum(radius, xp.sqrt(lib.dot(move, move))))
-    # A plain step overshoots where the energy is convex.
-    damping = xp.minimum(damping, 1 / lib.at_least(lib.largest(curvatures), 1.0))
     whole = move - damping * (slopes + curvatures * move)
-    return Proposal(lib.matvec(frame, move), damping, lib.matvec(frame, whole))
+    return Proposal(lib.matvec(frame, move), lib.matvec(frame, whole))
 
 
 def combined(start: Terms, parts: list[tuple[Array, Terms]]) -> Terms:

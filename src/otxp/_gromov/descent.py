@@ -112,6 +112,9 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     # By Pinsker's inequality, the share of the mass that moved is at most this.
     move = xp.sqrt(over(xp.abs(divergence(step, step, held)) / eps, mass))
     measured = move * lib.at_least(mass / problem.mass, 1.0) + new.miss
+    stride = energy.size(step.cost, eps)
+    if not lib.known(~checking):  # A sharp plan hides a change of cost that f and g would show.
+        measured = xp.maximum(measured, stride / (1 + energy.size(cost, eps)))
     done = last | (checking & (measured <= stop.tol) & (here.miss <= stop.tol))
 
     by_slopes = pairing(here.residual, step.plan) + pairing(step.residual, step.plan) / 2
@@ -119,7 +122,7 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     size = energy.size(new.residual, eps)
     noise = eps * mass * (here.miss + new.miss) * (size + here.miss + new.miss)
     good = (rise <= noise) | first | nudging
-    sensitivity = lib.at_most(over(move, energy.size(step.cost, eps)), 1.0)
+    sensitivity = lib.at_most(over(move, stride), 1.0)
     estimate = xp.where(first, 1.0, sensitivity) * size
     error = xp.where(good & ~done, estimate, xp.where(checking, measured, old.error))
     failed = ~xp.isfinite(new.objective + new.miss) & (first | last)

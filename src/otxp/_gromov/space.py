@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import Array, Record, library, replace
 from .._core.deviation import root_mean_square
-from .._core.kernel import over
+from .._core.kernel import over, smallest_factor
 
 # Random functions on a space. Their products make a change of plan that no symmetry preserves.
 FUNCTIONS = 4
@@ -28,7 +28,7 @@ class Space(Record):
         xp, shares = lib.xp, lib.constant(shares)
         z = x - lib.vecmat(shares, lib.constant(x))[..., None, :]
         unit = root_mean_square(shares, xp.sqrt(lib.constant(lib.dot(z, z)))[..., 0])[..., None]
-        unit = xp.where(unit > 0, unit, 1.0)
+        unit = xp.where(unit > 0, unit, smallest_factor(x) ** 0.5)
         z = z / unit
         h = lib.dot(z, z) - 1
         form = -2 * np.eye(d + 2)

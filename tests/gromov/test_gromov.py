@@ -1,0 +1,425 @@
+"""`gromov_wasserstein` against POT, brute force and the definition of its energy."""
+
+import itertools
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from backends import assert_same_plan
+from scipy.spatial.distance import cdist
+from scipy.special import kl_div, logsumexp
+from soak.references.gromov import energy, gradient, within
+
+import otxp
+from otxp import PointCloud, gromov_wasserstein
+
+FORMS = ["matrices", "clouds", "streamed", "mixed"]
+
+
+def shapes(seed=0, n=9, m=7):
+    """Two clouds of different dimensions, and their weights."""
+    rng = np.random.default_rng(seed)
+    x, y = rng.exponential(size=(n, 2)) * (0.8, 0.4), rng.exponential(size=(m, 3)) * (0.7, 0.4, 0.2)
+    return x, y, rng.dirichlet(np.full(n, 5)), rng.dirichlet(np.full(m, 5))
+
+
+def squares(x):
+    steps = x[..., :, None, :] - x[..., None, :, :]
+    return sum(steps[..., k] ** 2 for k in range(x.shape[-1]))
+
+
+def spaces(form, x, y):
+    if form == "matrices":
+        return squares(x), squares(y)
+    if form == "mixed":
+        return PointCloud(x), squares(y)
+    return PointCloud(x, stream=form == "streamed"), PointCloud(y)
+
+
+def by_plain_steps(cx, cy, a, b, eps, rho=(np.inf, np.inf), cost=0, alpha=1):
+    """Halfway to Sinkhorn's plan for the gradient, again and again; and the objective."""
+    plan, g = np.outer(a, b), np.zeros(len(b))
+    for _ in range(1000):
+        step = alpha * gradient(cx, cy, plan) + (1 - alpha) * cost
+        for _ in range(4):
+            f = -eps * logsumexp((g - step) / eps, 1, b) / (1 + eps / rho[0])
+            g = -eps * logsumexp((f - step.T) / eps, 1, a) / (1 + eps / rho[1])
+        move = np.outer(a, b) * np.exp((f[:, None] + g - step) / eps) - plan
+        plan = plan + move / 2
+        if np.abs(move).sum() < 1e-10:
+            break
+    else:
+        pytest.fail("The reference has not converged.")
+    value = alpha * energy(cx, cy, plan) + (1 - alpha) * np.sum(plan * cost)
+    value += eps * kl_div(plan, np.outer(a, b)).sum()
+    sides = zip(rho, (plan.sum(1), plan.sum(0)), (a, b), strict=True)
+    return plan, value + sum(r * kl_div(p, w).sum() for r, p, w in sides if r < np.inf)
+
+
+def quick(xp, slow):
+    """JAX compiles each variant for many seconds, so most of them run only in the slow tests."""
+    if xp.library == "jax" and slow:
+        pytest.skip("test_every_variant_under_jit has it")
+
+
+def cycle(n):
+    return np.roll(np.eye(n), 1, 0) + np.roll(np.eye(n), -1, 0)
+
+
+@pytest.fixture(scope="module")
+def pot():
+    return pytest.importorskip("ot").gromov
+
+
+@pytest.fixture(scope="module")
+def expected():
+    x, y, a, b = shapes()
+    return by_plain_steps(within(x), within(y), a, b, 1.0)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_library_and_form(xp, form, expected):
+    quick(xp, form != "matrices")
+    x, y, a, b = shapes()
+    solution = gromov_wasserstein(*spaces(form, xp(x), xp(y)), xp(a), xp(b), eps=1.0)
+    assert xp.numpy(solution.converged)
+    xp.same_plan(solution.plan, expected[0], 10 * xp.tol)
+    xp.close(solution.value, expected[1], 10 * xp.tol)
+    xp.close(solution.value_quadratic, energy(within(x), within(y), expected[0]), 10 * xp.tol)
+
+
+@pytest.mark.parametrize("form", ["matrices", "streamed"])
+def test_exact_steps_on_every_library(xp, form):
+    x = shapes()[0]
+    order = np.random.default_rng(1).permutation(len(x))
+    turned = x[order] @ np.array([[0.6, 0.8], [0.8, -0.6]])
+    solution = gromov_wasserstein(*spaces(form, xp(turned), xp(x)), eps=0)
+    np.testing.assert_array_equal(xp.numpy(solution.assignment()), order)
+    xp.close(solution.value, 0.0)
+    assert solution.sparse_plan()[2].shape == (2 * len(x) - 1,)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_against_pot(pot, seed, fused, symmetric):
+    x, y, a, b = shapes(seed, 14, 17)
+    rng = np.random.default_rng(seed)
+    cx, cy = (cdist(p, p) + (not symmetric) * 0.3 * rng.random((len(p),) * 2) for p in (x, y))
+    cost = rng.random((14, 17))
+    options = {"cost": cost, "alpha": 0.7} if fused else {}
+    if fused:
+        soft = pot.entropic_fused_gromov_wasserstein(cost, cx, cy, a, b, epsilon=0.1, alpha=0.7)
+        hard = pot.fused_gromov_wasserstein(cost, cx, cy, a, b, alpha=0.7)
+    else:
+        soft = pot.entropic_gromov_wasserstein(cx, cy, a, b, epsilon=0.1)
+        hard = pot.gromov_wasserstein(cx, cy, a, b)
+    assert_same_plan(gromov_wasserstein(cx, cy, a, b, eps=0.1, **options).plan, soft, 2e-5)
+    exact = gromov_wasserstein(cx, cy, a, b, eps=0, **options)
+    assert_same_plan(exact.plan, hard, 1e-9)
+    assert exact.value_quadratic == pytest.approx(energy(cx, cy, hard))
+    assert exact.value_linear == pytest.approx(fused * np.sum(hard * cost))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_best_of_many_starts_is_the_best_permutation(seed):
+    """Between clouds the energy is concave, so a permutation attains its minimum."""
+    x, y, *_ = shapes(seed, 5, 5)
+    plans = np.eye(5)[list(itertools.permutations(range(5)))] / 5
+    energies = np.array([energy(within(x), within(y), plan) for plan in plans])
+    many = np.broadcast_to(x, (24, 5, 2))
+    found = gromov_wasserstein(PointCloud(many), PointCloud(y), eps=0, init=plans[::5]).value
+    assert np.all(found <= energies[::5] + 1e-12)
+    assert found.min() == pytest.approx(energies.min())
+
+
+@pytest.mark.parametrize("form", ["matrices", "streamed"])
+@pytest.mark.parametrize("rho", [(3.0, 3.0), (2.0, np.inf)])
+def test_unbalanced(form, rho):
+    x, y, a, b = shapes()
+    plan, value = by_plain_steps(within(x), within(y), a, 1.5 * b, 1.0, rho)
+    solution = gromov_wasserstein(*spaces(form, x, y), a, 1.5 * b, eps=1.0, rho=rho)
+    assert_same_plan(solution.plan, plan, 1e-5)
+    assert solution.value == pytest.approx(value, 1e-5)
+    assert solution.mass == pytest.approx(plan.sum(), 1e-5)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("rho", [np.inf, 4.0])
+def test_fused_with_a_cloud_of_features(stream, rho):
+    x, y, a, b = shapes()
+    u, v = x[::-1] + 100, y[:, :2] + 100
+    cost = cdist(u, v, "sqeuclidean")
+    plan, value = by_plain_steps(within(x), within(y), a, b, 1.0, (rho, rho), cost, 0.4)
+    solution = gromov_wasserstein(
+        PointCloud(x, stream=stream), PointCloud(y), a, b,
+        eps=1.0, cost=PointCloud(u, v), alpha=0.4, rho=rho,
+    )  # fmt: skip
+    assert_same_plan(solution.plan, plan, 1e-5)
+    assert solution.value == pytest.approx(value, 1e-5)
+    assert solution.value_linear == pytest.approx(np.sum(plan * cost), 1e-5)
+
+
+def test_the_ends_of_alpha_and_forbidden_pairs():
+    x, y, a, b = shapes()
+    cost = cdist(x, y[:, :2])
+    cost[0, 1] = cost[3, 2] = np.inf
+    given = within(x), within(y), a, b
+    for eps, linear in (0.5, otxp.sinkhorn(cost, a, b, eps=0.5)), (0, otxp.emd(cost, a, b)):
+        ends = gromov_wasserstein(*given, eps=eps, cost=cost, alpha=[0, 1])
+        assert ends.value[0] == pytest.approx(linear.value, 1e-5)
+        assert not ends.plan[:, np.isinf(cost)].any()
+        with pytest.raises(otxp.InfeasibleError):
+            gromov_wasserstein(
+                *given, eps=eps, cost=cost + np.where(a > a.min(), 0, np.inf)[:, None]
+            )
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock", "cosine"])
+def test_other_metrics(metric):
+    x, y, a, b = shapes()
+    plan = by_plain_steps(cdist(x, x, metric), cdist(y, y, metric), a, b, 0.5)[0]
+    clouds = (PointCloud(p, metric=metric) for p in (x, y))
+    assert_same_plan(gromov_wasserstein(*clouds, a, b, eps=0.5).plan, plan, 1e-5)
+
+
+def test_a_convex_energy_where_plain_steps_cycle():
+    x, y, a, b = shapes()
+    cx, cy = cdist(x, x), -cdist(y, y)
+    soft, hard = (gromov_wasserstein(cx, cy, a, b, eps=eps) for eps in (0.02, 0))
+    following = otxp.sinkhorn(gradient(cx, cy, soft.plan), a, b, eps=0.02, tol=1e-9).plan
+    assert np.abs(following - soft.plan).sum() <= soft.error <= 1e-6
+    step = gradient(cx, cy, hard.plan)
+    assert np.sum(step * hard.plan) - otxp.emd(step, a, b, method="lp").value < 1e-6
+    rows, columns, masses = hard.sparse_plan()
+    assert len(masses) > len(a) + len(b) - 1
+    np.testing.assert_array_equal(hard.plan[rows, columns], masses)
+    assert hard.value <= soft.value_quadratic
+
+
+@pytest.mark.parametrize("eps", [0.01, 0])
+def test_the_objective_never_rises(eps):
+    rng = np.random.default_rng(3)
+    cx, cy = rng.random((10, 10)), rng.random((12, 12))
+    solutions = [gromov_wasserstein(cx, cy, eps=eps, max_iter=k, warn=False) for k in range(1, 26)]
+    values = np.array([solution.value for solution in solutions])
+    assert np.diff(values).max() < 1e-7
+    assert values[-1] < values[0] - 1e-3
+
+
+@pytest.mark.parametrize("eps", [0.003, 0])
+def test_two_regular_graphs(eps):
+    """The gradient at the product of the weights is constant, so plain steps never leave it."""
+    order = np.random.default_rng(0).permutation(8)
+    cx = np.minimum(steps := np.abs(np.arange(8) - np.arange(8)[:, None]), 8 - steps) / 4
+    assert gromov_wasserstein(cx, cx[order][:, order], eps=eps).value_quadratic < 1e-6
+    stuck, product = energy(cycle(8), cycle(8), np.full((8, 8), 1 / 64)), np.ones((8, 8))
+    found = gromov_wasserstein(cycle(8), cycle(8)[order][:, order], eps=eps, init=product)
+    assert found.value_quadratic < stuck / 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("form", ["matrices", "clouds"])
+def test_a_mirrored_shape(form, dtype):
+    half = shapes(2, 10)[0] + (0.2, 0)
+    x = np.concatenate([half, half * (-1, 1)]).astype(dtype)
+    y = x[np.random.default_rng(0).permutation(20)]
+    for eps in 0.05, 0:
+        assert gromov_wasserstein(*spaces(form, x, y), eps=eps).value_quadratic < 0.05
+
+
+def test_a_start_that_was_stable_at_a_larger_eps():
+    blurred = gromov_wasserstein(cycle(6), cycle(6), eps=10)
+    assert_same_plan(blurred.plan, np.full((6, 6), 1 / 36), 1e-5)
+    assert gromov_wasserstein(cycle(6), cycle(6), eps=0.02, init=blurred).value_quadratic < 0.01
+
+
+@pytest.mark.parametrize("form", ["matrices", "streamed"])
+def test_init(form):
+    x, y, a, b = shapes()
+    given = *spaces(form, x, y), a, b
+    first = gromov_wasserstein(*given, eps=0.3)
+    again = gromov_wasserstein(*given, eps=0.3, init=first)
+    assert again.n_iter <= 2 < first.n_iter
+    for init in first, 7 * first.plan, gromov_wasserstein(*given, eps=0):
+        assert_same_plan(gromov_wasserstein(*given, eps=0.3, init=init).plan, first.plan, 1e-5)
+    line = np.array([0.0, 1.0, 2.1, 3.0])[:, None]
+    for order in [0, 1, 2, 3], [3, 2, 1, 0]:
+        found = gromov_wasserstein(*spaces(form, line, line), eps=0, init=np.eye(4)[order])
+        assert list(found.assignment()) == order
+
+
+@pytest.mark.parametrize("form", ["matrices", "streamed"])
+@pytest.mark.parametrize("eps", [0.3, 0])
+def test_batches_padding_and_transposition(form, eps):
+    problems = [shapes(seed, 5 + seed % 4, 8 - seed % 3) for seed in range(9)]
+    x, y = np.full((9, 8, 2), np.nan), np.full((9, 8, 3), 1e30)
+    a, b = np.zeros((9, 8)), np.zeros((9, 8))
+    for k, (p, q, u, v) in enumerate(problems):
+        x[k, : len(p)], y[k, -len(q) :], a[k, : len(p)], b[k, -len(q) :] = p, q, u, v
+    together = gromov_wasserstein(*spaces(form, x, y), a, b, eps=eps)
+    for k, (p, q, u, v) in enumerate(problems[:4]):
+        alone = gromov_wasserstein(*spaces(form, q, p), v, u, eps=eps).T
+        assert_same_plan(together.plan[k, : len(p), -len(q) :], alone.plan, 1e-5)
+        assert together.value[k] == pytest.approx(alone.value, 1e-5)
+    assert not together.plan[a == 0].any()
+
+
+def test_an_offset_that_both_spaces_share_costs_no_digits(expected):
+    x, y, a, b = shapes()
+    cx, cy = (np.float32(np.round(within(p) * 1024) / 1024) for p in (x, y))
+    near, far = (gromov_wasserstein(cx + offset, cy + offset, a, b, eps=1) for offset in (0, 4096))
+    assert_same_plan(far.plan, near.plan, 3e-4)
+    assert far.value == pytest.approx(expected[1], 1e-3)
+    clouds = PointCloud(np.float32(x)), PointCloud(y + 1e9)
+    assert gromov_wasserstein(*clouds, a, b, eps=1).value == pytest.approx(expected[1], 1e-4)
+
+
+@pytest.mark.parametrize("form", ["matrices", "clouds"])
+def test_relative(form):
+    x, y, *_ = shapes()
+    for name, statistic in ("mean", np.mean), ("std", np.std), ("max", np.max):
+        found = gromov_wasserstein(*spaces(form, x, y), eps=0.1, relative=name)
+        assert found.eps == pytest.approx(0.1 * statistic(within(x)) * statistic(within(y)))
+    default = gromov_wasserstein(*spaces(form, x, y))
+    assert default.eps == pytest.approx(0.05 * within(x).std() * within(y).std())
+    assert_same_plan(gromov_wasserstein(*spaces(form, 1e3 * x, y / 7)).plan, default.plan, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("matrices", {"eps": 0.5}),
+        ("clouds", {"eps": 0}),
+        ("streamed", {"eps": 0.5}),
+        ("streamed", {"eps": 0, "cost": PointCloud(np.arange(7.0), np.arange(9.0) / 2)}),
+        ("streamed", {"eps": 0.5, "rho": (2.0, 5.0)}),
+        ("mixed", {"eps": 0.5, "cost": np.arange(63.0).reshape(7, 9) % 4}),
+    ],
+)
+def test_members(form, options):
+    x, y, a, b = shapes(0, 7, 9)
+    solved = gromov_wasserstein(*spaces(form, x, y), a, b, **options)
+    plan, stored = solved.plan, pickle.loads(pickle.dumps(solved))
+    flipped = pickle.loads(pickle.dumps(solved.T))
+    assert_same_plan(flipped.plan, plan.T, 1e-12)
+    for solution in solved, stored, flipped.T:
+        np.testing.assert_allclose(solution.apply(y), plan @ y)
+        np.testing.assert_allclose(solution.apply_transpose(x), plan.T @ x)
+        np.testing.assert_allclose(solution.T.project(x), plan.T @ x / plan.sum(0)[:, None])
+        np.testing.assert_allclose(solution.rows([4, 1]), plan[[4, 1]])
+        np.testing.assert_allclose(solution.top_k(1)[1][:, 0], plan.max(1))
+        np.testing.assert_allclose(solution.marginal_b, plan.sum(0))
+        np.testing.assert_allclose(solution.log_plan[plan > 1e-99], np.log(plan[plan > 1e-99]))
+        assert plan[solution.sample(20, 0)].all()
+        assert solution.T.value_quadratic == pytest.approx(energy(within(x), within(y), plan))
+        assert solution.T.value == pytest.approx(solved.value)
+        np.testing.assert_allclose(solution.T.g, solved.f)
+    alpha, eps = 0.5 if "cost" in options else 1, options["eps"]
+    both = alpha * solved.value_quadratic + (1 - alpha) * solved.value_linear
+    entropy = eps * (kl_div(plan, 1) - 1).sum()
+    assert solved.value_entropy == pytest.approx(both + entropy, 1e-5)
+    if form in ("clouds", "streamed"):
+        np.testing.assert_allclose(stored.transport(), plan @ y / plan.sum(1)[:, None])
+
+
+def test_members_without_a_meaning():
+    x, y, *_ = shapes()
+    solution = gromov_wasserstein(PointCloud(x), PointCloud(y))
+    with pytest.raises(TypeError, match="not convex"):
+        otxp.certify(solution.T)
+    with pytest.raises(TypeError, match="New points have no cost"):
+        solution.transport(x)
+    with pytest.raises(TypeError, match="solve with eps=0"):
+        solution.assignment()
+    with pytest.raises(TypeError, match="PointCloud for both"):
+        gromov_wasserstein(within(x), within(y)).transport()
+    with pytest.raises(AttributeError, match="Use value_linear"):
+        _ = otxp.emd(within(x)).value_quadratic
+
+
+SQUARE = within(np.arange(3.0)[:, None])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"cx": np.ones((3, 2))}, ValueError, r"cx has shape \(3, 2\).*PointCloud\(x\)"),
+        ({"cy": SQUARE + [0, np.nan, 0]}, ValueError, r"cy\[0\] has a cost of nan"),
+        ({"cy": SQUARE + [0, np.inf, 0]}, ValueError, "must be finite"),
+        ({"cx": SQUARE * 1e160}, ValueError, "small enough to square"),
+        ({"cx": PointCloud([0, 1, 1e100])}, ValueError, "small enough to square"),
+        ({"cx": PointCloud([0, 1, np.nan])}, ValueError, r"\[2\] is \[nan\]"),
+        ({"cx": PointCloud([0, 1, 2], [1, 2, 3])}, ValueError, "without y"),
+        ({"cx": PointCloud([0, 1, 2], stream=True)}, ValueError, "cy has to be formed"),
+        ({"cx": otxp.Grid([0, 1, 2])}, TypeError, "dense matrix"),
+        ({"a": [0.5, 0.5]}, ValueError, "cx has 3 points"),
+        ({"b": [1, 1, 1]}, ValueError, "sums to"),
+        ({"cost": np.ones((3, 4))}, ValueError, "cost is 3 x 4"),
+        ({"cost": SQUARE, "alpha": 1.5}, ValueError, "alpha is 1.5"),
+        ({"eps": -1}, ValueError, "eps is -1"),
+        ({"eps": [0, 1]}, ValueError, "only some"),
+        ({"eps": 0, "rho": 1}, ValueError, "rho needs entropic"),
+        ({"relative": "median"}, ValueError, "relative is"),
+        ({"cx": 0 * SQUARE, "relative": "max"}, ValueError, "needs it to be positive"),
+        ({"init": np.ones((3, 4))}, ValueError, "init has shape"),
+        ({"init": -SQUARE}, ValueError, "is no plan"),
+    ],
+)
+def test_bad_input(changes, error, message):
+    with pytest.raises(error, match=message):
+        gromov_wasserstein(**{"cx": SQUARE, "cy": SQUARE} | changes)
+
+
+def test_a_solve_that_cannot_fit_is_refused():
+    with pytest.raises(MemoryError, match="sqeuclidean"):
+        gromov_wasserstein(*[PointCloud(np.arange(1e6), metric="euclidean")] * 2)
+
+
+@pytest.mark.parametrize("eps", [0.1, 0])
+def test_too_few_steps_warn(eps, capsys):
+    x, y, a, b = shapes(1, 30, 20)
+    cx, cy = within(x), within(y)
+    with pytest.warns(otxp.ConvergenceWarning, match="Gromov-Wasserstein stopped.*max_iter"):
+        solution = gromov_wasserstein(cx, cy, a, b, eps=eps, max_iter=1, progress=True)
+    assert not solution.converged
+    assert solution.n_iter == 1
+    assert "error=" in capsys.readouterr().err
+    if eps:
+        following = otxp.sinkhorn(gradient(cx, cy, solution.plan), a, b, eps=eps).plan
+        assert solution.error >= np.abs(following - solution.plan).sum()
+
+
+def test_loose_steps_lead_to_a_stationary_plan():
+    x, y, a, b = shapes(0, 200, 150)
+    cx, cy = cdist(x, x), cdist(y, y)
+    solution = gromov_wasserstein(cx, cy, a, b, eps=0.02)
+    following = otxp.sinkhorn(-4 * cx @ solution.plan @ cy, a, b, eps=0.02, tol=1e-9).plan
+    assert np.abs(following - solution.plan).sum() <= solution.error <= 1e-6
+
+
+def test_large_clouds_take_linear_memory():
+    n = 4000
+    x = np.float32(shapes(0, n)[0])
+    gromov_wasserstein(PointCloud(x[:99], stream=True), PointCloud(x[:99])).value  # noqa: B018
+    tracemalloc.start()
+    try:
+        solution = gromov_wasserstein(PointCloud(x), PointCloud(x[::-1, ::-1]), eps=0.5, tol=1e-2)
+        quadratic, moved = solution.value_quadratic, solution.transport()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < n * n / 2
+    assert quadratic < 0.1 * 2 * within(x[:500]).var()
+    assert np.corrcoef(moved[:, 1], x[:, 0])[0, 1] > 0.95
+
+
+def test_a_cloud_alone_is_its_own_target(xp):
+    x = shapes()[0]
+    alone = otxp.emd(PointCloud(xp(x)), xp(shapes()[2]))
+    xp.close(alone.value, otxp.emd(within(x), shapes()[2], method="lp").value)
+    cloud = pickle.loads(pickle.dumps(PointCloud(x)))
+    assert repr(cloud) == "PointCloud(x: (9, 2), metric='sqeuclidean')"
+    assert_same_plan(otxp.sinkhorn(cloud).plan, otxp.sinkhorn(within(x)).plan, 1e-5)
+    assert otxp.sinkhorn_divergence(cloud) == pytest.approx(0, abs=1e-6)

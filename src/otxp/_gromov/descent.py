@@ -21,8 +21,9 @@ from .energy import Energy
 from .problem import Gromov, Terms, pairing
 from .secants import Secant, Secants, combined, divergence, no_secants, propose, remember
 
-# A step is solved to this share of the outer error, but to no less than the first of the other two.
-INEXACT, LOOSEST = 1 / 30, 1e-2
+# A step is solved to this share of the outer error, and at least to the second number. Looser solves
+# blur the secants, and cost more steps than they save iterations.
+INEXACT, LOOSEST = 1e-2, 1e-2
 # No step is solved to less than this share of tol, or this many roundings.
 FINEST, ROUNDINGS = 1e-3, 20
 # With no more pairs than this, loose solves save little, and would let the path depend on the batch.
@@ -31,7 +32,7 @@ FEW_PAIRS = 2**14
 INNER_ITERATIONS = 2000
 # Below the first move, the objective's change is taken from its slopes, which rounding spares. Above
 # the second, a step says nothing of the curvature. No extrapolation is longer than the third.
-SHORT_MOVE, LONG_MOVE, RADIUS = 0.03, 0.5, 1.0
+SHORT_MOVE, LONG_MOVE, RADIUS = 0.03, 0.5, 0.5
 # When the error falls below CALM, the cost is nudged by this share of eps. A minimum draws the plan
 # back and a saddle does not. That is done again if the objective has since fallen by GAIN times eps.
 CALM, NUDGE, GAIN = 1e-2, 0.05, 1e-2
@@ -105,8 +106,12 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     nudging = due & (old.error <= max(CALM, stop.tol)) & ~last
     checking = ((old.error <= stop.tol) & ~nudging) | last
 
-    cost, g = _proposed(given, old, here, nudging, checking)
-    new = _solved(energy, eps, cost, g, _inner_stop(stop, problem, old))
+    inner = _inner_stop(stop, problem, old)
+    # A loose solve can flatter its plan, which no step could then beat.
+    again = (old.damping < 1) & (here.miss > 2 * inner.tol) & ~nudging & ~checking
+
+    cost, g = _proposed(given, old, here, nudging, checking, again)
+    new = _solved(energy, eps, cost, g, inner)
     step = Secant(*tree_map(operator.sub, new[:4], here[:4]))
     held = xp.astype(0 * eps + problem.target.slack == 0, eps.dtype)
     # By Pinsker's inequality, the share of the mass that moved is at most this.
@@ -121,10 +126,10 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     rise = xp.where(move < SHORT_MOVE, by_slopes, new.objective - here.objective)
     size = energy.size(new.residual, eps)
     noise = eps * mass * (here.miss + new.miss) * (size + here.miss + new.miss)
-    good = (rise <= noise) | first | nudging
+    good = (rise <= noise) | first | nudging | again
     sensitivity = lib.at_most(over(move, stride), 1.0)
     estimate = xp.where(first, 1.0, sensitivity) * size
-    error = xp.where(good & ~done, estimate, xp.where(checking, measured, old.error))
+    error = xp.where(good & ~done & ~again, estimate, xp.where(checking, measured, old.error))
     failed = ~xp.isfinite(new.objective + new.miss) & (first | last)
     error = xp.where(failed, math.nan, error)
     here_now = lib.select(good & ~done, new, here)
@@ -143,9 +148,9 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     state = _State(
         here_now,
         calm,
-        remember(old.secants, step, ~first & (move < LONG_MOVE), held),
+        remember(old.secants, step, ~first & ~again & (move < LONG_MOVE), held),
         xp.where(good, lib.at_most(2 * xp.maximum(old.radius, move), RADIUS), lib.at_most(old.radius, move) / 4),
-        xp.where(good, lib.at_most(2 * old.damping, 1.0), old.damping / 2),
+        xp.where(good, lib.at_most(xp.where(again, old.damping, 2 * old.damping), 1.0), old.damping / 2),
         error, record, n_iter, old.running & ~done & ~failed,
     )  # fmt: skip
     kept = lib.select(old.running, (here_now, error, n_iter), (old.here, old.error, old.n_iter))
@@ -153,13 +158,13 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
 
 
 def _proposed(
-    given: _Given, old: _State, here: _Point, nudging: Array, checking: Array
+    given: _Given, old: _State, here: _Point, nudging: Array, checking: Array, again: Array
 ) -> tuple[Terms, Array]:
     """The next cost, and a guess at its potential."""
     lib, eps = library(nudging), given.eps
     xp, radius = lib.xp, old.radius * lib.xp.sqrt(eps * lib.total(here.plan.rows))
-    radius = xp.where(nudging | checking, 0.0, radius)
-    damping = xp.where(checking, 1.0, old.damping)
+    radius = xp.where(nudging | checking | again, 0.0, radius)
+    damping = xp.where(checking, 1.0, xp.where(again, 0.0, old.damping))
     shares, for_g = propose(old.secants, here.residual, radius, damping)
     parts, g = (
         [(damping, here.residual), (xp.where(nudging, NUDGE * eps, 0.0), given.nudge)],
@@ -177,7 +182,7 @@ def _inner_stop(stop: Stopping, problem: Gromov, state: _State) -> Stopping:
     lib, error = library(state.error), state.error
     tol = min(max(FINEST * stop.tol, ROUNDINGS * ulp(error)), stop.tol / 2)
     if math.prod(problem.shape) > FEW_PAIRS and not lib.traces:
-        least = float(lib.xp.min(lib.xp.where(state.running, error, math.inf)))
+        least = float(lib.xp.min(lib.xp.where(state.running, error * state.damping, math.inf)))
         tol = max(tol, min(INEXACT * least, LOOSEST))
     return Stopping(tol, INNER_ITERATIONS)
 

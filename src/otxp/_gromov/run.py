@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from .._arrays import Array, Host, library, tree_map
+from .._arrays import Array, Host, Shape, library, tree_map
 from .._core.cost import Cost
 from .._core.coupling import Status
 from .._core.problem import Problem
@@ -71,17 +71,12 @@ def _last_cost(problem: Gromov, terms: Terms) -> tuple[Cost, Pair, Pair]:
 def run_exact(
     problem: Gromov, start: Start, unit: Array, stop: Stopping, rounding: float
 ) -> tuple[GromovCoupling, Status]:
-    lib, a, b = library(unit), problem.source.weights, problem.target.weights
+    lib = library(unit)
     levelled = opaque(Gromov.levelled, problem)
     given = lib.constant((levelled, start.plan, start.matrix, unit))
     solve = functools.partial(descend_exactly, stop=stop, rounding=rounding)
 
-    def blank() -> Answer:
-        masses = lib.full((*unit.shape[:-1], room_for(problem)), 0.0, unit)
-        index = lib.xp.zeros_like(masses, dtype=lib.arange(0, unit).dtype)
-        count = lib.xp.zeros_like(unit, dtype=lib.xp.int32)
-        return Answer(index, index, masses, a, b, start.plan.core, unit, count)
-
+    blank = functools.partial(_blank, problem.shape, room_for(problem), start.plan.core.shape, unit)
     found = (
         solve(*given, traced=False) if lib.name == "numpy" else lib.on_host(solve, blank, *given)
     )
@@ -92,6 +87,15 @@ def run_exact(
     converged, zero = found.error <= stop.tol, lib.xp.zeros_like(found.error)
     status = _reported(stop, found.error, converged, found.n_iter, zero)
     return GromovCoupling(problem, step, offsets), status
+
+
+def _blank(shape: Shape, room: int, core: Shape, like: Array) -> Answer:
+    """The shapes and dtypes of an answer, without a look at any value."""
+    lib, (n, m), batch = library(like), shape, like.shape[:-1]
+    masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (room, n, m, 1))
+    index = lib.xp.zeros_like(masses, dtype=lib.arange(0, like).dtype)
+    count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
+    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count)
 
 
 def _reported(stop: Stopping, error: Array, converged: Array, n_iter: Array, eps: Array) -> Status:

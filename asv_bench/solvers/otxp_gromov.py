@@ -1,0 +1,30 @@
+"""otxp's `gromov_wasserstein`."""
+
+import numpy as np
+
+import otxp
+
+from ..arrays import bind
+
+
+def solve(p, library, threshold, default=False):
+    def call(x, y):
+        spaces = map(otxp.PointCloud, (x, y)) if p.clouds else (x, y)
+        solution = otxp.gromov_wasserstein(*spaces, eps=p.eps, tol=None if default else threshold)
+        return {"plan": solution.plan, "passes": solution.n_iter}
+
+    given = (p.x, p.y) if p.clouds else p.matrices()
+    # Each entry is called only once, so the compiled loops are loaded on a part of the problem.
+    bind(library, p.dtype, call, *(x[:550] if p.clouds else x[:550, :550] for x in given))()
+    return bind(library, p.dtype, call, *given)
+
+
+def streamed(p, library, threshold):
+    def call(x, y, features):
+        clouds = otxp.PointCloud(x), otxp.PointCloud(y)
+        solution = otxp.gromov_wasserstein(*clouds, eps=p.eps, tol=threshold)
+        read = {"moved": solution.apply(features), "columns": solution.marginal_b}
+        return read | {"value": solution.value_quadratic, "passes": solution.n_iter}
+
+    features = np.column_stack([p.y, np.sum(p.y**2, 1), np.ones(len(p.y))])
+    return bind(library, p.dtype, call, p.x, p.y, features)

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse.csgraph import shortest_path
 from scipy.spatial.distance import cdist
 from scipy.special import xlogy
 
@@ -32,7 +33,7 @@ def spiral(n, rng):
 
 
 def blob(n, rng):
-    """Hard: two samples of a Gaussian that is nearly round, so that many matches are nearly tied."""
+    """Hard: two samples of a nearly round Gaussian, so that many matches are nearly tied."""
     return rng.normal(size=(2, n, 3)) * (1, 0.8, 0.6)
 
 
@@ -44,8 +45,16 @@ def two_views(n, rng):
     return first[:, :-1], layer, first[:, -1], second[:, -1]
 
 
+def along_neighbours(x):
+    """The lengths of shortest paths, each step of which goes to one of ten nearest neighbours."""
+    steps = cdist(x, x)
+    paths = shortest_path(steps * (steps <= np.sort(steps)[:, 10:11]), directed=False)
+    paths = np.minimum(paths, paths[np.isfinite(paths)].max())
+    return paths / np.sqrt(np.mean(paths**2))
+
+
 class Spaces:
-    """Two clouds with a mean squared distance of 1, as such or as their Euclidean distances."""
+    """Two clouds with a mean squared distance of 1, as such or as matrices of distances."""
 
     def __init__(self, workload, form, n, eps, dtype="float64"):
         draw = {"spiral": spiral, "blob": blob, "digits": two_views}[workload]
@@ -54,6 +63,8 @@ class Spaces:
         self.clouds, self.eps, self.dtype = form == "clouds", eps, dtype
 
     def matrices(self):
+        if self.classes:
+            return [along_neighbours(p) for p in (self.x, self.y)]
         metric = "sqeuclidean" if self.clouds else "euclidean"
         return [cdist(p, p, metric) for p in (self.x, self.y)]
 
@@ -116,19 +127,19 @@ def _case(workload, form, eps, entries, targets, n=1000):
     targets = [*targets, Beside(NUMPY, "objective", 1.01)]
     # Each solver aims at 1e-3 by its own measure, of which the L1 error may be a few times.
     tols = UNBOUNDED | {"marginals": 5e-3}
-    return Case(Spaces, inputs, 1e-3, entries, targets, tols, limit=20, budget=0)
+    return Case(Spaces, inputs, 1e-3, entries, targets, tols, limit=45, budget=0)
 
 
 def gromov():
     ours, pot = _entry("otxp"), _entry("pot")
     tight = _entry("otxp", variant="default tol", setting={"default": True})
     for workload in "spiral", "blob":
-        entries = [ours, tight, pot, _entry("ott", "jax")]
+        entries = [ours, tight, pot, _entry("ott", "jax", limit=10)]
         yield _case(workload, "clouds", 0.05, entries, [Faster(NUMPY, 10)])
         yield _case(workload, "matrices", 0.01, entries, [Faster(NUMPY, 3)])
         for form in "clouds", "matrices":
             yield _case(workload, form, 0, [ours, pot], [Faster(NUMPY, 2)])
-    for eps in 0.001, 0:
+    for eps in 0.003, 0:
         targets = [Beside(NUMPY, "wrong class", 1.1)]
         yield _case("digits", "matrices", eps, [ours, pot], targets, n=600)
 

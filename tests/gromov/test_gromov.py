@@ -229,6 +229,18 @@ def test_a_mirrored_shape(form, dtype):
         assert gromov_wasserstein(*spaces(form, x, y), eps=eps).value_quadratic < 0.05
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_tie_that_is_cut_short_warns(steps):
+    with pytest.warns(otxp.ConvergenceWarning, match="max_iter"):
+        gromov_wasserstein(cycle(8), cycle(8), eps=0.003, max_iter=steps)
+
+
+def test_a_loosely_solved_step_does_not_stall_the_rest():
+    """A little misplaced mass at a far point gives a plan an objective below the least one."""
+    x = np.random.default_rng(0).exponential(size=(300, 2))
+    assert gromov_wasserstein(PointCloud(x), PointCloud(2 * x), tol=1e-2).n_iter < 20
+
+
 def test_a_start_that_was_stable_at_a_larger_eps():
     blurred = gromov_wasserstein(cycle(6), cycle(6), eps=10)
     assert_same_plan(blurred.plan, np.full((6, 6), 1 / 36), 1e-5)
@@ -346,8 +358,8 @@ SQUARE = within(np.arange(3.0)[:, None])
     ("changes", "error", "message"),
     [
         ({"cx": np.ones((3, 2))}, ValueError, r"cx has shape \(3, 2\).*PointCloud\(x\)"),
-        ({"cy": SQUARE + [0, np.nan, 0]}, ValueError, r"cy\[0\] has a cost of nan"),
-        ({"cy": SQUARE + [0, np.inf, 0]}, ValueError, "must be finite"),
+        ({"cy": SQUARE + np.array([0, np.nan, 0])}, ValueError, r"cy\[0\] has a cost of nan"),
+        ({"cy": SQUARE + np.array([0, np.inf, 0])}, ValueError, "must be finite"),
         ({"cx": SQUARE * 1e160}, ValueError, "small enough to square"),
         ({"cx": PointCloud([0, 1, 1e100])}, ValueError, "small enough to square"),
         ({"cx": PointCloud([0, 1, np.nan])}, ValueError, r"\[2\] is \[nan\]"),
@@ -397,6 +409,15 @@ def test_loose_steps_lead_to_a_stationary_plan():
     solution = gromov_wasserstein(cx, cy, a, b, eps=0.02)
     following = otxp.sinkhorn(-4 * cx @ solution.plan @ cy, a, b, eps=0.02, tol=1e-9).plan
     assert np.abs(following - solution.plan).sum() <= solution.error <= 1e-6
+
+
+@pytest.mark.parametrize("scale", [1, 1e-20])
+def test_first_steps_in_float32_leave_no_trace(scale):
+    x, y, a, b = shapes(0, 520, 510)
+    cx, cy = cdist(x, x), cdist(y, y)
+    solution = gromov_wasserstein(scale * cx, cy / scale, a, b, eps=0.1, tol=1e-9)
+    following = otxp.sinkhorn(-4 * cx @ solution.plan @ cy, a, b, eps=0.1, tol=1e-11).plan
+    assert np.abs(following - solution.plan).sum() <= 1e-9
 
 
 def test_large_clouds_take_linear_memory():

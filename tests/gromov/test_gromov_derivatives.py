@@ -29,6 +29,10 @@ VARIANTS = {
         (CX, CY, A, B, COST, 0.6, 0.2),
     ),
     "exact": (lambda cx, cy, a, b: solve(cx, cy, a, b, eps=0), (CX, CY, A, B)),
+    "from a start": (
+        lambda cx, cy: solve(cx, cy, A, B, eps=0, init=solve(cx, cy, A, B, eps=0.3)),
+        (CX, CY),
+    ),
     "exact clouds": (
         lambda x, y, a, b: solve(streamed(x), streamed(y), a, b, eps=0),
         (X, Y, A, B),
@@ -125,12 +129,12 @@ def test_a_constant_plan_passes_the_derivative_of_its_operand(on_torch):
 def test_the_gradient_for_clouds_keeps_no_matrix(on_torch):
     import torch
 
-    x, sizes = on_torch(np.random.default_rng(0).exponential(size=(300, 2))).requires_grad_(), []
+    x, sizes = on_torch(np.random.default_rng(0).exponential(size=(100, 2))).requires_grad_(), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: sizes.append(t.numel()) or t, lambda t: t
     ):
         gromov_wasserstein(streamed(x), streamed(x.detach() * 2), tol=1e-2).value.backward()
-    assert 0 < max(sizes) <= 300 * 4
+    assert 0 < max(sizes) <= 100 * 4
 
 
 @pytest.mark.parametrize("eps", [0.3, 0])
@@ -154,7 +158,7 @@ def test_vmap_and_bad_values_under_jit(on_jax, eps):
     solver = jax.jit(
         jax.vmap(lambda cx, cy: gromov_wasserstein(cx, cy, eps=eps, warn=False), (0, None))
     )
-    solution = solver(on_jax([CX, CX + [0, np.nan, 0, 0, 0, 0]]), PointCloud(on_jax(Y)))
+    solution = solver(on_jax([CX, CX + np.diag([0, np.nan, 0, 0, 0, 0])]), PointCloud(on_jax(Y)))
     assert list(solution.converged) == [True, False]
     assert np.isnan(solution.value[1])
     assert_same_plan(solution.plan[0], gromov_wasserstein(CX, PointCloud(Y), eps=eps).plan, 1e-5)

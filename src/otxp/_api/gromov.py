@@ -110,10 +110,12 @@ def gromov_wasserstein(
 
 def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
     whole = eps is None and not problem.concave
-    if init is None and eps is None:
-        return opaque(independent, problem, whole=whole)
     if init is None:
+        if eps is None:
+            return opaque(independent, problem, whole=whole)
         return opaque(from_samples, problem, eps)
+    if isinstance(init, Solution):
+        init = library(init.error).constant(init)
     lib, n, m = library(problem.alpha), *problem.shape
     if not isinstance(init, Solution) or not problem.streamed:
         plan = admit_plan(problem, init.plan if isinstance(init, Solution) else init)
@@ -121,8 +123,7 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
     else:
         columns = beside(problem, "init's marginal_b", init.marginal_b, (m,))
         rows = beside(problem, "init's marginal_a", init.marginal_a, (n,))
-        basis = problem.cy.basis
-        assert basis is not None
+        basis = problem.bases[1]
         sums = beside(problem, "init", init.apply(basis), (n, basis.shape[-1]))
         factor = over(problem.mass, lib.total(rows)) if problem.balanced else 1 + 0 * problem.mass
         core = problem.cx.lowered(sums) * factor[..., None]
@@ -132,10 +133,10 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
     ):
         return start
     xp = lib.xp
-    f, g, value, earlier, error = (
+    f, g, value, earlier, converged = (
         beside(problem, f"init's {name}", getattr(init, name), shape)
         for name, shape in (("f", (n,)), ("g", (m,)), ("value", ()), ("eps", ()), ("converged", ()))
     )
-    same = (earlier[..., None] == lib.constant(eps)) & (error[..., None] > 0)
+    same = (earlier[..., None] == lib.constant(eps)) & (converged[..., None] > 0)
     f, g = (xp.where(xp.isfinite(x), x, 0.0) for x in (f, g))
     return start._replace(potentials=(f, g), settled=xp.where(same, value[..., None], math.nan))

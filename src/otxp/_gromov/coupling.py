@@ -81,7 +81,8 @@ class GromovCoupling(Coupling):
         return self.step.drawn(first, second)
 
     def sparse_plan(self) -> tuple[Array, Array, Array]:
-        assert isinstance(step := self.fixed, ExactCoupling)
+        step = self.fixed
+        assert isinstance(step, ExactCoupling)
         rows, columns, masses = step.sparse_plan()
         return rows, columns, self.sealed(masses)
 
@@ -141,14 +142,15 @@ def _core_near(step: Coupling, u: Array, v: Array) -> Callable[[Array, Array], A
 
 def _linear_near(here: Gromov, step: Coupling) -> Callable[[Gromov], Array]:
     """<P, cost> for the cost of a nearby problem."""
-    xp = library(here.alpha).xp
+    lib = library(here.alpha)
+    xp = lib.xp
     if isinstance(here.cost, Quadratic):
         centre = here.cost.centre
         core = _core_near(step, *factors(*here.cost.points, centre))
 
         def streamed(near: Gromov) -> Array:
             assert isinstance(near.cost, Quadratic)
-            return xp.linalg.trace(core(*factors(*near.cost.points, centre)))[..., None]
+            return lib.total(xp.linalg.diagonal(core(*factors(*near.cost.points, centre))))
 
         return streamed
     if here.cost is None:
@@ -162,37 +164,29 @@ def _linear_near(here: Gromov, step: Coupling) -> Callable[[Gromov], Array]:
     return formed
 
 
+def _core_of(here: Gromov, step: Coupling) -> Callable[[Gromov], Array]:
+    """The plan's core in the bases of a nearby problem."""
+    if here.streamed:
+        core = _core_near(step, *here.bases)
+        return lambda near: core(*near.bases)
+    plan = opaque(type(step).plan, step)
+    return lambda near: near.moments_of_matrix(plan).core
+
+
 def _envelope_rule(value: Array, coupling: GromovCoupling) -> Callable[[GromovCoupling], Array]:
     """What the step's own value lacks of the derivative."""
     lib = library(value)
     one = coupling.sealed(lib.xp.ones_like(value), "the gradient of a Gromov-Wasserstein value")
     fixed = lib.constant(coupling)
-    here, step, offsets = fixed.gromov, fixed.step, fixed.offsets
+    here, step, (rows, columns) = fixed.gromov, fixed.step, fixed.offsets
     moments, linear = opaque(Gromov.moments, here, step), _linear_near(here, step)
-    identity = lib.identity
-
-    def bases(problem: Gromov) -> list[Array]:
-        spaces = problem.cx, problem.cy
-        return [identity(x.matrix.shape[-1], value) if x.basis is None else x.basis for x in spaces]
-
-    if here.streamed:
-        streamed = _core_near(step, *bases(here))
-
-        def core_of(near: Gromov) -> Array:
-            return streamed(*bases(near))
-    else:
-        plan = opaque(type(step).plan, step)
-
-        def core_of(near: Gromov) -> Array:
-            return near.moments_of_matrix(plan).core
+    core_of = _core_of(here, step)
 
     def moved(near_coupling: GromovCoupling) -> Array:
         near = near_coupling.gromov
         spaces = replace(here, cx=near.cx, cy=near.cy).levelled()
         energy = _energy(spaces, core_of(near), moments.rows, moments.columns)
-        weights = lib.dot(offsets[0], near.source.weights) + lib.dot(
-            offsets[1], near.target.weights
-        )
+        weights = lib.dot(rows, near.source.weights) + lib.dot(columns, near.target.weights)
         return one * (near.alpha * energy + (1 - near.alpha) * linear(near) + weights)
 
     return moved

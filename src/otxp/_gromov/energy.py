@@ -63,7 +63,7 @@ class Energy(Record):
         return lib.xp.sqrt(total + lib.dot(problem.target.shares, (cost.columns / unit) ** 2))
 
     def nudge(self) -> Terms:
-        """A cost of `size` 1 that shares no symmetry of the spaces, and that some plan could cause."""
+        """A change of the gradient, of `size` 1, that shares no symmetry of the spaces."""
         problem, lib = self.problem, library(self.plain)
         p, q = problem.source.shares, problem.target.shares
         core = lib.matmul(problem.cx.scramble(p), problem.cy.scramble(q).mT)

@@ -5,6 +5,7 @@ the energy is concave, that ends at the vertex. Elsewhere the plan is a mixture 
 shares are then corrected, since plain steps would zigzag towards a face and never reach it.
 """
 
+import functools
 import math
 from typing import NamedTuple, cast
 
@@ -96,7 +97,7 @@ def descend_exactly(
     batch, (n, m) = unit.shape[:-1], (start.rows.shape[-1], start.columns.shape[-1])
     answers = []
     for index in np.ndindex(batch):
-        given = tree_map(lambda x: np.asarray(x[index], np.float64), (problem, start, plan, unit))  # noqa: B023
+        given = tree_map(functools.partial(_one_of, index), (problem, start, plan, unit))
         answers.append(_answer(*given, stop, rounding, traced))
     size = room_for(problem) if traced else max([n + m - 1, *(x.masses.shape[0] for x in answers)])
     shapes = (size,), (size,), (size,), (n,), (m,), start.core.shape[-2:], (1,), (1,)
@@ -110,13 +111,18 @@ def descend_exactly(
     return Answer(*fields)
 
 
+def _one_of(index: tuple[int, ...], x: Host) -> Floats:
+    return np.asarray(x[index], np.float64)
+
+
 def _answer(
-    problem: Gromov, start: Terms, plan: Floats | None, unit: Floats,
+    problem: Gromov, start: Terms, plan: Array | None, unit: Array,
     stop: Stopping, rounding: float, traced: bool,
 ) -> Answer:  # fmt: skip
     try:
-        if np.isfinite(unit + np.sum(start.core) + problem.mass + problem.alpha).all():
-            return _Descent(problem, unit.item(), stop, rounding).answer(start, plan)
+        if all(np.isfinite(np.asarray(x)).all() for x in (unit, start.core, problem.mass)):
+            descent = _Descent(problem, np.asarray(unit).item(), stop, rounding)
+            return descent.answer(start, None if plan is None else np.asarray(plan))
     except InfeasibleError:
         if not traced:
             raise
@@ -143,12 +149,14 @@ class _Descent:
         best = self.untied(self.descend(mixture))
         final, (*_, f, g) = best.mixture.plan, best.vertex
         error, n_iter = np.array([best.gap / self.scale]), np.array([self.n_iter])
-        return Answer(*final.coords, final.data, f, g, best.mixture.gradient, error, n_iter)
+        return Answer(final.row, final.col, final.data, f, g, best.mixture.gradient, error, n_iter)
 
     def is_feasible(self, plan: Floats) -> bool:
         missed = np.abs(plan.sum(axis=1) - self.a).sum() + np.abs(plan.sum(axis=0) - self.b).sum()
-        allowed = isinstance(cost := self.problem.cost, Dense) and np.isinf(cost.matrix[plan > 0])
-        return bool(missed <= max(self.rounding, NOISE) * self.a.sum() and not np.any(allowed))
+        cost = self.problem.cost
+        if isinstance(cost, Dense) and np.isinf(np.asarray(cost.matrix)[plan > 0]).any():
+            return False
+        return bool(missed <= max(self.rounding, NOISE) * self.a.sum())
 
     def descend(self, mixture: _Mixture) -> _Rest:
         while True:
@@ -157,11 +165,12 @@ class _Descent:
             level = float(mixture.shares @ mixture.slopes)
             gap = max(level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
             if self.stop.progress:
-                update_bar(np.array([gap / self.scale]), np.zeros(1), self.stop.tol)
+                error: Floats = np.array([gap / self.scale])
+                update_bar(error, 0 * error, self.stop.tol)
             # From vertex to vertex the steps come to an end, so they need no tolerance.
             enough = self.stop.tol * self.scale if len(mixture.atoms) > 1 else 0.0
             noise = NOISE * (abs(level) + self.scale)
-            if gap <= max(enough, noise) or self.n_iter >= self.stop.max_iter:
+            if gap <= max(enough, noise) or self.is_spent:
                 return _Rest(mixture, vertex, gap)
             mixture = self.towards(mixture, atom, gap)
             self.n_iter += 1
@@ -169,8 +178,9 @@ class _Descent:
     def untied(self, best: _Rest) -> _Rest:
         """Where another vertex is as good for the gradient, a descent from it may end lower."""
         nudge, vain = np.asarray(self.energy.nudge().core) * (NUDGE * self.unit), 0
+        stuck = best if self.n_iter == 0 else None
         for k in range(RESTARTS):
-            if vain >= VAIN_RESTARTS or self.n_iter >= self.stop.max_iter:
+            if vain >= VAIN_RESTARTS or self.is_spent:
                 break
             other = self.atom_at(self.best_for(best.mixture.gradient + (-1) ** k * nudge))
             if abs(other.plan - best.mixture.plan).sum() <= self.stop.tol * self.a.sum():
@@ -180,7 +190,12 @@ class _Descent:
             gain = best.mixture.objective - rest.mixture.objective
             better = gain > self.stop.tol * self.scale
             best, vain = (rest, 0) if better else (best, vain + 1)
-        return best
+        # A start that is still tied when the steps run out has not been shown to be an answer.
+        return best._replace(gap=self.scale) if best is stuck and self.is_spent else best
+
+    @property
+    def is_spent(self) -> bool:
+        return self.n_iter >= self.stop.max_iter
 
     def towards(self, old: _Mixture, atom: _Atom, gap: float) -> _Mixture:
         gradient, atoms = self.gradient(atom.core), [*old.atoms, atom]

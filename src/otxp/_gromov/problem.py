@@ -50,7 +50,7 @@ class Posed(NamedTuple):
 
 
 class Gromov(Record):
-    """Minimise alpha sum (cx_ik - cy_jl)^2 P_ij P_kl + (1 - alpha) <P, cost>, and what else P costs.
+    """Minimise alpha sum (cx_ik - cy_jl)^2 P_ij P_kl + (1 - alpha) <P, cost>, and penalties.
 
     If it is ``streamed``, both spaces have a basis, and no n x m array is formed.
     """
@@ -78,6 +78,13 @@ class Gromov(Record):
         return self.cx.basis is not None and self.cy.basis is not None
 
     @property
+    def bases(self) -> tuple[Array, Array]:
+        """Those of a problem that is streamed."""
+        assert self.cx.basis is not None
+        assert self.cy.basis is not None
+        return self.cx.basis, self.cy.basis
+
+    @property
     def mass(self) -> Array:
         """That of the first plan."""
         xp = namespace(self.alpha)
@@ -103,9 +110,9 @@ class Gromov(Record):
         return Terms(core, xp.sum(plan, axis=-1), xp.sum(plan, axis=-2))
 
     def moments(self, coupling: Coupling) -> Terms:
-        if not self.streamed or self.cy.basis is None:
+        if not self.streamed:
             return self.moments_of_matrix(coupling.plan())
-        sums = coupling.totals(self.cy.basis, side=ROWS)
+        sums = coupling.totals(self.bases[1], side=ROWS)
         return Terms(self.cx.lowered(sums), sums[..., -1], coupling.marginal(side=COLUMNS))
 
     def squares(self, rows: Array, columns: Array) -> tuple[Array, Array]:
@@ -131,9 +138,7 @@ class Gromov(Record):
     def _streamed(self, terms: Terms) -> tuple[Cost, Array, Array]:
         """An inner product is a squared distance but for the lengths, and that has fast kernels."""
         lib, (core, rows, columns) = library(terms.core), terms
-        xp, u, v = lib.xp, self.cx.basis, self.cy.basis
-        assert u is not None
-        assert v is not None
+        xp, (u, v) = lib.xp, self.bases
         rows = rows + lib.matvec(u, core[..., :, -1])
         u, v, last, core = u[..., :-1], v[..., :-1], core[..., -1, :-1], core[..., :-1, :-1]
         columns = columns + lib.matvec(v, last)

@@ -51,9 +51,9 @@ def _descended(
     dot, (rows, columns) = library(eps).dot, _left_out(problem)
     constant = (dot(rows, problem.source.weights) + dot(columns, problem.target.weights)) / 2
     g = start.potentials and start.potentials[1] - columns
-    found = descend(problem, eps, start.plan, g, start.settled - constant, stop=stop)
+    found, error, n_iter = descend(problem, eps, start.plan, g, start.settled - constant, stop=stop)
     cost, offsets, (_, columns) = _last_cost(problem, found.cost)
-    return cost, offsets, found.g - columns, found.error, found.n_iter
+    return cost, offsets, found.g - columns, error, n_iter
 
 
 def _left_out(problem: Gromov) -> Pair:

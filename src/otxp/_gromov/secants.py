@@ -2,8 +2,8 @@
 
 A cost C has the Sinkhorn plan P, and the gradient of the objective at P is the residual
 R = gradient(P) - C. So two steps give the objective's curvature between them, <dR, dP>, and that of
-its convex part, -<dC, dP>, which serves as a metric. Unlike Anderson's mixing, which is drawn to any
-fixed point, this tells a saddle from a minimum and steps away from it.
+its convex part, -<dC, dP>, which serves as a metric. Unlike Anderson's mixing, which is drawn to
+any fixed point, this tells a saddle from a minimum and steps away from it.
 """
 
 from typing import NamedTuple

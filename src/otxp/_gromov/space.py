@@ -13,7 +13,7 @@ FUNCTIONS = 4
 
 
 class Space(Record):
-    """The costs basis @ matrix @ basis.T. A basis ends in a column of ones; None is the identity."""
+    """The costs basis @ matrix @ basis.T. A basis ends in a column of ones, if there is one."""
 
     matrix: Array
     basis: Array | None = None

@@ -45,14 +45,13 @@ def independent(problem: Gromov, *, whole: bool) -> Start:
 
 
 def from_samples(problem: Gromov, eps: Array) -> Start:
-    """Where the solve for a sample of two large clouds ends. A core does not depend on their size."""
+    """Where the solve for a sample of two large clouds ends. A core is of one size for both."""
     lib, start = library(eps), independent(problem, whole=False)
     if not problem.streamed or min(problem.shape) < STRIDE * FEWEST_COARSE:
         return start
     rows, columns = _sample(problem.source.shares), _sample(problem.target.shares)
 
-    def some(points: Array | None, index: Array) -> Array:
-        assert points is not None
+    def some(points: Array, index: Array) -> Array:
         return lib.xp.take_along_axis(points, index[..., None], axis=-2)
 
     def even(side: Marginal, index: Array) -> Marginal:
@@ -62,12 +61,12 @@ def from_samples(problem: Gromov, eps: Array) -> Start:
     if isinstance(cost, Quadratic):
         cost = replace(cost, x=some(cost.x, rows), y=some(cost.y, columns))
     small = Gromov(
-        replace(problem.cx, basis=some(problem.cx.basis, rows)),
-        replace(problem.cy, basis=some(problem.cy.basis, columns)),
+        replace(problem.cx, basis=some(problem.bases[0], rows)),
+        replace(problem.cy, basis=some(problem.bases[1], columns)),
         cost, problem.alpha, even(problem.source, rows), even(problem.target, columns), True,
     )  # fmt: skip
     first = from_samples(small, eps)
-    plan = descend(small, eps, first.plan, None, first.settled, stop=SAMPLED_STOP).plan
+    plan = descend(small, eps, first.plan, None, first.settled, stop=SAMPLED_STOP)[0].plan
     share = lib.total(plan.rows) / problem.mass
     return Start.at(Terms(plan.core, share * start.plan.rows, share * start.plan.columns))
 
@@ -76,9 +75,9 @@ def _sample(shares: Array) -> Array:
     """One index at random between each two quantiles, since even steps could follow a pattern."""
     lib, count = library(shares), shares.shape[-1] // STRIDE
     xp, n = lib.xp, shares.shape[-1]
-    levels = (np.arange(count) + np.random.default_rng(0).uniform(0.01, 0.99, count)) / count
+    drawn = (np.arange(count) + np.random.default_rng(0).uniform(0.01, 0.99, count)) / count
     running = xp.cumulative_sum(shares, axis=-1)
-    levels = lib.from_numpy(levels, shares, shares.dtype) * running[..., -1:]
+    levels = lib.from_numpy(drawn, shares, shares.dtype) * running[..., -1:]
     order = xp.argsort(xp.concat([levels, running], axis=-1), axis=-1, stable=True)
     places = xp.argsort(order, axis=-1)[..., :count] - lib.arange(count, order)
     return xp.where(places < n, places, n - 1)

@@ -1,6 +1,5 @@
 """The arguments of `gromov_wasserstein`: two spaces, a cost between them, and a first plan."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -95,7 +94,7 @@ class Spaces(Form):
                 wanted = "(..., n, d)" if is_cloud else "(..., n, n)"
                 advice = "" if is_cloud else " For points, pass otxp.PointCloud(x)."
                 raise ValueError(
-                    f"{name} has shape {tuple(x.shape)}, but must be {wanted} and not empty.{advice}"
+                    f"{name} has shape {tuple(x.shape)}, but must be {wanted}, not empty.{advice}"
                 )
             sizes.append(shape[-2])
             batches[name] = shape[:-2]
@@ -207,7 +206,7 @@ def _require_squarable(name: str, matrix: Array, sizes: Array, weights: Array) -
         index, place = first_at(~fine)
         row = matrix[index]
         return (
-            f"{name}{place} has a cost of {row[np.argmax(np.abs(row))]:.3g}, but the costs within a "
+            f"{name}{place} has a cost of {row[np.argmax(np.abs(row))]:.3g}, but costs within a "
             f"space must be finite, and small enough to square in {matrix.dtype}. Mend or scale "
             "them, or give that point weight zero."
         )
@@ -241,14 +240,16 @@ def admit_gromov(
     source, target = lib.compiled(with_copies, a, b, balanced=not rhos)
     problem = lib.in_grad_mode(Gromov(cx, cy, cost, share, source, target, streamed))
 
-    unit_of = functools.partial(opaque, _statistic, problem, within_x, within_y)
+    def unit_of(name: object) -> Array:
+        return opaque(_statistic, problem, within_x, within_y, name=name)
+
     if exact or (eps is None and relative is None):
-        unit = unit_of(name="std")
+        unit = unit_of("std")
         unit = lib.xp.where(unit == 0, 1.0, unit)
     if exact:
         return Admitted(problem, None, unit, [ulp(a), *ulps.values()])
     if relative is not None:
-        unit = _require_positive(unit_of(name=relative), relative)
+        unit = _require_positive(unit_of(relative), relative)
     scalars = {k: positive(k, x, numbers[k], finite=k == "eps") for k, x in scalars.items()}
     if relative is not None:
         scalars = {name: unit * x for name, x in scalars.items()}

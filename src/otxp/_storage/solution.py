@@ -85,9 +85,7 @@ def _gromov_state(coupling: GromovCoupling) -> State:
     problem = coupling.gromov
     spaces = {"cx": problem.cx, "cy": problem.cy}
     state: State = {k: {"matrix": x.matrix, "basis": x.basis} for k, x in spaces.items()}
-    # A transposed matrix is stored as it is read.
-    cost = Dense(problem.cost.matrix) if isinstance(problem.cost, Dense) else problem.cost
-    state |= {"cost": cost and _cost_state(cost), "alpha": problem.alpha}
+    state |= {"cost": problem.cost and _cost_state(problem.cost), "alpha": problem.alpha}
     state |= {"streamed": problem.streamed, "offsets": coupling.offsets}
     flipped = isinstance(coupling.step, Transposed)
     return state | {
@@ -100,6 +98,7 @@ def _gromov_of(state: State) -> GromovCoupling:
     step = coupling_of(state["step"])
     step = step.transposed if state["T"] else step
     cost = state["cost"] and _cost_of({"cost": state["cost"], "a": state["alpha"]})
+    assert cost is None or isinstance(cost, Dense | Quadratic)
     spaces = Space(**state["cx"]), Space(**state["cy"])
     sides = step.problem.source, step.problem.target
     problem = Gromov(*spaces, cost, state["alpha"], *sides, state["streamed"])

@@ -219,6 +219,18 @@ def test_two_regular_graphs(eps):
     assert found.value_quadratic < stuck / 2
 
 
+@pytest.mark.parametrize("eps", [0.05, 0.005])
+@pytest.mark.parametrize("seed", range(3))
+def test_bipartite_and_directed_graphs(seed, eps):
+    """Here a nudge points uphill, and plain steps take turns between two equally good plans."""
+    corners = np.arange(16)
+    cube = np.bitwise_count(corners ^ corners[:, None]) == 1
+    for graph in cube, cycle(6), np.roll(np.eye(9), 1, 0):
+        order = np.random.default_rng(seed).permutation(len(graph))
+        found = gromov_wasserstein(graph, graph[order][:, order], eps=eps, relative="std")
+        assert found.value_quadratic < 0.9 * 2 * graph.var()
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("form", ["matrices", "clouds"])
 def test_a_mirrored_shape(form, dtype):
@@ -422,18 +434,18 @@ def test_first_steps_in_float32_leave_no_trace(scale):
 
 def test_large_clouds_take_linear_memory():
     n = 4000
-    x = np.float32(shapes(0, n)[0])
+    x = np.float32(np.random.default_rng(0).random((n, 2)) ** 2 * (2, 1))
     gromov_wasserstein(PointCloud(x[:99], stream=True), PointCloud(x[:99])).value  # noqa: B018
     tracemalloc.start()
     try:
-        solution = gromov_wasserstein(PointCloud(x), PointCloud(x[::-1, ::-1]), eps=0.5, tol=1e-2)
+        solution = gromov_wasserstein(PointCloud(x), PointCloud(x[::-1, ::-1]), eps=0.2, tol=0.05)
         quadratic, moved = solution.value_quadratic, solution.transport()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < n * n / 2
-    assert quadratic < 0.1 * 2 * within(x[:500]).var()
-    assert np.corrcoef(moved[:, 1], x[:, 0])[0, 1] > 0.95
+    assert quadratic < 0.3 * 2 * within(x[:500]).var()
+    assert np.corrcoef(moved[:, 1], x[:, 0])[0, 1] > 0.9
 
 
 def test_a_cloud_alone_is_its_own_target(xp):

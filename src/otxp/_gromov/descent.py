@@ -33,8 +33,12 @@ FEW_PAIRS = 2**14
 INNER_ITERATIONS = 2000
 # Below this move, the objective's change is taken from its slopes, which rounding spares.
 SHORT_MOVE = 0.03
-# Beyond this one the objective is far from quadratic, so no secant or extrapolation is longer.
+# A step must gain this share of eps times its squared move, or two plans could take turns for ever.
+SUFFICIENT = 1e-3
+# Beyond this move the objective is far from quadratic, so no secant or extrapolation is longer.
 LONG_MOVE = 0.5
+# A plan that moves by less than this share of its cost's change is too sharp to give a secant.
+FROZEN = 1e-3
 # When the error falls below CALM, the cost is nudged by this share of eps. A minimum draws the plan
 # back and a saddle does not. That is done again once the objective has fallen by GAIN times eps.
 CALM, NUDGE, GAIN = 1e-2, 0.05, 1e-2
@@ -179,8 +183,9 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     # Judge it.
     by_slopes = pairing(here.residual, step.plan) + pairing(step.residual, step.plan) / 2
     rise = xp.where(move < SHORT_MOVE, by_slopes, new.objective - here.objective)
-    misses = here.miss + new.miss
-    good = (rise <= eps * mass * misses * (left + misses)) | first | nudges | repeats
+    misses = lib.at_least(here.miss + new.miss, ROUNDINGS * ulp(eps))
+    allowed = misses * (left + stride + misses) - SUFFICIENT * move**2
+    good = (rise <= eps * mass * allowed) | first | nudges | repeats
     kept = _chosen(done | ~good, here, new)
     estimate = left * xp.where(first, 1.0, lib.at_most(over(move, stride), 1.0))
     error = xp.where(good & ~done & ~repeats, estimate, xp.where(checks, measured, old.error))
@@ -194,12 +199,15 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     known = first & (xp.abs(new.objective - given.settled) <= stop.tol * eps * mass)
     lower = kept.objective < old.progress.objective - math.sqrt(ulp(eps)) * eps * mass
     gained = lower | (error < old.progress.error / 2)
+    telling = (move < LONG_MOVE) & (move > misses) & (move > FROZEN * stride)
+    # With the nudge for a secant, the next step could undo it exactly.
+    telling = telling & ~first & ~repeats & ~nudges
     longer = lib.at_most(2 * xp.maximum(old.radius, move), LONG_MOVE)
     bolder = xp.where(repeats, old.damping, lib.at_most(2 * old.damping, 1.0))
     return _State(
         *result,
         calm=_chosen(nudges, here, _chosen(known, new, old.calm)),
-        secants=remember(old.secants, step, ~first & ~repeats & (move < LONG_MOVE), held),
+        secants=remember(old.secants, step, telling, held),
         radius=xp.where(good, longer, xp.where(move < old.radius, move, old.radius) / 4),
         damping=xp.where(good, bolder, old.damping / 2),
         progress=lib.select(gained, _Progress(kept.objective, error, n_iter), old.progress),

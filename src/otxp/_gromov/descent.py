@@ -37,8 +37,6 @@ SHORT_MOVE = 0.03
 SUFFICIENT = 1e-3
 # Beyond this move the objective is far from quadratic, so no secant or extrapolation is longer.
 LONG_MOVE = 0.5
-# A plan that moves by less than this share of its cost's change is too sharp to give a secant.
-FROZEN = 1e-3
 # When the error falls below CALM, the cost is nudged by this share of eps. A minimum draws the plan
 # back and a saddle does not. That is done again once the objective has fallen by GAIN times eps.
 CALM, NUDGE, GAIN = 1e-2, 0.05, 1e-2
@@ -182,7 +180,8 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
 
     # Judge it.
     by_slopes = pairing(here.residual, step.plan) + pairing(step.residual, step.plan) / 2
-    rise = xp.where(move < SHORT_MOVE, by_slopes, new.objective - here.objective)
+    by_values = new.objective - here.objective - ROUNDINGS * ulp(eps) * xp.abs(here.objective)
+    rise = xp.where(move < SHORT_MOVE, by_slopes, by_values)
     misses = lib.at_least(here.miss + new.miss, ROUNDINGS * ulp(eps))
     allowed = misses * (left + stride + misses) - SUFFICIENT * move**2
     good = (rise <= eps * mass * allowed) | first | nudges | repeats
@@ -199,7 +198,8 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     known = first & (xp.abs(new.objective - given.settled) <= stop.tol * eps * mass)
     lower = kept.objective < old.progress.objective - math.sqrt(ulp(eps)) * eps * mass
     gained = lower | (error < old.progress.error / 2)
-    telling = (move < LONG_MOVE) & (move > misses) & (move > FROZEN * stride)
+    # The move of a plan that is too sharp to follow its cost is only noise.
+    telling = (move < LONG_MOVE) & (move > misses) & (move**2 > ROUNDINGS * ulp(eps) * stride**2)
     # With the nudge for a secant, the next step could undo it exactly.
     telling = telling & ~first & ~repeats & ~nudges
     longer = lib.at_most(2 * xp.maximum(old.radius, move), LONG_MOVE)

@@ -57,10 +57,10 @@ def by_plain_steps(cx, cy, a, b, eps, rho=(np.inf, np.inf), cost=0, alpha=1):
     return plan, value + sum(r * kl_div(p, w).sum() for r, p, w in sides if r < np.inf)
 
 
-def quick(xp, slow):
-    """JAX compiles each variant for many seconds, so most of them run only in the slow tests."""
-    if xp.library == "jax" and slow:
-        pytest.skip("test_every_variant_under_jit has it")
+def quick(xp, request, slow):
+    """JAX compiles each variant for many seconds, so most of them run only with the slow tests."""
+    if xp.library == "jax" and slow and "not slow" in request.config.option.markexpr:
+        pytest.skip("slow")
 
 
 def cycle(n):
@@ -79,24 +79,25 @@ def expected():
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_library_and_form(xp, form, expected):
-    quick(xp, form != "matrices")
+def test_every_library_and_form(xp, form, expected, request):
+    quick(xp, request, slow=form != "matrices")
     x, y, a, b = shapes()
     solution = gromov_wasserstein(*spaces(form, xp(x), xp(y)), xp(a), xp(b), eps=1.0)
     assert xp.numpy(solution.converged)
-    xp.same_plan(solution.plan, expected[0], 10 * xp.tol)
+    xp.same_plan(pickle.loads(pickle.dumps(solution.T)).T.plan, expected[0], 10 * xp.tol)
     xp.close(solution.value, expected[1], 10 * xp.tol)
     xp.close(solution.value_quadratic, energy(within(x), within(y), expected[0]), 10 * xp.tol)
 
 
 @pytest.mark.parametrize("form", ["matrices", "streamed"])
-def test_exact_steps_on_every_library(xp, form):
+def test_exact_steps_on_every_library(xp, form, request):
+    quick(xp, request, slow=form == "matrices")
     x = shapes()[0]
     order = np.random.default_rng(1).permutation(len(x))
     turned = x[order] @ np.array([[0.6, 0.8], [0.8, -0.6]])
     solution = gromov_wasserstein(*spaces(form, xp(turned), xp(x)), eps=0)
     np.testing.assert_array_equal(xp.numpy(solution.assignment()), order)
-    xp.close(solution.value, 0.0)
+    xp.close(pickle.loads(pickle.dumps(solution)).value, 0.0)
     assert solution.sparse_plan()[2].shape == (2 * len(x) - 1,)
 
 
@@ -430,6 +431,20 @@ def test_first_steps_in_float32_leave_no_trace(scale):
     solution = gromov_wasserstein(scale * cx, cy / scale, a, b, eps=0.1, tol=1e-9)
     following = otxp.sinkhorn(-4 * cx @ solution.plan @ cy, a, b, eps=0.1, tol=1e-11).plan
     assert np.abs(following - solution.plan).sum() <= 1e-9
+
+
+@pytest.mark.parametrize("rho", [None, 3.0])
+def test_the_shortcuts_for_large_problems_on_a_small_batch(xp64, rho, monkeypatch, request):
+    quick(xp64, request, slow=True)
+    monkeypatch.setattr("otxp._gromov.start.FEWEST_COARSE", 2)
+    monkeypatch.setattr("otxp._gromov.descent.NARROW_PAIRS", 1)
+    monkeypatch.setattr("otxp._gromov.descent.FEW_PAIRS", 1)
+    x, y, a, b = shapes(0, 18, 16)
+    cost, rhos = cdist(x, y[:, :2], "sqeuclidean"), (rho or np.inf,) * 2
+    plan = by_plain_steps(within(x), within(y), a, b, 1.0, rhos, cost, 0.5)[0]
+    clouds = spaces("streamed", xp64([x, x + 1]), xp64(y))
+    solution = gromov_wasserstein(*clouds, a, b, eps=1.0, rho=rho, cost=PointCloud(x, y[:, :2]))
+    xp64.same_plan(solution.plan, [plan, plan], 1e-5)
 
 
 def test_large_clouds_take_linear_memory():

@@ -9,6 +9,7 @@ from ._api.emd import emd
 from ._api.free import free_barycenter
 from ._api.gaussian import GaussianTransport, gaussian_transport
 from ._api.grid import Grid
+from ._api.gromov import gromov_wasserstein
 from ._api.ragged import pad, pairwise_wasserstein_distance
 from ._api.sinkhorn import sinkhorn
 from ._api.solution import Solution
@@ -35,6 +36,7 @@ __all__ = [
     "emd",
     "free_barycenter",
     "gaussian_transport",
+    "gromov_wasserstein",
     "pad",
     "pairwise_wasserstein_distance",
     "sinkhorn",

@@ -232,11 +232,14 @@ def test_the_divergence(preferred, rho):
     assert result.value == pytest.approx(expected, abs=3e-6)
 
 
-def test_a_stored_solution_stays_linear(preferred):
-    solution = solve(np.array, *problem(), eps=0.3)
-    again = pickle.loads(pickle.dumps(solution))
-    assert lattices.used(again)
-    np.testing.assert_allclose(again.transport(), solution.transport(), atol=1e-6)
+def test_a_stored_solution_and_new_points_stay_linear(preferred, monkeypatch):
+    x, y, a, b = problem(n=40)
+    again = pickle.loads(pickle.dumps(solve(np.array, x, y, a, b, eps=0.3)))
+    monkeypatch.setattr(Quadratic, "kernel", None)
+    plan = reference.entropic(costs(x, y), a, b, 0.3)[0]
+    for moved in again.transport(), again.transport(x):
+        np.testing.assert_allclose(moved, plan @ y / a[:, None], atol=1e-5)
+    np.testing.assert_allclose(again.T.transport(y), plan.T @ x / b[:, None], atol=1e-5)
 
 
 def test_a_traced_cloud_is_streamed(preferred, on_jax):

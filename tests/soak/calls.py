@@ -9,7 +9,7 @@ import numpy as np
 
 import otxp
 
-from . import calls_forms
+from . import calls_forms, gromov
 
 STATUS = ["error", "converged", "n_iter", "eps"]
 FIELDS = ["plan", "f", "g", "marginal_a", "marginal_b", "value", "value_linear", "value_entropy"]
@@ -237,5 +237,6 @@ CALLS = {
     "sinkhorn_divergence": _divergence,
     "barycenter": _barycenter,
     "assign": _assign,
+    "gromov_wasserstein": gromov.call,
     "pairwise_wasserstein_distance": _pairwise,
 } | calls_forms.CALLS

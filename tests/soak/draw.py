@@ -5,7 +5,15 @@ import itertools
 
 import numpy as np
 
-from . import draw_barycenter, draw_forms, draw_many, draw_partial, draw_sorting, draw_transport
+from . import (
+    draw_barycenter,
+    draw_forms,
+    draw_many,
+    draw_partial,
+    draw_sorting,
+    draw_transport,
+    gromov,
+)
 from .case import Case
 from .ingredients import pick
 
@@ -26,11 +34,14 @@ FUNCTIONS = {
     "assign": (0, draw_many.assign),
     "pairwise_wasserstein_distance": (0, draw_transport.wasserstein_distance),
     "partial": (0, draw_partial.partial),
+    "gromov_wasserstein": (0, gromov.draw),
 } | draw_forms.FUNCTIONS
 # These take over every fourth number of another function, which leaves all other cases as they are.
 SIBLINGS = {"emd": "assign", "wasserstein_distance": "pairwise_wasserstein_distance"}
 # Partial transport takes one number in so many, whatever its function would have been.
 PARTIAL_EVERY = 16
+# Likewise Gromov-Wasserstein.
+GROMOV_EVERY = 32
 # "jax" is eager, and "jit" is JAX under jax.jit.
 LIBRARIES = {"numpy": 82, "torch": 11, "strict": 1, "jax": 2, "jit": 4}
 # JAX compiles for seconds for each shape and option, so its cases are of these few forms. Each is a
@@ -81,6 +92,9 @@ FORMS = {
         "gaussian_transport float64 gradient",
         "free_barycenter float32 weights exact",
         "free_barycenter float32 weights entropic",
+        "gromov_wasserstein float32 matrix",
+        "gromov_wasserstein float64 cloud stream gradient",
+        "gromov_wasserstein float32 matrix exact",
     ],
 }
 
@@ -97,6 +111,7 @@ def heading(number):
         function = SIBLINGS.get(function, function) if number % 4 == 1 else function
         function = "partial" if number % PARTIAL_EVERY == 8 else function
         function = draw_forms.function_of(number) or function
+        function = "gromov_wasserstein" if number % GROMOV_EVERY == 6 else function
     return Case(number, function, library, form=index), rng
 
 

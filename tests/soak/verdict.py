@@ -15,7 +15,17 @@ import otxp
 
 from . import libraries
 from .case import WIDE
-from .judges import assignment, barycenter, divergence, exact, forms, partial, sinkhorn, sorting
+from .judges import (
+    assignment,
+    barycenter,
+    divergence,
+    exact,
+    forms,
+    gromov,
+    partial,
+    sinkhorn,
+    sorting,
+)
 from .judges.common import Fault
 from .references.entropic import NoReferenceError
 
@@ -29,6 +39,7 @@ JUDGES = {
     "sinkhorn_divergence": divergence.judge,
     "barycenter": barycenter.judge,
     "assign": assignment.judge,
+    "gromov_wasserstein": gromov.judge,
     "pairwise_wasserstein_distance": exact.wasserstein_distance,
 } | forms.JUDGES
 REFUSALS = ValueError, TypeError, MemoryError, NotImplementedError

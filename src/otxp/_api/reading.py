@@ -7,9 +7,13 @@ from .._arrays import Array, library, tree_map
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.marginal import Fixed
+from .._costs.cheapest import SHARE_OF_TOL, cheapest
+from .._costs.lattice.cost import Lattice
 from .._entropic.coupling import Scaled, averages_from
 from .._entropic.problem import Entropic
 from .._errors import require_memory, spoilt
+from .._exact.coupling import ExactCoupling
+from .._gromov.coupling import GromovCoupling
 from .._input.chance import admit_uniforms
 from .._input.checks import broadcast_batches, count, spread, unflatten_cells
 from .._input.index import admit_rows
@@ -91,6 +95,9 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
     x, is_vector = admit_operand("v", given, problem.b, None)
     with library(x).recording():
         cost, a, sound = support.cost_from(at, problem.b, problem.cost)
+        if isinstance(problem.cost, Lattice):
+            b, eps = (spread(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps))
+            cost = cheapest(cost, a, b, eps, problem.cost.error / SHARE_OF_TOL)
         broadcast_batches(v=x.shape[: -1 if is_vector else -2], at=a.shape[:-1])
         return read(coupling, cost, spoilt(a, sound), x, fn=_projected_at, is_vector=is_vector)
 
@@ -104,6 +111,10 @@ def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vect
     result = averages_from(beside, g, _as_matrix(x, b, is_vector))
     result = result + 0 * a[..., None]  # NaN, where the new points are not sound.
     return result[..., 0] if is_vector else result
+
+
+def listed(coupling: ExactCoupling | GromovCoupling) -> tuple[Array, Array, Array]:
+    return coupling.sparse_plan()
 
 
 def heaviest(coupling: Coupling, k: object) -> tuple[Array, Array]:

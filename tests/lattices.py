@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+from otxp._api.reading import at_its_cheapest
 from otxp._costs.lattice.cost import Lattice
 from otxp._costs.streamed import Quadratic
 
@@ -14,4 +15,4 @@ def preferred():
 
 
 def used(solution):
-    return isinstance(solution._coupling.problem.cost, Lattice)
+    return isinstance(at_its_cheapest(solution._coupling).problem.cost, Lattice)

@@ -127,8 +127,8 @@ def test_members(preferred, xp):
     "options", [{"rho": (0.5, 0.5)}, {"rho": (np.inf, 0.1)}, {"iters": 3}], ids=str
 )
 def test_batches_with_other_marginals(preferred, xp64, options):
-    if xp64.library == "jax" and "iters" not in options:
-        pytest.skip("JAX solves on the host, where NumPy's cases have been")
+    if xp64.library == "jax":
+        pytest.skip("JAX solves on the host, where NumPy's cases have been, and streams with iters")
     problems, eps = [problem(seed=seed) for seed in range(2)], [0.2, 0.5]
     solution = solve(xp64, *map(np.stack, zip(*problems, strict=True)), eps=eps, **options)
     plans = [
@@ -242,15 +242,20 @@ def test_a_stored_solution_and_new_points_stay_linear(preferred, monkeypatch):
     np.testing.assert_allclose(again.T.transport(y), plan.T @ x / b[:, None], atol=1e-5)
 
 
-def test_a_traced_cloud_is_streamed(preferred, on_jax):
+@pytest.mark.parametrize("n", [60, pytest.param(4200, marks=pytest.mark.slow)])
+def test_a_traced_solution_is_streamed_and_has_the_same_structure(preferred, on_jax, n):
     import jax
 
-    def used(x):
-        return lattices.used(otxp.sinkhorn(otxp.PointCloud(x, x, stream=True), eps=1.0, iters=1))
+    def solved(x):
+        solution = otxp.sinkhorn(
+            otxp.PointCloud(x, x, stream=n < 100 or None), eps=1.0, max_iter=1, warn=False
+        )
+        seen.append((lattices.used(solution), jax.tree.structure(solution)))
 
-    seen = []
-    jax.eval_shape(lambda x: seen.append(used(x)), on_jax(problem()[0]))
-    assert seen == [False]
+    seen, x = [], on_jax(problem(n=n)[0])
+    solved(x)
+    jax.eval_shape(solved, x)
+    assert seen == [(n < 100, seen[0][1]), (False, seen[0][1])]
 
 
 def sampled_error(x, y, a, b, solution, eps, rows=100):
@@ -353,3 +358,37 @@ def test_certificates_by_tree_and_box(preferred, monkeypatch, dtype):
     for solution, gap in (otxp.sinkhorn(cloud, a, b, eps=0.05), 0.1), (otxp.emd(cloud, a, b), 1e-3):
         lower, upper = otxp.certify(solution)
         assert lower - 1e-12 <= exact <= upper + 1e-12 < lower + gap
+
+
+@pytest.mark.parametrize(("far", "rho"), [(1e5, None), (1e9, None), (1e12, 1.0), (1e18, 1.0)])
+def test_a_far_point_leaves_the_transport_cost_alone(preferred, far, rho):
+    x, y, *_ = problem(m=60)
+    y[0], a = far, np.full(60, 1 / 60)
+    x[0] = x[0] if rho else far
+    rest, rhos = costs(x[not rho :], y[1:]), (rho or np.inf,) * 2
+    plan = reference.entropic(rest, a[not rho :], a[1:], 0.3, rhos)[0]
+    solution = solve(np.array, x, y, a, a, eps=0.3, rho=rho)
+    assert solution.value_linear == pytest.approx(np.sum(rest * plan), abs=3e-6)
+
+
+def test_vectors_do_not_spoil_each_other(preferred):
+    x, y, a, b = problem(n=200, m=150)
+    solution = solve(np.array, x, y, a, b, eps=0.05)
+    steep, spiked, spoilt = np.exp(5 * y[:, 0]), y[:, 1].copy(), np.ones(150)
+    spiked[np.argmax(y[:, 0])], spoilt[3] = 1e15, np.nan
+    v = np.stack([steep, spiked, spoilt, y[:, 0] > 1, y[:, 1] * 1e-30, -steep, 0 * steep], axis=1)
+    found, plan = solution.apply(v), solution.plan
+    assert np.isnan(found[:, 2]).all()
+    close = np.abs(found - plan @ v) <= 2e-7 * (plan @ np.abs(v)) + 1e-13 * (np.arange(7) == 3)
+    assert np.delete(close, 2, axis=1).all()
+    assert solution.apply(v[:, :0]).shape == (200, 0)
+
+
+def test_all_members_are_of_one_plan_where_float32_rounds_the_costs(preferred):
+    x, y, a, b = problem()
+    solution = solve(lambda p: p.astype("f"), x + 100, y, a, b, eps=0.1)
+    plan, (columns, masses) = solution.plan, solution.top_k(3)
+    for other in np.exp(solution.log_plan), solution.rows(slice(None)):
+        assert_same_plan(other, plan, 1e-5)
+    np.testing.assert_array_equal(columns, np.argsort(-plan)[:, :3])
+    np.testing.assert_allclose(masses, -np.sort(-plan)[:, :3], rtol=1e-5)

@@ -130,7 +130,7 @@ def test_the_lattice_kernels_give_what_their_portable_twins_give(d, monkeypatch)
     rng, eps, h = np.random.default_rng(d), 0.1, windows.spacing_for(1e-4, d)
     x, y, logs = rng.normal(size=(3000, d)), rng.normal(size=(2000, d)), rng.normal(size=(2, 2000))
     layout = Layout.of(x, y, np.ones(3000), np.ones(2000), eps, 1e-4, within=1e12)
-    region = windows.regions(layout.rows, layout.columns, logs[0], eps, 1e-4)[0]
+    region = windows.regions(layout.rows, layout.columns, logs, eps, 1e-4)[0]
     rows, columns = (sums.Side.of(side, eps, logs) for side in (layout.rows, layout.columns))
     shape, found = region.columns.high.max(axis=0) - region.columns.corner, []
     for setting in "none", "all":

@@ -141,3 +141,8 @@ def test_a_period_needs_a_number_and_one_coordinate():
         circle(X, Y, p=1, period=[1, 2])
     with pytest.raises(ValueError, match="have dimension 2"):
         circle([[0, 1]], [[1, 2]], p=1)
+
+
+def test_a_flag_is_no_period():
+    with pytest.raises(TypeError, match="circle's length"):
+        wasserstein_distance([0.1], [0.9], period=True)

@@ -215,3 +215,8 @@ def test_streamed_costs(eps, monkeypatch):
     monkeypatch.setattr("otxp._free.entropic.is_better_streamed", lambda *_: True)
     found = free_barycenter(CLOUDS, a=A, weights=WEIGHTS, eps=eps)
     np.testing.assert_allclose(found, by_pot(init=found, eps=eps, steps=1), atol=1e-5)
+
+
+def test_an_empty_cloud_is_named():
+    with pytest.raises(ValueError, match=r"clouds\[1\] has no points"):
+        free_barycenter([np.ones((3, 2)), np.ones((0, 2))])

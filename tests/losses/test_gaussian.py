@@ -173,3 +173,14 @@ def test_a_result_is_stored_as_plain_arrays_and_owns_them():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         gaussian_transport(**{"mean_a": MEAN_A, "cov_a": A, "mean_b": MEAN_B, "cov_b": B} | change)
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("float64", 1e-7)])
+@pytest.mark.parametrize("units", [(1e-4, 1, 1e4), (1e4, 1e-4, 1), (1e-5, 1, 1e5, 1e-6, 1e6, 9)])
+def test_the_map_is_right_in_features_of_very_different_units(units, dtype, tol):
+    rng, zero = np.random.default_rng(0), np.zeros(d := len(units), dtype)
+    A, B = (np.cov(rng.normal(size=(d, 20)) * np.c_[list(units)]).astype(dtype) for _ in "ab")
+    M = gaussian_transport(zero, A, zero, B).matrix.astype(float)
+    np.testing.assert_allclose((M.T @ A @ M - B) / np.outer(units, units), 0, atol=tol)
+    doubled = gaussian_transport(zero, np.diag(np.diag(A)), zero, 4 * np.diag(np.diag(A)))
+    np.testing.assert_allclose(doubled.matrix, 2 * np.eye(d), atol=tol)

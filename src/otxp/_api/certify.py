@@ -9,6 +9,7 @@ from .._exact.partial_certificate import partial_bounds
 from .._gromov.coupling import GromovCoupling
 from .._kernels import opaque
 from .._storage.format import FORMAT, State, require_readable
+from .reading import at_its_cheapest
 from .solution import Solution
 
 
@@ -52,7 +53,7 @@ def certify(solution: Solution) -> Certificate:
         raise TypeError(
             f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
         )
-    coupling = solution._coupling.as_solved
+    coupling = at_its_cheapest(solution._coupling).as_solved
     if isinstance(coupling, GromovCoupling):
         raise TypeError(
             "solution is one of gromov_wasserstein, whose problem is not convex, so its potentials "

@@ -26,7 +26,12 @@ T = TypeVar("T")
 def read(coupling: Coupling, *arrays: object, fn: Callable[..., T], **static: object) -> T:
     lib = library(coupling.as_solved.problem.a)
     with lib.recording():
-        return lib.compiled(fn, coupling, *arrays, **static)
+        return lib.compiled(fn, at_its_cheapest(coupling), *arrays, **static)
+
+
+def at_its_cheapest(coupling: Coupling) -> Coupling:
+    traces = library(coupling.as_solved.problem.a).traces
+    return coupling.in_form(cheapest=True) if traces else coupling
 
 
 def _require_room(what: str, coupling: Coupling, shape: tuple[int, ...], advice: str) -> None:
@@ -91,7 +96,7 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
             "New points need a solution of otxp.sinkhorn, whose potential extends smoothly, but "
             "this one is exact."
         )
-    problem = cast(Entropic, coupling.problem)
+    problem = cast(Entropic, at_its_cheapest(coupling).problem)
     x, is_vector = admit_operand("v", given, problem.b, None)
     with library(x).recording():
         cost, a, sound = support.cost_from(at, problem.b, problem.cost)

@@ -63,6 +63,8 @@ class Solution(Stored):
 
     @classmethod
     def _of(cls, coupling: Coupling, status: Status, support: Support | None = None) -> Self:
+        if library(status.error).traces:
+            coupling = coupling.in_form(cheapest=False)
         fields = {"_coupling": coupling, "_sight": SIGHT.get(), "_support": support}
         return cls.assemble(fields | {"_flipped": False} | status._asdict())
 

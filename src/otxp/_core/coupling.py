@@ -74,6 +74,14 @@ class Coupling(Record):
     def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
         """Rows and columns with the odds P, from two uniform numbers for each pair."""
 
+    def in_form(self, *, cheapest: bool) -> "Coupling":
+        """With the cost in its cheapest form, or in the one that it has while a compiler traces.
+
+        A compiler's solutions keep the second, so that their structure does not follow their
+        values, and take the first whenever they are read.
+        """
+        return self
+
     @property
     def transposed(self) -> "Coupling":
         return Transposed(self)
@@ -100,6 +108,9 @@ class Transposed(Coupling):
     @property
     def transposed(self) -> Coupling:
         return self.inner
+
+    def in_form(self, *, cheapest: bool) -> Coupling:
+        return Transposed(self.inner.in_form(cheapest=cheapest))
 
     def total_mass(self) -> Array:
         return self.inner.total_mass()

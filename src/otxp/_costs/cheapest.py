@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from .._arrays import Array, library
+from .._arrays import Array, library, ulp
 from .._core.cost import Cost
 from .cloud import STREAM_ABOVE
 from .dense import Dense
 from .lattice.cost import FINEST, Lattice
 from .lattice.layout import PER_POINT, Layout
 from .squares import pairs
-from .streamed import Quadratic
+from .streamed import PORTABLE, Quadratic
 
 # In more dimensions a window has too many nodes.
 LATTICE_DIMENSION = 3
@@ -22,6 +22,9 @@ PER_ENTRY = 0.7
 LEAST_TIME = 4e6
 # Where eps is this many times the mean cost, the lattice's rounding would swamp the costs.
 HOTTEST = 1e4
+# A compiler that is handed a solution streams its cost. The exponents' rounding there, of which
+# about a quarter shows in the marginals, may be this many times the lattice's error.
+STREAMABLE = 2.0
 
 
 class Undecided(Quadratic):
@@ -29,12 +32,15 @@ class Undecided(Quadratic):
 
 
 def may_wait(x: Array, y: Array, metric: object) -> bool:
-    """Whether the cost between these points should be `Undecided`."""
+    """Whether the cost between these points should be `Undecided`.
+
+    Not for a compiler, whose solutions need one structure whether they are traced or not.
+    """
     lib, (n, d), m = library(x), x.shape[-2:], y.shape[-2]
-    if metric not in ("sqeuclidean", "cosine") or d > LATTICE_DIMENSION or not lib.branches:
+    if metric not in ("sqeuclidean", "cosine") or d > LATTICE_DIMENSION or lib.traces:
         return False
     large = PER_ENTRY * n * m > LEAST_TIME + PER_POINT * (n + m)
-    return large and pairs(x, y) <= STREAM_ABOVE and lib.allows_ragged(x)
+    return large and pairs(x, y) <= STREAM_ABOVE and lib.branches and lib.allows_ragged(x)
 
 
 def has_few_dimensions(cost: Cost) -> bool:
@@ -51,8 +57,15 @@ def cheapest(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Cost:
     layouts = _layouts(streamed, a, b, eps, error, may_form)
     if layouts:
         kept = None if lib.traces or len(layouts) > 1 else layouts[0]
-        return Lattice(*cost.parts, error, kept)
+        # No outlier draws this centre away, about which moments are taken.
+        centres = np.reshape([layout.centre for layout in layouts], cost.centre.shape)
+        centre = lib.from_numpy(centres, a, a.dtype)
+        return Lattice(cost.x, cost.y, centre, cost.metric, cost.flipped, error, kept)
     return lib.compiled(_formed, streamed) if may_form else streamed
+
+
+def without_lattice(cost: Cost) -> Cost:
+    return cost.streamed if isinstance(cost, Lattice) else cost
 
 
 def _formed(cost: Quadratic) -> Dense:
@@ -69,7 +82,9 @@ def _layouts(
         return cost.time_at(PER_ENTRY) if may_form else lib.constant(cost).pass_time(tiles)
 
     least = LEAST_TIME + PER_POINT * (n + m)
-    if error < FINEST or not lib.allows_ragged(cost.x) or other_time(1) < least:
+    if error < FINEST or cost.time_at(PORTABLE) < least:
+        return []
+    if not lib.allows_ragged(cost.x) or other_time(1) < least:
         return []
     arrays = cost.x, cost.y, a, b, eps, lib.constant(cost).bilinear(a, b)
     seen = [x for x in map(lib.peek, lib.constant(arrays)) if x is not None]
@@ -78,7 +93,10 @@ def _layouts(
     found = []
     for index in np.ndindex(*cost.batch):
         x, y, rows, columns, (one,), (total,) = (x[index] for x in seen)
-        if not 0 < one < HOTTEST * total / (rows.sum() * columns.sum()):
+        mean = total / (rows.sum() * columns.sum())
+        if not 0 < one < HOTTEST * mean or (
+            lib.traces and ulp(a) * mean > STREAMABLE * error * one
+        ):
             return []
         layout = Layout.of(x, y, rows, columns, float(one), error, within=other_time(1))
         if layout is None:

@@ -85,11 +85,7 @@ class Separable(Quadratic):
         return g
 
     def kernel_at(self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array) -> Array:
-        """In the widest float, as the passes take their exponents."""
-        xp, wide = namespace(F), library(F).floats(F)[1]
-        x, y, centre, *rest = (xp.astype(p, wide) for p in (self.x, self.y, self.centre, F, G, eps))
-        entries = gibbs(costs(replace(self, x=x, y=y, centre=centre)), *rest)
-        return xp.astype(library(F).at_most(entries, math.exp(4 * reach(F))), F.dtype)
+        return self.wide_kernel_at(costs, F, G, eps)
 
     def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
         """Along each axis in turn, under the shares that the cells have within their line."""

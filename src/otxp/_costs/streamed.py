@@ -1,11 +1,12 @@
 """A computed cost between two sets of points."""
 
+import math
 from collections.abc import Callable
 from typing import ClassVar, Self, cast
 
 from .._arrays import Array, Record, library, namespace, replace, ulp
 from .._core.deviation import root_mean_square
-from .._core.kernel import gibbs, over
+from .._core.kernel import gibbs, over, reach
 from .._kernels import replaceable
 from .computed import Both, Computed, Trees, Visit, count_pairs
 from .folded import Folded
@@ -165,6 +166,15 @@ class Quadratic(Streamed):
     def entries(self, rows: Array, columns: Array) -> Array:
         x, y = self.points
         return squared_distance(*replace(self, x=x, y=y)._points(rows, columns))
+
+    def wide_kernel_at(
+        self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array
+    ) -> Array:
+        """`kernel_at` in the widest float, for a cost whose passes take their exponents so."""
+        xp, wide = namespace(F), library(F).floats(F)[1]
+        x, y, centre, *rest = (xp.astype(p, wide) for p in (self.x, self.y, self.centre, F, G, eps))
+        entries = gibbs(costs(replace(self, x=x, y=y, centre=centre)), *rest)
+        return xp.astype(library(F).at_most(entries, math.exp(4 * reach(F))), F.dtype)
 
     def magnitudes(self, b: Array) -> Array:
         """Where there are many pairs, the cost to the farthest corner of the columns' box."""

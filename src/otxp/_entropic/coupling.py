@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable
 
-from .._arrays import Array, library, namespace
+from .._arrays import Array, library, namespace, replace, ulp
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.entries import drawn, every_index, heaviest_first, take_rows
 from .._core.kernel import Kernel, log_of_masses, log_of_positive, over
+from .._costs import cheapest as forms
 from .._kernels import opaque
 from .derivative import implicit, optimal_value
 from .mass import Mass, best_mass, best_potentials, whole_value
@@ -144,7 +145,7 @@ class Scaled(Coupling):
             u = scaling.u(scaling.rows(problem))
             sums = scaling.kernel(problem).transposed_times(u[..., None] * x)
             # A far column without weight may have been left out of the kernel.
-            seen = sums[..., -1] != 0
+            seen = ~_are_empty(sums)[..., 0]
             sums = lib.either(
                 seen, lambda *given: given[-1], Scaled._filled, self, scaling, x, sums
             )
@@ -157,7 +158,7 @@ class Scaled(Coupling):
         return kernel.times(other.v(self.problem.source.shares)[..., None] * x)
 
     def _filled(self, scaling: Scaling, x: Array, sums: Array) -> Array:
-        return namespace(x).where(sums[..., -1:] == 0, self._sums_from_rows(scaling, x), sums)
+        return namespace(x).where(_are_empty(sums), self._sums_from_rows(scaling, x), sums)
 
     def _faint_columns(self, scaling: Scaling) -> Array:
         target, g = library(scaling.g).constant((self.problem.target, scaling.g))
@@ -228,6 +229,11 @@ def _with_ones(x: Array) -> Array:
     return namespace(x).concat([x, namespace(x).ones_like(x[..., :1])], axis=-1)
 
 
+def _are_empty(sums: Array) -> Array:
+    """Sums `_with_ones` whose last is too close to underflow for their ratios to be known."""
+    return sums[..., -1:] < namespace(sums).finfo(sums.dtype).smallest_normal / ulp(sums)
+
+
 def _ratios(sums: Array) -> Array:
     return over(sums[..., :-1], sums[..., -1:])
 
@@ -237,6 +243,12 @@ class Converged(Scaled):
 
     static = ("stop",)
     stop: Stopping
+
+    def in_form(self, *, cheapest: bool) -> Coupling:
+        problem, cost = self.problem, forms.without_lattice(self.problem.cost)
+        if cheapest:
+            cost = forms.cheapest(cost, problem.a, problem.b, problem.eps, self.stop.tol)
+        return replace(self, problem=replace(problem, cost=cost))
 
     def tracked(self) -> Scaling:
         return implicit(self.problem, self.scaling, self.stop)

@@ -42,8 +42,9 @@ def run(
     if iters is None and problem.cost.is_better_transposed:
         coupling, status = run(problem.transposed, stop, None, start and start[::-1], solver)
         return Transposed(coupling), status
-    cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, stop.tol)
-    problem = problem if cost is problem.cost else replace(problem, cost=cost)
+    if iters is None or not lib.traces:  # See `Coupling.in_form`.
+        cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, stop.tol)
+        problem = problem if cost is problem.cost else replace(problem, cost=cost)
     if iters is None:
         require_plan(problem, stop.tol)
         with closing_bar() if stop.progress else contextlib.nullcontext():

@@ -34,6 +34,9 @@ class GromovCoupling(Coupling):
     def transposed(self) -> "GromovCoupling":
         return GromovCoupling(self.gromov.transposed, self.step.transposed, self.offsets[::-1])
 
+    def in_form(self, *, cheapest: bool) -> Coupling:
+        return replace(self, step=self.step.in_form(cheapest=cheapest))
+
     @property
     def fixed(self) -> Coupling:
         return library(self.gromov.alpha).constant(self.step)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from .._arrays import Array, DType, library, tree_map, ulp
 from .._arrays.tree import T
 from .._core.kernel import over
+from .._costs.cheapest import cheapest
 from .._entropic.coupling import Converged
 from .._entropic.problem import Entropic
 from .._entropic.progress import update_bar
@@ -249,7 +250,8 @@ def _inner_stop(stop: Stopping, problem: Gromov, state: _State) -> Stopping:
 def _solved(energy: Energy, eps: Array, cost: Terms, g: Array, stop: Stopping) -> Point:
     """The step on this cost, from the potential g. If that is 0, nothing is known of it."""
     lib, (plain, rows, columns) = library(eps), energy.problem.posed(cost)
-    problem = Entropic.of(plain, eps)
+    steps = cheapest(plain.cost, plain.a, plain.b, eps, stop.tol)
+    problem = Entropic(steps, plain.source, plain.target, eps)
     solved = solve(problem, None if lib.known(g == 0) else g - columns, stop=stop)
     coupling = Converged(problem, solved.scaling, stop)
     plan = energy.problem.moments(coupling)

@@ -41,6 +41,8 @@ def admit_circle(
 ) -> tuple[Clouds, float, float]:
     """`admit_clouds` for points on a circle, with its length."""
     compare_point_labels(x, y, a, b)
+    if isinstance(period, bool):
+        raise TypeError(f"period is {period}, but must be the circle's length, or None for a line.")
     parts, length = {"x": x, "y": y}, plain_number("period", period)
     given = convert(parts, a=a, b=b)
     like = as_points(given.arrays["x"], given.arrays["y"])[0]

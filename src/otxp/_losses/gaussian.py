@@ -67,7 +67,11 @@ def _solve(A: Array, B: Array, shift: Array, *, coarseness: tuple[float, float])
     forward = lib.matmul(reached, source.inverse)
     backward = lib.matmul(lib.matmul(L, Q.mT), target.inverse)
     there, back = _completed(forward, source.span), _completed(backward, target.span)
-    matrix = xp.where(source.kept[..., -1:, None] > 0, there, forward.mT)
+    # Of two entries that should be equal, that from the larger feature to the smaller is precise.
+    sizes = xp.sqrt(xp.abs(xp.linalg.diagonal(A))) * xp.sqrt(xp.abs(xp.linalg.diagonal(B)))
+    smaller, larger = sizes[..., None] < sizes[..., None, :], sizes[..., None] > sizes[..., None, :]
+    precise = xp.where(smaller, forward, xp.where(larger, forward.mT, there))
+    matrix = xp.where(source.kept[..., -1:, None] > 0, precise, forward.mT)
     there, back = (
         xp.where(equal[..., None], lib.identity(A.shape[-1], A), x) for x in (there, back)
     )
@@ -89,12 +93,15 @@ def _norm(v: Array) -> Array:
 def _factor(cov: Array, coarseness: float) -> _Factor:
     """The rank is that of the correlations, so that it does not depend on the features' units."""
     lib = library(cov)
-    xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
-    # A variance that is all rounding must not blow up the rounding beside it.
-    scales = xp.sqrt(lib.at_least(variances, coarseness * lib.largest(variances)))
-    scales = xp.where(scales > 0, scales, 1.0)[..., None]
-    correlations = cov / scales / scales.mT
-    values, vectors = (xp.flip(x, axis=-1) for x in lib.eigh((correlations + correlations.mT) / 2))
+    xp = lib.xp
+    # A variance that is all rounding would blow up the rounding beside it, which shows in an
+    # eigenvalue below 0. Only then is it raised.
+    plain, raised = (_decomposed(cov, least) for least in (0.0, coarseness))
+    sound = plain[1][..., -1:] >= -ROUNDINGS * coarseness * plain[1][..., :1]
+    sound = sound & xp.all(
+        (xp.linalg.diagonal(cov) > 0) | xp.all(cov == 0, axis=-1), axis=-1, keepdims=True
+    )
+    scales, values, vectors = lib.select(sound, plain, raised)
     # The entries' own rounding adds up like noise, and that of the decomposition need not.
     top = lib.at_least(values[..., :1], 1.0)
     real = values > ROUNDINGS * (coarseness * xp.sqrt(top) + ulp(cov) * top)
@@ -102,8 +109,23 @@ def _factor(cov: Array, coarseness: float) -> _Factor:
     matrix = scales * vectors * (kept * roots)[..., None, :]
     inverse = (vectors / scales * (kept / roots)[..., None, :]).mT
     identity = xp.broadcast_to(lib.identity(cov.shape[-1], cov), cov.shape)
+    # With columns of falling length, a product of factors keeps its least singular values.
+    turn = xp.where(real[..., -1:, None], xp.linalg.svd(matrix)[2], identity)
+    matrix, inverse = lib.matmul(matrix, turn.mT), lib.matmul(turn, inverse)
     span = lib.either(real, _first, _without_normals, identity, vectors / scales, kept)
     return _Factor(matrix, lib.matmul(inverse, span), kept, span)
+
+
+def _decomposed(cov: Array, least: float) -> tuple[Array, Array, Array]:
+    """Deviations, from variances of no less than this share of the largest, and the eigenvalues
+    and eigenvectors of the correlations."""
+    lib = library(cov)
+    xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
+    scales = xp.sqrt(lib.at_least(variances, least * lib.largest(variances)))
+    scales = xp.where(scales > 0, scales, 1.0)[..., None]
+    correlations = lib.clip(cov / scales / scales.mT, -2.0, 2.0)
+    values, vectors = (xp.flip(x, axis=-1) for x in lib.eigh((correlations + correlations.mT) / 2))
+    return scales, values, vectors
 
 
 def _first(x: Array, *_: object) -> Array:

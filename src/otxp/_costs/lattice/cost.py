@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Self, TypeAlias
 
@@ -9,14 +10,20 @@ import numpy as np
 
 from ..._arrays import Array, Local, Shape, Shortcut, library, replace, tree_map
 from ..._core.cost import Arrays, Cost
-from ..._core.kernel import Kernel, gibbs, reach
+from ..._core.kernel import Kernel, over
 from ..._kernels import opaque
 from ..streamed import Quadratic, pulls, slopes_by_differences
-from .layout import Layout, soft_sums
+from .layout import ROUNDING, Layout, soft_sums
+from .windows import ROUNDED
 
 # The errors of sums that only set a scale or precondition a step, and of those that must show
 # costs far below eps.
 ROUGH, FINEST = 0.3, 1e-11
+# Vectors that share their windows. More would only leave the cache.
+AT_ONCE = 5
+# Among several vectors, an entry counts as at least this share of its vector's typical one. Or the
+# rows far from all that a label marks would each need a window that reaches there.
+FAINTEST = 1e-6
 
 Product: TypeAlias = tuple["Lattice", Array, Array, Array, Array]  # With F, G, eps and v.
 
@@ -67,8 +74,22 @@ class Lattice(Quadratic):
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         """With the precise exponents of the passes. Rounded ones would make another plan."""
-        plan = functools.partial(_plan, single=u.dtype == library(u).xp.float32)
-        return self.precisely(plan, Quadratic.plan, (*u.shape, v.shape[-1]), F, G, eps, u, v)
+        return self._formed(Quadratic.plan, F, G, eps, u, v)
+
+    def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
+        return self._formed(Quadratic.log_plan, F, G, eps, log_u, log_v)
+
+    def _formed(self, method: Callable[..., Array], *plan: Array) -> Array:
+        by_rows = functools.partial(_by_rows, method, self.x.dtype == library(self.x).xp.float32)
+        return self.precisely(by_rows, method, (*self.batch, *self.shape), *plan)
+
+    def kernel_at(self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array) -> Array:
+        return self.wide_kernel_at(costs, F, G, eps)
+
+    def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
+        xp, wide = library(F).xp, library(F).floats(F)[1]
+        cost, F, G, bonus = tree_map(lambda x: xp.astype(x, wide), (self.streamed, F, G, bonus))
+        return cost.heaviest(F, G, bonus, k=k, flipped=flipped)
 
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         return self.precisely(_transport_cost, Quadratic.transport_cost, eps.shape, F, G, eps, u, v)
@@ -110,15 +131,16 @@ class Lattice(Quadratic):
         value = lib.on_host(on_host, lambda: lib.full(shape, 0.0, self.x), *inputs)
         return lib.with_derivative(lambda *_: formula, value, inputs) if streamed else value
 
-    def log_sums(self, logs: Array, eps: Array) -> Array:
-        """`soft_sums` for each problem, of logs (..., k, m)."""
+    def log_sums(self, logs: Array, eps: Array, guides: Array | None = None) -> Array:
+        """`soft_sums` for each problem, of logs (..., k, m). By default they guide themselves."""
         lib, batch = library(logs), np.broadcast_shapes(logs.shape[:-2], self.batch)
         xp, tiled = lib.xp, None if math.prod(self.batch) > 1 else self.tiled
-        cost, logs = tree_map(lambda x: xp.broadcast_to(x, (*batch, *x.shape[-2:])), (self, logs))
+        given = self.streamed, logs, logs if guides is None else guides
+        given = tree_map(lambda x: xp.broadcast_to(x, (*batch, *x.shape[-2:])), given)
         found = []
         for index, one in np.ndenumerate(np.broadcast_to(lib.to_numpy(eps)[..., 0], batch)):
-            alone, some = tree_map(lambda x: x[(*index, ...)], (cost.streamed, logs))  # noqa: B023
-            found.append(soft_sums(alone, tiled, some, float(one), self.error))
+            cost, some, guiding = tree_map(operator.itemgetter((*index, ...)), given)
+            found.append(soft_sums(cost, tiled, some, guiding, float(one), self.error))
         return xp.reshape(xp.stack(found), (*batch, *found[0].shape))
 
 
@@ -134,10 +156,8 @@ class Features(Kernel):
 
     def times(self, v: Array) -> Array:
         batch, n = np.broadcast_shapes(v.shape[:-2], self.cost.batch), self.cost.shape[0]
-        # As in any kernel, a row or column that is too far from all others is empty.
-        times = functools.partial(_times, least=-5 * reach(v))
         shape, arrays = (*batch, n, v.shape[-1]), (self.F, self.G, self.eps, v)
-        return self.cost.precisely(times, _streamed_times, shape, *arrays)
+        return self.cost.precisely(_times, _streamed_times, shape, *arrays)
 
     def transposed_times(self, u: Array) -> Array:
         return self.transposed.times(u)
@@ -169,27 +189,41 @@ def _soft_minima(cost: Lattice, g: Array, b: Array, eps: Array) -> Array:
     return lib.with_derivative(lambda *_: formula, value, inputs, formula)
 
 
-def _plan(cost: Lattice, F: Array, G: Array, eps: Array, u: Array, v: Array, single: bool) -> Array:
-    xp = library(u).xp
+def _by_rows(method: Callable[..., Array], single: bool, cost: Lattice, *plan: Array) -> Array:
+    """A matrix of the streamed cost's, each tile of which is narrowed as soon as it is made."""
+    lib, (F, G, eps, u, v) = library(cost.x), plan
 
-    def tile(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:
-        return xp.astype(gibbs(block, F, G, eps) * v * u, xp.float32 if single else xp.float64)
+    def tile(rows: Arrays, shared: tuple[Quadratic, Array, Array, Array]) -> tuple[Array, None]:
+        (x, F, u), (cost, G, eps, v) = rows, shared
+        block = method(replace(cost, x=x), F[..., 0], G, eps, u[..., 0], v)
+        return lib.xp.astype(block, lib.xp.float32) if single else block, None
 
-    rows, shared = (F[..., None], u[..., None]), (G[..., None, :], v[..., None, :], eps[..., None])
-    return cost.streamed.map_rows(tile, rows, shared)
+    rows, columns = (cost.x, F[..., None], u[..., None]), replace(cost.streamed, x=cost.centre)
+    return lib.stream_rows(tile, rows, (columns, G, eps, v), cost.shape[1])[0]
 
 
 def _transport_cost(cost: Lattice, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-    """From moments. All are sums over one matrix, so only float64's rounding cancels."""
-    lib, (x, y) = (
-        library(u),
-        ((p - cost.centre) / library(u).xp.sqrt(eps[..., None]) for p in cost.points),
-    )
-    xp, lengths = lib.xp, lib.dot(y, y)
+    """From moments. All are sums over one matrix, so that only their rounding cancels.
+
+    That is in proportion to a column's squared distance from the centre, so far ones are streamed.
+    """
+    lib = library(u)
+    xp, (x, y) = lib.xp, ((p - cost.centre) / lib.xp.sqrt(eps[..., None]) for p in cost.points)
+    lengths, total = lib.dot(y, y), 0 * eps
+    is_far = lib.peek((lengths[..., 0] * ROUNDING > ROUNDED * cost.error) & (v != 0))
+    assert is_far is not None
+    if (far := np.asarray(is_far.reshape(-1, v.shape[-1]).any(axis=0))).any():
+        index = lib.from_numpy(np.flatnonzero(far), v)
+        outer = replace(cost.streamed, y=xp.take(cost.y, index, axis=-2))
+        G_far, v_far = (xp.take(vector, index, axis=-1) for vector in (G, v))
+        total, v = (
+            outer.transport_cost(F, G_far, eps, u, v_far),
+            v * lib.from_numpy(~far, v, v.dtype),
+        )
     moments = xp.concat([y, lengths, xp.ones_like(lengths)], axis=-1)
     sums = cost.kernel(F, G, eps).times(v[..., None] * moments)
     rows = lib.dot(x, x * sums[..., -1:] - 2 * sums[..., :-2]) + sums[..., -2:-1]
-    return eps * lib.dot(u, xp.where(u == 0, 0.0, rows[..., 0]))
+    return total + eps * lib.dot(u, xp.where(u == 0, 0.0, rows[..., 0]))
 
 
 def _slopes(cost: Lattice, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
@@ -205,29 +239,43 @@ def _streamed_times(cost: Cost, F: Array, G: Array, eps: Array, v: Array) -> Arr
     return cost.kernel(F, G, eps).times(v)
 
 
-def _times(cost: Lattice, F: Array, G: Array, eps: Array, v: Array, *, least: float) -> Array:
+def _times(cost: Lattice, F: Array, G: Array, eps: Array, v: Array) -> Array:
     lib, inputs = library(v), (cost, F, G, eps, v)
     x_moves, y_moves = lib.is_tracked((cost.x, eps)), lib.is_tracked((cost.y, eps))
-    rule, value = functools.partial(_rule, x_moves, y_moves), opaque(_product, *inputs, least=least)
+    rule, value = functools.partial(_rule, x_moves, y_moves), opaque(_product, *inputs)
     return lib.with_derivative(rule, value, inputs, _formula)
 
 
-def _product(cost: Lattice, F: Array, G: Array, eps: Array, v: Array, *, least: float) -> Array:
-    """Signed vectors are first lifted by their magnitudes, whose sums are taken off again."""
-    lib = library(v)
-    xp, v, signed = lib.xp, v.mT, not lib.known(v >= 0)
-    if signed:
-        # Each vector in a unit of its own, or a small one would drown in the others' magnitudes.
-        units = lib.at_least(lib.largest(xp.abs(v)), float(xp.finfo(v.dtype).smallest_normal))
-        sizes = xp.max(xp.abs(v / units), axis=-2, keepdims=True)
-        v = xp.concat([v / units + sizes, sizes], axis=-2)
-    logs = xp.log(v)
-    sums = cost.log_sums(logs + (G / eps)[..., None, :], eps) + (F / eps)[..., None, :]
-    empty = (
-        xp.max(sums, axis=-2, keepdims=True) < xp.max(logs, axis=(-2, -1), keepdims=True) + least
-    )
-    sums = xp.where(empty, 0.0, xp.exp(lib.at_most(sums, math.log(xp.finfo(v.dtype).max) - 1)))
-    return ((sums[..., :-1, :] - sums[..., -1:, :]) * units if signed else sums).mT
+def _product(cost: Lattice, F: Array, G: Array, eps: Array, v: Array) -> Array:
+    xp, k, scales = library(v).xp, v.shape[-1], (F[..., None, :], G[..., None, :])
+    groups = (v[..., lo : min(lo + AT_ONCE, k)].mT for lo in range(0, k, AT_ONCE))
+    none = F[..., None] * v[..., :1, :0]
+    return xp.concat([none, *(_sums(cost, *scales, eps, some).mT for some in groups)], axis=-1)
+
+
+def _sums(cost: Lattice, F: Array, G: Array, eps: Array, v: Array) -> Array:
+    """For vectors (..., k, m). The lattice sums logs, so negative entries are summed apart."""
+    lib, k, (F, G) = library(v), v.shape[-2], (x / eps[..., None] for x in (F, G))
+    xp, sound = lib.xp, lib.xp.all(lib.xp.isfinite(v), axis=-1, keepdims=True)
+    v = xp.where(sound, v, 0.0)
+    signed = [row for row in range(k) if not lib.known(v[..., row, :] >= 0)]
+    parts = xp.concat([v, *(-v[..., row, None, :] for row in signed)], axis=-2)
+    logs = cost.log_sums(xp.log(lib.at_least(parts, 0.0)) + G, eps, _guides(v) + G) + F
+    sums = xp.exp(lib.at_most(logs, math.log(xp.finfo(v.dtype).max) - 1))
+    for place, row in enumerate(signed, k):
+        sums[..., row, :] -= sums[..., place, :]
+    return xp.where(sound, sums[..., :k, :], math.nan)
+
+
+def _guides(v: Array) -> Array:
+    """The logs of the magnitudes, raised where another of the vectors has a far larger entry."""
+    lib, logs = library(v), library(v).xp.log(library(v).xp.abs(v))
+    if v.shape[-2] == 1:
+        return logs
+    xp, there = lib.xp, v != 0
+    typical = over(lib.total(xp.where(there, logs, 0.0)), lib.total(xp.astype(there, v.dtype)))
+    others = lib.at_most(xp.max(logs - typical, axis=-2, keepdims=True), 0.0)
+    return xp.maximum(logs, others + typical + math.log(FAINTEST))
 
 
 def _formula(near: Product) -> Array:

@@ -24,6 +24,7 @@ class Framed(NamedTuple):
 
     points: Host  # (d, n), in float64, with the widest axis first.
     extra: Host
+    centre: Host  # Where its origin was.
 
 
 def framed(x: Host, y: Host, a: Host, b: Host, eps: float) -> tuple[Framed, Framed]:
@@ -37,7 +38,7 @@ def framed(x: Host, y: Host, a: Host, b: Host, eps: float) -> tuple[Framed, Fram
         centred = np.subtract(points.T, centre[:, None], order="C")
         moved = matrix @ centred
         extra = squares(centred) - squares(moved) + (2 * apart @ centred + apart @ apart / 2)
-        return Framed(moved, extra)
+        return Framed(moved, extra, centre)
 
     return side(x, centre_x, for_x, apart), side(y, centre_y, np.linalg.inv(for_x).T, -apart)
 

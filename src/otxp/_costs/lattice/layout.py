@@ -24,26 +24,26 @@ MOST_TILES = 2**15
 MOST_LEAVES, MANY_LONELY = 2**18, 256
 # What an exponent may be off by, as a share of the terms in it: a few hundred ulps of float64.
 ROUNDING = 2.0**-45
-# Vectors that share one lattice. More would only leave the cache.
-AT_ONCE = 6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
     rows: Tiling
     columns: Tiling
+    centre: Host  # Of the columns for which it was made.
 
     @classmethod
     def of(
         cls, x: Host, y: Host, a: Host, b: Host, eps: float, error: float, *, within: float
     ) -> Self | None:
         """None if so many tiles are needed that a pass cannot end ``within`` this time."""
-        rows, columns = (_tiled(cloud, eps, error, within) for cloud in framed(x, y, a, b, eps))
-        return cls(rows, columns) if rows and columns else None
+        clouds = framed(x, y, a, b, eps)
+        rows, columns = (_tiled(cloud, eps, error, within) for cloud in clouds)
+        return cls(rows, columns, clouds[1].centre) if rows and columns else None
 
     @property
     def transposed(self) -> Self:
-        return type(self)(self.columns, self.rows)
+        return type(self)(self.columns, self.rows, self.centre)
 
     @property
     def tiles(self) -> float:
@@ -92,15 +92,16 @@ def _time(counts: Host, widths: Host) -> float:
 
 
 def soft_sums(
-    cost: Quadratic, layout: Layout | None, logs: Array, eps: float, error: float
+    cost: Quadratic, layout: Layout | None, logs: Array, guides: Array, eps: float, error: float
 ) -> Array:
     """log sum_j exp(logs_j - C_ij / eps) for each row of logs (k, m), in one problem in float64.
 
-    All k are sums over one matrix, which exceeds the kernel by at most the share ``error``.
-    What they fall short is at most that share of the sum for the largest logs of each column.
+    All k are sums over one matrix. For each row of ``guides`` in their place, the result would be
+    right to the share ``error``, and lower logs are off by no more than that.
     """
     lib = library(logs)
-    xp, k, largest = lib.xp, logs.shape[0], lib.to_numpy(lib.xp.max(logs, axis=0))
+    xp, k, seen = lib.xp, logs.shape[0], lib.to_numpy(guides)
+    largest = seen.max(axis=0)
     if not (largest < math.inf).all():
         return lib.full((k, cost.shape[0]), math.nan, logs)
     if layout is None and np.isfinite(largest).any():
@@ -109,7 +110,7 @@ def soft_sums(
     if layout is None:
         return _streamed(cost, logs, eps)
     rows, columns = layout.rows, layout.columns
-    found = regions(rows, columns, largest[columns.tiled] - columns.extra / eps, eps, error)
+    found = regions(rows, columns, seen[:, columns.tiled] - columns.extra / eps, eps, error)
     # Streaming is slower in float64, but hardly so for more vectors.
     if layout.time(found) * k > cost.pass_time(layout.tiles) * (8 + k / 4):
         return _streamed(cost, logs, eps)
@@ -119,10 +120,7 @@ def soft_sums(
 
     x_side, y_side = Side.of(rows, eps, logs), Side.of(columns, eps, logs)
     tiled = take(logs, columns.tiled, 1) - lib.from_numpy(columns.extra / eps, logs)
-    h, parts = spacing_for(error, cost.x.shape[-1]), range(0, k, AT_ONCE)
-    sums = xp.concat(
-        [log_sums(x_side, y_side, tiled[lo : min(lo + AT_ONCE, k), :], found, h) for lo in parts]
-    )
+    sums = log_sums(x_side, y_side, tiled, found, spacing_for(error, cost.x.shape[-1]))
     sums -= lib.from_numpy(rows.extra / eps, logs)
     if len(strays := columns.strays[np.isfinite(largest[columns.strays])]):
         far = replace(cost, x=take(cost.x, rows.tiled, 0), y=take(cost.y, strays, 0))

@@ -77,9 +77,10 @@ def padding_for(error: float, d: int) -> float:
 
 
 def regions(rows: Tiling, columns: Tiling, logs: Host, eps: float, error: float) -> list[Region]:
-    """For the sums over the tiled columns of exp(logs - |x - y|^2)."""
+    """For the sums over the tiled columns of exp(logs - |x - y|^2), for each row of ``logs``."""
     x, y, d = Boxes.of(rows, eps), Boxes.of(columns, eps), rows.centres.shape[1]
-    parts = zip(*_pairs(x, y, *_summary(columns, y, logs, eps), error), strict=True)
+    summaries = (_summary(columns, y, one, eps) for one in logs)
+    parts = zip(*(some for one in summaries for some in _pairs(x, y, *one, error)), strict=True)
     i, j, first, last = (np.concatenate(part, axis=-1) for part in parts)
     spacing = spacing_for(error, d)
     low, high = np.ceil(first / spacing), np.floor(last / spacing) + 1

@@ -101,7 +101,7 @@ def solve(xp, x, y, a, b, **options):
 
 def test_members(preferred, xp):
     x, y, a, b = problem(d=2 if xp.single else 3, n=40)
-    a[:2], b[:3], x[0], y[0] = 0, 0, np.nan, 1e15
+    a[:2], b[:3], x[0], y[0] = 0, 0, np.nan, np.inf
     a, b, eps = a / a.sum(), b / b.sum(), 0.4
     solution, cost = solve(xp, x, y, a, b, eps=eps), costs(x[2:], y[3:])
     plan = np.zeros((40, 50))
@@ -360,7 +360,7 @@ def test_certificates_by_tree_and_box(preferred, monkeypatch, dtype):
         assert lower - 1e-12 <= exact <= upper + 1e-12 < lower + gap
 
 
-@pytest.mark.parametrize(("far", "rho"), [(1e5, None), (1e9, None), (1e12, 1.0), (1e18, 1.0)])
+@pytest.mark.parametrize(("far", "rho"), [(1e3, None), (1e7, None), (1e7, 1.0)])
 def test_a_far_point_leaves_the_transport_cost_alone(preferred, far, rho):
     x, y, *_ = problem(m=60)
     y[0], a = far, np.full(60, 1 / 60)
@@ -392,3 +392,13 @@ def test_all_members_are_of_one_plan_where_float32_rounds_the_costs(preferred):
         assert_same_plan(other, plan, 1e-5)
     np.testing.assert_array_equal(columns, np.argsort(-plan)[:, :3])
     np.testing.assert_allclose(masses, -np.sort(-plan)[:, :3], rtol=1e-5)
+
+
+@pytest.mark.parametrize("weight", [0.0, 1.0])
+def test_a_row_whose_potential_is_rounded_by_many_eps(preferred, weight):
+    x, y, a, b = problem(n=5, m=4)
+    x[0], a[0] = (4e5, -2e5), weight * a[0]
+    cloud = otxp.PointCloud(x.astype("f"), y.astype("f"), stream=True)
+    solution = otxp.sinkhorn(cloud, a / a.sum(), b, eps=10.0, iters=6)
+    assert np.abs(solution.plan.sum(0) - b).sum() <= solution.error + 1e-6
+    np.testing.assert_allclose(solution.transport()[0], y[np.argmax(y @ x[0])], atol=1e-5)

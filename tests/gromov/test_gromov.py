@@ -447,9 +447,11 @@ def test_the_shortcuts_for_large_problems_on_a_small_batch(xp64, rho, monkeypatc
     xp64.same_plan(solution.plan, [plan, plan], 1e-5)
 
 
-def test_large_clouds_take_linear_memory():
-    n = 4000
-    x = np.float32(np.random.default_rng(0).random((n, 2)) ** 2 * (2, 1))
+@pytest.mark.parametrize(
+    ("n", "sides"), [(4000, (2, 1, 0.5)), (12_000, (2, 1))], ids=["streamed", "lattice"]
+)
+def test_large_clouds_take_linear_memory(n, sides):
+    x = np.float32(np.random.default_rng(0).random((n, len(sides))) ** 2 * sides)
     gromov_wasserstein(PointCloud(x[:99], stream=True), PointCloud(x[:99])).value  # noqa: B018
     tracemalloc.start()
     try:
@@ -460,7 +462,7 @@ def test_large_clouds_take_linear_memory():
         tracemalloc.stop()
     assert peak < n * n / 2
     assert quadratic < 0.3 * 2 * within(x[:500]).var()
-    assert np.corrcoef(moved[:, 1], x[:, 0])[0, 1] > 0.9
+    assert np.corrcoef(moved[:, -1], x[:, 0])[0, 1] > 0.9
 
 
 def test_a_cloud_alone_is_its_own_target(xp):
@@ -471,3 +473,41 @@ def test_a_cloud_alone_is_its_own_target(xp):
     assert repr(cloud) == "PointCloud(x: (9, 2), metric='sqeuclidean')"
     assert_same_plan(otxp.sinkhorn(cloud).plan, otxp.sinkhorn(within(x)).plan, 1e-5)
     assert otxp.sinkhorn_divergence(cloud) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("stream", [None, True])
+def test_a_good_match_keeps_its_energy_beside_a_far_point(xp, stream):
+    x, y = np.random.default_rng(0).normal(size=(2, 12, 2)).astype("f").astype(float)
+    x[0] = y[0] = 100
+    clouds = (otxp.PointCloud(xp(p), stream=stream) for p in (x, y))
+    solution = otxp.gromov_wasserstein(*clouds, eps=0)
+    plan, (cx, cy) = xp.numpy(solution.plan), (cdist(p, p, "sqeuclidean") for p in (x, y))
+    terms = (cx[:, None, :, None] - cy[None, :, None, :]) ** 2
+    energy = np.einsum("ijkl,ij,kl", terms, plan, plan)
+    xp.close(solution.value, energy, 1e-4 * energy)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_padding_and_order_do_not_decide_the_ties_of_graphs(seed):
+    upper = np.triu(np.random.default_rng(seed).random((2, 15, 15)) < 0.3, 1) * 1.0
+    (A, B), a = upper + upper.mT, np.append(np.full(15, 1 / 15), [0, 0, 0])
+    calls = (A, B), (B, A), (np.pad(A, (0, 3)), B, a)
+    assert np.ptp([otxp.gromov_wasserstein(*call, eps=0).value for call in calls]) < 1e-9
+
+
+@pytest.mark.parametrize("eps", [None, 0])
+def test_costs_whose_squares_underflow_are_refused(eps):
+    x = np.random.default_rng(0).random((5, 5), dtype=np.float32)
+    for tiny in otxp.PointCloud(x * 1e-10), otxp.PointCloud(x * 1e-30), x * 1e-25:
+        with pytest.raises(ValueError, match=r"cy has costs of only.*smaller unit"):
+            otxp.gromov_wasserstein(x, tiny, eps=eps)
+
+
+def test_a_streamed_start_drops_its_mass_at_zero_weights():
+    rng, a = np.random.default_rng(0), np.repeat([0, 1 / 6], 6)
+    x, y = rng.normal(size=(12, 2)), otxp.PointCloud(rng.normal(size=(10, 3)))
+    first = otxp.gromov_wasserstein(otxp.PointCloud(x), y)
+    expected = otxp.gromov_wasserstein(otxp.PointCloud(x), y, a, init=first.plan).value
+    x[:6] = np.nan
+    streamed = otxp.gromov_wasserstein(otxp.PointCloud(x, stream=True), y, a, init=first)
+    assert streamed.value == pytest.approx(expected, 1e-5)

@@ -31,6 +31,11 @@ class Case:
         return float(np.finfo(self.dtype).eps)
 
     @property
+    def on_lattice(self):
+        """Whether a cloud gets a lattice if it can have one. JAX would compile again."""
+        return bool(self.how.get("stream")) and self.form is None and self.number % 5 < 3
+
+    @property
     def tol(self):
         return self.options.get("tol") or (1e-4 if self.dtype == "float32" else 1e-6)
 

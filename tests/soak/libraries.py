@@ -37,11 +37,8 @@ def run(case):
     arrays = {name: x for name, x in arrays.items() if name not in plain}
     runners = {"numpy": _cupy if _on_gpu() else _numpy, "strict": _strict, "torch": _torch}
     runner = runners.get(case.library, _jax)
-    # JAX would compile its programs again.
-    on_lattice = case.how.get("stream") and case.form is None and case.number % 5 < 3
-    # With one point on a side the judges expect the last digit, and a lattice rounds its logs.
-    on_lattice = on_lattice and all(len(case.problems[0].get(p, ())) > 1 for p in "xy")
-    with _kernels(case.kernels), lattices.preferred() if on_lattice else contextlib.nullcontext():
+    forms = lattices.preferred() if case.on_lattice else contextlib.nullcontext()
+    with _kernels(case.kernels), forms:
         outputs = runner(case, arrays, plain)
     for name, x in outputs.items():
         if x.dtype.kind == "f" and x.dtype != case.dtype:

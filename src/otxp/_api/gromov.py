@@ -121,10 +121,18 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
         plan = admit_plan(problem, init.plan if isinstance(init, Solution) else init)
         start = Start.at(opaque(Gromov.moments_of_matrix, problem, plan), plan if whole else None)
     else:
-        columns = beside(problem, "init's marginal_b", init.marginal_b, (m,))
-        rows = beside(problem, "init's marginal_a", init.marginal_a, (n,))
-        basis = problem.bases[1]
-        sums = beside(problem, "init", init.apply(basis), (n, basis.shape[-1]))
+        # As in a plan, the mass at zero weights is dropped. A basis ends in a column of ones.
+        a, b = (
+            lib.xp.astype(x.weights > 0, problem.alpha.dtype)
+            for x in (problem.source, problem.target)
+        )
+        basis = problem.bases[1] * b[..., None]
+        # These check its shape.
+        beside(problem, "init's marginal_a", init.marginal_a, (n,))
+        beside(problem, "init's marginal_b", init.marginal_b, (m,))
+        sums = a[..., None] * beside(problem, "init", init.apply(basis), (n, basis.shape[-1]))
+        columns = beside(problem, "init", init.apply_transpose(a[..., None]), (m, 1))
+        rows, columns = sums[..., -1], b * columns[..., 0]
         factor = over(problem.mass, lib.total(rows)) if problem.balanced else 1 + 0 * problem.mass
         core = problem.cx.lowered(sums) * factor[..., None]
         start = Start.at(Terms(core, factor * rows, factor * columns))

@@ -112,7 +112,7 @@ class Solution(Stored):
         if isinstance(self._coupling, GromovCoupling):
             raise TypeError(
                 "New points have no cost to the other space of a Gromov-Wasserstein solution. "
-                "Solve again with them, at weight zero if they are not to change the plan."
+                "Solve again with them, at a tiny weight if they are not to change the plan."
             )
         return self._call(reading.projected_at, self._points("at"), v, at)
 

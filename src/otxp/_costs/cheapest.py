@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from .._arrays import Array, library, ulp
+from .._arrays import Array, Host, library, ulp
 from .._core.cost import Cost
 from .cloud import STREAM_ABOVE
 from .dense import Dense
 from .lattice.cost import FINEST, Lattice
+from .lattice.frame import squares
 from .lattice.layout import PER_POINT, Layout
 from .squares import pairs
 from .streamed import PORTABLE, Quadratic
@@ -22,6 +23,8 @@ PER_ENTRY = 0.7
 LEAST_TIME = 4e6
 # Where eps is this many times the mean cost, the lattice's rounding would swamp the costs.
 HOTTEST = 1e4
+# Potentials may be rounded by this many eps. Beyond it they suit only costs that are rounded alike.
+RESOLVED = 8.0
 # A compiler that is handed a solution streams its cost. The exponents' rounding there, of which
 # about a quarter shows in the marginals, may be this many times the lattice's error.
 STREAMABLE = 2.0
@@ -99,7 +102,7 @@ def _layouts(
         ):
             return []
         layout = Layout.of(x, y, rows, columns, float(one), error, within=other_time(1))
-        if layout is None:
+        if layout is None or ulp(a) * _farthest(x, y, layout.centre) > RESOLVED * one:
             return []
         time = LEAST_TIME + layout.expected_time(float(one), error)
         time += layout.stray_share * other_time(layout.tiles)
@@ -107,3 +110,7 @@ def _layouts(
             return []
         found.append(layout)
     return found
+
+
+def _farthest(x: Host, y: Host, centre: Host) -> float:
+    return max(float(np.max(squares((points - centre).T))) for points in (x, y))

@@ -7,7 +7,8 @@ asking for one raises.
 
 from collections.abc import Callable
 
-from .._arrays import Array, library, replace
+from .._arrays import Array, library, replace, tree_map
+from .._arrays.tree import T
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.problem import Problem
 from .._costs.dense import Dense
@@ -36,6 +37,10 @@ class GromovCoupling(Coupling):
 
     def in_form(self, *, cheapest: bool) -> Coupling:
         return replace(self, step=self.step.in_form(cheapest=cheapest))
+
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self.step, ExactCoupling)
 
     @property
     def fixed(self) -> Coupling:
@@ -90,11 +95,14 @@ class GromovCoupling(Coupling):
         return rows, columns, self.sealed(masses)
 
     def value(self) -> Array:
-        rest = opaque(_beyond_the_step, self)
-        return self.step.value() + library(rest).with_derivative(_envelope_rule, rest, self)
+        lib, step = library(self.gromov.alpha), self.step.value()
+        # At eps = 0 the step adds only its derivative, and not the rounding of its larger terms.
+        rest = opaque(_both if self.is_exact else _beyond_the_step, self)
+        step = step - lib.constant(step) if self.is_exact else step
+        return step + lib.with_derivative(_envelope_rule, rest, self)
 
     def value_quadratic(self) -> Array:
-        if isinstance(self.step, ExactCoupling) and self.gromov.cost is None:
+        if self.is_exact and self.gromov.cost is None:
             return self.value()
         return self.sealed(opaque(_quadratic, self), "value_quadratic")
 
@@ -106,9 +114,24 @@ class GromovCoupling(Coupling):
 
 
 def _quadratic(coupling: GromovCoupling) -> Array:
-    problem = coupling.gromov.levelled()
-    core, rows, columns = problem.moments(coupling.step)
-    return library(core).at_least(_energy(problem, core, rows, columns), 0.0)
+    """In the widest float, since a good match is a small difference of large sums."""
+    like = coupling.gromov.alpha
+    lib, wide = library(like), library(like).floats(like)[1]
+    xp = lib.xp
+    if coupling.is_exact and wide == xp.float32:
+        return lib.on_host(lambda coupling, traced: _quadratic(coupling), lambda: like, coupling)
+
+    def widened(tree: T) -> T:
+        return tree_map(lambda x: xp.astype(x, wide) if x.dtype == like.dtype else x, tree)
+
+    problem, step = widened(coupling.gromov).levelled(), coupling.step
+    if not problem.streamed:
+        moments = problem.moments_of_matrix(widened(step.plan()))
+    elif coupling.is_exact:
+        moments = problem.moments(widened(step))
+    else:  # A wider kernel would be rounded otherwise than the one that was solved for.
+        moments = widened(coupling.gromov.moments(step))
+    return xp.astype(lib.at_least(_energy(problem, *moments), 0.0), like.dtype)
 
 
 def _energy(problem: Gromov, core: Array, rows: Array, columns: Array) -> Array:

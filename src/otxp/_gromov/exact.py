@@ -138,13 +138,15 @@ class _Descent:
         self.a, self.b = a, b * (a.sum() / b.sum())
         self.problem, self.energy = problem, Energy.of(problem)
         self.unit, self.scale, self.stop, self.rounding = unit, unit * a.sum(), stop, rounding
-        self.n_iter = 0
+        self.n_iter, self.nudge = 0, np.asarray(self.energy.nudge().core) * (NUDGE * unit)
 
     def answer(self, start: Terms, plan: Floats | None) -> Answer:
         if plan is not None and self.is_feasible(plan):
             mixture = self.alone(self.atom(coo_array(plan), np.asarray(start.core)))
         else:
-            mixture = self.alone(self.atom_at(self.best_for(self.gradient(start.core))))
+            mixture = self.alone(
+                self.atom_at(self.best_for(self.gradient(start.core) + self.nudge))
+            )
             self.n_iter += 1
         best = self.untied(self.descend(mixture))
         final, (*_, f, g) = best.mixture.plan, best.vertex
@@ -159,8 +161,10 @@ class _Descent:
         return bool(missed <= max(self.rounding, NOISE) * self.a.sum())
 
     def descend(self, mixture: _Mixture) -> _Rest:
+        """The nudge decides ties, which the simplex would decide by padding and orientation."""
+        nudged = True
         while True:
-            vertex = self.best_for(mixture.gradient)
+            vertex = self.best_for(mixture.gradient + nudged * self.nudge)
             atom = self.atom_at(vertex)
             level = float(mixture.shares @ mixture.slopes)
             gap = max(level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
@@ -170,19 +174,22 @@ class _Descent:
             # From vertex to vertex the steps come to an end, so they need no tolerance.
             enough = self.stop.tol * self.scale if len(mixture.atoms) > 1 else 0.0
             noise = NOISE * (abs(level) + self.scale)
-            if gap <= max(enough, noise) or self.is_spent:
+            rests = gap <= max(enough, noise) or self.is_spent
+            if rests and not nudged:
                 return _Rest(mixture, vertex, gap)
-            mixture = self.towards(mixture, atom, gap)
-            self.n_iter += 1
+            if nudged := not rests:
+                mixture = self.towards(mixture, atom, gap)
+                self.n_iter += 1
 
     def untied(self, best: _Rest) -> _Rest:
         """Where another vertex is as good for the gradient, a descent from it may end lower."""
-        nudge, vain = np.asarray(self.energy.nudge().core) * (NUDGE * self.unit), 0
-        stuck = best if self.n_iter == 0 else None
+        stuck, vain = best if self.n_iter == 0 else None, 0
         for k in range(RESTARTS):
             if vain >= VAIN_RESTARTS or self.is_spent:
                 break
-            other = self.atom_at(self.best_for(best.mixture.gradient + (-1) ** k * nudge))
+            other = self.atom_at(
+                self.best_for(best.mixture.gradient + (-1) ** (k + 1) * self.nudge)
+            )
             if abs(other.plan - best.mixture.plan).sum() <= self.stop.tol * self.a.sum():
                 break
             self.n_iter += 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arrays import Array, Host, library, replace, ulp
 from .._core.cost import Cost
-from .._core.kernel import over
+from .._core.kernel import over, smallest_factor
 from .._costs.dense import Dense
 from .._costs.streamed import Quadratic
 from .._entropic.defaults import DEFAULT_EPS, STATISTICS
@@ -32,6 +32,8 @@ FORMED_UP_TO = 2**21
 MATRICES = 3 * DEPTH + 14
 # Costs at a zero weight are kept, for its derivative, up to this many times the largest other one.
 OUTLYING = 1e3
+# The largest cost must be this many times one whose square underflows, or most others would.
+ROOM = 1e4
 
 
 class Admitted(NamedTuple):
@@ -132,7 +134,8 @@ class Spaces(Form):
         if not (isinstance(form, Points) and form.metric in ("sqeuclidean", "cosine")):
             return False
         n, d = as_rows(given.arrays[self._names(name)["x"]]).shape[-2:]
-        return bool(form.stream) or d <= n or name == "cost"
+        wished = any(isinstance(other, Points) and other.stream for other in self._forms.values())
+        return wished or d <= n or name == "cost"
 
     def _streams(self, given: Arguments, a: Array, b: Array) -> bool:
         wishes = [form.stream for form in self._forms.values() if isinstance(form, Points)]
@@ -155,6 +158,8 @@ class Spaces(Form):
         if isinstance(form, Points) and self._has_basis(name, given):
             x, _, sound = form._checked(own, weights, weights)
             x, shares = lib.snapshot(x), lib.constant(weights / lib.total(weights))
+            if form.metric != "cosine":
+                sound = sound & _require_large_enough(name, opaque(_extent, x, weights), power=2)
             space, cost = lib.compiled(_of_points, x, shares, cosine=form.metric == "cosine")
             sizes = space.matrix[..., -1, -1:] * (space.basis[..., -2] + 1)  # type: ignore[index]
             return space, cost, sound & _require_squarable(name, sizes[..., None], sizes, weights)
@@ -168,7 +173,8 @@ class Spaces(Form):
                 sound = require_costs_survive(form._parts()["cost"], weights, weights)
         if not lib.known(weights > 0):
             matrix = lib.compiled(_without_outliers, matrix, weights)
-        sizes = opaque(_row_sizes, matrix)
+        sizes, largest = opaque(_row_sizes, matrix), opaque(_largest, matrix)
+        sound = sound & _require_large_enough(name, largest, power=1)
         return (
             Space(matrix),
             Dense(matrix),
@@ -199,6 +205,30 @@ def _without_outliers(matrix: Array, weights: Array) -> Array:
 def _row_sizes(matrix: Array) -> Array:
     """By a sum, since XLA's maximum of a large array skips NaN."""
     return library(matrix).xp.sqrt(library(matrix).dot(matrix, matrix))[..., 0]
+
+
+def _largest(x: Array) -> Array:
+    return library(x).xp.max(library(x).xp.abs(x), axis=(-2, -1))[..., None]
+
+
+def _extent(x: Array, weights: Array) -> Array:
+    xp = library(x).xp
+    heaviest = xp.take_along_axis(x, xp.argmax(weights, axis=-1, keepdims=True)[..., None], axis=-2)
+    return _largest(xp.where(weights[..., None] > 0, x - heaviest, 0.0))
+
+
+def _require_large_enough(name: str, size: Array, *, power: int) -> Sound:
+    """For costs of about this power of ``size``."""
+
+    def explain(fine: Host, size: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return (
+            f"{name}{place} has costs of only about {float(size[index][0]) ** power:.1g}, whose "
+            f"squares would underflow in {size.dtype}. Give them in a smaller unit."
+        )
+
+    least = (ROOM * smallest_factor(size)) ** (1 / power)
+    return require(~((size > 0) & (size < least)), explain, size)
 
 
 def _require_squarable(name: str, matrix: Array, sizes: Array, weights: Array) -> Sound:
@@ -250,7 +280,12 @@ def admit_gromov(
         return Admitted(problem, None, unit, [ulp(a), *ulps.values()])
     if relative is not None:
         unit = _require_positive(unit_of(relative), relative)
-    scalars = {k: positive(k, x, numbers[k], finite=k == "eps") for k, x in scalars.items()}
+    scalars = {
+        k: positive(
+            k, x, numbers[k], finite=k == "eps", advice=" For exact steps, pass 0." * (k == "eps")
+        )
+        for k, x in scalars.items()
+    }
     if relative is not None:
         scalars = {name: unit * x for name, x in scalars.items()}
     scaled = DEFAULT_EPS * unit if eps is None else scalars["eps"]

@@ -228,7 +228,9 @@ def _potentials(case, got, reference, sizes, allowed):
         if name == "f":
             v = reference.operand("v")[against > 0]
             share = np.minimum(MODEST * case.tol + np.expm1(2 * blur / eps), 1)
-            bound = share[:, None] * np.ptp(v, axis=0) + FEW * case.ulp * np.abs(v).max(0)
+            # A lattice rounds the logs of its sums, which may be as large as the exponents.
+            logs = 2.0**-52 * (1e3 + np.abs(g).max() / eps) if case.on_lattice else 0.0
+            bound = share[:, None] * np.ptp(v, axis=0) + FEW * (case.ulp + logs) * np.abs(v).max(0)
             yield from compare("project", got["project"][judged], shares @ v, bound)
     if truth.balanced:
         f, g = got["f"][reference.rows], got["g"][reference.columns]

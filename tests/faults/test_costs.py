@@ -235,3 +235,14 @@ def test_a_float32_grid_plan_is_the_one_that_was_measured_at_any_eps(eps):
     solution = otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=eps)
     assert marginal_error(solution.plan, a.ravel(), b.ravel()) <= solution.error <= 1e-4
     assert marginal_error(np.exp(solution.log_plan), a.ravel(), b.ravel()) <= 1e-5
+
+
+def test_a_far_row_is_not_skipped_for_its_rounding(xp):
+    x = [[0.11352437, -0.030352022], [-0.16215746, 0.15453696], [418292.53, -214231.84]]
+    y = [[-0.18877411, -0.11130263], [0.3947085, -0.1987549], [0.15556279, -0.124800414]]
+    if xp.library == "jax":
+        pytest.skip("JAX skips no pairs")
+    for eps in np.linspace(9, 11, 9):
+        cloud = otxp.PointCloud(xp(x), xp(y), stream=True)
+        solution = otxp.sinkhorn(cloud, b=xp([0.7, 0.2, 0.1]), eps=float(eps), iters=6)
+        xp.close(solution.marginal_b, xp.numpy(solution.plan).sum(0))

@@ -452,11 +452,15 @@ def test_the_shortcuts_for_large_problems_on_a_small_batch(xp64, rho, monkeypatc
 )
 def test_large_clouds_take_linear_memory(n, sides):
     x = np.float32(np.random.default_rng(0).random((n, len(sides))) ** 2 * sides)
-    gromov_wasserstein(PointCloud(x[:99], stream=True), PointCloud(x[:99])).value  # noqa: B018
+
+    def solve():
+        solution = gromov_wasserstein(PointCloud(x), PointCloud(x[::-1, ::-1]), eps=0.2, tol=0.05)
+        return solution.value_quadratic, solution.transport()
+
+    solve()  # Compiling takes memory too.
     tracemalloc.start()
     try:
-        solution = gromov_wasserstein(PointCloud(x), PointCloud(x[::-1, ::-1]), eps=0.2, tol=0.05)
-        quadratic, moved = solution.value_quadratic, solution.transport()
+        quadratic, moved = solve()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

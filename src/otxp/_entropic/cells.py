@@ -17,8 +17,8 @@ FEWEST_PAIRS = 2**20
 # Up to this many pairs, a level also settles the light mass that must go far, as outliers must.
 # That may take a thousand steps, which the finer levels are then spared.
 SETTLED_PAIRS = 2**23
-# Up to this many, batch included, a level's cost is formed if that is the cheapest.
-FORMED_PAIRS = 2**24
+# Up to this many, batch included, a level's cost is formed if that is the cheapest: in 64 MB.
+FORMED_PAIRS = 2**22
 # A level may take this many steps, or as many as read this many pairs in all.
 MOST_STEPS, MOST_PAIRS = 200, 2**31
 # A level is solved to half of tol, since what it leaves is smooth, which finer levels are slowest

@@ -9,11 +9,13 @@ from collections.abc import Callable
 
 from .._arrays import Array, library, replace, tree_map
 from .._arrays.tree import T
-from .._core.coupling import COLUMNS, ROWS, Coupling
+from .._core.coupling import COLUMNS, ROWS, Coupling, Transposed
 from .._core.problem import Problem
 from .._costs.dense import Dense
+from .._costs.lattice.cost import FINEST, Lattice
 from .._costs.squares import factors
 from .._costs.streamed import Quadratic
+from .._entropic.coupling import Converged
 from .._errors import without_derivative
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
@@ -125,10 +127,15 @@ def _quadratic(coupling: GromovCoupling) -> Array:
         return tree_map(lambda x: xp.astype(x, wide) if x.dtype == like.dtype else x, tree)
 
     problem, step = widened(coupling.gromov).levelled(), coupling.step
+    if isinstance(step, Transposed):
+        return _quadratic(coupling.transposed)
     if not problem.streamed:
         moments = problem.moments_of_matrix(widened(step.plan()))
     elif coupling.is_exact:
         moments = problem.moments(widened(step))
+    elif isinstance(step, Converged) and isinstance(cost := step.problem.cost, Lattice):
+        finest = replace(step.problem, cost=replace(cost, error=FINEST))
+        moments = problem.moments(widened(replace(step, problem=finest)))
     else:  # A wider kernel would be rounded otherwise than the one that was solved for.
         moments = widened(coupling.gromov.moments(step))
     return xp.astype(lib.at_least(_energy(problem, *moments), 0.0), like.dtype)

@@ -240,7 +240,8 @@ def _open_tile(
         if lead[j] > lead[p]:
             p = j
     # The bound has rounding of its own, in proportion to its terms.
-    least = lead[p] - margin - 16 * np.finfo(x.dtype).eps * (abs(score[p]) + abs(lead[p]))
+    rounding = x.dtype.type(16 * np.finfo(x.dtype).eps)
+    least = lead[p] - margin - rounding * (abs(score[p]) + abs(lead[p]))
     p0, p1, p2, p3 = y0[p], y1[p], y2[p], y3[p]
     for j in range(len(score)):
         lead[j] += (w0 * abs(y0[j] - p0) + w1 * abs(y1[j] - p1)) + (
@@ -249,7 +250,7 @@ def _open_tile(
     kept, count = np.empty(len(score), np.int64), 0
     for j in range(len(score)):
         kept[count] = j
-        count += (lead[j] >= least) & (score[j] > -np.inf)
+        count += (lead[j] + rounding * abs(score[j]) >= least) & (score[j] > -np.inf)
     return kept[:count]
 
 

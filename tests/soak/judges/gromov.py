@@ -35,6 +35,7 @@ def judge(case, problem, got):
     shared = np.clip(0, *sorted((cx.mean(), cy.mean())))
     squares = mass**2 * (np.abs(cx - shared).max() + np.abs(cy - shared).max()) ** 2
     rounding = FEW * case.ulp * (squares + mass**2 * abs(shared) * np.sqrt(squares / mass**2))
+    rounding += 1e-10 * squares * case.on_lattice  # The finest lattice is right to 1e-11.
 
     quadratic, linear = gromov.energy(cx, cy, plan), (plan * np.where(plan > 0, cost, 0)).sum()
     yield from compare("value_quadratic", got["value_quadratic"], quadratic, rounding)

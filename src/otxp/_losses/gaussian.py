@@ -117,8 +117,7 @@ def _factor(cov: Array, coarseness: float) -> _Factor:
 
 
 def _decomposed(cov: Array, least: float) -> tuple[Array, Array, Array]:
-    """Deviations, from variances of no less than this share of the largest, and the eigenvalues
-    and eigenvectors of the correlations."""
+    """Deviations and the correlations' eigenpairs, with variances raised to a share of the top."""
     lib = library(cov)
     xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
     scales = xp.sqrt(lib.at_least(variances, least * lib.largest(variances)))

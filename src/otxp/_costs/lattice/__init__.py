@@ -7,5 +7,5 @@ With lengths in units of sqrt(eps), the Gaussian kernel has positive features on
 to a relative error that is the same for all pairs. So a pass spreads one cloud on the lattice and
 gathers at the other. `tiles` groups the points in a `frame`, `windows` finds the nodes that each
 group needs, and `sums` takes the products. `layout` puts those together where that pays, and
-`cost` makes a `Kernel` of it.
+`cost` and `kernel` offer it to the solver.
 """

@@ -165,10 +165,10 @@ def test_compiled_loops_match_the_portable_code(dtype, d, n, m, monkeypatch):
         assert marginal_error(portable[0], a, b) < 1.05 * tol
 
 
-def test_a_large_cloud_starts_from_a_sample_in_linear_memory():
+def test_a_large_cloud_takes_linear_memory():
     x, shift = clouds(6, 2, 9000)[0], np.array([3, 4])
     cloud = otxp.PointCloud(np.float32(x), np.float32(x + shift))
-    otxp.sinkhorn(otxp.PointCloud(cloud.x[:600], cloud.y[:600], stream=True))  # Loads the loops.
+    otxp.certify(otxp.sinkhorn(cloud, tol=1e-3))  # Compiling takes memory too.
     tracemalloc.start()
     solution = otxp.sinkhorn(cloud, tol=1e-3)
     value, bounds = solution.value_linear, otxp.certify(solution)

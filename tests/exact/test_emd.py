@@ -291,7 +291,7 @@ def test_a_shifted_image(n):
 
 def test_streaming_forms_no_matrix():
     x, y = np.random.default_rng(7).random((2, 3000, 2))
-    otxp.emd(otxp.PointCloud(x[:1000], y[:1000], stream=True))  # Compiling takes memory too.
+    otxp.emd(otxp.PointCloud(x, y, stream=True)).apply(y)  # Compiling takes memory too.
     tracemalloc.start()
     try:
         otxp.emd(otxp.PointCloud(x, y, stream=True)).apply(y)

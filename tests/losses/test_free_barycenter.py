@@ -189,7 +189,7 @@ def test_torch_vmap(on_torch, eps):
         ({"clouds": []}, ValueError, "at least one cloud"),
         ({"clouds": CLOUDS[0]}, ValueError, "list of one"),
         ({"clouds": [np.zeros((0, 2))]}, ValueError, "holds no points"),
-        ({"clouds": [CLOUDS[0], np.zeros((0, 2))]}, ValueError, r"a\[1\] sums to 0"),
+        ({"clouds": [CLOUDS[0], np.zeros((0, 2))]}, ValueError, r"clouds\[1\] has no points"),
         ({"clouds": [CLOUDS[0], [[0, np.nan]]]}, ValueError, r"clouds\[1, 0\] is .* finite"),
         ({"clouds": POINTS, "a": MASSES[0]}, ValueError, "one weight for each point"),
         ({"weights": [1, 1]}, ValueError, "there are 3 clouds"),
@@ -215,8 +215,3 @@ def test_streamed_costs(eps, monkeypatch):
     monkeypatch.setattr("otxp._free.entropic.is_better_streamed", lambda *_: True)
     found = free_barycenter(CLOUDS, a=A, weights=WEIGHTS, eps=eps)
     np.testing.assert_allclose(found, by_pot(init=found, eps=eps, steps=1), atol=1e-5)
-
-
-def test_an_empty_cloud_is_named():
-    with pytest.raises(ValueError, match=r"clouds\[1\] has no points"):
-        free_barycenter([np.ones((3, 2)), np.ones((0, 2))])

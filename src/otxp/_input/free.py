@@ -30,9 +30,9 @@ def admit_free(
     if 0 in y.shape[-3:]:
         raise ValueError(f"clouds has shape {tuple(y.shape)}, so it holds no points.")
     if isinstance(clouds, list | tuple):
-        for index, cloud in enumerate(clouds):
-            if len(cloud) == 0 and weights is None:
-                raise ValueError(f"clouds[{index}] has no points. Leave it out.")
+        for name, cloud in given.arrays.items():
+            if name.startswith("clouds[") and 0 in cloud.shape and weights is None:
+                raise ValueError(f"{name} has no points. Leave it out.")
         compare_labels((("init's columns", init, 1), ("clouds[0]'s", clouds[0], 1)))
     lib, arrays, (k, n, d) = library(y), given.arrays, y.shape[-3:]
     shares = as_weights("weights", arrays.get("weights"), k, "there are {} clouds", y)

@@ -127,14 +127,14 @@ def _case(workload, form, eps, entries, targets, n=1000):
     targets = [*targets, Beside(NUMPY, "objective", 1.01)]
     # Each solver aims at 1e-3 by its own measure, of which the L1 error may be a few times.
     tols = UNBOUNDED | {"marginals": 5e-3}
-    return Case(Spaces, inputs, 1e-3, entries, targets, tols, limit=45, budget=0)
+    return Case(Spaces, inputs, 1e-3, entries, targets, tols, limit=45)
 
 
 def gromov():
     ours, pot = _entry("otxp"), _entry("pot")
     tight = _entry("otxp", variant="default tol", setting={"default": True})
     for workload in "spiral", "blob":
-        entries = [ours, tight, pot, _entry("ott", "jax", limit=10)]
+        entries = [ours, tight, pot, _entry("ott", "jax", limit=15)]
         yield _case(workload, "clouds", 0.05, entries, [Faster(NUMPY, 10)])
         yield _case(workload, "matrices", 0.01, entries, [Faster(NUMPY, 3)])
         for form in "clouds", "matrices":

@@ -14,8 +14,6 @@ def solve(p, library, threshold, default=False):
         return {"plan": solution.plan, "passes": solution.n_iter}
 
     given = (p.x, p.y) if p.clouds else p.matrices()
-    # Each entry is called only once, so the compiled loops are loaded on a part of the problem.
-    bind(library, p.dtype, call, *(x[:550] if p.clouds else x[:550, :550] for x in given))()
     return bind(library, p.dtype, call, *given)
 
 

@@ -123,6 +123,11 @@ def test_against_pot(pot, seed, fused, symmetric):
     assert exact.value_linear == pytest.approx(fused * np.sum(hard * cost))
 
 
+def test_exact_steps_take_pots_path_among_many_near_ties(pot):
+    cx, cy = (cdist(p, p) for p in np.random.default_rng(1).normal(size=(2, 400, 3)))
+    assert_same_plan(gromov_wasserstein(cx, cy, eps=0).plan, pot.gromov_wasserstein(cx, cy), 1e-9)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_best_of_many_starts_is_the_best_permutation(seed):
     """Between clouds the energy is concave, so a permutation attains its minimum."""
@@ -252,6 +257,12 @@ def test_a_loosely_solved_step_does_not_stall_the_rest():
     """A little misplaced mass at a far point gives a plan an objective below the least one."""
     x = np.random.default_rng(0).exponential(size=(300, 2))
     assert gromov_wasserstein(PointCloud(x), PointCloud(2 * x), tol=1e-2).n_iter < 20
+
+
+def test_a_tighter_solve_is_not_taken_for_a_step_that_gains_nothing():
+    x, y = np.random.default_rng(2).normal(size=(2, 600, 3)) * (1, 0.8, 0.6)
+    clouds = (PointCloud((p - p.mean(0)) / np.sqrt(2 * p.var(0).sum())) for p in (x, y))
+    assert gromov_wasserstein(*clouds, eps=0.05, max_iter=50).converged
 
 
 def test_a_start_that_was_stable_at_a_larger_eps():

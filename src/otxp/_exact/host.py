@@ -45,9 +45,14 @@ def blank_vertex(a: Array, b: Array) -> Arrays:
     return index, index, masses, a, b
 
 
-def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Vertex:
-    """Solve each problem of the batch in float64. While tracing, one without an answer gets NaN."""
-    batch = _Batch(problem, rounding, traced)
+def solve_on_host(
+    problem: Problem, *, lp: bool, rounding: float, traced: bool, guess: Floats | None = None
+) -> Vertex:
+    """Solve each problem of the batch in float64. While tracing, one without an answer gets NaN.
+
+    A ``guess`` at the duals g, as those of a nearby problem are, may save making one.
+    """
+    batch = _Batch(problem, rounding, traced, guess)
     if lp:
         for k in range(len(batch.a)):
             batch.solve(k, batch.by_lp)
@@ -59,11 +64,13 @@ def solve_on_host(problem: Problem, *, lp: bool, rounding: float, traced: bool) 
 class _Batch:
     """Problems by their flat index. The cost keeps its axes: flattening would copy a broadcast."""
 
-    def __init__(self, problem: Problem, rounding: float, traced: bool) -> None:
+    def __init__(
+        self, problem: Problem, rounding: float, traced: bool, guess: Floats | None
+    ) -> None:
         cost, a, b = problem.cost, np.asarray(problem.a), np.asarray(problem.b)
         if isinstance(cost, Dense) and cost.clean is not None:
             cost = Dense(cost.matrix)  # Faults are mended once, not at every read.
-        self.cost, self.rounding, self.traced = cost, rounding, traced
+        self.cost, self.rounding, self.traced, self.guess = cost, rounding, traced, guess
         self.shape, n, m = a.shape[:-1], a.shape[-1], b.shape[-1]
         a, b = a.reshape(-1, n), b.reshape(-1, m)
         if a.dtype != np.float64:  # The masses were made equal only to the last digit of the dtype.
@@ -146,7 +153,8 @@ class _Batch:
             return solve_listed(problem.cost, a, b, self.rounding, lp=False)
         if is_spatial(problem.cost):
             return solve_spatial(problem.cost, a, b, self.rounding)
-        return solve_simplex(read_rows, a, b, guess_duals(problem), self.rounding)
+        guess = guess_duals(problem) if self.guess is None else self.guess
+        return solve_simplex(read_rows, a, b, guess, self.rounding)
 
     def by_lp(self, problem: Problem) -> Vertex:
         from .lp import solve_lp

@@ -184,7 +184,8 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     by_values = new.objective - here.objective - ROUNDINGS * ulp(eps) * xp.abs(here.objective)
     rise = xp.where(move < SHORT_MOVE, by_slopes, by_values)
     misses = lib.at_least(here.miss + new.miss, ROUNDINGS * ulp(eps))
-    allowed = misses * (left + stride + misses) - SUFFICIENT * move**2
+    # A tighter solve moves the plan even where the cost stays, and that need not gain anything.
+    allowed = misses * (left + stride + misses) - SUFFICIENT * xp.minimum(move, stride) ** 2
     good = (rise <= eps * mass * allowed) | first | nudges | repeats
     kept = _chosen(done | ~good, here, new)
     estimate = left * xp.where(first, 1.0, lib.at_most(over(move, stride), 1.0))
@@ -205,9 +206,12 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     telling = telling & ~first & ~repeats & ~nudges
     longer = lib.at_most(2 * xp.maximum(old.radius, move), LONG_MOVE)
     bolder = xp.where(repeats, old.damping, lib.at_most(2 * old.damping, 1.0))
+    # Only a real loss is a reason to go back behind a nudge, not the blur of that objective.
+    blur = eps * mass * here.miss + ROUNDINGS * ulp(eps) * xp.abs(here.objective)
+    calm = here._replace(objective=here.objective + blur)
     return _State(
         *result,
-        calm=_chosen(nudges, here, _chosen(known, new, old.calm)),
+        calm=_chosen(nudges, calm, _chosen(known, new, old.calm)),
         secants=remember(old.secants, step, telling, held),
         radius=xp.where(good, longer, xp.where(move < old.radius, move, old.radius) / 4),
         damping=xp.where(good, bolder, old.damping / 2),

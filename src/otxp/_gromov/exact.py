@@ -26,8 +26,11 @@ from .problem import Gromov, Terms
 
 # A gain below this share of the objective's terms is rounding.
 NOISE = 1e-13
-# A nudge of this share of the costs decides between vertices only where they are tied.
-NUDGE = 1e-7
+# Nudges, as shares of the costs. One decides between the vertices of a descent only where they are
+# tied. The other finds those that are tied with its end, even if float32 has rounded the spaces.
+FAINT, NUDGE = 1e-10, 1e-7
+# After a step whose curvature is below this share of the costs, the last duals are a good guess.
+NEAR = 0.1
 # The most descents from tied vertices, and how many in a row may bring nothing.
 RESTARTS, VAIN_RESTARTS = 12, 2
 # Corrections go on until they have closed this share of the gap, or for so many moves per vertex.
@@ -138,15 +141,14 @@ class _Descent:
         self.a, self.b = a, b * (a.sum() / b.sum())
         self.problem, self.energy = problem, Energy.of(problem)
         self.unit, self.scale, self.stop, self.rounding = unit, unit * a.sum(), stop, rounding
-        self.n_iter, self.nudge = 0, np.asarray(self.energy.nudge().core) * (NUDGE * unit)
+        self.n_iter, self.nudge = 0, np.asarray(self.energy.nudge().core) * unit
+        self.guess: Floats | None = None
 
     def answer(self, start: Terms, plan: Floats | None) -> Answer:
         if plan is not None and self.is_feasible(plan):
             mixture = self.alone(self.atom(coo_array(plan), np.asarray(start.core)))
         else:
-            mixture = self.alone(
-                self.atom_at(self.best_for(self.gradient(start.core) + self.nudge))
-            )
+            mixture = self.alone(self.atom_at(self.best_for(self.gradient(start.core), FAINT)))
             self.n_iter += 1
         best = self.untied(self.descend(mixture))
         final, (*_, f, g) = best.mixture.plan, best.vertex
@@ -164,7 +166,7 @@ class _Descent:
         """The nudge decides ties, which the simplex would decide by padding and orientation."""
         nudged = True
         while True:
-            vertex = self.best_for(mixture.gradient + nudged * self.nudge)
+            vertex = self.best_for(mixture.gradient, nudged * FAINT)
             atom = self.atom_at(vertex)
             level = float(mixture.shares @ mixture.slopes)
             gap = max(level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
@@ -187,9 +189,7 @@ class _Descent:
         for k in range(RESTARTS):
             if vain >= VAIN_RESTARTS or self.is_spent:
                 break
-            other = self.atom_at(
-                self.best_for(best.mixture.gradient + (-1) ** (k + 1) * self.nudge)
-            )
+            other = self.atom_at(self.best_for(best.mixture.gradient, -((-1) ** k) * NUDGE))
             if abs(other.plan - best.mixture.plan).sum() <= self.stop.tol * self.a.sum():
                 break
             self.n_iter += 1
@@ -209,7 +209,10 @@ class _Descent:
         gram = np.pad(old.gram, (0, 1))
         gram[-1, :] = gram[:, -1] = [_paired(gradient, other) for other in atoms]
         line = np.append(-old.shares, 1.0)
-        step = _line_search(gap, line @ gram @ line, 1.0)
+        bend = line @ gram @ line
+        step = _line_search(gap, bend, 1.0)
+        if abs(bend) * step**2 > NEAR * self.scale:
+            self.guess = None
         shares = np.append((1 - step) * old.shares, step)
         linear = np.array([other.linear for other in atoms])
         for _ in range(MOVES * len(atoms) if step < 1 else 0):
@@ -227,16 +230,20 @@ class _Descent:
         return _Mixture(atoms, shares, gram[np.ix_(kept, kept)], gradient)
 
     def alone(self, atom: _Atom) -> _Mixture:
-        gradient = self.gradient(atom.core)
+        gradient, self.guess = self.gradient(atom.core), None
         return _Mixture([atom], np.ones(1), np.array([[_paired(gradient, atom)]]), gradient)
 
     def gradient(self, core: object) -> Floats:
         return np.asarray(self.energy.gradient(Terms(cast(Array, core), self.a, self.b)).core)
 
-    def best_for(self, core: Floats) -> Vertex:
+    def best_for(self, core: Floats, nudge: float) -> Vertex:
+        core = core + nudge * self.nudge
         posed, rows, columns = self.problem.posed(Terms(core, 0 * self.a, 0 * self.b))
         step = Problem(posed.cost, Fixed.of(self.a), Fixed.of(self.b))
-        vertex = solve_on_host(step, lp=False, rounding=self.rounding, traced=False)
+        vertex = solve_on_host(
+            step, lp=False, rounding=self.rounding, traced=False, guess=self.guess
+        )
+        self.guess = vertex.g
         return vertex._replace(f=vertex.f + np.asarray(rows), g=vertex.g + np.asarray(columns))
 
     def atom_at(self, vertex: Vertex) -> _Atom:

@@ -121,7 +121,7 @@ def default_stream():
     targets = [AtMost(NUMPY, "seconds", 1.25, of_label=entry.label) for entry in entries[1:]]
     for workload in ("gauss30d", "colors"):
         inputs = {"workload": workload, "n": 9000, "eps": 0.02}
-        yield Case(problems.Cloud, inputs, 1e-3, entries, targets, budget=0)
+        yield Case(problems.Cloud, inputs, 1e-3, entries, targets)
 
 
 def compiling():
@@ -350,8 +350,8 @@ def streamed_large():
 def million():
     ours = _ours("streamed", ALL[:2], setting={"stream": None})
     released = Entry("released.streamed", adjust=False, needs="otxp_released")
-    setting = settings.GEOMLOSS_STREAMED["colors"]
-    geomloss = Entry("geomloss.streamed", "torch", setting, adjust=False, needs="pykeops", limit=90)
+    setting = settings.GEOMLOSS_LARGE
+    geomloss = Entry("geomloss.streamed", "torch", setting, adjust=False, needs="pykeops")
     for workload, (eps, factor) in product(("gauss2d", "colors"), ((0.01, 20), (0.001, 5))):
         inputs, once = {"workload": workload, "eps": eps}, {"budget": 0, "memory": True}
         entries = [*ours, *_portable("streamed"), released, geomloss]

@@ -69,4 +69,6 @@ GEOMLOSS_STREAMED = {
     "colors": {"backend": "multiscale", "scaling": 0.9},
     "digits64d": {"backend": "online", "scaling": 0.5},
 }
+# Its default pace. At 0.9 it had not finished any case of 100,000 points after 90 s.
+GEOMLOSS_LARGE = {"backend": "multiscale", "scaling": 0.5}
 GEOMLOSS_DIVERGENCE = {"backend": "tensorized", "scaling": 0.9}

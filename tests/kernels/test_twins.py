@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from otxp import ConvergenceWarning
+from otxp import ConvergenceWarning, PointCloud, sinkhorn
 from otxp._arrays import leaves
 from otxp._core.kernel import Weigh
 from otxp._core.problem import Problem
@@ -140,6 +140,18 @@ def test_the_lattice_kernels_give_what_their_portable_twins_give(d, monkeypatch)
             found.append((nodes, sums.gather(nodes, side=rows, windows=region.rows, h=h)))
     for ours, theirs in zip(*found, strict=True):
         np.testing.assert_allclose(ours.clip(-1e200), theirs.clip(-1e200), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float32", 1e15), ("float64", 1e30)])
+def test_a_large_vector_makes_no_other_skip_its_columns(dtype, large):
+    x, y = np.random.default_rng(0).normal(size=(2, 1200, 2)).astype(dtype)
+    solution = sinkhorn(PointCloud(x, y, stream=True), eps=0.03, tol=1e-3)
+    plan, half = solution.plan.astype(float), (y[:, 0] > 0).astype(dtype)
+    vectors = np.stack([np.ones_like(half), large * half, np.exp(8 * y[:, 1])], axis=-1)
+    found, expected = solution.apply(vectors), plan @ vectors
+    np.testing.assert_allclose(found[:, ::2], expected[:, ::2], rtol=1e-4)
+    shares = solution.project(large * half) / large
+    np.testing.assert_allclose(shares, plan @ half / plan.sum(1), atol=1e-4)
 
 
 def test_pooled_sorts_part_ties_as_the_portable_twin_does(arguments, monkeypatch):

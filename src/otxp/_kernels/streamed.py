@@ -7,7 +7,8 @@ exceeds p's by
     (g_j - |c - y_j|^2) - (g_p - |c - y_p|^2) + 2 <delta, y_j - y_p>,
 
 and the tile's box bounds the last term. A column that is far enough below p for the whole box is
-skipped: together, the skipped ones are below the rounding of each row's sum.
+skipped: together, the skipped ones are below the rounding of each row's sum. With several vectors,
+j is judged by its largest entry and p by its smallest, so that this holds for each of them.
 """
 
 import math
@@ -18,6 +19,7 @@ import numpy as np
 from .._arrays import Array, Host, library
 from .._core.kernel import Kernel, Weigh, reach
 from .._costs.computed import Tiles
+from .._costs.guides import guides
 from .._costs.squares import LOW_DIMENSION, sqeuclidean, squared_differences
 from .._costs.streamed import Quadratic, Streamed
 from .._exact.spatial import searched_minima
@@ -135,15 +137,17 @@ def _product(
     F, G, eps = (np.broadcast_to(np.asarray(p), (*batch, p.shape[-1])) for p in (F, G, eps))
     out = np.empty((*x.shape[:-1], v.shape[-1]), real)
     for k in np.ndindex(batch):
-        score = np.asarray(G[k] + eps[k] * np.log(np.abs(np.asarray(v[k])).max(axis=-1)))
+        sizes = np.asarray(guides(np.ascontiguousarray(v[k].T))[0])
+        score = np.asarray(G[k] + eps[k] * sizes.max(axis=0))
         # NaN must reach the result, and the loops are not written to look for it.
         if np.isnan(score).any():
             out[k] = np.nan
             continue
-        margin = eps[k][0] * real(math.log(len(score) / np.finfo(real).eps))
-        scalars = margin, eps[k][0], real(4 * reach(x)), flipped, with_cost
+        spans = np.where(np.isfinite(score), np.ptp(sizes, axis=0), 0)
+        margins = eps[k][0] * (spans + math.log(len(score) / np.finfo(real).eps)).astype(real)
+        scalars = eps[k][0], real(4 * reach(x)), flipped, with_cost
         arrays = (np.array(p[k], order="C") for p in (F, G, v))
-        _by_tiles(_times, x[k], y[k], score, out[k], *arrays, *scalars)
+        _by_tiles(_times, x[k], y[k], score, out[k], *arrays, margins, *scalars)
     return out
 
 
@@ -220,9 +224,12 @@ def _partition(keys: Host, order: Host, lo: int, hi: int, pivot: float, inclusiv
 
 @allocating_helper
 def _open_tile(
-    rows: Host, x: Host, y: Host, score: Host, margin: float, tile: Host, lead: Host
+    rows: Host, x: Host, y: Host, score: Host, margins: Host, tile: Host, lead: Host
 ) -> Host:
-    """Copy the rows' points to ``tile``, and return the columns that may matter to them."""
+    """Copy the rows' points to ``tile``, and return the columns that may matter to them.
+
+    A column does not if it is more than p's margin below any column p.
+    """
     centre, width = np.empty(4, x.dtype), np.empty(4, x.dtype)
     for d in range(4):
         low = high = x[d, rows[0]]
@@ -235,13 +242,13 @@ def _open_tile(
     w0, w1, w2, w3 = width
     for j in range(len(score)):
         lead[j] = score[j] - _squared(c0 - y0[j], c1 - y1[j], c2 - y2[j], c3 - y3[j])
-    p = 0
+    p, floor = 0, lead[0] - margins[0]
     for j in range(len(score)):
-        if lead[j] > lead[p]:
-            p = j
+        if lead[j] - margins[j] > floor:
+            p, floor = j, lead[j] - margins[j]
     # The bound has rounding of its own, in proportion to its terms.
     rounding = x.dtype.type(16 * np.finfo(x.dtype).eps)
-    least = lead[p] - margin - rounding * (abs(score[p]) + abs(lead[p]))
+    least = floor - rounding * (abs(score[p]) + abs(lead[p]))
     p0, p1, p2, p3 = y0[p], y1[p], y2[p], y3[p]
     for j in range(len(score)):
         lead[j] += (w0 * abs(y0[j] - p0) + w1 * abs(y1[j] - p1)) + (
@@ -272,10 +279,11 @@ def _minima(
     lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, g: Host, out: Host
 ) -> None:
     tile, least, lead = np.empty((4, TILE), x.dtype), np.empty(TILE, x.dtype), np.empty_like(g)
+    margins = np.zeros_like(g)
     for start in tiles[lo:hi]:
         rows = order[start : start + TILE]
         least[:] = np.inf
-        for j in _open_tile(rows, x, y, g, x.dtype.type(0), tile, lead):
+        for j in _open_tile(rows, x, y, g, margins, tile, lead):
             y0, y1, y2, y3, gj = y[0, j], y[1, j], y[2, j], y[3, j], g[j]
             for i in range(TILE):
                 cost = _squared(tile[0, i] - y0, tile[1, i] - y1, tile[2, i] - y2, tile[3, i] - y3)
@@ -294,7 +302,7 @@ def _heaviest(
     The gap from the best to the k-th best among those is the margin within which the second looks.
     """
     k, real = out.shape[1], x.dtype.type
-    tile, lead = np.empty((4, TILE), x.dtype), np.empty_like(g)
+    tile, lead, margins = np.empty((4, TILE), x.dtype), np.empty_like(g), np.empty_like(g)
     best, chosen = np.empty((TILE, k), x.dtype), np.empty((TILE, k), np.int64)
     worst, values, own = np.empty(TILE, x.dtype), np.empty(TILE, x.dtype), np.empty(TILE, x.dtype)
     for start in tiles[lo:hi]:
@@ -302,8 +310,8 @@ def _heaviest(
         for i in range(TILE):
             own[i] = F[rows[min(i, len(rows) - 1)]]
         for _ in range(2):
-            best[:], chosen[:], worst[:] = np.inf, -1, np.inf
-            for j in _open_tile(rows, x, y, g, margin, tile, lead):
+            best[:], chosen[:], worst[:], margins[:] = np.inf, -1, np.inf, margin
+            for j in _open_tile(rows, x, y, g, margins, tile, lead):
                 y0, y1, y2, y3, gj, enters = y[0, j], y[1, j], y[2, j], y[3, j], G[j], False
                 extra = bonus[j]
                 for i in range(TILE):
@@ -339,7 +347,7 @@ def _heaviest(
 @jit()
 def _times(
     lo: int, hi: int, tiles: Host, order: Host, x: Host, y: Host, score: Host, out: Host,
-    F: Host, G: Host, v: Host, margin: float, eps: float, span: float, flipped: bool,
+    F: Host, G: Host, v: Host, margins: Host, eps: float, span: float, flipped: bool,
     with_cost: bool,
 ) -> None:  # fmt: skip
     real, count = x.dtype.type, v.shape[1]
@@ -350,7 +358,7 @@ def _times(
     x0, x1, x2, x3, fi = tile[0], tile[1], tile[2], tile[3], tile[4]
     for start in tiles[lo:hi]:
         rows = order[start : start + TILE]
-        columns = _open_tile(rows, x, y, score, margin, tile, lead)
+        columns = _open_tile(rows, x, y, score, margins, tile, lead)
         for i in range(len(rows)):
             tile[4, i] = F[rows[i]]
         for first in range(0, len(columns), RUN):

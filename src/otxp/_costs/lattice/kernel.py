@@ -8,8 +8,9 @@ import numpy as np
 
 from ..._arrays import Array, Local, Shortcut, library, replace
 from ..._core.cost import Arrays, Cost
-from ..._core.kernel import Kernel, over
+from ..._core.kernel import Kernel
 from ..._kernels import opaque
+from ..guides import guides
 from ..streamed import pulls
 
 if TYPE_CHECKING:
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
 DIAGONAL_ERROR = 1e-3
 # Vectors that share their windows. More would only leave the cache.
 AT_ONCE = 5
-# Among several vectors, an entry counts as at least this share of its vector's typical one. Or the
-# rows far from all that a label marks would each need a window that reaches there.
-FAINTEST = 1e-6
 
 Product: TypeAlias = tuple["Lattice", Array, Array, Array, Array]  # With F, G, eps and v.
 
@@ -75,22 +73,12 @@ def _sums(cost: "Lattice", F: Array, G: Array, eps: Array, v: Array) -> Array:
     v = xp.where(sound, v, 0.0)
     signed = [row for row in range(k) if not lib.known(v[..., row, :] >= 0)]
     parts = xp.concat([v, *(-v[..., row, None, :] for row in signed)], axis=-2)
-    logs = cost.log_sums(xp.log(lib.at_least(parts, 0.0)) + G, eps, _guides(v) + G) + F
+    sizes, typical = guides(v)
+    logs = cost.log_sums(xp.log(lib.at_least(parts, 0.0)) + G, eps, sizes + typical + G) + F
     sums = xp.exp(lib.at_most(logs, math.log(xp.finfo(v.dtype).max) - 1))
     for place, row in enumerate(signed, k):
         sums[..., row, :] -= sums[..., place, :]
     return xp.where(sound, sums[..., :k, :], math.nan)
-
-
-def _guides(v: Array) -> Array:
-    """The logs of the magnitudes, raised where another of the vectors has a far larger entry."""
-    lib, logs = library(v), library(v).xp.log(library(v).xp.abs(v))
-    if v.shape[-2] == 1:
-        return logs
-    xp, there = lib.xp, v != 0
-    typical = over(lib.total(xp.where(there, logs, 0.0)), lib.total(xp.astype(there, v.dtype)))
-    others = lib.at_most(xp.max(logs - typical, axis=-2, keepdims=True), 0.0)
-    return xp.maximum(logs, others + typical + math.log(FAINTEST))
 
 
 def _formula(near: Product) -> Array:

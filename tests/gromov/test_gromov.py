@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from backends import assert_same_plan
+from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from scipy.special import kl_div, logsumexp
 from soak.references.gromov import energy, gradient, within
@@ -526,3 +527,41 @@ def test_a_streamed_start_drops_its_mass_at_zero_weights():
     x[:6] = np.nan
     streamed = otxp.gromov_wasserstein(otxp.PointCloud(x, stream=True), y, a, init=first)
     assert streamed.value == pytest.approx(expected, 1e-5)
+
+
+def two_samples(n):
+    rng = np.random.default_rng(0)
+    return *(cdist(x, x) for x in rng.normal(size=(2, n, 3))), rng
+
+
+def gain_of_a_step(slopes, plan):
+    return np.sum(slopes * plan) - slopes[linear_sum_assignment(slopes)].mean()
+
+
+@pytest.mark.parametrize("sentinel", [1e9, 1e12, 1e30])
+def test_a_sentinel_in_the_cost_acts_as_infinity(sentinel):
+    cx, cy, rng = two_samples(40)
+    cost = np.where(rng.random((40, 40)) < 0.1, np.inf, rng.random((40, 40)) / 10)
+    found = gromov_wasserstein(cx, cy, cost=np.minimum(cost, sentinel), eps=0)
+    assert gain_of_a_step(gradient(cx, cy, found.plan) + np.minimum(cost, 1e3), found.plan) < 1e-9
+    assert_same_plan(found.plan, gromov_wasserstein(cx, cy, cost=cost, eps=0).plan, 1e-12)
+
+
+def test_large_costs_between_components_do_not_loosen_the_tolerance():
+    cx, cy = np.random.default_rng(0).random((2, 30, 30))
+    for costs in cx, cy:
+        costs[:10, 10:] = costs[10:, :10] = 1e3
+    cx, cy = cx + 3 * np.eye(30), cy - 3 * np.eye(30)  # The best plan then mixes many vertices.
+    found = gromov_wasserstein(cx, cy, eps=0, tol=1e-3)
+    gain = gain_of_a_step(gradient(cx, cy, found.plan), found.plan)
+    assert gain <= 1e-3 * energy(cx, cy, found.plan)
+
+
+def test_a_streamed_float32_energy_is_that_of_its_plan():
+    x = (np.random.default_rng(0).gamma(4, size=(2000, 2)) * (1, 0.6)).astype(np.float32)
+    clouds = PointCloud(x, stream=True), PointCloud(x[::-1])
+    found = gromov_wasserstein(*clouds, eps=0.01, relative="std")
+    plan, cx = found.plan.astype(float), cdist(x, x, "sqeuclidean")
+    p, q = plan.sum(1), plan.sum(0)[::-1]
+    expected = p @ cx**2 @ p + q @ cx**2 @ q - 2 * np.vdot(cx @ plan[:, ::-1] @ cx, plan[:, ::-1])
+    assert found.value_quadratic == pytest.approx(expected, rel=3e-5)

@@ -71,7 +71,7 @@ def gromov_wasserstein(
     tol : float, optional
         The `Solution.error` to reach: by default 1e-6 in float64 and 1e-4 in float32. It bounds the
         error of the marginals, and the share of the mass that another step would move; at
-        ``eps=0``, the share of the energy's scale that another step could gain.
+        ``eps=0``, the share of the objective that another step could gain.
     max_iter : int
         The most steps.
     warn : bool

@@ -19,7 +19,7 @@ from .._entropic.coupling import Converged
 from .._errors import without_derivative
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
-from .problem import Gromov, inner
+from .problem import Gromov, Terms, inner
 
 ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
 
@@ -137,7 +137,9 @@ def _quadratic(coupling: GromovCoupling) -> Array:
         finest = replace(step.problem, cost=replace(cost, error=FINEST))
         moments = problem.moments(widened(replace(step, problem=finest)))
     else:  # A wider kernel would be rounded otherwise than the one that was solved for.
-        moments = widened(coupling.gromov.moments(step))
+        basis, ones = coupling.gromov.bases[1], xp.ones_like(coupling.gromov.bases[0][..., :1])
+        sums, columns = widened((step.totals(basis, side=ROWS), step.totals(ones, side=COLUMNS)))
+        moments = Terms(problem.cx.lowered(sums), sums[..., -1], columns[..., 0])
     return xp.astype(lib.at_least(_energy(problem, *moments), 0.0), like.dtype)
 
 

@@ -80,7 +80,7 @@ class _Mixture(NamedTuple):
 class _Rest(NamedTuple):
     mixture: _Mixture
     vertex: Vertex  # The best for its gradient.
-    gap: float
+    error: float
 
 
 def room_for(problem: Gromov) -> int:
@@ -95,7 +95,8 @@ def descend_exactly(
 ) -> Answer:  # fmt: skip
     """From the moments ``start`` and their ``plan``, which is needed unless the energy is concave.
 
-    The error is the most that a step could gain to first order, over ``unit`` times the mass.
+    The error is the most that a step could gain to first order, over ``unit`` times the mass,
+    or over the objective where that is less.
     """
     batch, (n, m) = unit.shape[:-1], (start.rows.shape[-1], start.columns.shape[-1])
     answers = []
@@ -140,8 +141,13 @@ class _Descent:
         a, b = np.asarray(problem.source.weights), np.asarray(problem.target.weights)
         self.a, self.b = a, b * (a.sum() / b.sum())
         self.problem, self.energy = problem, Energy.of(problem)
-        self.unit, self.scale, self.stop, self.rounding = unit, unit * a.sum(), stop, rounding
-        self.n_iter, self.nudge = 0, np.asarray(self.energy.nudge().core) * unit
+        self.scale, self.stop, self.rounding = unit * a.sum(), stop, rounding
+        # What the gradient leaves out of the objective.
+        rows, columns = map(np.asarray, problem.squares(a, b))
+        self.constant = float(a @ rows + b @ columns) / 2
+        # The energy's own scale, which a sentinel in the linear cost does not inflate.
+        self.spread = min(self.scale, self.constant)
+        self.n_iter, self.nudge = 0, np.asarray(self.energy.nudge().core) * (self.spread / a.sum())
         self.guess: Floats | None = None
 
     def answer(self, start: Terms, plan: Floats | None) -> Answer:
@@ -152,7 +158,7 @@ class _Descent:
             self.n_iter += 1
         best = self.untied(self.descend(mixture))
         final, (*_, f, g) = best.mixture.plan, best.vertex
-        error, n_iter = np.array([best.gap / self.scale]), np.array([self.n_iter])
+        error, n_iter = np.array([best.error]), np.array([self.n_iter])
         return Answer(final.row, final.col, final.data, f, g, best.mixture.gradient, error, n_iter)
 
     def is_feasible(self, plan: Floats) -> bool:
@@ -170,15 +176,15 @@ class _Descent:
             atom = self.atom_at(vertex)
             level = float(mixture.shares @ mixture.slopes)
             gap = max(level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
+            error = gap / max(self.size(mixture), gap) if gap else 0.0
             if self.stop.progress:
-                error: Floats = np.array([gap / self.scale])
-                update_bar(error, 0 * error, self.stop.tol)
+                shown: Floats = np.array([error])
+                update_bar(shown, 0 * shown, self.stop.tol)
             # From vertex to vertex the steps come to an end, so they need no tolerance.
-            enough = self.stop.tol * self.scale if len(mixture.atoms) > 1 else 0.0
-            noise = NOISE * (abs(level) + self.scale)
-            rests = gap <= max(enough, noise) or self.is_spent
+            enough = self.stop.tol if len(mixture.atoms) > 1 else 0.0
+            rests = error <= enough or gap <= self.noise(mixture) or self.is_spent
             if rests and not nudged:
-                return _Rest(mixture, vertex, gap)
+                return _Rest(mixture, vertex, error)
             if nudged := not rests:
                 mixture = self.towards(mixture, atom, gap)
                 self.n_iter += 1
@@ -195,10 +201,18 @@ class _Descent:
             self.n_iter += 1
             rest = self.descend(self.alone(other))
             gain = best.mixture.objective - rest.mixture.objective
-            better = gain > self.stop.tol * self.scale
+            better = gain > self.stop.tol * self.size(rest.mixture)
             best, vain = (rest, 0) if better else (best, vain + 1)
         # A start that is still tied when the steps run out has not been shown to be an answer.
-        return best._replace(gap=self.scale) if best is stuck and self.is_spent else best
+        return best._replace(error=1.0) if best is stuck and self.is_spent else best
+
+    def noise(self, mixture: _Mixture) -> float:
+        return NOISE * (abs(float(mixture.shares @ mixture.slopes)) + self.spread)
+
+    def size(self, mixture: _Mixture) -> float:
+        """What gains are measured against. Huge costs that a plan avoids or matches add nothing."""
+        objective = abs(self.constant + mixture.objective)
+        return min(self.scale, max(objective, 2 * self.noise(mixture) / self.stop.tol))
 
     @property
     def is_spent(self) -> bool:
@@ -211,7 +225,7 @@ class _Descent:
         line = np.append(-old.shares, 1.0)
         bend = line @ gram @ line
         step = _line_search(gap, bend, 1.0)
-        if abs(bend) * step**2 > NEAR * self.scale:
+        if abs(bend) * step**2 > NEAR * self.spread:
             self.guess = None
         shares = np.append((1 - step) * old.shares, step)
         linear = np.array([other.linear for other in atoms])

@@ -190,6 +190,7 @@ def test_torch_vmap(on_torch, eps):
         ({"clouds": CLOUDS[0]}, ValueError, "list of one"),
         ({"clouds": [np.zeros((0, 2))]}, ValueError, "holds no points"),
         ({"clouds": [CLOUDS[0], np.zeros((0, 2))]}, ValueError, r"clouds\[1\] has no points"),
+        ({"clouds": [CLOUDS[0], np.zeros((0, 2))], "weights": [1, 1]}, ValueError, "no points"),
         ({"clouds": [CLOUDS[0], [[0, np.nan]]]}, ValueError, r"clouds\[1, 0\] is .* finite"),
         ({"clouds": POINTS, "a": MASSES[0]}, ValueError, "one weight for each point"),
         ({"weights": [1, 1]}, ValueError, "there are 3 clouds"),

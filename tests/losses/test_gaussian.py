@@ -90,6 +90,21 @@ def test_close_gaussians_keep_their_digits():
     assert between(A, A * (1 + 1e-10) ** 2).distance == pytest.approx(expected, rel=1e-4, abs=0)
 
 
+@pytest.mark.parametrize(("n", "constant"), [(100, 0.1), (20_000, 7.7)])
+def test_the_rounding_of_a_constant_feature_is_no_variance(n, constant):
+    x, y = np.random.default_rng(0).normal(size=(2, n, 3))
+    x[:, 2] = constant
+    assert np.cov(x.T)[2, 2] > 0
+    found = gaussian_transport(x.mean(0), np.cov(x.T), y.mean(0), np.cov(y.T))
+    assert not found.has_map
+    with pytest.warns(UserWarning, match="No map"):
+        np.testing.assert_allclose((x @ found.matrix + found.offset).mean(0), y.mean(0))
+
+
+def test_a_narrow_gaussian_far_out_keeps_its_variance():
+    assert gaussian_transport([1e15], [[1]], [1e15], [[9]]).distance == 2
+
+
 def test_means_that_float32_would_merge(on_torch):
     cov = on_torch([[1.0]], "float32")
     assert gaussian_transport([1e12], cov, [1e12 + 3], cov).distance == 3

@@ -29,13 +29,15 @@ def admit_free(
     )
     if 0 in y.shape[-3:]:
         raise ValueError(f"clouds has shape {tuple(y.shape)}, so it holds no points.")
-    if isinstance(clouds, list | tuple):
-        for name, cloud in given.arrays.items():
-            if name.startswith("clouds[") and 0 in cloud.shape and weights is None:
-                raise ValueError(f"{name} has no points. Leave it out.")
-        compare_labels((("init's columns", init, 1), ("clouds[0]'s", clouds[0], 1)))
     lib, arrays, (k, n, d) = library(y), given.arrays, y.shape[-3:]
     shares = as_weights("weights", arrays.get("weights"), k, "there are {} clouds", y)
+    if isinstance(clouds, list | tuple):
+        for i in range(k):
+            if 0 in arrays[f"clouds[{i}]"].shape and (
+                weights is None or lib.known(shares[..., i] > 0)
+            ):
+                raise ValueError(f"clouds[{i}] has no points. Leave it out.")
+        compare_labels((("init's columns", init, 1), ("clouds[0]'s", clouds[0], 1)))
     start, blur = _as_start(arrays.get("init"), size, d), arrays.get("eps")
     number = start.shape[-2] if start is not None else n if size is None else count("size", size)
     batch = broadcast_batches(

@@ -12,6 +12,9 @@ from .checks import broadcast_batches, spread
 from .convert import convert
 from .labels import compare_labels
 
+# The share of its digits that a mean of many numbers is trusted to have.
+MEAN_DIGITS = 0.75
+
 
 def admit_gaussians(
     mean_a: object, cov_a: object, mean_b: object, cov_b: object
@@ -46,9 +49,24 @@ def admit_gaussians(
     shift = spread((ends[1] - ends[0])[..., 0, :], batch, 1)
     each = sound if isinstance(sound, bool) else sound[..., None]
     source, target = (
-        Gaussian(arrays[f"mean_{side}"], spoilt(arrays[f"cov_{side}"], each)) for side in "ab"
+        _denoised(
+            arrays[f"mean_{side}"], spoilt(arrays[f"cov_{side}"], each), coarse[f"cov_{side}"]
+        )
+        for side in "ab"
     )
     return source, target, shift, (coarse["cov_a"], coarse["cov_b"])
+
+
+def _denoised(mean: Array, cov: Array, coarseness: float) -> Gaussian:
+    """A constant feature is left with the square of its mean's rounding for a variance.
+
+    The map would blow that up. It is taken for 0 if it is also lost beside the largest variance.
+    """
+    lib, fixed = library(cov), library(cov).constant(cov)
+    xp, variances = lib.xp, lib.xp.abs(lib.xp.linalg.diagonal(fixed))
+    noise = xp.sqrt(variances) < coarseness**MEAN_DIGITS * xp.abs(lib.constant(mean))
+    noise = noise & (variances < coarseness * lib.largest(variances))
+    return Gaussian(mean, cov - xp.where(noise[..., None] | noise[..., None, :], fixed, 0.0))
 
 
 def _require_shapes(arrays: dict[str, Array]) -> None:

@@ -1,5 +1,7 @@
 """POT's free barycenters, and its own measure of any points."""
 
+import copy
+
 import ot
 from scipy.special import rel_entr
 
@@ -23,6 +25,9 @@ def points(p):
 
 
 def barycenter(p, library, threshold):
+    small = copy.copy(p)
+    small.clouds = [y[:50] for y in p.clouds[:2]]
+    _solve(small)  # A warm-up, as otxp gets.
     return lambda: {"points": _solve(p)}
 
 

@@ -529,18 +529,14 @@ def test_a_streamed_start_drops_its_mass_at_zero_weights():
     assert streamed.value == pytest.approx(expected, 1e-5)
 
 
-def two_samples(n):
-    rng = np.random.default_rng(0)
-    return *(cdist(x, x) for x in rng.normal(size=(2, n, 3))), rng
-
-
 def gain_of_a_step(slopes, plan):
     return np.sum(slopes * plan) - slopes[linear_sum_assignment(slopes)].mean()
 
 
 @pytest.mark.parametrize("sentinel", [1e9, 1e12, 1e30])
 def test_a_sentinel_in_the_cost_acts_as_infinity(sentinel):
-    cx, cy, rng = two_samples(40)
+    rng = np.random.default_rng(0)
+    cx, cy = (cdist(x, x) for x in rng.normal(size=(2, 40, 3)))
     cost = np.where(rng.random((40, 40)) < 0.1, np.inf, rng.random((40, 40)) / 10)
     found = gromov_wasserstein(cx, cy, cost=np.minimum(cost, sentinel), eps=0)
     assert gain_of_a_step(gradient(cx, cy, found.plan) + np.minimum(cost, 1e3), found.plan) < 1e-9

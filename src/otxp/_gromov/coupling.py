@@ -122,13 +122,13 @@ def _quadratic(coupling: GromovCoupling) -> Array:
     xp = lib.xp
     if coupling.is_exact and wide == xp.float32:
         return lib.on_host(lambda coupling, traced: _quadratic(coupling), lambda: like, coupling)
+    if isinstance(coupling.step, Transposed):
+        return _quadratic(coupling.transposed)
 
     def widened(tree: T) -> T:
         return tree_map(lambda x: xp.astype(x, wide) if x.dtype == like.dtype else x, tree)
 
     problem, step = widened(coupling.gromov).levelled(), coupling.step
-    if isinstance(step, Transposed):
-        return _quadratic(coupling.transposed)
     if not problem.streamed:
         moments = problem.moments_of_matrix(widened(step.plan()))
     elif coupling.is_exact:

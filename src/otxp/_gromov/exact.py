@@ -69,6 +69,11 @@ class _Mixture(NamedTuple):
         return cast(Floats, self.gram @ self.shares + [atom.linear for atom in self.atoms])
 
     @property
+    def level(self) -> float:
+        """The gradient, paired with the plan."""
+        return float(self.shares @ self.slopes)
+
+    @property
     def objective(self) -> float:
         return float(self.shares @ (self.slopes - self.gram @ self.shares / 2))
 
@@ -142,9 +147,7 @@ class _Descent:
         self.a, self.b = a, b * (a.sum() / b.sum())
         self.problem, self.energy = problem, Energy.of(problem)
         self.scale, self.stop, self.rounding = unit * a.sum(), stop, rounding
-        # What the gradient leaves out of the objective.
-        rows, columns = map(np.asarray, problem.squares(a, b))
-        self.constant = float(a @ rows + b @ columns) / 2
+        self.constant = float(np.asarray(problem.left_out()[2]).item())
         # The energy's own scale, which a sentinel in the linear cost does not inflate.
         self.spread = min(self.scale, self.constant)
         self.n_iter, self.nudge = 0, np.asarray(self.energy.nudge().core) * (self.spread / a.sum())
@@ -174,8 +177,7 @@ class _Descent:
         while True:
             vertex = self.best_for(mixture.gradient, nudged * FAINT)
             atom = self.atom_at(vertex)
-            level = float(mixture.shares @ mixture.slopes)
-            gap = max(level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
+            gap = max(mixture.level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
             error = gap / max(self.size(mixture), gap) if gap else 0.0
             if self.stop.progress:
                 shown: Floats = np.array([error])
@@ -207,7 +209,7 @@ class _Descent:
         return best._replace(error=1.0) if best is stuck and self.is_spent else best
 
     def noise(self, mixture: _Mixture) -> float:
-        return NOISE * (abs(float(mixture.shares @ mixture.slopes)) + self.spread)
+        return NOISE * (abs(mixture.level) + self.spread)
 
     def size(self, mixture: _Mixture) -> float:
         """What gains are measured against. Huge costs that a plan avoids or matches add nothing."""

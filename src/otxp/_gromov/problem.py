@@ -119,6 +119,12 @@ class Gromov(Record):
         """The terms of the gradient that depend on a plan's marginals alone."""
         return self.alpha * self.cx.squares(rows), self.alpha * self.cy.squares(columns)
 
+    def left_out(self) -> tuple[Array, Array, Array]:
+        """What the steps leave out: of the gradient by row and by column, and of the objective."""
+        a, b, dot = self.source.weights, self.target.weights, library(self.alpha).dot
+        rows, columns = self.squares(a, b) if self.balanced else (0 * a, 0 * b)
+        return rows, columns, (dot(rows, a) + dot(columns, b)) / 2
+
     def posed(self, terms: Terms) -> Posed:
         """The transport problem on these terms plus the linear cost."""
         cost, rows, columns = self._streamed(terms) if self.streamed else self._formed(terms)

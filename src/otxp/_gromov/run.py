@@ -48,23 +48,16 @@ def _descended(
     problem: Gromov, eps: Array, start: Start, *, stop: Stopping
 ) -> tuple[Cost, Pair, Array, Array, Array]:
     problem = problem.levelled()
-    dot, (rows, columns) = library(eps).dot, _left_out(problem)
-    constant = (dot(rows, problem.source.weights) + dot(columns, problem.target.weights)) / 2
+    _, columns, constant = problem.left_out()
     g = start.potentials and start.potentials[1] - columns
     found, error, n_iter = descend(problem, eps, start.plan, g, start.settled - constant, stop=stop)
     cost, offsets, (_, columns) = _last_cost(problem, found.cost)
     return cost, offsets, found.g - columns, error, n_iter
 
 
-def _left_out(problem: Gromov) -> Pair:
-    """What the loop's costs lack of the gradient."""
-    a, b = problem.source.weights, problem.target.weights
-    return problem.squares(a, b) if problem.balanced else (0 * a, 0 * b)
-
-
 def _last_cost(problem: Gromov, terms: Terms) -> tuple[Cost, Pair, Pair]:
     """With what it lacks of the gradient, and of the terms."""
-    (posed, rows, columns), squares = problem.posed(terms), _left_out(problem)
+    (posed, rows, columns), squares = problem.posed(terms), problem.left_out()
     return posed.cost, (rows + squares[0], columns + squares[1]), (rows, columns)
 
 

@@ -1,5 +1,6 @@
 """Free barycenters of ten clouds: the problem and its cases."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -55,5 +56,7 @@ def free_barycenter():
     # POT's plain entropic steps never come to rest by its default, so both stop early.
     # With 1,000 points a cloud, it would take minutes even so.
     cases += [{"workload": "colors", "n": 300, "eps": eps, "rest": 3e-3} for eps in (0.1, 0.02)]
+    portable = replace(ours, variant="portable", kernels="none")  # Exact steps always use numba.
     for inputs in cases:
-        yield Case(Free, inputs, 0.01, entries, [target], budget=0, limit=120)
+        chosen = [*entries, portable] if "eps" in inputs else entries
+        yield Case(Free, inputs, 0.01, chosen, [target], budget=0, limit=120)

@@ -133,8 +133,9 @@ def _case(workload, form, eps, entries, targets, n=1000):
 def gromov():
     ours, pot = _entry("otxp"), _entry("pot")
     tight = _entry("otxp", variant="default tol", setting={"default": True})
+    portable = _entry("otxp", variant="portable", kernels="none")
     for workload in "spiral", "blob":
-        entries = [ours, tight, pot, _entry("ott", "jax", limit=15)]
+        entries = [ours, tight, portable, pot, _entry("ott", "jax", limit=15)]
         yield _case(workload, "clouds", 0.05, entries, [Faster(NUMPY, 10)])
         yield _case(workload, "matrices", 0.01, entries, [Faster(NUMPY, 3)])
         for form in "clouds", "matrices":

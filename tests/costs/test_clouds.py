@@ -234,3 +234,23 @@ def test_a_streamed_solution_can_be_pickled():
     x, y, _, _ = clouds(9, 2)
     solution = otxp.sinkhorn(otxp.PointCloud(x, y, metric=cdist, stream=True))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(solution)).plan, solution.plan)
+
+
+def placed_metric(x, y):
+    """Squares whose rounding follows the size of the block, as that of a BLAS may."""
+    return ((x[..., :, None, :] - y[..., None, :, :]) ** 2).sum(-1) * (1 + 1e-4 * x.shape[-2])
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    ("metric", "d", "least_eps"), [("sqeuclidean", 70, 1e-3), (placed_metric, 2, 0.1)]
+)
+def test_the_error_is_that_of_the_plan_however_tiles_round(library, metric, d, least_eps):
+    """A solve drops the finished problems of a batch, and works on NumPy views of tensors."""
+    put = pytest.importorskip(library).asarray
+    x, y = np.random.default_rng(0).normal(size=(2, 9, 150, d)).astype(np.float32)
+    cloud = otxp.PointCloud(put(x), put(y[:, :131]), metric=metric, stream=True)
+    solution = otxp.sinkhorn(cloud, eps=[9.0] * 8 + [least_eps])
+    plans = np.asarray(solution.plan, np.float64)
+    missed = np.abs(plans.sum(1) - 1 / 131).sum(1) + np.abs(plans.sum(2) - 1 / 150).sum(1)
+    assert (missed <= np.asarray(solution.error)).all()

@@ -44,6 +44,7 @@ def main(capability):
         for x in (torch.ones(256, 3), torch.ones(256, 100))
     )
     streamed.minima(low, ones)
+    streamed.minima(high.transposed, ones)
     streamed.matrix(high.x, high.y)
     streamed.times(high.kernel(ones, ones, eps), torch.ones(256, 101))
 

@@ -8,6 +8,7 @@ from .base import Library
 from .derivatives import Local, Shortcut
 from .dispatch import compiled, is_foreign, library, namespace, register_records, ulp
 from .entry import enter, public
+from .numpy_ import streaming_as
 from .sight import SIGHT, Sight
 from .team import Team
 from .tree import Record, leaves, replace, tree_map, with_leaves
@@ -37,6 +38,7 @@ __all__ = [
     "public",
     "register_records",
     "replace",
+    "streaming_as",
     "tree_map",
     "ulp",
     "with_leaves",

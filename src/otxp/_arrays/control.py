@@ -104,8 +104,13 @@ class Control(Placement):
         Of its two results, either of which may be None, the first is joined along axis -2 and
         the second is summed. A row takes ``width`` entries of scratch, which a derivative may keep.
         """
-        first = next(leaves(rows))
-        n, step = first.shape[-2], self.rows_per_tile(first, width)
+        return self._by_tiles(fn, rows, shared, self.rows_per_tile(next(leaves(rows)), width))
+
+    def _by_tiles(
+        self, fn: Callable[[Rows, Given], tuple[Joined, Summed]], rows: Rows, shared: Given,
+        step: int,
+    ) -> tuple[Joined, Summed]:  # fmt: skip
+        n = next(leaves(rows)).shape[-2]
         if step >= n:
             return fn(rows, shared)
         joined: Array | None = None
@@ -125,8 +130,16 @@ class Control(Placement):
         self, fn: Callable[[Rows, Given], tuple[Joined, Summed]], rows: Rows, shared: Given,
         width: int,
     ) -> tuple[Joined, Summed]:  # fmt: skip
-        """`map_rows` that never holds more than a tile of scratch, in derivatives too."""
+        """`map_rows` that never holds more than a tile of scratch, in derivatives too.
+
+        A solve and its results must get the same tiles. A matrix product rounds an entry by its
+        place in the tile, and at a small eps that would make the plan another than was measured.
+        """
         return self.map_rows(fn, rows, shared, width)
+
+    def streamed_tile(self, like: Array) -> int:
+        """The entries of a tile of `stream_rows`."""
+        return self.tile(like)
 
     def rows_per_tile(self, rows: Array, width: int) -> int:
         entries, per_row = self.tile(rows), max(1, width * math.prod(rows.shape[:-2]))

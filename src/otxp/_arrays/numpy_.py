@@ -1,13 +1,16 @@
 """NumPy: there is no device to wait for, so looking at values is free and can save work."""
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import cast
 
 import numpy as np
 
 from .base import Library
-from .control import Given, State
-from .tree import T, tree_map
+from .control import FEWEST_ROWS, Given, Joined, Rows, State, Summed
+from .tree import T, leaves, tree_map
 from .types import Array, DType, Host, Namespace, Shape
 
 # A loop goes on with the running problems alone once they are this share of its batch. Copying
@@ -15,6 +18,20 @@ from .types import Array, DType, Host, Namespace, Shape
 COMPACT_AT = 0.6
 # In a batch of fewer problems than this, the copy's fixed cost outweighs the saving.
 FEWEST_TO_COMPACT = 8
+
+# The size of a tile and of the batch by which `stream_rows` cuts. Both remain those of the call
+# while NumPy works on views of another library's arrays, or on the running part of a batch.
+_STREAMING: ContextVar[tuple[int, int]] = ContextVar("streaming", default=(0, 0))
+
+
+@contextlib.contextmanager
+def streaming_as(*, tile: int = 0, problems: int = 0) -> Iterator[None]:
+    outer_tile, outer_problems = _STREAMING.get()
+    token = _STREAMING.set((tile or outer_tile, max(problems, outer_problems)))
+    try:
+        yield
+    finally:
+        _STREAMING.reset(token)
 
 
 class NumPy(Library):
@@ -70,11 +87,24 @@ class NumPy(Library):
     def steps_per_turn(self, potential: Host) -> int:
         return 1
 
+    def streamed_tile(self, like: Host) -> int:
+        return _STREAMING.get()[0] or self.tile(like)
+
+    def stream_rows(
+        self, fn: Callable[[Rows, Given], tuple[Joined, Summed]], rows: Rows, shared: Given,
+        width: int,
+    ) -> tuple[Joined, Summed]:  # fmt: skip
+        first = np.asarray(next(leaves(rows)))
+        per_row = width * max(_STREAMING.get()[1], math.prod(first.shape[:-2]))
+        step = max(FEWEST_ROWS, self.streamed_tile(first) // max(per_row, 1))
+        return self._by_tiles(fn, rows, shared, step)
+
     def loop(self, step: Callable[[Given, State], State], given: Given, state: State) -> State:
         size = np.asarray(state.running).size
         while running := np.count_nonzero(np.asarray(state.running)):
             if size >= FEWEST_TO_COMPACT and running <= COMPACT_AT * size:
-                return self._loop_on_part(step, given, state)
+                with streaming_as(problems=size):
+                    return self._loop_on_part(step, given, state)
             state = step(given, state)
         return state
 

@@ -141,7 +141,7 @@ def _by_product(x: Array, y: Array, centre: Array) -> Array:
 def product_width(y: Array, dimension: int) -> int:
     """The ``width`` to tell `Library.stream_rows` for products with the points y."""
     rows = min(ROWS_PER_COORDINATE * dimension, PRODUCT_ROWS)
-    return min(y.shape[-2], library(y).tile(y) // rows)
+    return min(y.shape[-2], library(y).streamed_tile(y) // rows)
 
 
 def product_error(like: Array) -> float:

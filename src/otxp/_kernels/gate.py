@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
-from .._arrays import Array, Host, leaves, library, tree_map, with_leaves
+from .._arrays import Array, Host, leaves, library, streaming_as, tree_map, with_leaves
 from .trial import Trial, has_passed
 
 P = ParamSpec("P")
@@ -107,9 +107,11 @@ def glance(x: Array) -> Host | None:
 
 def _on_views(*args: object, portable: Callable[..., T], **options: object) -> T:
     views = _views(args) if _is_open(pays=True) else None
-    if views is None:
+    if views is None or views is args:
         return portable(*args, **options)
-    return _adopted(portable(*views, **options), args, views)
+    like = next(leaves(args))
+    with streaming_as(tile=library(like).tile(like)):
+        return _adopted(portable(*views, **options), args, views)
 
 
 def _is_open(*, pays: bool) -> bool:

@@ -25,6 +25,11 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def transposed(self) -> "Tiling":
+        run = max(self.run * self.columns // self.rows, 1)
+        return self._replace(rows=self.columns, columns=self.rows, run=run)
+
 
 # Chosen from the compiler's counts of registers and of shared memory, and not timed.
 BY_DIFFERENCES, BY_PRODUCTS = Tiling(16, 128, 8, 4, 1), Tiling(128, 64, 16, 8, 2)
@@ -119,6 +124,8 @@ def _pass(
     points, constants = _points(cost.x, cost.y, batch, cost.flipped, with_factors)
     vectors = min(max(power_of_two(k), 16), VECTORS) if k > 2 and _is_single(G) else 1
     tiling = FOR_MATRICES if vectors > 1 else BY_PRODUCTS if with_factors else BY_DIFFERENCES
+    swapped = with_factors and cost.flipped
+    tiling = tiling.transposed if swapped else tiling
     count = math.prod(batch) * blocks_of(n, tiling.rows) * blocks_of(k, vectors)
     wanted = blocks_of(PROGRAMS * processors(tensor(G).device), max(count, 1))
     runs = blocks_of(m, tiling.run * tiling.columns)
@@ -128,7 +135,7 @@ def _pass(
     launch(
         programs.row_pass, count * parts, out, *points, *given,
         v if v is None else packed(v.mT, batch, 2), n, m, k, parts, KIND=kind, SPAN=4 * reach(G),
-        FLIPPED=flipped, SWAPPED=with_factors and cost.flipped, RUN=tiling.run, VECTORS=vectors,
+        FLIPPED=flipped, SWAPPED=swapped, RUN=tiling.run, VECTORS=vectors,
         **constants, **_options(tiling),
     )  # fmt: skip
     if parts == 1:

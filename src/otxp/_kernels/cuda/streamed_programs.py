@@ -3,8 +3,11 @@
 In a few dimensions a cost is a sum of squared differences, rounded exactly as the portable one is.
 In more it is the expansion of `_costs/squares.py`, with its product on the tensor cores: each
 centred point is scaled by a power of two and split into two halves of float16, which together keep
-float32's digits. Every program here rounds an entry alike, whichever side is the rows, so that a
-plan is made of the very entries whose sums were measured.
+float32's digits.
+
+A plan must be made of the very entries whose sums were measured, but a matrix product and its
+transpose need not be rounded alike. So the metric's first argument is always the left factor, and a
+pass over the columns computes the same tiles as one over the rows, and transposes them.
 """
 
 from typing import TypeAlias
@@ -93,6 +96,21 @@ def _halves(side: Side, i: Block, k: Block, PADDED: tl.constexpr) -> tuple[Block
 
 
 @triton.jit
+def _products(
+    x: Side, y: Side, i: Block, j: Block, PADDED: tl.constexpr, DEPTH: tl.constexpr
+) -> Block:
+    """The inner products of the scaled points i and j."""
+    product = tl.zeros([i.shape[0], j.shape[0]], tl.float32)
+    # Tensor cores round towards zero, so they are left only short sums.
+    for lo in range(0, PADDED, DEPTH):
+        high_x, low_x = _halves(x, i, lo + tl.arange(0, DEPTH), PADDED)
+        high_y, low_y = _halves(y, j, lo + tl.arange(0, DEPTH), PADDED)
+        part = tl.dot(high_x, high_y.T, tl.dot(low_x, high_y.T, tl.dot(high_x, low_y.T)))
+        product = part if PADDED == DEPTH else product + part
+    return product
+
+
+@triton.jit
 def _costs(
     x: Side, y: Side, i: Block, j: Block, D: tl.constexpr, STRIDE: tl.constexpr,
     PADDED: tl.constexpr, DEPTH: tl.constexpr, SWAPPED: tl.constexpr, MEND: tl.constexpr,
@@ -101,17 +119,10 @@ def _costs(
     if D <= LOW_DIMENSION:
         cost = _differences(x, y, i, j, D, STRIDE)
     else:
-        product = tl.zeros([i.shape[0], j.shape[0]], tl.float32)
-        # Tensor cores round towards zero, so they are left only short sums.
-        for lo in range(0, PADDED, DEPTH):
-            high_x, low_x = _halves(x, i, lo + tl.arange(0, DEPTH), PADDED)
-            high_y, low_y = _halves(y, j, lo + tl.arange(0, DEPTH), PADDED)
-            if SWAPPED:
-                small = tl.dot(high_x, low_y.T, tl.dot(low_x, high_y.T))
-            else:
-                small = tl.dot(low_x, high_y.T, tl.dot(high_x, low_y.T))
-            part = tl.dot(high_x, high_y.T, small)
-            product = part if PADDED == DEPTH else product + part
+        if SWAPPED:
+            product = _products(y, x, j, i, PADDED, DEPTH).T
+        else:
+            product = _products(x, y, i, j, PADDED, DEPTH)
         xx, scale_x = _sizes(x, i)
         yy, scale_y = _sizes(y, j)
         lengths = xx[:, None] + yy[None, :]

@@ -106,22 +106,6 @@ def test_init_resumes(xp):
     xp.same_plan(far.plan, entropic(cost, a, b, 0.05)[0])
 
 
-@pytest.mark.parametrize("spoil", [0.0, INF, 1e30])
-def test_default_eps(xp, spoil):
-    cost, a, b = problem(3)
-    cost[0, 0] += spoil
-    weights = np.outer(a, b) * np.isfinite(cost)
-    finite = np.where(np.isfinite(cost), cost, 0)
-    variance = np.average((finite - np.average(finite, weights=weights)) ** 2, weights=weights)
-    eps = xp.numpy(otxp.sinkhorn(xp(cost), a, b).eps)
-    np.testing.assert_allclose(eps, 0.05 * np.sqrt(variance), rtol=xp.tol)
-
-
-def test_default_eps_without_spread(xp):
-    _, a, b = problem(3)
-    xp.close(otxp.sinkhorn(xp(np.full((7, 5), 0.3)), a, b).eps, 1.0, 0)
-
-
 def test_invariance(xp):
     cost, a, b = problem(4)
     plan, rng = entropic(cost, a, b, 0.05)[0], np.random.default_rng(4)

@@ -37,7 +37,7 @@ def barycenter(
     weights : array of shape (..., k), optional
         The measures' shares; normalised, and equal by default.
     eps : float or array of the batch's shape, optional
-        By default 0.05 times the standard deviation of the costs under the measures' mean.
+        By default that of `sinkhorn`, for the costs under the measures' mean.
         When debiasing it is less if that would blur the measures' detail, down to the cost between
         neighbouring cells.
     debias : bool

@@ -67,7 +67,8 @@ def sinkhorn_divergence(
     4.0
     """
     form = _form_of(cost, iters)
-    problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
+    standard, steps = form._is_standard, admit_iters(iters)
+    problems = _admit(form, a, b, eps, rho, warn=warn, staged=steps is None)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, [None] * 3, stop, steps, even=even, within=within)
@@ -134,7 +135,8 @@ def debiased_sinkhorn(
     (3.61, True)
     """
     form = _form_of(cost, iters)
-    problems, standard, steps = _admit(form, a, b, eps, rho), form._is_standard, admit_iters(iters)
+    standard, steps = form._is_standard, admit_iters(iters)
+    problems = _admit(form, a, b, eps, rho, warn=warn, staged=steps is None)
     stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, _starts(init, problems), stop, steps, even=even, within=within)
@@ -158,11 +160,13 @@ def _form_of(cost: object, iters: object) -> Form:
     return left_open(form) if iters is None else form
 
 
-def _admit(cost: Form, a: object, b: object, eps: object, rho: object) -> list[Entropic]:
+def _admit(
+    cost: Form, a: object, b: object, eps: object, rho: object, *, warn: bool, staged: bool
+) -> list[Entropic]:
     """The problems across, within a and within b."""
     if isinstance(rho, tuple):
         raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
-    across = admit_entropic(cost, a, b, eps, rho)
+    across = admit_entropic(cost, a, b, eps, rho, warn=warn, staged=staged)
     return [across, *within_each_side(cost, across)]
 
 

@@ -45,15 +45,16 @@ def sinkhorn(
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
     eps : float or array of the batch's shape, optional
-        Regularisation, in the units of the cost. By default 0.05 times the standard deviation of
-        the finite costs under a x b, which derivatives treat as a constant.
+        Regularisation, in the units of the cost. By default 0.05 times the spread of the costs:
+        about their standard deviation, but without outliers, sentinels and constants of rows or
+        columns. Derivatives treat it as a constant.
     tol : float, optional
         The `Solution.error` to reach: by default 1e-6 in float64 and 1e-4 in float32.
     max_iter : int
         The most pairs of passes over the cost.
     iters : int, optional
-        Run exactly this many textbook iterations (g, then f) from f = 0 or ``init`` instead, with
-        no warning. Derivatives then flow through the steps.
+        Run exactly this many textbook iterations (g, then f) from f = 0 or ``init`` instead, and
+        ignore ``tol``. Derivatives then flow through the steps.
     rho : float, array of the batch's shape, or a tuple of two, optional
         Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), so that the
         masses may differ. A tuple gives each side its own, and inf holds that side exactly.
@@ -63,7 +64,8 @@ def sinkhorn(
     init : Solution or (f, g), optional
         Potentials to start from, in place of annealing. Derivatives treat them as constants.
     warn : bool
-        Whether to warn if ``tol`` is not reached, here or in a derivative.
+        Whether to warn if ``tol`` is not reached, here or in a derivative, if ``rho`` lets next to
+        no mass move, or if rounding hides the differences on which the default eps rests.
     progress : bool
         Whether to show the error's way to ``tol`` in a tqdm bar.
     check : bool
@@ -94,7 +96,9 @@ def sinkhorn(
     form = shards or form_of(cost)
     form = left_open(form) if iters is None else form
     numbers = list(map(shards.team.gathered, numbers)) if shards else numbers
-    problem = admit_entropic(form, *numbers[:4], mass=numbers[4], relative=relative)
+    problem = admit_entropic(
+        form, *numbers[:4], mass=numbers[4], relative=relative, warn=warn, staged=iters is None
+    )
     stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = problem.cost.gathered((init.f, init.g) if isinstance(init, Solution) else init)
     start = None if potentials is None else admit_init(potentials, problem)

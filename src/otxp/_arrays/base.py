@@ -137,6 +137,10 @@ class Library(Control, Derivatives):
         """The entries of each row of ``x`` at ``index``, which has its batch and no sign."""
         return self.xp.take_along_axis(x, index, axis=-1)
 
+    def searchsorted(self, rising: Array, values: Array) -> Array:
+        """For each of ``values`` (..., k), how many entries of its row of ``rising`` are less."""
+        return self.xp.count_nonzero(rising[..., None, :] < values[..., None], axis=-1)
+
     def smallest(self, x: Array, k: int) -> Array:
         """The places of the k least entries of each row, in any order."""
         return self.xp.argsort(x, axis=-1)[..., :k]

@@ -72,6 +72,13 @@ class NumPy(Library):
     def least(self, x: Host) -> Host:
         return np.minimum.reduce(x, axis=-1, keepdims=True)
 
+    def searchsorted(self, rising: Host, values: Host) -> Array:
+        return (
+            rising.searchsorted(values)
+            if rising.ndim == 1
+            else super().searchsorted(rising, values)
+        )
+
     def smallest(self, x: Host, k: int) -> Host:
         return np.argpartition(x, k - 1, axis=-1)[..., :k]
 

@@ -60,6 +60,13 @@ def listed_rows(rows: Array, columns: Array, masses: Array, index: Array, n: int
     return chosen + 0 * lib.constant(masses[..., :1, None])  # A failure's NaN is in every entry.
 
 
+def at_quantiles(masses: Array, levels: Array) -> Array:
+    """The index at which the running sum of ``masses`` reaches each share ``levels`` (..., k)."""
+    lib = library(masses)
+    running = lib.xp.cumulative_sum(lib.xp.astype(masses, levels.dtype, copy=False), axis=-1)
+    return lib.searchsorted(running, levels * running[..., -1:])
+
+
 def drawn(masses: Array, uniforms: Array) -> Array:
     """For each uniform number (..., k), an index with the odds ``masses`` (..., m), or -1 if none.
 

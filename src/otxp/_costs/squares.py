@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 
 from .._arrays import Array, library, tree_map, ulp
+from .._core.entries import at_quantiles
 from .._kernels import opaque, replaceable
 
 # Up to this dimension, differences by coordinate cost no more than a few passes.
@@ -57,9 +58,7 @@ def centre_of(y: Array, b: Array) -> Array:
 def _centre_of_a_sample(y: Array, b: Array) -> Array:
     """The mean of the points at even quantiles of ``b``, without those far from the rest."""
     lib = library(y)
-    xp, running = lib.xp, lib.xp.cumulative_sum(b, axis=-1)[..., None, :]
-    levels = (lib.arange(SAMPLE, b, b.dtype)[:, None] + 0.5) / SAMPLE
-    chosen = xp.count_nonzero(running < levels * running[..., -1:], axis=-1)
+    xp, chosen = lib.xp, at_quantiles(b, (lib.arange(SAMPLE, b, b.dtype) + 0.5) / SAMPLE)
     y = xp.take_along_axis(y, chosen[..., None], axis=-2)
     from_mean = squared_distance(y, xp.mean(y, axis=-2, keepdims=True))
     nearest = xp.argmin(from_mean, axis=-1, keepdims=True)[..., None]

@@ -108,12 +108,12 @@ class Streamed(Computed):
 
         return library(self.x).map_rows(tile, self.x, (self.between, self.y), self.shape[1])[0]
 
-    def _points(self, rows: Array, columns: Array) -> tuple[Array, Array]:
+    def points_at(self, rows: Array, columns: Array) -> tuple[Array, Array]:
         take = namespace(rows).take_along_axis
         return take(self.x, rows[..., None], axis=-2), take(self.y, columns[..., None], axis=-2)
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
-        return self.between(*self._points(rows, columns))
+        return self.between(*self.points_at(rows, columns))
 
     def whole_rows(self, rows: Array) -> Array:
         x = namespace(rows).take_along_axis(self.x, rows[..., None], axis=-2)
@@ -122,7 +122,7 @@ class Streamed(Computed):
     def entries(self, rows: Array, columns: Array) -> Array:
         lib = library(rows)
         if not self.may_forbid:  # A metric of ours, which is a function of the difference.
-            x, y = self._points(rows, columns)
+            x, y = self.points_at(rows, columns)
             origin = lib.xp.zeros_like(self.centre)
             return self.metric(x - y, origin, origin)[..., 0]
 
@@ -131,7 +131,9 @@ class Streamed(Computed):
 
         # A user's metric only gives whole blocks, so take the diagonals of small ones.
         side = int(lib.tile(self.x) ** 0.5)
-        return lib.stream_rows(diagonal, self._points(rows, columns), self.between, side)[0][..., 0]
+        return lib.stream_rows(diagonal, self.points_at(rows, columns), self.between, side)[0][
+            ..., 0
+        ]
 
     @property
     def coarse_stride(self) -> int | None:
@@ -165,7 +167,7 @@ class Quadratic(Streamed):
 
     def entries(self, rows: Array, columns: Array) -> Array:
         x, y = self.points
-        return squared_distance(*replace(self, x=x, y=y)._points(rows, columns))
+        return squared_distance(*replace(self, x=x, y=y).points_at(rows, columns))
 
     def wide_kernel_at(
         self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array
@@ -206,14 +208,18 @@ class Quadratic(Streamed):
             terms = lib.dot(p, p + 2 * apart[..., None, :])[..., 0]
             return root_mean_square(weights, terms - lib.dot(weights, terms))
 
-        rows, columns = alone(p, a, apart), alone(q, b, -apart)
-        # The term in both takes fourth powers of the coordinates, so they are scaled to 1 first.
+        return xp.hypot(xp.hypot(alone(p, a, apart), alone(q, b, -apart)), self.interaction(a, b))
+
+    def interaction(self, a: Array, b: Array) -> Array:
+        """The standard deviation of the costs once their rows and columns are centred."""
+        lib, (_, p, q) = library(a), _about_means(*self.points, a, b)
+        xp = lib.xp
+        # This takes fourth powers of the coordinates, so they are scaled to 1 first.
         p, q = p * xp.sqrt(a)[..., None], q * xp.sqrt(b)[..., None]
         sizes = [xp.max(xp.abs(x), axis=(-2, -1), keepdims=True) for x in (p, q)]
         p, q = over(p, sizes[0]), over(q, sizes[1])
         both = xp.sum(lib.matmul(p.mT, p) * lib.matmul(q.mT, q), axis=(-2, -1), keepdims=True)
-        both = (2 * sizes[0] * sizes[1] * xp.sqrt(lib.at_least(both, 0.0)))[..., 0]
-        return xp.hypot(xp.hypot(rows, columns), both)
+        return (2 * sizes[0] * sizes[1] * xp.sqrt(lib.at_least(both, 0.0)))[..., 0]
 
     def linearised(
         self, F: Array, G: Array, eps: Array, u: Array, v: Array

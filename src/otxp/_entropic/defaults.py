@@ -3,12 +3,18 @@
 import math
 from typing import cast
 
-from .._arrays import Array, library
+import numpy as np
+
+from .._arrays import Array, Host, library, ulp
 from .._core.problem import Problem
+from .._costs.spread import typical_spread
+from .._errors import warn
 from .start import typical_points
 
-# As a share of the standard deviation of the costs.
+# As a share of the costs' spread.
 DEFAULT_EPS = 0.05
+# If the costs are rounded by more than this share of the default eps, the plan is partly noise.
+LARGEST_ROUNDING = 0.1
 # The share of a measure that the kernel's blur may move. Debiasing cannot bring back much more.
 LARGEST_BLUR = 0.02
 # The methods of a cost that give the units in which eps can be relative.
@@ -20,17 +26,39 @@ def statistic(problem: Problem, *, name: object) -> Array:
     return cast(Array, method(problem.source.shares, problem.target.shares))
 
 
-def default_eps(problem: Problem) -> Array:
-    deviation = problem.cost.deviation(problem.source.shares, problem.target.shares)
-    return library(deviation).xp.where(deviation > 0, DEFAULT_EPS * deviation, 1.0)
+def default_eps(problem: Problem) -> tuple[Array, Array]:
+    """The default eps; and the size of the costs where their rounding hides the plan, or else 0."""
+    xp, rounding = library(problem.a).xp, ulp(problem.a)
+    moved = 1 / (problem.bounds[0].room * problem.bounds[1].room) if problem.partial else 1.0
+    spread = typical_spread(problem.cost, problem.source.shares, problem.target.shares, moved)
+    eps = xp.where(spread.value > 0, DEFAULT_EPS * spread.value, 1.0)
+    # Squared distances between clouds that are far apart look additive once rounding has swamped
+    # the rest. Their size is then over 1 / sqrt(rounding) times their spread.
+    allowed = xp.where(
+        spread.additive, math.sqrt(rounding) * spread.value / 8, LARGEST_ROUNDING * eps
+    )
+    hidden = (rounding * spread.size > allowed) & (spread.value > 0)
+    return eps, xp.where(hidden, spread.size, 0.0)
+
+
+def warn_if_rounded_away(size: Host) -> None:
+    if np.any(size > 0):
+        warn(
+            f"The costs are about {size.max():.2g}, and {size.dtype} rounds away much of the "
+            "differences between them that decide the plan. Centre each cloud, or subtract the "
+            "constants of the rows and columns, which changes no balanced plan; or use float64.",
+            UserWarning,
+        )
 
 
 def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias: bool) -> Array:
     """For measures (..., k, n) and their weights, on a ``support`` whose cells all have weight."""
     lib, cost = library(measures), support.cost
     xp, mean = lib.xp, lib.vecmat(weights, measures)
-    deviation = cost.deviation(mean, mean)
-    eps = xp.where(deviation > 0, DEFAULT_EPS * deviation, default_eps(support))
+    # Measures that all lie on one cell have no spread, so there that of the whole support counts.
+    one_cell = xp.count_nonzero(mean, axis=-1, keepdims=True) == 1
+    shares = xp.where(one_cell, support.a, mean)
+    eps = default_eps(support.on(cost, shares, shares))[0]
     if not debias:
         return eps
     cell = xp.minimum(_cost_to_a_neighbour(support, mean), eps)

@@ -1,4 +1,4 @@
-"""Tell the caller why a solve has not converged."""
+"""Tell the caller why a solve has not converged, or is of no use."""
 
 import math
 
@@ -6,8 +6,11 @@ import numpy as np
 
 from .._arrays import Array, Host, library, ulp
 from .._core.problem import Problem
-from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, first_at, warn_unconverged
+from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, first_at, warn, warn_unconverged
 from .stopping import Stopping
+
+# A relaxed plan is as good as empty if the costs leave less than this share of its mass.
+LEAST_MASS = 1e-4
 
 
 def proves_infeasible(problem: Problem, g: Array) -> Array:
@@ -53,6 +56,17 @@ def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:
         raise InfeasibleError(
             (NO_PARTIAL_PLAN if partial else NO_PLAN)
             + (f" This is problem {place} of the batch." if place else "")
+        )
+
+
+def warn_if_no_mass_moves(log_loss: Host) -> None:
+    if (empty := log_loss > -math.log(LEAST_MASS)).any():
+        share = f" in {np.sum(empty)} of {empty.size} problems" if empty.size > 1 else ""
+        warn(
+            f"rho is so far below the costs that next to no mass moves{share}: less than "
+            f"{LEAST_MASS:g} of it. rho is in the units of the cost. Raise it, or give eps and rho "
+            "as shares of the costs with sinkhorn's relative=.",
+            UserWarning,
         )
 
 

@@ -60,6 +60,12 @@ def growth(problem: Entropic, value: Array) -> Array:
     return mass / ((problem.source.mass + problem.target.mass) / 2)
 
 
+def log_loss(problem: Entropic, softmin: Array, g: Array) -> Array:
+    """The log of the factor by which the costs shrink a relaxed plan's mass."""
+    value = problem.dual_value(softmin, g)
+    return best_mass(problem, 0 * value).over_a - best_mass(problem, value).over_a
+
+
 def best_potentials(problem: Entropic, softmin: Array, g: Array) -> tuple[Array, Array]:
     """f and g such that a b exp((f + g - C) / eps) has the best mass."""
     if problem.partial:

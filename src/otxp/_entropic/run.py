@@ -10,8 +10,14 @@ from .._costs.cheapest import cheapest
 from .._costs.lattice.cost import Lattice
 from .._kernels import opaque
 from .coupling import Converged
-from .failure import proves_infeasible, raise_if_infeasible, warn_if_unconverged
+from .failure import (
+    proves_infeasible,
+    raise_if_infeasible,
+    warn_if_no_mass_moves,
+    warn_if_unconverged,
+)
 from .flow import require_plan
+from .mass import log_loss
 from .problem import Entropic
 from .progress import closing_bar
 from .scaling import Scaling
@@ -63,6 +69,9 @@ def run(
             lib.report(refuse, opaque(proves_infeasible, problem, solved.scaling.g))
         if stop.warn and iters is None:
             lib.report(functools.partial(warn_if_unconverged, stop), *status[:3])
+    if stop.warn and problem.relaxed:
+        loss = opaque(log_loss, problem.without_cost, solved.scaling.softmin, solved.scaling.g)
+        lib.report(warn_if_no_mass_moves, loss, staged=iters is None)
     return coupling, status
 
 

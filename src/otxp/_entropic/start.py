@@ -4,6 +4,7 @@ import math
 
 from .._arrays import Array, library, replace, ulp
 from .._core.cost import Coarser
+from .._core.entries import at_quantiles
 from .cells import from_cells, starts_from_cells
 from .driver import COOLING
 from .problem import Entropic
@@ -69,10 +70,7 @@ def pooled(problem: Entropic, pooling: Coarser) -> Entropic:
 def typical_points(weights: Array) -> Array:
     """The indices at a few even quantiles of the weights."""
     lib = library(weights)
-    levels = (lib.arange(SAMPLE, weights, weights.dtype) + 0.5) / SAMPLE
-    running = lib.xp.cumulative_sum(weights, axis=-1)
-    below = running[..., None, :] < levels[:, None] * running[..., None, -1:]
-    return lib.xp.count_nonzero(below, axis=-1)
+    return at_quantiles(weights, (lib.arange(SAMPLE, weights, weights.dtype) + 0.5) / SAMPLE)
 
 
 def first_eps_for(problem: Entropic) -> Array:

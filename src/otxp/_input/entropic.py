@@ -7,7 +7,13 @@ import numpy as np
 from .._arrays import Array, Host, library, replace
 from .._core.marginal import Marginal, Relaxed
 from .._core.problem import Problem
-from .._entropic.defaults import DEFAULT_EPS, STATISTICS, default_eps, statistic
+from .._entropic.defaults import (
+    DEFAULT_EPS,
+    STATISTICS,
+    default_eps,
+    statistic,
+    warn_if_rounded_away,
+)
 from .._entropic.problem import Entropic
 from .._entropic.progress import require_tqdm
 from .._entropic.stopping import Focus, Stopping
@@ -31,7 +37,10 @@ def admit_entropic(
     *,
     mass: object = None,
     relative: object = None,
+    warn: bool,
+    staged: bool,
 ) -> Entropic:
+    """A warning is ``staged`` if a compiled program should give it too."""
     if mass is not None and rho is not None:
         raise ValueError(
             "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
@@ -54,7 +63,10 @@ def admit_entropic(
         }
         eps = numbers["eps"]
     elif eps is None:
-        eps = numbers["eps"] = opaque(default_eps, problem)
+        eps, rounded = opaque(default_eps, problem)
+        numbers["eps"] = eps
+        if warn:
+            library(eps).report(warn_if_rounded_away, rounded, staged=staged)
     entropic = with_eps(form, problem, numbers["eps"], eps)
     if not rhos:
         return entropic

@@ -5,8 +5,8 @@ import numpy as np
 from ..references import costs
 from . import gradients
 from .allowance import Allowance
-from .common import FEW, compare
-from .sinkhorn import Reference, honest_error
+from .common import compare
+from .sinkhorn import Reference, default_eps, honest_error
 
 
 def _three(case, problem, eps, hints=(None,) * 3):
@@ -30,13 +30,7 @@ def judge(case, problem, got):
     eps = problem.get("eps")
     if eps is None:
         cost = costs.matrix(case, problem)
-        a, b = costs.weights(problem, cost.shape)
-        eps = costs.default_eps(cost, a, b)
-        if (
-            not eps
-            > 1e3 * FEW * case.ulp * costs.sizes(case, problem, cost)[a > 0][:, b > 0].mean()
-        ):
-            eps = None  # The costs are equal up to rounding, so the default is not defined.
+        eps = default_eps(case, problem, cost, *costs.weights(problem, cost.shape))[0]
     if eps is None:
         yield from compare("value", got["value"], got["value"], 0)
         return

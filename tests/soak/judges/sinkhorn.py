@@ -2,6 +2,9 @@
 
 import numpy as np
 
+import otxp
+
+from ..case import WIDE
 from ..references import costs, entropic
 from . import gradients
 from .allowance import Allowance
@@ -160,12 +163,23 @@ def _eps(case, problem, got, cost, a, b):
     if "eps" in problem:
         yield from compare("eps", got["eps"], problem["eps"], case.ulp * problem["eps"])
         return
-    expected, sizes = costs.default_eps(cost, a, b), costs.sizes(case, problem, cost)
-    noise = FEW * case.ulp * (a[a > 0] @ sizes[np.ix_(a > 0, b > 0)] @ b[b > 0]) / a.sum() / b.sum()
-    if expected > noise:
-        yield from compare("the default eps", got["eps"], expected, 0.01 * expected + noise)
-    elif not got["eps"] > 0:
+    if not got["eps"] > 0:
         yield Fault("the default eps is not positive", f"{got['eps']}")
+    # Outliers may only lower it, and every form of a cost has the default of its matrix.
+    most, (expected, noise) = costs.spread(cost, a, b) / 20, default_eps(case, problem, cost, a, b)
+    if most > 100 * noise and got["eps"] > 1.2 * most:
+        yield Fault("the default eps is too large", f"{got['eps']} for {most}")
+    if expected is not None:
+        yield from compare("the default eps", got["eps"], expected, 0.01 * expected + noise)
+
+
+def default_eps(case, problem, cost, a, b):
+    """That of the plain matrix on NumPy, or None if rounding may decide it; and that rounding."""
+    sizes = costs.sizes(case, problem, cost)[np.ix_(a > 0, b > 0)]
+    noise = FEW * case.ulp * (a[a > 0] @ sizes @ b[b > 0]) / a.sum() / b.sum()
+    plain = (x.astype(case.dtype) for x in (cost, a / a.sum(), b / b.sum()))
+    eps = WIDE(otxp.sinkhorn(*plain, iters=1, check=False).eps)
+    return eps if min(eps, costs.spread(cost, a, b)) > 100 * noise else None, noise
 
 
 def honest_error(case, problem, got, a, b):

@@ -52,10 +52,10 @@ def weights(problem, shape, balanced=True):
     return a, b * (a.sum() / b.sum()) if balanced else b
 
 
-def default_eps(cost, a, b):
-    """A twentieth of the standard deviation of the finite costs under a x b."""
-    counted = np.isfinite(cost) & (a[:, None] > 0) & (b > 0)
-    costs, shares = cost[counted], np.outer(a, b)[counted]
-    costs = costs - costs[shares.argmax()]
-    mean = shares @ costs / shares.sum()
-    return np.sqrt(shares @ (costs - mean) ** 2 / shares.sum()) / 20
+def spread(cost, a, b):
+    """sqrt(2) times the deviation of the centred matrix, where no point has over half the mass."""
+    cost, a, b = cost[np.ix_(a > 0, b > 0)], a[a > 0], b[b > 0]
+    a, b = (np.minimum(w, np.sort(w)[:-1].sum() or np.inf) for w in (a, b))
+    a, b = a / a.sum(), b / b.sum()
+    cost = cost - a @ cost
+    return np.sqrt(2 * a @ (cost - (cost @ b)[:, None]) ** 2 @ b)

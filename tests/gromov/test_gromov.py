@@ -118,7 +118,7 @@ def test_against_pot(pot, seed, fused, symmetric):
         soft = pot.entropic_gromov_wasserstein(cx, cy, a, b, epsilon=0.1)
         hard = pot.gromov_wasserstein(cx, cy, a, b)
     assert_same_plan(gromov_wasserstein(cx, cy, a, b, eps=0.1, **options).plan, soft, 2e-5)
-    exact = gromov_wasserstein(cx, cy, a, b, eps=0, **options)
+    exact = gromov_wasserstein(cx, cy, a, b, eps=0, init=np.outer(a, b), **options)
     assert_same_plan(exact.plan, hard, 1e-9)
     assert exact.value_quadratic == pytest.approx(energy(cx, cy, hard))
     assert exact.value_linear == pytest.approx(fused * np.sum(hard * cost))
@@ -126,7 +126,17 @@ def test_against_pot(pot, seed, fused, symmetric):
 
 def test_exact_steps_take_pots_path_among_many_near_ties(pot):
     cx, cy = (cdist(p, p) for p in np.random.default_rng(1).normal(size=(2, 400, 3)))
-    assert_same_plan(gromov_wasserstein(cx, cy, eps=0).plan, pot.gromov_wasserstein(cx, cy), 1e-9)
+    found = gromov_wasserstein(cx, cy, eps=0, init=np.ones((400, 400)))
+    assert_same_plan(found.plan, pot.gromov_wasserstein(cx, cy), 1e-9)
+
+
+def test_the_default_start_of_exact_steps_ends_lower_than_pots(pot):
+    rng, ratios = np.random.default_rng(0), []
+    for _ in range(20):
+        cx, cy = (cdist(p, p) for p in (rng.normal(size=(20, 2)), rng.normal(size=(24, 3))))
+        theirs = energy(cx, cy, pot.gromov_wasserstein(cx, cy))
+        ratios.append(gromov_wasserstein(cx, cy, eps=0).value / theirs)
+    assert np.mean(ratios) < 0.97
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -10,7 +10,7 @@ from .._exact.host import rounding_of
 from .._gromov.coupling import GromovCoupling
 from .._gromov.problem import Gromov, Terms
 from .._gromov.run import run_entropic, run_exact
-from .._gromov.start import Start, from_samples, independent
+from .._gromov.start import Start, from_samples
 from .._input.entropic import stopping
 from .._input.points import Points
 from .._input.spaces import Spaces, admit_gromov, admit_plan, beside
@@ -94,13 +94,17 @@ def gromov_wasserstein(
     array([1, 3, 2, 0])
     """
     spaces = Spaces.of(cx, cy, cost)
-    problem, regularisation, unit, ulps = admit_gromov(spaces, a, b, eps, alpha, rho, relative)
-    stop = stopping(unit, tol, max_iter, warn, progress, Focus.MASS)
-    start = _start(library(unit).constant(problem), regularisation, init)
+    problem, regularisation, units, sentinels, ulps = admit_gromov(
+        spaces, a, b, eps, alpha, rho, relative
+    )
+    stop = stopping(units.typical, tol, max_iter, warn, progress, Focus.MASS)
+    fixed = library(problem.alpha).constant(problem)
+    start = None if init is None else _start(fixed, regularisation, init)
     if regularisation is None:
-        solved = run_exact(problem, start, unit, stop, rounding_of(ulps))
+        solved = run_exact(problem, units, sentinels, start, stop, rounding_of(ulps))
     else:
-        solved = run_entropic(problem, regularisation, start, stop)
+        start = start or opaque(from_samples, fixed, regularisation)
+        solved = run_entropic(problem, regularisation, units, sentinels, start, stop)
     support = None
     if isinstance(cx, Points) and isinstance(cy, Points):
         sides = Side.of(cx.x, problem.source.weights), Side.of(cy.x, problem.target.weights)
@@ -110,10 +114,6 @@ def gromov_wasserstein(
 
 def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
     whole = eps is None and not problem.concave
-    if init is None:
-        if eps is None:
-            return opaque(independent, problem, whole=whole)
-        return opaque(from_samples, problem, eps)
     if isinstance(init, Solution):
         init = library(init.error).constant(init)
     lib, n, m = library(problem.alpha), *problem.shape

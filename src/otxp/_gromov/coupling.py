@@ -5,7 +5,10 @@ stationary in the plan, so its derivative takes the plan for a constant. No othe
 asking for one raises.
 """
 
+import operator
 from collections.abc import Callable
+
+import numpy as np
 
 from .._arrays import Array, library, replace, tree_map
 from .._arrays.tree import T
@@ -19,9 +22,14 @@ from .._entropic.coupling import Converged
 from .._errors import without_derivative
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
+from .energy import energy_of_entries
 from .problem import Gromov, Terms, inner
 
 ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
+# An energy below this share of the squared costs keeps fewer than 8 digits as their difference.
+CANCELLED = 1e-8
+# A sum over all pairs of a plan's entries is too slow if it has more than so many for each point.
+SPARSE = 8
 
 
 class GromovCoupling(Coupling):
@@ -120,7 +128,7 @@ def _quadratic(coupling: GromovCoupling) -> Array:
     like = coupling.gromov.alpha
     lib, wide = library(like), library(like).floats(like)[1]
     xp = lib.xp
-    if coupling.is_exact and wide == xp.float32:
+    if coupling.is_exact and lib.name != "numpy":
         return lib.on_host(lambda coupling, traced: _quadratic(coupling), lambda: like, coupling)
     if isinstance(coupling.step, Transposed):
         return _quadratic(coupling.transposed)
@@ -140,7 +148,24 @@ def _quadratic(coupling: GromovCoupling) -> Array:
         basis, ones = coupling.gromov.bases[1], xp.ones_like(coupling.gromov.bases[0][..., :1])
         sums, columns = widened((step.totals(basis, side=ROWS), step.totals(ones, side=COLUMNS)))
         moments = Terms(problem.cx.lowered(sums), sums[..., -1], columns[..., 0])
-    return xp.astype(lib.at_least(_energy(problem, *moments), 0.0), like.dtype)
+    energy = lib.at_least(_energy(problem, *moments), 0.0)
+    if isinstance(step, ExactCoupling):
+        energy = _without_cancellation(energy, widened(coupling.gromov), widened(step), moments)
+    return xp.astype(energy, like.dtype)
+
+
+def _without_cancellation(
+    energy: Array, problem: Gromov, step: ExactCoupling, moments: Terms
+) -> Array:
+    """In NumPy: sum again, from the definition, the energies that have lost most digits."""
+    squares = library(energy).dot(moments.rows, problem.cx.squares(moments.rows))
+    result = np.array(energy)
+    for index in map(tuple, np.argwhere(np.asarray(energy < CANCELLED * squares)[..., 0])):
+        one, *entries = tree_map(operator.itemgetter(index), (problem, *step.sparse_plan()))
+        used = np.flatnonzero(np.asarray(entries[2]))
+        if len(used) <= SPARSE * sum(problem.shape):
+            result[index] = energy_of_entries(one, *(x[used] for x in entries))
+    return result
 
 
 def _energy(problem: Gromov, core: Array, rows: Array, columns: Array) -> Array:

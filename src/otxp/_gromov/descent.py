@@ -46,6 +46,10 @@ PATIENCE = 60
 # From this many pairs on, a float64 solve takes its first steps in float32, which is twice as fast,
 # down to this error. That needs eps and the mass to be within this factor of 1.
 NARROW_PAIRS, NARROW_TOL, NARROW_RANGE = 2**18, 3e-4, 1e12
+# The steps that come before exact ones. More or tighter ones gain under 1 % of the objective.
+BLURRED_STEPS, BLURRED_STOP = 10, Stopping(tol=0.02, max_iter=100)
+# Their nudge, as a share of eps. A larger one outweighs the faint differences between components.
+BLURRED_NUDGE = 1e-4
 
 
 class Point(NamedTuple):
@@ -112,6 +116,16 @@ def descend(
     if _starts_narrow(problem, eps):
         state = _in_float32(stop, given, state)
     return lib.loop_at_least_once(functools.partial(_step, stop), given, state)[:3]
+
+
+def blurred(problem: Gromov, eps: Array, plan: Terms) -> Terms:
+    """The moments after a few plain steps, loosely solved. They are only a start for exact ones."""
+    energy, g = Energy.of(problem), 0 * plan.columns
+    cost = combined(energy.gradient(plan), [(BLURRED_NUDGE * eps, energy.nudge())])
+    for _ in range(BLURRED_STEPS):
+        point = _solved(energy, eps, cost, g, BLURRED_STOP)
+        cost, g = tree_map(operator.add, point.cost, point.residual), point.g
+    return point.plan
 
 
 def _starts_narrow(problem: Gromov, eps: Array) -> bool:

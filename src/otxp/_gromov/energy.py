@@ -2,9 +2,14 @@
 
 from typing import Self
 
+import numpy as np
+
 from .._arrays import Array, Record, library, namespace, tree_map, ulp
 from .._core.kernel import over
 from .problem import Gromov, Terms
+
+# The terms of an energy that are held at once, when it is summed from its definition.
+BLOCK = 2**20
 
 
 class Energy(Record):
@@ -69,6 +74,16 @@ class Energy(Record):
         core = lib.matmul(problem.cx.scramble(p), problem.cy.scramble(q).mT)
         size = self.size(Terms(core, 0 * p, 0 * q), namespace(p).ones_like(problem.alpha))
         return Terms(core * over(-1.0, size[..., None]), 0 * p, 0 * q)
+
+
+def energy_of_entries(problem: Gromov, rows: Array, columns: Array, masses: Array) -> float:
+    """Of one sparse plan in NumPy, from the definition. No term is negative, so nothing cancels."""
+    total, step = 0.0, max(1, BLOCK // masses.shape[0])
+    for first in range(0, masses.shape[0], step):
+        part = slice(first, first + step)
+        apart = problem.cx.entries(rows[part], rows) - problem.cy.entries(columns[part], columns)
+        total += float(np.asarray(masses[part] @ (apart * apart) @ masses))
+    return total
 
 
 def _between(

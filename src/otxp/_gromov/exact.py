@@ -6,13 +6,14 @@ shares are then corrected, since plain steps would zigzag towards a face and nev
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple, cast
 
 import numpy as np
 from scipy.sparse import coo_array
 
-from .._arrays import Array, Host, tree_map
+from .._arrays import Array, Host, namespace, tree_map, ulp
 from .._core.marginal import Fixed
 from .._core.problem import Problem
 from .._costs.dense import Dense
@@ -21,11 +22,19 @@ from .._entropic.stopping import Stopping
 from .._errors import InfeasibleError
 from .._exact.host import solve_on_host
 from .._exact.vertex import Floats, Vertex
-from .energy import Energy
-from .problem import Gromov, Terms
+from .descent import blurred
+from .energy import Energy, energy_of_entries
+from .isometry import isometry
+from .problem import Gromov, Terms, Units
+from .sentinels import Sentinels
 
 # A gain below this share of the objective's terms is rounding.
 NOISE = 1e-13
+# Huge costs have drowned the others if that rounding exceeds this share of a typical cost.
+DROWNED = 0.1
+# The eps of the steps that give the start, as a share of a typical cost. At a smaller one they come
+# to rest sooner and in worse minima, and at 1 they never leave the product of the weights.
+FIRST_EPS = 0.25
 # Nudges, as shares of the costs. One decides between the vertices of a descent only where they are
 # tied. The other finds those that are tied with its end, even if float32 has rounded the spaces.
 FAINT, NUDGE = 1e-10, 1e-7
@@ -48,6 +57,8 @@ class Answer(NamedTuple):
     core: Array  # Of the gradient, for which f and g are the duals.
     error: Array
     n_iter: Array
+    cap: Array  # That of the sentinels in this gradient.
+    valid_cap: Array  # The same if it leaves the plan's energy as it is, and else inf.
 
 
 class _Atom(NamedTuple):
@@ -94,23 +105,34 @@ def room_for(problem: Gromov) -> int:
     return n + m - 1 if problem.concave else n * m
 
 
-def descend_exactly(
-    problem: Gromov, start: Terms, plan: Array | None, unit: Array, *,
-    stop: Stopping, rounding: float, traced: bool,
-) -> Answer:  # fmt: skip
-    """From the moments ``start`` and their ``plan``, which is needed unless the energy is concave.
+class Posing(NamedTuple):
+    """All that an exact solve is given."""
 
-    The error is the most that a step could gain to first order, over ``unit`` times the mass,
-    or over the objective where that is less.
+    problem: Gromov
+    units: Units
+    sentinels: Sentinels | None
+    start: Terms  # The moments of the first plan.
+    plan: Array | None  # That plan, if the caller gave it and the energy may not be concave.
+
+
+def descend_exactly(
+    posing: Posing, *, stop: Stopping, rounding: float, cold: bool, traced: bool
+) -> Answer:
+    """Solve each problem of the batch. If ``cold``, the caller gave no start.
+
+    The error is the most that a step could gain to first order, over the mass times the unit of
+    relative="std", or over the objective where that is less.
     """
-    batch, (n, m) = unit.shape[:-1], (start.rows.shape[-1], start.columns.shape[-1])
+    unit, start, problem = posing.units.deviation, posing.start, posing.problem
+    batch, (n, m), precision = unit.shape[:-1], problem.shape, ulp(unit)
     answers = []
     for index in np.ndindex(batch):
-        given = tree_map(functools.partial(_one_of, index), (problem, start, plan, unit))
-        answers.append(_answer(*given, stop, rounding, traced))
+        one = tree_map(functools.partial(_one_of, index), posing)
+        solve = _Solve(one, stop, rounding, max(precision, NOISE))
+        answers.append(solve.answer(cold=cold, traced=traced))
     size = room_for(problem) if traced else max([n + m - 1, *(x.masses.shape[0] for x in answers)])
-    shapes = (size,), (size,), (size,), (n,), (m,), start.core.shape[-2:], (1,), (1,)
-    dtypes = np.int64, np.int64, *(unit.dtype,) * 5, np.int32
+    shapes = (size,), (size,), (size,), (n,), (m,), start.core.shape[-2:], *((1,),) * 4
+    dtypes = np.int64, np.int64, *(unit.dtype,) * 5, np.int32, unit.dtype, unit.dtype
     fields = [
         np.zeros((*batch, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)
     ]
@@ -124,45 +146,95 @@ def _one_of(index: tuple[int, ...], x: Host) -> Floats:
     return np.asarray(x[index], np.float64)
 
 
-def _answer(
-    problem: Gromov, start: Terms, plan: Array | None, unit: Array,
-    stop: Stopping, rounding: float, traced: bool,
-) -> Answer:  # fmt: skip
-    try:
-        if all(np.isfinite(np.asarray(x)).all() for x in (unit, start.core, problem.mass)):
-            descent = _Descent(problem, np.asarray(unit).item(), stop, rounding)
-            return descent.answer(start, None if plan is None else np.asarray(plan))
-    except InfeasibleError:
-        if not traced:
-            raise
-    n, m = start.rows.shape[-1], start.columns.shape[-1]
-    entries, nan = np.arange(n + m - 1), np.full(n + m - 1, math.nan)
-    core = np.full(start.core.shape, math.nan)
-    return Answer(entries % n, entries % m, nan, nan[:n], nan[:m], core, nan[:1], entries[:1])
+class _Solve(NamedTuple):
+    """One problem, from its start and through the caps of its sentinels."""
+
+    posing: Posing
+    stop: Stopping
+    rounding: float  # Of the weights, as a share of their mass.
+    precision: float  # Of the costs, as a share of each.
+
+    def answer(self, *, cold: bool, traced: bool) -> Answer:
+        problem, units, _, start, _ = self.posing
+        try:
+            if all(np.isfinite(np.asarray(x)).all() for x in (*units, start.core, problem.mass)):
+                return self.through_caps(cold=cold)
+        except InfeasibleError:
+            if not traced:
+                raise
+        n, m = problem.shape
+        entries, nan = np.arange(n + m - 1), np.full(n + m - 1, math.nan)
+        core, one = np.full(start.core.shape, math.nan), nan[:1]
+        return Answer(
+            entries % n, entries % m, nan, nan[:n], nan[:m], core, one, entries[:1], one, one
+        )
+
+    def through_caps(self, *, cold: bool) -> Answer:
+        problem, units, sentinels, start, plan = self.posing
+        no_cap, n_iter = units.typical + math.inf, 0
+        cap = sentinels.first_cap(problem, 0 * units.typical) if sentinels else no_cap
+        drowned = NOISE * units.energy_deviation > DROWNED * units.typical
+        for count in itertools.count(1):
+            capped = sentinels.capped(problem, cap) if sentinels else problem
+            if cold and count == 1:
+                start, plan = self.first_plan(capped)
+            descent = _Descent(capped, units, self.stop, self.rounding, n_iter)
+            rest, n_iter = descent.rest(start, plan), descent.n_iter
+            found, holds, following = rest.mixture.plan, cap == no_cap, no_cap
+            if sentinels and not holds:
+                plan = cast(Array, found.toarray())
+                start = problem.moments_of_matrix(plan)
+                holds, following = sentinels.after(problem, plan, cap, 0 * cap + count)
+            if holds or descent.is_spent or (following == no_cap and drowned):
+                break
+            cap = following
+        error, valid = rest.error, cap if holds else no_cap
+        if not holds or (drowned and cap == no_cap):
+            # Only an energy of about 0 proves a plan that rounding may have chosen.
+            energy = energy_of_entries(problem, found.row, found.col, found.data)
+            proven = problem.cost is None and energy <= self.stop.tol * units.typical * problem.mass
+            error = 0.0 if proven else 1.0
+        *_, f, g = rest.vertex
+        counts = np.array([error]), np.array([n_iter]), cap, valid
+        return Answer(found.row, found.col, found.data, f, g, rest.mixture.gradient, *counts)
+
+    def first_plan(self, problem: Gromov) -> tuple[Terms, Array | None]:
+        """An isometry if there is one to be found, and else a blurred match."""
+        _, units, sentinels, start, _ = self.posing
+        weight, unit = problem.alpha * problem.mass, units.energy_typical
+        if sentinels:  # Those that mark missing edges count as typical, but have been capped.
+            unit = namespace(unit).minimum(unit, weight * sentinels.x.others * sentinels.y.others)
+        if not unit > 0:
+            return start, None
+        usual = math.sqrt(np.asarray(unit / weight).item())
+        if problem.cost is None and (plan := isometry(problem, self.precision, usual)) is not None:
+            return problem.moments_of_matrix(plan), plan
+        moments = blurred(problem, FIRST_EPS * unit, start)
+        return moments if np.isfinite(np.asarray(moments.core)).all() else start, None
 
 
 class _Descent:
-    def __init__(self, problem: Gromov, unit: float, stop: Stopping, rounding: float) -> None:
+    def __init__(
+        self, problem: Gromov, units: Units, stop: Stopping, rounding: float, n_iter: int
+    ) -> None:
         a, b = np.asarray(problem.source.weights), np.asarray(problem.target.weights)
         self.a, self.b = a, b * (a.sum() / b.sum())
         self.problem, self.energy = problem, Energy.of(problem)
-        self.scale, self.stop, self.rounding = unit * a.sum(), stop, rounding
+        self.stop, self.rounding, self.n_iter = stop, rounding, n_iter
+        self.scale, typical = (np.asarray(x).item() * a.sum() for x in units[:2])
         self.constant = float(np.asarray(problem.left_out()[2]).item())
         # The energy's own scale, which a sentinel in the linear cost does not inflate.
         self.spread = min(self.scale, self.constant)
-        self.n_iter, self.nudge = 0, np.asarray(self.energy.nudge().core) * (self.spread / a.sum())
+        self.nudge = np.asarray(self.energy.nudge().core) * (min(self.spread, typical) / a.sum())
         self.guess: Floats | None = None
 
-    def answer(self, start: Terms, plan: Floats | None) -> Answer:
-        if plan is not None and self.is_feasible(plan):
+    def rest(self, start: Terms, plan: Array | None) -> _Rest:
+        if plan is not None and self.is_feasible(np.asarray(plan)):
             mixture = self.alone(self.atom(coo_array(plan), np.asarray(start.core)))
         else:
             mixture = self.alone(self.atom_at(self.best_for(self.gradient(start.core), FAINT)))
             self.n_iter += 1
-        best = self.untied(self.descend(mixture))
-        final, (*_, f, g) = best.mixture.plan, best.vertex
-        error, n_iter = np.array([best.error]), np.array([self.n_iter])
-        return Answer(final.row, final.col, final.data, f, g, best.mixture.gradient, error, n_iter)
+        return self.untied(self.descend(mixture))
 
     def is_feasible(self, plan: Floats) -> bool:
         missed = np.abs(plan.sum(axis=1) - self.a).sum() + np.abs(plan.sum(axis=0) - self.b).sum()

@@ -49,6 +49,15 @@ class Posed(NamedTuple):
     columns: Array
 
 
+class Units(NamedTuple):
+    """Sizes of the costs of a step, each of shape (..., 1)."""
+
+    deviation: Array  # The unit of relative="std".
+    typical: Array  # The same without outliers and sentinels.
+    energy_deviation: Array  # The energy's share of each.
+    energy_typical: Array
+
+
 class Gromov(Record):
     """Minimise alpha sum (cx_ik - cy_jl)^2 P_ij P_kl + (1 - alpha) <P, cost>, and penalties.
 

@@ -1,10 +1,12 @@
 """From a checked problem to a coupling and its status. A failure is reported here."""
 
 import functools
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, Host, Shape, library, tree_map
+from .._arrays import Array, Host, Shape, library, tree_map, ulp
 from .._core.cost import Cost
 from .._core.coupling import Status
 from .._core.problem import Problem
@@ -16,43 +18,120 @@ from .._errors import warn_unconverged
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
 from .coupling import GromovCoupling
-from .descent import descend
-from .exact import Answer, descend_exactly, room_for
-from .problem import Gromov, Terms
-from .start import Start
+from .descent import PATIENCE, descend
+from .exact import Answer, Posing, descend_exactly, room_for
+from .problem import Gromov, Terms, Units
+from .sentinels import Sentinels
+from .start import Start, independent
 
 # The plan that is returned gets as many iterations as one of `sinkhorn`.
 LAST_ITERATIONS = 10_000
+# Huge costs have drowned the others if their rounding exceeds this share of eps and of theirs.
+DROWNED = 1e-2
+# A warning blames huge costs if they raise the deviation of a step's costs by this factor.
+HUGE = 20
 
 Pair = tuple[Array, Array]
 
 
+class _Posing(NamedTuple):
+    """All that an entropic solve is given."""
+
+    problem: Gromov
+    eps: Array
+    sentinels: Sentinels | None
+    drowned: Array  # Whether the costs as they are would leave too few digits.
+
+
+class _Stage(NamedTuple):
+    """A descent with one cap on the sentinels."""
+
+    cost: Terms
+    plan: Terms
+    g: Array  # With the terms that the steps leave out.
+    settled: Array
+    error: Array
+    n_iter: Array
+    caps: Array  # How many have been tried.
+    cap: Array
+    holds: Array  # Whether the plan is also stationary without the cap.
+    following: Array
+    running: Array
+
+
 def run_entropic(
-    problem: Gromov, eps: Array, start: Start, stop: Stopping
-) -> tuple[GromovCoupling, Status]:
+    problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None,
+    start: Start, stop: Stopping,
+) -> tuple[GromovCoupling, Status]:  # fmt: skip
     lib = library(eps)
     if problem.shape[0] < problem.shape[1]:  # As Sinkhorn prefers.
-        coupling, status = run_entropic(problem.transposed, eps, start.transposed, stop)
+        sentinels = sentinels and Sentinels(sentinels.y, sentinels.x)
+        flipped = problem.transposed, eps, units, sentinels, start.transposed
+        coupling, status = run_entropic(*flipped, stop)
         return coupling.transposed, status
-    cost, offsets, g, error, n_iter = opaque(_descended, problem, eps, start, stop=stop)
+    cost, offsets, g, error, n_iter, cap = opaque(
+        _descended, problem, eps, units, sentinels, start, stop=stop
+    )
     last = Entropic(cost, problem.source, problem.target, eps)
     # Only the potential of the columns is read.
     step, status = run(last, Stopping(stop.tol, LAST_ITERATIONS), None, (start.plan.rows, g))
     error = lib.xp.maximum(error, status.error[..., None])
     converged = (error <= stop.tol) & status.converged[..., None]
-    status = _reported(stop, error, converged, n_iter, lib.snapshot(eps))
-    return GromovCoupling(problem, step, offsets), status
+    status = _reported(stop, error, converged, n_iter, lib.snapshot(eps), units)
+    return GromovCoupling(_capped(problem, sentinels, cap), step, offsets), status
 
 
 def _descended(
-    problem: Gromov, eps: Array, start: Start, *, stop: Stopping
-) -> tuple[Cost, Pair, Array, Array, Array]:
-    problem = problem.levelled()
-    _, columns, constant = problem.left_out()
-    g = start.potentials and start.potentials[1] - columns
-    found, error, n_iter = descend(problem, eps, start.plan, g, start.settled - constant, stop=stop)
-    cost, offsets, (_, columns) = _last_cost(problem, found.cost)
-    return cost, offsets, found.g - columns, error, n_iter
+    problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None, start: Start,
+    *, stop: Stopping,
+) -> tuple[Cost, Pair, Array, Array, Array, Array]:  # fmt: skip
+    lib = library(eps)
+    xp, no_cap = lib.xp, lib.xp.full_like(eps, math.inf)
+    drowned = ulp(eps) * units.energy_deviation > DROWNED * xp.maximum(eps, units.typical)
+    cap = no_cap if sentinels is None else sentinels.first_cap(problem, eps)
+    g = start.potentials[1] if start.potentials else xp.full_like(start.plan.columns, math.nan)
+    count, yes = xp.zeros_like(eps, dtype=xp.int32), cap > 0
+    first = _Stage(
+        start.plan, start.plan, g, start.settled, eps, count, count, cap, yes, cap, yes | ~yes
+    )
+    posing, step = _Posing(problem, eps, sentinels, drowned), functools.partial(_stage, stop)
+    last = step(posing, first) if sentinels is None else lib.loop_at_least_once(step, posing, first)
+    capped = _capped(problem, sentinels, last.cap).levelled()
+    cost, offsets, (_, columns) = _last_cost(capped, last.cost)
+    fails = ~last.holds | (drowned & (last.cap == math.inf))
+    error = xp.where(fails, lib.at_least(last.error, 1.0), last.error)
+    g = last.g - capped.left_out()[1] - columns
+    return cost, offsets, g, error, last.n_iter, xp.where(last.holds, last.cap, math.inf)
+
+
+def _stage(stop: Stopping, posing: _Posing, old: _Stage) -> _Stage:
+    (problem, eps, sentinels, drowned), cap, lib = posing, old.following, library(posing.eps)
+    xp, capped = lib.xp, _capped(problem, sentinels, cap).levelled()
+    _, columns, constant = capped.left_out()
+    g = xp.where(xp.isnan(old.g) | (old.caps > 0), 0.0, old.g - columns)
+    found, error, n_iter = descend(capped, eps, old.plan, g, old.settled - constant, stop=stop)
+    holds, following, count = old.holds, cap, old.caps + 1
+    if sentinels is not None:
+        holds, following = sentinels.after(problem, found.plan.core, cap, count)
+    n_iter = old.n_iter + n_iter
+    running = ~holds & (error <= stop.tol) & (n_iter < stop.max_iter)
+    running = running & ~(drowned & (following == math.inf))
+    new = _Stage(
+        found.cost, found.plan, found.g + columns, math.nan * eps,
+        error, n_iter, count, cap, holds, following, running,
+    )  # fmt: skip
+    return new if lib.known(old.running) else lib.select(old.running, new, old)
+
+
+def _levelled(problem: Gromov, sentinels: Sentinels | None) -> Gromov:
+    """Sentinels dominate their space's mean, and subtracting that would round the other costs."""
+    if sentinels is None:
+        return problem.levelled()
+    return library(problem.alpha).select(sentinels.least < math.inf, problem, problem.levelled())
+
+
+def _capped(problem: Gromov, sentinels: Sentinels | None, cap: Array) -> Gromov:
+    return problem if sentinels is None else sentinels.capped(problem, cap)
 
 
 def _last_cost(problem: Gromov, terms: Terms) -> tuple[Cost, Pair, Pair]:
@@ -62,24 +141,27 @@ def _last_cost(problem: Gromov, terms: Terms) -> tuple[Cost, Pair, Pair]:
 
 
 def run_exact(
-    problem: Gromov, start: Start, unit: Array, stop: Stopping, rounding: float
-) -> tuple[GromovCoupling, Status]:
-    lib = library(unit)
-    levelled = opaque(Gromov.levelled, problem)
-    given = lib.constant((levelled, start.plan, start.matrix, unit))
-    solve = functools.partial(descend_exactly, stop=stop, rounding=rounding)
-
-    blank = functools.partial(_blank, problem.shape, room_for(problem), start.plan.core.shape, unit)
+    problem: Gromov, units: Units, sentinels: Sentinels | None, start: Start | None,
+    stop: Stopping, rounding: float,
+) -> tuple[GromovCoupling, Status]:  # fmt: skip
+    lib, levelled = library(problem.alpha), opaque(_levelled, problem, sentinels)
+    first = start or opaque(independent, problem)
+    posing = lib.constant(Posing(levelled, units, sentinels, first.plan, first.matrix))
+    solve = functools.partial(descend_exactly, stop=stop, rounding=rounding, cold=start is None)
+    shapes = problem.shape, room_for(problem), first.plan.core.shape
+    blank = functools.partial(_blank, *shapes, units.typical)
     found = (
-        solve(*given, traced=False) if lib.name == "numpy" else lib.on_host(solve, blank, *given)
+        solve(posing, traced=False) if lib.name == "numpy" else lib.on_host(solve, blank, posing)
     )
     terms = Terms(found.core, *tree_map(lib.xp.zeros_like, (found.f, found.g)))
-    cost, offsets, (rows, columns) = opaque(_last_cost, levelled, terms)
+    cost, offsets, (rows, columns) = opaque(
+        _last_cost, _capped(levelled, sentinels, found.cap), terms
+    )
     last = Problem(cost, problem.source, problem.target)
     step = ExactCoupling(last, *found[:3], found.f - rows, found.g - columns)
     converged, zero = found.error <= stop.tol, lib.xp.zeros_like(found.error)
-    status = _reported(stop, found.error, converged, found.n_iter, zero)
-    return GromovCoupling(problem, step, offsets), status
+    status = _reported(stop, found.error, converged, found.n_iter, zero, units)
+    return GromovCoupling(_capped(problem, sentinels, found.valid_cap), step, offsets), status
 
 
 def _blank(shape: Shape, room: int, core: Shape, like: Array) -> Answer:
@@ -88,27 +170,40 @@ def _blank(shape: Shape, room: int, core: Shape, like: Array) -> Answer:
     masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (room, n, m, 1))
     index = lib.xp.zeros_like(masses, dtype=lib.arange(0, like).dtype)
     count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
-    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count)
+    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count, error, error)
 
 
-def _reported(stop: Stopping, error: Array, converged: Array, n_iter: Array, eps: Array) -> Status:
+def _reported(
+    stop: Stopping, error: Array, converged: Array, n_iter: Array, eps: Array, units: Units
+) -> Status:
     lib = library(error)
     status = Status(*map(lib.squeeze, (error, converged, n_iter, eps)))
     if stop.progress:
         close_bar(error, eps, stop.tol)
     if stop.warn and not lib.known(converged):
-        lib.report(functools.partial(_warn_if_unconverged, stop), *status[:3])
+        huge = units.energy_deviation > HUGE * units.typical
+        lib.report(functools.partial(_warn_if_unconverged, stop), *status[:3], lib.squeeze(huge))
     return status
 
 
-def _warn_if_unconverged(stop: Stopping, error: Host, converged: Host, n_iter: Host) -> None:
+def _warn_if_unconverged(
+    stop: Stopping, error: Host, converged: Host, n_iter: Host, huge: Host
+) -> None:
     if converged.all():
         return
     share = f" in {np.sum(~converged)} of {converged.size} problems" if converged.size > 1 else ""
+    stalled, wider = (
+        np.all(n_iter[~converged] < stop.max_iter),
+        "use float64, " * (error.itemsize < 8),
+    )
     if not (worst := np.max(error)) > stop.tol:
         advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
-    elif np.all(n_iter[~converged] < stop.max_iter):
-        wider = "use float64, " if error.dtype == np.float32 else ""
+    elif np.any(huge & ~converged) and (stalled or stop.max_iter >= PATIENCE):
+        advice = (
+            "Huge costs in cx or cy, such as sentinels between components or those of an outlier, "
+            f"leave too few digits for the others: {wider}raise eps, or cap them at twice the rest."
+        )
+    elif stalled:
         advice = f"The steps have stopped gaining: {wider}raise eps or tol, or try another init."
     else:
         advice = f"Raise eps, tol, or max_iter (now {stop.max_iter}), or go on with init=."

@@ -50,6 +50,12 @@ class Space(Record):
         last = lib.identity(k, constant)[-1, :] * constant
         return replace(self, matrix=self.matrix - last[..., None] * lib.identity(k, constant))
 
+    def entries(self, rows: Array, columns: Array) -> Array:
+        """The costs between these points and those, for one space in NumPy."""
+        if self.basis is None:
+            return self.matrix[np.ix_(np.asarray(rows), np.asarray(columns))]
+        return self.basis[rows] @ self.matrix @ self.basis[columns].mT
+
     def mean(self, shares: Array) -> Array:
         lib, w = library(shares), self.lowered(shares[..., None])[..., 0]
         return lib.dot(w, lib.matvec(self.matrix, w))

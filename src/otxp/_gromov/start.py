@@ -36,17 +36,16 @@ class Start(NamedTuple):
         return Start(Terms(core.mT, columns, rows), matrix, potentials, self.settled)
 
 
-def independent(problem: Gromov, *, whole: bool) -> Start:
-    """At the product of the weights, which is formed if it is wanted ``whole``."""
+def independent(problem: Gromov) -> Start:
+    """At the product of the weights."""
     p, q = problem.source.shares, problem.mass * problem.target.shares
     core = problem.cx.lowered(p[..., None]) * problem.cy.lowered(q[..., None]).mT
-    matrix = p[..., None] * q[..., None, :] if whole else None
-    return Start.at(Terms(core, problem.mass * p, q), matrix)
+    return Start.at(Terms(core, problem.mass * p, q))
 
 
 def from_samples(problem: Gromov, eps: Array) -> Start:
     """Where the solve for a sample of two large clouds ends. A core is of one size for both."""
-    lib, start = library(eps), independent(problem, whole=False)
+    lib, start = library(eps), independent(problem)
     if not problem.streamed or min(problem.shape) < STRIDE * FEWEST_COARSE:
         return start
     rows, columns = _sample(problem.source.shares), _sample(problem.target.shares)

@@ -1,0 +1,174 @@
+"""`gromov_wasserstein` with default settings on sentinels, symmetric spaces and outliers."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from scipy.linalg import block_diag
+from scipy.sparse.csgraph import shortest_path
+from scipy.spatial.distance import cdist
+from soak.references.gromov import by_cx, energy, gradient
+
+import otxp
+from otxp import PointCloud, gromov_wasserstein
+
+LINE = np.abs(np.arange(3.0)[:, None] - np.arange(3))
+DTYPES = np.float32, np.float64
+
+
+def joined(blocks, sentinel):
+    return np.where(block_diag(*map(np.ones_like, blocks)), block_diag(*blocks), sentinel)
+
+
+def shuffled(costs, seed=0):
+    """And for each of its points, the one that it was."""
+    order = np.random.default_rng(seed).permutation(len(costs))
+    return costs[np.ix_(order, order)], order
+
+
+def components(sizes, sentinel, noise=0.0):
+    rng = np.random.default_rng(0)
+    clouds = [rng.normal(size=(n, 2)) for n in sizes]
+    clouds = [x + noise * rng.normal(size=x.shape) for x in clouds]
+    return joined([cdist(x, x) for x in clouds], sentinel)
+
+
+def own_energy(cx, cy, solution):
+    return energy(np.float64(cx), np.float64(cy), np.float64(solution.plan))
+
+
+def test_two_blocks_with_a_sentinel_between_them(xp):
+    """The blocks are best matched in order: 12 / 36 * ((3 - 1)^2 + (5 - 2)^2)."""
+    cx, cy = joined([LINE, 2 * LINE], 1e9), joined([3 * LINE, 5 * LINE], 1e9)
+    solution = gromov_wasserstein(xp(cx), xp(cy), eps=0)
+    xp.close(solution.value, 13 / 3)
+    xp.close(pickle.loads(pickle.dumps(solution)).value_quadratic, 13 / 3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("eps", [0, None, 0.01])
+@pytest.mark.parametrize("sentinel", [1e2, 1e6, 1e9, -1e9])
+@pytest.mark.parametrize("sizes", [(15, 15), (10, 10, 10), (20, 9, 1)])
+def test_components_are_matched_whatever_the_sentinel(sizes, sentinel, eps, dtype):
+    cx, (cy, order) = components(sizes, sentinel), shuffled(components(sizes, sentinel, 0.01))
+    cx, cy = dtype(cx), dtype(cy)
+    solution = gromov_wasserstein(cx, cy, eps=eps)
+    assert np.mean(solution.plan.argmax(0) == order) >= (1 if eps == 0 else 0.9)
+    assert solution.value_quadratic == pytest.approx(own_energy(cx, cy, solution), 1e-4)
+
+
+@pytest.mark.parametrize("options", [{"eps": 0}, {"eps": 0.05}, {"eps": 0.05, "rho": 1.0}])
+def test_a_fused_plan_with_sentinels_is_stationary(options):
+    cx, cy = components((6, 4), 1e9), shuffled(components((6, 4), 1e9, 0.1))[0]
+    cost = np.random.default_rng(0).random((10, 10))
+    solution = gromov_wasserstein(cx, cy, cost=cost, **options)
+    plan, step = solution.plan, np.minimum(gradient(cx, cy, solution.plan) + cost, 1e3) / 2
+    assert solution.value_quadratic == pytest.approx(energy(cx, cy, plan))
+    if options["eps"]:
+        np.testing.assert_allclose(plan, otxp.sinkhorn(step, **options).plan, atol=1e-5)
+    else:
+        assert np.sum(step * plan) == pytest.approx(otxp.emd(step, method="lp").value)
+        assert solution.value == pytest.approx((energy(cx, cy, plan) + np.sum(cost * plan)) / 2)
+
+
+@pytest.mark.parametrize("eps", [0, None])
+def test_sentinels_in_a_padded_batch(eps):
+    pairs = [(components(sizes, far), components(sizes, far, 0.05)) for sizes, far in
+             (((4, 5), 1e9), ((9,), 0), ((7, 1, 1), 1e6))]  # fmt: skip
+    cx, cy = np.pad(np.swapaxes(pairs, 0, 1), [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=7e9)
+    a = np.append(np.full(9, 1 / 9), 0)
+    together = gromov_wasserstein(cx, cy[:, :9, :9], a, eps=eps).value
+    np.testing.assert_allclose(
+        together, [gromov_wasserstein(*p, eps=eps).value for p in pairs], 1e-5
+    )
+
+
+@pytest.mark.parametrize("eps", [0, 0.1])
+def test_the_gradient_beside_sentinels(on_torch, eps):
+    cx, cy = components((4, 3), 1e15), components((4, 3), 1e15, 0.1)
+    (found,) = on_torch.grad(lambda cx: gromov_wasserstein(cx, cy, eps=eps).value, cx)
+    plan = gromov_wasserstein(cx, cy, eps=eps).plan
+    np.testing.assert_allclose(on_torch.numpy(found), by_cx(cx, cy, plan), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_sentinel_for_missing_edges(dtype):
+    rng = np.random.default_rng(0)
+    lengths, edges = components((20,), 0), rng.random((20, 20)) < 0.2
+    cx, cy = (dtype(np.where(edges | edges.T, k * lengths, 1e9)) for k in (1, 1.01))
+    (other, order), expected = shuffled(cy), energy(np.float64(cx), np.float64(cy), np.eye(20) / 20)
+    solution = gromov_wasserstein(cx, other, eps=0)
+    np.testing.assert_array_equal(solution.T.assignment(), order)
+    assert solution.value == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize("eps", [0, None])
+def test_sentinels_that_no_plan_can_pair(eps):
+    cx, cy = components((4, 6), 1e3), components((5, 5), 1e3)
+    solution = gromov_wasserstein(cx, cy, eps=eps)
+    assert solution.value_quadratic == pytest.approx(energy(cx, cy, solution.plan))
+    cx, cy = components((4, 6), 1e9), components((5, 5), 1e9)
+    with pytest.warns(otxp.ConvergenceWarning, match="sentinels between components"):
+        solution = gromov_wasserstein(cx, cy, eps=eps)
+    assert not solution.converged
+    assert solution.value_quadratic == pytest.approx(energy(cx, cy, solution.plan))
+
+
+def cycle(n, step=1):
+    return np.roll(np.eye(n), step, 0) + np.roll(np.eye(n), -step, 0)
+
+
+def product(x, y):
+    return np.kron(x, np.eye(len(y))) + np.kron(np.eye(len(x)), y)
+
+
+def cube(d):
+    return 1.0 * (np.bitwise_count(np.arange(2**d) ^ np.arange(2**d)[:, None]) == 1)
+
+
+PATH = np.eye(4, k=1) + np.eye(4, k=-1)
+FRUCHT = np.eye(12)[(np.arange(12) + np.array([-5, -2, -4, 2, 5, -2, 2, 5, -2, -5, 4, 2])) % 12]
+GRAPHS = {
+    "3-cube": cube(3),
+    "5-cube": cube(5),
+    "cycle": cycle(30),
+    "directed cycle": np.roll(np.eye(9), 1, 0),
+    "grid": product(PATH, PATH),
+    "torus": product(cycle(5), cycle(5)),
+    "Petersen": np.block([[cycle(5), np.eye(5)], [np.eye(5), cycle(5, 2)]]),
+    "Frucht": cycle(12) + FRUCHT,  # Regular, and without any symmetry.
+    "cycles": block_diag(cycle(3), cycle(6), cycle(3)),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_symmetric_graph_and_its_copies(name):
+    for cx in GRAPHS[name], np.minimum(shortest_path(GRAPHS[name]), 1e9):
+        for cy in cx, *(shuffled(cx, seed)[0] for seed in range(3)):
+            order = gromov_wasserstein(cx, cy, eps=0).assignment()
+            np.testing.assert_array_equal(cy[np.ix_(order, order)], cx)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_entropic_steps_leave_the_symmetric_plan(name):
+    """The energy of that plan is twice the variance."""
+    cx = GRAPHS[name]
+    assert gromov_wasserstein(cx, shuffled(cx)[0]).value_quadratic < cx.var()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_corners_of_a_turned_cube(stream, dtype):
+    x, rng = np.array(list(itertools.product([0.0, 1.0], repeat=4))), np.random.default_rng(0)
+    y = rng.permutation(x) @ np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    clouds = (PointCloud(dtype(p), stream=stream) for p in (x, y))
+    assert gromov_wasserstein(*clouds, eps=0).value < 1e-10
+
+
+def test_regular_graphs_that_are_not_isomorphic():
+    """A hexagon holds four of the six edges of two triangles, so 8 of 36 entries differ."""
+    triangles = block_diag(cycle(3), cycle(3))
+    solution = gromov_wasserstein(cycle(6), triangles, eps=0)
+    assert solution.value == pytest.approx(energy(cycle(6), triangles, solution.plan))
+    assert 0.1 < solution.value <= 8 / 36 + 1e-9

@@ -71,6 +71,7 @@ def test_against_peers():
     assert_same_plan(ours.plan, theirs.plan, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:rho is so far below")
 def test_the_plan_is_right_when_little_mass_moves():
     cost, a, b = problem(5)
     plan = entropic(cost + 2, a, b, 0.01, (0.05, 0.05))[0]

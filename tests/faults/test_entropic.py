@@ -11,6 +11,7 @@ from otxp._arrays import Library
 FAR = [[0, 1e4], [1e4, 0]]
 
 
+@pytest.mark.filterwarnings("ignore:rho is so far below")
 def test_rho_with_zero_weights(xp):
     solution = otxp.sinkhorn(xp([[4, 0], [0, 4]]), [1, 0], [1, 0], eps=0.001, rho=0.02)
     xp.close(solution.value, 0.041, 1e-6)  # No mass moves, which costs 2 rho + eps.
@@ -18,6 +19,7 @@ def test_rho_with_zero_weights(xp):
     xp.close(otxp.sinkhorn(xp(cost), weights, weights, eps=0.1, rho=1).value, 2.1, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:rho is so far below")
 def test_the_unbalanced_divergence_of_far_discs(xp):
     t = np.linspace(0, 1, 32)
     a, b = (np.hypot(t[:, None] - c, t - c) <= 0.1 for c in (0.15, 0.85))
@@ -32,6 +34,7 @@ def test_a_row_whose_mass_underflows_still_has_a_destination(xp):
     xp.close(solution.project([1, 100]), [1, 100], 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:rho is so far below")
 def test_a_stale_start_costs_little(xp):
     x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
 
@@ -86,6 +89,37 @@ def test_the_barycenter_of_an_image_with_itself(xp):
     t = np.linspace(0, 1, 32)
     found = otxp.barycenter(otxp.Grid(t, t), xp([image, image]))
     assert np.abs(xp.numpy(found) - image).sum() < 0.02
+
+
+@pytest.mark.parametrize("eps", [0.003, 0.01, 0.1])
+def test_a_debiased_barycenter_that_has_not_settled_is_told(eps):
+    t = np.linspace(0, 1, 32)
+    box = ((t > 0.2) & (t < 0.5)).astype(np.float32)
+    with pytest.warns(otxp.ConvergenceWarning, match="too large to debias.*more steps move"):
+        otxp.barycenter(otxp.Grid(t), np.stack([box, box]), eps=eps)
+    found = otxp.barycenter(otxp.Grid(t), np.stack([box, box]))
+    assert np.abs(found - box / box.sum()).sum() < 0.005
+
+
+def test_a_debiased_barycenter_of_scattered_dots_is_told():
+    """The dots do have a lower mean divergence than the shape that an early stop gives."""
+    t = np.linspace(0, 1, 24)
+    x, y = np.abs(np.meshgrid(t - 0.5, t - 0.5))
+    ring = np.abs(np.hypot(x, y) - 0.3) < 0.05
+    cross = (np.minimum(x, y) < 0.05) & (np.maximum(x, y) < 0.35)
+    with pytest.warns(otxp.ConvergenceWarning, match="too large to debias.*spikier"):
+        otxp.barycenter(otxp.Grid(t, t), np.stack([ring, cross]), eps=0.03, tol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_smooth_measures_are_debiased_without_a_warning(dtype):
+    t = np.linspace(0, 1, 100, dtype=dtype)
+    left, middle, right = (np.exp(-((t - m) ** 2) / 0.005) for m in (0.3, 0.5, 0.7))
+    for eps in None, 0.01:
+        found = otxp.barycenter(otxp.Grid(t), np.stack([left, right]), eps=eps)
+        assert np.abs(found - middle / middle.sum()).sum() < 1e-3
+    wide = np.stack([left**0.05, right**0.03])  # The ends of the grid cut these off.
+    assert otxp.barycenter(otxp.Grid(t), wide).argmax() in range(45, 56)
 
 
 def test_the_default_eps_of_a_barycenter_does_not_depend_on_the_form_of_the_cost():

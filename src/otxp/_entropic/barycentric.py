@@ -9,10 +9,11 @@ be the marginal d K d of a symmetric plan. It is stacked behind the measures as 
 import operator
 from typing import ClassVar, NamedTuple, cast
 
-from .._arrays import Array, Record, library, namespace, replace, tree_map
+from .._arrays import Array, Record, library, namespace, replace, tree_map, ulp
 from .._core.cost import Coarser
 from .._core.kernel import Kernel, Weigh, log_of_positive, reach
 from .acceleration import Anderson
+from .defaults import cost_to_a_neighbour
 from .driver import Iterate, Run, begin, drive
 from .problem import Entropic
 from .progress import close_bar
@@ -24,6 +25,10 @@ from .thin import AIM, budget, is_near, thin_steps_pay
 
 # A step may raise the error by this factor. The way down is not monotone even for plain steps.
 TOLERATED = 2.0
+# Up to this many times the cost between neighbouring cells, eps leaves all detail determined.
+WIDE_BLUR = 1.1
+# To see whether a histogram has settled, a solve goes on for three times its steps and these.
+FURTHER_STEPS = 100
 
 
 class Barycentric(Record):
@@ -184,11 +189,48 @@ def _run(problem: Barycentric, stop: Stopping) -> Run[Array]:
     return drive(_Map.absorb, Anderson(), problem, run, stop)
 
 
-def resume(problem: Barycentric, found: Averaged, *, stop: Stopping) -> Averaged:
+def resume(
+    problem: Barycentric, found: Averaged, limit: Array | None = None, *, stop: Stopping
+) -> Averaged:
     """Go on from ``found``, to a smaller tol or with another say for the measures."""
     run = begin(Anderson(), found.g, problem.eps, problem.eps, found.barycenter, stop)
+    if limit is not None:
+        run = run._replace(schedule=run.schedule._replace(limit=limit))
     run = drive(_Map.absorb, Anderson(), problem, run, stop)
     return Averaged(run.result, run.error, run.n_iter, run.g)
+
+
+def debiasing_faults(
+    problem: Barycentric, found: Averaged, *, stop: Stopping
+) -> tuple[Array, Array]:
+    """How far the histogram moves if the solve goes on, in L1; and how much entropy it lacks.
+
+    Debiasing undoes a blur. If that is wider than a cell, the error hardly sees the finest detail,
+    and the minimiser itself may be a few spikes. An exact barycenter has at least the mean entropy
+    of its measures (Agueh and Carlier, 2011).
+    """
+    lib, stack, k = library(found.g), problem.stack, problem.weights.shape[-1]
+    xp, measures = lib.xp, stack.a[..., :k, :]
+    mean = xp.broadcast_to(problem.mean(measures), stack.a.shape)
+    blurs = (stack.eps > WIDE_BLUR * cost_to_a_neighbour(stack, mean))[..., 0, :]
+    blurs = blurs & (found.error <= stop.tol)
+
+    def measured(_: object) -> tuple[Array, Array]:
+        finer = stop._replace(
+            tol=max(stop.tol / 100, min(stop.tol / 3, 16 * ulp(mean))), progress=False
+        )
+        limit = xp.where(blurs, 3 * found.n_iter + FURTHER_STEPS, 1)
+        moved = lib.total(
+            xp.abs(resume(problem, found, limit, stop=finer).barycenter - found.barycenter)
+        )
+        lack = lib.dot(problem.weights, _entropy(measures)[..., 0]) - _entropy(found.barycenter)
+        return xp.where(blurs, moved, 0.0), xp.where(blurs, lack, 0.0)
+
+    return lib.when(xp.any(blurs), measured, (xp.zeros_like(found.error),) * 2)
+
+
+def _entropy(histogram: Array) -> Array:
+    return -library(histogram).dot(histogram, log_of_positive(histogram))
 
 
 def log_marginals(problem: Barycentric, g: Array) -> Array:

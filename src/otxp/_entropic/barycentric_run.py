@@ -4,9 +4,9 @@ import functools
 
 from .._arrays import Array, library
 from .._kernels import opaque
-from .barycentric import Barycentric, solve_barycenter, textbook_barycenter
+from .barycentric import Barycentric, debiasing_faults, solve_barycenter, textbook_barycenter
 from .barycentric_derivative import implicit_barycenter
-from .failure import is_stranded, raise_if_infeasible, warn_if_unconverged
+from .failure import is_stranded, raise_if_infeasible, warn_if_too_blurred, warn_if_unconverged
 from .stopping import Stopping
 
 
@@ -21,4 +21,7 @@ def run_barycenter(problem: Barycentric, stop: Stopping, iters: int | None) -> A
             lib.report(raise_if_infeasible, opaque(is_stranded, stack), staged=False)
         if stop.warn:
             lib.report(functools.partial(warn_if_unconverged, stop), error, converged, n_iter)
+    if stop.warn and problem.debiased:
+        faults = opaque(debiasing_faults, problem, found, stop=stop)
+        lib.report(functools.partial(warn_if_too_blurred, stop), *faults)
     return implicit_barycenter(problem, found, stop)

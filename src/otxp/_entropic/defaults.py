@@ -15,8 +15,9 @@ from .start import typical_points
 DEFAULT_EPS = 0.05
 # If the costs are rounded by more than this share of the default eps, the plan is partly noise.
 LARGEST_ROUNDING = 0.1
-# The share of a measure that the kernel's blur may move. Debiasing cannot bring back much more.
-LARGEST_BLUR = 0.02
+# The share of a measure that the kernel's blur may move. A debiased barycenter is undetermined by
+# up to three times as much.
+LARGEST_BLUR = 0.002
 # The methods of a cost that give the units in which eps can be relative.
 STATISTICS = {"mean": "mean", "std": "deviation", "max": "largest"}
 
@@ -61,7 +62,7 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
     eps = default_eps(support.on(cost, shares, shares))[0]
     if not debias:
         return eps
-    cell = xp.minimum(_cost_to_a_neighbour(support, mean), eps)
+    cell = xp.minimum(cost_to_a_neighbour(support, mean), eps)
     zero = xp.zeros_like(mean)
     rows = cost.row_scales(zero, cell)
     kernel = cost.kernel(xp.where(rows < math.inf, rows, 0.0), zero, cell)
@@ -71,7 +72,7 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
     return lib.clip(cell * LARGEST_BLUR / moved, cell, eps)
 
 
-def _cost_to_a_neighbour(support: Problem, weights: Array) -> Array:
+def cost_to_a_neighbour(support: Problem, weights: Array) -> Array:
     """The mean, over a sample of cells, of how far the second cheapest cost is above the least."""
     lib, rows = library(weights), typical_points(weights)
     xp = lib.xp

@@ -11,6 +11,10 @@ from .stopping import Stopping
 
 # A relaxed plan is as good as empty if the costs leave less than this share of its mass.
 LEAST_MASS = 1e-4
+# A barycenter that lacks this much entropy covers a quarter fewer cells than its measures.
+SPIKY = 0.3
+# A histogram may still move by this much in L1. Debiasing at another eps would change it as much.
+UNSETTLED = 0.01
 
 
 def proves_infeasible(problem: Problem, g: Array) -> Array:
@@ -68,6 +72,19 @@ def warn_if_no_mass_moves(log_loss: Host) -> None:
             "as shares of the costs with sinkhorn's relative=.",
             UserWarning,
         )
+
+
+def warn_if_too_blurred(stop: Stopping, moved: Host, lost_entropy: Host) -> None:
+    if np.any(lost_entropy > SPIKY):
+        found = "The minimiser is far spikier than the measures."
+    elif np.any(moved > max(UNSETTLED, math.sqrt(stop.tol))):
+        found = f"The error is within tol, but more steps move the histogram by {moved.max():.2g}."
+    else:
+        return
+    warn_unconverged(
+        f"eps is too large to debias this barycenter: it blurs the measures' detail. {found} "
+        "Lower eps towards the cost between neighbouring cells, or pass debias=False."
+    )
 
 
 def warn_if_unconverged(stop: Stopping, error: Host, converged: Host, n_iter: Host) -> None:

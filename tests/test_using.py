@@ -287,3 +287,24 @@ def test_a_stored_solution_goes_without_a_metric_that_it_does_not_need():
     np.testing.assert_allclose(loaded.transport(), solution.project(Y))
     with pytest.raises(TypeError, match="stream=True"):
         loaded.transport(X)
+
+
+def test_without_a_generator_tensors_follow_torchs_seed():
+    torch = pytest.importorskip("torch")
+    solution = otxp.sinkhorn(torch.tensor(SQUARES), eps=0.1)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        first, second = solution.sample(40), solution.sample(40)
+    expected = solution.sample(40, torch.Generator().manual_seed(0))
+    assert torch.equal(torch.stack(first), torch.stack(expected))
+    assert not torch.equal(first[0], second[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*mass")
+def test_a_plan_without_mass_has_no_sample():
+    x, y = np.random.default_rng(0).random((2, 64, 3072), np.float32)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=0.05, rho=[1e4, 1])
+    with pytest.raises(ValueError, match=r"plan\[1\] has no mass.*relative="):
+        solution.sample(4)
+    with pytest.raises(ValueError, match="plan has no mass"):
+        otxp.emd(SQUARES, mass=0).T.sample(4)

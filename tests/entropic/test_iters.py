@@ -115,7 +115,8 @@ def test_a_plan_may_be_scaled_in_place(on_torch, member, options):
     on_torch.close(found, on_torch.numpy(expected), 1e-12)
 
 
-def test_a_cost_that_is_changed_in_place_has_no_gradient(on_torch):
+def test_a_large_cost_that_is_changed_in_place_has_no_gradient(on_torch, monkeypatch):
+    monkeypatch.setattr("otxp._core.checksum.COPIED_UP_TO", 0)
     cost = on_torch(problem(0)[0]).requires_grad_() * 1
     solution = otxp.sinkhorn(cost, eps=0.3, iters=3)
     cost *= 2

@@ -201,3 +201,14 @@ def test_a_damaged_cache_is_written_again(tmp_path):
             print(jit()(double)(21))
     """
     assert child(program, NUMBA_CACHE_DIR=str(tmp_path)) == ["42", "nbi", "42", "nbc", "42"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
+    program = """
+        import resource, signal
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # Files can be made, but stay empty.
+        print(*otxp.soft_rank([3.0, 1.0, 2.0], method="isotonic", eps=1e-3).argsort())
+    """
+    assert child(program, NUMBA_CACHE_DIR=str(tmp_path), OTXP_KERNELS="all") == ["1", "2", "0"]

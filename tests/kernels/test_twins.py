@@ -10,6 +10,7 @@ import pytest
 
 from otxp import ConvergenceWarning, PointCloud, sinkhorn
 from otxp._arrays import leaves
+from otxp._core.checksum import weighted_bits
 from otxp._core.kernel import Weigh
 from otxp._core.problem import Problem
 from otxp._costs.cloud import between
@@ -62,6 +63,7 @@ def calls(dtype, n, m, flipped):
     rows = np.broadcast_to(rng.integers(n, size=900), (2, 900))
     ends = Ends(rows, n), Ends(rng.integers(m, size=(2, 900)), m)
     return {
+        weighted_bits: (dense.matrix, rng.integers(2**31, size=m, dtype=np.int32)),
         Dense.minima: (dense, g),
         Dense.kernel: (dense, f, g, eps),
         tile_of_kernel: (dense, f, g, eps),

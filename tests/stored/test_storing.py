@@ -186,3 +186,19 @@ def test_a_later_state_dict_is_refused():
     state._metadata[""]["version"] += 1
     with pytest.raises(ValueError, match="Upgrade otxp"):
         module.load_state_dict(state)
+
+
+def test_torchs_legacy_container_is_refused(monkeypatch):
+    torch, legacy = pytest.importorskip("torch"), {"_use_new_zipfile_serialization": False}
+    cost, file = [[0.0, 1.0], [1.0, 0.0]], io.BytesIO()
+    solution = otxp.sinkhorn(torch.tensor(cost), eps=1.0)
+    with pytest.raises(ValueError, match="legacy container"):
+        torch.save(solution, io.BytesIO(), **legacy)
+    with monkeypatch.context() as patch:  # As an earlier version wrote it.
+        patch.setattr("otxp._api.solution.refuse_legacy_container", lambda _: None)
+        torch.save(solution, file, **legacy)
+    with pytest.raises(ValueError, match="legacy container"):
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    torch.save(otxp.emd(cost), file := io.BytesIO(), **legacy)  # NumPy's arrays are stored inline.
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert loaded.plan.tolist() == [[0.5, 0], [0, 0.5]]

@@ -53,6 +53,7 @@ def certify(solution: Solution) -> Certificate:
         raise TypeError(
             f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
         )
+    solution._require_cost()
     coupling = at_its_cheapest(solution._coupling).as_solved
     if isinstance(coupling, GromovCoupling):
         raise TypeError(

@@ -178,4 +178,4 @@ def _starts(init: object, problems: list[Entropic]) -> list[Start | None]:
             f"init is a {type(init).__name__}, but must be what debiased_sinkhorn returned."
         )
     pairs = zip((init.across, init.within_a, init.within_b), problems, strict=True)
-    return [admit_init((old.f, old.g), problem) for old, problem in pairs]
+    return [admit_init(old._start(), problem) for old, problem in pairs]

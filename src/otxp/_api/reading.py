@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from .._arrays import Array, library, tree_map
+from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.marginal import Fixed
@@ -11,7 +11,7 @@ from .._costs.cheapest import SHARE_OF_TOL, cheapest
 from .._costs.lattice.cost import Lattice
 from .._entropic.coupling import Scaled, averages_from
 from .._entropic.problem import Entropic
-from .._errors import require_memory, spoilt
+from .._errors import first_at, require, require_memory, spoilt
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
 from .._input.chance import admit_uniforms
@@ -19,6 +19,7 @@ from .._input.checks import broadcast_batches, count, spread, unflatten_cells
 from .._input.index import admit_rows
 from .._input.operand import admit_operand
 from .._input.support import Support
+from .borrowed import Checksums, require_rows_unchanged
 
 T = TypeVar("T")
 
@@ -134,10 +135,11 @@ def _heaviest(coupling: Coupling, *, k: int) -> tuple[Array, Array]:
     return tree_map(coupling.problem.cost.presented, coupling.heaviest(k, side=ROWS))
 
 
-def some_rows(coupling: Coupling, given: object) -> Array:
+def some_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
     problem = coupling.problem
     index, sound, single = admit_rows(problem.cost.gathered(given), problem.a)
     _require_room("Rows", coupling, (index.shape[-1], problem.cost.shape[1]), "Ask for fewer.")
+    require_rows_unchanged(coupling, sums, index)
     rows = read(coupling, index, fn=_lines)
     rows = rows if isinstance(sound, bool) else spoilt(rows, sound[..., None])
     return problem.cost.presented(rows[..., 0, :] if single else rows)
@@ -149,7 +151,17 @@ def _lines(coupling: Coupling, index: Array) -> Array:
 
 def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array]:
     a = coupling.as_solved.problem.a
-    return read(library(a).constant(coupling), admit_uniforms(size, rng, a), fn=_drawn)
+    rows, columns = read(library(a).constant(coupling), admit_uniforms(size, rng, a), fn=_drawn)
+
+    def explain(fine: Host) -> str:
+        problem = list(first_at(~fine)[0][:-1])
+        return (
+            f"The plan{problem or ''} has no mass, or its solve has failed, so no pair can be "
+            "drawn from it. If rho is far below the costs, raise it, or pass relative=."
+        )
+
+    require(rows >= 0, explain)
+    return rows, columns
 
 
 def _drawn(coupling: Coupling, uniforms: Array) -> tuple[Array, Array]:

@@ -100,7 +100,7 @@ def sinkhorn(
         form, *numbers[:4], mass=numbers[4], relative=relative, warn=warn, staged=iters is None
     )
     stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
-    potentials = problem.cost.gathered((init.f, init.g) if isinstance(init, Solution) else init)
+    potentials = problem.cost.gathered(init._start() if isinstance(init, Solution) else init)
     start = None if potentials is None else admit_init(potentials, problem)
     solved = run(problem, stop, admit_iters(iters), start, even=(a is None, b is None))
     return Solution._of(*solved, Support.of(form, problem))

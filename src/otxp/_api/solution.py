@@ -22,9 +22,10 @@ from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
 from .._input.support import Side, Support
 from .._storage import format1
-from .._storage.format import State, Stored
+from .._storage.format import State, Stored, refuse_legacy_container
 from .._storage.solution import coupling_of, points_state, state_of, support_of
 from . import reading
+from .borrowed import Checksums, Needs, checksums_of, reads_cost, require_unchanged
 
 STATUS = ("converged", "error", "n_iter", "eps")
 
@@ -33,9 +34,10 @@ class Solution(Stored):
     """A transport plan P, and what can be read from it. Every solver returns one.
 
     Batch axes lead every field. Only the four status fields are stored. The others are computed
-    each time they are read, in the grad mode of the solve, so keep what you need twice. Points and
-    weights were copied, but a dense cost is only referenced: do not change it while you use this.
-    Only `plan` and `log_plan` form a matrix that the solve did not.
+    each time they are read, in the grad mode of the solve, so keep what you need twice. All input
+    was copied, except a cost matrix of over 2**18 entries: if you change that in place, members
+    that need it raise RuntimeError. Only `plan` and `log_plan` form a matrix that the solve did
+    not.
 
     Attributes
     ----------
@@ -60,13 +62,15 @@ class Solution(Stored):
     _sight: Sight = Sight.FULL  # That of the solve, which holds for what is read from it too.
     _support: Support | None = None
     _flipped: bool = False  # Whether this is the `T` of what a solver returned.
+    _checksums: Checksums = ()
 
     @classmethod
     def _of(cls, coupling: Coupling, status: Status, support: Support | None = None) -> Self:
         if library(status.error).traces:
             coupling = coupling.in_form(cheapest=False)
         fields = {"_coupling": coupling, "_sight": SIGHT.get(), "_support": support}
-        return cls.assemble(fields | {"_flipped": False} | status._asdict())
+        fields |= {"_flipped": False, "_checksums": checksums_of(coupling, support)}
+        return cls.assemble(fields | status._asdict())
 
     @property
     def T(self) -> Self:
@@ -76,7 +80,7 @@ class Solution(Stored):
     @property
     def plan(self) -> Result:
         """P, of shape (..., n, m)."""
-        return self._call(reading.formed, "plan")
+        return self._call(Needs.PLAN, reading.formed, "plan")
 
     @property
     def log_plan(self) -> Result:
@@ -84,15 +88,15 @@ class Solution(Stored):
 
         For `sinkhorn` it is -inf only at zero weights and forbidden pairs.
         """
-        return self._call(reading.formed, "log_plan")
+        return self._call(Needs.PLAN, reading.formed, "log_plan")
 
     def apply(self, v: ArrayLike) -> Result:
         """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
-        return self._call(reading.applied, v, "v", "totals", ROWS)
+        return self._call(Needs.PLAN, reading.applied, v, "v", "totals", ROWS)
 
     def apply_transpose(self, u: ArrayLike) -> Result:
         """P.T @ u without forming P, for a vector (..., n) or a matrix (..., n, k)."""
-        return self._call(reading.applied, u, "u", "totals", COLUMNS)
+        return self._call(Needs.PLAN, reading.applied, u, "u", "totals", COLUMNS)
 
     def project(self, v: ArrayLike, at: ArrayLike | None = None) -> Result:
         """`apply` with the rows of P normalised: each source's average of ``v`` over its targets.
@@ -108,13 +112,13 @@ class Solution(Stored):
         array([10.1, 15. , 20. ])
         """
         if at is None:
-            return self._call(reading.applied, v, "v", "averages", ROWS)
+            return self._call(Needs.COST, reading.applied, v, "v", "averages", ROWS)
         if isinstance(self._coupling, GromovCoupling):
             raise TypeError(
                 "New points have no cost to the other space of a Gromov-Wasserstein solution. "
                 "Solve again with them, at a tiny weight if they are not to change the plan."
             )
-        return self._call(reading.projected_at, self._points("at"), v, at)
+        return self._call(Needs.COST, reading.projected_at, self._points("at"), v, at)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
         """Where the source points of a `PointCloud` go, or new points x: ``project(y, at=x)``."""
@@ -136,22 +140,26 @@ class Solution(Stored):
                [1]]), array([[0.25],
                [0.5 ]]))
         """
-        columns, masses = self._call(reading.heaviest, k)
+        columns, masses = self._call(Needs.PLAN, reading.heaviest, k)
         return columns, masses
 
     def rows(self, index: ArrayLike | slice) -> Result:
         """``plan[..., index, :]`` without forming P. Each problem may have an index of its own."""
-        return self._call(reading.some_rows, index)
+        rows = enter(self._sight, reading.some_rows, self._coupling, self._checksums, index)
+        return cast(Result, rows)
 
     def sample(self, size: int, rng: object = None) -> tuple[Result, Result]:
         """Pairs that are drawn independently with the odds P, as (rows, columns), each (..., size).
 
         ``rng`` is an int, which gives the same draws on every library; a NumPy generator; or a
-        torch generator or JAX key, for a solution of that library. A plan without mass gives -1.
+        torch generator or JAX key, for a solution of that library.
+        None takes the default generator of torch for tensors and of CuPy for its arrays, and else
+        fresh entropy. A plan without mass raises ValueError or, while JAX traces and with
+        ``check=False``, gives -1.
         """
         sight = min(self._sight, Sight.QUIET)  # A generator cannot be part of a graph.
-        rows, columns = enter(sight, reading.sampled, self._coupling, size, rng)
-        return cast(Result, rows), cast(Result, columns)
+        rows, columns = self.replace(_sight=sight)._call(Needs.PLAN, reading.sampled, size, rng)
+        return rows, columns
 
     def sparse_plan(self) -> tuple[Result, Result, Result]:
         """An exact plan as (rows, columns, masses), each (..., n + m - 1).
@@ -160,7 +168,7 @@ class Solution(Stored):
         of `gromov_wasserstein` need not be a vertex, and may have more.
         """
         self._exact("sparse_plan")
-        rows, columns, masses = self._read(reading.listed)
+        rows, columns, masses = self._read(Needs.PLAN, reading.listed)
         return rows, columns, masses
 
     @public
@@ -186,17 +194,17 @@ class Solution(Stored):
     @property
     def marginal_a(self) -> Result:
         """The row sums of P."""
-        return self._read(reading.field, name="marginal", side=ROWS)
+        return self._read(Needs.PLAN, reading.field, name="marginal", side=ROWS)
 
     @property
     def marginal_b(self) -> Result:
         """The column sums of P."""
-        return self._read(reading.field, name="marginal", side=COLUMNS)
+        return self._read(Needs.PLAN, reading.field, name="marginal", side=COLUMNS)
 
     @property
     def mass(self) -> Result:
         """The sum of P."""
-        return self._read(reading.number, name="total_mass")
+        return self._read(Needs.POTENTIALS, reading.number, name="total_mass")
 
     @property
     def f(self) -> Result:
@@ -205,12 +213,12 @@ class Solution(Stored):
         In a balanced problem the free constant is fixed by <a, f> = <b, g>, and in a partial one
         by max f = max g. For `gromov_wasserstein`, C is the gradient of its energy at P.
         """
-        return self._read(reading.field, name="potential", side=ROWS)
+        return self._read(Needs.POTENTIALS, reading.field, name="potential", side=ROWS)
 
     @property
     def g(self) -> Result:
         """The potential on columns."""
-        return self._read(reading.field, name="potential", side=COLUMNS)
+        return self._read(Needs.POTENTIALS, reading.field, name="potential", side=COLUMNS)
 
     @property
     def value(self) -> Result:
@@ -218,12 +226,12 @@ class Solution(Stored):
 
         For `gromov_wasserstein` its energy, fused or not, stands for <P, C>, as in `value_entropy`.
         """
-        return self._read(reading.number, name="value")
+        return self._read(Needs.OBJECTIVE, reading.number, name="value")
 
     @property
     def value_linear(self) -> Result:
         """<P, C>. For `gromov_wasserstein` C is its ``cost``, or 0 if it had none."""
-        return self._read(reading.number, name="value_linear")
+        return self._read(Needs.COST, reading.number, name="value_linear")
 
     @property
     def value_quadratic(self) -> Result:
@@ -233,12 +241,12 @@ class Solution(Stored):
                 "value_quadratic needs a solution of otxp.gromov_wasserstein, but this one is of a "
                 "linear problem. Use value_linear."
             )
-        return self._read(reading.number, name="value_quadratic")
+        return self._read(Needs.COST, reading.number, name="value_quadratic")
 
     @property
     def value_entropy(self) -> Result:
         """<P, C> + eps sum P (log P - 1)."""
-        return self._read(reading.number, name="value_entropy")
+        return self._read(Needs.COST, reading.number, name="value_entropy")
 
     def __repr__(self) -> str:
         problem = self._coupling.problem
@@ -259,23 +267,39 @@ class Solution(Stored):
         return "Solution(" + ",\n         ".join(lines) + ")"
 
     def _state(self) -> State:
+        refuse_legacy_container(self.error)
         if self._flipped:
             return self.T._state() | {"T": True}
+        self._require_cost()
         points = points_state(self._support, self._coupling)
         return {name: getattr(self, name) for name in STATUS} | state_of(self._coupling) | points
 
     @classmethod
     def _fields(cls, state: State, version: int) -> dict[str, object]:
+        refuse_legacy_container(state["error"])
         with np.errstate(all="ignore"):
             state = format1.solution_state(state) if version == 1 else state
             status = Status(*(state[name] for name in Status._fields))
             solution = cls._of(coupling_of(state), status, support_of(state))
         return vars(solution.T if state.get("T") else solution)
 
-    def _read(self, fn: Callable[..., object], **static: object) -> Result:
-        return self._call(reading.read, fn=fn, **static)
+    def _require_cost(self) -> None:
+        if self._checksums:
+            enter(self._sight, require_unchanged, self._coupling, self._checksums)
 
-    def _call(self, fn: Callable[..., object], /, *arguments: object, **options: object) -> Result:
+    def _start(self) -> tuple[Result, Result]:
+        """f and g as constants. Unlike their derivatives, they outlast a change of the cost."""
+        fixed = library(self.error).constant(self)
+        return fixed.f, fixed.g
+
+    def _read(self, needs: Needs, fn: Callable[..., object], **static: object) -> Result:
+        return self._call(needs, reading.read, fn=fn, **static)
+
+    def _call(
+        self, needs: Needs, fn: Callable[..., object], /, *arguments: object, **options: object
+    ) -> Result:
+        if self._checksums and enter(self._sight, reads_cost, self._coupling, needs):
+            self._require_cost()
         return cast(Result, enter(self._sight, fn, self._coupling, *arguments, **options))
 
     def _points(self, what: str) -> Support:
@@ -299,4 +323,5 @@ def _transposed(solution: Solution) -> Solution:
         _coupling=coupling.transposed,
         _support=support and support.transposed,
         _flipped=not solution._flipped,
+        _checksums=solution._checksums[::-1],
     )

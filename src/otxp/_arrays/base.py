@@ -146,7 +146,10 @@ class Library(Control, Derivatives):
         return self.xp.argsort(x, axis=-1)[..., :k]
 
     def uniforms(self, rng: object, shape: Shape, like: Array) -> Array | None:
-        """Numbers from [0, 1) in the widest float, if ``rng`` is this library's own kind."""
+        """Numbers from [0, 1) in the widest float, if ``rng`` is this library's own kind.
+
+        None is that where the library's convention is a default generator, which a seed governs.
+        """
         return None
 
     def sums_at(self, index: Array, values: Array) -> Array:

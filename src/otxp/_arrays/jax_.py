@@ -173,6 +173,10 @@ class Jax(Library):
     def to_numpy(self, x: Array) -> Host:
         return np.asarray(x)
 
+    def from_numpy(self, x: Host, like: Array, dtype: DType = None) -> Array:
+        # JAX may share NumPy's memory, or read it only later, when the caller has reused it.
+        return jnp.asarray(np.array(x, dtype))
+
     def snapshot(self, x: Array) -> Array:
         return x
 

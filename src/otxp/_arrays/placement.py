@@ -91,6 +91,11 @@ class Placement:
         """A copy that later changes to ``x`` do not reach, though gradients do."""
         return self.xp.asarray(x, copy=True)
 
+    def bits(self, x: Array) -> Array:
+        """The bits of floats, as signed integers of the same size."""
+        floats = self.to_numpy(x)
+        return self.from_numpy(floats.view(f"i{floats.itemsize}"), x)
+
     def from_numpy(self, x: Host, like: Array, dtype: DType = None) -> Array:
         return self.xp.asarray(x, dtype=dtype, device=self.device(like))
 

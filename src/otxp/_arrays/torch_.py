@@ -173,6 +173,9 @@ class Torch(Library):
     def snapshot(self, x: Tensor) -> Tensor:
         return x.clone()
 
+    def bits(self, x: Tensor) -> Tensor:
+        return x.resolve_neg().view(torch.int32 if x.dtype == torch.float32 else torch.int64)
+
     def at_least(self, x: Tensor, bound: Tensor | float) -> Tensor:
         return torch.clamp(x, min=bound)
 
@@ -206,10 +209,10 @@ class Torch(Library):
         return x.topk(k, largest=False, sorted=False).indices
 
     def uniforms(self, rng: object, shape: Shape, like: Tensor) -> Tensor | None:
-        if not isinstance(rng, torch.Generator):
+        if not isinstance(rng, torch.Generator | None):
             return None
-        wide = self.floats(like)[1]
-        return torch.rand(shape, generator=rng, dtype=wide, device=rng.device).to(like.device)  # type: ignore[call-overload]
+        wide, device = self.floats(like)[1], like.device if rng is None else rng.device
+        return torch.rand(shape, generator=rng, dtype=wide, device=device).to(like.device)
 
     def solve(self, matrix: Tensor, rhs: Tensor) -> Tensor:
         if matrix.is_mps:  # It has no solver in torch 2.6, and these systems are small.

@@ -134,6 +134,7 @@ class Namespace(Protocol):
     float32: DType
     float64: DType
     int32: DType
+    int64: DType
     inf: float
     linalg: _LinearAlgebra
     finfo: Callable[[DType], FloatInfo]

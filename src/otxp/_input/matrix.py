@@ -3,6 +3,7 @@
 import math
 
 from .._arrays import Array, Host, library, replace
+from .._core.checksum import kept
 from .._core.cost import Cost
 from .._costs.dense import Dense, forbid_faults
 from .._errors import Sound, first_at, require, require_matrices
@@ -30,9 +31,9 @@ class Entries(Form):
         return Outline(shape[-2], shape[-1], {"cost": shape[:-2]})
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Sound]:
-        require_matrices((*a.shape, b.shape[-1]), a)
+        require_matrices(shape := (*a.shape, b.shape[-1]), a)
         survives = require_costs_survive(self.matrix, a, b) if given.rounded("cost") else True
-        matrix, lib = spread(given.arrays["cost"], a.shape[:-1], 2), library(a)
+        matrix, lib = spread(kept(given.arrays["cost"], shape), a.shape[:-1], 2), library(a)
         if lib.checks or "a" in given.arrays or "b" in given.arrays:
             cost, sound = admit_entries(matrix, a, b)
         else:  # No weight is zero, so no fault can be mended, and none needs explaining.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .._arrays import Array, ArrayLike, Device, DType, Library, Sight, library
+from .._core.checksum import kept
 from .._core.cost import Cost
 from .._costs.dense import forbid_faults
 from .._costs.streamed import Streamed
@@ -30,8 +31,9 @@ def by_user_metric(
             )
         stream = False
     if stream is False:
-        require_matrices((*x.shape[:-1], y.shape[-2]), x)
-        return admit_entries(wrapped.unmended(x, y), a, b)
+        require_matrices(shape := (*x.shape[:-1], y.shape[-2]), x)
+        # The metric may have written into a buffer that it uses again.
+        return admit_entries(kept(wrapped.unmended(x, y), shape), a, b)
     sound = require_mendable(Streamed(x, y, first[1], wrapped.unmended, False), a, b)
     return Streamed(x, y, first[1], wrapped, False), sound
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .._arrays import Array, Team, is_foreign, library, ulp
+from .._core.checksum import kept
 from .._core.cost import Cost
 from .._costs.dense import forbid_faults
 from .._costs.sharded import Sharded
@@ -36,7 +37,8 @@ class Shards(Form):
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Sound]:
         """Every process sees every fault, so that none goes on alone and waits for the others."""
-        lib, local = library(a), spread(given.arrays["cost"], a.shape[:-1], 2)
+        lib, local = library(a), kept(given.arrays["cost"], (*a.shape, b.shape[-1]))
+        local = spread(local, a.shape[:-1], 2)
         require_matrices(local.shape, a)
         if lib.checks:
             self._require_agreement(given, a)

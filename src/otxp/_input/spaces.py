@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Array, Host, library, replace, ulp
+from .._core.checksum import kept
 from .._core.cost import Cost
 from .._core.kernel import over, smallest_factor
 from .._costs.dense import Dense
@@ -171,7 +172,8 @@ class Spaces(Form):
             assert isinstance(cost, Dense)
             matrix = cost.matrix
         else:
-            matrix = spread(given.arrays[name], weights.shape[:-1], 2)
+            matrix = kept(given.arrays[name], (*weights.shape, weights.shape[-1]))
+            matrix = spread(matrix, weights.shape[:-1], 2)
             if given.rounded(name):
                 sound = require_costs_survive(form._parts()["cost"], weights, weights)
         if not lib.known(weights > 0):

@@ -1,6 +1,7 @@
 """One line for each file of kernels. The gate imports this, and so numba, on first need."""
 
 from . import (
+    checksum,
     dense,
     lattice,
     lbfgs,
@@ -14,6 +15,7 @@ from . import (
 )
 
 __all__ = [
+    "checksum",
     "dense",
     "lattice",
     "lbfgs",

@@ -37,13 +37,21 @@ def jit(**options: object) -> Callable[[Function], Function]:
         except RuntimeError:  # No cache directory is writable.
             compiled = numba.njit(**options)(function)
 
-        @functools.wraps(function)
-        def call(*args: object) -> object:
+        def through_cache(*args: object) -> object:
             try:
                 return compiled(*args)
             except (EOFError, pickle.UnpicklingError):
                 # A file of the cache is damaged. This empties the cache, so it is written anew.
                 compiled.recompile()
+                return compiled(*args)
+
+        @functools.wraps(function)
+        def call(*args: object) -> object:
+            nonlocal compiled
+            try:
+                return through_cache(*args)
+            except OSError:  # The cache cannot be read or written, as on a full disk.
+                compiled = numba.njit(**options)(function)
                 return compiled(*args)
 
         return cast(Function, call)

@@ -1,9 +1,11 @@
 """The version number of a stored object, and the hooks through which pickle sees it."""
 
 import copy
+import inspect
+import traceback
 from typing import Any, Self
 
-from .._arrays import Record, register_records
+from .._arrays import Array, Record, library, register_records
 
 FORMAT = 2
 
@@ -17,6 +19,20 @@ def require_readable(what: object, version: int) -> None:
             f"This {type(what).__name__} was stored in format {version}, by a later version of "
             f"otxp, but this version reads formats up to {FORMAT}. Upgrade otxp."
         )
+
+
+def refuse_legacy_container(like: Array) -> None:
+    """It fills its tensors only after everything else is loaded, and pickle is not told of that."""
+    if library(like).name != "torch":
+        return
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        in_torch = frame.f_globals.get("__name__") == "torch.serialization"
+        if in_torch and frame.f_code.co_name in ("_legacy_save", "_legacy_load"):
+            raise ValueError(
+                "A Solution cannot be stored in torch's legacy container, which would rebuild it "
+                "from tensors that are not yet filled. Save it without "
+                "_use_new_zipfile_serialization=False."
+            )
 
 
 class Stored(Record):

@@ -3,6 +3,7 @@
 import math
 
 from .._arrays import Array, library, replace
+from .._core.checksum import kept
 from .._core.cost import Cost
 from .._core.coupling import Coupling, Transposed
 from .._core.marginal import Relaxed
@@ -100,9 +101,9 @@ def _gromov_of(state: State) -> GromovCoupling:
     step = step.transposed if state["T"] else step
     cost = state["cost"] and _cost_of({"cost": state["cost"], "a": state["alpha"]})
     assert cost is None or isinstance(cost, Dense | Quadratic)
-    spaces = Space(**state["cx"]), Space(**state["cy"])
+    spaces = [Space(_kept(state[k]["matrix"]), state[k]["basis"]) for k in ("cx", "cy")]
     sides = step.problem.source, step.problem.target
-    problem = Gromov(*spaces, cost, state["alpha"], *sides, state["streamed"])
+    problem = Gromov(spaces[0], spaces[1], cost, state["alpha"], *sides, state["streamed"])
     return GromovCoupling(problem, step, state["offsets"])
 
 
@@ -154,7 +155,7 @@ def _cost_state(cost: Cost) -> State:
 def _cost_of(state: State) -> Cost:
     cost, lib = state["cost"], library(state["a"])
     if "matrix" in cost:
-        return Dense(cost["matrix"], clean=cost["clean"])
+        return Dense(_kept(cost["matrix"]), clean=cost["clean"])
     if "values" in cost:
         return listed(cost["rows"], cost["columns"], cost["values"], cost["shape"], state["a"])[0]
     if "axes" in cost:
@@ -168,6 +169,12 @@ def _cost_of(state: State) -> Cost:
         squares = Quadratic.of(x, y, centre)
         return Lattice(*squares.parts, cost["lattice"]) if "lattice" in cost else squares
     return Streamed(x, y, centre, products if metric == "products" else METRICS[metric], False)
+
+
+def _kept(matrix: Array) -> Array:
+    """A matrix that was stored beside its solution is loaded as the same array."""
+    with library(matrix).recording():
+        return kept(matrix, matrix.shape)
 
 
 def _unbatched(axis: Array) -> Array:

@@ -1,0 +1,112 @@
+"""Refuse to read a solution whose cost the caller has changed since the solve.
+
+A solution copies its input, except for a large matrix and for what a user's metric refers to.
+"""
+
+import enum
+
+from .._arrays import Array, library, replace
+from .._core.checksum import checksums, is_copied
+from .._core.coupling import Coupling
+from .._costs.dense import Dense
+from .._costs.sharded import Sharded
+from .._costs.squares import some_rows
+from .._costs.streamed import Streamed
+from .._entropic.coupling import Converged, Scaled
+from .._gromov.coupling import GromovCoupling
+from .._input.metric import Wrapped
+from .._input.support import Support
+from .._kernels import opaque
+
+# One for each of `_costs`, or None where that cannot change. It is () if none can.
+Checksums = tuple[Array | None, ...]
+
+MATRIX_CHANGED = (
+    "A cost matrix was changed in place after the solve. A Solution does not copy a large matrix, "
+    "and computes its members from it when they are read. Read them before you reuse the array, "
+    "or solve a copy of it."
+)
+METRIC_CHANGED = (
+    "The metric gives other costs than in the solve, so what it refers to was changed. A streamed "
+    "Solution calls it when a member is read. Read them before the change, or pass stream=False."
+)
+# Up to this share of a cost's rows, it is quicker to gather and check only those.
+FEW_ROWS = 1 / 8
+
+
+class Needs(enum.Enum):
+    """What a member is computed from."""
+
+    POTENTIALS = enum.auto()
+    OBJECTIVE = enum.auto()
+    PLAN = enum.auto()
+    COST = enum.auto()
+
+
+def _costs(coupling: Coupling) -> tuple[object, ...]:
+    """In an order that transposing reverses."""
+    if not isinstance(coupling, GromovCoupling):
+        return (coupling.as_solved.problem.cost,)
+    problem = coupling.gromov
+    cx, cy = (Dense(x.matrix) if x.basis is None else None for x in (problem.cx, problem.cy))
+    return cx, problem.cost, cy
+
+
+def _checksums(cost: object, batch: tuple[int, ...]) -> Array | None:
+    if isinstance(cost, Dense):
+        return None if is_copied(cost.stored.shape) else checksums(cost.stored)
+    if isinstance(cost, Sharded):  # All its processes must agree on whether it is large.
+        return None if is_copied((*batch, *cost.shape)) else checksums(cost.local)
+    if isinstance(cost, Streamed) and isinstance(cost.metric, Wrapped):
+        return checksums(opaque(_sample, cost.transposed if cost.flipped else cost))
+    return None
+
+
+def _sample(cost: Streamed) -> Array:
+    """A change to a metric's parameters shows in a few costs. All of them would take a pass."""
+    return replace(cost, x=some_rows(cost.x), y=some_rows(cost.y)).formed()
+
+
+def checksums_of(coupling: Coupling, support: Support | None) -> Checksums:
+    """There are none if the library's arrays cannot change, or in a call that checks nothing."""
+    a = coupling.as_solved.problem.a
+    by_our_metric = support is not None and isinstance(support.metric, str)
+    if library(a).traces or not library(a).checks or by_our_metric:
+        return ()
+    sums = tuple([_checksums(cost, a.shape[:-1]) for cost in _costs(coupling)])
+    return sums if any(x is not None for x in sums) else ()
+
+
+def reads_cost(coupling: Coupling, needs: Needs) -> bool:
+    """Exact and Gromov-Wasserstein plans are stored apart from the caller's matrices."""
+    solved = coupling.as_solved
+    if not isinstance(solved, Scaled):
+        return needs in (Needs.OBJECTIVE, Needs.COST)
+    if isinstance(solved, Converged) and not library(solved.problem.a).is_tracked(solved):
+        return needs in (Needs.PLAN, Needs.COST)
+    return True
+
+
+def require_unchanged(coupling: Coupling, sums: Checksums) -> None:
+    a = coupling.as_solved.problem.a
+    lib = library(a)
+    for cost, then in zip(_costs(coupling), sums, strict=True):
+        if then is None or (now := _checksums(cost, a.shape[:-1])) is None:
+            continue
+        same = now == then
+        if isinstance(cost, Sharded):  # No process may go on alone, and wait for the others.
+            same = cost.team.least(lib.xp.astype(lib.xp.all(same)[None], a.dtype)) > 0
+        if not lib.known(same):
+            raise RuntimeError(METRIC_CHANGED if isinstance(cost, Streamed) else MATRIX_CHANGED)
+
+
+def require_rows_unchanged(coupling: Coupling, sums: Checksums, index: Array) -> None:
+    """For some rows of the plan, in a time that follows their number where that is possible."""
+    if not sums or not reads_cost(coupling, Needs.PLAN):
+        return
+    cost, lib, then = coupling.problem.cost, library(index), sums[0]
+    few = index.shape[-1] <= FEW_ROWS * cost.shape[0] and not lib.is_tracked(coupling)
+    if then is None or not (few and isinstance(cost, Dense) and not cost.flipped):
+        require_unchanged(coupling, sums)
+    elif not lib.known(checksums(cost.whole_rows(index))[..., 0] == lib.take(then[..., 0], index)):
+        raise RuntimeError(MATRIX_CHANGED)

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -172,3 +173,101 @@ def test_regular_graphs_that_are_not_isomorphic():
     solution = gromov_wasserstein(cycle(6), triangles, eps=0)
     assert solution.value == pytest.approx(energy(cycle(6), triangles, solution.plan))
     assert 0.1 < solution.value <= 8 / 36 + 1e-9
+
+
+def test_a_default_eps_that_matches_nothing_is_told():
+    with pytest.warns(UserWarning, match="about the product of the weights.*eps=0"):
+        gromov_wasserstein(cycle(200), cycle(200))
+    assert gromov_wasserstein(cycle(200), shuffled(cycle(200))[0], eps=0).value == 0
+
+
+def stretched_cloud():
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(100, 3)) * (3, 2, 1), rng.permutation(100)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("far", [60, 1000])
+@pytest.mark.parametrize("form", ["matrices", "clouds"])
+def test_an_outlier_does_not_move_the_default_eps(form, far, dtype):
+    x, order = stretched_cloud()
+    x[0] = far, 0, 0
+    spaces = [dtype(cdist(p, p, "sqeuclidean")) for p in (x, x[order])]
+    clouds = PointCloud(dtype(x)), PointCloud(dtype(x[order]))
+    solution = gromov_wasserstein(*(clouds if form == "clouds" else spaces))
+    assert solution.eps == pytest.approx(0.05 * spaces[0][1:, 1:].var(), 1e-4)
+    assert np.mean(solution.plan.argmax(0) == order) >= 0.98
+    plan, (cx, cy) = np.float64(solution.plan), map(np.float64, spaces)
+    if form == "matrices" and far == 60:  # Further out, the weights' rounding would move the step.
+        step = -4 * cx @ plan @ cy
+        following = otxp.sinkhorn(step, eps=float(solution.eps), tol=1e-8).plan
+        assert np.abs(following - plan).sum() < 1e-3
+
+
+def test_relative_std_still_counts_an_outlier():
+    x = stretched_cloud()[0]
+    x[0] = 60, 0, 0
+    found = gromov_wasserstein(PointCloud(x), PointCloud(x), relative="std")
+    assert found.eps == pytest.approx(0.05 * cdist(x, x, "sqeuclidean").var())
+
+
+def test_scattered_sentinels_do_not_move_the_default_eps():
+    lengths, huge = components((30,), 0), np.random.default_rng(0).random((30, 30)) < 0.02
+    cx = np.where(huge | huge.T, 1e9, lengths)
+    found = gromov_wasserstein(cx, shuffled(cx)[0])
+    assert found.eps == pytest.approx(0.05 * cx[cx < 1e9].var())
+    assert np.mean(found.plan.argmax(0) == shuffled(cx)[1]) > 0.9
+
+
+def test_a_sentinel_in_the_cost_does_not_move_the_default_eps():
+    cx, cost = components((30,), 0), np.random.default_rng(0).random((30, 30))
+    found = gromov_wasserstein(cx, cx, cost=np.where(cost < 0.05, 1e9, cost))
+    assert found.eps == pytest.approx(0.05 * (cx.var() + cost.std()) / 2, rel=0.2)
+
+
+def test_the_default_eps_of_ordinary_spaces_follows_their_deviation():
+    rng = np.random.default_rng(0)
+    x, wide, edges = rng.random((40, 2)), rng.normal(size=(40, 300)), rng.random((40, 40)) < 0.1
+    clusters, tail = x + 10 * (np.arange(40) < 8)[:, None], rng.exponential(size=(40, 2))
+    for cx in (
+        *(cdist(p, p) for p in (clusters, wide, tail)),
+        np.exp(-100 * cdist(x, x) ** 2),
+        *(edges + noise * rng.random((40, 40)) for noise in (0, 1e-16, 1e-3)),
+    ):
+        found = gromov_wasserstein(cx, cx, max_iter=1, warn=False)
+        assert 0.5 < found.eps / (0.05 * cx.var()) < 2
+
+
+@pytest.mark.parametrize("eps", [0, None])
+def test_an_outlier_that_drowns_the_other_costs_is_told(eps):
+    x, y = np.random.default_rng(0).normal(size=(2, 20, 2))
+    x[0] = y[0] = 1e6, 0
+    with pytest.warns(otxp.ConvergenceWarning, match="those of an outlier"):
+        assert not gromov_wasserstein(PointCloud(x), PointCloud(y), eps=eps).converged
+
+
+def test_an_isometry_proves_itself_beside_a_far_outlier():
+    x, order = stretched_cloud()
+    x[0] = 1e6, 0, 0
+    solution = gromov_wasserstein(*(cdist(p, p, "sqeuclidean") for p in (x[order], x)), eps=0)
+    np.testing.assert_array_equal(solution.assignment(), order)
+    assert solution.value == 0
+
+
+@pytest.mark.parametrize(
+    ("scale", "options", "message"),
+    [
+        (0.1, {}, None),
+        (10, {"relative": "std"}, None),
+        (10, {"warn": False}, None),
+        (10, {}, "default eps is .* times rho.*relative="),
+        (10, {"eps": 500}, "next to no mass moves.*relative="),
+        (0.1, {"eps": 0.1, "cost": np.full((40, 50), 100.0)}, "next to no mass moves"),
+    ],
+)
+def test_a_rho_in_the_wrong_unit_is_told_once(scale, options, message, recwarn):
+    rng = np.random.default_rng(0)
+    clouds = (PointCloud(scale * rng.normal(size=shape)) for shape in ((40, 2), (50, 3)))
+    gromov_wasserstein(*clouds, rho=1, **options)
+    assert len(recwarn) == bool(message)
+    assert all(re.search(message, str(w.message)) for w in recwarn)

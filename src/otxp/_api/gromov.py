@@ -7,6 +7,7 @@ from .._arrays import Array, ArrayLike, library, public
 from .._core.kernel import over
 from .._entropic.stopping import Focus
 from .._exact.host import rounding_of
+from .._gromov.advice import report_useless_plan
 from .._gromov.coupling import GromovCoupling
 from .._gromov.problem import Gromov, Terms
 from .._gromov.run import run_entropic, run_exact
@@ -50,13 +51,15 @@ def gromov_wasserstein(
     Parameters
     ----------
     cx, cy : array, shapes (..., n, n) and (..., m, m), or PointCloud(x)
-        The costs within each space. They must be finite, and need not be symmetric. Two clouds
-        with squared Euclidean costs take memory in proportion to n + m.
+        The costs within each space. They must be finite, and need not be symmetric. One huge number
+        may stand for "no path". Two clouds with squared Euclidean costs take memory in proportion
+        to n + m.
     a, b : array, shapes (..., n) and (..., m), optional
         Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
     eps : float or array of the batch's shape, optional
-        Regularisation, as in POT. By default it is 0.05 with ``relative="std"``. At 0, which must
-        not be traced, the steps are exact and the solution has the members of one of `emd`.
+        Regularisation, as in POT. By default it is 0.05 of the unit of ``relative="std"``, taken
+        without outliers and sentinels. At 0, which must not be traced, the steps are exact and the
+        solution has the members of one of `emd`.
     cost : array of shape (..., n, m) or PointCloud, optional
         A cost between the spaces, for the fused problem (1 - alpha) <P, cost> + alpha energy.
     alpha : float or array of the batch's shape
@@ -67,7 +70,8 @@ def gromov_wasserstein(
         Take eps and rho as multiples of this statistic of cx, times that of cy and the mass. With
         ``cost`` the unit is alpha times that, plus 1 - alpha times the statistic of ``cost``.
     init : Solution or array of shape (..., n, m), optional
-        The plan to start from, in place of the product of the weights. Its marginals are free.
+        The plan to start from. Its marginals are free. The default is the product of the weights;
+        at ``eps=0`` it is an isometry if one is found, and else the result of some entropic steps.
     tol : float, optional
         The `Solution.error` to reach: by default 1e-6 in float64 and 1e-4 in float32. It bounds the
         error of the marginals, and the share of the mass that another step would move; at
@@ -75,7 +79,8 @@ def gromov_wasserstein(
     max_iter : int
         The most steps.
     warn : bool
-        Whether to warn if ``tol`` is not reached.
+        Whether to warn if ``tol`` is not reached, or if ``rho`` or the default eps leave a plan
+        that matches next to nothing.
     progress : bool
         Whether to show the error's way to ``tol`` in a tqdm bar.
 
@@ -105,6 +110,9 @@ def gromov_wasserstein(
     else:
         start = start or opaque(from_samples, fixed, regularisation)
         solved = run_entropic(problem, regularisation, units, sentinels, start, stop)
+        if warn:
+            default = eps is None and relative is None
+            report_useless_plan(fixed, solved[0].step, solved[1], units, default_eps=default)
     support = None
     if isinstance(cx, Points) and isinstance(cy, Points):
         sides = Side.of(cx.x, problem.source.weights), Side.of(cy.x, problem.target.weights)

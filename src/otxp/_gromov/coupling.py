@@ -23,7 +23,7 @@ from .._errors import without_derivative
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
 from .energy import energy_of_entries
-from .problem import Gromov, Terms, inner
+from .problem import Gromov, Terms, inner, recast
 
 ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
 # An energy below this share of the squared costs keeps fewer than 8 digits as their difference.
@@ -134,7 +134,7 @@ def _quadratic(coupling: GromovCoupling) -> Array:
         return _quadratic(coupling.transposed)
 
     def widened(tree: T) -> T:
-        return tree_map(lambda x: xp.astype(x, wide) if x.dtype == like.dtype else x, tree)
+        return recast(tree, like.dtype, wide)
 
     problem, step = widened(coupling.gromov).levelled(), coupling.step
     if not problem.streamed:

@@ -10,8 +10,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from .._arrays import Array, DType, library, tree_map, ulp
-from .._arrays.tree import T
+from .._arrays import Array, library, tree_map, ulp
 from .._core.kernel import over
 from .._costs.cheapest import cheapest
 from .._entropic.coupling import Converged
@@ -20,7 +19,7 @@ from .._entropic.progress import update_bar
 from .._entropic.solve import solve
 from .._entropic.stopping import Stopping
 from .energy import Energy
-from .problem import Gromov, Terms, pairing
+from .problem import Gromov, Terms, pairing, recast
 from .secants import Secant, Secants, combined, divergence, no_secants, propose, remember
 
 # A step is solved to this share of the outer error, or of 1. Looser solves blur the secants, and
@@ -113,7 +112,7 @@ def descend(
         _Progress(unknown, unknown, count), one > 0,
     )  # fmt: skip
     given = _Given(energy, eps, energy.nudge(), settled)
-    if _starts_narrow(problem, eps):
+    if _starts_narrow(energy, eps, here.residual):
         state = _in_float32(stop, given, state)
     return lib.loop_at_least_once(functools.partial(_step, stop), given, state)[:3]
 
@@ -128,13 +127,14 @@ def blurred(problem: Gromov, eps: Array, plan: Terms) -> Terms:
     return point.plan
 
 
-def _starts_narrow(problem: Gromov, eps: Array) -> bool:
+def _starts_narrow(energy: Energy, eps: Array, gradient: Terms) -> bool:
     """A compiler would take as long again for a second loop."""
-    lib = library(eps)
+    lib, problem = library(eps), energy.problem
     if lib.traces or eps.dtype == lib.xp.float32 or math.prod(problem.shape) < NARROW_PAIRS:
         return False
     sizes = lib.xp.concat([eps, problem.mass], axis=-1)
-    return lib.known((sizes < NARROW_RANGE) & (sizes > 1 / NARROW_RANGE))
+    resolved = energy.size(gradient, eps) * lib.xp.finfo(lib.xp.float32).eps < NARROW_TOL
+    return lib.known((sizes < NARROW_RANGE) & (sizes > 1 / NARROW_RANGE) & resolved)
 
 
 def _in_float32(stop: Stopping, given: _Given, state: _State) -> _State:
@@ -142,18 +142,15 @@ def _in_float32(stop: Stopping, given: _Given, state: _State) -> _State:
     lib = library(given.eps)
     xp, rough = lib.xp, stop._replace(tol=max(stop.tol, NARROW_TOL))
 
-    def cast(tree: T, old: DType, new: DType) -> T:
-        return tree_map(lambda x: xp.astype(x, new) if x.dtype == old else x, tree)
-
     def step(given: _Given, old: _State) -> _State:
         new = _step(rough, given, old)
         goes_on = (new.error > rough.tol) | _is_due(new.here, new.calm, given.eps)
         return new._replace(running=new.running & goes_on & (new.n_iter < stop.max_iter))
 
-    found = lib.loop(step, *cast((given, state), xp.float64, xp.float32))
+    found = lib.loop(step, *recast((given, state), xp.float64, xp.float32))
     if not lib.known(xp.isfinite(found.error + found.here.objective)):
         return state
-    found = cast(found, xp.float32, xp.float64)
+    found = recast(found, xp.float32, xp.float64)
     found = found._replace(running=state.running)
     inner = _inner_stop(stop, given.energy.problem, found)
     here = _solved(given.energy, given.eps, found.here.cost, found.here.g, inner)
@@ -162,7 +159,10 @@ def _in_float32(stop: Stopping, given: _Given, state: _State) -> _State:
 
 def _is_due(here: Point, calm: Point, eps: Array) -> Array:
     """Whether the plan has to be nudged before it is taken for an answer."""
-    return here.objective < calm.objective - GAIN * eps * library(eps).total(here.plan.rows)
+    # Rounding is no gain. It has been added to the calm objective once, and may have moved either.
+    rounding = 2 * ROUNDINGS * ulp(eps) * library(eps).xp.abs(here.objective)
+    gain = GAIN * eps * library(eps).total(here.plan.rows)
+    return here.objective < calm.objective - gain - rounding
 
 
 def _step(stop: Stopping, given: _Given, old: _State) -> _State:

@@ -25,8 +25,9 @@ from .._exact.vertex import Floats, Vertex
 from .descent import blurred
 from .energy import Energy, energy_of_entries
 from .isometry import isometry
-from .problem import Gromov, Terms, Units
+from .problem import Gromov, Terms
 from .sentinels import Sentinels
+from .units import Units
 
 # A gain below this share of the objective's terms is rounding.
 NOISE = 1e-13

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, Self
 
-from .._arrays import Array, Record, library, namespace, replace
+from .._arrays import Array, DType, Record, library, namespace, replace, tree_map
+from .._arrays.tree import T
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.kernel import over
@@ -36,6 +37,10 @@ def pairing(cost: Terms, plan: Terms) -> Array:
     return inner(cost.core, plan.core) + dot(cost.rows, plan.rows) + dot(cost.columns, plan.columns)
 
 
+def recast(tree: T, old: DType, new: DType) -> T:
+    return tree_map(lambda x: namespace(x).astype(x, new) if x.dtype == old else x, tree)
+
+
 def products(x: Array, y: Array, centre: Array) -> Array:
     """The metric of a streamed cost that is given by two factors."""
     return library(x).matmul(x, y.mT)
@@ -47,15 +52,6 @@ class Posed(NamedTuple):
     problem: Problem
     rows: Array
     columns: Array
-
-
-class Units(NamedTuple):
-    """Sizes of the costs of a step, each of shape (..., 1)."""
-
-    deviation: Array  # The unit of relative="std".
-    typical: Array  # The same without outliers and sentinels.
-    energy_deviation: Array  # The energy's share of each.
-    energy_typical: Array
 
 
 class Gromov(Record):

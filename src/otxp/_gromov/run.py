@@ -4,32 +4,30 @@ import functools
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from .._arrays import Array, Host, Shape, library, tree_map, ulp
+from .._arrays import Array, Shape, library, tree_map, ulp
 from .._core.cost import Cost
 from .._core.coupling import Status
 from .._core.problem import Problem
+from .._costs.dense import Dense
 from .._entropic.problem import Entropic
 from .._entropic.progress import close_bar
 from .._entropic.run import run
 from .._entropic.stopping import Stopping
-from .._errors import warn_unconverged
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
+from .advice import report_failure
 from .coupling import GromovCoupling
-from .descent import PATIENCE, descend
+from .descent import descend
 from .exact import Answer, Posing, descend_exactly, room_for
-from .problem import Gromov, Terms, Units
+from .problem import Gromov, Terms, recast
 from .sentinels import Sentinels
 from .start import Start, independent
+from .units import Units
 
 # The plan that is returned gets as many iterations as one of `sinkhorn`.
 LAST_ITERATIONS = 10_000
 # Huge costs have drowned the others if their rounding exceeds this share of eps and of theirs.
 DROWNED = 1e-2
-# A warning blames huge costs if they raise the deviation of a step's costs by this factor.
-HUGE = 20
 
 Pair = tuple[Array, Array]
 
@@ -59,6 +57,15 @@ class _Stage(NamedTuple):
     running: Array
 
 
+class _Descended(NamedTuple):
+    cost: Cost  # Of the last step.
+    offsets: Pair  # What it lacks of the gradient.
+    g: Array
+    error: Array
+    n_iter: Array
+    cap: Array  # That of the sentinels if it leaves the plan's energy as it is, and else inf.
+
+
 def run_entropic(
     problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None,
     start: Start, stop: Stopping,
@@ -69,8 +76,9 @@ def run_entropic(
         flipped = problem.transposed, eps, units, sentinels, start.transposed
         coupling, status = run_entropic(*flipped, stop)
         return coupling.transposed, status
+    descended = _descended_wider if _needs_more_digits(problem, units) else _descended
     cost, offsets, g, error, n_iter, cap = opaque(
-        _descended, problem, eps, units, sentinels, start, stop=stop
+        descended, problem, eps, units, sentinels, start, stop=stop
     )
     last = Entropic(cost, problem.source, problem.target, eps)
     # Only the potential of the columns is read.
@@ -81,19 +89,46 @@ def run_entropic(
     return GromovCoupling(_capped(problem, sentinels, cap), step, offsets), status
 
 
+def _needs_more_digits(problem: Gromov, units: Units) -> bool:
+    """And can use them: a narrow last step keeps them only if it is balanced and formed."""
+    lib, like = library(problem.alpha), problem.alpha
+    able = problem.balanced and not problem.streamed and like.dtype != lib.floats(like)[1]
+    seen = lib.peek(units.has_huge_costs) if able else None
+    return seen is not None and bool(seen.any())
+
+
+def _descended_wider(
+    problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None, start: Start,
+    *, stop: Stopping,
+) -> _Descended:  # fmt: skip
+    """In float64. Less its potentials, the last cost is small wherever the plan has mass."""
+    lib, wide = library(eps), library(eps).floats(eps)[1]
+    given = recast((problem, eps, units, sentinels, start), eps.dtype, wide)
+    cost, (rows, columns), g, *rest = _descended(*given, stop=stop)
+    assert isinstance(cost, Dense)
+    xp, present = lib.xp, problem.target.weights > 0
+    g = xp.where(xp.isfinite(g), g, 0.0)
+    matrix = cost.matrix - g[..., None, :]
+    f = xp.min(xp.where(present[..., None, :], matrix, math.inf), axis=-1)
+    f = xp.where(xp.isfinite(f), f, 0.0)
+    reduced = _Descended(Dense(matrix - f[..., None]), (rows + f, columns + g), 0 * g, *rest)
+    return recast(reduced, wide, eps.dtype)
+
+
 def _descended(
     problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None, start: Start,
     *, stop: Stopping,
-) -> tuple[Cost, Pair, Array, Array, Array, Array]:  # fmt: skip
+) -> _Descended:  # fmt: skip
     lib = library(eps)
     xp, no_cap = lib.xp, lib.xp.full_like(eps, math.inf)
     drowned = ulp(eps) * units.energy_deviation > DROWNED * xp.maximum(eps, units.typical)
     cap = no_cap if sentinels is None else sentinels.first_cap(problem, eps)
+    # A solve that is bound to fail would take very long to. At this eps it soon gives some plan.
+    coarse = math.sqrt(ulp(eps)) * units.energy_deviation
+    eps = xp.where(drowned & (cap == math.inf), xp.maximum(eps, coarse), eps)
     g = start.potentials[1] if start.potentials else xp.full_like(start.plan.columns, math.nan)
-    count, yes = xp.zeros_like(eps, dtype=xp.int32), cap > 0
-    first = _Stage(
-        start.plan, start.plan, g, start.settled, eps, count, count, cap, yes, cap, yes | ~yes
-    )
+    count, yes = xp.zeros_like(eps, dtype=xp.int32), xp.ones_like(eps) > 0
+    first = _Stage(start.plan, start.plan, g, start.settled, eps, count, count, cap, yes, cap, yes)
     posing, step = _Posing(problem, eps, sentinels, drowned), functools.partial(_stage, stop)
     last = step(posing, first) if sentinels is None else lib.loop_at_least_once(step, posing, first)
     capped = _capped(problem, sentinels, last.cap).levelled()
@@ -101,7 +136,8 @@ def _descended(
     fails = ~last.holds | (drowned & (last.cap == math.inf))
     error = xp.where(fails, lib.at_least(last.error, 1.0), last.error)
     g = last.g - capped.left_out()[1] - columns
-    return cost, offsets, g, error, last.n_iter, xp.where(last.holds, last.cap, math.inf)
+    valid = xp.where(last.holds, last.cap, math.inf)
+    return _Descended(cost, offsets, g, error, last.n_iter, valid)
 
 
 def _stage(stop: Stopping, posing: _Posing, old: _Stage) -> _Stage:
@@ -180,33 +216,5 @@ def _reported(
     status = Status(*map(lib.squeeze, (error, converged, n_iter, eps)))
     if stop.progress:
         close_bar(error, eps, stop.tol)
-    if stop.warn and not lib.known(converged):
-        huge = units.energy_deviation > HUGE * units.typical
-        lib.report(functools.partial(_warn_if_unconverged, stop), *status[:3], lib.squeeze(huge))
+    report_failure(stop, status, units)
     return status
-
-
-def _warn_if_unconverged(
-    stop: Stopping, error: Host, converged: Host, n_iter: Host, huge: Host
-) -> None:
-    if converged.all():
-        return
-    share = f" in {np.sum(~converged)} of {converged.size} problems" if converged.size > 1 else ""
-    stalled, wider = (
-        np.all(n_iter[~converged] < stop.max_iter),
-        "use float64, " * (error.itemsize < 8),
-    )
-    if not (worst := np.max(error)) > stop.tol:
-        advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
-    elif np.any(huge & ~converged) and (stalled or stop.max_iter >= PATIENCE):
-        advice = (
-            "Huge costs in cx or cy, such as sentinels between components or those of an outlier, "
-            f"leave too few digits for the others: {wider}raise eps, or cap them at twice the rest."
-        )
-    elif stalled:
-        advice = f"The steps have stopped gaining: {wider}raise eps or tol, or try another init."
-    else:
-        advice = f"Raise eps, tol, or max_iter (now {stop.max_iter}), or go on with init=."
-    warn_unconverged(
-        f"Gromov-Wasserstein stopped at error {worst:.2g} with tol={stop.tol:g}{share}. {advice}"
-    )

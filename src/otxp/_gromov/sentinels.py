@@ -23,6 +23,8 @@ FIRST_CAP = 1.25
 ABOVE_BLUR = 10
 # Each solve raises the cap by this factor, up to so many caps. Small components need the high ones.
 GROWTH, CAPS = 4, 4
+# Sentinels in no pattern are told from edges by being under this share, and so many times the rest.
+FEW, VAST = 0.2, 1e4
 
 
 class Sentinel(Record):
@@ -60,20 +62,24 @@ class Sentinel(Record):
     def places(self, matrix: Array) -> Array:
         return self.sign[..., None] * matrix >= self.least[..., None]
 
-    def between_components(self, matrix: Array, weights: Array) -> Array:
-        """The `places`, if the other costs join the points as paths do, and else none.
+    def uninformative(self, matrix: Array, shares: Array) -> Array:
+        """The `places`, if they lie between components or are few and vast; and else none.
 
-        Where sentinels mark missing edges instead, they are what there is to match.
+        Otherwise they are like the entries of an adjacency matrix, and are what there is to match.
         """
         lib, huge = library(matrix), self.places(matrix)
-        xp, present = lib.xp, weights > 0
+        xp, present = lib.xp, shares > 0
         joined = ~huge & present[..., None] & present[..., None, :]
         # A point reaches all that its neighbours reach, so its sum of random marks is no smaller.
         drawn = np.random.default_rng(0).integers(1, 256, matrix.shape[-1])
         marks = lib.from_numpy(drawn, matrix, matrix.dtype)
         sums = xp.sum(xp.where(joined, marks, 0.0), axis=-1)
         beyond = joined & (sums[..., None, :] > sums[..., None])
-        return huge & ~xp.any(beyond, axis=(-2, -1), keepdims=True)
+        share = lib.dot(shares, lib.matvec(xp.astype(huge, matrix.dtype), shares))
+        # What rounding leaves of the zeros of an adjacency matrix is no ordinary cost.
+        real = self.others > math.sqrt(ulp(matrix)) * lib.at_most(self.least, 1.0)
+        scattered = (share < FEW) & (self.least > VAST * self.others) & real
+        return huge & (scattered[..., None] | ~xp.any(beyond, axis=(-2, -1), keepdims=True))
 
 
 class Sentinels(Record):

@@ -60,6 +60,12 @@ class Space(Record):
         lib, w = library(shares), self.lowered(shares[..., None])[..., 0]
         return lib.dot(w, lib.matvec(self.matrix, w))
 
+    def means(self, shares: Array) -> Array:
+        """Of each point: its mean cost to the others, plus theirs to it."""
+        lib, w = library(shares), self.lowered(shares[..., None])[..., 0]
+        both = lib.matvec(self.matrix, w) + lib.vecmat(w, self.matrix)
+        return self.lifted(both[..., None])[..., 0]
+
     def squares(self, masses: Array) -> Array:
         """The gradient of sum_ik c_ik^2 masses_i masses_k."""
         lib = library(masses)

@@ -1,7 +1,6 @@
 """The arguments of `gromov_wasserstein`: two spaces, a cost between them, and a first plan."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +11,13 @@ from .._core.cost import Cost
 from .._core.kernel import over, smallest_factor
 from .._costs.dense import Dense
 from .._costs.streamed import Quadratic
-from .._entropic.defaults import DEFAULT_EPS, STATISTICS
+from .._entropic.defaults import DEFAULT_EPS
 from .._errors import Sound, first_at, require, require_memory, spoilt
-from .._gromov.problem import Gromov, Units
+from .._gromov.problem import Gromov
 from .._gromov.secants import DEPTH
 from .._gromov.sentinels import Sentinel, Sentinels
 from .._gromov.space import Space
+from .._gromov.units import Units, relative_unit, units_of
 from .._kernels import opaque
 from .casts import as_rows, require_costs_survive
 from .checks import positive, spread
@@ -277,13 +277,13 @@ def admit_gromov(
 
     found = opaque(_sentinel_of, cx, a), opaque(_sentinel_of, cy, b)
     x, y = (None if s is None or lib.known(s.least == math.inf) else s for s in found)
-    units = opaque(_units, problem, within_x, within_y, x, y)
+    units = opaque(units_of, problem, within_x, within_y, x, y)
     sentinels = Sentinels(found[0], found[1]) if found[0] and found[1] and (x or y) else None
     if exact:
         return Admitted(problem, None, units, sentinels, [ulp(a), *ulps.values()])
     unit = units.typical
     if relative is not None:
-        unit = opaque(_statistic, problem, within_x, within_y, name=relative)
+        unit = opaque(relative_unit, problem, within_x, within_y, name=relative)
         unit = _require_positive(unit, relative)
     scalars = {
         k: positive(
@@ -322,48 +322,6 @@ def _share(alpha: Array | None, given: object, *, fused: bool) -> Array:
 
 def _sentinel_of(space: Space, weights: Array) -> Sentinel | None:
     return Sentinel.of(space.matrix, weights) if space.basis is None else None
-
-
-def _statistic(problem: Gromov, cx: Cost, cy: Cost, *, name: object) -> Array:
-    def statistic(cost: Cost, a: Array, b: Array) -> Array:
-        return getattr(cost, STATISTICS[str(name)])(a, b)  # type: ignore[no-any-return]
-
-    return _unit(problem, cx, cy, statistic)[0]
-
-
-def _unit(
-    problem: Gromov, cx: Cost, cy: Cost, statistic: Callable[[Cost, Array, Array], Array]
-) -> tuple[Array, Array]:
-    """And the energy's share of it, whose gradient grows with each space's costs and the mass."""
-    p, q = problem.source.shares, problem.target.shares
-    unit = problem.alpha * problem.mass * statistic(cx, p, p) * statistic(cy, q, q)
-    if problem.cost is None:
-        return unit, unit
-    return unit + (1 - problem.alpha) * statistic(problem.cost, p, q), unit
-
-
-def _units(problem: Gromov, cx: Cost, cy: Cost, x: Sentinel | None, y: Sentinel | None) -> Units:
-    """Sentinels between components are left out, since they may be most of the costs."""
-    xp = library(problem.alpha).xp
-
-    def within_components(cost: Cost, sentinel: Sentinel | None, shares: Array) -> Cost:
-        if sentinel is None:
-            return cost
-        assert isinstance(cost, Dense)
-        return Dense(
-            xp.where(sentinel.between_components(cost.matrix, shares), math.inf, cost.matrix)
-        )
-
-    deviations = _unit(problem, cx, cy, lambda cost, a, b: cost.deviation(a, b))
-    cx = within_components(cx, x, problem.source.shares)
-    cy = within_components(cy, y, problem.target.shares)
-    typical = _unit(problem, cx, cy, typical_spread)
-    deviation, usual = (xp.where(unit == 0, 1.0, unit) for unit in (deviations[0], typical[0]))
-    return Units(deviation, usual, deviations[1], typical[1])
-
-
-def typical_spread(cost: Cost, a: Array, b: Array) -> Array:
-    return cost.deviation(a, b)
 
 
 def _require_positive(unit: Array, name: object) -> Array:

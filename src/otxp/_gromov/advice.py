@@ -1,0 +1,115 @@
+"""Warnings about a solve that has failed, or whose plan is stationary but of no use."""
+
+import functools
+
+import numpy as np
+
+from .._arrays import Array, Host, library
+from .._core.coupling import Coupling, Status
+from .._entropic.failure import LEAST_MASS
+from .._entropic.stopping import Stopping
+from .._errors import warn, warn_unconverged
+from .._kernels import opaque
+from .descent import PATIENCE
+from .problem import Gromov
+from .units import Units
+
+# The default eps dwarfs rho from this ratio on. A potential is then damped to under a tenth.
+DWARFS = 10
+# The energy falls with the square of the mass, so even a tiny rho keeps a few pairs. Hence this
+# share of the mass already counts as next to none, if rho is below the second share of the costs.
+LITTLE_MASS, LOW_RHO = 0.1, 1e-2
+# A plan matches nothing if its KL divergence from the product is below this share of the most.
+BLURRED = 0.02
+
+
+def report_failure(stop: Stopping, status: Status, units: Units) -> None:
+    lib = library(status.error)
+    if stop.warn and not lib.known(status.converged):
+        huge = lib.squeeze(units.has_huge_costs)
+        lib.report(functools.partial(_warn_if_unconverged, stop), *status[:3], huge)
+
+
+def report_useless_plan(
+    problem: Gromov, step: Coupling, status: Status, units: Units, *, default_eps: bool
+) -> None:
+    """For the last ``step`` of an entropic solve."""
+    lib, eps = library(problem.alpha), status.eps[..., None]
+    xp, (problem, step, eps) = lib.xp, lib.constant((problem, step, eps))
+    if not problem.balanced:
+        slacks = 0 * eps + problem.source.slack, 0 * eps + problem.target.slack
+        kept = step.total_mass() / problem.mass
+        low = LOW_RHO * units.typical * xp.minimum(*slacks) > 1
+        empty = (kept < LEAST_MASS) | (low & (kept < LITTLE_MASS))
+        ratio = eps * xp.maximum(*slacks) if default_eps else 0 * eps
+        lib.report(_warn_about_rho, ratio, xp.where(empty, kept, 1.0))
+    elif default_eps:
+        telling = status.converged[..., None] & (units.energy_typical > 0)
+        lib.report(_warn_if_blurred, telling & opaque(_is_blurred, problem, step, eps))
+
+
+def _is_blurred(problem: Gromov, step: Coupling, eps: Array) -> Array:
+    lib = library(eps)
+    sides = problem.source.shares, problem.target.shares
+    entropies = (-lib.dot(p, lib.xp.log(lib.xp.where(p > 0, p, 1.0))) for p in sides)
+    most = lib.xp.minimum(*entropies)
+    return lib.xp.abs(step.value() - step.value_linear()) < BLURRED * most * eps * problem.mass
+
+
+def _share_of(flags: Host) -> str:
+    return f" in {np.sum(flags)} of {flags.size} problems" if flags.size > 1 else ""
+
+
+def _warn_about_rho(ratio: Host, kept: Host) -> None:
+    if (dwarfed := ratio > DWARFS).any():
+        found = (
+            f"The default eps is {ratio[dwarfed].max():.2g} times rho{_share_of(dwarfed)}, so rho "
+            "has next to no effect on the plan."
+        )
+    elif (empty := kept < 1).any():
+        found = (
+            f"rho is so far below the costs that next to no mass moves{_share_of(empty)}: "
+            f"{kept.min():.2g} of it."
+        )
+    else:
+        return
+    warn(
+        f"{found} rho is in the units of the energy, which are those of cx times those of cy. "
+        'Raise it, or pass relative="std" to give eps and rho as shares of the costs.',
+        UserWarning,
+    )
+
+
+def _warn_if_blurred(blurred: Host) -> None:
+    if blurred.any():
+        warn(
+            f"At the default eps the plan is about the product of the weights{_share_of(blurred)}, "
+            "and matches nothing. That happens for the adjacency matrices of large graphs. Pass "
+            "eps=0 or a smaller eps, or compare the lengths of shortest paths.",
+            UserWarning,
+        )
+
+
+def _warn_if_unconverged(
+    stop: Stopping, error: Host, converged: Host, n_iter: Host, huge: Host
+) -> None:
+    if converged.all():
+        return
+    stalled = np.all(n_iter[~converged] < stop.max_iter)
+    wider = "use float64, " if error.dtype == np.float32 else ""
+    if not (worst := np.max(error)) > stop.tol:
+        advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
+    elif np.any(huge & ~converged) and (stalled or stop.max_iter >= PATIENCE):
+        advice = (
+            "Huge costs in cx or cy, such as sentinels between components or those of an outlier, "
+            f"leave too few digits for the others: {wider}cap them at twice the rest, or give "
+            "outliers weight zero."
+        )
+    elif stalled:
+        advice = f"The steps have stopped gaining: {wider}raise eps or tol, or try another init."
+    else:
+        advice = f"Raise eps, tol, or max_iter (now {stop.max_iter}), or go on with init=."
+    warn_unconverged(
+        f"Gromov-Wasserstein stopped at error {worst:.2g} with tol={stop.tol:g}"
+        f"{_share_of(~converged)}. {advice}"
+    )

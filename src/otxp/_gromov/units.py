@@ -1,0 +1,89 @@
+"""The sizes of the costs of a step: the units of eps, and what rounding is measured against."""
+
+import math
+from typing import NamedTuple
+
+from .._arrays import Array, library, ulp
+from .._core.cost import Cost
+from .._core.entries import at_quantiles
+from .._costs.dense import Dense
+from .._costs.spread import typical_spread
+from .._entropic.defaults import STATISTICS
+from .problem import Gromov
+from .sentinels import Sentinel
+from .space import Space
+
+# A point is an outlier if its mean cost is FENCE times as far from the median as this share of the
+# mass is. A cluster of a fifth of the mass is none, nor is much of an exponential tail.
+# The levels are off round fractions, at which the rounding of equal weights would decide.
+HALF, BULK, FENCE = 0.5003, 0.8503, 15
+# Costs count as huge if they raise the deviation of a step's costs by this factor.
+HUGE = 20
+
+
+class Units(NamedTuple):
+    """Each has the shape (..., 1)."""
+
+    deviation: Array  # The unit of relative="std".
+    typical: Array  # The same without outliers and sentinels.
+    energy_deviation: Array  # The energy's share of each.
+    energy_typical: Array
+
+    @property
+    def has_huge_costs(self) -> Array:
+        return self.energy_deviation > HUGE * self.typical
+
+
+def relative_unit(problem: Gromov, cx: Cost, cy: Cost, *, name: object) -> Array:
+    p, q, method = problem.source.shares, problem.target.shares, STATISTICS[str(name)]
+    x, y, cost = getattr(cx, method)(p, p), getattr(cy, method)(q, q), problem.cost
+    return _unit(problem, x, y, None if cost is None else getattr(cost, method)(p, q))
+
+
+def units_of(problem: Gromov, cx: Cost, cy: Cost, x: Sentinel | None, y: Sentinel | None) -> Units:
+    """For the costs of each space, in the form that has their statistics, and its sentinel."""
+    xp, p, q = library(problem.alpha).xp, problem.source.shares, problem.target.shares
+    whole, cost = (cx.deviation(p, p), cy.deviation(q, q)), problem.cost
+    usual = _usual(problem.cx, cx, x, p, whole[0]), _usual(problem.cy, cy, y, q, whole[1])
+    deviation = _unit(problem, *whole, None if cost is None else cost.deviation(p, q))
+    typical = _unit(problem, *usual, None if cost is None else typical_spread(cost, p, q).value)
+    deviation, typical = (xp.where(unit == 0, 1.0, unit) for unit in (deviation, typical))
+    return Units(deviation, typical, _unit(problem, *whole, None), _unit(problem, *usual, None))
+
+
+def _unit(problem: Gromov, x: Array, y: Array, between: Array | None) -> Array:
+    """The energy's gradient grows with each space's costs, and with the mass."""
+    unit = problem.alpha * problem.mass * x * y
+    return unit if between is None else unit + (1 - problem.alpha) * between
+
+
+def _usual(
+    space: Space, cost: Cost, sentinel: Sentinel | None, shares: Array, whole: Array
+) -> Array:
+    """The deviation of a space's costs without sentinels and outliers; ``whole`` is with them.
+
+    Outliers are points here. `typical_spread` would also leave out the large entries of a kernel or
+    of an adjacency matrix, and the costs between clusters, which are what there is to match.
+    """
+    lib = library(shares)
+    xp = lib.xp
+    if sentinel is not None:
+        absent = sentinel.uninformative(space.matrix, shares)
+        space = Space(xp.where(absent, 0.0, space.matrix))
+        cost = Dense(xp.where(absent, math.inf, space.matrix))
+    means = space.means(shares)
+    median = _quantile(means, shares, HALF)
+    away = xp.abs(means - median)
+    fence = FENCE * _quantile(away, shares, BULK) + math.sqrt(ulp(shares)) * xp.abs(median)
+    kept = xp.where(away <= fence, shares, 0.0)
+    if sentinel is None and lib.known(kept == shares):
+        return whole
+    kept = kept / lib.total(kept)
+    usual = cost.deviation(kept, kept)
+    return xp.where(usual > 0, usual, whole)
+
+
+def _quantile(values: Array, shares: Array, level: float) -> Array:
+    lib, order = library(values), library(values).xp.argsort(values, axis=-1)
+    place = at_quantiles(lib.take(shares, order), lib.xp.full_like(shares[..., :1], level))
+    return lib.take(values, lib.take(order, place))

@@ -308,3 +308,38 @@ def test_a_plan_without_mass_has_no_sample():
         solution.sample(4)
     with pytest.raises(ValueError, match="plan has no mass"):
         otxp.emd(SQUARES, mass=0).T.sample(4)
+
+
+def _large(name):
+    n = 1200
+    x, y = np.random.default_rng(0).random((2, n, 16))
+    if name == "exact":
+        return otxp.emd(otxp.PointCloud(x[:, 0], y[:900, 0]))
+    if name == "sparse":
+        rows = np.arange(n).repeat(3)
+        cost = otxp.Sparse(rows, (rows + np.tile([0, 1, 7], n)) % n, x[:, :3].ravel(), (n, n))
+        return otxp.sinkhorn(cost, eps=1.0, iters=2)
+    return otxp.sinkhorn(otxp.PointCloud(x, y, stream=name == "streamed"), eps=1.0, iters=2).T
+
+
+@pytest.mark.parametrize("name", ["dense", "streamed", "sparse", "exact"])
+def test_a_large_result_takes_little_more_memory_than_its_own(name):
+    solution = _large(name)
+
+    def lean(read):
+        tracemalloc.start()
+        found = read()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 1.5 * sum(x.nbytes for x in (found if isinstance(found, tuple) else [found]))
+        return found
+
+    solution.top_k(1), solution.plan, solution.log_plan
+    plan = lean(lambda: solution.plan)
+    np.testing.assert_allclose(plan.sum(1), solution.marginal_a, rtol=1e-9)
+    np.testing.assert_allclose(np.exp(lean(lambda: solution.log_plan)), plan, rtol=1e-9)
+    np.testing.assert_allclose(lean(lambda: solution.rows(slice(None))), plan, rtol=1e-9)
+    columns, masses = lean(lambda: solution.top_k(800))
+    np.testing.assert_allclose(masses, -np.sort(-plan)[:, :800], rtol=1e-9)
+    np.testing.assert_allclose(masses, np.take_along_axis(plan, columns, 1), rtol=1e-9)
+    assert np.diff(np.sort(columns)).all()

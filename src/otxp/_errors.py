@@ -11,12 +11,15 @@ from typing import NoReturn, TypeAlias
 import numpy as np
 
 from ._arrays import Array, Host, Shape, library
+from ._arrays.host import unused_memory
 
 # Which problems of a batch (..., 1) have passed a check. It is True where all are known to.
 Sound: TypeAlias = Array | bool
 
 # The cost, a kernel or a plan, and the scratch beside them.
 MATRICES_NEEDED = 2.5
+# For fewer bytes than this, asking the system what is free would take a good part of a solve.
+SURELY_FREE = 2**25
 
 NO_PLAN = (
     "No plan has the marginals a and b: the forbidden pairs (infinite costs) cut some mass off "
@@ -81,21 +84,33 @@ def first_at(flags: Host) -> tuple[tuple[int, ...], str]:
     return index, str(list(index)) if index else ""
 
 
-def require_memory(what: str, shape: Shape, like: Array, copies: float, advice: str) -> None:
-    """Refuse, before anything is allocated, what needs ``copies`` arrays of ``shape``."""
+def require_memory(
+    what: str, shape: Shape, like: Array, copies: float, advice: str, *, held: int = 0
+) -> None:
+    """Refuse, before anything is allocated, what needs ``copies`` arrays of ``shape``.
+
+    ``held`` of them exist already.
+    """
     lib = library(like)
-    needed = copies * math.prod(shape) * (4 if like.dtype == lib.xp.float32 else 8)
-    is_known = isinstance(needed, int | float)  # A compiler's sizes may be symbols.
-    if is_known and needed > 2**20 and needed > (available := lib.memory(like)):
-        raise MemoryError(
-            f"{what} needs about {needed / 1e9:,.0f} GB, but the device has {available / 1e9:,.0f} "
-            f"GB. {advice}"
-        )
+    size = math.prod(shape) * (4 if like.dtype == lib.xp.float32 else 8)
+    if not isinstance(size, int) or (needed := copies * size) <= 2**20:  # It may be a symbol.
+        return
+    if needed > (memory := lib.memory(like)):
+        lack = f"the device has {memory / 1e9:,.1f} GB"
+    elif (
+        needed > SURELY_FREE
+        and lib.is_in_host_memory(like)
+        and needed > (memory := unused_memory() + held * size)
+    ):
+        lack = f"only {memory / 1e9:,.1f} GB are free"
+    else:
+        return
+    raise MemoryError(f"{what} needs about {needed / 1e9:,.1f} GB, but {lack}. {advice}")
 
 
-def require_matrices(shape: Shape, like: Array) -> None:
+def require_matrices(shape: Shape, like: Array, *, held: int = 0) -> None:
     advice = "Use a smaller batch, or an otxp.PointCloud that is streamed."
-    require_memory(f"A cost of shape {shape}", shape, like, MATRICES_NEEDED, advice)
+    require_memory(f"A cost of shape {shape}", shape, like, MATRICES_NEEDED, advice, held=held)
 
 
 def without_derivative(what: str, value: Array, inputs: object, advice: str) -> Array:

@@ -349,7 +349,7 @@ def test_a_loop_over_eps_compiles_once(on_jax, caplog):
 def test_a_quadrature_that_cannot_fit_is_refused_at_once(xp, operator, monkeypatch):
     x = xp(np.arange(100_000))
     monkeypatch.setattr(type(otxp._arrays.library(x)), "memory", lambda *_: 8e9)
-    with pytest.raises(MemoryError, match=r"nodes needs about \d+ GB.*eps=0"):
+    with pytest.raises(MemoryError, match=r"nodes needs about [\d.]+ GB.*eps=0"):
         operator(x, eps=1e-8)
 
 

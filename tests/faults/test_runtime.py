@@ -7,9 +7,14 @@ import textwrap
 import threading
 import time
 
+import numpy as np
 import pytest
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import maximum_flow
 
-from otxp._kernels import threads
+import otxp
+from otxp._arrays import host
+from otxp._kernels import flow, threads
 
 PRELUDE = """
 import numpy as np, otxp
@@ -212,3 +217,76 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
         print(*otxp.soft_rank([3.0, 1.0, 2.0], method="isotonic", eps=1e-3).argsort())
     """
     assert child(program, NUMBA_CACHE_DIR=str(tmp_path), OTXP_KERNELS="all") == ["1", "2", "0"]
+
+
+def test_ctrl_c_is_heard_in_the_search_for_a_sparse_plan():
+    """Python runs a handler only between two calls of compiled code."""
+    program = """
+        import signal, time
+        from scipy.spatial import KDTree
+
+        def solve(n):
+            x, y = np.random.default_rng(0).random((2, n, 2))
+            distances, columns = KDTree(y).query(x, 10)
+            cost = otxp.Sparse(np.arange(n).repeat(10), columns.ravel(), distances.ravel(), (n, n))
+            return lambda: otxp.sinkhorn(cost, eps=1.0, mass=0.8, max_iter=1, warn=False)
+
+        solve(1000)()
+        run, heard = solve(200_000), [time.process_time()]
+        signal.signal(signal.SIGVTALRM, lambda *_: heard.append(time.process_time()))
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02)
+        run()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        print(np.diff([*heard, time.process_time()]).max())
+    """
+    assert float(*child(program, OMP_NUM_THREADS="1")) < 1
+
+
+def test_the_flow_is_scipys():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        n, m = rng.integers(1, 25, 2)
+        allowed = rng.random((n, m)) < rng.random() ** 2
+        supply, room = (rng.integers(rng.integers(1, 30), size=k) for k in (n, m))
+        capacities = np.zeros((n + m + 2,) * 2, np.int32)
+        capacities[:n, n:-2], capacities[-2, :n], capacities[n:-2, -1] = 99 * allowed, supply, room
+        most = maximum_flow(csr_array(capacities), n + m, n + m + 1).flow_value
+        assert flow.can_move(most, *np.nonzero(allowed), supply, room)
+        assert not flow.can_move(most + 1, *np.nonzero(allowed), supply, room)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": "700"}, 5 * 1024),
+        (
+            "0::/pod/job",
+            {"pod/memory.max": "900", "pod/memory.current": "700"}
+            | {"pod/memory.stat": "anon 600\nactive_file 60\ninactive_file 40"},
+            300,
+        ),
+        (
+            "4:memory:/box",
+            {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "700"}
+            | {"memory/memory.stat": "inactive_file 1\ntotal_inactive_file 50"},
+            250,
+        ),
+    ],
+)
+def test_a_container_has_a_limit_of_memory(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    system = "MemTotal: 9 kB\nMemAvailable: 4 kB\nSwapFree: 1 kB"
+    for name, text in (files | {"proc/self/cgroup": groups, "proc/meminfo": system}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host.unused_memory(tmp_path) == expected
+
+
+def test_the_limit_and_what_is_in_use_both_refuse_a_result(monkeypatch):
+    solution = otxp.emd(otxp.PointCloud(*np.random.default_rng(0).random((2, 4000))))
+    monkeypatch.setattr(host, "memory_quotas", lambda root: [(2 * 10**9, 19 * 10**8)])
+    assert host.total_memory.__wrapped__() <= 2 * 10**9
+    assert solution.rows(slice(1500)).shape == (1500, 4000)
+    for read in lambda: solution.plan, lambda: solution.top_k(2000), lambda: solution.sample(10**7):
+        with pytest.raises(MemoryError, match=r"only 0\.1 GB are free"):
+            read()

@@ -1,11 +1,12 @@
 """The members of a `Solution`: each admits its arguments, asks the coupling, shapes the result."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
+from .._core.entries import by_parts
 from .._core.marginal import Fixed
 from .._costs.cheapest import SHARE_OF_TOL, cheapest
 from .._costs.lattice.cost import Lattice
@@ -24,6 +25,19 @@ from .borrowed import Checksums, require_rows_unchanged
 T = TypeVar("T")
 
 
+class Peak(NamedTuple):
+    """The most memory that reading a member was measured to take, over the size of its result."""
+
+    in_parts: float
+    compiled: float
+    tracked: float  # A derivative keeps the temporaries.
+
+
+OF_PLAN, OF_ROWS, OF_TOP_K = Peak(1.25, 2, 2.25), Peak(1.25, 2, 12), Peak(1.5, 4.5, 10)
+# Drawing pairs holds about 90 bytes for each.
+ARRAYS_PER_DRAW = 24
+
+
 def read(coupling: Coupling, *arrays: object, fn: Callable[..., T], **static: object) -> T:
     lib = library(coupling.as_solved.problem.a)
     with lib.recording():
@@ -35,15 +49,27 @@ def at_its_cheapest(coupling: Coupling) -> Coupling:
     return coupling.in_form(cheapest=True) if traces else coupling
 
 
-def _require_room(what: str, coupling: Coupling, shape: tuple[int, ...], advice: str) -> None:
+def _require_room(
+    what: str,
+    coupling: Coupling,
+    shape: tuple[int, ...],
+    peak: Peak,
+    advice: str,
+    *,
+    indices: int = 0,
+) -> None:
+    """For a result of this shape, with so many arrays of indices beside it."""
     a = coupling.as_solved.problem.a
-    shape = (*a.shape[:-1], *shape)
-    require_memory(f"{what} of shape {shape}", shape, a, 1.0, advice)
+    lib, shape = library(a), (*a.shape[:-1], *shape)
+    arrays = 1 + indices * (2 if a.dtype == lib.xp.float32 else 1)
+    tracked = lib.is_tracked(coupling)
+    copies = arrays * (peak.compiled if lib.traces else peak.tracked if tracked else peak.in_parts)
+    require_memory(f"{what} of shape {shape}", shape, a, copies, advice)
 
 
 def formed(coupling: Coupling, name: str) -> Array:
     advice = "Use apply, project, top_k or rows, which do not form it."
-    _require_room("A plan", coupling, coupling.problem.cost.held_shape, advice)
+    _require_room("A plan", coupling, coupling.problem.cost.held_shape, OF_PLAN, advice)
     return read(coupling, fn=_matrix, name=name)
 
 
@@ -127,7 +153,7 @@ def heaviest(coupling: Coupling, k: object) -> tuple[Array, Array]:
     (n, m), k = coupling.problem.cost.shape, count("k", k)
     if k > m:
         raise ValueError(f"k is {k}, but a row of the plan has only {m} entries.")
-    _require_room("A result", coupling, (n, k), "Lower k.")
+    _require_room("A result", coupling, (n, k), OF_TOP_K, "Lower k.", indices=1)
     return read(coupling, fn=_heaviest, k=k)
 
 
@@ -138,7 +164,8 @@ def _heaviest(coupling: Coupling, *, k: int) -> tuple[Array, Array]:
 def some_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
     problem = coupling.problem
     index, sound, single = admit_rows(problem.cost.gathered(given), problem.a)
-    _require_room("Rows", coupling, (index.shape[-1], problem.cost.shape[1]), "Ask for fewer.")
+    shape = index.shape[-1], problem.cost.shape[1]
+    _require_room("Rows", coupling, shape, OF_ROWS, "Ask for fewer.")
     require_rows_unchanged(coupling, sums, index)
     rows = read(coupling, index, fn=_lines)
     rows = rows if isinstance(sound, bool) else spoilt(rows, sound[..., None])
@@ -146,11 +173,16 @@ def some_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
 
 
 def _lines(coupling: Coupling, index: Array) -> Array:
-    return coupling.lines(index, side=ROWS)
+    def some(span: slice) -> tuple[Array]:
+        return (coupling.lines(index[..., span], side=ROWS),)
+
+    return by_parts(some, index, coupling.problem.cost.shape[1], (coupling, index))[0]
 
 
 def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array]:
-    a = coupling.as_solved.problem.a
+    a, size = coupling.as_solved.problem.a, count("size", size, 0)
+    shape = (*a.shape[:-1], size)
+    require_memory(f"A sample of shape {shape}", shape, a, ARRAYS_PER_DRAW, "Lower size.")
     rows, columns = read(library(a).constant(coupling), admit_uniforms(size, rng, a), fn=_drawn)
 
     def explain(fine: Host) -> str:

@@ -298,7 +298,7 @@ class Solution(Stored):
     def _call(
         self, needs: Needs, fn: Callable[..., object], /, *arguments: object, **options: object
     ) -> Result:
-        if self._checksums and enter(self._sight, reads_cost, self._coupling, needs):
+        if self._checksums and reads_cost(self._coupling, needs):
             self._require_cost()
         return cast(Result, enter(self._sight, fn, self._coupling, *arguments, **options))
 

@@ -25,6 +25,9 @@ class CuPy(Library):
     def memory(self, like: cupy.ndarray) -> float:
         return float(like.device.mem_info[1])
 
+    def is_in_host_memory(self, like: cupy.ndarray) -> bool:
+        return False
+
     def free_memory(self, like: cupy.ndarray, *, wanted: float) -> float:
         return float(like.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
 

@@ -151,6 +151,11 @@ class Jax(Library):
             return super().memory(like) * jax.process_count()
         return float(limit * (1 if self.place(like) else jax.device_count(_home(like).platform)))
 
+    def is_in_host_memory(self, like: Array) -> bool:
+        """Not while tracing, since the program may run later, or on several machines."""
+        here = _home(like).platform == "cpu" and jax.process_count() == 1
+        return here and not self.is_traced(like)
+
     def free_memory(self, like: Array, *, wanted: float) -> float:
         """A program outlives this moment, so it gets a fixed share."""
         return (_home(like).memory_stats() or {}).get("bytes_limit", math.inf) * TILE_SHARE
@@ -175,7 +180,7 @@ class Jax(Library):
 
     def from_numpy(self, x: Host, like: Array, dtype: DType = None) -> Array:
         # JAX may share NumPy's memory, or read it only later, when the caller has reused it.
-        return jnp.asarray(np.array(x, dtype))
+        return jnp.asarray(np.array(x, cast(Any, dtype)))
 
     def snapshot(self, x: Array) -> Array:
         return x

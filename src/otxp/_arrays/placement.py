@@ -4,14 +4,13 @@ As in the other two contracts, the methods here serve a library that neither tra
 differentiates, and their docstrings say what an override must do.
 """
 
-import math
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import array_api_compat
 import numpy as np
 
+from . import host
 from .team import Team
 from .tree import T, tree_map
 from .types import Array, Device, DType, Host, Namespace, Shape
@@ -51,9 +50,11 @@ class Placement:
 
     def memory(self, like: Array) -> float:
         """Bytes of memory on the device, or infinity where the system does not say."""
-        if os.name != "posix":
-            return math.inf
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return host.total_memory()
+
+    def is_in_host_memory(self, like: Array) -> bool:
+        """There the system ends a process that fills too much. A GPU's allocator raises."""
+        return True
 
     def free_memory(self, like: Array, *, wanted: float) -> float:
         """Bytes that can still be had on the device. Counting may stop at ``wanted``."""

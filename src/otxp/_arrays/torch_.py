@@ -126,6 +126,9 @@ class Torch(Library):
     def memory(self, like: Tensor) -> float:
         return _total_memory(like.device) if like.is_cuda else super().memory(like)
 
+    def is_in_host_memory(self, like: Tensor) -> bool:
+        return like.is_cpu and not _is_only_a_shape(like)
+
     def free_memory(self, like: Tensor, *, wanted: float) -> float:
         if not like.is_cuda:
             return self.memory(like) * SHARED_MEMORY
@@ -212,7 +215,7 @@ class Torch(Library):
         if not isinstance(rng, torch.Generator | None):
             return None
         wide, device = self.floats(like)[1], like.device if rng is None else rng.device
-        return torch.rand(shape, generator=rng, dtype=wide, device=device).to(like.device)
+        return torch.rand(shape, generator=rng, dtype=wide, device=device).to(like.device)  # type: ignore[call-overload]
 
     def solve(self, matrix: Tensor, rhs: Tensor) -> Tensor:
         if matrix.is_mps:  # It has no solver in torch 2.6, and these systems are small.

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._arrays import Array, Record, library
+from .entries import WHOLE, by_parts, every_index
 from .kernel import log_of_masses
 from .problem import Problem
 
@@ -32,7 +33,14 @@ class Coupling(Record):
     def plan(self) -> Array: ...
 
     def log_plan(self) -> Array:
-        return log_of_masses(self.plan())
+        n, m = self.problem.cost.shape
+        index = every_index(n, self.problem.a)
+
+        def some(span: slice) -> tuple[Array]:
+            rows = self.plan() if span == WHOLE else self.lines(index[..., span], side=ROWS)
+            return (log_of_masses(rows),)
+
+        return by_parts(some, index, m, self)[0]
 
     @abstractmethod
     def totals(self, x: Array, *, side: int) -> Array:

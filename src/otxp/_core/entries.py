@@ -1,6 +1,40 @@
 """Choices among the entries of a plan: the heaviest of each row, and a random few."""
 
+import math
+from collections.abc import Callable
+
 from .._arrays import Array, library
+
+# A large result is made in this many parts. The temporaries of one take up to 20 times its size,
+# and each part repeats the work on vectors.
+PARTS = 64
+WHOLE = slice(None)
+
+
+def by_parts(
+    fn: Callable[[slice], tuple[Array, ...]], like: Array, width: int, inputs: object,
+    into: tuple[Array, ...] = (),
+) -> tuple[Array, ...]:  # fmt: skip
+    """``fn(WHOLE)``, with temporaries for only a span of its rows at a time.
+
+    Its results are (..., n, width) for the vector ``like`` (..., n). The first of them may
+    overwrite the arrays ``into``. A derivative for ``inputs`` would keep every part's temporaries,
+    and a compiler fuses them, so both get the whole.
+    """
+    lib, (*batch, n) = library(like), like.shape
+    if lib.may_differentiate(inputs) or not lib.branches:
+        return fn(WHOLE)
+    step = max(math.ceil(n / PARTS), lib.tile(like) // max(1, width * math.prod(batch)))
+    if step >= n:
+        return fn(WHOLE)
+    results = list(into)
+    for lo in range(0, n, step):
+        parts = fn(span := slice(lo, min(lo + step, n)))
+        for part in parts[len(results) :]:
+            results.append(lib.xp.empty((*batch, n, width), dtype=part.dtype, device=part.device))
+        for result, part in zip(results, parts, strict=True):
+            result[..., span, :] = part
+    return tuple(results)
 
 
 def every_index(size: int, like: Array) -> Array:
@@ -32,19 +66,20 @@ def heaviest_listed(
     by_row = xp.argsort(lib.take(xp.where(there == 1, rows, n), order), axis=-1, stable=True)
     order = lib.take(order, by_row)
     counts = lib.scatter_add(rows, there[..., None], n)
-    slots = lib.arange(k, rows, rows.dtype)
-    places = xp.cumulative_sum(counts, axis=-2) - counts + slots
-    listed = slots < counts
-    chosen = take_rows(order, xp.where(listed, places, 0))
+    starts, slots = xp.cumulative_sum(counts, axis=-2) - counts, lib.arange(k, rows, rows.dtype)
 
-    early = xp.where(columns < k, there, 0)
-    used = lib.scatter_add(rows * k + early * columns, early[..., None], n * k)
-    unused = xp.argsort(xp.reshape(used, listed.shape), axis=-1, stable=True)
-    fillers = lib.take(xp.astype(unused, rows.dtype), xp.where(listed, 0, slots - counts))
-    return (
-        xp.where(listed, take_rows(columns, chosen), fillers),
-        xp.where(listed, take_rows(masses, chosen), 0.0),
-    )
+    def some(span: slice) -> tuple[Array, Array]:
+        listed = slots < counts[..., span, :]
+        chosen = take_rows(order, xp.where(listed, starts[..., span, :] + slots, 0))
+        found = take_rows(columns, chosen)
+        early = xp.astype(listed & (found < k), rows.dtype)
+        unused = xp.argsort(lib.sums_at(early * found, early), axis=-1, stable=True)
+        places = xp.where(listed, 0, slots - counts[..., span, :])
+        fillers = lib.take(xp.astype(unused, rows.dtype), places)
+        return xp.where(listed, found, fillers), xp.where(listed, take_rows(masses, chosen), 0.0)
+
+    partners, heaviest = by_parts(some, counts[..., 0], k, (rows, columns, masses))
+    return partners, heaviest
 
 
 def listed_rows(rows: Array, columns: Array, masses: Array, index: Array, n: int, m: int) -> Array:

@@ -183,7 +183,8 @@ class Dense(Cost):
         if lib.traces:
             return rules.log_plan_formula(inputs)
         cost, F, G, eps, log_u, log_v = lib.constant(inputs)
-        logs = (G[..., None, :] - cost.matrix) + F[..., None]
+        logs = G[..., None, :] - cost.matrix
+        logs += F[..., None]
         logs /= eps[..., None]
         logs += log_v[..., None, :]
         logs += log_u[..., None]

@@ -4,9 +4,10 @@ Only `plan`, `log_plan` and the inherited `map_rows` take time or memory of the 
 """
 
 import math
+from collections.abc import Callable
 
 from .._arrays import Array, Shape, library, namespace, tree_map
-from .._core.entries import heaviest_listed
+from .._core.entries import WHOLE, by_parts, every_index, heaviest_listed
 from .._core.kernel import Kernel, gibbs, shortfall, smallest_factor
 from .._core.softmin import bounded, from_above
 from .._kernels import replaceable
@@ -100,8 +101,10 @@ class Listed(Computed):
         # They are ordered as masses would be, of which only 0 means that there is none.
         scores = xp.where(reduced == 0, float(xp.finfo(G.dtype).smallest_normal), -reduced)
         scores = xp.where(reduced < math.inf, scores, 0.0)
-        columns, _ = heaviest_listed(self.rows.index, self.columns.index, scores, self.rows.size, k)
-        return xp.sort(columns, axis=-1)
+        columns = heaviest_listed(self.rows.index, self.columns.index, scores, self.rows.size, k)[0]
+        return by_parts(
+            lambda span: (xp.sort(columns[..., span, :], axis=-1),), F, k, F, into=(columns,)
+        )[0]
 
     def drawn_columns(
         self, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
@@ -144,10 +147,21 @@ class Listed(Computed):
         return Scattered(entries, self.rows, self.columns)
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-        return Dense(self.matrix).plan(F, G, eps, u, v)
+        return self._formed(Dense.plan, F, G, eps, u, v)
 
     def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
-        return Dense(self.matrix).log_plan(F, G, eps, log_u, log_v)
+        return self._formed(Dense.log_plan, F, G, eps, log_u, log_v)
+
+    def _formed(
+        self, method: Callable[..., Array], F: Array, G: Array, eps: Array, u: Array, v: Array
+    ) -> Array:
+        index = every_index(self.shape[0], F)
+
+        def some(span: slice) -> tuple[Array]:
+            block = self.matrix if span == WHOLE else self.whole_rows(index[..., span])
+            return (method(Dense(block), F[..., span], G, eps, u[..., span], v),)
+
+        return by_parts(some, F, self.shape[1], (self, F, G, eps, u, v))[0]
 
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         lib, entries = library(u), self.kernel(F, G, eps).entries

@@ -119,12 +119,19 @@ class Streamed(Computed):
         x = namespace(rows).take_along_axis(self.x, rows[..., None], axis=-2)
         return self.between(x, self.y)
 
+    def _by_pairs(self, fn: Callable[..., Array], rows: Array, columns: Array) -> Array:
+        """``fn(self, x, y)``, (..., k, 1), for the points of a few of the pairs at a time."""
+
+        def some(pairs: tuple[Array, Array], cost: Streamed) -> tuple[Array, None]:
+            return fn(cost, *cost.points_at(pairs[0][..., 0], pairs[1][..., 0])), None
+
+        pairs = rows[..., None], columns[..., None]
+        return library(rows).map_rows(some, pairs, self, self.x.shape[-1])[0][..., 0]
+
     def entries(self, rows: Array, columns: Array) -> Array:
         lib = library(rows)
         if not self.may_forbid:  # A metric of ours, which is a function of the difference.
-            x, y = self.points_at(rows, columns)
-            origin = lib.xp.zeros_like(self.centre)
-            return self.metric(x - y, origin, origin)[..., 0]
+            return self._by_pairs(_from_differences, rows, columns)
 
         def diagonal(points: tuple[Array, Array], between: Ground) -> tuple[Array, None]:
             return lib.xp.linalg.diagonal(between(*points))[..., None], None
@@ -167,7 +174,7 @@ class Quadratic(Streamed):
 
     def entries(self, rows: Array, columns: Array) -> Array:
         x, y = self.points
-        return squared_distance(*replace(self, x=x, y=y).points_at(rows, columns))
+        return replace(self, x=x, y=y)._by_pairs(_squares, rows, columns)
 
     def wide_kernel_at(
         self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array
@@ -273,6 +280,15 @@ class Quadratic(Streamed):
     @replaceable(count_pairs)
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         return super().transport_cost(F, G, eps, u, v)
+
+
+def _from_differences(cost: Streamed, x: Array, y: Array) -> Array:
+    origin = namespace(x).zeros_like(cost.centre)
+    return cost.metric(x - y, origin, origin)
+
+
+def _squares(_: Streamed, x: Array, y: Array) -> Array:
+    return squared_distance(x, y)[..., None]
 
 
 def _about_means(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .._arrays import Array, library, namespace, replace, ulp
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
-from .._core.entries import drawn, every_index, heaviest_first, take_rows
+from .._core.entries import by_parts, drawn, every_index, heaviest_first, take_rows
 from .._core.kernel import Kernel, log_of_masses, log_of_positive, over
 from .._costs import cheapest as forms
 from .._kernels import opaque
@@ -91,15 +91,24 @@ class Scaled(Coupling):
         partners = opaque(
             type(problem.cost).heaviest, problem.cost, *given, k=k, flipped=bool(side)
         )
-        xp, (*batch, n, _) = lib.xp, partners.shape
-        own = xp.broadcast_to(every_index(n, problem.a)[..., None], partners.shape)
-        pairs = (partners, own) if side else (own, partners)
+        xp, index = lib.xp, every_index(partners.shape[-2], problem.a)
 
-        def costs(cost: Cost) -> Array:
-            entries = cost.entries(*(xp.reshape(x, (*batch, n * k)) for x in pairs))
-            return xp.reshape(entries, partners.shape)
+        def some(span: slice) -> tuple[Array, Array]:
+            chosen = partners[..., span, :]
+            own, (*batch, n, _) = (
+                xp.broadcast_to(index[..., span, None], chosen.shape),
+                chosen.shape,
+            )
+            pairs = (chosen, own) if side else (own, chosen)
 
-        return heaviest_first(partners, self._at(*pairs, costs))
+            def costs(cost: Cost) -> Array:
+                entries = cost.entries(*(xp.reshape(x, (*batch, n * k)) for x in pairs))
+                return xp.reshape(entries, chosen.shape)
+
+            return heaviest_first(chosen, self._at(*pairs, costs))
+
+        columns, masses = by_parts(some, index, k, self, into=(partners,))
+        return columns, masses
 
     def lines(self, index: Array, *, side: int) -> Array:
         every = every_index(self.problem.cost.shape[1 - side], index)

@@ -13,7 +13,7 @@ from .._core.problem import Problem
 from .._costs.sparse import Listed
 from .failure import raise_if_infeasible
 
-# SciPy's capacities are int32. The heaviest point gets this many units, and so does every pair.
+# A flow in whole numbers ends. The heaviest point gets this many units, so that sums fit int64.
 UNITS = 2**30 - 1
 
 
@@ -48,7 +48,7 @@ def _falls_short(tol: float, rows: Host, columns: Host, allowed: Host, a: Host, 
     if not (unit := float(np.append(a, b).max()) / UNITS) > 0:
         return False
     most_a, most_b = _units(a, unit)[1], _units(b, unit)[1]
-    return _largest_flow(rows[allowed], columns[allowed], most_a, most_b) * unit < 1 - tol
+    return not _can_move((1 - tol) / unit, rows[allowed], columns[allowed], most_a, most_b)
 
 
 def _units(weights: Host, unit: float) -> tuple[Host, Host]:
@@ -72,18 +72,10 @@ def _cuts_off(tol: float, rows: Host, columns: Host, allowed: Host, a: Host, b: 
         surplus = supply - np.bincount(own, room[other], len(supply))
         if surplus[surplus > 0].sum() * unit > share:
             return True
-    return bool((least_a.sum() - _largest_flow(rows, columns, least_a, most_b)) * unit > share)
+    return not _can_move(least_a.sum() - share / unit, rows, columns, least_a, most_b)
 
 
-def _largest_flow(rows: Host, columns: Host, supply: Host, room: Host) -> int:
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import maximum_flow
+def _can_move(amount: float, rows: Host, columns: Host, supply: Host, room: Host) -> bool:
+    from .._kernels.flow import can_move  # It imports numba, which other costs may not need.
 
-    n, m = len(supply), len(room)
-    source, sink = n + m, n + m + 1
-    tails = rows, np.full(n, source), n + np.arange(m)
-    heads = n + columns, np.arange(n), np.full(m, sink)
-    capacities = np.full(len(rows), UNITS), supply, room
-    data, i, j = (np.concatenate(x).astype(np.int32) for x in (capacities, tails, heads))
-    flow = maximum_flow(csr_array((data, (i, j)), shape=(sink + 1, sink + 1)), source, sink).flow
-    return int(flow[[source]].data.sum(dtype=np.int64))  # Its own total would overflow.
+    return can_move(amount, rows, columns, supply, room)

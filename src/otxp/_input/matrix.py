@@ -31,7 +31,7 @@ class Entries(Form):
         return Outline(shape[-2], shape[-1], {"cost": shape[:-2]})
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Sound]:
-        require_matrices(shape := (*a.shape, b.shape[-1]), a)
+        require_matrices(shape := (*a.shape, b.shape[-1]), a, held=1)
         survives = require_costs_survive(self.matrix, a, b) if given.rounded("cost") else True
         matrix, lib = spread(kept(given.arrays["cost"], shape), a.shape[:-1], 2), library(a)
         if lib.checks or "a" in given.arrays or "b" in given.arrays:

@@ -39,7 +39,7 @@ class Shards(Form):
         """Every process sees every fault, so that none goes on alone and waits for the others."""
         lib, local = library(a), kept(given.arrays["cost"], (*a.shape, b.shape[-1]))
         local = spread(local, a.shape[:-1], 2)
-        require_matrices(local.shape, a)
+        require_matrices(local.shape, a, held=1)
         if lib.checks:
             self._require_agreement(given, a)
         total = self.team.sum(lib.xp.sum(lib.constant(local), axis=(-2, -1))[..., None])

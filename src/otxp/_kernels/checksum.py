@@ -18,11 +18,11 @@ def _has_one_batch_axis(matrix: Array, _: Array) -> bool:
 @replaces(checksum.weighted_bits, where=_has_one_batch_axis)
 def weighted_bits(matrix: Array, factors: Array) -> Array:
     floats = np.asarray(matrix)
-    bits = floats.view(f"i{floats.itemsize}").reshape(-1, *floats.shape[-2:])
+    bits: Host = floats.view(f"i{floats.itemsize}").reshape(-1, *floats.shape[-2:])
     bits.setflags(write=False)
-    out = np.zeros(bits.shape[:2], np.int64)
+    out: Host = np.zeros(bits.shape[:2], np.int64)
     if bits.strides[1] < bits.strides[2]:
-        split_over_threads(_by_columns, out.shape[1], bits.size, bits.mT, factors, out)
+        split_over_threads(_by_columns, floats.shape[-2], bits.size, bits.mT, factors, out)
     else:
         split_over_threads(_by_rows, out.size, bits.size, bits, factors, out.reshape(-1))
     return out.reshape(*floats.shape[:-1], 1)

@@ -91,7 +91,8 @@ def heaviest(
     for at in np.ndindex(x.shape[:-2]):
         parts = [np.array(p[at]) for p in (F, G, bonus)]
         _by_tiles(_heaviest, x[at], y[at], parts[1] + parts[2], out[at], *parts, flipped)
-    return np.sort(out)
+    out.sort()
+    return out
 
 
 @replaces(Quadratic.transport_cost, where=_low_dimensional)

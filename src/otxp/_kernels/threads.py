@@ -11,13 +11,14 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextvars import ContextVar
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Event, Thread
 from typing import TypeVar
+
+from .._arrays.host import ROOT, cpu_quotas
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,28 +51,7 @@ def usable_threads() -> int:
 @functools.cache
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *cpu_quotas(Path("/"))])
-
-
-def cpu_quotas(root: Path) -> Iterator[int]:
-    """The cores allowed by each Linux control group around this process, a container's included."""
-    for line in _words(root / "proc/self/cgroup"):
-        controllers, _, path = line.partition(":")[2].partition(":")
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            # The first file is that of version 2, and the other two are those of version 1.
-            names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
-            match [word for name in names for word in _words(folder / name)]:
-                case [quota, period] if quota.isdecimal():
-                    yield math.ceil(int(quota) / int(period))
-
-
-def _words(file: Path) -> list[str]:
-    try:
-        return file.read_text().split()
-    except OSError:
-        return []
+    return min([cores or 1, *cpu_quotas(ROOT)])
 
 
 def split_over_threads(

@@ -89,6 +89,12 @@ def raise_together():
             call(sharded(cost))
     with pytest.raises(TypeError, match="other processes"):
         pickle.dumps(otxp.sinkhorn(sharded(cost[:2])))
+    large = sharded(torch.zeros(601, 500))
+    solution = otxp.sinkhorn(large, eps=1.0, iters=1)
+    assert solution.plan.full_tensor().sum() == pytest.approx(1, 1e-4)
+    large.to_local()[0, 0] = dist.get_rank()  # Only one process changes its rows.
+    with pytest.raises(RuntimeError, match="changed in place"):
+        solution.plan  # noqa: B018
 
 
 if __name__ == "__main__":

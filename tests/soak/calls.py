@@ -105,6 +105,8 @@ def _selections(case, arrays, solution):
     for name, side in ("top", solution), ("top of T", solution.T):
         partners, masses = side.top_k(min(3, side.plan.shape[-1]))
         found |= {f"{name}, partners": partners, f"{name}, masses": masses}
+    if not bool(_all(solution.mass > 0)):  # There is nothing to draw, and `sample` would refuse.
+        return found
     return found | dict(zip(("drawn rows", "drawn columns"), solution.sample(8, 0), strict=True))
 
 

@@ -13,6 +13,7 @@ from . import (
     draw_sorting,
     draw_transport,
     gromov,
+    habits,
 )
 from .case import Case
 from .ingredients import pick
@@ -129,6 +130,7 @@ def _filled(case, form, rng):
     case.batch = pick(form, {(): 40, (1,): 1, (2,): 4, (3,): 2, (2, 2): 1})
     with np.errstate(all="ignore"):
         FUNCTIONS[case.function][1](case, form, rng)
+        habits.choose(case)
     return case
 
 

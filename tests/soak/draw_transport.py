@@ -10,6 +10,8 @@ from .references import costs
 
 # Slow cases would take most of the campaign's time, and stopping early must be honest too.
 MAX_ITER = 400
+# Two in so many cases get a shift, outliers or sentinels.
+DISTORTED_EVERY = 13
 METRICS = {"sqeuclidean": 8, "euclidean": 3, "cityblock": 2, "cosine": 2, "uphill": 1}
 MEMBERS = ["value", "value_linear", "value_entropy", "plan", "f", "g", "marginal_a", "marginal_b"]
 MEMBERS += ["apply", "apply_transpose", "project"]
@@ -183,6 +185,13 @@ def _problem(case, rng, shape, weighted, given):
         scale = decades(rng, -2, 2)
         for k, size in enumerate(shape[0]):
             problem[f"axis{k}"] = ingredients.axis(rng, size, scale, tame)
+    if case.number % DISTORTED_EVERY in (1, 2) and case.kind != "grid" and not tame:
+        # A generator of its own leaves the rest of the case as it would have been.
+        own = np.random.default_rng([case.number, len(case.problems)])
+        if case.kind == "matrix":
+            ingredients.distort_costs(own, problem["cost"])
+        else:
+            ingredients.distort_points(own, problem["x"], problem["y"])
     problem = {name: x.astype(case.dtype) for name, x in problem.items()} | given
     if other := how.get("points"):  # Like timestamps, which float32 cannot tell apart.
         for name in "xy":

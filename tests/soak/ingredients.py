@@ -98,6 +98,28 @@ def cost_matrix(rng, n, m, tame=False):
     return cost * (decades(rng, -6, 6) if rng.random() < 0.3 else 1)
 
 
+def distort_points(rng, x, y):
+    """Shift one cloud, or put a few points far away, or at a number that stands for none."""
+    size, style = x.std() or 1.0, pick(rng, {"shift": 2, "outliers": 2, "sentinel": 1})
+    points = y if rng.random() < 0.5 else x
+    few = rng.permutation(len(points))[: rng.integers(1, 4)]
+    if style == "shift":
+        points += size * decades(rng, 1, 3) * rng.normal(size=x.shape[1])
+    elif style == "outliers":
+        points[few] += size * decades(rng, 1, 4) * rng.normal(size=points[few].shape)
+    else:
+        points[few] = pick(rng, {9999: 1, -9999: 1})
+
+
+def distort_costs(rng, cost):
+    """Add a constant to each row and column, or write a huge cost for some unwanted pairs."""
+    (n, m), size = cost.shape, cost.std() or 1.0
+    if rng.random() < 0.4:
+        cost += size * decades(rng, 1, 3) * (rng.normal(size=(n, 1)) + rng.normal(size=m))
+    else:
+        cost[rng.random((n, m)) < rng.uniform(0.05, 0.6)] = pick(rng, {1e6: 1, 1e9: 2, 1e18: 1})
+
+
 def forbid(rng, cost, a, b):
     """Forbid pairs at random, but spare a band about one plan, so that rounding leaves a plan."""
     spans = []

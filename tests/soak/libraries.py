@@ -6,7 +6,7 @@ import os
 import lattices
 import numpy as np
 
-from .calls import call
+from . import calls, habits
 
 NUMBERS = "eps", "rho", "rho2", "mass", "k", "q"
 # If this is set, torch's and JAX's cases run on the GPU, and NumPy's on CuPy. Workers inherit it.
@@ -16,6 +16,11 @@ _programs = {}
 
 class BrokenRuleError(Exception):
     """An output is of the wrong library or dtype, or an input was changed."""
+
+
+def call(case, arrays):
+    with habits.reusing(case):
+        return calls.call(case, habits.in_half(case, arrays))
 
 
 def probe(shape):

@@ -152,10 +152,9 @@ class Solution(Stored):
         """Pairs that are drawn independently with the odds P, as (rows, columns), each (..., size).
 
         ``rng`` is an int, which gives the same draws on every library; a NumPy generator; or a
-        torch generator or JAX key, for a solution of that library.
-        None takes the default generator of torch for tensors and of CuPy for its arrays, and else
-        fresh entropy. A plan without mass raises ValueError or, while JAX traces and with
-        ``check=False``, gives -1.
+        torch generator or JAX key, for a solution of that library. None takes torch's
+        default generator for tensors, and else fresh entropy. A plan without mass raises
+        ValueError or, while JAX traces and with ``check=False``, gives -1.
         """
         sight = min(self._sight, Sight.QUIET)  # A generator cannot be part of a graph.
         rows, columns = self.replace(_sight=sight)._call(Needs.PLAN, reading.sampled, size, rng)

@@ -9,7 +9,7 @@ import cupy
 from . import products
 from .base import Library
 from .placement import GPU_TILE
-from .types import DType, Host, Shape
+from .types import DType, Host
 
 # CuPy too reads this once, when it is imported.
 ALLOWS_TF32 = int(os.environ.get("CUPY_TF32", "0")) > 0
@@ -48,11 +48,6 @@ class CuPy(Library):
 
     def bits(self, x: cupy.ndarray) -> cupy.ndarray:
         return x.view(f"i{x.itemsize}")
-
-    def uniforms(self, rng: object, shape: Shape, like: cupy.ndarray) -> cupy.ndarray | None:
-        if rng is None:
-            return cupy.random.random(shape)
-        return rng.random(shape) if isinstance(rng, cupy.random.Generator) else None
 
     def ulp(self, dtype: DType) -> float:
         """bfloat16 comes from ml_dtypes, and the standard's functions do not know it."""

@@ -139,6 +139,8 @@ def _selections(got, plan, allowed):
             yield from compare(name, masses, expected, allowed, np.sum)
         if not np.diff(np.sort(partners)).all():
             yield Fault(f"{name} repeats a partner", f"{partners}")
+    if "drawn rows" not in got:
+        return
     drawn = plan[got["drawn rows"].astype(int), got["drawn columns"].astype(int)]
     if plan.sum() > 1e3 * allowed / MODEST and not drawn.all():
         yield Fault("sample draws a pair without mass", f"{drawn}")

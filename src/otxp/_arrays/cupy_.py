@@ -1,6 +1,7 @@
 """CuPy: eager like NumPy, on a GPU."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 
@@ -8,11 +9,14 @@ import cupy
 
 from . import products
 from .base import Library
+from .keys import as_keys, from_keys
 from .placement import GPU_TILE
 from .types import DType, Host
 
 # CuPy too reads this once, when it is imported.
 ALLOWS_TF32 = int(os.environ.get("CUPY_TF32", "0")) > 0
+# With this sign NaN has the least key, and so wins a minimum as it does in the other libraries.
+LEAST_NAN = math.copysign(math.nan, -1)
 
 
 class CuPy(Library):
@@ -73,5 +77,11 @@ class CuPy(Library):
         self, index: cupy.ndarray, values: cupy.ndarray, size: int, initial: float
     ) -> cupy.ndarray:
         least = cupy.full((*values.shape[:-1], size), initial, values.dtype)
-        cupy.minimum.at(least, (*cupy.ix_(*map(cupy.arange, index.shape))[:-1], index), values)
-        return least
+        places = (*cupy.ix_(*map(cupy.arange, index.shape))[:-1], index)
+        if values.dtype != cupy.float64:
+            cupy.minimum.at(least, places, values)
+            return least
+        # CuPy's atomic minimum rounds float64 to float32. That of integers is exact.
+        keys = as_keys(least)
+        cupy.minimum.at(keys, places, as_keys(cupy.where(cupy.isnan(values), LEAST_NAN, values)))
+        return from_keys(keys)

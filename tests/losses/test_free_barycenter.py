@@ -216,3 +216,25 @@ def test_streamed_costs(eps, monkeypatch):
     monkeypatch.setattr("otxp._free.entropic.is_better_streamed", lambda *_: True)
     found = free_barycenter(CLOUDS, a=A, weights=WEIGHTS, eps=eps)
     np.testing.assert_allclose(found, by_pot(init=found, eps=eps, steps=1), atol=1e-5)
+
+
+@pytest.mark.parametrize("first", [list, np.asarray, None])
+def test_autocast_does_not_reach_into_a_list_of_clouds(first):
+    torch = pytest.importorskip("torch")
+    x, y = torch.tensor(np.random.default_rng(0).normal(size=(2, 6, 2)), dtype=torch.float32)
+    clouds = [first(x.tolist()) if first else x, (y + 3).requires_grad_()]
+
+    def run():
+        points = otxp.free_barycenter(clouds, size=6, eps=0.1, iters=3)
+        return points, otxp.pairwise_wasserstein_distance(clouds, p=2)
+
+    def with_gradients(results):
+        return [(x, *torch.autograd.grad((x**2).sum(), clouds[1])) for x in results]
+
+    expected = with_gradients(run())
+    # Any plans move the points' mean to that of the clouds.
+    torch.testing.assert_close(expected[0][0].mean(0), (x + y + 3).mean(0) / 2, atol=1e-3, rtol=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        results, inside = run(), with_gradients(run())
+    torch.testing.assert_close(with_gradients(results), expected, atol=0, rtol=0)
+    torch.testing.assert_close(inside, expected, atol=0, rtol=0)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast, overload
 
 import numpy as np
@@ -57,6 +57,16 @@ def enter(sight: Sight, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
 def _scoped(
     sight: Sight, fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> T:
-    like = next(filter(is_foreign, leaves((*args, *kwargs.values()))), _NUMPY_ARRAY)
+    like = next(filter(is_foreign, _arrays_in((*args, *kwargs.values()))), _NUMPY_ARRAY)
     with library(like, max(sight, SIGHT.get())).scope(like):
         return fn(*args, **kwargs)
+
+
+def _arrays_in(arguments: tuple[object, ...]) -> Iterator[object]:
+    """All that may be an array: the arguments, and then the items of lists such as of clouds."""
+    yield from leaves(arguments)
+    for x in leaves(arguments):
+        if isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object):
+            items = x if isinstance(x, list) else x.ravel()
+            # One of each type will do, and a list of numbers may be long.
+            yield from dict(zip(map(type, items), items, strict=True)).values()

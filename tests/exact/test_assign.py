@@ -1,3 +1,6 @@
+import itertools
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
@@ -97,3 +100,46 @@ def test_assign_under_torch_vmap(on_torch):
     cost = on_torch(COST[0]).requires_grad_()
     solve = torch.vmap(lambda rows: otxp.assign(cost, rows=rows, columns=COLUMNS))
     on_torch.close(solve(on_torch(ROWS, bool)), by_scipy(COST[[0, 0, 0]], ROWS, COLUMNS), 0)
+
+
+def exact_total(cost, pairs):
+    return sum(Fraction(float(cost[pair])) for pair in pairs)
+
+
+def by_brute_force(cost):
+    cost = cost if len(cost) <= len(cost.T) else cost.T
+    orders = itertools.permutations(range(len(cost.T)), len(cost))
+    return min(exact_total(cost, enumerate(order)) for order in orders)
+
+
+@pytest.mark.parametrize("sentinel", [1e18, 3e38])
+def test_a_sentinel_that_must_be_paid_hides_no_small_cost(xp, sentinel):
+    B = sentinel
+    xp.close(otxp.assign(xp([[9, B, B], [1, B, B], [B, 2, 5]])), [2, 0, 1], 0)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (3, 5), (5, 3)])
+@pytest.mark.parametrize("sentinels", [[1e12], [1.7e308], [1e18, 1e30], [-1e20]])
+def test_batches_with_sentinels_against_brute_force(sentinels, shape):
+    rng, size = np.random.default_rng(0), (20, *shape)
+    costs = np.where(
+        rng.random(size) < 0.7, rng.choice(sentinels, size), rng.normal(size=size) / 1e6
+    )
+    padded = np.pad(costs, ((0, 0), (0, 0), (1, 0)), constant_values=np.nan)
+    for cost, found in zip(
+        costs, otxp.assign(padded, columns=np.arange(shape[1] + 1) > 0), strict=True
+    ):
+        pairs = [(i, j - 1) for i, j in enumerate(found) if j >= 0]
+        assert exact_total(cost, pairs) == by_brute_force(cost)
+
+
+@pytest.mark.parametrize("method", ["simplex", "lp"])
+@pytest.mark.parametrize("B", [1e18, 1.7e308])
+def test_emd_finds_the_same_beside_a_sentinel(B, method):
+    for cost, expected in (
+        ([[9, B, B], [1, B, B], [B, 2, 5]], [2, 0, 1]),
+        ([[0, B], [-2, B]], [1, 0]),
+        ([[B, -2], [B, 0]], [1, 0]),
+        ([[B, 0], [B, -2]], [0, 1]),
+    ):
+        assert otxp.emd(cost, method=method).assignment().tolist() == expected

@@ -8,12 +8,14 @@ import numpy as np
 
 from .._arrays import Host
 from .._kernels.numba_ import allocating_helper, helper, jit
-from .vertex import Floats, Indices
+from .vertex import SHRINK, Floats, Indices
 
-MATCHED, INFEASIBLE, FAULTY, PAUSED = range(4)
+MATCHED, INFEASIBLE, FAULTY, COARSE, PAUSED = range(5)
 
-# Larger costs are scaled down by `_SHRINK`, so that no sum along a path overflows.
-_HUGE, _SHRINK = 2.0**960, 2.0**-100
+# Larger costs are scaled down by `SHRINK`, so that no sum along a path overflows.
+_HUGE = 2.0**960
+# A cost below this share of the duals keeps under six digits in a sum with them.
+_FINE = 2.0**-32
 # Pairs visited between returns to Python, which can then act on Ctrl-C: about 0.1 s.
 _BUDGET = 2**26
 
@@ -32,6 +34,7 @@ def match_many(
 
     Each problem's rows come before its columns in `partners`, which starts at -1, and in `duals`,
     which starts at 0. Costs are FAULTY unless they are +inf or at most `limit` in magnitude.
+    A matching is COARSE if rounding may have decided between its small costs.
     """
     _, n, m = costs.shape
     scratch, budget = np.empty(n * m), _BUDGET
@@ -74,7 +77,7 @@ def _gather(cost: Floats, rows: Indices, columns: Indices, limit: float, out: Fl
                     return False
                 huge = True
     for place in range(tall * wide if huge else 0):
-        out[place] *= _SHRINK
+        out[place] *= SHRINK
     return True
 
 
@@ -131,7 +134,29 @@ def _match(
         duals[long[j]] = g[j]
         if owner[j] >= 0:
             partners[long[j]], partners[short[owner[j]]] = short[owner[j]], long[j]
-    return (MATCHED if done == n else PAUSED), budget
+    if done < n:
+        return PAUSED, budget
+    return (COARSE if _is_coarse(cost, mate, duals) else MATCHED), budget
+
+
+@helper
+def _is_coarse(cost: Floats, mate: Indices, duals: Floats) -> bool:
+    """Whether a matched cost and a different unmatched one are both lost beside the duals.
+
+    Duals grow that large if some point has to take a sentinel, such as 1e18.
+    """
+    n, m = cost.shape
+    fine, least, most = 0.0, np.inf, -np.inf
+    for dual in duals:
+        fine = max(fine, _FINE * abs(dual))
+    for i in range(n):
+        if abs(cost[i, mate[i]]) < fine:
+            least, most = min(least, cost[i, mate[i]]), max(most, cost[i, mate[i]])
+    for i in range(n if least <= most else 0):
+        for j in range(m):
+            if abs(cost[i, j]) < fine and j != mate[i] and not least == cost[i, j] == most:
+                return True
+    return False
 
 
 @helper

@@ -1,14 +1,17 @@
 """The transport problem as a linear program for HiGHS: the reference for every other solver."""
 
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import csc_array
 
 from .._errors import NO_PLAN, InfeasibleError
-from .vertex import Floats, Indices, Vertex
+from .vertex import SHRINK, Floats, Indices, Vertex
+
+if TYPE_CHECKING:
+    from .simplex.rows import Costs
 
 # The tightest that HiGHS accepts. It is absolute, so costs and masses are scaled to suit it.
 _TOLERANCE = 1e-10
@@ -22,6 +25,10 @@ _COST_RANGE = 512.0
 _MAX_GAP = 1e-12
 # A dual has been through a few roundings on its way to HiGHS and back.
 _DUAL_ROUNDING = 2.0**-49
+# Costs below this share of the duals, as beside a sentinel that is paid, need a second solve.
+_FINE = 2.0**-24
+# Sums of larger costs could overflow.
+_HUGE = 2.0**960
 
 
 class _Pairs(NamedTuple):
@@ -45,9 +52,26 @@ def solve_lp(cost: Floats, a: Floats, b: Floats, rounding: float = 0.0) -> Verte
 def solve_lp_on_pairs(
     rows: Indices, columns: Indices, costs: Floats, a: Floats, b: Floats, rounding: float
 ) -> Vertex:
-    """`solve_lp` for a list of pairs. All others are forbidden."""
-    n, m = len(a), len(b)
-    rows, columns, costs = every = _Pairs(rows, columns, costs).among(np.isfinite(costs))
+    """`solve_lp` for a list of pairs, in the order of their rows. All others are forbidden."""
+    every = _Pairs(rows, columns, costs).among(np.isfinite(costs))
+    if (sizes := np.abs(every.costs)).max(initial=0) > _HUGE:
+        vertex = solve_lp_on_pairs(rows, columns, costs * SHRINK, a, b, rounding)
+        return vertex.unshrunk()
+    vertex = _solve(every, a, b, rounding)
+    reach = max(np.abs(vertex.f[a > 0]).max(), np.abs(vertex.g[b > 0]).max())
+    if not ((sizes > 0) & (sizes < reach * _FINE)).any():
+        return vertex
+    from .simplex.pairs import PairList
+    from .simplex.refine import refine
+
+    def again(rest: "Costs") -> Vertex:
+        return _solve(every._replace(costs=rest.at(every.rows, every.columns)), a, b, rounding)
+
+    return refine(PairList(*every, (len(a), len(b))), a, b, vertex, again)
+
+
+def _solve(every: _Pairs, a: Floats, b: Floats, rounding: float) -> Vertex:
+    (rows, columns, costs), n, m = every, len(a), len(b)
     support = every.among((a[rows] > 0) & (b[columns] > 0))
     i, j = np.cumsum(a > 0)[support.rows] - 1, np.cumsum(b > 0)[support.columns] - 1
     f, g = np.zeros(n), np.zeros(m)

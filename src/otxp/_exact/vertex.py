@@ -18,6 +18,9 @@ REAL_SHARE_64, REAL_SHARE_32 = 2.0**-20, 2.0**-15
 # Below either, ordinary pivots are as fast.
 THIN_POINTS, THIN_RATIO = 1000, 64
 
+# Brings the largest float far enough down for sums along any path, and changes no digit.
+SHRINK = 2.0**-100
+
 
 def is_thin(n: int, m: int) -> bool:
     return max(n, m) >= max(THIN_POINTS, THIN_RATIO * min(n, m))
@@ -35,6 +38,12 @@ class Vertex(NamedTuple):
     masses: Floats
     f: Floats
     g: Floats
+
+    def unshrunk(self) -> "Vertex":
+        """The vertex of a cost, from that of the cost times `SHRINK`. Its duals stay finite."""
+        largest = np.finfo(np.float64).max * SHRINK
+        f, g = (np.clip(dual, -largest, largest) / SHRINK for dual in (self.f, self.g))
+        return self._replace(f=f, g=g)
 
 
 def weighted_median(values: Floats, weights: Floats) -> Floats:

@@ -9,16 +9,13 @@ from numpy.typing import NDArray
 from ..._errors import NO_PLAN, InfeasibleError
 from ..._kernels.numba_ import jit
 from ..._kernels.threads import stop_if_interrupted
-from ..vertex import Floats, Indices, Vertex, is_thin
+from ..vertex import SHRINK, Floats, Indices, Vertex, is_thin
 from .readout import finish
 from .refine import refine
 from .rounds import BUDGET, MAX_REACH, advance
 from .rows import Costs, RowReader, Rows, plain
 from .state import COARSE, INFEASIBLE, OPTIMAL, PIVOTING, allocate, allocate_lanes, begin
 from .thin import hubs_for, improve_thin
-
-# Brings the largest float far enough below MAX_REACH for sums along any path.
-_SHRINK = 2.0**-100
 
 _begin, _advance, _finish = jit()(begin), jit()(advance), jit()(finish)
 
@@ -82,10 +79,7 @@ def _solve(
         if outcome == COARSE:
             return refine(costs, a, b, vertex, lambda rest: run(rest, g=zeros, bold=False)[1])
 
-    vertex = _solve(run, costs.changed(lambda cost, *_: cost * _SHRINK), a, b, None)
-    largest = np.finfo(np.float64).max * _SHRINK
-    f, g = (np.clip(dual, -largest, largest) / _SHRINK for dual in (vertex.f, vertex.g))
-    return vertex._replace(f=f, g=g)
+    return _solve(run, costs.changed(lambda cost, *_: cost * SHRINK), a, b, None).unshrunk()
 
 
 def _run(

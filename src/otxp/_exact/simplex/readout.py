@@ -24,7 +24,7 @@ def finish(
     state: State, a: Floats, b: Floats, pairs: Indices, masses: Floats, duals: Floats
 ) -> int:
     """Write the vertex of a run that has ended into zeroed arrays, and return how it ended."""
-    progress, sweep, tree, supply = state.progress[0], state.sweep, state.tree, state.supply
+    progress, sweep, supply = state.progress[0], state.sweep, state.supply
     if progress["phase"] != OPTIMAL:
         return int(progress["phase"])
     n, m = len(a), len(b)
@@ -54,13 +54,7 @@ def finish(
 
     if progress["bold"] and progress["reach"] > _LOOSE_RATIO * scale:
         return LOOSE
-    if not _proves_value(state, duals):
-        return COARSE
-    for node in range(n + m):
-        cost = abs(tree.cost[node])
-        if tree.parent[node] < n + m and 0 < cost < progress["reach"] / _COARSE_RATIO:
-            return COARSE if _has_tie(state) else OPTIMAL
-    return OPTIMAL
+    return OPTIMAL if _proves_value(state, duals) and not _has_fine_tie(state) else COARSE
 
 
 @helper
@@ -182,16 +176,22 @@ def _add_entry(pairs: Indices, count: int, degree: Indices, tail: int, head: int
 
 
 @helper
-def _has_tie(state: State) -> bool:
-    """Return whether a pair outside the tree has a reduced cost of 0, as far as the grid tells."""
-    sweep, parent = state.sweep, state.tree.parent
-    n, lanes = sweep.lane_value.shape
+def _has_fine_tie(state: State) -> bool:
+    """Whether a pair outside the tree ties on the grid, though costs finer than that may decide.
+
+    Such a cost is the pair's own, or one in the tree.
+    """
+    sweep, parent, fine = state.sweep, state.tree.parent, state.progress[0]["reach"] / _COARSE_RATIO
+    (n, lanes), root, in_tree = sweep.lane_value.shape, len(state.supply), False
+    for node in range(root):
+        in_tree |= parent[node] < root and 0 < abs(state.tree.cost[node]) < fine
     # Each arc round the pair's cycle adds its own rounding.
     margin = state.progress[0]["grid"] * np.sqrt(len(parent))
     for i in range(n):
         for lane in range(lanes if state.supply[i] else 0):
-            node = n + sweep.lane_column[i, lane]
-            tight = sweep.lane_value[i, lane] - sweep.f[i] <= margin
-            if tight and parent[i] != node and parent[node] != i:
-                return True
+            if sweep.lane_value[i, lane] - sweep.f[i] <= margin:
+                node = n + sweep.lane_column[i, lane]
+                outside = parent[i] != node and parent[node] != i
+                if outside and (in_tree or 0 < abs(sweep.lane_cost[i, lane]) < fine):
+                    return True
     return False

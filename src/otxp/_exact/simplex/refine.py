@@ -57,6 +57,11 @@ def _completed(costs: Costs, a: Floats, b: Floats, g: Floats) -> tuple[Floats, F
 
 
 def _finest_cost(costs: Costs, vertex: Vertex) -> float:
-    """Return the smallest magnitude of a nonzero cost that carries mass."""
+    """Return the smallest magnitude of a nonzero cost that carries mass.
+
+    A cost of 0 that carries mass could lose to any negative one, however small. Then return 0.
+    """
     used = costs.at(vertex.rows[vertex.masses > 0], vertex.columns[vertex.masses > 0])
+    if (used == 0).any() and (costs.row_minima(np.zeros(costs.shape[1])) < 0).any():
+        return 0.0
     return float(np.abs(used[used != 0]).min(initial=np.inf))

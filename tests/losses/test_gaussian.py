@@ -199,3 +199,48 @@ def test_the_map_is_right_in_features_of_very_different_units(units, dtype, tol)
     np.testing.assert_allclose((M.T @ A @ M - B) / np.outer(units, units), 0, atol=tol)
     doubled = gaussian_transport(zero, np.diag(np.diag(A)), zero, 4 * np.diag(np.diag(A)))
     np.testing.assert_allclose(doubled.matrix, 2 * np.eye(d), atol=tol)
+
+
+@pytest.mark.parametrize("half", ["bfloat16", "float16"])
+def test_half_precision_keeps_the_eigenvalues_that_it_holds(half):
+    torch = pytest.importorskip("torch")
+    d, dtype = 128, getattr(torch, half)
+    A, B = ((c + (1 - c) * torch.eye(d)).to(dtype) for c in (0.75, 0.5))
+    found = gaussian_transport(torch.zeros(d, dtype=dtype), A, torch.zeros(d, dtype=dtype), B)
+    # They have the same eigenvectors: the vector of ones, and d - 1 others.
+    expected = (96.25**0.5 - 64.5**0.5) ** 2 + 127 * (0.25**0.5 - 0.5**0.5) ** 2
+    assert float(found.distance) ** 2 == pytest.approx(expected, rel=1e-5)
+    np.testing.assert_allclose(found.matrix @ A.float() @ found.matrix, B.float(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("mean", "variances"), [(1e3, (1e-6, 4e-6)), (1e7, (1e-6, 4e-6)), (1e3, (1e-6, 1e2))]
+)
+def test_a_small_variance_is_kept_beside_a_large_mean(mean, variances):
+    means = np.float32([0, mean])
+    A, B = (np.diag(np.float32([1e4, variance])) for variance in variances)
+    expected = np.diag([1, np.sqrt(variances[1] / variances[0])])
+    np.testing.assert_allclose(gaussian_transport(means, A, means, B).matrix, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide", "tol"),
+    [("float32", "float64", 1e-6), ("float16", "float16", 1e-3), ("float16", "float64", 1e-3)],
+)
+def test_a_singular_covariance_that_was_rounded_keeps_its_rank(narrow, wide, tol):
+    points = np.random.default_rng(0).normal(size=(2, 10, 40))
+    A, B = (np.cov(x.T).astype(narrow).astype(wide) for x in points)
+    assert np.linalg.eigvalsh(A.astype(float))[0] < -1e-8
+    found = gaussian_transport(np.zeros(40, wide), A, np.zeros(40, wide), B)
+    assert found.distance == pytest.approx(
+        by_factors(*((x - x.mean(0)).T / 3 for x in points)), tol
+    )
+    assert found.has_map
+
+
+@pytest.mark.parametrize(
+    "cov", [[[2, 3], [3, 4]], [[1024, 0], [0, -1]], [[1, 1.0001], [1.0001, 1]]]
+)
+def test_a_negative_eigenvalue_that_no_rounding_explains_is_refused(cov):
+    with pytest.raises(ValueError, match="has the eigenvalue -"):
+        between(np.array(cov), np.eye(2))

@@ -91,6 +91,6 @@ def gaussian_transport(
     >>> ([1, 1] @ found.matrix + found.offset).round(6)
     array([8., 1.])
     """
-    source, target, shift, coarseness = admit_gaussians(mean_a, cov_a, mean_b, cov_b)
-    distance, has_map, matrix = bures(source.cov, target.cov, shift, coarseness)
+    source, target, shift = admit_gaussians(mean_a, cov_a, mean_b, cov_b)
+    distance, has_map, matrix = bures(source.cov, target.cov, shift)
     return GaussianTransport(cast(Result, distance), cast(Result, has_map), matrix, source, target)

@@ -6,20 +6,27 @@ import numpy as np
 
 from .._arrays import Array, Host, library, ulp
 from .._errors import Sound, first_at, require, spoilt
-from .._losses.gaussian import Gaussian
+from .._losses.gaussian import COARSEST, SINGLE, Gaussian
 from .casts import exactly, near_origin
 from .checks import broadcast_batches, spread
 from .convert import convert
 from .labels import compare_labels
 
-# The share of its digits that a mean of many numbers is trusted to have.
-MEAN_DIGITS = 0.75
+# A constant feature is left with its mean's rounding for a deviation: a few ulps of the mean, or
+# after NumPy's plain sums in float64 up to this share of it.
+MEAN_ULPS, MEAN_SHARE = 2, 2e-12
+# A covariance may have been computed in float32 and then processed in float64, or computed in half
+# precision. That leaves it off by up to this many roundings of those formats.
+SINGLE_ROUNDINGS, HALF_ROUNDINGS = 16, 4
+# If all its entries fit a narrower format, it may have been widened from that. Here are the
+# spacings of float32, float16 and bfloat16, and the negative eigenvalue that each can explain.
+NARROWER = {SINGLE: math.sqrt(SINGLE), 2.0**-10: 2.0**-10, COARSEST: COARSEST / 2}
 
 
 def admit_gaussians(
     mean_a: object, cov_a: object, mean_b: object, cov_b: object
-) -> tuple[Gaussian, Gaussian, Array, tuple[float, float]]:
-    """Both with equal batch axes; mean_b - mean_a; and the `ulp` that each covariance has had."""
+) -> tuple[Gaussian, Gaussian, Array]:
+    """Both with equal batch axes, and mean_b - mean_a."""
     means, covs = {"mean_a": mean_a, "mean_b": mean_b}, {"cov_a": cov_a, "cov_b": cov_b}
     given = convert(means | covs)
     arrays, like = given.arrays, given.arrays["cov_a"]
@@ -33,12 +40,11 @@ def admit_gaussians(
     batch = broadcast_batches(**{name: x.shape[: -axes[name]] for name, x in arrays.items()})
     lib = library(like)
     arrays = {name: lib.snapshot(spread(x, batch, axes[name])) for name, x in arrays.items()}
-    coarse = {name: max(ulp(like), given.ulps[name]) for name in covs}
     sound: Sound = True
     for name in means:
         sound = sound & _require_finite(name, arrays[name])
     for name in covs:
-        sound = sound & _require_covariance(name, arrays[name], coarse[name])
+        sound = sound & _require_covariance(name, arrays[name], given.ulps[name])
 
     ends = [arrays[name][..., None, :] for name in means]
     if any(map(given.rounded, means)):
@@ -48,25 +54,23 @@ def admit_gaussians(
         ends = near_origin("the means", exact, like, check=False)
     shift = spread((ends[1] - ends[0])[..., 0, :], batch, 1)
     each = sound if isinstance(sound, bool) else sound[..., None]
-    source, target = (
-        _denoised(
-            arrays[f"mean_{side}"], spoilt(arrays[f"cov_{side}"], each), coarse[f"cov_{side}"]
-        )
-        for side in "ab"
-    )
-    return source, target, shift, (coarse["cov_a"], coarse["cov_b"])
+    source, target = (Gaussian(arrays[f"mean_{x}"], spoilt(arrays[f"cov_{x}"], each)) for x in "ab")
+    return _denoised(source, target), target, shift
 
 
-def _denoised(mean: Array, cov: Array, coarseness: float) -> Gaussian:
-    """A constant feature is left with the square of its mean's rounding for a variance.
+def _denoised(source: Gaussian, target: Gaussian) -> Gaussian:
+    """The source without the variance that rounding leaves a constant feature.
 
-    The map would blow that up. It is taken for 0 if it is also lost beside the largest variance.
+    A map that stretched it to a real variance would give noise. So it is taken for 0 if it is also
+    lost in a sum with the target's variance of that feature, and with the source's largest.
     """
-    lib, fixed = library(cov), library(cov).constant(cov)
-    xp, variances = lib.xp, lib.xp.abs(lib.xp.linalg.diagonal(fixed))
-    noise = xp.sqrt(variances) < coarseness**MEAN_DIGITS * xp.abs(lib.constant(mean))
-    noise = noise & (variances < coarseness * lib.largest(variances))
-    return Gaussian(mean, cov - xp.where(noise[..., None] | noise[..., None, :], fixed, 0.0))
+    lib = library(source.cov)
+    xp, (mean, fixed) = lib.xp, lib.constant(source)
+    own, other = (xp.abs(xp.linalg.diagonal(x)) for x in (fixed, lib.constant(target.cov)))
+    noise = xp.sqrt(own) < max(MEAN_ULPS * ulp(mean), MEAN_SHARE) * xp.abs(mean)
+    noise = noise & (own < ulp(own) * xp.minimum(other, lib.largest(own)))
+    lost = xp.where(noise[..., None] | noise[..., None, :], fixed, 0.0)
+    return Gaussian(source.mean, source.cov - lost)
 
 
 def _require_shapes(arrays: dict[str, Array]) -> None:
@@ -89,10 +93,24 @@ def _require_finite(name: str, x: Array) -> Sound:
     return require(library(x).xp.isfinite(x), explain, x)
 
 
-def _require_covariance(name: str, cov: Array, coarseness: float) -> Sound:
+def _room_if_widened(cov: Array, room: float) -> Array:
+    """The larger ``room`` (..., 1) of a covariance that a narrower format holds exactly."""
+    lib = library(cov)
+    xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
+    rooms = xp.full_like(variances[..., :1], room)
+    for spacing, wider in NARROWER.items():
+        if wider > room:
+            large = cov * (spacing / ulp(cov) / 2)  # Adding this rounds the other digits away.
+            fits = xp.all((large + cov) - large == cov, axis=-1) & (variances >= 0)
+            rooms = xp.where(xp.all(fits, axis=-1, keepdims=True), wider, rooms)
+    return rooms
+
+
+def _require_covariance(name: str, cov: Array, given_ulp: float) -> Sound:
     """A covariance that was computed may be off by far more than one rounding."""
     lib, cov = library(cov), library(cov).constant(cov)
-    xp, room = lib.xp, math.sqrt(coarseness)
+    xp = lib.xp
+    room = max(math.sqrt(ulp(cov)), SINGLE_ROUNDINGS * SINGLE, HALF_ROUNDINGS * given_ulp)
     finite = _require_finite(name, cov)
     size = xp.max(xp.abs(cov), axis=(-2, -1), keepdims=True)
 
@@ -112,5 +130,6 @@ def _require_covariance(name: str, cov: Array, coarseness: float) -> Sound:
 
     each = finite & require(xp.abs(cov - cov.mT) <= room * size, asymmetric, cov)
     values = lib.eigh(cov)[0]
-    sound = require(lib.least(values) >= -room * lib.largest(values), indefinite, values)
+    lowest = -_room_if_widened(cov, room) * lib.largest(values)
+    sound = require(lib.least(values) >= lowest, indefinite, values)
     return sound if isinstance(each, bool) else sound & xp.all(each, axis=-2)

@@ -14,6 +14,12 @@ from .._errors import first_at, require, spoilt, warn, without_derivative
 
 # An eigenvalue within this many roundings of 0 is taken for 0. Its root would be far from that.
 ROUNDINGS = 4
+# A covariance may have been rounded more coarsely than its dtype shows. That scatters the
+# eigenvalues that should be 0 to both sides, so the most negative one tells how far: up to this
+# many times its size, they are taken for 0 too.
+SCATTER = 2
+# The spacings of float32 and of bfloat16, the coarsest format that a covariance is held in.
+SINGLE, COARSEST = 2.0**-23, 2.0**-7
 
 
 class Gaussian(NamedTuple):
@@ -39,29 +45,27 @@ class _Solved(NamedTuple):
     back: Array
 
 
-def bures(
-    A: Array, B: Array, shift: Array, coarseness: tuple[float, float]
-) -> tuple[Array, Array, Array]:
+def bures(A: Array, B: Array, shift: Array) -> tuple[Array, Array, Array]:
     """The distance with its derivative, whether there is a map, and its constant matrix."""
     lib = library(A)
-    solved = lib.detached(_solve, A, B, shift, coarseness=coarseness)
+    solved = lib.detached(_solve, A, B, shift)
     inputs = A, B, shift, solved.there, solved.back
     distance = lib.with_derivative(_distance_rule, solved.distance, inputs)
     return lib.squeeze(distance), lib.squeeze(solved.has_map), solved.matrix
 
 
-def _solve(A: Array, B: Array, shift: Array, *, coarseness: tuple[float, float]) -> _Solved:
-    lib, dtype = library(A), A.dtype
+def _solve(A: Array, B: Array, shift: Array) -> _Solved:
+    lib, dtype, coarseness = library(A), A.dtype, ulp(A)
     xp, wide = lib.xp, lib.floats(A)[1]
     A, B, shift = (xp.astype(x, wide) for x in (A, B, shift))
-    source, target = _factor(A, coarseness[0]), _factor(B, coarseness[1])
+    source, target = _factor(A, coarseness), _factor(B, coarseness)
     L, M, Q = source.matrix, target.matrix, _rotation(source, target)
     reached = lib.matmul(M, Q)
     unreached = _squares(M - lib.matmul(reached, Q.mT))
     equal = xp.all(A == B, axis=(-2, -1))[..., None]
     lengths = xp.where(equal, 0.0, _squares(L - reached) + unreached)
     distance = xp.hypot(xp.sqrt(lengths), _norm(shift))
-    noise = ROUNDINGS * max(coarseness) * _squares(M)
+    noise = ROUNDINGS * coarseness * _squares(M)
     has_map = (lib.total(target.kept) <= lib.total(source.kept)) | (unreached <= noise)
     # Both maps act on columns here.
     forward = lib.matmul(reached, source.inverse)
@@ -96,15 +100,16 @@ def _factor(cov: Array, coarseness: float) -> _Factor:
     xp = lib.xp
     # A variance that is all rounding would blow up the rounding beside it, which shows in an
     # eigenvalue below 0. Only then is it raised.
-    plain, raised = (_decomposed(cov, least) for least in (0.0, coarseness))
-    sound = plain[1][..., -1:] >= -ROUNDINGS * coarseness * plain[1][..., :1]
+    plain, raised = (_decomposed(cov, least) for least in (0.0, SINGLE))
+    sound = plain[1][..., -1:] >= -ROUNDINGS * SINGLE * plain[1][..., :1]
     sound = sound & xp.all(
         (xp.linalg.diagonal(cov) > 0) | xp.all(cov == 0, axis=-1), axis=-1, keepdims=True
     )
     scales, values, vectors = lib.select(sound, plain, raised)
     # The entries' own rounding adds up like noise, and that of the decomposition need not.
     top = lib.at_least(values[..., :1], 1.0)
-    real = values > ROUNDINGS * (coarseness * xp.sqrt(top) + ulp(cov) * top)
+    noise = ROUNDINGS * (coarseness * xp.sqrt(top) + ulp(cov) * top)
+    real = values > lib.clip(-SCATTER * values[..., -1:], noise, COARSEST * xp.sqrt(top))
     kept, roots = xp.astype(real, cov.dtype), xp.sqrt(xp.where(real, values, 1.0))
     matrix = scales * vectors * (kept * roots)[..., None, :]
     inverse = (vectors / scales * (kept / roots)[..., None, :]).mT

@@ -1,4 +1,4 @@
-"""Outliers, masked logits and rows that are all padding."""
+"""The robust squash, and rows that are all padding."""
 
 import functools
 
@@ -10,8 +10,6 @@ from scipy.stats import iqr
 
 import otxp
 
-MASKED = [1, 2, 3, 4, -1e9]
-
 
 def robust_ranks(x, eps=0.01):
     n, z = len(x), expit((x - np.median(x)) / iqr(x))
@@ -21,31 +19,6 @@ def robust_ranks(x, eps=0.01):
         * entropic((z[:, None] - np.linspace(0, 1, n)) ** 2, even, even, eps)[0]
         @ np.arange(1, n + 1)
     )
-
-
-def test_a_masked_logit_warns_and_robust_ranks_the_rest(xp):
-    with pytest.warns(UserWarning, match=r'row \[1\] look equal.*squash="robust"'):
-        otxp.soft_rank(xp([[1, 2, 3, 4, -9], MASKED]))
-    soft, sharp = (
-        otxp.soft_rank(xp([MASKED] * 2), squash="robust", eps=eps) for eps in (0.1, 0.01)
-    )
-    xp.close(soft[1, ...], robust_ranks(np.array(MASKED), 0.1), 50 * xp.tol)
-    xp.close(sharp[1, ...], [2, 3, 4, 5, 1], 0.15)
-
-
-@pytest.mark.parametrize(
-    ("x", "options"),
-    [
-        ([0, 0, 0, 0, 1], {}),
-        ([0, 1e-9, 1], {}),
-        (MASKED, {"weights": [1, 1, 1, 1, 0]}),
-        (MASKED, {"eps": 0}),
-        (MASKED, {"warn": False}),
-    ],
-)
-def test_what_does_not_warn(x, options, recwarn):
-    otxp.soft_rank(x, **options)
-    assert not recwarn.list
 
 
 def test_robust_ranks_of_many_values_with_padding_and_their_gradient(on_torch):
@@ -61,17 +34,11 @@ def test_robust_ranks_of_many_values_with_padding_and_their_gradient(on_torch):
     assert gradient @ direction == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("x", [[1, 2, 3, 1e9], [0] * 10 + [1, 2, 1e9]])
-def test_robust_warns_where_it_does_not_help(x):
-    with pytest.warns(UserWarning, match="weight zero"):
-        otxp.soft_rank(x, squash="robust")
-
-
 @pytest.mark.parametrize("top", [60, 85, 95])
 def test_a_tiny_interquartile_range_leaves_the_gradient_finite(top):
     torch = pytest.importorskip("torch")
     logits = torch.tensor([0.0, 1, 2, 3, 4, 5, top], requires_grad=True)
-    (otxp.soft_rank(logits.softmax(0), squash="robust", warn=False) ** 2).sum().backward()
+    (otxp.soft_rank(logits.softmax(0), squash="robust") ** 2).sum().backward()
     assert logits.grad.isfinite().all()
 
 

@@ -210,9 +210,8 @@ def test_bad_input(fn, x, options, message):
 
 
 def test_outliers_and_offsets_cost_no_digits():
-    with pytest.warns(UserWarning, match="outlier"):
-        flattened = otxp.soft_quantile(np.float32([1e8, 1, 2, 3]), 0.25, eps=1e-3)
-    assert flattened == pytest.approx(2, abs=0.01)
+    quartile = otxp.soft_quantile(np.float32([1e8, 1, 2, 3]), 0.25, eps=1e-3)
+    assert quartile == pytest.approx(1.75, abs=0.01)
     x = np.array([0.375, 0.125, 0.25, 0.3125])
     far = otxp.soft_rank(np.float32(x + 1000), squash=None)
     plan = entropic((x[:, None] - np.linspace(0, 1, 4)) ** 2, *np.full((2, 4), 0.25), 0.01)[0]

@@ -46,10 +46,11 @@ def soft_rank(
     squash : {"sigmoid", "robust", None}
         "sigmoid" standardises each row and applies the logistic function before the cost is
         formed, so that one eps suits every scale. "robust" takes the median and the interquartile
-        range for the mean and the deviation, so that outliers do not flatten the rest. None uses
-        ``x`` as it is. A row of two needs ``squash=None``: standardised, it has no gradient.
+        range for the mean and the deviation. With either, outliers such as logits masked by -1e9
+        take their exact places, and the others are ranked among themselves. None uses ``x`` as it
+        is. A row of two needs ``squash=None``: standardised, it has no gradient.
     tol, iters, warn, check
-        As in `sinkhorn`. ``warn`` also covers an outlier that flattens its row.
+        As in `sinkhorn`.
     method : {"sinkhorn", "isotonic"}
         "isotonic" is the Euclidean projection on the permutahedron of 1..n (Blondel, Teboul,
         Berthet and Djolonga, 2020): of x / eps with ``squash=None``, and otherwise of
@@ -93,7 +94,8 @@ def soft_sort(
 
     Each output is an average of the original values, so it stays within their range, except with
     ``iters``, where the plan has not converged. With padding, zeros follow the sorted values.
-    Infinite values stand at the ends as they are; with ``targets`` they are refused.
+    Outliers and infinite values stand at the ends as they are; with ``targets`` the infinite ones
+    are refused.
 
     With ``method="isotonic"`` it is the projection of (1..n) / eps on the permutahedron of ``x``,
     which narrows the gaps that are wider than 1 / eps. With a squash that width is

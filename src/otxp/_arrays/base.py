@@ -141,6 +141,10 @@ class Library(Control, Derivatives):
         """For each of ``values`` (..., k), how many entries of its row of ``rising`` are less."""
         return self.xp.count_nonzero(rising[..., None, :] < values[..., None], axis=-1)
 
+    def ordered(self, x: Array) -> Array:
+        """Each row of floats sorted, without a derivative. NaN may stand at either end."""
+        return self.xp.sort(x, axis=-1, stable=False)
+
     def smallest(self, x: Array, k: int) -> Array:
         """The places of the k least entries of each row, in any order."""
         return self.xp.argsort(x, axis=-1)[..., :k]

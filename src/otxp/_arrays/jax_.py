@@ -17,6 +17,7 @@ from .base import Library
 from .control import Given, Joined, Rows, State, Summed
 from .derivatives import Inputs, Rule
 from .jax_manual import axes_of, varying, with_varying_result
+from .keys import as_keys, from_keys
 from .placement import GPU_TILE
 from .tree import Record, T, leaves
 from .types import Device, DType, Host, Namespace, Shape
@@ -198,6 +199,10 @@ class Jax(Library):
 
     def matmul(self, x: Array, y: Array) -> Array:
         return jnp.matmul(x, y, precision="highest")  # A GPU's default keeps three digits.
+
+    def ordered(self, x: Array) -> Array:
+        """On a CPU, XLA sorts integers three times as fast."""
+        return cast(Array, from_keys(jnp.sort(as_keys(x), axis=-1, stable=False)))
 
     def smallest(self, x: Array, k: int) -> Array:
         return lax.top_k(-x, k)[1].astype(int)

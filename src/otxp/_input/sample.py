@@ -1,6 +1,7 @@
 """The values to be ranked."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -27,11 +28,16 @@ class Sample(NamedTuple):
     # Like size. A row without any weight is solved as a full row of zeros, and this is False there.
     live: Array
 
-    @property
-    def pivot(self) -> Array:
-        """The point of each row's range nearest to 0: offsets from it lose no digits."""
-        low, high = extent(self.x)
-        return library(low).clip(0 * low, low, high)
+    def averaged(self, average: Callable[[Array], Array]) -> Array:
+        """``average`` of the values, taken on offsets within [-8, 8] so that no sum overflows.
+
+        They start at the point of the row's range that is nearest to 0, and so lose no digits.
+        """
+        lib, (low, high) = library(self.x), extent(self.x)
+        pivot = lib.clip(0 * low, low, high)
+        # XLA divides by multiplying with the inverse, which must not be subnormal.
+        unit = lib.at_least(lib.xp.maximum(high - pivot, pivot - low) / 8, 1.0)
+        return pivot + unit * lib.kept_within(average((self.x - pivot) / unit), -8.0, 8.0)
 
 
 class Ends(NamedTuple):

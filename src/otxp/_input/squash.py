@@ -2,14 +2,10 @@
 
 from collections.abc import Callable
 
-from .._arrays import Array, Host, library
-from .._errors import first_at, warn
+from .._arrays import Array, library
 
 # Beyond this many deviations the logistic function is 0 or 1 in any dtype.
 SATURATED = 100.0
-# A row is flattened if all but its outlier lie within this share of its range. Fewer values than
-# FEWEST_FLATTENED are often that close by chance.
-FLAT, FEWEST_FLATTENED = 1e-3, 4
 
 
 def extent(x: Array) -> tuple[Array, Array]:
@@ -95,46 +91,3 @@ def _moments(x: Array, shares: Array) -> tuple[Array, Array, Array]:
 
 def _logistic(x: Array) -> Array:
     return (1 + library(x).xp.tanh(x / 2)) / 2
-
-
-def warn_if_flattened(x: Array, z: Array, size: Array) -> None:
-    """Values x that are close beside an outlier may be squashed to much the same z, and rank."""
-
-    def tell(fine: Host) -> None:
-        place = first_at(~fine[..., 0])[1]
-        warn(
-            f"An outlier makes the other values of {'row ' + place if place else 'x'} look equal. "
-            'Give it weight zero, or make it infinite. squash="robust" helps too, if under a '
-            "quarter of the values are outliers and the middle half are not all tied.",
-            UserWarning,
-        )
-
-    lib = library(x)
-    x = lib.constant(x)
-    if x.shape[-1] >= FEWEST_FLATTENED and not lib.known(lib.compiled(_has_a_middle, x)):
-        fine = lib.compiled(_is_spread, x, lib.constant(z), size)
-        if not lib.known(fine):
-            lib.report(tell, fine, staged=False)
-
-
-def _has_a_middle(x: Array) -> Array:
-    """Whether a value is far from both ends, which settles most rows in a few operations."""
-    lib = library(x)
-    above = x - lib.least(x)
-    span = lib.largest(above)
-    return lib.largest(lib.xp.minimum(above, span - above)) > FLAT * span
-
-
-def _is_spread(x: Array, z: Array, size: Array) -> Array:
-    """False where one end of the range is a single value, and the rest is close in x and in z."""
-    lib, (low, high) = library(x), extent(x)
-    xp, at_ends = lib.xp, (x == low, x == high)
-
-    def rest(values: Array) -> Array:
-        least, most = extent(values)
-        above = most - lib.least(xp.where(at_ends[0], most, values))
-        return xp.minimum(above, lib.largest(xp.where(at_ends[1], least, values)) - least)
-
-    close = rest(x)
-    flat = (close > 0) & (close < FLAT * (high - low)) & (rest(z) < FLAT)
-    return ~(flat & (size >= FEWEST_FLATTENED))

@@ -12,9 +12,9 @@ from .._input.checks import count, positive
 from .._input.convert import peek
 from .._input.entropic import MAX_ITER, admit_iters, stopping
 from .._input.sample import Ends, Sample, admit_sample, admit_squash, centred, per_row, squarable
-from .._input.squash import warn_if_flattened
 from . import quadrature
 from .matching import Settings, Targets
+from .outliers import Outliers, set_apart, targets_left
 from .quadrature import Matched, Matcher
 
 Squash = Literal["sigmoid", "robust"] | None
@@ -22,8 +22,9 @@ Method = Literal["sinkhorn", "isotonic"]
 
 
 class Call(NamedTuple):
-    sample: Sample
+    sample: Sample  # The values that are matched softly. To it, ends and outliers are padding.
     ends: Ends | None
+    outliers: Outliers | None
     how: Settings
     arrays: dict[str, Array]  # The operator's own arguments.
     least_eps: float | None  # For the quadrature. None while it is traced.
@@ -32,6 +33,11 @@ class Call(NamedTuple):
     squash: Squash
     isotonic: bool
     padded: bool  # Whether any of the sample's weights may be 0.
+
+    @property
+    def row(self) -> Sample:
+        """All the finite values."""
+        return self.outliers.row if self.outliers else self.sample
 
     @property
     def has_default_targets(self) -> bool:
@@ -64,16 +70,17 @@ def admit_call(
         sample = sample._replace(z=centred(sample.z)) if iters is None else sample
     by_row = per_row("eps", arrays["eps"], sample)
     exact = known is not None and not known.any()
-    if applied and warn and lib.checks and not exact:
-        warn_if_flattened(sample.keys, sample.z, sample.size)
+    outliers = None
+    if squash and not exact:
+        to_places = number is None and all(value is None for value in extra.values())
+        sample, outliers = set_apart(sample, applied, whole_places=to_places)
     checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
     stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
     how = Settings(lib.in_grad_mode(checked), stop, admit_iters(iters))
     least = None if known is None or isotonic else known.min(initial=1)
-    padded = weights is not None or ends is not None
-    return Call(
-        sample, ends, how, arrays, least, number, axis, squash, isotonic and not exact, padded
-    )
+    padded = weights is not None or ends is not None or outliers is not None
+    isotonic = isotonic and not exact
+    return Call(sample, ends, outliers, how, arrays, least, number, axis, squash, isotonic, padded)
 
 
 def _is_isotonic(method: object, **only_for_sinkhorn: object) -> bool:
@@ -98,11 +105,16 @@ def _even_targets(size: Array, m: int, count: Array, descending: bool) -> Target
     )
 
 
+def default_targets(sample: Sample, descending: bool) -> Targets:
+    return _even_targets(sample.size, sample.x.shape[-1], sample.size, descending)
+
+
 def targets_for(call: Call, descending: bool) -> Targets:
-    sample, y, number = call.sample, call.arrays.get("targets"), call.number
+    """The targets of the whole row."""
+    sample, y, number = call.row, call.arrays.get("targets"), call.number
     lib = library(sample.x)
     if y is None and number is None:
-        return _even_targets(sample.size, sample.x.shape[-1], sample.size, descending)
+        return default_targets(sample, descending)
     if y is not None:
         if y.ndim != 1 or y.shape[0] == 0:
             raise ValueError(
@@ -125,6 +137,13 @@ def targets_for(call: Call, descending: bool) -> Targets:
     y = spoilt(y, require(rising & lib.xp.isfinite(y), explain, y))
     y = centred(y) if call.how.iters is None else y
     return even._replace(y=lib.xp.flip(y) if descending else y)
+
+
+def core_targets(call: Call, targets: Targets) -> Targets:
+    """Those of the row's ``targets`` that the outliers leave. Default ones start at place 1."""
+    if call.outliers and call.has_default_targets:
+        return default_targets(call.sample, targets.descending)
+    return targets_left(targets, call.outliers, stretch=True)
 
 
 def reduced_match_for(

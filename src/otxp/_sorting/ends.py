@@ -27,35 +27,36 @@ def ranks(inner: Array, padding: Array, ends: Ends, *, descending: bool) -> Arra
     return xp.where(first, (before + 1) / 2, found)
 
 
-def _moved_up(inner: Array, places: Array, by: Array) -> Array:
+def moved_up(inner: Array, by: Array) -> Array:
     """``inner`` ``by`` places later along its last axis. Its first entry fills the gap."""
     lib = library(inner)
+    places = lib.arange(inner.shape[-1], inner)
     index = lib.at_least(places - lib.xp.astype(by, places.dtype), 0)
     return lib.take(inner, lib.xp.broadcast_to(index, inner.shape))
 
 
-def _places(ends: Ends, descending: bool) -> tuple[Array, Array, Array]:
-    """The positions, and which of them the first and the last values take."""
+def _places(ends: Ends, descending: bool) -> tuple[Array, Array]:
+    """Which positions the first and the last values take."""
     lib, (_, _, before, after) = library(ends.low), _in_order(ends, descending)
     places = lib.arange(ends.low.shape[-1], ends.low)
     start, size = (lib.xp.astype(x, places.dtype) for x in (before, after))
     end = start + lib.xp.astype(ends.finite, places.dtype)
-    return places, places < start, (places >= end) & (places < end + size)
+    return places < start, (places >= end) & (places < end + size)
 
 
 @compiled
 def values(inner: Array, ends: Ends, *, descending: bool) -> Array:
     xp, top = library(inner).xp, -math.inf if descending else math.inf
-    places, first, last = _places(ends, descending)
-    inner = _moved_up(inner, places, _in_order(ends, descending)[2])
+    first, last = _places(ends, descending)
+    inner = moved_up(inner, _in_order(ends, descending)[2])
     return xp.where(first, -top, xp.where(last, top, inner))
 
 
 @compiled
 def shares(inner: Array, ends: Ends, *, descending: bool, log: bool) -> Array:
     xp, (first, last, before, after) = library(inner).xp, _in_order(ends, descending)
-    places, early, late = _places(ends, descending)
-    inner = _moved_up(inner, places, before[..., None])
+    early, late = _places(ends, descending)
+    inner = moved_up(inner, before[..., None])
     inner = xp.where(early[..., None, :], -math.inf if log else 0.0, inner)
     for rows, columns, number in (first, early, before), (last, late, after):
         even = over(xp.astype(columns, inner.dtype), number)[..., None, :]

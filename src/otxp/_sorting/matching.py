@@ -86,8 +86,8 @@ class Soft(Record):
         if not self.converged:
             totals = self.coupling.totals(x[..., None], side=COLUMNS)[..., 0]
             return over(totals * self.sample.size, self.b)
-        pivot = self.sample.pivot
-        return pivot + self.coupling.averages((x - pivot)[..., None], side=COLUMNS)[..., 0]
+        averages = self.coupling.averages
+        return self.sample.averaged(lambda x: averages(x[..., None], side=COLUMNS)[..., 0])
 
     @compiled
     def shares(self) -> Array:
@@ -131,9 +131,12 @@ class Hard(Record):
 
     def _average(self, values: Array, index: Array, masses: Array, size: int) -> Array:
         lib = library(values)
+        masses = masses / 2 ** self.x.shape[-1].bit_length()  # Exact, and then no sum overflows.
         terms = lib.xp.stack([masses * lib.xp.astype(values, masses.dtype), masses], axis=-1)
         sums = lib.scatter_add(index, terms, size)
-        return lib.xp.astype(over(sums[..., 0], sums[..., 1]), self.x.dtype)
+        # Rounding could take an average of the largest floats past them.
+        half, bound = over(sums[..., 0], 2 * sums[..., 1]), lib.xp.finfo(self.x.dtype).max / 2
+        return lib.xp.astype(2 * lib.kept_within(half, -float(bound), float(bound)), self.x.dtype)
 
     @compiled
     def at_sources(self, values: Array) -> Array:

@@ -152,9 +152,7 @@ def _unresolved(sample: Sample, f: Array, eps: Array, *, points: int) -> Array:
 def interpolated_sort(sample: Sample, f: Array, eps: Array, y: Array, *, points: int) -> Array:
     """The sorted values at the targets ``y`` (..., n), by the barycentric formula."""
     lib = library(f)
-    xp, pivot = lib.xp, sample.pivot
-    averages = _averages(sample, f, eps, (sample.x - pivot)[..., None], points)
-    angles = _angles(points, f)
+    xp, angles = lib.xp, _angles(points, f)
     signs = 1 - 2 * (lib.arange(points, f, f.dtype) % 2)
 
     def interpolate(y: Array, given: tuple[Array, ...]) -> tuple[Array, None]:
@@ -164,5 +162,10 @@ def interpolated_sort(sample: Sample, f: Array, eps: Array, y: Array, *, points:
         return lib.matmul(terms / lib.total(terms), averages), None
 
     shape, y = (*f.shape[:-1], 1, points), xp.broadcast_to(y, f.shape)
-    given = (xp.broadcast_to(x, shape) for x in ((1 - xp.cos(angles)) / 2, signs * xp.sin(angles)))
-    return pivot + lib.stream_rows(interpolate, y[..., None], (*given, averages), points)[0][..., 0]
+    given = [xp.broadcast_to(x, shape) for x in ((1 - xp.cos(angles)) / 2, signs * xp.sin(angles))]
+
+    def at_targets(x: Array) -> Array:
+        averages = _averages(sample, f, eps, x[..., None], points)
+        return lib.stream_rows(interpolate, y[..., None], (*given, averages), points)[0][..., 0]
+
+    return sample.averaged(at_targets)

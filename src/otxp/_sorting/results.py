@@ -2,12 +2,13 @@
 
 import math
 
-from .._arrays import Array, Host, library, ulp
+from .._arrays import Array, Host, library, tree_map, ulp
+from .._core.kernel import log_of_masses
 from .._errors import Sound, first_at, require, require_memory, spoilt
-from .._input.sample import Ends, Sample, moved, per_row
+from .._input.sample import Sample, moved, per_row
 from .._input.squash import extent
-from . import ends, isotonic, quadrature
-from .call import Call, reduced_match_for, targets_for
+from . import ends, isotonic, outliers, quadrature
+from .call import Call, core_targets, default_targets, reduced_match_for, targets_for
 from .matching import Targets, match, soft_match
 from .means import Means, match_for_means
 
@@ -22,7 +23,7 @@ def _is_padding(sample: Sample) -> Array:
 def _padded(values: Array, call: Call, padding: float = 0.0) -> Array:
     if not call.padded:
         return values
-    return library(values).xp.where(_is_padding(call.sample), padding, values)
+    return library(values).xp.where(_is_padding(call.row), padding, values)
 
 
 def _in_range(values: Array, sample: Sample) -> Array:
@@ -30,24 +31,39 @@ def _in_range(values: Array, sample: Sample) -> Array:
 
 
 def rank(call: Call, descending: bool) -> Array:
-    ranks = _padded((isotonic.rank if call.isotonic else _rank)(call, descending), call)
+    chosen = None
+    if call.isotonic:
+        ranks = isotonic.rank(call, descending)
+    elif call.has_default_targets and call.how.eps is not None and call.how.iters is None:
+        means, size = _mean_targets(call), call.sample.size
+        ranks = 1 + (size - 1) * (1 - means if descending else means)
+        ranks = library(ranks).kept_within(ranks, 1.0, size)
+    else:
+        chosen = targets_for(call, descending)
+        ranks = _rank(call, chosen)
+    if far := call.outliers:
+        chosen = chosen or targets_for(call, descending)
+        if call.has_default_targets:
+            ranks = ranks + (far.above if descending else far.below)
+        places = _ranks_of(chosen, call.row)
+        ranks = outliers.at_sources(ranks, far, chosen.weights, places, descending=descending)
+    ranks = _padded(ranks, call)
     if call.ends:
-        ranks = ends.ranks(ranks, _is_padding(call.sample), call.ends, descending=descending)
+        ranks = ends.ranks(ranks, _is_padding(call.row), call.ends, descending=descending)
     return moved(ranks, -1, call.axis)
 
 
-def _rank(call: Call, descending: bool) -> Array:
-    sample, lib = call.sample, library(call.sample.x)
-    if call.has_default_targets and call.how.eps is not None and call.how.iters is None:
-        means = _mean_targets(call)
-        ranks = 1 + (sample.size - 1) * (1 - means if descending else means)
-    else:
-        chosen = targets_for(call, descending)
-        m = chosen.y.shape[-1]
-        ranks = (1 + lib.arange(m, sample.x, sample.x.dtype)) * chosen.weights[..., :1]
-        ranks = lib.xp.broadcast_to(ranks, (*sample.x.shape[:-1], m))
-        ranks = match(sample, chosen, call.how).at_sources(ranks)
-    return lib.kept_within(ranks, 1.0 if call.has_default_targets else 0.0, sample.size)
+def _ranks_of(targets: Targets, row: Sample) -> Array:
+    lib, m = library(row.x), targets.y.shape[-1]
+    ranks = (1 + lib.arange(m, row.x, row.x.dtype)) * targets.weights[..., :1]
+    return lib.xp.broadcast_to(ranks, (*row.x.shape[:-1], m))
+
+
+def _rank(call: Call, chosen: Targets) -> Array:
+    matching = match(call.sample, core_targets(call, chosen), call.how)
+    ranks = matching.at_sources(_ranks_of(chosen, call.row))
+    bounds = (1.0, call.sample.size) if call.has_default_targets else (0.0, call.row.size)
+    return library(ranks).kept_within(ranks, *bounds)
 
 
 def _mean_targets(call: Call) -> Array:
@@ -55,7 +71,7 @@ def _mean_targets(call: Call) -> Array:
     if reduced := reduced_match_for(call, quadrature.RANK_FACTOR, match_for_means):
         matching, y = reduced
     else:
-        chosen = targets_for(call, descending=False)
+        chosen = default_targets(call.sample, descending=False)
         matching, y = match_for_means(call.sample, chosen, call.how), chosen.y
     if isinstance(matching, Means):
         return matching.means
@@ -73,18 +89,23 @@ def sort(call: Call, descending: bool) -> Array:
     sound: Sound = True
     if call.ends and not call.has_default_targets:
         sound = require(call.ends.size == call.ends.finite, explain)
-    values = spoilt((isotonic.sort if call.isotonic else _sort)(call, descending), sound)
+    chosen = None if call.isotonic and not call.outliers else targets_for(call, descending)
+    values = isotonic.sort(call, descending) if call.isotonic or not chosen else _sort(call, chosen)
+    if chosen:
+        options = {"descending": descending, "shifted": call.has_default_targets}
+        values = outliers.at_targets(values, call.outliers, chosen.weights, **options)
+    values = spoilt(values, sound)
     if call.ends and call.has_default_targets:
         values = ends.values(values, call.ends, descending=descending)
     return moved(values, -1, call.axis)
 
 
-def _sort(call: Call, descending: bool) -> Array:
+def _sort(call: Call, chosen: Targets) -> Array:
     sample, how, lib = call.sample, call.how, library(call.sample.x)
     sharper = max(how.stop.tol * _sharpening(call.least_eps, lib.traces), 100 * ulp(sample.x))
     how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
     call = call._replace(how=how)
-    xp, chosen = lib.xp, targets_for(call, descending)
+    xp, descending, chosen = lib.xp, chosen.descending, core_targets(call, chosen)
     if reduced := reduced_match_for(call, quadrature.SORT_FACTOR, soft_match):
         matching, y = reduced
         assert how.eps is not None
@@ -113,7 +134,11 @@ def _in_order(values: Array, b: Array, sample: Sample, *, descending: bool) -> A
     """Undo the rounding that breaks the order on a plateau, and leave the derivative alone."""
     lib, sign = library(values), -1 if descending else 1
     fixed = lib.constant(values)
-    ordered = sign * lib.xp.sort(lib.xp.where(b == 0, math.inf, sign * fixed), axis=-1)
+    # A target without weight stays where it is: before the others, or after them.
+    unused = lib.xp.where(
+        lib.xp.cumulative_sum(b, axis=-1) > 0, lib.full((1,), math.inf, b), -math.inf
+    )
+    ordered = sign * lib.xp.sort(lib.xp.where(b == 0, unused, sign * fixed), axis=-1)
     return _in_range(ordered, sample) + (values - fixed)
 
 
@@ -123,9 +148,13 @@ def permutation(call: Call, descending: bool, log: bool) -> Array:
     require_memory(
         f"A permutation of shape {shape}", shape, sample.x, 3, "Use soft_rank or soft_sort."
     )
-    matching = match(sample, targets_for(call, descending), call.how)
+    chosen, eps = targets_for(call, descending), call.how.eps
+    matching = match(sample, core_targets(call, chosen), call.how)
     shares, padding = (matching.log_shares(), -math.inf) if log else (matching.shares(), 0.0)
-    shares = library(shares).xp.where(_is_padding(sample)[..., None], padding, shares)
+    shares = outliers.shares(shares, call.outliers, chosen.weights, descending=descending, log=log)
+    if log and call.outliers and eps is not None:
+        shares = outliers.finite_logs(shares, chosen.weights[..., None, :], eps[..., None])
+    shares = library(shares).xp.where(_is_padding(call.row)[..., None], padding, shares)
     return ends.shares(shares, call.ends, descending=descending, log=log) if call.ends else shares
 
 
@@ -141,17 +170,35 @@ def topk_mask(call: Call, log: bool) -> Array:
             f"{'row ' + place if place else 'x'}. For ragged rows, k may have one entry for each."
         )
 
-    size = xp.broadcast_to(sample.size, k.shape)
+    size = xp.broadcast_to(call.row.size, k.shape)
     total = xp.where(call.ends.size > 0, call.ends.size, size) if call.ends else size
     wanted = spoilt(k, require((k >= 0) & (k <= total), explain, k, total))
     k = ends.inner_k(wanted, call.ends) if call.ends else wanted
     y = xp.concat([xp.zeros_like(k), xp.ones_like(k)], axis=-1)
-    matching = match(sample, Targets(y, xp.concat([size - k, k], axis=-1)), how.for_each_target)
+    b, far = xp.concat([size - k, k], axis=-1), call.outliers
+    matching = match(sample, outliers.targets_left(Targets(y, b), far), how.for_each_target)
     if log:
-        mask = _padded(matching.log_shares()[..., 1], call, -math.inf)
+        mask = matching.log_shares()[..., 1]
+        if far and how.eps is not None:
+            exact = log_of_masses(outliers.at_sources(xp.zeros_like(mask), far, b, y))
+            mask = outliers.finite_logs(xp.where(far.far, exact, mask), k, how.eps)
     else:
-        mask = _padded(lib.kept_within(matching.at_sources(y), 0.0, 1.0), call)
+        mask = outliers.at_sources(lib.kept_within(matching.at_sources(y), 0.0, 1.0), far, b, y)
+    mask = _padded(mask, call, -math.inf if log else 0.0)
     return moved(ends.mask(mask, wanted, call.ends, log=log) if call.ends else mask, -1, call.axis)
+
+
+def _about_quantile(q: Array, others: Array) -> Array:
+    """The masses below a quantile's place, in it, and above it.
+
+    A q that falls on a value to within its rounding takes nothing of the next, which may be huge.
+    """
+    lib, below, above = library(q), q * others, (1 - q) * others
+    xp, whole = lib.xp, lib.xp.round(lib.constant(below))
+    on_value = xp.abs(below - whole) <= 2 * ulp(q) * whole
+    below = xp.where(on_value, lib.kept_within(below, whole, whole), below)
+    above = xp.where(on_value, lib.kept_within(above, others - whole, others - whole), above)
+    return xp.concat([below, xp.ones_like(others), above], axis=-1)
 
 
 def quantile(call: Call) -> Array:
@@ -168,13 +215,14 @@ def quantile(call: Call) -> Array:
     # Each q is a problem of its own, so that they may be close and do not affect each other.
     rows = (*q.shape[:-1], *sample.x.shape[:-1])
     q = wanted = xp.reshape(q, (*q.shape[:-1], *(1,) * sample.x.ndim))
-    limits = call.ends and Ends(*(xp.broadcast_to(x, (*rows, x.shape[-1])) for x in call.ends))
+    given = sample, call.row, call.ends, call.outliers, how.eps
+    sample, row, limits, far, eps = tree_map(
+        lambda x: xp.broadcast_to(x, (*rows, x.shape[-1])), given
+    )
     q = ends.inner_q(q, limits) if limits else q
-    sample = Sample(*(xp.broadcast_to(x, (*rows, x.shape[-1])) for x in sample))
-    how = how._replace(eps=None if how.eps is None else xp.broadcast_to(how.eps, (*rows, 1)))
-    others = sample.size - 1
-    b = xp.concat([q * others, xp.ones_like(others), (1 - q) * others], axis=-1)
-    y = lib.arange(3, b, b.dtype) / 2
-    middle = match(sample, Targets(y, b), how.for_each_target).at_targets()[..., 1:2]
-    middle = middle if how.iters else _in_range(middle, sample)
+    b = lib.compiled(_about_quantile, q, row.size - 1)
+    chosen = outliers.targets_left(Targets(lib.arange(3, b, b.dtype) / 2, b), far)
+    values = match(sample, chosen, how._replace(eps=eps).for_each_target).at_targets()
+    middle = outliers.at_targets(values, far, b)[..., 1:2]
+    middle = middle if how.iters else _in_range(middle, row)
     return lib.squeeze(ends.quantiles(middle, wanted, limits) if limits else middle)

@@ -17,6 +17,7 @@ def judge(case, problem, got):
     if ends.any_in(problem):
         yield from _judge_ends(case, problem, got)
     else:
+        problem = problem | {"unmoved": problem["x"]}  # Differences keep a row's outliers.
         yield from (_judge_isotonic if "method" in case.options else _judge)(case, problem, got)
 
 
@@ -48,11 +49,12 @@ def _judge_isotonic(case, problem, got):
     expected, ranks = row.output(), case.function == "soft_rank"
     # Squashed values are rounded, and a rank magnifies that by 1 / spacing.
     blur = FEW * case.ulp * bool(case.options["squash"]) / row.spacing if ranks else 0
-    span = row.n if ranks else np.abs(row.x).max()
-    allowed = np.where(row.padding, 0, FEW * case.ulp * span + min(blur, row.n) + 1e-300)
+    span = row.n if ranks else np.abs(row.core).max()
+    sizes = np.maximum(span, np.abs(expected))
+    allowed = np.where(row.padding, 0, FEW * case.ulp * sizes + min(blur, row.n) + 1e-300)
     yield from compare("value", got["value"], expected, allowed)
-    if "gradient" in got and np.ptp(row.x) > 0:
-        step = row.x.std() if case.options["squash"] else 1
+    if "gradient" in got and np.ptp(row.core) > 0:
+        step = row.core.std() if case.options["squash"] else 1
         step = step * min(row.spacing, 1) if ranks else min(step, row.spacing)
         yield from gradients.judge(
             case, problem, got, lambda moved: Isotonic(case, moved).output(), step, span, blur
@@ -72,10 +74,14 @@ def _judge(case, problem, got):
     blur = max(_rounding(case, r) for r in found)
     share = blur + (MODEST * case.tol if row.eps else FEW * case.ulp * row.n)
     on_targets = case.function in ("soft_sort", "soft_quantile")
-    span = np.ptp(row.x) if on_targets else row.n if case.function == "soft_rank" else 1
-    floor = FEW * case.ulp * np.abs(row.x).max() if on_targets else 0
+    span = np.ptp(row.core) if on_targets else row.n if case.function == "soft_rank" else 1
+    floor = FEW * case.ulp * np.abs(row.core).max() if on_targets else 0
     if row.iters and on_targets:  # The plan's columns are not yet averages.
-        span = max(np.abs(row.x).max(), np.abs(expected).max())
+        span = max(np.abs(row.core).max(), np.abs(expected).max())
+    # Where an outlier shares a target, the rounding of its share is magnified by its size.
+    spill = 0
+    if on_targets and row.far.any():
+        spill = FEW * case.ulp * row.n * _largest_outliers(found, expected.shape)
 
     # A miss of the plan in L1 may all fall on one entry, which then is off by it over its weight.
     weights = np.zeros(expected.shape[:1])
@@ -86,7 +92,7 @@ def _judge(case, problem, got):
     weights = weights.reshape(weights.shape + (1,) * (expected.ndim - 1))
     if case.function == "soft_quantile":
         weights = weights.reshape(expected.shape)
-    each = np.minimum(share / weights, max(LIGHT, share) + row.n * blur) * span + floor
+    each = np.minimum(share / weights, max(LIGHT, share) + row.n * blur) * span + floor + spill
     padding = np.zeros(expected.shape, bool)
     if not on_targets:
         padding[~row.present] = True
@@ -98,29 +104,41 @@ def _judge(case, problem, got):
             "the mean value",
             got["value"],
             expected,
-            share * span + floor,
+            share * span + floor + np.sum(spill * weights),
             lambda x: (x * weights).sum(),
         )
-    if "gradient" in got and row.eps and np.ptp(row.x) > 0:
-        deviation = np.sqrt(row.a @ (row.x - row.a @ row.x) ** 2)
+    if "gradient" in got and row.eps and np.ptp(row.core) > 0:
+        a = row.a[~row.far] / row.a[~row.far].sum()
+        deviation = np.sqrt(a @ (row.core - a @ row.core) ** 2)
         step = min(row.eps, 1) * (deviation if case.options["squash"] else 1)
         yield from gradients.judge(
             case, problem, got, lambda moved: output(rows(moved)), step, span + floor, row.n * blur
         )
 
 
+def _largest_outliers(rows, shape):
+    """For each output of a sort or a quantile, the largest outlier that has a share in it."""
+    sizes = [
+        np.where(row.exact > 1e-15 * row.b, np.abs(row.x * row.far)[:, None], 0).max(0)
+        for row in rows
+    ]
+    if rows[0].function == "soft_quantile":
+        return np.reshape([size[1] for size in sizes], shape)
+    return np.pad(sizes[0], (0, shape[0] - len(sizes[0])))
+
+
 def _rounding(case, row):
     """The share of the plan that moves if the values that the cost sees are rounded."""
     if not row.eps:
         return 0
-    z, y = row.z, row.y[row.b > 0]
+    z, y = row.soft_z, row.soft_y
     if not row.iters and case.options["squash"] is None:  # An offset changes no converged plan.
         z = z - (z.max() + z.min()) / 2 + 0.5
     cost = (z[:, None] - y) ** 2
     truth = row.truth
     shifted = type(truth)(cost, truth.a, truth.b, truth.eps)
     if not row.iters:
-        truth = shifted.with_g(truth.g + 2 * (row.z[0] - z[0]) * y)
+        truth = shifted.with_g(truth.g + 2 * (row.soft_z[0] - z[0]) * y)
     return Allowance(
         case, truth, cost + np.sqrt(cost) * (np.abs(z)[:, None] + np.abs(y)) / 4
     ).rounding

@@ -1,8 +1,10 @@
 """The projections on a permutahedron, from the max-min formula of isotonic regression."""
 
 import numpy as np
+from scipy.stats import rankdata
 
 from ..case import WIDE
+from . import outliers
 from .sorting import squashed
 
 
@@ -16,21 +18,27 @@ class Isotonic:
         self.x, self.n = problem["x"][present], np.count_nonzero(present)
         self.padding = ~present if self.ranks else np.arange(len(present)) >= self.n
         squash = case.options["squash"]
-        self.z, unit = squashed(squash, self.x, np.full(self.n, 1 / WIDE(self.n)))
+        unmoved = problem.get("unmoved", problem["x"])[present]
+        self.far = outliers.find(unmoved) if squash else np.zeros(self.n, bool)
+        self.core, n = self.x[~self.far], np.count_nonzero(~self.far)
+        self.z, unit = squashed(squash, self.core, np.full(n, 1 / WIDE(n)))
         if self.ranks:
-            self.spacing = 50 * eps / self.n if squash else eps
+            self.spacing = 50 * eps / n if squash else eps
         else:
-            self.spacing = 4 * unit / (50 * eps * self.n) if squash else 1 / eps
+            self.spacing = 4 * unit / (50 * eps * n) if squash else 1 / eps
 
     def output(self):
-        result, places = np.zeros(len(self.padding), WIDE), np.arange(self.n, dtype=WIDE)
+        result, x = np.zeros(len(self.padding), WIDE), self.sign * self.x
+        places, start = np.arange(len(self.core), dtype=WIDE), np.sum(x < x[~self.far].min())
         if self.ranks:
-            order = np.argsort(self.sign * self.z)
-            inner = _projected(self.sign * self.z[order], self.spacing, places + 1)
-            result[np.flatnonzero(~self.padding)[order]] = inner
+            order, ranks = np.argsort(self.sign * self.z), rankdata(x).astype(WIDE)
+            inner = _projected(self.sign * self.z[order], self.spacing, start + places + 1)
+            ranks[np.flatnonzero(~self.far)[order]] = inner
+            result[~self.padding] = ranks
         else:
-            ordered = np.sort(self.sign * self.x)
-            result[: self.n] = self.sign * _projected(places * self.spacing, 1, ordered)
+            ordered, inside = np.sort(x), slice(start, start + len(places))
+            ordered[inside] = _projected(places * self.spacing, 1, ordered[inside])
+            result[: self.n] = self.sign * ordered
         return result
 
 

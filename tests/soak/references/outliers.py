@@ -1,0 +1,35 @@
+"""Which values of a row are outliers, by the rules of docs/ranking.md, one candidate at a time."""
+
+import numpy as np
+
+
+def _is_gap(inner, outer, count):
+    return inner > 0 and outer > max(20, 1e6 ** (1 / max(count, 1))) * inner
+
+
+def _about_zero(x):
+    """The values below the first mask, for several magnitudes and for a single one."""
+    sizes = np.where((x == 0) & (x.max() == 0), 1, np.abs(x))
+    levels, repeats = np.unique(sizes[sizes > 0], return_counts=True)
+    tied = repeats > 1
+    tied[1:2] |= np.sum(sizes <= levels[:1].max(initial=0)) > 1
+    ends = [
+        k
+        for k in range(1, len(levels))
+        if levels[k] >= 50 and _is_gap(levels[k - 1], levels[k], k + tied[k])
+    ]
+    several = sizes < min((levels[k] for k in ends if k > 1), default=np.inf)
+    return several, sizes <= (levels[0] if 1 in ends and len(levels) <= 4 else -1)
+
+
+def find(x):
+    core, single = _about_zero(x)
+    distinct, repeats = np.unique(x[core], return_counts=True)
+    median = np.median(distinct)
+    distances = np.sort(np.abs(distinct - median))
+    for k in range(len(distinct) // 2 + 1, len(distinct)):
+        count = k - 1 + (repeats[np.abs(distinct - median) <= distances[k - 1]] > 1).all()
+        if count > 1 and _is_gap(distances[k - 1], distances[k], count):
+            core = core & (np.abs(x - median) < distances[k])
+            break
+    return ~(single if (single & core).any() else core)

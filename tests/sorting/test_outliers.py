@@ -1,0 +1,174 @@
+"""Outliers and additive masks take their exact places, and the rest is ranked as if alone."""
+
+import functools
+
+import numpy as np
+import pytest
+from reference import slope
+from scipy.special import expit
+from scipy.stats import rankdata
+from soak.references import entropic
+
+import otxp
+
+EIGHT = np.arange(1.0, 9)
+LOGITS = np.array([0.5, -1.25, 2.0, 0.75, -0.25])
+LEAST = float(np.finfo(np.float32).min)
+# Each row is a core, and outliers that follow it.
+ROWS = {
+    "two masks": (EIGHT, [-1e9, -2e9]),
+    "a mild mask": (EIGHT, [-100]),
+    "both sides": (LOGITS, [1e4, LEAST, -1e4, LEAST, -1e9, -LEAST]),
+    "mostly one mask": (LOGITS[:3], [-1e9] * 9),
+    "mostly masked logits": (LOGITS[:3], np.arange(9) / 4 - 1e4),
+    "mostly different masks": (LOGITS[:3], -1e9 * np.arange(1, 10)),
+    "two are left": (LOGITS[:2], [-1e4] * 4),
+    "one is left": (LOGITS[:1], [-1e4, -1e4, -1e9]),
+    "one of two is left": (LOGITS[:1], [LEAST]),
+    "zeros are left": (np.zeros(3), [-1e9, -1e9]),
+    "a small unit": (EIGHT * 1e-6, [-1] * 20),
+    "far from 0": (EIGHT + 1e6, [-1, 0]),
+}
+
+
+def shares(x, y, b, eps=0.01):
+    """The documented plan of a row without outliers, with rows that sum to 1."""
+    n, z = len(x), expit((x - x.mean()) / (x.std() or 1))
+    problem = entropic.Transport((z[:, None] - y) ** 2, np.full(n, 1 / n), b / np.sum(b), eps)
+    return n * entropic.solve(problem).plan.astype(float)
+
+
+def permutation(core, far, eps=0.01):
+    x, n = np.append(core, far), len(core)
+    same = x[:, None] == np.sort(x)
+    plan, start = same / same.sum(1, keepdims=True), np.sum(x < core.min())
+    plan[:n, start : start + n] = shares(core, np.linspace(0, 1, n), np.ones(n), eps)
+    return plan
+
+
+def test_two_additive_masks_leave_the_top_two_of_the_rest(xp):
+    expected = shares(EIGHT, np.array([0, 1]), np.array([6, 2]))[:, 1]
+    found = otxp.soft_topk_mask(xp([1, 2, 3, 4, 5, 6, 7, 8, -1e9, -2e9]), 2)
+    xp.close(found, [*expected, 0, 0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ROWS)
+def test_every_operator(name, dtype):
+    core, far = ROWS[name]
+    x, plan = np.append(core, far).astype(dtype), permutation(core, far)
+    n, start, span = len(x), np.sum(np.less(far, core.min())), np.ptp(core)
+    ranks, values = plan @ np.arange(1, n + 1), np.sort(x).astype(float)
+    values[start : start + len(core)] = (
+        core.min() + (core - core.min()) @ plan[: len(core), start:][:, : len(core)]
+    )
+    close = functools.partial(np.testing.assert_allclose, atol=2e-3, rtol=0)
+    close(otxp.soft_permutation(x), plan)
+    close(otxp.soft_permutation(x, descending=True), plan[:, ::-1])
+    close(np.exp(logs := otxp.soft_permutation(x, log=True)), plan)
+    assert np.isfinite(logs).all()
+    for options in {}, {"iters": 300}:
+        close(otxp.soft_rank(x, **options), ranks)
+        close(otxp.soft_rank(x, descending=True, **options), n + 1 - ranks)
+    close(otxp.soft_sort(x), values, atol=1e-3 * span, rtol=1e-7)
+    close(otxp.soft_sort(x, descending=True), values[::-1], atol=1e-3 * span, rtol=1e-7)
+
+    # At a small eps all are close to the exact results, whichever group a place falls in.
+    ordered, exact, k = np.sort(x).astype(float), permutation(core, far, 1e-3), np.arange(n + 1)
+    masks = np.cumsum(np.pad(exact.round(3)[:, ::-1], ((0, 0), (1, 0))), axis=1).T
+    rows = np.tile(x, (n + 1, 1))
+    close(otxp.soft_topk_mask(rows, k, eps=1e-3), masks, atol=0.01)
+    close(np.exp(logs := otxp.soft_topk_mask(rows, k, eps=1e-3, log=True)), masks, atol=0.01)
+    assert np.isfinite(logs[1:]).all()
+    quantiles = otxp.soft_quantile(x, np.linspace(0, 1, n), eps=1e-3)
+    close(quantiles, ordered, atol=1e-3 * span, rtol=1e-7)
+    close(otxp.soft_rank(x, method="isotonic", eps=1e-3), rankdata(x))
+    close(otxp.soft_sort(x, method="isotonic"), ordered, atol=1e-3 * span, rtol=1e-7)
+    close(otxp.soft_rank(x, squash="robust", eps=1e-3), rankdata(x), atol=0.05)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("targets", [None, 5])
+def test_outliers_keep_their_weights(targets, descending):
+    x = np.append(LOGITS, [-1e4, -2e4, 3e4, np.nan])
+    weights = np.array([1, 2, 0.5, 1.5, 1, 0.3, 2.2, 0.7, 0])
+    options = {"weights": weights, "targets": targets, "descending": descending}
+    for operator in otxp.soft_rank, otxp.soft_sort:
+        exact = operator(x, eps=0, **options)
+        np.testing.assert_allclose(operator(x, eps=5e-4, **options), exact, atol=1e-3)
+    mask = otxp.soft_topk_mask(x, 2.5, weights=weights, eps=0.1)
+    assert mask @ weights / weights.sum() * 8 == pytest.approx(2.5, abs=1e-5)
+
+
+def test_rows_without_outliers_are_not_split():
+    rng, y, b = np.random.default_rng(0), np.array([0, 1]), np.array([5, 3])
+    rows = [
+        [0, 0, 0, 0, 0, 0, 0, 1],
+        [0, 0, 0, 0, 0, 3e4, 4e4, 5e4],
+        [0, 0, 0, 0, 0, 0, 1e-7, 1],
+        [0, 1e-9, 1, 2, 3, 4, 5, 6],
+        [1e-17, -2e-17, 3e-17, 0.5, 1, 2, 3, 4],
+        [0, -2e7, -3e7, -4e7, -5e7, -6e7, -7e7, -8e7],
+        [1, 2, 3, 4, 21, 22, 23, 24],
+        10.0**EIGHT,
+        *rng.normal(size=(4, 8)) * [[1], [1e-9], [1e3], [1e9]],
+    ]
+    found = otxp.soft_topk_mask([*rows, [*EIGHT[:7], -1e9]], 3, eps=0.1)[:-1]
+    expected = [shares(np.array(row, float), y, b, 0.1)[:, 1] for row in rows]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "x", [[0, 0, 0, 1, -1e4], [0, 1, 0, 1, -1e4], [1001, 1002, 1001, 1002, -9e3]]
+)
+def test_two_values_that_repeat_are_told_apart(x):
+    np.testing.assert_allclose(otxp.soft_rank(x), rankdata(x), atol=1e-3)
+
+
+def test_a_row_of_nothing_but_the_largest_masks_does_not_overflow():
+    x = np.float32([-1, 1, 1, 1, -1, 1, -1, 1]) * np.float32(LEAST)
+    np.testing.assert_allclose(otxp.soft_sort(x, eps=1e-3), np.sort(x), rtol=1e-3)
+    np.testing.assert_allclose(
+        otxp.soft_quantile(x, [0.25, 0.9], eps=1e-3), [LEAST, -LEAST], rtol=1e-3
+    )
+
+
+def test_long_rows_of_a_causal_mask():
+    n, logits = 150, np.random.default_rng(0).normal(size=150)
+    lengths = np.array([[1], [2], [20], [149], [150]])
+    x = (logits + np.where(np.arange(n) < lengths, 0, -1e9)).astype(np.float32)
+    for row, (m,), ranks, values in zip(
+        x, lengths, otxp.soft_rank(x), otxp.soft_sort(x), strict=True
+    ):
+        plan = permutation(row[:m].astype(float), row[m:])
+        np.testing.assert_allclose(ranks, plan @ np.arange(1, n + 1), atol=0.05)
+        np.testing.assert_allclose(values, row @ plan, atol=5e-3, rtol=1e-7)
+
+
+def test_gradients_also_under_jit(ad):
+    far, (probe, direction) = [LEAST, -1e4, 1e9], np.random.default_rng(0).normal(size=(2, 8))
+
+    def reference(x):
+        places = np.append(x[:5] @ permutation(x[:5], far, 0.05)[:5, 2:7], x[7])
+        return places @ probe[2:]
+
+    x = np.append(LOGITS, far)
+    _, gradient = ad.value_and_grad(lambda x: otxp.soft_sort(x, eps=0.05)[2:] * ad(probe[2:]), x)
+    gradient, direction[7] = ad.numpy(gradient), 0
+    assert gradient[5:].tolist() == [0, 0, pytest.approx(probe[7])]
+    expected = slope(lambda x: reference(np.append(x, [0, 0, 0])), LOGITS, direction[:5])
+    assert gradient @ direction == pytest.approx(expected, rel=2e-3)
+
+
+def test_modules_with_and_without_checks(on_torch):
+    import otxp.nn
+
+    x = on_torch(np.append(LOGITS, [LEAST, -1e4])).requires_grad_()
+    for module in (
+        otxp.nn.SoftRank(method="isotonic", eps=1e-3, check=False),
+        otxp.nn.SoftRank(eps=1e-3),
+    ):
+        on_torch.close(module(x), [5, 3, 7, 6, 4, 1, 2], 1e-3)
+    otxp.nn.SoftTopKMask(2, log=True)(x)[3].backward()
+    assert x.grad[3] > 0
+    assert x.grad[5:].tolist() == [0, 0]

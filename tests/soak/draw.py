@@ -33,7 +33,7 @@ FUNCTIONS = {
     "soft_topk_mask": (2, draw_sorting.operator),
     "soft_quantile": (2, draw_sorting.operator),
     "assign": (0, draw_many.assign),
-    "pairwise_wasserstein_distance": (0, draw_transport.wasserstein_distance),
+    "pairwise_wasserstein_distance": (0, draw_many.pairwise),
     "partial": (0, draw_partial.partial),
     "gromov_wasserstein": (0, gromov.draw),
 } | draw_forms.FUNCTIONS

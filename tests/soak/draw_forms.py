@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from . import ingredients
+from . import ingredients, precision
 from .draw_transport import _fill, _gradient, _layout
 from .ingredients import decades, pick
 
@@ -32,6 +32,7 @@ def circle(case, form, rng):
     periods = {1.0: 2, 4.0: 2, 2 * math.pi: 3, 24.0: 1, 0.01: 1, 1e4: 1}
     case.options["period"] = float(np.asarray(pick(form, periods), case.dtype))
     _distance(case, form, rng, d=1)
+    precision.halve(case, "x", "y")
 
 
 def own_directions(case, form, rng):
@@ -58,12 +59,15 @@ def gaussian_transport(case, form, rng):
         factors = [_factor(rng, d, full=bool(case.gradient)) * units for _ in "ab"]
         factors[1] = factors[0] if rng.random() < 0.1 else factors[1]
         means = rng.normal(size=(2, d)) * pick(rng, {0: 1, 1: 3, 100: 1}) + pick(
-            rng, {0: 5, 1e4: 1}
+            rng, {0: 5, 1e4: 1, 1e7: 0.5}
         )
         arrays = zip(
             ("factor_a", "factor_b", "mean_a", "mean_b"), (*factors, *means * unit), strict=True
         )
         case.problems.append({name: x.astype(case.dtype) for name, x in arrays})
+    covs = [x @ x.T for p in case.problems for x in (p["factor_a"], p["factor_b"])]
+    if all((x.astype(np.float16) == x).all() for x in covs):
+        precision.halve(case, "factor_a", "factor_b", "mean_a", "mean_b")
 
 
 def _factor(rng, d, full):
@@ -106,6 +110,7 @@ def free_barycenter(case, form, rng):
         if rng.random() < 0.5:
             clouds[problem["weights"] == 0] = ingredients.junk(rng)
         case.problems.append({name: np.asarray(x, case.dtype) for name, x in problem.items()})
+    precision.halve(case, "clouds")
 
 
 FUNCTIONS = {

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from . import ingredients
+from . import ingredients, precision
 from .ingredients import decades, pick
 
 
@@ -50,6 +50,17 @@ def operator(case, form, rng):
         how["fixed eps"] = float(pick(form, {2**-7: 1, 2**-4: 1}))
         for row in case.problems:
             row["eps"] = np.asarray(how["fixed eps"], case.dtype)
+    precision.halve(case, "x")
+
+
+def _masked(case, rng, x, tame):
+    """Add one to three mask values, to a few of the values or to most."""
+    masks = [100, 1e3] if tame else [100, 1e4, 1e9, 2e9, 1e30, np.finfo(case.dtype).max]
+    masks = rng.choice(masks, 3) * rng.choice([-1, -1, 1], 3)
+    chosen = rng.random(len(x)) < pick(rng, {0.2: 2, 0.8: 1})
+    if tame and not 0.1 < np.std(x) < 10:  # Masked values would tie, which is a kink.
+        return x
+    return x + chosen * rng.choice(masks[: rng.integers(1, 4)], len(x))
 
 
 def _row(case, rng, n):
@@ -62,6 +73,7 @@ def _row(case, rng, n):
         x[-1] *= decades(rng, 1, 6) if not tame and rng.random() < 0.1 else 1
         x = x + (decades(rng, 1, 5) if rng.random() < 0.15 else 0)
         x = x * (decades(rng, -10, 10) if rng.random() < 0.3 else 1)
+        x = _masked(case, rng, x, tame) if rng.random() < 0.3 else x
     else:
         x = x * decades(rng, -1, 0.5) + (decades(rng, 0, 3) if rng.random() < 0.2 else 0)
     span = (-2, 0) if tame else pick(rng, {(-3, -1): 6, (-4, -3): 1, (-1, 1): 2, (1, 8): 1})

@@ -343,3 +343,16 @@ def test_a_large_result_takes_little_more_memory_than_its_own(name):
     np.testing.assert_allclose(masses, -np.sort(-plan)[:, :800], rtol=1e-9)
     np.testing.assert_allclose(masses, np.take_along_axis(plan, columns, 1), rtol=1e-9)
     assert np.diff(np.sort(columns)).all()
+
+
+def test_members_that_would_round_a_far_points_costs_otherwise_say_so():
+    x, y = np.random.default_rng(0).normal(size=(2, 8, 5)).astype(np.float32)
+    y[0] = 1e7
+    cloud = otxp.PointCloud(x, y, metric="euclidean", stream=True)
+    solution = otxp.sinkhorn(cloud, eps=0.1, iters=3).T
+    for read in solution.top_k, solution.rows, solution.sample:
+        with pytest.warns(UserWarning, match="times eps, whose rounding in float32"):
+            read(1)
+    weights = np.arange(8) / 28  # Without weight, the point is of no account.
+    solution = otxp.sinkhorn(cloud, b=weights, eps=0.1)
+    np.testing.assert_allclose(solution.rows(1), solution.plan[1], atol=1e-5)

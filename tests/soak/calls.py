@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import math
+import warnings
 
 import array_api_compat
 import numpy as np
@@ -85,7 +86,9 @@ def _members(case, arrays, solution):
 
     outputs = read()
     if case.form is None and not case.gradient and case.number % 3 == 0:
-        outputs |= _selections(case, arrays, solution)
+        with contextlib.suppress(UserWarning), warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*compute streamed costs again")
+            outputs |= _selections(case, arrays, solution)
     if case.how["scribble"] and not case.gradient:
         # Writing to an output must change no other, so the ones to be judged are read afterwards.
         for name, x in outputs.items():

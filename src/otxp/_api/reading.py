@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast
 
+import numpy as np
+
 from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
@@ -10,9 +12,10 @@ from .._core.entries import by_parts
 from .._core.marginal import Fixed
 from .._costs.cheapest import SHARE_OF_TOL, cheapest
 from .._costs.lattice.cost import Lattice
+from .._costs.streamed import Streamed
 from .._entropic.coupling import Scaled, averages_from
 from .._entropic.problem import Entropic
-from .._errors import first_at, require, require_memory, spoilt
+from .._errors import first_at, require, require_memory, spoilt, warn
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
 from .._input.chance import admit_uniforms
@@ -36,6 +39,8 @@ class Peak(NamedTuple):
 OF_PLAN, OF_ROWS, OF_TOP_K = Peak(1.25, 2, 2.25), Peak(1.25, 2, 12), Peak(1.5, 4.5, 10)
 # Drawing pairs holds about 90 bytes for each.
 ARRAYS_PER_DRAW = 24
+# The share by which one rounding of its cost may change an entry of the plan without a warning.
+MOST_ROUNDING = 3e-3
 
 
 def read(coupling: Coupling, *arrays: object, fn: Callable[..., T], **static: object) -> T:
@@ -65,6 +70,30 @@ def _require_room(
     tracked = lib.is_tracked(coupling)
     copies = arrays * (peak.compiled if lib.traces else peak.tracked if tracked else peak.in_parts)
     require_memory(f"{what} of shape {shape}", shape, a, copies, advice)
+
+
+def _warn_if_rounded_otherwise(coupling: Coupling) -> None:
+    """For members that compute some costs again, and not by the matrix products of the solve."""
+    solved = (coupling.step if isinstance(coupling, GromovCoupling) else coupling).as_solved
+    cost, lib = solved.problem.cost, library(solved.problem.a)
+    if not (isinstance(solved, Scaled) and isinstance(cost, Streamed) and cost.entry_error):
+        return
+
+    def look(F: Host, G: Host, a: Host, b: Host, eps: Host) -> None:
+        sizes = (
+            np.where((w > 0) & np.isfinite(x), np.abs(x), 0) / eps for x, w in ((F, a), (G, b))
+        )
+        ratio = max(float(size.max(initial=0)) for size in sizes)
+        if ratio * np.finfo(F.dtype).eps > MOST_ROUNDING:
+            warn(
+                f"Some mass moves at a cost of {ratio:.1g} times eps, whose rounding in {F.dtype} "
+                "changes it. top_k, rows and sample compute streamed costs again, so they may "
+                "differ from the plan there. Pass stream=False or float64, or remove far points.",
+                UserWarning,
+            )
+
+    problem, scaling = solved.problem, solved.scaling
+    lib.report(look, scaling.F, scaling.G, problem.a, problem.b, problem.eps, staged=False)
 
 
 def formed(coupling: Coupling, name: str) -> Array:
@@ -154,6 +183,7 @@ def heaviest(coupling: Coupling, k: object) -> tuple[Array, Array]:
     if k > m:
         raise ValueError(f"k is {k}, but a row of the plan has only {m} entries.")
     _require_room("A result", coupling, (n, k), OF_TOP_K, "Lower k.", indices=1)
+    _warn_if_rounded_otherwise(coupling)
     return read(coupling, fn=_heaviest, k=k)
 
 
@@ -167,6 +197,7 @@ def some_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
     shape = index.shape[-1], problem.cost.shape[1]
     _require_room("Rows", coupling, shape, OF_ROWS, "Ask for fewer.")
     require_rows_unchanged(coupling, sums, index)
+    _warn_if_rounded_otherwise(coupling)
     rows = read(coupling, index, fn=_lines)
     rows = rows if isinstance(sound, bool) else spoilt(rows, sound[..., None])
     return problem.cost.presented(rows[..., 0, :] if single else rows)
@@ -183,6 +214,7 @@ def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array
     a, size = coupling.as_solved.problem.a, count("size", size, 0)
     shape = (*a.shape[:-1], size)
     require_memory(f"A sample of shape {shape}", shape, a, ARRAYS_PER_DRAW, "Lower size.")
+    _warn_if_rounded_otherwise(coupling)
     rows, columns = read(library(a).constant(coupling), admit_uniforms(size, rng, a), fn=_drawn)
 
     def explain(fine: Host) -> str:
@@ -192,7 +224,7 @@ def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array
             "drawn from it. If rho is far below the costs, raise it, or pass relative=."
         )
 
-    require(rows >= 0, explain)
+    require((rows >= 0) & (columns >= 0), explain)
     return rows, columns
 
 

@@ -146,7 +146,8 @@ def _ascend(problem, g, target, steps):
         columns = rows @ shares
         miss = wanted - columns
         noise = 4 * ulp * (rows @ np.abs(f) + wanted @ np.abs(g)) / min(eps, rho_a, rho_b)
-        if np.abs(miss).sum() <= target + noise:
+        # Where rounding misplaces a tenth of the mass, there is no reference to be had.
+        if np.abs(miss).sum() <= target + min(noise, 0.1):
             return g, True
 
         kept = 1 / (1 + eps / rho_a)

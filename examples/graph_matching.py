@@ -23,12 +23,11 @@ shuffle = rng.permutation(n)
 shuffled = edges[shuffle][:, shuffle]
 
 # %%
-# An entropic solve finds the rough match, and exact steps from there make it one to one. An energy
-# of 0 proves that all distances are kept, so that no other start could do better.
+# Exact steps match the nodes one to one. An energy of 0 proves that all distances are kept, so that
+# no other start could do better.
 
 cx, cy = shortest_path(shuffled), shortest_path(edges)
-rough = otxp.gromov_wasserstein(cx, cy)
-exact = otxp.gromov_wasserstein(cx, cy, eps=0, init=rough)
+exact = otxp.gromov_wasserstein(cx, cy, eps=0)
 found = exact.assignment()
 print(f"energy {exact.value_quadratic:.3f}; {np.sum(found == shuffle)} of {n} nodes are right")
 

@@ -116,6 +116,13 @@ def test_sentinels_that_no_plan_can_pair(eps):
     assert solution.value_quadratic == pytest.approx(energy(cx, cy, solution.plan))
 
 
+@pytest.mark.parametrize("eps", [0, None])
+def test_a_space_with_nothing_but_sentinels(eps):
+    """Each block goes to one point, so all of its 2 (1 + 1 + 4) squared costs count."""
+    cx, cy = joined([LINE, 2 * LINE], 1e9), 1e9 * (1 - np.eye(2))
+    assert gromov_wasserstein(cx, cy, eps=eps).value_quadratic == pytest.approx(12 * 5 / 36)
+
+
 def cycle(n, step=1):
     return np.roll(np.eye(n), step, 0) + np.roll(np.eye(n), -step, 0)
 

@@ -121,10 +121,13 @@ def blurred(problem: Gromov, eps: Array, plan: Terms) -> Terms:
     """The moments after a few plain steps, loosely solved. They are only a start for exact ones."""
     energy, g = Energy.of(problem), 0 * plan.columns
     cost = combined(energy.gradient(plan), [(BLURRED_NUDGE * eps, energy.nudge())])
+    own = eps.dtype
+    narrow = library(eps).xp.float32 if _starts_narrow(energy, eps, cost) else own
+    energy, eps, cost, g = recast((energy, eps, cost, g), own, narrow)
     for _ in range(BLURRED_STEPS):
         point = _solved(energy, eps, cost, g, BLURRED_STOP)
         cost, g = tree_map(operator.add, point.cost, point.residual), point.g
-    return point.plan
+    return recast(point.plan, narrow, own)
 
 
 def _starts_narrow(energy: Energy, eps: Array, gradient: Terms) -> bool:

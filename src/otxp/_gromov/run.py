@@ -26,7 +26,8 @@ from .units import Units
 
 # The plan that is returned gets as many iterations as one of `sinkhorn`.
 LAST_ITERATIONS = 10_000
-# Huge costs have drowned the others if their rounding exceeds this share of eps and of theirs.
+# Huge costs have drowned the others if their rounding exceeds this share of eps and of theirs,
+# or if eps is below this share of that rounding.
 DROWNED = 1e-2
 
 Pair = tuple[Array, Array]
@@ -121,7 +122,9 @@ def _descended(
 ) -> _Descended:  # fmt: skip
     lib = library(eps)
     xp, no_cap = lib.xp, lib.xp.full_like(eps, math.inf)
-    drowned = ulp(eps) * units.energy_deviation > DROWNED * xp.maximum(eps, units.typical)
+    rounding = ulp(eps) * units.energy_deviation
+    drowned = rounding > DROWNED * xp.maximum(eps, units.typical)
+    drowned = drowned | (units.has_huge_costs & (DROWNED * rounding > eps))
     cap = no_cap if sentinels is None else sentinels.first_cap(problem, eps)
     # A solve that is bound to fail would take very long to. At this eps it soon gives some plan.
     coarse = math.sqrt(ulp(eps)) * units.energy_deviation

@@ -51,12 +51,20 @@ class Sentinel(Record):
         huge = sign[..., None] * matrix > most[..., None] / 2
         others = largest(xp.where(huge, 0.0, sizes))
         least = -largest(xp.where(huge, -sizes, -math.inf))
-        found = (others > 0) & (least >= GAP * others) & (most - least <= FIRST_CAP * others)
-        return cls(
-            sign,
-            xp.where(found, least, math.inf),
-            xp.where(found, most, 0.0),
-            xp.where(found, others, most),
+        found = (least >= GAP * others) & (most - least <= FIRST_CAP * others) & (most > 0)
+        return cls(sign, least, most, others).only_if(found)
+
+    @classmethod
+    def none(cls, like: Array) -> Self:
+        return cls(0 * like + 1, like + math.inf, 0 * like, 0 * like)
+
+    def only_if(self, flags: Array) -> Self:
+        xp = library(flags).xp
+        return replace(
+            self,
+            least=xp.where(flags, self.least, math.inf),
+            most=xp.where(flags, self.most, 0.0),
+            others=xp.where(flags, self.others, xp.maximum(self.others, self.most)),
         )
 
     def places(self, matrix: Array) -> Array:
@@ -87,6 +95,18 @@ class Sentinels(Record):
 
     x: Sentinel
     y: Sentinel
+
+    @classmethod
+    def of(cls, problem: Gromov) -> Self:
+        """Those of a cloud are never looked for."""
+        sides = (problem.cx, problem.source.shares), (problem.cy, problem.target.shares)
+        x, y = (
+            Sentinel.of(space.matrix, p) if space.basis is None else Sentinel.none(problem.alpha)
+            for space, p in sides
+        )
+        # A matrix of zeros and one other number has sentinels only if the other space has some too.
+        real = ((x.most > 0) & (x.others > 0)) | ((y.most > 0) & (y.others > 0))
+        return cls(x.only_if(real), y.only_if(real))
 
     @property
     def least(self) -> Array:

@@ -10,7 +10,7 @@ from .._costs.dense import Dense
 from .._costs.spread import typical_spread
 from .._entropic.defaults import STATISTICS
 from .problem import Gromov
-from .sentinels import Sentinel
+from .sentinels import Sentinel, Sentinels
 from .space import Space
 
 # A point is an outlier if its mean cost is FENCE times as far from the median as this share of the
@@ -40,8 +40,9 @@ def relative_unit(problem: Gromov, cx: Cost, cy: Cost, *, name: object) -> Array
     return _unit(problem, x, y, None if cost is None else getattr(cost, method)(p, q))
 
 
-def units_of(problem: Gromov, cx: Cost, cy: Cost, x: Sentinel | None, y: Sentinel | None) -> Units:
-    """For the costs of each space, in the form that has their statistics, and its sentinel."""
+def units_of(problem: Gromov, cx: Cost, cy: Cost, sentinels: Sentinels | None) -> Units:
+    """``cx`` and ``cy`` are the costs of the spaces in the form that has their statistics."""
+    x, y = (sentinels.x, sentinels.y) if sentinels else (None, None)
     xp, p, q = library(problem.alpha).xp, problem.source.shares, problem.target.shares
     whole, cost = (cx.deviation(p, p), cy.deviation(q, q)), problem.cost
     usual = _usual(problem.cx, cx, x, p, whole[0]), _usual(problem.cy, cy, y, q, whole[1])
@@ -60,23 +61,24 @@ def _unit(problem: Gromov, x: Array, y: Array, between: Array | None) -> Array:
 def _usual(
     space: Space, cost: Cost, sentinel: Sentinel | None, shares: Array, whole: Array
 ) -> Array:
-    """The deviation of a space's costs without sentinels and outliers; ``whole`` is with them.
+    """The deviation of a space's costs without sentinels and outliers. ``whole`` is with them.
 
     Outliers are points here. `typical_spread` would also leave out the large entries of a kernel or
     of an adjacency matrix, and the costs between clusters, which are what there is to match.
     """
     lib = library(shares)
     xp = lib.xp
-    if sentinel is not None:
+    if sentinel is not None and space.basis is None:
         absent = sentinel.uninformative(space.matrix, shares)
         space = Space(xp.where(absent, 0.0, space.matrix))
         cost = Dense(xp.where(absent, math.inf, space.matrix))
+        whole = cost.deviation(shares, shares)
     means = space.means(shares)
     median = _quantile(means, shares, HALF)
     away = xp.abs(means - median)
     fence = FENCE * _quantile(away, shares, BULK) + math.sqrt(ulp(shares)) * xp.abs(median)
     kept = xp.where(away <= fence, shares, 0.0)
-    if sentinel is None and lib.known(kept == shares):
+    if lib.known(kept == shares):
         return whole
     kept = kept / lib.total(kept)
     usual = cost.deviation(kept, kept)

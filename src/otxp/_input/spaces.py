@@ -15,7 +15,7 @@ from .._entropic.defaults import DEFAULT_EPS
 from .._errors import Sound, first_at, require, require_memory, spoilt
 from .._gromov.problem import Gromov
 from .._gromov.secants import DEPTH
-from .._gromov.sentinels import Sentinel, Sentinels
+from .._gromov.sentinels import Sentinels
 from .._gromov.space import Space
 from .._gromov.units import Units, relative_unit, units_of
 from .._kernels import opaque
@@ -275,10 +275,11 @@ def admit_gromov(
     source, target = lib.compiled(with_copies, a, b, balanced=not rhos)
     problem = lib.in_grad_mode(Gromov(cx, cy, cost, share, source, target, streamed))
 
-    found = opaque(_sentinel_of, cx, a), opaque(_sentinel_of, cy, b)
-    x, y = (None if s is None or lib.known(s.least == math.inf) else s for s in found)
-    units = opaque(units_of, problem, within_x, within_y, x, y)
-    sentinels = Sentinels(found[0], found[1]) if found[0] and found[1] and (x or y) else None
+    found = opaque(Sentinels.of, problem)
+    sentinels = None if problem.concave or lib.known(found.least == math.inf) else found
+    units = opaque(units_of, problem, within_x, within_y, sentinels)
+    if cx.basis is not None or cy.basis is not None:  # No plan could pair them.
+        sentinels = None
     if exact:
         return Admitted(problem, None, units, sentinels, [ulp(a), *ulps.values()])
     unit = units.typical
@@ -318,10 +319,6 @@ def _share(alpha: Array | None, given: object, *, fused: bool) -> Array:
         raise TypeError(f"alpha is {given}, but must be a number from 0 to 1.")
     sound = require((alpha >= 0) & (alpha <= 1), explain, alpha)
     return spoilt(alpha if fused else library(alpha).xp.ones_like(alpha), sound)
-
-
-def _sentinel_of(space: Space, weights: Array) -> Sentinel | None:
-    return Sentinel.of(space.matrix, weights) if space.basis is None else None
 
 
 def _require_positive(unit: Array, name: object) -> Array:

@@ -25,16 +25,20 @@ def judge(case, problem, got):
             (problem["cx"], problem["cy"]), (rows, columns), case.how["kinds"], strict=True
         )
     )
-    alpha, eps = problem.get("alpha", 1), problem.get("eps", 0)
+    alpha, eps = problem.get("alpha", 1), got["eps"]
+    if not case.how["default"]:
+        yield from compare("eps", eps, problem.get("eps", 0), 0)
     cost = problem["cost"][pairs] if "cost" in problem else 0 * plan
     rhos = {None: (np.inf, np.inf), "rows": (problem.get("rho"), np.inf)}
     rhos = rhos.get(case.how["rho"], (problem.get("rho"),) * 2)
     b = b if case.how["rho"] else b * a.sum() / b.sum()
     step = alpha * gromov.gradient(cx, cy, plan) + (1 - alpha) * cost
     mass = max(plan.sum(), np.sqrt(a.sum() * b.sum()))
-    shared = np.clip(0, *sorted((cx.mean(), cy.mean())))
-    squares = mass**2 * (np.abs(cx - shared).max() + np.abs(cy - shared).max()) ** 2
+    x, y, paired = _for_rounding(cx, cy, plan, problem["sentinel"])
+    shared = np.clip(0, *sorted((x.mean(), y.mean())))
+    squares = mass**2 * (np.abs(x - shared).max() + np.abs(y - shared).max()) ** 2
     rounding = FEW * case.ulp * (squares + mass**2 * abs(shared) * np.sqrt(squares / mass**2))
+    rounding += np.finfo(case.dtype).tiny
     rounding += 1e-10 * squares * case.on_lattice  # The finest lattice is right to 1e-11.
 
     quadratic, linear = gromov.energy(cx, cy, plan), (plan * np.where(plan > 0, cost, 0)).sum()
@@ -43,7 +47,12 @@ def judge(case, problem, got):
     yield from compare("marginal_a", got["marginal_a"][rows], plan.sum(1), case.tol * mass)
     yield from compare("marginal_b", got["marginal_b"][columns], plan.sum(0), case.tol * mass)
     value = alpha * quadratic + (1 - alpha) * linear
-    size = mass * np.abs(step[np.isfinite(step)]).max()
+    counted = plan > 1e-20 * mass if paired else np.isfinite(step)
+    size = mass * np.abs(step[counted]).max(initial=0)
+    if paired:  # The reference would pay for sentinels with the rounding of the weights.
+        step = np.where(step < np.inf, np.minimum(step, (size + squares) / mass + 1e3 * eps), step)
+    if case.how["copy"] and not (eps or case.how["fused"] or case.how["init"]):
+        yield from compare("the energy of a copy", quadratic, WIDE(0), case.ulp * rounding)
     if eps:
         value += eps * entropic.divergence_of(plan, np.outer(a, b))
         for rho, sums, weights in zip(rhos, (plan.sum(1), plan.sum(0)), (a, b), strict=True):
@@ -54,9 +63,9 @@ def judge(case, problem, got):
         yield from compare("the next plan", plan, following, allowed, np.sum)
         odds = (got["f"][rows, None] + got["g"][columns] - step) / eps
         allowed = MODEST * (allowed + case.tol * size / eps)
-        yield from compare(
-            "the plan of f and g", np.outer(a, b) * np.exp(odds), plan, allowed, np.sum
-        )
+        if allowed < mass:  # Otherwise the potentials may be rounded by many eps.
+            rebuilt = np.outer(a, b) * np.exp(odds)
+            yield from compare("the plan of f and g", rebuilt, plan, allowed, np.sum)
     else:
         gain = (plan * np.where(plan > 0, step, 0)).sum() - exact.solve(step, a, b).value
         allowed = case.tol * size + rounding + 1e-30
@@ -65,10 +74,24 @@ def judge(case, problem, got):
         yield from compare("the dual value", duals, exact.solve(step, a, b).value, allowed)
         yield from compare("the row sums", plan.sum(1), a, case.tol * mass)
         yield from compare("the column sums", plan.sum(0), b, case.tol * mass)
-    allowed = 3 * case.tol * (size + abs(value)) * bool(eps) + rounding + FEW * case.ulp * size
+    allowed = 3 * case.tol * (size + abs(value)) * bool(eps) + rounding
+    allowed += FEW * case.ulp * (size + eps * mass)
     yield from compare("value", got["value"], value, allowed)
     if "gradient" in got:
         yield from _gradient(case, problem, got, alpha * gromov.by_cx(cx, cy, plan), rounding)
+
+
+def _for_rounding(cx, cy, plan, sentinel):
+    """The costs whose rounding is excused, and whether the plan pairs sentinels with each other.
+
+    If it does, they count as ten times the other costs, and no more.
+    """
+    x, y = (np.abs(costs) > abs(sentinel) / 2 for costs in (cx, cy))
+    cap = 10 * max(np.abs(cx[~x]).max(initial=0), np.abs(cy[~y]).max(initial=0))
+    unpaired = gromov.energy(1.0 * x, 1.0 * y, plan) * sentinel**2
+    if not (sentinel and cap and x.any()) or unpaired > 1e-20:
+        return cx, cy, False
+    return np.where(x, cap, cx), np.where(y, cap, cy), True
 
 
 def _gradient(case, problem, got, by_costs, rounding):

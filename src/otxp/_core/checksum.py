@@ -49,7 +49,10 @@ def weighted_bits(matrix: Array, factors: Array) -> Array:
     def tile(block: Array, factors: Array) -> tuple[Array, None]:
         bits = lib.bits(block)
         if block.dtype == xp.float64:  # The products overflow, which would lose the highest bits.
-            bits = bits ^ ((bits >> HALF) & LOW_HALF)
-        return lib.total(bits * factors), None
+            high = bits >> HALF
+            high &= LOW_HALF
+            high ^= bits
+            bits = high
+        return lib.dot(bits, factors), None
 
     return lib.map_rows(tile, matrix, xp.astype(factors, xp.int64), matrix.shape[-1])[0]

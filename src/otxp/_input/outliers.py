@@ -9,8 +9,9 @@ import math
 
 from .._arrays import Array, library
 
-# Across a smaller ratio of distances, the default eps still tells the values of the core apart.
-FAR = 20.0
+# The least ratios of distances at a gap. Beyond the first, the default eps blurs the core's
+# values together. The second is larger, since skewed data such as lognormal often reach the first.
+MASK_RATIO, OUTLIER_RATIO = 10.0, 50.0
 # By chance, j distances are all r times less than the next in one of r**j rows. A small core needs
 # a ratio that chance gives in at most one of this many.
 RARE = 1e6
@@ -19,6 +20,8 @@ RARE = 1e6
 LEAST_MASK = 50.0
 # Beside a single small value, more magnitudes than this are data, such as a point's distances.
 MOST_MASKS = 3
+# A gap must exceed its ratio by this factor, lest rounding decide between numbers like 100 and 1e4.
+MARGIN = 1.001
 
 
 def find_outliers(x: Array, keys: Array, weights: Array) -> Array:
@@ -41,10 +44,10 @@ def _differs_from_next(ordered: Array) -> Array:
     return xp.concat([ordered[..., :-1] < ordered[..., 1:], ordered[..., -1:] < math.inf], axis=-1)
 
 
-def _ends_at_gap(distances: Array, count: Array) -> Array:
+def _ends_at_gap(distances: Array, count: Array, least: float) -> Array:
     """Whether a core of ``count`` free distances may end at each sorted one but the last."""
     lib, inner, outer = library(distances), distances[..., :-1], distances[..., 1:]
-    ratio = lib.at_least(RARE ** (1 / lib.at_least(count, 1.0)), FAR)
+    ratio = MARGIN * lib.at_least(RARE ** (1 / lib.at_least(count, 1.0)), least)
     # The derivative for a core that is narrower than this could overflow.
     narrowest = math.sqrt(lib.xp.finfo(distances.dtype).smallest_normal)
     return (outer / ratio > inner) & (inner > narrowest) & (outer < math.inf)
@@ -64,7 +67,7 @@ def _near_median(x: Array, present: Array) -> Array:
     # This settles most rows. If 3/4 of the values are distinct, a core spans 3/8 of all in order.
     run = 3 * n // 8
     radius = lib.least(ordered[..., run:] - ordered[..., : n - run]) / 2
-    spread = (ordered[..., -1:] - ordered[..., :1]) / FAR < radius
+    spread = (ordered[..., -1:] - ordered[..., :1]) / OUTLIER_RATIO < radius
     spread = spread & (4 * xp.count_nonzero(distinct, axis=-1, keepdims=True) >= 3 * n)
     return lib.either(
         spread, lambda present, *_: present, _before_gap, present, x, ordered, distinct
@@ -85,7 +88,8 @@ def _before_gap(present: Array, x: Array, ordered: Array, distinct: Array) -> Ar
     single = distinct & xp.concat([xp.ones_like(distinct[..., :1]), distinct[..., :-1]], axis=-1)
     repeat = distances[..., :-1] < lib.least(xp.where(single, offsets, math.inf))
     free = inside - 1 + xp.astype(repeat, x.dtype)  # One value only fixes the core's place.
-    gaps = _ends_at_gap(distances, free) & (free > 1) & (2 * inside > xp.astype(count, x.dtype))
+    gaps = _ends_at_gap(distances, free, OUTLIER_RATIO)
+    gaps = gaps & (free > 1) & (2 * inside > xp.astype(count, x.dtype))
     return present & ~(xp.abs(x - median) > _radius(distances, gaps))
 
 
@@ -105,7 +109,7 @@ def _below_masks(x: Array, present: Array) -> tuple[Array, Array]:
     count, others = count[..., :-1], count[..., -1:] - 1
     # A tie is as unlikely by chance as one more small value: of the mask, or below a single size.
     ties = ~distinct[..., 1:] | ((count == 1) & (lib.arange(x.shape[-1] - 1, x) > 0))
-    gaps = _ends_at_gap(ordered, count + xp.astype(ties, x.dtype))
+    gaps = _ends_at_gap(ordered, count + xp.astype(ties, x.dtype), MASK_RATIO)
     gaps = gaps & (ordered[..., 1:] >= LEAST_MASK)
     alone = (count == 1) & (others <= MOST_MASKS)
     several, single = _radius(ordered, gaps & (count > 1)), _radius(ordered, gaps & alone)

@@ -3,8 +3,8 @@
 import numpy as np
 
 
-def _is_gap(inner, outer, count):
-    return inner > 0 and outer > max(20, 1e6 ** (1 / max(count, 1))) * inner
+def _is_gap(inner, outer, count, least):
+    return inner > 0 and outer > 1.001 * max(least, 1e6 ** (1 / max(count, 1))) * inner
 
 
 def _about_zero(x):
@@ -16,7 +16,7 @@ def _about_zero(x):
     ends = [
         k
         for k in range(1, len(levels))
-        if levels[k] >= 50 and _is_gap(levels[k - 1], levels[k], k + tied[k])
+        if levels[k] >= 50 and _is_gap(levels[k - 1], levels[k], k + tied[k], 10)
     ]
     several = sizes < min((levels[k] for k in ends if k > 1), default=np.inf)
     return several, sizes <= (levels[0] if 1 in ends and len(levels) <= 4 else -1)
@@ -29,7 +29,7 @@ def find(x):
     distances = np.sort(np.abs(distinct - median))
     for k in range(len(distinct) // 2 + 1, len(distinct)):
         count = k - 1 + (repeats[np.abs(distinct - median) <= distances[k - 1]] > 1).all()
-        if count > 1 and _is_gap(distances[k - 1], distances[k], count):
+        if count > 1 and _is_gap(distances[k - 1], distances[k], count, 50):
             core = core & (np.abs(x - median) < distances[k])
             break
     return ~(single if (single & core).any() else core)

@@ -123,6 +123,17 @@ def test_a_space_with_nothing_but_sentinels(eps):
     assert gromov_wasserstein(cx, cy, eps=eps).value_quadratic == pytest.approx(12 * 5 / 36)
 
 
+@pytest.mark.parametrize("eps", [0, None])
+@pytest.mark.parametrize("second", [2e7, 1e10])
+def test_sentinels_of_two_sizes_are_told(second, eps):
+    cx, cy = (components((5, 7, 9), 1e7, noise) for noise in (0, 0.01))
+    for costs in cx, cy:
+        costs[:5, 12:] = costs[12:, :5] = second
+    with pytest.warns(otxp.ConvergenceWarning, match="sentinels between components"):
+        solution = gromov_wasserstein(cx, cy, eps=eps)
+    assert np.mean(solution.plan.argmax(0) == np.arange(21)) > 0.9
+
+
 def cycle(n, step=1):
     return np.roll(np.eye(n), step, 0) + np.roll(np.eye(n), -step, 0)
 

@@ -38,7 +38,9 @@ def pairing(cost: Terms, plan: Terms) -> Array:
 
 
 def recast(tree: T, old: DType, new: DType) -> T:
-    return tree_map(lambda x: namespace(x).astype(x, new, copy=False) if x.dtype == old else x, tree)
+    return tree_map(
+        lambda x: namespace(x).astype(x, new, copy=False) if x.dtype == old else x, tree
+    )
 
 
 def products(x: Array, y: Array, centre: Array) -> Array:

@@ -28,7 +28,7 @@ FEW, VAST = 0.2, 1e4
 
 
 class Sentinel(Record):
-    """The largest costs of a space, if they are about equal and far above all others."""
+    """The costs of a space that are far above the rest, and about equal or multiples of one."""
 
     sign: Array
     least: Array  # Of their sizes, or inf if there is no sentinel.
@@ -36,7 +36,7 @@ class Sentinel(Record):
     others: Array  # The largest size of any other cost.
 
     @classmethod
-    def of(cls, matrix: Array, weights: Array) -> Self:
+    def of(cls, matrix: Array, weights: Array) -> "Sentinel":
         lib = library(matrix)
         xp = lib.xp
 
@@ -48,11 +48,29 @@ class Sentinel(Record):
         sizes = xp.abs(matrix)
         most = largest(sizes)
         sign = xp.where(largest(matrix) == most, 1.0, -xp.ones_like(most))
-        huge = sign[..., None] * matrix > most[..., None] / 2
-        others = largest(xp.where(huge, 0.0, sizes))
-        least = -largest(xp.where(huge, -sizes, -math.inf))
-        found = (least >= GAP * others) & (most - least <= FIRST_CAP * others) & (most > 0)
-        return cls(sign, least, most, others).only_if(found)
+        signed = sign[..., None] * matrix
+
+        def above(share: float) -> tuple[Sentinel, Array]:
+            huge = signed > share * most[..., None]
+            least = -largest(xp.where(huge, -sizes, -math.inf))
+            return cls(sign, least, most, largest(xp.where(huge, 0.0, sizes))), huge
+
+        one = above(1 / 2)[0]
+        width = FIRST_CAP * one.others
+        one = one.only_if(
+            (one.least >= GAP * one.others) & (most - one.least <= width) & (most > 0)
+        )
+        # Masks that are added, or that have different sentinels, make several values.
+        several, huge = above(1 / VAST)
+        steps = sizes / several.least[..., None]
+        whole = ~xp.any(huge & (steps != xp.round(steps)), axis=(-2, -1))[..., None]
+        return lib.select(whole & several.is_vast & (most > several.least), several, one)
+
+    @property
+    def is_vast(self) -> Array:
+        """What rounding leaves of the zeros of an adjacency matrix is no ordinary cost."""
+        noise = math.sqrt(ulp(self.least)) * library(self.least).at_most(self.least, 1.0)
+        return (self.least > VAST * self.others) & (self.others > noise)
 
     @classmethod
     def none(cls, like: Array) -> Self:
@@ -84,9 +102,7 @@ class Sentinel(Record):
         sums = xp.sum(xp.where(joined, marks, 0.0), axis=-1)
         beyond = joined & (sums[..., None, :] > sums[..., None])
         share = lib.dot(shares, lib.matvec(xp.astype(huge, matrix.dtype), shares))
-        # What rounding leaves of the zeros of an adjacency matrix is no ordinary cost.
-        real = self.others > math.sqrt(ulp(matrix)) * lib.at_most(self.least, 1.0)
-        scattered = (share < FEW) & (self.least > VAST * self.others) & real
+        scattered = (share < FEW) & self.is_vast
         return huge & (scattered[..., None] | ~xp.any(beyond, axis=(-2, -1), keepdims=True))
 
 

@@ -16,7 +16,7 @@ ROUNDS = 3  # Thresholds tried for an entry whose stopping rule is not the case'
 WARM = {"n": 1200, "eps": 0.05}
 WARM_LARGE = {"n": 20_000, "eps": 0.05}  # Larger clouds take other code.
 PATIENCE = 90.0  # Seconds for one call of ours, which may have loops to compile.
-CLOSE = 0.5  # Stopping within this factor of the error costs under a tenth more passes.
+CLOSE = 0.5  # Options within this factor of the error costs under a tenth more passes.
 
 
 def _timed(call, limit=0.0):

@@ -37,8 +37,7 @@ def test_metrics(metric, d, stream):
     x, y, a, b = clouds(0, d)
     cost = cdist(x, y, metric)
     solution = otxp.sinkhorn(otxp.PointCloud(x, y, metric=metric, stream=stream), a, b, tol=1e-10)
-    mean = a @ cost @ b
-    assert solution.eps == pytest.approx(0.05 * np.sqrt(a @ (cost - mean) ** 2 @ b))
+    assert solution.eps == pytest.approx(otxp.sinkhorn(cost, a, b, iters=1).eps)
     assert_same_plan(solution.plan, entropic(cost, a, b, solution.eps)[0], 1e-9)
 
 
@@ -226,7 +225,8 @@ def test_float32_at_awkward_scales():
     assert abs(otxp.emd(otxp.PointCloud(apart, apart)).value) < 1e-8
     for scale in (1e-11, 1e10):
         cloud = otxp.PointCloud(np.float32(scale * x), np.float32(scale * y), stream=True)
-        expected = 0.05 * scale**2 * cdist(x, y, "sqeuclidean").std()
+        covariances = np.cov(x.T, bias=True) * np.cov(y.T, bias=True)
+        expected = 0.05 * scale**2 * np.sqrt(8 * covariances.sum())
         np.testing.assert_allclose(otxp.sinkhorn(cloud).eps, expected, rtol=1e-4)
 
 

@@ -122,7 +122,8 @@ def test_the_units_of_eps_are_those_of_the_stored_costs():
         solution = otxp.sinkhorn(on_pattern(VALUES**2), A, B, eps=0.5, relative=name)
         assert solution.eps == pytest.approx(0.5 * unit)
     variance = np.cov(VALUES, aweights=A[ROWS] * B[COLUMNS], bias=True)
-    assert otxp.sinkhorn(on_pattern(VALUES), A, B).eps == pytest.approx(0.05 * variance**0.5)
+    solution = otxp.sinkhorn(on_pattern(VALUES), A, B, relative="std")
+    assert solution.eps == pytest.approx(0.05 * variance**0.5)
 
 
 @pytest.mark.parametrize("options", [{}, {"rho": (0.5, 2.0)}, {"iters": 3}], ids=str)

@@ -195,7 +195,7 @@ def test_a_grid_of_one_long_axis_takes_no_matrix(kernels, n, monkeypatch):
 @pytest.mark.parametrize("rho", [None, (0.7, 2.0)])
 def test_rho_and_the_backward_pass_on_every_path(on_torch, stream, rho, monkeypatch):
     """The linear system of the derivative is solved by passes, as that of a large problem is."""
-    monkeypatch.setattr("otxp._entropic.derivative.DIRECT", 0)
+    monkeypatch.setattr("otxp._sinkhorn.derivative.DIRECT", 0)
     rng = np.random.default_rng(0)
     x, y, direction = rng.normal(size=(3, 21, 2))
     y, a, b, score = y[:14], histogram(rng, 21), histogram(rng, 14), rng.random(14)

@@ -10,9 +10,9 @@ from triton.backends.compiler import GPUTarget
 from otxp._core.problem import Problem
 from otxp._costs.cloud import between
 from otxp._costs.dense import Dense
-from otxp._entropic.iteration import Task
-from otxp._entropic.problem import Entropic
-from otxp._entropic.stopping import Stopping
+from otxp._sinkhorn.iteration import Task
+from otxp._sinkhorn.problem import Entropic
+from otxp._sinkhorn.options import Options
 from otxp._kernels.cuda import dense, solve, streamed
 
 # Bytes that a program may have on the cards of sm_86 and sm_89, which have the least.
@@ -38,7 +38,7 @@ def main(capability):
     cost, eps = Dense(torch.ones(256, 256)), ones[:1]
     dense.plan(cost, ones, ones, eps, ones, ones)
     task = Task(Entropic.of(Problem.between(cost, ones, ones), eps), ones)
-    solve.solve(task, None, stop=Stopping(1e-4, 100))
+    solve.solve(task, None, stop=Options(1e-4, 100))
     low, high = (
         between(x, x, ones, metric="sqeuclidean", stream=True)
         for x in (torch.ones(256, 3), torch.ones(256, 100))

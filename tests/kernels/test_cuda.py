@@ -21,8 +21,8 @@ from otxp._costs.computed import Tiles
 from otxp._costs.dense import Dense
 from otxp._costs.squares import by_factors
 from otxp._costs.streamed import Quadratic
-from otxp._entropic.acceleration import REFRESH_EVERY
-from otxp._entropic.thin import thin_solve
+from otxp._sinkhorn.acceleration import REFRESH_EVERY
+from otxp._sinkhorn.thin import thin_solve
 from otxp._kernels import gate, trial
 
 torch = pytest.importorskip("torch")
@@ -134,7 +134,7 @@ def test_one_launch_solves_a_padded_batch(put, dtype, tol, monkeypatch):
     expected = [entropic(*problem)[0] for problem in zip(cost, a, b, eps, strict=True)]
     cost[2, 0], cost[2, :, 1] = np.nan, np.inf
     monkeypatch.setattr(
-        "otxp._entropic.driver._stage", lambda *_: pytest.fail("left to the driver")
+        "otxp._sinkhorn.driver._stage", lambda *_: pytest.fail("left to the driver")
     )
     given = [put(x, dtype) for x in (cost, a, b)]
     cold = otxp.sinkhorn(*given, eps=eps)
@@ -185,7 +185,7 @@ def test_a_team_of_threads_solves_a_problem(put, monkeypatch):
     monkeypatch.setattr(cuda.solve, "processors", lambda _: 3)
     monkeypatch.setattr(cuda.solve, "PER_MEMBER", 1)
     monkeypatch.setattr(
-        "otxp._entropic.driver._stage", lambda *_: pytest.fail("left to the driver")
+        "otxp._sinkhorn.driver._stage", lambda *_: pytest.fail("left to the driver")
     )
     cost, a, b = (x[0] for x in clouds(1, 50, 40))
     solution = otxp.sinkhorn(put(cost), a, b, eps=0.2)

@@ -22,12 +22,12 @@ from otxp._costs.pattern import Ends
 from otxp._costs.sparse import product
 from otxp._costs.squares import squared_differences
 from otxp._costs.streamed import Quadratic
-from otxp._entropic import acceleration
-from otxp._entropic.iteration import Task
-from otxp._entropic.problem import Entropic
-from otxp._entropic.rough import first_stages
-from otxp._entropic.stopping import Focus, Stopping
-from otxp._entropic.thin import thin_solve
+from otxp._sinkhorn import acceleration
+from otxp._sinkhorn.iteration import Task
+from otxp._sinkhorn.problem import Entropic
+from otxp._sinkhorn.rough import first_stages
+from otxp._sinkhorn.options import Focus, Options
+from otxp._sinkhorn.thin import thin_solve
 from otxp._kernels import catalogue, gate
 from otxp._sorting.means import Line, pull_back, solve_line
 from otxp._sorting.pooling import pool
@@ -178,7 +178,7 @@ def test_compiled_thin_steps_end_as_portable_ones_do(dtype, flipped, warm, monke
     matrix, a, b, eps = (x.astype(dtype) for x in (matrix, a, b, eps))
     cost = Dense(matrix.mT.copy(), True) if flipped else Dense(matrix)
     args = Task(Entropic.of(Problem.between(cost, a, b), eps), b * 0 + 1), 0 * b if warm else None
-    stop = Stopping(tol, 1000, focus=Focus.VALUE)
+    stop = Options(tol, 1000, focus=Focus.VALUE)
     monkeypatch.setenv("OTXP_KERNELS", "none")
     with np.errstate(all="ignore"):
         expected, found = (
@@ -207,7 +207,7 @@ def on_a_line(dtype):
 
 @pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("float64", 1e-9)])
 def test_the_line_is_solved_and_differentiated_as_by_the_portable_twins(dtype, tol, monkeypatch):
-    (line, cotangent), stop = on_a_line(dtype), Stopping(tol, 1000)
+    (line, cotangent), stop = on_a_line(dtype), Options(tol, 1000)
     monkeypatch.setenv("OTXP_KERNELS", "none")
     monkeypatch.delattr(catalogue.line, "ungated")  # The kernels must settle these themselves.
     with np.errstate(all="ignore"):
@@ -227,7 +227,7 @@ def test_the_line_is_solved_and_differentiated_as_by_the_portable_twins(dtype, t
 
 def test_what_the_line_kernel_cannot_settle_is_warned_of():
     with pytest.warns(ConvergenceWarning), np.errstate(all="ignore"):
-        gate.TWINS[solve_line].kernel(on_a_line("float32")[0], stop=Stopping(1e-10, 50, warn=True))
+        gate.TWINS[solve_line].kernel(on_a_line("float32")[0], stop=Options(1e-10, 50, warn=True))
 
 
 @pytest.mark.parametrize(

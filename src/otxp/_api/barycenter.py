@@ -1,11 +1,11 @@
 """`barycenter`."""
 
 from .._arrays import Array, ArrayLike, public
-from .._entropic.barycentric_run import run_barycenter
-from .._entropic.stopping import Focus
 from .._input.checks import unflatten_cells
 from .._input.entropic import MAX_ITER, admit_iters, stopping
 from .._input.measures import admit_measures
+from .._sinkhorn.options import Focus
+from .._sinkhorn.run import run_barycenter
 from .types import CostLike
 
 
@@ -65,6 +65,6 @@ def barycenter(
     array([0., 0., 1., 0., 0.])
     """
     problem = admit_measures(cost, measures, weights, eps, debias)
-    stop = stopping(problem.weights, tol, max_iter, warn, progress, Focus.MASS)
-    result = run_barycenter(problem, stop, admit_iters(iters))
+    options = stopping(problem.weights, tol, max_iter, warn, progress, Focus.MASS)
+    result = run_barycenter(problem, options, admit_iters(iters))
     return unflatten_cells(result, problem.stack.cost.layout)

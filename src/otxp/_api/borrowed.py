@@ -12,11 +12,11 @@ from .._costs.dense import Dense
 from .._costs.sharded import Sharded
 from .._costs.squares import some_rows
 from .._costs.streamed import Streamed
-from .._entropic.coupling import Converged, Scaled
 from .._gromov.coupling import GromovCoupling
 from .._input.metric import Wrapped
 from .._input.support import Support
 from .._kernels import opaque
+from .._sinkhorn.coupling import Converged, Scaled
 
 # One for each of `_costs`, or None where that cannot change. It is () if none can.
 Checksums = tuple[Array | None, ...]
@@ -83,7 +83,7 @@ def reads_cost(coupling: Coupling, needs: Needs) -> bool:
     if not isinstance(solved, Scaled):
         return needs in (Needs.OBJECTIVE, Needs.COST)
     if isinstance(solved, Converged) and not library(solved.problem.a).is_tracked(solved):
-        return needs in (Needs.PLAN, Needs.COST)
+        return needs in (Needs.PLAN, Needs.COST) or solved.needs_repair()
     return True
 
 

@@ -3,10 +3,6 @@
 from typing import cast
 
 from .._arrays import Array, ArrayLike, Result, library, public, replace
-from .._entropic.problem import Entropic
-from .._entropic.solve import solve
-from .._entropic.stopping import Focus
-from .._entropic.symmetric import solve_symmetric, solve_symmetric_plan
 from .._input.entropic import (
     MAX_ITER,
     admit_entropic,
@@ -20,6 +16,10 @@ from .._input.shared import Shared
 from .._input.support import Support
 from .._input.undecided import left_open
 from .._losses.divergence import Start, solves, value_of
+from .._sinkhorn.options import Focus
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.solve import solve
+from .._sinkhorn.symmetric import solve_symmetric, solve_symmetric_plan
 from .._storage.format import Stored
 from .solution import Solution
 from .types import CostLike
@@ -69,9 +69,9 @@ def sinkhorn_divergence(
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, admit_iters(iters)
     problems = _admit(form, a, b, eps, rho, warn=warn, staged=steps is None)
-    stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
+    options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
-    outcomes = solves(problems, [None] * 3, stop, steps, even=even, within=within)
+    outcomes = solves(problems, [None] * 3, options, steps, even=even, within=within)
     return value_of(outcomes, positive=standard and steps is None)
 
 
@@ -137,9 +137,9 @@ def debiased_sinkhorn(
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, admit_iters(iters)
     problems = _admit(form, a, b, eps, rho, warn=warn, staged=steps is None)
-    stop = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
+    options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
-    outcomes = solves(problems, _starts(init, problems), stop, steps, even=even, within=within)
+    outcomes = solves(problems, _starts(init, problems), options, steps, even=even, within=within)
     points = Support.of(form, problems[0])
     sides = [points and replace(points, y=points.x), points and replace(points, x=points.y)]
     pairs = zip(outcomes, [points, *sides], strict=True)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from .._arrays import Array, ArrayLike, public
-from .._entropic.stopping import Focus
 from .._free.run import run_free
 from .._input.entropic import admit_iters, stopping
 from .._input.free import admit_free
+from .._sinkhorn.options import Focus
 
 
 @public
@@ -72,5 +72,5 @@ def free_barycenter(
            [1.  , 1.75]])
     """
     problem = admit_free(clouds, a, weights, init, size, eps)
-    stop = stopping(problem.stack.y, tol, max_iter, warn, False, Focus.MASS)
-    return run_free(problem, stop, admit_iters(iters))
+    options = stopping(problem.stack.y, tol, max_iter, warn, False, Focus.MASS)
+    return run_free(problem, options, admit_iters(iters))

@@ -5,7 +5,6 @@ from typing import Literal
 
 from .._arrays import Array, ArrayLike, library, public
 from .._core.kernel import over
-from .._entropic.stopping import Focus
 from .._exact.host import rounding_of
 from .._gromov.advice import report_useless_plan
 from .._gromov.coupling import GromovCoupling
@@ -17,6 +16,7 @@ from .._input.points import Points
 from .._input.spaces import Spaces, admit_gromov, admit_plan, beside
 from .._input.support import Side, Support
 from .._kernels import opaque
+from .._sinkhorn.options import Focus
 from .cloud import PointCloud
 from .solution import Solution
 
@@ -102,14 +102,14 @@ def gromov_wasserstein(
     problem, regularisation, units, sentinels, ulps = admit_gromov(
         spaces, a, b, eps, alpha, rho, relative
     )
-    stop = stopping(units.typical, tol, max_iter, warn, progress, Focus.MASS)
+    options = stopping(units.typical, tol, max_iter, warn, progress, Focus.MASS)
     fixed = library(problem.alpha).constant(problem)
     start = None if init is None else _start(fixed, regularisation, init)
     if regularisation is None:
-        solved = run_exact(problem, units, sentinels, start, stop, rounding_of(ulps))
+        solved = run_exact(problem, units, sentinels, start, options, rounding_of(ulps))
     else:
         start = start or opaque(from_samples, fixed, regularisation)
-        solved = run_entropic(problem, regularisation, units, sentinels, start, stop)
+        solved = run_entropic(problem, regularisation, units, sentinels, start, options)
         if warn:
             default = eps is None and relative is None
             report_useless_plan(fixed, solved[0].step, solved[1], units, default_eps=default)

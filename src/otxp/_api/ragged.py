@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import cast
 
 from .._arrays import Array, ArrayLike, Result, public
-from .._entropic.progress import require_tqdm
 from .._input.clouds import admit_order
 from .._input.ragged import admit_collections, admit_ragged
 from .._losses.pairwise import Options, pairwise
+from .._sinkhorn.progress import require_tqdm
 
 
 @public

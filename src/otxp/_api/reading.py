@@ -13,8 +13,6 @@ from .._core.marginal import Fixed
 from .._costs.cheapest import SHARE_OF_TOL, cheapest
 from .._costs.lattice.cost import Lattice
 from .._costs.streamed import Streamed
-from .._entropic.coupling import Scaled, averages_from
-from .._entropic.problem import Entropic
 from .._errors import first_at, require, require_memory, spoilt, warn
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
@@ -23,6 +21,8 @@ from .._input.checks import broadcast_batches, count, spread, unflatten_cells
 from .._input.index import admit_rows
 from .._input.operand import admit_operand
 from .._input.support import Support
+from .._sinkhorn.coupling import Scaled, averages_from
+from .._sinkhorn.problem import Entropic
 from .borrowed import Checksums, require_rows_unchanged
 
 T = TypeVar("T")

@@ -3,13 +3,13 @@
 from typing import Literal
 
 from .._arrays import ArrayLike, public
-from .._entropic.run import run
-from .._entropic.stopping import Focus
 from .._input.entropic import MAX_ITER, admit_entropic, admit_init, admit_iters, stopping
 from .._input.problem import form_of
 from .._input.shards import Shards
 from .._input.support import Support
 from .._input.undecided import left_open
+from .._sinkhorn.options import Focus
+from .._sinkhorn.run import run
 from .solution import Solution
 from .types import CostLike
 
@@ -99,8 +99,8 @@ def sinkhorn(
     problem = admit_entropic(
         form, *numbers[:4], mass=numbers[4], relative=relative, warn=warn, staged=iters is None
     )
-    stop = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
+    options = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = problem.cost.gathered(init._start() if isinstance(init, Solution) else init)
     start = None if potentials is None else admit_init(potentials, problem)
-    solved = run(problem, stop, admit_iters(iters), start, even=(a is None, b is None))
+    solved = run(problem, options, admit_iters(iters), start, even=(a is None, b is None))
     return Solution._of(*solved, Support.of(form, problem))

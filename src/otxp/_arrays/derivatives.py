@@ -82,6 +82,12 @@ class Derivatives:
         """
         return value
 
+    def if_differentiated(
+        self, fn: Callable[[Inputs], T], arrays: object, inputs: Inputs, otherwise: T
+    ) -> T:
+        """The constant ``fn(inputs)`` if ``arrays`` are differentiated, and else ``otherwise``."""
+        return fn(self.constant(inputs)) if self.is_tracked(arrays) else otherwise
+
     def takes_shortcuts(self, tree: object) -> bool:
         """Whether a plain tape is recording these arrays, whose gradients a `Shortcut` can give."""
         return False

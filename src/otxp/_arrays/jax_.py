@@ -110,6 +110,23 @@ def _tangent(
 _with_derivative.defjvp(_tangent, symbolic_zeros=True)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _if_differentiated(
+    fn: Callable[[Inputs], T], arrays: object, inputs: Inputs, otherwise: T
+) -> T:
+    return otherwise
+
+
+@_if_differentiated.defjvp
+def _differentiated(
+    fn: Callable[[Inputs], T], primals: tuple[object, Inputs, T], _: object
+) -> tuple[T, T]:
+    """JAX calls this only if ``arrays`` have a tangent, since the others are constants."""
+    with _broadcasting():
+        result = lax.stop_gradient(fn(lax.stop_gradient(primals[1])))
+    return result, jax.tree.map(jnp.zeros_like, result)
+
+
 @jax.custom_batching.custom_vmap
 def _all(flags: Array) -> Array:
     return jnp.all(flags)
@@ -380,6 +397,12 @@ class Jax(Library):
         writable: bool = False,
     ) -> Array:
         return _with_derivative(rule, *varying(axes_of(value, inputs), (value, inputs)))
+
+    def if_differentiated(
+        self, fn: Callable[[Inputs], T], arrays: object, inputs: Inputs, otherwise: T
+    ) -> T:
+        given = varying(axes_of(arrays, inputs), (arrays, *self.constant((inputs, otherwise))))
+        return self.constant(_if_differentiated(fn, *given))
 
     def recomputed(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
         return jax.checkpoint(fn, prevent_cse=False)(inputs)

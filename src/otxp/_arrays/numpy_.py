@@ -66,6 +66,12 @@ class NumPy(Library):
     def dot(self, x: Host, y: Host) -> Host:
         return np.vecdot(x, y)[..., None]
 
+    def matvec(self, matrix: Host, v: Host) -> Array:
+        return matrix @ v if v.ndim == 1 else super().matvec(matrix, v)
+
+    def vecmat(self, u: Host, matrix: Host) -> Array:
+        return u @ matrix if u.ndim == 1 else super().vecmat(u, matrix)
+
     def largest(self, x: Host) -> Host:
         return np.maximum.reduce(x, axis=-1, keepdims=True)
 

@@ -202,6 +202,11 @@ class Torch(Library):
     def total(self, x: Tensor) -> Tensor:
         return x.sum(-1, keepdim=True)
 
+    def dot(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.ndim == 1 and x.shape == y.shape and x.dtype == y.dtype == torch.float64:
+            return torch.dot(x, y)[None]  # One launch. In float32, a sum keeps more digits.
+        return self.total(x * y)
+
     def largest(self, x: Tensor) -> Tensor:
         return x.amax(-1, keepdim=True)
 

@@ -90,24 +90,6 @@ class Cost(Record):
         """The same cost for use with other weights."""
         return self
 
-    @property
-    def coarse_stride(self) -> int | None:
-        """The stride of a sample of points that is worth solving first, if there is one."""
-        return None
-
-    def every(self, stride: int) -> Self:
-        """The cost from a sample of the rows. Only a cost with a `coarse_stride` needs it."""
-        raise NotImplementedError
-
-    @property
-    def pooling(self) -> "Coarser | None":
-        """A coarser support that is worth solving on first, if there is one."""
-        return None
-
-    def roughly(self, eps: Array) -> "Cost | None":
-        """A cost with cheaper passes that is off by far less than eps, if there is one."""
-        return None
-
     def block(self, lo: int, hi: int) -> Array:
         """The rows from ``lo`` up to ``hi`` of a single problem, as a matrix."""
         like = next(leaves(self))
@@ -118,11 +100,6 @@ class Cost(Record):
         """The (..., k) costs of the pairs (rows, columns), from the diagonals of small blocks."""
         lib, pairs = library(rows), (rows[..., None], columns[..., None])
         return lib.stream_rows(_diagonal, pairs, self, int(lib.tile(rows) ** 0.5))[0][..., 0]
-
-    def span(self) -> Array:
-        """The largest cost less the least."""
-        extremes = self.map_rows(_extremes)
-        return library(extremes).total(namespace(extremes).max(extremes, axis=-2))
 
     @property
     def entry_error(self) -> float:
@@ -155,12 +132,6 @@ class Cost(Record):
     def magnitudes(self, b: Array) -> Array:
         """Among those columns, (..., n, 2): a bound on finite |costs|, and 1 if any is +inf."""
         return self.map_rows(_magnitudes, shared=(b[..., None, :],))
-
-    def excess_sample(self, rows: Array, columns: Array) -> Array:
-        """A matrix of costs, less the least of their row and then column, for these points."""
-        xp, costs = namespace(rows), self.submatrix(rows, columns)
-        costs = costs - xp.min(costs, axis=-1, keepdims=True)
-        return costs - xp.min(costs, axis=-2, keepdims=True)
 
     def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
         """For each row, the k columns with the least `shortfall`, in rising order of index."""
@@ -256,21 +227,6 @@ class Cost(Record):
         return library(a).largest(namespace(a).where(a > 0, self.dearest(b), -math.inf))
 
 
-class Coarser(Record):
-    """A cost on fewer points that stands for another, as long as eps blurs those in between."""
-
-    cost: Cost
-    least_eps: Array
-
-    @abstractmethod
-    def down(self, weights: Array) -> Array:
-        """Weights on the fine points, moved to the coarse ones."""
-
-    @abstractmethod
-    def up(self, potential: Array) -> Array:
-        """A potential on the coarse points, extended to the fine ones."""
-
-
 def _diagonal(pairs: tuple[Array, Array], cost: Cost) -> tuple[Array, None]:
     block = cost.submatrix(pairs[0][..., 0], pairs[1][..., 0])
     return namespace(block).linalg.diagonal(block)[..., None], None
@@ -280,11 +236,6 @@ def _drawn(some: Arrays, shared: tuple[Cost, Array, Array, Array]) -> tuple[Arra
     (rows, F, uniforms), (cost, G, eps, v) = some, shared
     kernel = cost.kernel_at(lambda cost: cost.whole_rows(rows[..., 0]), F, G, eps)
     return drawn(kernel * v, uniforms), None
-
-
-def _extremes(block: Array) -> Array:
-    lib = library(block)
-    return lib.xp.concat([lib.largest(block), -lib.least(block)], axis=-1)
 
 
 def _by_axis(F: Array, G: Array, eps: Array, u: Array, v: Array) -> tuple[Arrays, Arrays]:

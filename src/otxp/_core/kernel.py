@@ -73,7 +73,10 @@ class Weigh(Record):
 
     def __call__(self, s: Array) -> Array:
         s = library(s).at_least(s, smallest_factor(s))  # Only the sum over an empty row is less.
-        return self.weights / (s if self.power is None else s**self.power)
+        return self.weights / self.raised(s)
+
+    def raised(self, x: Array) -> Array:
+        return x if self.power is None else x**self.power
 
 
 class Kernel(Record):
@@ -103,6 +106,16 @@ class Kernel(Record):
         """Return s = K @ v and K.T @ weigh(s): a pair of passes, which a cost may fuse."""
         s = self.rows(v)
         return s, self.columns(weigh(s))
+
+    def iterate(self, y: Array, rows: Weigh, columns: Weigh, *, count: int) -> Array:
+        """y and the ``count`` Sinkhorn iterations that follow it, as (..., count + 1, m).
+
+        Each is y = b / (K.T (a / (K v))), where v is y to the power of the columns.
+        """
+        b, ys = Weigh(columns.weights), [y]
+        for _ in range(count):
+            ys.append(b(self.sweep(columns.raised(ys[-1]), rows)[1]))
+        return namespace(y).stack(ys, axis=-2)
 
     def gram(self, left: Array, right: Array) -> Array:
         """W.T @ W for W = diag(left) K diag(right), which has no entry above 1."""

@@ -112,10 +112,6 @@ class Update(Record):
         """The move in units of eps."""
         return z
 
-    def scaling(self, y: Array) -> Array:
-        """exp(`damped`), from y = exp(z)."""
-        return y
-
     def demand(self, z: Array) -> Array:
         return self.shares
 
@@ -257,9 +253,6 @@ class _RelaxedUpdate(Update):
 
     def damped(self, z: Array) -> Array:
         return self.damping * z
-
-    def scaling(self, y: Array) -> Array:
-        return y**self.damping
 
     def demand(self, z: Array) -> Array:
         return _of_mass_one(self.shares * library(z).xp.exp(-self.give * z))

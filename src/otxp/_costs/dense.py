@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 from .._arrays import Array, library, namespace, replace
 from .._core.cost import Arrays, Cost
-from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of
+from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of, smallest_factor
 from .._kernels import opaque, replaceable
 from . import dense_rules as rules
 
 # A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
 LONG_SUM = 4096
+# On fewer entries, compiled passes save too little to be worth loading numba for.
+FEWEST_TO_COMPILE = 2**17
 
 
 def _entries(owner: "Matrix | Dense", *_: object) -> int:
@@ -35,18 +37,27 @@ class Matrix(Kernel):
             _product_in_runs(*lib.constant((u, self.matrix))) + (plain - lib.constant(plain))
         ).mT
 
-    @replaceable(_entries)
+    @replaceable(_entries, FEWEST_TO_COMPILE)
     def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
         return super().sweep(v, weigh)
 
-    @replaceable(_entries)
+    @replaceable(_entries, FEWEST_TO_COMPILE)
+    def iterate(self, y: Array, rows: Weigh, columns: Weigh, *, count: int) -> Array:
+        """With a tiny number added to every entry, no sum is 0 and no division needs a guard."""
+        lib, K, ys = library(y), self.matrix + smallest_factor(y), [y]
+        for _ in range(count):
+            u = rows.weights / rows.raised(lib.matvec(K, columns.raised(ys[-1])))
+            ys.append(columns.weights / lib.vecmat(u, K))
+        return lib.xp.stack(ys, axis=-2)
+
+    @replaceable(_entries, FEWEST_TO_COMPILE)
     def through(self, weights: Array, v: Array) -> Array:
         return super().through(weights, v)
 
     def gram(self, left: Array, right: Array) -> Array:
         return self._sum_rows(gram_of, left, right)
 
-    @replaceable(_entries)
+    @replaceable(_entries, FEWEST_TO_COMPILE)
     def gram_diagonal(self, left: Array, right: Array) -> Array:
         return self._sum_rows(gram_diagonal_of, left, right)
 
@@ -130,10 +141,15 @@ class Dense(Cost):
             take(take(matrix, rows[..., None], axis=-2), columns[..., None, :], axis=-1)
         )
 
+    def whole_rows(self, rows: Array) -> Array:
+        return self._mended(
+            namespace(rows).take_along_axis(self._unmended, rows[..., None], axis=-2)
+        )
+
     def entries(self, rows: Array, columns: Array) -> Array:
         return self._mended(library(rows).gather(self._unmended, rows, columns))
 
-    @replaceable(_entries)
+    @replaceable(_entries, FEWEST_TO_COMPILE)
     def minima(self, g: Array) -> Array:
         if self.clean is not None:  # XLA would store the mended matrix before it reduces it.
             return library(g).either(
@@ -154,7 +170,7 @@ class Dense(Cost):
         bound = library(number).constant(number)[..., None] - math.inf
         return Dense(forbid_faults(self._unmended, bound))
 
-    @replaceable(_entries)
+    @replaceable(_entries, FEWEST_TO_COMPILE)
     def kernel(self, F: Array, G: Array, eps: Array) -> Matrix:
         lib = library(F)
         if self.clean is not None:
@@ -168,7 +184,7 @@ class Dense(Cost):
             )
         return Matrix(self.map_rows(gibbs, (F[..., None],), (G[..., None, :], eps[..., None])))
 
-    @replaceable(_entries)
+    @replaceable(_entries, FEWEST_TO_COMPILE)
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         lib = library(u)
         if not lib.is_tracked((self, F, G, eps, u, v)):

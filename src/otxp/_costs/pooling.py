@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays import Array, library
-from .._core.cost import Coarser
+from .._arrays import Array, Record, library
+from .._core.cost import Cost
 from .._core.kernel import over
 
 # A coarse axis keeps every this-many-th cell, and both ends.
@@ -39,7 +39,9 @@ def interpolation(axis: Array, coarse: Array) -> Array:
     return padded[..., :-1] - padded[..., 1:]
 
 
-class Pooling(Coarser):
+class Pooling(Record):
+    cost: Cost
+    least_eps: Array
     shares: tuple[Array | None, ...]  # (..., fine, coarse) for each axis that is pooled.
 
     def down(self, weights: Array) -> Array:

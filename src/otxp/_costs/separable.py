@@ -52,14 +52,6 @@ class Separable(Quadratic):
     def layout(self) -> tuple[int, ...]:
         return tuple(axis.shape[-1] for axis in self.axes)
 
-    @property
-    def coarse_stride(self) -> int | None:
-        return None
-
-    @property
-    def pooling(self) -> Pooling | None:
-        return self.coarser
-
     def supported_on(self, a: Array, b: Array) -> Self:
         return replace(self, row_support=a > 0, column_support=b > 0)
 
@@ -206,10 +198,6 @@ class Line(Separable):
 
     It is streamed as a cloud of points is.
     """
-
-    @property
-    def coarse_stride(self) -> int | None:
-        return Quadratic(self.x, self.y, self.centre, self.metric, self.flipped).coarse_stride
 
     largest, kernel_at = Quadratic.largest, Quadratic.kernel_at
     minima, row_scales, plan = Quadratic.minima, Quadratic.row_scales, Quadratic.plan

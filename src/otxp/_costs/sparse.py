@@ -72,18 +72,6 @@ class Listed(Computed):
         places, stored = find(self.rows.index, self.columns.index, rows, columns)
         return namespace(rows).where(stored, take(self.values, places), math.inf)
 
-    def span(self) -> Array:
-        lib, span = library(self.values), Dense(self.values[..., None, :]).span()
-        is_full = self.values.shape[-1] == math.prod(self.shape)
-        return span if is_full else lib.xp.full_like(span, math.inf)
-
-    def excess_sample(self, rows: Array, columns: Array) -> Array:
-        """A few rows have next to no pairs with a few columns, so this takes all their pairs."""
-        xp = namespace(rows)
-        chosen = self.rows.spread(first_places(rows, self.rows.size) < rows.shape[-1])
-        costs = xp.where(chosen, self.values, math.inf)
-        return (costs - self.rows.spread(self.rows.least(costs)))[..., None, :]
-
     def minima(self, g: Array) -> Array:
         return self.rows.least(self.values - self.columns.spread(g))
 

@@ -133,6 +133,7 @@ def _exact(cost: Dense | Quadratic, a: Array, b: Array) -> Array:
     matrix = lib.xp.where((a > 0)[..., :, None] & (b > 0)[..., None, :], cost.matrix, 0.0)
     matrix = matrix - lib.vecmat(a, matrix)[..., None, :]
     matrix = matrix - lib.matvec(matrix, b)[..., None]
+    matrix = matrix - lib.vecmat(a, matrix)[..., None, :]  # The first means were rounded.
     unit = lib.largest(lib.largest(lib.xp.abs(matrix))[..., 0])  # Squares must not overflow.
     matrix = matrix * over(1.0, unit)[..., None]
     return unit * lib.xp.sqrt(2 * lib.dot(a, lib.matvec(matrix * matrix, b)))

@@ -23,8 +23,6 @@ from .squares import (
     with_factors,
 )
 
-# A coarse problem takes every this-many-th point, if that leaves enough to stand for the rest.
-STRIDE, FEWEST_COARSE = 8, 500
 # A folded cost stands in as long as its rounding is below this share of eps. From there, few steps
 # on the true one reach any tol.
 FOLDED_UP_TO = 1e-2
@@ -142,13 +140,6 @@ class Streamed(Computed):
             ..., 0
         ]
 
-    @property
-    def coarse_stride(self) -> int | None:
-        return None if min(self.shape) < STRIDE * FEWEST_COARSE or self.may_forbid else STRIDE
-
-    def every(self, stride: int) -> Self:
-        return replace(self, x=self.x[..., ::stride, :])
-
 
 class Quadratic(Streamed):
     """The squared Euclidean cost. It has rank d + 2, which puts some sums in closed form.
@@ -242,13 +233,6 @@ class Quadratic(Streamed):
             return for_x + for_y
 
         return transport_cost
-
-    def roughly(self, eps: Array) -> Folded | None:
-        """A compiler fuses the operations on a tile, so there they cost nothing."""
-        lib = library(eps)
-        if lib.traces or not self.has_blocks or not lib.known(self.is_worth_folding(eps)):
-            return None
-        return Folded(*self.points, self.centre)
 
     @replaceable(count_pairs)
     def is_worth_folding(self, eps: Array) -> Array:

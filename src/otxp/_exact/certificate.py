@@ -8,7 +8,7 @@ from .._arrays import Array, library, namespace, ulp
 from .._core.coupling import Coupling
 from .._core.kernel import over
 from .._core.problem import Problem
-from .._entropic.coupling import Scaled
+from .._sinkhorn.coupling import Scaled
 from .coupling import ExactCoupling
 
 # Ulps by which one term may be off: half each for the rescaled weight, its cost, a difference, a

@@ -6,9 +6,9 @@ from .._arrays import Host, tree_map
 from .._core.problem import Problem
 from .._costs.pattern import Ends
 from .._costs.sparse import Listed
-from .._entropic.problem import Entropic
-from .._entropic.solve import guess
-from .._entropic.stopping import Stopping
+from .._sinkhorn.options import Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.solve import guess
 from .start import FINEST_EPS
 from .vertex import Floats, Indices, Vertex
 
@@ -19,7 +19,7 @@ HUB = 30
 # eps, as a share of the median cost above its row's least.
 BLUR = 0.07
 # A closer solve costs more than it saves.
-STOP = Stopping(tol=0.003, max_iter=150)
+STOP = Options(tol=0.003, max_iter=150)
 
 
 def solve_listed(cost: Listed, a: Floats, b: Floats, rounding: float, *, lp: bool) -> Vertex:
@@ -75,4 +75,4 @@ def _guess(cost: Listed, a: Floats, b: Floats) -> Floats | None:
     reduced = Listed(np.where(np.isnan(excess), np.inf, excess), cost.rows, cost.columns)
     rough = Entropic.of(Problem.between(reduced, a / a.sum(), b / b.sum()), eps)
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
-    return np.asarray(guess(rough, STOP).g, np.float64)
+    return np.asarray(guess(rough, STOP)[0].g, np.float64)

@@ -8,7 +8,7 @@ from .._core.coupling import Coupling
 from .._core.kernel import over
 from .._core.marginal import UNIT_ROUNDINGS
 from .._core.problem import Problem
-from .._entropic.coupling import Scaled
+from .._sinkhorn.coupling import Scaled
 from .certificate import (
     KERNEL_ULPS,
     MOST_ERROR,

@@ -4,12 +4,13 @@ import numpy as np
 
 from .._arrays import Host, tree_map
 from .._core.problem import Problem
+from .._costs.coarse import coarsen
 from .._costs.dense import Dense
-from .._entropic.problem import Entropic
-from .._entropic.scaling import Scaling
-from .._entropic.solve import guess
-from .._entropic.stopping import Stopping
 from .._errors import InfeasibleError
+from .._sinkhorn.options import Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.scaling import Scaling
+from .._sinkhorn.solve import guess
 from .bordered import Bordered
 from .vertex import THIN_POINTS, Floats, is_thin
 
@@ -19,7 +20,7 @@ FEWEST_POINTS = 400
 # than passes do, so a larger problem is worth a sharper guess.
 BLUR = 12.0
 # A closer solve costs more than it saves.
-STOP = Stopping(tol=0.01, max_iter=300)
+STOP = Options(tol=0.01, max_iter=300)
 # Rows, and columns, that are sampled for the spread. It only has to be right within a half.
 SAMPLE = 48
 # The share of the sample's variance along one singular vector. Noise has 4 / SAMPLE. Near that,
@@ -113,4 +114,4 @@ def _rough(problem: Problem, share: float | None = None) -> tuple[Entropic, Scal
         rough = Entropic.of(Problem.between(problem.cost, a / a.sum(), b / a.sum()), eps)
         rough = rough.moving(np.array([share]))
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
-    return rough, guess(rough, STOP)
+    return rough, guess(rough, STOP, coarsen(rough.cost, rough.a, rough.b, rough.eps, STOP.tol))[0]

@@ -6,8 +6,8 @@ import numpy as np
 
 from .._arrays import Array, Host, library
 from .._core.entries import drawn
-from .._entropic.stopping import Stopping
 from .._errors import warn_unconverged
+from .._sinkhorn.options import Options
 
 # Where in its share of the mass each starting point is taken. No simple fraction is near it, so
 # that rounding does not choose between two points of equal weight.
@@ -61,14 +61,14 @@ def length(move: Array) -> Array:
     return lib.xp.sqrt(lib.total(lib.dot(move, move)[..., 0]) / move.shape[-2])
 
 
-def warn_if_restless(stop: Stopping, move: Host, misplaced: Host) -> None:
+def warn_if_restless(options: Options, move: Host, misplaced: Host) -> None:
     """``move`` is the last step over the radius, and ``misplaced`` the error of its plans."""
-    failed = ~((move <= stop.tol) & (misplaced <= stop.tol))
+    failed = ~((move <= options.tol) & (misplaced <= options.tol))
     if not failed.any():
         return
     if np.isnan(move + misplaced).any():
         found = "gave NaN. Look for NaN, overflow or bad weights"
-    elif np.max(misplaced) > stop.tol:
+    elif np.max(misplaced) > options.tol:
         found = (
             f"found plans only to the error {np.max(misplaced):.2g}. Raise eps or tol, or pass "
             "eps=0"
@@ -76,7 +76,7 @@ def warn_if_restless(stop: Stopping, move: Host, misplaced: Host) -> None:
     else:
         found = (
             f"stopped while its points still moved by {np.max(move):.2g} of the clouds' radius. "
-            f"Raise tol, or max_iter (now {stop.max_iter})"
+            f"Raise tol, or max_iter (now {options.max_iter})"
         )
     share = f" in {np.sum(failed)} of {failed.size} problems" if failed.size > 1 else ""
-    warn_unconverged(f"With tol={stop.tol:g}, the free barycenter{share} {found}.")
+    warn_unconverged(f"With tol={options.tol:g}, the free barycenter{share} {found}.")

@@ -6,10 +6,10 @@ import numpy as np
 
 from .._arrays import Array, Host, library
 from .._core.coupling import Coupling, Status
-from .._entropic.failure import LEAST_MASS
-from .._entropic.stopping import Stopping
 from .._errors import warn, warn_unconverged
 from .._kernels import opaque
+from .._sinkhorn.failure import LEAST_MASS
+from .._sinkhorn.options import Options
 from .descent import PATIENCE
 from .problem import Gromov
 from .units import Units
@@ -23,11 +23,11 @@ LITTLE_MASS, LOW_RHO = 0.1, 1e-2
 BLURRED = 0.02
 
 
-def report_failure(stop: Stopping, status: Status, units: Units) -> None:
+def report_failure(options: Options, status: Status, units: Units) -> None:
     lib = library(status.error)
-    if stop.warn and not lib.known(status.converged):
+    if options.warn and not lib.known(status.converged):
         huge = lib.squeeze(units.has_huge_costs)
-        lib.report(functools.partial(_warn_if_unconverged, stop), *status[:3], huge)
+        lib.report(functools.partial(_warn_if_unconverged, options), *status[:3], huge)
 
 
 def report_useless_plan(
@@ -91,15 +91,15 @@ def _warn_if_blurred(blurred: Host) -> None:
 
 
 def _warn_if_unconverged(
-    stop: Stopping, error: Host, converged: Host, n_iter: Host, huge: Host
+    options: Options, error: Host, converged: Host, n_iter: Host, huge: Host
 ) -> None:
     if converged.all():
         return
-    stalled = np.all(n_iter[~converged] < stop.max_iter)
+    stalled = np.all(n_iter[~converged] < options.max_iter)
     wider = "use float64, " if error.dtype == np.float32 else ""
-    if not (worst := np.max(error)) > stop.tol:
+    if not (worst := np.max(error)) > options.tol:
         advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
-    elif np.any(huge & ~converged) and (stalled or stop.max_iter >= PATIENCE):
+    elif np.any(huge & ~converged) and (stalled or options.max_iter >= PATIENCE):
         advice = (
             "Huge costs in cx or cy, such as sentinels between components or those of an outlier, "
             f"leave too few digits for the others: {wider}cap them at twice the rest, or give "
@@ -108,8 +108,8 @@ def _warn_if_unconverged(
     elif stalled:
         advice = f"The steps have stopped gaining: {wider}raise eps or tol, or try another init."
     else:
-        advice = f"Raise eps, tol, or max_iter (now {stop.max_iter}), or go on with init=."
+        advice = f"Raise eps, tol, or max_iter (now {options.max_iter}), or go on with init=."
     warn_unconverged(
-        f"Gromov-Wasserstein stopped at error {worst:.2g} with tol={stop.tol:g}"
+        f"Gromov-Wasserstein stopped at error {worst:.2g} with tol={options.tol:g}"
         f"{_share_of(~converged)}. {advice}"
     )

@@ -18,10 +18,10 @@ from .._costs.dense import Dense
 from .._costs.lattice.cost import FINEST, Lattice
 from .._costs.squares import factors
 from .._costs.streamed import Quadratic
-from .._entropic.coupling import Converged
 from .._errors import without_derivative
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
+from .._sinkhorn.coupling import Converged
 from .energy import energy_of_entries
 from .problem import Gromov, Terms, inner, recast
 

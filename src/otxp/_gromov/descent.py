@@ -13,11 +13,11 @@ from typing import NamedTuple
 from .._arrays import Array, library, tree_map, ulp
 from .._core.kernel import over
 from .._costs.cheapest import cheapest
-from .._entropic.coupling import Converged
-from .._entropic.problem import Entropic
-from .._entropic.progress import update_bar
-from .._entropic.solve import solve
-from .._entropic.stopping import Stopping
+from .._sinkhorn.coupling import Converged
+from .._sinkhorn.options import Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.progress import update_bar
+from .._sinkhorn.solve import solve
 from .energy import Energy
 from .problem import Gromov, Terms, pairing, recast
 from .secants import Secant, Secants, combined, divergence, no_secants, propose, remember
@@ -46,7 +46,7 @@ PATIENCE = 60
 # down to this error. That needs eps and the mass to be within this factor of 1.
 NARROW_PAIRS, NARROW_TOL, NARROW_RANGE = 2**18, 3e-4, 1e12
 # The steps that come before exact ones. More or tighter ones gain under 1 % of the objective.
-BLURRED_STEPS, BLURRED_STOP = 10, Stopping(tol=0.02, max_iter=100)
+BLURRED_STEPS, BLURRED_STOP = 10, Options(tol=0.02, max_iter=100)
 # Their nudge, as a share of eps. A larger one outweighs the faint differences between components.
 BLURRED_NUDGE = 1e-4
 
@@ -96,7 +96,7 @@ class _Kind(NamedTuple):
 
 
 def descend(
-    problem: Gromov, eps: Array, plan: Terms, g: Array | None, settled: Array, *, stop: Stopping
+    problem: Gromov, eps: Array, plan: Terms, g: Array | None, settled: Array, *, options: Options
 ) -> tuple[Point, Array, Array]:
     """From a plan's moments to the last point, its error, and the number of steps.
 
@@ -113,8 +113,8 @@ def descend(
     )  # fmt: skip
     given = _Given(energy, eps, energy.nudge(), settled)
     if _starts_narrow(energy, eps, here.residual):
-        state = _in_float32(stop, given, state)
-    return lib.loop_at_least_once(functools.partial(_step, stop), given, state)[:3]
+        state = _in_float32(options, given, state)
+    return lib.loop_at_least_once(functools.partial(_step, options), given, state)[:3]
 
 
 def blurred(problem: Gromov, eps: Array, plan: Terms) -> Terms:
@@ -140,22 +140,22 @@ def _starts_narrow(energy: Energy, eps: Array, gradient: Terms) -> bool:
     return lib.known((sizes < NARROW_RANGE) & (sizes > 1 / NARROW_RANGE) & resolved)
 
 
-def _in_float32(stop: Stopping, given: _Given, state: _State) -> _State:
+def _in_float32(options: Options, given: _Given, state: _State) -> _State:
     """The state after the first steps. Those that follow alone judge the result."""
     lib = library(given.eps)
-    xp, rough = lib.xp, stop._replace(tol=max(stop.tol, NARROW_TOL))
+    xp, rough = lib.xp, options._replace(tol=max(options.tol, NARROW_TOL))
 
     def step(given: _Given, old: _State) -> _State:
         new = _step(rough, given, old)
         goes_on = (new.error > rough.tol) | _is_due(new.here, new.calm, given.eps)
-        return new._replace(running=new.running & goes_on & (new.n_iter < stop.max_iter))
+        return new._replace(running=new.running & goes_on & (new.n_iter < options.max_iter))
 
     found = lib.loop(step, *recast((given, state), xp.float64, xp.float32))
     if not lib.known(xp.isfinite(found.error + found.here.objective)):
         return state
     found = recast(found, xp.float32, xp.float64)
     found = found._replace(running=state.running)
-    inner = _inner_stop(stop, given.energy.problem, found)
+    inner = _inner_stop(options, given.energy.problem, found)
     here = _solved(given.energy, given.eps, found.here.cost, found.here.g, inner)
     return found._replace(here=here, progress=_Progress(here.objective, found.error, found.n_iter))
 
@@ -168,18 +168,18 @@ def _is_due(here: Point, calm: Point, eps: Array) -> Array:
     return here.objective < calm.objective - gain - rounding
 
 
-def _step(stop: Stopping, given: _Given, old: _State) -> _State:
+def _step(options: Options, given: _Given, old: _State) -> _State:
     energy, eps, lib = given.energy, given.eps, library(given.eps)
     xp, problem, first = lib.xp, energy.problem, old.n_iter == 0
 
     # Choose the step. A solve that is cut short goes back behind a nudge that has not paid yet.
-    last = (old.n_iter >= stop.max_iter) | (old.n_iter >= old.progress.n_iter + PATIENCE)
+    last = (old.n_iter >= options.max_iter) | (old.n_iter >= old.progress.n_iter + PATIENCE)
     back = last & (old.calm.objective < old.here.objective)
-    here, inner = _chosen(back, old.calm, old.here), _inner_stop(stop, problem, old)
+    here, inner = _chosen(back, old.calm, old.here), _inner_stop(options, problem, old)
     mass = lib.total(here.plan.rows)
     due = _is_due(here, old.calm, eps)
-    nudges = due & (old.error <= max(CALM, stop.tol)) & ~last
-    checks = ((old.error <= stop.tol) & ~nudges) | last
+    nudges = due & (old.error <= max(CALM, options.tol)) & ~last
+    checks = ((old.error <= options.tol) & ~nudges) | last
     # A loose solve can flatter its plan, which no step could then beat.
     repeats = (old.damping < 1) & (here.miss > 2 * inner.tol) & ~nudges & ~checks
     cost, g = _proposed(given, old, here, _Kind(nudges, checks, repeats))
@@ -194,7 +194,7 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     if not lib.known(~checks):  # A sharp plan hides a change of cost that f and g would show.
         measured = xp.maximum(measured, stride / (1 + energy.size(cost, eps)))
     measured = xp.where(last & (due | back), lib.at_least(measured, NUDGE), measured)
-    done = last | (checks & (measured <= stop.tol) & (here.miss <= stop.tol))
+    done = last | (checks & (measured <= options.tol) & (here.miss <= options.tol))
 
     # Judge it.
     by_slopes = pairing(here.residual, step.plan) + pairing(step.residual, step.plan) / 2
@@ -210,11 +210,11 @@ def _step(stop: Stopping, given: _Given, old: _State) -> _State:
     failed = ~xp.isfinite(new.objective + new.miss) & (first | last)
     error, n_iter = xp.where(failed, math.nan, error), old.n_iter + xp.astype(~done, xp.int32)
     result = lib.select(old.running, (kept, error, n_iter), old[:3])
-    if stop.progress:
-        update_bar(result[1], eps, stop.tol)
+    if options.progress:
+        update_bar(result[1], eps, options.tol)
 
     # Learn from it.
-    known = first & (xp.abs(new.objective - given.settled) <= stop.tol * eps * mass)
+    known = first & (xp.abs(new.objective - given.settled) <= options.tol * eps * mass)
     lower = kept.objective < old.progress.objective - math.sqrt(ulp(eps)) * eps * mass
     gained = lower | (error < old.progress.error / 2)
     # The move of a plan that is too sharp to follow its cost is only noise.
@@ -258,23 +258,23 @@ def _proposed(given: _Given, old: _State, here: Point, kind: _Kind) -> tuple[Ter
     return combined(here.cost, parts), g
 
 
-def _inner_stop(stop: Stopping, problem: Gromov, state: _State) -> Stopping:
+def _inner_stop(options: Options, problem: Gromov, state: _State) -> Options:
     """As tight as the problem that is furthest along needs. A compiled loop has only one tol."""
     lib, expected = library(state.error), state.error * state.damping
-    tol = min(max(FINEST * stop.tol, ROUNDINGS * ulp(expected)), stop.tol / 2)
+    tol = min(max(FINEST * options.tol, ROUNDINGS * ulp(expected)), options.tol / 2)
     if math.prod(problem.shape) > FEW_PAIRS and not lib.traces:
         least = lib.xp.min(lib.xp.where(state.running & (expected < 1), expected, 1.0))
         tol = max(tol, INEXACT * lib.to_numpy(least).item())
-    return Stopping(tol, INNER_ITERATIONS)
+    return Options(tol, INNER_ITERATIONS)
 
 
-def _solved(energy: Energy, eps: Array, cost: Terms, g: Array, stop: Stopping) -> Point:
+def _solved(energy: Energy, eps: Array, cost: Terms, g: Array, options: Options) -> Point:
     """The step on this cost, from the potential g. If that is 0, nothing is known of it."""
     lib, (plain, rows, columns) = library(eps), energy.problem.posed(cost)
-    steps = cheapest(plain.cost, plain.a, plain.b, eps, stop.tol)
+    steps = cheapest(plain.cost, plain.a, plain.b, eps, options.tol)
     problem = Entropic(steps, plain.source, plain.target, eps)
-    solved = solve(problem, None if lib.known(g == 0) else g - columns, stop=stop)
-    coupling = Converged(problem, solved.scaling, stop)
+    solved = solve(problem, None if lib.known(g == 0) else g - columns, options=options)
+    coupling = Converged(problem, solved.scaling, options)
     plan = energy.problem.moments(coupling)
     gradient = energy.gradient(plan)
     # From the dual value, so that the error of the solve enters only in the second order.

@@ -17,11 +17,11 @@ from .._arrays import Array, Host, namespace, tree_map, ulp
 from .._core.marginal import Fixed
 from .._core.problem import Problem
 from .._costs.dense import Dense
-from .._entropic.progress import update_bar
-from .._entropic.stopping import Stopping
 from .._errors import InfeasibleError
 from .._exact.host import solve_on_host
 from .._exact.vertex import Floats, Vertex
+from .._sinkhorn.options import Options
+from .._sinkhorn.progress import update_bar
 from .descent import blurred
 from .energy import Energy, energy_of_entries
 from .isometry import isometry
@@ -117,7 +117,7 @@ class Posing(NamedTuple):
 
 
 def descend_exactly(
-    posing: Posing, *, stop: Stopping, rounding: float, cold: bool, traced: bool
+    posing: Posing, *, options: Options, rounding: float, cold: bool, traced: bool
 ) -> Answer:
     """Solve each problem of the batch. If ``cold``, the caller gave no start.
 
@@ -129,7 +129,7 @@ def descend_exactly(
     answers = []
     for index in np.ndindex(batch):
         one = tree_map(functools.partial(_one_of, index), posing)
-        solve = _Solve(one, stop, rounding, max(precision, NOISE))
+        solve = _Solve(one, options, rounding, max(precision, NOISE))
         answers.append(solve.answer(cold=cold, traced=traced))
     size = room_for(problem) if traced else max([n + m - 1, *(x.masses.shape[0] for x in answers)])
     shapes = (size,), (size,), (size,), (n,), (m,), start.core.shape[-2:], *((1,),) * 4
@@ -151,7 +151,7 @@ class _Solve(NamedTuple):
     """One problem, from its start and through the caps of its sentinels."""
 
     posing: Posing
-    stop: Stopping
+    options: Options
     rounding: float  # Of the weights, as a share of their mass.
     precision: float  # Of the costs, as a share of each.
 
@@ -179,7 +179,7 @@ class _Solve(NamedTuple):
             capped = sentinels.capped(problem, cap) if sentinels else problem
             if cold and count == 1:
                 start, plan = self.first_plan(capped)
-            descent = _Descent(capped, units, self.stop, self.rounding, n_iter)
+            descent = _Descent(capped, units, self.options, self.rounding, n_iter)
             rest, n_iter = descent.rest(start, plan), descent.n_iter
             found, holds, following = rest.mixture.plan, cap == no_cap, no_cap
             if sentinels and not holds:
@@ -193,7 +193,9 @@ class _Solve(NamedTuple):
         if not holds or (drowned and cap == no_cap):
             # Only an energy of about 0 proves a plan that rounding may have chosen.
             energy = energy_of_entries(problem, found.row, found.col, found.data)
-            proven = problem.cost is None and energy <= self.stop.tol * units.typical * problem.mass
+            proven = (
+                problem.cost is None and energy <= self.options.tol * units.typical * problem.mass
+            )
             error = 0.0 if proven else 1.0
         *_, f, g = rest.vertex
         counts = np.array([error]), np.array([n_iter]), cap, valid
@@ -216,12 +218,12 @@ class _Solve(NamedTuple):
 
 class _Descent:
     def __init__(
-        self, problem: Gromov, units: Units, stop: Stopping, rounding: float, n_iter: int
+        self, problem: Gromov, units: Units, options: Options, rounding: float, n_iter: int
     ) -> None:
         a, b = np.asarray(problem.source.weights), np.asarray(problem.target.weights)
         self.a, self.b = a, b * (a.sum() / b.sum())
         self.problem, self.energy = problem, Energy.of(problem)
-        self.stop, self.rounding, self.n_iter = stop, rounding, n_iter
+        self.options, self.rounding, self.n_iter = options, rounding, n_iter
         self.scale, typical = (np.asarray(x).item() * a.sum() for x in units[:2])
         self.constant = float(np.asarray(problem.left_out()[2]).item())
         # The energy's own scale, which a sentinel in the linear cost does not inflate.
@@ -252,11 +254,11 @@ class _Descent:
             atom = self.atom_at(vertex)
             gap = max(mixture.level - _paired(mixture.gradient, atom) - atom.linear, 0.0)
             error = gap / max(self.size(mixture), gap) if gap else 0.0
-            if self.stop.progress:
+            if self.options.progress:
                 shown: Floats = np.array([error])
-                update_bar(shown, 0 * shown, self.stop.tol)
+                update_bar(shown, 0 * shown, self.options.tol)
             # From vertex to vertex the steps come to an end, so they need no tolerance.
-            enough = self.stop.tol if len(mixture.atoms) > 1 else 0.0
+            enough = self.options.tol if len(mixture.atoms) > 1 else 0.0
             rests = error <= enough or gap <= self.noise(mixture) or self.is_spent
             if rests and not nudged:
                 return _Rest(mixture, vertex, error)
@@ -271,12 +273,12 @@ class _Descent:
             if vain >= VAIN_RESTARTS or self.is_spent:
                 break
             other = self.atom_at(self.best_for(best.mixture.gradient, -((-1) ** k) * NUDGE))
-            if abs(other.plan - best.mixture.plan).sum() <= self.stop.tol * self.a.sum():
+            if abs(other.plan - best.mixture.plan).sum() <= self.options.tol * self.a.sum():
                 break
             self.n_iter += 1
             rest = self.descend(self.alone(other))
             gain = best.mixture.objective - rest.mixture.objective
-            better = gain > self.stop.tol * self.size(rest.mixture)
+            better = gain > self.options.tol * self.size(rest.mixture)
             best, vain = (rest, 0) if better else (best, vain + 1)
         # A start that is still tied when the steps run out has not been shown to be an answer.
         return best._replace(error=1.0) if best is stuck and self.is_spent else best
@@ -287,11 +289,11 @@ class _Descent:
     def size(self, mixture: _Mixture) -> float:
         """What gains are measured against. Huge costs that a plan avoids or matches add nothing."""
         objective = abs(self.constant + mixture.objective)
-        return min(self.scale, max(objective, 2 * self.noise(mixture) / self.stop.tol))
+        return min(self.scale, max(objective, 2 * self.noise(mixture) / self.options.tol))
 
     @property
     def is_spent(self) -> bool:
-        return self.n_iter >= self.stop.max_iter
+        return self.n_iter >= self.options.max_iter
 
     def towards(self, old: _Mixture, atom: _Atom, gap: float) -> _Mixture:
         gradient, atoms = self.gradient(atom.core), [*old.atoms, atom]

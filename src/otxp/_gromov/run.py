@@ -9,12 +9,12 @@ from .._core.cost import Cost
 from .._core.coupling import Status
 from .._core.problem import Problem
 from .._costs.dense import Dense
-from .._entropic.problem import Entropic
-from .._entropic.progress import close_bar
-from .._entropic.run import run
-from .._entropic.stopping import Stopping
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
+from .._sinkhorn.options import Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.progress import close_bar
+from .._sinkhorn.run import run
 from .advice import report_failure
 from .coupling import GromovCoupling
 from .descent import descend
@@ -69,24 +69,24 @@ class _Descended(NamedTuple):
 
 def run_entropic(
     problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None,
-    start: Start, stop: Stopping,
+    start: Start, options: Options,
 ) -> tuple[GromovCoupling, Status]:  # fmt: skip
     lib = library(eps)
     if problem.shape[0] < problem.shape[1]:  # As Sinkhorn prefers.
         sentinels = sentinels and Sentinels(sentinels.y, sentinels.x)
         flipped = problem.transposed, eps, units, sentinels, start.transposed
-        coupling, status = run_entropic(*flipped, stop)
+        coupling, status = run_entropic(*flipped, options)
         return coupling.transposed, status
     descended = _descended_wider if _needs_more_digits(problem, units) else _descended
     cost, offsets, g, error, n_iter, cap = opaque(
-        descended, problem, eps, units, sentinels, start, stop=stop
+        descended, problem, eps, units, sentinels, start, options=options
     )
     last = Entropic(cost, problem.source, problem.target, eps)
     # Only the potential of the columns is read.
-    step, status = run(last, Stopping(stop.tol, LAST_ITERATIONS), None, (start.plan.rows, g))
+    step, status = run(last, Options(options.tol, LAST_ITERATIONS), None, (start.plan.rows, g))
     error = lib.xp.maximum(error, status.error[..., None])
-    converged = (error <= stop.tol) & status.converged[..., None]
-    status = _reported(stop, error, converged, n_iter, lib.snapshot(eps), units)
+    converged = (error <= options.tol) & status.converged[..., None]
+    status = _reported(options, error, converged, n_iter, lib.snapshot(eps), units)
     return GromovCoupling(_capped(problem, sentinels, cap), step, offsets), status
 
 
@@ -100,12 +100,12 @@ def _needs_more_digits(problem: Gromov, units: Units) -> bool:
 
 def _descended_wider(
     problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None, start: Start,
-    *, stop: Stopping,
+    *, options: Options,
 ) -> _Descended:  # fmt: skip
     """In float64. Less its potentials, the last cost is small wherever the plan has mass."""
     lib, wide = library(eps), library(eps).floats(eps)[1]
     given = recast((problem, eps, units, sentinels, start), eps.dtype, wide)
-    cost, (rows, columns), g, *rest = _descended(*given, stop=stop)
+    cost, (rows, columns), g, *rest = _descended(*given, options=options)
     assert isinstance(cost, Dense)
     xp, present = lib.xp, problem.target.weights > 0
     g = xp.where(xp.isfinite(g), g, 0.0)
@@ -118,7 +118,7 @@ def _descended_wider(
 
 def _descended(
     problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None, start: Start,
-    *, stop: Stopping,
+    *, options: Options,
 ) -> _Descended:  # fmt: skip
     lib = library(eps)
     xp, no_cap = lib.xp, lib.xp.full_like(eps, math.inf)
@@ -132,7 +132,7 @@ def _descended(
     g = start.potentials[1] if start.potentials else xp.full_like(start.plan.columns, math.nan)
     count, yes = xp.zeros_like(eps, dtype=xp.int32), xp.ones_like(eps) > 0
     first = _Stage(start.plan, start.plan, g, start.settled, eps, count, count, cap, yes, cap, yes)
-    posing, step = _Posing(problem, eps, sentinels, drowned), functools.partial(_stage, stop)
+    posing, step = _Posing(problem, eps, sentinels, drowned), functools.partial(_stage, options)
     last = step(posing, first) if sentinels is None else lib.loop_at_least_once(step, posing, first)
     capped = _capped(problem, sentinels, last.cap).levelled()
     cost, offsets, (_, columns) = _last_cost(capped, last.cost)
@@ -143,17 +143,19 @@ def _descended(
     return _Descended(cost, offsets, g, error, last.n_iter, valid)
 
 
-def _stage(stop: Stopping, posing: _Posing, old: _Stage) -> _Stage:
+def _stage(options: Options, posing: _Posing, old: _Stage) -> _Stage:
     (problem, eps, sentinels, drowned), cap, lib = posing, old.following, library(posing.eps)
     xp, capped = lib.xp, _capped(problem, sentinels, cap).levelled()
     _, columns, constant = capped.left_out()
     g = xp.where(xp.isnan(old.g) | (old.caps > 0), 0.0, old.g - columns)
-    found, error, n_iter = descend(capped, eps, old.plan, g, old.settled - constant, stop=stop)
+    found, error, n_iter = descend(
+        capped, eps, old.plan, g, old.settled - constant, options=options
+    )
     holds, following, count = old.holds, cap, old.caps + 1
     if sentinels is not None:
         holds, following = sentinels.after(problem, found.plan.core, cap, count)
     n_iter = old.n_iter + n_iter
-    running = ~holds & (error <= stop.tol) & (n_iter < stop.max_iter)
+    running = ~holds & (error <= options.tol) & (n_iter < options.max_iter)
     running = running & ~(drowned & (following == math.inf))
     new = _Stage(
         found.cost, found.plan, found.g + columns, math.nan * eps,
@@ -181,12 +183,14 @@ def _last_cost(problem: Gromov, terms: Terms) -> tuple[Cost, Pair, Pair]:
 
 def run_exact(
     problem: Gromov, units: Units, sentinels: Sentinels | None, start: Start | None,
-    stop: Stopping, rounding: float,
+    options: Options, rounding: float,
 ) -> tuple[GromovCoupling, Status]:  # fmt: skip
     lib, levelled = library(problem.alpha), opaque(_levelled, problem, sentinels)
     first = start or opaque(independent, problem)
     posing = lib.constant(Posing(levelled, units, sentinels, first.plan, first.matrix))
-    solve = functools.partial(descend_exactly, stop=stop, rounding=rounding, cold=start is None)
+    solve = functools.partial(
+        descend_exactly, options=options, rounding=rounding, cold=start is None
+    )
     shapes = problem.shape, room_for(problem), first.plan.core.shape
     blank = functools.partial(_blank, *shapes, units.typical)
     found = (
@@ -198,8 +202,8 @@ def run_exact(
     )
     last = Problem(cost, problem.source, problem.target)
     step = ExactCoupling(last, *found[:3], found.f - rows, found.g - columns)
-    converged, zero = found.error <= stop.tol, lib.xp.zeros_like(found.error)
-    status = _reported(stop, found.error, converged, found.n_iter, zero, units)
+    converged, zero = found.error <= options.tol, lib.xp.zeros_like(found.error)
+    status = _reported(options, found.error, converged, found.n_iter, zero, units)
     return GromovCoupling(_capped(problem, sentinels, found.valid_cap), step, offsets), status
 
 
@@ -213,11 +217,11 @@ def _blank(shape: Shape, room: int, core: Shape, like: Array) -> Answer:
 
 
 def _reported(
-    stop: Stopping, error: Array, converged: Array, n_iter: Array, eps: Array, units: Units
+    options: Options, error: Array, converged: Array, n_iter: Array, eps: Array, units: Units
 ) -> Status:
     lib = library(error)
     status = Status(*map(lib.squeeze, (error, converged, n_iter, eps)))
-    if stop.progress:
-        close_bar(error, eps, stop.tol)
-    report_failure(stop, status, units)
+    if options.progress:
+        close_bar(error, eps, options.tol)
+    report_failure(options, status, units)
     return status

@@ -7,13 +7,15 @@ import numpy as np
 
 from .._arrays import Array, library, namespace, replace
 from .._core.marginal import Marginal
-from .._costs.streamed import FEWEST_COARSE, STRIDE, Quadratic
-from .._entropic.stopping import Stopping
+from .._costs.streamed import Quadratic
+from .._sinkhorn.options import Options
 from .descent import descend
 from .problem import Gromov, Terms
 
+# A large problem starts from a sample of one point in so many, if that leaves the second number.
+STRIDE, FEWEST_COARSE = 8, 500
 # A sample is solved no better than it resembles the whole.
-SAMPLED_STOP = Stopping(tol=5e-3, max_iter=200)
+SAMPLED_STOP = Options(tol=5e-3, max_iter=200)
 
 
 class Start(NamedTuple):
@@ -65,7 +67,7 @@ def from_samples(problem: Gromov, eps: Array) -> Start:
         cost, problem.alpha, even(problem.source, rows), even(problem.target, columns), True,
     )  # fmt: skip
     first = from_samples(small, eps)
-    plan = descend(small, eps, first.plan, None, first.settled, stop=SAMPLED_STOP)[0].plan
+    plan = descend(small, eps, first.plan, None, first.settled, options=SAMPLED_STOP)[0].plan
     share = lib.total(plan.rows) / problem.mass
     return Start.at(Terms(plan.core, share * start.plan.rows, share * start.plan.columns))
 

@@ -8,7 +8,7 @@ from .._core.cost import Cost
 from .._core.entries import at_quantiles
 from .._costs.dense import Dense
 from .._costs.spread import typical_spread
-from .._entropic.defaults import STATISTICS
+from .._sinkhorn.defaults import STATISTICS
 from .problem import Gromov
 from .sentinels import Sentinel, Sentinels
 from .space import Space

@@ -7,18 +7,18 @@ import numpy as np
 from .._arrays import Array, Host, library, replace
 from .._core.marginal import Marginal, Relaxed
 from .._core.problem import Problem
-from .._entropic.defaults import (
+from .._errors import Sound, first_at, require, spoilt
+from .._kernels import opaque
+from .._sinkhorn.defaults import (
     DEFAULT_EPS,
     STATISTICS,
     default_eps,
     statistic,
     warn_if_rounded_away,
 )
-from .._entropic.problem import Entropic
-from .._entropic.progress import require_tqdm
-from .._entropic.stopping import Focus, Stopping
-from .._errors import Sound, first_at, require, spoilt
-from .._kernels import opaque
+from .._sinkhorn.options import Focus, Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.progress import require_tqdm
 from .checks import count, flatten_cells, positive, tolerance
 from .convert import convert_beside
 from .form import Form
@@ -136,14 +136,14 @@ def within_each_side(form: Form, across: Entropic) -> list[Entropic]:
 
 def stopping(
     like: Array, tol: object, max_iter: object, warn: bool, progress: bool, focus: Focus
-) -> Stopping:
+) -> Options:
     checks = library(like).checks
     if progress and not checks:
         raise ValueError("progress=True shows values that check=False hides. Leave one out.")
     if progress:
         require_tqdm()
     limit = min(count("max_iter", max_iter), 2**31 - 1)  # The count is an int32.
-    return Stopping(tolerance(tol, like), limit, bool(warn) and checks, bool(progress), focus)
+    return Options(tolerance(tol, like), limit, bool(warn) and checks, bool(progress), focus)
 
 
 def admit_iters(iters: object) -> int | None:

@@ -5,10 +5,10 @@ import math
 from .._arrays import Array, Host, Shape, library, tree_map, ulp
 from .._core.problem import Problem
 from .._costs.dense import Dense
-from .._entropic.barycentric import Barycentric
-from .._entropic.defaults import barycenter_eps
 from .._errors import Sound, first_at, require, require_matrices, spoilt
 from .._kernels import opaque
+from .._sinkhorn.barycenter import Barycentric
+from .._sinkhorn.defaults import barycenter_eps
 from .checks import broadcast_batches, flatten_cells, unflatten_cells
 from .convert import as_real
 from .entropic import with_eps

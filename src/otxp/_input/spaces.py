@@ -11,7 +11,6 @@ from .._core.cost import Cost
 from .._core.kernel import over, smallest_factor
 from .._costs.dense import Dense
 from .._costs.streamed import Quadratic
-from .._entropic.defaults import DEFAULT_EPS
 from .._errors import Sound, first_at, require, require_memory, spoilt
 from .._gromov.problem import Gromov
 from .._gromov.secants import DEPTH
@@ -19,6 +18,7 @@ from .._gromov.sentinels import Sentinels
 from .._gromov.space import Space
 from .._gromov.units import Units, relative_unit, units_of
 from .._kernels import opaque
+from .._sinkhorn.defaults import DEFAULT_EPS
 from .casts import as_rows, require_costs_survive
 from .checks import positive, spread
 from .convert import Arguments, convert_beside, peek

@@ -4,26 +4,20 @@ from . import (
     checksum,
     dense,
     lattice,
-    lbfgs,
     line,
-    narrow,
     pooling,
     quadrature,
     sparse,
     streamed,
-    thin,
 )
 
 __all__ = [
     "checksum",
     "dense",
     "lattice",
-    "lbfgs",
     "line",
-    "narrow",
     "pooling",
     "quadrature",
     "sparse",
     "streamed",
-    "thin",
 ]

@@ -11,7 +11,7 @@ from .._core.kernel import Weigh, reach, smallest_factor
 from .._costs.computed import tile_of_kernel
 from .._costs.dense import Dense, Matrix
 from .gate import replaces
-from .numba_ import exp, helper, jit, lesser, plain
+from .numba_ import exp, helper, jit, lesser, plain, vectorised
 from .threads import split_over_threads
 
 # An entry's exp takes as long as reading this many entries.
@@ -83,6 +83,20 @@ def gram_diagonal(self: Matrix, left: Array, right: Array) -> Array:
 def sweep(self: Matrix, v: Array, weigh: Weigh) -> tuple[Array, Array]:
     power = np.ones_like(v[..., :1]) if weigh.power is None else weigh.power
     return _swept(np.asarray(self.matrix), v, weigh.weights, power)
+
+
+@replaces(Matrix.iterate, where=lambda kernel, y, *rest, count: _by_rows(kernel, y, *leaves(rest)))
+def iterate(self: Matrix, y: Array, rows: Weigh, columns: Weigh, *, count: int) -> Array:
+    """Each problem of a batch takes all its iterations while its kernel is in the cache."""
+    kernel, one = _stored(np.asarray(self.matrix))[0], np.ones_like(y[..., :1])
+    powers = (one if side.power is None else side.power for side in (rows, columns))
+    vectors = map(_vectors, (rows.weights, columns.weights, *powers))
+    ys = np.empty((len(kernel), count + 1, y.shape[-1]), kernel.dtype)
+    ys[:, 0] = _vectors(y)
+    split_over_threads(
+        _iterate, len(kernel), count * kernel.size, kernel, *vectors, smallest_factor(y), ys
+    )
+    return ys.reshape(*y.shape[:-1], *ys.shape[1:])
 
 
 @replaces(Matrix.through, where=_by_rows)
@@ -181,34 +195,65 @@ def _gram_diagonal(
                     out[k, j] += max(row[j] * right[k, j] * factor, floor) ** 2
 
 
-@jit(fastmath={"contract", "reassoc", "nsz"})
+@jit()
 def _sweep(
     lo: int, hi: int, kernel: Host, v: Host, weights: Host, power: Host, s: Host, totals: Host
 ) -> None:
     _, n, m = kernel.shape
-    real, first = kernel.dtype.type, lo // n
-    run = np.zeros(m, kernel.dtype)
+    run, first = np.zeros(m, kernel.dtype), lo // n
     for k in range(first, first + len(totals)):
-        start, stop, vk = max(lo - k * n, 0), min(hi - k * n, n), v[k]
-        # Four rows at a time keep the processor busy. Past the end, the last row gets no weight.
-        for i in range(start, stop, 4):
-            i1, i2, i3 = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
-            k0, k1, k2, k3 = kernel[k, i], kernel[k, i1], kernel[k, i2], kernel[k, i3]
-            s0 = s1 = s2 = s3 = real(0)
+        start, stop = max(lo - k * n, 0), min(hi - k * n, n)
+        _sweep_rows(
+            start, stop, kernel[k], v[k], weights[k], power[k, 0], s[k], run, totals[k - first]
+        )
+
+
+@jit()
+def _iterate(
+    lo: int, hi: int, kernel: Host, a: Host, b: Host, row_power: Host, column_power: Host,
+    floor: float, ys: Host,
+) -> None:  # fmt: skip
+    (_, n, m), real = kernel.shape, kernel.dtype
+    v, s, run, totals = np.empty(m, real), np.empty(n, real), np.zeros(m, real), np.empty(m)
+    for k in range(lo, hi):
+        power = column_power[k, 0]
+        for step in range(1, ys.shape[1]):
             for j in range(m):
-                s0, s1 = s0 + k0[j] * vk[j], s1 + k1[j] * vk[j]
-                s2, s3 = s2 + k2[j] * vk[j], s3 + k3[j] * vk[j]
-            s[k, i3], s[k, i2], s[k, i1], s[k, i] = s3, s2, s1, s0
-            u0 = _weigh(weights[k, i], s0, power[k, 0])
-            u1 = _weigh(weights[k, i1] * real(i + 1 < stop), s1, power[k, 0])
-            u2 = _weigh(weights[k, i2] * real(i + 2 < stop), s2, power[k, 0])
-            u3 = _weigh(weights[k, i3] * real(i + 3 < stop), s3, power[k, 0])
+                v[j], totals[j] = ys[k, step - 1, j], floor
+            for j in range(0 if power == 1 else m):
+                v[j] **= power
+            _sweep_rows(0, n, kernel[k], v, a[k], row_power[k, 0], s, run, totals)
             for j in range(m):
-                run[j] += (u0 * k0[j] + u1 * k1[j]) + (u2 * k2[j] + u3 * k3[j])
-            if (i - start) % RUN == RUN - 4 or i + 4 >= stop:
-                for j in range(m):
-                    totals[k - first, j] += run[j]
-                    run[j] = 0
+                ys[k, step, j] = b[k, j] / totals[j]
+
+
+@vectorised("contract", "reassoc", "nsz")
+def _sweep_rows(
+    start: int, stop: int, kernel: Host, v: Host, weights: Host, power: float, s: Host, run: Host,
+    totals: Host,
+) -> None:  # fmt: skip
+    """Write the rows' sums to s, and add to the columns' totals. ``run`` holds zeros."""
+    real, m = kernel.dtype.type, len(v)
+    # Four rows at a time keep the processor busy. Past the end, the last row gets no weight.
+    for i in range(start, stop, 4):
+        i1, i2, i3 = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
+        s0 = s1 = s2 = s3 = real(0)
+        for j in range(m):
+            s0, s1 = s0 + kernel[i, j] * v[j], s1 + kernel[i1, j] * v[j]
+            s2, s3 = s2 + kernel[i2, j] * v[j], s3 + kernel[i3, j] * v[j]
+        s[i3], s[i2], s[i1], s[i] = s3, s2, s1, s0
+        u0 = _weigh(weights[i], s0, power)
+        u1 = _weigh(weights[i1] * real(i + 1 < stop), s1, power)
+        u2 = _weigh(weights[i2] * real(i + 2 < stop), s2, power)
+        u3 = _weigh(weights[i3] * real(i + 3 < stop), s3, power)
+        for j in range(m):
+            run[j] += (u0 * kernel[i, j] + u1 * kernel[i1, j]) + (
+                u2 * kernel[i2, j] + u3 * kernel[i3, j]
+            )
+        if (i - start) % RUN == RUN - 4 or i + 4 >= stop:
+            for j in range(m):
+                totals[j] += run[j]
+                run[j] = 0
 
 
 @helper

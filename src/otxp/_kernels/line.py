@@ -16,7 +16,7 @@ import numpy as np
 from .._arrays import Array, Host, tree_map, ulp
 from .._core.kernel import reach, smallest_factor
 from .._costs.dense import LONG_SUM
-from .._entropic.stopping import Stopping
+from .._sinkhorn.options import Options
 from .._sorting.means import Line, Means, pull_back, solve_line
 from .gate import replaces, ungated
 from .numba_ import allocating_helper, exp, jit, plain, vectorised
@@ -33,27 +33,27 @@ LEAST_CONDUCTANCE = 4
 
 
 @replaces(solve_line)
-def solve(line: Line, *, stop: Stopping) -> Means:
+def solve(line: Line, *, options: Options) -> Means:
     z, y, a, b, eps = (plain(x, 1) for x in line)
     (count, n), m, real = z.shape, y.shape[-1], z.dtype.type
     found = Means(np.empty((count, n), real), np.empty((count, m, n), real), np.empty_like(z))
     settled: Host = np.empty(count, np.bool_)
-    limits = real(reach(z)), real(smallest_factor(z)), ulp(z), stop.tol
+    limits = real(reach(z)), real(smallest_factor(z)), ulp(z), options.tol
     arguments = z, y, a, b, eps, z.argsort(), *limits, *found, settled
     split_over_threads(_solve_rows, count, PASSES * count * n * m, *arguments)
     if not settled.all():  # All rows again, so that a warning counts and names them rightly.
-        return ungated(solve_line)(line, stop=stop)
+        return ungated(solve_line)(line, options=options)
     return tree_map(lambda x: x.reshape(*line.z.shape[:-1], *x.shape[1:]), found)
 
 
 @replaces(pull_back)
-def pull(line: Line, shares: Array, means: Array, cotangent: Array, *, stop: Stopping) -> Array:
+def pull(line: Line, shares: Array, means: Array, cotangent: Array, *, options: Options) -> Array:
     y, a, eps, centres, given = (plain(x, 1) for x in (line.y, line.a, line.eps, means, cotangent))
     gradient, matrices = np.empty_like(centres), plain(shares, 2)
-    arguments = matrices, y, a, eps, centres, given, ulp(y), stop.tol, gradient
+    arguments = matrices, y, a, eps, centres, given, ulp(y), options.tol, gradient
     if all(split_over_threads(_pull_rows, len(y), PASSES * matrices.size, *arguments)):
         return gradient.reshape(means.shape)
-    return ungated(pull_back)(line, shares, means, cotangent, stop=stop)
+    return ungated(pull_back)(line, shares, means, cotangent, options=options)
 
 
 @jit()

@@ -5,27 +5,27 @@ from typing import TypeAlias, cast
 
 from .._arrays import Array, library
 from .._core.coupling import Coupling, Status
-from .._entropic.coupling import Scaled
-from .._entropic.mass import penalties, whole_value
-from .._entropic.problem import Entropic
-from .._entropic.run import Solver, run
-from .._entropic.solve import solve
-from .._entropic.stopping import Stopping
-from .._entropic.textbook import Sides
-from .._entropic.unrolled import Unrolled
+from .._sinkhorn.coupling import Scaled
+from .._sinkhorn.fixed import Sides
+from .._sinkhorn.mass import penalties, whole_value
+from .._sinkhorn.options import Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.run import Solver, run
+from .._sinkhorn.solve import solve
+from .._sinkhorn.unrolled import Unrolled
 
 Start: TypeAlias = tuple[Array, Array]
 Outcome: TypeAlias = tuple[Coupling, Status]
 
 
 def solves(
-    problems: list[Entropic], starts: list[Start | None], stop: Stopping, iters: int | None, *,
+    problems: list[Entropic], starts: list[Start | None], options: Options, iters: int | None, *,
     even: Sides, within: Solver,
 ) -> list[Outcome]:  # fmt: skip
     """The solves across, within a and within b. ``even`` is about a and b, as in `run`."""
     sides = even, (even[0], even[0]), (even[1], even[1])
     tasks = zip(problems, starts, (solve, within, within), sides, strict=True)
-    return [run(task[0], stop, iters, *task[1:]) for task in tasks]
+    return [run(task[0], options, iters, *task[1:]) for task in tasks]
 
 
 def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Array, library
-from .._entropic.progress import require_tqdm
 from .._errors import require_memory
 from .._exact.host import PROBLEM_OVERHEAD, TASK_PAIRS
 from .._exact.vertex import Floats, Indices
 from .._input.clouds import Clouds
 from .._input.ragged import Padded
 from .._kernels.threads import map_over_threads
+from .._sinkhorn.progress import require_tqdm
 from .wasserstein import exact
 
 # On a line, sorting from Python is faster than the simplex from this many pairs of points on.

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .._arrays import Array, Host, library
-from .._entropic.stopping import Focus
 from .._errors import first_at, require, spoilt
 from .._input.checks import count, positive
 from .._input.convert import peek
 from .._input.entropic import MAX_ITER, admit_iters, stopping
 from .._input.sample import Ends, Sample, admit_sample, admit_squash, centred, per_row, squarable
+from .._sinkhorn.options import Focus
 from . import quadrature
 from .matching import Settings, Targets
 from .outliers import Outliers, set_apart, targets_left
@@ -75,8 +75,8 @@ def admit_call(
         to_places = number is None and all(value is None for value in extra.values())
         sample, outliers = set_apart(sample, applied, whole_places=to_places)
     checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
-    stop = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
-    how = Settings(lib.in_grad_mode(checked), stop, admit_iters(iters))
+    options = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
+    how = Settings(lib.in_grad_mode(checked), options, admit_iters(iters))
     least = None if known is None or isotonic else known.min(initial=1)
     padded = weights is not None or ends is not None or outliers is not None
     isotonic = isotonic and not exact
@@ -160,5 +160,5 @@ def reduced_match_for(
             return None
         gap = float(spans.max(initial=0))
     return quadrature.reduced_match(
-        match, sample, how, *quadrature.node_counts(eps, how.stop.tol, gap, factor)
+        match, sample, how, *quadrature.node_counts(eps, how.options.tol, gap, factor)
     )

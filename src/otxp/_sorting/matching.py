@@ -11,11 +11,11 @@ from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.kernel import log_of_masses, log_of_positive, over
 from .._core.problem import Problem
 from .._costs.cloud import between
-from .._entropic.problem import Entropic
-from .._entropic.run import run
-from .._entropic.stopping import Focus, Stopping
 from .._exact.line import monotone_plan
 from .._input.sample import Sample
+from .._sinkhorn.options import Focus, Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.run import run
 
 # A cost of more bytes than this is streamed: a derivative holds several matrices at once.
 STREAM_ABOVE = 2e8
@@ -29,13 +29,13 @@ class Targets(NamedTuple):
 
 class Settings(NamedTuple):
     eps: Array | None  # (..., 1), or None for the exact limit.
-    stop: Stopping
+    options: Options
     iters: int | None
 
     @property
     def for_each_target(self) -> "Settings":
         """Ask for each target's mass to tol of its own size, however small that is."""
-        return self._replace(stop=self.stop._replace(focus=Focus.COLUMNS))
+        return self._replace(options=self.options._replace(focus=Focus.COLUMNS))
 
 
 def match(sample: Sample, targets: Targets, how: Settings) -> "Soft | Hard":
@@ -45,7 +45,7 @@ def match(sample: Sample, targets: Targets, how: Settings) -> "Soft | Hard":
     if how.eps is None:
         return lib.compiled(Hard.of, sample, b, descending=targets.descending)
     problem = lib.compiled(on_line, sample.z, y, sample.weights, b, how.eps)
-    return Soft(run(problem, how.stop, how.iters)[0], sample, b, how.iters is None)
+    return Soft(run(problem, how.options, how.iters)[0], sample, b, how.iters is None)
 
 
 def soft_match(sample: Sample, targets: Targets, how: Settings) -> "Soft":

@@ -15,11 +15,11 @@ from .._arrays import Array, Local, Shortcut, library
 from .._core.coupling import ROWS, Coupling
 from .._core.kernel import over
 from .._costs.dense import Matrix
-from .._entropic.linear import DIRECT, System
-from .._entropic.run import run
-from .._entropic.stopping import Stopping
 from .._input.sample import Sample
 from .._kernels import opaque, replaceable
+from .._sinkhorn.linear import DIRECT, System
+from .._sinkhorn.options import Options
+from .._sinkhorn.run import run
 from .matching import Settings, Soft, Targets, is_streamed, on_line, soft_match
 
 
@@ -54,30 +54,30 @@ def match_for_means(sample: Sample, targets: Targets, how: Settings) -> Means | 
         return soft_match(sample, targets, how)
     y, b = (lib.xp.broadcast_to(x, (*sample.z.shape[:-1], m)) for x in targets[:2])
     line = Line(sample.z, y, sample.weights, b, lib.snapshot(how.eps))
-    found = opaque(solve_line, line, stop=how.stop)
-    rule = functools.partial(_rule, how.stop)
+    found = opaque(solve_line, line, options=how.options)
+    rule = functools.partial(_rule, how.options)
     return found._replace(means=lib.with_derivative(rule, found.means, (line, found.shares)))
 
 
-def _rule(stop: Stopping, means: Array, inputs: tuple[Line, Array]) -> Local[tuple[Line, Array]]:
+def _rule(options: Options, means: Array, inputs: tuple[Line, Array]) -> Local[tuple[Line, Array]]:
     def general(inputs: tuple[Line, Array]) -> Array:
         line = inputs[0]
-        return _coupling(line, stop).averages(line.y[..., None], side=ROWS)[..., 0]
+        return _coupling(line, options).averages(line.y[..., None], side=ROWS)[..., 0]
 
     def short(cotangent: Array) -> tuple[Array]:
-        return (opaque(pull_back, *inputs, means, cotangent, stop=stop),)
+        return (opaque(pull_back, *inputs, means, cotangent, options=options),)
 
     return Local(general, Shortcut((inputs[0].z,), short))
 
 
-def _coupling(line: Line, stop: Stopping) -> Coupling:
-    return run(on_line(*line), stop, None)[0]
+def _coupling(line: Line, options: Options) -> Coupling:
+    return run(on_line(*line), options, None)[0]
 
 
 @replaceable(lambda *_: 1, least=1)
-def solve_line(line: Line, *, stop: Stopping) -> Means:
+def solve_line(line: Line, *, options: Options) -> Means:
     """The shares come from logarithms, since the plan of a very light value underflows."""
-    lib, coupling = library(line.z), _coupling(line, stop)
+    lib, coupling = library(line.z), _coupling(line, options)
     logs = coupling.log_plan()
     top = lib.xp.where(line.a[..., None] == 0, 0.0, lib.largest(logs))
     shares = lib.xp.exp(logs - top)
@@ -87,13 +87,13 @@ def solve_line(line: Line, *, stop: Stopping) -> Means:
 
 @replaceable(lambda *_: 1, least=1)
 def pull_back(
-    line: Line, shares: Array, means: Array, cotangent: Array, *, stop: Stopping
+    line: Line, shares: Array, means: Array, cotangent: Array, *, options: Options
 ) -> Array:
     """The gradient of <means, cotangent> for z."""
     lib, shares = library(means), shares.mT
     a, offsets = line.a / lib.total(line.a), line.y[..., None, :] - means[..., None]
     D, root = shares * offsets, lib.xp.sqrt(lib.vecmat(a, shares))
     right = over(lib.xp.astype(root > 0, root.dtype), root)
-    system = System(Matrix(shares), lib.xp.sqrt(a), right, root, root.shape[-1] <= DIRECT, stop)
+    system = System(Matrix(shares), lib.xp.sqrt(a), right, root, root.shape[-1] <= DIRECT, options)
     moves = right * system.solve(right * lib.vecmat(cotangent, D))
     return (lib.dot(D, offsets)[..., 0] * cotangent - a * lib.matvec(D, moves)) * (2 / line.eps)

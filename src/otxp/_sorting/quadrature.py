@@ -14,12 +14,12 @@ from typing import TypeAlias, TypeVar
 
 from .._arrays import Array, library
 from .._core.coupling import ROWS
-from .._entropic.scaling import scaling_of
-from .._entropic.unrolled import Unrolled
 from .._errors import require_memory
 from .._input.convert import peek
 from .._input.sample import Sample
 from .._kernels import opaque, replaceable
+from .._sinkhorn.scaling import scaling_of
+from .._sinkhorn.unrolled import Unrolled
 from .matching import Settings, Soft, Targets, on_line
 from .means import Means
 
@@ -99,7 +99,7 @@ def reduced_match(
         f = lib.constant(matching.potential())
         batched = sample._replace(size=lib.xp.broadcast_to(sample.size, (*f.shape[:-1], 1)))
         tail = opaque(_unresolved, batched, f, how.eps, points=2 * nodes)
-        if lib.known(tail <= how.stop.tol):
+        if lib.known(tail <= how.options.tol):
             return matching, y
         nodes = 2 * nodes if 3 * nodes < safe else safe
     return None

@@ -102,8 +102,8 @@ def sort(call: Call, descending: bool) -> Array:
 
 def _sort(call: Call, chosen: Targets) -> Array:
     sample, how, lib = call.sample, call.how, library(call.sample.x)
-    sharper = max(how.stop.tol * _sharpening(call.least_eps, lib.traces), 100 * ulp(sample.x))
-    how = how._replace(stop=how.stop._replace(tol=min(how.stop.tol, float(sharper))))
+    sharper = max(how.options.tol * _sharpening(call.least_eps, lib.traces), 100 * ulp(sample.x))
+    how = how._replace(options=how.options._replace(tol=min(how.options.tol, float(sharper))))
     call = call._replace(how=how)
     xp, descending, chosen = lib.xp, chosen.descending, core_targets(call, chosen)
     if reduced := reduced_match_for(call, quadrature.SORT_FACTOR, soft_match):

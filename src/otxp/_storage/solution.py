@@ -15,11 +15,6 @@ from .._costs.metrics import METRICS
 from .._costs.separable import Separable
 from .._costs.sparse import Listed
 from .._costs.streamed import Quadratic, Streamed
-from .._entropic.coupling import Converged, Scaled
-from .._entropic.problem import Entropic
-from .._entropic.scaling import Scaling
-from .._entropic.stopping import Focus, Stopping
-from .._entropic.unrolled import Unrolled
 from .._exact.coupling import ExactCoupling
 from .._exact.partial import PartialCoupling
 from .._gromov.coupling import GromovCoupling
@@ -29,6 +24,11 @@ from .._input.cells import Cells
 from .._input.metric import Wrapped
 from .._input.pairs import listed
 from .._input.support import Side, Support
+from .._sinkhorn.coupling import Converged, Scaled
+from .._sinkhorn.options import Focus, Options
+from .._sinkhorn.problem import Entropic
+from .._sinkhorn.scaling import Scaling
+from .._sinkhorn.unrolled import Unrolled
 from .format import State
 
 SCALING = ("g", "softmin", "F", "G", "beta", "w", "log_s")
@@ -44,13 +44,14 @@ def state_of(coupling: Coupling) -> State:
     problem, solved = coupling.problem, coupling.as_solved
     assert isinstance(solved, Scaled)
     with library(problem.a).scope(problem.a):
-        scaling = solved.sharp().scaling
-    stop = solved.stop if isinstance(solved, Converged) else None
+        scaling = solved.settled().sharp().scaling
+    options = solved.options if isinstance(solved, Converged) else None
     sides = [side.rho for side in (problem.source, problem.target) if isinstance(side, Relaxed)]
     entropic = {
         "eps": solved.problem.eps,
         "rho": tuple(sides) or None,
-        "stop": stop and {"tol": stop.tol, "max_iter": stop.max_iter, "warn": stop.warn},
+        "stop": options
+        and {"tol": options.tol, "max_iter": options.max_iter, "warn": options.warn},
         "transposed": solved is not coupling,
     }
     entropic |= {name: getattr(scaling, name) for name in SCALING}
@@ -69,7 +70,7 @@ def coupling_of(state: State) -> Coupling:
             plain, *(vertex[name] for name in ("rows", "columns", "masses", "f", "g"))
         )
     entropic = state["entropic"]
-    rho, stop, transposed = entropic["rho"], entropic["stop"], entropic["transposed"]
+    rho, options, transposed = entropic["rho"], entropic["stop"], entropic["transposed"]
     problem = Entropic.of(plain, entropic["eps"])
     if rho:
         source, target = Relaxed.like(plain.source, rho[0]), Relaxed.like(plain.target, rho[1])
@@ -77,8 +78,8 @@ def coupling_of(state: State) -> Coupling:
     problem = problem.transposed if transposed else problem
     scaling = Scaling(**{name: entropic[name] for name in SCALING})
     coupling: Coupling = Unrolled(problem, scaling)
-    if stop:
-        stopping = Stopping(stop["tol"], stop["max_iter"], stop["warn"], focus=Focus.VALUE)
+    if options:
+        stopping = Options(options["tol"], options["max_iter"], options["warn"], focus=Focus.VALUE)
         coupling = Converged(problem, scaling, stopping)
     return Transposed(coupling) if transposed else coupling
 

@@ -49,7 +49,7 @@ def judge(case, problem, got):
     yield from products(
         got, operand, MODEST * case.tol, case.ulp * mass * _blur(case, got, posed, plan)
     )
-    yield from (_exact if case.how["of"] == "emd" else _entropic)(case, problem, got, posed, plan)
+    yield from (_exact if case.how["of"] == "emd" else _sinkhorn)(case, problem, got, posed, plan)
     value, work = partial.least_cost(posed.cost, posed.a, posed.b, mass)
     grace = 1e-16 * mass * posed.sizes.max()  # The reference's weights are rounded too.
     if case.how.get("metric") == "cosine":  # The bounds are for the points as they were normalised.
@@ -83,7 +83,7 @@ def _exact(case, problem, got, posed, plan):
     yield from compare("f + g <= C", np.maximum(f + g - posed.cost, 0), 0 * bound, bound)
 
 
-def _entropic(case, problem, got, posed, plan):
+def _sinkhorn(case, problem, got, posed, plan):
     eps, mass, f, g = got["eps"], posed.mass, got["f"][posed.rows], got["g"][posed.columns]
     claimed = partial.Partial(posed.cost, posed.a, posed.b, mass, eps, f, g)
     rounding = FEW * case.ulp * (1 + _blur(case, got, posed, plan))

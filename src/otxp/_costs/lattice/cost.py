@@ -46,9 +46,6 @@ class Lattice(Quadratic):
     def streamed(self) -> Quadratic:
         return Quadratic(*self.parts)
 
-    def every(self, stride: int) -> Quadratic:  # type: ignore[override]
-        return self.streamed.every(stride)
-
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
         return Features(self, F, G, eps)
 

@@ -4,6 +4,6 @@ A file whose name ends in `_programs` holds what runs on the device. Its namesak
 registers it as a twin.
 """
 
-from . import dense, solve, streamed
+from . import dense, streamed
 
-__all__ = ["dense", "solve", "streamed"]
+__all__ = ["dense", "streamed"]

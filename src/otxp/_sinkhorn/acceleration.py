@@ -1,0 +1,208 @@
+"""Better steps than the plain one. The loop decides whether each is kept.
+
+L-BFGS serves every problem. Where one side has few points, Newton's method is cheap and needs a
+third of the steps. A debiased barycenter is a saddle point, with no objective for either to climb,
+so it gets Anderson's mixing.
+"""
+
+from typing import NamedTuple, Protocol
+
+from .._arrays import Array, library, namespace, ulp
+from .._core.filling import pooled
+from .loop import Accelerator, AnyPoint, Map, mixing, shortened
+
+# Steps that L-BFGS remembers. More make each step slower and save few passes.
+MEMORY = 10
+# A rejected step is tried again at this share of its length; the third in a row, as a plain step.
+BACKTRACK, SHORTEST = 0.3, 0.05
+# Steps between readings of the Hessian's diagonal. One reading costs about two passes.
+REFRESH_EVERY = 16
+# The diagonal is trusted down to this share of its bound. It vanishes for a nearly hard match.
+FLATTEST = 0.003
+
+# Newton's damping is caution x error, so that it fades as the solution nears.
+FIRST_CAUTION = 0.3
+# What an accepted and a rejected step do to the caution.
+RELAX, TIGHTEN = 0.3, 10.0
+# The least damping, in ulps. The system is singular where the plan falls into blocks.
+LEAST_DAMPING = 100.0
+
+
+class Differentiable(Map, Protocol):
+    """A map that knows the Jacobian of its plain iteration."""
+
+    def jacobian(self, point: AnyPoint) -> tuple[Array, Array]: ...
+
+    def jacobian_diagonal(self, point: AnyPoint) -> Array: ...
+
+
+def _pushed(newest: Array, older: Array) -> Array:
+    return namespace(newest).concat([newest[..., None, :], older[..., :-1, :]], axis=-2)
+
+
+class History(NamedTuple):
+    """L-BFGS in compact form (Byrd, Nocedal and Schnabel, 1994).
+
+    It holds pairs of a step s and the gradient's fall y, newest first and scaled to <s, y> = 1.
+    """
+
+    s: Array  # (..., MEMORY, m)
+    y: Array
+    inverse: Array  # Of the triangle of y @ s.T, which stands for both of L-BFGS's recursions.
+    diagonal: Array  # The Hessian's, over the weights.
+    length: Array  # The share of the full step to try.
+
+
+def quasi_newton_step(history: History, weight: Array, residual: Array) -> Array:
+    """The gradient times the inverse Hessian that the pairs imply, shortened to a safe length."""
+    lib, (s, y, inverse, diagonal, length) = library(residual), history
+    diagonal, newest = weight * diagonal, y[..., 0, :]
+    curvature = lib.dot(newest, newest / diagonal)
+    gradient = weight * residual
+    alpha = lib.vecmat(lib.matvec(s, gradient), inverse)
+    step = (gradient - lib.vecmat(alpha, y)) / (
+        diagonal * lib.xp.where(curvature > 0, curvature, 1.0)
+    )
+    step = step + lib.vecmat(lib.matvec(inverse, alpha - lib.matvec(y, step)), s)
+    return lib.xp.where(length < SHORTEST, residual, length * shortened(step))
+
+
+def remember(history: History, s: Array, y: Array, accepted: Array) -> History:
+    """The history with one more pair. A rejected step tells of the curvature too."""
+    lib = library(s)
+    xp, product = lib.xp, lib.dot(s, y)
+    norm = xp.where(product > 0, product, xp.inf) ** -0.5
+    s, y = s * norm, y * norm
+
+    # The new pair borders the triangle, and so its inverse.
+    row = -lib.vecmat(lib.matvec(history.s, y), history.inverse)
+    row = xp.concat([xp.ones_like(norm), row[..., :-1]], axis=-1)
+    others = xp.concat([xp.zeros_like(row[..., None]), history.inverse[..., :-1]], axis=-1)
+    length = xp.where(accepted, 1.0, BACKTRACK * history.length)
+    return History(
+        _pushed(s, history.s), _pushed(y, history.y), _pushed(row, others), history.diagonal, length
+    )
+
+
+class LBFGS(NamedTuple):
+    """Quasi-Newton steps on the dual objective.
+
+    At small eps the Hessian's diagonal varies by orders of magnitude from column to column.
+    Scaling by it saves most of the passes, if the map can tell it.
+    """
+
+    refresh_every: int | None = REFRESH_EVERY
+
+    def begin(self, g: Array) -> History:
+        lib, batch = library(g), g.shape[:-1]
+        pairs = lib.full((*batch, MEMORY, g.shape[-1]), 0.0, g)
+        inverse = lib.full((*batch, MEMORY, MEMORY), 0.0, g)
+        return History(pairs, pairs, inverse, lib.xp.ones_like(g), inverse[..., 0, :1] + 1)
+
+    def propose(self, iteration: Map, memory: History, point: AnyPoint) -> tuple[Array, Array]:
+        return quasi_newton_step(memory, point.weight, point.residual), memory.length < SHORTEST
+
+    def learn(self, memory: History, old: AnyPoint, new: AnyPoint, accepted: Array) -> History:
+        return remember(memory, new.z - old.z, old.weight * (old.residual - new.residual), accepted)
+
+    def refresh(self, iteration: Differentiable, memory: History, point: AnyPoint) -> History:
+        diagonal = 1 - iteration.jacobian_diagonal(point)
+        return memory._replace(diagonal=library(diagonal).at_least(diagonal, FLATTEST))
+
+
+class Newton(NamedTuple):
+    """Solve the linearised fixed point (I - (1 - damping) J) step = residual.
+
+    Damping 1 gives the plain step and damping 0 gives Newton's. The memory is the caution.
+    """
+
+    refresh_every: int | None = None
+
+    def begin(self, g: Array) -> Array:
+        return namespace(g).full_like(g[..., :1], FIRST_CAUTION)
+
+    def propose(
+        self, iteration: Differentiable, memory: Array, point: AnyPoint
+    ) -> tuple[Array, Array]:
+        lib = library(point.z)
+        damping = self._damping(memory, point)
+        jacobian, scale = iteration.jacobian(point)
+        system = lib.identity(scale.shape[-1], scale) - (1 - damping[..., None]) * jacobian
+        step = lib.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
+        plain = damping >= 1
+        return lib.xp.where(plain, point.residual, shortened(step)), plain
+
+    def learn(self, memory: Array, old: AnyPoint, new: AnyPoint, accepted: Array) -> Array:
+        lib, caution = library(memory), self._damping(memory, old) / old.error
+        return lib.xp.where(
+            accepted, RELAX * caution, lib.at_least(TIGHTEN * caution, FIRST_CAUTION)
+        )
+
+    def refresh(self, iteration: Map, memory: Array, point: AnyPoint) -> Array:
+        return memory
+
+    @staticmethod
+    def _damping(caution: Array, point: AnyPoint) -> Array:
+        return library(caution).clip(caution * point.error, LEAST_DAMPING * ulp(caution), 1.0)
+
+
+class Secants(NamedTuple):
+    residuals: Array  # (..., MEMORY, m): changes of the residual, newest first.
+    targets: Array  # The same for where the plain step leads.
+    trusted: Array
+
+
+class Anderson(NamedTuple):
+    """Each step is the loop's `mixing` of the last few."""
+
+    refresh_every: int | None = None
+
+    def begin(self, g: Array) -> Secants:
+        zeros = library(g).full((*g.shape[:-1], MEMORY, g.shape[-1]), 0.0, g)
+        return Secants(zeros, zeros, zeros[..., 0, :1] > 0)
+
+    def propose(self, iteration: Map, memory: Secants, point: AnyPoint) -> tuple[Array, Array]:
+        mix = mixing(memory.residuals, memory.targets, point.residual, point.weight)
+        return point.residual - namespace(mix).where(memory.trusted, mix, 0.0), ~memory.trusted
+
+    def learn(self, memory: Secants, old: AnyPoint, new: AnyPoint, accepted: Array) -> Secants:
+        change = new.residual - old.residual
+        targets = _pushed(change + (new.z - old.z), memory.targets)
+        return Secants(_pushed(change, memory.residuals), targets, accepted)
+
+    def refresh(self, iteration: Map, memory: Secants, point: AnyPoint) -> Secants:
+        return memory
+
+
+class Projected(NamedTuple):
+    """Another accelerator's steps for partial transport, in which potentials have a ceiling.
+
+    The columns that have room for more mass lie at the ceiling and move as one. The objective has a
+    crease there and is smooth along it, so each step is brought back to the crease.
+    """
+
+    inner: Accelerator
+    refresh_every: int | None
+
+    def begin(self, g: Array) -> object:
+        return self.inner.begin(g)
+
+    def propose(self, iteration: Map, memory: object, point: AnyPoint) -> tuple[Array, Array]:
+        xp, (free, rise), point = library(point.z).xp, point.sums.openings, _as_one(point)
+        step, plain = self.inner.propose(iteration, memory, point)
+        beyond = pooled(step - point.residual, point.weight, free)
+        ceiling = rise + library(step).largest(xp.where(free, beyond, -xp.inf))
+        return xp.where(free, ceiling, xp.minimum(step, ceiling)), plain
+
+    def learn(self, memory: object, old: AnyPoint, new: AnyPoint, accepted: Array) -> object:
+        return self.inner.learn(memory, _as_one(old), _as_one(new), accepted)
+
+    def refresh(self, iteration: Map, memory: object, point: AnyPoint) -> object:
+        return self.inner.refresh(iteration, memory, point)
+
+
+def _as_one(point: AnyPoint) -> AnyPoint:
+    """The free columns weigh alike, and head for the ceiling even if their mass underflows."""
+    xp, (free, rise) = library(point.z).xp, point.sums.openings
+    weight = pooled(point.weight, xp.ones_like(point.weight), free)
+    return point._replace(residual=xp.where(free, rise, point.residual), weight=weight)

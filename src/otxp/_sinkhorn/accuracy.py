@@ -1,0 +1,141 @@
+"""The error that a solve reports: its marginals', their rounding, and what they do to the value.
+
+A small error in the marginals need not mean a small error in the value. Mass below tol may have to
+cross a gap whose cost is far above the value, and then makes up most of it. So each column's error
+is weighed by how far that mass may have to go.
+"""
+
+from .._arrays import Array, library, ulp
+from .._core.filling import CRUMB
+from .._core.kernel import reach
+from .iteration import Found
+from .mass import growth
+from .options import Focus, Options
+from .problem import Entropic
+from .scaling import Scaling
+
+# The value may be off by this many times tol, as a share of its size plus eps. The estimate is
+# pessimistic, so at 1 most ordinary problems would take more steps for nothing.
+LENIENCE = 10.0
+# A weighted error of up to this many times tol is not worth building the kernel again.
+TOLERATED = 2.0
+# No run is asked for marginals that are right to fewer roundings than this.
+REACHABLE = 32
+# The plan that users get is rounded once more than the one whose error was measured.
+ERROR_ROUNDINGS = 2
+# Ulps of the potentials by which two ways to compute an exponent may differ, on average. The most
+# that was seen on small random grids in float32 is 3.4.
+PASS_ROUNDINGS = 4
+
+
+def reported_error(
+    problem: Entropic, found: Found, weights: Array, value: Array, options: Options
+) -> Array:
+    """The error of the marginals, plus that of the value if it is above ``options.tol``."""
+    lib, scaling = library(value), found.scaling
+    xp, weighted = lib.xp, lib.dot(weights, found.miss)
+    if options.focus is Focus.COLUMNS:
+        return lib.total(found.miss)
+    miss = lib.total(found.miss)
+    error, reached = miss + rounding(problem, scaling), miss <= options.tol
+    if problem.relaxed:
+        # Users get the error as a share of the mass that they gave. That would hide a failure where
+        # next to no mass moves, though the plan's shape still shows in `project`.
+        grown = growth(problem, value)
+        error = error * xp.where(reached, grown, lib.at_least(grown, 1.0))
+    if options.focus is not Focus.VALUE:
+        return error
+    # The value may also be a small difference of large potentials.
+    size = lib.dot(scaling.rows(problem), xp.abs(scaling.softmin))
+    size = size + lib.dot(found.demand, xp.abs(scaling.g))
+    of_value = xp.maximum(weighted, ulp(size) * size / _allowed(problem, value)) / TOLERATED
+    return xp.where((of_value > options.tol) & reached, error + of_value, error)
+
+
+def with_room_for_rounding(options: Options, problem: Entropic) -> Options:
+    """Aim lower by the most that the factors and the passes can be off, or by half."""
+    most = (ERROR_ROUNDINGS + 2 * reach(problem.a)) * ulp(problem.a) + problem.cost.pass_error
+    return options._replace(tol=max(options.tol - most, options.tol / 2))
+
+
+def rounding(problem: Entropic, scaling: Scaling) -> Array:
+    """By how much the marginals of the plan may differ from those that the loop has measured."""
+    lib = library(scaling.w)
+    # Factors far from 1 meet entries of the kernel whose large exponents were rounded.
+    size = lib.dot(problem.source.shares, lib.xp.abs(scaling.log_s))
+    size = size + lib.dot(problem.target.shares, lib.xp.abs(scaling.w))
+    if problem.partial:  # Its rows may leave a rounding remainder, and have a rounded level.
+        size = size + 2 * CRUMB + lib.xp.log(problem.bounds[0].room)
+    own = (lib.at_most(size, 2 * reach(size)) + ERROR_ROUNDINGS) * ulp(size)
+    return own if problem.cost.has_blocks else own + pass_rounding(problem, scaling)
+
+
+def pass_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
+    """The part of `rounding` that is due to passes which never form the plan's entries."""
+    if problem.cost.has_blocks:
+        return 0.0
+    lib, shares = library(scaling.g), problem.target.demand(scaling.g)
+    G = lib.xp.where(shares > 0, scaling.G, 0.0)
+    size = lib.dot(scaling.rows(problem), lib.xp.abs(scaling.F)) + lib.dot(shares, lib.xp.abs(G))
+    exponents = PASS_ROUNDINGS * lib.ulp(lib.floats(size)[1]) * size / problem.eps
+    return exponents + problem.cost.pass_error
+
+
+def magnification(problem: Entropic, found: Found, value: Array, options: Options) -> Array | float:
+    """The factor by which the loop's error must stay below tol, for the reported one to do so."""
+    lib = library(value)
+    # A plan may have more mass than its weights, and then so has its error.
+    grown = lib.at_least(growth(problem, value), 1.0) if problem.relaxed else 1.0
+    if problem.cost.has_blocks:
+        return grown
+    off = pass_rounding(problem, found.scaling) + 0 * value
+    unforeseen = grown * off - problem.cost.pass_error
+    return grown / lib.at_least(1 - unforeseen / options.tol, 0.5)
+
+
+def error_weights(
+    problem: Entropic, found: Found, distances: Array | None, value: Array, least: Array | float,
+    options: Options,
+) -> Array:  # fmt: skip
+    """What a unit of misplaced mass adds to the error, for each column.
+
+    That is ``least`` or more, except where rounding would put tol out of reach. It is at least 1.
+    """
+    lib, demand, scaling = library(value), found.demand, found.scaling
+    xp = lib.xp
+    if distances is None:
+        weights = least * xp.ones_like(demand)
+    else:
+        if problem.relaxed:
+            # Mass is dropped rather than moved much farther than rho beyond what all of it pays.
+            rho = 1 / problem.rows.slack + 1 / problem.target.slack
+            distances = lib.at_most(distances, xp.abs(value) + rho)
+            # Penalties may dwarf the cost of transport, which is read too.
+            moving = lib.dot(scaling.rows(problem), problem.best_f(scaling.softmin))
+            value = lib.at_most(xp.abs(value), xp.abs(moving + lib.dot(demand, scaling.g)))
+        # No step moves a faint column. `repair` does, before its mass enters a value.
+        distances = xp.where(found.faint, 0.0, distances)
+        weights = least * lib.clip(distances / _allowed(problem, value), 1.0, ulp(demand) ** -2)
+    excess = REACHABLE * ulp(demand) / options.tol * lib.dot(weights, demand)
+    return lib.at_least(weights / lib.at_least(excess, 1.0), 1.0)
+
+
+def distances(problem: Entropic) -> Array:
+    """For each column, about the most that it costs to bring mass there.
+
+    For a cost like a metric, no move between two columns costs much more than their two costs from
+    one row.
+    """
+    lib = library(problem.a)
+    to_columns, to_rows = (
+        side.excess_costs(lib.xp.argmax(side.a, axis=-1, keepdims=True))[..., 0, :]
+        for side in (problem, problem.transposed)
+    )
+    # Where rows are much farther from a column than columns from a row, the cost is asymmetric,
+    # and says nothing of which columns are cut off.
+    return to_columns + lib.at_least(lib.largest(to_rows) - LENIENCE * lib.largest(to_columns), 0.0)
+
+
+def _allowed(problem: Entropic, value: Array) -> Array:
+    """The error that the value may have, in units of tol."""
+    return LENIENCE * (library(value).xp.abs(value) + problem.eps)

@@ -1,0 +1,87 @@
+"""The eps of a call that gives none, or none in the units of the cost."""
+
+import math
+from typing import cast
+
+import numpy as np
+
+from .._arrays import Array, Host, library, ulp
+from .._core.entries import at_quantiles
+from .._core.problem import Problem
+from .._costs.spread import typical_spread
+from .._errors import warn
+
+# As a share of the costs' spread.
+DEFAULT_EPS = 0.05
+# If the costs are rounded by more than this share of the default eps, the plan is partly noise.
+LARGEST_ROUNDING = 0.1
+# The share of a measure that the kernel's blur may move. A debiased barycenter is undetermined by
+# up to three times as much.
+LARGEST_BLUR = 0.002
+# Cells that are sampled for the cost between neighbours. A rough figure is enough.
+CELLS = 12
+# The methods of a cost that give the units in which eps can be relative.
+STATISTICS = {"mean": "mean", "std": "deviation", "max": "largest"}
+
+
+def statistic(problem: Problem, *, name: object) -> Array:
+    method = getattr(problem.cost, STATISTICS[str(name)])
+    return cast(Array, method(problem.source.shares, problem.target.shares))
+
+
+def default_eps(problem: Problem) -> tuple[Array, Array]:
+    """The default eps; and the size of the costs where their rounding hides the plan, or else 0."""
+    xp, rounding = library(problem.a).xp, ulp(problem.a)
+    moved = 1 / (problem.bounds[0].room * problem.bounds[1].room) if problem.partial else 1.0
+    spread = typical_spread(problem.cost, problem.source.shares, problem.target.shares, moved)
+    eps = xp.where(spread.value > 0, DEFAULT_EPS * spread.value, 1.0)
+    # Squared distances between clouds that are far apart look additive once rounding has swamped
+    # the rest. Their size is then over 1 / sqrt(rounding) times their spread.
+    allowed = xp.where(
+        spread.additive, math.sqrt(rounding) * spread.value / 8, LARGEST_ROUNDING * eps
+    )
+    hidden = (rounding * spread.size > allowed) & (spread.value > 0)
+    return eps, xp.where(hidden, spread.size, 0.0)
+
+
+def warn_if_rounded_away(size: Host) -> None:
+    if np.any(size > 0):
+        warn(
+            f"The costs are about {size.max():.2g}, and {size.dtype} rounds away much of the "
+            "differences between them that decide the plan. Centre each cloud, or subtract the "
+            "constants of the rows and columns, which changes no balanced plan; or use float64.",
+            UserWarning,
+        )
+
+
+def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias: bool) -> Array:
+    """For measures (..., k, n) and their weights, on a ``support`` whose cells all have weight."""
+    lib, cost = library(measures), support.cost
+    xp, mean = lib.xp, lib.vecmat(weights, measures)
+    # Measures that all lie on one cell have no spread, so there that of the whole support counts.
+    one_cell = xp.count_nonzero(mean, axis=-1, keepdims=True) == 1
+    shares = xp.where(one_cell, support.a, mean)
+    eps = default_eps(support.on(cost, shares, shares))[0]
+    if not debias:
+        return eps
+    cell = xp.minimum(cost_to_a_neighbour(support, mean), eps)
+    zero = xp.zeros_like(mean)
+    rows = cost.row_scales(zero, cell)
+    kernel = cost.kernel(xp.where(rows < math.inf, rows, 0.0), zero, cell)
+    blurred = kernel.times(measures.mT).mT / lib.at_least(kernel.rows(zero + 1), 1.0)[..., None, :]
+    moved = lib.dot(weights, lib.total(xp.abs(blurred - measures))[..., 0])
+    # What a blur moves grows no faster than its eps.
+    return lib.clip(cell * LARGEST_BLUR / moved, cell, eps)
+
+
+def cost_to_a_neighbour(support: Problem, weights: Array) -> Array:
+    """The mean, over a sample of cells, of how far the second cheapest cost is above the least."""
+    lib = library(weights)
+    xp, rows = (
+        lib.xp,
+        at_quantiles(weights, (lib.arange(CELLS, weights, weights.dtype) + 0.5) / CELLS),
+    )
+    columns = xp.broadcast_to(lib.arange(weights.shape[-1], rows, rows.dtype), weights.shape)
+    costs = support.cost.submatrix(rows, columns)
+    costs = costs - lib.least(costs)
+    return lib.total(lib.least(xp.where(costs > 0, costs, math.inf))[..., 0]) / rows.shape[-1]

@@ -1,0 +1,168 @@
+"""The Sinkhorn iteration.
+
+Given g, the best f is a soft minimum, f_i = -eps log sum_j b_j exp((g_j - C_ij) / eps), and
+likewise g given f. With a kernel K = exp((F + G - C) / eps) built on G = g + eps log b, where F
+takes out each row's maximum, both are products:
+
+    u = a / (K v),   v = b / (K.T u).
+
+That is `Kernel.iterate`. The plan diag(u) K diag(v) has the right row sums before the second
+division, so its error is that of its column sums, which `Sinkhorn.evaluate` measures at v = exp(z).
+Through its `Update`, a relaxed side raises its factor to a power below 1; a bounded one caps it.
+"""
+
+from typing import ClassVar, NamedTuple, Self, cast
+
+from .._arrays import Array, Record, library, namespace, replace, ulp
+from .._core.filling import pooled
+from .._core.kernel import Kernel, log_of_positive, over
+from .._core.marginal import Openings, Update
+from .loop import Point
+from .problem import Entropic
+from .scaling import Scaling, c_transform, negligible
+
+# A step must gain this share of what a plain step is sure to gain. Any share ensures convergence.
+SUFFICIENT = 0.1
+# Up to this multiple of a negligible mass, the floor in the residual slows a column down.
+FAINT = 1e3
+
+
+class Task(NamedTuple):
+    problem: Entropic
+    weights: Array  # What a unit of misplaced mass adds to the error, for each column.
+
+
+class Sums(NamedTuple):
+    s: Array  # K v
+    columns: Array
+    demand: Array  # What the column sums should be.
+    openings: Openings | None = None
+
+
+class Found(NamedTuple):
+    """A scaling, and how well the column sums of its plan meet their targets."""
+
+    scaling: Scaling
+    demand: Array
+    miss: Array  # The distance of each column's sum from its demand.
+    faint: Array  # The columns that are too light for a kernel to tell their sums.
+
+
+class Sinkhorn(Record):
+    reheats: ClassVar[bool] = True
+    problem: Entropic  # At the eps of this kernel, and without the cost.
+    kernel: Kernel
+    rows: Update
+    columns: Update
+    F: Array
+    G: Array
+    g: Array
+    floor: Array  # Added to masses, so that a column of none has a residual of none.
+    faint: Array  # The columns whose demand is not far above that.
+    weights: Array
+
+    @classmethod
+    def absorb(cls, task: Task, g: Array, eps: Array) -> Self:
+        problem = replace(task.problem, eps=eps)
+        G = g + eps * namespace(g).log(problem.target.shares)
+        F = c_transform(problem, G)
+        rows, columns = problem.source.as_rows(F, eps), problem.target.as_columns(g, eps)
+        kernel, floor = problem.cost.kernel(F, G, eps), negligible(columns.shares)
+        faint = columns.shares <= FAINT * floor
+        return cls(problem.without_cost, kernel, rows, columns, F, G, g, floor, faint, task.weights)
+
+    def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
+        lib, shares = library(z), self.columns.shares
+        ys = self.kernel.iterate(lib.xp.exp(z), self.rows.weigh, self.columns.weigh, count=count)
+        zs = lib.xp.log(lib.xp.where(self.faint[..., None, :], 1.0, ys))
+        if self.problem.relaxed:  # Its iterations also move z by a constant, which no plan feels.
+            zs = zs - lib.matmul(zs, shares[..., None])
+        return lib.xp.where(self.faint[..., None, :], z[..., None, :], zs), shares
+
+    def evaluate(self, z: Array) -> Point[Sums]:
+        lib = library(z)
+        xp = lib.xp
+        v = xp.exp(self.columns.damped(z))
+        s, t = self.rows.sweep(self.kernel, v)
+        demand, openings = self.columns.wanted(z, columns := v * t, self.floor)
+        columns = self.rows.normalised(columns, demand)
+        weight = demand + self.floor
+        residual = xp.log(weight / (columns + self.floor))
+        error = lib.dot(self.weights, xp.abs(columns - demand))
+        return Point(z, residual, weight, error, Sums(s, columns, demand, openings))
+
+    def improves(self, old: Point[Sums], new: Point[Sums]) -> Array:
+        """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
+
+        Its change is taken from ratios: a difference of objectives would drown in float32.
+        """
+        lib, rows, columns = library(new.z), self.rows, self.columns
+        xp = lib.xp
+        # A row's sum is 0, if it is empty, or else far above the floor.
+        floor = xp.finfo(new.z.dtype).smallest_normal
+        dz, df = new.z - old.z, xp.log((old.sums.s + floor) / (new.sums.s + floor))
+        gain = rows.gain_of_rows(old.sums.s, df) + columns.gain_of_columns(
+            old.sums.demand, old.z, dz
+        )
+        wanted = SUFFICIENT * columns.damped(old.residual) - 2 * ulp(dz) * xp.abs(dz)
+        return gain + 2 * ulp(dz) >= lib.dot(old.weight, wanted)
+
+    def result(self, point: Point[Sums]) -> Found:
+        eps, w = self.problem.eps, self.columns.damped(point.z)
+        log_s = log_of_positive(point.sums.s)
+        # A column without weight has G = -inf, and any beta will do for it.
+        b = self.problem.target.shares
+        beta = namespace(b).where(b > 0, b, 1.0)
+        # A failure anywhere in a problem must show in every one of its results.
+        w = w + 0 * point.error
+        scaling = Scaling(self.g + eps * w, self.F - eps * log_s, self.F, self.G, beta, w, log_s)
+        _, columns, demand, _ = point.sums
+        return Found(
+            scaling,
+            demand,
+            namespace(b).abs(columns - demand),
+            self.faint if self.problem.balanced else demand <= FAINT * self.floor,
+        )
+
+    def next_potential(self, point: Point[Sums], eps: Array) -> Array:
+        problem = self.problem
+        g = problem.recentred(self.F, self.g + problem.eps * self.columns.damped(point.z))
+        return problem.target.cooled(g, problem.eps, eps)
+
+    def jacobian(self, point: Point[Sums]) -> tuple[Array, Array]:
+        """The plain step's Jacobian J, made symmetric as diag(d) J diag(1 / d); and d.
+
+        That is W.T W with W = P / sqrt(row sums x column sums). Its top eigenvector d stands for
+        a constant added to g, which changes no plan, and is taken out.
+        """
+        lib = library(point.z)
+        left, right, d = self._normalisers(point)
+        top = self.rows.damped(self.columns.damped(d / lib.dot(d, d)))
+        gram = self.kernel.gram(left, right)
+        if (openings := point.sums.openings) is not None:  # Each side's free points act as one.
+            row, scale = self._free_row(point, right), d[..., None, :]
+            gram = (gram + row[..., :, None] * row[..., None, :]) / scale
+            gram = (pooled(gram, scale**2, openings.free[..., None, :]) * scale).mT
+        return gram - top[..., :, None] * d[..., None, :], d
+
+    def jacobian_diagonal(self, point: Point[Sums]) -> Array:
+        left, right, _ = self._normalisers(point)
+        diagonal = self.kernel.gram_diagonal(left, right)
+        if (openings := point.sums.openings) is None:
+            return diagonal
+        diagonal = diagonal + self._free_row(point, right) ** 2
+        return namespace(right).where(openings.free, 0.0, diagonal)
+
+    def _free_row(self, point: Point[Sums], right: Array) -> Array:
+        """The row of W that stands for all the free ones."""
+        lib, s = library(right), point.sums.s
+        rows = lib.xp.where(cast(Array, self.rows.free(s)), self.rows.row_sums(s), 0.0)
+        return over(right * self.kernel.columns(over(rows, s)), lib.xp.sqrt(lib.total(rows)))
+
+    def _normalisers(self, point: Point[Sums]) -> tuple[Array, Array, Array]:
+        sums, xp = point.sums, namespace(point.z)
+        d = xp.sqrt(sums.columns + self.floor)
+        rows = self.rows.damped(self.columns.damped(self.rows.row_sums(sums.s)))
+        if (free := self.rows.free(sums.s)) is not None:
+            rows = xp.where(free, 0.0, rows)
+        return over(xp.sqrt(rows), sums.s), xp.exp(self.columns.damped(point.z)) / d, d

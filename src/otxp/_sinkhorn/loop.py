@@ -1,0 +1,354 @@
+"""The loop that solves every entropic problem: anneal, accelerate, accept, stop.
+
+A problem is a concave function of one potential g, and gives the loop a `Map` to climb it with:
+
+    for eps falling to its target:                  annealing, in stages
+        build the kernel about g                    again whenever g has moved far
+        until the error is small:
+            z += the accelerator's step             z is the move of g, in units of eps
+            z = the best mix of a few plain iterations  only where passes are cheaper than calls
+            keep z only if the objective has gained
+
+Each problem of a batch has its own eps and its own count, and stands still once it is done. The
+same code runs eagerly and as JAX's `while_loop`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+
+from .._arrays import Array, library, namespace, ulp
+from .._arrays.tree import T
+from .._core.cost import Cost
+from .._core.kernel import reach, smallest_factor
+from .options import Options
+from .progress import update_bar
+
+# Each stage divides eps by this and ends at this error. Gentler or more exact stages add more
+# passes than they save later.
+COOLING, STAGE_TOL = 4.0, 0.01
+# The kernel is built again once z has covered this share of its reach. The rest is room for a step.
+REBUILD_AT = 0.7
+# A stage has stalled if z leaves the kernel's reach while this share of the error remains. So many
+# stalls in a row show a plateau. Fewer are common, where light columns catch up.
+STALLED, PATIENCE = 0.9, 2
+# The calls of one accelerated step take as long as a pass over this many tiles, and its arithmetic
+# as long as this many entries of the kernel for each column.
+TILES_PER_STEP, ENTRIES_PER_COLUMN = 8, 200
+# More plain iterations than the second number waste passes, and fewer than the first save no steps.
+FEWEST_PLAIN, MOST_PLAIN = 3, 16
+# With plain iterations, the accelerator's memory is first refreshed after this many steps.
+FIRST_REFRESH = 4
+# The most that one step may move a potential, in units of eps: exp is far from quadratic beyond.
+LONGEST_STEP = 5.0
+# The Gram matrix of a mix is nearly singular, so its diagonal grows by this power of the ulp.
+RIDGE = 0.6
+
+Sums = TypeVar("Sums")
+Problem = TypeVar("Problem")
+
+
+class Point(NamedTuple, Generic[Sums]):
+    """What a map says about one z."""
+
+    z: Array
+    residual: Array  # A plain iteration leads from here to z + residual.
+    weight: Array  # Positive. The objective's gradient is about weight x residual.
+    error: Array
+    sums: Sums  # The products with the kernel, for the map's own use.
+
+
+AnyPoint: TypeAlias = Point[Any]
+
+
+class Map(Protocol):
+    """One Sinkhorn iteration about a potential g and at one eps, as a record of arrays."""
+
+    # Whether a plateau is mass that must cross a gap, which a larger eps makes easier to cross.
+    reheats: ClassVar[bool]
+
+    def evaluate(self, z: Array) -> AnyPoint: ...
+
+    def improves(self, old: AnyPoint, new: AnyPoint) -> Array:
+        """Whether ``new`` gains enough of what a plain iteration from ``old`` would."""
+
+    def next_potential(self, point: AnyPoint, eps: Array) -> Array:
+        """The g from which a stage at ``eps`` starts if this one ends at ``point``."""
+
+    def result(self, point: AnyPoint) -> object:
+        """The vectors to hand back if ``point`` is the last."""
+
+
+class Iterable(Map, Protocol):
+    """A map for a method that takes plain iterations."""
+
+    def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
+        """z and the iterations that follow it, (..., count + 1, m); and a `Point.weight`.
+
+        It takes far fewer operations than `evaluate` would.
+        """
+
+
+class Accelerator(Protocol):
+    """Proposes better steps than the plain one, from a memory that outlasts the stages."""
+
+    @property
+    def refresh_every(self) -> int | None: ...
+
+    def begin(self, g: Array) -> Any: ...
+
+    def propose(self, iteration: Any, memory: Any, point: AnyPoint) -> tuple[Array, Array]:
+        """A step from ``point``, and whether it is the plain one, which is always accepted."""
+
+    def learn(self, memory: Any, old: AnyPoint, new: AnyPoint, accepted: Array) -> Any: ...
+
+    def refresh(self, iteration: Any, memory: Any, point: AnyPoint) -> Any:
+        """Spend a pass over the cost on the memory."""
+
+
+class Method(NamedTuple, Generic[Problem]):
+    """How a problem is solved. A compiler takes it for a constant."""
+
+    absorb: Callable[[Problem, Array, Array], Map]  # Builds the map, from g and eps.
+    accelerator: Accelerator
+    plain: int = 0  # The plain iterations after each accelerated step.
+    warm: bool = False  # Whether the first g may be the answer, and so is judged as it is.
+
+
+class Schedule(NamedTuple):
+    """How eps gets to its target, and when the loop gives up."""
+
+    eps: Array  # Of the next stage.
+    target: Array
+    stage_tol: Array  # The error at which a stage above the target ends.
+    stalls: Array  # Stages in a row that have stalled.
+    patience: Array  # The stalls after which eps is raised.
+    limit: Array  # The most iterations. Raising eps lifts it to max_iter.
+    stale_error: Array  # The loop stops at once if its start has a larger error.
+
+    @property
+    def reheated(self) -> Array:
+        return self.patience > PATIENCE
+
+
+class State(NamedTuple, Generic[T]):
+    g: Array  # Where the next stage starts.
+    schedule: Schedule
+    result: T
+    error: Array
+    memory: object
+    steps: int  # Taken by the whole batch. Reading a plain integer does not wait for the device.
+    n_iter: Array
+    running: Array
+
+
+class _Stage(NamedTuple):
+    """What stays the same between the steps on one kernel."""
+
+    iteration: Map
+    eps: Array
+    tol: Array
+    limit: Array
+
+
+class _Steps(NamedTuple):
+    """What changes between them."""
+
+    point: AnyPoint
+    memory: object
+    steps: int
+    n_iter: Array
+    running: Array
+
+
+def plain_iterations(cost: Cost, g: Array) -> int:
+    """As many as take about the time of one accelerated step. A compiler makes those cheap."""
+    lib, (*batch, m) = library(g), g.shape
+    if lib.traces or not math.prod(batch):
+        return 0
+    step = TILES_PER_STEP * lib.tile(g) // math.prod(batch) + ENTRIES_PER_COLUMN * m
+    count = min(step // max(cost.pairs, 1), MOST_PLAIN)
+    return count if count >= FEWEST_PLAIN else 0
+
+
+def begin(
+    method: Method[Problem], g: Array, first_eps: Array, eps: Array, result: T, options: Options
+) -> State[T]:
+    """The state from which to anneal down to ``eps``. ``result`` has the shapes of a map's."""
+    xp = namespace(g)
+    infinite, zero = xp.full_like(eps, math.inf), xp.zeros_like(eps, dtype=xp.int32)
+    stage_tol, limit = xp.full_like(eps, STAGE_TOL), zero + options.max_iter
+    schedule = Schedule(first_eps, eps, stage_tol, zero, zero + PATIENCE, limit, infinite)
+    return State(g, schedule, result, infinite, method.accelerator.begin(g), 0, zero, zero == 0)
+
+
+def drive(method: Method[Problem], problem: Problem, state: State[T], options: Options) -> State[T]:
+    """Take stages until each problem is within ``options.tol`` at its eps, or has to give up."""
+    stage = functools.partial(_stage, method, options)
+    return library(state.g).loop_at_least_once(stage, problem, state)
+
+
+def _stage(method: Method[Problem], options: Options, problem: Problem, old: State[T]) -> State[T]:
+    lib, schedule = library(old.g), old.schedule
+    xp = lib.xp
+    # The last iteration is kept for the target eps, so that the error is that of the result.
+    eps = xp.where(old.n_iter >= schedule.limit - 1, schedule.target, schedule.eps)
+    final = eps <= schedule.target
+    iteration = method.absorb(problem, old.g, eps)
+    tol = xp.where(final, options.tol, schedule.stage_tol)
+    stage = _Stage(iteration, eps, tol, schedule.limit - _counted(~final))
+
+    plain = _plain(method, options, old.steps)
+    first = _iterated(iteration, xp.zeros_like(old.g), plain, 1.0)
+    n_iter = old.n_iter + _counted(old.running, plain + 1)
+    running = old.running & (first.error <= schedule.stale_error)
+    _show_progress(options, stage, first)
+    steps = _Steps(
+        first, old.memory, old.steps + 1, n_iter, running & _goes_on(stage, first, n_iter)
+    )
+    turn = functools.partial(
+        _turn, method, options, 1 if method.plain else lib.steps_per_turn(old.g)
+    )
+    point, memory, count, n_iter, _ = lib.loop(turn, stage, steps)
+
+    # An error of NaN fails both comparisons.
+    unfinished = (point.error > options.tol) & (n_iter < schedule.limit) | ~final & (
+        point.error >= 0
+    )
+    running = running & unfinished
+    if not lib.known(~running):
+        schedule, eps = (
+            (new := _rescheduled(schedule, stage, first, point, n_iter, options)),
+            new.eps,
+        )
+    found = iteration.next_potential(point, eps), schedule, iteration.result(point), point.error
+    kept = lib.select(old.running, found, old[:4]) if old.running.ndim > 1 else found
+    return State(*cast(tuple[Array, Schedule, T, Array], kept), memory, count, n_iter, running)
+
+
+def _turn(
+    method: Method[Problem], options: Options, count: int, stage: _Stage, old: _Steps
+) -> _Steps:
+    """A few steps, between which nothing waits for the device."""
+    lib, accelerator = library(stage.eps), method.accelerator
+
+    def refresh(old: _Steps) -> _Steps:
+        memory = accelerator.refresh(stage.iteration, old.memory, old.point)
+        n_iter = old.n_iter + _counted(old.running & (old.n_iter < stage.limit - 1))
+        return old._replace(memory=memory, n_iter=n_iter)
+
+    if every := accelerator.refresh_every:
+        # An easy problem ends before the first is due.
+        first = FIRST_REFRESH if method.plain else every
+        old = lib.when((old.steps + count - 1 - first) % every < count, refresh, old)
+    new = lib.repeat(count, functools.partial(_step, method, options, stage), old)
+    _show_progress(options, stage, new.point)
+    return new
+
+
+def _step(method: Method[Problem], options: Options, stage: _Stage, old: _Steps) -> _Steps:
+    lib, iteration, accelerator = library(stage.eps), stage.iteration, method.accelerator
+    plain = _plain(method, options, old.steps)
+    move, is_plain = accelerator.propose(iteration, old.memory, old.point)
+    # The plain step is the last resort, so nothing that could fail is added to it.
+    mixed = lib.xp.astype(~is_plain, move.dtype) if plain else 0.0
+    new = _iterated(iteration, old.point.z + move, plain, mixed)
+    accepted = is_plain | (new.error <= stage.tol) | iteration.improves(old.point, new)
+    memory = accelerator.learn(old.memory, old.point, new, accepted)
+    point = lib.select(accepted & old.running, new, old.point)
+    n_iter = old.n_iter + _counted(old.running, plain + 1)
+    return _Steps(
+        point, memory, old.steps + 1, n_iter, old.running & _goes_on(stage, point, n_iter)
+    )
+
+
+def _iterated(iteration: Map, z: Array, count: int, mixed: Array | float) -> AnyPoint:
+    """The point that ``count`` plain iterations from z lead to, or else their best mix."""
+    lib, limit = library(z), reach(z)
+    if count:
+        zs, weight = cast(Iterable, iteration).iterate(z, count)
+        zs = lib.clip(zs, -limit, limit)
+        steps = zs[..., 1:, :] - zs[..., :-1, :]
+        changes = steps[..., 1:, :] - steps[..., :-1, :]
+        z = zs[..., -1, :] - mixed * mixing(changes, steps[..., 1:, :], steps[..., -1, :], weight)
+    return iteration.evaluate(lib.clip(z, -limit, limit))
+
+
+def mixing(residuals: Array, targets: Array, residual: Array, weight: Array) -> Array:
+    """What to take off a plain step, so that it leads where the best mix of earlier ones does.
+
+    That is the mix whose residuals cancel most of this ``residual`` (Anderson, 1965). The rows
+    of ``residuals`` and ``targets`` are the changes of the residual and of z + residual.
+    """
+    lib, weighted = library(residual), residuals * weight[..., None, :]
+    xp, gram = lib.xp, lib.matmul(weighted, residuals.mT)
+    # A row of zeros gets a 1 on the diagonal, and so no share in the mix.
+    ridge = xp.where(gram > smallest_factor(gram), ulp(gram) ** RIDGE * gram, 1.0)
+    gram = gram + ridge * lib.identity(gram.shape[-1], gram)
+    shares = lib.solve(gram, lib.matmul(weighted, residual[..., None]))[..., 0]
+    return shortened(lib.vecmat(shares, targets))
+
+
+def shortened(step: Array) -> Array:
+    lib = library(step)
+    return step / lib.at_least(lib.largest(lib.xp.abs(step)) / LONGEST_STEP, 1.0)
+
+
+def _plain(method: Method[Problem], options: Options, steps: int) -> int:
+    """Plain iterations gain less than accelerated ones, so they get only a part of max_iter."""
+    if not method.plain or 3 * (steps + 2) * (method.plain + 1) > options.max_iter:
+        return 0
+    if steps == 0:  # A warm start may be the answer already, and an easy problem needs few.
+        return 0 if method.warm else max(method.plain // 2, FEWEST_PLAIN)
+    return method.plain
+
+
+def _goes_on(stage: _Stage, point: AnyPoint, n_iter: Array) -> Array:
+    lib = library(point.z)
+    near = lib.largest(lib.xp.abs(point.z)) < REBUILD_AT * reach(point.z)
+    return near & (point.error > stage.tol) & (n_iter < stage.limit)
+
+
+def _rescheduled(
+    old: Schedule, stage: _Stage, first: AnyPoint, last: AnyPoint, n_iter: Array, options: Options
+) -> Schedule:
+    """Lower eps after a stage that reached its error, and raise it on a plateau.
+
+    A plateau is mass that must cross a gap of many eps, towards which the potential creeps by a few
+    eps a step. A larger eps makes the gap short. On the way down again the stages must not lose
+    sight of that mass, so from then on they end at an error below it.
+    """
+    lib, eps, reached = library(stage.eps), stage.eps, last.error <= stage.tol
+    xp, stale_error = lib.xp, old.stale_error + math.inf
+    lower = xp.where(reached, lib.at_least(eps / COOLING, old.target), eps)
+    if not stage.iteration.reheats:
+        return old._replace(eps=lower, stale_error=stale_error)
+    stalls = xp.where(reached | (last.error < STALLED * first.error), 0, old.stalls + 1)
+    heats = (stalls >= old.patience) & (n_iter < old.limit)
+    if lib.known(~heats):
+        return old._replace(eps=lower, stalls=stalls, stale_error=stale_error)
+    tighter = lib.clip(last.error / COOLING, lib.at_most(old.stage_tol, options.tol), old.stage_tol)
+    # Patience doubles with each plateau, so that eps cannot rise and fall for ever.
+    begins = heats & (stalls == old.patience)
+    # At a yet larger eps, potentials would be rounded by more than the target eps.
+    limit = xp.where(eps * ulp(eps) > old.target, n_iter + 1, options.max_iter)
+    return Schedule(
+        xp.where(heats, eps * COOLING, lower),
+        old.target,
+        xp.where(begins, tighter, old.stage_tol),
+        xp.where(begins, 2 * stalls, stalls),
+        xp.where(begins, 2 * old.patience, old.patience),
+        xp.where(heats, limit, old.limit),
+        stale_error,
+    )
+
+
+def _show_progress(options: Options, stage: _Stage, point: AnyPoint) -> None:
+    if options.progress:
+        update_bar(library(point.z).at_least(point.error, stage.tol), stage.eps, options.tol)
+
+
+def _counted(flags: Array, times: int = 1) -> Array:
+    xp = namespace(flags)
+    return xp.astype(flags, xp.int32) if times == 1 else times * xp.astype(flags, xp.int32)

@@ -1,0 +1,115 @@
+"""From a checked problem to a coupling and its status. A failure is reported here."""
+
+import contextlib
+import functools
+from typing import Protocol
+
+from .._arrays import Array, library, replace
+from .._core.coupling import Coupling, Status, Transposed
+from .._costs.cheapest import cheapest
+from .._costs.lattice.cost import Lattice
+from .._kernels import opaque
+from .barycenter import Barycentric, debiasing_faults, solve_barycenter, textbook_barycenter
+from .barycenter_derivative import implicit_barycenter
+from .coupling import Converged
+from .failure import (
+    is_stranded,
+    proves_infeasible,
+    raise_if_infeasible,
+    warn_if_no_mass_moves,
+    warn_if_too_blurred,
+    warn_if_unconverged,
+)
+from .fixed import Sides, levelled, steps_for
+from .flow import require_plan
+from .mass import log_loss
+from .options import Options
+from .problem import Entropic
+from .progress import closing_bar
+from .scaling import Scaling
+from .solve import Result, solve
+from .unrolled import unroll
+
+
+class Solver(Protocol):
+    def __call__(self, problem: Entropic, init: Array | None, *, options: Options) -> Result: ...
+
+
+def run(
+    problem: Entropic,
+    options: Options,
+    iters: int | None,
+    start: tuple[Array, Array] | None = None,
+    solver: Solver = solve,
+    even: Sides = (False, False),
+) -> tuple[Coupling, Status]:
+    """Solve to ``options``, or take ``iters`` textbook iterations, from the potentials ``start``.
+
+    ``even`` tells whose weights are known to be all equal.
+    """
+    lib = library(problem.a)
+    coupling: Coupling
+    if iters is None and problem.cost.is_better_transposed:
+        coupling, status = run(problem.transposed, options, None, start and start[::-1], solver)
+        return Transposed(coupling), status
+    if iters is None or not lib.traces:  # See `Coupling.in_form`.
+        cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, options.tol)
+        problem = problem if cost is problem.cost else replace(problem, cost=cost)
+    if iters is None:
+        require_plan(problem, options.tol)
+        with closing_bar() if options.progress else contextlib.nullcontext():
+            solved = _solved(solver, problem, start[1] if start else None, options)
+        coupling = Converged(problem, solved.scaling, options, solved.unsettled)
+    else:
+        f = lib.compiled(levelled, problem, start[0]) if start else lib.xp.zeros_like(problem.a)
+        coupling, solved = unroll(problem, f, steps_for(problem, iters, even), options.tol)
+    # A copy of eps, since the caller may write to it.
+    fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
+    status = lib.compiled(_status, *fields)
+
+    if not lib.known(solved.converged if iters is None else ~lib.xp.isnan(solved.error)):
+        if problem.cost.may_forbid and lib.peek(solved.error) is not None:
+            refuse = functools.partial(raise_if_infeasible, partial=problem.partial)
+            lib.report(refuse, opaque(proves_infeasible, problem, solved.scaling.g))
+        if options.warn and iters is None:
+            lib.report(functools.partial(warn_if_unconverged, options), *status[:3])
+    if options.warn and problem.relaxed:
+        loss = opaque(log_loss, problem.without_cost, solved.scaling.softmin, solved.scaling.g)
+        lib.report(warn_if_no_mass_moves, loss, staged=iters is None)
+    return coupling, status
+
+
+def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Options) -> Result:
+    lib, (a, b, eps) = library(problem.a), (problem.a, problem.b, problem.eps)
+    if not (lib.traces and isinstance(problem.cost, Lattice)):
+        return opaque(solver, problem, init, options=options)
+
+    # No compiler could follow the cells of its start, and each pass would call the host anyway.
+    def on_host(problem: Entropic, init: Array | None, *, traced: bool) -> Result:
+        cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, options.tol)
+        return solver(replace(problem, cost=cost), init, options=options)
+
+    count = lib.xp.zeros_like(eps, dtype=lib.xp.int32)
+    blank = lib.constant(Result(Scaling(b, a, a, b, b, b, a), eps, count, count > 0, b > 0))
+    return lib.on_host(on_host, lambda: blank, problem, init)
+
+
+def _status(*fields: Array) -> Status:
+    return Status(*map(library(fields[0]).squeeze, fields))
+
+
+def run_barycenter(problem: Barycentric, options: Options, iters: int | None) -> Array:
+    lib, stack = library(problem.weights), problem.stack
+    if iters is not None:
+        return lib.compiled(textbook_barycenter, problem, iters=iters)
+    found = opaque(solve_barycenter, problem, options=options)
+    error, n_iter = found.error, found.n_iter
+    if not lib.known(converged := error <= options.tol):
+        if stack.cost.may_forbid:
+            lib.report(raise_if_infeasible, opaque(is_stranded, stack), staged=False)
+        if options.warn:
+            lib.report(functools.partial(warn_if_unconverged, options), error, converged, n_iter)
+    if options.warn and problem.debiased:
+        faults = opaque(debiasing_faults, problem, found, options=options)
+        lib.report(functools.partial(warn_if_too_blurred, options), *faults)
+    return implicit_barycenter(problem, found, options)

@@ -1,0 +1,148 @@
+"""Potentials in the form that a stable kernel is built from, and the soft minimum."""
+
+import math
+
+from .._arrays import Array, Record, library, namespace, replace, ulp
+from .._core.kernel import Kernel, log_of_positive, reach
+from .._kernels import opaque
+from .problem import Entropic
+
+# The potential of a point that is let off for having no partner: finite, and beyond any real cost.
+UNREACHABLE = 1e30
+# A kernel tells the sums of columns that are up to this many times its reach below the heaviest.
+NEGLIGIBLE = 1.5
+
+
+class Scaling(Record):
+    """A potential g, its soft minimum, and their plan diag(u) K diag(v) of mass 1.
+
+    The kernel is K = exp((F + G - C) / eps), with v = exp(w) b / beta and s = K v. So
+
+        g = G + eps (w - log beta),   softmin = F - eps log s.
+
+    G has absorbed the weights beta. They are the shares b, except that negligible ones are raised
+    to where the kernel still sees their columns: those have potentials and derivatives too.
+
+    Neither form can stand for the other in float32. At a small eps the rounding of g would move
+    the plan by more than tol, and at a large one the rounding of G would swamp g.
+    """
+
+    g: Array
+    softmin: Array
+    F: Array
+    G: Array
+    beta: Array
+    w: Array
+    log_s: Array
+
+    def potentials(self, eps: Array) -> tuple[Array, Array]:
+        """``softmin`` and ``g``, with the derivatives of the parts."""
+        lib = library(self.g)
+        softmin, g = self.F - eps * self.log_s, eps * (self.w - lib.xp.log(self.beta))
+        return self.softmin + (softmin - lib.constant(softmin)), self.g + (g - lib.constant(g))
+
+    def holding(self, vectors: Array) -> "Scaling":
+        """With w and log s from one array, which carries their derivative."""
+        m = self.w.shape[-1]
+        return replace(self, w=vectors[..., :m], log_s=vectors[..., m:])
+
+    def rows(self, problem: Entropic) -> Array:
+        """The row sums that go best with g."""
+        if problem.balanced:
+            return problem.source.shares
+        return problem.source.as_rows(self.F, problem.eps).demand(-self.log_s)
+
+    def v(self, b: Array) -> Array:
+        return b / self.beta * namespace(b).exp(self.w)
+
+    def u(self, rows: Array) -> Array:
+        """With this, diag(u) K diag(v) has the row sums ``rows``."""
+        return rows * namespace(rows).exp(-self.log_s)
+
+    def kernel(self, problem: Entropic) -> Kernel:
+        return problem.cost.kernel(self.F, self.G, problem.eps)
+
+    def column_sums(self, problem: Entropic, kernel: Kernel) -> Array:
+        """Those of the plan whose row sums go best with g."""
+        return self.v(problem.target.shares) * kernel.columns(self.u(self.rows(problem)))
+
+    def with_row_sums(self, problem: Entropic, kernel: Kernel) -> "Scaling":
+        log_s = log_of_positive(kernel.rows(self.v(problem.target.shares)))
+        return replace(
+            self, log_s=log_s, softmin=library(log_s).constant(self.F - problem.eps * log_s)
+        )
+
+
+def scaling_of(problem: Entropic, g: Array) -> tuple[Scaling, Kernel]:
+    """Absorb ``g``. F and G are constants, since nothing depends on their choice."""
+    return _summed(problem, _absorbed(problem, g), g)
+
+
+def _absorbed(problem: Entropic, g: Array) -> Scaling:
+    """A constant scaling that lacks its row sums."""
+    lib = library(g)
+    xp, (problem, g) = lib.xp, lib.constant((problem, g))
+    b = problem.target.shares
+    beta = raised(b, xp.log(negligible(b)))
+    G = without_noise(problem, g + problem.eps * xp.log(beta))
+    F = opaque(c_transform, problem, G + problem.eps * xp.log(b / beta))
+    return Scaling(g, F, F, G, beta, xp.zeros_like(g), F)
+
+
+def _summed(problem: Entropic, scaling: Scaling, g: Array) -> tuple[Scaling, Kernel]:
+    """The derivative of g goes into w, where it takes no pass over a matrix."""
+    lib, eps = library(g), problem.eps
+    if lib.may_differentiate((g, eps)):
+        w = ((g - scaling.g) - lib.constant(eps) * lib.xp.log(scaling.beta)) / eps
+        scaling = replace(scaling, w=w - lib.constant(w))
+    kernel = scaling.kernel(problem)
+    return scaling.with_row_sums(problem, kernel), kernel
+
+
+def raised(b: Array, log_wanted: Array) -> Array:
+    """The shares b, raised towards exp(log_wanted) as far as the span of a kernel allows."""
+    lib, span = library(b), 3.5 * reach(b)
+    wanted = lib.xp.exp(lib.clip(log_wanted, -span, span))
+    return lib.xp.where(b > 0, lib.clip(wanted, b, b * math.exp(span)), wanted)
+
+
+def without_noise(problem: Entropic, G: Array) -> Array:
+    """Empty the columns of zero weight whose potential is too large to be known to within eps."""
+    lib = library(G)
+    rounding = 4 * ulp(G) * lib.xp.abs(lib.constant(G))
+    return G - lib.xp.where((problem.b == 0) & (rounding > problem.eps), 1e3 * rounding, 0.0)
+
+
+def soft_transform(problem: Entropic, g: Array) -> Array:
+    """The soft minimum -eps log sum_j b_j exp((g_j - C_ij) / eps), for the shares b."""
+    inputs = problem, _absorbed(problem, g), g
+    return problem.cost.forgetting_kernels(_soft_minima, inputs)[0]
+
+
+def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, None]:
+    scaling = _summed(*inputs)[0]
+    return scaling.F - inputs[0].eps * scaling.log_s, None
+
+
+def best_response(problem: Entropic, g: Array, level: Array) -> Array:
+    """The best f for ``g``, among those that earn about ``level``."""
+    return problem.source.best(soft_transform(problem, g), level, problem.eps)
+
+
+def c_transform(problem: Entropic, g: Array) -> Array:
+    """min_j (C_ij - g_j), or a number within a few eps of it that is cheaper for this cost."""
+    return let_off(problem, problem.cost.row_scales(g, problem.eps))
+
+
+def let_off(problem: Entropic, f: Array) -> Array:
+    """Make f finite at rows without an allowed partner, or NaN if their mass has to move."""
+    xp = namespace(f)
+    stranded = xp.where(problem.source.lets_go(problem.eps), UNREACHABLE, problem.eps * math.nan)
+    return xp.where(f == xp.inf, xp.where(problem.a == 0, 0.0, stranded), f)
+
+
+def negligible(weights: Array) -> Array:
+    """The weight below which a kernel, in its limited span, cannot tell a column's sum."""
+    lib = library(weights)
+    floor = math.exp(-NEGLIGIBLE * reach(weights)) * lib.largest(lib.constant(weights))
+    return lib.at_least(floor, float(lib.xp.finfo(weights.dtype).smallest_normal))

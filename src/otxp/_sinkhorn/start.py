@@ -1,0 +1,92 @@
+"""Where a solve begins: a first potential, and a first eps."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from .._arrays import Array, library, replace, ulp
+from .._core.cost import Cost
+from .._core.entries import at_quantiles
+from .._costs.coarse import Coarse
+from .loop import COOLING
+from .options import Focus, Options
+from .problem import Entropic
+from .scaling import Scaling, best_response, c_transform
+
+# Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
+FIRST_EPS = 0.3
+# Rows that are sampled to find the typical cost. A rough figure is enough.
+ROWS = 3
+# A coarse problem may take this many iterations, or as many as read this many pairs in all, where
+# no pass counts for fewer pairs than the third number.
+MOST_ITERATIONS, MOST_PAIRS, FEWEST_PAIRS = 200, 2**31, 2**20
+# Up to this many pairs, it also settles the light mass that must go far, as outliers must. That may
+# take a thousand iterations, which the finer problems are then spared.
+SETTLED_PAIRS = 2**23
+
+Guess: TypeAlias = Callable[[Entropic, Options, Coarse | None], tuple[Scaling, Array]]
+
+
+class Start(NamedTuple):
+    g: Array
+    eps: Array
+    n_iter: Array | int = 0  # Iterations that were already spent on all the pairs.
+
+
+def cold_start(problem: Entropic, coarse: Coarse | None, solve: Guess, options: Options) -> Start:
+    """From the solution of a ``coarse`` problem if there is one, and else from scratch."""
+    if coarse is None or options.max_iter == 1:
+        g = first_potential(problem)
+        return Start(g, first_eps(problem, g))
+    cheaper = coarsened(problem, coarse)
+    scaling, n_iter = solve(cheaper, coarse_stop(coarse, options), coarse.coarser())
+
+    def response(cost: Cost, b: Array) -> Array:
+        across, level = cheaper.on(cost, cheaper.a, b), cheaper.target.earnings(scaling.g)
+        return best_response(across.transposed, cheaper.best_f(scaling.softmin), level)
+
+    same_pairs = coarse.cost.shape == problem.cost.shape
+    return Start(coarse.extend(scaling.g, response), coarse.eps, n_iter if same_pairs else 0)
+
+
+def coarsened(problem: Entropic, coarse: Coarse) -> Entropic:
+    return replace(problem.on(coarse.cost, coarse.a, coarse.b), eps=coarse.eps)
+
+
+def coarse_stop(coarse: Coarse, options: Options) -> Options:
+    pairs, is_grid = coarse.cost.pairs, coarse.cost.layout is not None
+    most = max(
+        MOST_ITERATIONS, MOST_PAIRS // (FEWEST_PAIRS if is_grid else max(pairs, FEWEST_PAIRS))
+    )
+    focus = Focus.VALUE if pairs <= SETTLED_PAIRS and not is_grid else Focus.MASS
+    return Options(coarse.tol, min(most, options.max_iter - 1), focus=focus)
+
+
+def first_potential(problem: Entropic) -> Array:
+    """Each column's least cost, so that no column of the first kernel underflows."""
+    xp = library(problem.a).xp
+    g = c_transform(problem.transposed, xp.where(problem.a > 0, 0 * problem.a, -math.inf))
+    if problem.partial:
+        return warm_start(problem, xp.minimum(g, problem.bounds[1].last(g)))
+    return g if problem.balanced else warm_start(problem, problem.target.damped(g, problem.eps))
+
+
+def warm_start(problem: Entropic, g: Array) -> Array:
+    """``g`` without a constant that would only cost digits."""
+    absorbed = g + problem.eps * library(g).xp.log(problem.target.shares)
+    return problem.recentred(c_transform(problem, absorbed), g)
+
+
+def first_eps(problem: Entropic, g: Array) -> Array:
+    """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
+    lib, eps = library(g), problem.eps
+    xp, rows = lib.xp, at_quantiles(problem.a, (lib.arange(ROWS, g, g.dtype) + 0.5) / ROWS)
+    costs = problem.excess_costs(rows, g[..., None, :]) / eps[..., None]
+    # A geometric mean for each row, of what the dtype can resolve. The least one counts, since
+    # potentials that once grew to the size of an outlier's costs would keep their rounding.
+    weights = xp.where((costs > 0) & (costs < 1 / ulp(eps)), problem.b[..., None, :], 0.0)
+    total = lib.total(weights)[..., 0]
+    means = lib.dot(weights, xp.log1p(costs))[..., 0] / total
+    typical = lib.least(xp.where(total > 0, means, math.inf))
+    stages = xp.floor((typical + math.log(FIRST_EPS)) / math.log(COOLING))
+    return xp.where((stages > 0) & (stages < math.inf), eps * COOLING**stages, eps)

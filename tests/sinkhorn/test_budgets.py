@@ -1,0 +1,120 @@
+"""What a solve asks of a device. The counts are exact, so they are held to budgets."""
+
+import numpy as np
+import pytest
+from reference import marginal_error
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits, load_sample_images
+
+import otxp
+
+torch = pytest.importorskip("torch")
+Counting = pytest.importorskip("asv_bench.counts").Counting
+
+
+def costs(workload):
+    """The benchmarks' workloads, at 300 points a side."""
+    rng = np.random.default_rng(0)
+    if workload == "digits":
+        images, labels = load_digits(return_X_y=True)
+        x, y = images[labels < 5][:300], images[labels >= 5][:300]
+    elif workload == "colors":
+        photos = load_sample_images().images
+        x, y = (rng.choice(p.reshape(-1, 3), 300, replace=False) / 255 for p in photos)
+    elif workload == "gauss2d":
+        x, y = rng.normal(size=(300, 2)), rng.normal(size=(300, 2)) * (1.5, 0.5) + (1, 0.5)
+    else:
+        x, y = (
+            rng.choice(3 * rng.normal(size=(k, 10)), 300) + rng.normal(size=(300, 10))
+            for k in (6, 5)
+        )
+    return torch.tensor(cdist(x, y, "sqeuclidean"))
+
+
+@pytest.fixture(autouse=True)
+def _portable(monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", "none")
+
+
+def counted(cost, **options):
+    with Counting() as counts:
+        solution = otxp.sinkhorn(cost, **options)
+        plan = solution.plan
+    return counts, plan, int(solution.n_iter)
+
+
+@pytest.mark.parametrize("workload", ["digits", "colors", "gauss2d", "clusters10d"])
+@pytest.mark.parametrize(("eps", "operations", "waits"), [(0.05, 900, 12), (0.01, 2600, 30), (0.001, 13000, 70)])
+def test_a_whole_solve(workload, eps, operations, waits):
+    cost = costs(workload)
+    counts, plan, _ = counted(cost, eps=eps * float(cost.mean()))
+    assert sum((plan.sum(axis) - 1 / 300).abs().sum() for axis in (0, 1)) <= 1e-6
+    assert counts.operations <= operations
+    assert counts.waits <= waits
+
+
+@pytest.mark.parametrize(("eps", "operations"), [(0.2, 750), (0.05, 850), (0.01, 1800)])
+def test_a_barycenter_without_debiasing(eps, operations):
+    x, measures = np.linspace(0, 1, 100), np.random.default_rng(0).dirichlet(np.ones(100) * 3, 3)
+    cost = (x[:, None] - x) ** 2
+    kernel, v = np.exp(-cost / (eps * cost.mean())), np.ones_like(measures)
+    for _ in range(3000):
+        t = (measures / (v @ kernel)) @ kernel
+        v = (expected := np.exp(np.log(t).mean(0))) / t
+    arrays = torch.tensor(cost), torch.tensor(measures)
+    with Counting() as counts:
+        found = otxp.barycenter(*arrays, eps=eps * cost.mean(), debias=False)
+    assert np.abs(found.numpy() - expected).sum() < 1e-5
+    assert counts.operations <= operations
+
+
+class OnTiles(Counting):
+    """Operations that read or write at least this many entries."""
+
+    def __init__(self, entries):
+        super().__init__()
+        self.entries, self.on_tiles = entries, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(operation, types, args, kwargs)
+        sizes = (x.numel() for x in (*args, result) if isinstance(x, torch.Tensor))
+        self.on_tiles += not operation.is_view and max(sizes, default=0) >= self.entries
+        return result
+
+
+@pytest.mark.parametrize(("metric", "d"), [("sqeuclidean", 3), ("cosine", 20)])
+def test_a_streamed_step_takes_five_operations_a_tile_and_no_wait_for_one(metric, d):
+    """What two tolerances have in common cancels."""
+    rng, (n, m) = np.random.default_rng(0), (1024, 2048)
+    x, y = rng.normal(size=(n, d)), rng.normal(size=(m, d)) + 0.3
+    cost = cdist(x, y, metric)
+    cloud, eps = (
+        otxp.PointCloud(*map(torch.tensor, (y, x)), metric=metric, stream=True),
+        cost.std() / 4,
+    )
+
+    def counts(tol):
+        with OnTiles(2**16) as counted:
+            solution = otxp.sinkhorn(cloud, eps=eps, tol=tol)
+        plan = np.exp((solution.f.numpy()[:, None] + solution.g.numpy() - cost.T) / eps) / (n * m)
+        assert marginal_error(plan, np.full(m, 1 / m), 1 / n) <= tol
+        return np.array([counted.on_tiles, counted.waits, int(solution.n_iter)])
+
+    on_tiles, waits, steps = counts(1e-8) - counts(1e-2)
+    tiles = -(-m // (2**18 // n))
+    assert on_tiles <= 5 * tiles * (steps + 3)  # A turn of four steps may take three in vain.
+    assert waits <= steps / 4 + 2
+
+
+def test_a_step_with_rho_costs_little_more():
+    cost = costs("gauss2d")
+
+    def per_step(**options):
+        runs = (
+            counted(cost, eps=0.05 * float(cost.mean()), tol=tol, **options) for tol in (1e-3, 1e-9)
+        )
+        (few, _, short), (many, _, long) = runs
+        return (many.operations - few.operations) / (long - short)
+
+    assert per_step() < 13
+    assert per_step(rho=float(cost.mean())) <= 1.5 * per_step()

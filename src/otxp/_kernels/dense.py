@@ -18,6 +18,8 @@ from .threads import split_over_threads
 EXP_WORK = 6
 # Rows that are summed in the input's precision before they join a float64 total.
 RUN = 256
+# Row sums are raised to these, as in `Weigh`.
+SMALLEST_FLOAT32, SMALLEST_FLOAT64 = (smallest_factor(np.empty(0, kind)) for kind in "fd")
 
 
 def _contiguous(owner: Dense | Matrix, *vectors: Array) -> bool:
@@ -234,6 +236,7 @@ def _sweep_rows(
 ) -> None:  # fmt: skip
     """Write the rows' sums to s, and add to the columns' totals. ``run`` holds zeros."""
     real, m = kernel.dtype.type, len(v)
+    floor = real(SMALLEST_FLOAT32 if kernel.itemsize == 4 else SMALLEST_FLOAT64)
     # Four rows at a time keep the processor busy. Past the end, the last row gets no weight.
     for i in range(start, stop, 4):
         i1, i2, i3 = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
@@ -242,10 +245,10 @@ def _sweep_rows(
             s0, s1 = s0 + kernel[i, j] * v[j], s1 + kernel[i1, j] * v[j]
             s2, s3 = s2 + kernel[i2, j] * v[j], s3 + kernel[i3, j] * v[j]
         s[i3], s[i2], s[i1], s[i] = s3, s2, s1, s0
-        u0 = _weigh(weights[i], s0, power)
-        u1 = _weigh(weights[i1] * real(i + 1 < stop), s1, power)
-        u2 = _weigh(weights[i2] * real(i + 2 < stop), s2, power)
-        u3 = _weigh(weights[i3] * real(i + 3 < stop), s3, power)
+        u0 = _weigh(weights[i], s0, power, floor)
+        u1 = _weigh(weights[i1] * real(i + 1 < stop), s1, power, floor)
+        u2 = _weigh(weights[i2] * real(i + 2 < stop), s2, power, floor)
+        u3 = _weigh(weights[i3] * real(i + 3 < stop), s3, power, floor)
         for j in range(m):
             run[j] += (u0 * kernel[i, j] + u1 * kernel[i1, j]) + (
                 u2 * kernel[i2, j] + u3 * kernel[i3, j]
@@ -257,9 +260,8 @@ def _sweep_rows(
 
 
 @helper
-def _weigh(weight: float, s: float, power: float) -> float:
+def _weigh(weight: float, s: float, power: float, floor: float) -> float:
     if power == -1:
         return weight * s
-    if s == 0:
-        return weight
+    s = floor if s < floor else s
     return weight / (s if power == 1 else s**power)

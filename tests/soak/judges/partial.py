@@ -114,6 +114,7 @@ def _sinkhorn(case, problem, got, posed, plan):
     size += mass * (abs(f.max()) + abs(g.max())) + posed.a @ (f.max() - f) + posed.b @ (g.max() - g)
     for name, value in claimed.values(plan).items():
         yield from compare(name, got[name], value, MODEST * case.tol * (size + abs(value)))
+    plan = plan if "iters" in case.options else claimed.plan  # Right at light rows too.
     heavy = plan.sum(1) > 1e-6 * mass
     v = problem["v"].reshape(posed.shape[1], -1)[posed.columns]
     means = plan[heavy] @ v / plan[heavy].sum(1, keepdims=True)

@@ -1,0 +1,76 @@
+"""Potentials of points whose mass is far below tol, which the error cannot see."""
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import otxp
+from otxp._sinkhorn import repair
+
+COST = (np.array([0, 0.5, 3, 3.1])[:, None] - [0.1, 0.6, 3.2, 3.3]) ** 2
+
+
+def weights(w):
+    """The two light columns want twice the mass that the two light rows have."""
+    a, b = np.array([0.5, 0.5, w, w]), np.array([0.5, 0.5, 3 * w, w])
+    return a / a.sum(), b / b.sum()
+
+
+def potentials(cost, a, b, eps, rho=np.inf):
+    """By plain iterations in the log domain, until no potential moves."""
+    g, damping = np.zeros(len(b)), 1 / (1 + eps / rho)
+    for _ in range(20_000):
+        f = -damping * eps * logsumexp((g - cost) / eps, 1, b)
+        old, g = g, -damping * eps * logsumexp((f - cost.T) / eps, 1, a)
+        if np.abs(g - old).max() < 1e-9 * eps:
+            shift = (b @ g - a @ f) / 2 if rho == np.inf else 0.0
+            return f + shift, g - shift
+    raise AssertionError("The reference has not converged.")
+
+
+@pytest.mark.parametrize("w", [1e-5, 1e-20])
+def test_light_points_that_are_each_others_partners(xp, w):
+    a, b = weights(w)
+    f, g = potentials(COST, a, b, 0.1)
+    assert w != 1e-5 or f[2] == pytest.approx(-6.31, abs=0.005)
+    solution = otxp.sinkhorn(xp(COST), a, b, eps=0.1)
+    xp.close(solution.f, f, 1e-3)
+    if xp.library != "jax":  # Each member would compile the same repair again.
+        logs = np.log(np.outer(a, b)) + (f[:, None] + g - COST) / 0.1
+        xp.close(solution.log_plan, logs, 1e-2)
+        xp.close(solution.T.project(np.arange(4.0)), np.arange(4) @ np.exp(logs) / b, 1e-2)
+
+
+@pytest.mark.parametrize("rho", [None, 20.0])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_light_cluster(rho, stream):
+    rng = np.random.default_rng(0)
+    x, y = rng.random((2, 40, 2)) + 1.5 * (np.arange(40) >= 20)[:, None]
+    a, b = (w / w.sum() for w in rng.random((2, 40)) * np.repeat([1, 1e-8], 20))
+    f, _ = potentials(((x[:, None] - y) ** 2).sum(-1), a, b, 0.1, rho or np.inf)
+    cloud = otxp.PointCloud(np.float32(x), np.float32(y), stream=stream)
+    np.testing.assert_allclose(otxp.sinkhorn(cloud, a, b, eps=0.1, rho=rho).f, f, atol=5e-3)
+
+
+def test_the_gradient_for_a_light_weight_is_its_potential(ad):
+    a, b = weights(1e-5)
+    f, _ = potentials(COST, a, b, 0.1)
+    found = ad.grad(lambda a: otxp.sinkhorn(ad(COST), a / a.sum(), b, eps=0.1).value, a)[0]
+    ad.close(found, f - a @ f, 2e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_tails_of_gaussians_are_right_and_quiet(dtype):
+    t = np.linspace(0, 1, 100)
+    a, b = (w / w.sum() for w in np.exp(-((t - [[0.2], [0.6]]) ** 2) / [[0.008], [0.02]]))
+    f, _ = potentials((t[:, None] - t) ** 2, a, b, 1e-3)
+    solution = otxp.sinkhorn(otxp.Grid(t), a.astype(dtype), b.astype(dtype), eps=1e-3)
+    np.testing.assert_allclose(solution.f, f, atol=1e-5)
+
+
+def test_potentials_that_do_not_settle_are_told_when_they_are_read(monkeypatch):
+    monkeypatch.setattr(repair, "MOST_ITERATIONS", 2)
+    solution = otxp.sinkhorn(np.float32(COST), *weights(1e-5), eps=0.1)
+    assert solution.converged
+    with pytest.warns(otxp.ConvergenceWarning, match="very light points have not settled"):
+        solution.f  # noqa: B018

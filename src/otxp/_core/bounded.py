@@ -9,7 +9,7 @@ import math
 from typing import Self
 
 from .._arrays import Array, library, replace, ulp
-from .filling import CRUMB, Filled, fill, fill_in_turn, last_filled
+from .filling import REMAINDER_ULPS, Filled, fill, fill_in_turn, last_filled
 from .kernel import Kernel, Weigh, log_of_positive, reach
 from .marginal import UNIT_ROUNDINGS, Marginal, Openings, Update
 
@@ -56,10 +56,10 @@ class Bounded(Marginal):
     def softened(self, eps: Array) -> Marginal:
         return _Softened(self.weights, self.shares, self.mass, self.moved, eps)
 
-    def demand(self, potential: Array) -> Array:
+    def target_marginal(self, potential: Array) -> Array:
         return fill_in_turn(-potential, self.shares, self.room)[0]
 
-    def earnings(self, potential: Array) -> Array:
+    def dual(self, potential: Array) -> Array:
         lib, last = library(potential), self.last(potential)
         below = lib.xp.where((potential < last) & (self.shares > 0), potential - last, 0.0)
         return last + self.room * lib.dot(self.shares, below)
@@ -68,7 +68,7 @@ class Bounded(Marginal):
         """The highest potential that gets mass if the lowest are filled first."""
         return -last_filled(-potential, self.shares, self.room)
 
-    def earnings_per_share(self, excess: Array) -> Array:
+    def dual_gradient(self, excess: Array) -> Array:
         return self.room * self.below_ceiling(excess)
 
     def penalty(self, divergence: Array) -> float:
@@ -86,12 +86,9 @@ class Bounded(Marginal):
         far = FAR * reach(potential) * lib.constant(eps)
         return lib.clip(last - potential, -far, far) / eps, last
 
-    def damped(self, softmin: Array, eps: Array) -> Array:
+    def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
         xp, (filled, ceiling) = library(softmin).xp, self.filled(softmin, eps)
         return xp.where(filled.free, ceiling, softmin + eps * xp.log(self.room))
-
-    def best(self, softmin: Array, level: Array, eps: Array) -> Array:
-        return self.damped(softmin, eps)
 
     def cooled(self, potential: Array, old: Array, new: Array) -> Array:
         return potential
@@ -109,10 +106,10 @@ class Bounded(Marginal):
 class _Softened(Bounded):
     eps: Array
 
-    def demand(self, potential: Array) -> Array:
+    def target_marginal(self, potential: Array) -> Array:
         return self.shares * library(potential).xp.exp(self.filled(potential, self.eps)[0].logs)
 
-    def earnings(self, potential: Array) -> Array:
+    def dual(self, potential: Array) -> Array:
         lib, (filled, ceiling) = library(potential), self.filled(potential, self.eps)
         xp = lib.xp
         below = (potential - ceiling) + self.eps * xp.log(self.room)
@@ -143,7 +140,7 @@ class BoundedRows(_BoundedUpdate):
     def _at(self, s: Array) -> Filled:
         return self.filled(log_of_positive(s))
 
-    def demand(self, z: Array) -> Array:
+    def target_marginal(self, z: Array) -> Array:
         return self.masses(self.filled(-z))
 
     def row_sums(self, s: Array) -> Array:
@@ -170,7 +167,7 @@ class BoundedRows(_BoundedUpdate):
         rise = new.level - old.level
         gain = rise + self._gained((self.masses(old), self.masses(new)), below, df - rise)
         # What the rounding of the levels may hide must not count against a step.
-        return gain + CRUMB * ulp(s) * (1 + xp.abs(old.level))
+        return gain + REMAINDER_ULPS * ulp(s) * (1 + xp.abs(old.level))
 
 
 class BoundedColumns(_BoundedUpdate):

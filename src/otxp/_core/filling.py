@@ -11,7 +11,7 @@ from .kernel import over
 
 # Mass that full points leave over is put down to rounding up to this many ulps. Otherwise k of n
 # equal weights would leave a crumb for the next point, which may be an outlier.
-CRUMB = 4
+REMAINDER_ULPS = 4
 # What a running sum in float64 may add to a crumb, at any length.
 RUNNING_ERROR = 1e-11
 # The largest exponent in a running sum. A point so far above the last to fill is full.
@@ -35,7 +35,7 @@ class _Queue(NamedTuple):
 
 def _queue(logs: Array, shares: Array, room: Array) -> _Queue:
     lib = library(logs)
-    xp, wide, crumb = lib.xp, lib.floats(logs)[1], CRUMB * ulp(logs)
+    xp, wide, crumb = lib.xp, lib.floats(logs)[1], REMAINDER_ULPS * ulp(logs)
     crumb += min(logs.shape[-1] * lib.ulp(wide), RUNNING_ERROR)
     logs, shares, room = lib.constant((logs, shares, room))
     order = xp.argsort(logs, axis=-1, stable=False)

@@ -44,15 +44,15 @@ class Marginal(Record):
         """This side as a function of its soft minimum, given that its potential is the best one."""
 
     @abstractmethod
-    def demand(self, potential: Array) -> Array:
+    def target_marginal(self, potential: Array) -> Array:
         """The shares that this side asks for at a potential."""
 
     @abstractmethod
-    def earnings(self, potential: Array) -> Array:
+    def dual(self, potential: Array) -> Array:
         """This side's term of the dual objective. Its gradient is the demand."""
 
     @abstractmethod
-    def earnings_per_share(self, excess: Array) -> Array:
+    def dual_gradient(self, excess: Array) -> Array:
         """The gradient of the earnings for the shares, at a potential that earns 0."""
 
     @abstractmethod
@@ -60,11 +60,7 @@ class Marginal(Record):
         """The price of a marginal at this KL divergence from the weights."""
 
     @abstractmethod
-    def damped(self, softmin: Array, eps: Array) -> Array:
-        """The best potential for a soft minimum that earns 0."""
-
-    @abstractmethod
-    def best(self, softmin: Array, level: Array, eps: Array) -> Array:
+    def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
         """The best potential for a soft minimum that earns ``level``."""
 
     @abstractmethod
@@ -77,11 +73,11 @@ class Marginal(Record):
 
     def as_rows(self, F: Array, eps: Array) -> "Update":
         """The `update` of rows whose soft minimum is close to F."""
-        return self.update(self.softened(eps).demand(F), eps)
+        return self.update(self.softened(eps).target_marginal(F), eps)
 
     def as_columns(self, g: Array, eps: Array) -> "Update":
         """The `update` of columns whose potential is close to g."""
-        return self.update(self.demand(g), eps)
+        return self.update(self.target_marginal(g), eps)
 
     def lets_go(self, eps: Array) -> Array:
         """Whether a point may be left without mass."""
@@ -112,7 +108,7 @@ class Update(Record):
         """The move in units of eps."""
         return z
 
-    def demand(self, z: Array) -> Array:
+    def target_marginal(self, z: Array) -> Array:
         return self.shares
 
     @property
@@ -126,7 +122,7 @@ class Update(Record):
 
     def wanted(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Openings | None]:
         """The `demand` of columns that have these ``sums``, which are known down to ``floor``."""
-        return self.demand(z), None
+        return self.target_marginal(z), None
 
     def free(self, s: Array) -> Array | None:
         """The rows whose sums are held only in total, if there can be any."""
@@ -165,22 +161,19 @@ class Fixed(Marginal):
     def softened(self, eps: Array) -> Marginal:
         return self
 
-    def demand(self, potential: Array) -> Array:
+    def target_marginal(self, potential: Array) -> Array:
         return self.shares
 
-    def earnings(self, potential: Array) -> Array:
+    def dual(self, potential: Array) -> Array:
         return library(potential).dot(self.shares, potential)
 
-    def earnings_per_share(self, excess: Array) -> Array:
+    def dual_gradient(self, excess: Array) -> Array:
         return excess
 
     def penalty(self, divergence: Array) -> float:
         return 0.0
 
-    def damped(self, softmin: Array, eps: Array) -> Array:
-        return softmin
-
-    def best(self, softmin: Array, level: Array, eps: Array) -> Array:
+    def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
         return softmin
 
     def cooled(self, potential: Array, old: Array, new: Array) -> Array:
@@ -212,18 +205,18 @@ class Relaxed(Marginal):
     def softened(self, eps: Array) -> Marginal:
         return replace(self, rho=self.rho + eps)
 
-    def demand(self, potential: Array) -> Array:
+    def target_marginal(self, potential: Array) -> Array:
         lib = library(potential)
         least = -lib.largest(lib.xp.where(self.shares > 0, -lib.constant(potential), -math.inf))
         exponent = bounded((least - potential) * self.slack, self.shares)
         return _of_mass_one(self.shares * lib.xp.exp(exponent))
 
-    def earnings(self, potential: Array) -> Array:
+    def dual(self, potential: Array) -> Array:
         lib, (finite, rho) = library(potential), self._finite_rho
         soft = soft_minimum(potential, self.shares, rho)
         return lib.xp.where(finite, soft, lib.dot(self.shares, potential))
 
-    def earnings_per_share(self, excess: Array) -> Array:
+    def dual_gradient(self, excess: Array) -> Array:
         xp, (finite, rho) = library(excess).xp, self._finite_rho
         return xp.where(finite, -rho * xp.expm1(bounded(-excess / rho, self.shares)), excess)
 
@@ -231,17 +224,16 @@ class Relaxed(Marginal):
         finite, rho = self._finite_rho
         return library(rho).xp.where(finite, rho * divergence, 0.0)
 
-    def damped(self, softmin: Array, eps: Array) -> Array:
-        return self.damping(eps) * softmin
-
-    def best(self, softmin: Array, level: Array, eps: Array) -> Array:
-        # As a mean, since a difference from a huge level would round the soft minimum away.
+    def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
         damping = self.damping(eps)
+        if level is None:
+            return damping * softmin
+        # As a mean, since a difference from a huge level would round the soft minimum away.
         return damping * softmin + (eps * self.slack * damping) * level
 
     def cooled(self, potential: Array, old: Array, new: Array) -> Array:
         change = self.damping(new) / self.damping(old) - 1
-        return potential + change * (potential - self.earnings(potential))
+        return potential + change * (potential - self.dual(potential))
 
     def update(self, demand: Array, eps: Array) -> Update:
         return _RelaxedUpdate(demand, self.damping(eps), eps / (self.rho + eps))
@@ -254,7 +246,7 @@ class _RelaxedUpdate(Update):
     def damped(self, z: Array) -> Array:
         return self.damping * z
 
-    def demand(self, z: Array) -> Array:
+    def target_marginal(self, z: Array) -> Array:
         return _of_mass_one(self.shares * library(z).xp.exp(-self.give * z))
 
     @property

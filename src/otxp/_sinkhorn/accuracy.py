@@ -6,7 +6,7 @@ is weighed by how far that mass may have to go.
 """
 
 from .._arrays import Array, library, ulp
-from .._core.filling import CRUMB
+from .._core.filling import REMAINDER_ULPS
 from .._core.kernel import reach
 from .iteration import Found
 from .mass import growth
@@ -33,10 +33,10 @@ def reported_error(
 ) -> Array:
     """The error of the marginals, plus that of the value if it is above ``options.tol``."""
     lib, scaling = library(value), found.scaling
-    xp, weighted = lib.xp, lib.dot(weights, found.miss)
+    xp, weighted = lib.xp, lib.dot(weights, found.residuals)
     if options.focus is Focus.COLUMNS:
-        return lib.total(found.miss)
-    miss = lib.total(found.miss)
+        return lib.total(found.residuals)
+    miss = lib.total(found.residuals)
     error, reached = miss + rounding(problem, scaling), miss <= options.tol
     if problem.relaxed:
         # Users get the error as a share of the mass that they gave. That would hide a failure where
@@ -47,7 +47,7 @@ def reported_error(
         return error
     # The value may also be a small difference of large potentials.
     size = lib.dot(scaling.rows(problem), xp.abs(scaling.softmin))
-    size = size + lib.dot(found.demand, xp.abs(scaling.g))
+    size = size + lib.dot(found.targets, xp.abs(scaling.g))
     of_value = xp.maximum(weighted, ulp(size) * size / _allowed(problem, value)) / TOLERATED
     return xp.where((of_value > options.tol) & reached, error + of_value, error)
 
@@ -65,7 +65,7 @@ def rounding(problem: Entropic, scaling: Scaling) -> Array:
     size = lib.dot(problem.source.shares, lib.xp.abs(scaling.log_s))
     size = size + lib.dot(problem.target.shares, lib.xp.abs(scaling.w))
     if problem.partial:  # Its rows may leave a rounding remainder, and have a rounded level.
-        size = size + 2 * CRUMB + lib.xp.log(problem.bounds[0].room)
+        size = size + 2 * REMAINDER_ULPS + lib.xp.log(problem.bounds[0].room)
     own = (lib.at_most(size, 2 * reach(size)) + ERROR_ROUNDINGS) * ulp(size)
     return own if problem.cost.has_blocks else own + pass_rounding(problem, scaling)
 
@@ -74,7 +74,7 @@ def pass_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
     """The part of `rounding` that is due to passes which never form the plan's entries."""
     if problem.cost.has_blocks:
         return 0.0
-    lib, shares = library(scaling.g), problem.target.demand(scaling.g)
+    lib, shares = library(scaling.g), problem.target.target_marginal(scaling.g)
     G = lib.xp.where(shares > 0, scaling.G, 0.0)
     size = lib.dot(scaling.rows(problem), lib.xp.abs(scaling.F)) + lib.dot(shares, lib.xp.abs(G))
     exponents = PASS_ROUNDINGS * lib.ulp(lib.floats(size)[1]) * size / problem.eps
@@ -101,7 +101,7 @@ def error_weights(
 
     That is ``least`` or more, except where rounding would put tol out of reach. It is at least 1.
     """
-    lib, demand, scaling = library(value), found.demand, found.scaling
+    lib, demand, scaling = library(value), found.targets, found.scaling
     xp = lib.xp
     if distances is None:
         weights = least * xp.ones_like(demand)

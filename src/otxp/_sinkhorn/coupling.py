@@ -145,7 +145,7 @@ class Scaled(Coupling):
             lib, source = library(softmin), problem.bounds[0]
             logs = (source.filled(softmin, problem.eps)[1] - softmin) / problem.eps
             return log_of_masses(problem.a) + lib.at_most(logs - lib.xp.log(source.room), 0.0)
-        excess = softmin - problem.rows.earnings(softmin)
+        excess = softmin - problem.rows.dual(softmin)
         return log_of_masses(problem.a) + (self.masses().over_a - problem.rows.slack * excess)
 
     def totals(self, x: Array, *, side: int) -> Array:
@@ -183,7 +183,7 @@ class Scaled(Coupling):
 
     def _faint_columns(self, scaling: Scaling) -> Array:
         target, g = library(scaling.g).constant((self.problem.target, scaling.g))
-        demand = target.demand(g)
+        demand = target.target_marginal(g)
         return demand <= negligible(demand)
 
     def _sees_all_columns(self, scaling: Scaling) -> bool:
@@ -326,9 +326,9 @@ class Converged(Scaled):
         tracked = problem.relaxed and lib.may_differentiate(scaling)
         if tracked and not self._sees_all_columns(scaling):
             # The implicit derivative goes through the kernel, and so misses the faint columns.
-            level_b = problem.target.earnings(g)
+            level_b = problem.target.dual(g)
             other = self._from_rows(scaling)[0].potentials(problem.eps)[0]
-            best = problem.target.best(other, level_b, problem.eps)
+            best = problem.target.prox(other, problem.eps, level_b)
             faint = self._faint_columns(scaling)
             g = lib.xp.where(faint, lib.constant(g) + (best - lib.constant(best)), g)
         return softmin, g

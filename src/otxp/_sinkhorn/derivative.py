@@ -53,8 +53,8 @@ def _implicit_rule(options: Options, vectors: Array, inputs: Inputs) -> Callable
         if not problem.balanced:
             g, eps = there.potentials(near.eps)[1], problem.eps
             # Far columns have no demand, and the rounding of their terms would swamp the rest.
-            excess = xp.where(t > 0, g - problem.target.earnings(scaling.g), 0.0)
-            residual = problem.target.damped(residual - near.target.slack * excess, eps)
+            excess = xp.where(t > 0, g - problem.target.dual(scaling.g), 0.0)
+            residual = problem.target.prox(residual - near.target.slack * excess, eps)
         change = residual - lib.constant(residual)
         # The solve weighs columns by their mass. One more iteration brings the faint ones along.
         weights_move = any(
@@ -88,10 +88,10 @@ def _envelope_rule(options: Options, value: Array, inputs: Inputs) -> Callable[[
     excess_a, excess_b, rows = softmin - level_a, g - level_b, scaling.rows(problem)
     plan = scaling.F, scaling.G, eps, scaling.u(rows), scaling.v(target.shares)
     transport_cost = cost.linearised(*plan)
-    by_a = problem.rows.earnings_per_share(excess_a)
-    by_b = target.earnings_per_share(excess_b) / target.damping(eps)
+    by_a = problem.rows.dual_gradient(excess_a)
+    by_b = target.dual_gradient(excess_b) / target.damping(eps)
     # Each marginal's KL divergence from its shares, times rho + eps for rows and rho for columns.
-    spent_a, spent_b = -lib.dot(rows, excess_a), -lib.dot(target.demand(g), excess_b)
+    spent_a, spent_b = -lib.dot(rows, excess_a), -lib.dot(target.target_marginal(g), excess_b)
 
     def moved(inputs: Inputs) -> Array:
         near = inputs[0]
@@ -99,7 +99,7 @@ def _envelope_rule(options: Options, value: Array, inputs: Inputs) -> Callable[[
         total = total + near.source.penalty(spent_a * problem.rows.slack)
         total = total + near.target.penalty(spent_b * target.slack)
         if near.eps is not eps:
-            penalties = problem.source.damped(spent_a, eps) + spent_b
+            penalties = problem.source.prox(spent_a, eps) + spent_b
             total = total + near.eps * ((value - penalties - cost.transport_cost(*plan)) / eps)
         return total + transport_cost(near.cost)
 

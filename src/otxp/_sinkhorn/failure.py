@@ -41,7 +41,7 @@ def _earnings(problem: Problem, f: Array, g: Array) -> tuple[Array, Array]:
     """The dual value of a partial problem at feasible duals, and the size of its terms."""
     lib, lower, size = library(f), 0 * problem.moved, 0 * problem.moved
     for side, x in zip(problem.bounds, (f, g), strict=True):
-        masses = problem.moved * side.demand(x)
+        masses = problem.moved * side.target_marginal(x)
         x = lib.xp.where(masses == 0, 0.0, x)
         lower, size = lower + lib.dot(masses, x), size + lib.dot(masses, lib.xp.abs(x))
     return lower, size

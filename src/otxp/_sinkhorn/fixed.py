@@ -76,8 +76,8 @@ def response(problem: Entropic, softmin: Array) -> Array:
     if problem.balanced:  # The masses would only move a constant between f and g.
         return softmin
     if problem.partial:
-        return problem.source.damped(softmin, problem.eps)
-    return problem.source.damped(softmin - problem.eps * problem.target.log_mass, problem.eps)
+        return problem.source.prox(softmin, problem.eps)
+    return problem.source.prox(softmin - problem.eps * problem.target.log_mass, problem.eps)
 
 
 def update(transform: Transform, problem: Entropic, g: Array) -> Array:
@@ -140,12 +140,12 @@ class Halfway(Stage):
         side, xp = problem.transposed if self.of_g else problem, library(self.F).xp
         assert isinstance(side.cost, Dense)
         terms = side.cost.kernel(self.F, self.G, problem.eps).matrix
-        cotangent = side.source.damped(after.g, problem.eps) if self.of_g else after.softmin
+        cotangent = side.source.prox(after.g, problem.eps) if self.of_g else after.softmin
         terms *= (cotangent * xp.exp(-self.log_s))[..., None]
         moved = -xp.sum(terms, axis=-2)
         cost = after.plus(terms.mT if side.cost.flipped else terms)
         if self.of_g:
-            return Pulled(cost, problem.source.damped(moved, problem.eps), xp.zeros_like(after.g))
+            return Pulled(cost, problem.source.prox(moved, problem.eps), xp.zeros_like(after.g))
         return Pulled(cost, after.softmin, after.g + moved)
 
 

@@ -35,7 +35,7 @@ class Task(NamedTuple):
 class Sums(NamedTuple):
     s: Array  # K v
     columns: Array
-    demand: Array  # What the column sums should be.
+    targets: Array  # What the column sums should be.
     openings: Openings | None = None
 
 
@@ -43,8 +43,8 @@ class Found(NamedTuple):
     """A scaling, and how well the column sums of its plan meet their targets."""
 
     scaling: Scaling
-    demand: Array
-    miss: Array  # The distance of each column's sum from its demand.
+    targets: Array
+    residuals: Array  # The distance of each column's sum from its target.
     faint: Array  # The columns that are too light for a kernel to tell their sums.
 
 
@@ -58,7 +58,7 @@ class Sinkhorn(Record):
     G: Array
     g: Array
     floor: Array  # Added to masses, so that a column of none has a residual of none.
-    faint: Array  # The columns whose demand is not far above that.
+    faint: Array  # The columns whose target is not far above that.
     weights: Array
 
     @classmethod
@@ -84,12 +84,12 @@ class Sinkhorn(Record):
         xp = lib.xp
         v = xp.exp(self.columns.damped(z))
         s, t = self.rows.sweep(self.kernel, v)
-        demand, openings = self.columns.wanted(z, columns := v * t, self.floor)
-        columns = self.rows.normalised(columns, demand)
-        weight = demand + self.floor
+        targets, openings = self.columns.wanted(z, columns := v * t, self.floor)
+        columns = self.rows.normalised(columns, targets)
+        weight = targets + self.floor
         residual = xp.log(weight / (columns + self.floor))
-        error = lib.dot(self.weights, xp.abs(columns - demand))
-        return Point(z, residual, weight, error, Sums(s, columns, demand, openings))
+        error = lib.dot(self.weights, xp.abs(columns - targets))
+        return Point(z, residual, weight, error, Sums(s, columns, targets, openings))
 
     def improves(self, old: Point[Sums], new: Point[Sums]) -> Array:
         """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
@@ -102,7 +102,7 @@ class Sinkhorn(Record):
         floor = xp.finfo(new.z.dtype).smallest_normal
         dz, df = new.z - old.z, xp.log((old.sums.s + floor) / (new.sums.s + floor))
         gain = rows.gain_of_rows(old.sums.s, df) + columns.gain_of_columns(
-            old.sums.demand, old.z, dz
+            old.sums.targets, old.z, dz
         )
         wanted = SUFFICIENT * columns.damped(old.residual) - 2 * ulp(dz) * xp.abs(dz)
         return gain + 2 * ulp(dz) >= lib.dot(old.weight, wanted)
@@ -116,12 +116,12 @@ class Sinkhorn(Record):
         # A failure anywhere in a problem must show in every one of its results.
         w = w + 0 * point.error
         scaling = Scaling(self.g + eps * w, self.F - eps * log_s, self.F, self.G, beta, w, log_s)
-        _, columns, demand, _ = point.sums
+        _, columns, targets, _ = point.sums
         return Found(
             scaling,
-            demand,
-            namespace(b).abs(columns - demand),
-            self.faint if self.problem.balanced else demand <= FAINT * self.floor,
+            targets,
+            namespace(b).abs(columns - targets),
+            self.faint if self.problem.balanced else targets <= FAINT * self.floor,
         )
 
     def next_potential(self, point: Point[Sums], eps: Array) -> Array:

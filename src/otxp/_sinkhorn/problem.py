@@ -50,7 +50,7 @@ class Entropic(Problem):
 
     def levels(self, softmin: Array, g: Array) -> tuple[Array, Array]:
         """What each side earns of the dual objective."""
-        return self.rows.earnings(softmin), self.target.earnings(g)
+        return self.rows.dual(softmin), self.target.dual(g)
 
     def dual_value(self, softmin: Array, g: Array) -> Array:
         """The dual objective, which at the optimum is the value of the plan of mass 1."""
@@ -61,7 +61,7 @@ class Entropic(Problem):
         """The f for which a b exp((f + g - C) / eps), in shares, is the best plan of mass 1."""
         if isinstance(self.source, Fixed):
             return softmin
-        return self.source.best(softmin, self.rows.earnings(softmin), self.eps)
+        return self.source.prox(softmin, self.eps, self.rows.dual(softmin))
 
     def recentred(self, softmin: Array, g: Array) -> Array:
         """g plus a constant, so that the potentials are no larger than they need be.

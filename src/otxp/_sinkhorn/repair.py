@@ -34,7 +34,12 @@ HOT = 30.0
 
 def unsettled_columns(found: Found, tol: float) -> Array:
     """The columns whose potentials may be far off, although the error is within ``tol``."""
-    lib, demand, miss, share = library(found.demand), found.demand, found.miss, math.sqrt(tol)
+    lib, demand, miss, share = (
+        library(found.targets),
+        found.targets,
+        found.residuals,
+        math.sqrt(tol),
+    )
     # Columns this light can be off by this share, and all together add less than tol to the error.
     light = (2 * demand + miss < share / demand.shape[-1]) & (miss > 10 * tol * demand)
     return light | found.faint | (miss > FAR_OFF * demand) & (lib.total(miss) <= tol)
@@ -98,14 +103,14 @@ def with_settled_columns(
 
 def _best_potential(problem: Entropic, g: Array, softmin: Array) -> Array:
     """The second half of a plain iteration from g, in the log domain."""
-    return best_response(problem.transposed, problem.best_f(softmin), problem.target.earnings(g))
+    return best_response(problem.transposed, problem.best_f(softmin), problem.target.dual(g))
 
 
 def _absorbed(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> Scaling:
     """Give the chosen columns the potential g, and build a kernel that sees them."""
     lib, eps, b = library(g), problem.eps, problem.target.shares
     xp = lib.xp
-    demand, excess = problem.target.demand(g), g - problem.target.earnings(g)
+    demand, excess = problem.target.target_marginal(g), g - problem.target.dual(g)
     beta = raised(b, xp.log(negligible(demand)) + problem.target.slack * excess)
     beta = xp.where(chosen, beta, scaling.beta)
     F = c_transform(problem, xp.where(chosen, g + eps * xp.log(b), scaling.G))
@@ -142,12 +147,12 @@ def with_all_digits(problem: Entropic, scaling: Scaling, *, tol: float) -> Scali
 
     def response(problem: Entropic, g: Array) -> Array:
         softmin = exact_transform(problem, g)
-        return problem.source.damped(softmin - problem.rows.earnings(softmin), problem.eps)
+        return problem.source.prox(softmin - problem.rows.dual(softmin), problem.eps)
 
     def iterated(scaling: Scaling) -> Scaling:
         g = response(problem.transposed, response(problem, scaling.g))
         # A light point far away must not move by more, or its potential would not be the plan's.
-        old = scaling.g - problem.target.earnings(scaling.g)
+        old = scaling.g - problem.target.dual(scaling.g)
         close = lib.xp.abs(g - old) <= max(10 * tol, ulp(g) ** 0.75) * problem.eps
         g = lib.xp.where(close, g, old)
         return lib.select(hot, replace(scaling, g=g, softmin=exact_transform(problem, g)), scaling)

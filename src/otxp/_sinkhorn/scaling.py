@@ -50,7 +50,7 @@ class Scaling(Record):
         """The row sums that go best with g."""
         if problem.balanced:
             return problem.source.shares
-        return problem.source.as_rows(self.F, problem.eps).demand(-self.log_s)
+        return problem.source.as_rows(self.F, problem.eps).target_marginal(-self.log_s)
 
     def v(self, b: Array) -> Array:
         return b / self.beta * namespace(b).exp(self.w)
@@ -126,7 +126,7 @@ def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, None]:
 
 def best_response(problem: Entropic, g: Array, level: Array) -> Array:
     """The best f for ``g``, among those that earn about ``level``."""
-    return problem.source.best(soft_transform(problem, g), level, problem.eps)
+    return problem.source.prox(soft_transform(problem, g), problem.eps, level)
 
 
 def c_transform(problem: Entropic, g: Array) -> Array:

@@ -133,11 +133,11 @@ def _reweighted(problem: Entropic, runs: _Runs, options: Options) -> _Runs:
         # The estimate is pessimistic. If a run for its sake fails without meeting a plateau, it is
         # dropped, except at columns whose sum is off by half. That happens in float32, where
         # rounding a potential may change it by several eps.
-        dropped = missed & left & ~schedule.reheated & (2 * found.miss < found.demand)
+        dropped = missed & left & ~schedule.reheated & (2 * found.residuals < found.targets)
         distances = xp.where(dropped, 0.0, distances)
     grown = accuracy.magnification(problem, found, runs.value, options)
     weights = accuracy.error_weights(problem, found, distances, runs.value, grown, options)
-    error, weighted = grown * lib.total(found.miss), lib.dot(weights, found.miss)
+    error, weighted = grown * lib.total(found.residuals), lib.dot(weights, found.residuals)
     again = left & (
         weighted
         > xp.where(

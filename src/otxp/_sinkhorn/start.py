@@ -42,7 +42,7 @@ def cold_start(problem: Entropic, coarse: Coarse | None, solve: Guess, options: 
     scaling, n_iter = solve(cheaper, coarse_stop(coarse, options), coarse.coarser())
 
     def response(cost: Cost, b: Array) -> Array:
-        across, level = cheaper.on(cost, cheaper.a, b), cheaper.target.earnings(scaling.g)
+        across, level = cheaper.on(cost, cheaper.a, b), cheaper.target.dual(scaling.g)
         return best_response(across.transposed, cheaper.best_f(scaling.softmin), level)
 
     same_pairs = coarse.cost.shape == problem.cost.shape
@@ -68,7 +68,7 @@ def first_potential(problem: Entropic) -> Array:
     g = c_transform(problem.transposed, xp.where(problem.a > 0, 0 * problem.a, -math.inf))
     if problem.partial:
         return warm_start(problem, xp.minimum(g, problem.bounds[1].last(g)))
-    return g if problem.balanced else warm_start(problem, problem.target.damped(g, problem.eps))
+    return g if problem.balanced else warm_start(problem, problem.target.prox(g, problem.eps))
 
 
 def warm_start(problem: Entropic, g: Array) -> Array:

@@ -50,7 +50,7 @@ class Symmetric(Sinkhorn):
         return lib.xp.stack(zs, axis=-2), self.columns.shares
 
     def evaluate(self, z: Array) -> Point[Sums]:
-        lib, (excess, s), demand = library(z), self._excess(z), self.columns.demand(z)
+        lib, (excess, s), demand = library(z), self._excess(z), self.columns.target_marginal(z)
         miss = demand * lib.xp.expm1(excess)
         error, sums = lib.dot(self.weights, lib.xp.abs(miss)), Sums(s, demand + miss, demand)
         return Point(z, self._residual(excess), demand + self.floor, error, sums)

@@ -77,7 +77,7 @@ class Unrolled(Scaled):
         problem, eps = self.problem, self.problem.eps
         if not problem.relaxed:
             return best_mass(problem, eps)
-        level = problem.rows.earnings(scaling.potentials(eps)[0])
+        level = problem.rows.dual(scaling.potentials(eps)[0])
         return mass_at(problem, (eps * problem.target.log_mass - level) * problem.rows.slack)
 
     def mass(self, scaling: Scaling) -> Array:
@@ -100,7 +100,7 @@ class Unrolled(Scaled):
             scaling.potentials(problem.eps),
         )
         columns = self._shares(scaling)[1]
-        value = problem.rows.earnings(softmin) + lib.dot(columns, g)
+        value = problem.rows.dual(softmin) + lib.dot(columns, g)
         if not problem.relaxed:
             return value
         # KL(columns | b), in a form whose rounding a large rho does not magnify.

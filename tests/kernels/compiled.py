@@ -7,13 +7,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from otxp._core.problem import Problem
 from otxp._costs.cloud import between
 from otxp._costs.dense import Dense
-from otxp._sinkhorn.iteration import Task
-from otxp._sinkhorn.problem import Entropic
-from otxp._sinkhorn.options import Options
-from otxp._kernels.cuda import dense, solve, streamed
+from otxp._kernels.cuda import dense, streamed
 
 # Bytes that a program may have on the cards of sm_86 and sm_89, which have the least.
 SHARED_MEMORY = 99 * 1024
@@ -31,14 +27,12 @@ def main(capability):
         get_current_device=lambda: 0, get_current_stream=id, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(absent)
-    for module in dense, solve, streamed:
+    for module in dense, streamed:
         module.launch, module.processors = compile_only, lambda _: 100
 
     ones = torch.ones(256)
     cost, eps = Dense(torch.ones(256, 256)), ones[:1]
     dense.plan(cost, ones, ones, eps, ones, ones)
-    task = Task(Entropic.of(Problem.between(cost, ones, ones), eps), ones)
-    solve.solve(task, None, stop=Options(1e-4, 100))
     low, high = (
         between(x, x, ones, metric="sqeuclidean", stream=True)
         for x in (torch.ones(256, 3), torch.ones(256, 100))

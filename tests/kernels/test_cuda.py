@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -21,14 +20,11 @@ from otxp._costs.computed import Tiles
 from otxp._costs.dense import Dense
 from otxp._costs.squares import by_factors
 from otxp._costs.streamed import Quadratic
-from otxp._sinkhorn.acceleration import REFRESH_EVERY
-from otxp._sinkhorn.thin import thin_solve
-from otxp._kernels import gate, trial
+from otxp._kernels import gate, self_test
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 cuda = pytest.importorskip("otxp._kernels.cuda")
-Counting = pytest.importorskip("asv_bench.counts").Counting
 REAL = torch.cuda.is_available()
 DEVICE = "cuda" if REAL else "cpu"
 # The interpreter takes milliseconds for each tile, and computes with NumPy's warnings on.
@@ -83,7 +79,7 @@ def calls(put, dtype, d, flipped):
 def test_each_kernel_gives_what_its_portable_twin_gives(put, dtype, d, flipped, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", "none")
     arguments = calls(put, dtype, d, flipped)
-    assert gate.CUDA_TWINS.keys() - arguments.keys() == {thin_solve, Quadratic.is_worth_folding}
+    assert gate.CUDA_TWINS.keys() - arguments.keys() == {Quadratic.is_worth_folding}
     for portable, args in arguments.items():
         if portable is by_factors and d < 5:
             continue
@@ -126,16 +122,13 @@ def clouds(count, n, m):
 
 
 @pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("float64", 1e-6)])
-def test_one_launch_solves_a_padded_batch(put, dtype, tol, monkeypatch):
-    """An easy problem, one that needs annealing, and one with junk at zero weights."""
+def test_a_padded_batch_is_solved_on_fused_passes(put, dtype, tol):
+    """An easy problem, one that needs annealing, and one with NaN and inf at zero weights."""
     (cost, a, b), eps = clouds(3, *((300, 700) if REAL else (20, 35))), np.array([1, 0.1, 1])
     a[2, :4], b[2, :2] = 0, 0
     a, b = (w / w.sum(-1, keepdims=True) for w in (a, b))
     expected = [entropic(*problem)[0] for problem in zip(cost, a, b, eps, strict=True)]
     cost[2, 0], cost[2, :, 1] = np.nan, np.inf
-    monkeypatch.setattr(
-        "otxp._sinkhorn.driver._stage", lambda *_: pytest.fail("left to the driver")
-    )
     given = [put(x, dtype) for x in (cost, a, b)]
     cold = otxp.sinkhorn(*given, eps=eps)
     warm = otxp.sinkhorn(*given, eps=eps, init=cold, tol=2 * tol)
@@ -147,87 +140,20 @@ def test_one_launch_solves_a_padded_batch(put, dtype, tol, monkeypatch):
         assert (miss <= solution.error.cpu().numpy()).all()
 
 
-@pytest.mark.skipif(REAL, reason="a GPU runs the members at once by itself")
-def test_a_team_of_threads_solves_a_problem(put, monkeypatch):
-    """The interpreter runs one program after another, but those of a team wait for each other."""
-    interpreter, own = pytest.importorskip("triton.runtime.interpreter"), threading.local()
-    builder, threads, parsing = interpreter.interpreter_builder, [], threading.Lock()
-    body = cuda.solve.programs.solve_many.rewrite()
-
-    def member(number, arguments):
-        own.number = interpreter.TensorHandle(np.int32([number]), cuda.team.tl.int32)
-        body(**arguments)
-
-    def start(**arguments):
-        number = builder.grid_idx[0]
-        threads.append(threading.Thread(target=member, args=(number, arguments), daemon=True))
-        threads[-1].start()
-        for thread in threads * (len(threads) == builder.grid_dim[0]):
-            thread.join(60)
-
-    class Executor(interpreter.GridExecutor):
-        @property
-        def fn(self):
-            """What is inspected before the grid is set, and what is called after."""
-            return start if builder.grid_dim else body
-
-        @fn.setter
-        def fn(self, _):
-            builder.grid_dim = None
-
-    def rewrite(function, parse=interpreter.InterpretedFunction.rewrite):
-        with parsing:  # Python 3.11 cannot parse in two threads at once.
-            return parse(function)
-
-    monkeypatch.setattr(interpreter.InterpretedFunction, "rewrite", rewrite)
-    monkeypatch.setattr(interpreter, "GridExecutor", Executor)
-    monkeypatch.setattr(builder, "create_get_program_id", lambda axis: own.number)
-    monkeypatch.setattr(cuda.solve, "processors", lambda _: 3)
-    monkeypatch.setattr(cuda.solve, "PER_MEMBER", 1)
-    monkeypatch.setattr(
-        "otxp._sinkhorn.driver._stage", lambda *_: pytest.fail("left to the driver")
-    )
-    cost, a, b = (x[0] for x in clouds(1, 50, 40))
-    solution = otxp.sinkhorn(put(cost), a, b, eps=0.2)
-    monkeypatch.setenv("OTXP_KERNELS", "none")
-    assert len(threads) == 3
-    assert solution.n_iter > REFRESH_EVERY
-    assert_same_plan(solution.plan, entropic(cost, a, b, 0.2)[0], 1e-3)
-
-
-def test_an_ordinary_solve_takes_a_fixed_number_of_operations_and_waits(put, monkeypatch):
-    dispatch, launch = pytest.importorskip("torch.utils._python_dispatch"), cuda.triton_.launch
-
-    def counted_launch(*arguments, **constants):
-        counts.operations += 1
-        with dispatch._disable_current_modes():  # The interpreter copies its arguments.
-            launch(*arguments, **constants)
-
-    for module in cuda.solve, cuda.dense:
-        monkeypatch.setattr(module, "launch", counted_launch)
-    given = [put(x) for x in clouds(2, 20, 12)]
-    with Counting() as counts:
-        plan = otxp.sinkhorn(*given, eps=0.5).plan
-    assert (marginal_error(plan.cpu(), *(w.cpu().numpy() for w in given[1:])) <= 1e-4).all()
-    assert counts.operations <= 61
-    assert counts.waits <= 4
-
-
-def test_a_function_without_a_twin_stays_portable(put):
-    """`rho` keeps the one launch out, and few iterations the thin steps: so this is the driver."""
+def test_an_unbalanced_problem_is_solved_on_fused_passes(put):
     cost, a, b = (x[0] for x in clouds(1, 5, 4))
-    plan = otxp.sinkhorn(put(cost), a, b, eps=1, rho=1, max_iter=20).plan
+    plan = otxp.sinkhorn(put(cost), a, b, eps=1, rho=1).plan
     assert_same_plan(plan.cpu(), entropic(cost, a, b, 1, (1, 1))[0], 1e-3)
 
 
-def test_the_driver_takes_over_on_a_plateau(put):
+def test_a_plateau_is_crossed_on_fused_passes(put):
     cost, a, b = (put(x, "float64") for x in ([[0, 1e4], [1e4, 0]], [0.999, 0.001], [0.998, 0.002]))
     assert float(otxp.sinkhorn(cost, a, b, eps=0.1).value_linear) == pytest.approx(10, rel=1e-3)
 
 
-@pytest.mark.skipif(not REAL, reason="the interpreter runs one program at a time")
+@pytest.mark.skipif(not REAL, reason="the interpreter is too slow at these sizes")
 @pytest.mark.parametrize(("count", "n", "m"), [(1, 3000, 2500), (5, 900, 1000), (1, 300_000, 7)])
-def test_a_team_agrees_with_the_portable_path_and_with_itself(put, count, n, m, monkeypatch):
+def test_a_solve_agrees_with_the_portable_path_and_itself(put, count, n, m, monkeypatch):
     given = [put(x) for x in clouds(count, n, m)]
     plans = [otxp.sinkhorn(*given, eps=0.02).plan for _ in range(3)]
     assert torch.equal(plans[0], plans[1])
@@ -236,32 +162,28 @@ def test_a_team_agrees_with_the_portable_path_and_with_itself(put, count, n, m, 
     assert_same_plan(plans[0].cpu(), otxp.sinkhorn(*given, eps=0.02).plan.cpu(), 1e-3)
 
 
-@pytest.mark.skipif(not REAL, reason="the interpreter is slower than the portable code")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_trial_is_passed(put, dtype, monkeypatch):
+def test_every_self_test_passes(put, dtype, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
-    monkeypatch.setattr(trial, "_verdicts", {})
-    monkeypatch.setattr(trial, "_timed", lambda call: (call(), next(times)))  # Others use the GPU.
-    times = iter(range(0, -100, -1))
-    trials = {twin.trial for twin in gate.CUDA_TWINS.values()}
-    assert all(trial.has_passed(one, put(0, dtype)) for one in trials)
+    monkeypatch.setattr(self_test, "_verdicts", {})
+    if not REAL:
+        monkeypatch.setattr(cuda.samples, "POINTS", 50)
+    tests = {twin.self_test for twin in gate.CUDA_TWINS.values()}
+    assert all(self_test.passes(test, put(0, dtype)) for test in tests)
 
 
-@pytest.mark.parametrize("fault", [None, "wrong", "slow", "broken"])
-def test_the_gate_takes_a_kernel_only_after_its_trial(put, fault, monkeypatch):
+@pytest.mark.parametrize("fault", [None, "wrong", "broken"])
+def test_a_kernel_is_used_only_after_its_self_test(put, fault, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
     monkeypatch.setattr(gate, "CUDA_TWINS", {})
-    clock, used = [0.0], []
-    monkeypatch.setattr(trial, "perf_counter", lambda: clock[0])
+    used = []
 
     @gate.replaceable(lambda x: 1, least=1)
     def doubled(x):
-        clock[0] += 2
         return 2 * x
 
-    @gate.replaces_on_cuda(doubled, trial=lambda like: lambda: doubled(put([1.0, 2.0])))
+    @gate.replaces_on_cuda(doubled, self_test=lambda like: lambda: doubled(put([1.0, 2.0])))
     def _(x):
-        clock[0] += 3 if fault == "slow" else 1
         used.append(len(x))
         if fault == "broken":
             raise RuntimeError("no compiler")
@@ -271,8 +193,7 @@ def test_the_gate_takes_a_kernel_only_after_its_trial(put, fault, monkeypatch):
     with pytest.warns(UserWarning, match=told) if told else contextlib.nullcontext():
         assert float(doubled(put([4.0]))) == 8
     assert float(doubled(put([4.0]))) == 8
-    assert used.count(1) == (0 if fault else 2)
-    assert used.count(2) == (1 if fault == "broken" else trial.CALLS)
+    assert used == ([2] if fault else [2, 1, 1])
 
 
 @pytest.mark.skipif(REAL, reason="the other tests compile them")
@@ -282,4 +203,4 @@ def test_the_programs_compile(capability):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(program, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"entries", "solve_many", "split", "matrix", "row_pass"}
+    assert set(done.stdout.split()) == {"entries", "split", "matrix", "row_pass"}

@@ -12,7 +12,6 @@ from otxp import ConvergenceWarning, PointCloud, sinkhorn
 from otxp._arrays import leaves
 from otxp._core.checksum import weighted_bits
 from otxp._core.kernel import Weigh
-from otxp._core.problem import Problem
 from otxp._costs.cloud import between
 from otxp._costs.computed import Tiles, tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
@@ -22,13 +21,8 @@ from otxp._costs.pattern import Ends
 from otxp._costs.sparse import product
 from otxp._costs.squares import squared_differences
 from otxp._costs.streamed import Quadratic
-from otxp._sinkhorn import acceleration
-from otxp._sinkhorn.iteration import Task
-from otxp._sinkhorn.problem import Entropic
-from otxp._sinkhorn.rough import first_stages
-from otxp._sinkhorn.options import Focus, Options
-from otxp._sinkhorn.thin import thin_solve
 from otxp._kernels import catalogue, gate
+from otxp._sinkhorn.options import Options
 from otxp._sorting.means import Line, pull_back, solve_line
 from otxp._sorting.pooling import pool
 from otxp._sorting.quadrature import gauss_targets
@@ -53,12 +47,6 @@ def calls(dtype, n, m, flipped):
     kernel, tiles = Matrix(entries), Tiles(cloud, f, g, eps)
     weigh = Weigh(u, draw(1) / 2 if flipped else None)  # A power is what rho gives.
 
-    # More pairs than the memory holds, one of them without curvature.
-    memory = acceleration.LBFGS().begin(v)._replace(diagonal=draw(m), length=draw(1))
-    for k in range(acceleration.MEMORY + 3):
-        step = draw(m) - 1
-        memory = acceleration.remember(memory, step, step * draw(m) * (-1 if k == 7 else 1))
-    memory.length[0] *= 0.01 if flipped else 1
     # The rows of the pairs are shared by the two problems, and their columns are not.
     rows = np.broadcast_to(rng.integers(n, size=900), (2, 900))
     ends = Ends(rows, n), Ends(rng.integers(m, size=(2, 900)), m)
@@ -69,6 +57,7 @@ def calls(dtype, n, m, flipped):
         tile_of_kernel: (dense, f, g, eps),
         Dense.plan: (dense, f, g, eps, u, v),
         Matrix.sweep: (kernel, v, weigh),
+        Matrix.iterate: (Matrix(draw(n, m)), v, weigh, Weigh(draw(m), weigh.power)),
         Matrix.through: (kernel, u, v),
         Matrix.gram_diagonal: (Matrix(entries.mT.copy().mT) if flipped else kernel, u, v),
         product: (draw(900), *ends, v),
@@ -80,8 +69,6 @@ def calls(dtype, n, m, flipped):
         Tiles.transposed_times: (tiles, draw(n, 2)),
         Tiles.sweep: (tiles, v, weigh),
         Tiles.through: (tiles, u, v),
-        acceleration.quasi_newton_step: (memory, v, 20 * (draw(m) - 1)),
-        acceleration.remember: (memory, draw(m), draw(m)),
         gauss_targets: (np.array([[[5], [n]], [[n], [1]]], dtype),),
         pool: (np.where(g < 0, np.inf, np.round(v * 256)), draw(1) * 400 / m),
     }
@@ -99,12 +86,12 @@ def arguments(request):
 
 
 # These take many steps, so rounding may lead them another way to the same answer.
-SOLVERS = {thin_solve, first_stages, solve_line, pull_back}
+SOLVERS = {solve_line, pull_back}
 # Their answer is a choice between paths, which is meant to differ.
 CHOICES = {Quadratic.is_worth_folding, Quadratic.skips_pairs}
 # These take float64 alone, and windows as options.
 ON_A_LATTICE = {sums.spread, sums.gather}
-OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 29}}
+OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 29}, Matrix.iterate: {"count": 2}}
 
 
 @pytest.mark.parametrize(
@@ -114,7 +101,7 @@ OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 29}}
 )
 def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkeypatch):
     twin, args, options = gate.TWINS[portable], arguments[portable], OPTIONS.get(portable, {})
-    assert twin.applies(*args)
+    assert twin.applies(*args, **options)
     with np.errstate(all="ignore"):
         monkeypatch.setenv("OTXP_KERNELS", "none")
         expected = portable(*args, **options)
@@ -166,31 +153,25 @@ def test_pooled_sorts_part_ties_as_the_portable_twin_does(arguments, monkeypatch
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("flipped", [False, True])
-@pytest.mark.parametrize("warm", [False, True])
-def test_compiled_thin_steps_end_as_portable_ones_do(dtype, flipped, warm, monkeypatch):
-    """An easy problem, one that needs heat, one that is hopeless, a padded one, and a hot one."""
-    rng, tol = np.random.default_rng(0), 1e-4 if dtype == "float32" else 1e-9
-    matrix = ((rng.normal(size=(5, 37, 1, 2)) - rng.normal(size=(5, 1, 30, 2)) - 1) ** 2).sum(-1)
-    a, b, eps = np.ones((5, 37)), np.ones((5, 30)), np.array([[1], [0.1], [1e-4], [1], [1e4]])
-    a[3, :7], b[3, :2], matrix[3, 0], matrix[3, :, 0] = 0, 0, np.inf, np.inf
-    a, b = (w / w.sum(-1, keepdims=True) for w in (a, b))
-    matrix, a, b, eps = (x.astype(dtype) for x in (matrix, a, b, eps))
-    cost = Dense(matrix.mT.copy(), True) if flipped else Dense(matrix)
-    args = Task(Entropic.of(Problem.between(cost, a, b), eps), b * 0 + 1), 0 * b if warm else None
-    stop = Options(tol, 1000, focus=Focus.VALUE)
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+@pytest.mark.parametrize("relaxed", ["", "rows", "columns", "rows and columns"])
+def test_plain_iterations_agree_entry_by_entry(dtype, batch, relaxed, monkeypatch):
+    """Some rows and columns have no weight, and so no entries in the kernel."""
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return rng.uniform(0.2, 1, (*batch, *shape)).astype(dtype)
+
+    matrix, a, b, y = draw(301, 30) ** 20, draw(301) / 301, draw(30) / 30, draw(30)
+    a[..., ::7], b[..., :2], matrix[..., ::7, :], matrix[..., :2] = 0, 0, 0, 0
+    rows = Weigh(a, draw(1) if "rows" in relaxed else None)
+    columns = Weigh(b, draw(1) if "columns" in relaxed else None)
+    args, compiled = (Matrix(matrix), y, rows, columns), gate.TWINS[Matrix.iterate]
+    assert compiled.applies(*args, count=5)
     monkeypatch.setenv("OTXP_KERNELS", "none")
-    with np.errstate(all="ignore"):
-        expected, found = (
-            thin_solve(*args, stop=stop),
-            gate.TWINS[thin_solve].kernel(*args, stop=stop),
-        )
-    for tried in expected, found:
-        assert (tried.error[:, 0] <= tol).tolist() == [True, True, False, True, True]
-        assert tried.ordinary[:, 0].tolist() == [True, True, False, False, False]
-    np.testing.assert_allclose(found.n_iter[:4], expected.n_iter[:4], rtol=0.25)
-    g, other = (x.found.scaling.g[[0, 1, 3], 2:] for x in (found, expected))
-    np.testing.assert_allclose(g - g[:, :1], other - other[:, :1], atol=300 * tol)
+    expected, found = (fn(*args, count=5) for fn in (Matrix.iterate, compiled.kernel))
+    assert (found.dtype, found.shape) == (dtype, (*batch, 6, 30))
+    np.testing.assert_allclose(found, expected, rtol=50 * np.finfo(dtype).eps, equal_nan=False)
 
 
 def on_a_line(dtype):
@@ -207,16 +188,18 @@ def on_a_line(dtype):
 
 @pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("float64", 1e-9)])
 def test_the_line_is_solved_and_differentiated_as_by_the_portable_twins(dtype, tol, monkeypatch):
-    (line, cotangent), stop = on_a_line(dtype), Options(tol, 1000)
+    (line, cotangent), options = on_a_line(dtype), Options(tol, 1000)
     monkeypatch.setenv("OTXP_KERNELS", "none")
     monkeypatch.delattr(catalogue.line, "ungated")  # The kernels must settle these themselves.
     with np.errstate(all="ignore"):
         expected, found = (
-            fn(line, stop=stop) for fn in (solve_line, gate.TWINS[solve_line].kernel)
+            fn(line, options=options) for fn in (solve_line, gate.TWINS[solve_line].kernel)
         )
         live = line.a > 0
         given = line, expected.shares, expected.means, cotangent * live
-        gradients = [fn(*given, stop=stop) for fn in (pull_back, gate.TWINS[pull_back].kernel)]
+        gradients = [
+            fn(*given, options=options) for fn in (pull_back, gate.TWINS[pull_back].kernel)
+        ]
     np.testing.assert_allclose(found.means[live], expected.means[live], atol=3 * tol)
     np.testing.assert_allclose(found.shares.mT[live], expected.shares.mT[live], atol=30 * tol)
     apart = (found.f - expected.f) / line.eps
@@ -227,7 +210,9 @@ def test_the_line_is_solved_and_differentiated_as_by_the_portable_twins(dtype, t
 
 def test_what_the_line_kernel_cannot_settle_is_warned_of():
     with pytest.warns(ConvergenceWarning), np.errstate(all="ignore"):
-        gate.TWINS[solve_line].kernel(on_a_line("float32")[0], stop=Options(1e-10, 50, warn=True))
+        gate.TWINS[solve_line].kernel(
+            on_a_line("float32")[0], options=Options(1e-10, 50, warn=True)
+        )
 
 
 @pytest.mark.parametrize(
@@ -262,4 +247,26 @@ for cost in otxp.PointCloud(x, x + 1), otxp.PointCloud(x, x + 1, stream=True), o
 assert "numba" not in sys.modules
 """
     environment = os.environ | {"OTXP_KERNELS": "none"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def test_a_small_problem_does_not_import_numba():
+    """Each has just under 2**17 pairs. Debiasing a barycenter counts as one more measure."""
+    program = """
+import sys, numpy as np, otxp
+rng = np.random.default_rng(0)
+clouds = (360, 360, 2, "sqeuclidean"), (60, 2000, 3, "euclidean"), (360, 360, 9, "cosine")
+for n, m, d, metric in clouds:
+    cloud = otxp.PointCloud(rng.random((n, d)), rng.random((m, d)), metric=metric)
+    for cost in cloud, rng.random((n, m)):
+        solution = otxp.sinkhorn(cost)
+        assert solution.plan.sum() > 0 and solution.value_linear > 0
+        otxp.certify(solution)
+        assert otxp.sinkhorn(cost, rho=1).mass > 0
+    assert n != m or otxp.sinkhorn_divergence(cloud) > 0
+x = rng.random((180, 2))
+assert otxp.barycenter(otxp.PointCloud(x, x), rng.dirichlet([9] * 180, 3), eps=0.01).sum() > 0
+assert "numba" not in sys.modules
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "OTXP_KERNELS"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -3,6 +3,7 @@
 from .._arrays import Array, library
 from .._core.cost import Cost
 from .._errors import MATRICES_NEEDED
+from .._kernels import whole_problem
 from .dense import Dense
 from .metrics import METRICS
 from .squares import LOW_DIMENSION, centre_of, pairs, sqeuclidean
@@ -44,4 +45,7 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     if stream and fn is sqeuclidean:
         return Quadratic.of(x, y, centre)
     cost = Streamed(x, y, centre, fn, False)
-    return cost if stream else Dense(cost.formed(), inexact=cost.entry_error)
+    if stream:
+        return cost
+    with whole_problem(pairs(x, y)):
+        return Dense(cost.formed(), inexact=cost.entry_error)

@@ -6,13 +6,11 @@ from collections.abc import Callable
 from .._arrays import Array, library, namespace, replace
 from .._core.cost import Arrays, Cost
 from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of, smallest_factor
-from .._kernels import opaque, replaceable
+from .._kernels import FEWEST_TO_COMPILE, opaque, replaceable
 from . import dense_rules as rules
 
 # A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
 LONG_SUM = 4096
-# On fewer entries, compiled passes save too little to be worth loading numba for.
-FEWEST_TO_COMPILE = 2**17
 
 
 def _entries(owner: "Matrix | Dense", *_: object) -> int:

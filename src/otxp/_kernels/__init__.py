@@ -4,6 +4,6 @@ Portable code marks a function as `replaceable`. A file here gives its twin with
 one line in `catalogue` imports that file. Without any of them, every result is the same.
 """
 
-from .gate import glance, opaque, replaceable
+from .gate import FEWEST_TO_COMPILE, glance, opaque, replaceable, whole_problem
 
-__all__ = ["glance", "opaque", "replaceable"]
+__all__ = ["FEWEST_TO_COMPILE", "glance", "opaque", "replaceable", "whole_problem"]

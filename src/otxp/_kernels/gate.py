@@ -4,21 +4,27 @@ Positional arguments and results that pass the gate are arrays, None, or tuples 
 them. Anything else goes by keyword.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from .._arrays import Array, Host, leaves, library, streaming_as, tree_map, with_leaves
-from .trial import Trial, has_passed
+from .self_test import SelfTest, passes
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # With fewer entries than this, a call to a compiled loop takes longer than NumPy's few operations.
 WORTHWHILE = 2**11
+# On a problem with fewer pairs, compiled passes save too little to be worth loading numba for.
+FEWEST_TO_COMPILE = 2**17
+
+_SMALL = ContextVar("small", default=False)
 
 
 class Twin(NamedTuple):
@@ -26,7 +32,7 @@ class Twin(NamedTuple):
 
     kernel: Callable[..., object]
     applies: Callable[..., bool]
-    trial: Trial | None = None
+    self_test: SelfTest | None = None
 
 
 # By the portable function, as its callers name it. The first see NumPy arrays, and the second
@@ -44,7 +50,7 @@ def replaceable(
         @functools.wraps(portable)
         def gated(*args: P.args, **options: P.kwargs) -> T:
             size = entries(*args)  # Comparing a compiler's symbol would tie it to one side.
-            if not _is_open(pays=isinstance(size, int) and size >= least):
+            if not _is_open(pays=isinstance(size, int) and size >= least and not _SMALL.get()):
                 return portable(*args, **options)
             if (views := _views(args)) is not None:
                 _load(".catalogue")
@@ -58,6 +64,16 @@ def replaceable(
         return gated
 
     return decorate
+
+
+@contextlib.contextmanager
+def whole_problem(pairs: int) -> Iterator[None]:
+    """Judge the calls within by this size too. By its own, a small cost would pass for a tile."""
+    token = _SMALL.set(isinstance(pairs, int) and pairs < FEWEST_TO_COMPILE)
+    try:
+        yield
+    finally:
+        _SMALL.reset(token)
 
 
 def replaces(
@@ -78,12 +94,15 @@ def ungated(portable: Callable[P, T]) -> Callable[P, T]:
 
 
 def replaces_on_cuda(
-    portable: Callable[P, T], *, trial: Trial, where: Callable[..., bool] = lambda *_, **__: True
+    portable: Callable[P, T],
+    *,
+    self_test: SelfTest,
+    where: Callable[..., bool] = lambda *_, **__: True,
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`replaces` for CUDA tensors. Kernels that share a ``trial`` are used or left together."""
+    """`replaces` for CUDA tensors. Kernels that share a ``self_test`` are used or left together."""
 
     def register(kernel: Callable[P, T]) -> Callable[P, T]:
-        CUDA_TWINS[portable] = Twin(kernel, where, trial)
+        CUDA_TWINS[portable] = Twin(kernel, where, self_test)
         return kernel
 
     return register
@@ -152,9 +171,9 @@ def _cuda_twin(
         return None
     if not library(like).are_plain(*leaves(args)):
         return None
-    if twin.trial is None or os.environ.get("OTXP_KERNELS") == "all":
+    if twin.self_test is None or os.environ.get("OTXP_KERNELS") == "all":
         return twin
-    return twin if has_passed(twin.trial, like) else None
+    return twin if passes(twin.self_test, like) else None
 
 
 @functools.cache

@@ -17,18 +17,18 @@ from .triton_ import blocks_of, launch, packed, power_of_two
 TILE, WIDEST = 2048, 256
 
 
-def _trial(like: Array) -> Callable[[], Array]:
-    x, y, vector, eps = sample_cloud(like, 4096, 3)
+def _self_test(like: Array) -> Callable[[], Array]:
+    x, y, vector, eps = sample_cloud(like, 3)
     cost = Dense(1 - x @ y.mT)
     return lambda: cost.plan(vector, vector, eps, vector, vector)
 
 
-@replaces_on_cuda(Dense.kernel, trial=_trial)
+@replaces_on_cuda(Dense.kernel, self_test=_self_test)
 def kernel(self: Dense, F: Array, G: Array, eps: Array) -> Matrix:
     return Matrix(_entries(self, F, G, eps, None, None))
 
 
-@replaces_on_cuda(Dense.plan, trial=_trial)
+@replaces_on_cuda(Dense.plan, self_test=_self_test)
 def plan(self: Dense, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
     return _entries(self, F, G, eps, u, v)
 

@@ -40,10 +40,10 @@ DEPTH, VECTORS = 64, 64
 PROGRAMS = 16
 
 
-def _trial(like: Array) -> Callable[[], Array]:
+def _self_test(like: Array) -> Callable[[], Array]:
     """Each kind of tile, since the plan and the passes must be taken from here together."""
     dimensions = [3, 2 * DEPTH] if like.dtype == library(like).xp.float32 else [3]
-    samples = [sample_cloud(like, 8192, dimension) for dimension in dimensions]
+    samples = [sample_cloud(like, dimension) for dimension in dimensions]
     costs = [between(x, y, w, metric="sqeuclidean", stream=True) for x, y, w, _ in samples]
     _, _, vector, eps = samples[0]
     kernels = [cost.kernel(vector, vector, eps) for cost in costs]
@@ -63,7 +63,7 @@ def _applies(owner: Streamed | Tiles, *_: object) -> bool:
     return cost.metric is sqeuclidean and cost.x.shape[-1] <= LOW_DIMENSION
 
 
-@replaces_on_cuda(by_factors, trial=_trial, where=_is_single)
+@replaces_on_cuda(by_factors, self_test=_self_test, where=_is_single)
 def matrix(x: Array, y: Array) -> Array:
     batch, n, m, tiling = x.shape[:-2], x.shape[-2], y.shape[-2], BY_PRODUCTS
     points, constants = _points(x, y, batch, swapped=False, with_factors=True)
@@ -73,42 +73,42 @@ def matrix(x: Array, y: Array) -> Array:
     return out
 
 
-@replaces_on_cuda(Quadratic.is_worth_folding, trial=_trial, where=_applies)
+@replaces_on_cuda(Quadratic.is_worth_folding, self_test=_self_test, where=_applies)
 def is_worth_folding(self: Quadratic, eps: Array) -> Array:
     return eps < 0
 
 
-@replaces_on_cuda(Quadratic.minima, trial=_trial, where=_applies)
+@replaces_on_cuda(Quadratic.minima, self_test=_self_test, where=_applies)
 def minima(self: Quadratic, g: Array) -> Array:
     least = _pass(self, None, g, None, None, kind=programs.MINIMA)[..., 0]
     # A program's minimum skips NaN, which must reach the result.
     return least + 0 * library(g).at_least(library(g).largest(g), 0.0)
 
 
-@replaces_on_cuda(Quadratic.transport_cost, trial=_trial, where=_applies)
+@replaces_on_cuda(Quadratic.transport_cost, self_test=_self_test, where=_applies)
 def transport_cost(self: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
     return library(u).dot(u, _pass(self, F, G, eps, v[..., None], kind=programs.COSTED)[..., 0])
 
 
-@replaces_on_cuda(Tiles.times, trial=_trial, where=_applies)
+@replaces_on_cuda(Tiles.times, self_test=_self_test, where=_applies)
 def times(self: Tiles, v: Array) -> Array:
     assert isinstance(self.cost, Streamed)
     return _pass(self.cost, self.F, self.G, self.eps, v)
 
 
-@replaces_on_cuda(Tiles.transposed_times, trial=_trial, where=_applies)
+@replaces_on_cuda(Tiles.transposed_times, self_test=_self_test, where=_applies)
 def transposed_times(self: Tiles, u: Array) -> Array:
     assert isinstance(self.cost, Streamed)
     return _pass(self.cost.transposed, self.G, self.F, self.eps, u, flipped=True)
 
 
 # A fused pass is so much cheaper than a tile that these two make one for each product.
-@replaces_on_cuda(Tiles.sweep, trial=_trial, where=_applies)
+@replaces_on_cuda(Tiles.sweep, self_test=_self_test, where=_applies)
 def sweep(self: Tiles, v: Array, weigh: Weigh) -> tuple[Array, Array]:
     return Kernel.sweep(self, v, weigh)
 
 
-@replaces_on_cuda(Tiles.through, trial=_trial, where=_applies)
+@replaces_on_cuda(Tiles.through, self_test=_self_test, where=_applies)
 def through(self: Tiles, weights: Array, v: Array) -> Array:
     return Kernel.through(self, weights, v)
 

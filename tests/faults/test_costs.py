@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 import otxp
+from otxp._core.statistics import bilinear, deviation
 from otxp._costs.cloud import between
 
 
@@ -121,9 +122,9 @@ def test_closed_forms_ignore_a_far_point_of_no_weight_and_see_a_far_cloud(xp, d)
     matrix = cdist(x, y, "sqeuclidean")
     for a, b in (near, near), (away, away), (near, away):
         mean = a @ matrix @ b
-        deviation = np.sqrt(a @ (matrix - mean) ** 2 @ b)
-        xp.close(cost.bilinear(xp(a), xp(b)) / float(mean), [1.0], 1e-5)
-        xp.close(cost.deviation(xp(a), xp(b)) / float(deviation), [1.0], 1e-5)
+        std = np.sqrt(a @ (matrix - mean) ** 2 @ b)
+        xp.close(bilinear(cost, xp(a), xp(b)) / float(mean), [1.0], 1e-5)
+        xp.close(deviation(cost, xp(a), xp(b)) / float(std), [1.0], 1e-5)
 
 
 def test_a_grid_with_cells_far_apart(xp):

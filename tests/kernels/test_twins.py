@@ -7,6 +7,8 @@ import sys
 
 import numpy as np
 import pytest
+from otxp._sinkhorn.rough import first_stages
+from otxp._sinkhorn.thin import thin_solve
 
 from otxp import ConvergenceWarning, PointCloud, sinkhorn
 from otxp._arrays import leaves
@@ -20,7 +22,7 @@ from otxp._costs.lattice.layout import Layout
 from otxp._costs.pattern import Ends
 from otxp._costs.sparse import product
 from otxp._costs.squares import squared_differences
-from otxp._costs.streamed import Quadratic
+from otxp._costs.streamed import Quadratic, heaviest_points
 from otxp._kernels import catalogue, gate
 from otxp._sinkhorn.options import Options
 from otxp._sorting.means import Line, pull_back, solve_line
@@ -63,7 +65,7 @@ def calls(dtype, n, m, flipped):
         product: (draw(900), *ends, v),
         squared_differences: (x, y),
         Quadratic.minima: (cloud, g),
-        Quadratic.heaviest: (cloud, f, g, draw(m) / 100),
+        heaviest_points: (cloud, f, g, draw(m) / 100),
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
         Tiles.times: (tiles, draw(m, 2)),
         Tiles.transposed_times: (tiles, draw(n, 2)),
@@ -91,7 +93,7 @@ SOLVERS = {solve_line, pull_back}
 CHOICES = {Quadratic.is_worth_folding, Quadratic.skips_pairs}
 # These take float64 alone, and windows as options.
 ON_A_LATTICE = {sums.spread, sums.gather}
-OPTIONS = {gauss_targets: {"nodes": 8}, Quadratic.heaviest: {"k": 29}, Matrix.iterate: {"count": 2}}
+OPTIONS = {gauss_targets: {"nodes": 8}, heaviest_points: {"k": 29}, Matrix.iterate: {"count": 2}}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`barycenter`."""
 
 from .._arrays import Array, ArrayLike, public
+from .._costs.grid import layout_of
 from .._input.checks import unflatten_cells
 from .._input.entropic import MAX_ITER, admit_iters, stopping
 from .._input.measures import admit_measures
@@ -67,4 +68,4 @@ def barycenter(
     problem = admit_measures(cost, measures, weights, eps, debias)
     options = stopping(problem.weights, tol, max_iter, warn, progress, Focus.MASS)
     result = run_barycenter(problem, options, admit_iters(iters))
-    return unflatten_cells(result, problem.stack.cost.layout)
+    return unflatten_cells(result, layout_of(problem.stack.cost))

@@ -8,6 +8,7 @@ import enum
 from .._arrays import Array, library, replace
 from .._core.checksum import checksums, is_copied
 from .._core.coupling import Coupling
+from .._core.entries import whole_rows
 from .._costs.dense import Dense
 from .._costs.sharded import Sharded
 from .._costs.squares import some_rows
@@ -108,5 +109,5 @@ def require_rows_unchanged(coupling: Coupling, sums: Checksums, index: Array) ->
     few = index.shape[-1] <= FEW_ROWS * cost.shape[0] and not lib.is_tracked(coupling)
     if then is None or not (few and isinstance(cost, Dense) and not cost.flipped):
         require_unchanged(coupling, sums)
-    elif not lib.known(checksums(cost.whole_rows(index))[..., 0] == lib.take(then[..., 0], index)):
+    elif not lib.known(checksums(whole_rows(cost, index))[..., 0] == lib.take(then[..., 0], index)):
         raise RuntimeError(MATRIX_CHANGED)

@@ -9,9 +9,12 @@ from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.entries import by_parts
+from .._core.extremes import entry_error
 from .._core.marginal import Fixed
 from .._costs.cheapest import SHARE_OF_TOL, cheapest
+from .._costs.grid import layout_of
 from .._costs.lattice.cost import Lattice
+from .._costs.sharded import gathered, held_shape, presented
 from .._costs.streamed import Streamed
 from .._errors import first_at, require, require_memory, spoilt, warn
 from .._exact.coupling import ExactCoupling
@@ -76,7 +79,7 @@ def _warn_if_rounded_otherwise(coupling: Coupling) -> None:
     """For members that compute some costs again, and not by the matrix products of the solve."""
     solved = (coupling.step if isinstance(coupling, GromovCoupling) else coupling).as_solved
     cost, lib = solved.problem.cost, library(solved.problem.a)
-    if not (isinstance(solved, Scaled) and isinstance(cost, Streamed) and cost.entry_error):
+    if not (isinstance(solved, Scaled) and isinstance(cost, Streamed) and entry_error(cost)):
         return
 
     def look(F: Host, G: Host, a: Host, b: Host, eps: Host) -> None:
@@ -98,31 +101,33 @@ def _warn_if_rounded_otherwise(coupling: Coupling) -> None:
 
 def formed(coupling: Coupling, name: str) -> Array:
     advice = "Use apply, project, top_k or rows, which do not form it."
-    _require_room("A plan", coupling, coupling.problem.cost.held_shape, OF_PLAN, advice)
+    _require_room("A plan", coupling, held_shape(coupling.problem.cost), OF_PLAN, advice)
     return read(coupling, fn=_matrix, name=name)
 
 
 def _matrix(coupling: Coupling, *, name: str) -> Array:
-    return coupling.problem.cost.presented(getattr(coupling, name)(), is_plan=True)
+    return presented(coupling.problem.cost, getattr(coupling, name)(), is_plan=True)
 
 
 def field(coupling: Coupling, *, name: str, side: int) -> Array:
     # A copy, since a marginal may be the very weights that the other fields are computed from.
     problem = coupling.problem
     vector = library(problem.a).snapshot(getattr(coupling, name)(side=side))
-    return problem.cost.presented(unflatten_cells(vector, problem.cost.layout))
+    return presented(problem.cost, unflatten_cells(vector, layout_of(problem.cost)))
 
 
 def number(coupling: Coupling, *, name: str) -> Array:
     lib = library(coupling.problem.a)
     # A copy, since a derivative holds on to the value and `loss += ...` would change it.
-    return coupling.problem.cost.presented(lib.squeeze(lib.snapshot(getattr(coupling, name)())))
+    return presented(coupling.problem.cost, lib.squeeze(lib.snapshot(getattr(coupling, name)())))
 
 
 def applied(coupling: Coupling, given: object, name: str, method: str, side: int) -> Array:
     problem = coupling.problem
     weights = problem.b if side == ROWS else problem.a
-    x, is_vector = admit_operand(name, problem.cost.gathered(given), weights, problem.cost.layout)
+    x, is_vector = admit_operand(
+        name, gathered(problem.cost, given), weights, layout_of(problem.cost)
+    )
     return read(coupling, x, fn=_applied, is_vector=is_vector, method=method, side=side)
 
 
@@ -141,9 +146,9 @@ def _applied(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side
         coupling = tree_map(lambda part: part[(None,) * extra + (...,)], coupling)
         x = x[(None,) * -extra + (...,)]
     result: Array = getattr(coupling, method)(x, side=side)
-    if layout := problem.cost.layout:
+    if layout := layout_of(problem.cost):
         result = library(x).xp.reshape(result, (*result.shape[:-2], *layout, result.shape[-1]))
-    return problem.cost.presented(result[..., 0] if is_vector else result)
+    return presented(problem.cost, result[..., 0] if is_vector else result)
 
 
 def projected_at(coupling: Coupling, support: Support, given: object, at: object) -> Array:
@@ -188,19 +193,19 @@ def heaviest(coupling: Coupling, k: object) -> tuple[Array, Array]:
 
 
 def _heaviest(coupling: Coupling, *, k: int) -> tuple[Array, Array]:
-    return tree_map(coupling.problem.cost.presented, coupling.heaviest(k, side=ROWS))
+    return tree_map(lambda x: presented(coupling.problem.cost, x), coupling.heaviest(k, side=ROWS))
 
 
 def some_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
     problem = coupling.problem
-    index, sound, single = admit_rows(problem.cost.gathered(given), problem.a)
+    index, sound, single = admit_rows(gathered(problem.cost, given), problem.a)
     shape = index.shape[-1], problem.cost.shape[1]
     _require_room("Rows", coupling, shape, OF_ROWS, "Ask for fewer.")
     require_rows_unchanged(coupling, sums, index)
     _warn_if_rounded_otherwise(coupling)
     rows = read(coupling, index, fn=_lines)
     rows = rows if isinstance(sound, bool) else spoilt(rows, sound[..., None])
-    return problem.cost.presented(rows[..., 0, :] if single else rows)
+    return presented(problem.cost, rows[..., 0, :] if single else rows)
 
 
 def _lines(coupling: Coupling, index: Array) -> Array:

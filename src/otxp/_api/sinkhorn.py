@@ -3,6 +3,7 @@
 from typing import Literal
 
 from .._arrays import ArrayLike, public
+from .._costs.sharded import gathered
 from .._input.entropic import MAX_ITER, admit_entropic, admit_init, admit_iters, stopping
 from .._input.problem import form_of
 from .._input.shards import Shards
@@ -100,7 +101,7 @@ def sinkhorn(
         form, *numbers[:4], mass=numbers[4], relative=relative, warn=warn, staged=iters is None
     )
     options = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
-    potentials = problem.cost.gathered(init._start() if isinstance(init, Solution) else init)
+    potentials = gathered(problem.cost, init._start() if isinstance(init, Solution) else init)
     start = None if potentials is None else admit_init(potentials, problem)
     solved = run(problem, options, admit_iters(iters), start, even=(a is None, b is None))
     return Solution._of(*solved, Support.of(form, problem))

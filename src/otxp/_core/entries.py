@@ -1,14 +1,81 @@
-"""Choices among the entries of a plan: the heaviest of each row, and a random few."""
+"""A few entries of a cost or a plan: some rows, some pairs, the heaviest, or a random sample."""
 
+import functools
 import math
 from collections.abc import Callable
 
-from .._arrays import Array, library
+from .._arrays import Array, leaves, library, namespace
+from .cost import Arrays, Cost
+from .kernel import gibbs, shortfall
 
 # A large result is made in this many parts. The temporaries of one take up to 20 times its size,
 # and each part repeats the work on vectors.
 PARTS = 64
 WHOLE = slice(None)
+
+
+@functools.singledispatch
+def row_range(cost: Cost, lo: int, hi: int) -> Array:
+    """The rows from ``lo`` up to ``hi`` of a single problem, as a matrix."""
+    like = next(leaves(cost))
+    lib = library(like)
+    return cost.submatrix(lib.arange(hi - lo, like) + lo, lib.arange(cost.shape[1], like))
+
+
+@functools.singledispatch
+def whole_rows(cost: Cost, rows: Array) -> Array:
+    """`Cost.submatrix` with all the columns."""
+    lib, m = library(rows), cost.shape[1]
+    columns = lib.xp.broadcast_to(lib.arange(m, rows, rows.dtype), (*rows.shape[:-1], m))
+    return cost.submatrix(rows, columns)
+
+
+@functools.singledispatch
+def pair_costs(cost: Cost, rows: Array, columns: Array) -> Array:
+    """The (..., k) costs of the pairs (rows, columns), from the diagonals of small blocks."""
+    lib, pairs = library(rows), (rows[..., None], columns[..., None])
+    return lib.stream_rows(_diagonal, pairs, cost, int(lib.tile(rows) ** 0.5))[0][..., 0]
+
+
+def _diagonal(pairs: tuple[Array, Array], cost: Cost) -> tuple[Array, None]:
+    block = cost.submatrix(pairs[0][..., 0], pairs[1][..., 0])
+    return namespace(block).linalg.diagonal(block)[..., None], None
+
+
+@functools.singledispatch
+def kernel_at(cost: Cost, costs: Callable[[Cost], Array], F: Array, G: Array, eps: Array) -> Array:
+    """The entries of `Cost.kernel` at the places where ``costs`` reads this cost."""
+    return gibbs(costs(cost), F, G, eps)
+
+
+@functools.singledispatch
+def heaviest_columns(
+    cost: Cost, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
+) -> Array:
+    """For each row, the k columns with the least `shortfall`, in rising order of index."""
+
+    def some(block: Array, F: Array, G: Array, bonus: Array) -> Array:
+        lib = library(G)
+        return lib.xp.sort(lib.smallest(shortfall(block, F, G, bonus, flipped), k), axis=-1)
+
+    return cost.map_rows(some, (F[..., None],), (G[..., None, :], bonus[..., None, :]))
+
+
+@functools.singledispatch
+def drawn_columns(
+    cost: Cost, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+) -> Array:
+    """For each of ``rows`` and its uniform number, a column with the odds K diag(v)."""
+    lib = library(F)
+    some = rows[..., None], lib.take(F, rows)[..., None], uniforms[..., None]
+    shared = cost, G[..., None, :], eps[..., None], v[..., None, :]
+    return lib.stream_rows(_drawn, some, shared, cost.shape[1])[0][..., 0]
+
+
+def _drawn(some: Arrays, shared: tuple[Cost, Array, Array, Array]) -> tuple[Array, None]:
+    (rows, F, uniforms), (cost, G, eps, v) = some, shared
+    kernel = kernel_at(cost, lambda cost: whole_rows(cost, rows[..., 0]), F, G, eps)
+    return drawn(kernel * v, uniforms), None
 
 
 def by_parts(

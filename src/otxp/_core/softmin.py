@@ -1,8 +1,10 @@
-"""The soft minimum of a vector, in a form that loses no digits at any temperature."""
+"""The soft minimum of a vector or of a cost's rows, losing no digits at any temperature."""
 
+import functools
 import math
 
-from .._arrays import Array, library, ulp
+from .._arrays import Array, library, namespace, ulp
+from .cost import Cost
 
 # The largest exponent at a weight of zero. Its exp must leave room for a derivative's products.
 LARGEST_AT_ZERO = 50.0
@@ -44,3 +46,26 @@ def excesses(values: Array, above: Array, shares: Array, temperature: Array) -> 
 def from_above(above: Array, mean_excess: Array, temperature: Array) -> Array:
     lib = library(above)
     return above - temperature * lib.xp.log1p(lib.at_least(mean_excess, ulp(above) - 1))
+
+
+@functools.singledispatch
+def soft_minima(cost: Cost, g: Array, b: Array, eps: Array) -> Array:
+    """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps."""
+    return in_three_passes((cost, cost, cost), g, b, eps)
+
+
+def in_three_passes(copies: tuple[Cost, Cost, Cost], g: Array, b: Array, eps: Array) -> Array:
+    """`soft_minimum` of each row. Each pass reads its own copy of the cost."""
+    xp, shared = namespace(g), (g[..., None, :], b[..., None, :])
+    means = copies[0].map_rows(_means, shared=shared)[..., 0]
+    above = xp.minimum(means, copies[1].minima(g + eps * xp.log(b)))
+    sums = copies[2].map_rows(_mean_excesses, (above[..., None],), (*shared, eps[..., None]))
+    return from_above(above, sums[..., 0], eps)
+
+
+def _means(block: Array, g: Array, b: Array) -> Array:
+    return library(b).matmul(namespace(b).where(b > 0, block - g, 0.0), b.mT)
+
+
+def _mean_excesses(block: Array, above: Array, g: Array, b: Array, eps: Array) -> Array:
+    return library(b).matmul(excesses(block - g, above, b, eps), b.mT)

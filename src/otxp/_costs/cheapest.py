@@ -4,6 +4,7 @@ import numpy as np
 
 from .._arrays import Array, Host, library, ulp
 from .._core.cost import Cost
+from .._core.statistics import bilinear
 from .cloud import STREAM_ABOVE
 from .dense import Dense
 from .lattice.cost import FINEST, Lattice
@@ -89,7 +90,7 @@ def _layouts(
         return []
     if not lib.allows_ragged(cost.x) or other_time(1) < least:
         return []
-    arrays = cost.x, cost.y, a, b, eps, lib.constant(cost).bilinear(a, b)
+    arrays = cost.x, cost.y, a, b, eps, bilinear(lib.constant(cost), a, b)
     seen = [x for x in map(lib.peek, lib.constant(arrays)) if x is not None]
     if [x.shape for x in seen] != [x.shape for x in arrays]:  # Some are traced, or mapped.
         return []

@@ -2,6 +2,7 @@
 
 from .._arrays import Array, library
 from .._core.cost import Cost
+from .._core.extremes import entry_error
 from .._errors import MATRICES_NEEDED
 from .._kernels import whole_problem
 from .dense import Dense
@@ -48,4 +49,4 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     if stream:
         return cost
     with whole_problem(pairs(x, y)):
-        return Dense(cost.formed(), inexact=cost.entry_error)
+        return Dense(cost.formed(), inexact=entry_error(cost))

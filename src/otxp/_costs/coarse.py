@@ -16,6 +16,7 @@ from .._core.cost import Cost
 from .cheapest import Undecided, cheapest, has_few_dimensions
 from .computed import count_pairs
 from .folded import Folded
+from .grid import supported_on
 from .lattice.frame import framed
 from .pooling import Pooling
 from .separable import Separable
@@ -71,7 +72,7 @@ def coarsen(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Coarse | 
     lib = library(eps)
     if isinstance(cost, Separable) and (pooling := cost.coarser):
         a, b, eps = pooling.down(a), pooling.down(b), lib.at_least(eps, pooling.least_eps)
-        return CoarseGrid(pooling.cost.supported_on(a, b), a, b, eps, GRID_TOL, pooling)
+        return CoarseGrid(supported_on(pooling.cost, a, b), a, b, eps, GRID_TOL, pooling)
     if has_cells(cost):
         return _merged_cells(cast(Quadratic, cost), a, b, eps, tol)
     # A compiler fuses the operations on a tile, so there they cost nothing.

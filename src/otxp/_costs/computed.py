@@ -19,6 +19,8 @@ Trees: TypeAlias = tuple[object, ...]  # Arrays, None, or tuples of them.
 class Computed(Cost):
     """A subclass needs only `shape`, `transposed` and `submatrix`."""
 
+    keeps_kernel = False
+
     @property
     def batch(self) -> tuple[int, ...]:
         """The batch axes. By default the first array is taken for points (..., n, d)."""
@@ -38,10 +40,6 @@ class Computed(Cost):
 
     def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
         return self.scan(lambda *arguments: (fn(*arguments), None), rows, shared)[0]
-
-    @property
-    def keeps_kernel(self) -> bool:
-        return not self.has_blocks
 
     def minima(self, g: Array) -> Array:
         return self.map_rows(lambda block, g: Dense(block).minima(g)[..., None], (), (g,))[..., 0]

@@ -5,7 +5,10 @@ from collections.abc import Callable
 
 from .._arrays import Array, library, namespace, replace
 from .._core.cost import Arrays, Cost
+from .._core.entries import pair_costs, row_range, whole_rows
+from .._core.extremes import entry_error
 from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of, smallest_factor
+from .._core.softmin import in_three_passes, soft_minima
 from .._kernels import FEWEST_TO_COMPILE, opaque, replaceable
 from . import dense_rules as rules
 
@@ -97,10 +100,6 @@ class Dense(Cost):
     inexact: float = 0.0  # The `entry_error` of the cost from which this one was formed.
 
     @property
-    def entry_error(self) -> float:
-        return self.inexact
-
-    @property
     def matrix(self) -> Array:
         return self._mended(self._unmended)
 
@@ -128,9 +127,6 @@ class Dense(Cost):
             self.shape[1],
         )[0]
 
-    def block(self, lo: int, hi: int) -> Array:
-        return self.matrix[..., lo:hi, :]
-
     def submatrix(self, rows: Array, columns: Array) -> Array:
         take, matrix = namespace(rows).take_along_axis, self._unmended
         if rows.shape[-1] > columns.shape[-1]:  # What is chosen first is copied whole.
@@ -138,14 +134,6 @@ class Dense(Cost):
         return self._mended(
             take(take(matrix, rows[..., None], axis=-2), columns[..., None, :], axis=-1)
         )
-
-    def whole_rows(self, rows: Array) -> Array:
-        return self._mended(
-            namespace(rows).take_along_axis(self._unmended, rows[..., None], axis=-2)
-        )
-
-    def entries(self, rows: Array, columns: Array) -> Array:
-        return self._mended(library(rows).gather(self._unmended, rows, columns))
 
     @replaceable(_entries, FEWEST_TO_COMPILE)
     def minima(self, g: Array) -> Array:
@@ -162,7 +150,10 @@ class Dense(Cost):
         return super().minima(g)
 
     def reread(self, number: Array) -> "Dense":
-        """Faults are told by a bound that depends on ``number``, or XLA would store the result."""
+        """The same cost, for a pass that shares no matrix with those for other finite numbers.
+
+        Faults are told by a bound that depends on ``number``, or XLA would store the result.
+        """
         if self.clean is None:
             return self
         bound = library(number).constant(number)[..., None] - math.inf
@@ -221,3 +212,30 @@ class Dense(Cost):
         lib, plan = library(u), self.plan(F, G, eps, u, v)[..., None, :]
         # As products of rows, which make no temporary of the matrix's size.
         return lambda near: lib.total(lib.matmul(plan, near.matrix[..., None])[..., 0, 0])
+
+
+@entry_error.register(Dense)
+def _(cost: Dense) -> float:
+    return cost.inexact
+
+
+@row_range.register(Dense)
+def _(cost: Dense, lo: int, hi: int) -> Array:
+    return cost.matrix[..., lo:hi, :]
+
+
+@whole_rows.register(Dense)
+def _(cost: Dense, rows: Array) -> Array:
+    return cost._mended(namespace(rows).take_along_axis(cost._unmended, rows[..., None], axis=-2))
+
+
+@pair_costs.register(Dense)
+def _(cost: Dense, rows: Array, columns: Array) -> Array:
+    return cost._mended(library(rows).gather(cost._unmended, rows, columns))
+
+
+@soft_minima.register(Dense)
+def _(cost: Dense, g: Array, b: Array, eps: Array) -> Array:
+    """The passes share no matrix, so that a compiler keeps only one at a time."""
+    copies = cost.reread(g[..., :1]), cost, cost.reread(g[..., :1] / eps)
+    return in_three_passes(copies, g, b, eps)

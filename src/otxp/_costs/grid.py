@@ -7,7 +7,8 @@ from typing import cast
 
 import numpy as np
 
-from .._arrays import Array, Host, library, replace
+from .._arrays import Array, Host, Shape, library, replace
+from .._core.cost import Cost
 from .axis import UNKNOWN, block_size, span
 from .pooling import BLUR, FEWEST_CELLS, SHORTEST_AXIS, Pooling, coarse_axis, interpolation
 from .separable import CACHED_ENTRIES, Line, Separable
@@ -31,6 +32,18 @@ def on_grid(axes: tuple[Array, ...], a: Array, b: Array) -> Separable:
     return kind(points, points, centre, sqeuclidean, False, axes, sizes, a > 0, b > 0)
 
 
+def layout_of(cost: Cost) -> Shape | None:
+    """The shape in which users give and get vectors, if it is not flat."""
+    return cost.layout if isinstance(cost, Separable) else None
+
+
+def supported_on(cost: Cost, a: Array, b: Array) -> Cost:
+    """The same cost for use with other weights. Only a grid records where they are positive."""
+    if not isinstance(cost, Separable):
+        return cost
+    return replace(cost, row_support=a > 0, column_support=b > 0)
+
+
 def pooling_for(axes: tuple[Array, ...]) -> Pooling:
     """A chain of coarser grids. Their shapes follow from those of the axes, which may be traced."""
     lib, batch = library(axes[0]), axes[0].shape[:-1]
@@ -42,7 +55,7 @@ def pooling_for(axes: tuple[Array, ...]) -> Pooling:
     least_eps = (BLUR * functools.reduce(xp.maximum, gaps)) ** 2
     everywhere = lib.full((*batch, math.prod(x.shape[-1] for x in coarse)), 1.0, axes[0])
     small = on_grid(coarse, everywhere, everywhere)
-    return Pooling(with_pooling(small), least_eps, shares)
+    return Pooling(with_pooling(small), least_eps, shares, small.layout)
 
 
 def with_pooling(cost: Separable) -> Separable:

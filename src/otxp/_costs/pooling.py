@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays import Array, Record, library
+from .._arrays import Array, Record, Shape, library
 from .._core.cost import Cost
 from .._core.kernel import over
 
@@ -40,9 +40,11 @@ def interpolation(axis: Array, coarse: Array) -> Array:
 
 
 class Pooling(Record):
+    static = ("layout",)
     cost: Cost
     least_eps: Array
     shares: tuple[Array | None, ...]  # (..., fine, coarse) for each axis that is pooled.
+    layout: Shape  # Of the coarse grid.
 
     def down(self, weights: Array) -> Array:
         """Share each cell's mass between its coarse neighbours, which keeps its mean place."""
@@ -53,7 +55,7 @@ class Pooling(Record):
 
     def _along_axes(self, cells: Array, matrices: Sequence[Array | None]) -> Array:
         lib = library(cells)
-        for matrix, n in zip(matrices, self.cost.layout or (), strict=True):
+        for matrix, n in zip(matrices, self.layout, strict=True):
             lines = as_lines(cells, n if matrix is None else matrix.shape[-2])
             cells = as_cells(lines if matrix is None else lib.matmul(lines, matrix))
         return cells

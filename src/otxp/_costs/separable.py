@@ -8,8 +8,10 @@ from typing import Self
 
 from .._arrays import Array, Record, library, namespace, replace, tree_map
 from .._core.cost import Arrays
+from .._core.entries import kernel_at
 from .._core.kernel import Kernel, gibbs, over, reach
-from .._core.softmin import soft_minimum
+from .._core.softmin import soft_minima, soft_minimum
+from .._core.statistics import largest_cost
 from .axis import (
     ABSENT,
     UNKNOWN,
@@ -22,7 +24,7 @@ from .axis import (
     tables_for,
 )
 from .pooling import Pooling, as_cells, as_lines
-from .streamed import Quadratic
+from .streamed import Quadratic, wide_kernel_at
 
 # A kernel keeps its tables if none has more entries than this, and else makes them tile by tile.
 CACHED_ENTRIES = 2**22
@@ -36,6 +38,7 @@ COARSE = 2.0**21
 class Separable(Quadratic):
     static = ("metric", "flipped", "sizes")
     has_blocks = False
+    keeps_kernel = True
     axes: tuple[Array, ...]
     sizes: tuple[int, ...]  # Cells in a block of each axis.
     # Where there is weight. Potentials at empty cells must not set the scale of a sum.
@@ -52,16 +55,8 @@ class Separable(Quadratic):
     def layout(self) -> tuple[int, ...]:
         return tuple(axis.shape[-1] for axis in self.axes)
 
-    def supported_on(self, a: Array, b: Array) -> Self:
-        return replace(self, row_support=a > 0, column_support=b > 0)
-
     def minima(self, g: Array) -> Array:
         return -self._maxima(g, -1.0)
-
-    def largest(self, a: Array, b: Array) -> Array:
-        lib, xp = library(a), namespace(a)
-        dearest = self._maxima(xp.where(b > 0, 0 * b, -math.inf), 1.0)
-        return lib.largest(xp.where(a > 0, dearest, -math.inf))
 
     def _maxima(self, g: Array, sign: float) -> Array:
         """max_j (g_j + sign C_ij)."""
@@ -75,28 +70,6 @@ class Separable(Quadratic):
             n = axis.shape[-1]
             g = as_cells(lib.stream_rows(along, as_lines(g, n), axis, n * n)[0])
         return g
-
-    def kernel_at(self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array) -> Array:
-        return self.wide_kernel_at(costs, F, G, eps)
-
-    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
-        """Along each axis in turn, under the shares that the cells have within their line."""
-        lib, values = library(g), -g
-
-        def along(lines: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[Array, None]:
-            (values, shares), (axis, eps) = lines, given
-            squares = (axis[..., None, :, None] - axis[..., None, None, :]) ** 2
-            terms, shares = values[..., None, :] + squares, shares[..., None, :]
-            return soft_minimum(terms, shares, eps[..., None, None])[..., 0], None
-
-        for axis in self.axes:
-            n = axis.shape[-1]
-            values, b = as_lines(values, n), as_lines(b, n)
-            mass = lib.total(b)
-            shares = lib.xp.where(mass == 0, 1 / n, over(b, mass))
-            values = as_cells(lib.stream_rows(along, (values, shares), (axis, eps), n * n)[0])
-            b = as_cells(lib.xp.broadcast_to(mass, b.shape))
-        return values
 
     def row_scales(self, g: Array, eps: Array) -> Array:
         """The soft minimum, which is cheaper here than the hard one."""
@@ -158,6 +131,37 @@ class Separable(Quadratic):
         return eps * library(u).dot(u, _also_off_support(Passes.costs, costs, (self, F, G, eps, v)))
 
 
+@largest_cost.register(Separable)
+def _(cost: Separable, a: Array, b: Array) -> Array:
+    lib, xp = library(a), namespace(a)
+    maxima = cost._maxima(xp.where(b > 0, 0 * b, -math.inf), 1.0)
+    return lib.largest(xp.where(a > 0, maxima, -math.inf))
+
+
+@soft_minima.register(Separable)
+def _(cost: Separable, g: Array, b: Array, eps: Array) -> Array:
+    """Along each axis in turn, under the shares that the cells have within their line."""
+    lib, values = library(g), -g
+
+    def along(lines: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[Array, None]:
+        (values, shares), (axis, eps) = lines, given
+        squares = (axis[..., None, :, None] - axis[..., None, None, :]) ** 2
+        terms, shares = values[..., None, :] + squares, shares[..., None, :]
+        return soft_minimum(terms, shares, eps[..., None, None])[..., 0], None
+
+    for axis in cost.axes:
+        n = axis.shape[-1]
+        values, b = as_lines(values, n), as_lines(b, n)
+        mass = lib.total(b)
+        shares = lib.xp.where(mass == 0, 1 / n, over(b, mass))
+        values = as_cells(lib.stream_rows(along, (values, shares), (axis, eps), n * n)[0])
+        b = as_cells(lib.xp.broadcast_to(mass, b.shape))
+    return values
+
+
+kernel_at.register(Separable, wide_kernel_at)
+
+
 def _in_parts(exponent: Array, like: Array) -> Arrays:
     """Three parts in the dtype of ``like``. Sums of the first two are exact; the last is small."""
     lib = library(like)
@@ -199,13 +203,16 @@ class Line(Separable):
     It is streamed as a cloud of points is.
     """
 
-    largest, kernel_at = Quadratic.largest, Quadratic.kernel_at
     minima, row_scales, plan = Quadratic.minima, Quadratic.row_scales, Quadratic.plan
     kernel, transport_cost, log_plan = (
         Quadratic.kernel,
         Quadratic.transport_cost,
         Quadratic.log_plan,
     )
+
+
+largest_cost.register(Line, largest_cost.dispatch(Quadratic))
+kernel_at.register(Line, kernel_at.dispatch(Quadratic))
 
 
 class Passes(Record):

@@ -7,9 +7,10 @@ steps, and a sweep needs one all-reduce, of its row and column sums side by side
 from collections.abc import Callable
 
 from .._arrays import Array, Team, library, namespace, replace
-from .._core.cost import Arrays
+from .._core.cost import Arrays, Cost
+from .._core.entries import drawn_columns
 from .._core.kernel import Kernel, Weigh, over
-from .._core.softmin import soft_minimum
+from .._core.softmin import soft_minima, soft_minimum
 from .computed import Computed
 from .dense import Dense, Matrix
 
@@ -35,6 +36,7 @@ class Sharded(Computed):
     """What has no method here reads the transposed matrix through `submatrix`, tile by tile."""
 
     static = ("team", "flipped")
+    keeps_kernel = True
     local: Array
     team: Team
     flipped: bool = False
@@ -45,26 +47,8 @@ class Sharded(Computed):
         return (m, n) if self.flipped else (n, m)
 
     @property
-    def held_shape(self) -> tuple[int, int]:
-        return Dense(self.local, self.flipped).shape
-
-    @property
     def transposed(self) -> "Sharded":
         return replace(self, flipped=not self.flipped)
-
-    @property
-    def is_better_transposed(self) -> bool:
-        return self.flipped
-
-    @property
-    def keeps_kernel(self) -> bool:
-        return True
-
-    def gathered(self, given: object) -> object:
-        return self.team.gathered(given)
-
-    def presented(self, x: Array, *, is_plan: bool = False) -> Array:
-        return self.team.presented(x, (-1 if self.flipped else -2) if is_plan else None)
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
         if self.flipped:
@@ -86,25 +70,6 @@ class Sharded(Computed):
             return super().minima(g)
         return self.team.least(Dense(self.local, True).minima(_own(self.team, g)))
 
-    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
-        """Over the rows of all processes, it is the soft minimum of theirs."""
-        if not self.flipped:
-            return super().soft_minima(g, b, eps)
-        lib, team, b = library(g), self.team, _own(self.team, b)
-        mass = lib.total(b)
-        own = Dense(self.local, True).soft_minima(_own(team, g), over(b, mass), team.taken(eps))
-        own = lib.xp.concat([lib.xp.where(mass > 0, own, 0.0), mass], axis=-1)[..., None, :]
-        each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
-        return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
-
-    def drawn_columns(
-        self, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
-    ) -> Array:
-        raise NotImplementedError(
-            "sample is not supported for a sharded cost, whose processes would draw differently. "
-            "Draw from the local part of plan."
-        )
-
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
         team = self.team
         if self.flipped:
@@ -123,6 +88,54 @@ class Sharded(Computed):
     def _on_own_rows(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Arrays:
         team = self.team
         return _own(team, F), team.taken(G), team.taken(eps), _own(team, u), team.taken(v)
+
+
+@soft_minima.register(Sharded)
+def _(cost: Sharded, g: Array, b: Array, eps: Array) -> Array:
+    """Over the rows of all processes, it is the soft minimum of theirs."""
+    if not cost.flipped:
+        return soft_minima.dispatch(Cost)(cost, g, b, eps)
+    lib, team, b = library(g), cost.team, _own(cost.team, b)
+    mass = lib.total(b)
+    own = soft_minima(Dense(cost.local, True), _own(team, g), over(b, mass), team.taken(eps))
+    own = lib.xp.concat([lib.xp.where(mass > 0, own, 0.0), mass], axis=-1)[..., None, :]
+    each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
+    return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
+
+
+@drawn_columns.register(Sharded)
+def _(
+    cost: Sharded, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+) -> Array:
+    raise NotImplementedError(
+        "sample is not supported for a sharded cost, whose processes would draw differently. "
+        "Draw from the local part of plan."
+    )
+
+
+def is_better_transposed(cost: Cost) -> bool:
+    """Steps and derivatives work on the potential of the columns, so that should be shorter.
+
+    A sharded cost is solved along the rows that its processes hold, whatever its shape.
+    """
+    return cost.flipped if isinstance(cost, Sharded) else cost.shape[0] < cost.shape[1]
+
+
+def held_shape(cost: Cost) -> tuple[int, int]:
+    """The shape of the part of the plan that this process forms."""
+    return Dense(cost.local, cost.flipped).shape if isinstance(cost, Sharded) else cost.shape
+
+
+def gathered(cost: Cost, given: object) -> object:
+    """An argument that users pass to a solution, as `convert` takes it."""
+    return cost.team.gathered(given) if isinstance(cost, Sharded) else given
+
+
+def presented(cost: Cost, x: Array, *, is_plan: bool = False) -> Array:
+    """A result in the form in which users gave the cost."""
+    if not isinstance(cost, Sharded):
+        return x
+    return cost.team.presented(x, (-1 if cost.flipped else -2) if is_plan else None)
 
 
 class _ByRows(Kernel):

@@ -7,9 +7,20 @@ import math
 from collections.abc import Callable
 
 from .._arrays import Array, Shape, library, namespace, tree_map
-from .._core.entries import WHOLE, by_parts, every_index, heaviest_listed
+from .._core.entries import (
+    WHOLE,
+    by_parts,
+    drawn_columns,
+    every_index,
+    heaviest_columns,
+    heaviest_listed,
+    pair_costs,
+    whole_rows,
+)
+from .._core.extremes import magnitudes, partners, row_maxima
 from .._core.kernel import Kernel, gibbs, shortfall, smallest_factor
-from .._core.softmin import bounded, from_above
+from .._core.softmin import bounded, from_above, soft_minima
+from .._core.statistics import bilinear, deviation, mean_cost
 from .._kernels import replaceable
 from .computed import Computed
 from .dense import Dense
@@ -22,6 +33,7 @@ GRAM_FILL, SMALL_MATRIX = 16, 2**20
 
 class Listed(Computed):
     static = ("flipped",)
+    keeps_kernel = True
     values: Array  # (..., k), by row and then by column unless it is ``flipped``
     rows: Ends
     columns: Ends
@@ -38,10 +50,6 @@ class Listed(Computed):
     @property
     def transposed(self) -> "Listed":
         return Listed(self.values, self.columns, self.rows, not self.flipped)
-
-    @property
-    def keeps_kernel(self) -> bool:
-        return True
 
     @property
     def pairs(self) -> int:
@@ -66,69 +74,8 @@ class Listed(Computed):
         block = xp.take_along_axis(block, take(i, rows)[..., None], axis=-2)
         return xp.take_along_axis(block, take(j, columns)[..., None, :], axis=-1)
 
-    def entries(self, rows: Array, columns: Array) -> Array:
-        if self.flipped:
-            return self.transposed.entries(columns, rows)
-        places, stored = find(self.rows.index, self.columns.index, rows, columns)
-        return namespace(rows).where(stored, take(self.values, places), math.inf)
-
     def minima(self, g: Array) -> Array:
         return self.rows.least(self.values - self.columns.spread(g))
-
-    def partners(self, g: Array) -> Array:
-        xp, m = namespace(g), self.shape[1]
-        reduced = self.values - self.columns.spread(g)
-        best = (reduced == self.rows.spread(self.rows.least(reduced))) & (reduced < math.inf)
-        found = self.rows.least(xp.astype(xp.where(best, self.columns.index, m), xp.int32), m)
-        return xp.astype(xp.where(found < m, found, -1), self.columns.index.dtype)
-
-    def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
-        """A row with fewer pairs is filled up with forbidden ones."""
-        xp, G, bonus = namespace(G), self.columns.spread(G), self.columns.spread(bonus)
-        reduced = shortfall(self.values, self.rows.spread(F), G, bonus, flipped)
-        # They are ordered as masses would be, of which only 0 means that there is none.
-        scores = xp.where(reduced == 0, float(xp.finfo(G.dtype).smallest_normal), -reduced)
-        scores = xp.where(reduced < math.inf, scores, 0.0)
-        columns = heaviest_listed(self.rows.index, self.columns.index, scores, self.rows.size, k)[0]
-        return by_parts(
-            lambda span: (xp.sort(columns[..., span, :], axis=-1),), F, k, F, into=(columns,)
-        )[0]
-
-    def drawn_columns(
-        self, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
-    ) -> Array:
-        """By bisection in the running sums of each row's odds, among the pairs that have some."""
-        xp, (n, m) = namespace(G), self.shape
-        odds = xp.astype(self.kernel(F, G, eps).entries * self.columns.spread(v), uniforms.dtype)
-        owners = xp.where(odds > 0, self.rows.index, n)
-        order = xp.argsort(owners, axis=-1, stable=True)
-        owners, odds = take(owners, order), take(odds, order)
-        sums = running_sums(owners, odds, m)
-        totals = -take(Ends(owners, n + 1).least(-sums), rows)
-        places, _ = find(owners, sums - odds, rows, uniforms * totals)
-        return xp.where(totals > 0, take(self.columns.index, take(order, places)), -1)
-
-    def dearest(self, b: Array) -> Array:
-        return -self.rows.least(namespace(b).where(self._allowed(b), -self.values, math.inf))
-
-    def magnitudes(self, b: Array) -> Array:
-        xp, allowed = namespace(b), self._allowed(b)
-        largest = -self.rows.least(xp.where(allowed, -xp.abs(self.values), 0.0), 0.0)
-        return xp.stack([largest, xp.astype(self._lacks(allowed, b), b.dtype)], axis=-1)
-
-    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
-        lib, allowed = library(g), self._allowed(b)
-        xp, lacks = lib.xp, self._lacks(allowed, b)
-        reduced = xp.where(allowed, self.values - self.columns.spread(g), 0.0)
-        weights = xp.where(allowed, self.columns.spread(b), 0.0)
-        fixed, shares, heat = lib.constant((reduced, weights, eps))
-        means = xp.where(lacks, math.inf, self.rows.sums(shares * fixed))
-        above = xp.minimum(means, self.rows.least(fixed - heat * xp.log(shares)))
-        exponents = xp.where(allowed, self.rows.spread(above), 0.0) - reduced
-        sums = self.rows.sums(weights * xp.expm1(bounded(exponents / eps, weights)))
-        # The term of each forbidden pair is 0, which is 1 too few.
-        missing = xp.where(lacks, lib.total(b) - self.rows.sums(weights), 0.0)
-        return from_above(above, sums - missing, eps)
 
     def kernel(self, F: Array, G: Array, eps: Array) -> "Scattered":
         entries = gibbs(self.values, self.rows.spread(F), self.columns.spread(G), eps)
@@ -146,7 +93,7 @@ class Listed(Computed):
         index = every_index(self.shape[0], F)
 
         def some(span: slice) -> tuple[Array]:
-            block = self.matrix if span == WHOLE else self.whole_rows(index[..., span])
+            block = self.matrix if span == WHOLE else whole_rows(self, index[..., span])
             return (method(Dense(block), F[..., span], G, eps, u[..., span], v),)
 
         return by_parts(some, F, self.shape[1], (self, F, G, eps, u, v))[0]
@@ -155,18 +102,6 @@ class Listed(Computed):
         lib, entries = library(u), self.kernel(F, G, eps).entries
         masses = entries * self.columns.spread(v) * self.rows.spread(u)
         return lib.total(masses * lib.xp.where(entries == 0, 0.0, self.values))
-
-    def bilinear(self, a: Array, b: Array) -> Array:
-        lib, allowed = library(a), self._allowed(b)
-        means = self.rows.sums(lib.xp.where(allowed, self.values, 0.0) * self.columns.spread(b))
-        means = lib.xp.where(self._lacks(allowed, b), math.inf, means)
-        return lib.dot(a, lib.xp.where(a == 0, 0.0, means))
-
-    def deviation(self, a: Array, b: Array) -> Array:
-        return Dense(self.values[..., None, :]).deviation(*self._as_one_row(a, b))
-
-    def mean(self, a: Array, b: Array) -> Array:
-        return Dense(self.values[..., None, :]).mean(*self._as_one_row(a, b))
 
     def _as_one_row(self, a: Array, b: Array) -> tuple[Array, Array]:
         """The weights under which the values, as a matrix of one row, have the same statistics."""
@@ -181,6 +116,99 @@ class Listed(Computed):
         """The rows to which some column with weight is forbidden."""
         xp = namespace(b)
         return self.rows.counts(allowed) < library(b).total(xp.astype(b > 0, xp.int32))
+
+
+@pair_costs.register(Listed)
+def _(cost: Listed, rows: Array, columns: Array) -> Array:
+    if cost.flipped:
+        return pair_costs(cost.transposed, columns, rows)
+    places, stored = find(cost.rows.index, cost.columns.index, rows, columns)
+    return namespace(rows).where(stored, take(cost.values, places), math.inf)
+
+
+@partners.register(Listed)
+def _(cost: Listed, g: Array) -> Array:
+    xp, m = namespace(g), cost.shape[1]
+    reduced = cost.values - cost.columns.spread(g)
+    best = (reduced == cost.rows.spread(cost.rows.least(reduced))) & (reduced < math.inf)
+    found = cost.rows.least(xp.astype(xp.where(best, cost.columns.index, m), xp.int32), m)
+    return xp.astype(xp.where(found < m, found, -1), cost.columns.index.dtype)
+
+
+@heaviest_columns.register(Listed)
+def _(cost: Listed, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
+    """A row with fewer pairs is filled up with forbidden ones."""
+    xp, G, bonus = namespace(G), cost.columns.spread(G), cost.columns.spread(bonus)
+    reduced = shortfall(cost.values, cost.rows.spread(F), G, bonus, flipped)
+    # They are ordered as masses would be, of which only 0 means that there is none.
+    scores = xp.where(reduced == 0, float(xp.finfo(G.dtype).smallest_normal), -reduced)
+    scores = xp.where(reduced < math.inf, scores, 0.0)
+    columns = heaviest_listed(cost.rows.index, cost.columns.index, scores, cost.rows.size, k)[0]
+    return by_parts(
+        lambda span: (xp.sort(columns[..., span, :], axis=-1),), F, k, F, into=(columns,)
+    )[0]
+
+
+@drawn_columns.register(Listed)
+def _(
+    cost: Listed, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+) -> Array:
+    """By bisection in the running sums of each row's odds, among the pairs that have some."""
+    xp, (n, m) = namespace(G), cost.shape
+    odds = xp.astype(cost.kernel(F, G, eps).entries * cost.columns.spread(v), uniforms.dtype)
+    owners = xp.where(odds > 0, cost.rows.index, n)
+    order = xp.argsort(owners, axis=-1, stable=True)
+    owners, odds = take(owners, order), take(odds, order)
+    sums = running_sums(owners, odds, m)
+    totals = -take(Ends(owners, n + 1).least(-sums), rows)
+    places, _ = find(owners, sums - odds, rows, uniforms * totals)
+    return xp.where(totals > 0, take(cost.columns.index, take(order, places)), -1)
+
+
+@row_maxima.register(Listed)
+def _(cost: Listed, b: Array) -> Array:
+    return -cost.rows.least(namespace(b).where(cost._allowed(b), -cost.values, math.inf))
+
+
+@magnitudes.register(Listed)
+def _(cost: Listed, b: Array) -> Array:
+    xp, allowed = namespace(b), cost._allowed(b)
+    largest = -cost.rows.least(xp.where(allowed, -xp.abs(cost.values), 0.0), 0.0)
+    return xp.stack([largest, xp.astype(cost._lacks(allowed, b), b.dtype)], axis=-1)
+
+
+@soft_minima.register(Listed)
+def _(cost: Listed, g: Array, b: Array, eps: Array) -> Array:
+    lib, allowed = library(g), cost._allowed(b)
+    xp, lacks = lib.xp, cost._lacks(allowed, b)
+    reduced = xp.where(allowed, cost.values - cost.columns.spread(g), 0.0)
+    weights = xp.where(allowed, cost.columns.spread(b), 0.0)
+    fixed, shares, heat = lib.constant((reduced, weights, eps))
+    means = xp.where(lacks, math.inf, cost.rows.sums(shares * fixed))
+    above = xp.minimum(means, cost.rows.least(fixed - heat * xp.log(shares)))
+    exponents = xp.where(allowed, cost.rows.spread(above), 0.0) - reduced
+    sums = cost.rows.sums(weights * xp.expm1(bounded(exponents / eps, weights)))
+    # The term of each forbidden pair is 0, which is 1 too few.
+    missing = xp.where(lacks, lib.total(b) - cost.rows.sums(weights), 0.0)
+    return from_above(above, sums - missing, eps)
+
+
+@bilinear.register(Listed)
+def _(cost: Listed, a: Array, b: Array) -> Array:
+    lib, allowed = library(a), cost._allowed(b)
+    means = cost.rows.sums(lib.xp.where(allowed, cost.values, 0.0) * cost.columns.spread(b))
+    means = lib.xp.where(cost._lacks(allowed, b), math.inf, means)
+    return lib.dot(a, lib.xp.where(a == 0, 0.0, means))
+
+
+@deviation.register(Listed)
+def _(cost: Listed, a: Array, b: Array) -> Array:
+    return deviation(Dense(cost.values[..., None, :]), *cost._as_one_row(a, b))
+
+
+@mean_cost.register(Listed)
+def _(cost: Listed, a: Array, b: Array) -> Array:
+    return mean_cost(Dense(cost.values[..., None, :]), *cost._as_one_row(a, b))
 
 
 def _matrix(values: Array, i: Array, j: Array, shape: tuple[int, int], fill: float) -> Array:

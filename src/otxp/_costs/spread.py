@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from .._arrays import Array, library, ulp
 from .._core.cost import Cost
-from .._core.deviation import root_mean_square
-from .._core.entries import at_quantiles, drawn, every_index
+from .._core.entries import at_quantiles, drawn, drawn_columns, every_index, pair_costs
 from .._core.kernel import over
+from .._core.statistics import root_mean_square
 from .dense import Dense
 from .squares import LOW_DIMENSION
 from .streamed import Quadratic
@@ -161,7 +161,7 @@ def _corners(cost: Cost, rows: Array, columns: Array) -> Array:
     """C_ij, C_il, C_kj and C_kl as (..., 4, count), for the rows (i, k) and the columns (j, l)."""
     xp, (i, k) = library(rows).xp, _halves(rows)
     rows, columns = xp.concat([i, i, k, k], axis=-1), xp.concat([columns, columns], axis=-1)
-    entries = cost.entries(xp.where(rows < 0, 0, rows), xp.where(columns < 0, 0, columns))
+    entries = pair_costs(cost, xp.where(rows < 0, 0, rows), xp.where(columns < 0, 0, columns))
     entries = xp.where((rows < 0) | (columns < 0), math.inf, entries)
     return xp.reshape(entries, (*entries.shape[:-1], 4, i.shape[-1]))
 
@@ -186,7 +186,7 @@ def _connected_rectangles(cost: Cost, a: Array, b: Array, levels: _Levels, limit
     eps = lib.at_most(limit, math.sqrt(xp.finfo(a.dtype).max))
 
     def partners(cost: Cost, a: Array, b: Array, rows: Array, levels: Array) -> Array:
-        found = cost.drawn_columns(0 * a, 0 * b, eps, b, xp.where(rows < 0, 0, rows), levels)
+        found = drawn_columns(cost, 0 * a, 0 * b, eps, b, xp.where(rows < 0, 0, rows), levels)
         return xp.where(rows < 0, -1, found)
 
     def from_rows(cost: Cost, a: Array, b: Array) -> Array:

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from typing import ClassVar, Self, cast
 
 from .._arrays import Array, Record, library, namespace, replace, ulp
-from .._core.deviation import root_mean_square
+from .._core.cost import Cost
+from .._core.entries import heaviest_columns, pair_costs, row_range, whole_rows
+from .._core.extremes import entry_error, magnitudes, may_forbid
 from .._core.kernel import gibbs, over, reach
+from .._core.statistics import bilinear, deviation, root_mean_square
 from .._kernels import replaceable
 from .computed import Both, Computed, Trees, Visit, count_pairs
 from .folded import Folded
@@ -66,17 +69,9 @@ class Streamed(Computed):
         return replace(self, x=self.y, y=self.x, flipped=not self.flipped)
 
     @property
-    def may_forbid(self) -> bool:
-        return self.metric is not from_factors and self.metric not in METRICS.values()
-
-    @property
     def _is_a_product(self) -> bool:
         squares = self.metric in (sqeuclidean, euclidean, from_factors)
         return squares and self.x.shape[-1] > LOW_DIMENSION
-
-    @property
-    def entry_error(self) -> float:
-        return product_error(self.x) if self._is_a_product else 0.0
 
     @property
     def between(self) -> Ground:
@@ -92,9 +87,6 @@ class Streamed(Computed):
         if self._is_a_product:
             width = product_width(self.y, self.centre.shape[-1])
         return lib.stream_rows(visit, (self.x, rows), (self.between, self.y, shared), width)
-
-    def block(self, lo: int, hi: int) -> Array:
-        return replace(self, x=self.x[..., lo:hi, :]).formed()
 
     def formed(self) -> Array:
         """The whole matrix."""
@@ -113,32 +105,40 @@ class Streamed(Computed):
     def submatrix(self, rows: Array, columns: Array) -> Array:
         return self.between(*self.points_at(rows, columns))
 
-    def whole_rows(self, rows: Array) -> Array:
-        x = namespace(rows).take_along_axis(self.x, rows[..., None], axis=-2)
-        return self.between(x, self.y)
 
-    def _by_pairs(self, fn: Callable[..., Array], rows: Array, columns: Array) -> Array:
-        """``fn(self, x, y)``, (..., k, 1), for the points of a few of the pairs at a time."""
+@may_forbid.register(Streamed)
+def _(cost: Streamed) -> bool:
+    return cost.metric is not from_factors and cost.metric not in METRICS.values()
 
-        def some(pairs: tuple[Array, Array], cost: Streamed) -> tuple[Array, None]:
-            return fn(cost, *cost.points_at(pairs[0][..., 0], pairs[1][..., 0])), None
 
-        pairs = rows[..., None], columns[..., None]
-        return library(rows).map_rows(some, pairs, self, self.x.shape[-1])[0][..., 0]
+@entry_error.register(Streamed)
+def _(cost: Streamed) -> float:
+    return product_error(cost.x) if cost._is_a_product else 0.0
 
-    def entries(self, rows: Array, columns: Array) -> Array:
-        lib = library(rows)
-        if not self.may_forbid:  # A metric of ours, which is a function of the difference.
-            return self._by_pairs(_from_differences, rows, columns)
 
-        def diagonal(points: tuple[Array, Array], between: Ground) -> tuple[Array, None]:
-            return lib.xp.linalg.diagonal(between(*points))[..., None], None
+@row_range.register(Streamed)
+def _(cost: Streamed, lo: int, hi: int) -> Array:
+    return replace(cost, x=cost.x[..., lo:hi, :]).formed()
 
-        # A user's metric only gives whole blocks, so take the diagonals of small ones.
-        side = int(lib.tile(self.x) ** 0.5)
-        return lib.stream_rows(diagonal, self.points_at(rows, columns), self.between, side)[0][
-            ..., 0
-        ]
+
+@whole_rows.register(Streamed)
+def _(cost: Streamed, rows: Array) -> Array:
+    x = namespace(rows).take_along_axis(cost.x, rows[..., None], axis=-2)
+    return cost.between(x, cost.y)
+
+
+@pair_costs.register(Streamed)
+def _(cost: Streamed, rows: Array, columns: Array) -> Array:
+    lib = library(rows)
+    if not may_forbid(cost):  # A metric of ours, which is a function of the difference.
+        return _by_pairs(cost, _from_differences, rows, columns)
+
+    def diagonal(points: tuple[Array, Array], between: Ground) -> tuple[Array, None]:
+        return lib.xp.linalg.diagonal(between(*points))[..., None], None
+
+    # A user's metric only gives whole blocks, so take the diagonals of small ones.
+    side = int(lib.tile(cost.x) ** 0.5)
+    return lib.stream_rows(diagonal, cost.points_at(rows, columns), cost.between, side)[0][..., 0]
 
 
 class Quadratic(Streamed):
@@ -162,51 +162,6 @@ class Quadratic(Streamed):
     def points(self) -> tuple[Array, Array]:
         d = self.centre.shape[-1]
         return self.x[..., :d], self.y[..., :d]
-
-    def entries(self, rows: Array, columns: Array) -> Array:
-        x, y = self.points
-        return replace(self, x=x, y=y)._by_pairs(_squares, rows, columns)
-
-    def wide_kernel_at(
-        self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array
-    ) -> Array:
-        """`kernel_at` in the widest float, for a cost whose passes take their exponents so."""
-        xp, wide = namespace(F), library(F).floats(F)[1]
-        x, y, centre, *rest = (xp.astype(p, wide) for p in (self.x, self.y, self.centre, F, G, eps))
-        entries = gibbs(costs(replace(self, x=x, y=y, centre=centre)), *rest)
-        return xp.astype(library(F).at_most(entries, math.exp(4 * reach(F))), F.dtype)
-
-    def magnitudes(self, b: Array) -> Array:
-        """Where there are many pairs, the cost to the farthest corner of the columns' box."""
-        lib, (x, y) = library(b), self.points
-        if self.pairs <= MANY_PAIRS or self.metric is not sqeuclidean:
-            return super().magnitudes(b)
-        xp, present = lib.xp, (b > 0)[..., None]
-        low = xp.min(xp.where(present, y, xp.inf), axis=-2, keepdims=True)
-        high = xp.max(xp.where(present, y, -xp.inf), axis=-2, keepdims=True)
-        farthest = xp.maximum(x - low, high - x)
-        largest = lib.dot(farthest, farthest) * (1 + 4 * ulp(x))
-        return xp.concat([largest, xp.zeros_like(largest)], axis=-1)
-
-    def bilinear(self, a: Array, b: Array) -> Array:
-        """The squared distance between the means, plus both variances."""
-        lib, mass = library(a), library(a).total(a) * library(b).total(b)
-        a, b = over(a, lib.total(a)), over(b, lib.total(b))
-        apart, p, q = _about_means(*self.points, a, b)
-        variances = lib.dot(a, lib.dot(p, p)[..., 0]) + lib.dot(b, lib.dot(q, q)[..., 0])
-        return mass * (lib.dot(apart, apart) + variances)
-
-    def deviation(self, a: Array, b: Array) -> Array:
-        """Of |apart + p - q|^2, whose terms in p, in q and in both are uncorrelated."""
-        lib = library(a)
-        xp = lib.xp
-        apart, p, q = _about_means(*self.points, a, b)
-
-        def alone(p: Array, weights: Array, apart: Array) -> Array:
-            terms = lib.dot(p, p + 2 * apart[..., None, :])[..., 0]
-            return root_mean_square(weights, terms - lib.dot(weights, terms))
-
-        return xp.hypot(xp.hypot(alone(p, a, apart), alone(q, b, -apart)), self.interaction(a, b))
 
     def interaction(self, a: Array, b: Array) -> Array:
         """The standard deviation of the costs once their rows and columns are centred."""
@@ -258,12 +213,80 @@ class Quadratic(Streamed):
         return super().minima(g)
 
     @replaceable(count_pairs)
-    def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
-        return super().heaviest(F, G, bonus, k=k, flipped=flipped)
-
-    @replaceable(count_pairs)
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         return super().transport_cost(F, G, eps, u, v)
+
+
+@pair_costs.register(Quadratic)
+def _(cost: Quadratic, rows: Array, columns: Array) -> Array:
+    x, y = cost.points
+    return _by_pairs(replace(cost, x=x, y=y), _squares, rows, columns)
+
+
+@magnitudes.register(Quadratic)
+def _(cost: Quadratic, b: Array) -> Array:
+    """Where there are many pairs, the cost to the farthest corner of the columns' box."""
+    lib, (x, y) = library(b), cost.points
+    if cost.pairs <= MANY_PAIRS or cost.metric is not sqeuclidean:
+        return magnitudes.dispatch(Cost)(cost, b)
+    xp, present = lib.xp, (b > 0)[..., None]
+    low = xp.min(xp.where(present, y, xp.inf), axis=-2, keepdims=True)
+    high = xp.max(xp.where(present, y, -xp.inf), axis=-2, keepdims=True)
+    farthest = xp.maximum(x - low, high - x)
+    largest = lib.dot(farthest, farthest) * (1 + 4 * ulp(x))
+    return xp.concat([largest, xp.zeros_like(largest)], axis=-1)
+
+
+@bilinear.register(Quadratic)
+def _(cost: Quadratic, a: Array, b: Array) -> Array:
+    """The squared distance between the means, plus both variances."""
+    lib, mass = library(a), library(a).total(a) * library(b).total(b)
+    a, b = over(a, lib.total(a)), over(b, lib.total(b))
+    apart, p, q = _about_means(*cost.points, a, b)
+    variances = lib.dot(a, lib.dot(p, p)[..., 0]) + lib.dot(b, lib.dot(q, q)[..., 0])
+    return mass * (lib.dot(apart, apart) + variances)
+
+
+@deviation.register(Quadratic)
+def _(cost: Quadratic, a: Array, b: Array) -> Array:
+    """Of |apart + p - q|^2, whose terms in p, in q and in both are uncorrelated."""
+    lib = library(a)
+    xp = lib.xp
+    apart, p, q = _about_means(*cost.points, a, b)
+
+    def alone(p: Array, weights: Array, apart: Array) -> Array:
+        terms = lib.dot(p, p + 2 * apart[..., None, :])[..., 0]
+        return root_mean_square(weights, terms - lib.dot(weights, terms))
+
+    return xp.hypot(xp.hypot(alone(p, a, apart), alone(q, b, -apart)), cost.interaction(a, b))
+
+
+@heaviest_columns.register(Quadratic)
+@replaceable(count_pairs)
+def heaviest_points(
+    cost: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
+) -> Array:
+    return heaviest_columns.dispatch(Cost)(cost, F, G, bonus, k=k, flipped=flipped)
+
+
+def wide_kernel_at(
+    cost: Quadratic, costs: Callable[[Cost], Array], F: Array, G: Array, eps: Array
+) -> Array:
+    """`kernel_at` in the widest float, for a cost whose passes take their exponents so."""
+    xp, wide = namespace(F), library(F).floats(F)[1]
+    x, y, centre, *rest = (xp.astype(p, wide) for p in (cost.x, cost.y, cost.centre, F, G, eps))
+    entries = gibbs(costs(replace(cost, x=x, y=y, centre=centre)), *rest)
+    return xp.astype(library(F).at_most(entries, math.exp(4 * reach(F))), F.dtype)
+
+
+def _by_pairs(cost: Streamed, fn: Callable[..., Array], rows: Array, columns: Array) -> Array:
+    """``fn(cost, x, y)``, (..., k, 1), for the points of a few of the pairs at a time."""
+
+    def some(pairs: tuple[Array, Array], cost: Streamed) -> tuple[Array, None]:
+        return fn(cost, *cost.points_at(pairs[0][..., 0], pairs[1][..., 0])), None
+
+    pairs = rows[..., None], columns[..., None]
+    return library(rows).map_rows(some, pairs, cost, cost.x.shape[-1])[0][..., 0]
 
 
 def _from_differences(cost: Streamed, x: Array, y: Array) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._arrays import Array, Host, library, replace
 from .._core.cost import Cost
+from .._core.entries import pair_costs, row_range
 from .._costs.computed import Computed
 from .._costs.dense import Dense
 from .._costs.pattern import Ends, take
@@ -42,21 +43,25 @@ class Bordered(Computed):
         costs = xp.where(last_row | last_column, 0.0, costs)
         return xp.where(last_row & last_column, self.corner[..., None], costs)
 
-    def entries(self, rows: Array, columns: Array) -> Array:
-        xp, (n, m) = library(rows).xp, self.inner.shape
-        inside = (rows < n) & (columns < m)
-        costs = self.inner.entries(xp.where(inside, rows, 0), xp.where(inside, columns, 0))
-        return xp.where((rows == n) & (columns == m), self.corner, xp.where(inside, costs, 0.0))
 
-    def block(self, lo: int, hi: int) -> Array:
-        n, m = self.inner.shape
-        block: Host = np.empty((*self.batch, hi - lo, m + 1))
-        block[..., m] = block[..., n - lo :, :] = 0.0
-        if lo < n:
-            block[..., : min(hi, n) - lo, :m] = np.asarray(self.inner.block(lo, min(hi, n)))
-        if hi > n:
-            block[..., -1, m:] = np.asarray(self.corner)
-        return block
+@pair_costs.register(Bordered)
+def _(cost: Bordered, rows: Array, columns: Array) -> Array:
+    xp, (n, m) = library(rows).xp, cost.inner.shape
+    inside = (rows < n) & (columns < m)
+    costs = pair_costs(cost.inner, xp.where(inside, rows, 0), xp.where(inside, columns, 0))
+    return xp.where((rows == n) & (columns == m), cost.corner, xp.where(inside, costs, 0.0))
+
+
+@row_range.register(Bordered)
+def _(cost: Bordered, lo: int, hi: int) -> Array:
+    n, m = cost.inner.shape
+    block: Host = np.empty((*cost.batch, hi - lo, m + 1))
+    block[..., m] = block[..., n - lo :, :] = 0.0
+    if lo < n:
+        block[..., : min(hi, n) - lo, :m] = np.asarray(row_range(cost.inner, lo, min(hi, n)))
+    if hi > n:
+        block[..., -1, m:] = np.asarray(cost.corner)
+    return block
 
 
 def _with_border_pairs(cost: Listed, corner: Array) -> Listed:
@@ -82,4 +87,4 @@ def bordered(cost: Cost, corner: Array) -> Cost:
     whole = Bordered(cost, corner)
     n, m = whole.shape
     copied = n * m <= SMALL and math.prod(corner.shape) * n * m <= MOST_COPIED
-    return Dense(whole.block(0, n)) if copied and isinstance(cost, Dense) else whole
+    return Dense(row_range(whole, 0, n)) if copied and isinstance(cost, Dense) else whole

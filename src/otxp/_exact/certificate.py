@@ -6,8 +6,11 @@ of a. The stored b is a rounding of that, and no stored plan has exactly those m
 
 from .._arrays import Array, library, namespace, ulp
 from .._core.coupling import Coupling
+from .._core.entries import pair_costs
+from .._core.extremes import entry_error, magnitudes
 from .._core.kernel import over
 from .._core.problem import Problem
+from .._core.statistics import bilinear
 from .._sinkhorn.coupling import Scaled
 from .coupling import ExactCoupling
 
@@ -30,10 +33,10 @@ def bounds(coupling: Coupling) -> tuple[Array, Array]:
 
 
 def with_entry_error(problem: Problem, lower: Array, upper: Array) -> tuple[Array, Array]:
-    if not (share := problem.cost.entry_error):
+    if not (share := entry_error(problem.cost)):
         return lower, upper
     lib = library(lower)
-    extremes = problem.cost.magnitudes(problem.b)
+    extremes = magnitudes(problem.cost, problem.b)
     largest = lib.largest(lib.xp.where(problem.a > 0, extremes[..., 0], 0.0))
     most = PRODUCT_ULPS * ulp(lower) * largest * problem.source.mass
     below, above = (lib.xp.minimum(share * lib.xp.abs(x), most) for x in (lower, upper))
@@ -82,7 +85,7 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
     xp, (a, b, error) = lib.xp, _wide_weights(problem)
     masses = widened(coupling.fixed_masses)
     used = masses > 0
-    costs = xp.where(used, widened(problem.cost.entries(coupling.rows, coupling.columns)), 0.0)
+    costs = xp.where(used, widened(pair_costs(problem.cost, coupling.rows, coupling.columns)), 0.0)
     value = lib.dot(masses, costs) + error * lib.dot(masses, xp.abs(costs))
 
     def count(flags: Array) -> Array:
@@ -102,7 +105,7 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
 
     # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
     of_rows, of_columns = (
-        widened(side.cost.magnitudes(side.b)) for side in (problem, problem.transposed)
+        widened(magnitudes(side.cost, side.b)) for side in (problem, problem.transposed)
     )
     largest, forbids = (lib.largest(xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     by_any_pair = 2 * (1 + forbids * min(problem.cost.shape)) * largest
@@ -141,7 +144,7 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     lack_a, lack_b = a - rows + 4 * error * a, lib.at_least(b - columns, 0.0) + 5 * error * b
     lacking = (1 - error) * lib.total(a - rows) + error * mass
     excess = lib.total(lack_a) * (lib.total(lack_b) / lacking)
-    mean = cost.bilinear(lack_a / lib.total(lack_a), lack_b / lib.total(lack_b))
+    mean = bilinear(cost, lack_a / lib.total(lack_a), lack_b / lib.total(lack_b))
 
     # Too much mass gives too high a cost only where costs are positive. Above their floor they are.
     floor = cost.minima(xp.where(b == 0, -xp.inf, xp.zeros_like(b)))

@@ -13,7 +13,8 @@ import numpy as np
 from .._arrays import Array, Host, library
 from .._core.cost import Cost
 from .._core.coupling import Coupling
-from .._core.entries import drawn, heaviest_listed, listed_rows
+from .._core.entries import drawn, heaviest_listed, listed_rows, pair_costs
+from .._core.extremes import partners
 from .._core.kernel import over
 from .._core.problem import Problem
 from .._errors import first_at, require, without_derivative
@@ -147,7 +148,7 @@ class ExactCoupling(Coupling):
 
     def _transport_cost(self, masses: Array, cost: Cost) -> Array:
         lib = library(masses)
-        entries = lib.xp.where(masses == 0, 0.0, cost.entries(self.rows, self.columns))
+        entries = lib.xp.where(masses == 0, 0.0, pair_costs(cost, self.rows, self.columns))
         return lib.total(masses * entries)
 
     def value(self) -> Array:
@@ -166,7 +167,7 @@ def _best_partners(coupling: ExactCoupling, *, side: int) -> Array:
     cost, a, b, g = problem.cost, problem.a, problem.b, coupling.f if side else coupling.g
 
     def search(cost: Cost, g: Array) -> Array:
-        return xp.astype(cost.partners(g), index)
+        return xp.astype(partners(cost, g), index)
 
     def skip(cost: Cost, g: Array) -> Array:
         return xp.full_like(a, -1, dtype=index)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._arrays import Array, Host, library, tree_map
 from .._core.cost import Arrays
+from .._core.entries import row_range
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._costs.sparse import Listed
@@ -146,7 +147,7 @@ class _Batch:
         from .simplex import solve_simplex
 
         def read_rows(lo: int, hi: int) -> Floats:
-            return np.asarray(problem.cost.block(lo, hi))
+            return np.asarray(row_range(problem.cost, lo, hi))
 
         a, b = np.asarray(problem.a), np.asarray(problem.b)
         if isinstance(problem.cost, Listed):
@@ -162,4 +163,6 @@ class _Batch:
         a, b = np.asarray(problem.a), np.asarray(problem.b)
         if isinstance(problem.cost, Listed):
             return solve_listed(problem.cost, a, b, self.rounding, lp=True)
-        return solve_lp(np.asarray(problem.cost.block(0, len(a)), np.float64), a, b, self.rounding)
+        return solve_lp(
+            np.asarray(row_range(problem.cost, 0, len(a)), np.float64), a, b, self.rounding
+        )

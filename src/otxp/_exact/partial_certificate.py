@@ -5,6 +5,8 @@ from typing import NamedTuple
 from .._arrays import Array, library, replace, ulp
 from .._core.cost import Cost
 from .._core.coupling import Coupling
+from .._core.entries import pair_costs
+from .._core.extremes import magnitudes
 from .._core.kernel import over
 from .._core.marginal import UNIT_ROUNDINGS
 from .._core.problem import Problem
@@ -94,7 +96,7 @@ def _prices(problem: Problem, f: Array, g: Array) -> _Prices:
 def _dearest(cost: Cost, a: Array, b: Array) -> tuple[Array, Array]:
     """The largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
     lib = library(a)
-    of_rows = cost.magnitudes(b)
+    of_rows = magnitudes(cost, b)
     largest, forbids = (lib.largest(lib.xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     return largest, forbids
 
@@ -104,7 +106,7 @@ def _mended_exact_cost(coupling: ExactCoupling, prices: _Prices) -> Array:
     problem, lib = coupling.problem, library(coupling.f)
     xp, error, masses = lib.xp, _error(problem), widened(coupling.fixed_masses)
     costs = xp.where(
-        masses > 0, widened(problem.cost.entries(coupling.rows, coupling.columns)), 0.0
+        masses > 0, widened(pair_costs(problem.cost, coupling.rows, coupling.columns)), 0.0
     )
     value = lib.dot(masses, costs) + error * lib.dot(masses, xp.abs(costs))
     moved = widened(problem.moved)

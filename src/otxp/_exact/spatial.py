@@ -10,6 +10,7 @@ import numpy as np
 
 from .._arrays import replace
 from .._core.cost import Cost
+from .._core.entries import row_range
 from .._core.problem import Problem
 from .._costs.metrics import Metric, euclidean
 from .._costs.squares import LOW_DIMENSION, sqeuclidean
@@ -69,7 +70,9 @@ def _solve(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:
         return Vertex(rows, columns, masses, f, g)
     if n <= COARSEST or is_thin(n, m):
         guess = guess_duals(Problem.between(cost, a, b))
-        return solve_simplex(lambda lo, hi: np.asarray(cost.block(lo, hi)), a, b, guess, rounding)
+        return solve_simplex(
+            lambda lo, hi: np.asarray(row_range(cost, lo, hi)), a, b, guess, rounding
+        )
     return solve_simplex(_searched(cost), a, b, _guess(cost, a, b, rounding), rounding)
 
 

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from .._arrays import Array, library, tree_map
+from .._core.entries import row_range
 from .._core.problem import Problem
 from .._costs.cloud import between
 from .._errors import without_derivative
@@ -127,7 +128,7 @@ class _Cloud:
         )
         guess = self.g if near else guess_duals(Problem.between(cost, a, self.b))
         vertex = solve_simplex(
-            lambda lo, hi: np.asarray(cost.block(lo, hi)), a, self.b, guess, self.rounding
+            lambda lo, hi: np.asarray(row_range(cost, lo, hi)), a, self.b, guess, self.rounding
         )
         self.g = vertex.g
         return vertex[:3]

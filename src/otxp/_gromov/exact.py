@@ -14,6 +14,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from .._arrays import Array, Host, namespace, tree_map, ulp
+from .._core.entries import pair_costs
 from .._core.marginal import Fixed
 from .._core.problem import Problem
 from .._costs.dense import Dense
@@ -352,7 +353,7 @@ class _Descent:
     def atom(self, plan: coo_array, core: Floats | coo_array) -> _Atom:
         if (cost := self.problem.cost) is None:
             return _Atom(plan, core, 0.0)
-        linear = plan.data @ np.asarray(cost.entries(*plan.coords))
+        linear = plan.data @ np.asarray(pair_costs(cost, *plan.coords))
         return _Atom(plan, core, float(linear * (1 - np.asarray(self.problem.alpha).item())))
 
 

@@ -5,8 +5,8 @@ from typing import Self
 import numpy as np
 
 from .._arrays import Array, Record, library, replace
-from .._core.deviation import root_mean_square
 from .._core.kernel import over, smallest_factor
+from .._core.statistics import root_mean_square
 
 # Random functions on a space. Their products make a change of plan that no symmetry preserves.
 FUNCTIONS = 4

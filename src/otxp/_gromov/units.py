@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._arrays import Array, library, ulp
 from .._core.cost import Cost
 from .._core.entries import at_quantiles
+from .._core.statistics import deviation
 from .._costs.dense import Dense
 from .._costs.spread import typical_spread
 from .._sinkhorn.defaults import STATISTICS
@@ -35,21 +36,21 @@ class Units(NamedTuple):
 
 
 def relative_unit(problem: Gromov, cx: Cost, cy: Cost, *, name: object) -> Array:
-    p, q, method = problem.source.shares, problem.target.shares, STATISTICS[str(name)]
-    x, y, cost = getattr(cx, method)(p, p), getattr(cy, method)(q, q), problem.cost
-    return _unit(problem, x, y, None if cost is None else getattr(cost, method)(p, q))
+    p, q, statistic = problem.source.shares, problem.target.shares, STATISTICS[str(name)]
+    x, y, cost = statistic(cx, p, p), statistic(cy, q, q), problem.cost
+    return _unit(problem, x, y, None if cost is None else statistic(cost, p, q))
 
 
 def units_of(problem: Gromov, cx: Cost, cy: Cost, sentinels: Sentinels | None) -> Units:
     """``cx`` and ``cy`` are the costs of the spaces in the form that has their statistics."""
     x, y = (sentinels.x, sentinels.y) if sentinels else (None, None)
     xp, p, q = library(problem.alpha).xp, problem.source.shares, problem.target.shares
-    whole, cost = (cx.deviation(p, p), cy.deviation(q, q)), problem.cost
+    whole, cost = (deviation(cx, p, p), deviation(cy, q, q)), problem.cost
     usual = _usual(problem.cx, cx, x, p, whole[0]), _usual(problem.cy, cy, y, q, whole[1])
-    deviation = _unit(problem, *whole, None if cost is None else cost.deviation(p, q))
+    std = _unit(problem, *whole, None if cost is None else deviation(cost, p, q))
     typical = _unit(problem, *usual, None if cost is None else typical_spread(cost, p, q).value)
-    deviation, typical = (xp.where(unit == 0, 1.0, unit) for unit in (deviation, typical))
-    return Units(deviation, typical, _unit(problem, *whole, None), _unit(problem, *usual, None))
+    std, typical = (xp.where(unit == 0, 1.0, unit) for unit in (std, typical))
+    return Units(std, typical, _unit(problem, *whole, None), _unit(problem, *usual, None))
 
 
 def _unit(problem: Gromov, x: Array, y: Array, between: Array | None) -> Array:
@@ -72,7 +73,7 @@ def _usual(
         absent = sentinel.uninformative(space.matrix, shares)
         space = Space(xp.where(absent, 0.0, space.matrix))
         cost = Dense(xp.where(absent, math.inf, space.matrix))
-        whole = cost.deviation(shares, shares)
+        whole = deviation(cost, shares, shares)
     means = space.means(shares)
     median = _quantile(means, shares, HALF)
     away = xp.abs(means - median)
@@ -81,7 +82,7 @@ def _usual(
     if lib.known(kept == shares):
         return whole
     kept = kept / lib.total(kept)
-    usual = cost.deviation(kept, kept)
+    usual = deviation(cost, kept, kept)
     return xp.where(usual > 0, usual, whole)
 
 

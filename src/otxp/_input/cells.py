@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from .._arrays import Array, ArrayLike, Host, library
 from .._core.cost import Cost
-from .._costs.grid import on_grid, tuned, with_pooling
+from .._costs.grid import on_grid, supported_on, tuned, with_pooling
 from .._costs.separable import Separable
 from .._errors import Sound, require_memory
 from .casts import axis_from_first
@@ -44,7 +44,7 @@ class Cells(Form):
         return lib.compiled(on_grid, tuple(axes.values()), a, b), sound
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Sound]]:
-        return [(cost.supported_on(w, w), True) for w in (a, b)]
+        return [(supported_on(cost, w, w), True) for w in (a, b)]
 
     def _compare_labels(self, a: object, b: object) -> None:
         compare_labels(*((("a", a, ~k), ("b", b, ~k)) for k in range(min(2, len(self.axes)))))

@@ -7,6 +7,7 @@ import numpy as np
 from .._arrays import Array, Host, library, replace
 from .._core.marginal import Marginal, Relaxed
 from .._core.problem import Problem
+from .._costs.grid import layout_of
 from .._errors import Sound, first_at, require, spoilt
 from .._kernels import opaque
 from .._sinkhorn.defaults import (
@@ -159,7 +160,7 @@ def admit_init(init: object, problem: Entropic) -> tuple[Array, Array]:
 
     def potential(name: str, given: object, weights: Array) -> Array:
         x = convert_beside("cost", weights, f"init's {name}", given)
-        x, shape = flatten_cells(f"init's {name}", x, problem.cost.layout), tuple(weights.shape)
+        x, shape = flatten_cells(f"init's {name}", x, layout_of(problem.cost)), tuple(weights.shape)
         trailing = zip(x.shape[-2::-1], shape[-2::-1], strict=False)
         if (
             x.shape[-1:] != shape[-1:]

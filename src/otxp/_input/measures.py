@@ -3,8 +3,10 @@
 import math
 
 from .._arrays import Array, Host, Shape, library, tree_map, ulp
+from .._core.entries import pair_costs
 from .._core.problem import Problem
 from .._costs.dense import Dense
+from .._costs.grid import supported_on
 from .._errors import Sound, first_at, require, require_matrices, spoilt
 from .._kernels import opaque
 from .._sinkhorn.barycenter import Barycentric
@@ -64,7 +66,7 @@ def admit_measures(
     if debias and outline.layout is None:
         sound = sound & require(opaque(_is_symmetric, support), _explain_asymmetry)
         cells = xp.broadcast_to(lib.arange(n, level), level.shape)
-        diagonal = support.cost.entries(cells, cells)
+        diagonal = pair_costs(support.cost, cells, cells)
         level = xp.where(diagonal < math.inf, diagonal / 2, level)
 
     def for_each_measure(x: Array) -> Array:
@@ -73,7 +75,7 @@ def admit_measures(
 
     stack = tree_map(for_each_measure, overall)
     a = xp.concat([measures, stack.a[..., k:, :]], axis=-2) * spoilt(support.a, sound)[..., None, :]
-    stack = stack.on(stack.cost.supported_on(a, stack.b), a, stack.b)
+    stack = stack.on(supported_on(stack.cost, a, stack.b), a, stack.b)
     return lib.in_grad_mode(Barycentric(stack, weights, level[..., None, :], lib.constant(weights)))
 
 

@@ -21,7 +21,7 @@ from .._core.kernel import Kernel, Weigh, reach
 from .._costs.computed import Tiles
 from .._costs.guides import guides
 from .._costs.squares import LOW_DIMENSION, sqeuclidean, squared_differences
-from .._costs.streamed import Quadratic, Streamed
+from .._costs.streamed import Quadratic, Streamed, heaviest_points
 from .._exact.spatial import searched_minima
 from .gate import replaces
 from .numba_ import allocating_helper, exp, helper, jit, lesser
@@ -82,11 +82,11 @@ def minima(self: Quadratic, g: Array) -> Array:
     return out
 
 
-@replaces(Quadratic.heaviest, where=lambda cost, *_, **__: _low_dimensional(cost))
+@replaces(heaviest_points, where=lambda cost, *_, **__: _low_dimensional(cost))
 def heaviest(
-    self: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
+    cost: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
 ) -> Array:
-    x, y = np.asarray(self.x), self.y
+    x, y = np.asarray(cost.x), cost.y
     out = np.empty((*x.shape[:-1], k), np.int64)
     for at in np.ndindex(x.shape[:-2]):
         parts = [np.array(p[at]) for p in (F, G, bonus)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._arrays import Array, library, replace
 from .._core.cost import Arrays
+from .._core.entries import pair_costs
 from .._core.problem import Problem
 from .._costs.computed import Computed
 from .._costs.metrics import euclidean
@@ -62,12 +63,14 @@ class _Power(Computed):
         xp = library(rows).xp
         i, j = xp.broadcast_arrays(rows[..., :, None], columns[..., None, :])
         flat = (*rows.shape[:-1], -1)
-        return xp.reshape(self.entries(xp.reshape(i, flat), xp.reshape(j, flat)), i.shape)
+        return xp.reshape(pair_costs(self, xp.reshape(i, flat), xp.reshape(j, flat)), i.shape)
 
-    def entries(self, rows: Array, columns: Array) -> Array:
-        xp = library(rows).xp
-        moves = _moves(self.x, self.y, rows, columns) / self.unit[..., None]
-        return root(xp.sum(moves * moves, axis=-1), 2 / self.p)
+
+@pair_costs.register(_Power)
+def _(cost: _Power, rows: Array, columns: Array) -> Array:
+    xp = library(rows).xp
+    moves = _moves(cost.x, cost.y, rows, columns) / cost.unit[..., None]
+    return root(xp.sum(moves * moves, axis=-1), 2 / cost.p)
 
 
 def _distance(cost: _Power, a: Array, b: Array, vertex: Arrays) -> Array:

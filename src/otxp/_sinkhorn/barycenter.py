@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 from .._arrays import Array, Record, library, namespace, replace, tree_map, ulp
 from .._core.kernel import Kernel, Weigh, log_of_positive, reach
 from .._costs.coarse import CoarseGrid, coarsen
+from .._costs.grid import layout_of
 from .acceleration import LBFGS, Anderson
 from .defaults import cost_to_a_neighbour
 from .loop import Method, Point, begin, drive, plain_iterations
@@ -150,7 +151,7 @@ def solve_barycenter(problem: Barycentric, *, options: Options) -> Averaged:
     stack, (*batch, k) = problem.stack, problem.weights.shape
     # Without d: the iteration would never smooth out the kinks of its interpolation.
     plain = tree_map(operator.itemgetter((*(slice(None) for _ in batch), slice(k), ...)), stack)
-    coarse = plain.cost.layout and coarsen(plain.cost, plain.a, plain.b, plain.eps, options.tol)
+    coarse = layout_of(plain.cost) and coarsen(plain.cost, plain.a, plain.b, plain.eps, options.tol)
     if isinstance(coarse, CoarseGrid) and options.max_iter > 1:
         small = replace(problem, stack=coarsened(plain, coarse), level=0 * coarse.b[..., :1, :])
         g = solve_barycenter(small, options=coarse_stop(coarse, options)).g

@@ -7,7 +7,17 @@ from collections.abc import Callable
 from .._arrays import Array, library, namespace, replace, ulp
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
-from .._core.entries import by_parts, drawn, every_index, heaviest_first, take_rows
+from .._core.entries import (
+    by_parts,
+    drawn,
+    drawn_columns,
+    every_index,
+    heaviest_columns,
+    heaviest_first,
+    kernel_at,
+    pair_costs,
+    take_rows,
+)
 from .._core.kernel import Kernel, log_of_masses, log_of_positive, over
 from .._costs import cheapest as forms
 from .._kernels import opaque
@@ -91,7 +101,7 @@ class Scaled(Coupling):
         problem, scaling = self.problem, self.tracked()
         u, v = self.factors(scaling)
         F, G = take_rows(scaling.F, rows), take_rows(scaling.G, columns)
-        kernel = problem.cost.kernel_at(costs, F, G, problem.eps[..., None])
+        kernel = kernel_at(problem.cost, costs, F, G, problem.eps[..., None])
         return kernel * take_rows(v, columns) * take_rows(u, rows)
 
     def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
@@ -99,9 +109,7 @@ class Scaled(Coupling):
         fixed = lib.constant(self)
         absorbed, bonus = (fixed.scaling.F, fixed.scaling.G), fixed._log_factors()[1 - side]
         given = absorbed[side], absorbed[1 - side], fixed.problem.eps * bonus
-        partners = opaque(
-            type(problem.cost).heaviest, problem.cost, *given, k=k, flipped=bool(side)
-        )
+        partners = opaque(heaviest_columns, problem.cost, *given, k=k, flipped=bool(side))
         xp, index = lib.xp, every_index(partners.shape[-2], problem.a)
 
         def some(span: slice) -> tuple[Array, Array]:
@@ -113,7 +121,7 @@ class Scaled(Coupling):
             pairs = (chosen, own) if side else (own, chosen)
 
             def costs(cost: Cost) -> Array:
-                entries = cost.entries(*(xp.reshape(x, (*batch, n * k)) for x in pairs))
+                entries = pair_costs(cost, *(xp.reshape(x, (*batch, n * k)) for x in pairs))
                 return xp.reshape(entries, chosen.shape)
 
             return heaviest_first(chosen, self._at(*pairs, costs))
@@ -133,7 +141,7 @@ class Scaled(Coupling):
         xp, cost, scaling = namespace(first), self.problem.cost, self.scaling
         rows = drawn(self.marginal(side=ROWS), first)
         odds = scaling.F, scaling.G, self.problem.eps, scaling.v(self.problem.target.shares)
-        columns = opaque(type(cost).drawn_columns, cost, *odds, xp.where(rows < 0, 0, rows), second)
+        columns = opaque(drawn_columns, cost, *odds, xp.where(rows < 0, 0, rows), second)
         return rows, xp.where(rows < 0, -1, columns)
 
     def _log_rows(self) -> Array:

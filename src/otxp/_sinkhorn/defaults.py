@@ -1,13 +1,13 @@
 """The eps of a call that gives none, or none in the units of the cost."""
 
 import math
-from typing import cast
 
 import numpy as np
 
 from .._arrays import Array, Host, library, ulp
 from .._core.entries import at_quantiles
 from .._core.problem import Problem
+from .._core.statistics import deviation, largest_cost, mean_cost
 from .._costs.spread import typical_spread
 from .._errors import warn
 
@@ -20,13 +20,12 @@ LARGEST_ROUNDING = 0.1
 LARGEST_BLUR = 0.002
 # Cells that are sampled for the cost between neighbours. A rough figure is enough.
 CELLS = 12
-# The methods of a cost that give the units in which eps can be relative.
-STATISTICS = {"mean": "mean", "std": "deviation", "max": "largest"}
+# The units in which eps can be relative.
+STATISTICS = {"mean": mean_cost, "std": deviation, "max": largest_cost}
 
 
 def statistic(problem: Problem, *, name: object) -> Array:
-    method = getattr(problem.cost, STATISTICS[str(name)])
-    return cast(Array, method(problem.source.shares, problem.target.shares))
+    return STATISTICS[str(name)](problem.cost, problem.source.shares, problem.target.shares)
 
 
 def default_eps(problem: Problem) -> tuple[Array, Array]:

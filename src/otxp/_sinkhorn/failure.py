@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .._arrays import Array, Host, library, ulp
+from .._core.extremes import row_maxima
 from .._core.problem import Problem
 from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, first_at, warn, warn_unconverged
 from .options import Options
@@ -27,7 +28,7 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
         )
-    dearest = problem.cost.dearest(b)
+    dearest = row_maxima(problem.cost, b)
     if problem.partial:
         lower, size = _earnings(problem, f, g)
         limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, dearest))

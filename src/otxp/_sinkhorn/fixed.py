@@ -28,7 +28,7 @@ from .._costs.dense import Dense, Matrix
 from .._kernels import glance, opaque
 from .problem import Entropic
 from .repair import exact_transform, is_hot
-from .scaling import Scaling, c_transform, let_off, scaling_of, soft_transform
+from .scaling import Scaling, c_transform, forgetting_kernels, let_off, scaling_of, soft_transform
 
 
 class Pulled(NamedTuple):
@@ -207,7 +207,7 @@ def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: boo
     cost, m = problem.cost, problem.cost.shape[1]
     F, G = opaque(_absorbed_with_zeros, problem, f) if padded else opaque(_absorbed, cost, f)
     iterate = functools.partial(_iterate, count=count, padded=padded, keep=keep)
-    logs, constants = cost.forgetting_kernels(iterate, (problem, f, F, G))
+    logs, constants = forgetting_kernels(cost, iterate, (problem, f, F, G))
     return Reached(logs[..., :m], logs[..., m:], *constants)
 
 

@@ -3,6 +3,7 @@
 import math
 
 from .._arrays import Array, library
+from .._core.entries import whole_rows
 from .._core.marginal import Fixed, Marginal
 from .._core.problem import Problem
 
@@ -45,7 +46,7 @@ class Entropic(Problem):
     def excess_costs(self, rows: Array, g: Array | float = 0.0) -> Array:
         """C - g along some rows (..., k), above the least of each. It is 0 where no mass can go."""
         lib = library(self.a)
-        costs = lib.xp.where(self.b[..., None, :] > 0, self.cost.whole_rows(rows) - g, math.inf)
+        costs = lib.xp.where(self.b[..., None, :] > 0, whole_rows(self.cost, rows) - g, math.inf)
         return lib.xp.where(costs < math.inf, costs - lib.least(costs), 0.0)
 
     def levels(self, softmin: Array, g: Array) -> tuple[Array, Array]:

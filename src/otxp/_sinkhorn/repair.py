@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 
 from .._arrays import Array, Record, library, replace, ulp
 from .._core.kernel import reach
+from .._core.softmin import soft_minima
 from .acceleration import LBFGS
 from .iteration import Found
 from .loop import Method, Point, begin, drive
@@ -138,7 +139,7 @@ def is_hot(problem: Entropic, scaling: Scaling) -> Array:
 
 def exact_transform(problem: Entropic, g: Array) -> Array:
     """`soft_transform` without a kernel, whose entries would all round to 1."""
-    return let_off(problem, problem.cost.soft_minima(g, problem.target.shares, problem.eps))
+    return let_off(problem, soft_minima(problem.cost, g, problem.target.shares, problem.eps))
 
 
 def with_all_digits(problem: Entropic, scaling: Scaling, *, tol: float) -> Scaling:

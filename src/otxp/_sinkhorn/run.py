@@ -6,8 +6,10 @@ from typing import Protocol
 
 from .._arrays import Array, library, replace
 from .._core.coupling import Coupling, Status, Transposed
+from .._core.extremes import may_forbid
 from .._costs.cheapest import cheapest
 from .._costs.lattice.cost import Lattice
+from .._costs.sharded import is_better_transposed
 from .._kernels import opaque
 from .barycenter import Barycentric, debiasing_faults, solve_barycenter, textbook_barycenter
 from .barycenter_derivative import implicit_barycenter
@@ -49,7 +51,7 @@ def run(
     """
     lib = library(problem.a)
     coupling: Coupling
-    if iters is None and problem.cost.is_better_transposed:
+    if iters is None and is_better_transposed(problem.cost):
         coupling, status = run(problem.transposed, options, None, start and start[::-1], solver)
         return Transposed(coupling), status
     if iters is None or not lib.traces:  # See `Coupling.in_form`.
@@ -68,7 +70,7 @@ def run(
     status = lib.compiled(_status, *fields)
 
     if not lib.known(solved.converged if iters is None else ~lib.xp.isnan(solved.error)):
-        if problem.cost.may_forbid and lib.peek(solved.error) is not None:
+        if may_forbid(problem.cost) and lib.peek(solved.error) is not None:
             refuse = functools.partial(raise_if_infeasible, partial=problem.partial)
             lib.report(refuse, opaque(proves_infeasible, problem, solved.scaling.g))
         if options.warn and iters is None:
@@ -105,7 +107,7 @@ def run_barycenter(problem: Barycentric, options: Options, iters: int | None) ->
     found = opaque(solve_barycenter, problem, options=options)
     error, n_iter = found.error, found.n_iter
     if not lib.known(converged := error <= options.tol):
-        if stack.cost.may_forbid:
+        if may_forbid(stack.cost):
             lib.report(raise_if_infeasible, opaque(is_stranded, stack), staged=False)
         if options.warn:
             lib.report(functools.partial(warn_if_unconverged, options), error, converged, n_iter)

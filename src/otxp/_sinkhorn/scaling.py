@@ -1,8 +1,12 @@
 """Potentials in the form that a stable kernel is built from, and the soft minimum."""
 
 import math
+from collections.abc import Callable
 
-from .._arrays import Array, Record, library, namespace, replace, ulp
+from .._arrays import Array, Record, leaves, library, namespace, replace, ulp
+from .._arrays.derivatives import Inputs
+from .._arrays.tree import T
+from .._core.cost import Cost
 from .._core.kernel import Kernel, log_of_positive, reach
 from .._kernels import opaque
 from .problem import Entropic
@@ -113,10 +117,18 @@ def without_noise(problem: Entropic, G: Array) -> Array:
     return G - lib.xp.where((problem.b == 0) & (rounding > problem.eps), 1e3 * rounding, 0.0)
 
 
+def forgetting_kernels(
+    cost: Cost, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs
+) -> tuple[Array, T]:
+    """`Library.recomputed`, where a derivative would otherwise keep large kernels."""
+    lib = library(next(leaves(cost)))
+    return lib.recomputed(fn, inputs) if cost.keeps_kernel else fn(inputs)
+
+
 def soft_transform(problem: Entropic, g: Array) -> Array:
     """The soft minimum -eps log sum_j b_j exp((g_j - C_ij) / eps), for the shares b."""
     inputs = problem, _absorbed(problem, g), g
-    return problem.cost.forgetting_kernels(_soft_minima, inputs)[0]
+    return forgetting_kernels(problem.cost, _soft_minima, inputs)[0]
 
 
 def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, None]:

@@ -8,6 +8,7 @@ from .._arrays import Array, library, replace, ulp
 from .._core.cost import Cost
 from .._core.entries import at_quantiles
 from .._costs.coarse import Coarse
+from .._costs.grid import layout_of
 from .loop import COOLING
 from .options import Focus, Options
 from .problem import Entropic
@@ -54,7 +55,7 @@ def coarsened(problem: Entropic, coarse: Coarse) -> Entropic:
 
 
 def coarse_stop(coarse: Coarse, options: Options) -> Options:
-    pairs, is_grid = coarse.cost.pairs, coarse.cost.layout is not None
+    pairs, is_grid = coarse.cost.pairs, layout_of(coarse.cost) is not None
     most = max(
         MOST_ITERATIONS, MOST_PAIRS // (FEWEST_PAIRS if is_grid else max(pairs, FEWEST_PAIRS))
     )

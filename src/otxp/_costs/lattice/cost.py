@@ -10,9 +10,11 @@ import numpy as np
 
 from ..._arrays import Array, Shape, library, replace, tree_map
 from ..._core.cost import Arrays
+from ..._core.entries import heaviest_columns, kernel_at
 from ..._core.kernel import Kernel
+from ..._core.softmin import soft_minima
 from ..._kernels import opaque
-from ..streamed import Quadratic, pulls, slopes_by_differences
+from ..streamed import Quadratic, pulls, slopes_by_differences, wide_kernel_at
 from .kernel import Features
 from .layout import ROUNDING, Layout, soft_sums
 from .windows import ROUNDED
@@ -39,10 +41,6 @@ class Lattice(Quadratic):
         return 2 * self.error
 
     @property
-    def keeps_kernel(self) -> bool:
-        return False
-
-    @property
     def streamed(self) -> Quadratic:
         return Quadratic(*self.parts)
 
@@ -58,10 +56,6 @@ class Lattice(Quadratic):
         rough = replace(self, error=ROUGH)
         return rough.precisely(_soft_minima, None, self.x.shape[:-1], g, 1 + 0 * eps, eps)
 
-    def soft_minima(self, g: Array, b: Array, eps: Array) -> Array:
-        fine = replace(self, error=FINEST)
-        return fine.precisely(_soft_minima, Quadratic.soft_minima, self.x.shape[:-1], g, b, eps)
-
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         """With the precise exponents of the passes. Rounded ones would make another plan."""
         return self._formed(Quadratic.plan, F, G, eps, u, v)
@@ -72,14 +66,6 @@ class Lattice(Quadratic):
     def _formed(self, method: Callable[..., Array], *plan: Array) -> Array:
         by_rows = functools.partial(_by_rows, method, self.x.dtype == library(self.x).xp.float32)
         return self.precisely(by_rows, method, (*self.batch, *self.shape), *plan)
-
-    def kernel_at(self, costs: Callable[[Self], Array], F: Array, G: Array, eps: Array) -> Array:
-        return self.wide_kernel_at(costs, F, G, eps)
-
-    def heaviest(self, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
-        xp, wide = library(F).xp, library(F).floats(F)[1]
-        cost, F, G, bonus = tree_map(lambda x: xp.astype(x, wide), (self.streamed, F, G, bonus))
-        return cost.heaviest(F, G, bonus, k=k, flipped=flipped)
 
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         return self.precisely(_transport_cost, Quadratic.transport_cost, eps.shape, F, G, eps, u, v)
@@ -134,6 +120,22 @@ class Lattice(Quadratic):
         return xp.reshape(xp.stack(found), (*batch, *found[0].shape))
 
 
+@soft_minima.register(Lattice)
+def _(cost: Lattice, g: Array, b: Array, eps: Array) -> Array:
+    fine = replace(cost, error=FINEST)
+    return fine.precisely(_soft_minima, soft_minima, cost.x.shape[:-1], g, b, eps)
+
+
+@heaviest_columns.register(Lattice)
+def _(cost: Lattice, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
+    xp, wide = library(F).xp, library(F).floats(F)[1]
+    streamed, F, G, bonus = tree_map(lambda x: xp.astype(x, wide), (cost.streamed, F, G, bonus))
+    return heaviest_columns(streamed, F, G, bonus, k=k, flipped=flipped)
+
+
+kernel_at.register(Lattice, wide_kernel_at)
+
+
 def _in_float64(fn: Callable[..., Array], cost: Lattice, *arrays: Array) -> Array:
     lib, dtype = library(cost.x), cost.x.dtype
     xp, largest = lib.xp, float(lib.xp.finfo(dtype).max)
@@ -148,7 +150,7 @@ def _soft_minima(cost: Lattice, g: Array, b: Array, eps: Array) -> Array:
     lib, inputs = library(g), (cost, g, b, eps)
 
     def formula(near: tuple[Lattice, Array, Array, Array]) -> Array:
-        return near[0].streamed.soft_minima(*near[1:])
+        return soft_minima(near[0].streamed, *near[1:])
 
     logs = lib.xp.where(b > 0, g / eps + lib.xp.log(b), -math.inf)
     value = opaque(Lattice.log_sums, cost, logs[..., None, :], eps)[..., 0, :] * -lib.constant(eps)

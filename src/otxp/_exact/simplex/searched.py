@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from ..._core.cost import Cost
+from ..._core.entries import pair_costs, row_range
 from ..vertex import Floats, Indices
 from .boxes import Boxes
 from .descent import Cloud, Lanes, search
@@ -49,7 +50,7 @@ class Searched(Costs):
 
     def changed(self, change: Change) -> Costs:
         """An arbitrary change leaves nothing to bound, so all pairs are read."""
-        rows = Rows(lambda lo, hi: np.asarray(self.cost.block(lo, hi)), self.shape)
+        rows = Rows(lambda lo, hi: np.asarray(row_range(self.cost, lo, hi)), self.shape)
         return rows.less(self.levels).changed(change)
 
     def less(self, levels: Levels) -> Self:
@@ -65,7 +66,7 @@ class Searched(Costs):
         return self._find(1, hidden, Lanes.single(self.shape[1])).value[:, 0]
 
     def at(self, rows: Indices, columns: Indices) -> Floats:
-        costs = np.asarray(self.cost.entries(rows, columns), np.float64)
+        costs = np.asarray(pair_costs(self.cost, rows, columns), np.float64)
         return reduced(self.levels, costs, rows, columns)
 
     def _find(self, side: int, g: Floats, found: Lanes) -> Lanes:

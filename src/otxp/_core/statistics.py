@@ -1,30 +1,51 @@
-"""Statistics of a cost, from blocks of its rows. They are the units of eps."""
+"""Statistics of a cost under the product of two weights. They are the units of eps."""
 
+import functools
 import math
-from collections.abc import Callable
 
 from .._arrays import Array, library, namespace
+from .cost import Cost
+from .extremes import row_maxima
 from .kernel import smallest_factor
 
-MapRows = Callable[..., Array]  # `Cost.map_rows`
+
+@functools.singledispatch
+def bilinear(cost: Cost, a: Array, b: Array) -> Array:
+    """a @ C @ b for weights a and b. A forbidden pair counts only if both weights are there."""
+    per_row = cost.map_rows(_bilinear, (a[..., None],), (b[..., None, :],))
+    return namespace(a).sum(per_row, axis=-2)
 
 
-def deviation_by_rows(map_rows: MapRows, a: Array, b: Array) -> Array:
+@functools.singledispatch
+def mean_cost(cost: Cost, a: Array, b: Array) -> Array:
+    """The mean of the finite costs under a x b, for a and b of mass 1."""
+    lib, plain = library(a), bilinear(cost, a, b)
+    return lib.when(~lib.xp.all(plain < math.inf), lambda _: _mean_of_finite(cost, a, b), plain)
+
+
+@functools.singledispatch
+def largest_cost(cost: Cost, a: Array, b: Array) -> Array:
+    """The largest finite cost between points that have weight."""
+    return library(a).largest(namespace(a).where(a > 0, row_maxima(cost, b), -math.inf))
+
+
+@functools.singledispatch
+def deviation(cost: Cost, a: Array, b: Array) -> Array:
     """The standard deviation of the finite costs under a x b, for a and b of mass 1."""
     lib = library(a)
-    mean = lib.dot(a, map_rows(_row_means, shared=(b[..., None],))[..., 0])
-    sums = map_rows(_offset_sums, shared=(b[..., None], mean[..., None]))
+    mean = lib.dot(a, cost.map_rows(_row_means, shared=(b[..., None],))[..., 0])
+    sums = cost.map_rows(_offset_sums, shared=(b[..., None], mean[..., None]))
     offset, square = lib.dot(a, sums[..., 0]), lib.dot(a, sums[..., 1])
     # Plain sums fail on infinite or huge costs, and on a spread within the mean's rounding.
     plain = (square < math.inf) & (square > 2 * offset**2 + smallest_factor(a))
-    deviation = lib.xp.sqrt(square - offset**2)
-    return lib.when(~lib.xp.all(plain), lambda _: _with_care(map_rows, a, b), deviation)
+    found = lib.xp.sqrt(square - offset**2)
+    return lib.when(~lib.xp.all(plain), lambda _: _with_care(cost, a, b), found)
 
 
-def _with_care(map_rows: MapRows, a: Array, b: Array) -> Array:
+def _with_care(cost: Cost, a: Array, b: Array) -> Array:
     lib = library(a)
     xp = lib.xp
-    moments = map_rows(_moments, shared=(b[..., None, :],))
+    moments = cost.map_rows(_moments, shared=(b[..., None, :],))
     mass, mean, spread = a * moments[..., 0], moments[..., 1], moments[..., 2]
     mass = mass / lib.total(mass)
     # Offsets from one row's mean, so that a constant cost has no spread from rounding.
@@ -33,8 +54,8 @@ def _with_care(map_rows: MapRows, a: Array, b: Array) -> Array:
     return root_mean_square(mass, xp.hypot(mean - lib.dot(mass, mean), spread))
 
 
-def mean_by_rows(map_rows: MapRows, a: Array, b: Array) -> Array:
-    lib, moments = library(a), map_rows(_moments, shared=(b[..., None, :],))
+def _mean_of_finite(cost: Cost, a: Array, b: Array) -> Array:
+    lib, moments = library(a), cost.map_rows(_moments, shared=(b[..., None, :],))
     mass = a * moments[..., 0]
     return lib.dot(mass, lib.xp.where(mass > 0, moments[..., 1], 0.0)) / lib.total(mass)
 
@@ -46,6 +67,11 @@ def root_mean_square(weights: Array, x: Array) -> Array:
     largest = lib.largest(x)
     x = x / lib.xp.where(largest > 0, largest, 1.0)
     return largest * lib.xp.sqrt(lib.dot(weights, x * x))
+
+
+def _bilinear(block: Array, a: Array, b: Array) -> Array:
+    lib = library(block)
+    return a * lib.xp.where(a == 0, 0.0, lib.dot(lib.xp.where(b == 0, 0.0, block), b))
 
 
 def _row_means(block: Array, b: Array) -> Array:

@@ -7,8 +7,6 @@ import sys
 
 import numpy as np
 import pytest
-from otxp._sinkhorn.rough import first_stages
-from otxp._sinkhorn.thin import thin_solve
 
 from otxp import ConvergenceWarning, PointCloud, sinkhorn
 from otxp._arrays import leaves

@@ -113,8 +113,6 @@ def error_weights(
             # Penalties may dwarf the cost of transport, which is read too.
             moving = lib.dot(scaling.rows(problem), problem.best_f(scaling.softmin))
             value = lib.at_most(xp.abs(value), xp.abs(moving + lib.dot(demand, scaling.g)))
-        # No step moves a faint column. `repair` does, before its mass enters a value.
-        distances = xp.where(found.faint, 0.0, distances)
         weights = least * lib.clip(distances / _allowed(problem, value), 1.0, ulp(demand) ** -2)
     excess = REACHABLE * ulp(demand) / options.tol * lib.dot(weights, demand)
     return lib.at_least(weights / lib.at_least(excess, 1.0), 1.0)

@@ -235,14 +235,14 @@ class Scaled(Coupling):
         return g if side else self.problem.best_f(softmin)
 
     def value_linear(self) -> Array:
-        problem, scaling = self.problem, self.settled(fully=False).tracked()
+        problem, scaling = self.problem, self.settled(fully=self.problem.relaxed).tracked()
         return problem.cost.transport_cost(
             scaling.F, scaling.G, problem.eps, *self.factors(scaling)
         )
 
     def value_entropy(self) -> Array:
         """From the plan's shape: the constants in f and g may be far larger than their sum."""
-        problem, scaling, eps = self.problem, self.sharp().tracked(), self.problem.eps
+        problem, scaling, eps = self.problem, self.settled().sharp().tracked(), self.problem.eps
         (softmin, g), mass = scaling.potentials(eps), self.mass(scaling)
         f = problem.best_f(softmin) + eps * log_of_positive(problem.source.shares)
         g = g + eps * log_of_positive(problem.target.shares)
@@ -290,9 +290,8 @@ class Converged(Scaled):
     def sharp(self) -> "Converged":
         if self.options.focus is not Focus.VALUE:
             return self
-        return replace(
-            self, scaling=opaque(with_all_digits, self.problem, self.scaling, tol=self.options.tol)
-        )
+        given = self.problem, self.scaling, self.unsettled
+        return replace(self, scaling=opaque(with_all_digits, *given, tol=self.options.tol))
 
     def needs_repair(self) -> bool:
         """Whether `settled` or `sharp` would read the cost."""

@@ -33,17 +33,14 @@ MOST_ITERATIONS = 1000
 HOT = 30.0
 
 
-def unsettled_columns(found: Found, tol: float) -> Array:
+def unsettled_columns(problem: Entropic, found: Found, tol: float) -> Array:
     """The columns whose potentials may be far off, although the error is within ``tol``."""
-    lib, demand, miss, share = (
-        library(found.targets),
-        found.targets,
-        found.residuals,
-        math.sqrt(tol),
-    )
-    # Columns this light can be off by this share, and all together add less than tol to the error.
-    light = (2 * demand + miss < share / demand.shape[-1]) & (miss > 10 * tol * demand)
-    return light | found.faint | (miss > FAR_OFF * demand) & (lib.total(miss) <= tol)
+    lib, targets, residuals = library(problem.b), found.targets, found.residuals
+    # Columns this light could be wholly off and hardly show in the error.
+    light = 2 * targets + residuals < math.sqrt(tol) / targets.shape[-1]
+    off = residuals > lib.xp.where(light, 10 * tol * targets, FAR_OFF * targets)
+    # A solve that has failed stays as it is, so that its error still describes it.
+    return (off | found.faint) & (lib.total(residuals) <= tol) | (problem.b == 0)
 
 
 class LightColumns(Record):
@@ -142,7 +139,9 @@ def exact_transform(problem: Entropic, g: Array) -> Array:
     return let_off(problem, soft_minima(problem.cost, g, problem.target.shares, problem.eps))
 
 
-def with_all_digits(problem: Entropic, scaling: Scaling, *, tol: float) -> Scaling:
+def with_all_digits(
+    problem: Entropic, scaling: Scaling, unsettled: Array | None, *, tol: float
+) -> Scaling:
     """At a huge eps, take one more iteration without a kernel. It divides the error by HOT**2."""
     lib, hot = library(scaling.g), is_hot(problem, scaling)
 
@@ -155,7 +154,7 @@ def with_all_digits(problem: Entropic, scaling: Scaling, *, tol: float) -> Scali
         # A light point far away must not move by more, or its potential would not be the plan's.
         old = scaling.g - problem.target.dual(scaling.g)
         close = lib.xp.abs(g - old) <= max(10 * tol, ulp(g) ** 0.75) * problem.eps
-        g = lib.xp.where(close, g, old)
+        g = lib.xp.where(close if unsettled is None else close | unsettled, g, old)
         return lib.select(hot, replace(scaling, g=g, softmin=exact_transform(problem, g)), scaling)
 
     return lib.when(lib.xp.any(hot), iterated, scaling)

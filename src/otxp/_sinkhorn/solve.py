@@ -62,7 +62,11 @@ def solve(problem: Entropic, init: Array | None, *, options: Options) -> Result:
         close_bar(error, problem.eps, options.tol)
     converged = (error <= options.tol) & is_finite(problem, value)
     return Result(
-        found.scaling, error, state.n_iter, converged, unsettled_columns(found, options.tol)
+        found.scaling,
+        error,
+        state.n_iter,
+        converged,
+        unsettled_columns(problem, found, options.tol),
     )
 
 
@@ -144,7 +148,7 @@ def _reweighted(problem: Entropic, runs: _Runs, options: Options) -> _Runs:
             error > options.tol, options.tol, xp.full_like(error, accuracy.TOLERATED * options.tol)
         )
     )
-    again = again & ~(missed & schedule.reheated)
+    again = again & ~(missed & (schedule.reheated | (error <= options.tol)))
     if not lib.known(~again):
         more = EXTRA_FACTOR * state.n_iter + EXTRA_ITERATIONS
         limit = state.n_iter + lib.at_most(more, options.max_iter - state.n_iter)

@@ -89,5 +89,7 @@ def first_eps(problem: Entropic, g: Array) -> Array:
     total = lib.total(weights)[..., 0]
     means = lib.dot(weights, xp.log1p(costs))[..., 0] / total
     typical = lib.least(xp.where(total > 0, means, math.inf))
+    if problem.relaxed:  # Above rho, plain iterations converge at once.
+        typical = lib.at_most(typical, -xp.log(eps * (problem.source.slack + problem.target.slack)))
     stages = xp.floor((typical + math.log(FIRST_EPS)) / math.log(COOLING))
     return xp.where((stages > 0) & (stages < math.inf), eps * COOLING**stages, eps)

@@ -109,6 +109,6 @@ def _solve(task: Task, init: Array | None, options: Options) -> Result:
     finite = is_finite(problem, problem.dual_value(found.scaling.softmin, found.scaling.g))
     converged, unsettled = (
         (state.error <= options.tol) & finite,
-        unsettled_columns(found, options.tol),
+        unsettled_columns(problem, found, options.tol),
     )
     return Result(found.scaling, state.error, state.n_iter, converged, unsettled)

@@ -1,8 +1,9 @@
 """One object of each kind that can be stored, and all that can be read from it.
 
 Run as a script, this writes them into the folder that it is given, with what the running version of
-otxp reads from them. Commit 6798306 wrote tests/stored/format1. Those files, and the ones in
-format2, stand for users' files: never write them again.
+otxp reads from them. Names after the folder choose some of them. The files in tests/stored stand
+for users' files, so never write them again. Commit 6798306 wrote format1, commit 43aaf28 wrote
+format2-43aaf28, and commits between those two wrote format2.
 
     PYTHONPATH=src:tests python -m stored_cases tests/stored/format3
 """
@@ -15,6 +16,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import lattices
 import numpy as np
 
 import otxp
@@ -22,6 +24,7 @@ import otxp
 _rng = np.random.default_rng(0)
 COST, X, Y = _rng.random((4, 3)), _rng.normal(size=(3, 6)), _rng.normal(size=(4, 6))
 A, B = np.array([0.1, 0.5, 0.0, 0.4]), np.array([0.25, 0.25, 0.5])
+LIGHT = np.array([1e-200, 1e-9, 1 - 1e-9])
 JUNK = np.where(A[:, None] == 0, np.nan, COST)
 
 
@@ -45,6 +48,23 @@ def _grid(to, *shape, solver=otxp.sinkhorn, batch=(), **options):
     a, b = (x / x.sum() for x in (cells % 3, 1 + cells // shape[-1]))
     grid = otxp.Grid(*(np.linspace(1, 2, n) for n in shape))
     return solver(grid, to(np.broadcast_to(a, (*batch, *shape))), to(b), **options)
+
+
+def _gromov(to, **options):
+    return otxp.gromov_wasserstein(to(COST @ COST.T), to(X @ X.T), to(A), to(B), **options)
+
+
+def _gromov_of_clouds(to):
+    spaces = otxp.PointCloud(to(Y[:, :2] / 3)), otxp.PointCloud(to(X / 3))
+    return otxp.gromov_wasserstein(*spaces, eps=0.5, cost=to(COST), alpha=0.3)
+
+
+def _lattice(to):
+    with lattices.preferred():
+        cloud = otxp.PointCloud(to(Y.reshape(-1, 2)), to(X.reshape(-1, 2)), stream=True)
+        solution = otxp.sinkhorn(cloud, eps=0.5)
+        assert lattices.used(solution)
+    return solution
 
 
 # Each takes the function that makes an array of the library.
@@ -71,6 +91,14 @@ CASES = {
     "cosine": lambda to: _streamed(to, 6, metric="cosine"),
     "user-metric": lambda to: _streamed(to, 2, metric=lopsided),
     "grid": lambda to: _grid(to, 3, 2, eps=0.2, batch=(2,)),
+    "partial": lambda to: otxp.sinkhorn(to(JUNK), to(A), to(2 * B), eps=0.1, mass=0.6),
+    "exact-partial": lambda to: otxp.emd(to(JUNK), to(A), to(2 * B), mass=0.6),
+    "zeros": lambda to: otxp.sinkhorn(to(COST @ COST.T), to(A), to(A[::-1].copy()), eps=0.1),
+    "transposed": lambda to: otxp.sinkhorn(to(COST), to(A), to(B), eps=0.1).T,
+    "light": lambda to: otxp.sinkhorn(to(COST), to(A), to(LIGHT), eps=0.01),
+    "huge-eps": lambda to: otxp.sinkhorn(to(COST), to(A), to(B), eps=1e6),
+    "gromov": lambda to: _gromov(to, eps=0.5),
+    "exact-gromov": lambda to: _gromov(to, eps=0),
     "certificate": lambda to: otxp.certify(otxp.sinkhorn(to(COST), eps=0.1)),
     "PointCloud": lambda to: otxp.PointCloud(to(X), to(Y), metric="cityblock", stream=True),
     "Grid": lambda to: otxp.Grid(to(X[0, :2]), to(Y[0, :3])),
@@ -78,6 +106,9 @@ CASES = {
 NUMPY_ONLY = {
     # The smallest grid that has a coarser level.
     "grid-coarser": lambda to: _grid(lambda x: np.float32(x), 32, 256, eps=0.01),
+    "lattice": _lattice,
+    "gromov-fused-transposed": lambda to: _gromov_of_clouds(to).T,
+    "exact-transposed": lambda to: otxp.emd(to(JUNK), to(A), to(B)).T,
     "divergence": lambda to: otxp.debiased_sinkhorn(otxp.PointCloud(to(X), to(Y)), to(B), to(A)),
     "function": lambda to: functools.partial(otxp.soft_rank, eps=0.1),
 }
@@ -155,7 +186,7 @@ def load(path):
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
-def write(folder):
+def write(folder, names=()):
     import jax.numpy as jnp
     import torch
 
@@ -165,7 +196,8 @@ def write(folder):
     things |= {"torch-modules": modules(), "torch-state-dict": modules().state_dict()}
     folder.mkdir(parents=True)
     lines = []
-    for name, thing in things.items():
+    for name in names or things:
+        thing = things[name]
         file = io.BytesIO()
         torch.save(thing, file) if name.startswith("torch") else pickle.dump(thing, file)
         (folder / f"{name}.gz").write_bytes(gzip.compress(file.getvalue(), mtime=0))
@@ -177,4 +209,4 @@ def write(folder):
 if __name__ == "__main__":
     import stored_cases  # So that the stored metric is found under this name, and not `__main__`.
 
-    stored_cases.write(Path(sys.argv[1]))
+    stored_cases.write(Path(sys.argv[1]), sys.argv[2:])

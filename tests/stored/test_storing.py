@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stored_cases import CASES, COST, MEMBERS, ON_JAX, STATUS, X, fetch, load, modules, read
+from stored_cases import CASES, COST, LIGHT, MEMBERS, ON_JAX, STATUS, X, fetch, load, modules, read
 
 import otxp
 from otxp._storage import format1
@@ -111,6 +111,14 @@ def test_a_round_trip_changes_no_bit(xp):
         expected = read(thing := CASES[name](xp))
         for member, x in read(through_a_pickle(thing)).items():
             np.testing.assert_array_equal(xp.numpy(x), xp.numpy(expected[member]), (name, member))
+
+
+def test_the_seven_vectors_of_format_2_are_stored_repaired():
+    solution = otxp.sinkhorn(COST, b=LIGHT, eps=0.01)
+    state = solution.__getstate__()
+    del state["entropic"]["unrepaired"]
+    (loaded := object.__new__(otxp.Solution)).__setstate__(state)
+    np.testing.assert_allclose(loaded.g, solution.g, atol=1e-12)
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

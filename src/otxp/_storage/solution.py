@@ -45,17 +45,25 @@ def state_of(coupling: Coupling) -> State:
     assert isinstance(solved, Scaled)
     with library(problem.a).scope(problem.a):
         scaling = solved.settled().sharp().scaling
+        unrepaired = solved if isinstance(solved, Converged) and solved.needs_repair() else None
     options = solved.options if isinstance(solved, Converged) else None
     sides = [side.rho for side in (problem.source, problem.target) if isinstance(side, Relaxed)]
-    entropic = {
+    entropic: State = {
         "eps": solved.problem.eps,
         "rho": tuple(sides) or None,
         "stop": options
         and {"tol": options.tol, "max_iter": options.max_iter, "warn": options.warn},
         "transposed": solved is not coupling,
     }
-    entropic |= {name: getattr(scaling, name) for name in SCALING}
+    entropic |= _scaling_state(scaling)
+    if unrepaired:  # The plan is read without repairs, and must come back with the same bits.
+        light = {"unsettled": unrepaired.unsettled}
+        entropic["unrepaired"] = _scaling_state(unrepaired.scaling) | light
     return _problem_state(problem) | {"entropic": entropic}
+
+
+def _scaling_state(scaling: Scaling) -> State:
+    return {name: getattr(scaling, name) for name in SCALING}
 
 
 def coupling_of(state: State) -> Coupling:
@@ -76,11 +84,14 @@ def coupling_of(state: State) -> Coupling:
         source, target = Relaxed.like(plain.source, rho[0]), Relaxed.like(plain.target, rho[1])
         problem = replace(problem, source=source, target=target)
     problem = problem.transposed if transposed else problem
-    scaling = Scaling(**{name: entropic[name] for name in SCALING})
+    vectors = entropic.get("unrepaired", entropic)
+    scaling = Scaling(**{name: vectors[name] for name in SCALING})
     coupling: Coupling = Unrolled(problem, scaling)
     if options:
         stopping = Options(options["tol"], options["max_iter"], options["warn"], focus=Focus.VALUE)
-        coupling = Converged(problem, scaling, stopping)
+        # An array even where no column is unsettled, so that the pytree is that of a new solution.
+        none = library(scaling.g).xp.zeros_like(scaling.g) != 0
+        coupling = Converged(problem, scaling, stopping, vectors.get("unsettled", none))
     return Transposed(coupling) if transposed else coupling
 
 

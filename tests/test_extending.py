@@ -9,7 +9,7 @@ from otxp._arrays import Array, library, namespace, replace
 from otxp._costs.computed import Computed, Tiles
 from otxp._input.checks import spread
 from otxp._input.form import Form, Outline
-from otxp._kernels import catalogue, gate  # noqa: F401
+from otxp._kernels import catalogue, dispatch  # noqa: F401
 
 
 class Chord(Computed):
@@ -85,10 +85,10 @@ def test_a_new_cost_works_with_batches_and_gradients(xp64, name):
 
 @pytest.mark.parametrize("name", ["balanced", "rho"])
 def test_a_new_kernel_is_used_and_changes_nothing(on_torch, name, monkeypatch):
-    monkeypatch.setattr(gate, "TWINS", dict(gate.TWINS))
+    monkeypatch.setattr(dispatch, "ON_HOST", dict(dispatch.ON_HOST))
     calls = []
 
-    @gate.replaces(Tiles.sweep, where=lambda kernel, *_: isinstance(kernel.cost, Chord))
+    @dispatch.replaces(Tiles.sweep, where=lambda kernel, *_: isinstance(kernel.cost, Chord))
     def sweep(kernel, v, weigh):
         calls.append(type(v))
         exponent = (

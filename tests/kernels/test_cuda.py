@@ -20,7 +20,7 @@ from otxp._costs.computed import Tiles
 from otxp._costs.dense import Dense
 from otxp._costs.squares import by_factors
 from otxp._costs.streamed import Quadratic
-from otxp._kernels import gate, self_test
+from otxp._kernels import dispatch, self_test
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
@@ -33,7 +33,7 @@ pytestmark = [pytest.mark.gpu] if REAL else [pytest.mark.filterwarnings("ignore:
 
 @pytest.fixture(params=["torch"])  # The name by which `make gpu` chooses these tests.
 def put(monkeypatch):
-    """A function from NumPy to tensors that the gate gives to Triton."""
+    """A function from NumPy to tensors that dispatch gives to Triton."""
     monkeypatch.setenv("OTXP_KERNELS", "all")
     if not REAL:
         monkeypatch.setattr("otxp._arrays.torch_._has_triton", lambda _: True)
@@ -76,19 +76,19 @@ def calls(put, dtype, d, flipped):
 @pytest.mark.parametrize(
     ("dtype", "d", "flipped"), [("float32", 3, False), ("float64", 2, True), ("float32", 70, True)]
 )
-def test_each_kernel_gives_what_its_portable_twin_gives(put, dtype, d, flipped, monkeypatch):
+def test_each_kernel_gives_what_its_portable_function_gives(put, dtype, d, flipped, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", "none")
     arguments = calls(put, dtype, d, flipped)
-    assert gate.CUDA_TWINS.keys() - arguments.keys() == {Quadratic.is_worth_folding}
+    assert dispatch.ON_CUDA.keys() - arguments.keys() == {Quadratic.is_worth_folding}
     for portable, args in arguments.items():
         if portable is by_factors and d < 5:
             continue
-        twin = gate.CUDA_TWINS[portable]
-        assert twin.applies(*args)
+        compiled = dispatch.ON_CUDA[portable]
+        assert compiled.applies(*args)
         monkeypatch.setenv("OTXP_KERNELS", "none")
         expected = portable(*tree_map(torch.Tensor.double, args) if d > 4 else args)
         monkeypatch.setenv("OTXP_KERNELS", "all")
-        for ours, theirs in zip(leaves(twin.kernel(*args)), leaves(expected), strict=True):
+        for ours, theirs in zip(leaves(compiled.kernel(*args)), leaves(expected), strict=True):
             assert (str(ours.dtype), ours.shape) == (f"torch.{dtype}", theirs.shape)
             bound = 50 * np.finfo(dtype).eps * theirs.abs().max()
             assert (ours - theirs).abs().max() <= bound, portable.__qualname__
@@ -109,10 +109,10 @@ def test_products_keep_near_pairs_and_far_points_and_are_the_same_in_every_pass(
 
 def test_nan_reaches_the_results_of_a_pass(put):
     x, zero = put(np.arange(8).reshape(4, 2)), put(np.zeros(4))
-    cloud, spoilt = between(x, x, zero + 1, metric="sqeuclidean", stream=True), zero.clone()
-    spoilt[2] = np.nan
-    assert cloud.minima(spoilt).isnan().all()
-    assert cloud.kernel(zero, spoilt, zero[:1] + 1).rows(zero + 1).isnan().all()
+    cloud, with_nan = between(x, x, zero + 1, metric="sqeuclidean", stream=True), zero.clone()
+    with_nan[2] = np.nan
+    assert cloud.minima(with_nan).isnan().all()
+    assert cloud.kernel(zero, with_nan, zero[:1] + 1).rows(zero + 1).isnan().all()
 
 
 def clouds(count, n, m):
@@ -136,8 +136,8 @@ def test_a_padded_batch_is_solved_on_fused_passes(put, dtype, tol):
     for solution in cold, warm:
         plan = solution.plan.cpu().double().numpy()
         assert_same_plan(plan, expected, 10 * tol)
-        miss = marginal_error(plan, a, b)
-        assert (miss <= solution.error.cpu().numpy()).all()
+        error = marginal_error(plan, a, b)
+        assert (error <= solution.error.cpu().numpy()).all()
 
 
 def test_an_unbalanced_problem_is_solved_on_fused_passes(put):
@@ -168,21 +168,21 @@ def test_every_self_test_passes(put, dtype, monkeypatch):
     monkeypatch.setattr(self_test, "_verdicts", {})
     if not REAL:
         monkeypatch.setattr(cuda.samples, "POINTS", 50)
-    tests = {twin.self_test for twin in gate.CUDA_TWINS.values()}
+    tests = {compiled.self_test for compiled in dispatch.ON_CUDA.values()}
     assert all(self_test.passes(test, put(0, dtype)) for test in tests)
 
 
 @pytest.mark.parametrize("fault", [None, "wrong", "broken"])
 def test_a_kernel_is_used_only_after_its_self_test(put, fault, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
-    monkeypatch.setattr(gate, "CUDA_TWINS", {})
+    monkeypatch.setattr(dispatch, "ON_CUDA", {})
     used = []
 
-    @gate.replaceable(lambda x: 1, least=1)
+    @dispatch.replaceable(lambda x: 1, least=1)
     def doubled(x):
         return 2 * x
 
-    @gate.replaces_on_cuda(doubled, self_test=lambda like: lambda: doubled(put([1.0, 2.0])))
+    @dispatch.replaces_on_cuda(doubled, self_test=lambda like: lambda: doubled(put([1.0, 2.0])))
     def _(x):
         used.append(len(x))
         if fault == "broken":

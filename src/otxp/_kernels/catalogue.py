@@ -1,4 +1,4 @@
-"""One line for each file of kernels. The gate imports this, and so numba, on first need."""
+"""One line for each file of kernels. Dispatch imports this, and so numba, on first need."""
 
 from . import (
     checksum,

@@ -5,7 +5,7 @@ import numpy as np
 from .._arrays import Array, Host
 from .._core import checksum
 from .._core.checksum import HALF, LOW_HALF
-from .gate import replaces
+from .dispatch import replaces
 from .numba_ import helper, jit
 from .threads import split_over_threads
 

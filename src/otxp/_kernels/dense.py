@@ -10,7 +10,7 @@ from .._arrays import Array, Host, leaves
 from .._core.kernel import Weigh, reach, smallest_factor
 from .._costs.computed import tile_of_kernel
 from .._costs.dense import Dense, Matrix
-from .gate import replaces
+from .dispatch import replaces
 from .numba_ import exp, helper, jit, lesser, plain, vectorised
 from .threads import split_over_threads
 

@@ -12,7 +12,7 @@ import numpy as np
 from .._arrays import Array, Host
 from .._costs.lattice.sums import HIGHEST, LOST, NOTHING, Side, gather, spread
 from .._costs.lattice.windows import Windows
-from .gate import replaces
+from .dispatch import replaces
 from .numba_ import allocating_helper, exp, helper, jit, lesser, vectorised
 from .threads import (
     ENTRIES_PER_CALL,

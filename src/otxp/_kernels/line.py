@@ -2,11 +2,13 @@
 
 A Sinkhorn step moves mass to nearby targets, so what is misplaced over a long distance takes many.
 But on a line, the mass that has to cross each cut between two targets is a cumulative sum of the
-misses. Tilting the potential at a cut moves mass across it at a known rate, the cut's conductance.
-So each step is followed by the tilts that would move it all: a method of two levels. The same
-two levels precondition the derivative's conjugate gradients.
+marginal residuals. Tilting the potential at a cut moves mass across it at a known rate, the cut's
+conductance. So each step is followed by the tilts that would move it all: a method of two levels.
+The same two levels precondition the derivative's conjugate gradients.
 
-A call that this does not settle goes to the portable function.
+This is the one compiled function that holds a whole iteration and not a single pass: through the
+loop of `_sinkhorn`, ranks and their gradient take about three times as long even with these tilts.
+A call that does not converge here goes to that loop.
 """
 
 import math
@@ -18,7 +20,7 @@ from .._core.kernel import reach, smallest_factor
 from .._costs.dense import LONG_SUM
 from .._sinkhorn.options import Options
 from .._sorting.means import Line, Means, pull_back, solve_line
-from .gate import replaces, ungated
+from .dispatch import replaces, undispatched
 from .numba_ import allocating_helper, exp, jit, plain, vectorised
 from .threads import split_over_threads
 
@@ -42,7 +44,7 @@ def solve(line: Line, *, options: Options) -> Means:
     arguments = z, y, a, b, eps, z.argsort(), *limits, *found, settled
     split_over_threads(_solve_rows, count, PASSES * count * n * m, *arguments)
     if not settled.all():  # All rows again, so that a warning counts and names them rightly.
-        return ungated(solve_line)(line, options=options)
+        return undispatched(solve_line)(line, options=options)
     return tree_map(lambda x: x.reshape(*line.z.shape[:-1], *x.shape[1:]), found)
 
 
@@ -53,7 +55,7 @@ def pull(line: Line, shares: Array, means: Array, cotangent: Array, *, options: 
     arguments = matrices, y, a, eps, centres, given, ulp(y), options.tol, gradient
     if all(split_over_threads(_pull_rows, len(y), PASSES * matrices.size, *arguments)):
         return gradient.reshape(means.shape)
-    return ungated(pull_back)(line, shares, means, cotangent, options=options)
+    return undispatched(pull_back)(line, shares, means, cotangent, options=options)
 
 
 @jit()
@@ -151,15 +153,15 @@ def _start(z: Host, y: Host, a: Host, b: Host, order: Host, scale: float, w: Hos
 
 @allocating_helper
 def _tilts(
-    misses: Host, drift: Host, y: Host, b: Host, rounding: float, longest: float, moves: Host
+    residuals: Host, drift: Host, y: Host, b: Host, rounding: float, longest: float, moves: Host
 ) -> None:
-    """The potential, of mean 0, that brings the ``misses`` across the cuts.
+    """The potential, of mean 0, that brings the ``residuals`` across the cuts.
 
     ``drift`` is the rate at which each target gains mass as the whole potential is tilted.
     """
     flux, conductance, level, moves[0] = 0.0, 0.0, 0.0, 0.0
     for j in range(1, len(moves)):
-        flux, conductance = flux - misses[j - 1], conductance - drift[j - 1]
+        flux, conductance = flux - residuals[j - 1], conductance - drift[j - 1]
         tilt = flux / (max(conductance, 0.0) + LEAST_CONDUCTANCE * rounding)
         moves[j] = moves[j - 1] + min(max(tilt * (y[j] - y[j - 1]), -longest), longest)
         level += b[j] * moves[j]

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._arrays import Array, Host
 from .._sorting.pooling import Pooled, pool
-from .gate import replaces
+from .dispatch import replaces
 from .numba_ import jit, plain
 from .threads import split_over_threads
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import Array, Host
 from .._sorting.quadrature import gauss_targets
-from .gate import replaces, ungated
+from .dispatch import replaces, undispatched
 
 # Enough for every length of a ragged batch of a thousand values, in about a megabyte.
 REMEMBERED = 1024
@@ -22,4 +22,4 @@ def remembered_targets(count: Array, *, nodes: int) -> tuple[Array, Array]:
 
 @functools.lru_cache(REMEMBERED)
 def _rule(count: float, nodes: int) -> Host:
-    return np.array(ungated(gauss_targets)(np.array([count]), nodes=nodes))
+    return np.array(undispatched(gauss_targets)(np.array([count]), nodes=nodes))

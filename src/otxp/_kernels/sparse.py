@@ -5,7 +5,7 @@ import numpy as np
 from .._arrays import Array, Host
 from .._costs import sparse
 from .._costs.pattern import Ends
-from .gate import replaces
+from .dispatch import replaces
 from .numba_ import jit, plain
 
 

@@ -23,7 +23,7 @@ from .._costs.guides import guides
 from .._costs.squares import LOW_DIMENSION, sqeuclidean, squared_differences
 from .._costs.streamed import Quadratic, Streamed, heaviest_points
 from .._exact.spatial import searched_minima
-from .gate import replaces
+from .dispatch import replaces
 from .numba_ import allocating_helper, exp, helper, jit, lesser
 from .threads import split_over_threads
 

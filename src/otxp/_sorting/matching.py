@@ -59,7 +59,7 @@ def is_streamed(x: Array, targets: int) -> bool:
 
 
 def on_line(x: Array, y: Array, a: Array, b: Array, eps: Array) -> Entropic:
-    """The problem with cost (x - y)^2 and weights of mass 1, spoilt by NaN if x or y is."""
+    """The problem with cost (x - y)^2 and weights of mass 1, whose a is NaN if x or y is."""
     lib = library(x)
     a, b = a / lib.total(a), b / lib.total(b)
     stream = is_streamed(x, y.shape[-1])

@@ -1,7 +1,7 @@
-"""Triton kernels for torch's CUDA tensors. The gate imports this, and so Triton, on first need.
+"""Triton kernels for torch's CUDA tensors. Dispatch imports this, and so Triton, on first need.
 
 A file whose name ends in `_programs` holds what runs on the device. Its namesake launches that, and
-registers it as a twin.
+registers it for a portable function.
 """
 
 from . import dense, streamed

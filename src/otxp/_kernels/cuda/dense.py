@@ -8,7 +8,7 @@ import torch
 from ..._arrays import Array
 from ..._core.kernel import reach
 from ..._costs.dense import Dense, Matrix
-from ..gate import replaces_on_cuda
+from ..dispatch import replaces_on_cuda
 from . import dense_programs as programs
 from .samples import sample_cloud
 from .triton_ import blocks_of, launch, packed, power_of_two

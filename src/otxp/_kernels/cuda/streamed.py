@@ -12,7 +12,7 @@ from ..._costs.cloud import between
 from ..._costs.computed import Tiles
 from ..._costs.squares import LOW_DIMENSION, by_factors, from_factors, sqeuclidean
 from ..._costs.streamed import Quadratic, Streamed
-from ..gate import replaces_on_cuda
+from ..dispatch import replaces_on_cuda
 from . import streamed_programs as programs
 from .samples import sample_cloud
 from .triton_ import blocks_of, launch, packed, power_of_two, processors, tensor

@@ -1,4 +1,4 @@
-"""Every registered kernel against its portable twin, and the gate that chooses between them."""
+"""Every numba kernel against its portable function, and the dispatch that chooses between them."""
 
 import copy
 import os
@@ -21,7 +21,7 @@ from otxp._costs.pattern import Ends
 from otxp._costs.sparse import product
 from otxp._costs.squares import squared_differences
 from otxp._costs.streamed import Quadratic, heaviest_points
-from otxp._kernels import catalogue, gate
+from otxp._kernels import catalogue, dispatch
 from otxp._sinkhorn.options import Options
 from otxp._sorting.means import Line, pull_back, solve_line
 from otxp._sorting.pooling import pool
@@ -96,17 +96,23 @@ OPTIONS = {gauss_targets: {"nodes": 8}, heaviest_points: {"k": 29}, Matrix.itera
 
 @pytest.mark.parametrize(
     "portable",
-    sorted(gate.TWINS.keys() - SOLVERS - CHOICES - ON_A_LATTICE, key=lambda fn: fn.__qualname__),
+    sorted(
+        dispatch.ON_HOST.keys() - SOLVERS - CHOICES - ON_A_LATTICE, key=lambda fn: fn.__qualname__
+    ),
     ids=lambda fn: fn.__qualname__,
 )
-def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkeypatch):
-    twin, args, options = gate.TWINS[portable], arguments[portable], OPTIONS.get(portable, {})
-    assert twin.applies(*args, **options)
+def test_a_kernel_gives_what_its_portable_function_gives(portable, arguments, monkeypatch):
+    compiled, args, options = (
+        dispatch.ON_HOST[portable],
+        arguments[portable],
+        OPTIONS.get(portable, {}),
+    )
+    assert compiled.applies(*args, **options)
     with np.errstate(all="ignore"):
         monkeypatch.setenv("OTXP_KERNELS", "none")
         expected = portable(*args, **options)
         monkeypatch.setenv("OTXP_KERNELS", "all")
-        found = twin.kernel(*copy.deepcopy(args), **options)
+        found = compiled.kernel(*copy.deepcopy(args), **options)
     assert type(found) is type(expected)
     for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
@@ -115,7 +121,7 @@ def test_a_kernel_gives_what_its_portable_twin_gives(portable, arguments, monkey
 
 
 @pytest.mark.parametrize("d", [1, 2, 3])
-def test_the_lattice_kernels_give_what_their_portable_twins_give(d, monkeypatch):
+def test_the_lattice_kernels_give_what_their_portable_functions_give(d, monkeypatch):
     rng, eps, h = np.random.default_rng(d), 0.1, windows.spacing_for(1e-4, d)
     x, y, logs = rng.normal(size=(3000, d)), rng.normal(size=(2000, d)), rng.normal(size=(2, 2000))
     layout = Layout.of(x, y, np.ones(3000), np.ones(2000), eps, 1e-4, within=1e12)
@@ -143,10 +149,10 @@ def test_a_large_vector_makes_no_other_skip_its_columns(dtype, large):
     np.testing.assert_allclose(shares, plan @ half / plan.sum(1), atol=1e-4)
 
 
-def test_pooled_sorts_part_ties_as_the_portable_twin_does(arguments, monkeypatch):
+def test_pooled_sorts_part_ties_as_the_portable_function_does(arguments, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", "none")
     args = arguments[pool]
-    expected, found = (fn(*args, ranks=False) for fn in (pool, gate.TWINS[pool].kernel))
+    expected, found = (fn(*args, ranks=False) for fn in (pool, dispatch.ON_HOST[pool].kernel))
     assert 1 == found.sizes.min() < found.sizes.max()
     np.testing.assert_allclose(found.values, expected.values, 50 * np.finfo(args[0].dtype).eps)
     np.testing.assert_array_equal(found[1:], expected[1:])
@@ -166,7 +172,7 @@ def test_plain_iterations_agree_entry_by_entry(dtype, batch, relaxed, monkeypatc
     a[..., ::7], b[..., :2], matrix[..., ::7, :], matrix[..., :2] = 0, 0, 0, 0
     rows = Weigh(a, draw(1) if "rows" in relaxed else None)
     columns = Weigh(b, draw(1) if "columns" in relaxed else None)
-    args, compiled = (Matrix(matrix), y, rows, columns), gate.TWINS[Matrix.iterate]
+    args, compiled = (Matrix(matrix), y, rows, columns), dispatch.ON_HOST[Matrix.iterate]
     assert compiled.applies(*args, count=5)
     monkeypatch.setenv("OTXP_KERNELS", "none")
     expected, found = (fn(*args, count=5) for fn in (Matrix.iterate, compiled.kernel))
@@ -187,18 +193,20 @@ def on_a_line(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("float64", 1e-9)])
-def test_the_line_is_solved_and_differentiated_as_by_the_portable_twins(dtype, tol, monkeypatch):
+def test_the_line_is_solved_and_differentiated_as_by_the_portable_functions(
+    dtype, tol, monkeypatch
+):
     (line, cotangent), options = on_a_line(dtype), Options(tol, 1000)
     monkeypatch.setenv("OTXP_KERNELS", "none")
-    monkeypatch.delattr(catalogue.line, "ungated")  # The kernels must settle these themselves.
+    monkeypatch.delattr(catalogue.line, "undispatched")  # The kernels must settle these themselves.
     with np.errstate(all="ignore"):
         expected, found = (
-            fn(line, options=options) for fn in (solve_line, gate.TWINS[solve_line].kernel)
+            fn(line, options=options) for fn in (solve_line, dispatch.ON_HOST[solve_line].kernel)
         )
         live = line.a > 0
         given = line, expected.shares, expected.means, cotangent * live
         gradients = [
-            fn(*given, options=options) for fn in (pull_back, gate.TWINS[pull_back].kernel)
+            fn(*given, options=options) for fn in (pull_back, dispatch.ON_HOST[pull_back].kernel)
         ]
     np.testing.assert_allclose(found.means[live], expected.means[live], atol=3 * tol)
     np.testing.assert_allclose(found.shares.mT[live], expected.shares.mT[live], atol=30 * tol)
@@ -210,7 +218,7 @@ def test_the_line_is_solved_and_differentiated_as_by_the_portable_twins(dtype, t
 
 def test_what_the_line_kernel_cannot_settle_is_warned_of():
     with pytest.warns(ConvergenceWarning), np.errstate(all="ignore"):
-        gate.TWINS[solve_line].kernel(
+        dispatch.ON_HOST[solve_line].kernel(
             on_a_line("float32")[0], options=Options(1e-10, 50, warn=True)
         )
 
@@ -221,13 +229,13 @@ def test_what_the_line_kernel_cannot_settle_is_warned_of():
 )
 def test_a_new_kernel_takes_one_registering_line(xp, setting, size, chosen, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", setting)
-    monkeypatch.setattr(gate, "TWINS", {})
+    monkeypatch.setattr(dispatch, "ON_HOST", {})
 
-    @gate.replaceable(lambda x: x.shape[0], least=10)
+    @dispatch.replaceable(lambda x: x.shape[0], least=10)
     def marked(x, *, mark):
         return (x * 0,)
 
-    @gate.replaces(marked, where=lambda x, mark: mark > 0)
+    @dispatch.replaces(marked, where=lambda x, mark: mark > 0)
     def _(x, *, mark):
         return (np.full_like(x, mark),)
 

@@ -1,6 +1,6 @@
 """The one place that decides whether a call leaves its arrays' own library.
 
-Positional arguments and results that pass the gate are arrays, None, or tuples and records of
+The positional arguments and results of a dispatched call are arrays, None, or tuples and records of
 them. Anything else goes by keyword.
 """
 
@@ -27,7 +27,7 @@ FEWEST_TO_COMPILE = 2**17
 _SMALL = ContextVar("small", default=False)
 
 
-class Twin(NamedTuple):
+class Compiled(NamedTuple):
     """A kernel, and the test of whether it takes given arguments."""
 
     kernel: Callable[..., object]
@@ -37,8 +37,8 @@ class Twin(NamedTuple):
 
 # By the portable function, as its callers name it. The first see NumPy arrays, and the second
 # torch's CUDA tensors.
-TWINS: dict[Callable[..., object], Twin] = {}
-CUDA_TWINS: dict[Callable[..., object], Twin] = {}
+ON_HOST: dict[Callable[..., object], Compiled] = {}
+ON_CUDA: dict[Callable[..., object], Compiled] = {}
 
 
 def replaceable(
@@ -48,20 +48,20 @@ def replaceable(
 
     def decorate(portable: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(portable)
-        def gated(*args: P.args, **options: P.kwargs) -> T:
+        def dispatched(*args: P.args, **options: P.kwargs) -> T:
             size = entries(*args)  # Comparing a compiler's symbol would tie it to one side.
-            if not _is_open(pays=isinstance(size, int) and size >= least and not _SMALL.get()):
+            if not _is_enabled(pays=isinstance(size, int) and size >= least and not _SMALL.get()):
                 return portable(*args, **options)
             if (views := _views(args)) is not None:
                 _load(".catalogue")
-                twin = TWINS.get(gated)
-                if twin is not None and twin.applies(*views, **options):
-                    return _adopted(cast(T, twin.kernel(*views, **options)), args, views)
-            elif twin := _cuda_twin(gated, args, options):
-                return cast(T, twin.kernel(*args, **options))
+                compiled = ON_HOST.get(dispatched)
+                if compiled is not None and compiled.applies(*views, **options):
+                    return _adopted(cast(T, compiled.kernel(*views, **options)), args, views)
+            elif compiled := _for_cuda(dispatched, args, options):
+                return cast(T, compiled.kernel(*args, **options))
             return portable(*args, **options)
 
-        return gated
+        return dispatched
 
     return decorate
 
@@ -82,13 +82,13 @@ def replaces(
     """Register the kernel for a `replaceable` function, for the arguments ``where`` accepts."""
 
     def register(kernel: Callable[P, T]) -> Callable[P, T]:
-        TWINS[portable] = Twin(kernel, where)
+        ON_HOST[portable] = Compiled(kernel, where)
         return kernel
 
     return register
 
 
-def ungated(portable: Callable[P, T]) -> Callable[P, T]:
+def undispatched(portable: Callable[P, T]) -> Callable[P, T]:
     """A `replaceable` function as it was written, for a kernel that hands work back to it."""
     return cast(Callable[P, T], inspect.unwrap(portable))
 
@@ -102,14 +102,14 @@ def replaces_on_cuda(
     """`replaces` for CUDA tensors. Kernels that share a ``self_test`` are used or left together."""
 
     def register(kernel: Callable[P, T]) -> Callable[P, T]:
-        CUDA_TWINS[portable] = Twin(kernel, where, self_test)
+        ON_CUDA[portable] = Compiled(kernel, where, self_test)
         return kernel
 
     return register
 
 
 def opaque(portable: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
-    """`Derivatives.detached`, on NumPy views of the arguments if the gate allows them.
+    """`Derivatives.detached`, on NumPy views of the arguments if they are in host memory.
 
     On the same memory NumPy's calls take a fraction of the time of torch's, and its products too.
     """
@@ -119,13 +119,13 @@ def opaque(portable: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T
 def glance(x: Array) -> Host | None:
     """`Placement.peek`, or else a view, for which not even a blind call has to wait."""
     seen = library(x).peek(x)
-    if seen is None and _is_open(pays=True) and (views := _views((x,))):
+    if seen is None and _is_enabled(pays=True) and (views := _views((x,))):
         return cast(Host, views[0])
     return seen
 
 
 def _on_views(*args: object, portable: Callable[..., T], **options: object) -> T:
-    views = _views(args) if _is_open(pays=True) else None
+    views = _views(args) if _is_enabled(pays=True) else None
     if views is None or views is args:
         return portable(*args, **options)
     like = next(leaves(args))
@@ -133,7 +133,7 @@ def _on_views(*args: object, portable: Callable[..., T], **options: object) -> T
         return _adopted(portable(*views, **options), args, views)
 
 
-def _is_open(*, pays: bool) -> bool:
+def _is_enabled(*, pays: bool) -> bool:
     """The environment variable OTXP_KERNELS overrules ``pays``, for tests and bug reports."""
     setting = os.environ.get("OTXP_KERNELS")
     if setting and setting not in ("none", "all"):
@@ -159,21 +159,21 @@ def _adopted(result: T, args: tuple[object, ...], views: tuple[object, ...]) -> 
     return tree_map(functools.partial(library(like).from_numpy, like=like), result)
 
 
-def _cuda_twin(
+def _for_cuda(
     portable: Callable[..., object], args: tuple[object, ...], options: dict[str, object]
-) -> Twin | None:
+) -> Compiled | None:
     like = next(leaves(args))
     if not library(like).has_triton(like):
         return None
     _load(".cuda")
-    twin = CUDA_TWINS.get(portable)
-    if twin is None or not twin.applies(*args, **options):
+    compiled = ON_CUDA.get(portable)
+    if compiled is None or not compiled.applies(*args, **options):
         return None
     if not library(like).are_plain(*leaves(args)):
         return None
-    if twin.self_test is None or os.environ.get("OTXP_KERNELS") == "all":
-        return twin
-    return twin if passes(twin.self_test, like) else None
+    if compiled.self_test is None or os.environ.get("OTXP_KERNELS") == "all":
+        return compiled
+    return compiled if passes(compiled.self_test, like) else None
 
 
 @functools.cache

@@ -35,7 +35,7 @@ REBUILD_AT = 0.7
 STALLED, PATIENCE = 0.9, 2
 # The calls of one accelerated step take as long as a pass over this many tiles, and its arithmetic
 # as long as this many entries of the kernel for each column.
-TILES_PER_STEP, ENTRIES_PER_COLUMN = 8, 200
+TILES_PER_STEP, ENTRIES_PER_COLUMN = 8, 600
 # More plain iterations than the second number waste passes, and fewer than the first save no steps.
 FEWEST_PLAIN, MOST_PLAIN = 3, 16
 # With plain iterations, the accelerator's memory is first refreshed after this many steps.

@@ -15,7 +15,7 @@ from .problem import Entropic
 from .scaling import Scaling, best_response, c_transform
 
 # Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
-FIRST_EPS = 0.3
+FIRST_EPS = 0.5
 # Rows that are sampled to find the typical cost. A rough figure is enough.
 ROWS = 3
 # A coarse problem may take this many iterations, or as many as read this many pairs in all, where

@@ -142,6 +142,26 @@ def test_a_zero_weight_has_its_one_sided_derivative(ad64, field):
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"rho": 0.7}, {"mass": 0.6}], ids=str)
+def test_zero_weights_have_their_one_sided_second_derivatives(on_torch, options):
+    import torch
+
+    cost, a, b = problem(1)
+    a[2], b[1] = 0, 0
+    score = on_torch(np.random.default_rng(0).normal(size=cost.shape))
+    weights = on_torch(np.concatenate([a, b])).requires_grad_()
+
+    def gradient(weights):
+        a, b = (x / x.sum() for x in weights.split(cost.shape))
+        plan = otxp.sinkhorn(on_torch(cost), a, b, eps=0.2, tol=1e-13, **options).plan
+        return torch.autograd.grad((plan * score).sum(), weights, create_graph=True)[0]
+
+    direction, step = on_torch(np.linspace(1, 2, len(weights))), 1e-7
+    (found,) = torch.autograd.grad(gradient(weights), weights, direction)
+    expected = (gradient(weights + step * direction) - gradient(weights)) / step
+    assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
 def test_iterative_solve(ad):
     """Past the size of the direct solve."""
     rng = np.random.default_rng(2)

@@ -102,12 +102,16 @@ class Derivatives:
         """``fn(inputs)``: a value, and constants. A derivative keeps nothing from in between."""
         return fn(inputs)
 
-    def solve_symmetric(
+    def solve_linear(
         self,
         apply: Callable[[Inputs, Array], Array],
         solver: Callable[[Inputs, Array], Array],
         system: Inputs,
         rhs: Array,
+        transposed: Callable[[Inputs, Array], Array] | None = None,
     ) -> Array:
-        """``solver(system, rhs)``, differentiable as the inverse of ``apply(system, .)``."""
+        """``solver(system, rhs)``, differentiable as the inverse of ``apply(system, .)``.
+
+        That map must be symmetric, unless there is a solver for the ``transposed`` one.
+        """
         return solver(system, rhs)

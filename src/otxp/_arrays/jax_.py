@@ -407,15 +407,19 @@ class Jax(Library):
     def recomputed(self, fn: Callable[[Inputs], T], inputs: Inputs) -> T:
         return jax.checkpoint(fn, prevent_cse=False)(inputs)
 
-    def solve_symmetric(
+    def solve_linear(
         self,
         apply: Callable[[Inputs, Array], Array],
         solver: Callable[[Inputs, Array], Array],
         system: Inputs,
         rhs: Array,
+        transposed: Callable[[Inputs, Array], Array] | None = None,
     ) -> Array:
         system, rhs = varying(axes_of(system, rhs), (system, rhs))
         fixed = self.constant(system)
-        return lax.custom_linear_solve(
-            lambda x: apply(system, x), rhs, lambda _, rhs: solver(fixed, rhs), symmetric=True
-        )
+        matvec, solve = functools.partial(apply, system), lambda _, rhs: solver(fixed, rhs)
+        if transposed is None:
+            return lax.custom_linear_solve(matvec, rhs, solve, symmetric=True)
+        # JAX transposes the map at once. Some kernels allow that only of their derivative.
+        linear = jax.linearize(matvec, jnp.zeros_like(rhs))[1]
+        return lax.custom_linear_solve(linear, rhs, solve, lambda _, rhs: transposed(fixed, rhs))

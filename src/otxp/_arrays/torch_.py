@@ -383,13 +383,18 @@ class Torch(Library):
     def unread_matmul(self, x: Tensor, y: Tensor) -> Tensor:
         return self.matmul(x, y) if follows_no_rules() else autograd.UnreadProduct.apply(self, x, y)
 
-    def solve_symmetric(
+    def solve_linear(
         self,
         apply: Callable[[Inputs, Tensor], Tensor],
         solver: Callable[[Inputs, Tensor], Tensor],
         system: Inputs,
         rhs: Tensor,
+        transposed: Callable[[Inputs, Tensor], Tensor] | None = None,
     ) -> Tensor:
         return autograd.Solve.apply(
-            self, autograd.Pair(apply, solver), autograd.Skeleton(system), rhs, *tensors(system)
+            self,
+            autograd.Solvers(apply, solver, transposed or solver),
+            autograd.Skeleton(system),
+            rhs,
+            *tensors(system),
         )

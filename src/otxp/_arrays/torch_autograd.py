@@ -1,5 +1,6 @@
 """torch's side of derivatives: autograd functions that `torch.func` can transform too."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +31,7 @@ class Context(Protocol):
     needs_input_grad: tuple[bool, ...]
     lib: Library
     rule: Rule[Any]
-    pair: "Pair"
+    solvers: "Solvers"
     skeleton: "Skeleton"
 
     def save_for_backward(self, *arrays: Tensor) -> None: ...
@@ -226,13 +227,13 @@ class Solve(_Function):
 
     @staticmethod
     def forward(
-        lib: Library, pair: "Pair", skeleton: Skeleton, rhs: Tensor, *arrays: Tensor
+        lib: Library, solvers: "Solvers", skeleton: Skeleton, rhs: Tensor, *arrays: Tensor
     ) -> Tensor:
-        return lib.detached(pair.solver, skeleton.fill(arrays), rhs)
+        return lib.detached(solvers.solver, skeleton.fill(arrays), rhs)
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.lib, ctx.pair, ctx.skeleton, _, *arrays = inputs
+        ctx.lib, ctx.solvers, ctx.skeleton, _, *arrays = inputs
         ctx.save_for_backward(output, *arrays)
 
     @staticmethod
@@ -240,8 +241,11 @@ class Solve(_Function):
     def backward(ctx: Context, cotangent: Tensor) -> Gradients:
         cotangent, (x, *arrays) = _alive(cotangent), _saved(ctx, cotangent)
         with ctx.lib.scope(x):
-            adjoint = Solve.apply(ctx.lib, ctx.pair, ctx.skeleton, cotangent, *arrays)
-            rest = _pull_back(lambda system: ctx.pair.apply(system, x), ctx, arrays, -adjoint)
+            solvers = ctx.solvers
+            adjoint = Solve.apply(ctx.lib, solvers.flip(), ctx.skeleton, cotangent, *arrays)
+            # A move of the matrix A adds -<left, dA right>.
+            left, right = (x, adjoint) if solvers.flipped else (adjoint, x)
+            rest = _pull_back(lambda system: solvers.apply(system, right), ctx, arrays, -left)
         return None, None, None, adjoint, *rest
 
 
@@ -276,6 +280,14 @@ class UnreadProduct(Product):
         return x.new_zeros(()).expand(*x.shape[:-1], y.shape[-1])
 
 
-class Pair:
-    def __init__(self, apply: Callable[..., Tensor], solver: Callable[..., Tensor]) -> None:
-        self.apply, self.solver = apply, solver
+@dataclasses.dataclass(frozen=True)
+class Solvers:
+    """A linear map, a solver for it and one for its transpose; the other way round if flipped."""
+
+    apply: Callable[..., Tensor]
+    solver: Callable[..., Tensor]
+    transposed: Callable[..., Tensor]
+    flipped: bool = False
+
+    def flip(self) -> "Solvers":
+        return Solvers(self.apply, self.transposed, self.solver, not self.flipped)

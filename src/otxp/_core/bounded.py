@@ -11,7 +11,7 @@ from typing import Self
 from .._arrays import Array, library, replace, ulp
 from .filling import REMAINDER_ULPS, Filled, fill, fill_in_turn, last_filled
 from .kernel import Kernel, Weigh, log_of_positive, reach
-from .marginal import UNIT_ROUNDINGS, Marginal, Openings, Update
+from .marginal import UNIT_ROUNDINGS, Ceiling, Linearized, Marginal, Update
 
 # No move within a kernel's reach fills or frees a point that is this many reaches from the ceiling.
 FAR = 10
@@ -42,9 +42,6 @@ class Bounded(Marginal):
     def slack(self) -> float:
         return 0.0
 
-    def lets_go(self, eps: Array) -> Array:
-        return eps > 0
-
     def ceiling(self, potential: Array) -> Array:
         lib = library(potential)
         return lib.largest(lib.xp.where(self.weights == 0, -math.inf, potential))
@@ -68,12 +65,6 @@ class Bounded(Marginal):
         """The highest potential that gets mass if the lowest are filled first."""
         return -last_filled(-potential, self.shares, self.room)
 
-    def dual_gradient(self, excess: Array) -> Array:
-        return self.room * self.below_ceiling(excess)
-
-    def penalty(self, divergence: Array) -> float:
-        return 0.0
-
     def filled(self, softmin: Array, eps: Array) -> tuple[Filled, Array]:
         """The best masses for a soft minimum, and the ceiling of the potential that gives them."""
         logs, last = self._logs(softmin, eps)
@@ -89,12 +80,6 @@ class Bounded(Marginal):
     def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
         xp, (filled, ceiling) = library(softmin).xp, self.filled(softmin, eps)
         return xp.where(filled.free, ceiling, softmin + eps * xp.log(self.room))
-
-    def cooled(self, potential: Array, old: Array, new: Array) -> Array:
-        return potential
-
-    def update(self, demand: Array, eps: Array) -> Update:
-        return Update(demand)
 
     def as_rows(self, F: Array, eps: Array) -> "BoundedRows":
         return BoundedRows(self.shares, self.room, self._logs(F, eps)[0])
@@ -143,11 +128,9 @@ class BoundedRows(_BoundedUpdate):
     def target_marginal(self, z: Array) -> Array:
         return self.masses(self.filled(-z))
 
-    def row_sums(self, s: Array) -> Array:
-        return self.masses(self._at(s))
-
-    def free(self, s: Array) -> Array:
-        return self._at(s).free
+    def linearize(self, s: Array) -> Linearized:
+        filled = self._at(s)
+        return Linearized(self.masses(filled), filled.free)
 
     def sweep(self, kernel: Kernel, v: Array) -> tuple[Array, Array]:
         """In two passes, since no row's factor is known before all the row sums are."""
@@ -175,16 +158,16 @@ class BoundedColumns(_BoundedUpdate):
         """The best masses, if the columns have ``logs`` of their sums over their shares at z."""
         return fill(logs + (self.depth - z), self.shares, self.room)
 
-    def wanted(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Openings]:
+    def column_targets(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Ceiling]:
         xp = library(z).xp
         filled = self.filled(z, xp.log((sums + floor) / (self.shares + floor)))
         free = filled.free & (self.shares > 0)
         # A side without room to spare has no ceiling but its highest potential.
         held = free | (self.shares > 0) & (self.room > 1)
         rise = xp.where(held, filled.level + (self.depth - z), math.inf)
-        return self.masses(filled), Openings(free, rise)
+        return self.masses(filled), Ceiling(free, rise)
 
-    def gain_of_columns(self, demand: Array, z: Array, dz: Array) -> Array:
+    def gain_of_columns(self, targets: Array, z: Array, dz: Array) -> Array:
         logs = self.depth - z, self.depth - (z + dz)
         (old, first), (new, last) = (fill_in_turn(x, self.shares, self.room) for x in logs)
         rise, below = first - last, (first - logs[0], last - logs[1])

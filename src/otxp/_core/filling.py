@@ -10,9 +10,9 @@ from .._arrays import Array, library, ulp
 from .kernel import over
 
 # Mass that full points leave over is put down to rounding up to this many ulps. Otherwise k of n
-# equal weights would leave a crumb for the next point, which may be an outlier.
+# equal weights would leave a remainder for the next point, which may be an outlier.
 REMAINDER_ULPS = 4
-# What a running sum in float64 may add to a crumb, at any length.
+# What a running sum in float64 may add to that remainder, at any length.
 RUNNING_ERROR = 1e-11
 # The largest exponent in a running sum. A point so far above the last to fill is full.
 SPAN = 60.0
@@ -30,13 +30,13 @@ class _Queue(NamedTuple):
     logs: Array
     shares: Array
     left: Array  # The mass that remains once all later entries are full.
-    reached: Array  # Whether that is more than a crumb, and the point has a share.
+    reached: Array  # Whether that is more than a rounding remainder, and the point has a share.
 
 
 def _queue(logs: Array, shares: Array, room: Array) -> _Queue:
     lib = library(logs)
-    xp, wide, crumb = lib.xp, lib.floats(logs)[1], REMAINDER_ULPS * ulp(logs)
-    crumb += min(logs.shape[-1] * lib.ulp(wide), RUNNING_ERROR)
+    xp, wide, remainder = lib.xp, lib.floats(logs)[1], REMAINDER_ULPS * ulp(logs)
+    remainder += min(logs.shape[-1] * lib.ulp(wide), RUNNING_ERROR)
     logs, shares, room = lib.constant((logs, shares, room))
     order = xp.argsort(logs, axis=-1, stable=False)
     logs, shares, room = (
@@ -47,7 +47,7 @@ def _queue(logs: Array, shares: Array, room: Array) -> _Queue:
     after = xp.concat([after[..., 1:], xp.zeros_like(after[..., :1])], axis=-1)
     left = _left(room, up_to, after)
     # A side without room to spare is filled to its lightest point.
-    return _Queue(logs, shares, left, (shares > 0) & ((left > crumb) | (room == 1)))
+    return _Queue(logs, shares, left, (shares > 0) & ((left > remainder) | (room == 1)))
 
 
 def _left(room: Array, free: Array, full: Array) -> Array:

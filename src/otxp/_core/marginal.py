@@ -1,7 +1,7 @@
 """What one side of a plan is asked to sum to: its weights exactly, or only for a price.
 
 Solvers find a plan of mass 1, and its mass is settled afterwards. So a marginal speaks of shares,
-which sum to 1, and a constant added to a potential changes nothing but its earnings.
+which sum to 1, and a constant added to a potential changes nothing but its term of the dual.
 """
 
 import math
@@ -18,6 +18,8 @@ UNIT_ROUNDINGS = 8
 
 
 class Marginal(Record):
+    """A kind of side supplies the abstract members. What follows from them is a function below."""
+
     weights: Array
     shares: Array  # The weights over their mass.
     mass: Array
@@ -49,47 +51,30 @@ class Marginal(Record):
 
     @abstractmethod
     def dual(self, potential: Array) -> Array:
-        """This side's term of the dual objective. Its gradient is the demand."""
-
-    @abstractmethod
-    def dual_gradient(self, excess: Array) -> Array:
-        """The gradient of the earnings for the shares, at a potential that earns 0."""
-
-    @abstractmethod
-    def penalty(self, divergence: Array) -> Array | float:
-        """The price of a marginal at this KL divergence from the weights."""
+        """This side's term of the dual objective. Its gradient is the target marginal."""
 
     @abstractmethod
     def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
-        """The best potential for a soft minimum that earns ``level``."""
+        """The best potential for a soft minimum whose `dual` is ``level``, or else 0."""
 
     @abstractmethod
-    def cooled(self, potential: Array, old: Array, new: Array) -> Array:
-        """The potential at another eps, for the same soft minimum."""
-
-    @abstractmethod
-    def update(self, demand: Array, eps: Array) -> "Update":
-        """How the iteration updates this side, close to a potential that has this demand."""
-
     def as_rows(self, F: Array, eps: Array) -> "Update":
-        """The `update` of rows whose soft minimum is close to F."""
-        return self.update(self.softened(eps).target_marginal(F), eps)
+        """How the iteration updates rows whose soft minimum is close to F."""
 
+    @abstractmethod
     def as_columns(self, g: Array, eps: Array) -> "Update":
-        """The `update` of columns whose potential is close to g."""
-        return self.update(self.target_marginal(g), eps)
-
-    def lets_go(self, eps: Array) -> Array:
-        """Whether a point may be left without mass."""
-        return 0 * eps < self.slack
-
-    def damping(self, eps: Array) -> Array:
-        """rho / (rho + eps): the best potential over the soft minimum."""
-        return 1 / (1 + eps * self.slack)
+        """How the iteration updates columns whose potential is close to g."""
 
 
-class Openings(NamedTuple):
-    """What a `Bounded` side says of its columns beside their demand."""
+class Linearized(NamedTuple):
+    """What the Jacobian of an iteration needs to know of the rows."""
+
+    marginal: Array
+    free: Array | None = None  # The rows whose sums are held only in total, if there can be any.
+
+
+class Ceiling(NamedTuple):
+    """Where the columns of a `Bounded` side stand with respect to their highest potential."""
 
     free: Array  # Those that have room for more mass, and so belong at the ceiling.
     rise: Array  # The step in z that would take each column there.
@@ -102,7 +87,7 @@ class Update(Record):
     kernel. A side is asked about ``z`` if it is the columns, and about ``s`` if it is the rows.
     """
 
-    shares: Array
+    shares: Array  # The target marginal at z = 0.
 
     def damped(self, z: Array) -> Array:
         """The move in units of eps."""
@@ -110,6 +95,14 @@ class Update(Record):
 
     def target_marginal(self, z: Array) -> Array:
         return self.shares
+
+    def column_targets(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Ceiling | None]:
+        """The target marginal of columns that have these ``sums``, known down to ``floor``."""
+        return self.target_marginal(z), None
+
+    def linearize(self, s: Array) -> Linearized:
+        """The rows once they have given their best answer to s."""
+        return Linearized(self.shares)
 
     @property
     def weigh(self) -> Weigh:
@@ -120,30 +113,20 @@ class Update(Record):
         """s = K v, and K.T u for the factors u of the rows that answer it best."""
         return kernel.sweep(v, self.weigh)
 
-    def wanted(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Openings | None]:
-        """The `demand` of columns that have these ``sums``, which are known down to ``floor``."""
-        return self.target_marginal(z), None
-
-    def free(self, s: Array) -> Array | None:
-        """The rows whose sums are held only in total, if there can be any."""
-        return None
-
-    def normalised(self, sums: Array, demand: Array) -> Array:
+    def normalised(self, sums: Array, targets: Array) -> Array:
         """Column sums of the plan, rid of the factor that `weigh` leaves open."""
         return sums
 
-    def row_sums(self, s: Array) -> Array:
-        return self.shares
-
-    def gain(self, demand: Array, z: Array) -> Array:
-        """The rise of the earnings, in the units of z, on a move from where this is the demand."""
-        return library(z).dot(demand, z)
-
     def gain_of_rows(self, s: Array, df: Array) -> Array:
-        return self.gain(self.row_sums(s), df)
+        """The rise of the rows' dual, in units of eps, if their soft minimum moves by df."""
+        return self._gain(self.linearize(s).marginal, df)
 
-    def gain_of_columns(self, demand: Array, z: Array, dz: Array) -> Array:
-        return self.damped(self.gain(demand, dz))
+    def gain_of_columns(self, targets: Array, z: Array, dz: Array) -> Array:
+        """The rise of the columns' dual, in units of eps, from z to z + dz."""
+        return self.damped(self._gain(targets, dz))
+
+    def _gain(self, targets: Array, move: Array) -> Array:
+        return library(move).dot(targets, move)
 
 
 class Fixed(Marginal):
@@ -167,20 +150,14 @@ class Fixed(Marginal):
     def dual(self, potential: Array) -> Array:
         return library(potential).dot(self.shares, potential)
 
-    def dual_gradient(self, excess: Array) -> Array:
-        return excess
-
-    def penalty(self, divergence: Array) -> float:
-        return 0.0
-
     def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
         return softmin
 
-    def cooled(self, potential: Array, old: Array, new: Array) -> Array:
-        return potential
+    def as_rows(self, F: Array, eps: Array) -> Update:
+        return Update(self.shares)
 
-    def update(self, demand: Array, eps: Array) -> Update:
-        return Update(demand)
+    def as_columns(self, g: Array, eps: Array) -> Update:
+        return Update(self.shares)
 
 
 class Relaxed(Marginal):
@@ -197,7 +174,7 @@ class Relaxed(Marginal):
         return 1 / self.rho
 
     @property
-    def _finite_rho(self) -> tuple[Array, Array]:
+    def finite_rho(self) -> tuple[Array, Array]:
         """Where rho is finite, and rho with 1 in place of infinity."""
         finite = self.rho != math.inf
         return finite, library(finite).xp.where(finite, self.rho, 1.0)
@@ -212,31 +189,25 @@ class Relaxed(Marginal):
         return _of_mass_one(self.shares * lib.xp.exp(exponent))
 
     def dual(self, potential: Array) -> Array:
-        lib, (finite, rho) = library(potential), self._finite_rho
+        lib, (finite, rho) = library(potential), self.finite_rho
         soft = soft_minimum(potential, self.shares, rho)
         return lib.xp.where(finite, soft, lib.dot(self.shares, potential))
 
-    def dual_gradient(self, excess: Array) -> Array:
-        xp, (finite, rho) = library(excess).xp, self._finite_rho
-        return xp.where(finite, -rho * xp.expm1(bounded(-excess / rho, self.shares)), excess)
-
-    def penalty(self, divergence: Array) -> Array:
-        finite, rho = self._finite_rho
-        return library(rho).xp.where(finite, rho * divergence, 0.0)
-
     def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
-        damping = self.damping(eps)
+        factor = damping(self, eps)
         if level is None:
-            return damping * softmin
+            return factor * softmin
         # As a mean, since a difference from a huge level would round the soft minimum away.
-        return damping * softmin + (eps * self.slack * damping) * level
+        return factor * softmin + (eps * self.slack * factor) * level
 
-    def cooled(self, potential: Array, old: Array, new: Array) -> Array:
-        change = self.damping(new) / self.damping(old) - 1
-        return potential + change * (potential - self.dual(potential))
+    def as_rows(self, F: Array, eps: Array) -> Update:
+        return self._update(self.softened(eps).target_marginal(F), eps)
 
-    def update(self, demand: Array, eps: Array) -> Update:
-        return _RelaxedUpdate(demand, self.damping(eps), eps / (self.rho + eps))
+    def as_columns(self, g: Array, eps: Array) -> Update:
+        return self._update(self.target_marginal(g), eps)
+
+    def _update(self, targets: Array, eps: Array) -> Update:
+        return _RelaxedUpdate(targets, damping(self, eps), eps / (self.rho + eps))
 
 
 class _RelaxedUpdate(Update):
@@ -253,20 +224,50 @@ class _RelaxedUpdate(Update):
     def weigh(self) -> Weigh:
         return Weigh(self.shares, self.damping)
 
-    def normalised(self, sums: Array, demand: Array) -> Array:
+    def normalised(self, sums: Array, targets: Array) -> Array:
         # Where all pairs are forbidden no mass moves, and so none is misplaced.
         lib = library(sums)
         mass = lib.total(sums)
-        return lib.xp.where(mass == 0, demand, sums / mass)
+        return lib.xp.where(mass == 0, targets, sums / mass)
 
-    def row_sums(self, s: Array) -> Array:
-        return _of_mass_one(self.shares * library(s).xp.where(s == 0, 1.0, s) ** self.give)
+    def linearize(self, s: Array) -> Linearized:
+        s = library(s).xp.where(s == 0, 1.0, s)
+        return Linearized(_of_mass_one(self.shares * s**self.give))
 
-    def gain(self, demand: Array, z: Array) -> Array:
-        lib = library(z)
-        give = lib.at_least(self.give, ulp(z) ** 2)  # At 0 the formula has the limit <demand, z>.
-        return -lib.xp.log1p(lib.dot(demand, lib.xp.expm1(-give * z))) / give
+    def _gain(self, targets: Array, move: Array) -> Array:
+        lib = library(move)
+        give = lib.at_least(self.give, ulp(move) ** 2)  # At 0 the formula tends to <targets, move>.
+        return -lib.xp.log1p(lib.dot(targets, lib.xp.expm1(-give * move))) / give
 
 
 def _of_mass_one(weights: Array) -> Array:
     return weights / library(weights).total(weights)
+
+
+def damping(side: Marginal, eps: Array) -> Array:
+    """rho / (rho + eps): the best potential over the soft minimum."""
+    return 1 / (1 + eps * side.slack)
+
+
+def penalty(side: Marginal, divergence: Array) -> Array | float:
+    """The price of a marginal at this KL divergence from the weights."""
+    if not isinstance(side, Relaxed):
+        return 0.0
+    finite, rho = side.finite_rho
+    return library(rho).xp.where(finite, rho * divergence, 0.0)
+
+
+def dual_gradient(side: Marginal, excess: Array) -> Array:
+    """The gradient of a fixed or relaxed side's dual for the shares, where that dual is 0."""
+    if not isinstance(side, Relaxed):
+        return excess
+    xp, (finite, rho) = library(excess).xp, side.finite_rho
+    return xp.where(finite, -rho * xp.expm1(bounded(-excess / rho, side.shares)), excess)
+
+
+def cooled(side: Marginal, potential: Array, old: Array, new: Array) -> Array:
+    """The potential at another eps, for the same soft minimum."""
+    if not isinstance(side, Relaxed):
+        return potential
+    change = damping(side, new) / damping(side, old) - 1
+    return potential + change * (potential - side.dual(potential))

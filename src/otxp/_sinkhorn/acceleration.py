@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from .._arrays import Array, library, namespace, ulp
 from .._core.filling import pooled
+from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
 
 # Steps that L-BFGS remembers. More make each step slower and save few passes.
@@ -17,8 +18,6 @@ MEMORY = 10
 BACKTRACK, SHORTEST = 0.3, 0.05
 # Steps between readings of the Hessian's diagonal. One reading costs about two passes.
 REFRESH_EVERY = 16
-# The diagonal is trusted down to this share of its bound. It vanishes for a nearly hard match.
-FLATTEST = 0.003
 
 # Newton's damping is caution x error, so that it fades as the solution nears.
 FIRST_CAUTION = 0.3
@@ -31,9 +30,7 @@ LEAST_DAMPING = 100.0
 class Differentiable(Map, Protocol):
     """A map that knows the Jacobian of its plain iteration."""
 
-    def jacobian(self, point: AnyPoint) -> tuple[Array, Array]: ...
-
-    def jacobian_diagonal(self, point: AnyPoint) -> Array: ...
+    def jacobian(self, point: AnyPoint) -> Jacobian: ...
 
 
 def _pushed(newest: Array, older: Array) -> Array:
@@ -106,7 +103,7 @@ class LBFGS(NamedTuple):
         return remember(memory, new.z - old.z, old.weight * (old.residual - new.residual), accepted)
 
     def refresh(self, iteration: Differentiable, memory: History, point: AnyPoint) -> History:
-        diagonal = 1 - iteration.jacobian_diagonal(point)
+        diagonal = 1 - iteration.jacobian(point).diagonal()
         return memory._replace(diagonal=library(diagonal).at_least(diagonal, FLATTEST))
 
 
@@ -126,8 +123,9 @@ class Newton(NamedTuple):
     ) -> tuple[Array, Array]:
         lib = library(point.z)
         damping = self._damping(memory, point)
-        jacobian, scale = iteration.jacobian(point)
-        system = lib.identity(scale.shape[-1], scale) - (1 - damping[..., None]) * jacobian
+        jacobian = iteration.jacobian(point)
+        matrix, scale = jacobian.matrix(), jacobian.scale
+        system = lib.identity(scale.shape[-1], scale) - (1 - damping[..., None]) * matrix
         step = lib.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
         plain = damping >= 1
         return lib.xp.where(plain, point.residual, shortened(step)), plain
@@ -188,7 +186,7 @@ class Projected(NamedTuple):
         return self.inner.begin(g)
 
     def propose(self, iteration: Map, memory: object, point: AnyPoint) -> tuple[Array, Array]:
-        xp, (free, rise), point = library(point.z).xp, point.sums.openings, _as_one(point)
+        xp, (free, rise), point = library(point.z).xp, point.sums.ceiling, _as_one(point)
         step, plain = self.inner.propose(iteration, memory, point)
         beyond = pooled(step - point.residual, point.weight, free)
         ceiling = rise + library(step).largest(xp.where(free, beyond, -xp.inf))
@@ -203,6 +201,6 @@ class Projected(NamedTuple):
 
 def _as_one(point: AnyPoint) -> AnyPoint:
     """The free columns weigh alike, and head for the ceiling even if their mass underflows."""
-    xp, (free, rise) = library(point.z).xp, point.sums.openings
+    xp, (free, rise) = library(point.z).xp, point.sums.ceiling
     weight = pooled(point.weight, xp.ones_like(point.weight), free)
     return point._replace(residual=xp.where(free, rise, point.residual), weight=weight)

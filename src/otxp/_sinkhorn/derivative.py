@@ -2,20 +2,27 @@
 
 Each rule returns a function with the right first derivative. It is written in terms of things
 that are differentiable themselves, so higher derivatives follow from the same lines.
+
+A small change of a partial problem fills and frees no point. So its solution moves as that of a
+balanced problem does, in which each side's free points are merged into one.
 """
 
 import functools
 from collections.abc import Callable
 
-from .._arrays import Array, library, replace
-from .._core.kernel import Weigh, log_of_positive, over, root
-from . import bounded_derivative
-from .linear import DIRECT, System
+from .._arrays import Array, Record, library, replace
+from .._core.bounded import FAR
+from .._core.filling import left_for
+from .._core.kernel import Kernel, Weigh, log_of_positive, over, reach, root
+from .._core.marginal import damping, dual_gradient, penalty
+from .linear import DIRECT, FixedPoint, Jacobian, solve
 from .options import Options
 from .problem import Entropic
 from .scaling import Scaling
 
 Inputs = tuple[Entropic, Scaling]
+# The marginals' part of the value, as a function of a problem close by; and their penalties.
+Terms = tuple[Callable[[Entropic], Array], Array | float]
 
 
 def implicit(problem: Entropic, scaling: Scaling, options: Options) -> Scaling:
@@ -24,48 +31,134 @@ def implicit(problem: Entropic, scaling: Scaling, options: Options) -> Scaling:
     if not lib.may_differentiate(problem):
         return scaling
     vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
-    rule = bounded_derivative.implicit_rule if problem.partial else _implicit_rule
-    rule = functools.partial(rule, options)
+    rule = functools.partial(_implicit_rule, options)
     return scaling.holding(lib.with_derivative(rule, vectors, (problem, scaling)))
 
 
 def _implicit_rule(options: Options, vectors: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
     """The iteration's residual r(w, problem) stays 0, and dr/dw = J - I: so (I - J) dw = dr."""
-    problem, scaling = inputs
-    lib = library(vectors)
-    xp = lib.xp
-    scaling = scaling.holding(vectors)
+    (problem, scaling), lib = inputs, library(vectors)
+    xp, scaling = lib.xp, scaling.holding(vectors)
     kernel, v = scaling.kernel(problem), scaling.v(problem.target.shares)
-    rows = scaling.rows(problem)
-    s, t = kernel.sweep(v, Weigh(rows))
-    over_s, over_t = over(1.0, s), over(problem.contraction, t)
-    scale = root(v * t)
+    rows = problem.source.as_rows(scaling.F, problem.eps).linearize(xp.exp(scaling.log_s))
+    s, t = kernel.sweep(v, Weigh(rows.marginal))
+    free, scale = _free_columns(problem, scaling, t) if problem.partial else None, root(v * t)
     right = over(v, scale) * xp.astype(scale > 0, v.dtype)
-    top = scale * xp.sqrt(problem.contraction / lib.dot(scale, scale))
+    jacobian = Jacobian.of(
+        kernel, s, rows, free, right=right, scale=scale, damping=problem.contraction
+    )
     direct = v.shape[-1] <= DIRECT and problem.cost.has_gram
-    system = System(kernel, root(rows * problem.contraction) * over_s, right, top, direct, options)
 
     def moved(inputs: Inputs) -> Array:
-        near = inputs[0]
+        near, there = inputs[0], scaling
+        if free is not None:
+            # It is g that the free columns have in common, so w makes up for a move of eps.
+            held = (problem.eps / near.eps - 1) * (scaling.w - xp.log(scaling.beta))
+            there = replace(scaling, w=scaling.w + held)
         near_kernel = scaling.kernel(near)
-        there = scaling.with_row_sums(near, near_kernel)
-        residual = -log_of_positive(near_kernel.columns(there.u(there.rows(near))))
-        if not problem.balanced:
-            g, eps = there.potentials(near.eps)[1], problem.eps
-            # Far columns have no demand, and the rounding of their terms would swamp the rest.
-            excess = xp.where(t > 0, g - problem.target.dual(scaling.g), 0.0)
-            residual = problem.target.prox(residual - near.target.slack * excess, eps)
-        change = residual - lib.constant(residual)
-        # The solve weighs columns by their mass. One more iteration brings the faint ones along.
-        weights_move = any(
-            here.shares is not there.shares
-            for here, there in ((problem.source, near.source), (problem.target, near.target))
-        )
-        v_dw = right * replace(system, for_weights=weights_move).solve(scale * change)
-        dw = change + over_t * kernel.through(rows * over_s**2, v_dw)
-        return xp.concat([dw, there.log_s + over_s * kernel.rows(v * dw)], axis=-1)
+        there = there.with_row_sums(near, near_kernel)
+        system = FixedPoint(direct, options, _weights_move(problem, near), jacobian)
+        equations = _Unscaled(system, v, t)
+        residual = _residual(problem, near, there, near_kernel, equations)
+        dw = equations.solve(residual - lib.constant(residual))
+        return xp.concat([there.w + dw, there.log_s + over(kernel.rows(v * dw), s)], axis=-1)
 
     return moved
+
+
+def _weights_move(problem: Entropic, near: Entropic) -> bool:
+    def masses(problem: Entropic) -> list[Array]:
+        moved = [problem.moved] if problem.partial else []
+        return [problem.source.shares, problem.target.shares, *moved]
+
+    return any(x is not y for x, y in zip(masses(problem), masses(near), strict=True))
+
+
+def _residual(
+    problem: Entropic, near: Entropic, there: Scaling, kernel: Kernel, equations: "_Unscaled"
+) -> Array:
+    """The move of w in one iteration on ``near``, up to terms that do not depend on ``near``."""
+    lib, free = library(there.w), equations.system.jacobian.free
+    xp, t = lib.xp, kernel.columns(there.u(there.rows(near)))
+    if free is not None:
+        # A full column must sum to its bound, and the free ones together to the rest of the mass.
+        target = near.bounds[1]
+        lacking = left_for(free, target.shares, target.room)
+        lacking = lacking - lib.dot(target.shares, xp.where(free, _ratios(there, t), 0.0))
+        of_full = xp.log(target.room) - there.w - log_of_positive(xp.where(free, 1.0, t))
+        return xp.where(free, over(lacking, equations.mass(free)), of_full)
+    if problem.balanced:
+        return -log_of_positive(t)
+    # Far columns get no mass, and the rounding of their terms would swamp the rest.
+    excess = there.potentials(near.eps)[1] - problem.target.dual(there.g)
+    excess = xp.where(equations.t > 0, excess, 0.0)
+    return problem.target.prox(-log_of_positive(t) - near.target.slack * excess, problem.eps)
+
+
+def _ratios(scaling: Scaling, t: Array) -> Array:
+    """The column sums over their shares, for t = K.T u. They exist at a weight of zero too."""
+    return t / scaling.beta * library(t).xp.exp(scaling.w)
+
+
+def _free_columns(problem: Entropic, scaling: Scaling, t: Array) -> Array:
+    lib = library(t)
+    xp, (problem, scaling, t) = lib.xp, lib.constant((problem.without_cost, scaling, t))
+    g, ratios = scaling.g, _ratios(scaling, t)
+    logs = xp.where(ratios > 0, log_of_positive(ratios), -2 * FAR * reach(g))
+    return problem.bounds[1].as_columns(g, problem.eps).filled(xp.zeros_like(g), logs).free
+
+
+class _Unscaled(Record):
+    """I - J as it acts on w itself, at the plan whose column sums are v t.
+
+    The symmetric ``system`` weighs each column by the root of its mass. So it says nothing of an
+    empty column, and has no derivative for that column's weight. This form has both: it solves the
+    symmetric system, and then takes one iteration, which brings the light columns along.
+    """
+
+    system: FixedPoint
+    v: Array
+    t: Array
+
+    def mass(self, columns: Array) -> Array:
+        lib = library(columns)
+        return lib.total(lib.xp.where(columns, self.v * self.t, 0.0))
+
+    def solve(self, rhs: Array) -> Array:
+        solvers = _Unscaled._inverse, self, rhs, _Unscaled._transposed_inverse
+        return library(rhs).solve_linear(_Unscaled._apply, *solvers)
+
+    def _relative(self, dt: Array, before: Array | float, after: Array | float) -> Array:
+        """dt / t, and for the free columns ``after`` x <``before``, dt> over their mass."""
+        lib, free = library(dt), self.system.jacobian.free
+        if free is None:
+            return over(dt, self.t)
+        pooled = over(lib.total(lib.xp.where(free, before * dt, 0.0)), self.mass(free))
+        return lib.xp.where(
+            free, after * pooled, dt / lib.xp.where(free | (self.t == 0), 1.0, self.t)
+        )
+
+    def _iterated(self, dv: Array, scaled: Array) -> Array:
+        """J dw, from v dw and scale x dw."""
+        jacobian = self.system.jacobian
+        constant = library(dv).dot(jacobian.leading, scaled)
+        return self._relative(jacobian.through_rows(dv), self.v, 1.0) - constant
+
+    def _apply(self, dw: Array) -> Array:
+        return dw - self._iterated(self.v * dw, self.system.jacobian.scale * dw)
+
+    def _inverse(self, rhs: Array) -> Array:
+        jacobian = self.system.jacobian
+        if library(rhs).known(rhs == 0):
+            return 0 * rhs
+        x = solve(self.system, jacobian.scale * rhs)
+        return rhs + self._iterated(jacobian.right * x, x)
+
+    def _transposed_inverse(self, rhs: Array) -> Array:
+        jacobian = self.system.jacobian
+        pulled = jacobian.right * jacobian.through_rows(self._relative(rhs, 1.0, self.v))
+        x = solve(self.system, pulled - jacobian.leading * library(rhs).total(rhs))
+        return rhs + jacobian.scale * x
 
 
 def optimal_value(problem: Entropic, scaling: Scaling, options: Options) -> Array:
@@ -79,28 +172,58 @@ def optimal_value(problem: Entropic, scaling: Scaling, options: Options) -> Arra
 
 def _envelope_rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
     """The objective's derivative at the optimal plan, one input at a time."""
-    lib, problem, scaling = library(value), inputs[0], implicit(*inputs, options)
-    if problem.partial:
-        return bounded_derivative.envelope(problem, scaling, value)
-    eps, cost, target = problem.eps, problem.cost, problem.target
-    softmin, g = scaling.potentials(eps)
-    level_a, level_b = problem.levels(softmin, g)
-    excess_a, excess_b, rows = softmin - level_a, g - level_b, scaling.rows(problem)
-    plan = scaling.F, scaling.G, eps, scaling.u(rows), scaling.v(target.shares)
+    problem, scaling = inputs[0], implicit(*inputs, options)
+    eps, cost, rows = problem.eps, problem.cost, scaling.rows(problem)
+    plan = scaling.F, scaling.G, eps, scaling.u(rows), scaling.v(problem.target.shares)
     transport_cost = cost.linearised(*plan)
-    by_a = problem.rows.dual_gradient(excess_a)
-    by_b = target.dual_gradient(excess_b) / target.damping(eps)
-    # Each marginal's KL divergence from its shares, times rho + eps for rows and rho for columns.
-    spent_a, spent_b = -lib.dot(rows, excess_a), -lib.dot(target.target_marginal(g), excess_b)
+    terms = _terms_of_bounds if problem.partial else _terms_of_penalties
+    of_marginals, penalties = terms(problem, scaling, rows)
 
     def moved(inputs: Inputs) -> Array:
         near = inputs[0]
-        total = lib.dot(near.source.shares, by_a) + lib.dot(near.target.shares, by_b)
-        total = total + near.source.penalty(spent_a * problem.rows.slack)
-        total = total + near.target.penalty(spent_b * target.slack)
-        if near.eps is not eps:
-            penalties = problem.source.prox(spent_a, eps) + spent_b
+        total = of_marginals(near)
+        if near.eps is not eps:  # The rest of the value is eps times an entropy.
             total = total + near.eps * ((value - penalties - cost.transport_cost(*plan)) / eps)
         return total + transport_cost(near.cost)
 
     return moved
+
+
+def _terms_of_penalties(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
+    lib, eps, target = library(rows), problem.eps, problem.target
+    softmin, g = scaling.potentials(eps)
+    level_a, level_b = problem.levels(softmin, g)
+    excess_a, excess_b = softmin - level_a, g - level_b
+    by_a = dual_gradient(problem.rows, excess_a)
+    by_b = dual_gradient(target, excess_b) / damping(target, eps)
+    # Each marginal's KL divergence from its shares, times rho + eps for rows and rho for columns.
+    kl_a, kl_b = -lib.dot(rows, excess_a), -lib.dot(target.target_marginal(g), excess_b)
+
+    def terms(near: Entropic) -> Array:
+        total = lib.dot(near.source.shares, by_a) + lib.dot(near.target.shares, by_b)
+        total = total + penalty(near.source, kl_a * problem.rows.slack)
+        return total + penalty(near.target, kl_b * target.slack)
+
+    return terms, problem.source.prox(kl_a, eps) + kl_b
+
+
+def _terms_of_bounds(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
+    lib, eps, (source, target) = library(rows), problem.eps, problem.bounds
+    xp, (softmin, g) = lib.xp, scaling.potentials(eps)
+    filled = source.as_rows(scaling.F, eps).filled(scaling.log_s)
+    t = scaling.kernel(problem).columns(scaling.u(rows))
+    # A share is worth something as a bound, if its point is full, and as part of the reference.
+    bounds = (
+        xp.where(filled.free, 0.0, source.below_ceiling(problem.best_f(softmin))),
+        xp.where(_free_columns(problem, scaling, t), 0.0, target.below_ceiling(g)),
+    )
+    references = -eps * xp.expm1(filled.logs), eps * (1 - _ratios(scaling, t))
+
+    def terms(near: Entropic) -> Array:
+        a, b = (
+            side.room * lib.dot(side.shares, bound) + lib.dot(side.shares, reference)
+            for side, bound, reference in zip(near.bounds, bounds, references, strict=True)
+        )
+        return a + b
+
+    return terms, 0.0

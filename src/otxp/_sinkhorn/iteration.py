@@ -11,12 +11,12 @@ division, so its error is that of its column sums, which `Sinkhorn.evaluate` mea
 Through its `Update`, a relaxed side raises its factor to a power below 1; a bounded one caps it.
 """
 
-from typing import ClassVar, NamedTuple, Self, cast
+from typing import ClassVar, NamedTuple, Self
 
 from .._arrays import Array, Record, library, namespace, replace, ulp
-from .._core.filling import pooled
-from .._core.kernel import Kernel, log_of_positive, over
-from .._core.marginal import Openings, Update
+from .._core.kernel import Kernel, log_of_positive
+from .._core.marginal import Ceiling, Update, cooled
+from .linear import Jacobian
 from .loop import Point
 from .problem import Entropic
 from .scaling import Scaling, c_transform, negligible
@@ -36,7 +36,7 @@ class Sums(NamedTuple):
     s: Array  # K v
     columns: Array
     targets: Array  # What the column sums should be.
-    openings: Openings | None = None
+    ceiling: Ceiling | None = None
 
 
 class Found(NamedTuple):
@@ -84,12 +84,12 @@ class Sinkhorn(Record):
         xp = lib.xp
         v = xp.exp(self.columns.damped(z))
         s, t = self.rows.sweep(self.kernel, v)
-        targets, openings = self.columns.wanted(z, columns := v * t, self.floor)
+        targets, ceiling = self.columns.column_targets(z, columns := v * t, self.floor)
         columns = self.rows.normalised(columns, targets)
         weight = targets + self.floor
         residual = xp.log(weight / (columns + self.floor))
         error = lib.dot(self.weights, xp.abs(columns - targets))
-        return Point(z, residual, weight, error, Sums(s, columns, targets, openings))
+        return Point(z, residual, weight, error, Sums(s, columns, targets, ceiling))
 
     def improves(self, old: Point[Sums], new: Point[Sums]) -> Array:
         """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
@@ -127,42 +127,17 @@ class Sinkhorn(Record):
     def next_potential(self, point: Point[Sums], eps: Array) -> Array:
         problem = self.problem
         g = problem.recentred(self.F, self.g + problem.eps * self.columns.damped(point.z))
-        return problem.target.cooled(g, problem.eps, eps)
+        return cooled(problem.target, g, problem.eps, eps)
 
-    def jacobian(self, point: Point[Sums]) -> tuple[Array, Array]:
-        """The plain step's Jacobian J, made symmetric as diag(d) J diag(1 / d); and d.
-
-        That is W.T W with W = P / sqrt(row sums x column sums). Its top eigenvector d stands for
-        a constant added to g, which changes no plan, and is taken out.
-        """
-        lib = library(point.z)
-        left, right, d = self._normalisers(point)
-        top = self.rows.damped(self.columns.damped(d / lib.dot(d, d)))
-        gram = self.kernel.gram(left, right)
-        if (openings := point.sums.openings) is not None:  # Each side's free points act as one.
-            row, scale = self._free_row(point, right), d[..., None, :]
-            gram = (gram + row[..., :, None] * row[..., None, :]) / scale
-            gram = (pooled(gram, scale**2, openings.free[..., None, :]) * scale).mT
-        return gram - top[..., :, None] * d[..., None, :], d
-
-    def jacobian_diagonal(self, point: Point[Sums]) -> Array:
-        left, right, _ = self._normalisers(point)
-        diagonal = self.kernel.gram_diagonal(left, right)
-        if (openings := point.sums.openings) is None:
-            return diagonal
-        diagonal = diagonal + self._free_row(point, right) ** 2
-        return namespace(right).where(openings.free, 0.0, diagonal)
-
-    def _free_row(self, point: Point[Sums], right: Array) -> Array:
-        """The row of W that stands for all the free ones."""
-        lib, s = library(right), point.sums.s
-        rows = lib.xp.where(cast(Array, self.rows.free(s)), self.rows.row_sums(s), 0.0)
-        return over(right * self.kernel.columns(over(rows, s)), lib.xp.sqrt(lib.total(rows)))
-
-    def _normalisers(self, point: Point[Sums]) -> tuple[Array, Array, Array]:
-        sums, xp = point.sums, namespace(point.z)
-        d = xp.sqrt(sums.columns + self.floor)
-        rows = self.rows.damped(self.columns.damped(self.rows.row_sums(sums.s)))
-        if (free := self.rows.free(sums.s)) is not None:
-            rows = xp.where(free, 0.0, rows)
-        return over(xp.sqrt(rows), sums.s), xp.exp(self.columns.damped(point.z)) / d, d
+    def jacobian(self, point: Point[Sums]) -> Jacobian:
+        xp, (s, columns, _, ceiling) = namespace(point.z), point.sums
+        scale = xp.sqrt(columns + self.floor)
+        return Jacobian.of(
+            self.kernel,
+            s,
+            self.rows.linearize(s),
+            None if ceiling is None else ceiling.free,
+            right=xp.exp(self.columns.damped(point.z)) / scale,
+            scale=scale,
+            damping=self.problem.contraction,
+        )

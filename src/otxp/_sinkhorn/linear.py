@@ -1,61 +1,209 @@
-"""The linear system of the implicit derivative, and its solution by conjugate gradients."""
+"""The Jacobian J of a Sinkhorn iteration, and how to solve with I - J.
+
+Newton's step, the diagonal that scales L-BFGS and the implicit derivative all use this Jacobian.
+The derivative solves by conjugate gradients, and so does that of a barycenter.
+"""
 
 import functools
+from abc import abstractmethod
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, Host, Record, library, ulp
-from .._core.kernel import Kernel, over
+from .._arrays import Array, Host, Record, library, namespace, ulp
+from .._core.kernel import Kernel, over, root
+from .._core.marginal import Linearized
 from .._errors import warn_unconverged
 from .._kernels import opaque
-from .acceleration import FLATTEST
 from .options import Options
 
 # Up to this size the preconditioner is the matrix itself, which takes as long as a few dozen
 # passes and makes the solve indifferent to conditioning. Beyond it, it is the diagonal.
 DIRECT = 128
-# The share of an eigenvalue that the ridge may make up before a derivative is in doubt.
+# The diagonal of I - J is trusted down to this. It vanishes for a nearly hard match.
+FLATTEST = 0.003
+# The share of an eigenvalue that the ridge may make up before a derivative counts as inexact.
 LARGEST_BIAS = 0.02
 
 
-class System(Record):
-    """(1 + ridge) I - W.T W + top top.T, where W = diag(left) K diag(right).
+class Jacobian(Record):
+    """J, made symmetric as diag(scale) J diag(1 / scale), where scale is sqrt(column sums).
 
-    W.T W is the Jacobian of a Sinkhorn iteration, made symmetric. Its leading eigenvector stands
-    for a constant added to g, and ``top`` takes it out. More eigenvalues near 1 appear when the
-    plan nearly falls into blocks. The ridge keeps them finite. They carry next to no mass, so a
-    derivative for the cost hardly depends on them, but one ``for_weights`` does.
+    That is W.T W for W = P / sqrt(row sums x column sums), times the damping of relaxed sides. Its
+    leading eigenvector, ``scale``, stands for a constant added to g. That changes no plan, and is
+    taken out. The free points of a bounded side are merged into one.
+    """
+
+    kernel: Kernel
+    weights: Array  # W = diag(sqrt(weights)) K diag(right). A free row has the weight 0.
+    right: Array
+    scale: Array
+    damping: Array | None = None  # The product of both sides', if either is relaxed.
+    free_row: Array | None = None  # The row of diag(sqrt(weights)) K that stands for all free rows.
+    free: Array | None = None  # The free columns.
+    unit: Array | None = None  # The direction in which those move, of length 1.
+
+    @classmethod
+    def of(
+        cls, kernel: Kernel, s: Array, rows: Linearized, free_columns: Array | None,
+        *, right: Array, scale: Array, damping: Array | None,
+    ) -> "Jacobian":  # fmt: skip
+        """At the plan diag(rows / s) K diag(right x scale)."""
+        lib, masses, free_row, unit = library(s), rows.marginal, None, None
+        if rows.free is not None:
+            free = lib.xp.where(rows.free, masses, 0.0)
+            free_row = over(kernel.columns(over(free, s)), root(lib.total(free)))
+            masses = lib.xp.where(rows.free, 0.0, masses)
+        if free_columns is not None:
+            unit = lib.xp.where(free_columns, scale, 0.0)
+            unit = over(unit, root(lib.dot(unit, unit)))
+        weights = over(masses if damping is None else damping * masses, s * s)
+        return cls(kernel, weights, right, scale, damping, free_row, free_columns, unit)
+
+    @property
+    def leading(self) -> Array:
+        """``scale`` times its eigenvalue, over its squared norm."""
+        leading = self.scale / library(self.scale).dot(self.scale, self.scale)
+        return leading if self.damping is None else self.damping * leading
+
+    def through_rows(self, dv: Array) -> Array:
+        """By how much K.T u falls, if v moves by ``dv`` and the rows answer that."""
+        fall = self.kernel.through(self.weights, dv)
+        if self.free_row is None:
+            return fall
+        return fall + self.free_row * library(dv).dot(self.free_row, dv)
+
+    def times(self, x: Array) -> Array:
+        coupled = self.right * self.through_rows(self.right * _merged(x, self.free, self.unit))
+        return _merged(coupled, self.free, self.unit) - self.leading * library(x).dot(self.scale, x)
+
+    def matrix(self) -> Array:
+        gram = self.kernel.gram(namespace(self.right).sqrt(self.weights), self.right)
+        if self.free_row is not None:
+            row = self.right * self.free_row
+            gram = gram + row[..., :, None] * row[..., None, :]
+        if self.free is not None and self.unit is not None:
+            by_rows = self.free[..., None, :], self.unit[..., None, :]
+            gram = _merged(_merged(gram, *by_rows).mT, *by_rows)
+        return gram - self.leading[..., :, None] * self.scale[..., None, :]
+
+    def diagonal(self) -> Array:
+        """That of W.T W, and 0 at the free columns."""
+        xp = namespace(self.right)
+        diagonal = self.kernel.gram_diagonal(xp.sqrt(self.weights), self.right)
+        if self.free_row is not None:
+            diagonal = diagonal + (self.right * self.free_row) ** 2
+        return diagonal if self.free is None else xp.where(self.free, 0.0, diagonal)
+
+
+def _merged(x: Array, free: Array | None, unit: Array | None) -> Array:
+    """The nearest vector to x in which the free columns move as one."""
+    if free is None or unit is None:
+        return x
+    lib = library(x)
+    return lib.xp.where(free, unit * lib.dot(unit, x), x)
+
+
+class Limit(NamedTuple):
+    """The most that a solve may lose in one way, and the warning beyond that."""
+
+    largest: float
+    message: str  # It may hold {dtype} and {tol}.
+
+
+class System(Record):
+    """A symmetric linear system of a derivative, for `conjugate_gradients`.
+
+    A plan that nearly falls into blocks makes it nearly singular, so its diagonal gets a `ridge`.
+    Next to no mass moves between the blocks. So a derivative for the cost hardly depends on the
+    ridge, but one ``for_weights`` does.
     """
 
     static: ClassVar[tuple[str, ...]] = ("direct", "options", "for_weights")
-    kernel: Kernel
-    left: Array
-    right: Array
-    top: Array
+    limits: ClassVar[tuple[Limit, ...]]
     direct: bool
     options: Options
-    for_weights: bool = False
+    for_weights: bool
 
-    @property
-    def ridge(self) -> float:
-        return float(ulp(self.top) ** 0.75)  # Well above the rounding of the eigenvalues.
+    @abstractmethod
+    def apply(self, x: Array) -> Array: ...
 
-    def coupled(self, x: Array) -> Array:
-        """W.T W x."""
-        return self.right * self.kernel.through(self.left**2, self.right * x)
+    @abstractmethod
+    def preconditioner(self) -> Array:
+        """The matrix, if the system is ``direct``, and else about its diagonal."""
 
-    def gram(self) -> Array:
-        return self.kernel.gram(self.left, self.right)
+    @abstractmethod
+    def losses(self, preconditioner: Array, x: Array, rhs: Array) -> tuple[Array, ...]:
+        """An estimate of each share of the solution x that has an entry in ``limits``."""
 
-    def gram_diagonal(self) -> Array:
-        return self.kernel.gram_diagonal(self.left, self.right)
+
+def ridge(like: Array) -> float:
+    return float(ulp(like) ** 0.75)  # Well above the rounding of the eigenvalues.
+
+
+class FixedPoint(System):
+    """(1 + ridge) I - J."""
+
+    limits = (
+        Limit(
+            LARGEST_BIAS,
+            "The plan nearly falls into blocks, so the linear solve cannot resolve in {dtype} how "
+            "mass would move between them: the derivative for the weights is inexact. Raise eps, "
+            "use float64, or differentiate `value`, which needs no solve.",
+        ),
+    )
+    jacobian: Jacobian
 
     def apply(self, x: Array) -> Array:
-        return (1 + self.ridge) * x - self.coupled(x) + self.top * library(x).dot(self.top, x)
+        return (1 + ridge(x)) * x - self.jacobian.times(x)
 
     def solve(self, rhs: Array) -> Array:
-        return library(rhs).solve_symmetric(System.apply, _solve, self, rhs)
+        return library(rhs).solve_linear(FixedPoint.apply, solve, self, rhs)
+
+    def preconditioner(self) -> Array:
+        scale = self.jacobian.scale
+        lib = library(scale)
+        if self.direct:
+            identity = lib.identity(scale.shape[-1], scale)
+            return (1 + ridge(scale)) * identity - self.jacobian.matrix()
+        return lib.at_least(1 - self.jacobian.diagonal(), FLATTEST**2)
+
+    def losses(self, preconditioner: Array, x: Array, rhs: Array) -> tuple[Array, ...]:
+        """The ridge over the least eigenvalue."""
+        lib = library(x)
+        xp = lib.xp
+        if not self.for_weights:
+            return (xp.zeros_like(x[..., :1]),)
+        if self.direct:
+            identity = xp.broadcast_to(lib.identity(x.shape[-1], x), preconditioner.shape)
+            diagonal = 1 / xp.linalg.diagonal(lib.solve(preconditioner, identity))
+        else:
+            diagonal = 1 - self.jacobian.diagonal() + self.jacobian.leading * self.jacobian.scale
+        # Both bound the inverse of the least eigenvalue from below.
+        growth = lib.largest(1 / lib.at_least(diagonal, ridge(x)))
+        return (ridge(x) * lib.at_least(over(_norm(x), _norm(rhs)), growth),)
+
+
+def solve(system: System, rhs: Array) -> Array:
+    """The solution as a constant, with a warning if it is inexact."""
+    return opaque(checked_solve, system, rhs)
+
+
+def checked_solve(system: System, rhs: Array) -> Array:
+    lib, options = library(rhs), system.options
+    xp = lib.xp
+    if lib.known(rhs == 0):
+        return xp.zeros_like(rhs)
+    size = lib.largest(xp.abs(rhs))
+    rhs, preconditioner = over(rhs, size), system.preconditioner()
+    x = conjugate_gradients(system, preconditioner, rhs)
+    if options.warn:
+        # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
+        residual, goal = _norm(rhs - system.apply(x)), options.tol * _norm(rhs)
+        residual = xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
+        warn = functools.partial(_warn_if_inexact, options, system.limits)
+        lib.report(warn, residual, *system.losses(preconditioner, x, rhs))
+    return x * size
 
 
 class _State(NamedTuple):
@@ -67,56 +215,14 @@ class _State(NamedTuple):
     running: Array
 
 
-def _solve(system: System, rhs: Array) -> Array:
-    return opaque(_conjugate_gradients, system, rhs)
-
-
-def _conjugate_gradients(system: System, rhs: Array) -> Array:
-    lib, options = library(rhs), system.options
-    xp = lib.xp
-    if lib.known(rhs == 0):
-        return xp.zeros_like(rhs)
-    size = lib.largest(xp.abs(rhs))
-    rhs = rhs / xp.where(size == 0, 1.0, size)
-
-    if system.direct:
-        identity = lib.identity(rhs.shape[-1], rhs)
-        matrix = system.top[..., :, None] * system.top[..., None, :] + (1 + system.ridge) * identity
-        matrix = matrix - system.gram()
-    else:
-        diagonal = 1 - system.gram_diagonal()
-        matrix = lib.at_least(diagonal, FLATTEST**2)
-
-    x = descend(system, matrix, rhs)
-    if options.warn:
-        missed = missed_by(system, x, rhs)
-        bias = xp.zeros_like(missed)
-        if system.for_weights:
-            if system.direct:
-                inverse = lib.solve(matrix, xp.broadcast_to(identity, matrix.shape))
-                diagonal = 1 / xp.linalg.diagonal(inverse) - system.top**2
-            # Both bound the inverse of the least eigenvalue from below.
-            growth = lib.largest(1 / lib.at_least(diagonal + system.top**2, system.ridge))
-            bias = system.ridge * lib.at_least(over(_norm(x), _norm(rhs)), growth)
-        lib.report(functools.partial(_warn_if_inexact, options), missed, bias)
-    return x * size
-
-
-def descend(system: System, matrix: Array, rhs: Array) -> Array:
-    """The iteration, for a ``rhs`` of about unit size, with the preconditioner ``matrix``."""
+def conjugate_gradients(system: System, preconditioner: Array, rhs: Array) -> Array:
+    """The iteration, for a ``rhs`` of about unit size."""
     lib, size = library(rhs), _norm(rhs)
     xp = lib.xp
     zero, goal = xp.zeros_like(rhs), system.options.tol * size
     start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
     turn = functools.partial(_turn, lib.steps_per_turn(rhs))
-    return lib.loop(turn, (system, matrix, goal), start).x
-
-
-def missed_by(system: System, x: Array, rhs: Array) -> Array:
-    """The relative residual if it is too large, and else 0."""
-    # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
-    residual, goal = _norm(rhs - system.apply(x)), system.options.tol * _norm(rhs)
-    return library(x).xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
+    return lib.loop(turn, (system, preconditioner, goal), start).x
 
 
 def _turn(steps: int, given: tuple[System, Array, Array], state: _State) -> _State:
@@ -150,20 +256,15 @@ def _allowed(goal: Array, x: Array) -> Array:
     return goal + 4 * ulp(x) * _norm(x)
 
 
-def _warn_if_inexact(options: Options, missed: Host, bias: Host) -> None:
-    if np.any(bias > LARGEST_BIAS):
-        warn_unconverged(
-            "The plan nearly falls into blocks, so the linear solve cannot resolve in "
-            f"{bias.dtype} how mass would move between them: the derivative for the weights is "
-            "inexact. Raise eps, use float64, or differentiate `value`, which needs no solve."
-        )
-    warn_if_missed(options, missed)
-
-
-def warn_if_missed(options: Options, missed: Host) -> None:
-    if np.any(missed):
+def _warn_if_inexact(
+    options: Options, limits: tuple[Limit, ...], residual: Host, *losses: Host
+) -> None:
+    for limit, loss in zip(limits, losses, strict=True):
+        if np.any(loss > limit.largest):
+            warn_unconverged(limit.message.format(dtype=loss.dtype, tol=f"{options.tol:g}"))
+    if np.any(residual):
         warn_unconverged(
             f"The linear solve for the derivative stopped at a relative residual of "
-            f"{np.max(missed):.2g}, above tol={options.tol:g}, so the derivative is inexact. "
+            f"{np.max(residual):.2g}, above tol={options.tol:g}, so the derivative is inexact. "
             f"Raise eps, or max_iter (now {options.max_iter})."
         )

@@ -10,6 +10,7 @@ Every formula here is written in differences of logs, so that a huge eps or rho 
 from typing import NamedTuple
 
 from .._arrays import Array, library
+from .._core.marginal import damping, penalty
 from .problem import Entropic
 
 
@@ -94,7 +95,7 @@ def _under_one_ceiling(problem: Entropic, f: Array, g: Array) -> tuple[Array, Ar
 
 def _dampings(problem: Entropic) -> tuple[tuple[Array, Array], tuple[Array, Array], Array]:
     """Each side's damping and 1 - damping; and 1 - their product."""
-    a, b = (side.damping(problem.eps) for side in (problem.source, problem.target))
+    a, b = (damping(side, problem.eps) for side in (problem.source, problem.target))
     give_a, give_b = problem.eps * problem.source.slack * a, problem.eps * problem.target.slack * b
     return (a, give_a), (b, give_b), give_a + a * give_b
 
@@ -119,7 +120,7 @@ def penalties(problem: Entropic, mass: Mass) -> Array | float:
     if not problem.relaxed:
         return 0.0
     sides = (problem.source, mass.over_a), (problem.target, mass.over_b)
-    return sum(side.penalty(_divergence(mass.total, side.mass, log)) for side, log in sides)
+    return sum(penalty(side, _divergence(mass.total, side.mass, log)) for side, log in sides)
 
 
 def _divergence(mass: Array, other: Array, log_ratio: Array) -> Array:

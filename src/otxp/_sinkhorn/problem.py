@@ -4,7 +4,7 @@ import math
 
 from .._arrays import Array, library
 from .._core.entries import whole_rows
-from .._core.marginal import Fixed, Marginal
+from .._core.marginal import Fixed, Marginal, damping
 from .._core.problem import Problem
 
 
@@ -34,9 +34,11 @@ class Entropic(Problem):
         return self.source.softened(self.eps)
 
     @property
-    def contraction(self) -> Array:
-        """The factor by which relaxed marginals shrink the Jacobian of an iteration."""
-        return self.source.damping(self.eps) * self.target.damping(self.eps)
+    def contraction(self) -> Array | None:
+        """The factor by which relaxed marginals, if any, shrink the Jacobian of an iteration."""
+        if not self.relaxed:
+            return None
+        return damping(self.source, self.eps) * damping(self.target, self.eps)
 
     @property
     def exact_error(self) -> bool:
@@ -50,7 +52,7 @@ class Entropic(Problem):
         return lib.xp.where(costs < math.inf, costs - lib.least(costs), 0.0)
 
     def levels(self, softmin: Array, g: Array) -> tuple[Array, Array]:
-        """What each side earns of the dual objective."""
+        """Each side's term of the dual objective."""
         return self.rows.dual(softmin), self.target.dual(g)
 
     def dual_value(self, softmin: Array, g: Array) -> Array:
@@ -75,8 +77,8 @@ class Entropic(Problem):
         shift = lib.clip(0 * level_a, xp.minimum(level_a, -level_b), xp.maximum(level_a, -level_b))
         if not self.relaxed:
             return g + shift
-        # The demand magnifies the rounding of a potential by 1 / rho, so a side with a small rho
-        # must be left with a small part of the value.
+        # A target marginal magnifies the rounding of a potential by 1 / rho, so a side with a small
+        # rho must be left with a small part of the value.
         slack_a, slack_b = self.rows.slack, self.target.slack
         best = (slack_a * level_a - slack_b * level_b) / (slack_a + slack_b)
         room = 1 / (slack_a + slack_b)

@@ -137,7 +137,7 @@ def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, None]:
 
 
 def best_response(problem: Entropic, g: Array, level: Array) -> Array:
-    """The best f for ``g``, among those that earn about ``level``."""
+    """The best f for ``g``, among those whose dual is about ``level``."""
     return problem.source.prox(soft_transform(problem, g), problem.eps, level)
 
 
@@ -148,8 +148,10 @@ def c_transform(problem: Entropic, g: Array) -> Array:
 
 def let_off(problem: Entropic, f: Array) -> Array:
     """Make f finite at rows without an allowed partner, or NaN if their mass has to move."""
-    xp = namespace(f)
-    stranded = xp.where(problem.source.lets_go(problem.eps), UNREACHABLE, problem.eps * math.nan)
+    xp, stranded = namespace(f), problem.eps * math.nan
+    if not problem.balanced:
+        may_stay = problem.eps > 0 if problem.partial else 0 * problem.eps < problem.source.slack
+        stranded = xp.where(may_stay, UNREACHABLE, stranded)
     return xp.where(f == xp.inf, xp.where(problem.a == 0, 0.0, stranded), f)
 
 

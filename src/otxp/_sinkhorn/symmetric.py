@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from .._arrays import Array, library, ulp
 from .._core.kernel import log_of_positive, reach
+from .._core.marginal import damping
 from . import accuracy
 from .acceleration import LBFGS
 from .iteration import Found, Sinkhorn, Sums, Task
@@ -40,7 +41,7 @@ class Symmetric(Sinkhorn):
 
     def _residual(self, excess: Array) -> Array:
         """A move of z by 1 adds 1 to the excess through its own row, and damping through others."""
-        return excess / (-1 - self.problem.target.damping(self.problem.eps))
+        return excess / (-1 - damping(self.problem.target, self.problem.eps))
 
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
         lib, zs = library(z), [z]

@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 
 from .._arrays import Array, Local, Record, Shortcut, library, replace
 from .._core.kernel import log_of_positive, over
+from .._core.marginal import penalty
 from .._costs.dense import Dense, Matrix
 from .._costs.dense_rules import for_log_plan, for_plan, scaled
 from .._kernels import opaque
@@ -105,8 +106,8 @@ class Unrolled(Scaled):
             return value
         # KL(columns | b), in a form whose rounding a large rho does not magnify.
         ratio = over(columns, b)
-        return value + problem.target.penalty(
-            lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
+        return value + penalty(
+            problem.target, lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
         )
 
     def value(self) -> Array:
@@ -121,7 +122,7 @@ class Unrolled(Scaled):
             return lib.total(xp.abs(columns - problem.target.shares)) + rounding
         if problem.partial:
             update = problem.target.as_columns(g, problem.eps)
-            demand = update.wanted(xp.zeros_like(g), columns, negligible(update.shares))[0]
+            demand = update.column_targets(xp.zeros_like(g), columns, negligible(update.shares))[0]
             return lib.total(xp.abs(columns - demand)) + rounding
         demand = problem.b * xp.exp(xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
         mass = self.mass(self.scaling)

@@ -17,7 +17,7 @@ from .._core.kernel import over
 from .._costs.dense import Matrix
 from .._input.sample import Sample
 from .._kernels import opaque, replaceable
-from .._sinkhorn.linear import DIRECT, System
+from .._sinkhorn.linear import DIRECT, FixedPoint, Jacobian
 from .._sinkhorn.options import Options
 from .._sinkhorn.run import run
 from .matching import Settings, Soft, Targets, is_streamed, on_line, soft_match
@@ -94,6 +94,7 @@ def pull_back(
     a, offsets = line.a / lib.total(line.a), line.y[..., None, :] - means[..., None]
     D, root = shares * offsets, lib.xp.sqrt(lib.vecmat(a, shares))
     right = over(lib.xp.astype(root > 0, root.dtype), root)
-    system = System(Matrix(shares), lib.xp.sqrt(a), right, root, root.shape[-1] <= DIRECT, options)
+    jacobian = Jacobian(Matrix(shares), a, right, root)
+    system = FixedPoint(root.shape[-1] <= DIRECT, options, for_weights=False, jacobian=jacobian)
     moves = right * system.solve(right * lib.vecmat(cotangent, D))
     return (lib.dot(D, offsets)[..., 0] * cotangent - a * lib.matvec(D, moves)) * (2 / line.eps)

@@ -142,7 +142,7 @@ def test_a_zero_weight_has_its_one_sided_derivative(ad64, field):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"rho": 0.7}, {"mass": 0.6}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"rho": 0.7}, {"mass": 0.95}], ids=str)
 def test_zero_weights_have_their_one_sided_second_derivatives(on_torch, options):
     import torch
 
@@ -160,6 +160,23 @@ def test_zero_weights_have_their_one_sided_second_derivatives(on_torch, options)
     (found,) = torch.autograd.grad(gradient(weights), weights, direction)
     expected = (gradient(weights + step * direction) - gradient(weights)) / step
     assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
+def test_the_potentials_of_a_grids_empty_cells_move_as_a_matrixs_do(on_torch):
+    rng, axis = np.random.default_rng(0), np.linspace(0, 1, 6)
+    a, b = histogram(rng, 6), histogram(rng, 6)
+    a[1], b[4] = 0, 0
+
+    def gradients(cost):
+        def loss(a, b):
+            solution = otxp.sinkhorn(cost, a / a.sum(), b / b.sum(), eps=0.1, tol=1e-12)
+            return solution.f[1] + 2 * solution.g[4]
+
+        return np.concatenate([on_torch.numpy(x) for x in on_torch.grad(loss, a, b)])
+
+    assert gradients(otxp.Grid(axis)) == pytest.approx(
+        gradients((axis[:, None] - axis) ** 2), abs=1e-8
+    )
 
 
 def test_iterative_solve(ad):

@@ -94,6 +94,10 @@ class Kernel(Record):
         """K @ v, for a vector."""
         return self.times(v[..., None])[..., 0]
 
+    def rows_of_any(self, v: Array) -> Array:
+        """`rows`, for a v that is not 0 at the columns of zero weight. A kernel may skip those."""
+        return self.rows(v)
+
     def columns(self, u: Array) -> Array:
         """K.T @ u, for a vector."""
         return self.transposed_times(u[..., None])[..., 0]

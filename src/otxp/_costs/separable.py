@@ -266,6 +266,12 @@ class GridKernel(Kernel):
             Passes.times, self.forward.times(v), (self.cost, self.F, self.G, self.eps, v)
         )
 
+    def rows_of_any(self, v: Array) -> Array:
+        if library(v).known(self.cost.column_support):
+            return self.rows(v)
+        empty = self.cost.passes(self.F, self.G, self.eps, ~self.cost.column_support)
+        return self.rows(v) + empty.times(v[..., None])[..., 0]
+
     def transposed_times(self, u: Array) -> Array:
         cost = self.cost.transposed
         return _also_off_support(

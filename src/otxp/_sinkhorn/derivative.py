@@ -156,7 +156,8 @@ class _Unscaled(Record):
 
     def _transposed_inverse(self, rhs: Array) -> Array:
         jacobian = self.system.jacobian
-        pulled = jacobian.right * jacobian.through_rows(self._relative(rhs, 1.0, self.v))
+        dv = self._relative(rhs, 1.0, self.v)
+        pulled = jacobian.right * jacobian.through_rows(dv, empty_columns=True)
         x = solve(self.system, pulled - jacobian.leading * library(rhs).total(rhs))
         return rhs + jacobian.scale * x
 

@@ -66,9 +66,12 @@ class Jacobian(Record):
         leading = self.scale / library(self.scale).dot(self.scale, self.scale)
         return leading if self.damping is None else self.damping * leading
 
-    def through_rows(self, dv: Array) -> Array:
+    def through_rows(self, dv: Array, *, empty_columns: bool = False) -> Array:
         """By how much K.T u falls, if v moves by ``dv`` and the rows answer that."""
-        fall = self.kernel.through(self.weights, dv)
+        if empty_columns:  # They move too.
+            fall = self.kernel.columns(self.weights * self.kernel.rows_of_any(dv))
+        else:
+            fall = self.kernel.through(self.weights, dv)
         if self.free_row is None:
             return fall
         return fall + self.free_row * library(dv).dot(self.free_row, dv)

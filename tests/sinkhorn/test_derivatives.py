@@ -162,21 +162,23 @@ def test_zero_weights_have_their_one_sided_second_derivatives(on_torch, options)
     assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
 
 
-def test_the_potentials_of_a_grids_empty_cells_move_as_a_matrixs_do(on_torch):
-    rng, axis = np.random.default_rng(0), np.linspace(0, 1, 6)
-    a, b = histogram(rng, 6), histogram(rng, 6)
-    a[1], b[4] = 0, 0
+def test_a_grids_empty_cells_have_the_derivatives_that_a_matrix_gives(on_torch):
+    import torch
 
-    def gradients(cost):
-        def loss(a, b):
-            solution = otxp.sinkhorn(cost, a / a.sum(), b / b.sum(), eps=0.1, tol=1e-12)
-            return solution.f[1] + 2 * solution.g[4]
+    rng, axis = np.random.default_rng(0), np.linspace(0, 1, 4)
+    a, b = histogram(rng, 4), histogram(rng, 4)
+    a[1], b[2] = 0, 0
 
-        return np.concatenate([on_torch.numpy(x) for x in on_torch.grad(loss, a, b)])
+    def derivatives(cost):
+        given = [on_torch(x).requires_grad_() for x in (a, b, np.array(0.1))]
+        shares = (x / x.sum() for x in given[:2])
+        solution = otxp.sinkhorn(cost, *shares, eps=given[2], tol=1e-12)
+        first = torch.autograd.grad(solution.f[1] + 2 * solution.g[2], given, create_graph=True)
+        second = torch.autograd.grad(first[2], given)
+        return np.hstack([on_torch.numpy(x.detach()) for x in (*first, *second)])
 
-    assert gradients(otxp.Grid(axis)) == pytest.approx(
-        gradients((axis[:, None] - axis) ** 2), abs=1e-8
-    )
+    expected = derivatives((axis[:, None] - axis) ** 2)
+    assert derivatives(otxp.Grid(axis)) == pytest.approx(expected, abs=1e-8)
 
 
 def test_iterative_solve(ad):

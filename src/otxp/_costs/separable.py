@@ -294,10 +294,9 @@ def _also_off_support(
     """Add the derivative for entries of v at empty cells, where v itself is 0."""
     lib = library(product)
 
-    def rule(_: Array, inputs: Product) -> Callable[[Product], Array]:
-        cost, F, G, eps, _ = inputs
-        passes = cost.passes(F, G, eps, ~cost.column_support)
-        return lambda near: apply(passes, near[-1])
+    def off_support(near: Product) -> Array:
+        cost, F, G, eps, v = near
+        return apply(cost.passes(F, G, eps, ~cost.column_support), v)
 
     # Not fresh zeros: under `vmap`, JAX needs the value to be mapped where its tangent is.
-    return product + lib.with_derivative(rule, 0 * lib.constant(product), inputs)
+    return product + lib.with_derivative(lambda *_: off_support, 0 * lib.constant(product), inputs)

@@ -125,11 +125,15 @@ class _Unscaled(Record):
         return lib.total(lib.xp.where(columns, self.v * self.t, 0.0))
 
     def solve(self, rhs: Array) -> Array:
-        solvers = _Unscaled._inverse, self, rhs, _Unscaled._transposed_inverse
-        return library(rhs).solve_linear(_Unscaled._apply, *solvers)
+        return library(rhs).solve_linear(
+            _Unscaled._apply, _Unscaled._inverse, self, rhs, _Unscaled._transposed_inverse
+        )
 
     def _relative(self, dt: Array, before: Array | float, after: Array | float) -> Array:
-        """dt / t, and for the free columns ``after`` x <``before``, dt> over their mass."""
+        """dt / t, and for the free columns ``after`` x <``before``, dt> over their mass.
+
+        With ``before`` = v the free columns get their mean. With ``after`` = v it is the transpose.
+        """
         lib, free = library(dt), self.system.jacobian.free
         if free is None:
             return over(dt, self.t)

@@ -5,6 +5,7 @@ The derivative solves by conjugate gradients, and so does that of a barycenter.
 """
 
 import functools
+import math
 from abc import abstractmethod
 from typing import ClassVar, NamedTuple
 
@@ -124,6 +125,7 @@ class System(Record):
 
     static: ClassVar[tuple[str, ...]] = ("direct", "options", "for_weights")
     limits: ClassVar[tuple[Limit, ...]]
+    least_diagonal: ClassVar[float] = -math.inf  # A diagonal preconditioner is raised to this.
     direct: bool
     options: Options
     for_weights: bool
@@ -155,6 +157,7 @@ class FixedPoint(System):
             "use float64, or differentiate `value`, which needs no solve.",
         ),
     )
+    least_diagonal = FLATTEST**2
     jacobian: Jacobian
 
     def apply(self, x: Array) -> Array:
@@ -169,7 +172,7 @@ class FixedPoint(System):
         if self.direct:
             identity = lib.identity(scale.shape[-1], scale)
             return (1 + ridge(scale)) * identity - self.jacobian.matrix()
-        return lib.at_least(1 - self.jacobian.diagonal(), FLATTEST**2)
+        return 1 - self.jacobian.diagonal()
 
     def losses(self, preconditioner: Array, x: Array, rhs: Array) -> tuple[Array, ...]:
         """The ridge over the least eigenvalue."""
@@ -181,7 +184,7 @@ class FixedPoint(System):
             identity = xp.broadcast_to(lib.identity(x.shape[-1], x), preconditioner.shape)
             diagonal = 1 / xp.linalg.diagonal(lib.solve(preconditioner, identity))
         else:
-            diagonal = 1 - self.jacobian.diagonal() + self.jacobian.leading * self.jacobian.scale
+            diagonal = preconditioner + self.jacobian.leading * self.jacobian.scale
         # Both bound the inverse of the least eigenvalue from below.
         growth = lib.largest(1 / lib.at_least(diagonal, ridge(x)))
         return (ridge(x) * lib.at_least(over(_norm(x), _norm(rhs)), growth),)
@@ -222,6 +225,8 @@ def conjugate_gradients(system: System, preconditioner: Array, rhs: Array) -> Ar
     """The iteration, for a ``rhs`` of about unit size."""
     lib, size = library(rhs), _norm(rhs)
     xp = lib.xp
+    if not system.direct:
+        preconditioner = lib.at_least(preconditioner, system.least_diagonal)
     zero, goal = xp.zeros_like(rhs), system.options.tol * size
     start = _State(zero, rhs, zero, xp.ones_like(size), xp.zeros_like(size), size != 0)
     turn = functools.partial(_turn, lib.steps_per_turn(rhs))

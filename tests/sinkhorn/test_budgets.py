@@ -44,7 +44,9 @@ def counted(cost, **options):
 
 
 @pytest.mark.parametrize("workload", ["digits", "colors", "gauss2d", "clusters10d"])
-@pytest.mark.parametrize(("eps", "operations", "waits"), [(0.05, 900, 12), (0.01, 2600, 30), (0.001, 13000, 70)])
+@pytest.mark.parametrize(
+    ("eps", "operations", "waits"), [(0.05, 900, 12), (0.01, 2600, 30), (0.001, 13000, 70)]
+)
 def test_a_whole_solve(workload, eps, operations, waits):
     cost = costs(workload)
     counts, plan, _ = counted(cost, eps=eps * float(cost.mean()))

@@ -11,7 +11,7 @@ from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
-from .._sinkhorn.options import Options
+from .._sinkhorn.options import Focus, Options
 from .._sinkhorn.problem import Entropic
 from .._sinkhorn.progress import close_bar
 from .._sinkhorn.run import run
@@ -83,7 +83,9 @@ def run_entropic(
     )
     last = Entropic(cost, problem.source, problem.target, eps)
     # Only the potential of the columns is read.
-    step, status = run(last, Options(options.tol, LAST_ITERATIONS), None, (start.plan.rows, g))
+    step, status = run(
+        last, Options(options.tol, LAST_ITERATIONS, focus=Focus.VALUE), None, (start.plan.rows, g)
+    )
     error = lib.xp.maximum(error, status.error[..., None])
     converged = (error <= options.tol) & status.converged[..., None]
     status = _reported(options, error, converged, n_iter, lib.snapshot(eps), units)

@@ -222,3 +222,32 @@ def test_progress(xp64, capsys):
 def test_a_constant_in_init_costs_no_digits():
     init = np.full(2, 1e6), np.full(2, -1e6)
     assert otxp.sinkhorn(np.float32(S), eps=1, init=init).value == pytest.approx(0.379885, abs=1e-6)
+
+
+def shares(*counts):
+    return np.array(counts) / sum(counts)
+
+
+def test_plain_iterations_that_drift_leave_a_mix_that_can_be_solved_for():
+    cost = np.array([[5.0, 8], [2, 3], [6, 7], [7, 7]])
+    a, b = shares(8, 125, 64, 27), shares(1, 46656)
+    plan = otxp.sinkhorn(cost, a, b, eps=0.001).plan
+    assert np.abs(plan - otxp.emd(cost, a, b).plan).sum() < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::otxp.ConvergenceWarning")
+def test_a_warm_start_stays_within_max_iter():
+    cost, init = [[4.0, 9, 0], [0, 0, 9], [9, 3, 5]], (np.zeros(3), np.zeros(3))
+    a, b = shares(512, 729, 8), shares(343, 1, 729)
+    for max_iter in 1, 2, 12, 50, 200:
+        assert otxp.sinkhorn(cost, a, b, eps=0.01, max_iter=max_iter, init=init).n_iter <= max_iter
+
+
+def test_iterations_on_leaner_tiles_are_counted_and_shown(monkeypatch):
+    shown, rng = [], np.random.default_rng(0)
+    monkeypatch.setattr("otxp._sinkhorn.progress._show", lambda *_: shown.append(None))
+    cloud = otxp.PointCloud(*rng.random((2, 1500, 8), np.float32), stream=True)
+    cold = otxp.sinkhorn(cloud, eps=0.02, progress=True)
+    assert len(shown) > cold.n_iter / 2 > 5
+    stale = otxp.sinkhorn(cloud, eps=0.02, init=(np.zeros(1500), 5 * rng.random(1500)))
+    assert abs(stale.n_iter - cold.n_iter) <= 3

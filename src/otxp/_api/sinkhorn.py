@@ -1,6 +1,6 @@
 """`sinkhorn`."""
 
-from typing import Literal
+from typing import Any, Literal, cast
 
 from .._arrays import ArrayLike, public
 from .._costs.sharded import gathered
@@ -93,12 +93,13 @@ def sinkhorn(
     array([[0.3655, 0.1345],
            [0.1345, 0.3655]])
     """
-    shards, numbers = Shards.of(cost), list[object]([a, b, eps, rho, mass])
+    shards = Shards.of(cost)
     form = shards or form_of(cost)
-    form = left_open(form) if iters is None else form
-    numbers = list(map(shards.team.gathered, numbers)) if shards else numbers
+    form = left_open(form) if iters is None else form  # eps and tol decide how a cloud is stored.
+    if shards:
+        a, b, eps, rho, mass = cast(Any, map(shards.team.gathered, (a, b, eps, rho, mass)))
     problem = admit_entropic(
-        form, *numbers[:4], mass=numbers[4], relative=relative, warn=warn, staged=iters is None
+        form, a, b, eps, rho, mass=mass, relative=relative, warn=warn, staged=iters is None
     )
     options = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = gathered(problem.cost, init._start() if isinstance(init, Solution) else init)

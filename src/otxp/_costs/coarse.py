@@ -138,7 +138,7 @@ def _merged_cells(cost: Quadratic, a: Array, b: Array, eps: Array, tol: float) -
 def _merged(tol: float, x: Host, y: Host, a: Host, b: Host, eps: Host) -> tuple[Host, ...]:
     """The merged points, their weights, and their eps."""
     unit = math.sqrt(eps[0])
-    if not (0 < unit < math.inf and a.sum() > 0):  # An unsound problem stays one.
+    if not (0 < unit < math.inf and a.sum() > 0):  # An invalid problem stays invalid.
         return x[:1], y[:1], a[:1], b[:1], eps
     (x, a), (y, b) = ((p[w > 0], w[w > 0].astype(np.float64)) for p, w in ((x, a), (y, b)))
     clouds, side = framed(x, y, a, b, unit**2), min(SIDE * math.sqrt(tol), WIDEST)

@@ -8,7 +8,7 @@ from .._costs.pattern import Ends
 from .._costs.sparse import Listed
 from .._sinkhorn.options import Options
 from .._sinkhorn.problem import Entropic
-from .._sinkhorn.solve import guess
+from .._sinkhorn.solve import presolve
 from .start import FINEST_EPS
 from .vertex import Floats, Indices, Vertex
 
@@ -75,4 +75,4 @@ def _guess(cost: Listed, a: Floats, b: Floats) -> Floats | None:
     reduced = Listed(np.where(np.isnan(excess), np.inf, excess), cost.rows, cost.columns)
     rough = Entropic.of(Problem.between(reduced, a / a.sum(), b / b.sum()), eps)
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
-    return np.asarray(guess(rough, STOP)[0].g, np.float64)
+    return np.asarray(presolve(rough, STOP)[0].g, np.float64)

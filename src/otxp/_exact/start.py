@@ -10,7 +10,7 @@ from .._errors import InfeasibleError
 from .._sinkhorn.options import Options
 from .._sinkhorn.problem import Entropic
 from .._sinkhorn.scaling import Scaling
-from .._sinkhorn.solve import guess
+from .._sinkhorn.solve import presolve
 from .bordered import Bordered
 from .vertex import THIN_POINTS, Floats, is_thin
 
@@ -114,4 +114,6 @@ def _rough(problem: Problem, share: float | None = None) -> tuple[Entropic, Scal
         rough = Entropic.of(Problem.between(problem.cost, a / a.sum(), b / a.sum()), eps)
         rough = rough.moving(np.array([share]))
     rough = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, rough)
-    return rough, guess(rough, STOP, coarsen(rough.cost, rough.a, rough.b, rough.eps, STOP.tol))[0]
+    return rough, presolve(rough, STOP, coarsen(rough.cost, rough.a, rough.b, rough.eps, STOP.tol))[
+        0
+    ]

@@ -1,8 +1,8 @@
 """Better steps than the plain one. The loop decides whether each is kept.
 
-L-BFGS serves every problem. Where one side has few points, Newton's method is cheap and needs a
-third of the steps. A debiased barycenter is a saddle point, with no objective for either to climb,
-so it gets Anderson's mixing.
+L-BFGS serves every problem. Where one side has few points and the batch is small, Newton's method
+is cheap and needs a third of the steps. A debiased barycenter is a saddle point, with no objective
+for either to climb, so it gets Anderson's mixing.
 """
 
 from typing import NamedTuple, Protocol
@@ -19,9 +19,9 @@ BACKTRACK, SHORTEST = 0.3, 0.05
 # Steps between readings of the Hessian's diagonal. One reading costs about two passes.
 REFRESH_EVERY = 16
 
-# Newton's damping is caution x error, so that it fades as the solution nears.
-FIRST_CAUTION = 0.3
-# What an accepted and a rejected step do to the caution.
+# Newton's damping is a factor times the error, so that it fades as the solution nears.
+FIRST_FACTOR = 0.3
+# What an accepted and a rejected step do to that factor.
 RELAX, TIGHTEN = 0.3, 10.0
 # The least damping, in ulps. The system is singular where the plan falls into blocks.
 LEAST_DAMPING = 100.0
@@ -110,13 +110,13 @@ class LBFGS(NamedTuple):
 class Newton(NamedTuple):
     """Solve the linearised fixed point (I - (1 - damping) J) step = residual.
 
-    Damping 1 gives the plain step and damping 0 gives Newton's. The memory is the caution.
+    Damping 1 gives the plain step and damping 0 gives Newton's. The memory is damping / error.
     """
 
     refresh_every: int | None = None
 
     def begin(self, g: Array) -> Array:
-        return namespace(g).full_like(g[..., :1], FIRST_CAUTION)
+        return namespace(g).full_like(g[..., :1], FIRST_FACTOR)
 
     def propose(
         self, iteration: Differentiable, memory: Array, point: AnyPoint
@@ -131,22 +131,20 @@ class Newton(NamedTuple):
         return lib.xp.where(plain, point.residual, shortened(step)), plain
 
     def learn(self, memory: Array, old: AnyPoint, new: AnyPoint, accepted: Array) -> Array:
-        lib, caution = library(memory), self._damping(memory, old) / old.error
-        return lib.xp.where(
-            accepted, RELAX * caution, lib.at_least(TIGHTEN * caution, FIRST_CAUTION)
-        )
+        lib, factor = library(memory), self._damping(memory, old) / old.error
+        return lib.xp.where(accepted, RELAX * factor, lib.at_least(TIGHTEN * factor, FIRST_FACTOR))
 
     def refresh(self, iteration: Map, memory: Array, point: AnyPoint) -> Array:
         return memory
 
     @staticmethod
-    def _damping(caution: Array, point: AnyPoint) -> Array:
-        return library(caution).clip(caution * point.error, LEAST_DAMPING * ulp(caution), 1.0)
+    def _damping(factor: Array, point: AnyPoint) -> Array:
+        return library(factor).clip(factor * point.error, LEAST_DAMPING * ulp(factor), 1.0)
 
 
 class Secants(NamedTuple):
     residuals: Array  # (..., MEMORY, m): changes of the residual, newest first.
-    targets: Array  # The same for where the plain step leads.
+    iterates: Array  # The same for where the plain step leads.
     trusted: Array
 
 
@@ -160,13 +158,13 @@ class Anderson(NamedTuple):
         return Secants(zeros, zeros, zeros[..., 0, :1] > 0)
 
     def propose(self, iteration: Map, memory: Secants, point: AnyPoint) -> tuple[Array, Array]:
-        mix = mixing(memory.residuals, memory.targets, point.residual, point.weight)
+        mix = mixing(memory.residuals, memory.iterates, point.residual, point.weight)
         return point.residual - namespace(mix).where(memory.trusted, mix, 0.0), ~memory.trusted
 
     def learn(self, memory: Secants, old: AnyPoint, new: AnyPoint, accepted: Array) -> Secants:
         change = new.residual - old.residual
-        targets = _pushed(change + (new.z - old.z), memory.targets)
-        return Secants(_pushed(change, memory.residuals), targets, accepted)
+        iterates = _pushed(change + (new.z - old.z), memory.iterates)
+        return Secants(_pushed(change, memory.residuals), iterates, accepted)
 
     def refresh(self, iteration: Map, memory: Secants, point: AnyPoint) -> Secants:
         return memory
@@ -176,11 +174,14 @@ class Projected(NamedTuple):
     """Another accelerator's steps for partial transport, in which potentials have a ceiling.
 
     The columns that have room for more mass lie at the ceiling and move as one. The objective has a
-    crease there and is smooth along it, so each step is brought back to the crease.
+    kink there and is smooth along it, so each step is brought back to the kink.
     """
 
     inner: Accelerator
-    refresh_every: int | None
+
+    @property
+    def refresh_every(self) -> int | None:
+        return self.inner.refresh_every
 
     def begin(self, g: Array) -> object:
         return self.inner.begin(g)

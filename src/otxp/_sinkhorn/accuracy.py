@@ -18,7 +18,7 @@ from .scaling import Scaling
 # pessimistic, so at 1 most ordinary problems would take more steps for nothing.
 LENIENCE = 10.0
 # A weighted error of up to this many times tol is not worth building the kernel again.
-TOLERATED = 2.0
+VALUE_TOLERANCE = 2.0
 # No run is asked for marginals that are right to fewer roundings than this.
 REACHABLE = 32
 # The plan that users get is rounded once more than the one whose error was measured.
@@ -33,11 +33,10 @@ def reported_error(
 ) -> Array:
     """The error of the marginals, plus that of the value if it is above ``options.tol``."""
     lib, scaling = library(value), found.scaling
-    xp, weighted = lib.xp, lib.dot(weights, found.residuals)
+    xp, residual = lib.xp, lib.total(found.residuals)
     if options.focus is Focus.COLUMNS:
-        return lib.total(found.residuals)
-    miss = lib.total(found.residuals)
-    error, reached = miss + rounding(problem, scaling), miss <= options.tol
+        return residual
+    error, reached = residual + rounding(problem, scaling), residual <= options.tol
     if problem.relaxed:
         # Users get the error as a share of the mass that they gave. That would hide a failure where
         # next to no mass moves, though the plan's shape still shows in `project`.
@@ -48,7 +47,8 @@ def reported_error(
     # The value may also be a small difference of large potentials.
     size = lib.dot(scaling.rows(problem), xp.abs(scaling.softmin))
     size = size + lib.dot(found.targets, xp.abs(scaling.g))
-    of_value = xp.maximum(weighted, ulp(size) * size / _allowed(problem, value)) / TOLERATED
+    weighted = lib.dot(weights, found.residuals)
+    of_value = xp.maximum(weighted, ulp(size) * size / _allowed(problem, value)) / VALUE_TOLERANCE
     return xp.where((of_value > options.tol) & reached, error + of_value, error)
 
 
@@ -67,7 +67,7 @@ def rounding(problem: Entropic, scaling: Scaling) -> Array:
     if problem.partial:  # Its rows may leave a rounding remainder, and have a rounded level.
         size = size + 2 * REMAINDER_ULPS + lib.xp.log(problem.bounds[0].room)
     own = (lib.at_most(size, 2 * reach(size)) + ERROR_ROUNDINGS) * ulp(size)
-    return own if problem.cost.has_blocks else own + pass_rounding(problem, scaling)
+    return own + pass_rounding(problem, scaling)
 
 
 def pass_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
@@ -81,7 +81,7 @@ def pass_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
     return exponents + problem.cost.pass_error
 
 
-def magnification(problem: Entropic, found: Found, value: Array, options: Options) -> Array | float:
+def error_factor(problem: Entropic, found: Found, value: Array, options: Options) -> Array | float:
     """The factor by which the loop's error must stay below tol, for the reported one to do so."""
     lib = library(value)
     # A plan may have more mass than its weights, and then so has its error.
@@ -93,7 +93,7 @@ def magnification(problem: Entropic, found: Found, value: Array, options: Option
     return grown / lib.at_least(1 - unforeseen / options.tol, 0.5)
 
 
-def error_weights(
+def residual_weights(
     problem: Entropic, found: Found, distances: Array | None, value: Array, least: Array | float,
     options: Options,
 ) -> Array:  # fmt: skip

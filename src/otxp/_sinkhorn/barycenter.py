@@ -21,7 +21,7 @@ from .options import Options
 from .problem import Entropic
 from .progress import close_bar
 from .scaling import c_transform, negligible, soft_transform
-from .start import coarse_stop, coarsened, first_eps
+from .start import FEWEST_ITERATIONS, coarse_options, coarsened, first_eps
 
 # A step may raise the error by this factor. The way down is not monotone even for plain steps.
 TOLERATED = 2.0
@@ -152,9 +152,9 @@ def solve_barycenter(problem: Barycentric, *, options: Options) -> Averaged:
     # Without d: the iteration would never smooth out the kinks of its interpolation.
     plain = tree_map(operator.itemgetter((*(slice(None) for _ in batch), slice(k), ...)), stack)
     coarse = layout_of(plain.cost) and coarsen(plain.cost, plain.a, plain.b, plain.eps, options.tol)
-    if isinstance(coarse, CoarseGrid) and options.max_iter > 1:
+    if isinstance(coarse, CoarseGrid) and options.max_iter >= FEWEST_ITERATIONS:
         small = replace(problem, stack=coarsened(plain, coarse), level=0 * coarse.b[..., :1, :])
-        g = solve_barycenter(small, options=coarse_stop(coarse, options)).g
+        g = solve_barycenter(small, options=coarse_options(coarse, options)).g
         g, eps = coarse.pooling.up(by_measure(small, g)), small.eps
     else:
         g = problem.level * plain.b

@@ -66,7 +66,7 @@ class Scaled(Coupling):
         return self
 
     def factors(self, scaling: Scaling) -> tuple[Array, Array]:
-        """u and v."""
+        """u = row sums / s and v = exp(w) b / beta, in the terms of `Scaling`."""
         rows = self.mass(scaling) * scaling.rows(self.problem)
         return scaling.u(rows), scaling.v(self.problem.target.shares)
 

@@ -2,7 +2,7 @@
 
 Given g, the best f is a soft minimum, f_i = -eps log sum_j b_j exp((g_j - C_ij) / eps), and
 likewise g given f. With a kernel K = exp((F + G - C) / eps) built on G = g + eps log b, where F
-takes out each row's maximum, both are products:
+holds the row minima of C - G, so that each row of K has the maximum 1, both are products:
 
     u = a / (K v),   v = b / (K.T u).
 
@@ -29,7 +29,7 @@ FAINT = 1e3
 
 class Task(NamedTuple):
     problem: Entropic
-    weights: Array  # What a unit of misplaced mass adds to the error, for each column.
+    residual_weights: Array  # What a unit of misplaced mass adds to the error, for each column.
 
 
 class Sums(NamedTuple):
@@ -47,6 +47,12 @@ class Found(NamedTuple):
     residuals: Array  # The distance of each column's sum from its target.
     faint: Array  # The columns that are too light for a kernel to tell their sums.
 
+    @classmethod
+    def blank(cls, problem: Entropic) -> "Found":
+        """Arrays of the right shapes, which a compiled loop needs before its first step."""
+        a, b = problem.a, problem.b
+        return cls(Scaling(b, a, a, b, b, b, a), b, b, b > 0)
+
 
 class Sinkhorn(Record):
     reheats: ClassVar[bool] = True
@@ -59,7 +65,7 @@ class Sinkhorn(Record):
     g: Array
     floor: Array  # Added to masses, so that a column of none has a residual of none.
     faint: Array  # The columns whose target is not far above that.
-    weights: Array
+    residual_weights: Array
 
     @classmethod
     def absorb(cls, task: Task, g: Array, eps: Array) -> Self:
@@ -69,7 +75,18 @@ class Sinkhorn(Record):
         rows, columns = problem.source.as_rows(F, eps), problem.target.as_columns(g, eps)
         kernel, floor = problem.cost.kernel(F, G, eps), negligible(columns.shares)
         faint = columns.shares <= FAINT * floor
-        return cls(problem.without_cost, kernel, rows, columns, F, G, g, floor, faint, task.weights)
+        return cls(
+            problem.without_cost,
+            kernel,
+            rows,
+            columns,
+            F,
+            G,
+            g,
+            floor,
+            faint,
+            task.residual_weights,
+        )
 
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
         lib, shares = library(z), self.columns.shares
@@ -80,15 +97,16 @@ class Sinkhorn(Record):
         return lib.xp.where(self.faint[..., None, :], z[..., None, :], zs), shares
 
     def evaluate(self, z: Array) -> Point[Sums]:
+        """In a balanced problem, `damped` and `normalised` do nothing, and the targets are b."""
         lib = library(z)
         xp = lib.xp
         v = xp.exp(self.columns.damped(z))
-        s, t = self.rows.sweep(self.kernel, v)
+        s, t = self.rows.sweep(self.kernel, v)  # s = K v, and t = K.T (a / s).
         targets, ceiling = self.columns.column_targets(z, columns := v * t, self.floor)
         columns = self.rows.normalised(columns, targets)
         weight = targets + self.floor
         residual = xp.log(weight / (columns + self.floor))
-        error = lib.dot(self.weights, xp.abs(columns - targets))
+        error = lib.dot(self.residual_weights, xp.abs(columns - targets))
         return Point(z, residual, weight, error, Sums(s, columns, targets, ceiling))
 
     def improves(self, old: Point[Sums], new: Point[Sums]) -> Array:

@@ -2,13 +2,14 @@
 
 A problem is a concave function of one potential g, and gives the loop a `Map` to climb it with:
 
-    for eps falling to its target:                  annealing, in stages
-        build the kernel about g                    again whenever g has moved far
+    for eps falling to its target:           annealing, in stages
+        build the kernel about g             again whenever g has moved far
         until the error is small:
-            z += the accelerator's step             z is the move of g, in units of eps
-            z = the best mix of a few plain iterations  only where passes are cheaper than calls
+            z += the accelerator's step      z is the move of g, in units of eps
+            z = a few plain iterations       only on small problems, where Python's time dominates
             keep z only if the objective has gained
 
+The plain iterations end with Anderson's mix of their steps, and a stage also begins with some.
 Each problem of a batch has its own eps and its own count, and stands still once it is done. The
 same code runs eagerly and as JAX's `while_loop`.
 """
@@ -80,7 +81,7 @@ class Map(Protocol):
         """The vectors to hand back if ``point`` is the last."""
 
 
-class Iterable(Map, Protocol):
+class PlainMap(Map, Protocol):
     """A map for a method that takes plain iterations."""
 
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
@@ -104,7 +105,7 @@ class Accelerator(Protocol):
     def learn(self, memory: Any, old: AnyPoint, new: AnyPoint, accepted: Array) -> Any: ...
 
     def refresh(self, iteration: Any, memory: Any, point: AnyPoint) -> Any:
-        """Spend a pass over the cost on the memory."""
+        """Spend a pass over the cost on the memory. It is called only if `refresh_every` is set."""
 
 
 class Method(NamedTuple, Generic[Problem]):
@@ -112,8 +113,9 @@ class Method(NamedTuple, Generic[Problem]):
 
     absorb: Callable[[Problem, Array, Array], Map]  # Builds the map, from g and eps.
     accelerator: Accelerator
-    plain: int = 0  # The plain iterations after each accelerated step.
-    warm: bool = False  # Whether the first g may be the answer, and so is judged as it is.
+    plain_count: int = 0  # The plain iterations after each accelerated step.
+    # For a warm start, which is judged as it is: with a larger error, the loop stops at once.
+    stale_error: float | None = None
 
 
 class Schedule(NamedTuple):
@@ -125,7 +127,6 @@ class Schedule(NamedTuple):
     stalls: Array  # Stages in a row that have stalled.
     patience: Array  # The stalls after which eps is raised.
     limit: Array  # The most iterations. Raising eps lifts it to max_iter.
-    stale_error: Array  # The loop stops at once if its start has a larger error.
 
     @property
     def reheated(self) -> Array:
@@ -179,7 +180,7 @@ def begin(
     xp = namespace(g)
     infinite, zero = xp.full_like(eps, math.inf), xp.zeros_like(eps, dtype=xp.int32)
     stage_tol, limit = xp.full_like(eps, STAGE_TOL), zero + options.max_iter
-    schedule = Schedule(first_eps, eps, stage_tol, zero, zero + PATIENCE, limit, infinite)
+    schedule = Schedule(first_eps, eps, stage_tol, zero, zero + PATIENCE, limit)
     return State(g, schedule, result, infinite, method.accelerator.begin(g), 0, zero, zero == 0)
 
 
@@ -200,31 +201,31 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
     stage = _Stage(iteration, eps, tol, schedule.limit - _counted(~final))
 
     plain = _plain(method, options, old.steps)
-    first = _iterated(iteration, xp.zeros_like(old.g), plain, 1.0)
-    n_iter = old.n_iter + _counted(old.running, plain + 1)
-    running = old.running & (first.error <= schedule.stale_error)
+    first = _iterated(iteration, xp.zeros_like(old.g), plain)
+    n_iter, running = old.n_iter + _counted(old.running, plain + 1), old.running
+    if method.stale_error is not None:
+        running = running & ((old.n_iter > 0) | (first.error <= method.stale_error))
     _show_progress(options, stage, first)
-    steps = _Steps(
-        first, old.memory, old.steps + 1, n_iter, running & _goes_on(stage, first, n_iter)
-    )
-    turn = functools.partial(
-        _turn, method, options, 1 if method.plain else lib.steps_per_turn(old.g)
-    )
-    point, memory, count, n_iter, _ = lib.loop(turn, stage, steps)
+    goes_on = running & _goes_on(stage, first, n_iter)
+    count = 1 if method.plain_count else lib.steps_per_turn(old.g)
+    turn = functools.partial(_turn, method, options, count)
+    last = lib.loop(turn, stage, _Steps(first, old.memory, old.steps + 1, n_iter, goes_on))
 
-    # An error of NaN fails both comparisons.
-    unfinished = (point.error > options.tol) & (n_iter < schedule.limit) | ~final & (
-        point.error >= 0
-    )
-    running = running & unfinished
+    point, n_iter = last.point, last.n_iter
+    finished = final & ((point.error <= options.tol) | (n_iter >= schedule.limit))
+    running = running & ~finished & ~xp.isnan(point.error)
     if not lib.known(~running):
-        schedule, eps = (
-            (new := _rescheduled(schedule, stage, first, point, n_iter, options)),
-            new.eps,
-        )
-    found = iteration.next_potential(point, eps), schedule, iteration.result(point), point.error
-    kept = lib.select(old.running, found, old[:4]) if old.running.ndim > 1 else found
-    return State(*cast(tuple[Array, Schedule, T, Array], kept), memory, count, n_iter, running)
+        schedule = _rescheduled(schedule, stage, first, point, n_iter, options)
+        eps = schedule.eps
+    g, result, error = (
+        iteration.next_potential(point, eps),
+        cast(T, iteration.result(point)),
+        point.error,
+    )
+    if old.running.ndim > 1:  # Some problems of a batch may have finished earlier.
+        kept = old.g, old.schedule, old.result, old.error
+        g, schedule, result, error = lib.select(old.running, (g, schedule, result, error), kept)
+    return State(g, schedule, result, error, last.memory, last.steps, n_iter, running)
 
 
 def _turn(
@@ -240,7 +241,7 @@ def _turn(
 
     if every := accelerator.refresh_every:
         # An easy problem ends before the first is due.
-        first = FIRST_REFRESH if method.plain else every
+        first = FIRST_REFRESH if method.plain_count else every
         old = lib.when((old.steps + count - 1 - first) % every < count, refresh, old)
     new = lib.repeat(count, functools.partial(_step, method, options, stage), old)
     _show_progress(options, stage, new.point)
@@ -252,8 +253,7 @@ def _step(method: Method[Problem], options: Options, stage: _Stage, old: _Steps)
     plain = _plain(method, options, old.steps)
     move, is_plain = accelerator.propose(iteration, old.memory, old.point)
     # The plain step is the last resort, so nothing that could fail is added to it.
-    mixed = lib.xp.astype(~is_plain, move.dtype) if plain else 0.0
-    new = _iterated(iteration, old.point.z + move, plain, mixed)
+    new = _iterated(iteration, old.point.z + move, plain, unmixed=is_plain)
     accepted = is_plain | (new.error <= stage.tol) | iteration.improves(old.point, new)
     memory = accelerator.learn(old.memory, old.point, new, accepted)
     point = lib.select(accepted & old.running, new, old.point)
@@ -263,31 +263,33 @@ def _step(method: Method[Problem], options: Options, stage: _Stage, old: _Steps)
     )
 
 
-def _iterated(iteration: Map, z: Array, count: int, mixed: Array | float) -> AnyPoint:
-    """The point that ``count`` plain iterations from z lead to, or else their best mix."""
+def _iterated(iteration: Map, z: Array, count: int, unmixed: Array | None = None) -> AnyPoint:
+    """The best mix of ``count`` plain iterations from z or, where ``unmixed``, the last of them."""
     lib, limit = library(z), reach(z)
     if count:
-        zs, weight = cast(Iterable, iteration).iterate(z, count)
+        zs, weight = cast(PlainMap, iteration).iterate(z, count)
         zs = lib.clip(zs, -limit, limit)
         steps = zs[..., 1:, :] - zs[..., :-1, :]
         changes = steps[..., 1:, :] - steps[..., :-1, :]
-        z = zs[..., -1, :] - mixed * mixing(changes, steps[..., 1:, :], steps[..., -1, :], weight)
+        mix = mixing(changes, steps[..., 1:, :], steps[..., -1, :], weight)
+        z = zs[..., -1, :] - (mix if unmixed is None else lib.xp.where(unmixed, 0.0, mix))
     return iteration.evaluate(lib.clip(z, -limit, limit))
 
 
-def mixing(residuals: Array, targets: Array, residual: Array, weight: Array) -> Array:
+def mixing(residuals: Array, iterates: Array, residual: Array, weight: Array) -> Array:
     """What to take off a plain step, so that it leads where the best mix of earlier ones does.
 
     That is the mix whose residuals cancel most of this ``residual`` (Anderson, 1965). The rows
-    of ``residuals`` and ``targets`` are the changes of the residual and of z + residual.
+    of ``residuals`` and ``iterates`` are the changes of the residual and of z + residual.
     """
     lib, weighted = library(residual), residuals * weight[..., None, :]
     xp, gram = lib.xp, lib.matmul(weighted, residuals.mT)
-    # A row of zeros gets a 1 on the diagonal, and so no share in the mix.
-    ridge = xp.where(gram > smallest_factor(gram), ulp(gram) ** RIDGE * gram, 1.0)
-    gram = gram + ridge * lib.identity(gram.shape[-1], gram)
-    shares = lib.solve(gram, lib.matmul(weighted, residual[..., None]))[..., 0]
-    return shortened(lib.vecmat(shares, targets))
+    # The rows' lengths differ by many orders, so each is scaled to 1, or to 0 if it has none.
+    squares = xp.linalg.diagonal(gram)[..., None]
+    scale = xp.where(squares > smallest_factor(gram), squares, xp.inf) ** -0.5
+    gram = gram * scale * scale.mT + ulp(gram) ** RIDGE * lib.identity(gram.shape[-1], gram)
+    shares = scale * lib.solve(gram, scale * lib.matmul(weighted, residual[..., None]))
+    return shortened(lib.vecmat(shares[..., 0], iterates))
 
 
 def shortened(step: Array) -> Array:
@@ -297,11 +299,11 @@ def shortened(step: Array) -> Array:
 
 def _plain(method: Method[Problem], options: Options, steps: int) -> int:
     """Plain iterations gain less than accelerated ones, so they get only a part of max_iter."""
-    if not method.plain or 3 * (steps + 2) * (method.plain + 1) > options.max_iter:
+    if not method.plain_count or 3 * (steps + 2) * (method.plain_count + 1) > options.max_iter:
         return 0
     if steps == 0:  # A warm start may be the answer already, and an easy problem needs few.
-        return 0 if method.warm else max(method.plain // 2, FEWEST_PLAIN)
-    return method.plain
+        return 0 if method.stale_error is not None else max(method.plain_count // 2, FEWEST_PLAIN)
+    return method.plain_count
 
 
 def _goes_on(stage: _Stage, point: AnyPoint, n_iter: Array) -> Array:
@@ -320,14 +322,14 @@ def _rescheduled(
     sight of that mass, so from then on they end at an error below it.
     """
     lib, eps, reached = library(stage.eps), stage.eps, last.error <= stage.tol
-    xp, stale_error = lib.xp, old.stale_error + math.inf
+    xp = lib.xp
     lower = xp.where(reached, lib.at_least(eps / COOLING, old.target), eps)
     if not stage.iteration.reheats:
-        return old._replace(eps=lower, stale_error=stale_error)
+        return old._replace(eps=lower)
     stalls = xp.where(reached | (last.error < STALLED * first.error), 0, old.stalls + 1)
     heats = (stalls >= old.patience) & (n_iter < old.limit)
     if lib.known(~heats):
-        return old._replace(eps=lower, stalls=stalls, stale_error=stale_error)
+        return old._replace(eps=lower, stalls=stalls)
     tighter = lib.clip(last.error / COOLING, lib.at_most(old.stage_tol, options.tol), old.stage_tol)
     # Patience doubles with each plateau, so that eps cannot rise and fall for ever.
     begins = heats & (stalls == old.patience)
@@ -340,7 +342,6 @@ def _rescheduled(
         xp.where(begins, 2 * stalls, stalls),
         xp.where(begins, 2 * old.patience, old.patience),
         xp.where(heats, limit, old.limit),
-        stale_error,
     )
 
 

@@ -41,7 +41,7 @@ class Entropic(Problem):
         return damping(self.source, self.eps) * damping(self.target, self.eps)
 
     @property
-    def exact_error(self) -> bool:
+    def reports_loop_error(self) -> bool:
         """Whether the error that the loop measures is the one that users get."""
         return not self.relaxed and self.cost.has_blocks
 

@@ -47,9 +47,11 @@ def _show(tol: float, last: bool, error: Host, eps: Host) -> None:
     if not _open:
         layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}{postfix}]"
         _open.append(require_tqdm()(total=1.0, desc="sinkhorn", bar_format=layout))
-    bar, worst = _open[0], float(np.max(error))
+    bar, worst = _open[0], float(np.max(error, initial=0))
     share = 1.0 if worst <= tol else math.log(2 / min(worst, 2.0)) / math.log(2 / min(tol, 1.0))
-    bar.set_postfix_str(f"error={worst:.1e}, eps={float(np.max(eps)):.2g}", refresh=False)
+    bar.set_postfix_str(
+        f"error={worst:.1e}, eps={float(np.max(eps, initial=0)):.2g}", refresh=False
+    )
     bar.update(share - bar.n if share > bar.n else 0.0)
     if last:
         _open.pop().close()

@@ -91,9 +91,8 @@ def with_settled_columns(
                 Method(LightColumns.absorb, LBFGS(None)),
                 Options(10 * tol, MOST_ITERATIONS),
             )
-            g, error = drive(method, (problem, unsettled), begin(method, g, eps, eps, g, aim), aim)[
-                2:4
-            ]
+            state = drive(method, (problem, unsettled), begin(method, g, eps, eps, g, aim), aim)
+            g, error = state.result, state.error
         return _absorbed(problem, scaling, unsettled, g), error
 
     return lib.when(lib.xp.any(unsettled), settle, (scaling, lib.xp.zeros_like(eps)))

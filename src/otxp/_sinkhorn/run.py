@@ -24,11 +24,11 @@ from .failure import (
 )
 from .fixed import Sides, levelled, steps_for
 from .flow import require_plan
+from .iteration import Found
 from .mass import log_loss
 from .options import Options
 from .problem import Entropic
 from .progress import closing_bar
-from .scaling import Scaling
 from .solve import Result, solve
 from .unrolled import unroll
 
@@ -82,9 +82,9 @@ def run(
 
 
 def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Options) -> Result:
-    lib, (a, b, eps) = library(problem.a), (problem.a, problem.b, problem.eps)
+    lib, eps = library(problem.a), problem.eps
     if not (lib.traces and isinstance(problem.cost, Lattice)):
-        return opaque(solver, problem, init, options=options)
+        return opaque(solver, problem, init, options=options)  # Hidden from derivatives.
 
     # No compiler could follow the cells of its start, and each pass would call the host anyway.
     def on_host(problem: Entropic, init: Array | None, *, traced: bool) -> Result:
@@ -92,7 +92,8 @@ def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Opti
         return solver(replace(problem, cost=cost), init, options=options)
 
     count = lib.xp.zeros_like(eps, dtype=lib.xp.int32)
-    blank = lib.constant(Result(Scaling(b, a, a, b, b, b, a), eps, count, count > 0, b > 0))
+    found = Found.blank(problem)
+    blank = lib.constant(Result(found.scaling, eps, count, count > 0, found.faint))
     return lib.on_host(on_host, lambda: blank, problem, init)
 
 
@@ -104,7 +105,8 @@ def run_barycenter(problem: Barycentric, options: Options, iters: int | None) ->
     lib, stack = library(problem.weights), problem.stack
     if iters is not None:
         return lib.compiled(textbook_barycenter, problem, iters=iters)
-    found = opaque(solve_barycenter, problem, options=options)
+    with closing_bar() if options.progress else contextlib.nullcontext():
+        found = opaque(solve_barycenter, problem, options=options)
     error, n_iter = found.error, found.n_iter
     if not lib.known(converged := error <= options.tol):
         if may_forbid(stack.cost):

@@ -17,15 +17,17 @@ from .scaling import Scaling, best_response, c_transform
 # Annealing starts at about this share of a typical cost: from there a stage takes a few passes.
 FIRST_EPS = 0.5
 # Rows that are sampled to find the typical cost. A rough figure is enough.
-ROWS = 3
+SAMPLED_ROWS = 3
 # A coarse problem may take this many iterations, or as many as read this many pairs in all, where
 # no pass counts for fewer pairs than the third number.
-MOST_ITERATIONS, MOST_PAIRS, FEWEST_PAIRS = 200, 2**31, 2**20
+COARSE_ITERATIONS, MOST_PAIRS, LEAST_PASS = 200, 2**31, 2**20
 # Up to this many pairs, it also settles the light mass that must go far, as outliers must. That may
 # take a thousand iterations, which the finer problems are then spared.
 SETTLED_PAIRS = 2**23
+# With a smaller max_iter, no iteration can be spared for a coarse problem.
+FEWEST_ITERATIONS = 4
 
-Guess: TypeAlias = Callable[[Entropic, Options, Coarse | None], tuple[Scaling, Array]]
+Presolve: TypeAlias = Callable[[Entropic, Options, Coarse | None], tuple[Scaling, Array]]
 
 
 class Start(NamedTuple):
@@ -34,19 +36,21 @@ class Start(NamedTuple):
     n_iter: Array | int = 0  # Iterations that were already spent on all the pairs.
 
 
-def cold_start(problem: Entropic, coarse: Coarse | None, solve: Guess, options: Options) -> Start:
+def cold_start(
+    problem: Entropic, coarse: Coarse | None, presolve: Presolve, options: Options
+) -> Start:
     """From the solution of a ``coarse`` problem if there is one, and else from scratch."""
-    if coarse is None or options.max_iter == 1:
+    if coarse is None or options.max_iter < FEWEST_ITERATIONS:
         g = first_potential(problem)
         return Start(g, first_eps(problem, g))
-    cheaper = coarsened(problem, coarse)
-    scaling, n_iter = solve(cheaper, coarse_stop(coarse, options), coarse.coarser())
+    cheaper, same_pairs = coarsened(problem, coarse), coarse.cost.shape == problem.cost.shape
+    rough = coarse_options(coarse, options)._replace(progress=options.progress and same_pairs)
+    scaling, n_iter = presolve(cheaper, rough, coarse.coarser())
 
     def response(cost: Cost, b: Array) -> Array:
         across, level = cheaper.on(cost, cheaper.a, b), cheaper.target.dual(scaling.g)
         return best_response(across.transposed, cheaper.best_f(scaling.softmin), level)
 
-    same_pairs = coarse.cost.shape == problem.cost.shape
     return Start(coarse.extend(scaling.g, response), coarse.eps, n_iter if same_pairs else 0)
 
 
@@ -54,13 +58,11 @@ def coarsened(problem: Entropic, coarse: Coarse) -> Entropic:
     return replace(problem.on(coarse.cost, coarse.a, coarse.b), eps=coarse.eps)
 
 
-def coarse_stop(coarse: Coarse, options: Options) -> Options:
+def coarse_options(coarse: Coarse, options: Options) -> Options:
     pairs, is_grid = coarse.cost.pairs, layout_of(coarse.cost) is not None
-    most = max(
-        MOST_ITERATIONS, MOST_PAIRS // (FEWEST_PAIRS if is_grid else max(pairs, FEWEST_PAIRS))
-    )
+    most = max(COARSE_ITERATIONS, MOST_PAIRS // (LEAST_PASS if is_grid else max(pairs, LEAST_PASS)))
     focus = Focus.VALUE if pairs <= SETTLED_PAIRS and not is_grid else Focus.MASS
-    return Options(coarse.tol, min(most, options.max_iter - 1), focus=focus)
+    return Options(coarse.tol, min(most, options.max_iter // 2), focus=focus)
 
 
 def first_potential(problem: Entropic) -> Array:
@@ -81,7 +83,10 @@ def warm_start(problem: Entropic, g: Array) -> Array:
 def first_eps(problem: Entropic, g: Array) -> Array:
     """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
     lib, eps = library(g), problem.eps
-    xp, rows = lib.xp, at_quantiles(problem.a, (lib.arange(ROWS, g, g.dtype) + 0.5) / ROWS)
+    xp, rows = (
+        lib.xp,
+        at_quantiles(problem.a, (lib.arange(SAMPLED_ROWS, g, g.dtype) + 0.5) / SAMPLED_ROWS),
+    )
     costs = problem.excess_costs(rows, g[..., None, :]) / eps[..., None]
     # A geometric mean for each row, of what the dtype can resolve. The least one counts, since
     # potentials that once grew to the size of an outlier's costs would keep their rounding.

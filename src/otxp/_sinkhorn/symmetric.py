@@ -4,6 +4,7 @@ The plain step averages g with its own soft minimum. That takes one pass instead
 the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 """
 
+import math
 from typing import ClassVar
 
 from .._arrays import Array, library, ulp
@@ -12,14 +13,11 @@ from .._core.marginal import damping
 from . import accuracy
 from .acceleration import LBFGS
 from .iteration import Found, Sinkhorn, Sums, Task
-from .loop import Method, Point, begin, drive, plain_iterations
-from .mass import growth, is_finite
+from .loop import Method, Point, State, begin, drive, plain_iterations
+from .mass import growth
 from .options import Options
 from .problem import Entropic
-from .progress import close_bar
-from .repair import unsettled_columns
-from .scaling import Scaling
-from .solve import Result
+from .solve import Result, finished
 
 
 class Symmetric(Sinkhorn):
@@ -53,7 +51,10 @@ class Symmetric(Sinkhorn):
     def evaluate(self, z: Array) -> Point[Sums]:
         lib, (excess, s), demand = library(z), self._excess(z), self.columns.target_marginal(z)
         miss = demand * lib.xp.expm1(excess)
-        error, sums = lib.dot(self.weights, lib.xp.abs(miss)), Sums(s, demand + miss, demand)
+        error, sums = (
+            lib.dot(self.residual_weights, lib.xp.abs(miss)),
+            Sums(s, demand + miss, demand),
+        )
         return Point(z, self._residual(excess), demand + self.floor, error, sums)
 
     def improves(self, old: Point[Sums], new: Point[Sums]) -> Array:
@@ -65,21 +66,22 @@ class Symmetric(Sinkhorn):
 
 def solve_symmetric(problem: Entropic, init: Array | None, *, options: Options) -> Result:
     """For the value. The error is that of the symmetric plan of mass 1."""
-    return _solve(Task(problem, library(problem.a).xp.ones_like(problem.a)), init, options)
+    state, value = _run(Task(problem, library(problem.a).xp.ones_like(problem.a)), init, options)
+    return finished(problem, state, state.error, value, options)
 
 
 def solve_symmetric_plan(problem: Entropic, init: Array | None, *, options: Options) -> Result:
     """For users, whose plan has exact rows, and so up to twice that error in its columns."""
-    lib, tol = library(problem.a), options.tol
+    lib = library(problem.a)
     # No cost is negative, so the plan is no heavier than it would be at a value of 0.
     heaviest = lib.at_least(growth(problem, 0 * problem.eps), 1.0)
-    weight = lib.at_most(2 * heaviest, max(tol / (accuracy.REACHABLE * ulp(heaviest)), 1.0))
+    weight = lib.at_most(2 * heaviest, max(options.tol / (accuracy.REACHABLE * ulp(heaviest)), 1.0))
     task = Task(problem, weight * lib.xp.ones_like(problem.a))
-    solved = _solve(task, init, accuracy.with_room_for_rounding(options, problem))
-    value = problem.dual_value(solved.scaling.softmin, solved.scaling.g)
-    error = 2 * solved.error / weight + accuracy.rounding(problem, solved.scaling)
-    error = error * lib.at_least(growth(problem, value), 1.0)
-    return solved._replace(error=error, converged=(error <= tol) & is_finite(problem, value))
+    state, value = _run(task, init, accuracy.with_room_for_rounding(options, problem))
+    error = 2 * state.error / weight + accuracy.rounding(problem, state.result.scaling)
+    return finished(
+        problem, state, error * lib.at_least(growth(problem, value), 1.0), value, options
+    )
 
 
 def _first_potential(problem: Entropic, init: Array | None) -> Array:
@@ -92,24 +94,11 @@ def _first_potential(problem: Entropic, init: Array | None) -> Array:
     return lib.clip(init + eps * side.log_mass / (2 + eps * side.slack), -bound, bound)
 
 
-def _solve(task: Task, init: Array | None, options: Options) -> Result:
+def _run(task: Task, init: Array | None, options: Options) -> tuple[State[Found], Array]:
+    """The last state, and its value."""
     problem, eps, g = task.problem, task.problem.eps, _first_potential(task.problem, init)
+    plain, stale = plain_iterations(problem.cost, g), None if init is None else math.inf
     # The Hessian's diagonal is within a factor of 2 of the weights, so it is never read.
-    method = Method(
-        Symmetric.absorb, LBFGS(None), plain_iterations(problem.cost, g), init is not None
-    )
-    state = drive(
-        method,
-        task,
-        begin(method, g, eps, eps, Found(Scaling(*[g] * 7), g, g, g > 0), options),
-        options,
-    )
-    if options.progress:
-        close_bar(state.error, eps, options.tol)
-    found = state.result
-    finite = is_finite(problem, problem.dual_value(found.scaling.softmin, found.scaling.g))
-    converged, unsettled = (
-        (state.error <= options.tol) & finite,
-        unsettled_columns(problem, found, options.tol),
-    )
-    return Result(found.scaling, state.error, state.n_iter, converged, unsettled)
+    method = Method(Symmetric.absorb, LBFGS(None), plain, stale)
+    state = drive(method, task, begin(method, g, eps, eps, Found.blank(problem), options), options)
+    return state, problem.dual_value(state.result.scaling.softmin, state.result.scaling.g)

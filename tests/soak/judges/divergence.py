@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..references import costs
+from ..references.entropic import NoReferenceError
 from . import gradients
 from .allowance import Allowance
 from .common import compare
@@ -36,6 +37,8 @@ def judge(case, problem, got):
         return
     references = _three(case, problem, eps)
     expected = _divergence(references)
+    if not all(r.plan.sum() < np.finfo(case.dtype).max for r in references):
+        raise NoReferenceError  # With negative costs and a tiny rho, the mass itself overflows.
     sizes = [costs.sizes(case, r.problem, r.cost)[r.pairs] for r in references]
     allowances = [Allowance(case, r.truth, s) for r, s in zip(references, sizes, strict=True)]
     allowed = sum(allowance.value(abs(expected) / 3) for allowance in allowances)

@@ -55,9 +55,9 @@ def operator(case, form, rng):
 
 def _masked(case, rng, x, tame):
     """Add one to three mask values, to a few of the values or to most."""
-    masks = [100, 1e3] if tame else [100, 1e4, 1e9, 2e9, 1e30, np.finfo(case.dtype).max]
+    masks = [100, 1e3] if tame else [100, 1e3, 1e4, 1e9, 2e9, 1e30, np.finfo(case.dtype).max]
     if "iters" in case.options:  # An unconverged sort may exceed its values, and so overflow.
-        masks = masks[:5]
+        masks = masks[:6]
     masks = rng.choice(masks, 3) * rng.choice([-1, -1, 1], 3)
     chosen = rng.random(len(x)) < pick(rng, {0.2: 2, 0.8: 1})
     # Where masked values tie, their exact ranks jump, and differences mean nothing.

@@ -38,7 +38,7 @@ def test_robust_ranks_of_many_values_with_padding_and_their_gradient(on_torch):
 def test_a_tiny_interquartile_range_leaves_the_gradient_finite(top):
     torch = pytest.importorskip("torch")
     logits = torch.tensor([0.0, 1, 2, 3, 4, 5, top], requires_grad=True)
-    (otxp.soft_rank(logits.softmax(0), squash="robust") ** 2).sum().backward()
+    (otxp.soft_rank(logits.softmax(0), squash="robust", warn=False) ** 2).sum().backward()
     assert logits.grad.isfinite().all()
 
 

@@ -28,6 +28,7 @@ ROWS = {
     "zeros are left": (np.zeros(3), [-1e9, -1e9]),
     "a small unit": (EIGHT * 1e-6, [-1] * 20),
     "far from 0": (EIGHT + 1e6, [-1, 0]),
+    "three far from 0": (np.array([1000.0, 1010, 1020]), [-9e3]),
 }
 
 
@@ -50,6 +51,84 @@ def test_two_additive_masks_leave_the_top_two_of_the_rest(xp):
     expected = shares(EIGHT, np.array([0, 1]), np.array([6, 2]))[:, 1]
     found = otxp.soft_topk_mask(xp([1, 2, 3, 4, 5, 6, 7, 8, -1e9, -2e9]), 2)
     xp.close(found, [*expected, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("logits", "masked", "k"),
+    [
+        ([100, 120, 110], [-1e4], 1),
+        ([10, 12], [-1e4], 1),
+        ([10, 12], [1e3], 1),
+        ([200, 300], [-1e4], 1),
+        ([20, 5, 10], [-1e3], 1),
+        ([20, 5, 10], [-1e3, -1e3], 1),
+        ([0, 1], [-100], 1),
+        ([-1, -2, -3], [-100], 1),
+        ([10, 12], [-100, -1e3, -1e4], 1),
+        ([0, -15], [-1e3, -1001, -1002, -1003, -1004], 1),
+        ([10, 100], -(10.0 ** EIGHT[2:]), 1),
+        (range(1, 21), [-100, -1e3, -1e4], 2),
+        (EIGHT, [-60, -400, -3e3, -2e4, -1e5, -1e6], 2),
+        (-EIGHT, [-60, -400, -3e3, -2e4, -1e5, -1e6], 2),
+    ],
+)
+def test_everyday_masks_in_short_rows_and_in_steps(logits, masked, k):
+    logits, sign = np.array(logits, float), -np.sign(masked[0])
+    expected = shares(sign * logits, np.array([0, 1]), np.array([len(logits) - k, k]))[:, 1]
+    x = np.append(logits, masked)
+    found = otxp.soft_topk_mask(sign * x, k)
+    np.testing.assert_allclose(found, np.pad(expected, (0, len(masked))), atol=1e-4)
+    np.testing.assert_array_equal(otxp.soft_rank(x)[len(logits) :], rankdata(x)[len(logits) :])
+
+
+@pytest.mark.parametrize(
+    ("n", "left", "deviation", "mask"),
+    [(64, 32, 4, -100), (64, 32, 5, -100), (3, 2, 10, -1e4), (4, 3, 10, -1e3), (64, 2, 30, -1e3)],
+)
+def test_random_logits_are_chosen_as_if_the_masked_ones_were_absent(n, left, deviation, mask):
+    x = np.random.default_rng(0).normal(size=(20, n)) * deviation
+    x[:, left:] += mask
+    expected = [shares(row[:left], np.array([0, 1]), np.array([left - 1, 1]), 0.1) for row in x]
+    expected = np.pad(np.array(expected)[..., 1], ((0, 0), (0, n - left)))
+    np.testing.assert_allclose(otxp.soft_topk_mask(x, 1, eps=0.1), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1, 30, 300, 3e3, 1e6])
+@pytest.mark.parametrize("law", ["normal", "uniform", "exponential", "lognormal"])
+def test_ordinary_rows_are_seldom_split_at_any_scale(law, scale):
+    x = getattr(np.random.default_rng(0), law)(size=(500, 10)) * scale
+    z = expit((x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True))
+    whole = otxp.soft_rank(z, method="isotonic", squash=None, eps=0.5)
+    found = otxp.soft_rank(x, method="isotonic", eps=0.1)
+    assert np.mean(np.abs(found - whole).max(1) > 1e-6) <= (0.02 if scale > 1 else 0.002)
+
+
+FLATTENED = [0, 0, 0, 0, 0, 0, 1e-7, 1]
+
+
+def test_a_row_that_stays_flattened_warns(xp):
+    with pytest.warns(UserWarning, match=r"row \[1\] look equal.*weight zero"):
+        otxp.soft_rank(xp([EIGHT.tolist(), FLATTENED]), method="isotonic")
+
+
+def test_a_flattened_core_warns_beside_a_mask():
+    with pytest.warns(UserWarning, match="values of x look equal"):
+        otxp.soft_rank([*FLATTENED, -1e9, -1e9])
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        ([0, 0, 0, 0, 1], {}),
+        ([0, 1e-9, 1], {}),
+        (FLATTENED, {"weights": [1] * 7 + [0]}),
+        (FLATTENED, {"eps": 0}),
+        (FLATTENED, {"warn": False}),
+    ],
+)
+def test_what_does_not_warn(x, options, recwarn):
+    otxp.soft_rank(x, **options)
+    assert not recwarn.list
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -110,10 +189,10 @@ def test_rows_without_outliers_are_not_split():
         [1e-17, -2e-17, 3e-17, 0.5, 1, 2, 3, 4],
         [0, -2e7, -3e7, -4e7, -5e7, -6e7, -7e7, -8e7],
         [1, 2, 3, 4, 21, 22, 23, 24],
-        10.0**EIGHT,
+        3.0**EIGHT,
         *rng.normal(size=(4, 8)) * [[1], [1e-9], [1e3], [1e9]],
     ]
-    found = otxp.soft_topk_mask([*rows, [*EIGHT[:7], -1e9]], 3, eps=0.1)[:-1]
+    found = otxp.soft_topk_mask([*rows, [*EIGHT[:7], -1e9]], 3, eps=0.1, warn=False)[:-1]
     expected = [shares(np.array(row, float), y, b, 0.1)[:, 1] for row in rows]
     np.testing.assert_allclose(found, expected, atol=1e-5)
 

@@ -50,7 +50,7 @@ def soft_rank(
         take their exact places, and the others are ranked among themselves. None uses ``x`` as it
         is. A row of two needs ``squash=None``: standardised, it has no gradient.
     tol, iters, warn, check
-        As in `sinkhorn`.
+        As in `sinkhorn`. ``warn`` also covers an outlier that still flattens its row.
     method : {"sinkhorn", "isotonic"}
         "isotonic" is the Euclidean projection on the permutahedron of 1..n (Blondel, Teboul,
         Berthet and Djolonga, 2020): of x / eps with ``squash=None``, and otherwise of

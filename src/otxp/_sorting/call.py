@@ -10,6 +10,7 @@ from .._errors import first_at, require, spoilt
 from .._input.checks import count, positive
 from .._input.convert import peek
 from .._input.entropic import MAX_ITER, admit_iters, stopping
+from .._input.outliers import warn_if_flattened
 from .._input.sample import Ends, Sample, admit_sample, admit_squash, centred, per_row, squarable
 from .._sinkhorn.options import Focus
 from . import quadrature
@@ -74,6 +75,9 @@ def admit_call(
     if squash and not exact:
         to_places = number is None and all(value is None for value in extra.values())
         sample, outliers = set_apart(sample, applied, whole_places=to_places)
+        if applied and warn and lib.checks:
+            core = (outliers.row.weights > 0) & ~outliers.far if outliers else sample.weights > 0
+            warn_if_flattened(sample.keys, sample.z, core)
     checked = None if exact else positive("eps", by_row, eps, advice=" Only all of eps may be 0.")
     options = stopping(sample.x, tol, MAX_ITER, warn, False, Focus.MASS)
     how = Settings(lib.in_grad_mode(checked), options, admit_iters(iters))

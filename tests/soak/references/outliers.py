@@ -4,7 +4,7 @@ import numpy as np
 
 
 def _is_gap(inner, outer, count, least):
-    return inner > 0 and outer > 1.001 * max(least, 1e6 ** (1 / max(count, 1))) * inner
+    return inner > 0 and outer > 1.001 * max(least, 1e4 ** (1 / max(count, 1))) * inner
 
 
 def _about_zero(x):
@@ -13,13 +13,23 @@ def _about_zero(x):
     levels, repeats = np.unique(sizes[sizes > 0], return_counts=True)
     tied = repeats > 1
     tied[1:2] |= np.sum(sizes <= levels[:1].max(initial=0)) > 1
-    ends = [
-        k
-        for k in range(1, len(levels))
-        if levels[k] >= 50 and _is_gap(levels[k - 1], levels[k], k + tied[k], 10)
-    ]
+    ends = []
+    for k in range(1, len(levels)):
+        inner, outer, few = levels[k - 1], levels[k], len(levels) - k <= 3
+        far, nonzero, plural = x[sizes > inner], k - (x.max() == 0), np.sum(sizes <= inner) > 1
+        rare = _is_gap(inner, outer, k + tied[k], 4 if levels[-1] / 50.05 > inner else 10)
+        large = inner <= 150 and outer >= 850
+        ratio = [np.inf, 10, 4][int(inner < 50) + int(x.max() > 0)]
+        mild = plural and far.max() < 0 and outer / (1.001 * ratio) > inner
+        enough = (
+            nonzero > 1
+            or (few and (plural or far.max() < 0))
+            or (nonzero == 1 and plural and levels[-1] / 2 < outer)
+        )
+        if outer >= 50 and ((rare and (k > 1 or few)) or ((large or mild) and enough)):
+            ends.append(k)
     several = sizes < min((levels[k] for k in ends if k > 1), default=np.inf)
-    return several, sizes <= (levels[0] if 1 in ends and len(levels) <= 4 else -1)
+    return several, sizes <= (levels[0] if 1 in ends else -1)
 
 
 def find(x):

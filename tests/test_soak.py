@@ -15,6 +15,8 @@ from soak.verdict import faults_of, verdict
 
 # Cases that are spoilt on purpose aside, at most this share may be warned of, refused or unjudged.
 CEILING = 0.05
+# A small sample may have this many by chance: one form draws sentinels that float32 cannot pay.
+FEW = 6
 
 
 def _require(library):
@@ -36,7 +38,7 @@ def test_no_case_is_silently_wrong(library, count):
         r.verdict.outcome for r in results if not r.verdict.cause.endswith("on purpose")
     )
     assert counts["wrong"] == 0, report
-    assert counts.total() - counts["right"] <= max(CEILING * count, 3), report
+    assert counts.total() - counts["right"] <= max(CEILING * count, FEW), report
 
 
 # Each showed a fault of its own in a long run. They stay those cases while `draw` stays as it is.

@@ -428,8 +428,9 @@ def test_a_solve_that_cannot_fit_is_refused():
 def test_too_few_steps_warn(eps, capsys):
     x, y, a, b = shapes(1, 30, 20)
     cx, cy = within(x), within(y)
+    options = {"eps": eps, "max_iter": 1, "progress": True, "init": np.outer(a, b)}
     with pytest.warns(otxp.ConvergenceWarning, match="Gromov-Wasserstein stopped.*max_iter"):
-        solution = gromov_wasserstein(cx, cy, a, b, eps=eps, max_iter=1, progress=True)
+        solution = gromov_wasserstein(cx, cy, a, b, **options)
     assert not solution.converged
     assert solution.n_iter == 1
     assert "error=" in capsys.readouterr().err

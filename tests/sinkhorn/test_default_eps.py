@@ -73,6 +73,26 @@ def test_sentinels_do_not_count(sentinel, share):
     assert is_near(default(masked), 0.05 * COST.std(), 1.6)
 
 
+def test_sentinels_of_many_sizes_do_not_count():
+    cost, classes = np.random.default_rng(0).random((200, 200)), np.arange(200) % 10
+    for masked in (
+        cost + 1e6 * np.abs(classes[:, None] - classes),
+        cost + 1e6 * (1 + cost.T) * (cost.T > 0.5),
+    ):
+        assert is_near(default(masked), 0.05 * cost.std(), 2)
+
+
+def test_scattered_outliers_that_rho_drops_count_little():
+    x, y = X.copy(), Y.copy()
+    x[:10], y[:10] = 100 * np.random.default_rng(3).normal(size=(2, 10, 2))
+    assert is_near(default(PointCloud(x, y), rho=5.0), 0.05 * COST.std(), 3)
+
+
+def test_the_divergence_from_a_collapsed_cloud_is_quiet():
+    value = otxp.sinkhorn_divergence(PointCloud(np.float32(1e-5 * X), np.float32(Y)))
+    assert value == pytest.approx((Y**2).sum(1).mean(), rel=1e-3)
+
+
 def test_one_sentinel_in_a_tiny_matrix_does_not_count():
     cost = np.array([[0.2, 1e9, 0.9], [0.7, 0.1, 0.4], [0.5, 0.8, 0.3]])
     assert is_near(default(cost), 0.05 * cost[cost < 1].std(), 2)

@@ -37,6 +37,7 @@ def test_light_points_that_are_each_others_partners(xp, w):
     xp.close(solution.f, f, 1e-3)
     if xp.library != "jax":  # Each member would compile the same repair again.
         logs = np.log(np.outer(a, b)) + (f[:, None] + g - COST) / 0.1
+        assert xp.numpy(solution.T.top_k(1)[0])[:, 0].tolist() == logs.argmax(0).tolist()
         xp.close(solution.log_plan, logs, 1e-2)
         xp.close(solution.T.project(np.arange(4.0)), np.arange(4) @ np.exp(logs) / b, 1e-2)
 

@@ -137,7 +137,9 @@ def test_reported_error_is_that_of_the_plan(xp, shape):
         solution = otxp.sinkhorn(xp(np.sum((x - y) ** 2, axis=-1)), a, b, eps=eps)
         error = marginal_error(xp.numpy(solution.plan), a, b)
         assert error.max() <= 1.02 * xp.tol
-        xp.close(solution.error, error, xp.tol / 50)
+        assert (error <= xp.numpy(solution.error) + 1e-15).all()
+        # It may be above the truth by its allowance for rounding, which is at most 32 ulps.
+        xp.close(solution.error, error, max(xp.tol / 50, 32 * np.finfo(xp.dtype).eps))
 
 
 @pytest.mark.parametrize("max_iter", [1, 2, 5])

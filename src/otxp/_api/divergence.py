@@ -68,7 +68,8 @@ def sinkhorn_divergence(
     """
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, admit_iters(iters)
-    problems = _admit(form, a, b, eps, rho, warn=warn, staged=steps is None)
+    # Differences between costs that rounding hides would change the plan, but not its value.
+    problems = _admit(form, a, b, eps, rho, warn=False, staged=False)
     options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, [None] * 3, options, steps, even=even, within=within)

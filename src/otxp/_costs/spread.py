@@ -34,6 +34,8 @@ ROUNDINGS = 8
 # Costs above a gap of this factor are left out, if the share below it is at least the second number
 # or if they are all alike, as in a mask. Otherwise they may be the costs between clusters.
 GAP, MAJORITY = 20.0, 0.6
+# Above a gap of this factor, large numbers are sentinels however many and however varied they are.
+WIDE_GAP = 1e4
 # Outliers are told from this quantile of the differences. Two equal clusters make a quarter of
 # those large, and must not count as outliers. Partial transport lowers it, down to the second.
 QUANTILE, LOWEST_QUANTILE = 0.8, 0.25
@@ -213,7 +215,8 @@ def _largest_ordinary(corners: Array) -> Array:
     alike = lib.take(sizes, (2 * rank + finite) // 3) - above <= below
     # What rounding leaves of a cost of 0, such as that between equal vectors, is no ordinary cost.
     real = below > ROUNDINGS * ulp(sizes) * lib.at_most(above, 1.0)
-    gaps = real & (above > GAP * below) & (above < math.inf) & (few | alike)
+    huge = above > WIDE_GAP * lib.at_least(below, 0.1)
+    gaps = real & (above > GAP * below) & (above < math.inf) & (few | alike | huge)
     return lib.least(xp.where(gaps, 2 * below, float(xp.finfo(sizes.dtype).max)))
 
 

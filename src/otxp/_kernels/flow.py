@@ -43,11 +43,15 @@ def can_move(amount: float, rows: Host, columns: Host, supply: Host, room: Host)
             return False
         # The highest nodes go first, so that one wave takes along all that lies on its way.
         active = order[excess[order] > 0][::-1]
-        queue, first, waiting, looks = np.resize(active, len(excess)), 0, len(active), 0
+        queue, first, waiting, looks = _padded(active, len(excess)), 0, len(active), 0
         while waiting and looks <= LOOKS * len(network.ends):
             first, waiting = _push(network, heights, queue, first, waiting)
             looks += min(ARCS_PER_CALL, len(network.ends))
     return True
+
+
+def _padded(nodes: Host, size: int) -> Host:
+    return np.pad(nodes, (0, size - len(nodes)))
 
 
 def _network(rows: Host, columns: Host, supply: Host, room: Host) -> Network:
@@ -77,7 +81,7 @@ def _heights(network: Network) -> tuple[Host, Host]:
     The height of any other is the number of nodes.
     """
     nodes, with_room = len(network.excess), np.flatnonzero(network.excess < 0)
-    heights, order = np.where(network.excess < 0, 0, nodes), np.resize(with_room, nodes)
+    heights, order = np.where(network.excess < 0, 0, nodes), _padded(with_room, nodes)
     done, count = 0, len(with_room)
     while done < count:
         done, count = _search(network, heights, order, done, count)
@@ -110,6 +114,12 @@ def _push(
     while waiting and looks < min(ARCS_PER_CALL, len(ends)):
         node, lowest = queue[first], nodes
         first, waiting = (first + 1) % nodes, waiting - 1
+        # A row first fills what room it sees. Else a hub would offer all to one column at a time.
+        for arc in range(starts[node], starts[node + 1] if node < rows else 0):
+            moved = max(min(excess[node], -excess[ends[arc]]), 0)
+            flow[pairs[arc]] += moved
+            excess[node] -= moved
+            excess[ends[arc]] += moved
         for arc in range(starts[node], starts[node + 1]):
             end, pair = ends[arc], pairs[arc]
             moved = excess[node] if node < rows else min(excess[node], flow[pair])

@@ -1,8 +1,8 @@
 """Better steps than the plain one. The loop decides whether each is kept.
 
-L-BFGS serves every problem. Where one side has few points and the batch is small, Newton's method
-is cheap and needs a third of the steps. A debiased barycenter is a saddle point, with no objective
-for either to climb, so it gets Anderson's mixing.
+L-BFGS serves transport. Where one side has few points and the batch is small, Newton's method
+is cheap and needs a third of the steps. Barycenters get Anderson's mixing: a debiased one is a
+saddle point, with no objective to climb, and L-BFGS is slow on the tails of a plain one.
 """
 
 from typing import NamedTuple, Protocol
@@ -131,7 +131,9 @@ class Newton(NamedTuple):
         return lib.xp.where(plain, point.residual, shortened(step)), plain
 
     def learn(self, memory: Array, old: AnyPoint, new: AnyPoint, accepted: Array) -> Array:
-        lib, factor = library(memory), self._damping(memory, old) / old.error
+        lib = library(memory)
+        # A problem that waits for the rest of its batch may have an error of 0.
+        factor = self._damping(memory, old) / lib.at_least(old.error, ulp(memory))
         return lib.xp.where(accepted, RELAX * factor, lib.at_least(TIGHTEN * factor, FIRST_FACTOR))
 
     def refresh(self, iteration: Map, memory: Array, point: AnyPoint) -> Array:

@@ -14,7 +14,7 @@ from .._arrays import Array, Record, library, namespace, replace, tree_map, ulp
 from .._core.kernel import Kernel, Weigh, log_of_positive, reach
 from .._costs.coarse import CoarseGrid, coarsen
 from .._costs.grid import layout_of
-from .acceleration import LBFGS, Anderson
+from .acceleration import Anderson
 from .defaults import cost_to_a_neighbour
 from .loop import Method, Point, begin, drive, plain_iterations
 from .options import Options
@@ -114,7 +114,7 @@ class _Map(Record):
             error = error + lib.total(xp.abs(own - barycenter))[..., 0]
         floor = negligible(barycenter)
         residual = problem.step(xp.log(sums + floor))
-        weight = problem.say[..., None] * barycenter + floor
+        weight = problem.say[..., None] * barycenter
         return Point(
             flat(log_v[..., :k, :]), flat(residual), flat(weight), error, barycenter[..., 0, :]
         )
@@ -176,10 +176,9 @@ def _run(
     problem: Barycentric, g: Array, eps: Array, limit: Array | None, options: Options
 ) -> Averaged:
     stack = problem.stack
-    if problem.debiased:  # Its plain iterations gain too little to be worth taking.
-        method = Method(_Map.absorb, Anderson())
-    else:
-        method = Method(_Map.absorb, LBFGS(None), plain_iterations(stack.cost, stack.b))
+    # With d, plain iterations gain too little to be worth taking.
+    plain = 0 if problem.debiased else plain_iterations(stack.cost, stack.b)
+    method = Method(_Map.absorb, Anderson(), plain)
     state = begin(method, g, eps, problem.eps, stack.b[..., 0, :], options)
     if limit is not None:
         state = state._replace(schedule=state.schedule._replace(limit=limit))

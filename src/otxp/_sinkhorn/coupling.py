@@ -105,6 +105,7 @@ class Scaled(Coupling):
         return kernel * take_rows(v, columns) * take_rows(u, rows)
 
     def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        self = self.settled()
         problem, lib = self.problem.transposed if side else self.problem, library(self.scaling.g)
         fixed = lib.constant(self)
         absorbed, bonus = (fixed.scaling.F, fixed.scaling.G), fixed._log_factors()[1 - side]

@@ -234,10 +234,6 @@ def _potentials(case, got, reference, sizes, allowed):
             share = np.where(light, LIGHT, share)
             expected = minimum / (1 + eps / rho)
             bound = (share * eps + blur) / (1 + eps / rho) + allowed.tiny
-            # Light points that are each other's partners move too little mass for tol to fix them.
-            masses = against[against > 0] * np.exp(-g / truth.rho[name == "f"])
-            partners = ~(MODEST * case.tol * allowed.moved / masses < LIGHT)
-            bound = np.where(light & (shares @ partners > 0.01) & (name == free), np.inf, bound)
             parts = {"": ~light, " at a light point": light & (w > 0), " at a zero weight": w == 0}
             for label, part in parts.items():
                 yield from compare(name + label, f[part], expected[part], bound[part])

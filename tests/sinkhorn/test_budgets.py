@@ -55,7 +55,7 @@ def test_a_whole_solve(workload, eps, operations, waits):
     assert counts.waits <= waits
 
 
-@pytest.mark.parametrize(("eps", "operations"), [(0.2, 750), (0.05, 850), (0.01, 1800)])
+@pytest.mark.parametrize(("eps", "operations"), [(0.2, 700), (0.05, 850), (0.01, 1800)])
 def test_a_barycenter_without_debiasing(eps, operations):
     x, measures = np.linspace(0, 1, 100), np.random.default_rng(0).dirichlet(np.ones(100) * 3, 3)
     cost = (x[:, None] - x) ** 2

@@ -82,12 +82,6 @@ def test_sentinels_of_many_sizes_do_not_count():
         assert is_near(default(masked), 0.05 * cost.std(), 2)
 
 
-def test_scattered_outliers_that_rho_drops_count_little():
-    x, y = X.copy(), Y.copy()
-    x[:10], y[:10] = 100 * np.random.default_rng(3).normal(size=(2, 10, 2))
-    assert is_near(default(PointCloud(x, y), rho=5.0), 0.05 * COST.std(), 3)
-
-
 def test_the_divergence_from_a_collapsed_cloud_is_quiet():
     value = otxp.sinkhorn_divergence(PointCloud(np.float32(1e-5 * X), np.float32(Y)))
     assert value == pytest.approx((Y**2).sum(1).mean(), rel=1e-3)

@@ -75,3 +75,14 @@ def test_potentials_that_do_not_settle_are_told_when_they_are_read(monkeypatch):
     assert solution.converged
     with pytest.warns(otxp.ConvergenceWarning, match="very light points have not settled"):
         solution.f  # noqa: B018
+
+
+def test_a_partial_value_does_not_depend_on_a_start_that_leaves_a_column_empty():
+    cost, a, b = np.array([[0.0, 2.0], [0.1, 3.0]]), [0.5, 0.5], [0.8, 0.2]
+    solution = otxp.sinkhorn(
+        cost, a, b, eps=0.05, mass=0.3, init=(np.zeros(2), np.array([0, -1.0]))
+    )
+    plan, product = np.exp(-cost / 0.05) * b, np.outer(a, b)
+    plan *= 0.3 / plan.sum()  # No row or column is full.
+    entropy = np.sum(plan * np.log(plan / product) - plan + product)
+    assert solution.value == pytest.approx(np.sum(plan * cost) + 0.05 * entropy, abs=1e-7)

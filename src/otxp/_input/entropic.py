@@ -64,7 +64,7 @@ def admit_entropic(
         }
         eps = numbers["eps"]
     elif eps is None:
-        eps, rounded = opaque(default_eps, problem, relaxed=bool(rhos))
+        eps, rounded = opaque(default_eps, problem)
         numbers["eps"] = eps
         if warn:
             library(eps).report(warn_if_rounded_away, rounded, staged=staged)

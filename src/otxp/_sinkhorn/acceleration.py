@@ -157,7 +157,7 @@ class Anderson(NamedTuple):
 
     def begin(self, g: Array) -> Secants:
         zeros = library(g).full((*g.shape[:-1], MEMORY, g.shape[-1]), 0.0, g)
-        return Secants(zeros, zeros, zeros[..., 0, :1] > 0)
+        return Secants(zeros, zeros, zeros[..., 0, :1] == 0)
 
     def propose(self, iteration: Map, memory: Secants, point: AnyPoint) -> tuple[Array, Array]:
         mix = mixing(memory.residuals, memory.iterates, point.residual, point.weight)

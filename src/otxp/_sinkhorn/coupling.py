@@ -353,7 +353,8 @@ class Converged(Scaled):
         return optimal_value(self.problem, self._differentiable(), self.options)
 
     def value(self) -> Array:
-        value = self.sharp().unit_value()
+        # A partial problem's dual charges for each potential below its ceiling, however light.
+        value = (self.settled() if self.problem.partial else self).sharp().unit_value()
         return whole_value(self.problem, value, best_mass(self.problem, value))
 
 

@@ -15,8 +15,6 @@ from .._errors import warn
 DEFAULT_EPS = 0.05
 # If the costs are rounded by more than this share of the default eps, the plan is partly noise.
 LARGEST_ROUNDING = 0.1
-# With rho, outliers are looked for as in a partial problem that moves this share of a x b.
-MOVED_WITH_RHO = 0.8
 # The share of a measure that the kernel's blur may move. A debiased barycenter is undetermined by
 # up to three times as much.
 LARGEST_BLUR = 0.002
@@ -30,11 +28,10 @@ def statistic(problem: Problem, *, name: object) -> Array:
     return STATISTICS[str(name)](problem.cost, problem.source.shares, problem.target.shares)
 
 
-def default_eps(problem: Problem, *, relaxed: bool = False) -> tuple[Array, Array]:
+def default_eps(problem: Problem) -> tuple[Array, Array]:
     """The default eps; and the size of the costs where their rounding hides the plan, or else 0."""
     xp, rounding = library(problem.a).xp, ulp(problem.a)
     moved = 1 / (problem.bounds[0].room * problem.bounds[1].room) if problem.partial else 1.0
-    moved = MOVED_WITH_RHO if relaxed else moved
     spread = typical_spread(problem.cost, problem.source.shares, problem.target.shares, moved)
     eps = xp.where(spread.value > 0, DEFAULT_EPS * spread.value, 1.0)
     # Squared distances between clouds that are far apart look additive once rounding has swamped

@@ -214,7 +214,6 @@ def _potentials(case, got, reference, sizes, allowed):
     if not all(np.isfinite(got[name][w > 0]).all() for _, _, name, _, w, _, _ in sides):
         yield Fault("a potential is not finite", f"{got['f']}, {got['g']}")
         return
-    free = "f" if len(reference.a) < len(reference.b) else "g"  # The other is its soft minimum.
     for cost, size, name, other, w, against, rho in sides:
         cost, size, g = cost[:, against > 0], size[:, against > 0], got[other][against > 0]
         # A row of junk, or with no pair allowed, has no soft minimum.

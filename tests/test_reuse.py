@@ -166,6 +166,36 @@ def test_a_streamed_metric_whose_parameter_has_changed_is_told():
         solution.plan  # noqa: B018
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("n", [8, 40])
+@pytest.mark.parametrize("factor", [10, 1 + 1e-9])
+def test_new_points_are_refused_once_a_formed_metric_has_changed(library, n, factor):
+    module, rng = pytest.importorskip(library), np.random.default_rng(0)
+    x, y = (module.asarray(rng.random((size, 2))) for size in (n, 8))
+    weights, a = module.asarray(np.ones(2)), np.arange(n) / np.arange(n).sum()
+    x[0] = np.nan  # Padding.
+
+    def metric(x, y):
+        return (weights * (x[..., :, None, :] - 2 * y[..., None, :, :]) ** 2).sum(-1)
+
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, metric=metric), a, eps=0.1, tol=1e-10)
+    moved, back = solution.transport(), solution.T.project(np.arange(n))
+    np.testing.assert_allclose(solution.transport(x[1:2]), moved[1:2])
+    np.testing.assert_allclose(solution.T.project(np.arange(n), at=y), back)
+    weights *= factor
+    for side, points in (solution, x), (solution.T, y):
+        with pytest.raises(RuntimeError, match="metric gives other costs"):
+            side.transport(points[1:2])
+    np.testing.assert_array_equal(solution.transport(), moved)
+
+
+def test_a_metric_that_rounds_by_the_shape_of_its_input_has_not_changed():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(np.random.default_rng(0).random((40, 2)), dtype=torch.float32)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, x[:9], metric=torch.cdist), eps=0.5)
+    np.testing.assert_allclose(solution.transport(x[:3]), solution.transport()[:3], atol=1e-3)
+
+
 def test_a_cost_that_was_stored_beside_its_solution():
     cost = np.random.default_rng(0).random((520, 510))
     cost, solution = pickle.loads(pickle.dumps((cost, otxp.sinkhorn(cost, eps=0.5))))

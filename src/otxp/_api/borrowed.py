@@ -5,7 +5,7 @@ A solution copies its input, except for a large matrix and for what a user's met
 
 import enum
 
-from .._arrays import Array, library, replace
+from .._arrays import Array, library, replace, ulp
 from .._core.checksum import checksums, is_copied
 from .._core.coupling import Coupling
 from .._core.entries import whole_rows
@@ -15,6 +15,7 @@ from .._costs.squares import some_rows
 from .._costs.streamed import Streamed
 from .._gromov.coupling import GromovCoupling
 from .._input.metric import Wrapped
+from .._input.points import usable
 from .._input.support import Support
 from .._kernels import opaque
 from .._sinkhorn.coupling import Converged, Scaled
@@ -28,11 +29,14 @@ MATRIX_CHANGED = (
     "or solve a copy of it."
 )
 METRIC_CHANGED = (
-    "The metric gives other costs than in the solve, so what it refers to was changed. A streamed "
-    "Solution calls it when a member is read. Read them before the change, or pass stream=False."
+    "The metric gives other costs than in the solve, so what it refers to was changed. A Solution "
+    "calls it for new points and, if it is streamed, for its other members. Read them before the "
+    "change, or give the metric its own copy of its parameters."
 )
 # Up to this share of a cost's rows, it is quicker to gather and check only those.
 FEW_ROWS = 1 / 8
+# A metric that sums in parallel may differ from call to call by this many roundings.
+ROUNDINGS = 16
 
 
 class Needs(enum.Enum):
@@ -99,6 +103,34 @@ def require_unchanged(coupling: Coupling, sums: Checksums) -> None:
             same = cost.team.least(lib.xp.astype(lib.xp.all(same)[None], a.dtype)) > 0
         if not lib.known(same):
             raise RuntimeError(METRIC_CHANGED if isinstance(cost, Streamed) else MATRIX_CHANGED)
+
+
+def require_same_metric(coupling: Coupling, support: Support) -> None:
+    """A formed cost calls the user's metric again only for new points. It must still fit it."""
+    problem, lib = coupling.problem, library(coupling.problem.a)
+    if lib.traces or not lib.checks or not callable(support.metric):
+        return
+    if not isinstance(problem.cost, Dense) or not isinstance(coupling.as_solved, Scaled):
+        return
+    xp, matrix, a, b = lib.xp, *lib.constant((problem.cost.matrix, problem.a, problem.b))
+    sides = support.x, support.y
+    if support.flipped:
+        sides, matrix, a, b = sides[::-1], matrix.mT, b, a
+    x, y = (
+        usable("points", lib.constant(side.points(weights)), weights, directions=False)[0]
+        for side, weights in zip(sides, (a, b), strict=True)
+    )
+    metric = Wrapped.beside(x, support.metric)
+
+    def fits(x: Array, then: Array, a: Array) -> bool:
+        now = lib.constant(metric.unmended(lib.snapshot(x), lib.snapshot(y)))
+        same = (now == then) | (xp.abs(now - then) < ROUNDINGS * ulp(x) * xp.abs(then))
+        return lib.known(same | (a == 0) | (b == 0)[..., None, :])
+
+    # A metric may round a few rows otherwise than the whole, so only the whole can prove a change.
+    whole = x, matrix, a[..., None]
+    if not (fits(*map(some_rows, whole)) or fits(*whole)):
+        raise RuntimeError(METRIC_CHANGED)
 
 
 def require_rows_unchanged(coupling: Coupling, sums: Checksums, index: Array) -> None:

@@ -25,7 +25,14 @@ from .._storage import format1
 from .._storage.format import State, Stored, refuse_legacy_container
 from .._storage.solution import coupling_of, points_state, state_of, support_of
 from . import reading
-from .borrowed import Checksums, Needs, checksums_of, reads_cost, require_unchanged
+from .borrowed import (
+    Checksums,
+    Needs,
+    checksums_of,
+    reads_cost,
+    require_same_metric,
+    require_unchanged,
+)
 
 STATUS = ("converged", "error", "n_iter", "eps")
 
@@ -118,7 +125,9 @@ class Solution(Stored):
                 "New points have no cost to the other space of a Gromov-Wasserstein solution. "
                 "Solve again with them, at a tiny weight if they are not to change the plan."
             )
-        return self._call(Needs.COST, reading.projected_at, self._points("at"), v, at)
+        support = self._points("at")
+        enter(self._sight, require_same_metric, self._coupling, support)
+        return self._call(Needs.COST, reading.projected_at, support, v, at)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
         """Where the source points of a `PointCloud` go, or new points x: ``project(y, at=x)``."""

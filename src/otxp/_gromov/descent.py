@@ -42,9 +42,9 @@ LONG_MOVE = 0.5
 CALM, NUDGE, GAIN = 1e-2, 0.05, 1e-2
 # The loop gives up after this many steps that neither lower the objective nor halve the error.
 PATIENCE = 60
-# From this many pairs on, a float64 solve takes its first steps in float32, which is twice as fast,
-# down to this error. That needs eps and the mass to be within this factor of 1.
-NARROW_PAIRS, NARROW_TOL, NARROW_RANGE = 2**18, 3e-4, 1e12
+# From this many pairs on, a float64 solve takes its first steps in float32, which is up to twice as
+# fast, down to this error. That needs eps and the mass to be within this factor of 1.
+NARROW_PAIRS, NARROW_TOL, NARROW_RANGE = 2**16, 3e-4, 1e12
 # The steps that come before exact ones. More or tighter ones gain under 1 % of the objective.
 BLURRED_STEPS, BLURRED_STOP = 10, Options(tol=0.02, max_iter=100)
 # Their nudge, as a share of eps. A larger one outweighs the faint differences between components.

@@ -169,6 +169,59 @@ def test_a_symmetric_graph_and_its_copies(name):
             np.testing.assert_array_equal(cy[np.ix_(order, order)], cx)
 
 
+def noisy(costs, size, seed=0):
+    return costs + size * np.random.default_rng(seed).normal(size=costs.shape)
+
+
+NEAR_COPIES = {
+    "barely scaled": lambda x, y: (x, 1.000001 * y),
+    "doubled": lambda x, y: (x, 2 * y),
+    "offset": lambda x, y: (x + 3, y / 50 - 1),
+    "rounded": lambda x, y: (0.1 * x, np.float32(0.1 * y)),
+    "noise": lambda x, y: (x, noisy(y, 1e-6)),
+    "noise in both": lambda x, y: (noisy(x, 1e-3, 1), noisy(3 * y, 1e-2)),
+}
+
+
+@pytest.mark.parametrize("change", NEAR_COPIES)
+@pytest.mark.parametrize("graph", [cube(3), cycle(12), GRAPHS["Frucht"]])
+def test_a_symmetric_graph_and_a_copy_that_is_not_exact(graph, change):
+    other = shuffled(graph)[0]
+    plan = gromov_wasserstein(*NEAR_COPIES[change](graph, other), eps=0).plan
+    assert energy(graph, other, np.float64(plan)) < 1e-4
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e-3])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_edges_of_a_noisy_graph_that_look_like_sentinels(size, seed):
+    other = shuffled(cycle(12))[0]
+    for cx in cycle(12), noisy(cycle(12), size, 9):
+        assert gromov_wasserstein(cx, noisy(other, size, seed), eps=0).value < 4 * size**2
+
+
+@pytest.mark.parametrize("kind", ["zero", "separable", "faint", "labels", "clouds of labels"])
+@pytest.mark.parametrize("graph", [cube(3), cube(5), cycle(12)])
+def test_a_symmetric_graph_with_a_cost_that_ties(graph, kind):
+    (other, order), n = shuffled(graph), len(graph)
+    rng, labels = np.random.default_rng(0), np.arange(n) % 2.0
+    cost = {
+        "zero": np.zeros((n, n)),
+        "separable": rng.random((n, 1)) + rng.random(n),
+        "faint": 1e-6 * rng.random((n, n)),
+        "labels": 1.0 * (labels[:, None] != labels[order]),
+        "clouds of labels": PointCloud(labels, labels[order]),
+    }[kind]
+    solution = gromov_wasserstein(graph, other, cost=cost, eps=0)
+    assert solution.value_quadratic < 1e-12
+    assert "labels" not in kind or solution.value_linear < 1e-12
+
+
+def test_an_isometry_gives_way_to_a_cost_that_outweighs_it():
+    other, cost = shuffled(cube(3))[0], 100 * (1 - np.eye(8))
+    solution = gromov_wasserstein(cube(3), other, cost=cost, eps=0)
+    np.testing.assert_array_equal(solution.assignment(), np.arange(8))
+
+
 @pytest.mark.parametrize("name", GRAPHS)
 def test_entropic_steps_leave_the_symmetric_plan(name):
     """The energy of that plan is twice the variance."""
@@ -278,6 +331,10 @@ def test_an_isometry_proves_itself_beside_a_far_outlier():
         (0.1, {}, None),
         (10, {"relative": "std"}, None),
         (10, {"warn": False}, None),
+        (0.5, {}, None),
+        (1, {}, "default eps .* takes away about [34].% of the mass.*relative="),
+        (1, {"eps": 0.83}, None),
+        (0.1, {"cost": np.full((40, 50), 3.0)}, None),  # It is the cost that takes the mass.
         (10, {}, "default eps is .* times rho.*relative="),
         (10, {"eps": 500}, "next to no mass moves.*relative="),
         (0.1, {"eps": 0.1, "cost": np.full((40, 50), 100.0)}, "next to no mass moves"),

@@ -80,7 +80,7 @@ def gromov_wasserstein(
         The most steps.
     warn : bool
         Whether to warn if ``tol`` is not reached, or if ``rho`` or the default eps leave a plan
-        that matches next to nothing.
+        that matches next to nothing, or if the default eps takes away much of the mass.
     progress : bool
         Whether to show the error's way to ``tol`` in a tqdm bar.
 

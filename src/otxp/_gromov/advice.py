@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from .._arrays import Array, Host, library
-from .._core.coupling import Coupling, Status
+from .._core.coupling import COLUMNS, ROWS, Coupling, Status
 from .._errors import warn, warn_unconverged
 from .._kernels import opaque
 from .._sinkhorn.failure import LEAST_MASS
@@ -16,6 +16,8 @@ from .units import Units
 
 # The default eps dwarfs rho from this ratio on. A potential is then damped to under a tenth.
 DWARFS = 10
+# A loss of this share of the mass to the default eps is told. It takes an eps of about rho / 3.
+LARGE_LOSS = 0.25
 # The energy falls with the square of the mass, so even a tiny rho keeps a few pairs. Hence this
 # share of the mass already counts as next to none, if rho is below the second share of the costs.
 LITTLE_MASS, LOW_RHO = 0.1, 1e-2
@@ -42,10 +44,29 @@ def report_useless_plan(
         low = LOW_RHO * units.typical * xp.minimum(*slacks) > 1
         empty = (kept < LEAST_MASS) | (low & (kept < LITTLE_MASS))
         ratio = eps * xp.maximum(*slacks) if default_eps else 0 * eps
-        lib.report(_warn_about_rho, ratio, xp.where(empty, kept, 1.0))
+        lost = 0 * eps
+        if default_eps and not lib.known(kept > 1 - LARGE_LOSS):
+            lost = opaque(_lost_to_entropy, problem, step, eps)
+        lib.report(_warn_about_rho, ratio, xp.where(empty, kept, 1.0), lost)
     elif default_eps:
         telling = status.converged[..., None] & (units.energy_typical > 0)
         lib.report(_warn_if_blurred, telling & opaque(_is_blurred, problem, step, eps))
+
+
+def _lost_to_entropy(problem: Gromov, step: Coupling, eps: Array) -> Array:
+    """About the share of the mass that would move at eps = 0, and does not at this eps.
+
+    The entropy charges a plan of this shape and of full mass a price for each unit of mass. Such a
+    price shrinks the mass by the factor exp(-price / (rho_a + rho_b + eps)).
+    """
+    lib, mass = library(eps), step.total_mass()
+    xp, kept, entropy = lib.xp, mass / problem.mass, -step.value_linear()
+    for side in ROWS, COLUMNS:
+        sums = step.marginal(side=side)
+        entropy = entropy + lib.dot(sums, xp.where(sums > 0, step.potential(side=side), 0.0))
+    price = entropy / mass - eps * xp.log(kept)
+    rhos = 1 / (0 * eps + problem.source.slack) + 1 / (0 * eps + problem.target.slack)
+    return 1 - xp.maximum(kept, xp.exp(-price / (rhos + eps)))
 
 
 def _is_blurred(problem: Gromov, step: Coupling, eps: Array) -> Array:
@@ -60,7 +81,7 @@ def _share_of(flags: Host) -> str:
     return f" in {np.sum(flags)} of {flags.size} problems" if flags.size > 1 else ""
 
 
-def _warn_about_rho(ratio: Host, kept: Host) -> None:
+def _warn_about_rho(ratio: Host, kept: Host, lost: Host) -> None:
     if (dwarfed := ratio > DWARFS).any():
         found = (
             f"The default eps is {ratio[dwarfed].max():.2g} times rho{_share_of(dwarfed)}, so rho "
@@ -71,11 +92,16 @@ def _warn_about_rho(ratio: Host, kept: Host) -> None:
             f"rho is so far below the costs that next to no mass moves{_share_of(empty)}: "
             f"{kept.min():.2g} of it."
         )
+    elif (large := lost > LARGE_LOSS).any():
+        found = (
+            f"The default eps is so large beside rho{_share_of(large)} that the entropy alone "
+            f"takes away about {lost[large].max():.0%} of the mass. A smaller eps keeps more."
+        )
     else:
         return
     warn(
         f"{found} rho is in the units of the energy, which are those of cx times those of cy. "
-        'Raise it, or pass relative="std" to give eps and rho as shares of the costs.',
+        'Raise rho, or pass relative="std" to give eps and rho as shares of the costs.',
         UserWarning,
     )
 

@@ -8,6 +8,7 @@ shares are then corrected, since plain steps would zigzag towards a face and nev
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -144,6 +145,13 @@ def descend_exactly(
     return Answer(*fields)
 
 
+def _objective(problem: Gromov, answer: Answer) -> float:
+    rows, columns, masses = answer[:3]
+    alpha, cost = float(np.asarray(problem.alpha).item()), problem.cost
+    linear = 0.0 if cost is None else float(np.asarray(masses @ pair_costs(cost, rows, columns)))
+    return alpha * energy_of_entries(problem, rows, columns, masses) + (1 - alpha) * linear
+
+
 def _one_of(index: tuple[int, ...], x: Host) -> Floats:
     return np.asarray(x[index], np.float64)
 
@@ -160,7 +168,8 @@ class _Solve(NamedTuple):
         problem, units, _, start, _ = self.posing
         try:
             if all(np.isfinite(np.asarray(x)).all() for x in (*units, start.core, problem.mass)):
-                return self.through_caps(cold=cold)
+                answer = self.through_caps(cold=cold)
+                return self.or_without_caps(answer) if cold else answer
         except InfeasibleError:
             if not traced:
                 raise
@@ -178,10 +187,12 @@ class _Solve(NamedTuple):
         drowned = NOISE * units.energy_deviation > DROWNED * units.typical
         for count in itertools.count(1):
             capped = sentinels.capped(problem, cap) if sentinels else problem
-            if cold and count == 1:
-                start, plan = self.first_plan(capped)
-            descent = _Descent(capped, units, self.options, self.rounding, n_iter)
-            rest, n_iter = descent.rest(start, plan), descent.n_iter
+            tries = []
+            for first in self.first_plans(capped) if cold and count == 1 else [(start, plan)]:
+                descent = _Descent(capped, units, self.options, self.rounding, n_iter)
+                tries.append((descent.rest(*first), descent))
+            rest, descent = min(tries, key=lambda tried: tried[0].mixture.objective)
+            n_iter = descent.n_iter
             found, holds, following = rest.mixture.plan, cap == no_cap, no_cap
             if sentinels and not holds:
                 plan = cast(Array, found.toarray())
@@ -202,19 +213,35 @@ class _Solve(NamedTuple):
         counts = np.array([error]), np.array([n_iter]), cap, valid
         return Answer(found.row, found.col, found.data, f, g, rest.mixture.gradient, *counts)
 
-    def first_plan(self, problem: Gromov) -> tuple[Terms, Array | None]:
-        """An isometry if there is one to be found, and else a blurred match."""
+    def or_without_caps(self, answer: Answer) -> Answer:
+        """The edges of a noisy graph look like sentinels, and a cap sinks them into the noise."""
+        problem, units, sentinels, _, _ = self.posing
+        if not sentinels or sentinels.least == math.inf or not units.energy_typical > 0:
+            return answer
+        if (found := isometry(problem, self.precision, units.energy_typical)) is None:
+            return answer
+        plan = cast(Array, found.plan)
+        posing = Posing(problem, units, None, problem.moments_of_matrix(plan), plan)
+        other = self._replace(posing=posing).through_caps(cold=False)
+        if other.error > self.options.tol:
+            return answer
+        return min(answer, other, key=functools.partial(_objective, problem))
+
+    def first_plans(self, problem: Gromov) -> Iterator[tuple[Terms, Array | None]]:
+        """An isometry if one is found; and a blurred match, unless no plan can beat the first."""
         _, units, sentinels, start, _ = self.posing
         weight, unit = problem.alpha * problem.mass, units.energy_typical
         if sentinels:  # Those that mark missing edges count as typical, but have been capped.
             unit = namespace(unit).minimum(unit, weight * sentinels.x.others * sentinels.y.others)
         if not unit > 0:
-            return start, None
-        usual = math.sqrt(np.asarray(unit / weight).item())
-        if problem.cost is None and (plan := isometry(problem, self.precision, usual)) is not None:
-            return problem.moments_of_matrix(plan), plan
+            yield start, None
+            return
+        if (found := isometry(problem, self.precision, unit)) is not None:
+            yield problem.moments_of_matrix(found.plan), found.plan
+            if found.is_best:
+                return
         moments = blurred(problem, FIRST_EPS * unit, start)
-        return moments if np.isfinite(np.asarray(moments.core)).all() else start, None
+        yield moments if np.isfinite(np.asarray(moments.core)).all() else start, None
 
 
 class _Descent:

@@ -224,6 +224,16 @@ def test_long_rows_of_a_causal_mask():
         np.testing.assert_allclose(values, row @ plan, atol=5e-3, rtol=1e-7)
 
 
+def test_a_traced_batch_of_long_rows_with_a_few_outliers_each():
+    jax = pytest.importorskip("jax")
+    x, counts = np.random.default_rng(0).normal(size=(9, 40)), [0, 1, 2, 3, 4, 5, 6, 7, 0]
+    x = np.float32(x - 1e4 * (np.arange(40)[::-1] < np.array(counts)[:, None]))
+    found = jax.jit(functools.partial(otxp.soft_rank, eps=0.1))(x)
+    for row, count, ranks in zip(x.astype(float), counts, found, strict=True):
+        plan = permutation(row[: 40 - count], row[40 - count :], 0.1)
+        np.testing.assert_allclose(ranks, plan @ np.arange(1, 41), atol=0.02)
+
+
 def test_gradients_also_under_jit(ad):
     far, (probe, direction) = [LEAST, -1e4, 1e9], np.random.default_rng(0).normal(size=(2, 8))
 

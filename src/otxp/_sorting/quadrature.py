@@ -30,6 +30,8 @@ WIDEST_SQUASHED_GAP = 0.55
 RANK_FACTOR, SORT_FACTOR = 0.03, 0.5
 # The Jacobi matrix, its eigenvectors, and the scratch beside them.
 JACOBI_MATRICES = 8
+# A heavy-tailed row seldom has this many outliers, so a batch of them has no more sizes.
+NEARLY_FULL = 8
 
 Matched = TypeVar("Matched", bound=Soft | Means)
 Matcher: TypeAlias = Callable[[Sample, Targets, Settings], Matched]
@@ -65,7 +67,7 @@ def gauss_targets(count: Array, *, nodes: int) -> tuple[Array, Array]:
 
 
 def _targets(size: Array, *, n: int, nodes: int) -> tuple[Array, Array]:
-    """`gauss_targets`. Traced rows are mostly full though nobody can tell, and then one will do."""
+    """`gauss_targets`. Traced rows are mostly full or nearly so, and then a few rules will do."""
     lib, each = library(size), functools.partial(gauss_targets, nodes=nodes)
 
     def shared(size: Array) -> tuple[Array, Array]:
@@ -74,7 +76,22 @@ def _targets(size: Array, *, n: int, nodes: int) -> tuple[Array, Array]:
         )
         return y + 0 * size, b + 0 * size
 
-    return lib.either(size == n, shared, each, size) if lib.traces and size.ndim > 1 else each(size)
+    def looked_up(size: Array) -> tuple[Array, Array]:
+        sizes = n - lib.arange(NEARLY_FULL, size, size.dtype)[:, None]
+        y, b = (
+            lib.xp.sum(lib.xp.where(size[..., None] == sizes, x, 0.0), axis=-2)
+            for x in each(lib.at_least(sizes, 1.0))
+        )
+        return y, b
+
+    def ragged(size: Array) -> tuple[Array, Array]:
+        if math.prod(size.shape) <= NEARLY_FULL:
+            return each(size)
+        return lib.either(size > n - NEARLY_FULL, looked_up, each, size)
+
+    if not lib.traces or size.ndim == 1:
+        return each(size)
+    return lib.either(size == n, shared, ragged, size)
 
 
 def reduced_match(

@@ -86,3 +86,21 @@ def test_a_partial_value_does_not_depend_on_a_start_that_leaves_a_column_empty()
     plan *= 0.3 / plan.sum()  # No row or column is full.
     entropy = np.sum(plan * np.log(plan / product) - plan + product)
     assert solution.value == pytest.approx(np.sum(plan * cost) + 0.05 * entropy, abs=1e-7)
+
+
+def test_a_far_row_and_a_far_column_that_rho_drops():
+    """They have only each other, so f = d (C - g - eps log b) and the same for g."""
+    cost, eps, rho = np.array([[0.0, np.inf], [np.inf, 1e9]]), 0.01, 1.0
+    solution, d = otxp.sinkhorn(cost, eps=eps, rho=rho), rho / (rho + eps)
+    assert solution.g[1] == pytest.approx(d * (1e9 + eps * np.log(2)) / (1 + d), rel=1e-12)
+
+
+def test_a_value_at_a_huge_eps_is_the_same_with_a_derivative_for_padded_weights(ad64):
+    cost, b = np.array([[0.0, np.inf, 1], [1, 0, 1], [0.5, 2, 1]]), [0.9, 0.1, 0]
+
+    def value(a):
+        return otxp.sinkhorn(ad64(cost), a / a.sum(), b, eps=1e4).value
+
+    a = np.array([0.2, 0.5, 0.3])
+    f, g = potentials(cost[:, :2], a, np.array(b[:2]), 1e4)
+    ad64.close(ad64.value_and_grad(value, a)[0], a @ f + g @ b[:2], 1e-3)

@@ -291,8 +291,9 @@ class Converged(Scaled):
     def sharp(self) -> "Converged":
         if self.options.focus is not Focus.VALUE:
             return self
-        given = self.problem, self.scaling, self.unsettled
-        return replace(self, scaling=opaque(with_all_digits, *given, tol=self.options.tol))
+        given = self.problem, self._differentiable(), self.unsettled
+        scaling = opaque(with_all_digits, *given, tol=self.options.tol)
+        return Converged(self.problem, scaling, self.options)
 
     def needs_repair(self) -> bool:
         """Whether `settled` or `sharp` would read the cost."""

@@ -53,19 +53,26 @@ class LightColumns(Record):
     problem: Entropic
     chosen: Array
     g: Array
+    unit: Array  # Of z. It is eps, unless the potentials have much farther to go.
 
     @classmethod
     def absorb(cls, task: tuple[Entropic, Array], g: Array, eps: Array) -> Self:
-        return cls(replace(task[0], eps=eps), task[1], g)
+        problem, lib = replace(task[0], eps=eps), library(g)
+        self = cls(problem, task[1], g, eps)
+        if not problem.relaxed:
+            return self
+        # A far row and a far column close in on their potentials only by this factor each time.
+        step = eps * self.evaluate(lib.xp.zeros_like(g)).error
+        far = step / lib.at_least(1 - problem.contraction, ulp(g))
+        return replace(self, unit=lib.xp.where(step > reach(g) * eps, far, eps))
 
     def evaluate(self, z: Array) -> Point[Array]:
-        lib, problem, eps = library(z), self.problem, self.problem.eps
-        xp, g = lib.xp, self.g + eps * z
-        best = _best_potential(problem, g, soft_transform(problem, g))
-        best = xp.where(self.chosen, best, g)
-        residual = xp.where(problem.b > 0, (best - g) / eps, 0.0)
-        error = lib.largest(lib.at_least(xp.abs(residual) - 4 * ulp(z) * xp.abs(best) / eps, 0.0))
-        return Point(z, residual, xp.ones_like(z), error, best)
+        lib, problem = library(z), self.problem
+        xp, g = lib.xp, self.g + self.unit * z
+        best = xp.where(self.chosen, _best_potential(problem, g, soft_transform(problem, g)), g)
+        step = xp.where(problem.b > 0, best - g, 0.0)
+        error = lib.largest(lib.at_least(xp.abs(step) - 4 * ulp(z) * xp.abs(best), 0.0))
+        return Point(z, step / self.unit, xp.ones_like(z), error / problem.eps, best)
 
     def improves(self, old: Point[Array], new: Point[Array]) -> Array:
         return new.error < 2 * old.error

@@ -86,3 +86,14 @@ def test_a_large_rho_does_not_magnify_rounding():
     assert value == pytest.approx(
         objective(entropic(cost, a, b, 0.1)[0], cost, a, b, 0.1), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("far", [1e5, 1e9])
+def test_annealing_does_not_wake_a_far_pair(far):
+    cost = np.array([[0.0, 1.0, np.inf], [1.0, 0.2, np.inf], [np.inf, np.inf, far]])
+    solution = otxp.sinkhorn(cost, eps=0.001, rho=1.0)
+    third = np.full(2, 1 / 3)
+    assert solution.n_iter < 200
+    np.testing.assert_allclose(
+        solution.plan[:2, :2], entropic(cost[:2, :2], third, third, 0.001, (1, 1))[0], atol=1e-6
+    )

@@ -41,8 +41,11 @@ def cold_start(
 ) -> Start:
     """From the solution of a ``coarse`` problem if there is one, and else from scratch."""
     if coarse is None or options.max_iter < FEWEST_ITERATIONS:
-        g = first_potential(problem)
-        return Start(g, first_eps(problem, g))
+        # From each column's least cost, no column of the first kernel underflows.
+        absent = library(problem.a).xp.where(problem.a > 0, 0 * problem.a, -math.inf)
+        least = c_transform(problem.transposed, absent)
+        eps = first_eps(problem, least)
+        return Start(first_potential(replace(problem, eps=eps), least), eps)
     cheaper, same_pairs = coarsened(problem, coarse), coarse.cost.shape == problem.cost.shape
     rough = coarse_options(coarse, options)._replace(progress=options.progress and same_pairs)
     scaling, n_iter = presolve(cheaper, rough, coarse.coarser())
@@ -65,10 +68,9 @@ def coarse_options(coarse: Coarse, options: Options) -> Options:
     return Options(coarse.tol, min(most, options.max_iter // 2), focus=focus)
 
 
-def first_potential(problem: Entropic) -> Array:
-    """Each column's least cost, so that no column of the first kernel underflows."""
-    xp = library(problem.a).xp
-    g = c_transform(problem.transposed, xp.where(problem.a > 0, 0 * problem.a, -math.inf))
+def first_potential(problem: Entropic, g: Array) -> Array:
+    """The columns' least costs ``g``, as a potential that their marginal allows."""
+    xp = library(g).xp
     if problem.partial:
         return warm_start(problem, xp.minimum(g, problem.bounds[1].last(g)))
     return g if problem.balanced else warm_start(problem, problem.target.prox(g, problem.eps))
@@ -94,7 +96,8 @@ def first_eps(problem: Entropic, g: Array) -> Array:
     total = lib.total(weights)[..., 0]
     means = lib.dot(weights, xp.log1p(costs))[..., 0] / total
     typical = lib.least(xp.where(total > 0, means, math.inf))
+    typical = xp.where(typical < math.inf, typical, 0.0)
     if problem.relaxed:  # Above rho, plain iterations converge at once.
         typical = lib.at_most(typical, -xp.log(eps * (problem.source.slack + problem.target.slack)))
     stages = xp.floor((typical + math.log(FIRST_EPS)) / math.log(COOLING))
-    return xp.where((stages > 0) & (stages < math.inf), eps * COOLING**stages, eps)
+    return xp.where(stages > 0, eps * COOLING**stages, eps)

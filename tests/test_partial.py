@@ -309,3 +309,13 @@ def test_weight_on_a_useless_column_is_worth_nothing(method):
 def test_a_mass_that_float32_has_rounded_up_is_the_whole():
     solution = otxp.emd(np.eye(4), np.full(4, 0.025), np.ones(4), mass=np.float32(0.1))
     assert solution.mass == pytest.approx(0.1, rel=1e-12)
+
+
+def test_a_partial_gradient_for_eps_on_a_grid_with_an_empty_cell(ad):
+    grid, a = otxp.Grid([0.0, 35.7, 63.7, 76.7]), np.array([0.386, 0.198, 0.416, 0])
+
+    def first_column(eps):
+        return otxp.sinkhorn(grid, ad(a), ad(6.1 * a), eps=eps, mass=0.7).marginal_b[0]
+
+    expected = (float(first_column(303.0)) - float(first_column(297.0))) / 6
+    ad.close(ad.grad(first_column, 300.0)[0], expected, 2e-6)

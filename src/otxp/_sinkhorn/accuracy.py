@@ -26,6 +26,8 @@ ERROR_ROUNDINGS = 2
 # Ulps of the potentials by which two ways to compute an exponent may differ, on average. The most
 # that was seen on small random grids in float32 is 3.4.
 PASS_ROUNDINGS = 4
+# What the tables of such passes may lose in float64, however small the potentials are.
+TABLE_ROUNDING = 1e-14
 
 
 def reported_error(
@@ -78,7 +80,7 @@ def pass_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
     G = lib.xp.where(shares > 0, scaling.G, 0.0)
     size = lib.dot(scaling.rows(problem), lib.xp.abs(scaling.F)) + lib.dot(shares, lib.xp.abs(G))
     exponents = PASS_ROUNDINGS * lib.ulp(lib.floats(size)[1]) * size / problem.eps
-    return exponents + problem.cost.pass_error
+    return exponents + (problem.cost.pass_error + TABLE_ROUNDING)
 
 
 def error_factor(problem: Entropic, found: Found, value: Array, options: Options) -> Array | float:
@@ -101,10 +103,10 @@ def residual_weights(
 
     That is ``least`` or more, except where rounding would put tol out of reach. It is at least 1.
     """
-    lib, demand, scaling = library(value), found.targets, found.scaling
+    lib, targets, scaling = library(value), found.targets, found.scaling
     xp = lib.xp
     if distances is None:
-        weights = least * xp.ones_like(demand)
+        weights = least * xp.ones_like(targets)
     else:
         if problem.relaxed:
             # Mass is dropped rather than moved much farther than rho beyond what all of it pays.
@@ -112,9 +114,9 @@ def residual_weights(
             distances = lib.at_most(distances, xp.abs(value) + rho)
             # Penalties may dwarf the cost of transport, which is read too.
             moving = lib.dot(scaling.rows(problem), problem.best_f(scaling.softmin))
-            value = lib.at_most(xp.abs(value), xp.abs(moving + lib.dot(demand, scaling.g)))
-        weights = least * lib.clip(distances / _allowed(problem, value), 1.0, ulp(demand) ** -2)
-    excess = REACHABLE * ulp(demand) / options.tol * lib.dot(weights, demand)
+            value = lib.at_most(xp.abs(value), xp.abs(moving + lib.dot(targets, scaling.g)))
+        weights = least * lib.clip(distances / _allowed(problem, value), 1.0, ulp(targets) ** -2)
+    excess = REACHABLE * ulp(targets) / options.tol * lib.dot(weights, targets)
     return lib.at_least(weights / lib.at_least(excess, 1.0), 1.0)
 
 

@@ -105,8 +105,8 @@ class _Map(Record):
         sums = v * t
         barycenter = problem.mean(sums)
         # A measure without weight has no say, and no need to agree.
-        misses = problem.say * lib.total(xp.abs(sums[..., :k, :] - barycenter))[..., 0]
-        error = lib.total(misses)
+        residuals = problem.say * lib.total(xp.abs(sums[..., :k, :] - barycenter))[..., 0]
+        error = lib.total(residuals)
         if self.log_d is not None:
             log_own = self.log_d + log_v[..., -1:, :] + log_of_positive(s[..., -1:, :])
             own = xp.exp(lib.at_most(log_own, reach(z)))

@@ -192,8 +192,8 @@ class Scaled(Coupling):
 
     def _faint_columns(self, scaling: Scaling) -> Array:
         target, g = library(scaling.g).constant((self.problem.target, scaling.g))
-        demand = target.target_marginal(g)
-        return demand <= negligible(demand)
+        targets = target.target_marginal(g)
+        return targets <= negligible(targets)
 
     def _sees_all_columns(self, scaling: Scaling) -> bool:
         """A relaxed side's masses span more than one kernel can hold, unlike given weights."""
@@ -306,7 +306,9 @@ class Converged(Scaled):
         if self.unsettled is None:
             return self.scaling
         lib, problem = library(self.scaling.g), self.problem
-        return lib.if_differentiated(_settled_scaling, (problem.a, problem.b), self, self.scaling)
+        # In a partial problem, the potentials also say which points are full.
+        arrays = problem if problem.partial else (problem.a, problem.b)
+        return lib.if_differentiated(_settled_scaling, arrays, self, self.scaling)
 
     def in_form(self, *, cheapest: bool) -> Coupling:
         problem, cost = self.problem, forms.without_lattice(self.problem.cost)

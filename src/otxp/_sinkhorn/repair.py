@@ -114,8 +114,8 @@ def _absorbed(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> S
     """Give the chosen columns the potential g, and build a kernel that sees them."""
     lib, eps, b = library(g), problem.eps, problem.target.shares
     xp = lib.xp
-    demand, excess = problem.target.target_marginal(g), g - problem.target.dual(g)
-    beta = raised(b, xp.log(negligible(demand)) + problem.target.slack * excess)
+    targets, excess = problem.target.target_marginal(g), g - problem.target.dual(g)
+    beta = raised(b, xp.log(negligible(targets)) + problem.target.slack * excess)
     beta = xp.where(chosen, beta, scaling.beta)
     F = c_transform(problem, xp.where(chosen, g + eps * xp.log(b), scaling.G))
     G = xp.where(chosen, without_noise(problem, g + eps * xp.log(beta)), scaling.G)

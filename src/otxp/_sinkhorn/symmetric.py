@@ -49,13 +49,13 @@ class Symmetric(Sinkhorn):
         return lib.xp.stack(zs, axis=-2), self.columns.shares
 
     def evaluate(self, z: Array) -> Point[Sums]:
-        lib, (excess, s), demand = library(z), self._excess(z), self.columns.target_marginal(z)
-        miss = demand * lib.xp.expm1(excess)
+        lib, (excess, s), targets = library(z), self._excess(z), self.columns.target_marginal(z)
+        residuals = targets * lib.xp.expm1(excess)
         error, sums = (
-            lib.dot(self.residual_weights, lib.xp.abs(miss)),
-            Sums(s, demand + miss, demand),
+            lib.dot(self.residual_weights, lib.xp.abs(residuals)),
+            Sums(s, targets + residuals, targets),
         )
-        return Point(z, self._residual(excess), demand + self.floor, error, sums)
+        return Point(z, self._residual(excess), targets + self.floor, error, sums)
 
     def improves(self, old: Point[Sums], new: Point[Sums]) -> Array:
         return new.error < old.error

@@ -122,12 +122,12 @@ class Unrolled(Scaled):
             return lib.total(xp.abs(columns - problem.target.shares)) + rounding
         if problem.partial:
             update = problem.target.as_columns(g, problem.eps)
-            demand = update.column_targets(xp.zeros_like(g), columns, negligible(update.shares))[0]
-            return lib.total(xp.abs(columns - demand)) + rounding
-        demand = problem.b * xp.exp(xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
+            targets = update.column_targets(xp.zeros_like(g), columns, negligible(update.shares))[0]
+            return lib.total(xp.abs(columns - targets)) + rounding
+        targets = problem.b * xp.exp(xp.where(problem.b > 0, -problem.target.slack * g, 0.0))
         mass = self.mass(self.scaling)
-        miss = lib.total(xp.abs(mass * columns - demand)) + rounding * mass
-        return miss / ((problem.source.mass + problem.target.mass) / 2)
+        residuals = lib.total(xp.abs(mass * columns - targets)) + rounding * mass
+        return residuals / ((problem.source.mass + problem.target.mass) / 2)
 
 
 def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrolled, Result]:

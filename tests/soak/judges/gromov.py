@@ -38,7 +38,7 @@ def judge(case, problem, got):
     shared = np.clip(0, *sorted((x.mean(), y.mean())))
     squares = mass**2 * (np.abs(x - shared).max() + np.abs(y - shared).max()) ** 2
     rounding = FEW * case.ulp * (squares + mass**2 * abs(shared) * np.sqrt(squares / mass**2))
-    rounding += np.finfo(case.dtype).tiny
+    rounding += np.finfo(case.dtype).tiny + (mass * case.ulp * shared) ** 2
     rounding += 1e-10 * squares * case.on_lattice  # The finest lattice is right to 1e-11.
 
     quadratic, linear = gromov.energy(cx, cy, plan), (plan * np.where(plan > 0, cost, 0)).sum()

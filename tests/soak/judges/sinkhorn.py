@@ -156,7 +156,11 @@ def _log_plan(case, got, reference, sizes, allowed):
     f, g, weights = got["f"][:, None], got["g"], np.log(np.outer(a, b))
     expected = weights + (f + g - reference.cost) / eps
     size = np.abs(weights) + (np.abs(f) + np.abs(g) + sizes) / eps
-    bound = MODEST * case.tol + FEW * case.ulp * size * (reference.iters or 1)
+    # The constant between f and g comes from their means, and is rounded as those are.
+    means = np.average(np.abs(f[a > 0, 0]), weights=a[a > 0]) + np.average(
+        np.abs(g[b > 0]), weights=b[b > 0]
+    )
+    bound = MODEST * case.tol + case.ulp * (FEW * size * (reference.iters or 1) + means / eps)
     judged = ~empty & (np.abs(expected) < np.finfo(case.dtype).max / 4)
     yield from compare("log_plan", logs[judged], expected[judged], bound[judged])
 

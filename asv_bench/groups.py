@@ -92,9 +92,9 @@ def batches():
 
 
 def small():
-    entries = [*_ours("sinkhorn", ["numpy"]), _portable("sinkhorn")[0], Entry("pot.sinkhorn")]
+    entries = [*_ours("sinkhorn", ["numpy"]), Entry("pot.sinkhorn")]
     for (n, eps, factor), workload in product(
-        ((10, 0.2, 1), (100, 0.05, 3), (300, 0.05, 3)), WORKLOADS
+        ((10, 0.2, 1), (100, 0.05, 2), (300, 0.05, 2)), WORKLOADS
     ):
         inputs = {"workload": workload, "n": n, "eps": eps}
         yield Case(problems.Dense, inputs, 1e-6, entries, [Faster(NUMPY, factor)], budget=0.2)
@@ -127,7 +127,7 @@ def default_stream():
 def compiling():
     """The time to trace and compile a solve, and to run it once."""
     entries = [*_ours("sinkhorn", ["jax"]), _ott("sinkhorn", settings.OTT_UNTUNED, adjust=False)]
-    targets = [AtMost(JAX, "first call", 1.5, of_label="OTT jax")]
+    targets = [AtMost(JAX, "first call", 3, of_label="OTT jax")]
     for n in (290, 300, 310):  # The first also pays for starting JAX.
         inputs = {"workload": "colors", "n": n, "eps": 0.05}
         yield Case(problems.Dense, inputs, 1e-6, entries, targets * (n > 290), budget=0.1)

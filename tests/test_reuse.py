@@ -212,3 +212,13 @@ def test_jax_does_not_share_numpys_memory(on_jax):
     value = float(solution.value)
     cost[...] = 0
     assert solution.value == value > 0
+
+
+def test_a_padded_solution_still_starts_the_next_solve_in_the_same_buffer():
+    rng = np.random.default_rng(0)
+    cost, b = rng.random((600, 500)), np.r_[0, np.full(499, 1 / 499)]
+    first = otxp.sinkhorn(cost, None, b, eps=0.05)
+    cost += 1e-9 * rng.random(cost.shape)
+    assert otxp.sinkhorn(cost, None, b, eps=0.05, init=first).n_iter == 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        first.g  # noqa: B018 (The potential of the empty column needs the cost.)

@@ -298,6 +298,7 @@ class Solution(Stored):
     def _start(self) -> tuple[Result, Result]:
         """f and g as constants. Unlike their derivatives, they outlast a change of the cost."""
         fixed = library(self.error).constant(self)
+        fixed = fixed.replace(_coupling=fixed._coupling.without_repairs())
         return fixed.f, fixed.g
 
     def _read(self, needs: Needs, fn: Callable[..., object], **static: object) -> Result:

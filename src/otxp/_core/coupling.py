@@ -90,6 +90,10 @@ class Coupling(Record):
         """
         return self
 
+    def without_repairs(self) -> "Coupling":
+        """With the potentials as the solver left them, which are good enough for a start."""
+        return self
+
     @property
     def transposed(self) -> "Coupling":
         return Transposed(self)
@@ -119,6 +123,9 @@ class Transposed(Coupling):
 
     def in_form(self, *, cheapest: bool) -> Coupling:
         return Transposed(self.inner.in_form(cheapest=cheapest))
+
+    def without_repairs(self) -> Coupling:
+        return Transposed(self.inner.without_repairs())
 
     def total_mass(self) -> Array:
         return self.inner.total_mass()

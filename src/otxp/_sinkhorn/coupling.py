@@ -295,11 +295,17 @@ class Converged(Scaled):
         scaling = opaque(with_all_digits, *given, tol=self.options.tol)
         return Converged(self.problem, scaling, self.options)
 
+    def without_repairs(self) -> "Converged":
+        return Converged(self.problem, self.scaling, self.options._replace(focus=Focus.MASS))
+
     def needs_repair(self) -> bool:
         """Whether `settled` or `sharp` would read the cost."""
         lib = library(self.scaling.g)
         settled = self.unsettled is None or lib.known(~self.unsettled)
-        return not (settled and lib.known(~is_hot(self.problem, self.scaling)))
+        sharp = self.options.focus is not Focus.VALUE or lib.known(
+            ~is_hot(self.problem, self.scaling)
+        )
+        return not (settled and sharp)
 
     def _differentiable(self) -> Scaling:
         """A derivative for a light point's weight is made of that point's potential."""

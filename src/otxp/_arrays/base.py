@@ -139,7 +139,12 @@ class Library(Control, Derivatives):
 
     def searchsorted(self, rising: Array, values: Array) -> Array:
         """For each of ``values`` (..., k), how many entries of its row of ``rising`` are less."""
-        return self.xp.count_nonzero(rising[..., None, :] < values[..., None], axis=-1)
+
+        def count(values: Array, rising: Array) -> tuple[Array, None]:
+            return self.xp.count_nonzero(rising < values, axis=-1, keepdims=True), None
+
+        width = rising.shape[-1]
+        return self.map_rows(count, values[..., None], rising[..., None, :], width)[0][..., 0]
 
     def ordered(self, x: Array) -> Array:
         """Each row of floats sorted, without a derivative. NaN may stand at either end."""

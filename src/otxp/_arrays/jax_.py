@@ -28,6 +28,8 @@ CPU_TILE = 2**20
 TILE_SHARE = 1 / 8
 # A turn of `recompute_below` takes about as long as this many coordinates of all pairs.
 COORDINATES_PER_TURN = 4
+# Up to this many values are searched for by comparing each with every entry.
+FEW_SEARCHES = 16
 
 
 Tiled = tuple[Any, Any]  # Each is an array or None, as `Control.map_rows` says.
@@ -220,6 +222,14 @@ class Jax(Library):
     def ordered(self, x: Array) -> Array:
         """On a CPU, XLA sorts integers three times as fast."""
         return cast(Array, from_keys(jnp.sort(as_keys(x), axis=-1, stable=False)))
+
+    def searchsorted(self, rising: Array, values: Array) -> Array:
+        # For a few values, comparing all pairs compiles sooner than a bisection.
+        method = "compare_all" if values.shape[-1] <= FEW_SEARCHES else "scan"
+        search = functools.partial(jnp.searchsorted, method=method)
+        return cast(Array, jnp.vectorize(search, signature="(n),(k)->(k)")(rising, values)).astype(
+            int
+        )
 
     def smallest(self, x: Array, k: int) -> Array:
         return lax.top_k(-x, k)[1].astype(int)

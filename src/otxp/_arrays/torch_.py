@@ -213,6 +213,9 @@ class Torch(Library):
     def least(self, x: Tensor) -> Tensor:
         return x.amin(-1, keepdim=True)
 
+    def searchsorted(self, rising: Tensor, values: Tensor) -> Tensor:
+        return torch.searchsorted(rising.contiguous(), values.contiguous())
+
     def smallest(self, x: Tensor, k: int) -> Tensor:
         return x.topk(k, largest=False, sorted=False).indices
 

@@ -166,7 +166,8 @@ def at_quantiles(masses: Array, levels: Array) -> Array:
     """The index at which the running sum of ``masses`` reaches each share ``levels`` (..., k)."""
     lib = library(masses)
     running = lib.xp.cumulative_sum(lib.xp.astype(masses, levels.dtype, copy=False), axis=-1)
-    return lib.searchsorted(running, levels * running[..., -1:])
+    index = lib.searchsorted(running, levels * running[..., -1:])
+    return lib.xp.where(index < masses.shape[-1], index, 0)  # Masses of NaN give no index.
 
 
 def drawn(masses: Array, uniforms: Array) -> Array:

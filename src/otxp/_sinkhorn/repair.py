@@ -59,11 +59,11 @@ class LightColumns(Record):
     def absorb(cls, task: tuple[Entropic, Array], g: Array, eps: Array) -> Self:
         problem, lib = replace(task[0], eps=eps), library(g)
         self = cls(problem, task[1], g, eps)
-        if not problem.relaxed:
+        if (contraction := problem.contraction) is None:
             return self
         # A far row and a far column close in on their potentials only by this factor each time.
         step = eps * self.evaluate(lib.xp.zeros_like(g)).error
-        far = step / lib.at_least(1 - problem.contraction, ulp(g))
+        far = step / lib.at_least(1 - contraction, ulp(g))
         return replace(self, unit=lib.xp.where(step > reach(g) * eps, far, eps))
 
     def evaluate(self, z: Array) -> Point[Array]:

@@ -78,6 +78,11 @@ def spoilt(x: Array, sound: Sound) -> Array:
     return x * xp.where(sound, 1.0, xp.full_like(sound, math.nan, dtype=x.dtype))
 
 
+def share_of(flags: Host) -> str:
+    """The words for how many problems of a batch a message is about. A single one needs none."""
+    return f" in {flags.sum()} of {flags.size} problems" if flags.size > 1 else ""
+
+
 def first_at(flags: Host) -> tuple[tuple[int, ...], str]:
     """The first index at which ``flags`` is true, and how it is written after a name."""
     index = tuple(map(int, np.unravel_index(np.argmax(flags), np.shape(flags))))

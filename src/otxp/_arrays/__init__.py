@@ -6,7 +6,7 @@ does differently. A public call comes in by `entry`, which may limit its `sight`
 
 from .base import Library
 from .derivatives import Local, Shortcut
-from .dispatch import compiled, is_foreign, library, namespace, register_records, ulp
+from .dispatch import compiled, is_foreign, library, namespace, recast, register_records, ulp
 from .entry import enter, public
 from .numpy_ import streaming_as
 from .sight import SIGHT, Sight
@@ -36,6 +36,7 @@ __all__ = [
     "library",
     "namespace",
     "public",
+    "recast",
     "register_records",
     "replace",
     "streaming_as",

@@ -13,8 +13,8 @@ from .base import Library
 from .control import P
 from .numpy_ import NumPy
 from .sight import SIGHT, Sight, limited
-from .tree import T, leaves
-from .types import Array, Namespace
+from .tree import T, leaves, tree_map
+from .types import Array, DType, Namespace
 
 _by_type: dict[type, Library] = {}
 _by_name: dict[str, Library] = {}
@@ -47,6 +47,13 @@ def _first_of_its_type(x: Array) -> Library:
 
 def namespace(x: Array) -> Namespace:
     return library(x).xp
+
+
+def recast(tree: T, old: DType, new: DType) -> T:
+    """The tree with its arrays of the dtype ``old`` in the dtype ``new``."""
+    return tree_map(
+        lambda x: namespace(x).astype(x, new, copy=False) if x.dtype == old else x, tree
+    )
 
 
 def ulp(x: Array) -> float:

@@ -170,6 +170,11 @@ def at_quantiles(masses: Array, levels: Array) -> Array:
     return lib.xp.where(index < masses.shape[-1], index, 0)  # Masses of NaN give no index.
 
 
+def at_even_quantiles(masses: Array, count: int) -> Array:
+    """The indices in the middle of ``count`` equal parts of the mass."""
+    return at_quantiles(masses, (library(masses).arange(count, masses, masses.dtype) + 0.5) / count)
+
+
 def drawn(masses: Array, uniforms: Array) -> Array:
     """For each uniform number (..., k), an index with the odds ``masses`` (..., m), or -1 if none.
 

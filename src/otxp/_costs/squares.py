@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from .._arrays import Array, library, tree_map, ulp
-from .._core.entries import at_quantiles
+from .._core.entries import at_even_quantiles
 from .._kernels import opaque, replaceable
 
 # Up to this dimension, differences by coordinate cost no more than a few passes.
@@ -58,7 +58,7 @@ def centre_of(y: Array, b: Array) -> Array:
 def _centre_of_a_sample(y: Array, b: Array) -> Array:
     """The mean of the points at even quantiles of ``b``, without those far from the rest."""
     lib = library(y)
-    xp, chosen = lib.xp, at_quantiles(b, (lib.arange(SAMPLE, b, b.dtype) + 0.5) / SAMPLE)
+    xp, chosen = lib.xp, at_even_quantiles(b, SAMPLE)
     y = xp.take_along_axis(y, chosen[..., None], axis=-2)
     from_mean = squared_distance(y, xp.mean(y, axis=-2, keepdims=True))
     nearest = xp.argmin(from_mean, axis=-1, keepdims=True)[..., None]

@@ -129,16 +129,9 @@ def _(cost: Streamed, rows: Array) -> Array:
 
 @pair_costs.register(Streamed)
 def _(cost: Streamed, rows: Array, columns: Array) -> Array:
-    lib = library(rows)
-    if not may_forbid(cost):  # A metric of ours, which is a function of the difference.
-        return _by_pairs(cost, _from_differences, rows, columns)
-
-    def diagonal(points: tuple[Array, Array], between: Ground) -> tuple[Array, None]:
-        return lib.xp.linalg.diagonal(between(*points))[..., None], None
-
-    # A user's metric only gives whole blocks, so take the diagonals of small ones.
-    side = int(lib.tile(cost.x) ** 0.5)
-    return lib.stream_rows(diagonal, cost.points_at(rows, columns), cost.between, side)[0][..., 0]
+    if may_forbid(cost):  # A user's metric gives only whole blocks.
+        return pair_costs.dispatch(Cost)(cost, rows, columns)
+    return _by_pairs(cost, _from_differences, rows, columns)
 
 
 class Quadratic(Streamed):

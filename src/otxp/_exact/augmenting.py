@@ -8,12 +8,10 @@ import numpy as np
 
 from .._arrays import Host
 from .._kernels.numba_ import allocating_helper, helper, jit
-from .vertex import SHRINK, Floats, Indices
+from .vertex import HUGE, SHRINK, Floats, Indices
 
 MATCHED, INFEASIBLE, FAULTY, COARSE, PAUSED = range(5)
 
-# Larger costs are scaled down by `SHRINK`, so that no sum along a path overflows.
-_HUGE = 2.0**960
 # A cost below this share of the duals keeps under six digits in a sum with them.
 _FINE = 2.0**-32
 # Pairs visited between returns to Python, which can then act on Ctrl-C: about 0.1 s.
@@ -68,7 +66,7 @@ def _gather(cost: Floats, rows: Indices, columns: Indices, limit: float, out: Fl
     """Copy the costs of those who take part, the short side first. Return if all are allowed."""
     n, tall, wide = len(cost), len(rows), len(columns)
     down, across = (wide, 1) if tall <= wide else (1, tall)
-    huge, ordinary = False, min(limit, _HUGE)
+    huge, ordinary = False, min(limit, HUGE)
     for i in range(tall):
         for j in range(wide):
             out[i * down + j * across] = entry = cost[rows[i], columns[j] - n]

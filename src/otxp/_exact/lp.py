@@ -8,7 +8,7 @@ from scipy.optimize import linprog
 from scipy.sparse import csc_array
 
 from .._errors import NO_PLAN, InfeasibleError
-from .vertex import SHRINK, Floats, Indices, Vertex
+from .vertex import HUGE, SHRINK, Floats, Indices, Vertex
 
 if TYPE_CHECKING:
     from .simplex.rows import Costs
@@ -27,8 +27,6 @@ _MAX_GAP = 1e-12
 _DUAL_ROUNDING = 2.0**-49
 # Costs below this share of the duals, as beside a sentinel that is paid, need a second solve.
 _FINE = 2.0**-24
-# Sums of larger costs could overflow.
-_HUGE = 2.0**960
 
 
 class _Pairs(NamedTuple):
@@ -54,7 +52,7 @@ def solve_lp_on_pairs(
 ) -> Vertex:
     """`solve_lp` for a list of pairs, in the order of their rows. All others are forbidden."""
     every = _Pairs(rows, columns, costs).among(np.isfinite(costs))
-    if (sizes := np.abs(every.costs)).max(initial=0) > _HUGE:
+    if (sizes := np.abs(every.costs)).max(initial=0) > HUGE:
         vertex = solve_lp_on_pairs(rows, columns, costs * SHRINK, a, b, rounding)
         return vertex.unshrunk()
     vertex = _solve(every, a, b, rounding)

@@ -20,6 +20,8 @@ THIN_POINTS, THIN_RATIO = 1000, 64
 
 # Brings the largest float far enough down for sums along any path, and changes no digit.
 SHRINK = 2.0**-100
+# Sums of larger costs could overflow, so those are multiplied by `SHRINK`.
+HUGE = 2.0**960
 
 
 def is_thin(n: int, m: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import Array, Host, library
 from .._core.entries import drawn
-from .._errors import warn_unconverged
+from .._errors import share_of, warn_unconverged
 from .._sinkhorn.options import Options
 
 # Where in its share of the mass each starting point is taken. No simple fraction is near it, so
@@ -78,5 +78,4 @@ def warn_if_restless(options: Options, move: Host, misplaced: Host) -> None:
             f"stopped while its points still moved by {np.max(move):.2g} of the clouds' radius. "
             f"Raise tol, or max_iter (now {options.max_iter})"
         )
-    share = f" in {np.sum(failed)} of {failed.size} problems" if failed.size > 1 else ""
-    warn_unconverged(f"With tol={options.tol:g}, the free barycenter{share} {found}.")
+    warn_unconverged(f"With tol={options.tol:g}, the free barycenter{share_of(failed)} {found}.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import Array, Host, library
 from .._core.coupling import COLUMNS, ROWS, Coupling, Status
-from .._errors import warn, warn_unconverged
+from .._errors import share_of, warn, warn_unconverged
 from .._kernels import opaque
 from .._sinkhorn.failure import LEAST_MASS
 from .._sinkhorn.options import Options
@@ -77,24 +77,20 @@ def _is_blurred(problem: Gromov, step: Coupling, eps: Array) -> Array:
     return lib.xp.abs(step.value() - step.value_linear()) < BLURRED * most * eps * problem.mass
 
 
-def _share_of(flags: Host) -> str:
-    return f" in {np.sum(flags)} of {flags.size} problems" if flags.size > 1 else ""
-
-
 def _warn_about_rho(ratio: Host, kept: Host, lost: Host) -> None:
     if (dwarfed := ratio > DWARFS).any():
         found = (
-            f"The default eps is {ratio[dwarfed].max():.2g} times rho{_share_of(dwarfed)}, so rho "
+            f"The default eps is {ratio[dwarfed].max():.2g} times rho{share_of(dwarfed)}, so rho "
             "has next to no effect on the plan."
         )
     elif (empty := kept < 1).any():
         found = (
-            f"rho is so far below the costs that next to no mass moves{_share_of(empty)}: "
+            f"rho is so far below the costs that next to no mass moves{share_of(empty)}: "
             f"{kept.min():.2g} of it."
         )
     elif (large := lost > LARGE_LOSS).any():
         found = (
-            f"The default eps is so large beside rho{_share_of(large)} that the entropy alone "
+            f"The default eps is so large beside rho{share_of(large)} that the entropy alone "
             f"takes away about {lost[large].max():.0%} of the mass. A smaller eps keeps more."
         )
     else:
@@ -109,7 +105,7 @@ def _warn_about_rho(ratio: Host, kept: Host, lost: Host) -> None:
 def _warn_if_blurred(blurred: Host) -> None:
     if blurred.any():
         warn(
-            f"At the default eps the plan is about the product of the weights{_share_of(blurred)}, "
+            f"At the default eps the plan is about the product of the weights{share_of(blurred)}, "
             "and matches nothing. That happens for the adjacency matrices of large graphs. Pass "
             "eps=0 or a smaller eps, or compare the lengths of shortest paths.",
             UserWarning,
@@ -137,5 +133,5 @@ def _warn_if_unconverged(
         advice = f"Raise eps, tol, or max_iter (now {options.max_iter}), or go on with init=."
     warn_unconverged(
         f"Gromov-Wasserstein stopped at error {worst:.2g} with tol={options.tol:g}"
-        f"{_share_of(~converged)}. {advice}"
+        f"{share_of(~converged)}. {advice}"
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import Array, library, replace, tree_map
+from .._arrays import Array, library, recast, replace, tree_map
 from .._arrays.tree import T
 from .._core.coupling import COLUMNS, ROWS, Coupling, Transposed
 from .._core.problem import Problem
@@ -23,7 +23,7 @@ from .._exact.coupling import ExactCoupling
 from .._kernels import opaque
 from .._sinkhorn.coupling import Converged
 from .energy import energy_of_entries
-from .problem import Gromov, Terms, inner, recast
+from .problem import Gromov, Terms, inner
 
 ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
 # An energy below this share of the squared costs keeps fewer than 8 digits as their difference.

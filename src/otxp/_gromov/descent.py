@@ -10,7 +10,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from .._arrays import Array, library, tree_map, ulp
+from .._arrays import Array, library, recast, tree_map, ulp
 from .._core.kernel import over
 from .._costs.cheapest import cheapest
 from .._sinkhorn.coupling import Converged
@@ -19,7 +19,7 @@ from .._sinkhorn.problem import Entropic
 from .._sinkhorn.progress import update_bar
 from .._sinkhorn.solve import solve
 from .energy import Energy
-from .problem import Gromov, Terms, pairing, recast
+from .problem import Gromov, Terms, pairing
 from .secants import Secant, Secants, combined, divergence, no_secants, propose, remember
 
 # A step is solved to this share of the outer error, or of 1. Looser solves blur the secants, and

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from .._arrays import Array, DType, Record, library, namespace, replace, tree_map
-from .._arrays.tree import T
+from .._arrays import Array, Record, library, namespace, replace
 from .._core.cost import Cost
 from .._core.coupling import COLUMNS, ROWS, Coupling
 from .._core.kernel import over
@@ -35,12 +34,6 @@ def inner(x: Array, y: Array) -> Array:
 def pairing(cost: Terms, plan: Terms) -> Array:
     dot = library(cost.rows).dot
     return inner(cost.core, plan.core) + dot(cost.rows, plan.rows) + dot(cost.columns, plan.columns)
-
-
-def recast(tree: T, old: DType, new: DType) -> T:
-    return tree_map(
-        lambda x: namespace(x).astype(x, new, copy=False) if x.dtype == old else x, tree
-    )
 
 
 def products(x: Array, y: Array, centre: Array) -> Array:

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .._arrays import Array, Shape, library, tree_map, ulp
+from .._arrays import Array, Shape, library, recast, tree_map, ulp
 from .._core.cost import Cost
 from .._core.coupling import Status
 from .._core.problem import Problem
@@ -19,7 +19,7 @@ from .advice import report_failure
 from .coupling import GromovCoupling
 from .descent import descend
 from .exact import Answer, Posing, descend_exactly, room_for
-from .problem import Gromov, Terms, recast
+from .problem import Gromov, Terms
 from .sentinels import Sentinels
 from .start import Start, independent
 from .units import Units

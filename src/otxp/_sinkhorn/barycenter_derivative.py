@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, Host, leaves, library, namespace, replace, tree_map, ulp
+from .._arrays import Array, Host, leaves, library, namespace, recast, replace, ulp
 from .._arrays.tree import T
 from .._core.kernel import Kernel, Weigh, over, reach
 from .._errors import warn_unconverged, without_derivative
@@ -94,9 +94,7 @@ def _rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], 
 
 
 def _in_widest(tree: T, like: Array) -> T:
-    lib = library(like)
-    wide = lib.floats(like)[1]
-    return tree_map(lambda x: lib.xp.astype(x, wide) if x.dtype == like.dtype else x, tree)
+    return recast(tree, like.dtype, library(like).floats(like)[1])
 
 
 def _widened(problem: Barycentric) -> Barycentric:

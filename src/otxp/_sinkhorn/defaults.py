@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from .._arrays import Array, Host, library, ulp
-from .._core.entries import at_quantiles
+from .._core.entries import at_even_quantiles, whole_rows
 from .._core.problem import Problem
 from .._core.statistics import deviation, largest_cost, mean_cost
 from .._costs.spread import typical_spread
@@ -77,11 +77,7 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
 def cost_to_a_neighbour(support: Problem, weights: Array) -> Array:
     """The mean, over a sample of cells, of how far the second cheapest cost is above the least."""
     lib = library(weights)
-    xp, rows = (
-        lib.xp,
-        at_quantiles(weights, (lib.arange(CELLS, weights, weights.dtype) + 0.5) / CELLS),
-    )
-    columns = xp.broadcast_to(lib.arange(weights.shape[-1], rows, rows.dtype), weights.shape)
-    costs = support.cost.submatrix(rows, columns)
+    xp, rows = lib.xp, at_even_quantiles(weights, CELLS)
+    costs = whole_rows(support.cost, rows)
     costs = costs - lib.least(costs)
     return lib.total(lib.least(xp.where(costs > 0, costs, math.inf))[..., 0]) / rows.shape[-1]

@@ -7,7 +7,15 @@ import numpy as np
 from .._arrays import Array, Host, library, ulp
 from .._core.extremes import row_maxima
 from .._core.problem import Problem
-from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, first_at, warn, warn_unconverged
+from .._errors import (
+    NO_PARTIAL_PLAN,
+    NO_PLAN,
+    InfeasibleError,
+    first_at,
+    share_of,
+    warn,
+    warn_unconverged,
+)
 from .options import Options
 
 # A relaxed plan is as good as empty if the costs leave less than this share of its mass.
@@ -28,12 +36,12 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
         )
-    dearest = row_maxima(problem.cost, b)
+    maxima = row_maxima(problem.cost, b)
     if problem.partial:
         lower, size = _earnings(problem, f, g)
-        limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, dearest))
+        limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, maxima))
         return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
-    limit = lib.dot(a, xp.where((a == 0) | (dearest == -xp.inf), 0.0, dearest))
+    limit = lib.dot(a, xp.where((a == 0) | (maxima == -xp.inf), 0.0, maxima))
     lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
     return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
 
@@ -66,7 +74,7 @@ def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:
 
 def warn_if_no_mass_moves(log_loss: Host) -> None:
     if (empty := log_loss > -math.log(LEAST_MASS)).any():
-        share = f" in {np.sum(empty)} of {empty.size} problems" if empty.size > 1 else ""
+        share = share_of(empty)
         warn(
             f"rho is so far below the costs that next to no mass moves{share}: less than "
             f"{LEAST_MASS:g} of it. rho is in the units of the cost. Raise it, or give eps and rho "
@@ -100,7 +108,7 @@ def warn_if_too_blurred(options: Options, moved: Host, lost_entropy: Host) -> No
 def warn_if_unconverged(options: Options, error: Host, converged: Host, n_iter: Host) -> None:
     if converged.all():
         return
-    share = f" in {np.sum(~converged)} of {converged.size} problems" if converged.size > 1 else ""
+    share = share_of(~converged)
     worst = np.max(error)
     if not worst > options.tol:
         advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."

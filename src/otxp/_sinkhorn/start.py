@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._arrays import Array, library, replace, ulp
 from .._core.cost import Cost
-from .._core.entries import at_quantiles
+from .._core.entries import at_even_quantiles
 from .._costs.coarse import Coarse
 from .._costs.grid import layout_of
 from .loop import COOLING
@@ -85,10 +85,7 @@ def warm_start(problem: Entropic, g: Array) -> Array:
 def first_eps(problem: Entropic, g: Array) -> Array:
     """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
     lib, eps = library(g), problem.eps
-    xp, rows = (
-        lib.xp,
-        at_quantiles(problem.a, (lib.arange(SAMPLED_ROWS, g, g.dtype) + 0.5) / SAMPLED_ROWS),
-    )
+    xp, rows = lib.xp, at_even_quantiles(problem.a, SAMPLED_ROWS)
     costs = problem.excess_costs(rows, g[..., None, :]) / eps[..., None]
     # A geometric mean for each row, of what the dtype can resolve. The least one counts, since
     # potentials that once grew to the size of an outlier's costs would keep their rounding.

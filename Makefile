@@ -21,8 +21,8 @@ soak: .venv/.dev
 # A quick part of the suite at the lowest versions. Each numba needs a cache of its own.
 lowest: .venv-lowest/.installed
 	NUMBA_CACHE_DIR=.venv-lowest/cache .venv-lowest/bin/python -m pytest -q -n 2 --dist loadfile \
-		tests/test_certify.py tests/sinkhorn/test_sinkhorn.py tests/costs/test_clouds.py \
-		tests/losses/test_wasserstein.py -k "numpy and float64 or lp_lies and jax and float32"
+		tests/exact/test_certify.py tests/sinkhorn/test_sinkhorn.py tests/costs/test_clouds.py \
+		tests/distances/test_wasserstein.py -k "numpy and float64 or lp_lies and jax and float32"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from otxp._api.reading import at_its_cheapest
-from otxp._costs.lattice.cost import Lattice
+from otxp._costs.lattice import Lattice
 from otxp._costs.streamed import Quadratic
 
 

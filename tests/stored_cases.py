@@ -1,11 +1,11 @@
 """One object of each kind that can be stored, and all that can be read from it.
 
 Run as a script, this writes them into the folder that it is given, with what the running version of
-otxp reads from them. Names after the folder choose some of them. The files in tests/stored stand
+otxp reads from them. Names after the folder choose some of them. The files in tests/storage stand
 for users' files, so never write them again. Commit 6798306 wrote format1, commit 43aaf28 wrote
 format2-43aaf28, and commits between those two wrote format2.
 
-    PYTHONPATH=src:tests python -m stored_cases tests/stored/format3
+    PYTHONPATH=src:tests python -m stored_cases tests/storage/format3
 """
 
 import functools

@@ -73,6 +73,18 @@ def expected(feature, batch):
 @pytest.mark.parametrize("batch", [(), (2,)], ids=["alone", "batched"])
 @pytest.mark.parametrize("kind", COSTS)
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.long_compile(
+    "balanced-dense-batched",
+    "balanced-streamed-batched",
+    "unbalanced-dense-batched",
+    "iters-dense-batched",
+    "iters-streamed-batched",
+    "exact-dense-batched",
+    "exact-streamed-batched",
+    "divergence-streamed-batched",
+    "barycenter-dense-batched",
+    "barycenter-streamed-batched",
+)
 def test_feature_on_cost(xp64, feature, kind, batch):
     if xp64.library == "jax" and not batch and kind != "dense":
         pytest.skip("JAX compiles for seconds, and a batch takes the same code")

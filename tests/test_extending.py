@@ -5,11 +5,11 @@ import pytest
 import reference
 
 import otxp
-from otxp._arrays import Array, library, namespace, replace
+from otxp._backend import Array, library, namespace, replace
+from otxp._compiled import catalogue, dispatch  # noqa: F401
 from otxp._costs.computed import Computed, Tiles
-from otxp._input.checks import spread
-from otxp._input.form import Form, Outline
-from otxp._kernels import catalogue, dispatch  # noqa: F401
+from otxp._validate.checks import spread
+from otxp._validate.costs import Form, Outline
 
 
 class Chord(Computed):
@@ -79,6 +79,7 @@ def check(xp, name):
 
 
 @pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.long_compile("balanced", "emd")
 def test_a_new_cost_works_with_batches_and_gradients(xp64, name):
     check(xp64, name)
 

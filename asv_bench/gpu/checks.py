@@ -20,14 +20,14 @@ SHOWN = 40
 CASES = {"numpy": 600, "torch": 900, "jit": 12}
 # JAX compiles for seconds in each test, so it gets only these files.
 JAX_TESTS = [
-    "arrays/test_jax",
+    "backend/test_jax",
     "costs/test_clouds",
     "costs/test_grid",
     "sinkhorn/test_derivatives",
     "sinkhorn/test_sinkhorn",
-    "losses/test_divergence",
-    "sorting/test_operators",
-    "test_certify",
+    "distances/test_divergence",
+    "ranking/test_operators",
+    "exact/test_certify",
 ]
 
 
@@ -66,7 +66,7 @@ def _child(title, arguments, folder, limit):
 def suite(library, jobs, limit, tiny):
     """The tests of one library that run on a GPU. If ``tiny``, one of each library on the CPU."""
     if tiny:
-        chosen = ["tests/test_certify.py", "-k", "lp_lies and numpy:none-float64"]
+        chosen = ["tests/exact/test_certify.py", "-k", "lp_lies and numpy:none-float64"]
     else:
         chosen = ["-m", "gpu and not slow", "-k", library, "-n", str(jobs), "--dist", "worksteal"]
         chosen += [f"tests/{name}.py" for name in JAX_TESTS] * (library == "jax")

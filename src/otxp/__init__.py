@@ -1,21 +1,21 @@
 """Optimal transport on NumPy, CuPy, torch and JAX arrays."""
 
-from ._api.assign import assign
-from ._api.barycenter import barycenter
-from ._api.certify import Certificate, certify
-from ._api.cloud import PointCloud
+from ._api.barycenters import barycenter, free_barycenter
+from ._api.costs import Grid, PointCloud, Sparse
+from ._api.distances import (
+    GaussianTransport,
+    gaussian_transport,
+    pad,
+    pairwise_wasserstein_distance,
+    sliced_wasserstein_distance,
+    wasserstein_distance,
+)
 from ._api.divergence import Divergence, debiased_sinkhorn, sinkhorn_divergence
-from ._api.emd import emd
-from ._api.free import free_barycenter
-from ._api.gaussian import GaussianTransport, gaussian_transport
-from ._api.grid import Grid
+from ._api.exact import Certificate, assign, certify, emd
 from ._api.gromov import gromov_wasserstein
-from ._api.ragged import pad, pairwise_wasserstein_distance
+from ._api.ranking import soft_permutation, soft_quantile, soft_rank, soft_sort, soft_topk_mask
 from ._api.sinkhorn import sinkhorn
 from ._api.solution import Solution
-from ._api.sorting import soft_permutation, soft_quantile, soft_rank, soft_sort, soft_topk_mask
-from ._api.sparse import Sparse
-from ._api.wasserstein import sliced_wasserstein_distance, wasserstein_distance
 from ._errors import ConvergenceWarning, InfeasibleError
 from ._storage.format1 import supply_old_names as _supply_old_names
 

@@ -10,11 +10,11 @@ from typing import NoReturn, TypeAlias
 
 import numpy as np
 
-from ._arrays import Array, Host, Shape, library
-from ._arrays.host import unused_memory
+from ._backend import Array, Host, Shape, library
+from ._backend.host import unused_memory
 
 # Which problems of a batch (..., 1) have passed a check. It is True where all are known to.
-Sound: TypeAlias = Array | bool
+Valid: TypeAlias = Array | bool
 
 # The cost, a kernel or a plan, and the scratch beside them.
 MATRICES_NEEDED = 2.5
@@ -54,10 +54,10 @@ def _is_ours(frame: FrameType) -> bool:
     return bool(frame.f_globals.get("__name__", "").partition(".")[0] == __package__)
 
 
-def require(fine: Array, explain: Callable[..., str], *arrays: Array) -> Sound:
+def require(fine: Array, explain: Callable[..., str], *arrays: Array) -> Valid:
     """Raise ``ValueError(explain(fine, *arrays))``, given in NumPy, unless all is ``fine``.
 
-    While tracing nothing can be raised, so the caller must pass the result on to `spoilt`.
+    While tracing nothing can be raised, so the caller must pass the result on to `nan_unless`.
     """
     lib = library(fine)
 
@@ -70,12 +70,12 @@ def require(fine: Array, explain: Callable[..., str], *arrays: Array) -> Sound:
     return lib.xp.all(fine, axis=-1, keepdims=True)
 
 
-def spoilt(x: Array, sound: Sound) -> Array:
-    """``x``, with NaN for its value and its derivative in the problems that are not sound."""
-    if isinstance(sound, bool):
+def nan_unless(x: Array, valid: Valid) -> Array:
+    """``x``, with NaN for its value and its derivative in the problems that are not valid."""
+    if isinstance(valid, bool):
         return x
     xp = library(x).xp
-    return x * xp.where(sound, 1.0, xp.full_like(sound, math.nan, dtype=x.dtype))
+    return x * xp.where(valid, 1.0, xp.full_like(valid, math.nan, dtype=x.dtype))
 
 
 def share_of(flags: Host) -> str:

@@ -16,11 +16,11 @@ try:
 except ImportError as error:
     raise ImportError("otxp.plot needs matplotlib. Install otxp with its 'plot' extra.") from error
 
+from ._api.ranking import soft_rank, soft_sort
 from ._api.solution import Solution
-from ._api.sorting import soft_rank, soft_sort
-from ._arrays import ArrayLike, Host, library
+from ._backend import ArrayLike, Host, library
 from ._errors import first_at
-from ._input.convert import convert
+from ._validate.arrays import convert
 
 __all__ = ["cost", "matching", "piles", "plan", "ranks", "sorted_values"]
 

@@ -10,7 +10,7 @@ from reference import P_STAR, entropic, histogram, marginal_error, objective
 from scipy.spatial.distance import cdist
 
 import otxp
-from otxp._arrays import library
+from otxp._backend import library
 from otxp._costs.cloud import is_better_streamed
 
 
@@ -43,6 +43,7 @@ def test_metrics(metric, d, stream):
 
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize(("metric", "d"), [("sqeuclidean", 2), ("euclidean", 6)])
+@pytest.mark.long_compile("sqeuclidean-2")
 def test_streamed_fields(xp, metric, d):
     x, y, a, b = clouds(1, d)
     cost = cdist(x, y, metric)

@@ -4,7 +4,8 @@ from reference import entropic, objective
 from scipy.spatial.distance import cdist
 
 import otxp
-from otxp._costs import grid, separable
+from otxp._costs import grid
+from otxp._costs import grid as separable
 
 
 def images(seed, *shape):
@@ -33,6 +34,7 @@ def test_fields_use_the_shape_of_the_grid(xp):
     xp.close(solution.apply_transpose(v[..., 0]), (v[..., 0].ravel() @ plan).reshape(7, 5))
 
 
+@pytest.mark.long_compile
 def test_the_error_allows_for_passes_that_round_otherwise_than_the_plan(xp):
     axes, _, a, b = images(0, 7, 5)
     solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=0.003, tol=1e-5, warn=False)
@@ -64,6 +66,7 @@ def test_against_the_matrix(shape, cached, dtype, monkeypatch):
     assert resumed.n_iter == 1
 
 
+@pytest.mark.long_compile
 def test_derivatives_for_empty_cells_and_axes(ad64):
     axes, _, a, b = images(2, 4, 3)
 
@@ -80,6 +83,7 @@ def test_derivatives_for_empty_cells_and_axes(ad64):
 
 
 @pytest.mark.parametrize("rho", [None, 0.5])
+@pytest.mark.long_compile
 def test_a_start_from_a_coarser_grid_changes_nothing(xp, rho, monkeypatch):
     if rho and xp.library == "jax":
         pytest.skip("One compilation is enough.")
@@ -108,6 +112,7 @@ def test_a_coarser_grid_saves_passes(order, monkeypatch):
     assert pooled.value == pytest.approx(plain.value, rel=1e-4)
 
 
+@pytest.mark.long_compile
 def test_traced_axes_and_eps_choose_safe_blocks(on_jax):
     import jax
 

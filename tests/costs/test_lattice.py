@@ -11,8 +11,9 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 import otxp
-from otxp._costs.lattice import layout, windows
-from otxp._costs.lattice.cost import Lattice
+from otxp._costs import lattice_sums as layout
+from otxp._costs import lattice_sums as windows
+from otxp._costs.lattice import Lattice
 from otxp._costs.streamed import Quadratic
 
 
@@ -171,6 +172,7 @@ READ = {
 
 
 @pytest.mark.parametrize("member", READ)
+@pytest.mark.long_compile
 def test_gradients(preferred, monkeypatch, ad64, member):
     if ad64.library == "jax" and member != "value":
         pytest.skip("JAX takes those of the streamed cost")
@@ -347,8 +349,8 @@ def test_the_lonely_points_of_a_heavy_tail_are_streamed():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_certificates_by_tree_and_box(preferred, monkeypatch, dtype):
     monkeypatch.setenv("OTXP_KERNELS", "all")
-    monkeypatch.setattr("otxp._kernels.streamed.FEWEST_TO_SEARCH", 1)
-    monkeypatch.setattr("otxp._kernels.streamed._minima", None)
+    monkeypatch.setattr("otxp._compiled.streamed.FEWEST_TO_SEARCH", 1)
+    monkeypatch.setattr("otxp._compiled.streamed._minima", None)
     monkeypatch.setattr("otxp._costs.streamed.MANY_PAIRS", 1)
     x, y, a, b = problem(n=70, m=90)
     b[:5] = 0

@@ -51,6 +51,7 @@ def band(n, width, seed=0):
 @pytest.mark.parametrize(
     "options", [{}, {"rho": (0.5, 2.0)}, {"iters": 3}], ids=["balanced", "rho", "iters"]
 )
+@pytest.mark.long_compile
 def test_sinkhorn_on_a_batch_of_values(xp, options):
     values = np.stack([VALUES, VALUES**2])
     cost = otxp.Sparse(xp(ROWS, "int32"), xp(COLUMNS, "int32"), xp(values), (5, 7))
@@ -65,6 +66,7 @@ def test_sinkhorn_on_a_batch_of_values(xp, options):
 
 
 @pytest.mark.parametrize("method", ["simplex", "lp"])
+@pytest.mark.long_compile
 def test_emd_on_pairs_and_its_certificate(xp, method):
     solution = otxp.emd(on_pattern(xp(VALUES)), A, B, method=method)
     value = reference.exact_value(dense(VALUES, 1e3), A, B)
@@ -85,6 +87,7 @@ def test_an_entropic_certificate_is_finite_only_if_no_pair_is_missing():
 
 
 @pytest.mark.parametrize("flipped", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.long_compile
 def test_heaviest_entries_rows_and_samples(xp, flipped):
     solution = otxp.sinkhorn(on_pattern(xp(VALUES)), A, B, eps=EPS)
     plan = reference.entropic(dense(VALUES), A, B, EPS)[0]
@@ -99,6 +102,7 @@ def test_heaviest_entries_rows_and_samples(xp, flipped):
     assert np.all(np.abs(counts - 20_000 * plan) <= 5 * np.sqrt(20_000 * plan))
 
 
+@pytest.mark.long_compile
 def test_a_part_of_the_mass(xp):
     solution = otxp.emd(on_pattern(xp(VALUES)), A, B, mass=0.6)
     sums = np.vstack([np.arange(5)[:, None] == ROWS, np.arange(7)[:, None] == COLUMNS])
@@ -127,6 +131,7 @@ def test_the_units_of_eps_are_those_of_the_stored_costs():
 
 
 @pytest.mark.parametrize("options", [{}, {"rho": (0.5, 2.0)}, {"iters": 3}], ids=str)
+@pytest.mark.long_compile
 def test_gradients_on_pairs(ad64, options):
     """Under `jit`, and with pairs that are traced too."""
     direction = np.random.default_rng(1).normal(size=len(VALUES) + 5)
@@ -170,7 +175,6 @@ def test_jit_takes_it_as_an_argument_and_spoils_bad_pairs(on_jax):
     assert np.isnan(values[1:]).all()
 
 
-@pytest.mark.slow
 def test_torch_maps_over_values(on_torch):
     import torch
 
@@ -260,6 +264,7 @@ def test_padding_may_hold_anything(solve):
     assert padded.project(np.arange(8.0))[5] == pytest.approx(3)  # Its only partner.
 
 
+@pytest.mark.long_compile
 def test_one_full_row_and_column_cost_no_digits_in_float32(xp):
     if not xp.single:
         pytest.skip("float64 needs no care")

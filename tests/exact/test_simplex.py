@@ -269,5 +269,5 @@ def test_threads_share_nothing():
 
 def test_compiles_where_no_cache_can_be_written():
     # Numba finds no place to cache a function that has no source file.
-    program = "from otxp._kernels.numba_ import jit\ndef two(): return 2\nassert jit()(two)() == 2"
+    program = "from otxp._compiled.numba_ import jit\ndef two(): return 2\nassert jit()(two)() == 2"
     subprocess.run([sys.executable, "-c", program], check=True)

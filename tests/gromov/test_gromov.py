@@ -459,7 +459,7 @@ def test_first_steps_in_float32_leave_no_trace(scale):
 @pytest.mark.parametrize("rho", [None, 3.0])
 def test_the_shortcuts_for_large_problems_on_a_small_batch(xp64, rho, monkeypatch, request):
     quick(xp64, request, slow=True)
-    monkeypatch.setattr("otxp._gromov.start.FEWEST_COARSE", 2)
+    monkeypatch.setattr("otxp._gromov.descent.FEWEST_COARSE", 2)
     monkeypatch.setattr("otxp._gromov.descent.NARROW_PAIRS", 1)
     monkeypatch.setattr("otxp._gromov.descent.FEW_PAIRS", 1)
     x, y, a, b = shapes(0, 18, 16)

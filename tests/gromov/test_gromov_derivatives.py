@@ -150,7 +150,7 @@ def test_vmap_in_torch(on_torch, eps):
     on_torch.close(gradients[0], on_torch.numpy(on_torch.grad(value, CX)[0]))
 
 
-@pytest.mark.slow
+@pytest.mark.long_compile
 @pytest.mark.parametrize("eps", [0.3, 0])
 def test_vmap_and_bad_values_under_jit(on_jax, eps):
     import jax

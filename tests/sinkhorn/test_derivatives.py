@@ -52,6 +52,7 @@ def test_torch_first_and_second_order(on_torch, name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long_compile("dense", "iters")
 def test_jax_forward_and_reverse(on_jax, name):
     import jax
     from jax.test_util import check_grads
@@ -61,6 +62,7 @@ def test_jax_forward_and_reverse(on_jax, name):
 
 
 @pytest.mark.parametrize("field", ["value", "value_linear"])
+@pytest.mark.long_compile("value")
 def test_jax_second_order(on_jax, field):
     import jax
 
@@ -196,6 +198,7 @@ def test_iterative_solve(ad):
 
 
 @pytest.mark.parametrize("n", [6, 140])
+@pytest.mark.long_compile
 def test_a_plan_that_is_nearly_a_permutation(ad, n):
     cost = 1 - np.eye(n) + 0.1 * np.random.default_rng(3).random((n, n))
     gradient = ad.grad(lambda c: otxp.sinkhorn(c, eps=0.01).value_linear, cost)[0]

@@ -97,6 +97,7 @@ def test_shapes_are_checked_all_the_same():
         otxp.sinkhorn(np.ones((3, 2)), progress=True, check=False)
 
 
+@pytest.mark.long_compile
 def test_a_point_far_beyond_a_huge_rho_has_no_say(xp):
     cost, a, b = problem(0)
     cost[-1] = 1e17

@@ -23,6 +23,7 @@ def hard_problem():
 
 
 @pytest.mark.parametrize(("rho", "iters"), [(None, None), (0.5, None), (None, 3), (0.5, 3)])
+@pytest.mark.long_compile("None-None")
 def test_values_at_every_depth(xp, rho, iters):
     cost, a, b = hard_problem()
     expected = reference(cost, a, b, 0.3, rho or np.inf, iters)
@@ -75,6 +76,7 @@ def test_an_exact_plan_has_its_logarithm():
     assert otxp.emd(S).log_plan.tolist() == [[-np.log(2), -np.inf], [-np.inf, -np.log(2)]]
 
 
+@pytest.mark.long_compile
 def test_permutations_and_masks(xp):
     x, weights = np.array([0.9, 0.1, 0.5, 0.3, np.nan]), [1, 1, 1, 1, 0]
     options = {"weights": weights, "squash": None, "eps": 0.004, "log": True, "iters": 5}

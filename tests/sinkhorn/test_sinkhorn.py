@@ -62,6 +62,7 @@ def test_status_is_honest(xp):
 
 
 @pytest.mark.parametrize("shape", [(7, 5), (5, 7)])
+@pytest.mark.long_compile("shape0")
 def test_every_field(xp, shape):
     cost, a, b = problem(0, *shape)
     a, b, eps = 3 * a, 3 * b, 0.2

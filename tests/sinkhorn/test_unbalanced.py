@@ -9,6 +9,7 @@ INF = np.inf
 
 
 @pytest.mark.parametrize("rho", [(0.5, 0.5), (INF, 0.3), (2.0, INF)])
+@pytest.mark.long_compile
 def test_against_plain_iterations(xp, rho):
     cost, a, b = problem(0)
     a[1] = b[2] = 0

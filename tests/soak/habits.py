@@ -12,7 +12,7 @@ import array_api_compat
 import numpy as np
 
 import otxp
-from otxp._arrays import tree_map
+from otxp._backend import tree_map
 
 REUSE_EVERY, HALF_EVERY = 7, 11
 # The arrays that decide a call's dtype.

@@ -2,27 +2,25 @@
 
 from typing import cast
 
-from .._arrays import Array, ArrayLike, Result, library, public, replace
-from .._input.entropic import (
-    MAX_ITER,
-    admit_entropic,
-    admit_init,
-    admit_iters,
-    stopping,
-    within_each_side,
-)
-from .._input.form import Form
-from .._input.shared import Shared
-from .._input.support import Support
-from .._input.undecided import left_open
-from .._losses.divergence import Start, solves, value_of
-from .._sinkhorn.options import Focus
-from .._sinkhorn.problem import Entropic
+from .._backend import Array, ArrayLike, Result, library, public, replace
+from .._distances.divergence import Start, solves, value_of
+from .._sinkhorn.problem import Entropic, Focus
 from .._sinkhorn.solve import solve
 from .._sinkhorn.symmetric import solve_symmetric, solve_symmetric_plan
 from .._storage.format import Stored
+from .._validate.costs import Form, Shared
+from .._validate.entropic import (
+    MAX_ITER,
+    check_entropic,
+    check_init,
+    check_iters,
+    stopping,
+    within_each_side,
+)
+from .._validate.members import Support
+from .._validate.points import left_open
+from .costs import CostLike
 from .solution import Solution
-from .types import CostLike
 
 
 @public
@@ -67,9 +65,9 @@ def sinkhorn_divergence(
     4.0
     """
     form = _form_of(cost, iters)
-    standard, steps = form._is_standard, admit_iters(iters)
+    standard, steps = form._is_standard, check_iters(iters)
     # Differences between costs that rounding hides would change the plan, but not its value.
-    problems = _admit(form, a, b, eps, rho, warn=False, staged=False)
+    problems = _check(form, a, b, eps, rho, warn=False, staged=False)
     options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, [None] * 3, options, steps, even=even, within=within)
@@ -136,8 +134,8 @@ def debiased_sinkhorn(
     (3.61, True)
     """
     form = _form_of(cost, iters)
-    standard, steps = form._is_standard, admit_iters(iters)
-    problems = _admit(form, a, b, eps, rho, warn=warn, staged=steps is None)
+    standard, steps = form._is_standard, check_iters(iters)
+    problems = _check(form, a, b, eps, rho, warn=warn, staged=steps is None)
     options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, _starts(init, problems), options, steps, even=even, within=within)
@@ -161,13 +159,13 @@ def _form_of(cost: object, iters: object) -> Form:
     return left_open(form) if iters is None else form
 
 
-def _admit(
+def _check(
     cost: Form, a: object, b: object, eps: object, rho: object, *, warn: bool, staged: bool
 ) -> list[Entropic]:
     """The problems across, within a and within b."""
     if isinstance(rho, tuple):
         raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
-    across = admit_entropic(cost, a, b, eps, rho, warn=warn, staged=staged)
+    across = check_entropic(cost, a, b, eps, rho, warn=warn, staged=staged)
     return [across, *within_each_side(cost, across)]
 
 
@@ -179,4 +177,4 @@ def _starts(init: object, problems: list[Entropic]) -> list[Start | None]:
             f"init is a {type(init).__name__}, but must be what debiased_sinkhorn returned."
         )
     pairs = zip((init.across, init.within_a, init.within_b), problems, strict=True)
-    return [admit_init(old._start(), problem) for old, problem in pairs]
+    return [check_init(old._start(), problem) for old, problem in pairs]

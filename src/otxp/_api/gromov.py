@@ -3,21 +3,20 @@
 import math
 from typing import Literal
 
-from .._arrays import Array, ArrayLike, library, public
-from .._core.kernel import over
+from .._backend import Array, ArrayLike, library, public
+from .._compiled import run_detached
+from .._core.cost import over
 from .._exact.host import rounding_of
-from .._gromov.advice import report_useless_plan
 from .._gromov.coupling import GromovCoupling
+from .._gromov.descent import Start, from_samples
 from .._gromov.problem import Gromov, Terms
-from .._gromov.run import run_entropic, run_exact
-from .._gromov.start import Start, from_samples
-from .._input.entropic import stopping
-from .._input.points import Points
-from .._input.spaces import Spaces, admit_gromov, admit_plan, beside
-from .._input.support import Side, Support
-from .._kernels import opaque
-from .._sinkhorn.options import Focus
-from .cloud import PointCloud
+from .._gromov.run import report_useless_plan, run_entropic, run_exact
+from .._sinkhorn.problem import Focus
+from .._validate.entropic import stopping
+from .._validate.gromov import Spaces, beside, check_gromov, check_plan
+from .._validate.members import Side, Support
+from .._validate.points import Points
+from .costs import PointCloud
 from .solution import Solution
 
 MAX_STEPS = 1000
@@ -99,7 +98,7 @@ def gromov_wasserstein(
     array([1, 3, 2, 0])
     """
     spaces = Spaces.of(cx, cy, cost)
-    problem, regularisation, units, sentinels, ulps = admit_gromov(
+    problem, regularisation, units, sentinels, ulps = check_gromov(
         spaces, a, b, eps, alpha, rho, relative
     )
     options = stopping(units.typical, tol, max_iter, warn, progress, Focus.MASS)
@@ -108,7 +107,7 @@ def gromov_wasserstein(
     if regularisation is None:
         solved = run_exact(problem, units, sentinels, start, options, rounding_of(ulps))
     else:
-        start = start or opaque(from_samples, fixed, regularisation)
+        start = start or run_detached(from_samples, fixed, regularisation)
         solved = run_entropic(problem, regularisation, units, sentinels, start, options)
         if warn:
             default = eps is None and relative is None
@@ -126,8 +125,10 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
         init = library(init.error).constant(init)
     lib, n, m = library(problem.alpha), *problem.shape
     if not isinstance(init, Solution) or not problem.streamed:
-        plan = admit_plan(problem, init.plan if isinstance(init, Solution) else init)
-        start = Start.at(opaque(Gromov.moments_of_matrix, problem, plan), plan if whole else None)
+        plan = check_plan(problem, init.plan if isinstance(init, Solution) else init)
+        start = Start.at(
+            run_detached(Gromov.moments_of_matrix, problem, plan), plan if whole else None
+        )
     else:
         # As in a plan, the mass at zero weights is dropped. A basis ends in a column of ones.
         a, b = (

@@ -1,32 +1,163 @@
 """The members of a `Solution`: each admits its arguments, asks the coupling, shapes the result."""
 
+import enum
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._arrays import Array, Host, library, tree_map
+from .._backend import Array, Host, library, replace, tree_map, ulp
+from .._compiled import run_detached
+from .._core.checksum import checksums, is_copied
 from .._core.cost import Cost
-from .._core.coupling import COLUMNS, ROWS, Coupling
-from .._core.entries import by_parts
-from .._core.extremes import entry_error
+from .._core.entries import by_parts, whole_rows
 from .._core.marginal import Fixed
-from .._costs.cheapest import SHARE_OF_TOL, cheapest
+from .._core.problem import COLUMNS, ROWS, Coupling
+from .._core.statistics import entry_error
+from .._costs.cloud import SHARE_OF_TOL, cheapest
+from .._costs.dense import Dense
 from .._costs.grid import layout_of
-from .._costs.lattice.cost import Lattice
-from .._costs.sharded import gathered, held_shape, presented
+from .._costs.lattice import Lattice
+from .._costs.metrics import some_rows
+from .._costs.sharded import Sharded, gathered, held_shape, presented
 from .._costs.streamed import Streamed
-from .._errors import first_at, require, require_memory, spoilt, warn
+from .._errors import first_at, nan_unless, require, require_memory, warn
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
-from .._input.chance import admit_uniforms
-from .._input.checks import broadcast_batches, count, spread, unflatten_cells
-from .._input.index import admit_rows
-from .._input.operand import admit_operand
-from .._input.support import Support
-from .._sinkhorn.coupling import Scaled, averages_from
+from .._sinkhorn.coupling import Converged, Scaled, averages_from
 from .._sinkhorn.problem import Entropic
-from .borrowed import Checksums, require_rows_unchanged
+from .._validate.checks import broadcast_batches, check_uniforms, count, spread, unflatten_cells
+from .._validate.members import Support, check_operand, check_rows
+from .._validate.points import Wrapped, usable
+
+# Refuse to read a solution whose cost the caller has changed since the solve.
+#
+# A solution copies its input, except for a large matrix and for what a user's metric refers to.
+
+# One for each of `_costs`, or None where that cannot change. It is () if none can.
+Checksums = tuple[Array | None, ...]
+
+MATRIX_CHANGED = (
+    "A cost matrix was changed in place after the solve. A Solution does not copy a large matrix, "
+    "and computes its members from it when they are read. Read them before you reuse the array, "
+    "or solve a copy of it."
+)
+METRIC_CHANGED = (
+    "The metric gives other costs than in the solve, so what it refers to was changed. A Solution "
+    "calls it for new points and, if it is streamed, for its other members. Read them before the "
+    "change, or give the metric its own copy of its parameters."
+)
+# Up to this share of a cost's rows, it is quicker to gather and check only those.
+FEW_ROWS = 1 / 8
+# A metric that sums in parallel may differ from call to call by this many roundings.
+ROUNDINGS = 16
+
+
+class Needs(enum.Enum):
+    """What a member is computed from."""
+
+    POTENTIALS = enum.auto()
+    OBJECTIVE = enum.auto()
+    PLAN = enum.auto()
+    COST = enum.auto()
+
+
+def _costs(coupling: Coupling) -> tuple[object, ...]:
+    """In an order that transposing reverses."""
+    if not isinstance(coupling, GromovCoupling):
+        return (coupling.as_solved.problem.cost,)
+    problem = coupling.gromov
+    cx, cy = (Dense(x.matrix) if x.basis is None else None for x in (problem.cx, problem.cy))
+    return cx, problem.cost, cy
+
+
+def _checksums(cost: object, batch: tuple[int, ...]) -> Array | None:
+    if isinstance(cost, Dense):
+        return None if is_copied(cost.stored.shape) else checksums(cost.stored)
+    if isinstance(cost, Sharded):  # All its processes must agree on whether it is large.
+        return None if is_copied((*batch, *cost.shape)) else checksums(cost.local)
+    if isinstance(cost, Streamed) and isinstance(cost.metric, Wrapped):
+        return checksums(run_detached(_sample, cost.transposed if cost.flipped else cost))
+    return None
+
+
+def _sample(cost: Streamed) -> Array:
+    """A change to a metric's parameters shows in a few costs. All of them would take a pass."""
+    return replace(cost, x=some_rows(cost.x), y=some_rows(cost.y)).formed()
+
+
+def checksums_of(coupling: Coupling, support: Support | None) -> Checksums:
+    """There are none if the library's arrays cannot change, or in a call that checks nothing."""
+    a = coupling.as_solved.problem.a
+    by_our_metric = support is not None and isinstance(support.metric, str)
+    if library(a).traces or not library(a).checks or by_our_metric:
+        return ()
+    sums = tuple([_checksums(cost, a.shape[:-1]) for cost in _costs(coupling)])
+    return sums if any(x is not None for x in sums) else ()
+
+
+def reads_cost(coupling: Coupling, needs: Needs) -> bool:
+    """Exact and Gromov-Wasserstein plans are stored apart from the caller's matrices."""
+    solved = coupling.as_solved
+    if not isinstance(solved, Scaled):
+        return needs in (Needs.OBJECTIVE, Needs.COST)
+    if isinstance(solved, Converged) and not library(solved.problem.a).is_tracked(solved):
+        return needs in (Needs.PLAN, Needs.COST) or solved.needs_repair()
+    return True
+
+
+def require_unchanged(coupling: Coupling, sums: Checksums) -> None:
+    a = coupling.as_solved.problem.a
+    lib = library(a)
+    for cost, then in zip(_costs(coupling), sums, strict=True):
+        if then is None or (now := _checksums(cost, a.shape[:-1])) is None:
+            continue
+        same = now == then
+        if isinstance(cost, Sharded):  # No process may go on alone, and wait for the others.
+            same = cost.team.least(lib.xp.astype(lib.xp.all(same)[None], a.dtype)) > 0
+        if not lib.known(same):
+            raise RuntimeError(METRIC_CHANGED if isinstance(cost, Streamed) else MATRIX_CHANGED)
+
+
+def require_same_metric(coupling: Coupling, support: Support) -> None:
+    """A formed cost calls the user's metric again only for new points. It must still fit it."""
+    problem, lib = coupling.problem, library(coupling.problem.a)
+    if lib.traces or not lib.checks or not callable(support.metric):
+        return
+    if not isinstance(problem.cost, Dense) or not isinstance(coupling.as_solved, Scaled):
+        return
+    xp, matrix, a, b = lib.xp, *lib.constant((problem.cost.matrix, problem.a, problem.b))
+    sides = support.x, support.y
+    if support.flipped:
+        sides, matrix, a, b = sides[::-1], matrix.mT, b, a
+    x, y = (
+        usable("points", lib.constant(side.points(weights)), weights, directions=False)[0]
+        for side, weights in zip(sides, (a, b), strict=True)
+    )
+    metric = Wrapped.beside(x, support.metric)
+
+    def fits(x: Array, then: Array, a: Array) -> bool:
+        now = lib.constant(metric.unmended(lib.snapshot(x), lib.snapshot(y)))
+        same = (now == then) | (xp.abs(now - then) < ROUNDINGS * ulp(x) * xp.abs(then))
+        return lib.known(same | (a == 0) | (b == 0)[..., None, :])
+
+    # A metric may round a few rows otherwise than the whole, so only the whole can prove a change.
+    whole = x, matrix, a[..., None]
+    if not (fits(*map(some_rows, whole)) or fits(*whole)):
+        raise RuntimeError(METRIC_CHANGED)
+
+
+def require_rows_unchanged(coupling: Coupling, sums: Checksums, index: Array) -> None:
+    """For some rows of the plan, in a time that follows their number where that is possible."""
+    if not sums or not reads_cost(coupling, Needs.PLAN):
+        return
+    cost, lib, then = coupling.problem.cost, library(index), sums[0]
+    few = index.shape[-1] <= FEW_ROWS * cost.shape[0] and not lib.is_tracked(coupling)
+    if then is None or not (few and isinstance(cost, Dense) and not cost.flipped):
+        require_unchanged(coupling, sums)
+    elif not lib.known(checksums(whole_rows(cost, index))[..., 0] == lib.take(then[..., 0], index)):
+        raise RuntimeError(MATRIX_CHANGED)
+
 
 T = TypeVar("T")
 
@@ -125,7 +256,7 @@ def number(coupling: Coupling, *, name: str) -> Array:
 def applied(coupling: Coupling, given: object, name: str, method: str, side: int) -> Array:
     problem = coupling.problem
     weights = problem.b if side == ROWS else problem.a
-    x, is_vector = admit_operand(
+    x, is_vector = check_operand(
         name, gathered(problem.cost, given), weights, layout_of(problem.cost)
     )
     return read(coupling, x, fn=_applied, is_vector=is_vector, method=method, side=side)
@@ -158,14 +289,14 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
             "this one is exact."
         )
     problem = cast(Entropic, at_its_cheapest(coupling).problem)
-    x, is_vector = admit_operand("v", given, problem.b, None)
+    x, is_vector = check_operand("v", given, problem.b, None)
     with library(x).recording():
-        cost, a, sound = support.cost_from(at, problem.b, problem.cost)
+        cost, a, valid = support.cost_from(at, problem.b, problem.cost)
         if isinstance(problem.cost, Lattice):
             b, eps = (spread(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps))
             cost = cheapest(cost, a, b, eps, problem.cost.error / SHARE_OF_TOL)
         broadcast_batches(v=x.shape[: -1 if is_vector else -2], at=a.shape[:-1])
-        return read(coupling, cost, spoilt(a, sound), x, fn=_projected_at, is_vector=is_vector)
+        return read(coupling, cost, nan_unless(a, valid), x, fn=_projected_at, is_vector=is_vector)
 
 
 def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vector: bool) -> Array:
@@ -175,7 +306,7 @@ def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vect
     # Like a row without weight, a point whose pairs are all forbidden gets zeros.
     beside = Entropic(cost, Fixed(0 * a, a, a[..., :1]), Fixed.of(b), eps)
     result = averages_from(beside, g, _as_matrix(x, b, is_vector))
-    result = result + 0 * a[..., None]  # NaN, where the new points are not sound.
+    result = result + 0 * a[..., None]  # NaN, where the new points are not valid.
     return result[..., 0] if is_vector else result
 
 
@@ -196,15 +327,15 @@ def _heaviest(coupling: Coupling, *, k: int) -> tuple[Array, Array]:
     return tree_map(lambda x: presented(coupling.problem.cost, x), coupling.heaviest(k, side=ROWS))
 
 
-def some_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
+def plan_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
     problem = coupling.problem
-    index, sound, single = admit_rows(gathered(problem.cost, given), problem.a)
+    index, valid, single = check_rows(gathered(problem.cost, given), problem.a)
     shape = index.shape[-1], problem.cost.shape[1]
     _require_room("Rows", coupling, shape, OF_ROWS, "Ask for fewer.")
     require_rows_unchanged(coupling, sums, index)
     _warn_if_rounded_otherwise(coupling)
     rows = read(coupling, index, fn=_lines)
-    rows = rows if isinstance(sound, bool) else spoilt(rows, sound[..., None])
+    rows = rows if isinstance(valid, bool) else nan_unless(rows, valid[..., None])
     return presented(problem.cost, rows[..., 0, :] if single else rows)
 
 
@@ -220,7 +351,7 @@ def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array
     shape = (*a.shape[:-1], size)
     require_memory(f"A sample of shape {shape}", shape, a, ARRAYS_PER_DRAW, "Lower size.")
     _warn_if_rounded_otherwise(coupling)
-    rows, columns = read(library(a).constant(coupling), admit_uniforms(size, rng, a), fn=_drawn)
+    rows, columns = read(library(a).constant(coupling), check_uniforms(size, rng, a), fn=_drawn)
 
     def explain(fine: Host) -> str:
         problem = list(first_at(~fine)[0][:-1])

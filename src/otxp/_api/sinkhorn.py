@@ -2,17 +2,17 @@
 
 from typing import Any, Literal, cast
 
-from .._arrays import ArrayLike, public
+from .._backend import ArrayLike, public
 from .._costs.sharded import gathered
-from .._input.entropic import MAX_ITER, admit_entropic, admit_init, admit_iters, stopping
-from .._input.problem import form_of
-from .._input.shards import Shards
-from .._input.support import Support
-from .._input.undecided import left_open
-from .._sinkhorn.options import Focus
+from .._sinkhorn.problem import Focus
 from .._sinkhorn.run import run
+from .._validate.costs import Shards
+from .._validate.entropic import MAX_ITER, check_entropic, check_init, check_iters, stopping
+from .._validate.members import Support
+from .._validate.points import left_open
+from .._validate.problem import form_of
+from .costs import CostLike
 from .solution import Solution
-from .types import CostLike
 
 
 @public
@@ -98,11 +98,11 @@ def sinkhorn(
     form = left_open(form) if iters is None else form  # eps and tol decide how a cloud is stored.
     if shards:
         a, b, eps, rho, mass = cast(Any, map(shards.team.gathered, (a, b, eps, rho, mass)))
-    problem = admit_entropic(
+    problem = check_entropic(
         form, a, b, eps, rho, mass=mass, relative=relative, warn=warn, staged=iters is None
     )
     options = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = gathered(problem.cost, init._start() if isinstance(init, Solution) else init)
-    start = None if potentials is None else admit_init(potentials, problem)
-    solved = run(problem, options, admit_iters(iters), start, even=(a is None, b is None))
+    start = None if potentials is None else check_init(potentials, problem)
+    solved = run(problem, options, check_iters(iters), start, even=(a is None, b is None))
     return Solution._of(*solved, Support.of(form, problem))

@@ -5,27 +5,27 @@ from typing import Self, cast
 
 import numpy as np
 
-from .._arrays import (
-    SIGHT,
+from .._backend import (
+    CHECK_MODE,
     Array,
     ArrayLike,
+    CheckMode,
     Host,
     Result,
-    Sight,
     enter,
     is_foreign,
     library,
     public,
 )
-from .._core.coupling import COLUMNS, ROWS, Coupling, Status
+from .._core.problem import COLUMNS, ROWS, Coupling, Status
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
-from .._input.support import Side, Support
 from .._storage import format1
 from .._storage.format import State, Stored, refuse_legacy_container
 from .._storage.solution import coupling_of, points_state, state_of, support_of
+from .._validate.members import Side, Support
 from . import reading
-from .borrowed import (
+from .reading import (
     Checksums,
     Needs,
     checksums_of,
@@ -60,13 +60,15 @@ class Solution(Stored):
         The regularisation that was used; 0 for `emd`.
     """
 
-    static = ("_sight", "_flipped")
+    static = ("_check_mode", "_flipped")
     _coupling: Coupling
     error: Result
     converged: Result
     n_iter: Result
     eps: Result
-    _sight: Sight = Sight.FULL  # That of the solve, which holds for what is read from it too.
+    _check_mode: CheckMode = (
+        CheckMode.FULL
+    )  # That of the solve, which holds for what is read from it too.
     _support: Support | None = None
     _flipped: bool = False  # Whether this is the `T` of what a solver returned.
     _checksums: Checksums = ()
@@ -75,14 +77,14 @@ class Solution(Stored):
     def _of(cls, coupling: Coupling, status: Status, support: Support | None = None) -> Self:
         if library(status.error).traces:
             coupling = coupling.in_form(cheapest=False)
-        fields = {"_coupling": coupling, "_sight": SIGHT.get(), "_support": support}
+        fields = {"_coupling": coupling, "_check_mode": CHECK_MODE.get(), "_support": support}
         fields |= {"_flipped": False, "_checksums": checksums_of(coupling, support)}
         return cls.assemble(fields | status._asdict())
 
     @property
     def T(self) -> Self:
         """The solution of the transposed problem, through which every member serves the columns."""
-        return cast(Self, enter(self._sight, _transposed, self))
+        return cast(Self, enter(self._check_mode, _transposed, self))
 
     @property
     def plan(self) -> Result:
@@ -126,13 +128,13 @@ class Solution(Stored):
                 "Solve again with them, at a tiny weight if they are not to change the plan."
             )
         support = self._points("at")
-        enter(self._sight, require_same_metric, self._coupling, support)
+        enter(self._check_mode, require_same_metric, self._coupling, support)
         return self._call(Needs.COST, reading.projected_at, support, v, at)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
         """Where the source points of a `PointCloud` go, or new points x: ``project(y, at=x)``."""
         y = self._points("transport").y
-        moved = self.project(enter(self._sight, _points, y, self.error), at=x)
+        moved = self.project(enter(self._check_mode, _points, y, self.error), at=x)
         return moved[..., 0] if y.flat else moved
 
     def top_k(self, k: int) -> tuple[Result, Result]:
@@ -154,7 +156,7 @@ class Solution(Stored):
 
     def rows(self, index: ArrayLike | slice) -> Result:
         """``plan[..., index, :]`` without forming P. Each problem may have an index of its own."""
-        rows = enter(self._sight, reading.some_rows, self._coupling, self._checksums, index)
+        rows = enter(self._check_mode, reading.plan_rows, self._coupling, self._checksums, index)
         return cast(Result, rows)
 
     def sample(self, size: int, rng: object = None) -> tuple[Result, Result]:
@@ -165,8 +167,10 @@ class Solution(Stored):
         default generator for tensors, and else fresh entropy. A plan without mass raises
         ValueError or, while JAX traces and with ``check=False``, gives -1.
         """
-        sight = min(self._sight, Sight.QUIET)  # A generator cannot be part of a graph.
-        rows, columns = self.replace(_sight=sight)._call(Needs.PLAN, reading.sampled, size, rng)
+        sight = min(self._check_mode, CheckMode.QUIET)  # A generator cannot be part of a graph.
+        rows, columns = self.replace(_check_mode=sight)._call(
+            Needs.PLAN, reading.sampled, size, rng
+        )
         return rows, columns
 
     def sparse_plan(self) -> tuple[Result, Result, Result]:
@@ -293,7 +297,7 @@ class Solution(Stored):
 
     def _require_cost(self) -> None:
         if self._checksums:
-            enter(self._sight, require_unchanged, self._coupling, self._checksums)
+            enter(self._check_mode, require_unchanged, self._coupling, self._checksums)
 
     def _start(self) -> tuple[Result, Result]:
         """f and g as constants. Unlike their derivatives, they outlast a change of the cost."""
@@ -309,7 +313,7 @@ class Solution(Stored):
     ) -> Result:
         if self._checksums and reads_cost(self._coupling, needs):
             self._require_cost()
-        return cast(Result, enter(self._sight, fn, self._coupling, *arguments, **options))
+        return cast(Result, enter(self._check_mode, fn, self._coupling, *arguments, **options))
 
     def _points(self, what: str) -> Support:
         if self._support is None and isinstance(self._coupling, GromovCoupling):

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from .._arrays import Array, Host, Shape, library
-from .._kernels import opaque, replaceable
+from .._backend import Array, Host, Shape, library
+from .._compiled import replaceable, run_detached
 
 # Up to this many entries, 2 MB in float64, a copy is as quick as the checksums.
 COPIED_UP_TO = 2**18
@@ -33,7 +33,7 @@ def checksums(matrix: Array) -> Array:
     It is a weighted sum of the entries' bits. Unlike a sum of floats, that sees a last digit beside
     a huge cost, takes NaN and inf like any number, and is the same in any order of summation.
     """
-    return opaque(_checksums, matrix)
+    return run_detached(_checksums, matrix)
 
 
 def _checksums(matrix: Array) -> Array:

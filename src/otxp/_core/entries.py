@@ -4,9 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
-from .._arrays import Array, leaves, library, namespace
-from .cost import Arrays, Cost
-from .kernel import gibbs, shortfall
+from .._backend import Array, leaves, library, namespace
+from .cost import Arrays, Cost, gibbs, shortfall
 
 # A large result is made in this many parts. The temporaries of one take up to 20 times its size,
 # and each part repeats the work on vectors.

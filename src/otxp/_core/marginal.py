@@ -1,16 +1,125 @@
-"""What one side of a plan is asked to sum to: its weights exactly, or only for a price.
+"""The marginal of partial transport: at most the weights, and of a given mass in all.
 
-Solvers find a plan of mass 1, and its mass is settled afterwards. So a marginal speaks of shares,
-which sum to 1, and a constant added to a potential changes nothing but its term of the dual.
+Its potential has a ceiling. Points below the ceiling are full, and those at it are free: they take
+whatever mass the full ones leave. So a side behaves like a `Fixed` one whose free points are merged
+into one, and each update finds out anew which those are.
 """
 
 import math
 from abc import abstractmethod
 from typing import NamedTuple, Self
 
-from .._arrays import Array, Record, library, replace, ulp
-from .kernel import Kernel, Weigh
-from .softmin import bounded, soft_minimum
+from .._backend import Array, Record, library, replace, ulp
+from .cost import Kernel, Weigh, absorption_threshold, bounded, log_of_positive, over, soft_minimum
+
+# Pour a mass of 1 into points that each hold at most ``room`` times their share.
+#
+# Points with a larger ``logs`` fill first. A point that is not full is called free.
+
+# Mass that full points leave over is put down to rounding up to this many ulps. Otherwise k of n
+# equal weights would leave a remainder for the next point, which may be an outlier.
+REMAINDER_ULPS = 4
+# What a running sum in float64 may add to that remainder, at any length.
+RUNNING_ERROR = 1e-11
+# The largest exponent in a running sum. A point so far above the last to fill is full.
+SPAN = 60.0
+
+
+class Filled(NamedTuple):
+    logs: Array  # Of each point's mass over its share.
+    level: Array  # What is added to the given logs at a free point.
+    free: Array  # Some point that has a share is free, if only just.
+
+
+class _Queue(NamedTuple):
+    """The points from the last to fill to the first, in the widest float."""
+
+    logs: Array
+    shares: Array
+    left: Array  # The mass that remains once all later entries are full.
+    reached: Array  # Whether that is more than a rounding remainder, and the point has a share.
+
+
+def _queue(logs: Array, shares: Array, room: Array) -> _Queue:
+    lib = library(logs)
+    xp, wide, remainder = lib.xp, lib.floats(logs)[1], REMAINDER_ULPS * ulp(logs)
+    remainder += min(logs.shape[-1] * lib.ulp(wide), RUNNING_ERROR)
+    logs, shares, room = lib.constant((logs, shares, room))
+    order = xp.argsort(logs, axis=-1, stable=False)
+    logs, shares, room = (
+        xp.astype(x, wide) for x in (lib.take(logs, order), lib.take(shares, order), room)
+    )
+    up_to = xp.cumulative_sum(shares, axis=-1)
+    after = xp.flip(xp.cumulative_sum(xp.flip(shares, axis=-1), axis=-1), axis=-1)
+    after = xp.concat([after[..., 1:], xp.zeros_like(after[..., :1])], axis=-1)
+    left = _left(room, up_to, after)
+    # A side without room to spare is filled to its lightest point.
+    return _Queue(logs, shares, left, (shares > 0) & ((left > remainder) | (room == 1)))
+
+
+def _left(room: Array, free: Array, full: Array) -> Array:
+    """The mass for the free points, from the shares of each kind, by whichever cancels less."""
+    return library(room).xp.where(room < 2, room * free - (room - 1), 1 - room * full)
+
+
+def left_for(free: Array, shares: Array, room: Array) -> Array:
+    lib = library(shares)
+    parts = (lib.total(lib.xp.where(kind, shares, 0.0)) for kind in (free, ~free))
+    return _left(room, *parts)
+
+
+def _last(queue: _Queue) -> Array:
+    lib = library(queue.logs)
+    return lib.least(lib.xp.where(queue.reached, queue.logs, math.inf))
+
+
+def last_filled(logs: Array, shares: Array, room: Array) -> Array:
+    """The ``logs`` of the last point to get mass if each is filled in turn. It is a constant."""
+    return library(logs).xp.astype(_last(_queue(logs, shares, room)), logs.dtype)
+
+
+def fill_in_turn(logs: Array, shares: Array, room: Array) -> tuple[Array, Array]:
+    """The masses if each point is filled in turn and ties share alike; and `last_filled`."""
+    lib, last = library(logs), last_filled(logs, shares, room)
+    xp = lib.xp
+    full, tied = logs > last, xp.where(logs == last, shares, 0.0)
+    rest = left_for(~full, shares, room) * (tied / lib.total(tied))
+    return xp.where(full, room * shares, rest), last
+
+
+def fill(logs: Array, shares: Array, room: Array) -> Filled:
+    """The masses shares x min(room, exp(logs + level)), for the level at which they sum to 1.
+
+    Taking the first k points for full and the others for free overstates the sum at any level. So
+    each k gives a lower bound on the level, and the right k attains it.
+    """
+    lib, queue = library(logs), _queue(logs, shares, room)
+    xp, last, top = lib.xp, _last(queue), lib.xp.log(room)
+    terms = queue.shares * xp.exp(lib.clip(queue.logs - last, -8 * SPAN, SPAN))
+    factors = xp.where(queue.reached, queue.left / xp.cumulative_sum(terms, axis=-1), 0.0)
+    level, last = (xp.astype(x, logs.dtype) for x in (xp.log(lib.largest(factors)), last))
+    level, logs = xp.minimum(level, lib.constant(top)), logs - last
+    free = lib.constant(logs) + level <= lib.constant(top)
+    if lib.may_differentiate((logs, shares, room)):
+        mass = lib.dot(shares, xp.where(free, xp.exp(xp.where(free, logs + level, 0.0)), 0.0))
+        left = left_for(free, shares, room)
+        level = level + xp.log((lib.constant(mass) + (left - lib.constant(left))) / mass)
+    return Filled(xp.where(free, logs + level, top), level - last, free)
+
+
+def pooled(values: Array, masses: Array, free: Array) -> Array:
+    """``values``, with their mean in place of those at the free points, which move as one."""
+    lib = library(values)
+    masses = lib.xp.where(free, masses, 0.0)
+    total = lib.total(masses)
+    mean = lib.dot(masses, lib.xp.where(masses > 0, values, 0.0))
+    return lib.xp.where(free, over(mean, total), values)
+
+
+# What one side of a plan is asked to sum to: its weights exactly, or only for a price.
+#
+# Solvers find a plan of mass 1, and its mass is settled afterwards. So a marginal speaks of shares,
+# which sum to 1, and a constant added to a potential changes nothing but its term of the dual.
 
 # A mass within this many roundings of 1 is taken for 1. Its log is multiplied by eps and by rho,
 # which may be 1e8 times the costs.
@@ -271,3 +380,166 @@ def cooled(side: Marginal, potential: Array, old: Array, new: Array) -> Array:
         return potential
     change = damping(side, new) / damping(side, old) - 1
     return potential + change * (potential - side.dual(potential))
+
+
+# No move within a kernel's reach fills or frees a point that is this many reaches from the ceiling.
+FAR = 10
+# A row this many reaches below its share is left out of a step, or its products would be subnormal.
+IDLE = 1.5
+
+
+class Bounded(Marginal):
+    moved: Array  # The mass of the plan.
+
+    @classmethod
+    def like(cls, side: Marginal, moved: Array) -> "Bounded":
+        return cls(side.weights, side.shares, side.mass, moved)
+
+    def on(self, weights: Array) -> Self:
+        """The same share of other weights is moved."""
+        side = super().on(weights)
+        return replace(side, moved=side.mass / self.room)
+
+    @property
+    def room(self) -> Array:
+        """The most that a point takes of a plan of mass 1, over its share. It is at least 1."""
+        lib, room = library(self.mass), self.mass / self.moved
+        spare = lib.constant(room) - 1
+        return room - lib.xp.where(spare <= UNIT_ROUNDINGS * ulp(room), spare, 0.0)
+
+    @property
+    def slack(self) -> float:
+        return 0.0
+
+    def ceiling(self, potential: Array) -> Array:
+        lib = library(potential)
+        return lib.largest(lib.xp.where(self.weights == 0, -math.inf, potential))
+
+    def below_ceiling(self, potential: Array) -> Array:
+        """The potential less its ceiling: what a unit more of each weight is worth."""
+        return library(potential).at_most(potential - self.ceiling(potential), 0.0)
+
+    def softened(self, eps: Array) -> Marginal:
+        return _Softened(self.weights, self.shares, self.mass, self.moved, eps)
+
+    def target_marginal(self, potential: Array) -> Array:
+        return fill_in_turn(-potential, self.shares, self.room)[0]
+
+    def dual(self, potential: Array) -> Array:
+        lib, last = library(potential), self.last(potential)
+        below = lib.xp.where((potential < last) & (self.shares > 0), potential - last, 0.0)
+        return last + self.room * lib.dot(self.shares, below)
+
+    def last(self, potential: Array) -> Array:
+        """The highest potential that gets mass if the lowest are filled first."""
+        return -last_filled(-potential, self.shares, self.room)
+
+    def filled(self, softmin: Array, eps: Array) -> tuple[Filled, Array]:
+        """The best masses for a soft minimum, and the ceiling of the potential that gives them."""
+        logs, last = self._logs(softmin, eps)
+        filled = fill(logs, self.shares, self.room)
+        return filled, last + eps * filled.level
+
+    def _logs(self, potential: Array, eps: Array) -> tuple[Array, Array]:
+        """How far each point is below the `last` one, in units of eps; and that potential."""
+        lib, last = library(potential), self.last(potential)
+        far = FAR * absorption_threshold(potential) * lib.constant(eps)
+        return lib.clip(last - potential, -far, far) / eps, last
+
+    def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
+        xp, (filled, ceiling) = library(softmin).xp, self.filled(softmin, eps)
+        return xp.where(filled.free, ceiling, softmin + eps * xp.log(self.room))
+
+    def as_rows(self, F: Array, eps: Array) -> "BoundedRows":
+        return BoundedRows(self.shares, self.room, self._logs(F, eps)[0])
+
+    def as_columns(self, g: Array, eps: Array) -> "BoundedColumns":
+        return BoundedColumns(self.shares, self.room, self._logs(g, eps)[0])
+
+
+class _Softened(Bounded):
+    eps: Array
+
+    def target_marginal(self, potential: Array) -> Array:
+        return self.shares * library(potential).xp.exp(self.filled(potential, self.eps)[0].logs)
+
+    def dual(self, potential: Array) -> Array:
+        lib, (filled, ceiling) = library(potential), self.filled(potential, self.eps)
+        xp = lib.xp
+        below = (potential - ceiling) + self.eps * xp.log(self.room)
+        below = xp.where(filled.free | (self.shares == 0), 0.0, below)
+        return ceiling + self.room * lib.dot(self.shares, below)
+
+
+class _BoundedUpdate(Update):
+    room: Array
+    depth: Array  # Of the kernel's potential below its ceiling, in units of eps.
+
+    def masses(self, filled: Filled) -> Array:
+        return self.shares * library(self.room).xp.exp(filled.logs)
+
+    def _gained(
+        self, masses: tuple[Array, Array], below: tuple[Array, Array], move: Array
+    ) -> Array:
+        """The change of <masses, below>, where ``below`` changes by ``move``."""
+        lib = library(move)
+        old, new = (m * lib.at_most(x, 0.0) for m, x in zip(masses, below, strict=True))
+        return lib.total(lib.xp.where((below[0] < 0) & (below[1] < 0), masses[0] * move, new - old))
+
+
+class BoundedRows(_BoundedUpdate):
+    def filled(self, log_s: Array) -> Filled:
+        return fill(self.depth + log_s, self.shares, self.room)
+
+    def _at(self, s: Array) -> Filled:
+        return self.filled(log_of_positive(s))
+
+    def target_marginal(self, z: Array) -> Array:
+        return self.masses(self.filled(-z))
+
+    def linearize(self, s: Array) -> Linearized:
+        filled = self._at(s)
+        return Linearized(self.masses(filled), filled.free)
+
+    def sweep(self, kernel: Kernel, v: Array) -> tuple[Array, Array]:
+        """In two passes, since no row's factor is known before all the row sums are."""
+        filled = self._at(s := kernel.rows(v))
+        rows = library(s).xp.where(
+            filled.logs < -IDLE * absorption_threshold(s), 0.0, self.masses(filled)
+        )
+        return s, kernel.columns(Weigh(rows)(s))
+
+    def gain_of_rows(self, s: Array, df: Array) -> Array:
+        lib = library(s)
+        xp = lib.xp
+        log_s = log_of_positive(s)
+        old, new, top = self.filled(log_s), self.filled(log_s - df), xp.log(self.room)
+        below = (
+            top - (self.depth + log_s + old.level),
+            top - (self.depth + (log_s - df) + new.level),
+        )
+        rise = new.level - old.level
+        gain = rise + self._gained((self.masses(old), self.masses(new)), below, df - rise)
+        # What the rounding of the levels may hide must not count against a step.
+        return gain + REMAINDER_ULPS * ulp(s) * (1 + xp.abs(old.level))
+
+
+class BoundedColumns(_BoundedUpdate):
+    def filled(self, z: Array, logs: Array) -> Filled:
+        """The best masses, if the columns have ``logs`` of their sums over their shares at z."""
+        return fill(logs + (self.depth - z), self.shares, self.room)
+
+    def column_targets(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Ceiling]:
+        xp = library(z).xp
+        filled = self.filled(z, xp.log((sums + floor) / (self.shares + floor)))
+        free = filled.free & (self.shares > 0)
+        # A side without room to spare has no ceiling but its highest potential.
+        held = free | (self.shares > 0) & (self.room > 1)
+        rise = xp.where(held, filled.level + (self.depth - z), math.inf)
+        return self.masses(filled), Ceiling(free, rise)
+
+    def gain_of_columns(self, targets: Array, z: Array, dz: Array) -> Array:
+        logs = self.depth - z, self.depth - (z + dz)
+        (old, first), (new, last) = (fill_in_turn(x, self.shares, self.room) for x in logs)
+        rise, below = first - last, (first - logs[0], last - logs[1])
+        return rise + self._gained((old, new), below, dz - rise)

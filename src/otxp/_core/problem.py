@@ -1,11 +1,14 @@
-"""A transport problem, as it leaves the door."""
+"""What a solver returns. `Solution` is written once over it."""
 
-from typing import Self
+from abc import abstractmethod
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from .._arrays import Array, Record, namespace, replace
-from .bounded import Bounded
-from .cost import Cost
-from .marginal import Fixed, Marginal, Relaxed
+from .._backend import Array, Record, library, namespace, replace
+from .cost import Cost, log_of_masses
+from .entries import WHOLE, by_parts, every_index
+from .marginal import Bounded, Fixed, Marginal, Relaxed
+
+# A transport problem, as it leaves the door.
 
 
 class Problem(Record):
@@ -76,3 +79,162 @@ class Problem(Record):
         usable = (self.a != 0) & (f != xp.inf)
         g = self.cost.transposed.minima(xp.where(usable, f, -xp.inf))
         return xp.where(self.a == 0, 0.0, f), xp.where(self.b == 0, 0.0, g)
+
+
+# The two sides of a plan.
+ROWS, COLUMNS = 0, 1
+
+
+class Status(NamedTuple):
+    """How a solve ended, in the shapes that users see."""
+
+    error: Array
+    converged: Array
+    n_iter: Array
+    eps: Array
+
+
+class Coupling(Record):
+    """A plan P for a problem. Each method is a differentiable formula."""
+
+    if TYPE_CHECKING:  # A subclass has it as a field or as a property.
+
+        @property
+        def problem(self) -> Problem: ...
+
+    @abstractmethod
+    def plan(self) -> Array: ...
+
+    def log_plan(self) -> Array:
+        n, m = self.problem.cost.shape
+        index = every_index(n, self.problem.a)
+
+        def some(span: slice) -> tuple[Array]:
+            rows = self.plan() if span == WHOLE else self.lines(index[..., span], side=ROWS)
+            return (log_of_masses(rows),)
+
+        return by_parts(some, index, m, self)[0]
+
+    @abstractmethod
+    def totals(self, x: Array, *, side: int) -> Array:
+        """P @ x at the rows, or P.T @ x at the columns, for a matrix x on the other side."""
+
+    @abstractmethod
+    def averages(self, x: Array, *, side: int) -> Array:
+        """`totals` over the marginal. At a point without mass, the limit as its mass vanishes."""
+
+    @abstractmethod
+    def marginal(self, *, side: int) -> Array: ...
+
+    @abstractmethod
+    def potential(self, *, side: int) -> Array: ...
+
+    @abstractmethod
+    def value(self) -> Array:
+        """The objective, (..., 1). Without an entropy it is the other two values as well."""
+
+    def value_linear(self) -> Array:
+        return self.value()
+
+    def value_entropy(self) -> Array:
+        return self.value()
+
+    def total_mass(self) -> Array:
+        rows = self.marginal(side=ROWS)
+        return library(rows).total(rows)
+
+    @abstractmethod
+    def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        """For each point of a side, its k heaviest partners and their masses, heaviest first."""
+
+    @abstractmethod
+    def lines(self, index: Array, *, side: int) -> Array:
+        """The rows of P, or of P.T, at an ``index`` (..., k)."""
+
+    @abstractmethod
+    def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
+        """Rows and columns with the odds P, from two uniform numbers for each pair."""
+
+    def in_form(self, *, cheapest: bool) -> "Coupling":
+        """With the cost in its cheapest form, or in the one that it has while a compiler traces.
+
+        A compiler's solutions keep the second, so that their structure does not follow their
+        values, and take the first whenever they are read.
+        """
+        return self
+
+    def without_repairs(self) -> "Coupling":
+        """With the potentials as the solver left them, which are good enough for a start."""
+        return self
+
+    @property
+    def transposed(self) -> "Coupling":
+        return Transposed(self)
+
+    @property
+    def as_solved(self) -> "Coupling":
+        """The solver's own result, for what does not depend on which side is which."""
+        return self
+
+
+class Transposed(Coupling):
+    """The plan of a problem, from a solve of the transposed one."""
+
+    inner: Coupling
+
+    @property
+    def problem(self) -> Problem:
+        return self.inner.problem.transposed
+
+    @property
+    def as_solved(self) -> Coupling:
+        return self.inner
+
+    @property
+    def transposed(self) -> Coupling:
+        return self.inner
+
+    def in_form(self, *, cheapest: bool) -> Coupling:
+        return Transposed(self.inner.in_form(cheapest=cheapest))
+
+    def without_repairs(self) -> Coupling:
+        return Transposed(self.inner.without_repairs())
+
+    def total_mass(self) -> Array:
+        return self.inner.total_mass()
+
+    def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        return self.inner.heaviest(k, side=1 - side)
+
+    def lines(self, index: Array, *, side: int) -> Array:
+        return self.inner.lines(index, side=1 - side)
+
+    def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
+        return self.inner.drawn(first, second)[::-1]
+
+    def plan(self) -> Array:
+        return self.inner.plan().mT
+
+    def log_plan(self) -> Array:
+        return self.inner.log_plan().mT
+
+    def totals(self, x: Array, *, side: int) -> Array:
+        return self.inner.totals(x, side=1 - side)
+
+    def averages(self, x: Array, *, side: int) -> Array:
+        return self.inner.averages(x, side=1 - side)
+
+    def marginal(self, *, side: int) -> Array:
+        return self.inner.marginal(side=1 - side)
+
+    def potential(self, *, side: int) -> Array:
+        return self.inner.potential(side=1 - side)
+
+    def value(self) -> Array:
+        return self.inner.value()
+
+    def value_linear(self) -> Array:
+        return self.inner.value_linear()
+
+    def value_entropy(self) -> Array:
+        return self.inner.value_entropy()

@@ -11,16 +11,13 @@ from typing import ClassVar, TypeAlias, cast
 
 import numpy as np
 
-from .._arrays import Array, Host, Record, library, replace
+from .._backend import Array, Host, Record, library, replace
 from .._core.cost import Cost
-from .cheapest import Undecided, cheapest, has_few_dimensions
+from .cloud import Undecided, cheapest, has_few_dimensions
 from .computed import count_pairs
-from .folded import Folded
-from .grid import supported_on
-from .lattice.frame import framed
-from .pooling import Pooling
-from .separable import Separable
-from .streamed import Quadratic
+from .grid import Pooling, Separable, supported_on
+from .lattice_sums import framed
+from .streamed import Folded, Quadratic
 
 # A coarse grid resembles the fine one to about this error.
 GRID_TOL = 1e-3

@@ -4,11 +4,32 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias, cast
 
-from .._arrays import Array, leaves, library
-from .._core.cost import Arrays, Cost
-from .._core.kernel import Kernel, Weigh, gram_of
-from .._kernels import replaceable
+from .._backend import Array, leaves, library
+from .._compiled import replaceable
+from .._core.cost import Arrays, Cost, Kernel, Weigh, gram_of, over
 from .dense import Dense, Matrix
+
+# The sizes by which a kernel that leaves out small terms judges several vectors at once.
+
+# Among several vectors, an entry counts as at least this share of its vector's typical one. Or the
+# rows far from all that a label marks would each need the columns there.
+FAINTEST = 1e-6
+
+
+def guides(v: Array) -> tuple[Array, Array]:
+    """The logs of |v| (..., k, m) less each vector's typical one, and those (..., k, 1).
+
+    An entry is raised where another of the vectors has a far larger one.
+    """
+    lib = library(v)
+    xp, logs = lib.xp, lib.xp.log(lib.xp.abs(v))
+    if v.shape[-2] == 1:
+        return logs, xp.zeros_like(logs[..., :1])
+    there = xp.isfinite(logs)
+    typical = over(lib.total(xp.where(there, logs, 0.0)), lib.total(xp.astype(there, v.dtype)))
+    others = lib.at_most(xp.max(logs - typical, axis=-2, keepdims=True), 0.0)
+    return xp.maximum(logs - typical, others + math.log(FAINTEST)), typical
+
 
 # What is made of a tile: a part to join along the rows, and a term to sum. Either may be None.
 Visit: TypeAlias = Callable[..., tuple[Array | None, Array | None]]

@@ -1,16 +1,30 @@
-"""A cost that is stored as a matrix. Its kernel is stored too, so a pass is one product."""
+"""Derivatives of a dense cost's kernel and plan, in a few passes where a tape would take dozens.
+
+None of the plan's rules reads its value, since users may write to that.
+"""
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
-from .._arrays import Array, library, namespace, replace
-from .._core.cost import Arrays, Cost
+from .._backend import Array, Local, Shortcut, library, namespace, replace
+from .._compiled import FEWEST_TO_COMPILE, replaceable, run_detached
+from .._core.cost import (
+    Arrays,
+    Cost,
+    Kernel,
+    Weigh,
+    gibbs,
+    gram_diagonal_of,
+    gram_of,
+    in_three_passes,
+    smallest_factor,
+    soft_minima,
+)
 from .._core.entries import pair_costs, row_range, whole_rows
-from .._core.extremes import entry_error
-from .._core.kernel import Kernel, Weigh, gibbs, gram_diagonal_of, gram_of, smallest_factor
-from .._core.softmin import in_three_passes, soft_minima
-from .._kernels import FEWEST_TO_COMPILE, opaque, replaceable
-from . import dense_rules as rules
+from .._core.statistics import entry_error
+
+# A cost that is stored as a matrix. Its kernel is stored too, so a pass is one product.
 
 # A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
 LONG_SUM = 4096
@@ -166,11 +180,9 @@ class Dense(Cost):
             return self.reread(eps).kernel(F, G, eps)
         if lib.is_tracked(self) and not lib.is_tracked((F, G, eps)):
             # A product for a derivative, where following the formula would take a dozen passes.
-            matrix = opaque(Dense.kernel, self, F, G, eps).matrix
+            matrix = run_detached(Dense.kernel, self, F, G, eps).matrix
             inputs: Arrays = self.matrix, F[..., None], G[..., None, :], eps[..., None]
-            return Matrix(
-                lib.with_derivative(rules.kernel_rule, matrix, inputs, lambda x: gibbs(*x))
-            )
+            return Matrix(lib.with_derivative(kernel_rule, matrix, inputs, lambda x: gibbs(*x)))
         return Matrix(self.map_rows(gibbs, (F[..., None],), (G[..., None, :], eps[..., None])))
 
     @replaceable(_entries, FEWEST_TO_COMPILE)
@@ -178,24 +190,22 @@ class Dense(Cost):
         lib = library(u)
         if not lib.is_tracked((self, F, G, eps, u, v)):
             return super().plan(F, G, eps, u, v)
-        kernel = opaque(Dense.kernel, self, F, G, eps)
-        plan = rules.scaled(kernel.matrix, *lib.constant((u, v)))
+        kernel = run_detached(Dense.kernel, self, F, G, eps)
+        plan = scaled(kernel.matrix, *lib.constant((u, v)))
         inputs = self, F, G, eps, u, v, kernel.matrix
-        return lib.with_derivative(rules.plan_rule, plan, inputs, rules.plan_formula, writable=True)
+        return lib.with_derivative(plan_rule, plan, inputs, plan_formula, writable=True)
 
     def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
         lib, inputs = library(F), (self, F, G, eps, log_u, log_v)
         if lib.traces:
-            return rules.log_plan_formula(inputs)
+            return log_plan_formula(inputs)
         cost, F, G, eps, log_u, log_v = lib.constant(inputs)
         logs = G[..., None, :] - cost.matrix
         logs += F[..., None]
         logs /= eps[..., None]
         logs += log_v[..., None, :]
         logs += log_u[..., None]
-        return lib.with_derivative(
-            rules.log_plan_rule, logs, inputs, rules.log_plan_formula, writable=True
-        )
+        return lib.with_derivative(log_plan_rule, logs, inputs, log_plan_formula, writable=True)
 
     def gradient(self, kernel: Matrix, left: Array, right: Array) -> Array:
         """The kernel times left.T @ right, entry by entry, laid out as `stored` is."""
@@ -239,3 +249,66 @@ def _(cost: Dense, g: Array, b: Array, eps: Array) -> Array:
     """The passes share no matrix, so that a compiler keeps only one at a time."""
     copies = cost.reread(g[..., :1]), cost, cost.reread(g[..., :1] / eps)
     return in_three_passes(copies, g, b, eps)
+
+
+# The arguments of `Dense.log_plan`; and those of `Dense.plan`, with its kernel.
+Logged: TypeAlias = tuple["Dense", Array, Array, Array, Array, Array]
+Planned: TypeAlias = tuple["Dense", Array, Array, Array, Array, Array, Array]
+
+
+def kernel_rule(kernel: Array, inputs: Arrays) -> Local[Arrays]:
+    factor = -1 / inputs[-1]
+
+    def backwards(cotangent: Array) -> tuple[Array]:
+        gradient = cotangent * kernel
+        gradient *= factor
+        return (gradient,)
+
+    return Local(lambda near: kernel * factor * near[0], Shortcut(inputs[:1], backwards))
+
+
+def scaled(matrix: Array, u: Array, v: Array) -> Array:
+    """diag(u) ``matrix`` diag(v), with one new array."""
+    result = matrix * v[..., None, :]
+    result *= u[..., None]
+    return result
+
+
+def for_plan(cost: "Dense", kernel: Array, eps: Array, u: Array, v: Array, x: Array) -> Arrays:
+    """From the cotangent x of the plan, the gradients for the stored cost, u and v."""
+    lib, terms = library(x), x * kernel
+    for_u, for_v = lib.matvec(terms, v), lib.vecmat(u, terms)
+    terms *= v[..., None, :]
+    terms *= (u / -eps)[..., None]
+    return terms.mT if cost.flipped else terms, for_u, for_v
+
+
+def for_log_plan(cost: "Dense", eps: Array, rows: Array, columns: Array, x: Array) -> Arrays:
+    """The same for the log, log u and log v. ``rows`` and ``columns`` flag those without mass."""
+    xp = namespace(x)
+    terms = xp.where((cost.matrix == math.inf) | (rows[..., None] | columns[..., None, :]), 0.0, x)
+    for_u, for_v = xp.sum(terms, axis=-1), xp.sum(terms, axis=-2)
+    terms *= -1 / eps[..., None]
+    return terms.mT if cost.flipped else terms, for_u, for_v
+
+
+def plan_formula(inputs: Planned) -> Array:
+    cost, F, G, eps, u, v, _ = inputs
+    return cost.kernel(F, G, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
+
+
+def plan_rule(_: Array, inputs: Planned) -> Local[Planned]:
+    cost, _, _, eps, u, v, kernel = inputs
+    shortcut = Shortcut((cost.stored, u, v), lambda x: for_plan(cost, kernel, eps, u, v, x))
+    return Local(plan_formula, shortcut)
+
+
+def log_plan_formula(inputs: Logged) -> Array:
+    return Cost.log_plan(*inputs)
+
+
+def log_plan_rule(_: Array, inputs: Logged) -> Local[Logged]:
+    cost, _, _, eps, log_u, log_v = inputs
+    empty = log_u == -math.inf, log_v == -math.inf
+    shortcut = Shortcut((cost.stored, log_u, log_v), lambda x: for_log_plan(cost, eps, *empty, x))
+    return Local(log_plan_formula, shortcut)

@@ -6,16 +6,14 @@ steps, and a sweep needs one all-reduce, of its row and column sums side by side
 
 from collections.abc import Callable
 
-from .._arrays import Array, Team, library, namespace, replace
-from .._core.cost import Arrays, Cost
+from .._backend import Array, Processes, library, namespace, replace
+from .._core.cost import Arrays, Cost, Kernel, Weigh, over, soft_minima, soft_minimum
 from .._core.entries import drawn_columns
-from .._core.kernel import Kernel, Weigh, over
-from .._core.softmin import soft_minima, soft_minimum
 from .computed import Computed
 from .dense import Dense, Matrix
 
 
-def _own(team: Team, common: Array, axis: int = -1) -> Array:
+def _own(team: Processes, common: Array, axis: int = -1) -> Array:
     """This process's part of the axis -1 or -2."""
     return team.taken(common)[(..., team.rows) + (slice(None),) * (-1 - axis)]
 
@@ -27,7 +25,7 @@ def _padded(own: Array, before: int, after: int) -> Array:
     return lib.xp.concat([first, own, last], axis=-2)
 
 
-def _in_place(team: Team, own: Array) -> Array:
+def _in_place(team: Processes, own: Array) -> Array:
     """This process's rows (..., k, l) among zeros, so that the sum over the team joins them."""
     return _padded(own, team.rows.start, team.n - team.rows.stop)
 
@@ -38,7 +36,7 @@ class Sharded(Computed):
     static = ("team", "flipped")
     keeps_kernel = True
     local: Array
-    team: Team
+    team: Processes
     flipped: bool = False
 
     @property
@@ -141,7 +139,7 @@ def presented(cost: Cost, x: Array, *, is_plan: bool = False) -> Array:
 class _ByRows(Kernel):
     static = ("team",)
     local: Matrix
-    team: Team
+    team: Processes
 
     def times(self, v: Array) -> Array:
         return self.team.sum(_in_place(self.team, self.local.times(self.team.taken(v))))

@@ -14,13 +14,12 @@ import functools
 import math
 from typing import NamedTuple
 
-from .._arrays import Array, library, ulp
-from .._core.cost import Cost
+from .._backend import Array, library, ulp
+from .._core.cost import Cost, over
 from .._core.entries import at_quantiles, drawn, drawn_columns, every_index, pair_costs
-from .._core.kernel import over
 from .._core.statistics import root_mean_square
 from .dense import Dense
-from .squares import LOW_DIMENSION
+from .metrics import LOW_DIMENSION
 from .streamed import Quadratic
 
 # A side with more points is represented by this many, which gives the result to a few percent.

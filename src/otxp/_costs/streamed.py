@@ -4,19 +4,27 @@ import math
 from collections.abc import Callable
 from typing import ClassVar, Self, cast
 
-from .._arrays import Array, Record, library, namespace, replace, ulp
-from .._core.cost import Cost
+from .._backend import Array, Record, library, namespace, replace, ulp
+from .._compiled import replaceable
+from .._core.cost import Arrays, Cost, Kernel, absorption_threshold, gibbs, over
 from .._core.entries import heaviest_columns, pair_costs, row_range, whole_rows
-from .._core.extremes import entry_error, magnitudes, may_forbid
-from .._core.kernel import gibbs, over, reach
-from .._core.statistics import bilinear, deviation, root_mean_square
-from .._kernels import replaceable
-from .computed import Both, Computed, Trees, Visit, count_pairs
-from .folded import Folded
-from .metrics import METRICS, Metric, euclidean
-from .squares import (
+from .._core.statistics import (
+    bilinear,
+    deviation,
+    entry_error,
+    magnitudes,
+    may_forbid,
+    root_mean_square,
+)
+from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs
+from .dense import Matrix
+from .metrics import (
     LOW_DIMENSION,
+    METRICS,
+    Metric,
+    euclidean,
     expansion_differentiates,
+    factors,
     from_factors,
     product_error,
     product_width,
@@ -25,6 +33,82 @@ from .squares import (
     squared_distance,
     with_factors,
 )
+
+# The squared Euclidean cost with a leaner tile, for the steps of a solve that are not its last.
+#
+# The exponent (F + G - |x - y|^2) / eps is one matrix product, once the squared lengths and the
+# potentials are two more columns of the points. A tile is then that product, a bound, and exp. But
+# the exponent has the rounding of |x|^2 / eps however near y is, so no plan is made of these
+# entries.
+
+
+class Folded(Computed):
+    x: Array
+    y: Array
+    centre: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.shape[-2], self.y.shape[-2]
+
+    @property
+    def transposed(self) -> "Folded":
+        return replace(self, x=self.y, y=self.x)
+
+    def submatrix(self, rows: Array, columns: Array) -> Array:
+        take = library(rows).xp.take_along_axis
+        x, y = take(self.x, rows[..., None], axis=-2), take(self.y, columns[..., None], axis=-2)
+        return sqeuclidean(x, y, self.centre)
+
+    def rounding(self) -> Array:
+        """About the most by which a cost is off."""
+        lib = library(self.x)
+        x, y = self.x - self.centre, self.y - self.centre
+        return ulp(x) * (lib.largest(lib.dot(x, x)[..., 0]) + lib.largest(lib.dot(y, y)[..., 0]))
+
+    def minima(self, g: Array) -> Array:
+        def visit(excess: Array) -> tuple[Array, None]:
+            return library(excess).largest(excess), None
+
+        zero = library(g).xp.zeros_like(self.x[..., 0])
+        return -_by_tiles(visit, self._factors(zero, g, zero[..., :1] + 1), (), ())[0][..., 0]
+
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        return _FoldedTiles(self, F, G, eps, self._factors(F, G, eps))
+
+    def _factors(self, F: Array, G: Array, eps: Array) -> tuple[Array, Array]:
+        """Two matrices whose product is the exponent."""
+        lib, (left, right) = library(G), factors(self.x, self.y, self.centre)
+        xp, scale = lib.xp, -1 / eps[..., None]
+        rows = xp.concat([left[..., :-2], left[..., -2:-1] - F[..., None], left[..., -1:]], axis=-1)
+        columns = xp.concat([right[..., :-1], right[..., -1:] - G[..., None]], axis=-1) * scale
+        # A library may pad a product with zeros, which an infinite potential would turn into NaN.
+        return rows, lib.at_least(columns, -xp.finfo(G.dtype).max / 4)
+
+
+class _FoldedTiles(Tiles):
+    factors: tuple[Array, Array]
+
+    def _scan(self, fn: Visit, rows: Arrays, shared: Trees) -> Both:
+        def visit(exponent: Array, *rest: object) -> tuple[Array | None, Array | None]:
+            return fn(
+                Matrix(library(exponent).bounded_exp(exponent, 4 * absorption_threshold(exponent))),
+                *rest,
+            )
+
+        return _by_tiles(visit, self.factors, rows, shared)
+
+
+def _by_tiles(fn: Visit, factors: tuple[Array, Array], rows: Arrays, shared: Trees) -> Both:
+    """`Computed.scan` over the product of the factors."""
+    (left, right), lib = factors, library(factors[0])
+
+    def visit(some: tuple[Array, Arrays], given: tuple[Array, Trees]) -> Both:
+        return fn(lib.matmul(some[0], given[0].mT), *some[1], *given[1])  # type: ignore[return-value]
+
+    width = product_width(right, right.shape[-1])
+    return lib.stream_rows(visit, (left, rows), (right, shared), width)
+
 
 # A folded cost stands in as long as its rounding is below this share of eps. From there, few steps
 # on the true one reach any tol.
@@ -269,7 +353,7 @@ def wide_kernel_at(
     xp, wide = namespace(F), library(F).floats(F)[1]
     x, y, centre, *rest = (xp.astype(p, wide) for p in (cost.x, cost.y, cost.centre, F, G, eps))
     entries = gibbs(costs(replace(cost, x=x, y=y, centre=centre)), *rest)
-    return xp.astype(library(F).at_most(entries, math.exp(4 * reach(F))), F.dtype)
+    return xp.astype(library(F).at_most(entries, math.exp(4 * absorption_threshold(F))), F.dtype)
 
 
 def _by_pairs(cost: Streamed, fn: Callable[..., Array], rows: Array, columns: Array) -> Array:

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from .._arrays import Array, Host, is_foreign, library
+from .._backend import Array, Host, is_foreign, library
+from .._compiled.threads import map_over_threads, stop_if_interrupted
 from .._errors import InfeasibleError, first_at
-from .._kernels.threads import map_over_threads, stop_if_interrupted
 
 # Pairs in one task of a thread: a few milliseconds.
 ASSIGNED_PER_TASK = 2**18
@@ -59,7 +59,7 @@ def _on_host(cost: Host, rows: Host, columns: Host, *, traced: bool) -> Host:
 def _solve(
     arrays: tuple[Host, Host, Host], limit: float, partners: Host, outcomes: Host, part: slice
 ) -> None:
-    from .._kernels.numba_ import plain
+    from .._compiled.numba_ import plain
     from .augmenting import COARSE, MATCHED
 
     if part.stop - part.start < len(outcomes):  # Flattening all would copy a broadcast.

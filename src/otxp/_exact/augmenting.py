@@ -6,8 +6,8 @@ time follows the short side, and the points of the long side that stay free cost
 
 import numpy as np
 
-from .._arrays import Host
-from .._kernels.numba_ import allocating_helper, helper, jit
+from .._backend import Host
+from .._compiled.numba_ import allocating_helper, helper, jit
 from .vertex import HUGE, SHRINK, Floats, Indices
 
 MATCHED, INFEASIBLE, FAULTY, COARSE, PAUSED = range(5)

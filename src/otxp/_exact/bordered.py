@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from .._arrays import Array, Host, library, replace
+from .._backend import Array, Host, library, replace
 from .._core.cost import Cost
 from .._core.entries import pair_costs, row_range
 from .._costs.computed import Computed
 from .._costs.dense import Dense
-from .._costs.pattern import Ends, take
-from .._costs.sparse import Listed
+from .._costs.sparse import Ends, Listed, take
 
 # A stored cost is copied up to this many pairs in each problem, and so many in all. Small problems
 # then share one compiled call.

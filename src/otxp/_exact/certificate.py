@@ -4,13 +4,11 @@ The cost to be bounded is that of the weights as they were given, with b scaled 
 of a. The stored b is a rounding of that, and no stored plan has exactly those marginals.
 """
 
-from .._arrays import Array, library, namespace, ulp
-from .._core.coupling import Coupling
+from .._backend import Array, library, namespace, ulp
+from .._core.cost import over
 from .._core.entries import pair_costs
-from .._core.extremes import entry_error, magnitudes
-from .._core.kernel import over
-from .._core.problem import Problem
-from .._core.statistics import bilinear
+from .._core.problem import Coupling, Problem
+from .._core.statistics import bilinear, entry_error, magnitudes
 from .._sinkhorn.coupling import Scaled
 from .coupling import ExactCoupling
 
@@ -151,7 +149,7 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     floor = -lib.largest(xp.where(a == 0, -xp.inf, -floor))
     upper = kept + floor * lib.total(a - rows) + excess * (mean - floor)
     size = xp.abs(kept) + xp.abs(floor) * (2 * mass + excess) + excess * xp.abs(mean)
-    # A plan that has overflowed or is mostly rounding bounds nothing. Unsound problems stay NaN.
+    # A plan that has overflowed or is mostly rounding bounds nothing. Invalid problems stay NaN.
     useless = (xp.isnan(upper) | (error > MOST_ERROR)) & ~xp.isnan(mass)
     return xp.where(useless, xp.inf, upper + 2 * error * size)
 

@@ -10,15 +10,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import Array, Host, library
-from .._core.cost import Cost
-from .._core.coupling import Coupling
+from .._backend import Array, Host, library
+from .._compiled import run_detached
+from .._core.cost import Cost, over
 from .._core.entries import drawn, heaviest_listed, listed_rows, pair_costs
-from .._core.extremes import partners
-from .._core.kernel import over
-from .._core.problem import Problem
+from .._core.problem import Coupling, Problem
+from .._core.statistics import partners
 from .._errors import first_at, require, without_derivative
-from .._kernels import opaque
 
 ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
 
@@ -83,8 +81,8 @@ class ExactCoupling(Coupling):
                 "equally many points of equal weight."
             )
 
-        sound = require(partners <= 1, explain, partners)
-        return columns if isinstance(sound, bool) else lib.xp.where(sound, columns, -1)
+        valid = require(partners <= 1, explain, partners)
+        return columns if isinstance(valid, bool) else lib.xp.where(valid, columns, -1)
 
     def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
         own, other = (self.columns, self.rows) if side else (self.rows, self.columns)
@@ -116,7 +114,7 @@ class ExactCoupling(Coupling):
         xp, means, idle = lib.xp, over(self.totals(x, side=side), masses), masses == 0
         if lib.known(~idle):
             return means
-        partners = opaque(_best_partners, lib.constant(self), side=side)
+        partners = run_detached(_best_partners, lib.constant(self), side=side)
         partners = xp.broadcast_to(partners, means.shape[:-1])[..., None]
         x = xp.broadcast_to(x, (*means.shape[:-2], *x.shape[-2:]))
         chosen = xp.take_along_axis(x, xp.where(partners < 0, 0, partners), axis=-2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._kernels.threads import stop_if_interrupted
+from .._compiled.threads import stop_if_interrupted
 from .vertex import Floats, Indices
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .._arrays import Array, Host, library, tree_map
+from .._backend import Array, Host, library, tree_map
+from .._compiled.threads import map_over_threads, usable_threads
 from .._core.cost import Arrays
 from .._core.entries import row_range
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._costs.sparse import Listed
 from .._errors import NO_PLAN, InfeasibleError
-from .._kernels.threads import map_over_threads, usable_threads
 from .listed import solve_listed
 from .spatial import is_spatial, solve_spatial
 from .start import guess_duals

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._arrays import Array, library, ulp
+from .._backend import Array, library, ulp
 from .._costs.metrics import magnitude
 from .vertex import REAL_SHARE_32, REAL_SHARE_64
 

@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from .._arrays import Host, tree_map
+from .._backend import Host, tree_map
 from .._core.problem import Problem
-from .._costs.pattern import Ends
-from .._costs.sparse import Listed
-from .._sinkhorn.options import Options
-from .._sinkhorn.problem import Entropic
+from .._costs.sparse import Ends, Listed
+from .._sinkhorn.problem import Entropic, Options
 from .._sinkhorn.solve import presolve
 from .start import FINEST_EPS
 from .vertex import Floats, Indices, Vertex

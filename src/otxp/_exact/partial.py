@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from .._arrays import Array, Host, library, ulp
+from .._backend import Array, Host, library, ulp
 from .._core.problem import Problem
 from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError, without_derivative
 from .bordered import bordered

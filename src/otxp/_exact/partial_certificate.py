@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-from .._arrays import Array, library, replace, ulp
-from .._core.cost import Cost
-from .._core.coupling import Coupling
+from .._backend import Array, library, replace, ulp
+from .._core.cost import Cost, over
 from .._core.entries import pair_costs
-from .._core.extremes import magnitudes
-from .._core.kernel import over
 from .._core.marginal import UNIT_ROUNDINGS
-from .._core.problem import Problem
+from .._core.problem import Coupling, Problem
+from .._core.statistics import magnitudes
 from .._sinkhorn.coupling import Scaled
 from .certificate import (
     KERNEL_ULPS,
@@ -135,6 +133,6 @@ def _mended_entropic_cost(coupling: Scaled, prices: _Prices) -> Array:
     lacking = xp.abs(moved - lib.total(rows)) + 5 * error * moved
     size = xp.abs(kept) + 2 * moved * prices.removing
     upper = kept + 4 * error * size + lacking * (prices.adding + prices.removing)
-    # A plan that has overflowed or is mostly rounding bounds nothing. Unsound problems stay NaN.
+    # A plan that has overflowed or is mostly rounding bounds nothing. Invalid problems stay NaN.
     useless = (xp.isnan(upper) | (error > MOST_ERROR)) & ~xp.isnan(moved + problem.source.mass)
     return xp.where(useless, xp.inf, upper)

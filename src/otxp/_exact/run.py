@@ -5,10 +5,9 @@ import math
 
 import numpy as np
 
-from .._arrays import Array, Host, library
+from .._backend import Array, Host, library
 from .._core.cost import Arrays
-from .._core.coupling import Status
-from .._core.problem import Problem
+from .._core.problem import Problem, Status
 from .coupling import ExactCoupling
 from .host import blank_vertex, solve_on_host
 from .partial import PartialCoupling, partial_error, solve_partial

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._arrays import replace
+from .._backend import replace
 from .._core.cost import Cost
 from .._core.entries import row_range
 from .._core.problem import Problem
-from .._costs.metrics import Metric, euclidean
-from .._costs.squares import LOW_DIMENSION, sqeuclidean
+from .._costs.metrics import LOW_DIMENSION, Metric, euclidean, sqeuclidean
 from .._costs.streamed import Streamed
 from .bordered import Bordered
 from .copies import Copies, shared_out

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from .._arrays import Host, tree_map
+from .._backend import Host, tree_map
 from .._core.problem import Problem
 from .._costs.coarse import coarsen
 from .._costs.dense import Dense
 from .._errors import InfeasibleError
-from .._sinkhorn.options import Options
-from .._sinkhorn.problem import Entropic
+from .._sinkhorn.problem import Entropic, Options
 from .._sinkhorn.scaling import Scaling
 from .._sinkhorn.solve import presolve
 from .bordered import Bordered

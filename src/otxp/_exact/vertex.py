@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._arrays import Host
+from .._backend import Host
 
 # These hold float64 and int64. With the dtype spelt out, they would not pass for an `Array`.
 Floats: TypeAlias = Host

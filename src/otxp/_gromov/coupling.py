@@ -10,20 +10,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import Array, library, recast, replace, tree_map
-from .._arrays.tree import T
-from .._core.coupling import COLUMNS, ROWS, Coupling, Transposed
-from .._core.problem import Problem
+from .._backend import Array, library, recast, replace, tree_map
+from .._backend.tree import T
+from .._compiled import run_detached
+from .._core.problem import COLUMNS, ROWS, Coupling, Problem, Transposed
 from .._costs.dense import Dense
-from .._costs.lattice.cost import FINEST, Lattice
-from .._costs.squares import factors
+from .._costs.lattice import FINEST, Lattice
+from .._costs.metrics import factors
 from .._costs.streamed import Quadratic
 from .._errors import without_derivative
 from .._exact.coupling import ExactCoupling
-from .._kernels import opaque
 from .._sinkhorn.coupling import Converged
-from .energy import energy_of_entries
-from .problem import Gromov, Terms, inner
+from .problem import Gromov, Terms, energy_of_entries, inner
 
 ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
 # An energy below this share of the squared costs keeps fewer than 8 digits as their difference.
@@ -107,20 +105,20 @@ class GromovCoupling(Coupling):
     def value(self) -> Array:
         lib, step = library(self.gromov.alpha), self.step.value()
         # At eps = 0 the step adds only its derivative, and not the rounding of its larger terms.
-        rest = opaque(_both if self.is_exact else _beyond_the_step, self)
+        rest = run_detached(_both if self.is_exact else _beyond_the_step, self)
         step = step - lib.constant(step) if self.is_exact else step
         return step + lib.with_derivative(_envelope_rule, rest, self)
 
     def value_quadratic(self) -> Array:
         if self.is_exact and self.gromov.cost is None:
             return self.value()
-        return self.sealed(opaque(_quadratic, self), "value_quadratic")
+        return self.sealed(run_detached(_quadratic, self), "value_quadratic")
 
     def value_linear(self) -> Array:
-        return self.sealed(opaque(_linear, self), "value_linear")
+        return self.sealed(run_detached(_linear, self), "value_linear")
 
     def value_entropy(self) -> Array:
-        return self.sealed(opaque(_with_entropy, self), "value_entropy")
+        return self.sealed(run_detached(_with_entropy, self), "value_entropy")
 
 
 def _quadratic(coupling: GromovCoupling) -> Array:
@@ -195,7 +193,7 @@ def _core_near(step: Coupling, u: Array, v: Array) -> Callable[[Array, Array], A
     """u.T P v to first order about these factors, from two passes that no derivative repeats."""
     matmul = library(u).matmul
     at_rows, at_columns = (
-        opaque(type(step).totals, step, x, side=side) for x, side in ((v, ROWS), (u, COLUMNS))
+        run_detached(type(step).totals, step, x, side=side) for x, side in ((v, ROWS), (u, COLUMNS))
     )
     return lambda near_u, near_v: matmul(near_u.mT, at_rows) + matmul(at_columns.mT, near_v - v)
 
@@ -215,7 +213,7 @@ def _linear_near(here: Gromov, step: Coupling) -> Callable[[Gromov], Array]:
         return streamed
     if here.cost is None:
         return lambda near: 0 * step.total_mass()
-    plan = opaque(type(step).plan, step)
+    plan = run_detached(type(step).plan, step)
 
     def formed(near: Gromov) -> Array:
         assert isinstance(near.cost, Dense)
@@ -229,7 +227,7 @@ def _core_of(here: Gromov, step: Coupling) -> Callable[[Gromov], Array]:
     if here.streamed:
         core = _core_near(step, *here.bases)
         return lambda near: core(*near.bases)
-    plan = opaque(type(step).plan, step)
+    plan = run_detached(type(step).plan, step)
     return lambda near: near.moments_of_matrix(plan).core
 
 
@@ -239,7 +237,7 @@ def _envelope_rule(value: Array, coupling: GromovCoupling) -> Callable[[GromovCo
     one = coupling.sealed(lib.xp.ones_like(value), "the gradient of a Gromov-Wasserstein value")
     fixed = lib.constant(coupling)
     here, step, (rows, columns) = fixed.gromov, fixed.step, fixed.offsets
-    moments, linear = opaque(Gromov.moments, here, step), _linear_near(here, step)
+    moments, linear = run_detached(Gromov.moments, here, step), _linear_near(here, step)
     core_of = _core_of(here, step)
 
     def moved(near_coupling: GromovCoupling) -> Array:

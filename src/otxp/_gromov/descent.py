@@ -1,26 +1,127 @@
-"""The outer loop of an entropic solve.
-
-Each step solves Sinkhorn on a cost, and is kept if its plan has a lower objective. A plain step
-takes the gradient at the last plan for its cost, and `secants` propose better ones. The loop ends
-when a plain step is seen to move the plan by no more than tol.
-"""
+"""Where a solve begins."""
 
 import functools
 import math
 import operator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from .._arrays import Array, library, recast, tree_map, ulp
-from .._core.kernel import over
-from .._costs.cheapest import cheapest
+import numpy as np
+
+from .._backend import Array, library, namespace, recast, replace, tree_map, ulp
+from .._core.cost import over
+from .._core.marginal import Marginal
+from .._costs.cloud import cheapest
+from .._costs.streamed import Quadratic
 from .._sinkhorn.coupling import Converged
-from .._sinkhorn.options import Options
-from .._sinkhorn.problem import Entropic
+from .._sinkhorn.problem import Entropic, Options
 from .._sinkhorn.progress import update_bar
 from .._sinkhorn.solve import solve
-from .energy import Energy
-from .problem import Gromov, Terms, pairing
-from .secants import Secant, Secants, combined, divergence, no_secants, propose, remember
+from .problem import Energy, Gromov, Terms, pairing
+
+# Newton's method within the span of the last few steps.
+#
+# A cost C has the Sinkhorn plan P, and the gradient of the objective at P is the residual
+# R = gradient(P) - C. So two steps give the objective's curvature between them, <dR, dP>, and that
+# of its convex part, -<dC, dP>, which serves as a metric. Unlike Anderson's mixing, which is drawn
+# to any fixed point, this tells a saddle from a minimum and steps away from it.
+
+# Steps that are remembered. Each holds three matrices, unless the spaces are clouds.
+DEPTH = 4
+# Inexact solves blur the metric, so it is not trusted below this share of its diagonal.
+RESOLUTION = 1e-3
+# The least curvature, as a share of the convex part's. It limits a step to so many plain ones.
+FLATTEST = 0.01
+
+
+class Secant(NamedTuple):
+    """The difference between two steps."""
+
+    cost: Terms
+    residual: Terms
+    plan: Terms
+    g: Array
+
+
+class Secants(NamedTuple):
+    steps: tuple[Secant, ...]  # The newest first.
+    metric: Array  # (..., DEPTH, DEPTH), and 0 on the diagonal for a step that is not to be used.
+    curvature: Array
+
+
+class Proposal(NamedTuple):
+    shares: Array  # (..., DEPTH): how much of each remembered step to take.
+    for_g: Array  # The shares of the remembered steps that come closest to both together.
+
+
+def no_secants(blank: Terms) -> Secants:
+    zeros = library(blank.rows).full((*blank.rows.shape[:-1], DEPTH, DEPTH), 0.0, blank.rows)
+    return Secants((Secant(blank, blank, blank, blank.columns),) * DEPTH, zeros, zeros)
+
+
+def divergence(one: Secant, other: Secant, held: Array | bool) -> Array:
+    """With itself, eps times the symmetric KL divergence of a step's plans; more if relaxed.
+
+    Where the columns are ``held``, their sums differ only by the error of the solves.
+    """
+    lib = library(one.g)
+    return held * lib.dot(one.g, other.plan.columns) - pairing(one.cost, other.plan)
+
+
+def remember(old: Secants, step: Secant, usable: Array, held: Array | bool) -> Secants:
+    xp, steps = namespace(usable), (step, *old.steps[:-1])
+
+    def bordered(matrix: Array, entries: list[Array]) -> Array:
+        row = xp.where(usable, xp.concat(entries, axis=-1), 0.0)
+        rest = xp.concat([row[..., 1:, None], matrix[..., :-1, :-1]], axis=-1)
+        return xp.concat([row[..., None, :], rest], axis=-2)
+
+    metric = bordered(old.metric, [divergence(step, other, held) for other in steps])
+    curvature = bordered(old.curvature, [pairing(step.residual, other.plan) for other in steps])
+    return Secants(steps, metric, curvature)
+
+
+def propose(secants: Secants, residual: Terms, radius: Array, damping: Array) -> Proposal:
+    """The step downhill, of a length in the metric of at most ``radius``.
+
+    The share ``damping`` of the residual that is expected there will be added to it.
+    """
+    lib = library(radius)
+    xp, diagonal = lib.xp, lib.xp.linalg.diagonal(secants.metric)
+    scale = over(xp.astype(diagonal > 0, radius.dtype), xp.sqrt(xp.abs(diagonal)))
+
+    def decomposed(matrix: Array, frame: Array) -> tuple[Array, Array]:
+        matrix = lib.matmul(frame.mT, lib.matmul(matrix, frame))
+        values, vectors = lib.eigh(xp.where(xp.isfinite(matrix), matrix, 0.0))
+        return values, lib.matmul(frame, vectors)
+
+    lengths, frame = decomposed(secants.metric, scale[..., None] * lib.identity(DEPTH, radius))
+    kept = xp.where(lengths > RESOLUTION, lib.at_least(lengths, RESOLUTION) ** -0.5, 0.0)
+    curvatures, frame = decomposed(secants.curvature, frame * kept[..., None, :])
+    slopes = xp.concat([pairing(residual, step.plan) for step in secants.steps], axis=-1)
+    slopes = lib.vecmat(xp.where(diagonal > 0, slopes, 0.0), frame)
+    move = -slopes / lib.at_least(xp.abs(curvatures), FLATTEST)
+    move = move * over(radius, xp.maximum(radius, xp.sqrt(lib.dot(move, move))))
+    whole = move - damping * (slopes + curvatures * move)
+    return Proposal(lib.matvec(frame, move), lib.matvec(frame, whole))
+
+
+def combined(start: Terms, parts: list[tuple[Array, Terms]]) -> Terms:
+    """``start`` plus each share (..., 1) of its terms."""
+    lib = library(start.rows)
+    total = tree_map(lib.snapshot, start)
+    for share, terms in parts:
+        if not lib.known(share == 0):
+            core, rows, columns = total
+            core += share[..., None] * terms.core
+            total = Terms(core, rows + share * terms.rows, columns + share * terms.columns)
+    return total
+
+
+# The outer loop of an entropic solve.
+#
+# Each step solves Sinkhorn on a cost, and is kept if its plan has a lower objective. A plain step
+# takes the gradient at the last plan for its cost, and `secants` propose better ones. The loop ends
+# when a plain step is seen to move the plan by no more than tol.
 
 # A step is solved to this share of the outer error, or of 1. Looser solves blur the secants, and
 # cost more steps than they save iterations.
@@ -284,3 +385,75 @@ def _solved(energy: Energy, eps: Array, cost: Terms, g: Array, options: Options)
     if not problem.relaxed:  # Its constant is free, and would only blur the secants.
         g = g - lib.dot(problem.target.shares, g)
     return Point(cost, tree_map(operator.sub, gradient, cost), plan, g, objective, solved.error)
+
+
+# A large problem starts from a sample of one point in so many, if that leaves the second number.
+STRIDE, FEWEST_COARSE = 8, 500
+# A sample is solved no better than it resembles the whole.
+SAMPLED_STOP = Options(tol=5e-3, max_iter=200)
+
+
+class Start(NamedTuple):
+    plan: Terms  # Its moments.
+    matrix: Array | None  # The plan itself, if an exact solve may have to keep a share of it.
+    potentials: tuple[Array, Array] | None
+    settled: Array  # The value of an earlier solve at this eps, whose ties are broken; or NaN.
+
+    @classmethod
+    def at(cls, plan: Terms, matrix: Array | None = None) -> Self:
+        xp = namespace(plan.rows)
+        unknown = xp.full_like(plan.rows[..., :1], math.nan)
+        return cls(plan, matrix, None, unknown)
+
+    @property
+    def transposed(self) -> "Start":
+        core, rows, columns = self.plan
+        matrix = None if self.matrix is None else self.matrix.mT
+        potentials = self.potentials and self.potentials[::-1]
+        return Start(Terms(core.mT, columns, rows), matrix, potentials, self.settled)
+
+
+def independent(problem: Gromov) -> Start:
+    """At the product of the weights."""
+    p, q = problem.source.shares, problem.mass * problem.target.shares
+    core = problem.cx.lowered(p[..., None]) * problem.cy.lowered(q[..., None]).mT
+    return Start.at(Terms(core, problem.mass * p, q))
+
+
+def from_samples(problem: Gromov, eps: Array) -> Start:
+    """Where the solve for a sample of two large clouds ends. A core is of one size for both."""
+    lib, start = library(eps), independent(problem)
+    if not problem.streamed or min(problem.shape) < STRIDE * FEWEST_COARSE:
+        return start
+    rows, columns = _sample(problem.source.shares), _sample(problem.target.shares)
+
+    def some(points: Array, index: Array) -> Array:
+        return lib.xp.take_along_axis(points, index[..., None], axis=-2)
+
+    def even(side: Marginal, index: Array) -> Marginal:
+        return side.on(side.mass * lib.full(index.shape, 1 / index.shape[-1], eps))
+
+    cost = problem.cost
+    if isinstance(cost, Quadratic):
+        cost = replace(cost, x=some(cost.x, rows), y=some(cost.y, columns))
+    small = Gromov(
+        replace(problem.cx, basis=some(problem.bases[0], rows)),
+        replace(problem.cy, basis=some(problem.bases[1], columns)),
+        cost, problem.alpha, even(problem.source, rows), even(problem.target, columns), True,
+    )  # fmt: skip
+    first = from_samples(small, eps)
+    plan = descend(small, eps, first.plan, None, first.settled, options=SAMPLED_STOP)[0].plan
+    share = lib.total(plan.rows) / problem.mass
+    return Start.at(Terms(plan.core, share * start.plan.rows, share * start.plan.columns))
+
+
+def _sample(shares: Array) -> Array:
+    """One index at random between each two quantiles, since even steps could follow a pattern."""
+    lib, count = library(shares), shares.shape[-1] // STRIDE
+    xp, n = lib.xp, shares.shape[-1]
+    drawn = (np.arange(count) + np.random.default_rng(0).uniform(0.01, 0.99, count)) / count
+    running = xp.cumulative_sum(shares, axis=-1)
+    levels = lib.from_numpy(drawn, shares, shares.dtype) * running[..., -1:]
+    order = xp.argsort(xp.concat([levels, running], axis=-1), axis=-1, stable=True)
+    places = xp.argsort(order, axis=-1)[..., :count] - lib.arange(count, order)
+    return xp.where(places < n, places, n - 1)

@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.sparse import coo_array
 
-from .._arrays import Array, Host, namespace, tree_map, ulp
+from .._backend import Array, Host, namespace, tree_map, ulp
 from .._core.entries import pair_costs
 from .._core.marginal import Fixed
 from .._core.problem import Problem
@@ -22,12 +22,11 @@ from .._costs.dense import Dense
 from .._errors import InfeasibleError
 from .._exact.host import solve_on_host
 from .._exact.vertex import Floats, Vertex
-from .._sinkhorn.options import Options
+from .._sinkhorn.problem import Options
 from .._sinkhorn.progress import update_bar
 from .descent import blurred
-from .energy import Energy, energy_of_entries
 from .isometry import isometry
-from .problem import Gromov, Terms
+from .problem import Energy, Gromov, Terms, energy_of_entries
 from .sentinels import Sentinels
 from .units import Units
 
@@ -201,7 +200,7 @@ class _Solve(NamedTuple):
             if holds or descent.is_spent or (following == no_cap and drowned):
                 break
             cap = following
-        error, valid = rest.error, cap if holds else no_cap
+        error, valid_cap = rest.error, cap if holds else no_cap
         if not holds or (drowned and cap == no_cap):
             # Only an energy of about 0 proves a plan that rounding may have chosen.
             energy = energy_of_entries(problem, found.row, found.col, found.data)
@@ -210,7 +209,7 @@ class _Solve(NamedTuple):
             )
             error = 0.0 if proven else 1.0
         *_, f, g = rest.vertex
-        counts = np.array([error]), np.array([n_iter]), cap, valid
+        counts = np.array([error]), np.array([n_iter]), cap, valid_cap
         return Answer(found.row, found.col, found.data, f, g, rest.mixture.gradient, *counts)
 
     def or_without_caps(self, answer: Answer) -> Answer:

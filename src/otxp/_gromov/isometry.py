@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from .._arrays import Array
+from .._backend import Array
 from .._exact.vertex import Floats
-from .problem import Gromov
-from .space import Space
+from .problem import Gromov, Space
 
 # The costs of larger clouds are not formed for this search.
 LARGEST_CLOUD = 2000

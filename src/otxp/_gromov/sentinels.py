@@ -11,9 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from .._arrays import Array, Record, library, replace, ulp
-from .problem import Gromov, inner
-from .space import Space
+from .._backend import Array, Record, library, replace, ulp
+from .problem import Gromov, Space, inner
 
 # A sentinel is this many times any other cost. A smaller one costs float32 few digits.
 GAP = 5

@@ -3,16 +3,15 @@
 import math
 from typing import NamedTuple
 
-from .._arrays import Array, library, ulp
+from .._backend import Array, library, ulp
 from .._core.cost import Cost
 from .._core.entries import at_quantiles
 from .._core.statistics import deviation
 from .._costs.dense import Dense
 from .._costs.spread import typical_spread
 from .._sinkhorn.defaults import STATISTICS
-from .problem import Gromov
+from .problem import Gromov, Space
 from .sentinels import Sentinel, Sentinels
-from .space import Space
 
 # A point is an outlier if its mean cost is FENCE times as far from the median as this share of the
 # mass is. A cluster of a fifth of the mass is none, nor is much of an exponential tail.

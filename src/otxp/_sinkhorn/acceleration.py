@@ -7,8 +7,8 @@ saddle point, with no objective to climb, and L-BFGS is slow on the tails of a p
 
 from typing import NamedTuple, Protocol
 
-from .._arrays import Array, library, namespace, ulp
-from .._core.filling import pooled
+from .._backend import Array, library, namespace, ulp
+from .._core.marginal import pooled
 from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
 

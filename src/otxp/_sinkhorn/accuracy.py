@@ -5,13 +5,11 @@ cross a gap whose cost is far above the value, and then makes up most of it. So 
 is weighed by how far that mass may have to go.
 """
 
-from .._arrays import Array, library, ulp
-from .._core.filling import REMAINDER_ULPS
-from .._core.kernel import reach
+from .._backend import Array, library, ulp
+from .._core.cost import absorption_threshold
+from .._core.marginal import REMAINDER_ULPS
 from .iteration import Found
-from .mass import growth
-from .options import Focus, Options
-from .problem import Entropic
+from .problem import Entropic, Focus, Options, growth
 from .scaling import Scaling
 
 # The value may be off by this many times tol, as a share of its size plus eps. The estimate is
@@ -56,7 +54,9 @@ def reported_error(
 
 def with_room_for_rounding(options: Options, problem: Entropic) -> Options:
     """Aim lower by the most that the factors and the passes can be off, or by half."""
-    most = (ERROR_ROUNDINGS + 2 * reach(problem.a)) * ulp(problem.a) + problem.cost.pass_error
+    most = (ERROR_ROUNDINGS + 2 * absorption_threshold(problem.a)) * ulp(
+        problem.a
+    ) + problem.cost.pass_error
     return options._replace(tol=max(options.tol - most, options.tol / 2))
 
 
@@ -68,7 +68,7 @@ def rounding(problem: Entropic, scaling: Scaling) -> Array:
     size = size + lib.dot(problem.target.shares, lib.xp.abs(scaling.w))
     if problem.partial:  # Its rows may leave a rounding remainder, and have a rounded level.
         size = size + 2 * REMAINDER_ULPS + lib.xp.log(problem.bounds[0].room)
-    own = (lib.at_most(size, 2 * reach(size)) + ERROR_ROUNDINGS) * ulp(size)
+    own = (lib.at_most(size, 2 * absorption_threshold(size)) + ERROR_ROUNDINGS) * ulp(size)
     return own + pass_rounding(problem, scaling)
 
 

@@ -4,9 +4,9 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable
 
-from .._arrays import Array, library, namespace, replace, ulp
-from .._core.cost import Cost
-from .._core.coupling import COLUMNS, ROWS, Coupling
+from .._backend import Array, library, namespace, replace, ulp
+from .._compiled import run_detached
+from .._core.cost import Cost, Kernel, log_of_masses, log_of_positive, over
 from .._core.entries import (
     by_parts,
     drawn,
@@ -18,14 +18,11 @@ from .._core.entries import (
     pair_costs,
     take_rows,
 )
-from .._core.kernel import Kernel, log_of_masses, log_of_positive, over
-from .._costs import cheapest as forms
-from .._kernels import opaque
+from .._core.problem import COLUMNS, ROWS, Coupling
+from .._costs import cloud as forms
 from .derivative import implicit, optimal_value
 from .failure import warn_if_unsettled
-from .mass import Mass, best_mass, best_potentials, whole_value
-from .options import Focus, Options
-from .problem import Entropic
+from .problem import Entropic, Focus, Mass, Options, best_mass, best_potentials, whole_value
 from .repair import is_hot, with_all_digits, with_settled_columns
 from .scaling import Scaling, negligible, scaling_of
 
@@ -110,7 +107,7 @@ class Scaled(Coupling):
         fixed = lib.constant(self)
         absorbed, bonus = (fixed.scaling.F, fixed.scaling.G), fixed._log_factors()[1 - side]
         given = absorbed[side], absorbed[1 - side], fixed.problem.eps * bonus
-        partners = opaque(heaviest_columns, problem.cost, *given, k=k, flipped=bool(side))
+        partners = run_detached(heaviest_columns, problem.cost, *given, k=k, flipped=bool(side))
         xp, index = lib.xp, every_index(partners.shape[-2], problem.a)
 
         def some(span: slice) -> tuple[Array, Array]:
@@ -142,7 +139,7 @@ class Scaled(Coupling):
         xp, cost, scaling = namespace(first), self.problem.cost, self.scaling
         rows = drawn(self.marginal(side=ROWS), first)
         odds = scaling.F, scaling.G, self.problem.eps, scaling.v(self.problem.target.shares)
-        columns = opaque(drawn_columns, cost, *odds, xp.where(rows < 0, 0, rows), second)
+        columns = run_detached(drawn_columns, cost, *odds, xp.where(rows < 0, 0, rows), second)
         return rows, xp.where(rows < 0, -1, columns)
 
     def _log_rows(self) -> Array:
@@ -283,7 +280,7 @@ class Converged(Scaled):
             return self
         fully = fully and options.focus is Focus.VALUE
         given = self.problem, self.scaling, self.unsettled
-        scaling, error = opaque(with_settled_columns, *given, tol=options.tol, fully=fully)
+        scaling, error = run_detached(with_settled_columns, *given, tol=options.tol, fully=fully)
         if fully and options.warn:
             lib.report(functools.partial(warn_if_unsettled, options), error)
         return Converged(self.problem, scaling, options)
@@ -292,7 +289,7 @@ class Converged(Scaled):
         if self.options.focus is not Focus.VALUE:
             return self
         given = self.problem, self._differentiable(), self.unsettled
-        scaling = opaque(with_all_digits, *given, tol=self.options.tol)
+        scaling = run_detached(with_all_digits, *given, tol=self.options.tol)
         return Converged(self.problem, scaling, self.options)
 
     def without_repairs(self) -> "Converged":

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .._arrays import Array, Host, library, ulp
+from .._backend import Array, Host, library, ulp
 from .._core.entries import at_even_quantiles, whole_rows
 from .._core.problem import Problem
 from .._core.statistics import deviation, largest_cost, mean_cost

@@ -10,14 +10,11 @@ balanced problem does, in which each side's free points are merged into one.
 import functools
 from collections.abc import Callable
 
-from .._arrays import Array, Record, library, replace
-from .._core.bounded import FAR
-from .._core.filling import left_for
-from .._core.kernel import Kernel, Weigh, log_of_positive, over, reach, root
-from .._core.marginal import damping, dual_gradient, penalty
+from .._backend import Array, Record, library, replace
+from .._core.cost import Kernel, Weigh, absorption_threshold, log_of_positive, over, root
+from .._core.marginal import FAR, damping, dual_gradient, left_for, penalty
 from .linear import DIRECT, FixedPoint, Jacobian, solve
-from .options import Options
-from .problem import Entropic
+from .problem import Entropic, Options
 from .scaling import Scaling
 
 Inputs = tuple[Entropic, Scaling]
@@ -104,7 +101,7 @@ def _free_columns(problem: Entropic, scaling: Scaling, t: Array) -> Array:
     lib = library(t)
     xp, (problem, scaling, t) = lib.xp, lib.constant((problem.without_cost, scaling, t))
     g, ratios = scaling.g, _ratios(scaling, t)
-    logs = xp.where(ratios > 0, log_of_positive(ratios), -2 * FAR * reach(g))
+    logs = xp.where(ratios > 0, log_of_positive(ratios), -2 * FAR * absorption_threshold(g))
     return problem.bounds[1].as_columns(g, problem.eps).filled(xp.zeros_like(g), logs).free
 
 

@@ -20,12 +20,10 @@ from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from .._arrays import Array, Record, library, ulp
-from .._core.cost import Cost
-from .._core.kernel import Kernel, Weigh, log_of_positive, over, reach
-from .._core.softmin import bounded
+from .._backend import Array, Record, library, ulp
+from .._compiled import peek_or_view, run_detached
+from .._core.cost import Cost, Kernel, Weigh, absorption_threshold, bounded, log_of_positive, over
 from .._costs.dense import Dense, Matrix
-from .._kernels import glance, opaque
 from .problem import Entropic
 from .repair import exact_transform, is_hot
 from .scaling import Scaling, c_transform, forgetting_kernels, let_off, scaling_of, soft_transform
@@ -87,7 +85,7 @@ def update(transform: Transform, problem: Entropic, g: Array) -> Array:
     # A point far beyond rho has no mass. If eps / rho rounds away, its f must still say so.
     lib = library(f)
     fixed, side, eps = lib.constant((f, problem.source, problem.eps))
-    hidden = (side.slack * fixed > reach(f)) & (side.slack * eps < SHADE * ulp(f))
+    hidden = (side.slack * fixed > absorption_threshold(f)) & (side.slack * eps < SHADE * ulp(f))
     return f - lib.xp.where(hidden, SHADE * ulp(f) * fixed, 0.0)
 
 
@@ -160,7 +158,9 @@ def safe_count(spread: float, like: Array) -> int:
     """The iterations that one kernel can serve, for the ``spread`` 1 / (alpha beta)."""
     # By comparisons, which ask of a compiler's symbolic sizes only that they stay in a range.
     counts = range(MOST_PER_KERNEL, 0, -1)
-    return next((k for k in counts if spread <= math.exp(GROWTH * reach(like) / k)), 0)
+    return next(
+        (k for k in counts if spread <= math.exp(GROWTH * absorption_threshold(like) / k)), 0
+    )
 
 
 class Products(Stage):
@@ -205,7 +205,11 @@ class Reached(NamedTuple):
 def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool) -> Reached:
     """``count`` iterations from f."""
     cost, m = problem.cost, problem.cost.shape[1]
-    F, G = opaque(_absorbed_with_zeros, problem, f) if padded else opaque(_absorbed, cost, f)
+    F, G = (
+        run_detached(_absorbed_with_zeros, problem, f)
+        if padded
+        else run_detached(_absorbed, cost, f)
+    )
     iterate = functools.partial(_iterate, count=count, padded=padded, keep=keep)
     logs, constants = forgetting_kernels(cost, iterate, (problem, f, F, G))
     return Reached(logs[..., :m], logs[..., m:], *constants)
@@ -234,7 +238,9 @@ def _iterate(
     xp, a, b = lib.xp, problem.source.shares, problem.target.shares
     kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
     # Only rounding takes the exponent above 0, except at a weight of zero.
-    first = a * xp.exp(bounded(exponent, a) if padded else lib.at_most(exponent, reach(f)))
+    first = a * xp.exp(
+        bounded(exponent, a) if padded else lib.at_most(exponent, absorption_threshold(f))
+    )
     vs, sums = [Weigh(b)(kernel.columns(first))], []
     for _ in range(count):
         s, t = kernel.sweep(vs[-1], Weigh(a))
@@ -275,7 +281,9 @@ def steps_for(problem: Entropic, iters: int, even: Sides) -> Steps:
     for side, is_even in zip((problem.source, problem.target), even, strict=True):
         if is_even:
             spread *= side.shares.shape[-1]
-        elif (least := glance(lib.compiled(_least_shares, lib.constant(side.shares)))) is None:
+        elif (
+            least := peek_or_view(lib.compiled(_least_shares, lib.constant(side.shares)))
+        ) is None:
             return Steps(iters)
         else:
             spread /= float(np.min(least[..., 1], initial=1.0))

@@ -13,8 +13,8 @@ Through its `Update`, a relaxed side raises its factor to a power below 1; a bou
 
 from typing import ClassVar, NamedTuple, Self
 
-from .._arrays import Array, Record, library, namespace, replace, ulp
-from .._core.kernel import Kernel, log_of_positive
+from .._backend import Array, Record, library, namespace, replace, ulp
+from .._core.cost import Kernel, log_of_positive
 from .._core.marginal import Ceiling, Update, cooled
 from .linear import Jacobian
 from .loop import Point

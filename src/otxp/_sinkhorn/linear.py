@@ -11,12 +11,12 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, Host, Record, library, namespace, ulp
-from .._core.kernel import Kernel, over, root
+from .._backend import Array, Host, Record, library, namespace, ulp
+from .._compiled import run_detached
+from .._core.cost import Kernel, over, root
 from .._core.marginal import Linearized
 from .._errors import warn_unconverged
-from .._kernels import opaque
-from .options import Options
+from .problem import Options
 
 # Up to this size the preconditioner is the matrix itself, which takes as long as a few dozen
 # passes and makes the solve indifferent to conditioning. Beyond it, it is the diagonal.
@@ -192,7 +192,7 @@ class FixedPoint(System):
 
 def solve(system: System, rhs: Array) -> Array:
     """The solution as a constant, with a warning if it is inexact."""
-    return opaque(checked_solve, system, rhs)
+    return run_detached(checked_solve, system, rhs)
 
 
 def checked_solve(system: System, rhs: Array) -> Array:

@@ -19,11 +19,10 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
-from .._arrays import Array, library, namespace, ulp
-from .._arrays.tree import T
-from .._core.cost import Cost
-from .._core.kernel import reach, smallest_factor
-from .options import Options
+from .._backend import Array, library, namespace, ulp
+from .._backend.tree import T
+from .._core.cost import Cost, absorption_threshold, smallest_factor
+from .problem import Options
 from .progress import update_bar
 
 # Each stage divides eps by this and ends at this error. Gentler or more exact stages add more
@@ -265,7 +264,7 @@ def _step(method: Method[Problem], options: Options, stage: _Stage, old: _Steps)
 
 def _iterated(iteration: Map, z: Array, count: int, unmixed: Array | None = None) -> AnyPoint:
     """The best mix of ``count`` plain iterations from z or, where ``unmixed``, the last of them."""
-    lib, limit = library(z), reach(z)
+    lib, limit = library(z), absorption_threshold(z)
     if count:
         zs, weight = cast(PlainMap, iteration).iterate(z, count)
         zs = lib.clip(zs, -limit, limit)
@@ -308,7 +307,7 @@ def _plain(method: Method[Problem], options: Options, steps: int) -> int:
 
 def _goes_on(stage: _Stage, point: AnyPoint, n_iter: Array) -> Array:
     lib = library(point.z)
-    near = lib.largest(lib.xp.abs(point.z)) < REBUILD_AT * reach(point.z)
+    near = lib.largest(lib.xp.abs(point.z)) < REBUILD_AT * absorption_threshold(point.z)
     return near & (point.error > stage.tol) & (n_iter < stage.limit)
 
 

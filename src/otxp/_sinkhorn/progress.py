@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, Host, library
+from .._backend import Array, Host, library
 
 # A compiled program cannot hold a bar and may run many times, so the open bar lives here.
 _open: list[Any] = []

@@ -6,14 +6,12 @@ Those are the potentials of light columns, and all of them when eps is far above
 import math
 from typing import ClassVar, Self
 
-from .._arrays import Array, Record, library, replace, ulp
-from .._core.kernel import reach
-from .._core.softmin import soft_minima
+from .._backend import Array, Record, library, replace, ulp
+from .._core.cost import absorption_threshold, soft_minima
 from .acceleration import LBFGS
 from .iteration import Found
 from .loop import Method, Point, begin, drive
-from .options import Options
-from .problem import Entropic
+from .problem import Entropic, Options
 from .scaling import (
     Scaling,
     best_response,
@@ -64,7 +62,7 @@ class LightColumns(Record):
         # A far row and a far column close in on their potentials only by this factor each time.
         step = eps * self.evaluate(lib.xp.zeros_like(g)).error
         far = step / lib.at_least(1 - contraction, ulp(g))
-        return replace(self, unit=lib.xp.where(step > reach(g) * eps, far, eps))
+        return replace(self, unit=lib.xp.where(step > absorption_threshold(g) * eps, far, eps))
 
     def evaluate(self, z: Array) -> Point[Array]:
         lib, problem = library(z), self.problem
@@ -126,7 +124,11 @@ def _absorbed(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> S
         return scaling
     # A far column's G is rounded by several eps, which w can make up for.
     columns = scaling.column_sums(problem, kernel)
-    w = xp.where(chosen & (columns > 0), lib.clip(xp.log(b / columns), -reach(g), reach(g)), 0.0)
+    w = xp.where(
+        chosen & (columns > 0),
+        lib.clip(xp.log(b / columns), -absorption_threshold(g), absorption_threshold(g)),
+        0.0,
+    )
     return replace(scaling, g=g + eps * w, w=scaling.w + w).with_row_sums(problem, kernel)
 
 

@@ -4,30 +4,33 @@ import contextlib
 import functools
 from typing import Protocol
 
-from .._arrays import Array, library, replace
-from .._core.coupling import Coupling, Status, Transposed
-from .._core.extremes import may_forbid
-from .._costs.cheapest import cheapest
-from .._costs.lattice.cost import Lattice
+from .._backend import Array, library, replace
+from .._barycenters.derivative import implicit_barycenter
+from .._barycenters.fixed_support import (
+    Barycentric,
+    debiasing_faults,
+    solve_barycenter,
+    textbook_barycenter,
+)
+from .._compiled import run_detached
+from .._core.problem import Coupling, Status, Transposed
+from .._core.statistics import may_forbid
+from .._costs.cloud import cheapest
+from .._costs.lattice import Lattice
 from .._costs.sharded import is_better_transposed
-from .._kernels import opaque
-from .barycenter import Barycentric, debiasing_faults, solve_barycenter, textbook_barycenter
-from .barycenter_derivative import implicit_barycenter
 from .coupling import Converged
 from .failure import (
     is_stranded,
     proves_infeasible,
     raise_if_infeasible,
+    require_plan,
     warn_if_no_mass_moves,
     warn_if_too_blurred,
     warn_if_unconverged,
 )
 from .fixed import Sides, levelled, steps_for
-from .flow import require_plan
 from .iteration import Found
-from .mass import log_loss
-from .options import Options
-from .problem import Entropic
+from .problem import Entropic, Options, log_loss
 from .progress import closing_bar
 from .solve import Result, solve
 from .unrolled import unroll
@@ -72,11 +75,13 @@ def run(
     if not lib.known(solved.converged if iters is None else ~lib.xp.isnan(solved.error)):
         if may_forbid(problem.cost) and lib.peek(solved.error) is not None:
             refuse = functools.partial(raise_if_infeasible, partial=problem.partial)
-            lib.report(refuse, opaque(proves_infeasible, problem, solved.scaling.g))
+            lib.report(refuse, run_detached(proves_infeasible, problem, solved.scaling.g))
         if options.warn and iters is None:
             lib.report(functools.partial(warn_if_unconverged, options), *status[:3])
     if options.warn and problem.relaxed:
-        loss = opaque(log_loss, problem.without_cost, solved.scaling.softmin, solved.scaling.g)
+        loss = run_detached(
+            log_loss, problem.without_cost, solved.scaling.softmin, solved.scaling.g
+        )
         lib.report(warn_if_no_mass_moves, loss, staged=iters is None)
     return coupling, status
 
@@ -84,7 +89,7 @@ def run(
 def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Options) -> Result:
     lib, eps = library(problem.a), problem.eps
     if not (lib.traces and isinstance(problem.cost, Lattice)):
-        return opaque(solver, problem, init, options=options)  # Hidden from derivatives.
+        return run_detached(solver, problem, init, options=options)  # Hidden from derivatives.
 
     # No compiler could follow the cells of its start, and each pass would call the host anyway.
     def on_host(problem: Entropic, init: Array | None, *, traced: bool) -> Result:
@@ -106,14 +111,14 @@ def run_barycenter(problem: Barycentric, options: Options, iters: int | None) ->
     if iters is not None:
         return lib.compiled(textbook_barycenter, problem, iters=iters)
     with closing_bar() if options.progress else contextlib.nullcontext():
-        found = opaque(solve_barycenter, problem, options=options)
+        found = run_detached(solve_barycenter, problem, options=options)
     error, n_iter = found.error, found.n_iter
     if not lib.known(converged := error <= options.tol):
         if may_forbid(stack.cost):
-            lib.report(raise_if_infeasible, opaque(is_stranded, stack), staged=False)
+            lib.report(raise_if_infeasible, run_detached(is_stranded, stack), staged=False)
         if options.warn:
             lib.report(functools.partial(warn_if_unconverged, options), error, converged, n_iter)
     if options.warn and problem.debiased:
-        faults = opaque(debiasing_faults, problem, found, options=options)
+        faults = run_detached(debiasing_faults, problem, found, options=options)
         lib.report(functools.partial(warn_if_too_blurred, options), *faults)
     return implicit_barycenter(problem, found, options)

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 
-from .._arrays import Array, Record, leaves, library, namespace, replace, ulp
-from .._arrays.derivatives import Inputs
-from .._arrays.tree import T
-from .._core.cost import Cost
-from .._core.kernel import Kernel, log_of_positive, reach
-from .._kernels import opaque
+from .._backend import Array, Record, leaves, library, namespace, replace, ulp
+from .._backend.base import Inputs
+from .._backend.tree import T
+from .._compiled import run_detached
+from .._core.cost import Cost, Kernel, absorption_threshold, log_of_positive
 from .problem import Entropic
 
 # The potential of a point that is let off for having no partner: finite, and beyond any real cost.
@@ -89,7 +88,7 @@ def _absorbed(problem: Entropic, g: Array) -> Scaling:
     b = problem.target.shares
     beta = raised(b, xp.log(negligible(b)))
     G = without_noise(problem, g + problem.eps * xp.log(beta))
-    F = opaque(c_transform, problem, G + problem.eps * xp.log(b / beta))
+    F = run_detached(c_transform, problem, G + problem.eps * xp.log(b / beta))
     return Scaling(g, F, F, G, beta, xp.zeros_like(g), F)
 
 
@@ -105,7 +104,7 @@ def _summed(problem: Entropic, scaling: Scaling, g: Array) -> tuple[Scaling, Ker
 
 def raised(b: Array, log_wanted: Array) -> Array:
     """The shares b, raised towards exp(log_wanted) as far as the span of a kernel allows."""
-    lib, span = library(b), 3.5 * reach(b)
+    lib, span = library(b), 3.5 * absorption_threshold(b)
     wanted = lib.xp.exp(lib.clip(log_wanted, -span, span))
     return lib.xp.where(b > 0, lib.clip(wanted, b, b * math.exp(span)), wanted)
 
@@ -158,5 +157,7 @@ def let_off(problem: Entropic, f: Array) -> Array:
 def negligible(weights: Array) -> Array:
     """The weight below which a kernel, in its limited span, cannot tell a column's sum."""
     lib = library(weights)
-    floor = math.exp(-NEGLIGIBLE * reach(weights)) * lib.largest(lib.constant(weights))
+    floor = math.exp(-NEGLIGIBLE * absorption_threshold(weights)) * lib.largest(
+        lib.constant(weights)
+    )
     return lib.at_least(floor, float(lib.xp.finfo(weights.dtype).smallest_normal))

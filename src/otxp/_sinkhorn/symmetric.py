@@ -7,16 +7,14 @@ the error at any eps (Feydy and others, 2019), so there is nothing to anneal.
 import math
 from typing import ClassVar
 
-from .._arrays import Array, library, ulp
-from .._core.kernel import log_of_positive, reach
+from .._backend import Array, library, ulp
+from .._core.cost import absorption_threshold, log_of_positive
 from .._core.marginal import damping
 from . import accuracy
 from .acceleration import LBFGS
 from .iteration import Found, Sinkhorn, Sums, Task
 from .loop import Method, Point, State, begin, drive, plain_iterations
-from .mass import growth
-from .options import Options
-from .problem import Entropic
+from .problem import Entropic, Options, growth
 from .solve import Result, finished
 
 
@@ -44,7 +42,11 @@ class Symmetric(Sinkhorn):
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
         lib, zs = library(z), [z]
         for _ in range(count):
-            z = lib.clip(z + self._residual(self._excess(z)[0]), -reach(z), reach(z))
+            z = lib.clip(
+                z + self._residual(self._excess(z)[0]),
+                -absorption_threshold(z),
+                absorption_threshold(z),
+            )
             zs.append(z)
         return lib.xp.stack(zs, axis=-2), self.columns.shares
 

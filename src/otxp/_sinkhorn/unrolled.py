@@ -8,17 +8,15 @@ import math
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from .._arrays import Array, Local, Record, Shortcut, library, replace
-from .._core.kernel import log_of_positive, over
+from .._backend import Array, Local, Record, Shortcut, library, replace
+from .._compiled import run_detached
+from .._core.cost import log_of_positive, over
 from .._core.marginal import penalty
-from .._costs.dense import Dense, Matrix
-from .._costs.dense_rules import for_log_plan, for_plan, scaled
-from .._kernels import opaque
+from .._costs.dense import Dense, Matrix, for_log_plan, for_plan, scaled
 from .accuracy import pass_rounding
 from .coupling import Scaled
 from .fixed import Iterated, Pulled, Stage, Steps, pulled_back, response, sharpened, textbook
-from .mass import Mass, best_mass, best_potentials, is_finite, mass_at, whole_value
-from .problem import Entropic
+from .problem import Entropic, Mass, best_mass, best_potentials, is_finite, mass_at, whole_value
 from .scaling import Scaling, negligible
 from .solve import Result
 
@@ -67,7 +65,7 @@ class Unrolled(Scaled):
         if self.before is None:
             return self
         given = self.problem, self.scaling, self.before
-        g, softmin = opaque(sharpened, *given, iters=self.steps.count)
+        g, softmin = run_detached(sharpened, *given, iters=self.steps.count)
         return Unrolled(self.problem, replace(self.tracked(), g=g, softmin=softmin))
 
     def masses(self) -> Mass:
@@ -138,7 +136,7 @@ def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrol
         found, judged = _untracked(_judged_steps, problem, f, steps=steps, tol=tol, record=record)
     else:
         found = lib.compiled(textbook, problem, f, steps=steps)
-        judged = opaque(_judged, problem, found, count=steps.count, tol=tol)
+        judged = run_detached(_judged, problem, found, count=steps.count, tol=tol)
     coupling = Unrolled(problem, found.scaling, steps, found.before)
     if record:
         stamp, kernel = lib.stamp(cast(Dense, problem.cost).stored), cast(Matrix, found.kernel)
@@ -154,7 +152,7 @@ def _untracked(fn: Callable[..., T], problem: Entropic, *arrays: object, **optio
     """
     lib, entries = library(problem.a), math.prod(problem.a.shape) * problem.cost.shape[1]
     if isinstance(entries, int) and entries <= lib.tile(problem.a):
-        return opaque(fn, problem, *arrays, **options)
+        return run_detached(fn, problem, *arrays, **options)
     return fn(lib.constant(problem), *arrays, **options)
 
 

@@ -5,7 +5,7 @@ import inspect
 import traceback
 from typing import Any, Self
 
-from .._arrays import Array, Record, library, register_records
+from .._backend import Array, Record, library, register_records
 
 FORMAT = 2
 

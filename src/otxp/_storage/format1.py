@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from .._arrays import Array, library
+from .._backend import Array, library
 from .format import State
 
 # Every name that such a pickle can refer to, by its module within otxp.

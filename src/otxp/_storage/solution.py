@@ -2,33 +2,29 @@
 
 import math
 
-from .._arrays import Array, library, replace
+from .._backend import Array, library, replace
 from .._core.checksum import kept
 from .._core.cost import Cost
-from .._core.coupling import Coupling, Transposed
 from .._core.marginal import Relaxed
-from .._core.problem import Problem
+from .._core.problem import Coupling, Problem, Transposed
 from .._costs.dense import Dense
-from .._costs.grid import on_grid
-from .._costs.lattice.cost import Lattice
+from .._costs.grid import Separable, on_grid
+from .._costs.lattice import Lattice
 from .._costs.metrics import METRICS
-from .._costs.separable import Separable
 from .._costs.sparse import Listed
 from .._costs.streamed import Quadratic, Streamed
 from .._exact.coupling import ExactCoupling
 from .._exact.partial import PartialCoupling
 from .._gromov.coupling import GromovCoupling
-from .._gromov.problem import Gromov, products
-from .._gromov.space import Space
-from .._input.cells import Cells
-from .._input.metric import Wrapped
-from .._input.pairs import listed
-from .._input.support import Side, Support
+from .._gromov.problem import Gromov, Space, products
 from .._sinkhorn.coupling import Converged, Scaled
-from .._sinkhorn.options import Focus, Options
-from .._sinkhorn.problem import Entropic
+from .._sinkhorn.problem import Entropic, Focus, Options
 from .._sinkhorn.scaling import Scaling
 from .._sinkhorn.unrolled import Unrolled
+from .._validate.grid import Cells
+from .._validate.members import Side, Support
+from .._validate.points import Wrapped
+from .._validate.sparse import listed
 from .format import State
 
 SCALING = ("g", "softmin", "F", "G", "beta", "w", "log_s")

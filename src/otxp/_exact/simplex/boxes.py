@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..._kernels.numba_ import helper, jit
+from ..._compiled.numba_ import helper, jit
 from ..halving import halves
 from ..vertex import Floats
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..._kernels.numba_ import helper, jit
+from ..._compiled.numba_ import helper, jit
 from ..vertex import Floats, Indices
 from .readout import finish
 from .rounds import advance

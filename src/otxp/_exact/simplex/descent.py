@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..._kernels.numba_ import helper, jit
-from ..._kernels.threads import split_over_threads
+from ..._compiled.numba_ import helper, jit
+from ..._compiled.threads import split_over_threads
 from ..vertex import Floats, Indices
 from .boxes import AXES, LEAF, MARGIN, Boxes, bound, coordinates, cost_of, lay_planes
 from .rows import plain, two_sum

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._compiled.numba_ import jit
+from ..._compiled.threads import stop_if_interrupted
 from ..._errors import NO_PLAN, InfeasibleError
-from ..._kernels.numba_ import jit
-from ..._kernels.threads import stop_if_interrupted
 from ..vertex import SHRINK, Floats, Indices, Vertex, is_thin
 from .readout import finish
 from .refine import refine

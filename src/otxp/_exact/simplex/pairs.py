@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from ..._kernels.numba_ import jit
+from ..._compiled.numba_ import jit
 from ..vertex import Floats, Indices
 from .rows import NO_ROWS, Change, Costs, plain
 from .state import PIVOTING, State, lanes_for

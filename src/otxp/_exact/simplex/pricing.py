@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._kernels.numba_ import helper
+from ..._compiled.numba_ import helper
 from ..vertex import Floats, Indices
 from .tree import Arcs
 

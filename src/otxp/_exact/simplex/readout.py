@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..._kernels.numba_ import allocating_helper, helper
+from ..._compiled.numba_ import allocating_helper, helper
 from ..vertex import Floats, Indices
 from .state import COARSE, LOOSE, OPTIMAL, SLACK, SMALLEST_GRID, State
 from .tree import GRID_STEPS

@@ -7,7 +7,7 @@ small it is beside the total.
 
 import numpy as np
 
-from ..._kernels.numba_ import helper
+from ..._compiled.numba_ import helper
 from .state import State
 
 # A node is light if it has less than this share of the mean weight in its branch.

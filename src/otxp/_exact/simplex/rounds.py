@@ -17,7 +17,7 @@ import math
 
 import numpy as np
 
-from ..._kernels.numba_ import helper
+from ..._compiled.numba_ import helper
 from ..vertex import Floats
 from .pricing import choose_arcs, price_row, typical_excess
 from .remainders import hide_all_but_ways_out, mark_light_holders, mark_stranded_branches

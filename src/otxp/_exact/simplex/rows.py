@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from ..._kernels.numba_ import helper
+from ..._compiled.numba_ import helper
 from ..vertex import Floats, Indices
 from .state import State, lanes_for
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._kernels.numba_ import allocating_helper, helper
+from ..._compiled.numba_ import allocating_helper, helper
 from ..vertex import REAL_SHARE_32, REAL_SHARE_64, Floats, Indices
 from .pricing import Sweep
 from .tree import Arcs, Tree, plant

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._kernels.numba_ import helper, jit
+from ..._compiled.numba_ import helper, jit
 from ..vertex import Indices
 from .tree import Arcs, Nodes, Tree, attach, link
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._kernels.numba_ import helper
+from ..._compiled.numba_ import helper
 from ..vertex import Floats, Indices
 
 # Unsigned, so that compiled indexing need not test for negative indices.

@@ -1,0 +1,143 @@
+"""`free_barycenter`."""
+
+from collections.abc import Sequence
+
+from .._backend import Array, ArrayLike, public
+from .._barycenters.free_support import run_free
+from .._costs.grid import layout_of
+from .._sinkhorn.problem import Focus
+from .._sinkhorn.run import run_barycenter
+from .._validate.barycenters import check_free, check_measures
+from .._validate.checks import unflatten_cells
+from .._validate.entropic import MAX_ITER, check_iters, stopping
+from .costs import CostLike
+
+# `barycenter`.
+
+
+@public
+def barycenter(
+    cost: CostLike,
+    measures: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    eps: ArrayLike | None = None,
+    debias: bool = True,
+    tol: float | None = None,
+    max_iter: int = MAX_ITER,
+    iters: int | None = None,
+    warn: bool = True,
+    progress: bool = False,
+) -> Array:
+    """The histogram that is closest, on weighted average, to the given ones.
+
+    By default it minimises the mean `sinkhorn_divergence`, which does not blur (Janati, Cuturi and
+    Gramfort, 2020). With ``debias=False`` it minimises the mean `Solution.value_entropy`.
+
+    Parameters
+    ----------
+    cost : array of shape (..., n, n), PointCloud or Grid
+        The cost within the support. Debiasing needs a symmetric one.
+    measures : array of shape (..., k, n), or (..., k, *grid)
+        Each is normalised to mass 1.
+    weights : array of shape (..., k), optional
+        The measures' shares; normalised, and equal by default.
+    eps : float or array of the batch's shape, optional
+        By default that of `sinkhorn`, for the costs under the measures' mean.
+        When debiasing it is less if that would blur the measures' detail, down to the cost between
+        neighbouring cells.
+    debias : bool
+    tol, max_iter, warn, progress
+        As in `sinkhorn`. The error is the weighted mean L1 distance of the plans' marginals from
+        the barycenter, plus that of its plan to itself when debiasing.
+    iters : int, optional
+        Run exactly this many plain iterations instead, and differentiate through them.
+
+    Returns
+    -------
+    array of the shape of one measure, after the batch axes
+
+    Notes
+    -----
+    On torch and JAX the result has first derivatives for the measures, the weights, the cost and
+    ``eps``. They come from a linear solve at the solution, which keeps no iterations, takes
+    ``tol``, ``max_iter`` and ``warn``, and warns if it is inexact. Higher orders need ``iters``.
+
+    Examples
+    --------
+    >>> import numpy as np, otxp
+    >>> ends = np.eye(5)[[0, 4]]
+    >>> otxp.barycenter(otxp.Grid(np.arange(5.0)), ends, eps=0.1).round(2)
+    array([0., 0., 1., 0., 0.])
+    """
+    problem = check_measures(cost, measures, weights, eps, debias)
+    options = stopping(problem.weights, tol, max_iter, warn, progress, Focus.MASS)
+    result = run_barycenter(problem, options, check_iters(iters))
+    return unflatten_cells(result, layout_of(problem.stack.cost))
+
+
+@public
+def free_barycenter(
+    clouds: Sequence[ArrayLike] | ArrayLike,
+    *,
+    a: Sequence[ArrayLike | None] | ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    init: ArrayLike | None = None,
+    size: int | None = None,
+    eps: ArrayLike = 0,
+    tol: float | None = None,
+    max_iter: int = 1000,
+    iters: int | None = None,
+    warn: bool = True,
+) -> Array:
+    """Points of equal weight that are closest, on weighted average, to the given clouds.
+
+    They minimise the mean cost of transport to the clouds, for squared Euclidean distances (Cuturi
+    and Doucet, 2014). Except on a line that is not convex: the result is a set of points that a
+    further step would not move, and another ``init`` may give a slightly better one.
+
+    Parameters
+    ----------
+    clouds : list of k arrays of shapes (n_k, d), or one array (..., k, n, d)
+        If they come from `pad`, pass its weights as ``a`` too, or the padding counts as points.
+    a : list of arrays of shapes (n_k,), or one array (..., k, n), optional
+        The weights within each cloud, uniform by default. Each cloud's are normalised to mass 1.
+    weights : array of shape (..., k), optional
+        The clouds' shares; normalised, and equal by default.
+    init : array of shape (..., size, d), optional
+        The points to start from. By default, points of the cloud with the largest share.
+    size : int, optional
+        The number of points: by default that of ``init``, or else the largest n_k, or n.
+    eps : float or array of the batch's shape
+        With 0 the plans are exact, and found on the host. A positive one, in squared units of
+        length, minimises the mean `Solution.value` of `sinkhorn` on the device of the input. That
+        takes about eps / 2 off the variance in each direction.
+    tol : float, optional
+        Stop once a step moves the points by at most this share of the clouds' radius about their
+        own means, both as a root mean square. By default 1e-6 in float64 and 1e-4 in float32.
+    max_iter : int
+        The most steps. Each solves one problem for each cloud.
+    iters : int, optional
+        Take exactly this many plain steps instead, and do not warn if the points still move.
+    warn : bool
+        Whether to warn if ``tol`` is not reached.
+
+    Returns
+    -------
+    array of shape (..., size, d)
+
+    Notes
+    -----
+    With ``eps=0`` the result has derivatives for the clouds and ``weights``. With a positive eps
+    it needs ``iters``, and then has them for ``a`` and ``eps`` too. Any other raises an error.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.free_barycenter([[[0, 0], [0, 2]], [[4, 1]]], weights=[3, 1])
+    array([[1.  , 0.25],
+           [1.  , 1.75]])
+    """
+    problem = check_free(clouds, a, weights, init, size, eps)
+    options = stopping(problem.stack.y, tol, max_iter, warn, False, Focus.MASS)
+    return run_free(problem, options, check_iters(iters))

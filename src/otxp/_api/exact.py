@@ -1,0 +1,190 @@
+"""`certify`: an interval that holds the exact answer."""
+
+from typing import Literal, NamedTuple, cast
+
+from .._backend import Array, ArrayLike, Result, library, public, ulp
+from .._compiled import run_detached
+from .._errors import without_derivative
+from .._exact.assignment import run_assignment
+from .._exact.certificate import bounds
+from .._exact.host import rounding_of
+from .._exact.partial_certificate import partial_bounds
+from .._exact.run import run
+from .._gromov.coupling import GromovCoupling
+from .._storage.format import FORMAT, State, require_readable
+from .._validate.assignment import check_masked
+from .._validate.members import Support
+from .._validate.points import for_simplex
+from .._validate.problem import as_number, bounded, check_problem, form_of
+from .costs import CostLike
+from .reading import at_its_cheapest
+from .solution import Solution
+
+# `emd`.
+
+# HiGHS needs seconds and hundreds of megabytes at this size, and both grow faster than the size.
+MAX_LP_PAIRS = 500 * 500
+
+
+@public
+def emd(
+    cost: CostLike,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    *,
+    mass: ArrayLike | Literal["max"] | None = None,
+    method: Literal["auto", "simplex", "lp"] = "auto",
+) -> Solution:
+    """Solve optimal transport exactly: the earth mover's distance.
+
+    Finds a plan P with marginals a and b that minimises <P, C>. The work is done on the host in
+    float64, and the result returns to the device of the input.
+
+    Parameters
+    ----------
+    cost : array of shape (..., n, m), PointCloud, Sparse or scipy.sparse matrix
+        Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
+    a, b : array, shapes (..., n) and (..., m), optional
+        Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
+    mass : float, array of the batch's shape, or "max", optional
+        Partial transport: move only this much, with P 1 <= a and P.T 1 <= b. The totals of a and b
+        may then differ, and "max" is the smaller one.
+    method : {"auto", "simplex", "lp"}
+        "simplex", which "auto" picks, is a network simplex; it is compiled on its first use. "lp"
+        hands the linear program to SciPy's HiGHS: a slow, independent check for small problems.
+
+    Returns
+    -------
+    Solution
+        Its plan has at most n + m - 1 entries. Its value has a derivative: the plan for the cost,
+        and the duals for the weights and ``mass``.
+
+    Raises
+    ------
+    InfeasibleError
+        If the forbidden pairs leave no plan. While JAX traces, that problem gets NaN instead.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.emd([[0, 3], [2, 0]], [0.25, 0.75]).plan
+    array([[0.25, 0.  ],
+           [0.25, 0.5 ]])
+    """
+    if method not in ("auto", "simplex", "lp"):
+        raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
+    form = for_simplex(form_of(cost))
+    problem, numbers, ulps = check_problem(form, a, b, balanced=mass is None, mass=as_number(mass))
+    if mass is not None:
+        problem = bounded(problem, numbers.get("mass"), ulps, entropic=False)
+    (n, m), pairs = problem.cost.shape, problem.cost.pairs
+    if method == "lp" and pairs > MAX_LP_PAIRS:
+        raise ValueError(
+            f"cost is {n} x {m} with {pairs:,} pairs, but method='lp' takes at most "
+            f"{MAX_LP_PAIRS:,} pairs. Use method='simplex'."
+        )
+    rounding = rounding_of([ulp(problem.a), *ulps.values()])
+    return Solution._of(
+        *run(problem, lp=method == "lp", rounding=rounding), Support.of(form, problem)
+    )
+
+
+# `assign`.
+
+
+@public
+def assign(
+    cost: ArrayLike, *, rows: ArrayLike | None = None, columns: ArrayLike | None = None
+) -> Array:
+    """Match rows to columns one to one, at the least total cost.
+
+    Every point of the smaller side gets a partner. The solver runs on the host, in float64.
+
+    Parameters
+    ----------
+    cost : array of shape (..., n, m)
+        ``+inf`` forbids a pair. Either side may be empty.
+    rows, columns : boolean arrays, shapes (..., n) and (..., m), optional
+        Who takes part; by default, all. The costs of the others are never read.
+
+    Returns
+    -------
+    integer array of shape (..., n)
+        Each row's column, or -1.
+
+    Raises
+    ------
+    InfeasibleError
+        If forbidden pairs leave a point of the smaller side without a partner. While JAX traces,
+        such a problem gets -1 throughout, as does one with a cost of NaN or ``-inf``.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> cost = [[4, 1], [2, 0], [5, 5]]
+    >>> otxp.assign(cost)
+    array([ 1,  0, -1])
+    >>> otxp.assign(cost, columns=[False, True])
+    array([-1,  1, -1])
+    """
+    return run_assignment(*check_masked(cost, rows, columns))
+
+
+class Certificate(NamedTuple):
+    """``lower <= emd(cost, a, b).value <= upper``, for each problem of a batch."""
+
+    lower: Result
+    upper: Result
+
+    @property
+    def gap(self) -> Result:
+        """``upper - lower``."""
+        return cast(Result, self.upper - self.lower)
+
+    def __reduce__(self) -> tuple[type, tuple[Array, Array], State]:
+        return type(self), (self.lower, self.upper), {"format": FORMAT}
+
+    def __setstate__(self, state: State) -> None:
+        require_readable(self, state["format"])
+
+
+@public
+def certify(solution: Solution) -> Certificate:
+    """Bound the exact transport cost from any balanced or partial solution, converged or not.
+
+    No linear program is solved, and the work stays on the device. The lower bound is the dual
+    value of the potentials after two c-transforms have made them feasible. The upper bound is the
+    cost of the plan after it has been rounded onto the exact marginals; for `sinkhorn` it is inf
+    if a pair is forbidden. Both allow for rounding, even where that would have to cross a huge
+    cost. Otherwise they agree closely for a solution of `emd`. The bounds have no derivative.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> cost = [[0.0, 3.0], [2.0, 0.0]]
+    >>> bounds = otxp.certify(otxp.sinkhorn(cost, [0.25, 0.75], eps=0.1))
+    >>> bool(bounds.lower <= 0.5 <= bounds.upper < 0.501)
+    True
+    """
+    if not isinstance(solution, Solution):
+        raise TypeError(
+            f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
+        )
+    solution._require_cost()
+    coupling = at_its_cheapest(solution._coupling).as_solved
+    if isinstance(coupling, GromovCoupling):
+        raise TypeError(
+            "solution is one of gromov_wasserstein, whose problem is not convex, so its potentials "
+            "bound nothing. Compare the values that several starts reach."
+        )
+    if coupling.problem.relaxed:
+        raise ValueError(
+            "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
+        )
+    lib = library(coupling.problem.a)
+    pair: tuple[Array, ...] = run_detached(
+        partial_bounds if coupling.problem.partial else bounds, coupling
+    )
+    advice = "Stop the gradient of the solution, or differentiate its value."
+    pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
+    return Certificate._make(map(lib.squeeze, pair))

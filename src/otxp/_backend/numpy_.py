@@ -1,0 +1,138 @@
+"""NumPy: there is no device to wait for, so looking at values is free and can save work."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import cast
+
+import numpy as np
+
+from .base import FEWEST_ROWS, Given, Joined, Library, Rows, State, Summed
+from .tree import T, leaves, tree_map
+from .types import Array, DType, Host, Namespace, Shape
+
+# A loop goes on with the running problems alone once they are this share of its batch. Copying
+# them out takes about as long as a step.
+COMPACT_AT = 0.6
+# In a batch of fewer problems than this, the copy's fixed cost outweighs the saving.
+FEWEST_TO_COMPACT = 8
+
+# The size of a tile and of the batch by which `stream_rows` cuts. Both remain those of the call
+# while NumPy works on views of another library's arrays, or on the running part of a batch.
+_STREAMING: ContextVar[tuple[int, int]] = ContextVar("streaming", default=(0, 0))
+
+
+@contextlib.contextmanager
+def streaming_as(*, tile: int = 0, problems: int = 0) -> Iterator[None]:
+    outer_tile, outer_problems = _STREAMING.get()
+    token = _STREAMING.set((tile or outer_tile, max(problems, outer_problems)))
+    try:
+        yield
+    finally:
+        _STREAMING.reset(token)
+
+
+class NumPy(Library):
+    def __init__(self, example: Array) -> None:
+        self.xp, self.name = cast(Namespace, np), "numpy"  # It follows the standard as it is.
+
+    def floats(self, like: Host) -> tuple[DType, DType]:
+        return np.float64, np.float64
+
+    def to_numpy(self, x: Host) -> Host:
+        return np.asarray(x)
+
+    def snapshot(self, x: Host) -> Host:
+        return np.array(x)
+
+    # On small problems, the wrappers of `full`, `sum` and `max` take longer than their work.
+    def full(self, shape: Shape, value: float, like: Host) -> Host:
+        out = np.zeros(shape, like.dtype)  # Pages that stay 0 are never touched.
+        if value:
+            out.fill(value)
+        return out
+
+    def total(self, x: Host) -> Host:
+        return np.add.reduce(x, axis=-1, keepdims=True)
+
+    def clip(self, x: Host, low: Host | float, high: Host | float) -> Host:
+        return x.clip(low, high)
+
+    def bounded_exp(self, x: Host, bound: float) -> Host:
+        return np.exp(x.clip(-bound, bound, out=x), out=x)
+
+    def dot(self, x: Host, y: Host) -> Host:
+        return np.vecdot(x, y)[..., None]
+
+    def matvec(self, matrix: Host, v: Host) -> Array:
+        return matrix @ v if v.ndim == 1 else super().matvec(matrix, v)
+
+    def vecmat(self, u: Host, matrix: Host) -> Array:
+        return u @ matrix if u.ndim == 1 else super().vecmat(u, matrix)
+
+    def largest(self, x: Host) -> Host:
+        return np.maximum.reduce(x, axis=-1, keepdims=True)
+
+    def least(self, x: Host) -> Host:
+        return np.minimum.reduce(x, axis=-1, keepdims=True)
+
+    def searchsorted(self, rising: Host, values: Host) -> Array:
+        return (
+            rising.searchsorted(values)
+            if rising.ndim == 1
+            else super().searchsorted(rising, values)
+        )
+
+    def smallest(self, x: Host, k: int) -> Host:
+        return np.argpartition(x, k - 1, axis=-1)[..., :k]
+
+    def squeeze(self, x: Host) -> Host:
+        return x[..., 0][()]  # A scalar, as NumPy's own reductions give.
+
+    def known(self, flags: Host) -> bool:
+        return bool(np.count_nonzero(flags) == flags.size)
+
+    def select(self, flags: Host, new: T, old: T) -> T:
+        return new if self.known(flags) else super().select(flags, new, old)
+
+    def steps_per_turn(self, potential: Host) -> int:
+        return 1
+
+    def streamed_tile(self, like: Host) -> int:
+        return _STREAMING.get()[0] or self.tile(like)
+
+    def stream_rows(
+        self, fn: Callable[[Rows, Given], tuple[Joined, Summed]], rows: Rows, shared: Given,
+        width: int,
+    ) -> tuple[Joined, Summed]:  # fmt: skip
+        first = np.asarray(next(leaves(rows)))
+        per_row = width * max(_STREAMING.get()[1], math.prod(first.shape[:-2]))
+        step = max(FEWEST_ROWS, self.streamed_tile(first) // max(per_row, 1))
+        return self._by_tiles(fn, rows, shared, step)
+
+    def loop(self, step: Callable[[Given, State], State], given: Given, state: State) -> State:
+        size = np.asarray(state.running).size
+        while running := np.count_nonzero(np.asarray(state.running)):
+            if size >= FEWEST_TO_COMPACT and running <= COMPACT_AT * size:
+                with streaming_as(problems=size):
+                    return self._loop_on_part(step, given, state)
+            state = step(given, state)
+        return state
+
+    def _loop_on_part(
+        self, step: Callable[[Given, State], State], given: Given, state: State
+    ) -> State:
+        chosen = np.nonzero(np.asarray(state.running)[..., 0])
+
+        def take(x: object) -> object:
+            return x[chosen] if isinstance(x, np.ndarray) else x
+
+        def put(whole: object, part: Host) -> Host:
+            if not isinstance(whole, np.ndarray):
+                return part
+            whole = whole.copy()
+            whole[chosen] = part
+            return whole
+
+        return tree_map(put, state, self.loop(step, *tree_map(take, (given, state))))

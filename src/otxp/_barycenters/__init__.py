@@ -1,0 +1,1 @@
+"""Barycenters, on a given support or with points that may lie anywhere."""

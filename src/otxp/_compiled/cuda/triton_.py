@@ -1,0 +1,84 @@
+"""What all Triton kernels share: their launch, and the entries of the Gibbs kernel.
+
+In programs, a constant stands to the right of a value: the interpreter of Triton 3.7 needs that.
+"""
+
+import functools
+import math
+from typing import TypeAlias, cast
+
+import torch
+import triton
+import triton.language as tl
+
+from ..._backend import Array, Shape
+
+# Inside a program, all three are values of Triton's one type.
+Block: TypeAlias = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+
+INF, LOG2_E = tl.constexpr(math.inf), tl.constexpr(math.log2(math.e))
+
+
+def tensor(x: Array) -> torch.Tensor:
+    return cast(torch.Tensor, x)
+
+
+def packed(x: Array, batch: Shape, axes: int) -> torch.Tensor:
+    """``x`` in C order, with these batch axes before its last ``axes``."""
+    own, split = tensor(x), x.ndim - axes
+    return (
+        own if own.shape[:split] == batch else own.expand(*batch, *own.shape[split:])
+    ).contiguous()
+
+
+def launch(
+    program: triton.JITFunction, count: int, *arguments: object, **constants: object
+) -> None:
+    """Run ``count`` copies of the program on the device of its first argument.
+
+    No product is fused into a sum unasked. That would round a square otherwise than the portable
+    code does, and give the threads of a warp different totals, on which they then branch.
+    """
+    first = cast(torch.Tensor, arguments[0])
+    if count:
+        with torch.cuda.device(first.get_device()):
+            program[(count,)](*arguments, enable_fp_fusion=False, **constants)
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """Triton's interpreter, which takes CPU tensors, runs one program at a time."""
+    return (
+        1
+        if device.type == "cpu"
+        else torch.cuda.get_device_properties(device).multi_processor_count
+    )
+
+
+def blocks_of(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least that is not below ``size``."""
+    return 1 << (size - 1).bit_length()
+
+
+@triton.jit
+def inverse(x: Scalar) -> Scalar:
+    """Rounded correctly, as torch's is. Triton's own division in float32 is not."""
+    return (1 / x.to(tl.float64)).to(x.dtype)
+
+
+@triton.jit
+def gibbs(
+    cost: Block, F: Block, G: Block, scale: Scalar, SPAN: tl.constexpr, FLIPPED: tl.constexpr
+) -> Block:
+    """`_core.kernel.gibbs` for scale = 1 / eps. If ``FLIPPED``, F and G have changed places."""
+    exponent = ((F - cost) + G if FLIPPED else (G - cost) + F) * scale
+    bounded = tl.where(exponent > SPAN, SPAN, exponent)  # A minimum would drop NaN.
+    # In float32 `exp` is this product too, but takes three more steps for subnormal results.
+    entries = tl.exp2(bounded * LOG2_E) if cost.dtype == tl.float32 else tl.exp(bounded)
+    return tl.where(exponent <= -SPAN, 0.0, entries)

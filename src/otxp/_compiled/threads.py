@@ -1,0 +1,151 @@
+"""The library's one pool of threads, and how many of them this process may use.
+
+The caller always takes part in its own work and never waits for a thread that has not begun. So
+work gets done when it is nested, after a fork, and after the main thread has ended, when the pools
+of numba and of the standard library hang or refuse. Unlike those of BLAS, idle threads do not spin.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from contextvars import ContextVar
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import TypeVar
+
+from .._backend.host import ROOT, cpu_quotas
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Waking a thread takes about as long as the cheapest loop takes over this many entries.
+ENTRIES_PER_THREAD = 2**20
+# Python acts on Ctrl-C only between compiled calls. The dearest loop needs 0.3 s for this many.
+ENTRIES_PER_CALL = 2**27
+
+# In a thread of the pool, the sign that the caller for whom it works has been interrupted.
+_interrupted: ContextVar[Event | None] = ContextVar("interrupted", default=None)
+
+
+def stop_if_interrupted() -> None:
+    """Ctrl-C reaches only the main thread, so long work in the pool calls this now and then."""
+    if (interrupted := _interrupted.get()) and interrupted.is_set():
+        raise CancelledError
+
+
+def usable_threads() -> int:
+    """The cores that this process may use, or fewer if the environment asks for that."""
+    for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
+        # OpenMP takes a list, whose first number is for the outermost level.
+        asked = os.environ.get(name, "").partition(",")[0].strip()
+        if asked.isdecimal() and int(asked) > 0:
+            return min(int(asked), _cores())
+    return _cores()
+
+
+@functools.cache
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *cpu_quotas(ROOT)])
+
+
+def split_over_threads(
+    loop: Callable[..., Result], count: int, entries: int, *args: object
+) -> list[Result]:
+    """Run ``loop(lo, hi, *args)`` on consecutive parts of range(count), and list the results.
+
+    ``entries`` measures the work, in matrix entries that are read once.
+    """
+    stop_if_interrupted()
+    if entries < 2 * ENTRIES_PER_THREAD or count <= 1:
+        return [loop(0, count, *args)]
+    threads = min(usable_threads(), entries // ENTRIES_PER_THREAD)
+    parts = min(count, threads * math.ceil(entries / (threads * ENTRIES_PER_CALL)))
+    ranges = list(itertools.pairwise(count * part // parts for part in range(parts + 1)))
+    return map_over_threads(lambda ends: loop(*ends, *args), ranges)
+
+
+def map_over_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Return ``[function(item) for item in items]``, or raise what that would raise."""
+    threads = min(len(items), usable_threads()) if len(items) > 1 else 1
+    if threads == 1:
+        return [function(item) for item in items]
+    pending = collections.deque(enumerate(items))
+    results: dict[int, Result] = {}
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):  # Nothing is pending.
+            while True:
+                place, item = pending.popleft()
+                try:
+                    results[place] = function(item)
+                except Exception as error:
+                    errors[place] = error
+                    pending.clear()
+
+    def assist() -> None:
+        _interrupted.set(interrupted)
+        try:
+            work()
+        except BaseException as error:  # Such as SystemExit, which would end this thread silently.
+            errors[-1] = error
+            pending.clear()
+
+    interrupted = _interrupted.get() or Event()
+    jobs: list[Future[None]] = [Future() for _ in range(threads - 1)]
+    try:
+        _pool(os.getpid()).offer(assist, jobs)
+        work()
+        _join(jobs)
+    except BaseException:
+        pending.clear()
+        interrupted.set()
+        _join(jobs)
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return [results[place] for place in range(len(items))]
+
+
+def _join(jobs: list[Future[None]]) -> None:
+    wait([job for job in jobs if not job.cancel()])
+
+
+class _Pool:
+    """Daemon threads, which neither delay the interpreter's exit nor are stopped before it."""
+
+    def __init__(self) -> None:
+        self.queue: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
+        self.size = 0
+
+    def offer(self, work: Callable[[], None], jobs: list[Future[None]]) -> None:
+        """Have one idle thread run ``work`` for each of the jobs, unless it is cancelled first."""
+        # If the system has no more threads to give, the caller does their share.
+        with contextlib.suppress(RuntimeError):
+            while self.size < len(jobs):
+                Thread(target=self._serve, name="otxp", daemon=True).start()
+                self.size += 1
+        for job in jobs[: self.size]:
+            self.queue.put((work, job))
+
+    def _serve(self) -> None:
+        while True:
+            _run(*self.queue.get())  # No local variable may keep the last job's arrays alive.
+
+
+def _run(work: Callable[[], None], job: Future[None]) -> None:
+    if job.set_running_or_notify_cancel():
+        work()
+        job.set_result(None)
+
+
+@functools.cache
+def _pool(process: int) -> _Pool:
+    """One for each process, since a fork keeps the pool and loses its threads."""
+    return _Pool()

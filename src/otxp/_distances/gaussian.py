@@ -1,0 +1,245 @@
+"""Transport between Gaussians, from factors of their covariances.
+
+With A = L L.T and B = M M.T, the best plan couples L z with M Q z for standard normal z, where Q
+is the rotation that brings M closest to L (Bhatia, Jain and Lim, 2019). That needs no inverse and
+no difference of traces. Derivatives come from rules, since those of an eigendecomposition are
+infinite wherever two eigenvalues agree.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._backend import Array, Host, library, ulp
+from .._errors import first_at, nan_unless, require, warn, without_derivative
+
+# An eigenvalue within this many roundings of 0 is taken for 0. Its root would be far from that.
+ROUNDINGS = 4
+# A covariance may have been rounded more coarsely than its dtype shows. That scatters the
+# eigenvalues that should be 0 to both sides, so the most negative one tells how far: up to this
+# many times its size, they are taken for 0 too.
+SCATTER = 2
+# The spacings of float32 and of bfloat16, the coarsest format that a covariance is held in.
+SINGLE, COARSEST = 2.0**-23, 2.0**-7
+
+
+class Gaussian(NamedTuple):
+    mean: Array
+    cov: Array
+
+
+class _Factor(NamedTuple):
+    """L (..., d, d), whose columns after the rank are 0, and its pseudo-inverse."""
+
+    matrix: Array
+    inverse: Array
+    kept: Array  # (..., d): 1 for the columns up to the rank, and 0 after.
+    span: Array  # The projection on those columns.
+
+
+class _Solved(NamedTuple):
+    distance: Array
+    has_map: Array
+    matrix: Array
+    # Symmetric matrices that agree with the maps on the spans: from a to b, and back.
+    there: Array
+    back: Array
+
+
+def bures(A: Array, B: Array, shift: Array) -> tuple[Array, Array, Array]:
+    """The distance with its derivative, whether there is a map, and its constant matrix."""
+    lib = library(A)
+    solved = lib.detached(_solve, A, B, shift)
+    inputs = A, B, shift, solved.there, solved.back
+    distance = lib.with_derivative(_distance_rule, solved.distance, inputs)
+    return lib.squeeze(distance), lib.squeeze(solved.has_map), solved.matrix
+
+
+def _solve(A: Array, B: Array, shift: Array) -> _Solved:
+    lib, dtype, coarseness = library(A), A.dtype, ulp(A)
+    xp, wide = lib.xp, lib.floats(A)[1]
+    A, B, shift = (xp.astype(x, wide) for x in (A, B, shift))
+    source, target = _factor(A, coarseness), _factor(B, coarseness)
+    L, M, Q = source.matrix, target.matrix, _rotation(source, target)
+    reached = lib.matmul(M, Q)
+    unreached = _squares(M - lib.matmul(reached, Q.mT))
+    equal = xp.all(A == B, axis=(-2, -1))[..., None]
+    lengths = xp.where(equal, 0.0, _squares(L - reached) + unreached)
+    distance = xp.hypot(xp.sqrt(lengths), _norm(shift))
+    noise = ROUNDINGS * coarseness * _squares(M)
+    has_map = (lib.total(target.kept) <= lib.total(source.kept)) | (unreached <= noise)
+    # Both maps act on columns here.
+    forward = lib.matmul(reached, source.inverse)
+    backward = lib.matmul(lib.matmul(L, Q.mT), target.inverse)
+    there, back = _completed(forward, source.span), _completed(backward, target.span)
+    # Of two entries that should be equal, that from the larger feature to the smaller is precise.
+    sizes = xp.sqrt(xp.abs(xp.linalg.diagonal(A))) * xp.sqrt(xp.abs(xp.linalg.diagonal(B)))
+    smaller, larger = sizes[..., None] < sizes[..., None, :], sizes[..., None] > sizes[..., None, :]
+    precise = xp.where(smaller, forward, xp.where(larger, forward.mT, there))
+    matrix = xp.where(source.kept[..., -1:, None] > 0, precise, forward.mT)
+    there, back = (
+        xp.where(equal[..., None], lib.identity(A.shape[-1], A), x) for x in (there, back)
+    )
+    distance, matrix, there, back = (xp.astype(x, dtype) for x in (distance, matrix, there, back))
+    return _Solved(distance, has_map & xp.isfinite(distance), matrix, there, back)
+
+
+def _squares(matrix: Array) -> Array:
+    return library(matrix).xp.sum(matrix * matrix, axis=(-2, -1))[..., None]
+
+
+def _norm(v: Array) -> Array:
+    lib = library(v)
+    unit = lib.largest(lib.xp.abs(v))
+    v = v / lib.xp.where(unit > 0, unit, 1.0)
+    return unit * lib.xp.sqrt(lib.dot(v, v))
+
+
+def _factor(cov: Array, coarseness: float) -> _Factor:
+    """The rank is that of the correlations, so that it does not depend on the features' units."""
+    lib = library(cov)
+    xp = lib.xp
+    # A variance that is all rounding would blow up the rounding beside it, which shows in an
+    # eigenvalue below 0. Only then is it raised.
+    plain, raised = (_decomposed(cov, least) for least in (0.0, SINGLE))
+    valid = plain[1][..., -1:] >= -ROUNDINGS * SINGLE * plain[1][..., :1]
+    valid = valid & xp.all(
+        (xp.linalg.diagonal(cov) > 0) | xp.all(cov == 0, axis=-1), axis=-1, keepdims=True
+    )
+    scales, values, vectors = lib.select(valid, plain, raised)
+    # The entries' own rounding adds up like noise, and that of the decomposition need not.
+    top = lib.at_least(values[..., :1], 1.0)
+    noise = ROUNDINGS * (coarseness * xp.sqrt(top) + ulp(cov) * top)
+    real = values > lib.clip(-SCATTER * values[..., -1:], noise, COARSEST * xp.sqrt(top))
+    kept, roots = xp.astype(real, cov.dtype), xp.sqrt(xp.where(real, values, 1.0))
+    matrix = scales * vectors * (kept * roots)[..., None, :]
+    inverse = (vectors / scales * (kept / roots)[..., None, :]).mT
+    identity = xp.broadcast_to(lib.identity(cov.shape[-1], cov), cov.shape)
+    # With columns of falling length, a product of factors keeps its least singular values.
+    turn = xp.where(real[..., -1:, None], xp.linalg.svd(matrix)[2], identity)
+    matrix, inverse = lib.matmul(matrix, turn.mT), lib.matmul(turn, inverse)
+    span = lib.either(real, _first, _without_normals, identity, vectors / scales, kept)
+    return _Factor(matrix, lib.matmul(inverse, span), kept, span)
+
+
+def _decomposed(cov: Array, least: float) -> tuple[Array, Array, Array]:
+    """Deviations and the correlations' eigenpairs, with variances raised to a share of the top."""
+    lib = library(cov)
+    xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
+    scales = xp.sqrt(lib.at_least(variances, least * lib.largest(variances)))
+    scales = xp.where(scales > 0, scales, 1.0)[..., None]
+    correlations = lib.clip(cov / scales / scales.mT, -2.0, 2.0)
+    values, vectors = (xp.flip(x, axis=-1) for x in lib.eigh((correlations + correlations.mT) / 2))
+    return scales, values, vectors
+
+
+def _first(x: Array, *_: object) -> Array:
+    return x
+
+
+def _without_normals(identity: Array, vectors: Array, kept: Array) -> Array:
+    """The projection on what is orthogonal to the ``vectors`` that are not kept."""
+    lib, dropped = library(kept), (1 - kept)[..., None, :]
+    normals = lib.xp.linalg.svd(vectors * dropped)[0] * lib.xp.flip(dropped, axis=-1)
+    return identity - lib.matmul(normals, normals.mT)
+
+
+def _rotation(source: _Factor, target: _Factor) -> Array:
+    """The Q that maximises tr(L.T M Q), and pairs as many of their columns as it can."""
+    lib = library(source.kept)
+    xp, both = lib.xp, source.kept * target.kept
+    U, values, Vt = xp.linalg.svd(lib.matmul(target.matrix.mT, source.matrix))
+    firm = (values > ROUNDINGS * ulp(values) * values[..., :1]) | (both[..., -1:] > 0)
+    paired = xp.where(firm, both, 0.0)
+    Q = lib.matmul(U * paired[..., None, :], Vt)
+    unpaired = lib.total(both - paired)
+    return lib.either(unpaired == 0, _first, _with_spares, Q, source.kept, target.kept, unpaired)
+
+
+def _with_spares(Q: Array, kept_a: Array, kept_b: Array, unpaired: Array) -> Array:
+    """Directions that are orthogonal to all of the other side cost the same in any pairing."""
+    lib, d = library(Q), Q.shape[-1]
+    spare_a, spare_b = (
+        lib.eigh(lib.matmul(x.mT, x) - kept[..., None] * lib.identity(d, Q))[1]
+        for x, kept in ((Q, kept_a), (Q.mT, kept_b))
+    )
+    wanted = lib.arange(d, Q, Q.dtype) < unpaired
+    return Q + lib.matmul(lib.xp.where(wanted[..., None, :], spare_b, 0.0), spare_a.mT)
+
+
+def _completed(T: Array, span: Array) -> Array:
+    """The symmetric matrix that acts on the span as T does, and moves no normal along another."""
+    lib = library(T)
+    within = lib.matmul(span, T)
+    return T + T.mT - (within + within.mT) / 2 + (lib.identity(T.shape[-1], T) - span)
+
+
+def _distance_rule(
+    distance: Array, inputs: tuple[Array, ...]
+) -> Callable[[tuple[Array, ...]], Array]:
+    """The square changes by <I - T, dA> + <I - T^-1, dB> + 2 <shift, d shift>."""
+    A, B, shift, there, back = inputs
+    lib = library(A)
+    xp, identity = lib.xp, lib.identity(A.shape[-1], A)
+    slopes = identity - tracked_map(there, A, B), identity - tracked_map(back, B, A)
+
+    def moved(inputs: tuple[Array, ...]) -> Array:
+        change = xp.sum(slopes[0] * inputs[0] + slopes[1] * inputs[1], axis=(-2, -1))[..., None]
+        change = change / 2 + lib.dot(shift, inputs[2])
+        return xp.where(distance == 0, 0.0, change / xp.where(distance == 0, 1.0, distance))
+
+    return moved
+
+
+def tracked_map(T: Array, A: Array, B: Array) -> Array:
+    """The constant matrix of the map from A to B, with its derivative."""
+    return library(T).with_derivative(_map_rule, T, (A, B))
+
+
+def _map_rule(T: Array, covs: tuple[Array, Array]) -> Callable[[tuple[Array, Array]], Array]:
+    """T A T = B, so dT A T + T A dT = dB - T dA T. One basis makes both A and T A T diagonal."""
+    lib = library(T)
+    *parts, full = lib.detached(_common_basis, *covs)
+    valid = require(full, _explain_singular)
+    advice = "Only the distance has a second derivative for the covariances, and it has no third."
+    basis, dual, sums = (without_derivative("that order", x, covs, advice) for x in parts)
+    sums = nan_unless(sums, valid if isinstance(valid, bool) else valid[..., None])
+
+    def within(outer: Array, x: Array) -> Array:
+        return lib.matmul(lib.matmul(outer.mT, x), outer)
+
+    def moved(covs: tuple[Array, Array]) -> Array:
+        change = covs[1] - within(T, covs[0])
+        return within(dual, within(basis, (change + change.mT) / 2) / sums)
+
+    return moved
+
+
+def _common_basis(A: Array, B: Array) -> tuple[Array, Array, Array, Array]:
+    """The basis, its inverse, the sums of pairs of its eigenvalues, and whether it exists."""
+    lib, dtype = library(A), A.dtype
+    xp, wide = lib.xp, lib.floats(A)[1]
+    source, target = (_factor(xp.astype(x, wide), ulp(x)) for x in (A, B))
+    _, values, Vt = xp.linalg.svd(lib.matmul(target.matrix.mT, source.matrix))
+    basis, dual = lib.matmul(source.matrix, Vt.mT), lib.matmul(Vt, source.inverse)
+    sums = values[..., None] + values[..., None, :]
+    basis, dual, sums = (xp.astype(x, dtype) for x in (basis, dual, sums))
+    return basis, dual, sums, (source.kept * target.kept)[..., -1:] > 0
+
+
+def _explain_singular(fine: Host) -> str:
+    place = first_at(~fine[..., 0])[1]
+    return (
+        f"cov_a{place} or cov_b{place} is singular, so the map has no derivative for them, and the "
+        "distance no second one. Add a small multiple of the identity to both."
+    )
+
+
+def warn_if_no_map(has_map: Host) -> None:
+    if not has_map.all():
+        place = first_at(~has_map)[1]
+        warn(
+            f"No map carries the first Gaussian onto the second, since cov_b{place} has a higher "
+            f"rank than cov_a{place}. This one gives the mean of where each point's mass goes. For "
+            "a true map, add a small multiple of the identity to cov_a.",
+            UserWarning,
+        )

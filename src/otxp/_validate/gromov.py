@@ -1,0 +1,366 @@
+"""The arguments of `gromov_wasserstein`: two spaces, a cost between them, and a first plan."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import Array, Host, library, replace, ulp
+from .._compiled import run_detached
+from .._core.checksum import kept
+from .._core.cost import Cost, over, smallest_factor
+from .._costs.dense import Dense
+from .._costs.streamed import Quadratic
+from .._errors import Valid, first_at, nan_unless, require, require_memory
+from .._gromov.descent import DEPTH
+from .._gromov.problem import Gromov, Space
+from .._gromov.sentinels import Sentinels
+from .._gromov.units import Units, relative_unit, units_of
+from .._sinkhorn.defaults import DEFAULT_EPS
+from .arrays import Arguments, as_rows, compare_labels, convert_beside, peek, require_costs_survive
+from .checks import positive, spread
+from .costs import Entries, Form, Outline
+from .entropic import by_side, relaxed, require_statistic
+from .points import Points
+from .problem import check_weights, form_of, with_copies
+
+# Between two clouds, a step with no more pairs than this forms its cost. That takes 16 MB.
+FORMED_UP_TO = 2**21
+# The n x m arrays of a solve that forms them: its secants, its last steps, and scratch.
+MATRICES = 3 * DEPTH + 14
+# Costs at a zero weight are kept, for its derivative, up to this many times the largest other one.
+OUTLYING = 1e3
+# The largest cost must be this many times one whose square underflows, or most others would.
+ROOM = 1e4
+
+
+class Checked(NamedTuple):
+    problem: Gromov
+    eps: Array | None  # None for exact steps.
+    units: Units
+    sentinels: Sentinels | None  # None if there is known to be none, or a space is not a matrix.
+    ulps: list[float]
+
+
+class Spaces(Form):
+    """The costs of a call. Their arrays go by the names of their arguments."""
+
+    cx: Form
+    cy: Form
+    cost: Form | None
+
+    @classmethod
+    def of(cls, cx: object, cy: object, cost: object) -> "Spaces":
+        spaces = cls(form_of(cx), form_of(cy), None if cost is None else form_of(cost))
+        for name, form in spaces._forms.items():
+            if not isinstance(form, Entries | Points):
+                raise TypeError(
+                    f"{name} is sparse or a grid, but gromov_wasserstein takes a dense matrix or "
+                    "an otxp.PointCloud. A SciPy matrix has the method toarray."
+                )
+            if name != "cost" and isinstance(form, Points) and form._second is not form.x:
+                raise ValueError(
+                    f"{name} has two sets of points, but stands for the costs within one space. "
+                    "Pass otxp.PointCloud(x), without y."
+                )
+        return spaces
+
+    @property
+    def _forms(self) -> dict[str, Form]:
+        return {"cx": self.cx, "cy": self.cy} | ({} if self.cost is None else {"cost": self.cost})
+
+    def _names(self, name: str) -> dict[str, str]:
+        """From the names that a form gives its arrays to those that they have here."""
+        if isinstance(self._forms[name], Entries):
+            return {"cost": name}
+        return {"x": "cost's x", "y": "cost's y"} if name == "cost" else dict.fromkeys("xy", name)
+
+    def _parts(self) -> dict[str, object]:
+        return {
+            self._names(name)[part]: x
+            for name, form in self._forms.items()
+            for part, x in form._parts().items()
+        }
+
+    def _own(self, name: str, given: Arguments) -> Arguments:
+        names = self._names(name).items()
+        return Arguments(*({part: x[ours] for part, ours in names} for x in given))  # type: ignore[arg-type]
+
+    def _outline(self, given: Arguments) -> Outline:
+        sizes, batches = [], {}
+        for name in "cx", "cy":
+            x, is_cloud = given.arrays[name], isinstance(self._forms[name], Points)
+            shape = tuple(as_rows(x).shape if is_cloud else x.shape)
+            if len(shape) < 2 or 0 in shape[-2:] or not (is_cloud or shape[-1] == shape[-2]):
+                wanted = "(..., n, d)" if is_cloud else "(..., n, n)"
+                advice = "" if is_cloud else " For points, pass otxp.PointCloud(x)."
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}, but must be {wanted}, not empty.{advice}"
+                )
+            sizes.append(shape[-2])
+            batches[name] = shape[:-2]
+        if self.cost is not None:
+            n, m, more, *_ = self.cost._outline(self._own("cost", given))
+            if [n, m] != sizes:
+                raise ValueError(
+                    f"cost is {n} x {m}, but cx has {sizes[0]} points and cy has {sizes[1]}. Give "
+                    "it a row for each of the first, and a column for each of the second."
+                )
+            batches |= {self._names("cost")[part]: shape for part, shape in more.items()}
+        return Outline(sizes[0], sizes[1], batches, None, ("cx has {} points", "cy has {} points"))
+
+    def _compare_labels(self, a: object, b: object) -> None:
+        parts = self._parts()
+        compare_labels(
+            (("a", a, -1), ("cx", parts["cx"], 0)), (("b", b, -1), ("cy", parts["cy"], 0))
+        )
+        for name, axis in ("cx", 0), ("cy", 1):
+            rows = f"{name}'s rows", parts[name], 0
+            if isinstance(self._forms[name], Entries):
+                compare_labels((rows, (f"{name}'s columns", parts[name], 1)))
+            compare_labels((rows, ("cost", parts.get("cost"), axis)))
+
+    def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
+        """The cost between the spaces."""
+        assert self.cost is not None
+        cost = self.cost
+        if isinstance(cost, Points):
+            cost = replace(cost, stream=self._streams(given, a, b))
+        return cost._cost(self._own("cost", given), a, b)
+
+    def _has_basis(self, name: str, given: Arguments) -> bool:
+        form = self._forms[name]
+        if not (isinstance(form, Points) and form.metric in ("sqeuclidean", "cosine")):
+            return False
+        n, d = as_rows(given.arrays[self._names(name)["x"]]).shape[-2:]
+        wished = any(isinstance(other, Points) and other.stream for other in self._forms.values())
+        return wished or d <= n or name == "cost"
+
+    def _streams(self, given: Arguments, a: Array, b: Array) -> bool:
+        wishes = [form.stream for form in self._forms.values() if isinstance(form, Points)]
+        able = [self._has_basis(name, given) for name in self._forms]
+        if all(able):
+            large = math.prod(a.shape) * b.shape[-1] > FORMED_UP_TO
+            return any(wishes) or (large and False not in wishes)
+        if any(wishes):
+            raise ValueError(
+                f"stream is True, but {list(self._forms)[able.index(False)]} has to be formed. "
+                "gromov_wasserstein streams only if all its costs are clouds with the metric "
+                "'sqeuclidean' or 'cosine'. Leave stream out."
+            )
+        return False
+
+    def _space(self, name: str, given: Arguments, weights: Array) -> tuple[Space, Cost, Valid]:
+        """With the same costs in the form that has their statistics."""
+        form, own, lib = self._forms[name], self._own(name, given), library(weights)
+        valid: Valid = True
+        if isinstance(form, Points) and self._has_basis(name, given):
+            x, _, valid = form._checked(own, weights, weights)
+            x, shares = lib.snapshot(x), lib.constant(weights / lib.total(weights))
+            if form.metric != "cosine":
+                valid = valid & _require_large_enough(
+                    name, run_detached(_extent, x, weights), power=2
+                )
+            space, cost = lib.compiled(_of_points, x, shares, cosine=form.metric == "cosine")
+            sizes = space.matrix[..., -1, -1:] * (space.basis[..., -2] + 1)  # type: ignore[index]
+            return space, cost, valid & _require_squarable(name, sizes[..., None], sizes, weights)
+        if isinstance(form, Points):
+            cost, valid = replace(form, stream=False)._cost(own, weights, weights)
+            assert isinstance(cost, Dense)
+            matrix = cost.matrix
+        else:
+            matrix = kept(given.arrays[name], (*weights.shape, weights.shape[-1]))
+            matrix = spread(matrix, weights.shape[:-1], 2)
+            if given.rounded(name):
+                valid = require_costs_survive(form._parts()["cost"], weights, weights)
+        if not lib.known(weights > 0):
+            matrix = lib.compiled(_without_outliers, matrix, weights)
+        sizes, largest = run_detached(_row_sizes, matrix), run_detached(_largest, matrix)
+        valid = valid & _require_large_enough(name, largest, power=1)
+        return (
+            Space(matrix),
+            Dense(matrix),
+            valid & _require_squarable(name, matrix, sizes, weights),
+        )
+
+
+def _of_points(x: Array, shares: Array, *, cosine: bool) -> tuple[Space, Cost]:
+    lib = library(x)
+    xp = lib.xp
+    x = x / xp.sqrt(2 * lib.dot(x, x)) if cosine else x
+    centre = lib.vecmat(shares, lib.constant(x))[..., None, :]
+    squares = lib.constant(lib.dot(x - centre, x - centre))[..., 0]
+    near = squares <= OUTLYING * lib.largest(xp.where(shares > 0, squares, 0.0))
+    x = xp.where((near | (shares > 0))[..., None], x, centre)
+    fixed = lib.constant(x)
+    return Space.of_points(x, shares), Quadratic.of(fixed, fixed, centre)
+
+
+def _without_outliers(matrix: Array, weights: Array) -> Array:
+    """With zeros for what stands at a zero weight and would spoil a sum."""
+    xp, sizes = library(matrix).xp, library(matrix).xp.abs(library(matrix).constant(matrix))
+    present = (weights > 0)[..., None] & (weights > 0)[..., None, :]
+    largest = xp.max(xp.where(present, sizes, 0.0), axis=(-2, -1), keepdims=True)
+    return xp.where(present | (sizes <= OUTLYING * largest), matrix, 0.0)
+
+
+def _row_sizes(matrix: Array) -> Array:
+    """By a sum, since XLA's maximum of a large array skips NaN."""
+    return library(matrix).xp.sqrt(library(matrix).dot(matrix, matrix))[..., 0]
+
+
+def _largest(x: Array) -> Array:
+    return library(x).xp.max(library(x).xp.abs(x), axis=(-2, -1))[..., None]
+
+
+def _extent(x: Array, weights: Array) -> Array:
+    xp = library(x).xp
+    heaviest = xp.take_along_axis(x, xp.argmax(weights, axis=-1, keepdims=True)[..., None], axis=-2)
+    return _largest(xp.where(weights[..., None] > 0, x - heaviest, 0.0))
+
+
+def _require_large_enough(name: str, size: Array, *, power: int) -> Valid:
+    """For costs of about this power of ``size``."""
+
+    def explain(fine: Host, size: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return (
+            f"{name}{place} has costs of only about {float(size[index][0]) ** power:.1g}, whose "
+            f"squares would underflow in {size.dtype}. Give them in a smaller unit."
+        )
+
+    least = (ROOM * smallest_factor(size)) ** (1 / power)
+    return require(~((size > 0) & (size < least)), explain, size)
+
+
+def _require_squarable(name: str, matrix: Array, sizes: Array, weights: Array) -> Valid:
+    def explain(fine: Host, matrix: Host) -> str:
+        index, place = first_at(~fine)
+        row = matrix[index]
+        return (
+            f"{name}{place} has a cost of {row[np.argmax(np.abs(row))]:.3g}, but costs within a "
+            f"space must be finite, and small enough to square in {matrix.dtype}. Mend or scale "
+            "them, or give that point weight zero."
+        )
+
+    limit = math.sqrt(library(sizes).xp.finfo(sizes.dtype).max) / 64
+    return require((sizes < limit) | (weights == 0), explain, matrix)
+
+
+def check_gromov(
+    spaces: Spaces, a: object, b: object, eps: object, alpha: object, rho: object, relative: object
+) -> Checked:
+    rhos, exact = by_side(rho), _is_zero(eps)
+    if exact and rhos:
+        raise ValueError("eps is 0, but rho needs entropic steps. Pass a positive eps, or no rho.")
+    if relative is not None:
+        require_statistic(relative)
+    numbers = {"eps": eps, "alpha": alpha} | rhos
+    given, a, b, scalars, valid, ulps = check_weights(spaces, a, b, not rhos, numbers)
+    lib, streamed = library(a), spaces._streams(given, a, b)
+    if not streamed:
+        advice = "Clouds with the metric 'sqeuclidean' need none of its n x m arrays."
+        shape = (*a.shape, b.shape[-1])
+        require_memory(f"A solve for a plan of shape {shape}", shape, a, MATRICES, advice)
+    (cx, within_x, valid_x), (cy, within_y, valid_y) = (
+        spaces._space(name, given, weights) for name, weights in (("cx", a), ("cy", b))
+    )
+    cost, fine = (None, True) if spaces.cost is None else spaces._cost(given, a, b)
+    assert cost is None or isinstance(cost, Dense | Quadratic)
+    share = _share(scalars.pop("alpha", None), alpha, fused=cost is not None)
+    a = nan_unless(a, valid & valid_x & valid_y & fine & (share == share))
+    source, target = lib.compiled(with_copies, a, b, balanced=not rhos)
+    problem = lib.in_grad_mode(Gromov(cx, cy, cost, share, source, target, streamed))
+
+    found = run_detached(Sentinels.of, problem)
+    sentinels = None if problem.concave or lib.known(found.least == math.inf) else found
+    units = run_detached(units_of, problem, within_x, within_y, sentinels)
+    if cx.basis is not None or cy.basis is not None:  # No plan could pair them.
+        sentinels = None
+    if exact:
+        return Checked(problem, None, units, sentinels, [ulp(a), *ulps.values()])
+    unit = units.typical
+    if relative is not None:
+        unit = run_detached(relative_unit, problem, within_x, within_y, name=relative)
+        unit = _require_positive(unit, relative)
+    scalars = {
+        k: positive(
+            k, x, numbers[k], finite=k == "eps", advice=" For exact steps, pass 0." * (k == "eps")
+        )
+        for k, x in scalars.items()
+    }
+    if relative is not None:
+        scalars = {name: unit * x for name, x in scalars.items()}
+    scaled = DEFAULT_EPS * unit if eps is None else scalars["eps"]
+    if rhos:
+        sides, valid = relaxed(problem.source, problem.target, rhos, scalars)
+        problem, scaled = (
+            replace(problem, source=sides[0], target=sides[1]),
+            nan_unless(scaled, valid),
+        )
+    return Checked(problem, scaled, units, sentinels, [])
+
+
+def _is_zero(eps: object) -> bool:
+    seen = None if eps is None else peek(eps)
+    if seen is None or not np.any(seen == 0):
+        return False
+    if np.any(seen != 0):
+        raise ValueError("eps is 0 for only some problems. Solve those in a call of their own.")
+    return True
+
+
+def _share(alpha: Array | None, given: object, *, fused: bool) -> Array:
+    def explain(fine: Host, alpha: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return f"alpha{place} is {alpha[index][0]}, but must be from 0 to 1."
+
+    if alpha is None:
+        raise TypeError(f"alpha is {given}, but must be a number from 0 to 1.")
+    valid = require((alpha >= 0) & (alpha <= 1), explain, alpha)
+    return nan_unless(alpha if fused else library(alpha).xp.ones_like(alpha), valid)
+
+
+def _require_positive(unit: Array, name: object) -> Array:
+    def explain(fine: Host, unit: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return (
+            f"The {name} of cx times that of cy{place} is {unit[index][0]}, but relative= needs it "
+            "to be positive. Choose another statistic, or give eps in the units of the energy."
+        )
+
+    return nan_unless(unit, require((unit > 0) & (unit < math.inf), explain, unit))
+
+
+def beside(problem: Gromov, name: str, given: object, shape: tuple[int, ...]) -> Array:
+    """A part of ``init`` that ends in this shape, with the batch axes of the problem."""
+    like = problem.alpha
+    x, batch = library(like).constant(convert_beside("cx", like, name, given)), like.shape[:-1]
+    own = x.shape[: x.ndim - len(shape)]
+    fits = len(own) <= len(batch) and all(
+        i in (1, j) for i, j in zip(own[::-1], batch[::-1], strict=False)
+    )
+    if tuple(x.shape[len(own) :]) != shape or not fits:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, but must fit {(*batch, *shape)}. Pass a plan "
+            "between the two spaces, or a Solution that has one."
+        )
+    return spread(x, batch, len(shape))
+
+
+def check_plan(problem: Gromov, given: object) -> Array:
+    """``init`` as a plan without mass at zero weights; of their mass, if they are held."""
+    a, b, lib = problem.source.weights, problem.target.weights, library(problem.alpha)
+    xp, plan = lib.xp, beside(problem, "init", given, (a.shape[-1], b.shape[-1]))
+    plan = xp.where((a == 0)[..., None] | (b == 0)[..., None, :], 0.0, plan)
+    mass = lib.total(xp.sum(plan, axis=-1))
+
+    def explain(fine: Host) -> str:
+        return (
+            f"init{first_at(~fine[..., 0])[1]} is no plan: its entries must be finite, not "
+            "negative, and not all zero. Leave init out to start from the product of the weights."
+        )
+
+    fine = (lib.least(xp.min(plan, axis=-1)) >= 0) & (mass > 0) & (mass < math.inf)
+    factor = over(lib.constant(problem.mass), mass) if problem.balanced else xp.ones_like(mass)
+    return plan * nan_unless(factor, require(fine, explain))[..., None]

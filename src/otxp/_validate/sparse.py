@@ -1,0 +1,177 @@
+"""A cost that is given as a list of pairs, or as one of SciPy's sparse matrices."""
+
+import math
+import sys
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from .._backend import Array, ArrayLike, Host, is_foreign, library, namespace, tree_map
+from .._core.cost import Cost
+from .._costs.dense import forbid_faults
+from .._costs.sparse import Ends, Listed, ends_of, has_short_sums, in_order, take
+from .._errors import Valid, first_at, require
+from .arrays import Arguments, as_real, require_values_survive
+from .checks import broadcast_batches, spread
+from .costs import Form, Outline
+
+
+class Pairs(Form):
+    static: ClassVar[tuple[str, ...]] = ("shape",)
+    rows: ArrayLike
+    columns: ArrayLike
+    values: ArrayLike
+    shape: tuple[int, int]
+
+    @classmethod
+    def of_scipy(cls, matrix: Any) -> Self:
+        """Its stored entries, with the zeros and the duplicates among them."""
+        if matrix.ndim != 2 or 0 in matrix.shape:
+            raise ValueError(
+                f"cost is a sparse array of shape {matrix.shape}, but must be (n, m) with n and m "
+                "at least 1. For a batch, pass otxp.Sparse."
+            )
+        n, m = map(int, matrix.shape)
+        listed = matrix.tocoo()
+        fills = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+        if fills and matrix.nnz > np.count_nonzero(listed.data):
+            raise ValueError(
+                f"cost is a {matrix.format} matrix with stored zeros, which may be free pairs or "
+                "only fill its pattern. To forbid them, convert it by tocsr() and call "
+                "eliminate_zeros() on that. To allow them, list them in otxp.Sparse."
+            )
+        return cls(listed.row, listed.col, listed.data, (n, m))
+
+    def _parts(self) -> dict[str, object]:
+        return {"values": self.values}
+
+    def _indices(self) -> dict[str, Array]:
+        return {"rows": as_real("rows", self.rows), "columns": as_real("columns", self.columns)}
+
+    def _outline(self, given: Arguments) -> Outline:
+        arrays = self._indices()
+        for name, x in arrays.items():
+            if 0 not in x.shape and not namespace(x).isdtype(x.dtype, "integral"):
+                raise TypeError(f"{name} has dtype {x.dtype}, but must hold integers.")
+        shapes = {name: tuple(x.shape) for name, x in arrays.items()}
+        shapes["values"] = tuple(given.arrays["values"].shape)
+        if any(not shape or shape[-1] != shapes["rows"][-1] for shape in shapes.values()):
+            raise ValueError(
+                "rows, columns and values have the shapes {}, {} and {}, but must all end in the "
+                "number of pairs.".format(*shapes.values())
+            )
+        return Outline(*self.shape, {name: shape[:-1] for name, shape in shapes.items()})
+
+    def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
+        lib, values, indices = library(a), given.arrays["values"], self._indices()
+        if values.shape[-1] == 0:  # One forbidden pair says the same, and leaves no axis empty.
+            first: Host = np.zeros(1, np.int64)
+            return listed(first, first, lib.full((1,), math.inf, a), self.shape, a)
+        rows, columns = indices.values()
+        cost, valid = listed(rows, columns, values, self.shape, a)
+        if given.rounded("values"):
+            i, j = (
+                _beside(x, a) % size for x, size in zip((rows, columns), self.shape, strict=True)
+            )
+            weights = lib.xp.minimum(take(a, i), take(b, j))
+            valid = valid & require_values_survive(self.values, weights)
+        return _without_faults(cost, a, b, valid)
+
+    def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Valid]]:
+        raise TypeError(
+            "cost is sparse, but the divergence also needs the costs within each measure. Pass a "
+            "PointCloud or a Grid."
+        )
+
+
+def is_scipy_sparse(x: object) -> bool:
+    module = sys.modules.get("scipy.sparse")
+    return module is not None and bool(module.issparse(x))
+
+
+def listed(
+    rows: Array, columns: Array, values: Array, shape: tuple[int, int], a: Array
+) -> tuple[Listed, Valid]:
+    """Check and sort the pairs, where their values can be read if there is such a place."""
+    lib = library(a)
+    if lib.traces:
+        seen = [lib.peek(x) if is_foreign(x) else x for x in (rows, columns)]
+        rows, columns = (rows, columns) if any(x is None for x in seen) else seen  # type: ignore[assignment]
+    home = next(filter(is_foreign, (rows, columns)), rows)
+    rows, fine_rows = _in_range("rows", rows, shape, 0, home)
+    columns, fine_columns = _in_range("columns", columns, shape, 1, home)
+    batch = broadcast_batches(rows=rows.shape[:-1], columns=columns.shape[:-1])
+    rows, columns = spread(rows, batch, 1), spread(columns, batch, 1)
+    valid: Valid = True
+    if (order := in_order(rows, columns, shape)) is not None:
+        rows, columns = take(rows, order), take(columns, order)
+        values, valid = take(values, _beside(order, a)), _require_distinct(rows, columns)
+    # A compiler's loop can carry a solution only if its structure does not follow from values.
+    narrow = a.dtype == lib.xp.float32 and (lib.traces or not has_short_sums(rows, columns, shape))
+    ends: tuple[Ends, Ends] = ends_of(rows, columns, shape, narrow)
+    cost = Listed(values, *tree_map(lambda x: _beside(x, a), ends))
+    for fine in (fine_rows, fine_columns):
+        valid = valid & fine
+    if not isinstance(valid, bool) and not is_foreign(valid):
+        valid = lib.from_numpy(np.asarray(valid), a)
+    return tree_map(lambda x: spread(x, a.shape[:-1], 1), cost), valid
+
+
+def _beside(index: Array, like: Array) -> Array:
+    """Indices in the library of ``like``, and in the dtype that it uses for them."""
+    lib = library(like)
+    dtype = lib.arange(0, like).dtype
+    if is_foreign(index) or not is_foreign(like):
+        return lib.xp.astype(index, dtype, copy=False)
+    return lib.from_numpy(np.asarray(index, np.int64), like, dtype)
+
+
+def _in_range(
+    name: str, given: Array, shape: tuple[int, int], axis: int, home: Array
+) -> tuple[Array, Valid]:
+    """A copy of the indices beside ``home``, in which any that could not be refused are 0."""
+
+    def explain(fine: Host, given: Host) -> str:
+        index, place = first_at(~fine)
+        return (
+            f"{name}{place} is {given[index]}, but must be from 0 to {shape[axis] - 1} for a cost "
+            f"of shape {shape}."
+        )
+
+    index = _beside(given, given)
+    fine = (index >= 0) & (index < shape[axis])
+    valid = require(fine, explain, given)
+    if not isinstance(valid, bool) and is_foreign(home) and not is_foreign(valid):
+        valid = library(home).from_numpy(np.asarray(valid), home)
+    return _beside(namespace(index).where(fine, index, 0), home), valid
+
+
+def _require_distinct(rows: Array, columns: Array) -> Valid:
+    def explain(fine: Host, rows: Host, columns: Host) -> str:
+        index, _ = first_at(~fine)
+        return (
+            f"The pair ({rows[index]}, {columns[index]}) is stored twice, so it has two costs. "
+            "Keep one of them."
+        )
+
+    k = rows.shape[-1]
+    i, j = rows[..., 1:k], columns[..., 1:k]
+    return require((i != rows[..., : k - 1]) | (j != columns[..., : k - 1]), explain, i, j)
+
+
+def _without_faults(cost: Listed, a: Array, b: Array, valid: Valid) -> tuple[Cost, Valid]:
+    """Refuse NaN and -inf, except at zero weights, where they become forbidden pairs."""
+
+    def explain(fine: Host, rows: Host, columns: Host, values: Host) -> str:
+        index, _ = first_at(~fine)
+        return (
+            f"cost{[*index[:-1], int(rows[index]), int(columns[index])]} is {values[index]}, but "
+            "costs must be finite, or +inf for a forbidden pair. Mend it, or give its row or "
+            "column weight zero."
+        )
+
+    rows, columns, fine = cost.rows, cost.columns, cost.values > -math.inf
+    if not library(a).known(fine):
+        fine = fine | rows.spread(a == 0) | columns.spread(b == 0)
+        valid = valid & require(fine, explain, rows.index, columns.index, cost.values)
+    return Listed(forbid_faults(cost.values), rows, columns), valid

@@ -1,0 +1,363 @@
+"""What is read from a solution without its plan, held to a plan from outside."""
+
+import math
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from reference import entropic, histogram, slope
+from scipy.optimize import linprog
+from scipy.spatial.distance import cdist
+from scipy.special import softmax
+from scipy.stats import chisquare
+from stored_cases import lopsided
+
+import otxp
+
+rng = np.random.default_rng(0)
+X, Y, NEW = rng.random((5, 2)), rng.random((7, 2)), rng.random((3, 2))
+A, B = histogram(rng, 5), histogram(rng, 7) * (np.arange(7) != 2)
+B /= B.sum()
+SQUARES, V = cdist(X, Y, "sqeuclidean"), rng.normal(size=(7, 3))
+AXES = np.array([0.0, 0.3, 1.0]), np.array([0.1, 0.55])
+CELLS = np.stack(np.meshgrid(*AXES, indexing="ij"), -1).reshape(6, 2)
+ON_CELLS = histogram(rng, 2, 6)
+
+
+def exact_plan(cost, a, b):
+    n, m = cost.shape
+    sums = np.vstack([np.repeat(np.eye(n), m, axis=1), np.tile(np.eye(m), n)])
+    return linprog(cost.ravel(), A_eq=sums, b_eq=np.append(a, b)).x.reshape(n, m)
+
+
+def on_cloud(xp, metric="sqeuclidean", stream=None, solver=otxp.sinkhorn, **options):
+    cloud = otxp.PointCloud(xp(X), xp(Y), metric=metric, stream=stream)
+    return solver(cloud, xp(A), xp(B), **options)
+
+
+def on_grid(xp):
+    a, b = (xp(w.reshape(3, 2)) for w in ON_CELLS)
+    return otxp.sinkhorn(otxp.Grid(*AXES), a, b, eps=0.2)
+
+
+SOLUTIONS = {
+    "formed": (lambda xp: on_cloud(xp, eps=0.1), lambda: entropic(SQUARES, A, B, 0.1)[0]),
+    "streamed rho": (
+        lambda xp: on_cloud(xp, stream=True, eps=0.1, rho=0.5),
+        lambda: entropic(SQUARES, A, B, 0.1, (0.5, 0.5))[0],
+    ),
+    "own metric iters": (
+        lambda xp: on_cloud(xp, lopsided, True, eps=0.3, iters=2),
+        lambda: entropic(lopsided(X, Y), A, B, 0.3, iters=2)[0],
+    ),
+    "grid": (on_grid, lambda: entropic(cdist(CELLS, CELLS, "sqeuclidean"), *ON_CELLS, 0.2)[0]),
+    "exact": (lambda xp: on_cloud(xp, solver=otxp.emd), lambda: exact_plan(SQUARES, A, B)),
+}
+
+
+@pytest.mark.parametrize("name", SOLUTIONS)
+@pytest.mark.long_compile("own metric iters", "exact")
+def test_members_of_both_sides(xp, name):
+    solution, plan = SOLUTIONS[name][0](xp), SOLUTIONS[name][1]()
+    xp.close(solution.mass, plan.sum())
+    xp.close(solution.T.T.plan, plan)
+    for side, matrix in (solution, plan), (solution.T, plan.T):
+        xp.close(side.plan, matrix)
+        xp.close(side.rows(xp([3, -1, 3], int)), matrix[[3, -1, 3]])
+        columns, masses = side.top_k(4)
+        xp.close(masses, -np.sort(-matrix)[:, :4])
+        xp.close(masses, np.take_along_axis(matrix, xp.numpy(columns), -1))
+        assert np.diff(np.sort(xp.numpy(columns))).all()
+
+    columns, rows = map(xp.numpy, solution.T.sample(5000, rng=0))
+    counts = np.zeros(plan.shape)
+    np.add.at(counts, (rows, columns), 1)
+    assert not counts[plan < 1e-12].any()
+    odds, counts = plan[plan > 1e-3], counts[plan > 1e-3]
+    assert chisquare(counts, odds / odds.sum() * counts.sum()).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("metric", "stream"), [("sqeuclidean", False), (lopsided, True)])
+@pytest.mark.parametrize("rho", [None, 0.5])
+@pytest.mark.long_compile
+def test_new_points_on_both_sides(xp, metric, stream, rho):
+    between = lopsided if callable(metric) else lambda x, y: cdist(x, y, metric)
+    _, f, g = entropic(between(X, Y), A, B, 0.2, (rho or math.inf,) * 2)
+    solution = on_cloud(xp, metric, stream, eps=0.2, rho=rho)
+    odds = B * np.exp((g - between(NEW, Y)) / 0.2)
+    xp.close(solution.project(xp(V), at=xp(NEW)), odds @ V / odds.sum(1)[:, None])
+    xp.close(solution.transport(), xp.numpy(solution.transport(X)))
+    odds = softmax(np.log(A) + (f - between(X, NEW).T) / 0.2, axis=1)
+    xp.close(solution.T.transport(NEW), odds @ X)
+
+
+@pytest.mark.long_compile
+def test_batches_and_junk(xp):
+    y, v = np.where(B[:, None] == 0, np.nan, Y), np.where(B == 0, np.inf, V[:, 0])
+    cloud = otxp.PointCloud(xp([X, X + 1]), xp(y), stream=True)
+    solution = otxp.sinkhorn(cloud, xp(A), xp(B), eps=0.3)
+    plans, _, gs = zip(
+        *(entropic(cdist(x, Y, "sqeuclidean"), A, B, 0.3) for x in (X, X + 1)), strict=True
+    )
+    odds = B * np.exp((np.array(gs)[:, None] - cdist(NEW, Y, "sqeuclidean")) / 0.3)
+    xp.close(solution.project(xp(v), at=xp(NEW)), odds @ V[:, 0] / odds.sum(-1))
+    xp.close(solution.rows([[0, 1], [4, 2]]), [plans[0][[0, 1]], plans[1][[4, 2]]])
+    xp.close(solution.rows(-2), np.array(plans)[:, -2])
+    xp.close(solution.top_k(7)[1], -np.sort(-np.array(plans)))
+    assert solution.sample(0)[0].shape == solution.rows(slice(0)).shape[:-1] == (2, 0)
+
+
+def test_new_timestamps_keep_their_digits(on_torch):
+    import torch
+
+    stamps = 1_700_000_000 + torch.tensor([0, 10, 20])
+    solution = otxp.sinkhorn(otxp.PointCloud(stamps, stamps + 1), eps=50.0)
+    y, even = np.array([1, 11, 21]), np.full(3, 1 / 3)
+    g = entropic((y - 1 - y[:, None]).T ** 2, even, even, 50.0)[2]
+    expected = softmax((g - (np.array([[5], [15]]) - y) ** 2) / 50, axis=1) @ [0, 1, 2]
+    for side in solution, pickle.loads(pickle.dumps(solution)):
+        found = side.project([0, 1, 2], at=stamps[:2] + 5)
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.long_compile
+def test_gradients(ad64):
+    def ours(x, new):
+        solution = otxp.sinkhorn(otxp.PointCloud(x, ad64(Y)), ad64(A), ad64(B), eps=0.2, rho=1.0)
+        parts = solution.top_k(2)[1], solution.T.rows(1), solution.mass, solution.transport(new)
+        return sum((part**2).sum() for part in parts)
+
+    def outside(points):
+        plan, _, g = entropic(cdist(points[:5], Y, "sqeuclidean"), A, B, 0.2, (1.0, 1.0))
+        odds = B * np.exp((g - cdist(points[5:], Y, "sqeuclidean")) / 0.2)
+        parts = np.sort(plan)[:, -2:], plan[:, 1], plan.sum(), odds @ Y / odds.sum(1)[:, None]
+        return sum(np.sum(part**2) for part in parts)
+
+    move = np.random.default_rng(1).normal(size=(8, 2))
+    found = np.vstack([ad64.numpy(x) for x in ad64.grad(ours, X, NEW)])
+    assert np.vdot(found, move) == pytest.approx(slope(outside, np.vstack([X, NEW]), move), 1e-4)
+
+
+def test_a_seed_draws_alike_everywhere(xp):
+    expected = otxp.emd(SQUARES, A, B).sample(20, np.random.default_rng(3))
+    found = otxp.emd(xp(SQUARES), xp(A), xp(B)).sample(20, 3)
+    np.testing.assert_array_equal(list(map(xp.numpy, found)), expected)
+
+
+def test_each_librarys_own_chance(ad64):
+    solution = otxp.sinkhorn(ad64(SQUARES), eps=0.1, iters=2)
+    if ad64.library == "torch":
+        import torch
+
+        draws = [solution.sample(9, torch.Generator().manual_seed(k))[0] for k in (0, 0, 1)]
+    else:
+        import jax
+
+        draw = jax.jit(lambda solution, key: solution.sample(9, key)[0])
+        draws = [draw(solution, jax.random.key(k)) for k in (0, 0, 1)]
+        with pytest.raises(TypeError, match="JAX key"):
+            draw(solution, None)
+        with pytest.raises(TypeError, match="JAX key"):
+            jax.jit(lambda: solution.sample(9))()
+    assert [bool((draws[0] == other).all()) for other in draws[1:]] == [True, False]
+
+
+@pytest.mark.parametrize("name", SOLUTIONS)
+def test_a_transposed_solution_is_stored_whole(name):
+    solution = SOLUTIONS[name][0](np.array).T
+    loaded = pickle.loads(pickle.dumps(solution))
+    np.testing.assert_array_equal(loaded.plan, solution.plan)
+    if name != "grid":
+        np.testing.assert_array_equal(loaded.transport(), solution.transport())
+    if name in ("formed", "grid", "exact"):
+        np.testing.assert_allclose(otxp.certify(loaded), otxp.certify(solution.T), rtol=1e-3)
+
+
+def test_later_writes_to_the_points_change_nothing():
+    y = Y.copy()
+    solution = otxp.sinkhorn(otxp.PointCloud(X[:, 0], y[:, 0]), eps=0.1)
+    expected = solution.project(Y[:, 0])
+    y[:] = 0
+    np.testing.assert_allclose(solution.transport(X[:, 0]), expected)
+
+
+@pytest.mark.parametrize("kernels", ["none", "all"])
+def test_no_member_forms_a_streamed_plan(kernels, monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", kernels)
+    x, y = np.random.default_rng(0).random((2, 2000, 2))
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), eps=0.1, iters=1).T
+
+    def read():
+        return solution.top_k(3), solution.rows([1]), solution.sample(2000), solution.transport(x)
+
+    read()
+    tracemalloc.start()
+    read()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 2000**2 / 5
+
+
+@pytest.mark.parametrize(
+    ("read", "error", "words"),
+    [
+        (lambda s: s.top_k(8), ValueError, "only 7"),
+        (lambda s: s.top_k(0), ValueError, "at least 1"),
+        (lambda s: s.rows([0, 5]), ValueError, r"index\[1\] is out of range for 5"),
+        (lambda s: s.rows(2**40), ValueError, "out of range"),
+        (lambda s: s.rows([0.5]), TypeError, "integers"),
+        (lambda s: s.rows([[0], [1]]), ValueError, "shape"),
+        (lambda s: s.sample(2, "seed"), TypeError, "rng is a str"),
+        (lambda s: s.transport([1.0, 2.0]), ValueError, r"\(\.\.\., k, 2\)"),
+        (lambda s: s.transport([[0.0, np.nan]]), ValueError, r"at\[0\]"),
+        (lambda _: otxp.sinkhorn(SQUARES).transport(), TypeError, "PointCloud"),
+        (lambda _: otxp.emd(otxp.PointCloud(X, Y)).transport(X), TypeError, "exact"),
+    ],
+)
+def test_refusals(read, error, words):
+    with pytest.raises(error, match=words):
+        read(otxp.sinkhorn(otxp.PointCloud(X, Y)))
+
+
+@pytest.mark.parametrize("name", ["mean", "std", "max"])
+@pytest.mark.parametrize("form", ["forbidding", "streamed", "grid"])
+@pytest.mark.long_compile("grid-max")
+def test_relative(xp, form, name):
+    a, b, costs = A, B, np.where(np.eye(5, 7), np.inf, SQUARES) if form == "forbidding" else SQUARES
+    cost, shape = (
+        otxp.PointCloud(xp(X), xp(Y), stream=True) if form == "streamed" else xp(costs),
+        -1,
+    )
+    if form == "grid":
+        (a, b), costs = ON_CELLS * [[0, 1, 1, 1, 1, 0], [1] * 6], cdist(CELLS, CELLS, "sqeuclidean")
+        cost, shape, b = otxp.Grid(*AXES), (3, 2), b * [1, 0, 1, 1, 0, 1]
+    odds = np.outer(a, b) * np.isfinite(costs)
+    seen, odds = costs[odds > 0], odds[odds > 0]
+    mean = np.average(seen, weights=odds)
+    unit = {"mean": mean, "std": np.average((seen - mean) ** 2, weights=odds) ** 0.5}
+    unit = unit.get(name, seen.max())
+    weights = (xp(w.reshape(shape)) for w in (a, b))
+    solution = otxp.sinkhorn(cost, *weights, eps=0.2, rho=(2.0, math.inf), iters=2, relative=name)
+    xp.close(solution.eps, 0.2 * unit)
+    xp.same_plan(solution.plan, entropic(costs, a, b, 0.2 * unit, (2 * unit, math.inf), 2)[0])
+
+
+def test_relative_is_a_constant_to_gradients(on_torch):
+    def value(cost, **options):
+        return otxp.sinkhorn(cost, **options).value
+
+    (found,) = on_torch.grad(lambda cost: value(cost, relative="mean"), SQUARES)
+    on_torch.same_plan(
+        found, entropic(SQUARES, np.full(5, 0.2), np.full(7, 1 / 7), SQUARES.mean() / 20)[0]
+    )
+    with pytest.raises(ValueError, match="mean of the finite costs is -"):
+        value(-SQUARES, relative="mean")
+    with pytest.raises(ValueError, match="relative is 'median'"):
+        value(SQUARES, relative="median")
+    with pytest.raises(ValueError, match="eps is -1"):
+        value(SQUARES, eps=-1, relative="max")
+
+
+@pytest.mark.parametrize("side", ["rows", "columns"])
+def test_new_points_at_a_huge_rho_and_unequal_masses(side):
+    x, y = np.float32(X), np.float32(Y)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y), np.ones(5), np.ones(7), eps=0.01, rho=1e6)
+    plan = entropic(SQUARES, np.full(5, 1 / 5), np.full(7, 1 / 7), 0.01)[0]
+    found = solution.transport(x) if side == "rows" else solution.T.transport(y)
+    np.testing.assert_allclose(found, 5 * plan @ Y if side == "rows" else 7 * plan.T @ X, atol=1e-3)
+
+
+@pytest.mark.parametrize("side", ["rows", "columns"])
+def test_a_far_point_keeps_its_place_among_the_heaviest(side):
+    cost, a = np.float32([[0, 0], [0, 0], [1e9, 1e9]]), np.array([0.3, 0.2, 0.5])
+    for weights in a, a[::-1]:
+        solution = otxp.sinkhorn(cost, weights, [0.4, 0.6], eps=1.0, iters=1)
+        if side == "rows":
+            assert (solution.top_k(1)[0] == 1).all()
+        else:
+            assert (solution.T.top_k(1)[0] == weights.argmax()).all()
+
+
+def test_new_points_with_columns_in_another_order():
+    pandas = pytest.importorskip("pandas")
+    x, y = (pandas.DataFrame(p, columns=["u", "v"]) for p in (X, Y))
+    with pytest.warns(UserWarning, match="differ in order"):
+        otxp.sinkhorn(otxp.PointCloud(x, y)).transport(x[["v", "u"]])
+
+
+def test_a_stored_solution_goes_without_a_metric_that_it_does_not_need():
+    solution = on_cloud(np.array, lambda x, y: lopsided(x, y), eps=0.2)
+    loaded = pickle.loads(pickle.dumps(solution))
+    np.testing.assert_allclose(loaded.transport(), solution.project(Y))
+    with pytest.raises(TypeError, match="stream=True"):
+        loaded.transport(X)
+
+
+def test_without_a_generator_tensors_follow_torchs_seed():
+    torch = pytest.importorskip("torch")
+    solution = otxp.sinkhorn(torch.tensor(SQUARES), eps=0.1)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        first, second = solution.sample(40), solution.sample(40)
+    expected = solution.sample(40, torch.Generator().manual_seed(0))
+    assert torch.equal(torch.stack(first), torch.stack(expected))
+    assert not torch.equal(first[0], second[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*mass")
+def test_a_plan_without_mass_has_no_sample():
+    x, y = np.random.default_rng(0).random((2, 64, 3072), np.float32)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=0.05, rho=[1e4, 1])
+    with pytest.raises(ValueError, match=r"plan\[1\] has no mass.*relative="):
+        solution.sample(4)
+    with pytest.raises(ValueError, match="plan has no mass"):
+        otxp.emd(SQUARES, mass=0).T.sample(4)
+
+
+def _large(name):
+    n = 1200
+    x, y = np.random.default_rng(0).random((2, n, 16))
+    if name == "exact":
+        return otxp.emd(otxp.PointCloud(x[:, 0], y[:900, 0]))
+    if name == "sparse":
+        rows = np.arange(n).repeat(3)
+        cost = otxp.Sparse(rows, (rows + np.tile([0, 1, 7], n)) % n, x[:, :3].ravel(), (n, n))
+        return otxp.sinkhorn(cost, eps=1.0, iters=2)
+    return otxp.sinkhorn(otxp.PointCloud(x, y, stream=name == "streamed"), eps=1.0, iters=2).T
+
+
+@pytest.mark.parametrize("name", ["dense", "streamed", "sparse", "exact"])
+def test_a_large_result_takes_little_more_memory_than_its_own(name):
+    solution = _large(name)
+
+    def lean(read):
+        tracemalloc.start()
+        found = read()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 1.5 * sum(x.nbytes for x in (found if isinstance(found, tuple) else [found]))
+        return found
+
+    solution.top_k(1), solution.plan, solution.log_plan
+    plan = lean(lambda: solution.plan)
+    np.testing.assert_allclose(plan.sum(1), solution.marginal_a, rtol=1e-9)
+    np.testing.assert_allclose(np.exp(lean(lambda: solution.log_plan)), plan, rtol=1e-9)
+    np.testing.assert_allclose(lean(lambda: solution.rows(slice(None))), plan, rtol=1e-9)
+    columns, masses = lean(lambda: solution.top_k(800))
+    np.testing.assert_allclose(masses, -np.sort(-plan)[:, :800], rtol=1e-9)
+    np.testing.assert_allclose(masses, np.take_along_axis(plan, columns, 1), rtol=1e-9)
+    assert np.diff(np.sort(columns)).all()
+
+
+def test_members_that_would_round_a_far_points_costs_otherwise_say_so():
+    x, y = np.random.default_rng(0).normal(size=(2, 8, 5)).astype(np.float32)
+    y[0] = 1e7
+    cloud = otxp.PointCloud(x, y, metric="euclidean", stream=True)
+    solution = otxp.sinkhorn(cloud, eps=0.1, iters=3).T
+    for read in solution.top_k, solution.rows, solution.sample:
+        with pytest.warns(UserWarning, match="times eps, whose rounding in float32"):
+            read(1)
+    weights = np.arange(8) / 28  # Without weight, the point is of no account.
+    solution = otxp.sinkhorn(cloud, b=weights, eps=0.1)
+    np.testing.assert_allclose(solution.rows(1), solution.plan[1], atol=1e-5)

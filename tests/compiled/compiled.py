@@ -1,0 +1,47 @@
+"""Run by test_cuda.py: compile the Triton programs for a GPU that is not there, and name them."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from otxp._compiled.cuda import dense, streamed
+from otxp._costs.cloud import between
+from otxp._costs.dense import Dense
+
+# Bytes that a program may have on the cards of sm_86 and sm_89, which have the least.
+SHARED_MEMORY = 99 * 1024
+
+
+def compile_only(program, count, *arguments, **constants):
+    kernel = program.warmup(*arguments, grid=(count,), enable_fp_fusion=False, **constants)
+    assert kernel.metadata.shared <= SHARED_MEMORY
+    print(program.__name__)
+
+
+def main(capability):
+    target = GPUTarget("cuda", int(capability), 32)
+    absent = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=id, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(absent)
+    for module in dense, streamed:
+        module.launch, module.processors = compile_only, lambda _: 100
+
+    ones = torch.ones(256)
+    cost, eps = Dense(torch.ones(256, 256)), ones[:1]
+    dense.plan(cost, ones, ones, eps, ones, ones)
+    low, high = (
+        between(x, x, ones, metric="sqeuclidean", stream=True)
+        for x in (torch.ones(256, 3), torch.ones(256, 100))
+    )
+    streamed.minima(low, ones)
+    streamed.minima(high.transposed, ones)
+    streamed.matrix(high.x, high.y)
+    streamed.times(high.kernel(ones, ones, eps), torch.ones(256, 101))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from .._backend import Array, ArrayLike, public
 from .._barycenters.free_support import run_free
+from .._barycenters.run import run_barycenter
 from .._costs.grid import layout_of
 from .._sinkhorn.problem import Focus
-from .._sinkhorn.run import run_barycenter
 from .._validate.barycenters import check_free, check_measures
 from .._validate.checks import unflatten_cells
 from .._validate.entropic import MAX_ITER, check_iters, stopping

@@ -5,13 +5,6 @@ import functools
 from typing import Protocol
 
 from .._backend import Array, library, replace
-from .._barycenters.derivative import implicit_barycenter
-from .._barycenters.fixed_support import (
-    Barycentric,
-    debiasing_faults,
-    solve_barycenter,
-    textbook_barycenter,
-)
 from .._compiled import run_detached
 from .._core.problem import Coupling, Status, Transposed
 from .._core.statistics import may_forbid
@@ -20,12 +13,10 @@ from .._costs.lattice import Lattice
 from .._costs.sharded import is_better_transposed
 from .coupling import Converged
 from .failure import (
-    is_stranded,
     proves_infeasible,
     raise_if_infeasible,
     require_plan,
     warn_if_no_mass_moves,
-    warn_if_too_blurred,
     warn_if_unconverged,
 )
 from .fixed import Sides, levelled, steps_for
@@ -104,21 +95,3 @@ def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Opti
 
 def _status(*fields: Array) -> Status:
     return Status(*map(library(fields[0]).squeeze, fields))
-
-
-def run_barycenter(problem: Barycentric, options: Options, iters: int | None) -> Array:
-    lib, stack = library(problem.weights), problem.stack
-    if iters is not None:
-        return lib.compiled(textbook_barycenter, problem, iters=iters)
-    with closing_bar() if options.progress else contextlib.nullcontext():
-        found = run_detached(solve_barycenter, problem, options=options)
-    error, n_iter = found.error, found.n_iter
-    if not lib.known(converged := error <= options.tol):
-        if may_forbid(stack.cost):
-            lib.report(raise_if_infeasible, run_detached(is_stranded, stack), staged=False)
-        if options.warn:
-            lib.report(functools.partial(warn_if_unconverged, options), error, converged, n_iter)
-    if options.warn and problem.debiased:
-        faults = run_detached(debiasing_faults, problem, found, options=options)
-        lib.report(functools.partial(warn_if_too_blurred, options), *faults)
-    return implicit_barycenter(problem, found, options)

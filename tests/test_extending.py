@@ -90,7 +90,7 @@ def test_a_new_kernel_is_used_and_changes_nothing(on_torch, name, monkeypatch):
     calls = []
 
     @dispatch.replaces(Tiles.sweep, where=lambda kernel, *_: isinstance(kernel.cost, Chord))
-    def sweep(kernel, v, weigh):
+    def sweep(kernel, v, proxdiv):
         calls.append(type(v))
         exponent = (
             kernel.F[..., None]
@@ -100,7 +100,7 @@ def test_a_new_kernel_is_used_and_changes_nothing(on_torch, name, monkeypatch):
         )
         matrix = np.exp(exponent / kernel.eps[..., None])
         s = library(v).matvec(matrix, v)
-        return s, library(v).vecmat(weigh(s), matrix)
+        return s, library(v).vecmat(proxdiv(s), matrix)
 
     check(on_torch, name)
     assert set(calls) == ({np.ndarray} if on_torch.place == "all" else set())

@@ -16,7 +16,7 @@ import otxp
 from otxp._backend import leaves, tree_map
 from otxp._compiled import dispatch
 from otxp._compiled import dispatch as self_test
-from otxp._core.cost import Weigh
+from otxp._core.cost import ProxDiv
 from otxp._costs.cloud import between
 from otxp._costs.computed import Tiles
 from otxp._costs.dense import Dense
@@ -69,7 +69,7 @@ def calls(put, dtype, d, flipped):
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
         Tiles.times: (tiles, draw(m, 3)),
         Tiles.transposed_times: (tiles, draw(n, 2)),
-        Tiles.sweep: (tiles, v, Weigh(u)),
+        Tiles.sweep: (tiles, v, ProxDiv(u)),
         Tiles.through: (tiles, u, v),
     }
 
@@ -80,7 +80,7 @@ def calls(put, dtype, d, flipped):
 def test_each_kernel_gives_what_its_portable_function_gives(put, dtype, d, flipped, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", "none")
     arguments = calls(put, dtype, d, flipped)
-    assert dispatch.ON_CUDA.keys() - arguments.keys() == {Quadratic.is_worth_folding}
+    assert dispatch.ON_CUDA.keys() - arguments.keys() == {Quadratic.is_worth_factoring}
     for portable, args in arguments.items():
         if portable is by_factors and d < 5:
             continue
@@ -102,7 +102,7 @@ def test_products_keep_near_pairs_and_far_points_and_are_the_same_in_every_pass(
     cloud = between(
         put(x), put(y), zero := put(np.zeros(40)) + 1, metric="sqeuclidean", stream=True
     )
-    matrix = cloud.formed()
+    matrix = cloud.as_matrix()
     np.testing.assert_allclose(matrix.cpu(), cdist(x, y, "sqeuclidean"), rtol=3e-6)
     assert torch.equal(cloud.minima(0 * zero), matrix.amin(1))
     assert torch.equal(cloud.transposed.minima(0 * zero), matrix.amin(0))

@@ -12,7 +12,7 @@ from otxp import ConvergenceWarning, PointCloud, sinkhorn
 from otxp._backend import leaves
 from otxp._compiled import catalogue, dispatch
 from otxp._core.checksum import weighted_bits
-from otxp._core.cost import Weigh
+from otxp._core.cost import ProxDiv
 from otxp._costs import lattice_sums as sums
 from otxp._costs import lattice_sums as windows
 from otxp._costs.cloud import between
@@ -45,7 +45,7 @@ def calls(dtype, n, m, flipped):
     cloud = cloud.transposed if flipped else cloud
     entries = np.exp((g[:, None] - matrix + f[..., None]) / eps[..., None])
     kernel, tiles = Matrix(entries), Tiles(cloud, f, g, eps)
-    weigh = Weigh(u, draw(1) / 2 if flipped else None)  # A power is what rho gives.
+    proxdiv = ProxDiv(u, draw(1) / 2 if flipped else None)  # A power is what rho gives.
 
     # The rows of the pairs are shared by the two problems, and their columns are not.
     rows = np.broadcast_to(rng.integers(n, size=900), (2, 900))
@@ -56,8 +56,8 @@ def calls(dtype, n, m, flipped):
         Dense.kernel: (dense, f, g, eps),
         tile_of_kernel: (dense, f, g, eps),
         Dense.plan: (dense, f, g, eps, u, v),
-        Matrix.sweep: (kernel, v, weigh),
-        Matrix.iterate: (Matrix(draw(n, m)), v, weigh, Weigh(draw(m), weigh.power)),
+        Matrix.sweep: (kernel, v, proxdiv),
+        Matrix.iterate: (Matrix(draw(n, m)), v, proxdiv, ProxDiv(draw(m), proxdiv.power)),
         Matrix.through: (kernel, u, v),
         Matrix.gram_diagonal: (Matrix(entries.mT.copy().mT) if flipped else kernel, u, v),
         product: (draw(900), *ends, v),
@@ -67,7 +67,7 @@ def calls(dtype, n, m, flipped):
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
         Tiles.times: (tiles, draw(m, 2)),
         Tiles.transposed_times: (tiles, draw(n, 2)),
-        Tiles.sweep: (tiles, v, weigh),
+        Tiles.sweep: (tiles, v, proxdiv),
         Tiles.through: (tiles, u, v),
         gauss_targets: (np.array([[[5], [n]], [[n], [1]]], dtype),),
         pool: (np.where(g < 0, np.inf, np.round(v * 256)), draw(1) * 400 / m),
@@ -88,7 +88,7 @@ def arguments(request):
 # These take many steps, so rounding may lead them another way to the same answer.
 SOLVERS = {solve_line, pull_back}
 # Their answer is a choice between paths, which is meant to differ.
-CHOICES = {Quadratic.is_worth_folding, Quadratic.skips_pairs}
+CHOICES = {Quadratic.is_worth_factoring, Quadratic.skips_pairs}
 # These take float64 alone, and windows as options.
 ON_A_LATTICE = {sums.spread, sums.gather}
 OPTIONS = {gauss_targets: {"nodes": 8}, heaviest_points: {"k": 29}, Matrix.iterate: {"count": 2}}
@@ -170,8 +170,8 @@ def test_plain_iterations_agree_entry_by_entry(dtype, batch, relaxed, monkeypatc
 
     matrix, a, b, y = draw(301, 30) ** 20, draw(301) / 301, draw(30) / 30, draw(30)
     a[..., ::7], b[..., :2], matrix[..., ::7, :], matrix[..., :2] = 0, 0, 0, 0
-    rows = Weigh(a, draw(1) if "rows" in relaxed else None)
-    columns = Weigh(b, draw(1) if "columns" in relaxed else None)
+    rows = ProxDiv(a, draw(1) if "rows" in relaxed else None)
+    columns = ProxDiv(b, draw(1) if "columns" in relaxed else None)
     args, compiled = (Matrix(matrix), y, rows, columns), dispatch.ON_HOST[Matrix.iterate]
     assert compiled.applies(*args, count=5)
     monkeypatch.setenv("OTXP_KERNELS", "none")

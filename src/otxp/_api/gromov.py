@@ -5,7 +5,7 @@ from typing import Literal
 
 from .._backend import Array, ArrayLike, library, public
 from .._compiled import run_detached
-from .._core.cost import over
+from .._core.arithmetic import safe_divide
 from .._exact.host import rounding_of
 from .._gromov.coupling import GromovCoupling
 from .._gromov.descent import Start, from_samples
@@ -142,7 +142,9 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
         sums = a[..., None] * beside(problem, "init", init.apply(basis), (n, basis.shape[-1]))
         columns = beside(problem, "init", init.apply_transpose(a[..., None]), (m, 1))
         rows, columns = sums[..., -1], b * columns[..., 0]
-        factor = over(problem.mass, lib.total(rows)) if problem.balanced else 1 + 0 * problem.mass
+        factor = (
+            safe_divide(problem.mass, lib.total(rows)) if problem.balanced else 1 + 0 * problem.mass
+        )
         core = problem.cx.lowered(sums) * factor[..., None]
         start = Start.at(Terms(core, factor * rows, factor * columns))
     if eps is None or not (

@@ -83,7 +83,7 @@ def _checksums(cost: object, batch: tuple[int, ...]) -> Array | None:
 
 def _sample(cost: Streamed) -> Array:
     """A change to a metric's parameters shows in a few costs. All of them would take a pass."""
-    return replace(cost, x=some_rows(cost.x), y=some_rows(cost.y)).formed()
+    return replace(cost, x=some_rows(cost.x), y=some_rows(cost.y)).as_matrix()
 
 
 def checksums_of(coupling: Coupling, support: Support | None) -> Checksums:

@@ -14,7 +14,8 @@ import numpy as np
 from .._backend import Array, Host, leaves, library, namespace, recast, replace, ulp
 from .._backend.tree import T
 from .._compiled import run_detached
-from .._core.cost import Kernel, Weigh, absorption_threshold, over
+from .._core.arithmetic import safe_divide
+from .._core.cost import Kernel, ProxDiv, absorption_threshold
 from .._errors import warn_unconverged, without_derivative
 from .._sinkhorn.linear import (
     FLATTEST,
@@ -155,7 +156,7 @@ def _response(
     fixed = lib.constant(plans)
     if moving.measures and options.warn:
         vague = _is_faint(problem.mean(fixed.sums), options) if vague is None else vague
-        lost = over(fixed.kernel.rows(xp.astype(vague, v.dtype) * lib.constant(v)), fixed.s)
+        lost = safe_divide(fixed.kernel.rows(xp.astype(vague, v.dtype) * lib.constant(v)), fixed.s)
         light = _is_faint(problem.stack.a[..., :k, :], options) & (problem.weights[..., None] > 0)
         lib.report(_warn_if_undetermined, lib.largest(xp.where(light, lost[..., :k, :], 0.0)))
     seen = fixed if lift is None else _plans(problem, G + lift, lib.constant(v))
@@ -174,7 +175,7 @@ def _plans(problem: Barycentric, G: Array, v: Array) -> _Plans:
     lib, stack, k = library(G), problem.stack, problem.weights.shape[-1]
     F = run_detached(c_transform, stack, G)
     kernel = stack.cost.kernel(F, G, stack.eps)
-    s, t = kernel.sweep(v, Weigh(stack.a))
+    s, t = kernel.sweep(v, ProxDiv(stack.a))
     if not problem.debiased:
         return _Plans(kernel, s, v * t, None)
     d = lib.xp.exp(lib.at_most((G - F) / stack.eps, absorption_threshold(G))[..., k:, :])
@@ -254,7 +255,7 @@ def _linearised(
         faint = flat(xp.broadcast_to(_is_faint(barycenter, options), G.shape))
     return Saddle(
         kernel=plans.kernel,
-        left=over(xp.sqrt(problem.stack.a), plans.s),
+        left=safe_divide(xp.sqrt(problem.stack.a), plans.s),
         right=1 / xp.sqrt(mass),
         top=xp.sqrt(mass),
         direct=G.shape[-2] * G.shape[-1] <= DIRECT,
@@ -442,7 +443,9 @@ def _lost_detail(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
     lost = conjugate_gradients(_roughly(system), matrix, xp.where(sharp, absorbed, 0.0))
     missing, found = (lib.total(xp.abs(system.induced(part))) for part in (lost, x))
     whole = system.mass_of(rhs)
-    return xp.where(sharp, over(missing, found + whole), over(system.mass_of(absorbed), whole))
+    return xp.where(
+        sharp, safe_divide(missing, found + whole), safe_divide(system.mass_of(absorbed), whole)
+    )
 
 
 def _ridge_share(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: Array) -> Array:
@@ -461,7 +464,7 @@ def _ridge_share(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
         x, rhs = lib.select(forward, (x, rhs), (found, probe))
     absorbed = ridge(x) * x[y]
     energy = xp.abs(lib.dot(absorbed, rhs[y])) + ROUGH**2 * lib.dot(rhs, rhs)
-    return over(lib.dot(absorbed, absorbed), energy)
+    return safe_divide(lib.dot(absorbed, absorbed), energy)
 
 
 def _roughly(system: Saddle) -> Saddle:

@@ -11,7 +11,8 @@ import operator
 from typing import ClassVar, NamedTuple
 
 from .._backend import Array, Record, library, namespace, replace, tree_map, ulp
-from .._core.cost import Kernel, Weigh, absorption_threshold, log_of_positive
+from .._core.arithmetic import log_of_positive
+from .._core.cost import Kernel, ProxDiv, absorption_threshold
 from .._costs.coarse import CoarseGrid, coarsen
 from .._costs.grid import layout_of
 from .._sinkhorn.acceleration import Anderson
@@ -86,7 +87,7 @@ class _Map(Record):
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
         """Only without d."""
         problem, xp = self.problem, namespace(z)
-        vs, rows = [xp.exp(by_measure(problem, z))], Weigh(problem.stack.a)
+        vs, rows = [xp.exp(by_measure(problem, z))], ProxDiv(problem.stack.a)
         # With this floor, a cell that no kernel sees stays where it is.
         floor = negligible(problem.mean(problem.stack.a)) * math.exp(-absorption_threshold(z))
         for _ in range(count):
@@ -100,7 +101,7 @@ class _Map(Record):
         xp, k = lib.xp, problem.weights.shape[-1]
         log_v = problem.stacked(by_measure(problem, z))
         v = xp.exp(log_v)
-        s, t = self.kernel.sweep(v, Weigh(problem.stack.a))
+        s, t = self.kernel.sweep(v, ProxDiv(problem.stack.a))
         sums = v * t
         barycenter = problem.mean(sums)
         # A measure without weight has no say, and no need to agree.

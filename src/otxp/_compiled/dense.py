@@ -4,8 +4,9 @@ import numpy as np
 
 from .._backend import Array, Host, leaves
 from .._core import checksum
+from .._core.arithmetic import smallest_factor
 from .._core.checksum import HALF, LOW_HALF
-from .._core.cost import Weigh, absorption_threshold, smallest_factor
+from .._core.cost import ProxDiv, absorption_threshold
 from .._costs.computed import tile_of_kernel
 from .._costs.dense import Dense, Matrix
 from .dispatch import replaces
@@ -84,14 +85,14 @@ def gram_diagonal(self: Matrix, left: Array, right: Array) -> Array:
     return out.reshape(right.shape)
 
 
-@replaces(Matrix.sweep, where=lambda kernel, v, weigh: _by_rows(kernel, v, *leaves(weigh)))
-def sweep(self: Matrix, v: Array, weigh: Weigh) -> tuple[Array, Array]:
-    power = np.ones_like(v[..., :1]) if weigh.power is None else weigh.power
-    return _swept(np.asarray(self.matrix), v, weigh.weights, power)
+@replaces(Matrix.sweep, where=lambda kernel, v, proxdiv: _by_rows(kernel, v, *leaves(proxdiv)))
+def sweep(self: Matrix, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
+    power = np.ones_like(v[..., :1]) if proxdiv.power is None else proxdiv.power
+    return _swept(np.asarray(self.matrix), v, proxdiv.weights, power)
 
 
 @replaces(Matrix.iterate, where=lambda kernel, y, *rest, count: _by_rows(kernel, y, *leaves(rest)))
-def iterate(self: Matrix, y: Array, rows: Weigh, columns: Weigh, *, count: int) -> Array:
+def iterate(self: Matrix, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
     """Each problem of a batch takes all its iterations while its kernel is in the cache."""
     kernel, one = _stored(np.asarray(self.matrix))[0], np.ones_like(y[..., :1])
     powers = (one if side.power is None else side.power for side in (rows, columns))

@@ -16,7 +16,8 @@ import math
 import numpy as np
 
 from .._backend import Array, Host, tree_map, ulp
-from .._core.cost import absorption_threshold, smallest_factor
+from .._core.arithmetic import smallest_factor
+from .._core.cost import absorption_threshold
 from .._costs.dense import LONG_SUM
 from .._ranking.matching import Line, Means, pull_back, solve_line
 from .._sinkhorn.problem import Options

@@ -17,8 +17,8 @@ from collections.abc import Callable
 import numpy as np
 
 from .._backend import Array, Host, library
-from .._core.cost import Kernel, Weigh, absorption_threshold
-from .._costs.computed import Tiles, guides
+from .._core.cost import Kernel, ProxDiv, absorption_threshold
+from .._costs.computed import Tiles, relative_log_sizes
 from .._costs.metrics import LOW_DIMENSION, sqeuclidean, squared_differences
 from .._costs.streamed import Quadratic, Streamed, heaviest_points
 from .._exact.spatial import searched_minima
@@ -59,8 +59,8 @@ def matrix(x: Array, y: Array) -> Array:
     return out
 
 
-@replaces(Quadratic.is_worth_folding, where=_low_dimensional)
-def is_worth_folding(self: Quadratic, eps: Array) -> Array:
+@replaces(Quadratic.is_worth_factoring, where=_low_dimensional)
+def is_worth_factoring(self: Quadratic, eps: Array) -> Array:
     return eps < 0
 
 
@@ -113,8 +113,8 @@ def transposed_times(self: Tiles, u: Array) -> Array:
 
 # A compiled pass is so much cheaper than a tile that these two make one for each product.
 @replaces(Tiles.sweep, where=_low_dimensional)
-def sweep(self: Tiles, v: Array, weigh: Weigh) -> tuple[Array, Array]:
-    return Kernel.sweep(self, v, weigh)
+def sweep(self: Tiles, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
+    return Kernel.sweep(self, v, proxdiv)
 
 
 @replaces(Tiles.through, where=_low_dimensional)
@@ -137,7 +137,7 @@ def _product(
     F, G, eps = (np.broadcast_to(np.asarray(p), (*batch, p.shape[-1])) for p in (F, G, eps))
     out = np.empty((*x.shape[:-1], v.shape[-1]), real)
     for k in np.ndindex(batch):
-        sizes = np.asarray(guides(np.ascontiguousarray(v[k].T))[0])
+        sizes = np.asarray(relative_log_sizes(np.ascontiguousarray(v[k].T))[0])
         score = np.asarray(G[k] + eps[k] * sizes.max(axis=0))
         # NaN must reach the result, and the loops are not written to look for it.
         if np.isnan(score).any():

@@ -6,7 +6,8 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
-from .._backend import Array, Record, library, namespace, ulp
+from .._backend import Array, Record, library, namespace
+from .arithmetic import excesses, from_above, smallest_factor
 
 # The Gibbs kernel of a cost, which is all that the Sinkhorn iteration multiplies by.
 
@@ -38,39 +39,12 @@ def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
     return lib.at_least(entries, 0.0)
 
 
-def shortfall(cost: Array, F: Array, G: Array, bonus: Array, flipped: bool) -> Array:
+def reduced_cost(cost: Array, F: Array, G: Array, bonus: Array, flipped: bool) -> Array:
     """-eps log(K diag(v)) for the ``bonus`` eps log v, rounded as the kernel was, if transposed."""
     return ((cost - F) - G if flipped else (cost - G) - F) - bonus
 
 
-def smallest_factor(like: Array) -> float:
-    """A number whose square is safely normal."""
-    return 1e-18 if like.dtype == namespace(like).float32 else 1e-153
-
-
-def over(x: Array | float, divisor: Array) -> Array:
-    """x / divisor, where a divisor of 0, the sum over an empty row, is taken for 1."""
-    return x / namespace(divisor).where(divisor == 0, 1.0, divisor)
-
-
-def root(x: Array) -> Array:
-    """The square root, whose derivative at 0 is taken for 0."""
-    xp = namespace(x)
-    return xp.where(x == 0, 0.0, xp.sqrt(xp.where(x == 0, 1.0, x)))
-
-
-def log_of_positive(x: Array) -> Array:
-    """log x, or 0 for the sum over an empty row."""
-    xp = namespace(x)
-    return xp.log(xp.where(x == 0, 1.0, x))
-
-
-def log_of_masses(x: Array) -> Array:
-    """log x, whose derivative at 0 is taken for 0."""
-    return namespace(x).where(x == 0, -math.inf, log_of_positive(x))
-
-
-class Weigh(Record):
+class ProxDiv(Record):
     """The map from a kernel's sums s to weights / s**power, where no power stands for 1."""
 
     weights: Array
@@ -111,17 +85,17 @@ class Kernel(Record):
         """K.T @ (weights * (K @ v)), for vectors."""
         return self.columns(weights * self.rows(v))
 
-    def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
+    def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
         """Return s = K @ v and K.T @ weigh(s): a pair of passes, which a cost may fuse."""
         s = self.rows(v)
-        return s, self.columns(weigh(s))
+        return s, self.columns(proxdiv(s))
 
-    def iterate(self, y: Array, rows: Weigh, columns: Weigh, *, count: int) -> Array:
+    def iterate(self, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
         """y and the ``count`` Sinkhorn iterations that follow it, as (..., count + 1, m).
 
         Each is y = b / (K.T (a / (K v))), where v is y to the power of the columns.
         """
-        b, ys = Weigh(columns.weights), [y]
+        b, ys = ProxDiv(columns.weights), [y]
         for _ in range(count):
             ys.append(b(self.sweep(columns.raised(ys[-1]), rows)[1]))
         return namespace(y).stack(ys, axis=-2)
@@ -265,48 +239,6 @@ def _transport_cost(block: Array, F: Array, u: Array, G: Array, v: Array, eps: A
     kernel = gibbs(block, F, G, eps)
     # Masking, not just 0 x C, keeps infinite and huge costs out of the derivatives as well.
     return lib.dot(kernel * v * u, lib.xp.where(kernel == 0, 0.0, block))
-
-
-# The largest exponent at a weight of zero. Its exp must leave room for a derivative's products.
-LARGEST_AT_ZERO = 50.0
-
-
-def bounded(exponent: Array, weights: Array) -> Array:
-    """The exponent, cut off where its exp would overflow and turn a weight of 0 into NaN."""
-    lib = library(exponent)
-    largest = math.log(lib.xp.finfo(exponent.dtype).max) - 1
-    return lib.xp.where(
-        weights > 0, lib.at_most(exponent, largest), lib.at_most(exponent, LARGEST_AT_ZERO)
-    )
-
-
-def soft_minimum(values: Array, shares: Array, temperature: Array) -> Array:
-    """-T log <shares, exp(-values / T)> over the last axis, which is kept. Shares sum to 1.
-
-    The usual log-sum-exp is off by a rounding of T, which swamps the values once T is far above
-    them. So this starts from a bound near the answer, and adds the rest through expm1 and log1p.
-    """
-    lib = library(values)
-    xp, (fixed, weights, heat) = lib.xp, lib.constant((values, shares, temperature))
-    mean = lib.dot(weights, xp.where(weights > 0, fixed, 0.0))
-    # Both are above the answer: the mean by Jensen's inequality, the other as its largest term.
-    above = xp.minimum(
-        mean, -lib.largest(heat * xp.log(weights) - xp.where(weights > 0, fixed, 0.0))
-    )
-    terms = excesses(values, above, shares, temperature)
-    return from_above(above, lib.dot(shares, terms), temperature)
-
-
-def excesses(values: Array, above: Array, shares: Array, temperature: Array) -> Array:
-    """The terms of a soft minimum, less 1, about a number that is at most a little above it."""
-    xp = library(values).xp
-    start = xp.where(above == math.inf, 0.0, above)
-    return xp.expm1(bounded((start - values) / temperature, shares))
-
-
-def from_above(above: Array, mean_excess: Array, temperature: Array) -> Array:
-    lib = library(above)
-    return above - temperature * lib.xp.log1p(lib.at_least(mean_excess, ulp(above) - 1))
 
 
 @functools.singledispatch

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from .._backend import Array, leaves, library, namespace
-from .cost import Arrays, Cost, gibbs, shortfall
+from .cost import Arrays, Cost, gibbs, reduced_cost
 
 # A large result is made in this many parts. The temporaries of one take up to 20 times its size,
 # and each part repeats the work on vectors.
@@ -55,7 +55,7 @@ def heaviest_columns(
 
     def some(block: Array, F: Array, G: Array, bonus: Array) -> Array:
         lib = library(G)
-        return lib.xp.sort(lib.smallest(shortfall(block, F, G, bonus, flipped), k), axis=-1)
+        return lib.xp.sort(lib.smallest(reduced_cost(block, F, G, bonus, flipped), k), axis=-1)
 
     return cost.map_rows(some, (F[..., None],), (G[..., None, :], bonus[..., None, :]))
 

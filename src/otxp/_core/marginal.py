@@ -10,7 +10,8 @@ from abc import abstractmethod
 from typing import NamedTuple, Self
 
 from .._backend import Array, Record, library, replace, ulp
-from .cost import Kernel, Weigh, absorption_threshold, bounded, log_of_positive, over, soft_minimum
+from .arithmetic import capped_exponent, log_of_positive, safe_divide, soft_minimum
+from .cost import Kernel, ProxDiv, absorption_threshold
 
 # Pour a mass of 1 into points that each hold at most ``room`` times their share.
 #
@@ -40,32 +41,34 @@ class _Queue(NamedTuple):
     reached: Array  # Whether that is more than a rounding remainder, and the point has a share.
 
 
-def _queue(logs: Array, shares: Array, room: Array) -> _Queue:
+def _queue(logs: Array, shares: Array, capacity: Array) -> _Queue:
     lib = library(logs)
     xp, wide, remainder = lib.xp, lib.floats(logs)[1], REMAINDER_ULPS * ulp(logs)
     remainder += min(logs.shape[-1] * lib.ulp(wide), RUNNING_ERROR)
-    logs, shares, room = lib.constant((logs, shares, room))
+    logs, shares, capacity = lib.constant((logs, shares, capacity))
     order = xp.argsort(logs, axis=-1, stable=False)
-    logs, shares, room = (
-        xp.astype(x, wide) for x in (lib.take(logs, order), lib.take(shares, order), room)
+    logs, shares, capacity = (
+        xp.astype(x, wide) for x in (lib.take(logs, order), lib.take(shares, order), capacity)
     )
     up_to = xp.cumulative_sum(shares, axis=-1)
     after = xp.flip(xp.cumulative_sum(xp.flip(shares, axis=-1), axis=-1), axis=-1)
     after = xp.concat([after[..., 1:], xp.zeros_like(after[..., :1])], axis=-1)
-    left = _left(room, up_to, after)
+    left = _left(capacity, up_to, after)
     # A side without room to spare is filled to its lightest point.
-    return _Queue(logs, shares, left, (shares > 0) & ((left > remainder) | (room == 1)))
+    return _Queue(logs, shares, left, (shares > 0) & ((left > remainder) | (capacity == 1)))
 
 
-def _left(room: Array, free: Array, full: Array) -> Array:
+def _left(capacity: Array, free: Array, full: Array) -> Array:
     """The mass for the free points, from the shares of each kind, by whichever cancels less."""
-    return library(room).xp.where(room < 2, room * free - (room - 1), 1 - room * full)
+    return library(capacity).xp.where(
+        capacity < 2, capacity * free - (capacity - 1), 1 - capacity * full
+    )
 
 
-def left_for(free: Array, shares: Array, room: Array) -> Array:
+def mass_left_for(free: Array, shares: Array, capacity: Array) -> Array:
     lib = library(shares)
     parts = (lib.total(lib.xp.where(kind, shares, 0.0)) for kind in (free, ~free))
-    return _left(room, *parts)
+    return _left(capacity, *parts)
 
 
 def _last(queue: _Queue) -> Array:
@@ -73,47 +76,47 @@ def _last(queue: _Queue) -> Array:
     return lib.least(lib.xp.where(queue.reached, queue.logs, math.inf))
 
 
-def last_filled(logs: Array, shares: Array, room: Array) -> Array:
+def last_filled(logs: Array, shares: Array, capacity: Array) -> Array:
     """The ``logs`` of the last point to get mass if each is filled in turn. It is a constant."""
-    return library(logs).xp.astype(_last(_queue(logs, shares, room)), logs.dtype)
+    return library(logs).xp.astype(_last(_queue(logs, shares, capacity)), logs.dtype)
 
 
-def fill_in_turn(logs: Array, shares: Array, room: Array) -> tuple[Array, Array]:
+def fill_in_turn(logs: Array, shares: Array, capacity: Array) -> tuple[Array, Array]:
     """The masses if each point is filled in turn and ties share alike; and `last_filled`."""
-    lib, last = library(logs), last_filled(logs, shares, room)
+    lib, last = library(logs), last_filled(logs, shares, capacity)
     xp = lib.xp
     full, tied = logs > last, xp.where(logs == last, shares, 0.0)
-    rest = left_for(~full, shares, room) * (tied / lib.total(tied))
-    return xp.where(full, room * shares, rest), last
+    rest = mass_left_for(~full, shares, capacity) * (tied / lib.total(tied))
+    return xp.where(full, capacity * shares, rest), last
 
 
-def fill(logs: Array, shares: Array, room: Array) -> Filled:
+def fill(logs: Array, shares: Array, capacity: Array) -> Filled:
     """The masses shares x min(room, exp(logs + level)), for the level at which they sum to 1.
 
     Taking the first k points for full and the others for free overstates the sum at any level. So
     each k gives a lower bound on the level, and the right k attains it.
     """
-    lib, queue = library(logs), _queue(logs, shares, room)
-    xp, last, top = lib.xp, _last(queue), lib.xp.log(room)
+    lib, queue = library(logs), _queue(logs, shares, capacity)
+    xp, last, top = lib.xp, _last(queue), lib.xp.log(capacity)
     terms = queue.shares * xp.exp(lib.clip(queue.logs - last, -8 * SPAN, SPAN))
     factors = xp.where(queue.reached, queue.left / xp.cumulative_sum(terms, axis=-1), 0.0)
     level, last = (xp.astype(x, logs.dtype) for x in (xp.log(lib.largest(factors)), last))
     level, logs = xp.minimum(level, lib.constant(top)), logs - last
     free = lib.constant(logs) + level <= lib.constant(top)
-    if lib.may_differentiate((logs, shares, room)):
+    if lib.may_differentiate((logs, shares, capacity)):
         mass = lib.dot(shares, xp.where(free, xp.exp(xp.where(free, logs + level, 0.0)), 0.0))
-        left = left_for(free, shares, room)
+        left = mass_left_for(free, shares, capacity)
         level = level + xp.log((lib.constant(mass) + (left - lib.constant(left))) / mass)
     return Filled(xp.where(free, logs + level, top), level - last, free)
 
 
-def pooled(values: Array, masses: Array, free: Array) -> Array:
+def mean_over_free(values: Array, masses: Array, free: Array) -> Array:
     """``values``, with their mean in place of those at the free points, which move as one."""
     lib = library(values)
     masses = lib.xp.where(free, masses, 0.0)
     total = lib.total(masses)
     mean = lib.dot(masses, lib.xp.where(masses > 0, values, 0.0))
-    return lib.xp.where(free, over(mean, total), values)
+    return lib.xp.where(free, safe_divide(mean, total), values)
 
 
 # What one side of a plan is asked to sum to: its weights exactly, or only for a price.
@@ -214,13 +217,13 @@ class Update(Record):
         return Linearized(self.shares)
 
     @property
-    def weigh(self) -> Weigh:
+    def proxdiv(self) -> ProxDiv:
         """From s to the factors of the rows that answer it best, up to a common factor."""
-        return Weigh(self.shares)
+        return ProxDiv(self.shares)
 
     def sweep(self, kernel: Kernel, v: Array) -> tuple[Array, Array]:
         """s = K v, and K.T u for the factors u of the rows that answer it best."""
-        return kernel.sweep(v, self.weigh)
+        return kernel.sweep(v, self.proxdiv)
 
     def normalised(self, sums: Array, targets: Array) -> Array:
         """Column sums of the plan, rid of the factor that `weigh` leaves open."""
@@ -294,7 +297,7 @@ class Relaxed(Marginal):
     def target_marginal(self, potential: Array) -> Array:
         lib = library(potential)
         least = -lib.largest(lib.xp.where(self.shares > 0, -lib.constant(potential), -math.inf))
-        exponent = bounded((least - potential) * self.slack, self.shares)
+        exponent = capped_exponent((least - potential) * self.slack, self.shares)
         return _of_mass_one(self.shares * lib.xp.exp(exponent))
 
     def dual(self, potential: Array) -> Array:
@@ -330,8 +333,8 @@ class _RelaxedUpdate(Update):
         return _of_mass_one(self.shares * library(z).xp.exp(-self.give * z))
 
     @property
-    def weigh(self) -> Weigh:
-        return Weigh(self.shares, self.damping)
+    def proxdiv(self) -> ProxDiv:
+        return ProxDiv(self.shares, self.damping)
 
     def normalised(self, sums: Array, targets: Array) -> Array:
         # Where all pairs are forbidden no mass moves, and so none is misplaced.
@@ -371,10 +374,10 @@ def dual_gradient(side: Marginal, excess: Array) -> Array:
     if not isinstance(side, Relaxed):
         return excess
     xp, (finite, rho) = library(excess).xp, side.finite_rho
-    return xp.where(finite, -rho * xp.expm1(bounded(-excess / rho, side.shares)), excess)
+    return xp.where(finite, -rho * xp.expm1(capped_exponent(-excess / rho, side.shares)), excess)
 
 
-def cooled(side: Marginal, potential: Array, old: Array, new: Array) -> Array:
+def at_new_eps(side: Marginal, potential: Array, old: Array, new: Array) -> Array:
     """The potential at another eps, for the same soft minimum."""
     if not isinstance(side, Relaxed):
         return potential
@@ -383,7 +386,7 @@ def cooled(side: Marginal, potential: Array, old: Array, new: Array) -> Array:
 
 
 # No move within a kernel's reach fills or frees a point that is this many reaches from the ceiling.
-FAR = 10
+DEPTH_LIMIT = 10
 # A row this many reaches below its share is left out of a step, or its products would be subnormal.
 IDLE = 1.5
 
@@ -398,14 +401,14 @@ class Bounded(Marginal):
     def on(self, weights: Array) -> Self:
         """The same share of other weights is moved."""
         side = super().on(weights)
-        return replace(side, moved=side.mass / self.room)
+        return replace(side, moved=side.mass / self.capacity)
 
     @property
-    def room(self) -> Array:
+    def capacity(self) -> Array:
         """The most that a point takes of a plan of mass 1, over its share. It is at least 1."""
-        lib, room = library(self.mass), self.mass / self.moved
-        spare = lib.constant(room) - 1
-        return room - lib.xp.where(spare <= UNIT_ROUNDINGS * ulp(room), spare, 0.0)
+        lib, capacity = library(self.mass), self.mass / self.moved
+        spare = lib.constant(capacity) - 1
+        return capacity - lib.xp.where(spare <= UNIT_ROUNDINGS * ulp(capacity), spare, 0.0)
 
     @property
     def slack(self) -> float:
@@ -423,38 +426,38 @@ class Bounded(Marginal):
         return _Softened(self.weights, self.shares, self.mass, self.moved, eps)
 
     def target_marginal(self, potential: Array) -> Array:
-        return fill_in_turn(-potential, self.shares, self.room)[0]
+        return fill_in_turn(-potential, self.shares, self.capacity)[0]
 
     def dual(self, potential: Array) -> Array:
         lib, last = library(potential), self.last(potential)
         below = lib.xp.where((potential < last) & (self.shares > 0), potential - last, 0.0)
-        return last + self.room * lib.dot(self.shares, below)
+        return last + self.capacity * lib.dot(self.shares, below)
 
     def last(self, potential: Array) -> Array:
         """The highest potential that gets mass if the lowest are filled first."""
-        return -last_filled(-potential, self.shares, self.room)
+        return -last_filled(-potential, self.shares, self.capacity)
 
     def filled(self, softmin: Array, eps: Array) -> tuple[Filled, Array]:
         """The best masses for a soft minimum, and the ceiling of the potential that gives them."""
         logs, last = self._logs(softmin, eps)
-        filled = fill(logs, self.shares, self.room)
+        filled = fill(logs, self.shares, self.capacity)
         return filled, last + eps * filled.level
 
     def _logs(self, potential: Array, eps: Array) -> tuple[Array, Array]:
         """How far each point is below the `last` one, in units of eps; and that potential."""
         lib, last = library(potential), self.last(potential)
-        far = FAR * absorption_threshold(potential) * lib.constant(eps)
+        far = DEPTH_LIMIT * absorption_threshold(potential) * lib.constant(eps)
         return lib.clip(last - potential, -far, far) / eps, last
 
     def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
         xp, (filled, ceiling) = library(softmin).xp, self.filled(softmin, eps)
-        return xp.where(filled.free, ceiling, softmin + eps * xp.log(self.room))
+        return xp.where(filled.free, ceiling, softmin + eps * xp.log(self.capacity))
 
     def as_rows(self, F: Array, eps: Array) -> "BoundedRows":
-        return BoundedRows(self.shares, self.room, self._logs(F, eps)[0])
+        return BoundedRows(self.shares, self.capacity, self._logs(F, eps)[0])
 
     def as_columns(self, g: Array, eps: Array) -> "BoundedColumns":
-        return BoundedColumns(self.shares, self.room, self._logs(g, eps)[0])
+        return BoundedColumns(self.shares, self.capacity, self._logs(g, eps)[0])
 
 
 class _Softened(Bounded):
@@ -466,17 +469,17 @@ class _Softened(Bounded):
     def dual(self, potential: Array) -> Array:
         lib, (filled, ceiling) = library(potential), self.filled(potential, self.eps)
         xp = lib.xp
-        below = (potential - ceiling) + self.eps * xp.log(self.room)
+        below = (potential - ceiling) + self.eps * xp.log(self.capacity)
         below = xp.where(filled.free | (self.shares == 0), 0.0, below)
-        return ceiling + self.room * lib.dot(self.shares, below)
+        return ceiling + self.capacity * lib.dot(self.shares, below)
 
 
 class _BoundedUpdate(Update):
-    room: Array
+    capacity: Array
     depth: Array  # Of the kernel's potential below its ceiling, in units of eps.
 
     def masses(self, filled: Filled) -> Array:
-        return self.shares * library(self.room).xp.exp(filled.logs)
+        return self.shares * library(self.capacity).xp.exp(filled.logs)
 
     def _gained(
         self, masses: tuple[Array, Array], below: tuple[Array, Array], move: Array
@@ -489,7 +492,7 @@ class _BoundedUpdate(Update):
 
 class BoundedRows(_BoundedUpdate):
     def filled(self, log_s: Array) -> Filled:
-        return fill(self.depth + log_s, self.shares, self.room)
+        return fill(self.depth + log_s, self.shares, self.capacity)
 
     def _at(self, s: Array) -> Filled:
         return self.filled(log_of_positive(s))
@@ -507,13 +510,13 @@ class BoundedRows(_BoundedUpdate):
         rows = library(s).xp.where(
             filled.logs < -IDLE * absorption_threshold(s), 0.0, self.masses(filled)
         )
-        return s, kernel.columns(Weigh(rows)(s))
+        return s, kernel.columns(ProxDiv(rows)(s))
 
     def gain_of_rows(self, s: Array, df: Array) -> Array:
         lib = library(s)
         xp = lib.xp
         log_s = log_of_positive(s)
-        old, new, top = self.filled(log_s), self.filled(log_s - df), xp.log(self.room)
+        old, new, top = self.filled(log_s), self.filled(log_s - df), xp.log(self.capacity)
         below = (
             top - (self.depth + log_s + old.level),
             top - (self.depth + (log_s - df) + new.level),
@@ -527,19 +530,19 @@ class BoundedRows(_BoundedUpdate):
 class BoundedColumns(_BoundedUpdate):
     def filled(self, z: Array, logs: Array) -> Filled:
         """The best masses, if the columns have ``logs`` of their sums over their shares at z."""
-        return fill(logs + (self.depth - z), self.shares, self.room)
+        return fill(logs + (self.depth - z), self.shares, self.capacity)
 
     def column_targets(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Ceiling]:
         xp = library(z).xp
         filled = self.filled(z, xp.log((sums + floor) / (self.shares + floor)))
         free = filled.free & (self.shares > 0)
         # A side without room to spare has no ceiling but its highest potential.
-        held = free | (self.shares > 0) & (self.room > 1)
+        held = free | (self.shares > 0) & (self.capacity > 1)
         rise = xp.where(held, filled.level + (self.depth - z), math.inf)
         return self.masses(filled), Ceiling(free, rise)
 
     def gain_of_columns(self, targets: Array, z: Array, dz: Array) -> Array:
         logs = self.depth - z, self.depth - (z + dz)
-        (old, first), (new, last) = (fill_in_turn(x, self.shares, self.room) for x in logs)
+        (old, first), (new, last) = (fill_in_turn(x, self.shares, self.capacity) for x in logs)
         rise, below = first - last, (first - logs[0], last - logs[1])
         return rise + self._gained((old, new), below, dz - rise)

@@ -4,7 +4,8 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from .._backend import Array, Record, library, namespace, replace
-from .cost import Cost, log_of_masses
+from .arithmetic import log_of_masses
+from .cost import Cost
 from .entries import WHOLE, by_parts, every_index
 from .marginal import Bounded, Fixed, Marginal, Relaxed
 

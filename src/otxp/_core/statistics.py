@@ -4,7 +4,8 @@ import functools
 import math
 
 from .._backend import Array, library, namespace
-from .cost import Cost, smallest_factor
+from .arithmetic import root_mean_square, smallest_factor
+from .cost import Cost
 
 # The extremes of a cost, which exact solvers, certificates and proofs of infeasibility need.
 
@@ -22,7 +23,7 @@ def entry_error(cost: Cost) -> float:
 
 
 @functools.singledispatch
-def partners(cost: Cost, g: Array) -> Array:
+def best_columns(cost: Cost, g: Array) -> Array:
     """The column at which each row takes its `Cost.minima`, or -1 if all are forbidden."""
     return cost.map_rows(_partners, shared=(g[..., None, :],))[..., 0]
 
@@ -45,7 +46,7 @@ def _row_maxima(block: Array, b: Array) -> Array:
 
 
 @functools.singledispatch
-def magnitudes(cost: Cost, b: Array) -> Array:
+def row_bounds(cost: Cost, b: Array) -> Array:
     """For each row, (..., n, 2): a bound on its finite |costs|, and 1 if any is +inf.
 
     Only the columns with weight count.
@@ -111,15 +112,6 @@ def _mean_of_finite(cost: Cost, a: Array, b: Array) -> Array:
     lib, moments = library(a), cost.map_rows(_moments, shared=(b[..., None, :],))
     mass = a * moments[..., 0]
     return lib.dot(mass, lib.xp.where(mass > 0, moments[..., 1], 0.0)) / lib.total(mass)
-
-
-def root_mean_square(weights: Array, x: Array) -> Array:
-    """Along the last axis, without squaring anything large or looking at zero weights."""
-    lib = library(x)
-    x = lib.xp.where(weights > 0, lib.xp.abs(x), 0.0)
-    largest = lib.largest(x)
-    x = x / lib.xp.where(largest > 0, largest, 1.0)
-    return largest * lib.xp.sqrt(lib.dot(weights, x * x))
 
 
 def _bilinear(block: Array, a: Array, b: Array) -> Array:

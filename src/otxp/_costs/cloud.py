@@ -33,11 +33,11 @@ RESOLVED = 8.0
 STREAMABLE = 2.0
 
 
-class Undecided(Quadratic):
+class Deferred(Quadratic):
     """A cost that is small enough to be formed, and will be unless a lattice is faster."""
 
 
-def may_wait(x: Array, y: Array, metric: object) -> bool:
+def may_defer(x: Array, y: Array, metric: object) -> bool:
     """Whether the cost between these points should be `Undecided`.
 
     Not for a compiler, whose solutions need one structure whether they are traced or not.
@@ -51,7 +51,7 @@ def may_wait(x: Array, y: Array, metric: object) -> bool:
 
 def has_few_dimensions(cost: Cost) -> bool:
     """Whether it is the squared distance between points that cells and lattices can hold."""
-    return type(cost) in (Quadratic, Undecided, Lattice) and cost.x.shape[-1] <= LATTICE_DIMENSION  # type: ignore[attr-defined]
+    return type(cost) in (Quadratic, Deferred, Lattice) and cost.x.shape[-1] <= LATTICE_DIMENSION  # type: ignore[attr-defined]
 
 
 def cheapest(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Cost:
@@ -59,7 +59,7 @@ def cheapest(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Cost:
     if not (isinstance(cost, Quadratic) and has_few_dimensions(cost)):
         return cost
     lib, error = library(a), min(SHARE_OF_TOL * tol, COARSEST)
-    streamed, may_form = Quadratic(*cost.parts), isinstance(cost, Undecided)
+    streamed, may_form = Quadratic(*cost.parts), isinstance(cost, Deferred)
     layouts = _layouts(streamed, a, b, eps, error, may_form)
     if layouts:
         kept = None if lib.traces or len(layouts) > 1 else layouts[0]
@@ -75,7 +75,7 @@ def without_lattice(cost: Cost) -> Cost:
 
 
 def _formed(cost: Quadratic) -> Dense:
-    return Dense(cost.formed())
+    return Dense(cost.as_matrix())
 
 
 def _layouts(
@@ -158,4 +158,4 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     if stream:
         return cost
     with whole_problem(pairs(x, y)):
-        return Dense(cost.formed(), inexact=entry_error(cost))
+        return Dense(cost.as_matrix(), inexact=entry_error(cost))

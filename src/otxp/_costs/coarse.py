@@ -13,11 +13,11 @@ import numpy as np
 
 from .._backend import Array, Host, Record, library, replace
 from .._core.cost import Cost
-from .cloud import Undecided, cheapest, has_few_dimensions
+from .cloud import Deferred, cheapest, has_few_dimensions
 from .computed import count_pairs
 from .grid import Pooling, Separable, supported_on
 from .lattice_sums import framed
-from .streamed import Folded, Quadratic
+from .streamed import Factored, Quadratic
 
 # A coarse grid resembles the fine one to about this error.
 GRID_TOL = 1e-3
@@ -75,9 +75,9 @@ def coarsen(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Coarse | 
     # A compiler fuses the operations on a tile, so there they cost nothing.
     if not isinstance(cost, Quadratic) or lib.traces or not cost.has_blocks:
         return None
-    if count_pairs(cost) < FEWEST_TO_FOLD or not lib.known(cost.is_worth_folding(eps)):
+    if count_pairs(cost) < FEWEST_TO_FOLD or not lib.known(cost.is_worth_factoring(eps)):
         return None
-    return Coarse(Folded(*cost.points, cost.centre), a, b, eps, FOLDED_AIM * tol)
+    return Coarse(Factored(*cost.points, cost.centre), a, b, eps, FOLDED_AIM * tol)
 
 
 def has_cells(cost: Cost) -> bool:
@@ -126,7 +126,7 @@ def _merged_cells(cost: Quadratic, a: Array, b: Array, eps: Array, tol: float) -
 
     x, y, few_a, few_b, eps = map(stacked, zip(*parts, strict=True))
     points, aim = Quadratic(x, y, cost.centre, cost.metric, cost.flipped), max(tol / 2, CLOSEST)
-    form = Undecided(*points.parts) if count_pairs(points) <= FORMED_PAIRS else points
+    form = Deferred(*points.parts) if count_pairs(points) <= FORMED_PAIRS else points
     return Cells(
         cheapest(form, few_a, few_b, eps, aim), few_a, few_b, eps, aim, points, cost, b, tol
     )

@@ -6,7 +6,8 @@ from typing import TypeAlias, cast
 
 from .._backend import Array, leaves, library
 from .._compiled import replaceable
-from .._core.cost import Arrays, Cost, Kernel, Weigh, gram_of, over
+from .._core.arithmetic import safe_divide
+from .._core.cost import Arrays, Cost, Kernel, ProxDiv, gram_of
 from .dense import Dense, Matrix
 
 # The sizes by which a kernel that leaves out small terms judges several vectors at once.
@@ -16,7 +17,7 @@ from .dense import Dense, Matrix
 FAINTEST = 1e-6
 
 
-def guides(v: Array) -> tuple[Array, Array]:
+def relative_log_sizes(v: Array) -> tuple[Array, Array]:
     """The logs of |v| (..., k, m) less each vector's typical one, and those (..., k, 1).
 
     An entry is raised where another of the vectors has a far larger one.
@@ -26,7 +27,9 @@ def guides(v: Array) -> tuple[Array, Array]:
     if v.shape[-2] == 1:
         return logs, xp.zeros_like(logs[..., :1])
     there = xp.isfinite(logs)
-    typical = over(lib.total(xp.where(there, logs, 0.0)), lib.total(xp.astype(there, v.dtype)))
+    typical = safe_divide(
+        lib.total(xp.where(there, logs, 0.0)), lib.total(xp.astype(there, v.dtype))
+    )
     others = lib.at_most(xp.max(logs - typical, axis=-2, keepdims=True), 0.0)
     return xp.maximum(logs - typical, others + math.log(FAINTEST)), typical
 
@@ -105,14 +108,14 @@ class Tiles(Kernel):
         return self._scan(lambda tile, u: (None, tile.transposed_times(u)), (u,), ())[1]
 
     @replaceable(count_pairs)
-    def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
+    def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
         """Both products from one computation of each tile."""
 
         def visit(tile: Kernel, weights: Array, v: Array, power: Array) -> tuple[Array, Array]:
-            s, t = tile.sweep(v, Weigh(weights[..., 0], power))
+            s, t = tile.sweep(v, ProxDiv(weights[..., 0], power))
             return s[..., None], t
 
-        s, t = self._scan(visit, (weigh.weights[..., None],), (v, weigh.power))
+        s, t = self._scan(visit, (proxdiv.weights[..., None],), (v, proxdiv.power))
         return s[..., 0], t
 
     @replaceable(count_pairs)

@@ -9,16 +9,16 @@ from typing import TypeAlias
 
 from .._backend import Array, Local, Shortcut, library, namespace, replace
 from .._compiled import FEWEST_TO_COMPILE, replaceable, run_detached
+from .._core.arithmetic import smallest_factor
 from .._core.cost import (
     Arrays,
     Cost,
     Kernel,
-    Weigh,
+    ProxDiv,
     gibbs,
     gram_diagonal_of,
     gram_of,
     in_three_passes,
-    smallest_factor,
     soft_minima,
 )
 from .._core.entries import pair_costs, row_range, whole_rows
@@ -53,11 +53,11 @@ class Matrix(Kernel):
         ).mT
 
     @replaceable(_entries, FEWEST_TO_COMPILE)
-    def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
-        return super().sweep(v, weigh)
+    def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
+        return super().sweep(v, proxdiv)
 
     @replaceable(_entries, FEWEST_TO_COMPILE)
-    def iterate(self, y: Array, rows: Weigh, columns: Weigh, *, count: int) -> Array:
+    def iterate(self, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
         """With a tiny number added to every entry, no sum is 0 and no division needs a guard."""
         lib, K, ys = library(y), self.matrix + smallest_factor(y), [y]
         for _ in range(count):
@@ -99,7 +99,7 @@ def _product_in_runs(u: Array, matrix: Array) -> Array:
     return sums + lib.matmul(u[rest].mT, matrix[rest])
 
 
-def forbid_faults(cost: Array, bound: Array | float = -math.inf) -> Array:
+def forbid_invalid(cost: Array, bound: Array | float = -math.inf) -> Array:
     """NaN and -inf, which were found to stand at zero weights only, as forbidden pairs."""
     return namespace(cost).where(cost > bound, cost, math.inf)
 
@@ -122,7 +122,7 @@ class Dense(Cost):
         return self.stored.mT if self.flipped else self.stored
 
     def _mended(self, part: Array) -> Array:
-        return part if self.clean is None else forbid_faults(part)
+        return part if self.clean is None else forbid_invalid(part)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -155,7 +155,7 @@ class Dense(Cost):
             return library(g).either(
                 self.clean,
                 lambda stored, g: Dense(stored, self.flipped).minima(g),
-                lambda stored, g: Dense(forbid_faults(stored), self.flipped).minima(g),
+                lambda stored, g: Dense(forbid_invalid(stored), self.flipped).minima(g),
                 self.stored,
                 g,
             )
@@ -171,7 +171,7 @@ class Dense(Cost):
         if self.clean is None:
             return self
         bound = library(number).constant(number)[..., None] - math.inf
-        return Dense(forbid_faults(self._unmended, bound))
+        return Dense(forbid_invalid(self._unmended, bound))
 
     @replaceable(_entries, FEWEST_TO_COMPILE)
     def kernel(self, F: Array, G: Array, eps: Array) -> Matrix:

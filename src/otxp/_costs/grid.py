@@ -9,16 +9,8 @@ from typing import NamedTuple, Self, cast
 import numpy as np
 
 from .._backend import Array, Host, Record, Shape, library, namespace, replace, tree_map
-from .._core.cost import (
-    Arrays,
-    Cost,
-    Kernel,
-    absorption_threshold,
-    gibbs,
-    over,
-    soft_minima,
-    soft_minimum,
-)
+from .._core.arithmetic import safe_divide, soft_minimum
+from .._core.cost import Arrays, Cost, Kernel, absorption_threshold, gibbs, soft_minima
 from .._core.entries import kernel_at
 from .._core.statistics import largest_cost
 from .metrics import LOW_DIMENSION, centre_of, sqeuclidean
@@ -50,7 +42,7 @@ def interpolation(axis: Array, coarse: Array) -> Array:
     starts, ends = coarse[..., None, :-1], coarse[..., None, 1:]
     # The share of each coarse interval that lies below each cell. An interval may have no length.
     passed = xp.where(
-        cells >= ends, 1.0, over(lib.clip(cells, starts, ends) - starts, ends - starts)
+        cells >= ends, 1.0, safe_divide(lib.clip(cells, starts, ends) - starts, ends - starts)
     )
     padded = xp.concat([xp.ones_like(cells), passed, xp.zeros_like(cells)], axis=-1)
     return padded[..., :-1] - padded[..., 1:]
@@ -380,7 +372,7 @@ def _(cost: Separable, g: Array, b: Array, eps: Array) -> Array:
         n = axis.shape[-1]
         values, b = as_lines(values, n), as_lines(b, n)
         mass = lib.total(b)
-        shares = lib.xp.where(mass == 0, 1 / n, over(b, mass))
+        shares = lib.xp.where(mass == 0, 1 / n, safe_divide(b, mass))
         values = as_cells(lib.stream_rows(along, (values, shares), (axis, eps), n * n)[0])
         b = as_cells(lib.xp.broadcast_to(mass, b.shape))
     return values
@@ -578,7 +570,7 @@ def with_pooling(cost: Separable) -> Separable:
     return replace(cost, coarser=library(cost.x).compiled(pooling_for, cost.axes))
 
 
-def tuned(cost: Separable, axes: Sequence[Host], eps: float) -> Separable:
+def with_block_sizes(cost: Separable, axes: Sequence[Host], eps: float) -> Separable:
     """``cost`` with the largest blocks that suit these axes, at this eps or a larger one."""
     if isinstance(cost, Line):
         return cost
@@ -586,7 +578,7 @@ def tuned(cost: Separable, axes: Sequence[Host], eps: float) -> Separable:
     cost = replace(cost, sizes=tuple(block_size(axis, longest) for axis in axes))
     if cost.coarser is None:
         return cost
-    small = tuned(
+    small = with_block_sizes(
         cast(Separable, cost.coarser.cost), [np.asarray(coarse_axis(x)) for x in axes], eps
     )
     return replace(cost, coarser=replace(cost.coarser, cost=small))

@@ -22,7 +22,7 @@ from .._backend import Array, Local, Shape, Shortcut, library, replace, tree_map
 from .._compiled import run_detached
 from .._core.cost import Arrays, Cost, Kernel, soft_minima
 from .._core.entries import heaviest_columns, kernel_at
-from .computed import guides
+from .computed import relative_log_sizes
 from .lattice_sums import ROUNDED, ROUNDING, Layout, soft_sums
 from .streamed import Quadratic, pulls, slopes_by_differences, wide_kernel_at
 
@@ -86,7 +86,7 @@ def _sums(cost: "Lattice", F: Array, G: Array, eps: Array, v: Array) -> Array:
     v = xp.where(valid, v, 0.0)
     signed = [row for row in range(k) if not lib.known(v[..., row, :] >= 0)]
     parts = xp.concat([v, *(-v[..., row, None, :] for row in signed)], axis=-2)
-    sizes, typical = guides(v)
+    sizes, typical = relative_log_sizes(v)
     logs = cost.log_sums(xp.log(lib.at_least(parts, 0.0)) + G, eps, sizes + typical + G) + F
     sums = xp.exp(lib.at_most(logs, math.log(xp.finfo(v.dtype).max) - 1))
     for place, row in enumerate(signed, k):
@@ -211,11 +211,11 @@ class Lattice(Quadratic):
         value = lib.on_host(on_host, lambda: lib.full(shape, 0.0, self.x), *inputs)
         return lib.with_derivative(lambda *_: formula, value, inputs) if streamed else value
 
-    def log_sums(self, logs: Array, eps: Array, guides: Array | None = None) -> Array:
+    def log_sums(self, logs: Array, eps: Array, relative_log_sizes: Array | None = None) -> Array:
         """`soft_sums` for each problem, of logs (..., k, m). By default they guide themselves."""
         lib, batch = library(logs), np.broadcast_shapes(logs.shape[:-2], self.batch)
         xp, tiled = lib.xp, None if math.prod(self.batch) > 1 else self.tiled
-        given = self.streamed, logs, logs if guides is None else guides
+        given = self.streamed, logs, logs if relative_log_sizes is None else relative_log_sizes
         given = tree_map(lambda x: xp.broadcast_to(x, (*batch, *x.shape[-2:])), given)
         found = []
         for index, one in np.ndenumerate(np.broadcast_to(lib.to_numpy(eps)[..., 0], batch)):

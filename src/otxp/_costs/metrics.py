@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from .._backend import Array, library, tree_map, ulp
 from .._compiled import replaceable, run_detached
-from .._core.cost import root
+from .._core.arithmetic import safe_sqrt
 from .._core.entries import at_even_quantiles
 
 # Squared distances between two blocks of points, (..., n, d) and (..., m, d).
@@ -261,7 +261,7 @@ def euclidean(x: Array, y: Array, centre: Array) -> Array:
     else:
         squares = squares_for_a_root(x, y, centre)
     # A solve is run_detached too, and torch rounds some roots otherwise than NumPy.
-    return lib.with_derivative(_root_rule, run_detached(_root, squares), squares, root)
+    return lib.with_derivative(_root_rule, run_detached(_root, squares), squares, safe_sqrt)
 
 
 def _root(squares: Array) -> Array:
@@ -269,7 +269,10 @@ def _root(squares: Array) -> Array:
 
 
 def _root_rule(root: Array, squares: Array) -> Callable[[Array], Array]:
-    xp, same = library(root).xp, root == 0  # There it has no derivative, and 0 is a subgradient.
+    xp, same = (
+        library(root).xp,
+        root == 0,
+    )  # There it has no derivative, and 0 is a subgradient.
     slope = xp.where(same, 0.0, 0.5 / xp.where(same, 1.0, root))
     return lambda near: slope * near
 

@@ -7,7 +7,8 @@ steps, and a sweep needs one all-reduce, of its row and column sums side by side
 from collections.abc import Callable
 
 from .._backend import Array, Processes, library, namespace, replace
-from .._core.cost import Arrays, Cost, Kernel, Weigh, over, soft_minima, soft_minimum
+from .._core.arithmetic import safe_divide, soft_minimum
+from .._core.cost import Arrays, Cost, Kernel, ProxDiv, soft_minima
 from .._core.entries import drawn_columns
 from .computed import Computed
 from .dense import Dense, Matrix
@@ -95,7 +96,7 @@ def _(cost: Sharded, g: Array, b: Array, eps: Array) -> Array:
         return soft_minima.dispatch(Cost)(cost, g, b, eps)
     lib, team, b = library(g), cost.team, _own(cost.team, b)
     mass = lib.total(b)
-    own = soft_minima(Dense(cost.local, True), _own(team, g), over(b, mass), team.taken(eps))
+    own = soft_minima(Dense(cost.local, True), _own(team, g), safe_divide(b, mass), team.taken(eps))
     own = lib.xp.concat([lib.xp.where(mass > 0, own, 0.0), mass], axis=-1)[..., None, :]
     each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
     return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
@@ -147,10 +148,10 @@ class _ByRows(Kernel):
     def transposed_times(self, u: Array) -> Array:
         return self.team.sum(self.local.transposed_times(_own(self.team, u, -2)))
 
-    def sweep(self, v: Array, weigh: Weigh) -> tuple[Array, Array]:
-        team, power = self.team, weigh.power
-        weigh = Weigh(_own(team, weigh.weights), None if power is None else team.taken(power))
-        s, t = self.local.sweep(team.taken(v), weigh)
+    def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
+        team, power = self.team, proxdiv.power
+        proxdiv = ProxDiv(_own(team, proxdiv.weights), None if power is None else team.taken(power))
+        s, t = self.local.sweep(team.taken(v), proxdiv)
         both = team.sum(namespace(s).concat([_in_place(team, s[..., None])[..., 0], t], axis=-1))
         return both[..., : team.n], both[..., team.n :]
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from .._backend import Array, Record, Shape, library, namespace, replace, tree_map
 from .._compiled import replaceable
-from .._core.cost import Kernel, bounded, from_above, gibbs, shortfall, smallest_factor, soft_minima
+from .._core.arithmetic import capped_exponent, from_above, smallest_factor
+from .._core.cost import Kernel, gibbs, reduced_cost, soft_minima
 from .._core.entries import (
     WHOLE,
     by_parts,
@@ -19,7 +20,7 @@ from .._core.entries import (
     pair_costs,
     whole_rows,
 )
-from .._core.statistics import bilinear, deviation, magnitudes, mean_cost, partners, row_maxima
+from .._core.statistics import best_columns, bilinear, deviation, mean_cost, row_bounds, row_maxima
 from .computed import Computed
 from .dense import Dense
 
@@ -75,7 +76,7 @@ class Ends(Record):
         members = lib.at_most(first_places(runs, self.size + k // RUN), lib.full((), k - 1, ranks))
         return replace(self, runs=runs, owners=take(self.index, members))
 
-    def spread(self, x: Array) -> Array:
+    def at_pairs(self, x: Array) -> Array:
         """For each pair, the number (..., size) of its point."""
         return take(x, self.index)
 
@@ -197,16 +198,16 @@ class Listed(Computed):
         xp, (n, m) = namespace(rows), self.shape
         k, width = rows.shape[-1], columns.shape[-1]
         i, j = first_places(rows, n), first_places(columns, m)
-        ends = self.rows.spread(i), self.columns.spread(j)
+        ends = self.rows.at_pairs(i), self.columns.at_pairs(j)
         block = _matrix(self.values, *ends, (k + 1, width + 1), math.inf)
         block = xp.take_along_axis(block, take(i, rows)[..., None], axis=-2)
         return xp.take_along_axis(block, take(j, columns)[..., None, :], axis=-1)
 
     def minima(self, g: Array) -> Array:
-        return self.rows.least(self.values - self.columns.spread(g))
+        return self.rows.least(self.values - self.columns.at_pairs(g))
 
     def kernel(self, F: Array, G: Array, eps: Array) -> "Scattered":
-        entries = gibbs(self.values, self.rows.spread(F), self.columns.spread(G), eps)
+        entries = gibbs(self.values, self.rows.at_pairs(F), self.columns.at_pairs(G), eps)
         return Scattered(entries, self.rows, self.columns)
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
@@ -228,17 +229,17 @@ class Listed(Computed):
 
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         lib, entries = library(u), self.kernel(F, G, eps).entries
-        masses = entries * self.columns.spread(v) * self.rows.spread(u)
+        masses = entries * self.columns.at_pairs(v) * self.rows.at_pairs(u)
         return lib.total(masses * lib.xp.where(entries == 0, 0.0, self.values))
 
     def _as_one_row(self, a: Array, b: Array) -> tuple[Array, Array]:
         """The weights under which the values, as a matrix of one row, have the same statistics."""
-        lib, weights = library(a), self.rows.spread(a) * self.columns.spread(b)
+        lib, weights = library(a), self.rows.at_pairs(a) * self.columns.at_pairs(b)
         return lib.xp.ones_like(a[..., :1]), weights / lib.total(weights)
 
     def _allowed(self, b: Array) -> Array:
         """The pairs of finite cost whose column has weight."""
-        return (self.values < math.inf) & (self.columns.spread(b) > 0)
+        return (self.values < math.inf) & (self.columns.at_pairs(b) > 0)
 
     def _lacks(self, allowed: Array, b: Array) -> Array:
         """The rows to which some column with weight is forbidden."""
@@ -254,11 +255,11 @@ def _(cost: Listed, rows: Array, columns: Array) -> Array:
     return namespace(rows).where(stored, take(cost.values, places), math.inf)
 
 
-@partners.register(Listed)
+@best_columns.register(Listed)
 def _(cost: Listed, g: Array) -> Array:
     xp, m = namespace(g), cost.shape[1]
-    reduced = cost.values - cost.columns.spread(g)
-    best = (reduced == cost.rows.spread(cost.rows.least(reduced))) & (reduced < math.inf)
+    reduced = cost.values - cost.columns.at_pairs(g)
+    best = (reduced == cost.rows.at_pairs(cost.rows.least(reduced))) & (reduced < math.inf)
     found = cost.rows.least(xp.astype(xp.where(best, cost.columns.index, m), xp.int32), m)
     return xp.astype(xp.where(found < m, found, -1), cost.columns.index.dtype)
 
@@ -266,8 +267,8 @@ def _(cost: Listed, g: Array) -> Array:
 @heaviest_columns.register(Listed)
 def _(cost: Listed, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
     """A row with fewer pairs is filled up with forbidden ones."""
-    xp, G, bonus = namespace(G), cost.columns.spread(G), cost.columns.spread(bonus)
-    reduced = shortfall(cost.values, cost.rows.spread(F), G, bonus, flipped)
+    xp, G, bonus = namespace(G), cost.columns.at_pairs(G), cost.columns.at_pairs(bonus)
+    reduced = reduced_cost(cost.values, cost.rows.at_pairs(F), G, bonus, flipped)
     # They are ordered as masses would be, of which only 0 means that there is none.
     scores = xp.where(reduced == 0, float(xp.finfo(G.dtype).smallest_normal), -reduced)
     scores = xp.where(reduced < math.inf, scores, 0.0)
@@ -283,7 +284,7 @@ def _(
 ) -> Array:
     """By bisection in the running sums of each row's odds, among the pairs that have some."""
     xp, (n, m) = namespace(G), cost.shape
-    odds = xp.astype(cost.kernel(F, G, eps).entries * cost.columns.spread(v), uniforms.dtype)
+    odds = xp.astype(cost.kernel(F, G, eps).entries * cost.columns.at_pairs(v), uniforms.dtype)
     owners = xp.where(odds > 0, cost.rows.index, n)
     order = xp.argsort(owners, axis=-1, stable=True)
     owners, odds = take(owners, order), take(odds, order)
@@ -298,7 +299,7 @@ def _(cost: Listed, b: Array) -> Array:
     return -cost.rows.least(namespace(b).where(cost._allowed(b), -cost.values, math.inf))
 
 
-@magnitudes.register(Listed)
+@row_bounds.register(Listed)
 def _(cost: Listed, b: Array) -> Array:
     xp, allowed = namespace(b), cost._allowed(b)
     largest = -cost.rows.least(xp.where(allowed, -xp.abs(cost.values), 0.0), 0.0)
@@ -309,13 +310,13 @@ def _(cost: Listed, b: Array) -> Array:
 def _(cost: Listed, g: Array, b: Array, eps: Array) -> Array:
     lib, allowed = library(g), cost._allowed(b)
     xp, lacks = lib.xp, cost._lacks(allowed, b)
-    reduced = xp.where(allowed, cost.values - cost.columns.spread(g), 0.0)
-    weights = xp.where(allowed, cost.columns.spread(b), 0.0)
+    reduced = xp.where(allowed, cost.values - cost.columns.at_pairs(g), 0.0)
+    weights = xp.where(allowed, cost.columns.at_pairs(b), 0.0)
     fixed, shares, heat = lib.constant((reduced, weights, eps))
     means = xp.where(lacks, math.inf, cost.rows.sums(shares * fixed))
     above = xp.minimum(means, cost.rows.least(fixed - heat * xp.log(shares)))
-    exponents = xp.where(allowed, cost.rows.spread(above), 0.0) - reduced
-    sums = cost.rows.sums(weights * xp.expm1(bounded(exponents / eps, weights)))
+    exponents = xp.where(allowed, cost.rows.at_pairs(above), 0.0) - reduced
+    sums = cost.rows.sums(weights * xp.expm1(capped_exponent(exponents / eps, weights)))
     # The term of each forbidden pair is 0, which is 1 too few.
     missing = xp.where(lacks, lib.total(b) - cost.rows.sums(weights), 0.0)
     return from_above(above, sums - missing, eps)
@@ -324,7 +325,7 @@ def _(cost: Listed, g: Array, b: Array, eps: Array) -> Array:
 @bilinear.register(Listed)
 def _(cost: Listed, a: Array, b: Array) -> Array:
     lib, allowed = library(a), cost._allowed(b)
-    means = cost.rows.sums(lib.xp.where(allowed, cost.values, 0.0) * cost.columns.spread(b))
+    means = cost.rows.sums(lib.xp.where(allowed, cost.values, 0.0) * cost.columns.at_pairs(b))
     means = lib.xp.where(cost._lacks(allowed, b), math.inf, means)
     return lib.dot(a, lib.xp.where(a == 0, 0.0, means))
 
@@ -356,7 +357,7 @@ def _matrix(values: Array, i: Array, j: Array, shape: tuple[int, int], fill: flo
 @replaceable(lambda entries, *_: math.prod(entries.shape))
 def product(entries: Array, to: Ends, source: Ends, x: Array) -> Array:
     """For each point of ``to``, the sum over its pairs of the entry times x at the other end."""
-    return to.sums(entries * source.spread(x))
+    return to.sums(entries * source.at_pairs(x))
 
 
 def _products(x: Array, kernel: "Scattered") -> tuple[Array, None]:
@@ -386,7 +387,7 @@ class Scattered(Kernel):
         return Scattered(self.entries, self.source, self.to).times(u)
 
     def gram_diagonal(self, left: Array, right: Array) -> Array:
-        w = self.entries * self.source.spread(right) * self.to.spread(left)
+        w = self.entries * self.source.at_pairs(right) * self.to.at_pairs(left)
         w = library(w).at_least(w, smallest_factor(w))
         return self.source.sums(w * w)
 

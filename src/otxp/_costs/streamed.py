@@ -6,16 +6,10 @@ from typing import ClassVar, Self, cast
 
 from .._backend import Array, Record, library, namespace, replace, ulp
 from .._compiled import replaceable
-from .._core.cost import Arrays, Cost, Kernel, absorption_threshold, gibbs, over
+from .._core.arithmetic import root_mean_square, safe_divide
+from .._core.cost import Arrays, Cost, Kernel, absorption_threshold, gibbs
 from .._core.entries import heaviest_columns, pair_costs, row_range, whole_rows
-from .._core.statistics import (
-    bilinear,
-    deviation,
-    entry_error,
-    magnitudes,
-    may_forbid,
-    root_mean_square,
-)
+from .._core.statistics import bilinear, deviation, entry_error, may_forbid, row_bounds
 from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs
 from .dense import Matrix
 from .metrics import (
@@ -42,7 +36,7 @@ from .metrics import (
 # entries.
 
 
-class Folded(Computed):
+class Factored(Computed):
     x: Array
     y: Array
     centre: Array
@@ -52,7 +46,7 @@ class Folded(Computed):
         return self.x.shape[-2], self.y.shape[-2]
 
     @property
-    def transposed(self) -> "Folded":
+    def transposed(self) -> "Factored":
         return replace(self, x=self.y, y=self.x)
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
@@ -74,7 +68,7 @@ class Folded(Computed):
         return -_by_tiles(visit, self._factors(zero, g, zero[..., :1] + 1), (), ())[0][..., 0]
 
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
-        return _FoldedTiles(self, F, G, eps, self._factors(F, G, eps))
+        return _FactoredTiles(self, F, G, eps, self._factors(F, G, eps))
 
     def _factors(self, F: Array, G: Array, eps: Array) -> tuple[Array, Array]:
         """Two matrices whose product is the exponent."""
@@ -86,7 +80,7 @@ class Folded(Computed):
         return rows, lib.at_least(columns, -xp.finfo(G.dtype).max / 4)
 
 
-class _FoldedTiles(Tiles):
+class _FactoredTiles(Tiles):
     factors: tuple[Array, Array]
 
     def _scan(self, fn: Visit, rows: Arrays, shared: Trees) -> Both:
@@ -172,7 +166,7 @@ class Streamed(Computed):
             width = product_width(self.y, self.centre.shape[-1])
         return lib.stream_rows(visit, (self.x, rows), (self.between, self.y, shared), width)
 
-    def formed(self) -> Array:
+    def as_matrix(self) -> Array:
         """The whole matrix."""
         if self._is_a_product or self.metric is sqeuclidean:  # These take no scratch of its size.
             return self.between(self.x, self.y)
@@ -202,7 +196,7 @@ def _(cost: Streamed) -> float:
 
 @row_range.register(Streamed)
 def _(cost: Streamed, lo: int, hi: int) -> Array:
-    return replace(cost, x=cost.x[..., lo:hi, :]).formed()
+    return replace(cost, x=cost.x[..., lo:hi, :]).as_matrix()
 
 
 @whole_rows.register(Streamed)
@@ -247,7 +241,7 @@ class Quadratic(Streamed):
         # This takes fourth powers of the coordinates, so they are scaled to 1 first.
         p, q = p * xp.sqrt(a)[..., None], q * xp.sqrt(b)[..., None]
         sizes = [xp.max(xp.abs(x), axis=(-2, -1), keepdims=True) for x in (p, q)]
-        p, q = over(p, sizes[0]), over(q, sizes[1])
+        p, q = safe_divide(p, sizes[0]), safe_divide(q, sizes[1])
         both = xp.sum(lib.matmul(p.mT, p) * lib.matmul(q.mT, q), axis=(-2, -1), keepdims=True)
         return (2 * sizes[0] * sizes[1] * xp.sqrt(lib.at_least(both, 0.0)))[..., 0]
 
@@ -255,7 +249,7 @@ class Quadratic(Streamed):
         self, F: Array, G: Array, eps: Array, u: Array, v: Array
     ) -> Callable[["Quadratic"], Array]:
         lib = library(F)
-        sample = lib.constant(replace(self, x=some_rows(self.x))).formed()
+        sample = lib.constant(replace(self, x=some_rows(self.x))).as_matrix()
         fine = expansion_differentiates(sample, *self.points, self.centre)
         slopes = lib.either(fine, _slopes_by_factors, slopes_by_differences, self, F, G, eps, u, v)
 
@@ -267,9 +261,9 @@ class Quadratic(Streamed):
         return transport_cost
 
     @replaceable(count_pairs)
-    def is_worth_folding(self, eps: Array) -> Array:
+    def is_worth_factoring(self, eps: Array) -> Array:
         """Kernels that replace the passes replace this too: they have no tile to make leaner."""
-        return Folded(*self.points, self.centre).rounding() <= FOLDED_UP_TO * eps
+        return Factored(*self.points, self.centre).rounding() <= FOLDED_UP_TO * eps
 
     def time_at(self, per_pair: float) -> float:
         """Nanoseconds for one problem's pairs, on a device that is as fast as its tile is large."""
@@ -300,12 +294,12 @@ def _(cost: Quadratic, rows: Array, columns: Array) -> Array:
     return _by_pairs(replace(cost, x=x, y=y), _squares, rows, columns)
 
 
-@magnitudes.register(Quadratic)
+@row_bounds.register(Quadratic)
 def _(cost: Quadratic, b: Array) -> Array:
     """Where there are many pairs, the cost to the farthest corner of the columns' box."""
     lib, (x, y) = library(b), cost.points
     if cost.pairs <= MANY_PAIRS or cost.metric is not sqeuclidean:
-        return magnitudes.dispatch(Cost)(cost, b)
+        return row_bounds.dispatch(Cost)(cost, b)
     xp, present = lib.xp, (b > 0)[..., None]
     low = xp.min(xp.where(present, y, xp.inf), axis=-2, keepdims=True)
     high = xp.max(xp.where(present, y, -xp.inf), axis=-2, keepdims=True)
@@ -318,7 +312,7 @@ def _(cost: Quadratic, b: Array) -> Array:
 def _(cost: Quadratic, a: Array, b: Array) -> Array:
     """The squared distance between the means, plus both variances."""
     lib, mass = library(a), library(a).total(a) * library(b).total(b)
-    a, b = over(a, lib.total(a)), over(b, lib.total(b))
+    a, b = safe_divide(a, lib.total(a)), safe_divide(b, lib.total(b))
     apart, p, q = _about_means(*cost.points, a, b)
     variances = lib.dot(a, lib.dot(p, p)[..., 0]) + lib.dot(b, lib.dot(q, q)[..., 0])
     return mass * (lib.dot(apart, apart) + variances)

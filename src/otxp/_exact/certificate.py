@@ -5,10 +5,10 @@ of a. The stored b is a rounding of that, and no stored plan has exactly those m
 """
 
 from .._backend import Array, library, namespace, ulp
-from .._core.cost import over
+from .._core.arithmetic import safe_divide
 from .._core.entries import pair_costs
 from .._core.problem import Coupling, Problem
-from .._core.statistics import bilinear, entry_error, magnitudes
+from .._core.statistics import bilinear, entry_error, row_bounds
 from .._sinkhorn.coupling import Scaled
 from .coupling import ExactCoupling
 
@@ -34,7 +34,7 @@ def with_entry_error(problem: Problem, lower: Array, upper: Array) -> tuple[Arra
     if not (share := entry_error(problem.cost)):
         return lower, upper
     lib = library(lower)
-    extremes = magnitudes(problem.cost, problem.b)
+    extremes = row_bounds(problem.cost, problem.b)
     largest = lib.largest(lib.xp.where(problem.a > 0, extremes[..., 0], 0.0))
     most = PRODUCT_ULPS * ulp(lower) * largest * problem.source.mass
     below, above = (lib.xp.minimum(share * lib.xp.abs(x), most) for x in (lower, upper))
@@ -103,7 +103,7 @@ def _mended_exact_cost(coupling: ExactCoupling) -> Array:
 
     # Otherwise it may take any pair. Around forbidden ones it may need a step for each point.
     of_rows, of_columns = (
-        widened(magnitudes(side.cost, side.b)) for side in (problem, problem.transposed)
+        widened(row_bounds(side.cost, side.b)) for side in (problem, problem.transposed)
     )
     largest, forbids = (lib.largest(xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     by_any_pair = 2 * (1 + forbids * min(problem.cost.shape)) * largest
@@ -131,9 +131,9 @@ def _mended_entropic_cost(coupling: Scaled) -> Array:
     lib, a, b, cost = library(problem.a), problem.a, problem.b, problem.cost
     xp, error = lib.xp, KERNEL_ULPS * ulp(a) + sum_error(problem, a) + exponent_error(coupling)
     kernel, u, v = scaling.kernel(problem), scaling.u(a), scaling.v(problem.target.shares)
-    v = v * lib.at_most(over(b, v * kernel.columns(u)), 1.0)
+    v = v * lib.at_most(safe_divide(b, v * kernel.columns(u)), 1.0)
     rows = u * kernel.rows(v)
-    u, rows = u * lib.at_most(over(a, rows), 1.0), xp.minimum(rows, a)
+    u, rows = u * lib.at_most(safe_divide(a, rows), 1.0), xp.minimum(rows, a)
     columns = v * kernel.columns(u)
     del kernel
     kept, mass = cost.transport_cost(scaling.F, scaling.G, problem.eps, u, v), lib.total(a)

@@ -12,10 +12,11 @@ import numpy as np
 
 from .._backend import Array, Host, library
 from .._compiled import run_detached
-from .._core.cost import Cost, over
+from .._core.arithmetic import safe_divide
+from .._core.cost import Cost
 from .._core.entries import drawn, heaviest_listed, listed_rows, pair_costs
 from .._core.problem import Coupling, Problem
-from .._core.statistics import partners
+from .._core.statistics import best_columns
 from .._errors import first_at, require, without_derivative
 
 ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
@@ -111,7 +112,7 @@ class ExactCoupling(Coupling):
 
     def averages(self, x: Array, *, side: int) -> Array:
         lib, masses = library(x), self.sums(self.masses(), side=side)[..., None]
-        xp, means, idle = lib.xp, over(self.totals(x, side=side), masses), masses == 0
+        xp, means, idle = lib.xp, safe_divide(self.totals(x, side=side), masses), masses == 0
         if lib.known(~idle):
             return means
         partners = run_detached(_best_partners, lib.constant(self), side=side)
@@ -165,7 +166,7 @@ def _best_partners(coupling: ExactCoupling, *, side: int) -> Array:
     cost, a, b, g = problem.cost, problem.a, problem.b, coupling.f if side else coupling.g
 
     def search(cost: Cost, g: Array) -> Array:
-        return xp.astype(partners(cost, g), index)
+        return xp.astype(best_columns(cost, g), index)
 
     def skip(cost: Cost, g: Array) -> Array:
         return xp.full_like(a, -1, dtype=index)

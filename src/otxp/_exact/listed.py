@@ -65,7 +65,7 @@ def _neighbours_together(rows: Indices, columns: Indices, n: int, m: int) -> tup
 def _guess(cost: Listed, a: Floats, b: Floats) -> Floats | None:
     """The duals g of a rough Sinkhorn solve in float32. They may hold NaN."""
     least = np.asarray(cost.minima(0 * b))
-    excess = np.asarray(cost.values - cost.rows.spread(least))
+    excess = np.asarray(cost.values - cost.rows.at_pairs(least))
     above = excess[(excess > 0) & (excess < np.inf)]
     eps: Host = np.array([BLUR * np.median(above) if len(above) else 0.0], np.float32)
     if not np.finfo(np.float32).smallest_normal / FINEST_EPS < eps < np.inf:

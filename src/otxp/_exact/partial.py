@@ -72,7 +72,7 @@ def solve_partial(problem: Problem, *, lp: bool, rounding: float, traced: bool) 
 def _weights(problem: Problem) -> tuple[Floats, Floats, Floats]:
     """a, b and the mass in float64. A side that has no room but for rounding has none at all."""
     a, b, moved = (np.asarray(x, np.float64) for x in (problem.a, problem.b, problem.moved))
-    full_a, full_b = (np.asarray(side.room) == 1 for side in problem.bounds)
+    full_a, full_b = (np.asarray(side.capacity) == 1 for side in problem.bounds)
     total_a, total_b = (x.sum(axis=-1, keepdims=True) for x in (a, b))
     b = b * np.where(full_a & full_b, total_a / total_b, 1.0)
     moved = np.where(full_a, total_a, np.where(full_b, total_b, moved))

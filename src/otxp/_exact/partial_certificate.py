@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from .._backend import Array, library, replace, ulp
-from .._core.cost import Cost, over
+from .._core.arithmetic import safe_divide
+from .._core.cost import Cost
 from .._core.entries import pair_costs
 from .._core.marginal import UNIT_ROUNDINGS
 from .._core.problem import Coupling, Problem
-from .._core.statistics import magnitudes
+from .._core.statistics import row_bounds
 from .._sinkhorn.coupling import Scaled
 from .certificate import (
     KERNEL_ULPS,
@@ -94,7 +95,7 @@ def _prices(problem: Problem, f: Array, g: Array) -> _Prices:
 def _dearest(cost: Cost, a: Array, b: Array) -> tuple[Array, Array]:
     """The largest magnitude of an allowed cost, and 1 if a pair is forbidden."""
     lib = library(a)
-    of_rows = magnitudes(cost, b)
+    of_rows = row_bounds(cost, b)
     largest, forbids = (lib.largest(lib.xp.where(a > 0, of_rows[..., k], 0.0)) for k in (0, 1))
     return largest, forbids
 
@@ -124,9 +125,9 @@ def _mended_entropic_cost(coupling: Scaled, prices: _Prices) -> Array:
     xp = lib.xp
     error = KERNEL_ULPS * ulp(moved) + sum_error(problem, moved) + exponent_error(coupling)
     kernel, (u, v) = scaling.kernel(problem), coupling.factors(scaling)
-    v = v * lib.at_most(over(problem.b, v * kernel.columns(u)), 1.0)
+    v = v * lib.at_most(safe_divide(problem.b, v * kernel.columns(u)), 1.0)
     rows = u * kernel.rows(v)
-    u, rows = u * lib.at_most(over(problem.a, rows), 1.0), xp.minimum(rows, problem.a)
+    u, rows = u * lib.at_most(safe_divide(problem.a, rows), 1.0), xp.minimum(rows, problem.a)
     del kernel
     kept = cost.transport_cost(scaling.F, scaling.G, problem.eps, u, v)
     # Scaled by 1 - 3 x error, the plan surely keeps within the weights.

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._backend import Array, library, namespace, recast, replace, tree_map, ulp
-from .._core.cost import over
+from .._core.arithmetic import safe_divide
 from .._core.marginal import Marginal
 from .._costs.cloud import cheapest
 from .._costs.streamed import Quadratic
@@ -87,7 +87,7 @@ def propose(secants: Secants, residual: Terms, radius: Array, damping: Array) ->
     """
     lib = library(radius)
     xp, diagonal = lib.xp, lib.xp.linalg.diagonal(secants.metric)
-    scale = over(xp.astype(diagonal > 0, radius.dtype), xp.sqrt(xp.abs(diagonal)))
+    scale = safe_divide(xp.astype(diagonal > 0, radius.dtype), xp.sqrt(xp.abs(diagonal)))
 
     def decomposed(matrix: Array, frame: Array) -> tuple[Array, Array]:
         matrix = lib.matmul(frame.mT, lib.matmul(matrix, frame))
@@ -100,7 +100,7 @@ def propose(secants: Secants, residual: Terms, radius: Array, damping: Array) ->
     slopes = xp.concat([pairing(residual, step.plan) for step in secants.steps], axis=-1)
     slopes = lib.vecmat(xp.where(diagonal > 0, slopes, 0.0), frame)
     move = -slopes / lib.at_least(xp.abs(curvatures), FLATTEST)
-    move = move * over(radius, xp.maximum(radius, xp.sqrt(lib.dot(move, move))))
+    move = move * safe_divide(radius, xp.maximum(radius, xp.sqrt(lib.dot(move, move))))
     whole = move - damping * (slopes + curvatures * move)
     return Proposal(lib.matvec(frame, move), lib.matvec(frame, whole))
 
@@ -289,7 +289,7 @@ def _step(options: Options, given: _Given, old: _State) -> _State:
     # Measure it. By Pinsker's inequality, no larger share of the mass has moved.
     step = Secant(*tree_map(operator.sub, new[:4], here[:4]))
     held = xp.astype(0 * eps + problem.target.slack == 0, eps.dtype)
-    move = xp.sqrt(over(xp.abs(divergence(step, step, held)) / eps, mass))
+    move = xp.sqrt(safe_divide(xp.abs(divergence(step, step, held)) / eps, mass))
     stride, left = energy.size(step.cost, eps), energy.size(new.residual, eps)
     measured = move * lib.at_least(mass / problem.mass, 1.0) + new.miss
     if not lib.known(~checks):  # A sharp plan hides a change of cost that f and g would show.
@@ -306,7 +306,7 @@ def _step(options: Options, given: _Given, old: _State) -> _State:
     allowed = misses * (left + stride + misses) - SUFFICIENT * xp.minimum(move, stride) ** 2
     good = (rise <= eps * mass * allowed) | first | nudges | repeats
     kept = _chosen(done | ~good, here, new)
-    estimate = left * xp.where(first, 1.0, lib.at_most(over(move, stride), 1.0))
+    estimate = left * xp.where(first, 1.0, lib.at_most(safe_divide(move, stride), 1.0))
     error = xp.where(good & ~done & ~repeats, estimate, xp.where(checks, measured, old.error))
     failed = ~xp.isfinite(new.objective + new.miss) & (first | last)
     error, n_iter = xp.where(failed, math.nan, error), old.n_iter + xp.astype(~done, xp.int32)

@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._backend import Array, Record, library, namespace, replace, tree_map, ulp
-from .._core.cost import Cost, over, smallest_factor
+from .._core.arithmetic import root_mean_square, safe_divide, smallest_factor
+from .._core.cost import Cost
 from .._core.marginal import Fixed, Marginal
 from .._core.problem import COLUMNS, ROWS, Coupling, Problem
-from .._core.statistics import root_mean_square
 from .._costs.dense import Dense
 from .._costs.metrics import centre_of, factors
 from .._costs.streamed import Quadratic, Streamed
@@ -102,7 +102,7 @@ class Space(Record):
         # An asymmetric matrix may see a function from only one of its sides.
         sides = [lib.matmul(matrix, values) for matrix in (self.matrix, self.matrix.mT)]
         products = xp.concat(sides, axis=-1)
-        return over(products, xp.max(xp.abs(products), axis=(-2, -1), keepdims=True))
+        return safe_divide(products, xp.max(xp.abs(products), axis=(-2, -1), keepdims=True))
 
 
 # The Gromov-Wasserstein problem, and the transport problem that each of its steps poses.
@@ -249,7 +249,7 @@ class Gromov(Record):
         # Coordinates of one size on both sides lose the fewest digits.
         pairs = (u, self.source.shares), (v, self.target.shares)
         left, right = (xp.sqrt(lib.vecmat(w, xp.abs(p)))[..., None, :] for p, w in pairs)
-        x, y = u * over(-right / 2**0.5, left), v * over(left / 2**0.5, right)
+        x, y = u * safe_divide(-right / 2**0.5, left), v * safe_divide(left / 2**0.5, right)
         rows, columns = rows - lib.dot(x, x)[..., 0], columns - lib.dot(y, y)[..., 0]
         if isinstance(self.cost, Quadratic):
             share, centre = xp.sqrt(1 - self.alpha)[..., None], self.cost.centre
@@ -329,7 +329,7 @@ class Energy(Record):
         p, q = problem.source.shares, problem.target.shares
         core = lib.matmul(problem.cx.scramble(p), problem.cy.scramble(q).mT)
         size = self.size(Terms(core, 0 * p, 0 * q), namespace(p).ones_like(problem.alpha))
-        return Terms(core * over(-1.0, size[..., None]), 0 * p, 0 * q)
+        return Terms(core * safe_divide(-1.0, size[..., None]), 0 * p, 0 * q)
 
 
 def energy_of_entries(problem: Gromov, rows: Array, columns: Array, masses: Array) -> float:

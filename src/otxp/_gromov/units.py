@@ -8,7 +8,7 @@ from .._core.cost import Cost
 from .._core.entries import at_quantiles
 from .._core.statistics import deviation
 from .._costs.dense import Dense
-from .._costs.spread import typical_spread
+from .._costs.scale import cost_scale
 from .._sinkhorn.defaults import STATISTICS
 from .problem import Gromov, Space
 from .sentinels import Sentinel, Sentinels
@@ -47,7 +47,7 @@ def units_of(problem: Gromov, cx: Cost, cy: Cost, sentinels: Sentinels | None) -
     whole, cost = (deviation(cx, p, p), deviation(cy, q, q)), problem.cost
     usual = _usual(problem.cx, cx, x, p, whole[0]), _usual(problem.cy, cy, y, q, whole[1])
     std = _unit(problem, *whole, None if cost is None else deviation(cost, p, q))
-    typical = _unit(problem, *usual, None if cost is None else typical_spread(cost, p, q).value)
+    typical = _unit(problem, *usual, None if cost is None else cost_scale(cost, p, q).value)
     std, typical = (xp.where(unit == 0, 1.0, unit) for unit in (std, typical))
     return Units(std, typical, _unit(problem, *whole, None), _unit(problem, *usual, None))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._backend import Array, library
 from .._compiled import replaceable
-from .._core.cost import over
+from .._core.arithmetic import safe_divide
 from .call import Call
 from .squash import SPREADS
 
@@ -108,7 +108,7 @@ def _merged(slack: Array, shift: Array) -> tuple[Array, Array]:
     sides = xp.stack([xp.flip(slack[..., :half], axis=-1), slack[..., half - 1 : -1]], axis=-2)
     sides = lib.at_least(sides, 0.0)
     depths = xp.cumulative_sum(sides, axis=-1)
-    shares = over(xp.minimum(depths, excess), excess)
+    shares = safe_divide(xp.minimum(depths, excess), excess)
     balance = _balance_by_pairs if half <= ALL_PAIRS else _balance_by_sorting
     share = balance(shares[..., 0, :], 1 - shares[..., 1, :])
     beyond = depths - xp.stack([share, 1 - share], axis=-2) * excess

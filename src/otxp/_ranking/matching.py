@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Local, Record, Shortcut, compiled, library, namespace
 from .._compiled import replaceable, run_detached
-from .._core.cost import log_of_masses, log_of_positive, over
+from .._core.arithmetic import log_of_masses, log_of_positive, safe_divide
 from .._core.problem import COLUMNS, ROWS, Coupling, Problem
 from .._costs.cloud import between
 from .._costs.dense import Matrix
@@ -96,14 +96,16 @@ class Soft(Record):
         x = self.sample.x
         if not self.converged:
             totals = self.coupling.totals(x[..., None], side=COLUMNS)[..., 0]
-            return over(totals * self.sample.size, self.b)
+            return safe_divide(totals * self.sample.size, self.b)
         averages = self.coupling.averages
         return self.sample.averaged(lambda x: averages(x[..., None], side=COLUMNS)[..., 0])
 
     @compiled
     def shares(self) -> Array:
         """The plan, with rows that sum to 1."""
-        return over(self.coupling.plan(), (self.sample.weights / self.sample.size)[..., None])
+        return safe_divide(
+            self.coupling.plan(), (self.sample.weights / self.sample.size)[..., None]
+        )
 
     @compiled
     def log_shares(self) -> Array:
@@ -146,7 +148,10 @@ class Hard(Record):
         terms = lib.xp.stack([masses * lib.xp.astype(values, masses.dtype), masses], axis=-1)
         sums = lib.scatter_add(index, terms, size)
         # Rounding could take an average of the largest floats past them.
-        half, bound = over(sums[..., 0], 2 * sums[..., 1]), lib.xp.finfo(self.x.dtype).max / 2
+        half, bound = (
+            safe_divide(sums[..., 0], 2 * sums[..., 1]),
+            lib.xp.finfo(self.x.dtype).max / 2,
+        )
         return lib.xp.astype(2 * lib.kept_within(half, -float(bound), float(bound)), self.x.dtype)
 
     @compiled
@@ -171,7 +176,7 @@ class Hard(Record):
         rows, columns, masses = monotone_plan(self.upto_a, self.upto_b)
         flat = xp.take_along_axis(self.ties, rows, axis=-1) * m + columns
         plan = xp.reshape(lib.scatter_add(flat, masses[..., None], n * m), (*flat.shape[:-1], n, m))
-        shares = xp.astype(over(plan, lib.total(plan)), self.x.dtype) + 0 * self.x[..., None]
+        shares = xp.astype(safe_divide(plan, lib.total(plan)), self.x.dtype) + 0 * self.x[..., None]
         return xp.take_along_axis(shares, self.places[..., None], axis=-2)
 
     def log_shares(self) -> Array:
@@ -236,7 +241,7 @@ def solve_line(line: Line, *, options: Options) -> Means:
     logs = coupling.log_plan()
     top = lib.xp.where(line.a[..., None] == 0, 0.0, lib.largest(logs))
     shares = lib.xp.exp(logs - top)
-    shares = over(shares, lib.total(shares))
+    shares = safe_divide(shares, lib.total(shares))
     return Means(lib.matvec(shares, line.y), shares.mT, coupling.potential(side=ROWS))
 
 
@@ -248,7 +253,7 @@ def pull_back(
     lib, shares = library(means), shares.mT
     a, offsets = line.a / lib.total(line.a), line.y[..., None, :] - means[..., None]
     D, root = shares * offsets, lib.xp.sqrt(lib.vecmat(a, shares))
-    right = over(lib.xp.astype(root > 0, root.dtype), root)
+    right = safe_divide(lib.xp.astype(root > 0, root.dtype), root)
     jacobian = Jacobian(Matrix(shares), a, right, root)
     system = FixedPoint(root.shape[-1] <= DIRECT, options, for_weights=False, jacobian=jacobian)
     moves = right * system.solve(right * lib.vecmat(cotangent, D))

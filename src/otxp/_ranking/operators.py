@@ -3,7 +3,7 @@
 import math
 
 from .._backend import Array, Host, library, tree_map, ulp
-from .._core.cost import log_of_masses
+from .._core.arithmetic import log_of_masses
 from .._errors import Valid, first_at, nan_unless, require, require_memory
 from .._validate.ranking import Sample, moved, per_row
 from . import isotonic, outliers, quadrature

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .._backend import Array, compiled, library, ulp
 from .._compiled import run_detached
-from .._core.cost import log_of_masses, over
+from .._core.arithmetic import log_of_masses, safe_divide
 from .._validate.outliers import find_outliers
 from .._validate.ranking import Ends, Sample
 from .matching import Hard, Targets
@@ -72,7 +72,7 @@ def end_shares(inner: Array, ends: Ends, *, descending: bool, log: bool) -> Arra
     inner = moved_up(inner, before[..., None])
     inner = xp.where(early[..., None, :], -math.inf if log else 0.0, inner)
     for rows, columns, number in (first, early, before), (last, late, after):
-        even = over(xp.astype(columns, inner.dtype), number)[..., None, :]
+        even = safe_divide(xp.astype(columns, inner.dtype), number)[..., None, :]
         inner = xp.where(rows[..., None], log_of_masses(even) if log else even, inner)
     return inner
 
@@ -93,7 +93,7 @@ def inner_k(k: Array, ends: Ends) -> Array:
 def mask(inner: Array, k: Array, ends: Ends, *, log: bool) -> Array:
     groups = (ends.high, k, ends.above), (ends.low, k - ends.above - ends.finite, ends.below)
     for members, left, number in groups:
-        share = over(_part(left, number), number)
+        share = safe_divide(_part(left, number), number)
         inner = library(k).xp.where(members, log_of_masses(share) if log else share, inner)
     return inner
 
@@ -106,7 +106,7 @@ def _start(q: Array, ends: Ends) -> Array:
 @compiled
 def inner_q(q: Array, ends: Ends) -> Array:
     lib = library(q)
-    within = lib.kept_within(over(_start(q, ends), ends.finite - 1), 0.0, 1.0)
+    within = lib.kept_within(safe_divide(_start(q, ends), ends.finite - 1), 0.0, 1.0)
     return lib.xp.where(ends.above + ends.below > 0, within, q)
 
 
@@ -171,7 +171,7 @@ def _split(
         below = lib.at_most(xp.floor(lib.constant(below)), row.size - 1)
         above = lib.at_most(xp.floor(lib.constant(above)), row.size - 1 - below)
         for side, taken in (lows, below), (highs, above):
-            weights = weights + side * over(lib.total(side) - taken, lib.total(side))
+            weights = weights + side * safe_divide(lib.total(side) - taken, lib.total(side))
         z, size = xp.where(far, xp.astype(~low, z.dtype), z), row.size - below - above
     outliers = Outliers(row, far, below, above, lib.take(row.x, first), lib.take(row.x, last))
     return Sample(x, keys, z, weights, size, row.live), outliers
@@ -219,7 +219,7 @@ def _left(
         lib.least(xp.where(left > 0, y, math.inf)),
         lib.largest(xp.where(left > 0, y, -math.inf)),
     )
-    spread = over(xp.where(left > 0, y - first, 0.0), last - first)
+    spread = safe_divide(xp.where(left > 0, y - first, 0.0), last - first)
     spread = lib.least(y) + spread * (lib.largest(y) - lib.least(y))
     return xp.where(outliers.below + outliers.above > 0, spread, y), left
 
@@ -269,7 +269,7 @@ def at_targets(
     An outlier counts as the nearest value of the core, plus an excess that is sorted exactly.
     """
     lib, (row, far, below, above, least, greatest) = library(b), outliers
-    xp, (low, high) = lib.xp, (over(mass, b) for mass in _taken(b, outliers, descending))
+    xp, (low, high) = lib.xp, (safe_divide(mass, b) for mass in _taken(b, outliers, descending))
     if shifted:
         inner = moved_up(inner, above if descending else below)
     excess = xp.where(far, row.x - xp.where(row.x < least, least, greatest), 0.0)

@@ -8,7 +8,7 @@ saddle point, with no objective to climb, and L-BFGS is slow on the tails of a p
 from typing import NamedTuple, Protocol
 
 from .._backend import Array, library, namespace, ulp
-from .._core.marginal import pooled
+from .._core.marginal import mean_over_free
 from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
 
@@ -191,7 +191,7 @@ class Projected(NamedTuple):
     def propose(self, iteration: Map, memory: object, point: AnyPoint) -> tuple[Array, Array]:
         xp, (free, rise), point = library(point.z).xp, point.sums.ceiling, _as_one(point)
         step, plain = self.inner.propose(iteration, memory, point)
-        beyond = pooled(step - point.residual, point.weight, free)
+        beyond = mean_over_free(step - point.residual, point.weight, free)
         ceiling = rise + library(step).largest(xp.where(free, beyond, -xp.inf))
         return xp.where(free, ceiling, xp.minimum(step, ceiling)), plain
 
@@ -205,5 +205,5 @@ class Projected(NamedTuple):
 def _as_one(point: AnyPoint) -> AnyPoint:
     """The free columns weigh alike, and head for the ceiling even if their mass underflows."""
     xp, (free, rise) = library(point.z).xp, point.sums.ceiling
-    weight = pooled(point.weight, xp.ones_like(point.weight), free)
+    weight = mean_over_free(point.weight, xp.ones_like(point.weight), free)
     return point._replace(residual=xp.where(free, rise, point.residual), weight=weight)

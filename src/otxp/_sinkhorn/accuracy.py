@@ -67,7 +67,7 @@ def rounding(problem: Entropic, scaling: Scaling) -> Array:
     size = lib.dot(problem.source.shares, lib.xp.abs(scaling.log_s))
     size = size + lib.dot(problem.target.shares, lib.xp.abs(scaling.w))
     if problem.partial:  # Its rows may leave a rounding remainder, and have a rounded level.
-        size = size + 2 * REMAINDER_ULPS + lib.xp.log(problem.bounds[0].room)
+        size = size + 2 * REMAINDER_ULPS + lib.xp.log(problem.bounds[0].capacity)
     own = (lib.at_most(size, 2 * absorption_threshold(size)) + ERROR_ROUNDINGS) * ulp(size)
     return own + pass_rounding(problem, scaling)
 

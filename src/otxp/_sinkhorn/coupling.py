@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from .._backend import Array, library, namespace, replace, ulp
 from .._compiled import run_detached
-from .._core.cost import Cost, Kernel, log_of_masses, log_of_positive, over
+from .._core.arithmetic import log_of_masses, log_of_positive, safe_divide
+from .._core.cost import Cost, Kernel
 from .._core.entries import (
     by_parts,
     drawn,
@@ -150,7 +151,7 @@ class Scaled(Coupling):
         if problem.partial:
             lib, source = library(softmin), problem.bounds[0]
             logs = (source.filled(softmin, problem.eps)[1] - softmin) / problem.eps
-            return log_of_masses(problem.a) + lib.at_most(logs - lib.xp.log(source.room), 0.0)
+            return log_of_masses(problem.a) + lib.at_most(logs - lib.xp.log(source.capacity), 0.0)
         excess = softmin - problem.rows.dual(softmin)
         return log_of_masses(problem.a) + (self.masses().over_a - problem.rows.slack * excess)
 
@@ -264,7 +265,7 @@ def _are_empty(sums: Array) -> Array:
 
 
 def _ratios(sums: Array) -> Array:
-    return over(sums[..., :-1], sums[..., -1:])
+    return safe_divide(sums[..., :-1], sums[..., -1:])
 
 
 class Converged(Scaled):

@@ -8,7 +8,7 @@ from .._backend import Array, Host, library, ulp
 from .._core.entries import at_even_quantiles, whole_rows
 from .._core.problem import Problem
 from .._core.statistics import deviation, largest_cost, mean_cost
-from .._costs.spread import typical_spread
+from .._costs.scale import cost_scale
 from .._errors import warn
 
 # As a share of the costs' spread.
@@ -31,8 +31,10 @@ def statistic(problem: Problem, *, name: object) -> Array:
 def default_eps(problem: Problem) -> tuple[Array, Array]:
     """The default eps; and the size of the costs where their rounding hides the plan, or else 0."""
     xp, rounding = library(problem.a).xp, ulp(problem.a)
-    moved = 1 / (problem.bounds[0].room * problem.bounds[1].room) if problem.partial else 1.0
-    spread = typical_spread(problem.cost, problem.source.shares, problem.target.shares, moved)
+    moved = (
+        1 / (problem.bounds[0].capacity * problem.bounds[1].capacity) if problem.partial else 1.0
+    )
+    spread = cost_scale(problem.cost, problem.source.shares, problem.target.shares, moved)
     eps = xp.where(spread.value > 0, DEFAULT_EPS * spread.value, 1.0)
     # Squared distances between clouds that are far apart look additive once rounding has swamped
     # the rest. Their size is then over 1 / sqrt(rounding) times their spread.

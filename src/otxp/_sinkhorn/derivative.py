@@ -11,8 +11,9 @@ import functools
 from collections.abc import Callable
 
 from .._backend import Array, Record, library, replace
-from .._core.cost import Kernel, Weigh, absorption_threshold, log_of_positive, over, root
-from .._core.marginal import FAR, damping, dual_gradient, left_for, penalty
+from .._core.arithmetic import log_of_positive, safe_divide, safe_sqrt
+from .._core.cost import Kernel, ProxDiv, absorption_threshold
+from .._core.marginal import DEPTH_LIMIT, damping, dual_gradient, mass_left_for, penalty
 from .linear import DIRECT, FixedPoint, Jacobian, solve
 from .problem import Entropic, Options
 from .scaling import Scaling
@@ -38,9 +39,9 @@ def _implicit_rule(options: Options, vectors: Array, inputs: Inputs) -> Callable
     xp, scaling = lib.xp, scaling.holding(vectors)
     kernel, v = scaling.kernel(problem), scaling.v(problem.target.shares)
     rows = problem.source.as_rows(scaling.F, problem.eps).linearize(xp.exp(scaling.log_s))
-    s, t = kernel.sweep(v, Weigh(rows.marginal))
-    free, scale = _free_columns(problem, scaling, t) if problem.partial else None, root(v * t)
-    right = over(v, scale) * xp.astype(scale > 0, v.dtype)
+    s, t = kernel.sweep(v, ProxDiv(rows.marginal))
+    free, scale = _free_columns(problem, scaling, t) if problem.partial else None, safe_sqrt(v * t)
+    right = safe_divide(v, scale) * xp.astype(scale > 0, v.dtype)
     jacobian = Jacobian.of(
         kernel, s, rows, free, right=right, scale=scale, damping=problem.contraction
     )
@@ -58,7 +59,7 @@ def _implicit_rule(options: Options, vectors: Array, inputs: Inputs) -> Callable
         equations = _Unscaled(system, v, t)
         residual = _residual(problem, near, there, near_kernel, equations)
         dw = equations.solve(residual - lib.constant(residual))
-        return xp.concat([there.w + dw, there.log_s + over(kernel.rows(v * dw), s)], axis=-1)
+        return xp.concat([there.w + dw, there.log_s + safe_divide(kernel.rows(v * dw), s)], axis=-1)
 
     return moved
 
@@ -80,10 +81,10 @@ def _residual(
     if free is not None:
         # A full column must sum to its bound, and the free ones together to the rest of the mass.
         target = near.bounds[1]
-        lacking = left_for(free, target.shares, target.room)
+        lacking = mass_left_for(free, target.shares, target.capacity)
         lacking = lacking - lib.dot(target.shares, xp.where(free, _ratios(there, t), 0.0))
-        of_full = xp.log(target.room) - there.w - log_of_positive(xp.where(free, 1.0, t))
-        return xp.where(free, over(lacking, equations.mass(free)), of_full)
+        of_full = xp.log(target.capacity) - there.w - log_of_positive(xp.where(free, 1.0, t))
+        return xp.where(free, safe_divide(lacking, equations.mass(free)), of_full)
     if problem.balanced:
         return -log_of_positive(t)
     # Far columns get no mass, and the rounding of their terms would swamp the rest.
@@ -101,7 +102,7 @@ def _free_columns(problem: Entropic, scaling: Scaling, t: Array) -> Array:
     lib = library(t)
     xp, (problem, scaling, t) = lib.xp, lib.constant((problem.without_cost, scaling, t))
     g, ratios = scaling.g, _ratios(scaling, t)
-    logs = xp.where(ratios > 0, log_of_positive(ratios), -2 * FAR * absorption_threshold(g))
+    logs = xp.where(ratios > 0, log_of_positive(ratios), -2 * DEPTH_LIMIT * absorption_threshold(g))
     return problem.bounds[1].as_columns(g, problem.eps).filled(xp.zeros_like(g), logs).free
 
 
@@ -133,8 +134,8 @@ class _Unscaled(Record):
         """
         lib, free = library(dt), self.system.jacobian.free
         if free is None:
-            return over(dt, self.t)
-        pooled = over(lib.total(lib.xp.where(free, before * dt, 0.0)), self.mass(free))
+            return safe_divide(dt, self.t)
+        pooled = safe_divide(lib.total(lib.xp.where(free, before * dt, 0.0)), self.mass(free))
         return lib.xp.where(
             free, after * pooled, dt / lib.xp.where(free | (self.t == 0), 1.0, self.t)
         )
@@ -223,7 +224,7 @@ def _terms_of_bounds(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
 
     def terms(near: Entropic) -> Array:
         a, b = (
-            side.room * lib.dot(side.shares, bound) + lib.dot(side.shares, reference)
+            side.capacity * lib.dot(side.shares, bound) + lib.dot(side.shares, reference)
             for side, bound, reference in zip(near.bounds, bounds, references, strict=True)
         )
         return a + b

@@ -145,7 +145,7 @@ def require_plan(problem: Problem, tol: float) -> None:
         return
     shares: list[Array] = [problem.source.shares, problem.target.shares]
     if problem.partial:  # The most that each point takes of a plan of mass 1.
-        shares = [side.shares * side.room for side in problem.bounds]
+        shares = [side.shares * side.capacity for side in problem.bounds]
     pairs = cost.rows.index, cost.columns.index, cost.values < math.inf
     check = functools.partial(_require_flows, tol, problem.partial)
     library(problem.a).report(check, *pairs, *shares, staged=False)

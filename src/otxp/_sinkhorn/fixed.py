@@ -22,7 +22,8 @@ import numpy as np
 
 from .._backend import Array, Record, library, ulp
 from .._compiled import peek_or_view, run_detached
-from .._core.cost import Cost, Kernel, Weigh, absorption_threshold, bounded, log_of_positive, over
+from .._core.arithmetic import capped_exponent, log_of_positive, safe_divide
+from .._core.cost import Cost, Kernel, ProxDiv, absorption_threshold
 from .._costs.dense import Dense, Matrix
 from .problem import Entropic
 from .repair import exact_transform, is_hot
@@ -179,7 +180,7 @@ class Products(Stage):
         cost, xp = problem.cost, library(self.F).xp
         assert isinstance(cost, Dense)
         kernel = kernel or cost.kernel(self.F, self.G, problem.eps)
-        divide = over if self.padded else operator.truediv
+        divide = safe_divide if self.padded else operator.truediv
         over_s, over_t = divide(1.0, self.s), divide(self.v, problem.target.shares[..., None, :])
         us = problem.source.shares[..., None, :] * over_s
         # From the cotangents of f and g come those of the sums s and t, in units of -eps and eps.
@@ -239,14 +240,14 @@ def _iterate(
     kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
     # Only rounding takes the exponent above 0, except at a weight of zero.
     first = a * xp.exp(
-        bounded(exponent, a) if padded else lib.at_most(exponent, absorption_threshold(f))
+        capped_exponent(exponent, a) if padded else lib.at_most(exponent, absorption_threshold(f))
     )
-    vs, sums = [Weigh(b)(kernel.columns(first))], []
+    vs, sums = [ProxDiv(b)(kernel.columns(first))], []
     for _ in range(count):
-        s, t = kernel.sweep(vs[-1], Weigh(a))
-        vs.append(Weigh(b)(t))
+        s, t = kernel.sweep(vs[-1], ProxDiv(a))
+        vs.append(ProxDiv(b)(t))
         sums.append(s)
-    divide, log = (over, log_of_positive) if padded else (operator.truediv, xp.log)
+    divide, log = (safe_divide, log_of_positive) if padded else (operator.truediv, xp.log)
     stage = Products(F, G, first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), padded)
     logs = log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1))
     return logs, lib.constant((stage, kernel if keep else None))

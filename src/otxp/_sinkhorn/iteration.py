@@ -14,8 +14,9 @@ Through its `Update`, a relaxed side raises its factor to a power below 1; a bou
 from typing import ClassVar, NamedTuple, Self
 
 from .._backend import Array, Record, library, namespace, replace, ulp
-from .._core.cost import Kernel, log_of_positive
-from .._core.marginal import Ceiling, Update, cooled
+from .._core.arithmetic import log_of_positive
+from .._core.cost import Kernel
+from .._core.marginal import Ceiling, Update, at_new_eps
 from .linear import Jacobian
 from .loop import Point
 from .problem import Entropic
@@ -90,7 +91,9 @@ class Sinkhorn(Record):
 
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
         lib, shares = library(z), self.columns.shares
-        ys = self.kernel.iterate(lib.xp.exp(z), self.rows.weigh, self.columns.weigh, count=count)
+        ys = self.kernel.iterate(
+            lib.xp.exp(z), self.rows.proxdiv, self.columns.proxdiv, count=count
+        )
         zs = lib.xp.log(lib.xp.where(self.faint[..., None, :], 1.0, ys))
         if self.problem.relaxed:  # Its iterations also move z by a constant, which no plan feels.
             zs = zs - lib.matmul(zs, shares[..., None])
@@ -145,7 +148,7 @@ class Sinkhorn(Record):
     def next_potential(self, point: Point[Sums], eps: Array) -> Array:
         problem = self.problem
         g = problem.recentred(self.F, self.g + problem.eps * self.columns.damped(point.z))
-        return cooled(problem.target, g, problem.eps, eps)
+        return at_new_eps(problem.target, g, problem.eps, eps)
 
     def jacobian(self, point: Point[Sums]) -> Jacobian:
         xp, (s, columns, _, ceiling) = namespace(point.z), point.sums

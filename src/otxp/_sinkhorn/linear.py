@@ -13,7 +13,8 @@ import numpy as np
 
 from .._backend import Array, Host, Record, library, namespace, ulp
 from .._compiled import run_detached
-from .._core.cost import Kernel, over, root
+from .._core.arithmetic import safe_divide, safe_sqrt
+from .._core.cost import Kernel
 from .._core.marginal import Linearized
 from .._errors import warn_unconverged
 from .problem import Options
@@ -53,12 +54,12 @@ class Jacobian(Record):
         lib, masses, free_row, unit = library(s), rows.marginal, None, None
         if rows.free is not None:
             free = lib.xp.where(rows.free, masses, 0.0)
-            free_row = over(kernel.columns(over(free, s)), root(lib.total(free)))
+            free_row = safe_divide(kernel.columns(safe_divide(free, s)), safe_sqrt(lib.total(free)))
             masses = lib.xp.where(rows.free, 0.0, masses)
         if free_columns is not None:
             unit = lib.xp.where(free_columns, scale, 0.0)
-            unit = over(unit, root(lib.dot(unit, unit)))
-        weights = over(masses if damping is None else damping * masses, s * s)
+            unit = safe_divide(unit, safe_sqrt(lib.dot(unit, unit)))
+        weights = safe_divide(masses if damping is None else damping * masses, s * s)
         return cls(kernel, weights, right, scale, damping, free_row, free_columns, unit)
 
     @property
@@ -187,7 +188,7 @@ class FixedPoint(System):
             diagonal = preconditioner + self.jacobian.leading * self.jacobian.scale
         # Both bound the inverse of the least eigenvalue from below.
         growth = lib.largest(1 / lib.at_least(diagonal, ridge(x)))
-        return (ridge(x) * lib.at_least(over(_norm(x), _norm(rhs)), growth),)
+        return (ridge(x) * lib.at_least(safe_divide(_norm(x), _norm(rhs)), growth),)
 
 
 def solve(system: System, rhs: Array) -> Array:
@@ -201,7 +202,7 @@ def checked_solve(system: System, rhs: Array) -> Array:
     if lib.known(rhs == 0):
         return xp.zeros_like(rhs)
     size = lib.largest(xp.abs(rhs))
-    rhs, preconditioner = over(rhs, size), system.preconditioner()
+    rhs, preconditioner = safe_divide(rhs, size), system.preconditioner()
     x = conjugate_gradients(system, preconditioner, rhs)
     if options.warn:
         # The recurrence drifts from the true residual, so that is computed afresh, with some grace.

@@ -21,7 +21,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, Type
 
 from .._backend import Array, library, namespace, ulp
 from .._backend.tree import T
-from .._core.cost import Cost, absorption_threshold, smallest_factor
+from .._core.arithmetic import smallest_factor
+from .._core.cost import Cost, absorption_threshold
 from .problem import Options
 from .progress import update_bar
 

@@ -138,7 +138,7 @@ def best_mass(problem: Entropic, value: Array) -> Mass:
         return Mass(problem.source.mass, -log_b, 0 * log_a, 0 * log_a)
     xp, eps = library(value).xp, problem.eps
     if problem.partial:
-        over_a, over_b = (-xp.log(side.room) for side in problem.bounds)
+        over_a, over_b = (-xp.log(side.capacity) for side in problem.bounds)
         return Mass(problem.moved, over_a - log_b, over_a, over_b)
     # log m is a mean of log A, log B and log A B - V / eps, in the proportions rho_a : rho_b : eps.
     (damping_a, give_a), (damping_b, give_b), span = _dampings(problem)

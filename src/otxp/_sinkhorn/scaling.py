@@ -7,7 +7,8 @@ from .._backend import Array, Record, leaves, library, namespace, replace, ulp
 from .._backend.base import Inputs
 from .._backend.tree import T
 from .._compiled import run_detached
-from .._core.cost import Cost, Kernel, absorption_threshold, log_of_positive
+from .._core.arithmetic import log_of_positive
+from .._core.cost import Cost, Kernel, absorption_threshold
 from .problem import Entropic
 
 # The potential of a point that is let off for having no partner: finite, and beyond any real cost.

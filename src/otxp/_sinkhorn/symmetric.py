@@ -8,7 +8,8 @@ import math
 from typing import ClassVar
 
 from .._backend import Array, library, ulp
-from .._core.cost import absorption_threshold, log_of_positive
+from .._core.arithmetic import log_of_positive
+from .._core.cost import absorption_threshold
 from .._core.marginal import damping
 from . import accuracy
 from .acceleration import LBFGS

@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 
 from .._backend import Array, Local, Record, Shortcut, library, replace
 from .._compiled import run_detached
-from .._core.cost import log_of_positive, over
+from .._core.arithmetic import log_of_positive, safe_divide
 from .._core.marginal import penalty
 from .._costs.dense import Dense, Matrix, for_log_plan, for_plan, scaled
 from .accuracy import pass_rounding
@@ -103,7 +103,7 @@ class Unrolled(Scaled):
         if not problem.relaxed:
             return value
         # KL(columns | b), in a form whose rounding a large rho does not magnify.
-        ratio = over(columns, b)
+        ratio = safe_divide(columns, b)
         return value + penalty(
             problem.target, lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
         )

@@ -10,7 +10,7 @@ from .._backend import Array, Host, Processes, Record, Shape, is_foreign, librar
 from .._compiled import run_detached
 from .._core.checksum import kept
 from .._core.cost import Cost
-from .._costs.dense import Dense, forbid_faults
+from .._costs.dense import Dense, forbid_invalid
 from .._costs.sharded import Sharded
 from .._errors import Valid, first_at, require, require_matrices
 from .arrays import Arguments, as_real, compare_matrix_labels, require_costs_survive
@@ -114,7 +114,7 @@ def check_entries(matrix: Array, a: Array, b: Array) -> tuple[Cost, Valid]:
         else:
             valid = require_mendable(cost, a, b)
         if not lib.traces:
-            return Dense(forbid_faults(matrix)), valid
+            return Dense(forbid_invalid(matrix)), valid
     # Alike whether traced or not, so that a loop can carry a solution from outside it.
     return replace(cost, clean=clean) if lib.traces else cost, valid
 
@@ -195,7 +195,7 @@ class Shards(Form):
         if lib.known(total > -math.inf):
             return Sharded(local, self.team), True
         valid = require_mendable(Sharded(local, self.team), a, b)
-        return Sharded(forbid_faults(local), self.team), valid
+        return Sharded(forbid_invalid(local), self.team), valid
 
     def _require_agreement(self, given: Arguments, like: Array) -> None:
         """By one all-reduce whose size depends on nothing that could differ."""

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from .._backend import Array, ArrayLike, Host, library
 from .._core.cost import Cost
-from .._costs.grid import Separable, on_grid, supported_on, tuned, with_pooling
+from .._costs.grid import Separable, on_grid, supported_on, with_block_sizes, with_pooling
 from .._errors import Valid, require_memory
 from .arrays import Arguments, axis_from_first, compare_labels, in_parts, peek
 from .costs import Form, Outline
@@ -57,7 +57,7 @@ class Cells(Form):
         known, axes = peek(eps), [x for x in map(peek, self.axes) if x is not None and x.ndim == 1]
         if known is None or known.size == 0 or len(axes) < len(self.axes):
             return cost
-        return tuned(cost, [_from_first(x) for x in axes], float(known.min()))
+        return with_block_sizes(cost, [_from_first(x) for x in axes], float(known.min()))
 
 
 def _from_first(axis: Host) -> Host:

@@ -7,8 +7,9 @@ import numpy as np
 
 from .._backend import Array, Host, library, replace, ulp
 from .._compiled import run_detached
+from .._core.arithmetic import safe_divide, smallest_factor
 from .._core.checksum import kept
-from .._core.cost import Cost, over, smallest_factor
+from .._core.cost import Cost
 from .._costs.dense import Dense
 from .._costs.streamed import Quadratic
 from .._errors import Valid, first_at, nan_unless, require, require_memory
@@ -362,5 +363,7 @@ def check_plan(problem: Gromov, given: object) -> Array:
         )
 
     fine = (lib.least(xp.min(plan, axis=-1)) >= 0) & (mass > 0) & (mass < math.inf)
-    factor = over(lib.constant(problem.mass), mass) if problem.balanced else xp.ones_like(mass)
+    factor = (
+        safe_divide(lib.constant(problem.mass), mass) if problem.balanced else xp.ones_like(mass)
+    )
     return plan * nan_unless(factor, require(fine, explain))[..., None]

@@ -10,8 +10,8 @@ from .._backend import Array, ArrayLike, CheckMode, Device, DType, Host, Library
 from .._compiled import run_detached
 from .._core.checksum import kept
 from .._core.cost import Cost
-from .._costs.cloud import Undecided, between, is_better_streamed, may_wait
-from .._costs.dense import forbid_faults
+from .._costs.cloud import Deferred, between, is_better_streamed, may_defer
+from .._costs.dense import forbid_invalid
 from .._costs.metrics import METRICS
 from .._costs.streamed import Streamed
 from .._errors import Valid, first_at, require, require_matrices
@@ -69,7 +69,7 @@ class Wrapped:
 
     def __call__(self, x: Array, y: Array, centre: Array) -> Array:
         """NaN and -inf, which the door found at zero weights only, are forbidden pairs."""
-        return forbid_faults(self.unmended(x, y))
+        return forbid_invalid(self.unmended(x, y))
 
     def unmended(self, x: Array, y: Array, centre: Array | None = None) -> Array:
         lib, host = self.lib, library(x)
@@ -245,9 +245,9 @@ class _OpenPoints(Points):
     def _between(
         self, x: Array, y: Array, a: Array, b: Array, *, few_passes: bool
     ) -> tuple[Cost, Valid]:
-        waits = may_wait(x, y, self.metric)
+        waits = may_defer(x, y, self.metric)
         cost, valid = cost_between(x, y, a, b, self.metric, waits or None, few_passes=few_passes)
-        return Undecided.assemble(vars(cost)) if waits else cost, valid
+        return Deferred.assemble(vars(cost)) if waits else cost, valid
 
 
 def left_open(form: Form) -> Form:

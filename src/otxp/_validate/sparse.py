@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backend import Array, ArrayLike, Host, is_foreign, library, namespace, tree_map
 from .._core.cost import Cost
-from .._costs.dense import forbid_faults
+from .._costs.dense import forbid_invalid
 from .._costs.sparse import Ends, Listed, ends_of, has_short_sums, in_order, take
 from .._errors import Valid, first_at, require
 from .arrays import Arguments, as_real, require_values_survive
@@ -172,6 +172,6 @@ def _without_faults(cost: Listed, a: Array, b: Array, valid: Valid) -> tuple[Cos
 
     rows, columns, fine = cost.rows, cost.columns, cost.values > -math.inf
     if not library(a).known(fine):
-        fine = fine | rows.spread(a == 0) | columns.spread(b == 0)
+        fine = fine | rows.at_pairs(a == 0) | columns.at_pairs(b == 0)
         valid = valid & require(fine, explain, rows.index, columns.index, cost.values)
-    return Listed(forbid_faults(cost.values), rows, columns), valid
+    return Listed(forbid_invalid(cost.values), rows, columns), valid

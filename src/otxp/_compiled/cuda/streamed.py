@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import torch
 
 from ..._backend import Array, Shape, library
-from ..._core.cost import Kernel, Weigh, absorption_threshold
+from ..._core.cost import Kernel, ProxDiv, absorption_threshold
 from ..._costs.cloud import between
 from ..._costs.computed import Tiles
 from ..._costs.metrics import LOW_DIMENSION, by_factors, from_factors, sqeuclidean
@@ -73,8 +73,8 @@ def matrix(x: Array, y: Array) -> Array:
     return out
 
 
-@replaces_on_cuda(Quadratic.is_worth_folding, self_test=_self_test, where=_applies)
-def is_worth_folding(self: Quadratic, eps: Array) -> Array:
+@replaces_on_cuda(Quadratic.is_worth_factoring, self_test=_self_test, where=_applies)
+def is_worth_factoring(self: Quadratic, eps: Array) -> Array:
     return eps < 0
 
 
@@ -104,8 +104,8 @@ def transposed_times(self: Tiles, u: Array) -> Array:
 
 # A fused pass is so much cheaper than a tile that these two make one for each product.
 @replaces_on_cuda(Tiles.sweep, self_test=_self_test, where=_applies)
-def sweep(self: Tiles, v: Array, weigh: Weigh) -> tuple[Array, Array]:
-    return Kernel.sweep(self, v, weigh)
+def sweep(self: Tiles, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
+    return Kernel.sweep(self, v, proxdiv)
 
 
 @replaces_on_cuda(Tiles.through, self_test=_self_test, where=_applies)

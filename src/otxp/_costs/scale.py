@@ -15,9 +15,9 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, library, ulp
-from .._core.cost import Cost, over
+from .._core.arithmetic import root_mean_square, safe_divide
+from .._core.cost import Cost
 from .._core.entries import at_quantiles, drawn, drawn_columns, every_index, pair_costs
-from .._core.statistics import root_mean_square
 from .dense import Dense
 from .metrics import LOW_DIMENSION
 from .streamed import Quadratic
@@ -47,13 +47,13 @@ STEPS, MODULUS = (56133, 48078, 41180, 35271), 65537
 GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-class Spread(NamedTuple):
+class Scale(NamedTuple):
     value: Array  # 0 if the costs are all equal.
     size: Array  # The typical magnitude of a cost, which decides how much it is rounded.
     additive: Array  # Whether the costs are a row's plus a column's, as far as rounding shows.
 
 
-def typical_spread(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -> Spread:
+def cost_scale(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -> Scale:
     """The spread under a x b, for a and b of mass 1, as (..., 1). It reads few of the costs.
 
     ``moved`` is the product of the shares of a and of b that the plan moves. If the costs are
@@ -79,7 +79,7 @@ def typical_spread(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -
     sizes = xp.max(xp.abs(corners), axis=-2)
     rough = _trimmed(((ij + kl) - (il + kj)) / math.sqrt(2), sizes, limit, quantile)
 
-    def along_the_sides(old: Spread) -> Spread:
+    def along_the_sides(old: Scale) -> Scale:
         first, others = xp.concat([ij, ij], axis=-1), xp.concat([il, kj], axis=-1)
         sides = _trimmed(first - others, xp.maximum(xp.abs(first), xp.abs(others)), limit, quantile)
         return lib.select(old.additive, sides._replace(additive=old.additive), old)
@@ -90,7 +90,7 @@ def typical_spread(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -
     # Past the agreement, this falls back to the rough figure without a jump.
     bound = xp.maximum(rough.value, 2 * AGREEMENT * rough.value - exact)
     exact = xp.where(bound > 0, xp.minimum(exact, bound), exact)
-    return Spread(xp.where(usable, exact, rough.value), rough.size, rough.additive & ~usable)
+    return Scale(xp.where(usable, exact, rough.value), rough.size, rough.additive & ~usable)
 
 
 def _without_majority(shares: Array) -> Array:
@@ -136,7 +136,7 @@ def _exact(cost: Dense | Quadratic, a: Array, b: Array) -> Array:
     matrix = matrix - lib.matvec(matrix, b)[..., None]
     matrix = matrix - lib.vecmat(a, matrix)[..., None, :]  # The first means were rounded.
     unit = lib.largest(lib.largest(lib.xp.abs(matrix))[..., 0])  # Squares must not overflow.
-    matrix = matrix * over(1.0, unit)[..., None]
+    matrix = matrix * safe_divide(1.0, unit)[..., None]
     return unit * lib.xp.sqrt(2 * lib.dot(a, lib.matvec(matrix * matrix, b)))
 
 
@@ -219,7 +219,7 @@ def _largest_ordinary(corners: Array) -> Array:
     return lib.least(xp.where(gaps, 2 * below, float(xp.finfo(sizes.dtype).max)))
 
 
-def _trimmed(differences: Array, sizes: Array, limit: Array, quantile: Array) -> Spread:
+def _trimmed(differences: Array, sizes: Array, limit: Array, quantile: Array) -> Scale:
     """The root mean square, without the outliers and where no cost's size is above ``limit``."""
     lib = library(sizes)
     xp, differences = lib.xp, lib.xp.abs(differences)
@@ -230,9 +230,9 @@ def _trimmed(differences: Array, sizes: Array, limit: Array, quantile: Array) ->
     rank = xp.astype(xp.where(count > 0, quantile * count, 0.0), lib.arange(0, sizes).dtype)
     cutoff = lib.take(rising, rank) * TAIL / -xp.log1p(-quantile)
     kept = xp.astype(allowed & (differences <= cutoff), sizes.dtype)
-    kept = over(kept, lib.total(kept))
+    kept = safe_divide(kept, lib.total(kept))
     value = root_mean_square(xp.where(telling, kept, 0.0), differences)
-    return Spread(value, lib.dot(kept, xp.where(allowed, sizes, 0.0)), count < ENOUGH)
+    return Scale(value, lib.dot(kept, xp.where(allowed, sizes, 0.0)), count < ENOUGH)
 
 
 def _halves(x: Array) -> tuple[Array, Array]:

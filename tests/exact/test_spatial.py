@@ -157,7 +157,7 @@ def test_a_search_misses_no_minimum_by_a_single_bit(kind, squared, dtype):
 def test_a_large_cloud_is_neither_formed_nor_read_by_rows(monkeypatch):
     rng, read, formed = np.random.default_rng(7), [], Streamed.formed
     x, y, a, b = draw("plain", rng, 3000, 3000, 2)
-    monkeypatch.setattr(Streamed, "formed", lambda self: read.append(self.pairs) or formed(self))
+    monkeypatch.setattr(Streamed, "as_matrix", lambda self: read.append(self.pairs) or formed(self))
     solution = otxp.emd(otxp.PointCloud(x, y), a, b)
     assert sum(read) < 3000 * 3000 / 10
     lower = a @ (cdist(x, y, "sqeuclidean") - solution.g).min(1) + b @ solution.g

@@ -6,11 +6,10 @@ from typing import TypeAlias, cast
 from .._backend import Array, library
 from .._core.problem import Coupling, Status
 from .._sinkhorn.coupling import Scaled
-from .._sinkhorn.fixed import Sides
 from .._sinkhorn.problem import Entropic, Options, penalties, whole_value
 from .._sinkhorn.run import Solver, run
 from .._sinkhorn.solve import solve
-from .._sinkhorn.unrolled import Unrolled
+from .._sinkhorn.unrolled import Sides, Unrolled
 
 Start: TypeAlias = tuple[Array, Array]
 Outcome: TypeAlias = tuple[Coupling, Status]
@@ -37,7 +36,7 @@ def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
 
 def debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:
     """The divergence, with the terms of the size of eps and rho cancelled by hand."""
-    problem, couplings = across.problem, (across.sharp(), own_a.sharp(), own_b.sharp())
+    problem, couplings = across.problem, (across.refined(), own_a.refined(), own_b.refined())
     lib, values = library(problem.a), [coupling.unit_value() for coupling in couplings]
     xp, excess = lib.xp, values[0] - (values[1] + values[2]) / 2
     if problem.balanced:

@@ -52,7 +52,7 @@ class Scaled(Coupling):
     def unit_value(self) -> Array:
         """The objective of the plan's shape."""
 
-    def sharp(self) -> "Scaled":
+    def refined(self) -> "Scaled":
         """The same plan, with potentials that have all their digits however large eps is."""
         return self
 
@@ -218,7 +218,7 @@ class Scaled(Coupling):
         return self.mass(scaling) * shares
 
     def potential(self, *, side: int) -> Array:
-        self = self.settled().sharp()
+        self = self.settled().refined()
         return self.potentials(self.tracked())[side]
 
     def shape_potentials(self, scaling: Scaling) -> tuple[Array, Array]:
@@ -229,7 +229,7 @@ class Scaled(Coupling):
         """`potential` without the constant of a large rho, which would swamp its digits."""
         if not self.problem.relaxed:
             return self.potential(side=side)
-        self = self.settled().sharp()
+        self = self.settled().refined()
         softmin, g = self.shape_potentials(self.tracked())
         return g if side else self.problem.best_f(softmin)
 
@@ -241,7 +241,7 @@ class Scaled(Coupling):
 
     def value_entropy(self) -> Array:
         """From the plan's shape: the constants in f and g may be far larger than their sum."""
-        problem, scaling, eps = self.problem, self.settled().sharp().tracked(), self.problem.eps
+        problem, scaling, eps = self.problem, self.settled().refined().tracked(), self.problem.eps
         (softmin, g), mass = scaling.potentials(eps), self.mass(scaling)
         f = problem.best_f(softmin) + eps * log_of_positive(problem.source.shares)
         g = g + eps * log_of_positive(problem.target.shares)
@@ -286,7 +286,7 @@ class Converged(Scaled):
             lib.report(functools.partial(warn_if_unsettled, options), error)
         return Converged(self.problem, scaling, options)
 
-    def sharp(self) -> "Converged":
+    def refined(self) -> "Converged":
         if self.options.focus is not Focus.VALUE:
             return self
         given = self.problem, self._differentiable(), self.unsettled
@@ -361,7 +361,7 @@ class Converged(Scaled):
 
     def value(self) -> Array:
         # A partial problem's dual charges for each potential below its ceiling, however light.
-        value = (self.settled() if self.problem.partial else self).sharp().unit_value()
+        value = (self.settled() if self.problem.partial else self).refined().unit_value()
         return whole_value(self.problem, value, best_mass(self.problem, value))
 
 

@@ -19,12 +19,11 @@ from .failure import (
     warn_if_no_mass_moves,
     warn_if_unconverged,
 )
-from .fixed import Sides, levelled, steps_for
 from .iteration import Found
 from .problem import Entropic, Options, log_loss
 from .progress import closing_bar
 from .solve import Result, solve
-from .unrolled import unroll
+from .unrolled import Sides, levelled, steps_for, unroll
 
 
 class Solver(Protocol):

@@ -1,24 +1,389 @@
-"""The plan after a fixed number of iterations, whose derivatives are those of the steps.
+"""A fixed number of plain iterations, through which derivatives flow.
 
-Usually only a dense cost is differentiated, and only once. Then the iterations run untracked and
-leave a `tape`, and each result that is read gets its derivative from that.
+Where it is safe, several iterations are `products` with one kernel. Otherwise each update builds a
+kernel of its own, in the log domain. A derivative keeps only the potentials between kernels: for a
+dense cost as a `Tape`, and else by building each kernel again.
+
+How many iterations one kernel can serve follows from the lightest shares alone, alpha in a and beta
+in b. Let K have the maximum 1 in every row and every column. Then a sum over a column lies between
+the largest factor u / a and alpha times the least, and likewise for a row. So the range of the
+factors grows by at most 1 / (alpha beta) in an iteration, whatever the costs and eps are. So does
+the share of a sum that the entries below the kernel's span should have had.
 """
 
+import functools
 import math
+import operator
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
-from .._backend import Array, Local, Record, Shortcut, library, replace
-from .._compiled import run_detached
-from .._core.arithmetic import log_of_positive, safe_divide
+import numpy as np
+
+from .._backend import Array, Local, Record, Shortcut, library, replace, ulp
+from .._compiled import peek_or_view, run_detached
+from .._core.arithmetic import capped_exponent, log_of_positive, safe_divide
+from .._core.cost import Cost, Kernel, ProxDiv, absorption_threshold
 from .._core.marginal import penalty
 from .._costs.dense import Dense, Matrix, for_log_plan, for_plan, scaled
 from .accuracy import pass_rounding
 from .coupling import Scaled
-from .fixed import Iterated, Pulled, Stage, Steps, pulled_back, response, sharpened, textbook
 from .problem import Entropic, Mass, best_mass, best_potentials, is_finite, mass_at, whole_value
-from .scaling import Scaling, negligible
+from .repair import exact_transform, is_hot
+from .scaling import (
+    Scaling,
+    c_transform,
+    forgetting_kernels,
+    let_off,
+    negligible,
+    scaling_of,
+    soft_transform,
+)
 from .solve import Result
+
+
+class Pulled(NamedTuple):
+    """The gradient for the stored cost so far, and the cotangents of the potentials."""
+
+    cost: Array | None
+    softmin: Array
+    g: Array
+
+    def plus(self, term: Array) -> Array:
+        """The gradient with one more term, which is overwritten."""
+        if self.cost is not None:
+            term += self.cost
+        return term
+
+
+class Stage(Record):
+    """What is kept of the work on one kernel."""
+
+    @abstractmethod
+    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
+        """The cotangents before it. The ``kernel`` is given if it need not be built again."""
+
+
+Tape: TypeAlias = list[Stage] | None  # None where nothing is to be recorded.
+
+
+def pulled_back(
+    problem: Entropic, stages: tuple[Stage, ...], last_kernel: Matrix | None, pulled: Pulled
+) -> Array:
+    for stage in reversed(stages):
+        pulled, last_kernel = stage.backwards(problem, pulled, last_kernel), None
+    assert pulled.cost is not None
+    return pulled.cost
+
+
+# Roundings by which a potential is surely below the costs that it was made of.
+SHADE = 4
+
+Transform: TypeAlias = Callable[[Entropic, Array], Array]
+
+
+def response(problem: Entropic, softmin: Array) -> Array:
+    """The textbook's f, which sums over the weights where the soft minimum has their shares."""
+    if problem.balanced:  # The masses would only move a constant between f and g.
+        return softmin
+    if problem.partial:
+        return problem.source.prox(softmin, problem.eps)
+    return problem.source.prox(softmin - problem.eps * problem.target.log_mass, problem.eps)
+
+
+def update(transform: Transform, problem: Entropic, g: Array) -> Array:
+    f = response(problem, transform(problem, g))
+    if not problem.relaxed:
+        return f
+    # A point far beyond rho has no mass. If eps / rho rounds away, its f must still say so.
+    lib = library(f)
+    fixed, side, eps = lib.constant((f, problem.source, problem.eps))
+    hidden = (side.slack * fixed > absorption_threshold(f)) & (side.slack * eps < SHADE * ulp(f))
+    return f - lib.xp.where(hidden, SHADE * ulp(f) * fixed, 0.0)
+
+
+def iterated(transform: Transform, problem: Entropic, f: Array, count: int) -> Array:
+    transposed = problem.transposed
+    return library(f).repeat(
+        count, lambda f: update(transform, problem, update(transform, transposed, f)), f
+    )
+
+
+def last_iteration(problem: Entropic, f: Array, count: int, tape: Tape) -> tuple[Array, Array]:
+    """Of ``count`` iterations from f, the f at which the last one starts, and its g."""
+    lib, eps = library(f), problem.eps
+    if lib.may_differentiate((problem, f)) or not isinstance(problem.cost, Dense):
+        f = iterated(soft_transform, problem, f, count - 1)
+        return f, update(soft_transform, problem.transposed, f)
+
+    def transform(logs: Array, stranded: Array, side: Entropic, g: Array) -> Array:
+        G = g + logs
+        least = side.cost.minima(G)
+        F = lib.xp.where(least == lib.xp.inf, stranded, least)
+        log_s = log_of_positive(lib.total(cast(Matrix, side.cost.kernel(F, G, eps)).matrix)[..., 0])
+        if tape is not None:
+            tape.append(Halfway(F, G, log_s, of_g=side is not problem))
+        return F - eps * log_s
+
+    # With each side, the weights that its kernel absorbs, and its F where no pair is allowed.
+    sides = [
+        (side, eps * lib.xp.log(side.target.shares), let_off(side, side.a + lib.xp.inf))
+        for side in (problem.transposed, problem)
+    ]
+    potentials = f, f
+    for side, logs, stranded in (sides * count)[:-1]:
+        latest = potentials[1]
+        potentials = latest, update(functools.partial(transform, logs, stranded), side, latest)
+    return potentials
+
+
+class Halfway(Stage):
+    """An update of f or g, whose soft minimum is F - eps log s."""
+
+    static = ("of_g",)
+    F: Array
+    G: Array
+    log_s: Array
+    of_g: bool
+
+    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
+        """A soft minimum moves by the average, over its row of the plan, of the moves of C - g."""
+        side, xp = problem.transposed if self.of_g else problem, library(self.F).xp
+        assert isinstance(side.cost, Dense)
+        terms = side.cost.kernel(self.F, self.G, problem.eps).matrix
+        cotangent = side.source.prox(after.g, problem.eps) if self.of_g else after.softmin
+        terms *= (cotangent * xp.exp(-self.log_s))[..., None]
+        moved = -xp.sum(terms, axis=-2)
+        cost = after.plus(terms.mT if side.cost.flipped else terms)
+        if self.of_g:
+            return Pulled(cost, problem.source.prox(moved, problem.eps), xp.zeros_like(after.g))
+        return Pulled(cost, after.softmin, after.g + moved)
+
+
+# The log of the range that factors may span, in units of `reach`. A kernel's span is 4, and the
+# rest keeps what it drops below the rounding.
+GROWTH = 2.8
+# With more iterations on a kernel, its share of the time is small already, and programs get long.
+MOST_PER_KERNEL = 5
+
+
+def safe_count(spread: float, like: Array) -> int:
+    """The iterations that one kernel can serve, for the ``spread`` 1 / (alpha beta)."""
+    # By comparisons, which ask of a compiler's symbolic sizes only that they stay in a range.
+    counts = range(MOST_PER_KERNEL, 0, -1)
+    return next(
+        (k for k in counts if spread <= math.exp(GROWTH * absorption_threshold(like) / k)), 0
+    )
+
+
+class Products(Stage):
+    """Iterations on the kernel of F and G."""
+
+    static = ("padded",)
+    F: Array
+    G: Array
+    first: Array  # The u of the first update of g.
+    v: Array  # (..., count + 1, m). One more than the plan needs, whose ratio gives its error.
+    s: Array  # (..., count, n)
+    padded: bool  # Whether some weights are zero.
+
+    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
+        """All of the iterations add to the gradient for the cost in one product."""
+        cost, xp = problem.cost, library(self.F).xp
+        assert isinstance(cost, Dense)
+        kernel = kernel or cost.kernel(self.F, self.G, problem.eps)
+        divide = safe_divide if self.padded else operator.truediv
+        over_s, over_t = divide(1.0, self.s), divide(self.v, problem.target.shares[..., None, :])
+        us = problem.source.shares[..., None, :] * over_s
+        # From the cotangents of f and g come those of the sums s and t, in units of -eps and eps.
+        rows, left, right = after.softmin, list[Array](), list[Array]()
+        for k in reversed(range(self.s.shape[-2])):
+            u, v = us[..., k - 1, :] if k else self.first, self.v[..., k, :]
+            for_s = rows * over_s[..., k, :]
+            moved = v * kernel.columns(for_s)
+            for_t = (moved if left else moved - after.g) * over_t[..., k, :]
+            rows = u * kernel.rows(for_t)
+            left, right = [*left, for_s, u], [*right, v, -for_t]
+        term = cost.gradient(kernel, xp.stack(left, axis=-2), xp.stack(right, axis=-2))
+        return Pulled(after.plus(term), rows, xp.zeros_like(after.g))
+
+
+class Reached(NamedTuple):
+    w: Array  # g = G + eps w, where there is weight.
+    log_s: Array  # f = F - eps log s.
+    stage: Products
+    kernel: Kernel | None  # As a constant, if it was to be kept.
+
+
+def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool) -> Reached:
+    """``count`` iterations from f."""
+    cost, m = problem.cost, problem.cost.shape[1]
+    F, G = (
+        run_detached(_absorbed_with_zeros, problem, f)
+        if padded
+        else run_detached(_absorbed, cost, f)
+    )
+    iterate = functools.partial(_iterate, count=count, padded=padded, keep=keep)
+    logs, constants = forgetting_kernels(cost, iterate, (problem, f, F, G))
+    return Reached(logs[..., :m], logs[..., m:], *constants)
+
+
+def _absorbed(cost: Cost, f: Array) -> tuple[Array, Array]:
+    """F and G for a kernel with the maximum 1 in each row and column, where F is f or more."""
+    G = cost.transposed.minima(f)
+    return cost.minima(G), G
+
+
+def _absorbed_with_zeros(problem: Entropic, f: Array) -> tuple[Array, Array]:
+    """Maxima are over the partners with weight, so the columns without any need another pass."""
+
+    def transform(problem: Entropic, g: Array) -> Array:
+        return c_transform(problem, library(g).xp.where(problem.b > 0, g, -math.inf))
+
+    F = transform(problem, transform(problem.transposed, f))
+    return F, transform(problem.transposed, F)
+
+
+def _iterate(
+    inputs: tuple[Entropic, Array, Array, Array], *, count: int, padded: bool, keep: bool
+) -> tuple[Array, tuple[Products, Kernel | None]]:
+    (problem, f, F, G), lib = inputs, library(inputs[1])
+    xp, a, b = lib.xp, problem.source.shares, problem.target.shares
+    kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
+    # Only rounding takes the exponent above 0, except at a weight of zero.
+    first = a * xp.exp(
+        capped_exponent(exponent, a) if padded else lib.at_most(exponent, absorption_threshold(f))
+    )
+    vs, sums = [ProxDiv(b)(kernel.columns(first))], []
+    for _ in range(count):
+        s, t = kernel.sweep(vs[-1], ProxDiv(a))
+        vs.append(ProxDiv(b)(t))
+        sums.append(s)
+    divide, log = (safe_divide, log_of_positive) if padded else (operator.truediv, xp.log)
+    stage = Products(F, G, first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), padded)
+    logs = log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1))
+    return logs, lib.constant((stage, kernel if keep else None))
+
+
+# Roundings of eps within which a potential that was read from a kernel's sums is only noise.
+NOISE = 32
+
+Sides = tuple[bool, bool]
+
+
+class Steps(NamedTuple):
+    count: int  # type: ignore[assignment]
+    per_kernel: int = 0  # Iterations; or 0 for the log domain.
+    padded: bool = False  # Whether some weights are zero.
+
+
+class Iterated(NamedTuple):
+    scaling: Scaling  # It holds the soft minimum of its g, which makes the last update of f.
+    # The rest are constants.
+    columns: Array  # The column sums of the plan of mass 1.
+    before: Array  # The f from which `sharpened` starts.
+    kernel: Kernel | None  # That of the scaling, if there are stages.
+    stages: tuple[Stage, ...]
+
+
+def steps_for(problem: Entropic, iters: int, even: Sides) -> Steps:
+    """Weights that are not known to be ``even`` are looked at, if that is allowed."""
+    if not (problem.balanced and problem.cost.has_blocks):
+        return Steps(iters)
+    lib, spread, padded = library(problem.a), 1.0, False
+    for side, is_even in zip((problem.source, problem.target), even, strict=True):
+        if is_even:
+            spread *= side.shares.shape[-1]
+        elif (
+            least := peek_or_view(lib.compiled(_least_shares, lib.constant(side.shares)))
+        ) is None:
+            return Steps(iters)
+        else:
+            spread /= float(np.min(least[..., 1], initial=1.0))
+            padded = padded or not np.all(least[..., 0] > 0)
+    return Steps(iters, min(iters, safe_count(spread, problem.a)), padded)
+
+
+def _least_shares(shares: Array) -> Array:
+    """The least, and the least that is not 0."""
+    lib = library(shares)
+    positive = lib.xp.where(shares > 0, shares, 1.0)
+    return lib.xp.concat([lib.least(shares), lib.least(positive)], axis=-1)
+
+
+def textbook(problem: Entropic, f: Array, *, steps: Steps, record: bool = False) -> Iterated:
+    """``steps.count`` iterations from f. Only those that nothing tracks can be recorded."""
+    lib, first, (count, per_kernel, padded) = library(f), f, steps
+    xp, tape = lib.xp, list[Stage]() if record else None
+
+    def on_one_kernel(count: int, f: Array, keep: bool = False) -> Reached:
+        reached = products(problem, f, count, padded=padded, keep=keep)
+        if tape is not None:
+            tape.append(reached.stage)
+        return reached
+
+    def next_f(count: int, f: Array) -> Array:
+        reached = on_one_kernel(count, f)
+        return reached.stage.F - problem.eps * reached.log_s
+
+    # Products give the rows their potential at a weight of zero too, but not the columns.
+    last = count if not per_kernel else 1 if padded else (count - 1) % per_kernel + 1
+    if per_kernel:
+        kernels, rest = divmod(count - last, per_kernel)
+        f = lib.repeat(kernels, functools.partial(next_f, per_kernel), f)
+        f = next_f(rest, f) if rest else f
+    if per_kernel and not padded:
+        w, log_s, stage, kernel = on_one_kernel(last, f, keep=record)
+        eps, b, f, *logs = lib.constant((problem.eps, problem.target.shares, f, w, log_s))
+        F, G = stage.F, stage.G
+        scaling = Scaling(G + eps * logs[0], F - eps * logs[1], F, G, xp.ones_like(G), w, log_s)
+        columns = b * (stage.v[..., -2, :] / stage.v[..., -1, :])
+        before = F - eps * xp.log(stage.s[..., -2, :]) if last > 1 else f
+        return Iterated(scaling, columns, before, kernel, tuple(tape or ()))
+
+    f, g = last_iteration(problem, f, last, tape)
+    scaling, kernel = scaling_of(problem, g)
+    fixed, unit, kernel, f = lib.constant((scaling, problem.without_cost, kernel, f))
+    if tape is not None:
+        G = fixed.G + unit.eps * xp.log(unit.target.shares / fixed.beta)
+        tape.append(Halfway(fixed.F, G, fixed.log_s, of_g=False))
+    columns, before = (
+        fixed.column_sums(unit, kernel),
+        f if problem.balanced else lib.constant(first),
+    )
+    return Iterated(scaling, columns, before, kernel if record else None, tuple(tape or ()))
+
+
+def levelled(problem: Entropic, f: Array) -> Array:
+    """A first f without a constant that would change nothing, and cost digits at every step."""
+    lib = library(f)
+    if problem.relaxed:
+        return f
+    top = lib.largest(lib.xp.where(problem.a > 0, lib.constant(f), -lib.xp.inf))
+    return lib.xp.where(problem.a > 0, f - top, 0.0)
+
+
+def sharpened(
+    problem: Entropic, scaling: Scaling, before: Array, *, iters: int
+) -> tuple[Array, Array]:
+    """g and its soft minimum again, if eps is so large that kernels lose their digits.
+
+    At such an eps a balanced iteration forgets the noise in its f, so the last one is enough.
+    """
+    lib, hot = library(before), is_hot(problem, scaling)
+    xp = lib.xp
+
+    def again(rough: tuple[Array, Array]) -> tuple[Array, Array]:
+        if problem.balanced:
+            f = levelled(problem, before)
+            f = xp.where(xp.abs(f) < NOISE * ulp(f) * problem.eps, 0.0, f)
+        else:
+            f = iterated(exact_transform, problem, before, iters - 1)
+        g = update(exact_transform, problem.transposed, f)
+        return lib.select(hot, (g, exact_transform(problem, g)), rough)
+
+    return lib.when(xp.any(hot), again, (scaling.g, scaling.softmin))
+
 
 T = TypeVar("T")
 
@@ -61,7 +426,7 @@ class Unrolled(Scaled):
         logs = Unrolled(lib.constant(self.problem), self.scaling).log_plan()
         return lib.with_derivative(_log_plan_rule, logs, self, Scaled.log_plan, writable=True)
 
-    def sharp(self) -> "Unrolled":
+    def refined(self) -> "Unrolled":
         if self.before is None:
             return self
         given = self.problem, self.scaling, self.before
@@ -109,7 +474,7 @@ class Unrolled(Scaled):
         )
 
     def value(self) -> Array:
-        sharp = self.sharp()
+        sharp = self.refined()
         return whole_value(self.problem, sharp.unit_value(), sharp.masses())
 
     def error(self, columns: Array) -> Array:
@@ -142,7 +507,7 @@ def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrol
         stamp, kernel = lib.stamp(cast(Dense, problem.cost).stored), cast(Matrix, found.kernel)
         coupling = replace(coupling, recorded=Recorded(stamp, f, kernel, found.stages))
     # A compiler drops what is not read, and a loop's solutions must not differ in their steps.
-    return coupling.sharp() if lib.traces else coupling, Result(found.scaling, *judged)
+    return coupling.refined() if lib.traces else coupling, Result(found.scaling, *judged)
 
 
 def _untracked(fn: Callable[..., T], problem: Entropic, *arrays: object, **options: object) -> T:

@@ -40,7 +40,7 @@ def state_of(coupling: Coupling) -> State:
     problem, solved = coupling.problem, coupling.as_solved
     assert isinstance(solved, Scaled)
     with library(problem.a).scope(problem.a):
-        scaling = solved.settled().sharp().scaling
+        scaling = solved.settled().refined().scaling
         unrepaired = solved if isinstance(solved, Converged) and solved.needs_repair() else None
     options = solved.options if isinstance(solved, Converged) else None
     sides = [side.rho for side in (problem.source, problem.target) if isinstance(side, Relaxed)]

@@ -1,11 +1,15 @@
-"""The Wasserstein distances between all clouds of one collection, or of two."""
+"""The Wasserstein distances between all clouds of one collection, or of two.
+
+The pairs are solved on the host and shared among threads. Small pairs are handed to the simplex
+many at a time, and each large one is solved as `wasserstein.exact` solves it.
+"""
 
 import contextlib
 import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,42 +19,56 @@ from .._errors import require_memory
 from .._exact.host import PROBLEM_OVERHEAD, TASK_PAIRS
 from .._exact.vertex import Floats, Indices
 from .._sinkhorn.progress import require_tqdm
-from .._validate.clouds import Clouds, Padded
-from .wasserstein import exact
+from .wasserstein import Clouds, exact
 
-# On a line, sorting from Python is faster than the simplex from this many pairs of points on.
+# On a line, sorting in NumPy is faster than the simplex from this many pairs of points on.
 SORT_FROM = 2**12
-# A derivative's batches have as many pairs of points as this many tiles: no cost is kept for long.
+# In this many dimensions, computing the costs takes about as long as the simplex does on them.
+BREAK_EVEN_DIMENSION = 32
+# The derivative solves batches with as many pairs of points as this many tiles have. It can afford
+# more than one tile, since it keeps only the plans and not the costs.
 TILES_AT_ONCE = 32
-# The result, and the indices and sizes of its pairs, in matrices of float32.
+# The result, with the indices and sizes of its pairs, takes as much memory as this many matrices
+# of float32.
 MATRICES_NEEDED = 12
 
-Sides = tuple[Padded, ...]
+
+class Padded(NamedTuple):
+    """k clouds, filled up to one size with points of weight zero."""
+
+    points: Array  # (k, n, d)
+    weights: Array  # (k, n)
+
+
+# The collection of the rows and, if it is another one, that of the columns.
+Sides: TypeAlias = tuple[Padded, ...]
 
 
 class Options(NamedTuple):
     p: float
-    rounding: float
+    rounding: float  # As in `wasserstein.exact`.
     progress: bool
 
 
 def pairwise(sides: Sides, options: Options) -> Array:
-    """The matrix of distances between the first side and the last, which may be the same."""
+    """The matrix of distances from the clouds of the first side to those of the last."""
     lib, like = library(sides[0].points), sides[0].weights
     xp, shape = lib.xp, (like.shape[0], sides[-1].weights.shape[0])
     advice = "Pass a part of the clouds at a time, with others=."
     require_memory(f"A matrix of {shape} distances", shape, like, MATRICES_NEEDED, advice)
     pairs = _pairs(sides)
-    values = lib.full((len(pairs),), 0.0, like)
+    blank = functools.partial(lib.full, (len(pairs),), 0.0, like)
     if len(pairs):
-        blank = functools.partial(lib.full, (len(pairs),), 0.0, like)
-        values = lib.on_host(functools.partial(_on_host, options), blank, *sides)
-        values = lib.with_derivative(functools.partial(_rule, options), values, sides)
+        values = lib.on_host(functools.partial(_solve_on_host, options), blank, *sides)
+        values = lib.with_derivative(functools.partial(_derivative_rule, options), values, sides)
+    else:
+        values = blank()
     if len(sides) == 2:
         return xp.reshape(values, shape)
+    # Each distance fills two entries of the symmetric matrix.
     index = np.diag(len(pairs) + np.arange(shape[0]))
     index[pairs[:, 0], pairs[:, 1]] = index[pairs[:, 1], pairs[:, 0]] = np.arange(len(pairs))
-    diagonal = 0 * like[:, 0]  # NaN for the bad clouds that tracing has let through.
+    diagonal = 0 * like[:, 0]  # NaN for an invalid cloud that could not raise while tracing.
     flat = xp.take(xp.concat([values, diagonal]), lib.from_numpy(index.ravel(), like), axis=0)
     return xp.reshape(flat, shape)
 
@@ -62,56 +80,55 @@ def _pairs(sides: Sides) -> Indices:
     return np.stack(list(ends), axis=-1)
 
 
-def _rule(options: Options, values: Array, sides: Sides) -> Callable[[Sides], Array]:
-    """A derivative solves again, so that the distances alone need keep no plan."""
+def _derivative_rule(options: Options, values: Array, sides: Sides) -> Callable[[Sides], Array]:
+    """A derivative solves all pairs again, so that a call without one need not keep the plans."""
     lib = library(values)
     xp = lib.xp
 
     def distances(pairs: Array, sides: Sides) -> tuple[Array, None]:
-        (x, a), (y, b) = (
-            [xp.take(part, pairs[:, k], axis=0) for part in sides[-k]] for k in (0, 1)
-        )
-        spoiler = 1 + 0 * lib.constant(a[:, :1] + b[:, :1])
-        found = exact(Clouds(x, y, a, b, spoiler), p=options.p, rounding=options.rounding)
+        x, a = (xp.take(part, pairs[:, 0], axis=0) for part in sides[0])
+        y, b = (xp.take(part, pairs[:, 1], axis=0) for part in sides[-1])
+        nan_factor = 1 + 0 * lib.constant(a[:, :1] + b[:, :1])
+        found = exact(Clouds(x, y, a, b, nan_factor), p=options.p, rounding=options.rounding)
         return found[:, None], None
 
-    def moved(sides: Sides) -> Array:
+    def all_distances(sides: Sides) -> Array:
         width = 1 + sides[0].weights.shape[-1] * sides[-1].weights.shape[-1] // TILES_AT_ONCE
         return lib.map_rows(distances, lib.from_numpy(_pairs(sides), values), sides, width)[0][:, 0]
 
-    return moved
+    return all_distances
 
 
-def _on_host(options: Options, *sides: Padded, traced: bool) -> Floats:
-    """The distances of the `_pairs`, behind any axes that are mapped."""
+def _solve_on_host(options: Options, *sides: Padded, traced: bool) -> Floats:
+    """The distances of the `_pairs`. Under `vmap`, the mapped axes come first."""
     pairs, batch = _pairs(sides), sides[0].weights.shape[:-2]
-    pairs[:, 1] += sides[0].weights.shape[-2] * (len(sides) - 1)
+    pairs[:, 1] += sides[0].weights.shape[-2] * (len(sides) - 1)  # As `_Collection` counts them.
     distances = np.full((*batch, len(pairs)), np.nan)
-    with _counter(distances.size, options.progress) as count:
+    with _progress(distances.size, options.progress) as advance:
         for index in np.ndindex(batch):
             parts = [[np.asarray(x[index], np.float64) for x in side] for side in sides]
-            _Collection(parts, options).solve(pairs, distances[index], count)
+            _Collection(parts, options).solve(pairs, distances[index], advance)
     return distances
 
 
 @contextlib.contextmanager
-def _counter(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    """A function by which any thread reports how many more pairs are done."""
+def _progress(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Yield a function by which any thread reports how many more pairs are done."""
     if not shown:
         yield lambda _: None
         return
     lock = threading.Lock()
     with require_tqdm()(total=total, desc="wasserstein", unit="pair") as bar:
 
-        def count(done: int) -> None:
+        def advance(done: int) -> None:
             with lock:
                 bar.update(done)
 
-        yield count
+        yield advance
 
 
 class _Collection:
-    """The clouds of all sides end to end, without their points of weight zero."""
+    """The clouds of all sides, end to end and without their points of weight zero."""
 
     def __init__(self, sides: list[list[Floats]], options: Options) -> None:
         self.options = options
@@ -120,33 +137,32 @@ class _Collection:
         self.points = np.concatenate([x[w > 0] for x, w in sides])
         self.weights = np.concatenate([(w / w.sum(-1, keepdims=True))[w > 0] for _, w in sides])
 
-    def solve(self, pairs: Indices, out: Floats, count: Callable[[int], None]) -> None:
-        """Write the distances. A bad cloud has NaN weights, so no points, and is left out."""
+    def solve(self, pairs: Indices, out: Floats, advance: Callable[[int], None]) -> None:
+        """Write the distances to ``out``, except for invalid clouds, whose weights are NaN."""
         from .._exact.simplex.clouds import small_distances
 
         d, (p, rounding, _) = self.points.shape[1], self.options
         entries = self.sizes[pairs[:, 0]] * self.sizes[pairs[:, 1]]
         large = entries > (SORT_FROM if d == 1 else TASK_PAIRS)
         small = np.flatnonzero(~large & (entries > 0))
-        # The cost of a pair of points takes about as long as their share of the simplex at d = 32.
-        work = np.cumsum(entries[small] * (1 + d // 32) + PROBLEM_OVERHEAD) // TASK_PAIRS
-        cuts = [0, *(np.flatnonzero(np.diff(work)) + 1), len(small)]
+        work = entries[small] * (1 + d // BREAK_EVEN_DIMENSION) + PROBLEM_OVERHEAD
+        cuts = [0, *(np.flatnonzero(np.diff(np.cumsum(work) // TASK_PAIRS)) + 1), len(small)]
 
         def task(chosen: Indices) -> None:
-            out[chosen] = -1.0
+            out[chosen] = -1.0  # `small_distances` too marks an unsolved pair with -1.
             if not large[chosen[0]]:
                 clouds = self.points, self.weights, self.starts
                 out[chosen] = small_distances(*clouds, pairs[chosen], p, rounding)
             for k in chosen[out[chosen] < 0]:
-                out[k] = self.carefully(*pairs[k])
-            count(len(chosen))
+                out[k] = self.solve_one(*pairs[k])
+            advance(len(chosen))
 
-        parts = [small[lo:hi] for lo, hi in itertools.pairwise(cuts) if lo < hi]
-        map_over_threads(task, [*np.flatnonzero(large)[:, None], *parts])
+        groups = [small[lo:hi] for lo, hi in itertools.pairwise(cuts) if lo < hi]
+        map_over_threads(task, [*np.flatnonzero(large)[:, None], *groups])
 
-    def carefully(self, *clouds: int) -> Array:
-        first, second = (slice(self.starts[k], self.starts[k + 1]) for k in clouds)
+    def solve_one(self, *pair: int) -> Array:
+        first, second = (slice(self.starts[k], self.starts[k + 1]) for k in pair)
         x, y, a, b = (z[part] for z in (self.points, self.weights) for part in (first, second))
-        with np.errstate(all="ignore"):  # Another thread has the default settings.
-            p, rounding, _ = self.options
+        p, rounding, _ = self.options
+        with np.errstate(all="ignore"):  # A worker thread does not inherit the caller's setting.
             return exact(Clouds(x, y, a, b, np.ones_like(a[:1])), p=p, rounding=rounding)

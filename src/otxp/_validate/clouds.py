@@ -8,6 +8,8 @@ import numpy as np
 
 from .._backend import Array, Host, Shape, is_foreign, library, ulp
 from .._distances.circle import centred
+from .._distances.pairwise import Padded
+from .._distances.wasserstein import Clouds
 from .._errors import Valid, first_at, nan_unless, require
 from .._exact.host import rounding_of
 from .arrays import (
@@ -29,19 +31,6 @@ from .points import as_points, check_points
 from .weights import as_weights, require_weights
 
 # Two weighted sets of points, between which a distance is asked for.
-
-
-class Clouds(NamedTuple):
-    """Points, and weights of mass 1, with equal batch axes.
-
-    Weights that were left out stay None, which spares a line most of its work.
-    """
-
-    x: Array
-    y: Array
-    a: Array | None
-    b: Array | None
-    spoiler: Array  # (..., 1): 1, or NaN for the bad problems that tracing has let through.
 
 
 def check_order(p: object) -> float:
@@ -110,7 +99,7 @@ def check_slices(
     compare_point_labels(x, y, a, b)
     clouds, rounding = _check(given, {"x": x, "y": y}, directions=lines.shape[:-2])
     lines, valid = _unit_vectors(lines)
-    return clouds._replace(spoiler=nan_unless(clouds.spoiler, valid)), lines, rounding
+    return clouds._replace(nan_factor=nan_unless(clouds.nan_factor, valid)), lines, rounding
 
 
 def _unit_vectors(lines: Array) -> tuple[Array, Valid]:
@@ -148,9 +137,9 @@ def _check(given: Arguments, parts: dict[str, object], **batches: Shape) -> tupl
         sources, targets = points_near_origin(parts, (rows, columns), sources)
     sources, rows, valid_x = _check_side("x", sources, "a", rows, batch)
     targets, columns, valid_y = _check_side("y", targets, "b", columns, batch)
-    spoiler = nan_unless(library(sources).full((*batch, 1), 1.0, sources), valid_x & valid_y)
+    nan_factor = nan_unless(library(sources).full((*batch, 1), 1.0, sources), valid_x & valid_y)
     rounding = rounding_of([ulp(sources), *(given.ulps[name] for name in weights)])
-    return Clouds(sources, targets, rows, columns, spoiler), rounding
+    return Clouds(sources, targets, rows, columns, nan_factor), rounding
 
 
 def _check_side(
@@ -165,11 +154,6 @@ def _check_side(
     weights = lib.xp.broadcast_to(weights, x.shape[:-1])
     x, valid = check_points(name, x, weights)
     return x, weights / lib.total(weights), valid & fine
-
-
-class Padded(NamedTuple):
-    points: Array  # (k, n, d)
-    weights: Array  # (k, n)
 
 
 class _Listed(NamedTuple):

@@ -5,9 +5,8 @@ import pytest
 import reference
 
 import otxp
-from otxp._backend import Array, library, namespace, replace
-from otxp._compiled import catalogue, dispatch  # noqa: F401
-from otxp._costs.computed import Computed, Tiles
+from otxp._backend import Array, namespace, replace
+from otxp._costs.computed import Computed
 from otxp._validate.checks import spread
 from otxp._validate.costs import Form, Outline
 
@@ -82,28 +81,6 @@ def check(xp, name):
 @pytest.mark.long_compile("balanced", "emd")
 def test_a_new_cost_works_with_batches_and_gradients(xp64, name):
     check(xp64, name)
-
-
-@pytest.mark.parametrize("name", ["balanced", "rho"])
-def test_a_new_kernel_is_used_and_changes_nothing(on_torch, name, monkeypatch):
-    monkeypatch.setattr(dispatch, "ON_HOST", dict(dispatch.ON_HOST))
-    calls = []
-
-    @dispatch.replaces(Tiles.sweep, where=lambda kernel, *_: isinstance(kernel.cost, Chord))
-    def sweep(kernel, v, proxdiv):
-        calls.append(type(v))
-        exponent = (
-            kernel.F[..., None]
-            + kernel.G[..., None, :]
-            + np.cos(kernel.cost.x - kernel.cost.y.mT)
-            - 1
-        )
-        matrix = np.exp(exponent / kernel.eps[..., None])
-        s = library(v).matvec(matrix, v)
-        return s, library(v).vecmat(proxdiv(s), matrix)
-
-    check(on_torch, name)
-    assert set(calls) == ({np.ndarray} if on_torch.place == "all" else set())
 
 
 def test_a_cost_that_lacks_a_required_method_is_refused():

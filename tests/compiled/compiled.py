@@ -9,7 +9,6 @@ from triton.backends.compiler import GPUTarget
 
 from otxp._compiled.cuda import dense, streamed
 from otxp._costs.cloud import between
-from otxp._costs.dense import Dense
 
 # Bytes that a program may have on the cards of sm_86 and sm_89, which have the least.
 SHARED_MEMORY = 99 * 1024
@@ -31,16 +30,17 @@ def main(capability):
         module.launch, module.processors = compile_only, lambda _: 100
 
     ones = torch.ones(256)
-    cost, eps = Dense(torch.ones(256, 256)), ones[:1]
-    dense.plan(cost, ones, ones, eps, ones, ones)
+    cost, eps = torch.ones(256, 256), ones[:1]
+    dense.plan(cost, ones, ones, eps, ones, ones, flipped=False, span=60.0)
     low, high = (
         between(x, x, ones, metric="sqeuclidean", stream=True)
         for x in (torch.ones(256, 3), torch.ones(256, 100))
     )
-    streamed.minima(low, ones)
-    streamed.minima(high.transposed, ones)
-    streamed.matrix(high.x, high.y)
-    streamed.times(high.kernel(ones, ones, eps), torch.ones(256, 101))
+    streamed.minima(low.x, low.y, ones, swapped=False)
+    streamed.minima(high.y, high.x, ones, swapped=True)
+    streamed.matrix_from_factors(high.x, high.y)
+    options = {"span": 60.0, "swapped": False, "flipped": False, "with_cost": False}
+    streamed.times(high.x, high.y, ones, ones, eps, torch.ones(256, 101), None, **options)
 
 
 if __name__ == "__main__":

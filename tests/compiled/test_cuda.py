@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +15,18 @@ from scipy.spatial.distance import cdist
 
 import otxp
 from otxp._backend import leaves, tree_map
-from otxp._compiled import dispatch
-from otxp._compiled import dispatch as self_test
+from otxp._compiled import cuda, dispatch
 from otxp._core.cost import ProxDiv
 from otxp._costs.cloud import between
-from otxp._costs.computed import Tiles
 from otxp._costs.dense import Dense
 from otxp._costs.metrics import by_factors
-from otxp._costs.streamed import Quadratic
+from otxp._costs.streamed import Quadratic, QuadraticTiles
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
-cuda = pytest.importorskip("otxp._compiled.cuda")
+dense, streamed, shared = (
+    pytest.importorskip(f"otxp._compiled.cuda.{name}") for name in ("dense", "streamed", "triton_")
+)
 REAL = torch.cuda.is_available()
 DEVICE = "cuda" if REAL else "cpu"
 # The interpreter takes milliseconds for each tile, and computes with NumPy's warnings on.
@@ -40,8 +41,8 @@ def put(monkeypatch):
         monkeypatch.setattr("otxp._backend.torch_._has_triton", lambda _: True)
         monkeypatch.setattr("otxp._backend.torch_.Torch.host_view", lambda *_: None)
         for name in "BY_DIFFERENCES", "BY_PRODUCTS", "FOR_MATRICES":  # Few tiles, but several runs.
-            monkeypatch.setattr(cuda.streamed, name, cuda.streamed.Tiling(32, 16, 2, 1, 1))
-        monkeypatch.setattr(cuda.streamed, "PROGRAMS", 5)
+            monkeypatch.setattr(streamed, name, streamed.Tiling(32, 16, 2, 1, 1))
+        monkeypatch.setattr(streamed, "PROGRAMS", 5)
     return lambda x, dtype="float32": torch.tensor(np.asarray(x, dtype), device=DEVICE)
 
 
@@ -60,17 +61,17 @@ def calls(put, dtype, d, flipped):
     dense = Dense(matrix.mT.contiguous(), True) if flipped else Dense(matrix)
     cloud = between(*((y, x, u) if flipped else (x, y, v)), metric="sqeuclidean", stream=True)
     cloud = cloud.transposed if flipped else cloud
-    tiles = Tiles(cloud, f, g, eps)
+    tiles = QuadraticTiles(cloud, f, g, eps)
     return {
         Dense.kernel: (dense, f, g, eps),
         Dense.plan: (dense, f, g, eps, u, v),
         by_factors: (cloud.y, cloud.x) if flipped else (cloud.x, cloud.y),
         Quadratic.minima: (cloud, g),
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
-        Tiles.times: (tiles, draw(m, 3)),
-        Tiles.transposed_times: (tiles, draw(n, 2)),
-        Tiles.sweep: (tiles, v, ProxDiv(u)),
-        Tiles.through: (tiles, u, v),
+        QuadraticTiles.times: (tiles, draw(m, 3)),
+        QuadraticTiles.transposed_times: (tiles, draw(n, 2)),
+        QuadraticTiles.sweep: (tiles, v, ProxDiv(u)),
+        QuadraticTiles.through: (tiles, u, v),
     }
 
 
@@ -80,16 +81,19 @@ def calls(put, dtype, d, flipped):
 def test_each_kernel_gives_what_its_portable_function_gives(put, dtype, d, flipped, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", "none")
     arguments = calls(put, dtype, d, flipped)
-    assert dispatch.ON_CUDA.keys() - arguments.keys() == {Quadratic.is_worth_factoring}
+    launches = []
+    for file in dense, streamed:
+        monkeypatch.setattr(file, "launch", lambda *a, **k: launches.append(shared.launch(*a, **k)))
     for portable, args in arguments.items():
         if portable is by_factors and d < 5:
             continue
-        compiled = dispatch.ON_CUDA[portable]
-        assert compiled.applies(*args)
         monkeypatch.setenv("OTXP_KERNELS", "none")
         expected = portable(*tree_map(torch.Tensor.double, args) if d > 4 else args)
         monkeypatch.setenv("OTXP_KERNELS", "all")
-        for ours, theirs in zip(leaves(compiled.kernel(*args)), leaves(expected), strict=True):
+        launches.clear()
+        found = portable(*args)
+        assert launches
+        for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
             assert (str(ours.dtype), ours.shape) == (f"torch.{dtype}", theirs.shape)
             bound = 50 * np.finfo(dtype).eps * theirs.abs().max()
             assert (ours - theirs).abs().max() <= bound, portable.__qualname__
@@ -166,30 +170,32 @@ def test_a_solve_agrees_with_the_portable_path_and_itself(put, count, n, m, monk
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_self_test_passes(put, dtype, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
-    monkeypatch.setattr(self_test, "_verdicts", {})
+    monkeypatch.setattr(cuda, "_passed", {})
     if not REAL:
-        monkeypatch.setattr(cuda.samples, "POINTS", 50)
-    tests = {compiled.self_test for compiled in dispatch.ON_CUDA.values()}
-    assert all(self_test.passes(test, put(0, dtype)) for test in tests)
+        monkeypatch.setattr(shared, "SAMPLE_POINTS", 50)
+    assert all(cuda.passes_self_test(file.self_test, put(0, dtype)) for file in (dense, streamed))
 
 
 @pytest.mark.parametrize("fault", [None, "wrong", "broken"])
 def test_a_kernel_is_used_only_after_its_self_test(put, fault, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
-    monkeypatch.setattr(dispatch, "ON_CUDA", {})
     used = []
 
-    @dispatch.replaceable(lambda x: 1, least=1)
+    @dispatch.replaceable("new.doubled", lambda x: 1, least=1)
     def doubled(x):
         return 2 * x
 
-    @dispatch.replaces_on_cuda(doubled, self_test=lambda like: lambda: doubled(put([1.0, 2.0])))
-    def _(x):
+    def on_cuda(x):
         used.append(len(x))
         if fault == "broken":
             raise RuntimeError("no compiler")
         return x + x + (fault == "wrong") * 0.01
 
+    file = types.SimpleNamespace(
+        doubled=on_cuda, self_test=lambda like: (on_cuda(put([1.0, 2.0])), put([2.0, 4.0]))
+    )
+    monkeypatch.setattr(cuda, "VERSIONS", {"new.doubled"})
+    monkeypatch.setattr(dispatch, "_file_of", {"cuda.new.doubled": file}.get)
     told = {"wrong": "results differ", "broken": "no compiler"}.get(fault)
     with pytest.warns(UserWarning, match=told) if told else contextlib.nullcontext():
         assert float(doubled(put([4.0]))) == 8

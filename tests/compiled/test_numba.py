@@ -1,33 +1,30 @@
 """Every numba kernel against its portable function, and the dispatch that chooses between them."""
 
-import copy
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 
-from otxp import ConvergenceWarning, PointCloud, sinkhorn
+from otxp import PointCloud, sinkhorn
 from otxp._backend import leaves
-from otxp._compiled import catalogue, dispatch
+from otxp._compiled import dispatch
 from otxp._core.checksum import weighted_bits
 from otxp._core.cost import ProxDiv
 from otxp._costs import lattice_sums as sums
 from otxp._costs import lattice_sums as windows
 from otxp._costs.cloud import between
-from otxp._costs.computed import Tiles, tile_of_kernel
+from otxp._costs.computed import tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
 from otxp._costs.lattice_sums import Layout
 from otxp._costs.metrics import squared_differences
 from otxp._costs.sparse import Ends, product
-from otxp._costs.streamed import Quadratic, heaviest_points
-from otxp._ranking.isotonic import pool
-from otxp._ranking.matching import Line, pull_back, solve_line
-from otxp._ranking.quadrature import gauss_targets
-from otxp._sinkhorn.problem import Options
+from otxp._costs.streamed import Quadratic, QuadraticTiles, heaviest_points
 
 
+@np.errstate(all="ignore")
 def calls(dtype, n, m, flipped):
     """Arguments for each portable function: two problems, at an eps where most pairs vanish."""
     rng = np.random.default_rng(0)
@@ -44,7 +41,7 @@ def calls(dtype, n, m, flipped):
     cloud = between(*((y, x, u) if flipped else (x, y, v)), metric="sqeuclidean", stream=True)
     cloud = cloud.transposed if flipped else cloud
     entries = np.exp((g[:, None] - matrix + f[..., None]) / eps[..., None])
-    kernel, tiles = Matrix(entries), Tiles(cloud, f, g, eps)
+    kernel, tiles = Matrix(entries), QuadraticTiles(cloud, f, g, eps)
     proxdiv = ProxDiv(u, draw(1) / 2 if flipped else None)  # A power is what rho gives.
 
     # The rows of the pairs are shared by the two problems, and their columns are not.
@@ -65,12 +62,10 @@ def calls(dtype, n, m, flipped):
         Quadratic.minima: (cloud, g),
         heaviest_points: (cloud, f, g, draw(m) / 100),
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
-        Tiles.times: (tiles, draw(m, 2)),
-        Tiles.transposed_times: (tiles, draw(n, 2)),
-        Tiles.sweep: (tiles, v, proxdiv),
-        Tiles.through: (tiles, u, v),
-        gauss_targets: (np.array([[[5], [n]], [[n], [1]]], dtype),),
-        pool: (np.where(g < 0, np.inf, np.round(v * 256)), draw(1) * 400 / m),
+        QuadraticTiles.times: (tiles, draw(m, 2)),
+        QuadraticTiles.transposed_times: (tiles, draw(n, 2)),
+        QuadraticTiles.sweep: (tiles, v, proxdiv),
+        QuadraticTiles.through: (tiles, u, v),
     }
 
 
@@ -85,34 +80,42 @@ def arguments(request):
         return calls(*request.param)
 
 
-# These take many steps, so rounding may lead them another way to the same answer.
-SOLVERS = {solve_line, pull_back}
-# Their answer is a choice between paths, which is meant to differ.
-CHOICES = {Quadratic.is_worth_factoring, Quadratic.skips_pairs}
-# These take float64 alone, and windows as options.
-ON_A_LATTICE = {sums.spread, sums.gather}
-OPTIONS = {gauss_targets: {"nodes": 8}, heaviest_points: {"k": 29}, Matrix.iterate: {"count": 2}}
+OPTIONS = {heaviest_points: {"k": 29}, Matrix.iterate: {"count": 2}}
 
 
-@pytest.mark.parametrize(
-    "portable",
-    sorted(
-        dispatch.ON_HOST.keys() - SOLVERS - CHOICES - ON_A_LATTICE, key=lambda fn: fn.__qualname__
-    ),
-    ids=lambda fn: fn.__qualname__,
-)
-def test_a_kernel_gives_what_its_portable_function_gives(portable, arguments, monkeypatch):
-    compiled, args, options = (
-        dispatch.ON_HOST[portable],
-        arguments[portable],
-        OPTIONS.get(portable, {}),
-    )
-    assert compiled.applies(*args, **options)
+@pytest.fixture
+def compiled_calls(monkeypatch):
+    """The names of the compiled functions that have been called and have returned a result."""
+    names, file_of = [], dispatch._file_of
+
+    class Spy:
+        def __init__(self, name):
+            self.name = name
+
+        def __getattr__(self, function):
+            def call(*args, **options):
+                found = getattr(file_of(self.name), function)(*args, **options)
+                names.extend([self.name] * (found is not None))
+                return found
+
+            return call
+
+    monkeypatch.setattr(dispatch, "_file_of", Spy)
+    return names
+
+
+@pytest.mark.parametrize("portable", calls("float32", 4, 6, 0), ids=lambda fn: fn.__qualname__)
+def test_a_compiled_pass_gives_what_the_portable_one_gives(
+    portable, arguments, compiled_calls, monkeypatch
+):
+    args, options = arguments[portable], OPTIONS.get(portable, {})
     with np.errstate(all="ignore"):
         monkeypatch.setenv("OTXP_KERNELS", "none")
         expected = portable(*args, **options)
+        assert not compiled_calls
         monkeypatch.setenv("OTXP_KERNELS", "all")
-        found = compiled.kernel(*copy.deepcopy(args), **options)
+        found = portable(*args, **options)
+    assert compiled_calls
     assert type(found) is type(expected)
     for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
@@ -149,19 +152,10 @@ def test_a_large_vector_makes_no_other_skip_its_columns(dtype, large):
     np.testing.assert_allclose(shares, plan @ half / plan.sum(1), atol=1e-4)
 
 
-def test_pooled_sorts_part_ties_as_the_portable_function_does(arguments, monkeypatch):
-    monkeypatch.setenv("OTXP_KERNELS", "none")
-    args = arguments[pool]
-    expected, found = (fn(*args, ranks=False) for fn in (pool, dispatch.ON_HOST[pool].kernel))
-    assert 1 == found.sizes.min() < found.sizes.max()
-    np.testing.assert_allclose(found.values, expected.values, 50 * np.finfo(args[0].dtype).eps)
-    np.testing.assert_array_equal(found[1:], expected[1:])
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 @pytest.mark.parametrize("relaxed", ["", "rows", "columns", "rows and columns"])
-def test_plain_iterations_agree_entry_by_entry(dtype, batch, relaxed, monkeypatch):
+def test_plain_iterations_agree_entry_by_entry(dtype, batch, relaxed, compiled_calls, monkeypatch):
     """Some rows and columns have no weight, and so no entries in the kernel."""
     rng = np.random.default_rng(0)
 
@@ -172,72 +166,27 @@ def test_plain_iterations_agree_entry_by_entry(dtype, batch, relaxed, monkeypatc
     a[..., ::7], b[..., :2], matrix[..., ::7, :], matrix[..., :2] = 0, 0, 0, 0
     rows = ProxDiv(a, draw(1) if "rows" in relaxed else None)
     columns = ProxDiv(b, draw(1) if "columns" in relaxed else None)
-    args, compiled = (Matrix(matrix), y, rows, columns), dispatch.ON_HOST[Matrix.iterate]
-    assert compiled.applies(*args, count=5)
     monkeypatch.setenv("OTXP_KERNELS", "none")
-    expected, found = (fn(*args, count=5) for fn in (Matrix.iterate, compiled.kernel))
+    expected = Matrix(matrix).iterate(y, rows, columns, count=5)
+    monkeypatch.setenv("OTXP_KERNELS", "all")
+    found = Matrix(matrix).iterate(y, rows, columns, count=5)
+    assert compiled_calls == ["dense.iterate"]
     assert (found.dtype, found.shape) == (dtype, (*batch, 6, 30))
     np.testing.assert_allclose(found, expected, rtol=50 * np.finfo(dtype).eps, equal_nan=False)
-
-
-def on_a_line(dtype):
-    """Even values, two clusters, ties at a small eps, padding on both sides, and a hot problem."""
-    rng = np.random.default_rng(0)
-    z, a, b = rng.random((5, 45)), rng.uniform(0.1, 1, (5, 45)), rng.uniform(0.5, 1, (5, 22))
-    z[1], z[2] = z[1] / 50 + (z[1] > 0.7) / 2, np.round(z[2] * 5) / 5
-    a[3, :9], b[3, 15:] = 0, 0
-    y, eps = np.linspace(0, 1, 22) + 0 * b, np.array([[0.01], [0.01], [1e-3], [0.01], [100]])
-    return Line(*(x.astype(dtype) for x in (z, y, a, b, eps))), rng.normal(size=z.shape).astype(
-        dtype
-    )
-
-
-@pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("float64", 1e-9)])
-def test_the_line_is_solved_and_differentiated_as_by_the_portable_functions(
-    dtype, tol, monkeypatch
-):
-    (line, cotangent), options = on_a_line(dtype), Options(tol, 1000)
-    monkeypatch.setenv("OTXP_KERNELS", "none")
-    monkeypatch.delattr(catalogue.line, "undispatched")  # The kernels must settle these themselves.
-    with np.errstate(all="ignore"):
-        expected, found = (
-            fn(line, options=options) for fn in (solve_line, dispatch.ON_HOST[solve_line].kernel)
-        )
-        live = line.a > 0
-        given = line, expected.shares, expected.means, cotangent * live
-        gradients = [
-            fn(*given, options=options) for fn in (pull_back, dispatch.ON_HOST[pull_back].kernel)
-        ]
-    np.testing.assert_allclose(found.means[live], expected.means[live], atol=3 * tol)
-    np.testing.assert_allclose(found.shares.mT[live], expected.shares.mT[live], atol=30 * tol)
-    apart = (found.f - expected.f) / line.eps
-    assert np.abs(apart - apart[:, -1:])[live].max() < 300 * tol
-    sizes = np.abs(gradients[0]).max(-1, keepdims=True)
-    np.testing.assert_allclose(*(x / sizes for x in gradients), atol=30 * tol)
-
-
-def test_what_the_line_kernel_cannot_settle_is_warned_of():
-    with pytest.warns(ConvergenceWarning), np.errstate(all="ignore"):
-        dispatch.ON_HOST[solve_line].kernel(
-            on_a_line("float32")[0], options=Options(1e-10, 50, warn=True)
-        )
 
 
 @pytest.mark.parametrize(
     ("setting", "size", "chosen"),
     [("", 9, False), ("", 10, True), ("all", 1, True), ("none", 10, False)],
 )
-def test_a_new_kernel_takes_one_registering_line(xp, setting, size, chosen, monkeypatch):
+def test_a_new_compiled_pass_takes_one_file_and_one_line(xp, setting, size, chosen, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", setting)
-    monkeypatch.setattr(dispatch, "ON_HOST", {})
+    file = types.SimpleNamespace(marked=lambda x, mark: (x * mark,) if mark > 0 else None)
+    monkeypatch.setattr(dispatch, "_file_of", {"new.marked": file}.get)
 
-    @dispatch.replaceable(lambda x: x.shape[0], least=10)
+    @dispatch.replaceable("new.marked", lambda x: x.shape[0], least=10)
     def marked(x, *, mark):
         return (x * 0,)
-
-    @dispatch.replaces(marked, where=lambda x, mark: mark > 0)
-    def _(x, *, mark):
-        return (np.full_like(x, mark),)
 
     on_host = xp.library in ("numpy", "torch") and not xp.on_gpu
     ones = np.ones(size)

@@ -158,12 +158,8 @@ class Placement:
         """NumPy views, if the arrays are plain values in host memory. Only the gate asks."""
         return None
 
-    def has_triton(self, like: Array) -> bool:
-        """Whether our Triton kernels can run on this array's device. Only the gate asks."""
-        return False
-
-    def are_plain(self, *arrays: Array) -> bool:
-        """Whether a kernel may read these arrays' memory, with nobody following the operations."""
+    def takes_triton(self, *arrays: Array) -> bool:
+        """Whether the arrays are plain values on a device that runs our Triton programs."""
         return False
 
     def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:

@@ -63,7 +63,7 @@ class Unchecked(Quiet):
     def peek(self, x: Array) -> Host | None:
         return None
 
-    def has_triton(self, like: Array) -> bool:
+    def takes_triton(self, *arrays: Array) -> bool:
         return False
 
     def when(self, flag: Array | bool, step: Callable[[T], T], state: T) -> T:

@@ -178,10 +178,9 @@ class Torch(Library):
             return None
         return [self.to_numpy(x) for x in arrays]
 
-    def has_triton(self, like: Tensor) -> bool:
-        return _has_triton(like.device)
-
-    def are_plain(self, *arrays: Tensor) -> bool:
+    def takes_triton(self, *arrays: Tensor) -> bool:
+        if not _has_triton(arrays[0].device):
+            return False
         # A subclass may have no memory of its own, or want to see each operation.
         plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in arrays)
         return plain and not _are_followed(arrays)

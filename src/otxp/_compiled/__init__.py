@@ -1,9 +1,28 @@
-"""Compiled versions of portable functions, and the dispatch that chooses them.
+"""Compiled versions of single passes of the portable code, and the dispatch that chooses them.
 
-Portable code marks a function as `replaceable`. A file here registers its compiled version with
-`replaces`, and one line in `catalogue` imports that file. Without them, every result is the same.
+Portable code names its compiled version as "file.function", and `dispatch` imports that one file on
+first need. A compiled version takes plain arrays, and knows nothing of the layers above it. Without
+any of them, every result is the same.
 """
 
-from .dispatch import FEWEST_TO_COMPILE, peek_or_view, replaceable, run_detached, whole_problem
+from .dispatch import (
+    FEWEST_TO_COMPILE,
+    WORTHWHILE,
+    has_compiled,
+    peek_or_view,
+    replaceable,
+    run_compiled,
+    run_detached,
+    whole_problem,
+)
 
-__all__ = ["FEWEST_TO_COMPILE", "peek_or_view", "replaceable", "run_detached", "whole_problem"]
+__all__ = [
+    "FEWEST_TO_COMPILE",
+    "WORTHWHILE",
+    "has_compiled",
+    "peek_or_view",
+    "replaceable",
+    "run_compiled",
+    "run_detached",
+    "whole_problem",
+]

@@ -1,50 +1,27 @@
-"""The checksums of a matrix's rows, at the speed at which memory is read."""
+"""Passes over a cost or a kernel that lies in one piece of host memory, as it is or transposed.
+
+NumPy's float64 exp is a scalar loop on most processors, and each step of a formula is another trip
+through memory. Each loop here makes one trip. The portable code defines the results, and gets the
+call back, as None, if a matrix has another layout.
+"""
 
 import numpy as np
 
-from .._backend import Array, Host, leaves
-from .._core import checksum
-from .._core.arithmetic import smallest_factor
-from .._core.checksum import HALF, LOW_HALF
-from .._core.cost import ProxDiv, absorption_threshold
-from .._costs.computed import tile_of_kernel
-from .._costs.dense import Dense, Matrix
-from .dispatch import replaces
+from .._backend import Host
 from .numba_ import exp, helper, jit, lesser, plain, vectorised
 from .threads import split_over_threads
-
-# Compiled loops over a dense cost that is contiguous in host memory, as it is or transposed.
-#
-# NumPy's float64 exp is a scalar loop on most processors, and each step of a formula is another
-# trip through memory. Each loop here makes one trip. The portable code defines the results.
 
 # An entry's exp takes as long as reading this many entries.
 EXP_WORK = 6
 # Rows that are summed in the input's precision before they join a float64 total.
 RUN = 256
-# Row sums are raised to these, as in `Weigh`.
-SMALLEST_FLOAT32, SMALLEST_FLOAT64 = (smallest_factor(np.empty(0, kind)) for kind in "fd")
 
 
-def _contiguous(owner: Dense | Matrix, *vectors: Array) -> bool:
-    """Whether the matrix lies in one piece of memory, with the batch axes of all the vectors."""
-    if isinstance(owner, Dense) and owner.clean is not None:
-        return False
-    matrix = np.asarray(owner.matrix)
-    return bool(
-        matrix.size
-        and (matrix.flags.c_contiguous or matrix.mT.flags.c_contiguous)
-        and all(x.shape[:-1] == matrix.shape[:-2] for x in vectors)
-    )
-
-
-def _by_rows(kernel: Matrix, *vectors: Array) -> bool:
-    return _contiguous(kernel, *vectors) and bool(np.asarray(kernel.matrix).flags.c_contiguous)
-
-
-@replaces(Dense.minima, where=_contiguous)
-def minima(self: Dense, g: Array) -> Array:
-    cost = np.asarray(self.matrix)
+def minima(stored: Host, g: Host, *, flipped: bool) -> Host | None:
+    """min_j (C_ij - g_j), where C is ``stored``, or its transpose if ``flipped``."""
+    cost = stored.mT if flipped else stored
+    if not _is_contiguous(cost, g):
+        return None
     stored, flipped = _stored(cost)
     out = np.empty((len(stored), cost.shape[-2]), cost.dtype)
     loop = _column_minima if flipped else _row_minima
@@ -52,69 +29,45 @@ def minima(self: Dense, g: Array) -> Array:
     return out.reshape(cost.shape[:-1])
 
 
-@replaces(Dense.kernel, where=_contiguous)
-def kernel(self: Dense, F: Array, G: Array, eps: Array) -> Matrix:
-    return Matrix(plan(self, F, G, eps, np.ones_like(F), np.ones_like(G)))
-
-
-@replaces(tile_of_kernel, where=_contiguous)
-def tile(tile: Dense, F: Array, G: Array, eps: Array) -> Matrix:
-    return kernel(tile, F, G, eps)
-
-
-@replaces(Dense.plan, where=_contiguous)
-def plan(self: Dense, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-    """It is laid out as the cost is."""
-    cost = np.asarray(self.matrix)
+def plan(
+    stored: Host, F: Host, G: Host, eps: Host, u: Host | None, v: Host | None, *,
+    flipped: bool, span: float,
+) -> Host | None:  # fmt: skip
+    """diag(u) K diag(v), or K if u and v are None. It is laid out as the cost is."""
+    cost = stored.mT if flipped else stored
+    if u is None or v is None:
+        u, v = np.ones_like(F), np.ones_like(G)
+    if not _is_contiguous(cost, F, G, eps, u, v):
+        return None
     stored, flipped = _stored(cost)
     vectors = map(_vectors, (G, F, v, u, eps) if flipped else (F, G, u, v, eps))
-    out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(4 * absorption_threshold(cost))
+    out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(span)
     split_over_threads(
         _plan, out[..., 0].size, EXP_WORK * out.size, stored, *vectors, span, flipped, out
     )
     return out.reshape(cost.mT.shape).mT if flipped else out.reshape(cost.shape)
 
 
-@replaces(Matrix.gram_diagonal, where=_contiguous)
-def gram_diagonal(self: Matrix, left: Array, right: Array) -> Array:
-    kernel = np.asarray(self.matrix)
+def gram_diagonal(kernel: Host, left: Host, right: Host, *, floor: float) -> Host | None:
+    """The column sums of the squares of diag(left) K diag(right), each at least ``floor``."""
+    if not _is_contiguous(kernel, left, right):
+        return None
     stored, flipped = _stored(kernel)
     out = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
-    floor = kernel.dtype.type(smallest_factor(kernel))
-    _gram_diagonal(stored, _vectors(left), _vectors(right), floor, flipped, out)
+    _gram_diagonal(stored, _vectors(left), _vectors(right), kernel.dtype.type(floor), flipped, out)
     return out.reshape(right.shape)
 
 
-@replaces(Matrix.sweep, where=lambda kernel, v, proxdiv: _by_rows(kernel, v, *leaves(proxdiv)))
-def sweep(self: Matrix, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
-    power = np.ones_like(v[..., :1]) if proxdiv.power is None else proxdiv.power
-    return _swept(np.asarray(self.matrix), v, proxdiv.weights, power)
-
-
-@replaces(Matrix.iterate, where=lambda kernel, y, *rest, count: _by_rows(kernel, y, *leaves(rest)))
-def iterate(self: Matrix, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
-    """Each problem of a batch takes all its iterations while its kernel is in the cache."""
-    kernel, one = _stored(np.asarray(self.matrix))[0], np.ones_like(y[..., :1])
-    powers = (one if side.power is None else side.power for side in (rows, columns))
-    vectors = map(_vectors, (rows.weights, columns.weights, *powers))
-    ys = np.empty((len(kernel), count + 1, y.shape[-1]), kernel.dtype)
-    ys[:, 0] = _vectors(y)
-    split_over_threads(
-        _iterate, len(kernel), count * kernel.size, kernel, *vectors, smallest_factor(y), ys
-    )
-    return ys.reshape(*y.shape[:-1], *ys.shape[1:])
-
-
-@replaces(Matrix.through, where=_by_rows)
-def through(self: Matrix, weights: Array, v: Array) -> Array:
-    return _swept(np.asarray(self.matrix), v, weights, np.full_like(v[..., :1], -1))[1]
-
-
-def _swept(kernel: Host, v: Array, weights: Array, power: Array) -> tuple[Array, Array]:
-    """Return s = K @ v and K.T @ (weights / float(s**power)), reading K from memory once."""
+def sweep(
+    kernel: Host, v: Host, weights: Host, power: Host | None, *, floor: float
+) -> tuple[Host, Host] | None:
+    """s = K @ v and K.T @ (weights / max(s, floor)**power), from one reading of K."""
+    power = np.ones_like(v[..., :1]) if power is None else power
+    if not (kernel.flags.c_contiguous and _is_contiguous(kernel, v, weights, power)):
+        return None
     stored, _ = _stored(kernel)
     s = np.empty(stored.shape[:2], kernel.dtype)
-    arrays = stored, _vectors(v), _vectors(weights), _vectors(power), s
+    arrays = stored, _vectors(v), _vectors(weights), _vectors(power), kernel.dtype.type(floor), s
     parts = split_over_threads(_sweep_part, s.size, kernel.size, *arrays)
     t = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
     for first, sums in parts:
@@ -122,13 +75,45 @@ def _swept(kernel: Host, v: Array, weights: Array, power: Array) -> tuple[Array,
     return s.reshape(weights.shape), t.reshape(v.shape)
 
 
+def through(kernel: Host, weights: Host, v: Host) -> Host | None:
+    """K.T @ (weights * (K @ v)), from one reading of K."""
+    swept = sweep(kernel, v, weights, np.full_like(v[..., :1], -1), floor=0.0)
+    return None if swept is None else swept[1]
+
+
+def iterate(
+    kernel: Host, y: Host, a: Host, b: Host, row_power: Host | None, column_power: Host | None, *,
+    count: int, floor: float,
+) -> Host | None:  # fmt: skip
+    """y and ``count`` plain iterations. A problem takes them all while its K is in the cache."""
+    powers = [np.ones_like(y[..., :1]) if p is None else p for p in (row_power, column_power)]
+    if not (kernel.flags.c_contiguous and _is_contiguous(kernel, y, a, b, *powers)):
+        return None
+    kernel, vectors = _stored(kernel)[0], map(_vectors, (a, b, *powers))
+    ys = np.empty((len(kernel), count + 1, y.shape[-1]), kernel.dtype)
+    ys[:, 0] = _vectors(y)
+    split_over_threads(
+        _iterate, len(kernel), count * kernel.size, kernel, *vectors, kernel.dtype.type(floor), ys
+    )
+    return ys.reshape(*y.shape[:-1], *ys.shape[1:])
+
+
+def _is_contiguous(matrix: Host, *vectors: Host) -> bool:
+    """Whether the matrix lies in one piece of memory, with the batch axes of all the vectors."""
+    return bool(
+        matrix.size
+        and (matrix.flags.c_contiguous or matrix.mT.flags.c_contiguous)
+        and all(x.shape[:-1] == matrix.shape[:-2] for x in vectors)
+    )
+
+
 def _sweep_part(
-    lo: int, hi: int, kernel: Host, v: Host, weights: Host, power: Host, s: Host
+    lo: int, hi: int, kernel: Host, v: Host, weights: Host, power: Host, floor: float, s: Host
 ) -> tuple[int, Host]:
     """The first problem that these rows belong to, and their column sums from that one on."""
     _, n, m = kernel.shape
     totals = np.zeros(((hi - 1) // n + 1 - lo // n, m))
-    _sweep(lo, hi, kernel, v, weights, power, s, totals)
+    _sweep(lo, hi, kernel, v, weights, power, floor, s, totals)
     return lo // n, totals
 
 
@@ -138,7 +123,7 @@ def _stored(matrix: Host) -> tuple[Host, bool]:
     return plain(matrix.mT if flipped else matrix, 2), flipped
 
 
-def _vectors(x: Array) -> Host:
+def _vectors(x: Host) -> Host:
     return plain(x, 1)
 
 
@@ -203,14 +188,31 @@ def _gram_diagonal(
 
 @jit()
 def _sweep(
-    lo: int, hi: int, kernel: Host, v: Host, weights: Host, power: Host, s: Host, totals: Host
+    lo: int,
+    hi: int,
+    kernel: Host,
+    v: Host,
+    weights: Host,
+    power: Host,
+    floor: float,
+    s: Host,
+    totals: Host,
 ) -> None:
     _, n, m = kernel.shape
     run, first = np.zeros(m, kernel.dtype), lo // n
     for k in range(first, first + len(totals)):
         start, stop = max(lo - k * n, 0), min(hi - k * n, n)
         _sweep_rows(
-            start, stop, kernel[k], v[k], weights[k], power[k, 0], s[k], run, totals[k - first]
+            start,
+            stop,
+            kernel[k],
+            v[k],
+            weights[k],
+            power[k, 0],
+            floor,
+            s[k],
+            run,
+            totals[k - first],
         )
 
 
@@ -228,19 +230,18 @@ def _iterate(
                 v[j], totals[j] = ys[k, step - 1, j], floor
             for j in range(0 if power == 1 else m):
                 v[j] **= power
-            _sweep_rows(0, n, kernel[k], v, a[k], row_power[k, 0], s, run, totals)
+            _sweep_rows(0, n, kernel[k], v, a[k], row_power[k, 0], floor, s, run, totals)
             for j in range(m):
                 ys[k, step, j] = b[k, j] / totals[j]
 
 
 @vectorised("contract", "reassoc", "nsz")
 def _sweep_rows(
-    start: int, stop: int, kernel: Host, v: Host, weights: Host, power: float, s: Host, run: Host,
-    totals: Host,
+    start: int, stop: int, kernel: Host, v: Host, weights: Host, power: float, floor: float,
+    s: Host, run: Host, totals: Host,
 ) -> None:  # fmt: skip
     """Write the rows' sums to s, and add to the columns' totals. ``run`` holds zeros."""
     real, m = kernel.dtype.type, len(v)
-    floor = real(SMALLEST_FLOAT32 if kernel.itemsize == 4 else SMALLEST_FLOAT64)
     # Four rows at a time keep the processor busy. Past the end, the last row gets no weight.
     for i in range(start, stop, 4):
         i1, i2, i3 = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
@@ -271,14 +272,10 @@ def _weigh(weight: float, s: float, power: float, floor: float) -> float:
     return weight / (s if power == 1 else s**power)
 
 
-def _has_one_batch_axis(matrix: Array, _: Array) -> bool:
-    """Whether it can be given one without a copy."""
-    return matrix.ndim <= 3 or np.asarray(matrix).flags.c_contiguous
-
-
-@replaces(checksum.weighted_bits, where=_has_one_batch_axis)
-def weighted_bits(matrix: Array, factors: Array) -> Array:
-    floats = np.asarray(matrix)
+def weighted_bits(floats: Host, factors: Host) -> Host | None:
+    """Each row's checksum: the sum of its entries' bits, times ``factors``."""
+    if floats.ndim > 3 and not floats.flags.c_contiguous:  # One batch axis would take a copy.
+        return None
     bits: Host = floats.view(f"i{floats.itemsize}").reshape(-1, *floats.shape[-2:])
     bits.setflags(write=False)
     out: Host = np.zeros(bits.shape[:2], np.int64)
@@ -291,7 +288,7 @@ def weighted_bits(matrix: Array, factors: Array) -> Array:
 
 @helper
 def _folded(bits: int, size: int) -> int:
-    return bits ^ ((bits >> HALF) & LOW_HALF) if size == 8 else bits
+    return bits ^ ((bits >> 32) & 0xFFFFFFFF) if size == 8 else bits
 
 
 @jit()

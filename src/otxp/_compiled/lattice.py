@@ -9,9 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._backend import Array, Host
-from .._costs.lattice_sums import HIGHEST, LOST, NOTHING, Side, Windows, gather, spread
-from .dispatch import replaces
+from .._backend import Host
 from .numba_ import allocating_helper, exp, helper, jit, lesser, vectorised
 from .threads import (
     ENTRIES_PER_CALL,
@@ -28,6 +26,9 @@ RUN = 128
 BLOCK = 4
 # Each thread spreads on a lattice of its own. Adding up more would take longer than they save.
 MOST_LATTICES = 8
+# As in the portable sums: the log of zero, the log to which the largest term is scaled, and the
+# distance in logs below the largest term at which another no longer changes a sum.
+NOTHING, HIGHEST, LOST = -1e300, 680.0, 50.0
 _BITS_OF_ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
 
 # The offsets; for each tile its first point, count, place in the result, first node, sizes,
@@ -35,12 +36,12 @@ _BITS_OF_ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
 Tiles: TypeAlias = tuple[Host, Host, Host, Host, Host, Host, Host, Host, float]
 
 
-@replaces(spread)
-def compiled_spread(logs: Array, *, side: Side, windows: Windows, shape: Host, h: float) -> Array:
-    given, work = _arguments(side, windows, h)
+def spread(logs: Host, offsets: Host, *, tiles: tuple[Host, ...], shape: Host, h: float) -> Host:
+    """log sum_j exp(logs_j - 2 |y_j - s|^2) at the nodes s of a region of this shape."""
+    given, work = _arguments(offsets, *tiles, h=h)
     size, logs = (logs.shape[0], *_three(shape[None], 1)[0]), np.ascontiguousarray(logs)
 
-    count, work = len(windows.tiles), work * len(logs)
+    count, work = len(tiles[0]), work * len(logs)
     lanes = max(1, min(usable_threads(), MOST_LATTICES, count, work // ENTRIES_PER_THREAD))
     ends = np.linspace(0, count, 1 + lanes * (1 + work // (lanes * ENTRIES_PER_CALL))).astype(int)
 
@@ -57,12 +58,12 @@ def compiled_spread(logs: Array, *, side: Side, windows: Windows, shape: Host, h
     return (top + np.log(sums)).reshape(len(logs), *shape)  # type: ignore[no-any-return]
 
 
-@replaces(gather)
-def compiled_gather(nodes: Array, *, side: Side, windows: Windows, h: float) -> Array:
-    given, work = _arguments(side, windows, h)
+def gather(nodes: Host, offsets: Host, *, tiles: tuple[Host, ...], h: float) -> Host:
+    """log sum_s exp(nodes_s - 2 |x_i - s|^2) at the points of the tiles."""
+    given, work = _arguments(offsets, *tiles, h=h)
     nodes = np.ascontiguousarray(nodes).reshape(*nodes.shape, *[1] * (4 - nodes.ndim))
-    out = np.empty((len(nodes), np.diff(side.starts)[windows.tiles].sum()))
-    split_over_threads(_gather, len(windows.tiles), work * len(nodes), given, nodes, out)
+    out = np.empty((len(nodes), tiles[1].sum()))
+    split_over_threads(_gather, len(tiles[0]), work * len(nodes), given, nodes, out)
     return out
 
 
@@ -72,22 +73,17 @@ def _three(x: Host, filler: float) -> Host:
     return padded
 
 
-def _arguments(side: Side, windows: Windows, h: float) -> tuple[Tiles, int]:
+def _arguments(
+    offsets: Host, starts: Host, counts: Host, low: Host, sizes: Host, apart: Host, ranges: Host,
+    *, h: float,
+) -> tuple[Tiles, int]:  # fmt: skip
     """In three dimensions, with the tiles dealt out so that any half of them is half the work."""
-    counts, sizes = np.diff(side.starts)[windows.tiles], windows.high - windows.low
     work = (counts + RUN) * sizes.prod(axis=1) // 4
     rank = np.argsort(work)
     order = rank[np.argsort(np.arange(len(rank)) * (math.sqrt(5) - 1) / 2 % 1)]
-    tiles, ranges = windows.tiles[order], windows.ranges(side.boxes, h)[order]
-    low, sizes = _three(windows.within[order], 0), _three(sizes[order], 1)
-    apart = _three(windows.apart(side.boxes, h)[order], 0.0)
-    points = (
-        np.ascontiguousarray(side.offsets),
-        side.starts[tiles],
-        counts[order],
-        (counts.cumsum() - counts)[order],
-    )
-    return (*points, low, sizes, apart, ranges, h), int(work.sum())
+    points = starts[order], counts[order], (counts.cumsum() - counts)[order]
+    windows = _three(low[order], 0), _three(sizes[order], 1), _three(apart[order], 0.0)
+    return (np.ascontiguousarray(offsets), *points, *windows, ranges[order], h), int(work.sum())
 
 
 @allocating_helper

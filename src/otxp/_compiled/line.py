@@ -19,9 +19,8 @@ from .._backend import Array, Host, tree_map, ulp
 from .._core.arithmetic import smallest_factor
 from .._core.cost import absorption_threshold
 from .._costs.dense import LONG_SUM
-from .._ranking.matching import Line, Means, pull_back, solve_line
+from .._ranking.matching import Line, Means
 from .._sinkhorn.problem import Options
-from .dispatch import replaces, undispatched
 from .numba_ import allocating_helper, exp, jit, plain, vectorised
 from .threads import split_over_threads
 
@@ -35,8 +34,7 @@ MOST_STEPS = 200
 LEAST_CONDUCTANCE = 4
 
 
-@replaces(solve_line)
-def solve(line: Line, *, options: Options) -> Means:
+def solve(line: Line, *, options: Options) -> Means | None:
     z, y, a, b, eps = (plain(x, 1) for x in line)
     (count, n), m, real = z.shape, y.shape[-1], z.dtype.type
     found = Means(np.empty((count, n), real), np.empty((count, m, n), real), np.empty_like(z))
@@ -45,18 +43,19 @@ def solve(line: Line, *, options: Options) -> Means:
     arguments = z, y, a, b, eps, z.argsort(), *limits, *found, settled
     split_over_threads(_solve_rows, count, PASSES * count * n * m, *arguments)
     if not settled.all():  # All rows again, so that a warning counts and names them rightly.
-        return undispatched(solve_line)(line, options=options)
+        return None
     return tree_map(lambda x: x.reshape(*line.z.shape[:-1], *x.shape[1:]), found)
 
 
-@replaces(pull_back)
-def pull(line: Line, shares: Array, means: Array, cotangent: Array, *, options: Options) -> Array:
+def pull(
+    line: Line, shares: Array, means: Array, cotangent: Array, *, options: Options
+) -> Array | None:
     y, a, eps, centres, given = (plain(x, 1) for x in (line.y, line.a, line.eps, means, cotangent))
     gradient, matrices = np.empty_like(centres), plain(shares, 2)
     arguments = matrices, y, a, eps, centres, given, ulp(y), options.tol, gradient
     if all(split_over_threads(_pull_rows, len(y), PASSES * matrices.size, *arguments)):
         return gradient.reshape(means.shape)
-    return undispatched(pull_back)(line, shares, means, cotangent, options=options)
+    return None
 
 
 @jit()

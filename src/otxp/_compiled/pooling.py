@@ -3,8 +3,7 @@
 import numpy as np
 
 from .._backend import Array, Host
-from .._ranking.isotonic import Pooled, pool
-from .dispatch import replaces
+from .._ranking.isotonic import Pooled
 from .numba_ import jit, plain
 from .threads import split_over_threads
 
@@ -12,7 +11,6 @@ from .threads import split_over_threads
 PASSES = 16
 
 
-@replaces(pool)
 def pool_adjacent_violators(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
     rows = plain(x, 1)
     values, sizes = np.empty(x.shape, rows.dtype), np.empty(x.shape, rows.dtype)

@@ -3,25 +3,21 @@
 import numpy as np
 
 from .._backend import Array, Host
-from .._costs import sparse
-from .._costs.sparse import Ends
-from .dispatch import replaces
 from .numba_ import jit, plain
 
 
-@replaces(sparse.product)
-def product(entries: Array, to: Ends, source: Ends, x: Array) -> Array:
-    """The sums are taken in float64, so they need no runs."""
-    parts = [np.asarray(part) for part in (entries, to.index, source.index, x)]
+def product(entries: Array, to: Array, source: Array, x: Array, *, size: int) -> Array:
+    """Add each entry times x[source] to the place ``to`` of ``size`` sums, in float64."""
+    parts = [np.asarray(part) for part in (entries, to, source, x)]
     batch = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
     # What the problems of a batch share is not copied for each.
     parts = [p[tuple(slice(None if step else 1) for step in p.strides[:-1])] for p in parts]
     places = np.empty((len(parts), *batch), np.int64)
     for k, part in enumerate(parts):
         places[k] = np.arange(np.prod(part.shape[:-1], dtype=int)).reshape(part.shape[:-1])
-    sums = np.zeros((*batch, to.size))
+    sums = np.zeros((*batch, size))
     terms, ends, starts, vectors = (plain(part, 1) for part in parts)
-    _products(terms, ends, starts, vectors, places.reshape(4, -1), sums.reshape(-1, to.size))
+    _products(terms, ends, starts, vectors, places.reshape(4, -1), sums.reshape(-1, size))
     return sums.astype(np.result_type(parts[0], parts[3]), copy=False)
 
 

@@ -16,76 +16,43 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._backend import Array, Host, library
-from .._core.cost import Kernel, ProxDiv, absorption_threshold
-from .._costs.computed import Tiles, relative_log_sizes
-from .._costs.metrics import LOW_DIMENSION, sqeuclidean, squared_differences
-from .._costs.streamed import Quadratic, Streamed, heaviest_points
-from .._exact.spatial import searched_minima
-from .dispatch import replaces
+from .._backend import Array, Host
 from .numba_ import allocating_helper, exp, helper, jit, lesser
 from .threads import split_over_threads
 
+# Points are padded with zeros to this dimension, the highest that the portable code sends here.
+LOW_DIMENSION = 4
 # Rows in a tile. Fewer make its box tighter; more spread the cost of looking at each column.
 TILE = 128
 # With fewer columns, putting rows in order takes longer than skipping saves.
 FEWEST_TO_SKIP = 1024
-# From this many points a side, a tree of boxes finds minima faster than a look at each column.
-FEWEST_TO_SEARCH = 2**15
 # Points that are looked at to find a box's widest side. A wrong guess costs only time.
 PROBES = 32
 # Terms that are summed in the input's precision before they join a float64 total.
 RUN = 256
 
 
-def _low_dimensional(owner: Streamed | Tiles, *_: object) -> bool:
-    cost = owner.cost if isinstance(owner, Tiles) else owner
-    return (
-        isinstance(cost, Streamed)
-        and cost.metric is sqeuclidean
-        and cost.x.shape[-1] <= LOW_DIMENSION
-    )
-
-
-@replaces(
-    squared_differences,
-    where=lambda x, y: x.shape[-1] <= LOW_DIMENSION and x.shape[:-2] == y.shape[:-2],
-)
-def matrix(x: Array, y: Array) -> Array:
-    out = np.empty((*x.shape[:-1], y.shape[-2]), np.asarray(x).dtype)
+def matrix(x: Host, y: Host) -> Host | None:
+    """The whole cost."""
+    if x.shape[-1] > LOW_DIMENSION or x.shape[:-2] != y.shape[:-2]:
+        return None
+    out = np.empty((*x.shape[:-1], y.shape[-2]), x.dtype)
     for k in np.ndindex(x.shape[:-2]):
         points = _coordinates(x[k]), _coordinates(y[k])
         split_over_threads(_matrix, x.shape[-2], out[k].size, *points, out[k])
     return out
 
 
-@replaces(Quadratic.is_worth_factoring, where=_low_dimensional)
-def is_worth_factoring(self: Quadratic, eps: Array) -> Array:
-    return eps < 0
-
-
-@replaces(Quadratic.skips_pairs, where=_low_dimensional)
-def skips_pairs(self: Quadratic) -> Array:
-    return np.ones(self.centre.shape, bool)
-
-
-@replaces(Quadratic.minima, where=_low_dimensional)
-def minima(self: Quadratic, g: Array) -> Array:
-    x, y = np.asarray(self.x), self.y
+def minima(x: Host, y: Host, g: Host, *, swapped: bool) -> Host:
+    """min_j (C_ij - g_j). Differences are rounded alike either way, so ``swapped`` is not read."""
     out = np.empty(x.shape[:-1], x.dtype)
     for k in np.ndindex(x.shape[:-2]):
-        if min(self.shape) >= FEWEST_TO_SEARCH and np.max(np.asarray(g[k])) < np.inf:
-            out[k] = searched_minima(x[k], np.asarray(y[k]), np.asarray(g[k]))
-        else:
-            _by_tiles(_minima, x[k], y[k], np.array(g[k]), out[k])
+        _by_tiles(_minima, x[k], y[k], np.array(g[k]), out[k])
     return out
 
 
-@replaces(heaviest_points, where=lambda cost, *_, **__: _low_dimensional(cost))
-def heaviest(
-    cost: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
-) -> Array:
-    x, y = np.asarray(cost.x), cost.y
+def heaviest(x: Host, y: Host, F: Host, G: Host, bonus: Host, *, k: int, flipped: bool) -> Host:
+    """For each row, the k columns with the least C_ij - F_i - G_j - bonus_j, in rising order."""
     out = np.empty((*x.shape[:-1], k), np.int64)
     for at in np.ndindex(x.shape[:-2]):
         parts = [np.array(p[at]) for p in (F, G, bonus)]
@@ -94,50 +61,20 @@ def heaviest(
     return out
 
 
-@replaces(Quadratic.transport_cost, where=_low_dimensional)
-def transport_cost(self: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-    per_row = _product(self.x, self.y, G, F, eps, v[..., None], with_cost=True)
-    return library(u).dot(u, per_row[..., 0])
+def times(
+    x: Host, y: Host, F: Host, G: Host, eps: Host, v: Host, log_sizes: Host, *,
+    span: float, swapped: bool, flipped: bool, with_cost: bool,
+) -> Host:  # fmt: skip
+    """K @ v, or (K * C) @ v. The exponent is (G - C) + F, or (F - C) + G if ``flipped``.
 
-
-@replaces(Tiles.times, where=_low_dimensional)
-def times(self: Tiles, v: Array) -> Array:
-    return _product(*_points(self), self.G, self.F, self.eps, v)
-
-
-@replaces(Tiles.transposed_times, where=_low_dimensional)
-def transposed_times(self: Tiles, u: Array) -> Array:
-    x, y = _points(self)
-    return _product(y, x, self.F, self.G, self.eps, u, flipped=True)
-
-
-# A compiled pass is so much cheaper than a tile that these two make one for each product.
-@replaces(Tiles.sweep, where=_low_dimensional)
-def sweep(self: Tiles, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
-    return Kernel.sweep(self, v, proxdiv)
-
-
-@replaces(Tiles.through, where=_low_dimensional)
-def through(self: Tiles, weights: Array, v: Array) -> Array:
-    return Kernel.through(self, weights, v)
-
-
-def _points(kernel: Tiles) -> tuple[Array, Array]:
-    assert isinstance(kernel.cost, Streamed)
-    return kernel.cost.x, kernel.cost.y
-
-
-def _product(
-    x: Array, y: Array, G: Array, F: Array, eps: Array, v: Array,
-    flipped: bool = False, with_cost: bool = False,
-) -> Array:  # fmt: skip
-    """K @ v or (K x C) @ v. The exponent is (G - C) + F, or (F - C) + G if ``flipped``."""
-    batch, real = np.broadcast_shapes(x.shape[:-2], v.shape[:-2]), np.asarray(x).dtype.type
-    x, y, v = (np.broadcast_to(np.asarray(p), (*batch, *p.shape[-2:])) for p in (x, y, v))
-    F, G, eps = (np.broadcast_to(np.asarray(p), (*batch, p.shape[-1])) for p in (F, G, eps))
+    ``log_sizes`` (..., k, m) says how large each entry of the k vectors counts as.
+    """
+    batch, real = np.broadcast_shapes(x.shape[:-2], v.shape[:-2]), x.dtype.type
+    x, y, v, log_sizes = (np.broadcast_to(p, (*batch, *p.shape[-2:])) for p in (x, y, v, log_sizes))
+    F, G, eps = (np.broadcast_to(p, (*batch, p.shape[-1])) for p in (F, G, eps))
     out = np.empty((*x.shape[:-1], v.shape[-1]), real)
     for k in np.ndindex(batch):
-        sizes = np.asarray(relative_log_sizes(np.ascontiguousarray(v[k].T))[0])
+        sizes = np.ascontiguousarray(log_sizes[k])
         score = np.asarray(G[k] + eps[k] * sizes.max(axis=0))
         # NaN must reach the result, and the loops are not written to look for it.
         if np.isnan(score).any():
@@ -145,7 +82,7 @@ def _product(
             continue
         spans = np.where(np.isfinite(score), np.ptp(sizes, axis=0), 0)
         margins = eps[k][0] * (spans + math.log(len(score) / np.finfo(real).eps)).astype(real)
-        scalars = eps[k][0], real(4 * absorption_threshold(x)), flipped, with_cost
+        scalars = eps[k][0], real(span), flipped, with_cost
         arrays = (np.array(p[k], order="C") for p in (F, G, v))
         _by_tiles(_times, x[k], y[k], score, out[k], *arrays, margins, *scalars)
     return out

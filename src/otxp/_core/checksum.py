@@ -41,7 +41,7 @@ def _checksums(matrix: Array) -> Array:
     return weighted_bits(matrix, library(matrix).from_numpy(factors, matrix))
 
 
-@replaceable(lambda matrix, factors: math.prod(matrix.shape))
+@replaceable("dense.weighted_bits", lambda matrix, factors: math.prod(matrix.shape))
 def weighted_bits(matrix: Array, factors: Array) -> Array:
     lib = library(matrix)
     xp = lib.xp

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeAlias, cast
 
 from .._backend import Array, leaves, library
-from .._compiled import replaceable
+from .._compiled import WORTHWHILE
 from .._core.arithmetic import safe_divide
 from .._core.cost import Arrays, Cost, Kernel, ProxDiv, gram_of
 from .dense import Dense, Matrix
@@ -72,15 +72,14 @@ class Computed(Cost):
         return Tiles(self, F, G, eps)
 
 
-def count_pairs(owner: "Computed | Tiles", *_: object) -> int:
-    cost = owner.cost if isinstance(owner, Tiles) else owner
+def count_pairs(cost: Computed) -> int:
     return math.prod((*cost.batch, *cost.shape))
 
 
-@replaceable(lambda tile, F, G, eps: math.prod(G.shape) * G.shape[-1])
 def tile_of_kernel(tile: Dense, F: Array, G: Array, eps: Array) -> Matrix:
-    """Tiles are small but many, so this counts as large as a square cost of the same width."""
-    return tile.kernel(F, G, eps)
+    """Tiles are small but many, so a compiled pass pays on a smaller one than on a whole cost."""
+    found = tile.compiled_plan(F, G, eps, least=WORTHWHILE)
+    return tile.kernel(F, G, eps) if found is None else Matrix(found)
 
 
 class Tiles(Kernel):
@@ -99,15 +98,12 @@ class Tiles(Kernel):
 
         return self.cost.scan(visit, (self.F[..., None], rows), (self.G, self.eps, shared))
 
-    @replaceable(count_pairs)
     def times(self, v: Array) -> Array:
         return self._scan(lambda tile, v: (tile.times(v), None), (), (v,))[0]
 
-    @replaceable(count_pairs)
     def transposed_times(self, u: Array) -> Array:
         return self._scan(lambda tile, u: (None, tile.transposed_times(u)), (u,), ())[1]
 
-    @replaceable(count_pairs)
     def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
         """Both products from one computation of each tile."""
 
@@ -118,7 +114,6 @@ class Tiles(Kernel):
         s, t = self._scan(visit, (proxdiv.weights[..., None],), (v, proxdiv.power))
         return s[..., 0], t
 
-    @replaceable(count_pairs)
     def through(self, weights: Array, v: Array) -> Array:
         def visit(tile: Kernel, weights: Array, v: Array) -> tuple[None, Array]:
             return None, tile.through(weights[..., 0], v)

@@ -5,16 +5,17 @@ None of the plan's rules reads its value, since users may write to that.
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from .._backend import Array, Local, Shortcut, library, namespace, replace
-from .._compiled import FEWEST_TO_COMPILE, replaceable, run_detached
+from .._compiled import FEWEST_TO_COMPILE, run_compiled, run_detached
 from .._core.arithmetic import smallest_factor
 from .._core.cost import (
     Arrays,
     Cost,
     Kernel,
     ProxDiv,
+    absorption_threshold,
     gibbs,
     gram_diagonal_of,
     gram_of,
@@ -30,8 +31,11 @@ from .._core.statistics import entry_error
 LONG_SUM = 4096
 
 
-def _entries(owner: "Matrix | Dense", *_: object) -> int:
-    return math.prod(owner.stored.shape if isinstance(owner, Dense) else owner.matrix.shape)
+def _compiled(name: str, matrix: Array, *vectors: Array | None, **options: object) -> Array | None:
+    """The result of the compiled pass ``name`` over ``matrix``, or None if there is none for it."""
+    size = math.prod(matrix.shape)
+    found = run_compiled(name, matrix, *vectors, entries=size, least=FEWEST_TO_COMPILE, **options)  # type: ignore[arg-type]
+    return cast(Array | None, found)
 
 
 class Matrix(Kernel):
@@ -52,29 +56,37 @@ class Matrix(Kernel):
             _product_in_runs(*lib.constant((u, self.matrix))) + (plain - lib.constant(plain))
         ).mT
 
-    @replaceable(_entries, FEWEST_TO_COMPILE)
     def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
-        return super().sweep(v, proxdiv)
+        vectors = v, proxdiv.weights, proxdiv.power
+        found = _compiled("dense.sweep", self.matrix, *vectors, floor=smallest_factor(v))
+        return super().sweep(v, proxdiv) if found is None else (found[0], found[1])
 
-    @replaceable(_entries, FEWEST_TO_COMPILE)
     def iterate(self, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
         """With a tiny number added to every entry, no sum is 0 and no division needs a guard."""
-        lib, K, ys = library(y), self.matrix + smallest_factor(y), [y]
+        vectors, floor = (
+            (y, rows.weights, columns.weights, rows.power, columns.power),
+            smallest_factor(y),
+        )
+        found = _compiled("dense.iterate", self.matrix, *vectors, count=count, floor=floor)
+        if found is not None:
+            return found
+        lib, K, ys = library(y), self.matrix + floor, [y]
         for _ in range(count):
             u = rows.weights / rows.raised(lib.matvec(K, columns.raised(ys[-1])))
             ys.append(columns.weights / lib.vecmat(u, K))
         return lib.xp.stack(ys, axis=-2)
 
-    @replaceable(_entries, FEWEST_TO_COMPILE)
     def through(self, weights: Array, v: Array) -> Array:
-        return super().through(weights, v)
+        found = _compiled("dense.through", self.matrix, weights, v)
+        return super().through(weights, v) if found is None else found
 
     def gram(self, left: Array, right: Array) -> Array:
         return self._sum_rows(gram_of, left, right)
 
-    @replaceable(_entries, FEWEST_TO_COMPILE)
     def gram_diagonal(self, left: Array, right: Array) -> Array:
-        return self._sum_rows(gram_diagonal_of, left, right)
+        floor = smallest_factor(left)
+        found = _compiled("dense.gram_diagonal", self.matrix, left, right, floor=floor)
+        return self._sum_rows(gram_diagonal_of, left, right) if found is None else found
 
     def _sum_rows(self, fn: Callable[..., Array], left: Array, right: Array) -> Array:
         return library(left).map_rows(
@@ -149,7 +161,6 @@ class Dense(Cost):
             take(take(matrix, rows[..., None], axis=-2), columns[..., None, :], axis=-1)
         )
 
-    @replaceable(_entries, FEWEST_TO_COMPILE)
     def minima(self, g: Array) -> Array:
         if self.clean is not None:  # XLA would store the mended matrix before it reduces it.
             return library(g).either(
@@ -159,6 +170,8 @@ class Dense(Cost):
                 self.stored,
                 g,
             )
+        if (found := _compiled("dense.minima", self.stored, g, flipped=self.flipped)) is not None:
+            return found
         if self.flipped:  # XLA would also store a transposed matrix before it reduces it.
             return namespace(g).min(self.stored - g[..., None], axis=-2)
         return super().minima(g)
@@ -173,8 +186,23 @@ class Dense(Cost):
         bound = library(number).constant(number)[..., None] - math.inf
         return Dense(forbid_invalid(self._unmended, bound))
 
-    @replaceable(_entries, FEWEST_TO_COMPILE)
+    def compiled_plan(
+        self, F: Array, G: Array, eps: Array, u: Array | None = None, v: Array | None = None,
+        *, least: int = FEWEST_TO_COMPILE,
+    ) -> Array | None:  # fmt: skip
+        """diag(u) K diag(v), or K, from a compiled pass; or None if there is none for it."""
+        if self.clean is not None:
+            return None
+        found: Array | None = run_compiled(
+            "dense.plan", self.stored, F, G, eps, u, v,
+            entries=math.prod(self.stored.shape), least=least,
+            flipped=self.flipped, span=4 * absorption_threshold(F),
+        )  # fmt: skip
+        return found
+
     def kernel(self, F: Array, G: Array, eps: Array) -> Matrix:
+        if (found := self.compiled_plan(F, G, eps)) is not None:
+            return Matrix(found)
         lib = library(F)
         if self.clean is not None:
             return self.reread(eps).kernel(F, G, eps)
@@ -185,8 +213,9 @@ class Dense(Cost):
             return Matrix(lib.with_derivative(kernel_rule, matrix, inputs, lambda x: gibbs(*x)))
         return Matrix(self.map_rows(gibbs, (F[..., None],), (G[..., None, :], eps[..., None])))
 
-    @replaceable(_entries, FEWEST_TO_COMPILE)
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        if (found := self.compiled_plan(F, G, eps, u, v)) is not None:
+            return found
         lib = library(u)
         if not lib.is_tracked((self, F, G, eps, u, v)):
             return super().plan(F, G, eps, u, v)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._backend import Array, Host, library, replace
-from .._compiled import replaceable
+from .._compiled import run_compiled
 from .streamed import Quadratic
 
 # Coordinates in which two clouds have the same centre and the same spread along each axis.
@@ -382,9 +382,24 @@ def _runs(starts: Host, tiles: Host) -> Iterator[slice]:
         yield slice(int(starts[run[0]]), int(starts[run[-1] + 1]))
 
 
-@replaceable(lambda logs: 1, least=1)
+def _compiled(
+    name: str, logs: Array, side: Side, windows: Windows, h: float, **options: Host
+) -> Array | None:
+    """The result of a compiled pass over the tiles, at any size; or None if there is none."""
+    tiles = (
+        side.starts[windows.tiles], np.diff(side.starts)[windows.tiles], windows.within,
+        windows.high - windows.low, windows.apart(side.boxes, h), windows.ranges(side.boxes, h),
+    )  # fmt: skip
+    found: Array | None = run_compiled(
+        name, logs, side.offsets, entries=1, least=1, host=True, tiles=tiles, h=h, **options
+    )
+    return found
+
+
 def spread(logs: Array, *, side: Side, windows: Windows, shape: Host, h: float) -> Array:
     """log sum_j exp(logs_j - 2 |y_j - s|^2) at the nodes s of a region of this shape."""
+    if (found := _compiled("lattice.spread", logs, side, windows, h, shape=shape)) is not None:
+        return found
     lib, size = library(logs), (logs.shape[0], *map(int, shape))
     top, sums = lib.full(size, NOTHING, logs), lib.full(size, 0.0, logs)
     for tile in _tiles(side, windows, h):
@@ -396,9 +411,10 @@ def spread(logs: Array, *, side: Side, windows: Windows, shape: Host, h: float) 
     return top + lib.xp.log(sums)
 
 
-@replaceable(lambda nodes: 1, least=1)
 def gather(nodes: Array, *, side: Side, windows: Windows, h: float) -> Array:
     """log sum_s exp(nodes_s - 2 |x_i - s|^2) at the points of the tiles that have a window."""
+    if (sums := _compiled("lattice.gather", nodes, side, windows, h)) is not None:
+        return sums
     found = [_gather(tile, nodes[tile.window]) for tile in _tiles(side, windows, h)]
     return library(nodes).xp.concat(found, axis=1)
 

@@ -78,7 +78,7 @@ def pairs(x: Array, y: Array) -> int:
     return math.prod(x.shape[:-1]) * int(y.shape[-2])
 
 
-@replaceable(pairs)
+@replaceable("streamed.matrix", pairs)
 def squared_differences(x: Array, y: Array) -> Array:
     lib = library(x)
 
@@ -126,7 +126,8 @@ def from_factors(x: Array, y: Array, centre: Array) -> Array:
     return library(x).with_derivative(_rule, squares, (x[..., :d], y[..., :d], centre), _formula)
 
 
-@replaceable(lambda x, y: 1, least=1)  # At any size, so that every pass has the same entries.
+# Compiled at any size, so that every pass has the same entries.
+@replaceable("streamed.matrix_from_factors", lambda x, y: 1, least=1, host=False)
 def by_factors(x: Array, y: Array) -> Array:
     d = x.shape[-1] // 2 - 1
     expansion = library(x).matmul(x[..., d:], y[..., d:].mT)

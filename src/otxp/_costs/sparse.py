@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from .._backend import Array, Record, Shape, library, namespace, replace, tree_map
-from .._compiled import replaceable
+from .._compiled import run_compiled
 from .._core.arithmetic import capped_exponent, from_above, smallest_factor
 from .._core.cost import Kernel, gibbs, reduced_cost, soft_minima
 from .._core.entries import (
@@ -354,10 +354,18 @@ def _matrix(values: Array, i: Array, j: Array, shape: tuple[int, int], fill: flo
     return xp.reshape(flat, (*flat.shape[:-1], n, m))
 
 
-@replaceable(lambda entries, *_: math.prod(entries.shape))
 def product(entries: Array, to: Ends, source: Ends, x: Array) -> Array:
     """For each point of ``to``, the sum over its pairs of the entry times x at the other end."""
-    return to.sums(entries * source.at_pairs(x))
+    found: Array | None = run_compiled(
+        "sparse.product",
+        entries,
+        to.index,
+        source.index,
+        x,
+        entries=math.prod(entries.shape),
+        size=to.size,
+    )
+    return to.sums(entries * source.at_pairs(x)) if found is None else found
 
 
 def _products(x: Array, kernel: "Scattered") -> tuple[Array, None]:

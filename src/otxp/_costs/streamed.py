@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import ClassVar, Self, cast
 
 from .._backend import Array, Record, library, namespace, replace, ulp
-from .._compiled import replaceable
+from .._compiled import has_compiled, run_compiled
 from .._core.arithmetic import root_mean_square, safe_divide
-from .._core.cost import Arrays, Cost, Kernel, absorption_threshold, gibbs
+from .._core.cost import Arrays, Cost, Kernel, ProxDiv, absorption_threshold, gibbs
 from .._core.entries import heaviest_columns, pair_costs, row_range, whole_rows
 from .._core.statistics import bilinear, deviation, entry_error, may_forbid, row_bounds
-from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs
+from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs, relative_log_sizes
 from .dense import Matrix
 from .metrics import (
     LOW_DIMENSION,
@@ -260,9 +260,9 @@ class Quadratic(Streamed):
 
         return transport_cost
 
-    @replaceable(count_pairs)
     def is_worth_factoring(self, eps: Array) -> Array:
-        """Kernels that replace the passes replace this too: they have no tile to make leaner."""
+        if self.has_compiled("streamed.times", eps):  # Such a pass has no tile to make leaner.
+            return eps < 0
         return Factored(*self.points, self.centre).rounding() <= FOLDED_UP_TO * eps
 
     def time_at(self, per_pair: float) -> float:
@@ -271,21 +271,82 @@ class Quadratic(Streamed):
 
     def pass_time(self, tiles: float) -> float:
         """For clouds that fill about so many boxes of the kernel's width."""
-        skips = library(self.x).known(self.skips_pairs())
+        # Only the compiled pass on the host skips pairs that are far apart.
+        skips = self.has_compiled("streamed.times") and library(self.x).is_in_host_memory(self.x)
         return self.time_at(SKIPPED + COMPILED * min(1.0, SEEN / tiles) if skips else PORTABLE)
 
-    @replaceable(count_pairs)
-    def skips_pairs(self) -> Array:
-        """Whether a kernel replaces the passes, and skips the pairs that are far apart."""
-        return self.centre != self.centre
+    def has_compiled(self, name: str, *arrays: Array) -> bool:
+        """Whether the compiled pass ``name`` takes this cost and these arrays.
 
-    @replaceable(count_pairs)
+        Points that come with factors have one only on CUDA, in float32.
+        """
+        low = self.metric is sqeuclidean and self.x.shape[-1] <= LOW_DIMENSION
+        if not (low or (self.metric is from_factors and self.x.dtype == namespace(self.x).float32)):
+            return False
+        return has_compiled(name, self.x, self.y, *arrays, entries=count_pairs(self), host=low)
+
+    def run_compiled(self, name: str, *arrays: Array, **options: object) -> Array:
+        """Run a pass for which `has_compiled` holds."""
+        host = self.metric is sqeuclidean
+        found = run_compiled(
+            name, self.x, self.y, *arrays, entries=1, least=1, host=host, **options
+        )
+        return cast(Array, found)
+
+    def compiled_times(
+        self, F: Array, G: Array, eps: Array, v: Array, *, flipped: bool = False,
+        with_cost: bool = False,
+    ) -> Array | None:  # fmt: skip
+        """K @ v or (K * C) @ v from a compiled pass, or None if there is none for it.
+
+        If ``flipped``, the exponent is rounded as that of the transposed kernel is.
+        """
+        if not self.has_compiled("streamed.times", F, G, eps, v):
+            return None
+        return self.run_compiled(
+            "streamed.times", F, G, eps, v, relative_log_sizes(v.mT)[0], flipped=flipped,
+            with_cost=with_cost, swapped=self.flipped, span=4 * absorption_threshold(F),
+        )  # fmt: skip
+
     def minima(self, g: Array) -> Array:
+        if self.has_compiled("streamed.minima", g):
+            return self.run_compiled("streamed.minima", g, swapped=self.flipped)
         return super().minima(g)
 
-    @replaceable(count_pairs)
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        return QuadraticTiles(self, F, G, eps)
+
     def transport_cost(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-        return super().transport_cost(F, G, eps, u, v)
+        per_row = self.compiled_times(F, G, eps, v[..., None], with_cost=True)
+        if per_row is None:
+            return super().transport_cost(F, G, eps, u, v)
+        return library(u).dot(u, per_row[..., 0])
+
+
+class QuadraticTiles(Tiles):
+    """The kernel of a `Quadratic` cost, which takes compiled passes where there are any.
+
+    Such a pass is so much cheaper than a tile that `sweep` and `through` make one for each product.
+    """
+
+    cost: Quadratic
+
+    def times(self, v: Array) -> Array:
+        found = self.cost.compiled_times(self.F, self.G, self.eps, v)
+        return super().times(v) if found is None else found
+
+    def transposed_times(self, u: Array) -> Array:
+        found = self.cost.transposed.compiled_times(self.G, self.F, self.eps, u, flipped=True)
+        return super().transposed_times(u) if found is None else found
+
+    def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
+        return (Kernel if self._is_compiled(v) else Tiles).sweep(self, v, proxdiv)
+
+    def through(self, weights: Array, v: Array) -> Array:
+        return (Kernel if self._is_compiled(v) else Tiles).through(self, weights, v)
+
+    def _is_compiled(self, v: Array) -> bool:
+        return self.cost.has_compiled("streamed.times", self.F, self.G, self.eps, v)
 
 
 @pair_costs.register(Quadratic)
@@ -333,10 +394,11 @@ def _(cost: Quadratic, a: Array, b: Array) -> Array:
 
 
 @heaviest_columns.register(Quadratic)
-@replaceable(count_pairs)
 def heaviest_points(
     cost: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
 ) -> Array:
+    if cost.has_compiled("streamed.heaviest", F, G, bonus):
+        return cost.run_compiled("streamed.heaviest", F, G, bonus, k=k, flipped=flipped)
     return heaviest_columns.dispatch(Cost)(cost, F, G, bonus, k=k, flipped=flipped)
 
 

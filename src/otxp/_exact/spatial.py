@@ -50,15 +50,6 @@ def solve_spatial(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:
     return shared_out(vertex, rows, columns, rounding)
 
 
-def searched_minima(x: Floats, y: Floats, g: Floats) -> Floats:
-    """min_j (|x_i - y_j|^2 - g_j) for one problem, with the costs rounded as the metric does."""
-    rows, columns = spatial_order(x), spatial_order(y)
-    cost = Streamed(x[rows], y[columns], y[:1], sqeuclidean, False)
-    minima = np.empty(len(x))
-    minima[rows] = _searched(cost).row_minima(g[columns].astype(np.float64))
-    return minima
-
-
 def _solve(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:
     """For points in `spatial_order`."""
     from .simplex import solve_simplex

@@ -36,7 +36,7 @@ class Pooled(NamedTuple):
     sizes: Array  # Of the blocks of the values.
 
 
-@replaceable(lambda *_: 1, least=1)
+@replaceable("pooling.pool_adjacent_violators", lambda *_: 1, least=1)
 def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
     """Project x / spacing on the ranks 1..n, or else spacing x (1..n) on the values of x.
 

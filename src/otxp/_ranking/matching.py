@@ -234,7 +234,7 @@ def _coupling(line: Line, options: Options) -> Coupling:
     return run(on_line(*line), options, None)[0]
 
 
-@replaceable(lambda *_: 1, least=1)
+@replaceable("line.solve", lambda *_: 1, least=1)
 def solve_line(line: Line, *, options: Options) -> Means:
     """The shares come from logarithms, since the plan of a very light value underflows."""
     lib, coupling = library(line.z), _coupling(line, options)
@@ -245,7 +245,7 @@ def solve_line(line: Line, *, options: Options) -> Means:
     return Means(lib.matvec(shares, line.y), shares.mT, coupling.potential(side=ROWS))
 
 
-@replaceable(lambda *_: 1, least=1)
+@replaceable("line.pull", lambda *_: 1, least=1)
 def pull_back(
     line: Line, shares: Array, means: Array, cotangent: Array, *, options: Options
 ) -> Array:

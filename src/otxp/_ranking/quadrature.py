@@ -45,7 +45,7 @@ def node_counts(eps: float, tol: float, gap: float, factor: float) -> tuple[int,
     return 8 * math.ceil(smooth / 8), 8 * math.ceil(safe / 8)
 
 
-@replaceable(lambda *_: 1, least=1)
+@replaceable("quadrature.remembered_targets", lambda *_: 1, least=1)
 def gauss_targets(count: Array, *, nodes: int) -> tuple[Array, Array]:
     """Nodes and weights for ``count`` (..., 1) even steps on [0, 1] (Golub and Welsch, 1969).
 

@@ -1,21 +1,26 @@
-"""A streamed squared Euclidean cost in any dimension, with no tile written to memory."""
+"""A streamed squared Euclidean cost in any dimension, with no tile written to memory.
+
+In more than a few dimensions the points are float32, and each is followed by its row of factors, as
+the portable `with_factors` lays them out. ``swapped`` says that x is the metric's second argument.
+"""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import torch
 
 from ..._backend import Array, Shape, library
-from ..._core.cost import Kernel, ProxDiv, absorption_threshold
-from ..._costs.cloud import between
-from ..._costs.computed import Tiles
-from ..._costs.metrics import LOW_DIMENSION, by_factors, from_factors, sqeuclidean
-from ..._costs.streamed import Quadratic, Streamed
-from ..dispatch import replaces_on_cuda
 from . import streamed_programs as programs
-from .samples import sample_cloud
-from .triton_ import blocks_of, launch, packed, power_of_two, processors, tensor
+from .triton_ import (
+    blocks_of,
+    launch,
+    packed,
+    power_of_two,
+    processors,
+    sample_cloud,
+    sample_kernel,
+    tensor,
+)
 
 
 class Tiling(NamedTuple):
@@ -40,31 +45,24 @@ DEPTH, VECTORS = 64, 64
 PROGRAMS = 16
 
 
-def _self_test(like: Array) -> Callable[[], Array]:
-    """Each kind of tile, since the plan and the passes must be taken from here together."""
-    dimensions = [3, 2 * DEPTH] if like.dtype == library(like).xp.float32 else [3]
-    samples = [sample_cloud(like, dimension) for dimension in dimensions]
-    costs = [between(x, y, w, metric="sqeuclidean", stream=True) for x, y, w, _ in samples]
-    _, _, vector, eps = samples[0]
-    kernels = [cost.kernel(vector, vector, eps) for cost in costs]
-    return lambda: library(like).xp.stack([kernel.rows(vector) for kernel in kernels])
+def self_test(like: Array) -> tuple[Array, Array]:
+    """Both kinds of tile. One verdict covers the file, since a plan and its passes must agree."""
+    found, expected = [], []
+    for dimension in [3, 2 * DEPTH] if tensor(like).dtype == torch.float32 else [3]:
+        x, y, vector, eps = sample_cloud(like, dimension)
+        cost = torch.cdist(tensor(x), tensor(y), compute_mode="donot_use_mm_for_euclid_dist") ** 2
+        expected.append(library(like).dot(sample_kernel(cast(Array, cost), vector, eps), vector))
+        if dimension > 3:  # The programs do not read the last two factors.
+            x = library(like).xp.concat([x, x, x[:, :2]], axis=-1)
+            y = library(like).xp.concat([y, -2 * y, y[:, :2]], axis=-1)
+        found.append(_pass(x, y, vector, vector, eps, vector[:, None], swapped=False, span=60.0))
+    return library(like).xp.stack(found), library(like).xp.stack(expected)
 
 
-def _is_single(x: Array, *_: Array) -> bool:
-    return tensor(x).dtype == torch.float32
-
-
-def _applies(owner: Streamed | Tiles, *_: object) -> bool:
-    cost = owner.cost if isinstance(owner, Tiles) else owner
-    if not isinstance(cost, Streamed):
-        return False
-    if cost.metric is from_factors:
-        return _is_single(cost.x)
-    return cost.metric is sqeuclidean and cost.x.shape[-1] <= LOW_DIMENSION
-
-
-@replaces_on_cuda(by_factors, self_test=_self_test, where=_is_single)
-def matrix(x: Array, y: Array) -> Array:
+def matrix_from_factors(x: Array, y: Array) -> Array | None:
+    """The whole cost, with the very entries that the passes compute."""
+    if tensor(x).dtype != torch.float32:
+        return None
     batch, n, m, tiling = x.shape[:-2], x.shape[-2], y.shape[-2], BY_PRODUCTS
     points, constants = _points(x, y, batch, swapped=False, with_factors=True)
     out = tensor(x).new_empty((*batch, n, m))
@@ -73,70 +71,46 @@ def matrix(x: Array, y: Array) -> Array:
     return out
 
 
-@replaces_on_cuda(Quadratic.is_worth_factoring, self_test=_self_test, where=_applies)
-def is_worth_factoring(self: Quadratic, eps: Array) -> Array:
-    return eps < 0
-
-
-@replaces_on_cuda(Quadratic.minima, self_test=_self_test, where=_applies)
-def minima(self: Quadratic, g: Array) -> Array:
-    least = _pass(self, None, g, None, None, kind=programs.MINIMA)[..., 0]
+def minima(x: Array, y: Array, g: Array, *, swapped: bool) -> Array:
+    """min_j (C_ij - g_j)."""
+    least = _pass(x, y, None, g, None, None, kind=programs.MINIMA, swapped=swapped)[..., 0]
     # A program's minimum skips NaN, which must reach the result.
     return least + 0 * library(g).at_least(library(g).largest(g), 0.0)
 
 
-@replaces_on_cuda(Quadratic.transport_cost, self_test=_self_test, where=_applies)
-def transport_cost(self: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-    return library(u).dot(u, _pass(self, F, G, eps, v[..., None], kind=programs.COSTED)[..., 0])
-
-
-@replaces_on_cuda(Tiles.times, self_test=_self_test, where=_applies)
-def times(self: Tiles, v: Array) -> Array:
-    assert isinstance(self.cost, Streamed)
-    return _pass(self.cost, self.F, self.G, self.eps, v)
-
-
-@replaces_on_cuda(Tiles.transposed_times, self_test=_self_test, where=_applies)
-def transposed_times(self: Tiles, u: Array) -> Array:
-    assert isinstance(self.cost, Streamed)
-    return _pass(self.cost.transposed, self.G, self.F, self.eps, u, flipped=True)
-
-
-# A fused pass is so much cheaper than a tile that these two make one for each product.
-@replaces_on_cuda(Tiles.sweep, self_test=_self_test, where=_applies)
-def sweep(self: Tiles, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
-    return Kernel.sweep(self, v, proxdiv)
-
-
-@replaces_on_cuda(Tiles.through, self_test=_self_test, where=_applies)
-def through(self: Tiles, weights: Array, v: Array) -> Array:
-    return Kernel.through(self, weights, v)
+def times(
+    x: Array, y: Array, F: Array, G: Array, eps: Array, v: Array, log_sizes: Array, *,
+    span: float, swapped: bool, flipped: bool, with_cost: bool,
+) -> Array:  # fmt: skip
+    """K @ v, or (K * C) @ v. No pair is skipped here, so ``log_sizes`` is not needed."""
+    kind = programs.COSTED if with_cost else programs.PRODUCT
+    return _pass(x, y, F, G, eps, v, kind=kind, swapped=swapped, flipped=flipped, span=span)
 
 
 def _pass(
-    cost: Streamed, F: Array | None, G: Array, eps: Array | None, v: Array | None, *,
-    kind: object = programs.PRODUCT, flipped: bool = False,
+    x: Array, y: Array, F: Array | None, G: Array, eps: Array | None, v: Array | None, *,
+    swapped: bool, kind: object = programs.PRODUCT, flipped: bool = False, span: float = 0.0,
 ) -> Array:  # fmt: skip
-    (n, m), batch, k = cost.shape, G.shape[:-1], 1 if v is None else v.shape[-1]
+    n, m, batch, k = x.shape[-2], y.shape[-2], G.shape[:-1], 1 if v is None else v.shape[-1]
     if v is not None and v.shape[:-2] != batch:
         batch = torch.broadcast_shapes(batch, v.shape[:-2])
-    with_factors = cost.metric is from_factors
-    points, constants = _points(cost.x, cost.y, batch, cost.flipped, with_factors)
-    vectors = min(max(power_of_two(k), 16), VECTORS) if k > 2 and _is_single(G) else 1
+    with_factors = x.shape[-1] > programs.LOW_DIMENSION.value
+    points, constants = _points(x, y, batch, swapped, with_factors)
+    by_tensor_cores = k > 2 and tensor(G).dtype == torch.float32
+    vectors = min(max(power_of_two(k), 16), VECTORS) if by_tensor_cores else 1
     tiling = FOR_MATRICES if vectors > 1 else BY_PRODUCTS if with_factors else BY_DIFFERENCES
-    swapped = with_factors and cost.flipped
+    swapped = with_factors and swapped
     tiling = tiling.transposed if swapped else tiling
     count = math.prod(batch) * blocks_of(n, tiling.rows) * blocks_of(k, vectors)
     wanted = blocks_of(PROGRAMS * processors(tensor(G).device), max(count, 1))
     runs = blocks_of(m, tiling.run * tiling.columns)
     parts = blocks_of(runs, blocks_of(runs, wanted))
     out = tensor(G).new_empty((*batch, parts, n, k))
-    given = (x if x is None else packed(x, batch, 1) for x in (F, G, eps))
+    given = (p if p is None else packed(p, batch, 1) for p in (F, G, eps))
     launch(
         programs.row_pass, count * parts, out, *points, *given,
         v if v is None else packed(v.mT, batch, 2), n, m, k, parts, KIND=kind,
-        SPAN=4 * absorption_threshold(G),
-        FLIPPED=flipped, SWAPPED=swapped, RUN=tiling.run, VECTORS=vectors,
+        SPAN=span, FLIPPED=flipped, SWAPPED=swapped, RUN=tiling.run, VECTORS=vectors,
         **constants, **_options(tiling),
     )  # fmt: skip
     if parts == 1:

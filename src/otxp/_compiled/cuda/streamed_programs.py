@@ -1,7 +1,7 @@
 """Passes over the squared Euclidean cost, whose tiles never leave the registers.
 
 In a few dimensions a cost is a sum of squared differences, rounded exactly as the portable one is.
-In more it is the expansion of `_costs/squares.py`, with its product on the tensor cores: each
+In more it is the expansion of `_costs/metrics.py`, with its product on the tensor cores: each
 centred point is scaled by a power of two and split into two halves of float16, which together keep
 float32's digits.
 
@@ -15,15 +15,16 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from ..._costs import metrics as squares
 from .triton_ import INF, Block, Pointer, Scalar, gibbs, inverse
 
 # One problem's points, their halves, their sizes, and how many there are.
 Side: TypeAlias = tl.tuple
 
-LOW_DIMENSION = tl.constexpr(squares.LOW_DIMENSION)
-# A square below this share of both points' squared distances from the centre has cancelled.
-CANCELLED = tl.constexpr(2.0 ** (-23 * squares.LOSS))
+# Up to this dimension the portable code sums squared differences, and so do the programs.
+LOW_DIMENSION = tl.constexpr(4)
+# A square below this share of both points' squared distances from the centre has cancelled: it
+# has lost a quarter of float32's 23 bits, which is as much as the portable code allows.
+CANCELLED = tl.constexpr(2.0 ** (-23 / 4))
 # What a pass makes of each row: min(C - G), K @ v, or (K x C) @ v.
 MINIMA, PRODUCT, COSTED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 

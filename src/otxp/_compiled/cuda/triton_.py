@@ -7,11 +7,12 @@ import functools
 import math
 from typing import TypeAlias, cast
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from ..._backend import Array, Shape
+from ..._backend import Array, Shape, library
 
 # Inside a program, all three are values of Triton's one type.
 Block: TypeAlias = tl.tensor
@@ -19,6 +20,23 @@ Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 
 INF, LOG2_E = tl.constexpr(math.inf), tl.constexpr(math.log2(math.e))
+
+# The points of a self-test: enough for several runs of tiles in each row, the last one cut short.
+SAMPLE_POINTS = 2512
+
+
+def sample_cloud(like: Array, dimension: int) -> tuple[Array, Array, Array, Array]:
+    """For a self-test: two clouds in the unit ball, a vector of small numbers, and an eps."""
+    rng = np.random.default_rng(0)
+    x, y = rng.random((2, SAMPLE_POINTS, dimension)) / dimension**0.5
+    drawn = x, y, rng.random(SAMPLE_POINTS) / 20, np.full(1, 0.02)
+    x, y, vector, eps = (library(like).from_numpy(part, like, like.dtype) for part in drawn)
+    return x, y, vector, eps
+
+
+def sample_kernel(cost: Array, potential: Array, eps: Array) -> Array:
+    """For a self-test: the kernel by torch's own operations, with one potential on both sides."""
+    return library(cost).xp.exp((potential[:, None] + potential - cost) / eps)
 
 
 def tensor(x: Array) -> torch.Tensor:
@@ -76,7 +94,7 @@ def inverse(x: Scalar) -> Scalar:
 def gibbs(
     cost: Block, F: Block, G: Block, scale: Scalar, SPAN: tl.constexpr, FLIPPED: tl.constexpr
 ) -> Block:
-    """`_core.kernel.gibbs` for scale = 1 / eps. If ``FLIPPED``, F and G have changed places."""
+    """The portable `gibbs` for scale = 1 / eps. If ``FLIPPED``, F and G have changed places."""
     exponent = ((F - cost) + G if FLIPPED else (G - cost) + F) * scale
     bounded = tl.where(exponent > SPAN, SPAN, exponent)  # A minimum would drop NaN.
     # In float32 `exp` is this product too, but takes three more steps for subnormal results.

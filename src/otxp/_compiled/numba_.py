@@ -11,11 +11,13 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic, overload, register_jitable
+from numba import types
+from numba.extending import intrinsic, lower_builtin, overload, register_jitable, type_callable
 
 from .._backend import Array, Host
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Value = TypeVar("Value")
 
 # Without flags of its own, a function inherits those of whichever caller is compiled first.
 _OPTIONS = {"error_model": "numpy", "fastmath": False}
@@ -96,6 +98,63 @@ def plain(x: Array, axes: int) -> Host:
 def allocating_helper(function: Function) -> Function:
     """Let compiled code call a function that makes arrays."""
     return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
+# A scalar function reads and writes single numbers: it allocates nothing, and has no expression on
+# whole arrays. Numba can then skip its passes for those, and a wrapper for callers in C.
+_SCALAR = {"_nrt": False, "no_rewrites": True, "no_cfunc_wrapper": True}
+
+
+def scalar_jit(function: Function) -> Function:
+    """`jit` for a scalar function, which compiles faster so."""
+    return jit(**_SCALAR)(function)
+
+
+def scalar_helper(function: Function) -> Function:
+    """`helper` for a scalar function, which compiles faster so."""
+    return cast(Function, register_jitable(**_OPTIONS | _SCALAR)(function))
+
+
+def pointers(value: Value) -> Value:
+    """In compiled code, replace each contiguous vector in a nest of tuples by its address.
+
+    An address is indexed like the vector, but has no length, slices or negative indices. Numba
+    emits a fraction of the code for it, so a function on many arrays compiles far faster.
+    """
+    return value
+
+
+def offset(vector: Host, start: int) -> Host:
+    """``vector[start:]``, for an address that `pointers` has made."""
+    return vector[start:]
+
+
+def _pointer_type(kind: types.Type) -> types.Type:
+    if isinstance(kind, types.BaseNamedTuple):
+        return types.BaseTuple.from_types([*map(_pointer_type, kind)], kind.instance_class)
+    return types.CPointer(kind.dtype) if isinstance(kind, types.Array) else kind
+
+
+type_callable(pointers)(lambda _: lambda value: _pointer_type(value))
+type_callable(offset)(lambda _: lambda vector, start: vector)
+
+
+@lower_builtin(pointers, types.Any)  # type: ignore[untyped-decorator]
+def _pointers(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def convert(kind: types.Type, value: ir.Value) -> ir.Value:
+        if isinstance(kind, types.BaseNamedTuple):
+            fields = [convert(part, builder.extract_value(value, k)) for k, part in enumerate(kind)]
+            return context.make_tuple(builder, _pointer_type(kind), fields)
+        if isinstance(kind, types.Array):
+            return context.make_array(kind)(context, builder, value).data
+        return value
+
+    return convert(signature.args[0], args[0])
+
+
+@lower_builtin(offset, types.CPointer, types.Integer)  # type: ignore[untyped-decorator]
+def _offset(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [args[1]])
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -7,8 +7,8 @@ import reference
 import otxp
 from otxp._backend import Array, namespace, replace
 from otxp._costs.computed import Computed
-from otxp._validate.checks import spread
-from otxp._validate.costs import Form, Outline
+from otxp._validate.arrays import with_batch
+from otxp._validate.costs import Form, Sizes
 
 
 class Chord(Computed):
@@ -40,12 +40,12 @@ class Circle(Form):
     def _parts(self):
         return {"x": self.x, "y": self.y}
 
-    def _outline(self, given):
+    def _sizes(self, given):
         x, y = given.arrays["x"].shape, given.arrays["y"].shape
-        return Outline(x[-1], y[-1], {"x": x[:-1], "y": y[:-1]})
+        return Sizes(x[-1], y[-1], {"x": x[:-1], "y": y[:-1]})
 
     def _cost(self, given, a, b):
-        return Chord(*(spread(given.arrays[k], a.shape[:-1], 1)[..., None] for k in "xy")), True
+        return Chord(*(with_batch(given.arrays[k], a.shape[:-1], 1)[..., None] for k in "xy")), True
 
 
 RNG = np.random.default_rng(0)

@@ -1,4 +1,9 @@
-"""How a failure reaches the caller: as an exception, as a warning or, while tracing, as NaN."""
+"""How a failure reaches the caller: as an exception, as a warning or as NaN.
+
+A check cannot raise while JAX traces, or with ``check=False``, because the values are not known.
+So each check returns which problems of the batch passed it, and `nan_unless` makes the results of
+the others NaN.
+"""
 
 import inspect
 import math
@@ -16,9 +21,9 @@ from ._backend.host import unused_memory
 # Which problems of a batch (..., 1) have passed a check. It is True where all are known to.
 Valid: TypeAlias = Array | bool
 
-# The cost, a kernel or a plan, and the scratch beside them.
+# A dense solve holds the cost, a kernel or a plan, and temporary arrays of half that size.
 MATRICES_NEEDED = 2.5
-# For fewer bytes than this, asking the system what is free would take a good part of a solve.
+# Up to this many bytes, the free memory is not looked up: that would take a good part of the solve.
 SURELY_FREE = 2**25
 
 NO_PLAN = (
@@ -55,9 +60,10 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def require(fine: Array, explain: Callable[..., str], *arrays: Array) -> Valid:
-    """Raise ``ValueError(explain(fine, *arrays))``, given in NumPy, unless all is ``fine``.
+    """Raise ``ValueError(explain(fine, *arrays))`` unless every entry of ``fine`` is true.
 
-    While tracing nothing can be raised, so the caller must pass the result on to `nan_unless`.
+    ``explain`` gets NumPy arrays. While tracing nothing can be raised, so the caller must pass the
+    result on to `nan_unless`.
     """
     lib = library(fine)
 
@@ -68,6 +74,30 @@ def require(fine: Array, explain: Callable[..., str], *arrays: Array) -> Valid:
         return True
     lib.report(refuse, fine, *arrays, staged=False)
     return lib.xp.all(fine, axis=-1, keepdims=True)
+
+
+def require_entries(name: str, x: Array, fine: Array, rule: str) -> Valid:
+    """`require`, with the message "x[2] is -1, but <rule>". The rule may mention ``{dtype}``.
+
+    ``fine`` has a flag for each entry of ``x``, or for each of its rows.
+    """
+
+    def explain(fine: Host, x: Host) -> str:
+        index, place = first_at(~fine)
+        found = np.array2string(x[index], threshold=6) if x.ndim > fine.ndim else x[index]
+        return f"{name}{place} is {found}, but {rule.format(dtype=x.dtype)}"
+
+    return require(fine, explain, x)
+
+
+def for_matrices(valid: Valid) -> Valid:
+    """``valid`` with one more axis, so that it broadcasts with a matrix for each problem."""
+    return valid if isinstance(valid, bool) else valid[..., None]
+
+
+def all_in_stack(valid: Valid) -> Valid:
+    """Whether all k parts of each problem are valid: from shape (..., k, 1) to (..., 1)."""
+    return valid if isinstance(valid, bool) else library(valid).xp.all(valid, axis=-2)
 
 
 def nan_unless(x: Array, valid: Valid) -> Array:
@@ -92,13 +122,14 @@ def first_at(flags: Host) -> tuple[tuple[int, ...], str]:
 def require_memory(
     what: str, shape: Shape, like: Array, copies: float, advice: str, *, held: int = 0
 ) -> None:
-    """Refuse, before anything is allocated, what needs ``copies`` arrays of ``shape``.
+    """Raise MemoryError if ``copies`` arrays of ``shape`` would not fit on the device of ``like``.
 
-    ``held`` of them exist already.
+    Call this before allocating them. ``held`` of them exist already.
     """
     lib = library(like)
     size = math.prod(shape) * (4 if like.dtype == lib.xp.float32 else 8)
-    if not isinstance(size, int) or (needed := copies * size) <= 2**20:  # It may be a symbol.
+    # Under a compiler the size may be symbolic. A megabyte fits on any device.
+    if not isinstance(size, int) or (needed := copies * size) <= 2**20:
         return
     if needed > (memory := lib.memory(like)):
         lack = f"the device has {memory / 1e9:,.1f} GB"
@@ -114,12 +145,13 @@ def require_memory(
 
 
 def require_matrices(shape: Shape, like: Array, *, held: int = 0) -> None:
+    """`require_memory` for a solve with a dense cost of this shape."""
     advice = "Use a smaller batch, or an otxp.PointCloud that is streamed."
     require_memory(f"A cost of shape {shape}", shape, like, MATRICES_NEEDED, advice, held=held)
 
 
 def without_derivative(what: str, value: Array, inputs: object, advice: str) -> Array:
-    """``value``, which depends on ``inputs`` in a way that nobody may take for constant."""
+    """``value``, made to raise if it is differentiated for ``inputs``, rather than give zeros."""
 
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"The derivative of {what} is not supported. {advice}")

@@ -7,9 +7,9 @@ from .._barycenters.free_support import run_free
 from .._barycenters.run import run_barycenter
 from .._costs.grid import layout_of
 from .._sinkhorn.problem import Focus
+from .._validate.arrays import unflatten_cells
 from .._validate.barycenters import check_free, check_measures
-from .._validate.checks import unflatten_cells
-from .._validate.entropic import MAX_ITER, check_iters, stopping
+from .._validate.options import MAX_ITER, check_iters, stopping
 from .costs import CostLike
 
 # `barycenter`.

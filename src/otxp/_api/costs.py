@@ -5,8 +5,8 @@ from typing import TypeAlias
 from .._backend import ArrayLike, register_records
 from .._costs.metrics import METRICS
 from .._storage.format import Stored
-from .._validate.checks import count
-from .._validate.grid import Cells
+from .._validate.grid import GridAxes
+from .._validate.options import count
 from .._validate.points import Points, UserMetric
 from .._validate.sparse import Pairs
 
@@ -66,7 +66,7 @@ class PointCloud(Points, Stored):
 # `Grid`.
 
 
-class Grid(Cells, Stored):
+class Grid(GridAxes, Stored):
     """The squared Euclidean cost between the cells of a grid, for images and volumes.
 
     Weights, potentials and `Solution.apply` use the grid's own shape. A pass over N cells takes

@@ -14,7 +14,7 @@ from .._validate.clouds import (
     check_clouds,
     check_collections,
     check_order,
-    check_ragged,
+    check_padding,
     check_slices,
 )
 from .._validate.gaussians import check_gaussians
@@ -149,7 +149,8 @@ def pad(
     >>> points.shape, weights.tolist()
     ((2, 2, 2), [[1.0, 0.0], [0.5, 0.5]])
     """
-    return cast(tuple[Result, Result], tuple(check_ragged(clouds, weights)))
+    (points, masses), _ = check_padding(clouds, "weights", weights, False)
+    return cast(Result, points), cast(Result, masses)
 
 
 @public

@@ -8,17 +8,11 @@ from .._sinkhorn.problem import Entropic, Focus
 from .._sinkhorn.solve import solve
 from .._sinkhorn.symmetric import solve_symmetric, solve_symmetric_plan
 from .._storage.format import Stored
-from .._validate.costs import Form, Shared
-from .._validate.entropic import (
-    MAX_ITER,
-    check_entropic,
-    check_init,
-    check_iters,
-    stopping,
-    within_each_side,
-)
+from .._validate.costs import Form, SymmetricMatrix
+from .._validate.entropic import check_divergence, check_init
 from .._validate.members import Support
-from .._validate.points import left_open
+from .._validate.options import MAX_ITER, check_iters, stopping
+from .._validate.points import for_sinkhorn
 from .costs import CostLike
 from .solution import Solution
 
@@ -67,7 +61,7 @@ def sinkhorn_divergence(
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, check_iters(iters)
     # Differences between costs that rounding hides would change the plan, but not its value.
-    problems = _check(form, a, b, eps, rho, warn=False, staged=False)
+    problems = check_divergence(form, a, b, eps, rho, warn=False, staged=False)
     options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, [None] * 3, options, steps, even=even, within=within)
@@ -135,7 +129,7 @@ def debiased_sinkhorn(
     """
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, check_iters(iters)
-    problems = _check(form, a, b, eps, rho, warn=warn, staged=steps is None)
+    problems = check_divergence(form, a, b, eps, rho, warn=warn, staged=steps is None)
     options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, _starts(init, problems), options, steps, even=even, within=within)
@@ -155,18 +149,7 @@ def debiased_sinkhorn(
 
 
 def _form_of(cost: object, iters: object) -> Form:
-    form = cost if isinstance(cost, Form) else Shared(cost)
-    return left_open(form) if iters is None else form
-
-
-def _check(
-    cost: Form, a: object, b: object, eps: object, rho: object, *, warn: bool, staged: bool
-) -> list[Entropic]:
-    """The problems across, within a and within b."""
-    if isinstance(rho, tuple):
-        raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
-    across = check_entropic(cost, a, b, eps, rho, warn=warn, staged=staged)
-    return [across, *within_each_side(cost, across)]
+    return for_sinkhorn(cost if isinstance(cost, Form) else SymmetricMatrix(cost), iters)
 
 
 def _starts(init: object, problems: list[Entropic]) -> list[Start | None]:

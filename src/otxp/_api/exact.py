@@ -12,10 +12,11 @@ from .._exact.partial_certificate import partial_bounds
 from .._exact.run import run
 from .._gromov.coupling import GromovCoupling
 from .._storage.format import FORMAT, State, require_readable
-from .._validate.assignment import check_masked
+from .._validate.costs import check_masked
 from .._validate.members import Support
+from .._validate.options import require_choice
 from .._validate.points import for_simplex
-from .._validate.problem import as_number, bounded, check_problem, form_of
+from .._validate.problem import check_problem, form_of
 from .costs import CostLike
 from .reading import at_its_cheapest
 from .solution import Solution
@@ -71,12 +72,9 @@ def emd(
     array([[0.25, 0.  ],
            [0.25, 0.5 ]])
     """
-    if method not in ("auto", "simplex", "lp"):
-        raise ValueError(f"method is {method!r}, but must be 'auto', 'simplex' or 'lp'.")
+    require_choice("method", method, ("auto", "simplex", "lp"))
     form = for_simplex(form_of(cost))
-    problem, numbers, ulps = check_problem(form, a, b, balanced=mass is None, mass=as_number(mass))
-    if mass is not None:
-        problem = bounded(problem, numbers.get("mass"), ulps, entropic=False)
+    problem, _, ulps = check_problem(form, a, b, mass=mass)
     (n, m), pairs = problem.cost.shape, problem.cost.pairs
     if method == "lp" and pairs > MAX_LP_PAIRS:
         raise ValueError(

@@ -12,9 +12,9 @@ from .._gromov.descent import Start, from_samples
 from .._gromov.problem import Gromov, Terms
 from .._gromov.run import report_useless_plan, run_entropic, run_exact
 from .._sinkhorn.problem import Focus
-from .._validate.entropic import stopping
 from .._validate.gromov import Spaces, beside, check_gromov, check_plan
 from .._validate.members import Side, Support
+from .._validate.options import stopping
 from .._validate.points import Points
 from .costs import PointCloud
 from .solution import Solution

@@ -26,9 +26,10 @@ from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
 from .._sinkhorn.coupling import Converged, Scaled, averages_from
 from .._sinkhorn.problem import Entropic
-from .._validate.checks import broadcast_batches, check_uniforms, count, spread, unflatten_cells
-from .._validate.members import Support, check_operand, check_rows
-from .._validate.points import Wrapped, usable
+from .._validate.arrays import broadcast_batches, unflatten_cells, with_batch
+from .._validate.members import Support, check_operand, check_rows, uniform_numbers
+from .._validate.options import count
+from .._validate.points import CheckedMetric, valid_points
 
 # Refuse to read a solution whose cost the caller has changed since the solve.
 #
@@ -76,7 +77,7 @@ def _checksums(cost: object, batch: tuple[int, ...]) -> Array | None:
         return None if is_copied(cost.stored.shape) else checksums(cost.stored)
     if isinstance(cost, Sharded):  # All its processes must agree on whether it is large.
         return None if is_copied((*batch, *cost.shape)) else checksums(cost.local)
-    if isinstance(cost, Streamed) and isinstance(cost.metric, Wrapped):
+    if isinstance(cost, Streamed) and isinstance(cost.metric, CheckedMetric):
         return checksums(run_detached(_sample, cost.transposed if cost.flipped else cost))
     return None
 
@@ -131,13 +132,13 @@ def require_same_metric(coupling: Coupling, support: Support) -> None:
     if support.flipped:
         sides, matrix, a, b = sides[::-1], matrix.mT, b, a
     x, y = (
-        usable("points", lib.constant(side.points(weights)), weights, directions=False)[0]
+        valid_points("points", lib.constant(side.points(weights)), weights)[0]
         for side, weights in zip(sides, (a, b), strict=True)
     )
-    metric = Wrapped.beside(x, support.metric)
+    metric = CheckedMetric.for_points(x, support.metric)
 
     def fits(x: Array, then: Array, a: Array) -> bool:
-        now = lib.constant(metric.unmended(lib.snapshot(x), lib.snapshot(y)))
+        now = lib.constant(metric.raw(lib.snapshot(x), lib.snapshot(y)))
         same = (now == then) | (xp.abs(now - then) < ROUNDINGS * ulp(x) * xp.abs(then))
         return lib.known(same | (a == 0) | (b == 0)[..., None, :])
 
@@ -293,7 +294,7 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
     with library(x).recording():
         cost, a, valid = support.cost_from(at, problem.b, problem.cost)
         if isinstance(problem.cost, Lattice):
-            b, eps = (spread(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps))
+            b, eps = (with_batch(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps))
             cost = cheapest(cost, a, b, eps, problem.cost.error / SHARE_OF_TOL)
         broadcast_batches(v=x.shape[: -1 if is_vector else -2], at=a.shape[:-1])
         return read(coupling, cost, nan_unless(a, valid), x, fn=_projected_at, is_vector=is_vector)
@@ -302,7 +303,7 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
 def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vector: bool) -> Array:
     problem, solved = cast(Entropic, coupling.problem), cast(Scaled, coupling.as_solved)
     g = solved.shifted_potential(side=COLUMNS if solved is coupling else ROWS)
-    b, eps, g = (spread(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps, g))
+    b, eps, g = (with_batch(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps, g))
     # Like a row without weight, a point whose pairs are all forbidden gets zeros.
     beside = Entropic(cost, Fixed(0 * a, a, a[..., :1]), Fixed.of(b), eps)
     result = averages_from(beside, g, _as_matrix(x, b, is_vector))
@@ -351,7 +352,7 @@ def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array
     shape = (*a.shape[:-1], size)
     require_memory(f"A sample of shape {shape}", shape, a, ARRAYS_PER_DRAW, "Lower size.")
     _warn_if_rounded_otherwise(coupling)
-    rows, columns = read(library(a).constant(coupling), check_uniforms(size, rng, a), fn=_drawn)
+    rows, columns = read(library(a).constant(coupling), uniform_numbers(size, rng, a), fn=_drawn)
 
     def explain(fine: Host) -> str:
         problem = list(first_at(~fine)[0][:-1])

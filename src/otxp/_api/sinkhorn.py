@@ -6,10 +6,11 @@ from .._backend import ArrayLike, public
 from .._costs.sharded import gathered
 from .._sinkhorn.problem import Focus
 from .._sinkhorn.run import run
-from .._validate.costs import Shards
-from .._validate.entropic import MAX_ITER, check_entropic, check_init, check_iters, stopping
+from .._validate.costs import ShardedMatrix
+from .._validate.entropic import check_entropic, check_init
 from .._validate.members import Support
-from .._validate.points import left_open
+from .._validate.options import MAX_ITER, check_iters, stopping
+from .._validate.points import for_sinkhorn
 from .._validate.problem import form_of
 from .costs import CostLike
 from .solution import Solution
@@ -93,9 +94,8 @@ def sinkhorn(
     array([[0.3655, 0.1345],
            [0.1345, 0.3655]])
     """
-    shards = Shards.of(cost)
-    form = shards or form_of(cost)
-    form = left_open(form) if iters is None else form  # eps and tol decide how a cloud is stored.
+    shards = ShardedMatrix.of(cost)
+    form = for_sinkhorn(shards or form_of(cost), iters)
     if shards:
         a, b, eps, rho, mass = cast(Any, map(shards.team.gathered, (a, b, eps, rho, mass)))
     problem = check_entropic(

@@ -19,7 +19,7 @@ from .._sinkhorn.acceleration import LBFGS, SHORTEST, History, quasi_newton_step
 from .._sinkhorn.coupling import Converged
 from .._sinkhorn.problem import Entropic, Options
 from .._sinkhorn.solve import solve
-from .._validate.entropic import MAX_ITER
+from .._validate.options import MAX_ITER
 
 # The clouds of a free barycenter, where its points start, and when they have come to rest.
 

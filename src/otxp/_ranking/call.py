@@ -9,8 +9,7 @@ from .._backend import Array, Host, library
 from .._errors import first_at, nan_unless, require
 from .._sinkhorn.problem import Focus
 from .._validate.arrays import peek
-from .._validate.checks import count, positive
-from .._validate.entropic import MAX_ITER, check_iters, stopping
+from .._validate.options import MAX_ITER, check_iters, count, positive, stopping
 from .._validate.outliers import warn_if_flattened
 from .._validate.ranking import (
     Ends,

@@ -21,9 +21,9 @@ from .._sinkhorn.coupling import Converged, Scaled
 from .._sinkhorn.problem import Entropic, Focus, Options
 from .._sinkhorn.scaling import Scaling
 from .._sinkhorn.unrolled import Unrolled
-from .._validate.grid import Cells
+from .._validate.grid import GridAxes
 from .._validate.members import Side, Support
-from .._validate.points import Wrapped
+from .._validate.points import CheckedMetric
 from .._validate.sparse import listed
 from .format import State
 
@@ -149,7 +149,7 @@ def _cost_state(cost: Cost) -> State:
             "and g, and pass them as init= later."
         )
     points = {"x": cost.x, "y": cost.y, "centre": cost.centre}
-    if isinstance(cost.metric, Wrapped):
+    if isinstance(cost.metric, CheckedMetric):
         return points | {"centre": None, "metric": cost.metric.fn}
     if cost.metric is products:
         return points | {"metric": "products"}
@@ -169,10 +169,10 @@ def _cost_of(state: State) -> Cost:
     if "axes" in cost:
         axes = tuple(map(_unbatched, cost["axes"]))
         grid = lib.compiled(on_grid, axes, state["a"], state["b"])
-        return Cells(axes)._tuned(grid, state["eps"]) if "entropic" in state else grid
+        return GridAxes(axes)._tuned(grid, state["eps"]) if "entropic" in state else grid
     x, y, centre, metric = (cost[name] for name in ("x", "y", "centre", "metric"))
     if callable(metric):
-        return Streamed(x, y, y[..., :1, :], Wrapped.beside(x, metric), False)
+        return Streamed(x, y, y[..., :1, :], CheckedMetric.for_points(x, metric), False)
     if metric == "sqeuclidean":
         squares = Quadratic.of(x, y, centre)
         return Lattice(*squares.parts, cost["lattice"]) if "lattice" in cost else squares

@@ -1,5 +1,14 @@
-"""The door. All input is converted and checked here, once, and the code behind it trusts it.
+"""Input validation. All input is converted and checked here, once, and inner code trusts it.
 
-`convert` brings arguments to one library, device and dtype. `problem` makes a `Problem` of a cost
-in any `Form` and two weights. The other files hold the checks for one kind of argument each.
+Each kind of argument is checked in one file, for all functions:
+
+- `arrays`: the library, device and dtype of a call, and its batch axes;
+- `casts`: that a cast to that dtype keeps what tells points or costs apart;
+- `labels`: pandas labels that differ in order;
+- `options`: plain numbers, choices among strings, and the stopping rule;
+- `weights`, and `points`;
+- `costs`, `sparse` and `grid`: the other forms in which a cost is given.
+
+`problem` puts a cost and two weights together as a `Problem`, and `entropic` adds eps and rho. The
+remaining files do the same for the arguments of one family of functions each.
 """

@@ -1,4 +1,4 @@
-"""One matrix of costs within a support that both measures share."""
+"""The forms in which users give a cost: their interface, and the forms that are matrices."""
 
 import math
 from abc import abstractmethod
@@ -6,20 +6,43 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, Processes, Record, Shape, is_foreign, library, replace, ulp
+from .._backend import (
+    Array,
+    Host,
+    Processes,
+    Record,
+    Shape,
+    is_foreign,
+    library,
+    namespace,
+    replace,
+    ulp,
+)
 from .._compiled import run_detached
 from .._core.checksum import kept
 from .._core.cost import Cost
 from .._costs.dense import Dense, forbid_invalid
 from .._costs.sharded import Sharded
 from .._errors import Valid, first_at, require, require_matrices
-from .arrays import Arguments, as_real, compare_matrix_labels, require_costs_survive
-from .checks import spread
+from .arrays import (
+    Arguments,
+    as_real,
+    broadcast_batches,
+    require_one_device,
+    with_batch,
+    without_half_precision,
+)
+from .casts import require_costs_survive
+from .labels import compare_labels, compare_matrix_labels
 
-# What the door asks of a cost in the form in which users give it.
+# Two costs that should be equal by symmetry may differ by this many roundings, since whoever
+# computed them may have summed in different orders.
+SYMMETRY_ROUNDINGS = 100
 
 
-class Outline(NamedTuple):
+class Sizes(NamedTuple):
+    """What the shapes of a cost's arrays say about the problem."""
+
     n: int
     m: int
     batches: dict[str, Shape]  # The batch axes of each of the cost's arrays.
@@ -28,7 +51,11 @@ class Outline(NamedTuple):
 
 
 class Form(Record):
-    """A cost in any form. The methods are private, since public classes inherit them."""
+    """A cost as the user gave it, before any check.
+
+    `check_problem` converts its `_parts`, asks for its `_sizes`, checks the weights, and then asks
+    for the `_cost`. The methods are private because public classes inherit them.
+    """
 
     # Whether the weights, and not the cost's own arrays, decide the dtype of a call.
     _weights_decide: ClassVar[bool] = False
@@ -38,11 +65,11 @@ class Form(Record):
         """The cost's arrays, under the names by which errors call them."""
 
     def _indices(self) -> dict[str, Array]:
-        """Its arrays of integers. They keep their dtype, but have a say in library and device."""
+        """Its arrays of integers. They keep their dtype, but count for the library and device."""
         return {}
 
     @abstractmethod
-    def _outline(self, given: Arguments) -> Outline:
+    def _sizes(self, given: Arguments) -> Sizes:
         """Check the shapes of the parts."""
 
     @abstractmethod
@@ -50,14 +77,14 @@ class Form(Record):
         """Check the values, and build the cost with the batch axes of the checked weights."""
 
     def _compare_labels(self, a: object, b: object) -> None:
-        """Warn if pandas labels would pair the weights with other points than their places do."""
+        """Warn if pandas labels pair the weights with other points than their positions do."""
 
     def _tuned(self, cost: Cost, eps: object) -> Cost:
-        """The cost, made faster for this eps."""
+        """The same cost, made faster for this eps."""
         return cost
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Valid]]:
-        """The costs among the sources, and among the targets."""
+        """The costs among the sources and among the targets, which the divergence needs."""
         raise NotImplementedError(f"A {type(self).__name__} has no costs within each measure.")
 
     @property
@@ -71,32 +98,34 @@ class Form(Record):
         return self._is_standard
 
 
-# A cost that is given as a matrix, and the checks of any cost's entries.
+class DenseMatrix(Form):
+    """A cost that is given as an array (..., n, m)."""
 
-
-class Entries(Form):
     matrix: object
 
     def _parts(self) -> dict[str, object]:
         return {"cost": self.matrix}
 
-    def _outline(self, given: Arguments) -> Outline:
+    def _sizes(self, given: Arguments) -> Sizes:
         shape = given.arrays["cost"].shape
         if len(shape) < 2 or 0 in shape[-2:]:
             raise ValueError(
                 f"cost has shape {tuple(shape)}, but must be (..., n, m) with n and m at least 1. "
                 "For points, pass otxp.PointCloud(x, y)."
             )
-        return Outline(shape[-2], shape[-1], {"cost": shape[:-2]})
+        return Sizes(shape[-2], shape[-1], {"cost": shape[:-2]})
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
-        require_matrices(shape := (*a.shape, b.shape[-1]), a, held=1)
-        survives = require_costs_survive(self.matrix, a, b) if given.rounded("cost") else True
-        matrix, lib = spread(kept(given.arrays["cost"], shape), a.shape[:-1], 2), library(a)
+        lib, shape = library(a), (*a.shape, b.shape[-1])
+        require_matrices(shape, a, held=1)
+        survives: Valid = True
+        if given.rounded("cost"):
+            survives = require_costs_survive(given.originals["cost"], a, b)
+        matrix = with_batch(kept(given.arrays["cost"], shape), a.shape[:-1], 2)
         if lib.checks or "a" in given.arrays or "b" in given.arrays:
             cost, valid = check_entries(matrix, a, b)
-        else:  # No weight is zero, so no fault can be mended, and none needs explaining.
-            cost, valid = Dense(matrix), lib.compiled(_above_minus_infinity, matrix)
+        else:  # No weight is zero, so any invalid entry counts, and no message needs its place.
+            cost, valid = Dense(matrix), lib.compiled(_all_valid, matrix)
         return cost, valid & survives
 
     def _compare_labels(self, a: object, b: object) -> None:
@@ -104,141 +133,88 @@ class Entries(Form):
 
 
 def check_entries(matrix: Array, a: Array, b: Array) -> tuple[Cost, Valid]:
-    """Refuse NaN and -inf, except at zero weights, where they become forbidden pairs."""
+    """Refuse costs of NaN and -inf, except at zero weights, where they become forbidden pairs."""
     lib, cost = library(a), Dense(matrix)
-    clean = lib.compiled(_above_minus_infinity, matrix)
+    clean = lib.compiled(_all_valid, matrix)
     valid: Valid = True
     if not lib.known(clean):
-        if lib.peek(clean) is None:  # While tracing, search for faults only if there are some.
-            valid = lib.either(clean, lambda *_: clean, _are_mendable, *lib.constant((cost, a, b)))
+        if lib.peek(clean) is None:  # A compiled program searches only if there is such an entry.
+            fixed = lib.constant((cost, a, b))
+            valid = lib.either(clean, lambda *_: clean, _valid_where_weighted, *fixed)
         else:
-            valid = require_mendable(cost, a, b)
+            valid = require_valid_entries(cost, a, b)
         if not lib.traces:
             return Dense(forbid_invalid(matrix)), valid
-    # Alike whether traced or not, so that a loop can carry a solution from outside it.
+    # In JAX the cost has the flag whether it is traced or not. A solution then has the same
+    # structure inside and outside of a compiled loop, which lets the loop carry it.
     return replace(cost, clean=clean) if lib.traces else cost, valid
 
 
-def _are_mendable(cost: Cost, a: Array, b: Array) -> Array:
+def _all_valid(matrix: Array) -> Array:
+    """True, (..., 1), only if no entry is NaN or -inf. It may be false through an overflow too.
+
+    It takes a sum, because XLA's minimum of a large array skips NaN.
+    """
+    lib = library(matrix)
+    return lib.xp.sum(lib.constant(matrix), axis=(-2, -1))[..., None] > -math.inf
+
+
+def _valid_where_weighted(cost: Cost, a: Array, b: Array) -> Array:
+    """Whether every NaN and -inf is in a row or a column of weight zero."""
     lib = library(a)
     xp = lib.xp
 
     def count(block: Array, present: Array) -> Array:
         return lib.matmul(xp.astype(~(block > -math.inf), block.dtype), present)
 
-    faults = cost.map_rows(count, shared=(xp.astype(b > 0, b.dtype)[..., None],))[..., 0]
-    return xp.all((faults == 0) | (a == 0), axis=-1, keepdims=True)
+    invalid = cost.map_rows(count, shared=(xp.astype(b > 0, b.dtype)[..., None],))[..., 0]
+    return xp.all((invalid == 0) | (a == 0), axis=-1, keepdims=True)
 
 
-def require_mendable(cost: Cost, a: Array, b: Array) -> Valid:
+def require_valid_entries(cost: Cost, a: Array, b: Array) -> Valid:
+    """`_valid_where_weighted` with a message, for a cost in any form."""
+
     def explain(fine: Host, columns: Host, found: Host) -> str:
         index, _ = first_at(~fine)
-        return (
-            f"cost{[*index, int(columns[index])]} is {found[index]}, but costs must be finite, or "
-            "+inf for a forbidden pair. Mend it, or give its row or column weight zero."
-        )
+        return invalid_cost_message([*index, int(columns[index])], found[index])
 
-    fine, *faults = run_detached(_first_faults, cost, a, b)
-    return require(fine, explain, *faults)
+    fine, *entries = run_detached(_invalid_entry_by_row, cost, a, b)
+    return require(fine, explain, *entries)
 
 
-def _above_minus_infinity(cost: Array) -> Array:
-    """By a sum, since XLA's minimum of a large array skips NaN. An overflow is a false alarm."""
-    lib = library(cost)
-    return lib.xp.sum(lib.constant(cost), axis=(-2, -1))[..., None] > -math.inf
+def invalid_cost_message(index: list[int], value: float) -> str:
+    return (
+        f"cost{index} is {value}, but costs must be finite, or +inf for a forbidden pair. Mend it, "
+        "or give its row or column weight zero."
+    )
 
 
-def _first_faults(cost: Cost, a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """For each row: whether it is fine, and else the column and value of a fault."""
+def _invalid_entry_by_row(cost: Cost, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """For each row: whether it is fine, and if not the column and value of an invalid entry."""
     xp = library(a).xp
 
-    def look(block: Array, b: Array, columns: Array) -> Array:
-        faulty = ~(block > -math.inf) & (b > 0)
-        found = xp.sum(xp.where(faulty, block, 0.0), axis=-1, keepdims=True)
-        return xp.concat([library(b).largest(xp.where(faulty, columns, 0.0)), found], axis=-1)
+    def search(block: Array, b: Array, columns: Array) -> Array:
+        invalid = ~(block > -math.inf) & (b > 0)
+        value = xp.sum(xp.where(invalid, block, 0.0), axis=-1, keepdims=True)
+        return xp.concat([library(b).largest(xp.where(invalid, columns, 0.0)), value], axis=-1)
 
     columns = library(b).arange(b.shape[-1], b, b.dtype)
-    faults = cost.map_rows(look, shared=(b[..., None, :], columns))
-    return (faults[..., 1] == 0) | (a == 0), faults[..., 0], faults[..., 1]
+    found = cost.map_rows(search, shared=(b[..., None, :], columns))
+    return (found[..., 1] == 0) | (a == 0), found[..., 0], found[..., 1]
 
 
-# A cost that is given as a matrix whose rows are spread over several processes.
+class SymmetricMatrix(DenseMatrix):
+    """The costs within one support that a and b share. All three terms of a divergence use it."""
 
-
-class Shards(Form):
-    static = ("team",)
-    local: Array
-    team: Processes
-
-    @classmethod
-    def of(cls, cost: object) -> "Shards | None":
-        if not is_foreign(cost) or (team := library(cost).team(cost)) is None:
-            return None
-        if not ulp(cost):
-            raise TypeError(f"cost is sharded and has dtype {cost.dtype}. Convert it to a float.")
-        return cls(team.local(cost), team)
-
-    def _parts(self) -> dict[str, object]:
-        return {"cost": self.local}
-
-    def _outline(self, given: Arguments) -> Outline:
-        return Entries(self.local)._outline(given)._replace(n=self.team.n)
-
-    def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
-        """Every process sees every fault, so that none goes on alone and waits for the others."""
-        lib, local = library(a), kept(given.arrays["cost"], (*a.shape, b.shape[-1]))
-        local = spread(local, a.shape[:-1], 2)
-        require_matrices(local.shape, a, held=1)
-        if lib.checks:
-            self._require_agreement(given, a)
-        total = self.team.sum(lib.xp.sum(lib.constant(local), axis=(-2, -1))[..., None])
-        if lib.known(total > -math.inf):
-            return Sharded(local, self.team), True
-        valid = require_mendable(Sharded(local, self.team), a, b)
-        return Sharded(forbid_invalid(local), self.team), valid
-
-    def _require_agreement(self, given: Arguments, like: Array) -> None:
-        """By one all-reduce whose size depends on nothing that could differ."""
-        lib, team = library(like), self.team
-        xp, shared = lib.xp, [x for name, x in given.arrays.items() if name != "cost"]
-        fits = self.local.shape[-2] == team.rows.stop - team.rows.start
-        sizes = [lib.full((1,), x, like) for x in (fits, team.n, math.prod(self.local.shape[:-2]))]
-        signs = xp.concat([*sizes, sum(map(_fingerprint, shared), 0 * sizes[0])])
-        least = lib.to_numpy(team.least(xp.concat([signs, -signs])))
-        if not least[0] or np.any(least[:3] != -least[4:7]):
+    def _sizes(self, given: Arguments) -> Sizes:
+        sizes = super()._sizes(given)
+        if sizes.n != sizes.m:
             raise ValueError(
-                "cost's rows are not cut as torch.chunk would cut them. If their numbers differ "
-                "between processes, pass shape= and stride= to DTensor.from_local."
+                f"cost is {sizes.n} x {sizes.m}, but the divergence needs the square matrix "
+                "within one support that a and b share. For two supports, pass "
+                "otxp.PointCloud(x, y)."
             )
-        if not np.isclose(least[3], -least[7], atol=0, equal_nan=True):
-            raise ValueError(
-                "a, b, eps or rho differs between the processes. Beside a sharded cost, pass the "
-                "same whole arrays everywhere, or DTensors."
-            )
-
-
-def _fingerprint(x: Array) -> Array:
-    lib = library(x)
-    flat = lib.xp.reshape(lib.constant(x), (-1,))
-    flat = lib.xp.where(lib.xp.isfinite(flat), flat, 0.0)
-    return lib.dot(flat, 2 + lib.xp.cos(lib.arange(flat.shape[0], x, x.dtype)))
-
-
-# Roundings by which two costs that should be equal may differ, at their size plus the mean's.
-ROUNDINGS = 100
-
-
-class Shared(Entries):
-    """The three problems of a divergence all read this one matrix."""
-
-    def _outline(self, given: Arguments) -> Outline:
-        outline = super()._outline(given)
-        if outline.n != outline.m:
-            raise ValueError(
-                f"cost is {outline.n} x {outline.m}, but the divergence needs the square matrix "
-                "within one support that a and b share. For two supports, pass a PointCloud."
-            )
-        return outline
+        return sizes
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
         cost, valid = super()._cost(given, a, b)
@@ -257,39 +233,152 @@ class Shared(Entries):
 
 
 def _require_symmetry(matrix: Array, a: Array, b: Array) -> Valid:
-    """Among the points that a or b weighs. The matrix is judged once, whatever the batch."""
+    """Require symmetry and a zero diagonal among the points that have weight in a or b."""
     lib = library(a)
     xp, matrix, n = lib.xp, lib.constant(matrix), matrix.shape[-1]
-    flaws = run_detached(_flaws, matrix)
-    if lib.known(~flaws):
+    wrong = run_detached(_asymmetric_entries, matrix)  # Once, however many weights share it.
+    if lib.known(~wrong):
         return True
     present = (a > 0) | (b > 0)
-    counts = lib.vecmat(xp.astype(present, a.dtype), xp.astype(flaws, a.dtype))
+    counts = lib.vecmat(xp.astype(present, a.dtype), xp.astype(wrong, a.dtype))
 
-    def explain(fine: Host, present: Host, flaws: Host, matrix: Host) -> str:
+    def explain(fine: Host, present: Host, wrong: Host, matrix: Host) -> str:
         (*batch, i), _ = first_at(~fine)
-        flaws, matrix = (
-            np.broadcast_to(x, (*fine.shape, n))[tuple(batch)] for x in (flaws, matrix)
+        wrong, matrix = (
+            np.broadcast_to(x, (*fine.shape, n))[tuple(batch)] for x in (wrong, matrix)
         )
-        j = int(np.argmax(flaws[i] & present[tuple(batch)]))
+        j = int(np.argmax(wrong[i] & present[tuple(batch)]))
         found = f"cost{[*batch, i, j]} is {matrix[i, j]}"
         if i == j:
-            return f"{found}, but the divergence on one matrix needs a diagonal of 0. Set it to 0."
+            return (
+                f"{found}, but the divergence on one matrix needs a diagonal of 0. Set it to 0 or, "
+                "for two supports, pass otxp.PointCloud(x, y)."
+            )
         return (
             f"{found} and cost{[*batch, j, i]} is {matrix[j, i]}, but the divergence on one matrix "
-            "needs symmetric costs. Mend it or, for two supports, pass a PointCloud."
+            "needs symmetric costs. Mend it or, for two supports, pass otxp.PointCloud(x, y)."
         )
 
-    return require((counts == 0) | ~present, explain, present, flaws, matrix)
+    return require((counts == 0) | ~present, explain, present, wrong, matrix)
 
 
-def _flaws(matrix: Array) -> Array:
-    """Where the matrix is not symmetric, or not 0 on its diagonal."""
+def _asymmetric_entries(matrix: Array) -> Array:
+    """Where the matrix differs from its transpose, or from 0 on its diagonal."""
     lib, n = library(matrix), matrix.shape[-1]
     xp, finite = lib.xp, lib.xp.isfinite(matrix)
     size = xp.where(finite, xp.abs(matrix), 0.0)
+    # A small cost may be the difference of large terms, so the mean cost counts for its rounding.
     size = size + xp.sum(size / n**2, axis=(-2, -1), keepdims=True)
     places = lib.arange(n, matrix)
     mirrored = xp.where(places[:, None] == places, 0.0, matrix.mT)
-    close = xp.abs(matrix - mirrored) <= ROUNDINGS * ulp(matrix) * size
+    close = xp.abs(matrix - mirrored) <= SYMMETRY_ROUNDINGS * ulp(matrix) * size
     return ~((close & finite) | ((matrix == math.inf) & (mirrored == math.inf)))
+
+
+class ShardedMatrix(Form):
+    """A matrix whose rows are spread over several processes.
+
+    Every process must see every error. If only one raised, the others would wait for it forever.
+    """
+
+    static = ("team",)
+    local: Array
+    team: Processes
+
+    @classmethod
+    def of(cls, cost: object) -> "ShardedMatrix | None":
+        if not is_foreign(cost) or (team := library(cost).team(cost)) is None:
+            return None
+        if not ulp(cost):
+            raise TypeError(f"cost is sharded and has dtype {cost.dtype}. Convert it to a float.")
+        return cls(team.local(cost), team)
+
+    def _parts(self) -> dict[str, object]:
+        return {"cost": self.local}
+
+    def _sizes(self, given: Arguments) -> Sizes:
+        return DenseMatrix(self.local)._sizes(given)._replace(n=self.team.n)
+
+    def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
+        lib, local = library(a), kept(given.arrays["cost"], (*a.shape, b.shape[-1]))
+        local = with_batch(local, a.shape[:-1], 2)
+        require_matrices(local.shape, a, held=1)
+        if lib.checks:
+            self._require_agreement(given, a)
+        total = self.team.sum(lib.xp.sum(lib.constant(local), axis=(-2, -1))[..., None])
+        if lib.known(total > -math.inf):
+            return Sharded(local, self.team), True
+        valid = require_valid_entries(Sharded(local, self.team), a, b)
+        return Sharded(forbid_invalid(local), self.team), valid
+
+    def _require_agreement(self, given: Arguments, like: Array) -> None:
+        """Require that all processes were given the same problem.
+
+        They compare four numbers, in one all-reduce whose size cannot differ between them.
+        """
+        lib, team = library(like), self.team
+        xp, shared = lib.xp, [x for name, x in given.arrays.items() if name != "cost"]
+        fits = self.local.shape[-2] == team.rows.stop - team.rows.start
+        sizes = [lib.full((1,), x, like) for x in (fits, team.n, math.prod(self.local.shape[:-2]))]
+        own = xp.concat([*sizes, sum(map(_fingerprint, shared), 0 * sizes[0])])
+        minima = lib.to_numpy(team.least(xp.concat([own, -own])))
+        least, most = minima[:4], -minima[4:]
+        if not least[0] or np.any(least[:3] != most[:3]):
+            raise ValueError(
+                "cost's rows are not cut as torch.chunk would cut them. If their numbers differ "
+                "between processes, pass shape= and stride= to DTensor.from_local."
+            )
+        if not np.isclose(least[3], most[3], atol=0, equal_nan=True):
+            raise ValueError(
+                "a, b, eps or rho differs between the processes. Beside a sharded cost, pass the "
+                "same whole arrays everywhere, or DTensors."
+            )
+
+
+def _fingerprint(x: Array) -> Array:
+    """A weighted sum of the entries, which changes with their values and with their order."""
+    lib = library(x)
+    flat = lib.xp.reshape(lib.constant(x), (-1,))
+    flat = lib.xp.where(lib.xp.isfinite(flat), flat, 0.0)
+    return lib.dot(flat, 2 + lib.xp.cos(lib.arange(flat.shape[0], x, x.dtype)))
+
+
+def check_masked(given: object, rows: object, columns: object) -> tuple[Array, Array, Array]:
+    """The matrix of `otxp.assign` and its two masks, with equal batch axes.
+
+    The matrix keeps its dtype. The solver checks its entries, since it reads only some of them.
+    """
+    cost = without_half_precision(as_real("cost", given))
+    if cost.ndim < 2:
+        raise ValueError(f"cost has shape {tuple(cost.shape)}, but must be (..., n, m).")
+    compare_labels(
+        (("rows", rows, -1), ("the cost's rows", given, 0)),
+        (("columns", columns, -1), ("the cost's columns", given, 1)),
+    )
+    masks = {
+        "rows": _as_mask("rows", rows, cost.shape[-2]),
+        "columns": _as_mask("columns", columns, cost.shape[-1]),
+    }
+    if foreign := {name: x for name, x in ({"cost": cost} | masks).items() if is_foreign(x)}:
+        require_one_device(foreign)
+    shapes = {name: x.shape[:-1] for name, x in masks.items()}
+    batch = broadcast_batches(cost=cost.shape[:-2], **shapes)
+    first, second = (with_batch(x, batch, 1) for x in masks.values())
+    return with_batch(cost, batch, 2), first, second
+
+
+def _as_mask(name: str, given: object, size: int) -> Array:
+    if given is None:
+        all_true: Host = np.ones(size, np.bool_)
+        return all_true
+    mask = as_real(name, given)
+    if mask.ndim == 0 or mask.shape[-1] != size:
+        raise ValueError(
+            f"{name} has shape {tuple(mask.shape)}, but the cost has {size} {name}. Give one "
+            "boolean for each, along the last axis."
+        )
+    if size and not namespace(mask).isdtype(mask.dtype, "bool"):
+        raise TypeError(
+            f"{name} has dtype {mask.dtype}, but must be a boolean mask, such as weights > 0."
+        )
+    return mask

@@ -1,4 +1,4 @@
-"""The arguments of an entropic solve: eps, rho, when to stop, and where to start."""
+"""What makes a checked problem an entropic one: eps, rho, their unit, and a warm start."""
 
 import math
 
@@ -17,14 +17,11 @@ from .._sinkhorn.defaults import (
     statistic,
     warn_if_rounded_away,
 )
-from .._sinkhorn.problem import Entropic, Focus, Options
-from .._sinkhorn.progress import require_tqdm
-from .arrays import convert_beside
-from .checks import count, flatten_cells, positive, tolerance
+from .._sinkhorn.problem import Entropic
+from .arrays import broadcasts_to, convert_beside, flatten_cells
 from .costs import Form
-from .problem import as_number, bounded, check_problem
-
-MAX_ITER = 10_000
+from .options import positive, require_choice
+from .problem import check_problem
 
 
 def check_entropic(
@@ -39,7 +36,10 @@ def check_entropic(
     warn: bool,
     staged: bool,
 ) -> Entropic:
-    """A warning is ``staged`` if a compiled program should give it too."""
+    """The problem that the arguments of `otxp.sinkhorn` describe.
+
+    ``warn`` is about the default eps. If it is ``staged``, a compiled program gives it too.
+    """
     if mass is not None and rho is not None:
         raise ValueError(
             "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
@@ -49,16 +49,16 @@ def check_entropic(
     if relative is not None:
         require_statistic(relative)
         eps = DEFAULT_EPS if eps is None else eps
-    problem, numbers, ulps = check_problem(
-        form, a, b, balanced=not rhos and mass is None, eps=eps, mass=as_number(mass), **rhos
+    problem, numbers, _ = check_problem(
+        form, a, b, balanced=not rhos, mass=mass, entropic=True, eps=eps, **rhos
     )
-    if mass is not None:
-        problem = bounded(problem, numbers.pop("mass", None), ulps, entropic=True)
     if relative is not None:
-        unit = _unit(problem, relative)
+        unit = run_detached(statistic, problem, name=relative)
+        unit = positive_unit(unit, f"The {relative} of the finite costs", "cost")
         given = {"eps": eps} | rhos
         numbers = {
-            k: unit * positive(k, x, given[k], finite=k == "eps") for k, x in numbers.items()
+            name: unit * positive(name, x, given[name], finite=name == "eps")
+            for name, x in numbers.items()
         }
         eps = numbers["eps"]
     elif eps is None:
@@ -73,40 +73,30 @@ def check_entropic(
     return replace(entropic, source=source, target=target, eps=nan_unless(entropic.eps, valid))
 
 
-def relaxed(
-    source: Marginal, target: Marginal, rhos: dict[str, object], numbers: dict[str, Array]
-) -> tuple[tuple[Relaxed, Relaxed], Valid]:
-    """Both sides with their prices: the ``numbers`` that were made of ``rhos``."""
+def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropic:
+    """Check ``eps`` (..., 1), and add it to the problem.
 
-    def explain(_: Host) -> str:
-        return "rho is inf on both sides of a problem. For balanced transport, leave rho out."
-
-    prices = [positive(name, numbers[name], x, finite=False) for name, x in rhos.items()]
-    valid = require((prices[0] != math.inf) | (prices[-1] != math.inf), explain)
-    return (Relaxed.like(source, prices[0]), Relaxed.like(target, prices[-1])), valid
+    It was converted from ``given``, whose value may be known even where ``eps`` is traced.
+    """
+    eps = positive("eps", eps, given, advice=" For eps = 0, use otxp.emd.")
+    return Entropic(form._tuned(problem.cost, given), problem.source, problem.target, eps)
 
 
 def require_statistic(relative: object) -> None:
-    if not (isinstance(relative, str) and relative in STATISTICS):
-        raise ValueError(f"relative is {relative!r}, but must be 'mean', 'std', 'max' or None.")
+    require_choice("relative", relative, [*STATISTICS, None])
 
 
-def _unit(problem: Problem, name: object) -> Array:
+def positive_unit(unit: Array, what: str, quantity: str) -> Array:
+    """Check the statistic (..., 1) of which ``relative=`` takes multiples. ``what`` names it."""
+
     def explain(fine: Host, unit: Host) -> str:
         index, place = first_at(~fine[..., 0])
         return (
-            f"The {name} of the finite costs{place} is {unit[index][0]}, but relative= needs it to "
-            "be positive. Choose another statistic, or give eps in the units of the cost."
+            f"{what}{place} is {unit[index][0]}, but relative= needs it to be positive. Choose "
+            f"another statistic, or give eps in the units of the {quantity}."
         )
 
-    unit = run_detached(statistic, problem, name=name)
     return nan_unless(unit, require((unit > 0) & (unit < math.inf), explain, unit))
-
-
-def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropic:
-    """``eps`` (..., 1) was made of ``given``, whose value may be known where its own is traced."""
-    eps = positive("eps", eps, given, advice=" For eps = 0, use otxp.emd.")
-    return Entropic(form._tuned(problem.cost, given), problem.source, problem.target, eps)
 
 
 def by_side(rho: object) -> dict[str, object]:
@@ -123,33 +113,37 @@ def by_side(rho: object) -> dict[str, object]:
     return {} if all(np.isscalar(x) and x == math.inf for x in rhos.values()) else rhos
 
 
-def within_each_side(form: Form, across: Entropic) -> list[Entropic]:
-    """The problems from a to itself and from b to itself."""
+def relaxed(
+    source: Marginal, target: Marginal, rhos: dict[str, object], numbers: dict[str, Array]
+) -> tuple[tuple[Relaxed, Relaxed], Valid]:
+    """Both sides with a KL penalty. ``rhos`` is from `by_side`, and ``numbers`` has its arrays."""
+
+    def explain(_: Host) -> str:
+        return "rho is inf on both sides of a problem. For balanced transport, leave rho out."
+
+    values = [positive(name, numbers[name], x, finite=False) for name, x in rhos.items()]
+    valid = require((values[0] != math.inf) | (values[-1] != math.inf), explain)
+    return (Relaxed.like(source, values[0]), Relaxed.like(target, values[-1])), valid
+
+
+def check_divergence(
+    form: Form, a: object, b: object, eps: object, rho: object, *, warn: bool, staged: bool
+) -> list[Entropic]:
+    """The three problems of a divergence: from a to b, from a to itself, and from b to itself."""
+    if isinstance(rho, tuple):
+        raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
+    across = check_entropic(form, a, b, eps, rho, warn=warn, staged=staged)
     lib, sides = library(across.a), (across.source, across.target)
     costs = form._own_costs(across.cost, across.a, across.b)
-    return [
+    within = [
         Entropic(lib.in_grad_mode(cost), side, side, nan_unless(across.eps, valid))
         for (cost, valid), side in zip(costs, sides, strict=True)
     ]
-
-
-def stopping(
-    like: Array, tol: object, max_iter: object, warn: bool, progress: bool, focus: Focus
-) -> Options:
-    checks = library(like).checks
-    if progress and not checks:
-        raise ValueError("progress=True shows values that check=False hides. Leave one out.")
-    if progress:
-        require_tqdm()
-    limit = min(count("max_iter", max_iter), 2**31 - 1)  # The count is an int32.
-    return Options(tolerance(tol, like), limit, bool(warn) and checks, bool(progress), focus)
-
-
-def check_iters(iters: object) -> int | None:
-    return None if iters is None else count("iters", iters)
+    return [across, *within]
 
 
 def check_init(init: object, problem: Entropic) -> tuple[Array, Array]:
+    """The potentials (f, g) of a warm start, as constants that are 0 at zero weights."""
     if not isinstance(init, tuple | list) or len(init) != 2 or any(x is None for x in init):
         raise TypeError(
             f"init is a {type(init).__name__}, but must be a Solution or a pair (f, g)."
@@ -157,20 +151,15 @@ def check_init(init: object, problem: Entropic) -> tuple[Array, Array]:
     lib = library(problem.a)
 
     def potential(name: str, given: object, weights: Array) -> Array:
-        x = convert_beside("cost", weights, f"init's {name}", given)
-        x, shape = flatten_cells(f"init's {name}", x, layout_of(problem.cost)), tuple(weights.shape)
-        trailing = zip(x.shape[-2::-1], shape[-2::-1], strict=False)
-        if (
-            x.shape[-1:] != shape[-1:]
-            or x.ndim > len(shape)
-            or any(i not in (1, j) for i, j in trailing)
-        ):
-            raise ValueError(f"init's {name} has shape {tuple(x.shape)}, but must fit {shape}.")
+        x = convert_beside("cost", weights, name, given)
+        x, shape = flatten_cells(name, x, layout_of(problem.cost)), tuple(weights.shape)
+        if x.shape[-1:] != shape[-1:] or not broadcasts_to(x.shape, shape):
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must fit {shape}.")
         x = lib.xp.where(weights == 0, 0.0, lib.constant(x))
 
         def explain(fine: Host) -> str:
-            return f"init's {name}{first_at(~fine)[1]} is not finite. Leave init out."
+            return f"{name}{first_at(~fine)[1]} is not finite. Leave init out."
 
         return nan_unless(x, require(lib.xp.isfinite(x), explain))
 
-    return potential("f", init[0], problem.a), potential("g", init[1], problem.b)
+    return potential("init's f", init[0], problem.a), potential("init's g", init[1], problem.b)

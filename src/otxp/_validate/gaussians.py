@@ -6,25 +6,34 @@ import numpy as np
 
 from .._backend import Array, Host, library, ulp
 from .._distances.gaussian import COARSEST, SINGLE, Gaussian
-from .._errors import Valid, first_at, nan_unless, require
-from .arrays import compare_labels, convert, exactly, near_origin
-from .checks import broadcast_batches, spread
+from .._errors import (
+    Valid,
+    all_in_stack,
+    first_at,
+    for_matrices,
+    nan_unless,
+    require,
+    require_entries,
+)
+from .arrays import broadcast_batches, convert, with_batch
+from .casts import exact_rows, near_origin
+from .labels import compare_labels
 
-# A constant feature is left with its mean's rounding for a deviation: a few ulps of the mean, or
-# after NumPy's plain sums in float64 up to this share of it.
+# The computed deviation of a constant feature is not 0, but the rounding error of its mean. That is
+# a few ulps of the mean or, after NumPy's plain sums in float64, up to the share MEAN_SHARE of it.
 MEAN_ULPS, MEAN_SHARE = 2, 2e-12
 # A covariance may have been computed in float32 and then processed in float64, or computed in half
 # precision. That leaves it off by up to this many roundings of those formats.
 SINGLE_ROUNDINGS, HALF_ROUNDINGS = 16, 4
-# If all its entries fit a narrower format, it may have been widened from that. Here are the
-# spacings of float32, float16 and bfloat16, and the negative eigenvalue that each can explain.
+# If all its entries fit a narrower format, it may have been converted from that. This maps the ulps
+# of float32, float16 and bfloat16 to the negative eigenvalue, over the largest, that each explains.
 NARROWER = {SINGLE: math.sqrt(SINGLE), 2.0**-10: 2.0**-10, COARSEST: COARSEST / 2}
 
 
 def check_gaussians(
     mean_a: object, cov_a: object, mean_b: object, cov_b: object
 ) -> tuple[Gaussian, Gaussian, Array]:
-    """Both with equal batch axes, and mean_b - mean_a."""
+    """Both Gaussians with equal batch axes, and mean_b - mean_a as taken before any cast."""
     means, covs = {"mean_a": mean_a, "mean_b": mean_b}, {"cov_a": cov_a, "cov_b": cov_b}
     given = convert(means | covs)
     arrays, like = given.arrays, given.arrays["cov_a"]
@@ -37,7 +46,7 @@ def check_gaussians(
     axes = dict.fromkeys(means, 1) | dict.fromkeys(covs, 2)
     batch = broadcast_batches(**{name: x.shape[: -axes[name]] for name, x in arrays.items()})
     lib = library(like)
-    arrays = {name: lib.snapshot(spread(x, batch, axes[name])) for name, x in arrays.items()}
+    arrays = {name: lib.snapshot(with_batch(x, batch, axes[name])) for name, x in arrays.items()}
     valid: Valid = True
     for name in means:
         valid = valid & _require_finite(name, arrays[name])
@@ -46,23 +55,21 @@ def check_gaussians(
 
     ends = [arrays[name][..., None, :] for name in means]
     if any(map(given.rounded, means)):
-        exact = [
-            exactly(name, x, None, like, lambda x: x[..., None, :]) for name, x in means.items()
-        ]
+        exact = [exact_rows(given.originals[name][..., None, :], None, like) for name in means]
         ends = near_origin("the means", exact, like, check=False)
-    shift = spread((ends[1] - ends[0])[..., 0, :], batch, 1)
-    each = valid if isinstance(valid, bool) else valid[..., None]
+    shift = with_batch((ends[1] - ends[0])[..., 0, :], batch, 1)
+    each = for_matrices(valid)
     source, target = (
         Gaussian(arrays[f"mean_{x}"], nan_unless(arrays[f"cov_{x}"], each)) for x in "ab"
     )
-    return _denoised(source, target), target, shift
+    return _without_rounding_noise(source, target), target, shift
 
 
-def _denoised(source: Gaussian, target: Gaussian) -> Gaussian:
+def _without_rounding_noise(source: Gaussian, target: Gaussian) -> Gaussian:
     """The source without the variance that rounding leaves a constant feature.
 
-    A map that stretched it to a real variance would give noise. So it is taken for 0 if it is also
-    lost in a sum with the target's variance of that feature, and with the source's largest.
+    A map that stretched such a variance to a real one would give noise. So it is set to 0 if it is
+    also negligible beside the target's variance of that feature, and beside the source's largest.
     """
     lib = library(source.cov)
     xp, (mean, fixed) = lib.xp, lib.constant(source)
@@ -86,31 +93,27 @@ def _require_shapes(arrays: dict[str, Array]) -> None:
 
 
 def _require_finite(name: str, x: Array) -> Valid:
-    def explain(fine: Host, x: Host) -> str:
-        index, place = first_at(~fine)
-        return f"{name}{place} is {x[index]}, but must be finite."
-
-    return require(library(x).xp.isfinite(x), explain, x)
+    return require_entries(name, x, library(x).xp.isfinite(x), "must be finite.")
 
 
-def _room_if_widened(cov: Array, room: float) -> Array:
-    """The larger ``room`` (..., 1) of a covariance that a narrower format holds exactly."""
+def _tolerance_if_widened(cov: Array, tolerance: float) -> Array:
+    """``tolerance`` as (..., 1), raised where a narrower format holds the covariance exactly."""
     lib = library(cov)
     xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
-    rooms = xp.full_like(variances[..., :1], room)
+    tolerances = xp.full_like(variances[..., :1], tolerance)
     for spacing, wider in NARROWER.items():
-        if wider > room:
+        if wider > tolerance:
             large = cov * (spacing / ulp(cov) / 2)  # Adding this rounds the other digits away.
             fits = xp.all((large + cov) - large == cov, axis=-1) & (variances >= 0)
-            rooms = xp.where(xp.all(fits, axis=-1, keepdims=True), wider, rooms)
-    return rooms
+            tolerances = xp.where(xp.all(fits, axis=-1, keepdims=True), wider, tolerances)
+    return tolerances
 
 
 def _require_covariance(name: str, cov: Array, given_ulp: float) -> Valid:
-    """A covariance that was computed may be off by far more than one rounding."""
+    """Require a symmetric matrix without negative eigenvalues, but for errors of computing it."""
     lib, cov = library(cov), library(cov).constant(cov)
     xp = lib.xp
-    room = max(math.sqrt(ulp(cov)), SINGLE_ROUNDINGS * SINGLE, HALF_ROUNDINGS * given_ulp)
+    tolerance = max(math.sqrt(ulp(cov)), SINGLE_ROUNDINGS * SINGLE, HALF_ROUNDINGS * given_ulp)
     finite = _require_finite(name, cov)
     size = xp.max(xp.abs(cov), axis=(-2, -1), keepdims=True)
 
@@ -128,8 +131,8 @@ def _require_covariance(name: str, cov: Array, given_ulp: float) -> Valid:
             "no negative one. Clip its eigenvalues at 0."
         )
 
-    each = finite & require(xp.abs(cov - cov.mT) <= room * size, asymmetric, cov)
+    each = finite & require(xp.abs(cov - cov.mT) <= tolerance * size, asymmetric, cov)
     values = lib.eigh(cov)[0]
-    lowest = -_room_if_widened(cov, room) * lib.largest(values)
+    lowest = -_tolerance_if_widened(cov, tolerance) * lib.largest(values)
     valid = require(lib.least(values) >= lowest, indefinite, values)
-    return valid if isinstance(each, bool) else valid & xp.all(each, axis=-2)
+    return valid & all_in_stack(each)

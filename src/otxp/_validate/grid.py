@@ -3,41 +3,51 @@
 import math
 from typing import ClassVar
 
-from .._backend import Array, ArrayLike, Host, library
+import numpy as np
+
+from .._backend import Array, ArrayLike, library
 from .._core.cost import Cost
 from .._costs.grid import Separable, on_grid, supported_on, with_block_sizes, with_pooling
 from .._errors import Valid, require_memory
-from .arrays import Arguments, axis_from_first, compare_labels, in_parts, peek
-from .costs import Form, Outline
-from .points import check_points
+from .arrays import Arguments, peek
+from .casts import cast_axis, less_first
+from .costs import Form, Sizes
+from .labels import compare_labels
+from .points import valid_points
+
+# The passes along an axis hold up to this many matrices of its costs at once.
+AXIS_MATRICES = 8
 
 
-class Cells(Form):
+class GridAxes(Form):
+    """`otxp.Grid` is its public subclass."""
+
     _weights_decide: ClassVar[bool] = True
     axes: tuple[ArrayLike, ...]
 
     def _parts(self) -> dict[str, object]:
         return {f"axis {k}": axis for k, axis in enumerate(self.axes)}
 
-    def _outline(self, given: Arguments) -> Outline:
+    def _sizes(self, given: Arguments) -> Sizes:
         for name in self._parts():
             if len(shape := tuple(given.arrays[name].shape)) != 1 or 0 in shape:
                 raise ValueError(
                     f"{name} of the grid has shape {shape}, but must be a vector of coordinates, "
-                    "such as numpy.linspace(0, 1, 64)."
+                    "such as numpy.linspace(0, 1, 64). Pass each axis as an argument of its own."
                 )
         layout = tuple(given.arrays[name].shape[0] for name in self._parts())
-        return Outline(math.prod(layout), math.prod(layout), {}, layout)
+        return Sizes(math.prod(layout), math.prod(layout), {}, layout)
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
         lib = library(a)
-        axes = {name: axis_from_first(name, x, given) for name, x in self._parts().items()}
+        axes = {name: cast_axis(given, name) for name in self._parts()}
         side = max(axis.shape[0] for axis in axes.values())
         advice = "For many points on a line, use otxp.PointCloud."
-        require_memory(f"A grid axis of {side} cells", (*a.shape[:-1], side, side), a, 8, advice)
+        shape = (*a.shape[:-1], side, side)
+        require_memory(f"A grid axis of {side} cells", shape, a, AXIS_MATRICES, advice)
         valid: Valid = True
         for name, axis in axes.items():
-            valid = valid & check_points(name, axis[:, None], lib.xp.ones_like(axis))[1]
+            valid = valid & valid_points(name, axis[:, None], lib.xp.ones_like(axis))[1]
         return lib.compiled(on_grid, tuple(axes.values()), a, b), valid
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Valid]]:
@@ -51,15 +61,10 @@ class Cells(Form):
         return True
 
     def _tuned(self, cost: Cost, eps: object) -> Cost:
-        """Blocks cannot be fitted to values that are traced, or to axes that differ in a batch."""
+        """Choose block sizes, if eps and the axes are not traced and no batch varies the axes."""
         assert isinstance(cost, Separable)
         cost = with_pooling(cost)
         known, axes = peek(eps), [x for x in map(peek, self.axes) if x is not None and x.ndim == 1]
         if known is None or known.size == 0 or len(axes) < len(self.axes):
             return cost
-        return with_block_sizes(cost, [_from_first(x) for x in axes], float(known.min()))
-
-
-def _from_first(axis: Host) -> Host:
-    high, low = in_parts(axis, axis)
-    return library(axis).to_numpy((high - high[0]) + (low - low[0]))
+        return with_block_sizes(cost, [np.asarray(less_first(x)) for x in axes], float(known.min()))

@@ -18,10 +18,12 @@ from .._gromov.problem import Gromov, Space
 from .._gromov.sentinels import Sentinels
 from .._gromov.units import Units, relative_unit, units_of
 from .._sinkhorn.defaults import DEFAULT_EPS
-from .arrays import Arguments, as_rows, compare_labels, convert_beside, peek, require_costs_survive
-from .checks import positive, spread
-from .costs import Entries, Form, Outline
-from .entropic import by_side, relaxed, require_statistic
+from .arrays import Arguments, as_rows, broadcasts_to, convert_beside, peek, with_batch
+from .casts import require_costs_survive
+from .costs import DenseMatrix, Form, Sizes
+from .entropic import by_side, positive_unit, relaxed, require_statistic
+from .labels import compare_labels
+from .options import positive
 from .points import Points
 from .problem import check_weights, form_of, with_copies
 
@@ -54,7 +56,7 @@ class Spaces(Form):
     def of(cls, cx: object, cy: object, cost: object) -> "Spaces":
         spaces = cls(form_of(cx), form_of(cy), None if cost is None else form_of(cost))
         for name, form in spaces._forms.items():
-            if not isinstance(form, Entries | Points):
+            if not isinstance(form, DenseMatrix | Points):
                 raise TypeError(
                     f"{name} is sparse or a grid, but gromov_wasserstein takes a dense matrix or "
                     "an otxp.PointCloud. A SciPy matrix has the method toarray."
@@ -72,7 +74,7 @@ class Spaces(Form):
 
     def _names(self, name: str) -> dict[str, str]:
         """From the names that a form gives its arrays to those that they have here."""
-        if isinstance(self._forms[name], Entries):
+        if isinstance(self._forms[name], DenseMatrix):
             return {"cost": name}
         return {"x": "cost's x", "y": "cost's y"} if name == "cost" else dict.fromkeys("xy", name)
 
@@ -87,7 +89,7 @@ class Spaces(Form):
         names = self._names(name).items()
         return Arguments(*({part: x[ours] for part, ours in names} for x in given))  # type: ignore[arg-type]
 
-    def _outline(self, given: Arguments) -> Outline:
+    def _sizes(self, given: Arguments) -> Sizes:
         sizes, batches = [], {}
         for name in "cx", "cy":
             x, is_cloud = given.arrays[name], isinstance(self._forms[name], Points)
@@ -101,14 +103,14 @@ class Spaces(Form):
             sizes.append(shape[-2])
             batches[name] = shape[:-2]
         if self.cost is not None:
-            n, m, more, *_ = self.cost._outline(self._own("cost", given))
+            n, m, more, *_ = self.cost._sizes(self._own("cost", given))
             if [n, m] != sizes:
                 raise ValueError(
                     f"cost is {n} x {m}, but cx has {sizes[0]} points and cy has {sizes[1]}. Give "
                     "it a row for each of the first, and a column for each of the second."
                 )
             batches |= {self._names("cost")[part]: shape for part, shape in more.items()}
-        return Outline(sizes[0], sizes[1], batches, None, ("cx has {} points", "cy has {} points"))
+        return Sizes(sizes[0], sizes[1], batches, None, ("cx has {} points", "cy has {} points"))
 
     def _compare_labels(self, a: object, b: object) -> None:
         parts = self._parts()
@@ -117,7 +119,7 @@ class Spaces(Form):
         )
         for name, axis in ("cx", 0), ("cy", 1):
             rows = f"{name}'s rows", parts[name], 0
-            if isinstance(self._forms[name], Entries):
+            if isinstance(self._forms[name], DenseMatrix):
                 compare_labels((rows, (f"{name}'s columns", parts[name], 1)))
             compare_labels((rows, ("cost", parts.get("cost"), axis)))
 
@@ -171,7 +173,7 @@ class Spaces(Form):
             matrix = cost.matrix
         else:
             matrix = kept(given.arrays[name], (*weights.shape, weights.shape[-1]))
-            matrix = spread(matrix, weights.shape[:-1], 2)
+            matrix = with_batch(matrix, weights.shape[:-1], 2)
             if given.rounded(name):
                 valid = require_costs_survive(form._parts()["cost"], weights, weights)
         if not lib.known(weights > 0):
@@ -283,7 +285,7 @@ def check_gromov(
     unit = units.typical
     if relative is not None:
         unit = run_detached(relative_unit, problem, within_x, within_y, name=relative)
-        unit = _require_positive(unit, relative)
+        unit = positive_unit(unit, f"The {relative} of cx times that of cy", "energy")
     scalars = {
         k: positive(
             k, x, numbers[k], finite=k == "eps", advice=" For exact steps, pass 0." * (k == "eps")
@@ -322,31 +324,17 @@ def _share(alpha: Array | None, given: object, *, fused: bool) -> Array:
     return nan_unless(alpha if fused else library(alpha).xp.ones_like(alpha), valid)
 
 
-def _require_positive(unit: Array, name: object) -> Array:
-    def explain(fine: Host, unit: Host) -> str:
-        index, place = first_at(~fine[..., 0])
-        return (
-            f"The {name} of cx times that of cy{place} is {unit[index][0]}, but relative= needs it "
-            "to be positive. Choose another statistic, or give eps in the units of the energy."
-        )
-
-    return nan_unless(unit, require((unit > 0) & (unit < math.inf), explain, unit))
-
-
 def beside(problem: Gromov, name: str, given: object, shape: tuple[int, ...]) -> Array:
     """A part of ``init`` that ends in this shape, with the batch axes of the problem."""
     like = problem.alpha
     x, batch = library(like).constant(convert_beside("cx", like, name, given)), like.shape[:-1]
     own = x.shape[: x.ndim - len(shape)]
-    fits = len(own) <= len(batch) and all(
-        i in (1, j) for i, j in zip(own[::-1], batch[::-1], strict=False)
-    )
-    if tuple(x.shape[len(own) :]) != shape or not fits:
+    if tuple(x.shape[len(own) :]) != shape or not broadcasts_to(own, batch):
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but must fit {(*batch, *shape)}. Pass a plan "
             "between the two spaces, or a Solution that has one."
         )
-    return spread(x, batch, len(shape))
+    return with_batch(x, batch, len(shape))
 
 
 def check_plan(problem: Gromov, given: object) -> Array:

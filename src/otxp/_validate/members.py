@@ -1,4 +1,4 @@
-"""The points behind a solution, and new points beside them."""
+"""The arguments of a solution's members, and the points that a solution keeps for `transport`."""
 
 from typing import Self
 
@@ -14,32 +14,31 @@ from .._backend import (
     namespace,
     replace,
     tree_map,
-    ulp,
 )
 from .._core.cost import Cost
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._errors import Valid, first_at, require
 from .arrays import (
-    Exact,
     as_real,
     as_rows,
-    column_names,
-    compare_column_names,
+    broadcast_batches,
+    broadcasts_to,
     convert_beside,
-    exactly,
-    in_parts,
-    near_origin,
+    flatten_cells,
+    with_batch,
 )
-from .checks import broadcast_batches, flatten_cells, spread
+from .casts import ExactRows, exact_rows, in_parts, may_round, near_origin
 from .costs import Form
-from .points import SHIFTABLE, Points, UserMetric, cost_between, usable
-
-# An index of the rows of a plan.
+from .labels import column_names, compare_column_names
+from .points import SHIFT_INVARIANT, Points, UserMetric, as_points, cost_between, valid_points
 
 
 def check_rows(given: object, a: Array) -> tuple[Array, Valid, bool]:
-    """Rows (..., k) of the problem with weights ``a``; their validity; and whether it was one."""
+    """The argument of `Solution.rows`, for a problem whose rows have the weights ``a``.
+
+    Returns the indices (..., k), whether they are valid, and whether a single number was given.
+    """
     lib, n = library(a), a.shape[-1]
     index = as_real("index", np.arange(n)[given] if isinstance(given, slice) else given)
     if 0 not in index.shape and not namespace(index).isdtype(index.dtype, "integral"):
@@ -49,8 +48,7 @@ def check_rows(given: object, a: Array) -> tuple[Array, Valid, bool]:
     if not is_foreign(index):  # An index that is too large must not wrap round in the cast.
         index = lib.from_numpy(np.asarray(np.clip(np.asarray(index, float), -n - 1, n)), a)
     index = xp.astype(index[None] if single else index, dtype)
-    trailing = zip(index.shape[-2::-1], a.shape[-2::-1], strict=False)
-    if index.ndim > a.ndim or any(i not in (1, j) for i, j in trailing):
+    if not broadcasts_to(index.shape[:-1], a.shape[:-1]):
         raise ValueError(
             f"index has shape {tuple(index.shape)}, but must be a number, a vector, or one vector "
             f"for each problem of the batch {tuple(a.shape[:-1])}."
@@ -60,17 +58,14 @@ def check_rows(given: object, a: Array) -> tuple[Array, Valid, bool]:
         return f"index{'' if single else first_at(~fine)[1]} is out of range for {n} rows."
 
     fine = (index >= -n) & (index < n)
-    index = xp.broadcast_to(xp.where(fine, index % n, 0), (*a.shape[:-1], index.shape[-1]))
+    index = with_batch(xp.where(fine, index % n, 0), a.shape[:-1], 1)
     return index, require(fine, explain), single
-
-
-# The vector or matrix that a plan is applied to.
 
 
 def check_operand(
     name: str, given: object, weights: Array, layout: Shape | None
 ) -> tuple[Array, bool]:
-    """The operand on the points that have these weights, and whether it is a vector."""
+    """What a plan is applied to, on the side with these weights; and whether it is a vector."""
     x = convert_beside("the solution", weights, name, given)
     if layout:
         if x.ndim < weights.ndim + len(layout):
@@ -83,19 +78,37 @@ def check_operand(
     if x.ndim == 0 or x.shape[-1 if is_vector else -2] != size:
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but must be a vector (..., {size}) with at "
-            f"most {weights.ndim} axes, or a matrix (..., {size}, k) with more."
+            f"most {weights.ndim} axes, or a matrix (..., {size}, k) with more. apply(v) is P @ v, "
+            "and apply_transpose(u) is P.T @ u."
         )
     batch = x.shape[: -1 if is_vector else -2]
     broadcast_batches(**{"the solution": weights.shape[:-1], name: batch})
     return library(x).in_grad_mode(x), is_vector
 
 
+def uniform_numbers(size: int, rng: object, a: Array) -> Array:
+    """Two uniform random numbers for each draw, (..., 2, size), in the widest float beside a."""
+    lib, shape = library(a), (*a.shape[:-1], 2, size)
+    if (numbers := lib.uniforms(rng, shape, a)) is not None:
+        return numbers
+    if not (rng is None or isinstance(rng, int | np.integer | np.random.Generator)):
+        raise TypeError(
+            f"rng is a {type(rng).__name__}, but must be an int, a numpy.random.default_rng(), or "
+            "a generator or key of the solution's own library."
+        )
+    if lib.is_traced(a) and not isinstance(rng, int | np.integer):
+        raise TypeError(
+            "While JAX traces, fresh draws need a JAX key for rng: every run would repeat these."
+        )
+    return lib.from_numpy(np.random.default_rng(rng).random(shape), a, lib.floats(a)[1])
+
+
 class Side(Record):
-    """Points (..., n, d), which are `in_parts` if the solution's dtype might round them."""
+    """The points (..., n, d) of one side, with all the digits that they came with."""
 
     static = ("flat", "names")
     high: Array
-    low: Array | None
+    low: Array | None  # To be added to high. None if the solution's dtype holds the points exactly.
     flat: bool  # Whether they came as a vector.
     names: tuple[object, ...] | None = None  # Of the columns of a pandas frame.
 
@@ -103,31 +116,30 @@ class Side(Record):
     def of(cls, given: object, weights: Array) -> Self:
         lib, batch, exact = library(weights), weights.shape[:-1], as_real("points", given)
 
-        def kept(x: Array) -> Array:
-            return lib.in_grad_mode(spread(lib.snapshot(as_rows(x)), batch, 2))
+        def copied(x: Array) -> Array:
+            return lib.in_grad_mode(with_batch(lib.snapshot(as_rows(x)), batch, 2))
 
         # The solutions that a traced loop carries need one structure, whatever their input's type.
         if lib.traces:
-            return cls(*tree_map(kept, in_parts(exact, weights)), exact.ndim == 1)
+            return cls(*tree_map(copied, in_parts(exact, weights)), exact.ndim == 1)
         parts: tuple[Array, Array | None] = exact, None
-        if _rounds(exact, weights):
+        if may_round(exact, weights):
             parts = in_parts(exact, weights)
         elif type(exact) is not type(weights) or exact.dtype != weights.dtype:
             parts = convert_beside("cost", weights, "points", exact), None
-        return cls(*tree_map(kept, parts), exact.ndim == 1, column_names(given))
+        return cls(*tree_map(copied, parts), exact.ndim == 1, column_names(given))
 
     def points(self, like: Array) -> Array:
+        """The points in the dtype of ``like``."""
         if self.low is None:
             return self.high
         with library(like).recording():
             return library(like).xp.astype(self.high + self.low, like.dtype)
 
 
-def _rounds(x: Array, like: Array) -> bool:
-    return ulp(x) < ulp(like)
-
-
 class Support(Record):
+    """The points and the metric of the `PointCloud` that a solution was solved for."""
+
     static = ("metric", "flipped")
     x: Side
     y: Side
@@ -143,7 +155,7 @@ class Support(Record):
         return support.without_function(problem.cost) if library(problem.a).traces else support
 
     def without_function(self, cost: Cost) -> Self:
-        """Without a metric of the user's, unless the cost holds it anyway."""
+        """Drop a user's metric, unless the cost is streamed and so holds it anyway."""
         needless = callable(self.metric) and isinstance(cost, Dense)
         return replace(self, metric=None) if needless else self
 
@@ -152,7 +164,7 @@ class Support(Record):
         return replace(self, x=self.y, y=self.x, flipped=not self.flipped)
 
     def cost_from(self, given: object, b: Array, solved: Cost) -> tuple[Cost, Array, Valid]:
-        """The cost from new points to y, their weights, and whether they are valid."""
+        """The cost from new points to y, their uniform weights, and whether they are valid."""
         if self.metric is None:
             raise TypeError(
                 "New points need your metric. A solution that is JAX's, or has been stored, keeps "
@@ -160,24 +172,18 @@ class Support(Record):
             )
         lib, y, exact = library(b), self.y.points(b), as_real("at", given)
         compare_column_names("at", given, self.x.names or self.y.names)
-        x = lib.in_grad_mode(as_rows(convert_beside("the solution", b, "at", exact)))
-        if x.ndim < 2 or x.shape[-1] != y.shape[-1] or x.shape[-2] == 0:
-            raise ValueError(
-                f"at has shape {tuple(exact.shape)}, but must be (..., k, {y.shape[-1]}): at least "
-                "one point, of the dimension of the solution's."
-            )
+        x = convert_beside("the solution", b, "at", exact)
+        x = lib.in_grad_mode(as_points("at", x, ("the solution's points", y), count="k"))
         batch = broadcast_batches(**{"the solution": b.shape[:-1], "at": x.shape[:-2]})
-        a, b = lib.full((*batch, x.shape[-2]), 1 / x.shape[-2], b), spread(b, batch, 1)
-        if self.metric in SHIFTABLE and (self.y.low is not None or _rounds(exact, b)):
+        a, b = lib.full((*batch, x.shape[-2]), 1 / x.shape[-2], b), with_batch(b, batch, 1)
+        if self.metric in SHIFT_INVARIANT and (self.y.low is not None or may_round(exact, b)):
             high, low = in_parts(y, b) if self.y.low is None else (self.y.high, self.y.low)
             present = lib.xp.isfinite(high) & (b > 0)[..., None]
-            sets = exactly("at", exact, None, b, as_rows), Exact(high, low, present, True)
+            sets = exact_rows(exact, None, b), ExactRows(high, low, present, True)
             x, y = near_origin("at and y", sets, b)
-        directions = self.metric == "cosine"
-        x, valid = usable(
-            "at", spread(x, batch, 2), a, directions=directions, remedy="leave it out"
-        )
-        y = usable("y", spread(y, batch, 2), b, directions=directions)[0]
+        x, y, nonzero = with_batch(x, batch, 2), with_batch(y, batch, 2), self.metric == "cosine"
+        x, valid = valid_points("at", x, a, nonzero=nonzero, remedy="leave it out")
+        y, _ = valid_points("y", y, b, nonzero=nonzero)
         # A user's metric is streamed only where it was before, and so is known to allow that.
         stream = not isinstance(solved, Dense) or (None if isinstance(self.metric, str) else False)
         sides = (y, x, b, a) if self.flipped else (x, y, a, b)

@@ -1,12 +1,10 @@
-"""Leave a cloud unformed until eps and tol tell whether a lattice would be faster."""
+"""Checks of points, and the cost that is given as two sets of points and a metric."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
-import numpy as np
-
-from .._backend import Array, ArrayLike, CheckMode, Device, DType, Host, Library, library, replace
+from .._backend import Array, ArrayLike, CheckMode, Device, DType, Library, library
 from .._compiled import run_detached
 from .._core.checksum import kept
 from .._core.cost import Cost
@@ -14,87 +12,91 @@ from .._costs.cloud import Deferred, between, is_better_streamed, may_defer
 from .._costs.dense import forbid_invalid
 from .._costs.metrics import METRICS
 from .._costs.streamed import Streamed
-from .._errors import Valid, first_at, require, require_matrices
+from .._errors import Valid, require_entries, require_matrices
 from .._exact.spatial import is_searched
-from .arrays import (
-    Arguments,
-    as_rows,
-    compare_point_labels,
-    convert,
-    points_near_origin,
-    require_points_survive,
-)
-from .checks import spread
-from .costs import Form, Outline, check_entries, require_mendable
+from .arrays import Arguments, as_rows, convert, with_batch
+from .casts import cast_points
+from .costs import Form, Sizes, check_entries, require_valid_entries
+from .labels import compare_point_labels
 
-# A metric of the user's own, whose results are input like any other.
-
-# It takes the arrays of the user's library, whose type only the user knows.
+# A user's metric takes the arrays of the user's library, whose type only the user knows.
 UserMetric: TypeAlias = Callable[[Any, Any], ArrayLike]
+# The metrics that see only the differences between points, so that both sets may be shifted.
+SHIFT_INVARIANT = ("sqeuclidean", "euclidean", "cityblock")
 
 
-def by_user_metric(
-    x: Array, y: Array, a: Array, b: Array, metric: UserMetric, stream: bool | None
-) -> tuple[Cost, Valid]:
-    """``stream`` is None where streaming is preferred, but was not asked for."""
-    wrapped = Wrapped.beside(x, metric)
-    first = x[..., :1, :], y[..., :1, :]
-    if stream is not False and library(x).has_hidden_inputs(wrapped.unmended, *first):
-        if stream:
-            raise ValueError(
-                "metric closes over an array that is traced or needs gradients, which a streamed "
-                "cost cannot follow. Apply it to the points beforehand, or pass stream=False."
-            )
-        stream = False
-    if stream is False:
-        require_matrices(shape := (*x.shape[:-1], y.shape[-2]), x)
-        # The metric may have written into a buffer that it uses again.
-        return check_entries(kept(wrapped.unmended(x, y), shape), a, b)
-    valid = require_mendable(Streamed(x, y, first[1], wrapped.unmended, False), a, b)
-    return Streamed(x, y, first[1], wrapped, False), valid
+def as_points(
+    name: str,
+    given: Array,
+    beside: tuple[str, Array] | None = None,
+    *,
+    count: str = "n",
+    may_be_empty: bool = False,
+) -> Array:
+    """Points as (..., n, d), after a check of their shape. Errors write ``count`` for n.
+
+    ``beside`` is the name and the array of other points, whose dimension these must have.
+    """
+    x = as_rows(given)
+    d = "d" if beside is None else beside[1].shape[-1]
+    if x.ndim < 2 or x.shape[-1] == 0 or (x.shape[-2] == 0 and not may_be_empty):
+        raise ValueError(
+            f"{name} has shape {tuple(given.shape)}, but must be (..., {count}, {d}), with at "
+            "least one point and one coordinate."
+        )
+    if beside is not None and x.shape[-1] != d:
+        raise ValueError(
+            f"{name} has points of dimension {x.shape[-1]} and shape {tuple(given.shape)}, so it "
+            f"and {beside[0]} differ in dimension. It must be (..., {count}, {d}). A vector holds "
+            "points on a line, and a batch of lines is (..., n, 1)."
+        )
+    return x
 
 
-@dataclasses.dataclass(frozen=True)
-class Wrapped:
-    """A user's metric, which sees its own library's arrays even when the solver is on the host."""
-
-    fn: UserMetric
-    lib: Library
-    device: Device
-    dtype: DType
-
-    @classmethod
-    def beside(cls, x: Array, fn: UserMetric) -> "Wrapped":
-        return cls(fn, library(x, CheckMode.FULL), library(x).device(x), x.dtype)
-
-    def __call__(self, x: Array, y: Array, centre: Array) -> Array:
-        """NaN and -inf, which the door found at zero weights only, are forbidden pairs."""
-        return forbid_invalid(self.unmended(x, y))
-
-    def unmended(self, x: Array, y: Array, centre: Array | None = None) -> Array:
-        lib, host = self.lib, library(x)
-        if host.name != lib.name:
-            like = lib.xp.empty((0,), dtype=self.dtype, device=self.device)
-            points = (lib.from_numpy(host.to_numpy(p), like, self.dtype) for p in (x, y))
-            return host.from_numpy(lib.to_numpy(self.unmended(*points)), x, x.dtype)
-        name, expected = "the metric's result", (*x.shape[:-1], y.shape[-2])
-        block = convert({"x": x}, **{name: self.fn(x, y)}).arrays.get(name)
-        found = () if block is None else tuple(block.shape)
-        if block is None or found != expected:
-            raise ValueError(
-                f"metric must return shape {expected} for points of shapes {tuple(x.shape)} and "
-                f"{tuple(y.shape)}, but returned {found}."
-            )
-        return block
+def point_sets(given: Arguments) -> tuple[Array, Array]:
+    """`as_points` for the arguments x and y."""
+    x = as_points("x", given.arrays["x"])
+    return x, as_points("y", given.arrays["y"], ("x", x), count="m")
 
 
-# A cost that is given as two sets of points, and the checks of any points.
+def check_points(name: str, x: Array, a: Array) -> tuple[Array, Valid]:
+    """`valid_points` as a copy, which later writes to the caller's array do not reach."""
+    checked, valid = valid_points(name, x, a)
+    return library(x).snapshot(x) if checked is x else checked, valid
 
-# The metrics that see only the differences between points.
-SHIFTABLE = ("sqeuclidean", "euclidean", "cityblock")
+
+def valid_points(
+    name: str, x: Array, a: Array, *, nonzero: bool = False, remedy: str = "give it weight zero"
+) -> tuple[Array, Valid]:
+    """Require points whose squares are finite, wherever their weights ``a`` are not 0.
+
+    Other points are replaced by ones. If there are none, this returns ``x`` itself. The cosine
+    metric divides by the points' lengths, so it needs them to be ``nonzero`` too.
+    """
+    lib = library(x)
+    squarable = run_detached(_can_be_squared, x, nonzero=nonzero)
+    if lib.known(squarable):
+        return x, True
+    replaced, fine = lib.compiled(_replaced, x, a, squarable)
+    kind = "nonzero, finite" if nonzero else "finite"
+    rule = f"points must be {kind} and small enough to square in {{dtype}}. Mend it, or {remedy}."
+    return replaced, require_entries(name, x, fine, rule)
+
+
+def _can_be_squared(x: Array, *, nonzero: bool) -> Array:
+    lib = library(x)
+    squares, info = lib.dot(x, x), lib.xp.finfo(x.dtype)
+    small = squares < info.max / 8  # A squared distance is up to four times the larger square.
+    return small & (squares >= info.smallest_normal) if nonzero else small
+
+
+def _replaced(x: Array, a: Array, squarable: Array) -> tuple[Array, Array]:
+    return library(x).xp.where(squarable, x, 1.0), squarable[..., 0] | (a == 0)
 
 
 class Points(Form):
+    """A cost that is given as two sets of points. `otxp.PointCloud` is its public subclass."""
+
     static: ClassVar[tuple[str, ...]] = ("metric", "stream")
     x: ArrayLike
     y: ArrayLike | None
@@ -105,134 +107,20 @@ class Points(Form):
     def _second(self) -> ArrayLike:
         return self.x if self.y is None else self.y
 
-    def _parts(self) -> dict[str, object]:
-        return {"x": self.x, "y": self._second}
-
-    def _outline(self, given: Arguments) -> Outline:
-        x, y = as_points(given.arrays["x"], given.arrays["y"])
-        return Outline(x.shape[-2], y.shape[-2], {"x": x.shape[:-2], "y": y.shape[:-2]})
-
-    def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
-        x, y, valid = self._checked(given, a, b)
-        cost, fine = cost_between(x, y, a, b, self.metric, self.stream)
-        return cost, valid & fine
-
-    def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Valid]]:
-        x, y, _ = self._checked(convert(self._parts(), a=a), a, b)
-        how = self.metric, self.stream
-        return [cost_between(p, p, w, w, *how, few_passes=True) for p, w in ((x, a), (y, b))]
-
-    def _compare_labels(self, a: object, b: object) -> None:
-        compare_point_labels(self.x, self._second, a, b)
-
     @property
     def _is_standard(self) -> bool:
         return isinstance(self.metric, str)
 
-    def _checked(self, given: Arguments, a: Array, b: Array) -> tuple[Array, Array, Valid]:
-        x, y = as_rows(given.arrays["x"]), as_rows(given.arrays["y"])
-        valid: Valid = True
-        if given.rounded("x") or given.rounded("y"):
-            if self.metric in SHIFTABLE:
-                x, y = points_near_origin(self._parts(), (a, b), x)
-            else:
-                valid = require_points_survive(self._parts(), a, b)
-        batch, directions = a.shape[:-1], self.metric == "cosine"
-        x, valid_x = usable("x", spread(x, batch, 2), a, directions=directions)
-        y, valid_y = usable("y", spread(y, batch, 2), b, directions=directions)
-        return x, y, valid & valid_x & valid_y
+    def _parts(self) -> dict[str, object]:
+        return {"x": self.x, "y": self._second}
 
+    def _sizes(self, given: Arguments) -> Sizes:
+        x, y = point_sets(given)
+        return Sizes(x.shape[-2], y.shape[-2], {"x": x.shape[:-2], "y": y.shape[:-2]})
 
-def cost_between(
-    x: Array, y: Array, a: Array, b: Array, metric: str | UserMetric, stream: bool | None, *,
-    few_passes: bool = False,
-) -> tuple[Cost, Valid]:  # fmt: skip
-    """For checked points with the batch axes of their weights."""
-    lib, asked = library(x), stream
-    if stream is None:
-        stream = is_better_streamed(x, y, metric, few_passes=few_passes)
-    if not stream:
-        require_matrices((*a.shape, b.shape[-1]), x)
-    if stream or callable(metric) or lib.is_tracked((x, y)):  # The points will be kept.
-        x, y = lib.snapshot(x), lib.snapshot(y)
-    if isinstance(metric, str):
-        return lib.compiled(between, x, y, b, metric=metric, stream=bool(stream)), True
-    return by_user_metric(x, y, a, b, metric, asked if stream else False)
+    def _compare_labels(self, a: object, b: object) -> None:
+        compare_point_labels(self.x, self._second, a, b)
 
-
-def as_points(x: Array, y: Array) -> list[Array]:
-    """Points as (..., n, d), after a check of their shapes."""
-    points = [as_rows(p) for p in (x, y)]
-    for name, given, p in zip("xy", (x, y), points, strict=True):
-        if p.ndim < 2 or 0 in p.shape[-2:]:
-            raise ValueError(
-                f"{name} has shape {tuple(given.shape)}, but must be (..., n, d) or (n,), with n "
-                "and d at least 1."
-            )
-    if points[0].shape[-1] != points[1].shape[-1]:
-        raise ValueError(
-            f"x has shape {tuple(x.shape)} and y has shape {tuple(y.shape)}, so their points "
-            "differ in dimension. Points are (..., n, d); a batch of lines is (..., n, 1)."
-        )
-    return points
-
-
-def check_points(name: str, x: Array, a: Array) -> tuple[Array, Valid]:
-    """A copy of the points in which unusable ones at zero weights are replaced; and validity."""
-    mended, valid = usable(name, x, a, directions=False)
-    return library(x).snapshot(x) if mended is x else mended, valid
-
-
-def usable(
-    name: str, x: Array, a: Array, *, directions: bool, remedy: str = "give it weight zero"
-) -> tuple[Array, Valid]:
-    """`check_points`, but where none needs replacing, the points are the caller's own array."""
-
-    def explain(fine: Host, x: Host) -> str:
-        index, place = first_at(~fine)
-        kind = "nonzero, finite" if directions else "finite"
-        return (
-            f"{name}{place} is {np.array2string(x[index], threshold=6)}, but points must be {kind} "
-            f"and small enough to square in {x.dtype}. Mend it, or {remedy}."
-        )
-
-    lib = library(x)
-    squarable = run_detached(_can_be_squared, x, directions=directions)
-    if lib.known(squarable):
-        return x, True
-    replaced, fine = lib.compiled(_replaced, x, a, squarable)
-    return replaced, require(fine, explain, x)
-
-
-def _can_be_squared(x: Array, *, directions: bool) -> Array:
-    lib = library(x)
-    squares, info = lib.dot(x, x), lib.xp.finfo(x.dtype)
-    small = squares < info.max / 8
-    return small & (squares >= info.smallest_normal) if directions else small
-
-
-def _replaced(x: Array, a: Array, usable: Array) -> tuple[Array, Array]:
-    return library(x).xp.where(usable, x, 1.0), usable[..., 0] | (a == 0)
-
-
-# Leave a cloud unformed if the exact solver would rather search its points.
-
-
-class _PointsForSimplex(Points):
-    def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
-        x = given.arrays["x"]
-        dimension = x.shape[-1] if x.ndim > 1 else 1
-        searched = is_searched(a.shape[-1], b.shape[-1], dimension, METRICS[str(self.metric)])
-        return Points._cost(replace(self, stream=searched or None), given, a, b)
-
-
-def for_simplex(form: Form) -> Form:
-    if isinstance(form, Points) and form.stream is None and isinstance(form.metric, str):
-        return _PointsForSimplex(form.x, form.y, form.metric, None)
-    return form
-
-
-class _OpenPoints(Points):
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
         x, y, valid = self._checked(given, a, b)
         cost, fine = self._between(x, y, a, b, few_passes=False)
@@ -242,16 +130,126 @@ class _OpenPoints(Points):
         x, y, _ = self._checked(convert(self._parts(), a=a), a, b)
         return [self._between(p, p, w, w, few_passes=True) for p, w in ((x, a), (y, b))]
 
+    def _checked(self, given: Arguments, a: Array, b: Array) -> tuple[Array, Array, Valid]:
+        """x and y with the batch axes of their weights, and whether they are valid."""
+        x, y, valid = cast_points(given, a, b, may_shift=self.metric in SHIFT_INVARIANT)
+        batch, nonzero = a.shape[:-1], self.metric == "cosine"
+        x, valid_x = valid_points("x", with_batch(x, batch, 2), a, nonzero=nonzero)
+        y, valid_y = valid_points("y", with_batch(y, batch, 2), b, nonzero=nonzero)
+        return x, y, valid & valid_x & valid_y
+
     def _between(
         self, x: Array, y: Array, a: Array, b: Array, *, few_passes: bool
     ) -> tuple[Cost, Valid]:
-        waits = may_defer(x, y, self.metric)
-        cost, valid = cost_between(x, y, a, b, self.metric, waits or None, few_passes=few_passes)
-        return Deferred.assemble(vars(cost)) if waits else cost, valid
+        """The cost between checked points. The subclasses below choose how it is stored."""
+        return cost_between(x, y, a, b, self.metric, self.stream, few_passes=few_passes)
 
 
-def left_open(form: Form) -> Form:
-    """For a call that solves to a tolerance."""
-    if isinstance(form, Points) and form.stream is None:
-        return _OpenPoints(form.x, form.y, form.metric, None)
+class _PointsForSimplex(Points):
+    def _between(
+        self, x: Array, y: Array, a: Array, b: Array, *, few_passes: bool
+    ) -> tuple[Cost, Valid]:
+        searched = is_searched(a.shape[-1], b.shape[-1], x.shape[-1], METRICS[str(self.metric)])
+        return cost_between(x, y, a, b, self.metric, searched or None)
+
+
+def for_simplex(form: Form) -> Form:
+    """For `emd`. Points get no matrix if the simplex would rather search them in a tree."""
+    if isinstance(form, Points) and form.stream is None and isinstance(form.metric, str):
+        return _PointsForSimplex(form.x, form.y, form.metric, None)
     return form
+
+
+class _PointsForSinkhorn(Points):
+    def _between(
+        self, x: Array, y: Array, a: Array, b: Array, *, few_passes: bool
+    ) -> tuple[Cost, Valid]:
+        defer = may_defer(x, y, self.metric)
+        cost, valid = cost_between(x, y, a, b, self.metric, defer or None, few_passes=few_passes)
+        return Deferred.assemble(vars(cost)) if defer else cost, valid
+
+
+def for_sinkhorn(form: Form, iters: object) -> Form:
+    """For `sinkhorn`. Points get no matrix until eps and tol tell whether a lattice is faster."""
+    if iters is None and isinstance(form, Points) and form.stream is None:
+        return _PointsForSinkhorn(form.x, form.y, form.metric, None)
+    return form
+
+
+def cost_between(
+    x: Array,
+    y: Array,
+    a: Array,
+    b: Array,
+    metric: str | UserMetric,
+    stream: bool | None,
+    *,
+    few_passes: bool = False,
+) -> tuple[Cost, Valid]:
+    """The cost between checked points, which have the batch axes of their weights.
+
+    If ``stream`` is None, this chooses whether to store a matrix. A large one does not pay for a
+    caller that will make only a ``few_passes`` over it.
+    """
+    lib, streams = library(x), stream
+    if streams is None:
+        streams = is_better_streamed(x, y, metric, few_passes=few_passes)
+    if not streams:
+        require_matrices((*a.shape, b.shape[-1]), x)
+    if streams or callable(metric) or lib.is_tracked((x, y)):
+        x, y = lib.snapshot(x), lib.snapshot(y)  # They outlive the call, and must not change.
+    if isinstance(metric, str):
+        return lib.compiled(between, x, y, b, metric=metric, stream=bool(streams)), True
+
+    checked, first = CheckedMetric.for_points(x, metric), (x[..., :1, :], y[..., :1, :])
+    if streams and lib.has_hidden_inputs(checked.raw, *first):
+        if stream:
+            raise ValueError(
+                "metric closes over an array that is traced or needs gradients, which a streamed "
+                "cost cannot follow. Apply it to the points beforehand, or pass stream=False."
+            )
+        streams = False
+        require_matrices((*a.shape, b.shape[-1]), x)
+    if not streams:  # The metric may have written into a buffer that it uses again, hence `kept`.
+        return check_entries(kept(checked.raw(x, y), (*a.shape, b.shape[-1])), a, b)
+    valid = require_valid_entries(Streamed(x, y, first[1], checked.raw, False), a, b)
+    return Streamed(x, y, first[1], checked, False), valid
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedMetric:
+    """A user's metric, whose results are converted and checked like any other input.
+
+    It gets arrays of the library and device that the user passed, even from a solver on the host.
+    """
+
+    fn: UserMetric
+    lib: Library
+    device: Device
+    dtype: DType
+
+    @classmethod
+    def for_points(cls, x: Array, fn: UserMetric) -> "CheckedMetric":
+        return cls(fn, library(x, CheckMode.FULL), library(x).device(x), x.dtype)
+
+    def __call__(self, x: Array, y: Array, centre: Array) -> Array:
+        """The costs, with +inf for NaN and -inf. Validation allowed those at zero weights only."""
+        return forbid_invalid(self.raw(x, y))
+
+    def raw(self, x: Array, y: Array, centre: Array | None = None) -> Array:
+        """The costs as the metric gives them, in the library and dtype of ``x``."""
+        lib, solver = self.lib, library(x)
+        if solver.name != lib.name:
+            like = lib.xp.empty((0,), dtype=self.dtype, device=self.device)
+            points = (lib.from_numpy(solver.to_numpy(p), like, self.dtype) for p in (x, y))
+            return solver.from_numpy(lib.to_numpy(self.raw(*points)), x, x.dtype)
+        name, expected = "the metric's result", (*x.shape[:-1], y.shape[-2])
+        block = convert({"x": x}, **{name: self.fn(x, y)}).arrays.get(name)
+        found = () if block is None else tuple(block.shape)
+        if block is None or found != expected:
+            raise ValueError(
+                f"metric must return shape {expected} for points of shapes {tuple(x.shape)} and "
+                f"{tuple(y.shape)}, but returned {found}. Like SciPy's cdist, it must take two "
+                "blocks of points, and give the cost of every pair."
+            )
+        return block

@@ -1,4 +1,4 @@
-"""From a cost in any form and two weights to a checked `Problem`."""
+"""From a cost in any form, two weights and perhaps a mass to move, to a checked `Problem`."""
 
 from typing import NamedTuple
 
@@ -6,67 +6,23 @@ from .._backend import Array, Host, library, replace, ulp
 from .._core.marginal import Fixed
 from .._core.problem import Problem
 from .._errors import Valid, first_at, nan_unless, require
-from .arrays import Arguments, convert
-from .checks import broadcast_batches, flatten_cells, spread
-from .costs import Entries, Form
+from .arrays import Arguments, broadcast_batches, convert, flatten_cells, with_batch
+from .costs import DenseMatrix, Form
 from .sparse import Pairs, is_scipy_sparse
 from .weights import SAME_MASS, as_weights, require_balanced, require_weights
 
-# The argument ``mass`` of partial transport.
-
-# Beyond this many times the mass, the weights' room for it nears the largest float32.
-MOST_ROOM = 1e30
-
-
-def as_number(mass: object) -> object:
-    """What `check_problem` has to convert: nothing for "max"."""
-    if isinstance(mass, str) and mass != "max":
-        raise ValueError(f"mass is {mass!r}, but must be a number, an array or 'max'.")
-    return None if isinstance(mass, str) else mass
+# sinkhorn divides the weights by the mass that moves. For a smaller share of them than this, the
+# quotient would come near the largest float32.
+LEAST_MOVED_SHARE = 1e-30
 
 
-def bounded(
-    problem: Problem, mass: Array | None, ulps: dict[str, float], *, entropic: bool
-) -> Problem:
-    """The problem of moving ``mass`` (..., 1), or as much as the weights allow if it is None."""
-    source, target, lib = problem.source, problem.target, library(problem.a)
-    xp = lib.xp
-    most = xp.where(source.mass <= target.mass, source.mass, target.mass)  # One side, at a tie too.
-    if mass is None:
-        return problem.moving(most)
-    coarsest, terms = max(ulp(most), 0.0, *ulps.values()), sum(problem.cost.shape)
-    rounding = max(2 * coarsest, min(terms * coarsest, SAME_MASS))
-
-    def explain(fine: Host, mass: Host, most: Host) -> str:
-        index, place = first_at(~fine[..., 0])
-        found, limit = mass[index][0], most[index][0]
-        if 0 <= found <= limit:
-            return (
-                f"mass{place} is {found}, but sinkhorn needs at least {1 / MOST_ROOM:g} of the "
-                "weights' totals: an empty plan has no potentials. otxp.emd takes a mass of 0."
-            )
-        return (
-            f"mass{place} is {found}, but must lie between 0 and {limit}, the smaller total "
-            "of a and b. It is in the units of the weights; 'max' moves as much as they allow."
-        )
-
-    least = xp.maximum(source.mass, target.mass) / MOST_ROOM
-    enough = (mass > 0) & (mass >= least) if entropic else mass >= 0
-    valid = require(enough & (mass <= most * (1 + rounding)), explain, mass, most)
-    # The excess is rounding, so the derivative stays that for a mass just below the limit.
-    mass = mass - lib.constant(lib.at_least(mass - most, 0.0))
-    if not isinstance(valid, bool):
-        problem = replace(problem, source=Fixed.of(nan_unless(problem.a, valid)))
-    return problem.moving(nan_unless(mass, valid))
-
-
-class Checked(NamedTuple):
+class CheckedProblem(NamedTuple):
     problem: Problem
-    numbers: dict[str, Array]  # Each of shape (..., 1).
-    ulps: dict[str, float]  # The `ulp` that a, b and mass came with, unless it was left out.
+    numbers: dict[str, Array]  # Such as eps: one for each problem, of shape (..., 1).
+    ulps: dict[str, float]  # The `ulp` that a, b and mass came with, unless they were left out.
 
 
-class Weighted(NamedTuple):
+class CheckedWeights(NamedTuple):
     given: Arguments
     a: Array  # With the batch axes of the call, as are b and the numbers.
     b: Array
@@ -78,35 +34,43 @@ class Weighted(NamedTuple):
 def form_of(cost: object) -> Form:
     if isinstance(cost, Form):
         return cost
-    return Pairs.of_scipy(cost) if is_scipy_sparse(cost) else Entries(cost)
-
-
-def convert_with(form: Form, weights: dict[str, object], /, **others: object) -> Arguments:
-    """Convert a cost's parts, the weights on its points, and the rest of the call."""
-    given = {name: x for name, x in weights.items() if x is not None}
-    others |= {name: x[..., :0] for name, x in form._indices().items() if x.ndim}
-    if form._weights_decide and given:
-        return convert(given, **form._parts(), **others)
-    return convert(form._parts(), **given, **others)
+    return Pairs.of_scipy(cost) if is_scipy_sparse(cost) else DenseMatrix(cost)
 
 
 def check_problem(
-    form: Form, a: object, b: object, *, balanced: bool = True, **numbers: object
-) -> Checked:
-    """Check a problem, and convert ``numbers``, which are one for each problem or None."""
+    form: Form,
+    a: object,
+    b: object,
+    *,
+    balanced: bool = True,
+    mass: object = None,
+    entropic: bool = False,
+    **numbers: object,
+) -> CheckedProblem:
+    """Check a problem, and convert ``numbers``, which are one for each problem or None.
+
+    With a ``mass`` the problem is partial. An ``entropic`` one cannot move a mass of 0.
+    """
+    if isinstance(mass, str) and mass != "max":
+        raise ValueError(f"mass is {mass!r}, but must be a number, an array or 'max'.")
+    numbers["mass"] = None if isinstance(mass, str) else mass
+    balanced = balanced and mass is None
     given, rows, columns, scalars, valid, ulps = check_weights(form, a, b, balanced, numbers)
     lib, (cost, fine) = library(rows), form._cost(given, rows, columns)
-    weights = lib.compiled(with_copies, nan_unless(rows, valid & fine), columns, balanced=balanced)
-    return Checked(lib.in_grad_mode(Problem(cost, *weights)), scalars, ulps)
+    sides = lib.compiled(with_copies, nan_unless(rows, valid & fine), columns, balanced=balanced)
+    problem = lib.in_grad_mode(Problem(cost, *sides))
+    if mass is not None:
+        problem = _partial(problem, scalars.pop("mass", None), ulps, entropic=entropic)
+    return CheckedProblem(problem, scalars, ulps)
 
 
 def check_weights(
     form: Form, a: object, b: object, balanced: bool, numbers: dict[str, object]
-) -> Weighted:
-    """`check_problem`, but for the values of the cost."""
+) -> CheckedWeights:
+    """Convert all arguments, and check their shapes and the weights, but not the cost's values."""
     given = convert_with(form, {"a": a, "b": b}, **numbers)
     form._compare_labels(a, b)
-    n, m, batches, layout, counts = form._outline(given)
+    n, m, batches, layout, counts = form._sizes(given)
     arrays, like = given.arrays, next(iter(given.arrays.values()))
     lib, ulps = library(like), {name: given.ulps[name] for name in "ab" if name in arrays}
 
@@ -116,18 +80,28 @@ def check_weights(
     scalars = {name: arrays[name] for name in numbers if name in arrays}
     shapes = {name: x.shape for name, x in scalars.items()}
     batch = broadcast_batches(**batches, **shapes, a=rows.shape[:-1], b=columns.shape[:-1])
-    rows, columns = spread(rows, batch, 1), spread(columns, batch, 1)
+    rows, columns = with_batch(rows, batch, 1), with_batch(columns, batch, 1)
 
     if balanced:
         valid = require_balanced(rows, columns, ulps)
     else:
         valid = require_weights("a", rows) & require_weights("b", columns)
     scalars = {
-        name: lib.in_grad_mode(lib.snapshot(spread(x, batch, 0))[..., None])
+        name: lib.in_grad_mode(lib.snapshot(with_batch(x, batch, 0))[..., None])
         for name, x in scalars.items()
     }
     ulps |= {"mass": given.ulps["mass"]} if "mass" in arrays else {}
-    return Weighted(given, rows, columns, scalars, valid, ulps)
+    return CheckedWeights(given, rows, columns, scalars, valid, ulps)
+
+
+def convert_with(form: Form, weights: dict[str, object], /, **others: object) -> Arguments:
+    """Convert a cost's parts, the weights on its points, and the rest of the call."""
+    given = {name: x for name, x in weights.items() if x is not None}
+    # An empty slice of the indices shows their library and device, and costs nothing to cast.
+    others |= {name: x[..., :0] for name, x in form._indices().items() if x.ndim}
+    if form._weights_decide and given:
+        return convert(given, **form._parts(), **others)
+    return convert(form._parts(), **given, **others)
 
 
 def with_copies(a: Array, b: Array, *, balanced: bool) -> tuple[Fixed, Fixed]:
@@ -135,3 +109,39 @@ def with_copies(a: Array, b: Array, *, balanced: bool) -> tuple[Fixed, Fixed]:
     lib = library(a)
     source = Fixed.of(lib.snapshot(a))
     return source, Fixed.of(b * (source.mass / lib.total(b)) if balanced else lib.snapshot(b))
+
+
+def _partial(
+    problem: Problem, mass: Array | None, ulps: dict[str, float], *, entropic: bool
+) -> Problem:
+    """The problem of moving ``mass`` (..., 1), or as much as the weights allow if it is None."""
+    source, target, lib = problem.source, problem.target, library(problem.a)
+    xp = lib.xp
+    # At a tie this gives the whole derivative to one side, where `minimum` would split it.
+    most = xp.where(source.mass <= target.mass, source.mass, target.mass)
+    if mass is None:
+        return problem.moving(most)
+    coarsest, terms = max(ulp(most), 0.0, *ulps.values()), sum(problem.cost.shape)
+    rounding = max(2 * coarsest, min(terms * coarsest, SAME_MASS))
+
+    def explain(fine: Host, mass: Host, most: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        found, limit = mass[index][0], most[index][0]
+        if 0 <= found <= limit:
+            return (
+                f"mass{place} is {found}, but sinkhorn needs at least {LEAST_MOVED_SHARE:g} of the "
+                "weights' totals: an empty plan has no potentials. otxp.emd takes a mass of 0."
+            )
+        return (
+            f"mass{place} is {found}, but must lie between 0 and {limit}, the smaller total "
+            "of a and b. It is in the units of the weights; 'max' moves as much as they allow."
+        )
+
+    least = xp.maximum(source.mass, target.mass) * LEAST_MOVED_SHARE
+    enough = (mass > 0) & (mass >= least) if entropic else mass >= 0
+    valid = require(enough & (mass <= most * (1 + rounding)), explain, mass, most)
+    # Any excess is rounding. It is taken off as a constant, so that mass keeps its derivative.
+    mass = mass - lib.constant(lib.at_least(mass - most, 0.0))
+    if not isinstance(valid, bool):
+        problem = replace(problem, source=Fixed.of(nan_unless(problem.a, valid)))
+    return problem.moving(nan_unless(mass, valid))

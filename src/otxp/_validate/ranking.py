@@ -9,8 +9,10 @@ import numpy as np
 from .._backend import Array, Host, library, ulp
 from .._errors import Valid, first_at, nan_unless, require
 from .._ranking.squash import SQUASHES, extent
-from .arrays import as_real, compare_labels, convert, exactly, near_origin
-from .checks import broadcast_batches, count
+from .arrays import broadcast_batches, broadcasts_to, convert
+from .casts import exact_rows, near_origin
+from .labels import compare_labels
+from .options import count, require_choice
 from .points import check_points
 from .weights import require_weights
 
@@ -91,8 +93,7 @@ def check_sample(
         compare_labels(*((("x", given, k), ("weights", labelled, k)) for k in axes))
         if weights.ndim == 1:
             weights = xp.reshape(weights, (-1,) + (1,) * (x.ndim - 1 - axis % x.ndim))
-        fits = zip(weights.shape[::-1], shape[::-1], strict=False)
-        if weights.ndim > x.ndim or any(i not in (1, j) for i, j in fits):
+        if not broadcasts_to(weights.shape, shape):
             raise ValueError(
                 f"weights has shape {tuple(weights.shape)}, but must broadcast to that of x, "
                 f"{shape}, or be a vector of {shape[axis]}."
@@ -104,7 +105,7 @@ def check_sample(
     if not ordinary:
         allowed = xp.isinf(x)
         if ulps["x"] and arguments.rounded("x"):  # A value that the cast made infinite is not.
-            allowed = lib.from_numpy(np.isinf(np.asarray(as_real("x", given))), x)
+            allowed = lib.from_numpy(np.isinf(np.asarray(arguments.originals["x"])), x)
         valid = _require_numbers(finite | allowed, x, axis)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
@@ -116,7 +117,8 @@ def check_sample(
     x, keys = moved(x, axis, -1), None
     if arguments.rounded("x"):
         if squash or converges:
-            rows = exactly("x", given, weights, x, lambda x: xp.moveaxis(x, axis, -1)[..., None])
+            original = arguments.originals["x"]
+            rows = exact_rows(original, weights, x, lambda x: xp.moveaxis(x, axis, -1)[..., None])
             keys = near_origin("x", [rows], x, check=bool(ulps["x"]))[0][..., 0]
         if not ulps["x"]:
             valid = valid & _require_exact_integers(x if keys is None else keys, weights, axis)
@@ -149,8 +151,7 @@ def _set_apart(x: Array, weights: Array | None) -> tuple[Ends, Array]:
 
 
 def check_squash(squash: object) -> None:
-    if squash is not None and not (isinstance(squash, str) and squash in SQUASHES):
-        raise ValueError(f"squash is {squash!r}, but must be 'sigmoid', 'robust' or None.")
+    require_choice("squash", squash, [*SQUASHES, None])
 
 
 def squarable(sample: Sample) -> Sample:

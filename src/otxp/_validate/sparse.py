@@ -10,13 +10,15 @@ from .._backend import Array, ArrayLike, Host, is_foreign, library, namespace, t
 from .._core.cost import Cost
 from .._costs.dense import forbid_invalid
 from .._costs.sparse import Ends, Listed, ends_of, has_short_sums, in_order, take
-from .._errors import Valid, first_at, require
-from .arrays import Arguments, as_real, require_values_survive
-from .checks import broadcast_batches, spread
-from .costs import Form, Outline
+from .._errors import Valid, first_at, require, require_entries
+from .arrays import Arguments, as_real, broadcast_batches, with_batch
+from .casts import require_costs_survive
+from .costs import Form, Sizes, invalid_cost_message
 
 
 class Pairs(Form):
+    """`otxp.Sparse` is its public subclass."""
+
     static: ClassVar[tuple[str, ...]] = ("shape",)
     rows: ArrayLike
     columns: ArrayLike
@@ -25,7 +27,7 @@ class Pairs(Form):
 
     @classmethod
     def of_scipy(cls, matrix: Any) -> Self:
-        """Its stored entries, with the zeros and the duplicates among them."""
+        """The stored entries of a SciPy matrix, including stored zeros and duplicates."""
         if matrix.ndim != 2 or 0 in matrix.shape:
             raise ValueError(
                 f"cost is a sparse array of shape {matrix.shape}, but must be (n, m) with n and m "
@@ -33,6 +35,7 @@ class Pairs(Form):
             )
         n, m = map(int, matrix.shape)
         listed = matrix.tocoo()
+        # These formats store whole diagonals or blocks, and fill them up with zeros.
         fills = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
         if fills and matrix.nnz > np.count_nonzero(listed.data):
             raise ValueError(
@@ -48,7 +51,7 @@ class Pairs(Form):
     def _indices(self) -> dict[str, Array]:
         return {"rows": as_real("rows", self.rows), "columns": as_real("columns", self.columns)}
 
-    def _outline(self, given: Arguments) -> Outline:
+    def _sizes(self, given: Arguments) -> Sizes:
         arrays = self._indices()
         for name, x in arrays.items():
             if 0 not in x.shape and not namespace(x).isdtype(x.dtype, "integral"):
@@ -60,22 +63,25 @@ class Pairs(Form):
                 "rows, columns and values have the shapes {}, {} and {}, but must all end in the "
                 "number of pairs.".format(*shapes.values())
             )
-        return Outline(*self.shape, {name: shape[:-1] for name, shape in shapes.items()})
+        return Sizes(*self.shape, {name: shape[:-1] for name, shape in shapes.items()})
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
         lib, values, indices = library(a), given.arrays["values"], self._indices()
-        if values.shape[-1] == 0:  # One forbidden pair says the same, and leaves no axis empty.
+        if values.shape[-1] == 0:  # One forbidden pair means the same, without an empty axis.
             first: Host = np.zeros(1, np.int64)
             return listed(first, first, lib.full((1,), math.inf, a), self.shape, a)
         rows, columns = indices.values()
         cost, valid = listed(rows, columns, values, self.shape, a)
         if given.rounded("values"):
             i, j = (
-                _beside(x, a) % size for x, size in zip((rows, columns), self.shape, strict=True)
+                _as_indices(x, a) % size
+                for x, size in zip((rows, columns), self.shape, strict=True)
             )
             weights = lib.xp.minimum(take(a, i), take(b, j))
-            valid = valid & require_values_survive(self.values, weights)
-        return _without_faults(cost, a, b, valid)
+            # The values are checked as a matrix of one row.
+            row, one = given.originals["values"][..., None, :], lib.xp.ones_like(weights[..., :1])
+            valid = valid & require_costs_survive(row, one, weights)
+        return _check_values(cost, a, b, valid)
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Valid]]:
         raise TypeError(
@@ -92,32 +98,36 @@ def is_scipy_sparse(x: object) -> bool:
 def listed(
     rows: Array, columns: Array, values: Array, shape: tuple[int, int], a: Array
 ) -> tuple[Listed, Valid]:
-    """Check and sort the pairs, where their values can be read if there is such a place."""
+    """Check the indices of the pairs, sort them, and build the cost.
+
+    In JAX, indices that are not traced are fetched first, so that errors can be raised for them.
+    """
     lib = library(a)
     if lib.traces:
         seen = [lib.peek(x) if is_foreign(x) else x for x in (rows, columns)]
         rows, columns = (rows, columns) if any(x is None for x in seen) else seen  # type: ignore[assignment]
-    home = next(filter(is_foreign, (rows, columns)), rows)
-    rows, fine_rows = _in_range("rows", rows, shape, 0, home)
-    columns, fine_columns = _in_range("columns", columns, shape, 1, home)
+    like = next(filter(is_foreign, (rows, columns)), rows)
+    rows, fine_rows = _in_range("rows", rows, shape, 0, like)
+    columns, fine_columns = _in_range("columns", columns, shape, 1, like)
     batch = broadcast_batches(rows=rows.shape[:-1], columns=columns.shape[:-1])
-    rows, columns = spread(rows, batch, 1), spread(columns, batch, 1)
+    rows, columns = with_batch(rows, batch, 1), with_batch(columns, batch, 1)
     valid: Valid = True
     if (order := in_order(rows, columns, shape)) is not None:
         rows, columns = take(rows, order), take(columns, order)
-        values, valid = take(values, _beside(order, a)), _require_distinct(rows, columns)
-    # A compiler's loop can carry a solution only if its structure does not follow from values.
+        values, valid = take(values, _as_indices(order, a)), _require_distinct(rows, columns)
+    # Long sums in float32 need a more careful form. JAX always gets it, since a compiled loop can
+    # carry a solution only if its structure does not depend on the values.
     narrow = a.dtype == lib.xp.float32 and (lib.traces or not has_short_sums(rows, columns, shape))
     ends: tuple[Ends, Ends] = ends_of(rows, columns, shape, narrow)
-    cost = Listed(values, *tree_map(lambda x: _beside(x, a), ends))
+    cost = Listed(values, *tree_map(lambda x: _as_indices(x, a), ends))
     for fine in (fine_rows, fine_columns):
         valid = valid & fine
     if not isinstance(valid, bool) and not is_foreign(valid):
         valid = lib.from_numpy(np.asarray(valid), a)
-    return tree_map(lambda x: spread(x, a.shape[:-1], 1), cost), valid
+    return tree_map(lambda x: with_batch(x, a.shape[:-1], 1), cost), valid
 
 
-def _beside(index: Array, like: Array) -> Array:
+def _as_indices(index: Array, like: Array) -> Array:
     """Indices in the library of ``like``, and in the dtype that it uses for them."""
     lib = library(like)
     dtype = lib.arange(0, like).dtype
@@ -127,23 +137,19 @@ def _beside(index: Array, like: Array) -> Array:
 
 
 def _in_range(
-    name: str, given: Array, shape: tuple[int, int], axis: int, home: Array
+    name: str, given: Array, shape: tuple[int, int], axis: int, like: Array
 ) -> tuple[Array, Valid]:
-    """A copy of the indices beside ``home``, in which any that could not be refused are 0."""
+    """Check the indices, and copy them to the device of ``like``.
 
-    def explain(fine: Host, given: Host) -> str:
-        index, place = first_at(~fine)
-        return (
-            f"{name}{place} is {given[index]}, but must be from 0 to {shape[axis] - 1} for a cost "
-            f"of shape {shape}."
-        )
-
-    index = _beside(given, given)
+    While tracing, an index that is out of range cannot raise. It becomes 0.
+    """
+    index = _as_indices(given, given)
     fine = (index >= 0) & (index < shape[axis])
-    valid = require(fine, explain, given)
-    if not isinstance(valid, bool) and is_foreign(home) and not is_foreign(valid):
-        valid = library(home).from_numpy(np.asarray(valid), home)
-    return _beside(namespace(index).where(fine, index, 0), home), valid
+    rule = f"must be from 0 to {shape[axis] - 1} for a cost of shape {shape}."
+    valid = require_entries(name, given, fine, rule)
+    if not isinstance(valid, bool) and is_foreign(like) and not is_foreign(valid):
+        valid = library(like).from_numpy(np.asarray(valid), like)
+    return _as_indices(namespace(index).where(fine, index, 0), like), valid
 
 
 def _require_distinct(rows: Array, columns: Array) -> Valid:
@@ -159,16 +165,13 @@ def _require_distinct(rows: Array, columns: Array) -> Valid:
     return require((i != rows[..., : k - 1]) | (j != columns[..., : k - 1]), explain, i, j)
 
 
-def _without_faults(cost: Listed, a: Array, b: Array, valid: Valid) -> tuple[Cost, Valid]:
+def _check_values(cost: Listed, a: Array, b: Array, valid: Valid) -> tuple[Cost, Valid]:
     """Refuse NaN and -inf, except at zero weights, where they become forbidden pairs."""
 
     def explain(fine: Host, rows: Host, columns: Host, values: Host) -> str:
         index, _ = first_at(~fine)
-        return (
-            f"cost{[*index[:-1], int(rows[index]), int(columns[index])]} is {values[index]}, but "
-            "costs must be finite, or +inf for a forbidden pair. Mend it, or give its row or "
-            "column weight zero."
-        )
+        place = [*index[:-1], int(rows[index]), int(columns[index])]
+        return invalid_cost_message(place, values[index])
 
     rows, columns, fine = cost.rows, cost.columns, cost.values > -math.inf
     if not library(a).known(fine):

@@ -1,5 +1,5 @@
-"""The nouns that all solvers share: `Problem`, `Marginal`, `Cost`, `Kernel` and `Coupling`.
+"""What all solvers share: `Problem`, and the interfaces `Marginal`, `Cost`, `Kernel`, `Coupling`.
 
-Batch axes lead every array. A vector on rows is (..., n), one on columns is (..., m), and a number
-per problem, such as ``eps``, is (..., 1).
+Batch axes lead every array. A vector on the rows has shape (..., n), one on the columns (..., m),
+and a number for each problem, such as ``eps``, (..., 1).
 """

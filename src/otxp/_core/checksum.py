@@ -1,7 +1,8 @@
-"""A solution computes its members from the cost when they are read, so the cost must not change.
+"""How a solution makes sure that its cost matrix has not changed since the solve.
 
-A small matrix is copied. A copy of a large one would add to the peak of memory, so it stays the
-caller's, and the solution keeps a checksum of each row.
+A solution computes its members from the cost when they are read, so a caller who overwrote the
+matrix would get wrong results. A small matrix is therefore copied. A copy of a large one would add
+to the peak of memory, so the solution shares it with the caller, and keeps a checksum of each row.
 """
 
 import math
@@ -13,25 +14,30 @@ from .._compiled import replaceable, run_detached
 
 # Up to this many entries, 2 MB in float64, a copy is as quick as the checksums.
 COPIED_UP_TO = 2**18
+# The number of bits in half of an int64, and the mask of the lower half.
 HALF, LOW_HALF = 32, 2**32 - 1
 
 
 def is_copied(shape: Shape) -> bool:
-    """For a matrix with the batch axes of its call. A compiler's sizes may be symbols."""
+    """Whether a solution copies a matrix of this shape, batch axes included.
+
+    While a compiler traces, a size may be a symbol. Such a matrix counts as large.
+    """
     entries = math.prod(shape)
     return isinstance(entries, int) and entries <= COPIED_UP_TO
 
 
 def kept(matrix: Array, shape: Shape) -> Array:
-    """What a solution keeps of the caller's matrix, which will be broadcast to ``shape``."""
+    """A copy of the caller's matrix if it is small once broadcast to ``shape``, or else itself."""
     return library(matrix).snapshot(matrix) if is_copied(shape) else matrix
 
 
 def checksums(matrix: Array) -> Array:
-    """An integer (..., n, 1) for each row. An edit or a swap goes unseen with odds of 2**-30.
+    """An integer (..., n, 1) for each row, which misses an edit with a probability of 2**-30.
 
-    It is a weighted sum of the entries' bits. Unlike a sum of floats, that sees a last digit beside
-    a huge cost, takes NaN and inf like any number, and is the same in any order of summation.
+    It is a randomly weighted sum of the entries' bits. Unlike a sum of floats, that notices a
+    change in a last digit beside a huge cost, treats NaN and inf like any number, and is the same
+    in any order of summation.
     """
     return run_detached(_checksums, matrix)
 
@@ -43,12 +49,15 @@ def _checksums(matrix: Array) -> Array:
 
 @replaceable("dense.weighted_bits", lambda matrix, factors: math.prod(matrix.shape))
 def weighted_bits(matrix: Array, factors: Array) -> Array:
+    """For each row, the sum of ``factors`` times the entries' bits, modulo 2**64."""
     lib = library(matrix)
     xp = lib.xp
 
     def tile(block: Array, factors: Array) -> tuple[Array, None]:
         bits = lib.bits(block)
-        if block.dtype == xp.float64:  # The products overflow, which would lose the highest bits.
+        # The products overflow and lose their highest bits. So the high half of each entry, with
+        # its sign and exponent, is mixed into the low half.
+        if block.dtype == xp.float64:
             high = bits >> HALF
             high &= LOW_HALF
             high ^= bits

@@ -1,4 +1,12 @@
-"""The soft minimum of a vector or of a cost's rows, losing no digits at any temperature."""
+"""The two interfaces through which the solver sees a cost: `Cost`, and its Gibbs `Kernel`.
+
+The kernel is K = exp((F + G - C) / eps). The potentials F and G are absorbed into it (Schmitzer,
+2019), so that its entries neither overflow nor underflow. A plan is then diag(u) K diag(v), and a
+Sinkhorn iteration takes two products with K. Each product is called a pass.
+
+What only some callers need of a cost is a free function over this interface, for which a class may
+register a cheaper version. `soft_minima` is one; the others are in `entries` and `statistics`.
+"""
 
 import functools
 import math
@@ -7,25 +15,30 @@ from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
 from .._backend import Array, Record, library, namespace
-from .arithmetic import excesses, from_above, smallest_factor
+from .arithmetic import corrected_bound, smallest_factor, terms_less_one
 
-# The Gibbs kernel of a cost, which is all that the Sinkhorn iteration multiplies by.
+Arrays: TypeAlias = tuple[Array, ...]
 
 
 def absorption_threshold(like: Array) -> float:
-    """How far, in units of eps, potentials may move from those that a kernel was built on.
+    """How far, in units of eps, potentials may move before the kernel must absorb them again.
 
-    A kernel spans exp(-4 reach) to exp(4 reach). Scaled by exp(reach) and by weights, its entries
-    are still normal numbers: subnormal ones are many times slower on x86.
+    With t for this threshold, a kernel's entries are 0 or lie between exp(-4 t) and exp(4 t).
+    Scaled by exp(t) and by weights, they are still normal numbers of the dtype. That matters
+    because subnormal numbers are many times slower on x86.
     """
     return 15.0 if like.dtype == namespace(like).float32 else 100.0
 
 
 def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
-    """exp((F + G - cost) / eps) and exactly 0 below the kernel's span. G - cost has its shape."""
+    """exp((F + G - cost) / eps), but exactly 0 where that is below the range of a kernel.
+
+    The arguments broadcast, and ``G - cost`` must have the shape of the result.
+    """
     lib = library(cost)
     span = 4 * absorption_threshold(cost)
-    # Always in this order: at small eps, another rounding would be another kernel.
+    # Every caller must round the exponent in this order. At a small eps, another order would give a
+    # visibly different kernel from the one that the solver has measured.
     excess = G - cost
     if lib.may_differentiate((excess, F, eps)):
         # Clipping before the division keeps infinite costs out of the derivative for eps.
@@ -35,17 +48,25 @@ def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
     excess += F
     excess *= 1 / eps
     entries = lib.bounded_exp(excess, span)
-    entries -= 1.01 * math.exp(-span)  # With the bound, a quicker way to 0 than a selection.
+    # The clipped entries become negative and then 0, which is faster than selecting them.
+    entries -= 1.01 * math.exp(-span)
     return lib.at_least(entries, 0.0)
 
 
 def reduced_cost(cost: Array, F: Array, G: Array, bonus: Array, flipped: bool) -> Array:
-    """-eps log(K diag(v)) for the ``bonus`` eps log v, rounded as the kernel was, if transposed."""
+    """-eps log(K diag(v)), where ``bonus`` is eps log v: least where a row has the most mass.
+
+    It is rounded in the order that `gibbs` used, which is the other one if the cost is ``flipped``.
+    """
     return ((cost - F) - G if flipped else (cost - G) - F) - bonus
 
 
 class ProxDiv(Record):
-    """The map from a kernel's sums s to weights / s**power, where no power stands for 1."""
+    """The update of a Sinkhorn factor from the kernel's sums s: weights / s**power.
+
+    The name is that of Chizat et al. (2018). The power is rho / (rho + eps) on a side with a KL
+    penalty, and None, which stands for 1, on a side that is held exactly.
+    """
 
     weights: Array
     power: Array | None = None
@@ -59,7 +80,11 @@ class ProxDiv(Record):
 
 
 class Kernel(Record):
-    """The matrix K = exp((F + G - C) / eps), as a linear map. Only two products are required."""
+    """The matrix K = exp((F + G - C) / eps), as a linear map.
+
+    A subclass supplies the two products. It may override the other methods, to compute each entry
+    of K once where they would use it twice.
+    """
 
     @abstractmethod
     def times(self, v: Array) -> Array:
@@ -74,7 +99,7 @@ class Kernel(Record):
         return self.times(v[..., None])[..., 0]
 
     def rows_of_any(self, v: Array) -> Array:
-        """`rows`, for a v that is not 0 at the columns of zero weight. A kernel may skip those."""
+        """K @ v, where v need not be 0 at the columns of zero weight, which `rows` may skip."""
         return self.rows(v)
 
     def columns(self, u: Array) -> Array:
@@ -86,14 +111,14 @@ class Kernel(Record):
         return self.columns(weights * self.rows(v))
 
     def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
-        """Return s = K @ v and K.T @ weigh(s): a pair of passes, which a cost may fuse."""
+        """s = K @ v and K.T @ proxdiv(s): the two passes of one Sinkhorn iteration."""
         s = self.rows(v)
         return s, self.columns(proxdiv(s))
 
     def iterate(self, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
         """y and the ``count`` Sinkhorn iterations that follow it, as (..., count + 1, m).
 
-        Each is y = b / (K.T (a / (K v))), where v is y to the power of the columns.
+        Each computes v = y ** columns.power, and then the next y = b / (K.T @ rows(K @ v)).
         """
         b, ys = ProxDiv(columns.weights), [y]
         for _ in range(count):
@@ -101,7 +126,7 @@ class Kernel(Record):
         return namespace(y).stack(ys, axis=-2)
 
     def gram(self, left: Array, right: Array) -> Array:
-        """W.T @ W for W = diag(left) K diag(right), which has no entry above 1."""
+        """W.T @ W for W = diag(left) K diag(right). No entry of W may be above 1."""
         return gram_of(self._matrix(right), left[..., None], right)
 
     def gram_diagonal(self, left: Array, right: Array) -> Array:
@@ -109,53 +134,51 @@ class Kernel(Record):
         return gram_diagonal_of(self._matrix(right), left[..., None], right)
 
     def _matrix(self, like: Array) -> Array:
+        """All of K, given a vector on its columns."""
         lib, m = library(like), like.shape[-1]
         return self.times(lib.xp.broadcast_to(lib.identity(m, like), (*like.shape, m)))
 
 
 def _scaled(block: Array, left: Array, right: Array) -> Array:
-    """The W of `Kernel.gram` for a block of the kernel, with ``left`` as a column."""
+    """The W of `Kernel.gram` for a block of rows, floored so that no product is subnormal."""
     return library(block).at_least(block * right[..., None, :] * left, smallest_factor(block))
 
 
 def gram_of(block: Array, left: Array, right: Array) -> Array:
+    """`Kernel.gram` for a block of K's rows, with ``left`` as a column (..., k, 1)."""
     w = _scaled(block, left, right)
     return library(w).matmul(w.mT, w)
 
 
 def gram_diagonal_of(block: Array, left: Array, right: Array) -> Array:
+    """The diagonal of `gram_of`."""
     w = _scaled(block, left, right)
     return namespace(w).sum(w * w, axis=-2)
 
 
-# What the Sinkhorn loop and its plan ask of a cost.
-#
-# All else is a free function over this interface, for which a cost may register a cheaper form:
-# reading a few entries (`entries`), the units of eps (`statistics`), what certificates need
-# (`extremes`), and an accurate soft minimum (`softmin`).
-
-Arrays: TypeAlias = tuple[Array, ...]
-
-
 class Cost(Record):
-    """An n x m cost for each problem of a batch. Entries are finite or +inf.
+    """An n x m cost for each problem of a batch. Its entries are finite or +inf.
 
-    Five methods are required, and the rest are derived from them. A subclass overrides those for
-    which it has a cheaper way. `Computed` derives two more, for a cost that is not stored.
+    A subclass supplies the five abstract members, and overrides any other for which it has a
+    cheaper way. A cost that is not stored subclasses `Computed`, which needs only three.
     """
 
-    # Whether a pass forms the kernel's entries, so that all passes round them alike.
+    # Whether a pass computes the entries of the kernel, block by block. Then the solver and the
+    # plan round them alike. A grid and a lattice take their sums without ever computing an entry.
     has_blocks: ClassVar[bool] = True
-    # Whether a kernel holds arrays far larger than its potentials.
+    # Whether a kernel holds arrays far larger than its potentials, which a derivative should not
+    # keep.
     keeps_kernel: ClassVar[bool] = True
 
     @property
     @abstractmethod
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        """(n, m), without the batch axes."""
 
     @property
     @abstractmethod
-    def transposed(self) -> Self: ...
+    def transposed(self) -> Self:
+        """The same cost with rows and columns exchanged. It copies nothing."""
 
     @abstractmethod
     def submatrix(self, rows: Array, columns: Array) -> Array:
@@ -163,13 +186,15 @@ class Cost(Record):
 
     @abstractmethod
     def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
-        """``fn(block, *rows, *shared)`` over blocks of rows, joined along axis -2.
+        """``fn(block, *rows, *shared)`` for each block of rows, joined along axis -2.
 
-        ``rows`` are cut along axis -2 as the cost is. ``fn`` must not close over arrays.
+        The arrays ``rows`` are cut along axis -2 as the cost is, and ``shared`` are passed whole.
+        ``fn`` must not close over arrays, since derivatives would not see them.
         """
 
     @abstractmethod
-    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel: ...
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        """exp((F + G - C) / eps), for F of shape (..., n), G (..., m) and eps (..., 1)."""
 
     @property
     def pairs(self) -> int:
@@ -183,7 +208,7 @@ class Cost(Record):
 
     @property
     def pass_error(self) -> float:
-        """The share of its mass by which a plan's marginals may differ from those of the passes."""
+        """By what share of its mass a plan's true marginals may differ from those of the passes."""
         return 0.0
 
     def minima(self, g: Array) -> Array:
@@ -210,11 +235,16 @@ class Cost(Record):
     def linearised(
         self, F: Array, G: Array, eps: Array, u: Array, v: Array
     ) -> Callable[[Self], Array]:
-        """A function of a nearby cost with the derivative of its inner product with `plan`."""
+        """A function of a cost whose derivative, at this cost, is that of <cost, plan>.
+
+        The plan is held fixed. By the envelope theorem, that is how the optimal value moves with
+        the cost. What the function evaluates to does not matter.
+        """
         return lambda near: -eps * library(u).dot(u, near.kernel(F, G, eps).rows(v))
 
 
 def _by_axis(F: Array, G: Array, eps: Array, u: Array, v: Array) -> tuple[Arrays, Arrays]:
+    """The ``rows`` and ``shared`` arguments of `Cost.map_rows` for a plan."""
     return (F[..., None], u[..., None]), (G[..., None, :], v[..., None, :], eps[..., None])
 
 
@@ -229,7 +259,8 @@ def _plan(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> A
 def _log_plan(block: Array, F: Array, log_u: Array, G: Array, log_v: Array, eps: Array) -> Array:
     xp, excess = namespace(block), (G - block) + F
     empty = (excess == -math.inf) | (log_u == -math.inf) | (log_v == -math.inf)
-    # A failure's NaN stays, and no infinity meets the derivative for eps.
+    # Infinities are kept out of the division, whose derivative for eps would be NaN. But a NaN that
+    # marks a failed solve stays in the result.
     logs = xp.where(empty, 0.0, excess) / eps + log_v + log_u
     return xp.where(empty & ~xp.isnan(logs), -math.inf, logs)
 
@@ -237,28 +268,35 @@ def _log_plan(block: Array, F: Array, log_u: Array, G: Array, log_v: Array, eps:
 def _transport_cost(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> Array:
     lib = library(block)
     kernel = gibbs(block, F, G, eps)
-    # Masking, not just 0 x C, keeps infinite and huge costs out of the derivatives as well.
+    # Costs that carry no mass are masked. Multiplying by 0 would let infinite and huge ones into
+    # the value or its derivatives.
     return lib.dot(kernel * v * u, lib.xp.where(kernel == 0, 0.0, block))
 
 
 @functools.singledispatch
 def soft_minima(cost: Cost, g: Array, b: Array, eps: Array) -> Array:
-    """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, exact at any eps."""
+    """-eps log sum_j b_j exp((g_j - C_ij) / eps) for b of mass 1, accurate at any eps.
+
+    It is slower than a product with a kernel, whose entries all round to 1 at a huge eps.
+    """
     return in_three_passes((cost, cost, cost), g, b, eps)
 
 
 def in_three_passes(copies: tuple[Cost, Cost, Cost], g: Array, b: Array, eps: Array) -> Array:
-    """`soft_minimum` of each row. Each pass reads its own copy of the cost."""
+    """`soft_minimum` of each row: two passes for its upper bound, and one for the correction.
+
+    Each pass reads its own copy of the cost. `Dense.reread` says why copies may differ.
+    """
     xp, shared = namespace(g), (g[..., None, :], b[..., None, :])
     means = copies[0].map_rows(_means, shared=shared)[..., 0]
     above = xp.minimum(means, copies[1].minima(g + eps * xp.log(b)))
-    sums = copies[2].map_rows(_mean_excesses, (above[..., None],), (*shared, eps[..., None]))
-    return from_above(above, sums[..., 0], eps)
+    sums = copies[2].map_rows(_mean_terms, (above[..., None],), (*shared, eps[..., None]))
+    return corrected_bound(above, sums[..., 0], eps)
 
 
 def _means(block: Array, g: Array, b: Array) -> Array:
     return library(b).matmul(namespace(b).where(b > 0, block - g, 0.0), b.mT)
 
 
-def _mean_excesses(block: Array, above: Array, g: Array, b: Array, eps: Array) -> Array:
-    return library(b).matmul(excesses(block - g, above, b, eps), b.mT)
+def _mean_terms(block: Array, above: Array, g: Array, b: Array, eps: Array) -> Array:
+    return library(b).matmul(terms_less_one(block - g, above, b, eps), b.mT)

@@ -1,4 +1,9 @@
-"""A few entries of a cost or a plan: some rows, some pairs, the heaviest, or a random sample."""
+"""Reading some entries of a cost or a plan: rows, pairs, the heaviest, or a random sample.
+
+Nothing here stores an n x m matrix. The functions of a `Cost` come first, and a class may register
+a cheaper version of each. The second part reads plans that are lists of entries, and the third
+chooses indices by weight.
+"""
 
 import functools
 import math
@@ -7,8 +12,8 @@ from collections.abc import Callable
 from .._backend import Array, leaves, library, namespace
 from .cost import Arrays, Cost, gibbs, reduced_cost
 
-# A large result is made in this many parts. The temporaries of one take up to 20 times its size,
-# and each part repeats the work on vectors.
+# `by_parts` makes a large result in this many parts. The temporaries of a part take up to 20 times
+# its size, so fewer parts would add much memory. More would repeat the work on vectors.
 PARTS = 64
 WHOLE = slice(None)
 
@@ -31,7 +36,10 @@ def whole_rows(cost: Cost, rows: Array) -> Array:
 
 @functools.singledispatch
 def pair_costs(cost: Cost, rows: Array, columns: Array) -> Array:
-    """The (..., k) costs of the pairs (rows, columns), from the diagonals of small blocks."""
+    """The (..., k) costs of the pairs (rows[i], columns[i]).
+
+    A general cost offers only blocks, so this takes the diagonals of small square ones.
+    """
     lib, pairs = library(rows), (rows[..., None], columns[..., None])
     return lib.stream_rows(_diagonal, pairs, cost, int(lib.tile(rows) ** 0.5))[0][..., 0]
 
@@ -43,7 +51,10 @@ def _diagonal(pairs: tuple[Array, Array], cost: Cost) -> tuple[Array, None]:
 
 @functools.singledispatch
 def kernel_at(cost: Cost, costs: Callable[[Cost], Array], F: Array, G: Array, eps: Array) -> Array:
-    """The entries of `Cost.kernel` at the places where ``costs`` reads this cost."""
+    """Some entries of `Cost.kernel`, rounded as its passes round them.
+
+    ``costs`` reads the wanted entries from a cost, and F, G and eps broadcast with those.
+    """
     return gibbs(costs(cost), F, G, eps)
 
 
@@ -51,7 +62,7 @@ def kernel_at(cost: Cost, costs: Callable[[Cost], Array], F: Array, G: Array, ep
 def heaviest_columns(
     cost: Cost, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
 ) -> Array:
-    """For each row, the k columns with the least `shortfall`, in rising order of index."""
+    """For each row, the indices of the k columns with the least `reduced_cost`, sorted by index."""
 
     def some(block: Array, F: Array, G: Array, bonus: Array) -> Array:
         lib = library(G)
@@ -64,7 +75,10 @@ def heaviest_columns(
 def drawn_columns(
     cost: Cost, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
 ) -> Array:
-    """For each of ``rows`` and its uniform number, a column with the odds K diag(v)."""
+    """For each of ``rows``, a column drawn in proportion to K diag(v), or -1 if the row is empty.
+
+    Each draw uses one of the ``uniforms``, which lie in [0, 1).
+    """
     lib = library(F)
     some = rows[..., None], lib.take(F, rows)[..., None], uniforms[..., None]
     shared = cost, G[..., None, :], eps[..., None], v[..., None, :]
@@ -81,11 +95,13 @@ def by_parts(
     fn: Callable[[slice], tuple[Array, ...]], like: Array, width: int, inputs: object,
     into: tuple[Array, ...] = (),
 ) -> tuple[Array, ...]:  # fmt: skip
-    """``fn(WHOLE)``, with temporaries for only a span of its rows at a time.
+    """The same as ``fn(WHOLE)``, but computed for a slice of the rows at a time, to save memory.
 
-    Its results are (..., n, width) for the vector ``like`` (..., n). The first of them may
-    overwrite the arrays ``into``. A derivative for ``inputs`` would keep every part's temporaries,
-    and a compiler fuses them, so both get the whole.
+    ``like`` is a vector (..., n), and each result has shape (..., n, width). The first results are
+    written into the arrays ``into``, if any are given.
+
+    Slices save nothing where a derivative for ``inputs`` keeps all their temporaries, or where a
+    compiler fuses those away. There ``fn`` gets all rows at once.
     """
     lib, (*batch, n) = library(like), like.shape
     if lib.may_differentiate(inputs) or not lib.branches:
@@ -116,7 +132,15 @@ def take_rows(x: Array, index: Array) -> Array:
     return lib.xp.reshape(lib.take(x, flat), index.shape)
 
 
+def first_places(index: Array, size: int) -> Array:
+    """Where in ``index`` (..., k) each number below ``size`` first occurs, or k if nowhere."""
+    lib, k = library(index), index.shape[-1]
+    places = lib.xp.broadcast_to(lib.arange(k, index, lib.xp.int32), index.shape)
+    return lib.xp.astype(lib.scatter_min(index, places, size, k), index.dtype)
+
+
 def heaviest_first(columns: Array, masses: Array) -> tuple[Array, Array]:
+    """Both arrays, with each row in falling order of its masses."""
     lib = library(masses)
     order = lib.xp.argsort(-lib.constant(masses), axis=-1, stable=True)
     return lib.take(columns, order), lib.take(masses, order)
@@ -125,21 +149,26 @@ def heaviest_first(columns: Array, masses: Array) -> tuple[Array, Array]:
 def heaviest_listed(
     rows: Array, columns: Array, masses: Array, n: int, k: int
 ) -> tuple[Array, Array]:
-    """`Coupling.heaviest` for a list of entries. A short row is filled up with empty columns."""
+    """`Coupling.heaviest` for a plan with n rows that is a list of entries.
+
+    A row with fewer than k entries is filled up with the lowest other columns, at a mass of 0.
+    """
     lib = library(masses)
-    xp, there = lib.xp, lib.xp.astype(masses != 0, rows.dtype)
+    xp, has_mass = lib.xp, lib.xp.astype(masses != 0, rows.dtype)
+    # Sort the entries by row, and within a row by falling mass. Those without mass go last.
     order, _ = heaviest_first(every_index(masses.shape[-1], masses), masses)
-    by_row = xp.argsort(lib.take(xp.where(there == 1, rows, n), order), axis=-1, stable=True)
+    by_row = xp.argsort(lib.take(xp.where(has_mass == 1, rows, n), order), axis=-1, stable=True)
     order = lib.take(order, by_row)
-    counts = lib.scatter_add(rows, there[..., None], n)
+    counts = lib.scatter_add(rows, has_mass[..., None], n)
     starts, slots = xp.cumulative_sum(counts, axis=-2) - counts, lib.arange(k, rows, rows.dtype)
 
     def some(span: slice) -> tuple[Array, Array]:
         listed = slots < counts[..., span, :]
         chosen = take_rows(order, xp.where(listed, starts[..., span, :] + slots, 0))
         found = take_rows(columns, chosen)
-        early = xp.astype(listed & (found < k), rows.dtype)
-        unused = xp.argsort(lib.sums_at(early * found, early), axis=-1, stable=True)
+        # The fillers are the columns below k that the row has not listed.
+        is_low = xp.astype(listed & (found < k), rows.dtype)
+        unused = xp.argsort(lib.sums_at(is_low * found, is_low), axis=-1, stable=True)
         places = xp.where(listed, 0, slots - counts[..., span, :])
         fillers = lib.take(xp.astype(unused, rows.dtype), places)
         return xp.where(listed, found, fillers), xp.where(listed, take_rows(masses, chosen), 0.0)
@@ -151,14 +180,13 @@ def heaviest_listed(
 def listed_rows(rows: Array, columns: Array, masses: Array, index: Array, n: int, m: int) -> Array:
     """The rows at ``index`` (..., k) of an n x m matrix that is a list of entries."""
     lib, k = library(masses), index.shape[-1]
-    xp, dtype = lib.xp, index.dtype
-    # The rows that are asked for are numbered from 1, and all others share the number 0.
-    wanted = lib.scatter_add(index, xp.ones_like(index)[..., None], n)[..., 0] > 0
-    numbers = xp.where(wanted, xp.cumulative_sum(xp.astype(wanted, dtype), axis=-1), 0)
-    flat = lib.scatter_add(lib.take(numbers, rows) * m + columns, masses[..., None], (k + 1) * m)
+    # Each entry goes to the first place at which its row is asked for, or else to a spare row.
+    xp, places = lib.xp, first_places(index, n)
+    flat = lib.scatter_add(lib.take(places, rows) * m + columns, masses[..., None], (k + 1) * m)
     block = xp.reshape(flat, (*flat.shape[:-2], k + 1, m))
-    chosen = xp.take_along_axis(block, lib.take(numbers, index)[..., None], axis=-2)
-    return chosen + 0 * lib.constant(masses[..., :1, None])  # A failure's NaN is in every entry.
+    chosen = xp.take_along_axis(block, lib.take(places, index)[..., None], axis=-2)
+    # A failed solve has NaN for its masses, and that must show in every entry.
+    return chosen + 0 * lib.constant(masses[..., :1, None])
 
 
 def at_quantiles(masses: Array, levels: Array) -> Array:
@@ -175,10 +203,11 @@ def at_even_quantiles(masses: Array, count: int) -> Array:
 
 
 def drawn(masses: Array, uniforms: Array) -> Array:
-    """For each uniform number (..., k), an index with the odds ``masses`` (..., m), or -1 if none.
+    """For each uniform number (..., k), an index drawn in proportion to ``masses`` (..., m).
 
-    It descends a tree of sums. Unlike one long cumulative sum, that keeps the odds of light entries
-    in float32, and no rounding leads to an empty one.
+    The index is -1 if all masses are 0. The draw descends a binary tree of sums. Unlike one long
+    cumulative sum, that keeps the probabilities of light entries in float32, and no rounding can
+    lead it to an entry without mass.
     """
     lib = library(masses)
     xp, levels = lib.xp, []

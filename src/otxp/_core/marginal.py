@@ -1,136 +1,36 @@
-"""The marginal of partial transport: at most the weights, and of a given mass in all.
+"""What one side of a plan must sum to: its weights exactly, or something close for a price.
 
-Its potential has a ceiling. Points below the ceiling are full, and those at it are free: they take
-whatever mass the full ones leave. So a side behaves like a `Fixed` one whose free points are merged
-into one, and each update finds out anew which those are.
+`Fixed` holds the weights, and `Relaxed` charges a KL divergence from them. `Penalised` is the base
+class for any other convex penalty. The sides of partial transport are in `bounded`.
+
+The solver finds a plan of mass 1, and scales it afterwards. So a marginal works with shares, which
+are the weights over their mass, and a constant added to a potential changes nothing but that side's
+term of the dual objective.
+
+A `Marginal` has the formulas in the potentials. Each time the solver builds a kernel, it asks each
+side for an `Update`, which has the same formulas in the sums of that kernel.
 """
 
+import dataclasses
 import math
 from abc import abstractmethod
 from typing import NamedTuple, Self
 
 from .._backend import Array, Record, library, replace, ulp
-from .arithmetic import capped_exponent, log_of_positive, safe_divide, soft_minimum
+from .arithmetic import capped_exponent, log_of_positive, soft_minimum
 from .cost import Kernel, ProxDiv, absorption_threshold
 
-# Pour a mass of 1 into points that each hold at most ``room`` times their share.
-#
-# Points with a larger ``logs`` fill first. A point that is not full is called free.
-
-# Mass that full points leave over is put down to rounding up to this many ulps. Otherwise k of n
-# equal weights would leave a remainder for the next point, which may be an outlier.
-REMAINDER_ULPS = 4
-# What a running sum in float64 may add to that remainder, at any length.
-RUNNING_ERROR = 1e-11
-# The largest exponent in a running sum. A point so far above the last to fill is full.
-SPAN = 60.0
-
-
-class Filled(NamedTuple):
-    logs: Array  # Of each point's mass over its share.
-    level: Array  # What is added to the given logs at a free point.
-    free: Array  # Some point that has a share is free, if only just.
-
-
-class _Queue(NamedTuple):
-    """The points from the last to fill to the first, in the widest float."""
-
-    logs: Array
-    shares: Array
-    left: Array  # The mass that remains once all later entries are full.
-    reached: Array  # Whether that is more than a rounding remainder, and the point has a share.
-
-
-def _queue(logs: Array, shares: Array, capacity: Array) -> _Queue:
-    lib = library(logs)
-    xp, wide, remainder = lib.xp, lib.floats(logs)[1], REMAINDER_ULPS * ulp(logs)
-    remainder += min(logs.shape[-1] * lib.ulp(wide), RUNNING_ERROR)
-    logs, shares, capacity = lib.constant((logs, shares, capacity))
-    order = xp.argsort(logs, axis=-1, stable=False)
-    logs, shares, capacity = (
-        xp.astype(x, wide) for x in (lib.take(logs, order), lib.take(shares, order), capacity)
-    )
-    up_to = xp.cumulative_sum(shares, axis=-1)
-    after = xp.flip(xp.cumulative_sum(xp.flip(shares, axis=-1), axis=-1), axis=-1)
-    after = xp.concat([after[..., 1:], xp.zeros_like(after[..., :1])], axis=-1)
-    left = _left(capacity, up_to, after)
-    # A side without room to spare is filled to its lightest point.
-    return _Queue(logs, shares, left, (shares > 0) & ((left > remainder) | (capacity == 1)))
-
-
-def _left(capacity: Array, free: Array, full: Array) -> Array:
-    """The mass for the free points, from the shares of each kind, by whichever cancels less."""
-    return library(capacity).xp.where(
-        capacity < 2, capacity * free - (capacity - 1), 1 - capacity * full
-    )
-
-
-def mass_left_for(free: Array, shares: Array, capacity: Array) -> Array:
-    lib = library(shares)
-    parts = (lib.total(lib.xp.where(kind, shares, 0.0)) for kind in (free, ~free))
-    return _left(capacity, *parts)
-
-
-def _last(queue: _Queue) -> Array:
-    lib = library(queue.logs)
-    return lib.least(lib.xp.where(queue.reached, queue.logs, math.inf))
-
-
-def last_filled(logs: Array, shares: Array, capacity: Array) -> Array:
-    """The ``logs`` of the last point to get mass if each is filled in turn. It is a constant."""
-    return library(logs).xp.astype(_last(_queue(logs, shares, capacity)), logs.dtype)
-
-
-def fill_in_turn(logs: Array, shares: Array, capacity: Array) -> tuple[Array, Array]:
-    """The masses if each point is filled in turn and ties share alike; and `last_filled`."""
-    lib, last = library(logs), last_filled(logs, shares, capacity)
-    xp = lib.xp
-    full, tied = logs > last, xp.where(logs == last, shares, 0.0)
-    rest = mass_left_for(~full, shares, capacity) * (tied / lib.total(tied))
-    return xp.where(full, capacity * shares, rest), last
-
-
-def fill(logs: Array, shares: Array, capacity: Array) -> Filled:
-    """The masses shares x min(room, exp(logs + level)), for the level at which they sum to 1.
-
-    Taking the first k points for full and the others for free overstates the sum at any level. So
-    each k gives a lower bound on the level, and the right k attains it.
-    """
-    lib, queue = library(logs), _queue(logs, shares, capacity)
-    xp, last, top = lib.xp, _last(queue), lib.xp.log(capacity)
-    terms = queue.shares * xp.exp(lib.clip(queue.logs - last, -8 * SPAN, SPAN))
-    factors = xp.where(queue.reached, queue.left / xp.cumulative_sum(terms, axis=-1), 0.0)
-    level, last = (xp.astype(x, logs.dtype) for x in (xp.log(lib.largest(factors)), last))
-    level, logs = xp.minimum(level, lib.constant(top)), logs - last
-    free = lib.constant(logs) + level <= lib.constant(top)
-    if lib.may_differentiate((logs, shares, capacity)):
-        mass = lib.dot(shares, xp.where(free, xp.exp(xp.where(free, logs + level, 0.0)), 0.0))
-        left = mass_left_for(free, shares, capacity)
-        level = level + xp.log((lib.constant(mass) + (left - lib.constant(left))) / mass)
-    return Filled(xp.where(free, logs + level, top), level - last, free)
-
-
-def mean_over_free(values: Array, masses: Array, free: Array) -> Array:
-    """``values``, with their mean in place of those at the free points, which move as one."""
-    lib = library(values)
-    masses = lib.xp.where(free, masses, 0.0)
-    total = lib.total(masses)
-    mean = lib.dot(masses, lib.xp.where(masses > 0, values, 0.0))
-    return lib.xp.where(free, safe_divide(mean, total), values)
-
-
-# What one side of a plan is asked to sum to: its weights exactly, or only for a price.
-#
-# Solvers find a plan of mass 1, and its mass is settled afterwards. So a marginal speaks of shares,
-# which sum to 1, and a constant added to a potential changes nothing but its term of the dual.
-
-# A mass within this many roundings of 1 is taken for 1. Its log is multiplied by eps and by rho,
-# which may be 1e8 times the costs.
+# A mass within this many ulps of 1 counts as exactly 1. Its log would otherwise be multiplied by
+# eps and by rho, which may be 1e8 times the costs.
 UNIT_ROUNDINGS = 8
+
+# A row whose mass is this many absorption thresholds below its share, in logs, is left out of the
+# column sums. Its products with the kernel would be subnormal, and so very slow.
+IDLE = 1.5
 
 
 class Marginal(Record):
-    """A kind of side supplies the abstract members. What follows from them is a function below."""
+    """One side of a problem: its weights, and what it demands of the plan's sums on that side."""
 
     weights: Array
     shares: Array  # The weights over their mass.
@@ -143,19 +43,24 @@ class Marginal(Record):
 
     @property
     def log_mass(self) -> Array:
+        """The log of the mass. It is exactly 0 for weights that sum to 1 up to rounding."""
         lib = library(self.mass)
         log = lib.xp.log(self.mass)
         fixed = lib.constant(log)
         return log - lib.xp.where(lib.xp.abs(fixed) <= UNIT_ROUNDINGS * ulp(log), fixed, 0.0)
 
     @property
-    @abstractmethod
     def slack(self) -> Array | float:
-        """1 / rho, which is 0 where the weights are held exactly."""
+        """1 / rho for a side with the penalty rho KL, and 0 for any other."""
+        return 0.0
 
     @abstractmethod
     def softened(self, eps: Array) -> "Marginal":
-        """This side as a function of its soft minimum, given that its potential is the best one."""
+        """The side whose `dual` and `target_marginal` take a soft minimum in place of a potential.
+
+        They are those of the semi-dual, in which this side's potential is the best one for the
+        other side's. For a KL penalty, that adds eps to rho.
+        """
 
     @abstractmethod
     def target_marginal(self, potential: Array) -> Array:
@@ -167,70 +72,79 @@ class Marginal(Record):
 
     @abstractmethod
     def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
-        """The best potential for a soft minimum whose `dual` is ``level``, or else 0."""
+        """The best potential for a soft minimum: one half of a Sinkhorn iteration.
+
+        The constant in the result is the right one if the `dual` of the soft minimum is ``level``,
+        or 0 by default.
+        """
 
     @abstractmethod
     def as_rows(self, F: Array, eps: Array) -> "Update":
-        """How the iteration updates rows whose soft minimum is close to F."""
+        """The update of this side as the rows of a kernel that has absorbed F."""
 
     @abstractmethod
     def as_columns(self, g: Array, eps: Array) -> "Update":
-        """How the iteration updates columns whose potential is close to g."""
+        """The update of this side as the columns of a kernel that has absorbed g."""
 
 
 class Linearized(NamedTuple):
     """What the Jacobian of an iteration needs to know of the rows."""
 
     marginal: Array
-    free: Array | None = None  # The rows whose sums are held only in total, if there can be any.
+    # How freely each row's sum follows the kernel, where only the total is held: from 0 for a sum
+    # that is held itself, to 1 for one that has no price. None stands for 0, or for a KL penalty.
+    free: Array | None = None
 
 
 class Ceiling(NamedTuple):
-    """Where the columns of a `Bounded` side stand with respect to their highest potential."""
+    """How the columns of a `Bounded` side stand to the upper limit of their potential."""
 
-    free: Array  # Those that have room for more mass, and so belong at the ceiling.
-    rise: Array  # The step in z that would take each column there.
+    # The columns that could take more mass, and whose potential so belongs at that limit.
+    free: Array
+    # The step in z that would take each column's potential to the limit.
+    rise: Array
 
 
 class Update(Record):
-    """One side's part in a step of the iteration, for a side that is held exactly.
+    """One side's part in a Sinkhorn iteration. This class itself serves a `Fixed` side.
 
-    ``z`` is a move of the potential in units of eps x damping, and ``s`` holds the row sums of the
-    kernel. A side is asked about ``z`` if it is the columns, and about ``s`` if it is the rows.
+    The columns are asked about ``z``, the move of their potential since the kernel was built, in
+    units of eps x damping. The rows are asked about ``s``, the row sums K v.
     """
 
     shares: Array  # The target marginal at z = 0.
 
     def damped(self, z: Array) -> Array:
-        """The move in units of eps."""
+        """The move z in units of eps."""
         return z
 
     def target_marginal(self, z: Array) -> Array:
+        """The shares that this side asks for after the move z."""
         return self.shares
 
     def column_targets(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Ceiling | None]:
-        """The target marginal of columns that have these ``sums``, known down to ``floor``."""
+        """What the column ``sums`` should be. Sums below ``floor`` are not known accurately."""
         return self.target_marginal(z), None
 
     def linearize(self, s: Array) -> Linearized:
-        """The rows once they have given their best answer to s."""
+        """The rows after their update for the sums s."""
         return Linearized(self.shares)
 
     @property
     def proxdiv(self) -> ProxDiv:
-        """From s to the factors of the rows that answer it best, up to a common factor."""
+        """The map from s to the rows' new factors u, up to a factor that all rows share."""
         return ProxDiv(self.shares)
 
     def sweep(self, kernel: Kernel, v: Array) -> tuple[Array, Array]:
-        """s = K v, and K.T u for the factors u of the rows that answer it best."""
+        """s = K v, and K.T u for the rows' new factors u."""
         return kernel.sweep(v, self.proxdiv)
 
     def normalised(self, sums: Array, targets: Array) -> Array:
-        """Column sums of the plan, rid of the factor that `weigh` leaves open."""
+        """The plan's column sums, without the common factor that `proxdiv` leaves open."""
         return sums
 
     def gain_of_rows(self, s: Array, df: Array) -> Array:
-        """The rise of the rows' dual, in units of eps, if their soft minimum moves by df."""
+        """The rise of the rows' dual if their soft minimum moves by df, both in units of eps."""
         return self._gain(self.linearize(s).marginal, df)
 
     def gain_of_columns(self, targets: Array, z: Array, dz: Array) -> Array:
@@ -242,16 +156,12 @@ class Update(Record):
 
 
 class Fixed(Marginal):
-    """The plan's marginal is the weights."""
+    """The plan's marginal must equal the weights."""
 
     @classmethod
     def of(cls, weights: Array) -> "Fixed":
         mass = library(weights).total(weights)
         return cls(weights, weights / mass, mass)
-
-    @property
-    def slack(self) -> float:
-        return 0.0
 
     def softened(self, eps: Array) -> Marginal:
         return self
@@ -273,7 +183,7 @@ class Fixed(Marginal):
 
 
 class Relaxed(Marginal):
-    """The marginal p is free, at the price rho KL(p | weights). An infinite rho holds it."""
+    """The plan's marginal p pays rho KL(p | weights). An infinite rho holds it exactly."""
 
     rho: Array
 
@@ -287,7 +197,7 @@ class Relaxed(Marginal):
 
     @property
     def finite_rho(self) -> tuple[Array, Array]:
-        """Where rho is finite, and rho with 1 in place of infinity."""
+        """Whether rho is finite; and rho with 1 in place of inf, which keeps derivatives finite."""
         finite = self.rho != math.inf
         return finite, library(finite).xp.where(finite, self.rho, 1.0)
 
@@ -309,7 +219,8 @@ class Relaxed(Marginal):
         factor = damping(self, eps)
         if level is None:
             return factor * softmin
-        # As a mean, since a difference from a huge level would round the soft minimum away.
+        # This is level + factor x (softmin - level), written as a weighted mean because the
+        # difference from a huge level would round the soft minimum away.
         return factor * softmin + (eps * self.slack * factor) * level
 
     def as_rows(self, F: Array, eps: Array) -> Update:
@@ -323,14 +234,16 @@ class Relaxed(Marginal):
 
 
 class _RelaxedUpdate(Update):
+    """The update of a `Relaxed` side, whose factor is raised to the power ``damping``."""
+
     damping: Array
-    give: Array  # 1 - damping, without the rounding of that difference.
+    complement: Array  # 1 - damping, without the rounding of that difference.
 
     def damped(self, z: Array) -> Array:
         return self.damping * z
 
     def target_marginal(self, z: Array) -> Array:
-        return _of_mass_one(self.shares * library(z).xp.exp(-self.give * z))
+        return _of_mass_one(self.shares * library(z).xp.exp(-self.complement * z))
 
     @property
     def proxdiv(self) -> ProxDiv:
@@ -344,12 +257,13 @@ class _RelaxedUpdate(Update):
 
     def linearize(self, s: Array) -> Linearized:
         s = library(s).xp.where(s == 0, 1.0, s)
-        return Linearized(_of_mass_one(self.shares * s**self.give))
+        return Linearized(_of_mass_one(self.shares * s**self.complement))
 
     def _gain(self, targets: Array, move: Array) -> Array:
         lib = library(move)
-        give = lib.at_least(self.give, ulp(move) ** 2)  # At 0 the formula tends to <targets, move>.
-        return -lib.xp.log1p(lib.dot(targets, lib.xp.expm1(-give * move))) / give
+        # An infinite rho makes the complement 0. The formula tends to <targets, move> there.
+        complement = lib.at_least(self.complement, ulp(move) ** 2)
+        return -lib.xp.log1p(lib.dot(targets, lib.xp.expm1(-complement * move))) / complement
 
 
 def _of_mass_one(weights: Array) -> Array:
@@ -357,12 +271,12 @@ def _of_mass_one(weights: Array) -> Array:
 
 
 def damping(side: Marginal, eps: Array) -> Array:
-    """rho / (rho + eps): the best potential over the soft minimum."""
+    """rho / (rho + eps), which is the ratio of the best potential to the soft minimum."""
     return 1 / (1 + eps * side.slack)
 
 
 def penalty(side: Marginal, divergence: Array) -> Array | float:
-    """The price of a marginal at this KL divergence from the weights."""
+    """rho times a KL divergence from the weights, or 0 for a side that has no finite rho."""
     if not isinstance(side, Relaxed):
         return 0.0
     finite, rho = side.finite_rho
@@ -370,7 +284,10 @@ def penalty(side: Marginal, divergence: Array) -> Array | float:
 
 
 def dual_gradient(side: Marginal, excess: Array) -> Array:
-    """The gradient of a fixed or relaxed side's dual for the shares, where that dual is 0."""
+    """The gradient of a fixed or relaxed side's `dual` for its shares.
+
+    ``excess`` is the potential less that dual.
+    """
     if not isinstance(side, Relaxed):
         return excess
     xp, (finite, rho) = library(excess).xp, side.finite_rho
@@ -378,171 +295,106 @@ def dual_gradient(side: Marginal, excess: Array) -> Array:
 
 
 def at_new_eps(side: Marginal, potential: Array, old: Array, new: Array) -> Array:
-    """The potential at another eps, for the same soft minimum."""
+    """The best potential at the ``new`` eps, for the soft minimum that gave it at the ``old``."""
     if not isinstance(side, Relaxed):
         return potential
     change = damping(side, new) / damping(side, old) - 1
     return potential + change * (potential - side.dual(potential))
 
 
-# No move within a kernel's reach fills or frees a point that is this many reaches from the ceiling.
-DEPTH_LIMIT = 10
-# A row this many reaches below its share is left out of a step, or its products would be subnormal.
-IDLE = 1.5
+class Response(NamedTuple):
+    """The best marginal of mass 1 for a side, given the potential of the other side."""
+
+    logs: Array  # Of each point's mass over its share.
+    # The derivative of each of those logs for the same point's argument, if the total mass were not
+    # held. It becomes `Linearized.free`.
+    free: Array
 
 
-class Bounded(Marginal):
-    moved: Array  # The mass of the plan.
+class Penalised(Marginal):
+    """The marginal p pays a convex penalty, which is a sum over its points.
 
-    @classmethod
-    def like(cls, side: Marginal, moved: Array) -> "Bounded":
-        return cls(side.weights, side.shares, side.mass, moved)
+    A subclass supplies `price` and `respond`. The other side must be `Fixed`, and have the same
+    mass. The solver makes this side the rows, whose potential it eliminates, so it never has to
+    take a step in a potential of which it knows so little.
+    """
 
-    def on(self, weights: Array) -> Self:
-        """The same share of other weights is moved."""
-        side = super().on(weights)
-        return replace(side, moved=side.mass / self.capacity)
+    eps: Array | None = dataclasses.field(default=None, kw_only=True)  # Set by `softened`.
 
-    @property
-    def capacity(self) -> Array:
-        """The most that a point takes of a plan of mass 1, over its share. It is at least 1."""
-        lib, capacity = library(self.mass), self.mass / self.moved
-        spare = lib.constant(capacity) - 1
-        return capacity - lib.xp.where(spare <= UNIT_ROUNDINGS * ulp(capacity), spare, 0.0)
+    @abstractmethod
+    def price(self, p: Array) -> Array:
+        """The penalty (..., 1) for a marginal p of mass 1. The plan pays it per unit of mass."""
 
-    @property
-    def slack(self) -> float:
-        return 0.0
+    @abstractmethod
+    def respond(self, logs: Array, eps: Array) -> Response:
+        """The p of mass 1 that minimises price(p) + eps KL(p | shares x exp(logs)).
 
-    def ceiling(self, potential: Array) -> Array:
-        lib = library(potential)
-        return lib.largest(lib.xp.where(self.weights == 0, -math.inf, potential))
-
-    def below_ceiling(self, potential: Array) -> Array:
-        """The potential less its ceiling: what a unit more of each weight is worth."""
-        return library(potential).at_most(potential - self.ceiling(potential), 0.0)
+        It must be differentiable, and a constant added to ``logs`` must not change it.
+        """
 
     def softened(self, eps: Array) -> Marginal:
-        return _Softened(self.weights, self.shares, self.mass, self.moved, eps)
+        return replace(self, eps=eps)
 
     def target_marginal(self, potential: Array) -> Array:
-        return fill_in_turn(-potential, self.shares, self.capacity)[0]
+        assert self.eps is not None
+        return self.as_rows(potential, self.eps).target_marginal(0 * potential)
 
     def dual(self, potential: Array) -> Array:
-        lib, last = library(potential), self.last(potential)
-        below = lib.xp.where((potential < last) & (self.shares > 0), potential - last, 0.0)
-        return last + self.capacity * lib.dot(self.shares, below)
-
-    def last(self, potential: Array) -> Array:
-        """The highest potential that gets mass if the lowest are filled first."""
-        return -last_filled(-potential, self.shares, self.capacity)
-
-    def filled(self, softmin: Array, eps: Array) -> tuple[Filled, Array]:
-        """The best masses for a soft minimum, and the ceiling of the potential that gives them."""
-        logs, last = self._logs(softmin, eps)
-        filled = fill(logs, self.shares, self.capacity)
-        return filled, last + eps * filled.level
-
-    def _logs(self, potential: Array, eps: Array) -> tuple[Array, Array]:
-        """How far each point is below the `last` one, in units of eps; and that potential."""
-        lib, last = library(potential), self.last(potential)
-        far = DEPTH_LIMIT * absorption_threshold(potential) * lib.constant(eps)
-        return lib.clip(last - potential, -far, far) / eps, last
+        assert self.eps is not None
+        p = self.target_marginal(potential)
+        return library(p).dot(p, self.prox(potential, self.eps)) + self.price(p)
 
     def prox(self, softmin: Array, eps: Array, level: Array | None = None) -> Array:
-        xp, (filled, ceiling) = library(softmin).xp, self.filled(softmin, eps)
-        return xp.where(filled.free, ceiling, softmin + eps * xp.log(self.capacity))
+        return softmin + eps * self.as_rows(softmin, eps).response(0 * softmin).logs
 
-    def as_rows(self, F: Array, eps: Array) -> "BoundedRows":
-        return BoundedRows(self.shares, self.capacity, self._logs(F, eps)[0])
+    def as_rows(self, F: Array, eps: Array) -> "_PenalisedRows":
+        return _PenalisedRows(self.shares, self, (library(F).dot(self.shares, F) - F) / eps, eps)
 
-    def as_columns(self, g: Array, eps: Array) -> "BoundedColumns":
-        return BoundedColumns(self.shares, self.capacity, self._logs(g, eps)[0])
-
-
-class _Softened(Bounded):
-    eps: Array
-
-    def target_marginal(self, potential: Array) -> Array:
-        return self.shares * library(potential).xp.exp(self.filled(potential, self.eps)[0].logs)
-
-    def dual(self, potential: Array) -> Array:
-        lib, (filled, ceiling) = library(potential), self.filled(potential, self.eps)
-        xp = lib.xp
-        below = (potential - ceiling) + self.eps * xp.log(self.capacity)
-        below = xp.where(filled.free | (self.shares == 0), 0.0, below)
-        return ceiling + self.capacity * lib.dot(self.shares, below)
+    def as_columns(self, g: Array, eps: Array) -> Update:
+        raise TypeError("Only one side of a problem may be Penalised, and the other must be Fixed.")
 
 
-class _BoundedUpdate(Update):
-    capacity: Array
-    depth: Array  # Of the kernel's potential below its ceiling, in units of eps.
+class CoupledRows(Update):
+    """The update of rows whose masses depend on all the row sums, since their total is held."""
 
-    def masses(self, filled: Filled) -> Array:
-        return self.shares * library(self.capacity).xp.exp(filled.logs)
+    @abstractmethod
+    def response(self, log_s: Array) -> Response:
+        """The best marginal, if the kernel's rows sum to exp(log_s)."""
 
-    def _gained(
-        self, masses: tuple[Array, Array], below: tuple[Array, Array], move: Array
-    ) -> Array:
-        """The change of <masses, below>, where ``below`` changes by ``move``."""
-        lib = library(move)
-        old, new = (m * lib.at_most(x, 0.0) for m, x in zip(masses, below, strict=True))
-        return lib.total(lib.xp.where((below[0] < 0) & (below[1] < 0), masses[0] * move, new - old))
-
-
-class BoundedRows(_BoundedUpdate):
-    def filled(self, log_s: Array) -> Filled:
-        return fill(self.depth + log_s, self.shares, self.capacity)
-
-    def _at(self, s: Array) -> Filled:
-        return self.filled(log_of_positive(s))
+    def masses(self, logs: Array) -> Array:
+        return self.shares * library(logs).xp.exp(logs)
 
     def target_marginal(self, z: Array) -> Array:
-        return self.masses(self.filled(-z))
+        return self.masses(self.response(-z).logs)
 
     def linearize(self, s: Array) -> Linearized:
-        filled = self._at(s)
-        return Linearized(self.masses(filled), filled.free)
+        logs, free = self.response(log_of_positive(s))
+        return Linearized(self.masses(logs), free)
 
     def sweep(self, kernel: Kernel, v: Array) -> tuple[Array, Array]:
-        """In two passes, since no row's factor is known before all the row sums are."""
-        filled = self._at(s := kernel.rows(v))
-        rows = library(s).xp.where(
-            filled.logs < -IDLE * absorption_threshold(s), 0.0, self.masses(filled)
-        )
+        """The passes cannot be fused, since no factor is known before all the row sums are."""
+        s = kernel.rows(v)
+        logs = self.response(log_of_positive(s)).logs
+        rows = library(s).xp.where(logs < -IDLE * absorption_threshold(s), 0.0, self.masses(logs))
         return s, kernel.columns(ProxDiv(rows)(s))
 
+
+class _PenalisedRows(CoupledRows):
+    side: Penalised
+    logs: Array  # -F / eps, about its mean.
+    eps: Array
+
+    def response(self, log_s: Array) -> Response:
+        return self.side.respond(self.logs + log_s, self.eps)
+
     def gain_of_rows(self, s: Array, df: Array) -> Array:
-        lib = library(s)
-        xp = lib.xp
-        log_s = log_of_positive(s)
-        old, new, top = self.filled(log_s), self.filled(log_s - df), xp.log(self.capacity)
-        below = (
-            top - (self.depth + log_s + old.level),
-            top - (self.depth + (log_s - df) + new.level),
-        )
-        rise = new.level - old.level
-        gain = rise + self._gained((self.masses(old), self.masses(new)), below, df - rise)
-        # What the rounding of the levels may hide must not count against a step.
-        return gain + REMAINDER_ULPS * ulp(s) * (1 + xp.abs(old.level))
+        lib, log_s = library(s), log_of_positive(s)
 
+        def dual(log_s: Array) -> Array:
+            logs = self.response(log_s).logs
+            p = self.masses(logs)
+            return lib.dot(p, logs - (self.logs + log_s)) + self.side.price(p) / self.eps
 
-class BoundedColumns(_BoundedUpdate):
-    def filled(self, z: Array, logs: Array) -> Filled:
-        """The best masses, if the columns have ``logs`` of their sums over their shares at z."""
-        return fill(logs + (self.depth - z), self.shares, self.capacity)
-
-    def column_targets(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Ceiling]:
-        xp = library(z).xp
-        filled = self.filled(z, xp.log((sums + floor) / (self.shares + floor)))
-        free = filled.free & (self.shares > 0)
-        # A side without room to spare has no ceiling but its highest potential.
-        held = free | (self.shares > 0) & (self.capacity > 1)
-        rise = xp.where(held, filled.level + (self.depth - z), math.inf)
-        return self.masses(filled), Ceiling(free, rise)
-
-    def gain_of_columns(self, targets: Array, z: Array, dz: Array) -> Array:
-        logs = self.depth - z, self.depth - (z + dz)
-        (old, first), (new, last) = (fill_in_turn(x, self.shares, self.capacity) for x in logs)
-        rise, below = first - last, (first - logs[0], last - logs[1])
-        return rise + self._gained((old, new), below, dz - rise)
+        # The solver must not reject a step for what is only the rounding of this difference.
+        rounding = ulp(s) * (1 + lib.dot(self.shares, lib.xp.abs(self.logs)))
+        return dual(log_s - df) - dual(log_s) + UNIT_ROUNDINGS * rounding

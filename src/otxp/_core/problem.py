@@ -1,21 +1,24 @@
-"""What a solver returns. `Solution` is written once over it."""
+"""What a solver is given, a `Problem`, and what it returns, a `Coupling` and a `Status`."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from .._backend import Array, Record, library, namespace, replace
 from .arithmetic import log_of_masses
+from .bounded import Bounded
 from .cost import Cost
 from .entries import WHOLE, by_parts, every_index
-from .marginal import Bounded, Fixed, Marginal, Relaxed
+from .marginal import Fixed, Marginal, Penalised, Relaxed
 
-# A transport problem, as it leaves the door.
+# The values of the argument ``side``.
+ROWS, COLUMNS = 0, 1
 
 
 class Problem(Record):
-    """A checked cost, and what a plan's rows and columns must sum to, with the same batch axes.
+    """A validated cost, and what a plan's rows and columns must sum to.
 
-    While tracing nothing can raise, so a bad problem gets NaN for ``a``, which spoils all results.
+    All arrays have the same batch axes. While a compiler traces, bad values cannot raise an error.
+    An invalid problem then has NaN for ``a``, which makes all its results NaN.
     """
 
     cost: Cost
@@ -37,16 +40,23 @@ class Problem(Record):
 
     @property
     def balanced(self) -> bool:
+        """Whether both marginals are held exactly."""
         return isinstance(self.source, Fixed) and isinstance(self.target, Fixed)
 
     @property
     def relaxed(self) -> bool:
-        """Whether the plan's mass is an unknown."""
+        """Whether the sides have KL penalties, so that the plan's mass is an unknown too."""
         return isinstance(self.source, Relaxed) or isinstance(self.target, Relaxed)
 
     @property
     def partial(self) -> bool:
+        """Whether only a given part of the mass moves."""
         return isinstance(self.source, Bounded)
+
+    @property
+    def penalised(self) -> bool:
+        """Whether one side has a penalty of its own, while the other one fixes the plan's mass."""
+        return isinstance(self.source, Penalised) or isinstance(self.target, Penalised)
 
     @property
     def bounds(self) -> tuple[Bounded, Bounded]:
@@ -57,7 +67,7 @@ class Problem(Record):
 
     @property
     def moved(self) -> Array:
-        """The plan's mass, unless the problem is relaxed."""
+        """The mass of the plan. It has no meaning for a relaxed problem."""
         return self.source.moved if isinstance(self.source, Bounded) else self.source.mass
 
     @property
@@ -74,16 +84,12 @@ class Problem(Record):
         return replace(self, cost=cost, source=self.source.on(a), target=self.target.on(b))
 
     def feasible_duals(self, g: Array) -> tuple[Array, Array]:
-        """Two c-transforms of g, so that f + g <= C; both are 0 at zero weights."""
+        """Potentials with f + g <= C, from two c-transforms of g. Both are 0 at zero weights."""
         xp = namespace(g)
         f = self.cost.minima(xp.where(self.b == 0, -xp.inf, xp.where(xp.isfinite(g), g, 0.0)))
         usable = (self.a != 0) & (f != xp.inf)
         g = self.cost.transposed.minima(xp.where(usable, f, -xp.inf))
         return xp.where(self.a == 0, 0.0, f), xp.where(self.b == 0, 0.0, g)
-
-
-# The two sides of a plan.
-ROWS, COLUMNS = 0, 1
 
 
 class Status(NamedTuple):
@@ -96,7 +102,11 @@ class Status(NamedTuple):
 
 
 class Coupling(Record):
-    """A plan P for a problem. Each method is a differentiable formula."""
+    """A plan P for a problem, from which `Solution` reads all its members.
+
+    Entropic, exact and Gromov-Wasserstein solvers each have a subclass. Every method is a
+    differentiable formula, which is evaluated when it is called.
+    """
 
     if TYPE_CHECKING:  # A subclass has it as a field or as a property.
 
@@ -104,9 +114,11 @@ class Coupling(Record):
         def problem(self) -> Problem: ...
 
     @abstractmethod
-    def plan(self) -> Array: ...
+    def plan(self) -> Array:
+        """P as a matrix."""
 
     def log_plan(self) -> Array:
+        """log P, which is -inf where no mass moves."""
         n, m = self.problem.cost.shape
         index = every_index(n, self.problem.a)
 
@@ -122,22 +134,26 @@ class Coupling(Record):
 
     @abstractmethod
     def averages(self, x: Array, *, side: int) -> Array:
-        """`totals` over the marginal. At a point without mass, the limit as its mass vanishes."""
+        """`totals` divided by the marginal. A point without mass gets the limit of that ratio."""
 
     @abstractmethod
-    def marginal(self, *, side: int) -> Array: ...
+    def marginal(self, *, side: int) -> Array:
+        """The row sums or the column sums of P."""
 
     @abstractmethod
-    def potential(self, *, side: int) -> Array: ...
+    def potential(self, *, side: int) -> Array:
+        """The dual potential f or g."""
 
     @abstractmethod
     def value(self) -> Array:
-        """The objective, (..., 1). Without an entropy it is the other two values as well."""
+        """The objective, (..., 1)."""
 
     def value_linear(self) -> Array:
+        """<P, C>, which is the objective unless there is an entropy."""
         return self.value()
 
     def value_entropy(self) -> Array:
+        """The objective with the plan's entropy in place of its KL divergence from a x b."""
         return self.value()
 
     def total_mass(self) -> Array:
@@ -154,18 +170,19 @@ class Coupling(Record):
 
     @abstractmethod
     def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
-        """Rows and columns with the odds P, from two uniform numbers for each pair."""
+        """Rows and columns drawn in proportion to P, from two uniform numbers for each pair."""
 
     def in_form(self, *, cheapest: bool) -> "Coupling":
-        """With the cost in its cheapest form, or in the one that it has while a compiler traces.
+        """The same plan, with its cost in the cheapest form, or else in the one used while tracing.
 
-        A compiler's solutions keep the second, so that their structure does not follow their
-        values, and take the first whenever they are read.
+        Whether a lattice is cheapest depends on the values, but the structure of a JAX pytree must
+        not. So a JAX solution holds the streamed cost, and changes to the cheapest form each time
+        that a member is read.
         """
         return self
 
     def without_repairs(self) -> "Coupling":
-        """With the potentials as the solver left them, which are good enough for a start."""
+        """The same plan with the potentials as the solver left them, for a warm start."""
         return self
 
     @property
@@ -174,7 +191,7 @@ class Coupling(Record):
 
     @property
     def as_solved(self) -> "Coupling":
-        """The solver's own result, for what does not depend on which side is which."""
+        """The coupling that the solver returned, which may be that of the transposed problem."""
         return self
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 
 from .._backend import Array, Record, Shape, library, namespace, replace, tree_map
 from .._compiled import run_compiled
-from .._core.arithmetic import capped_exponent, from_above, smallest_factor
+from .._core.arithmetic import capped_exponent, corrected_bound, smallest_factor
 from .._core.cost import Kernel, gibbs, reduced_cost, soft_minima
 from .._core.entries import (
     WHOLE,
     by_parts,
     drawn_columns,
     every_index,
+    first_places,
     heaviest_columns,
     heaviest_listed,
     pair_costs,
@@ -51,13 +52,6 @@ def sums_at(index: Array, values: Array, size: int) -> Array:
     """Add ``values`` (..., k) into ``size`` places."""
     index, values = _aligned(index, values)
     return library(values).scatter_add(index, values[..., None], size)[..., 0]
-
-
-def first_places(index: Array, size: int) -> Array:
-    """Where in ``index`` (..., k) each number below ``size`` first stands, or k if nowhere."""
-    lib, k = library(index), index.shape[-1]
-    places = lib.xp.broadcast_to(lib.arange(k, index, lib.xp.int32), index.shape)
-    return lib.xp.astype(lib.scatter_min(index, places, size, k), index.dtype)
 
 
 class Ends(Record):
@@ -319,7 +313,7 @@ def _(cost: Listed, g: Array, b: Array, eps: Array) -> Array:
     sums = cost.rows.sums(weights * xp.expm1(capped_exponent(exponents / eps, weights)))
     # The term of each forbidden pair is 0, which is 1 too few.
     missing = xp.where(lacks, lib.total(b) - cost.rows.sums(weights), 0.0)
-    return from_above(above, sums - missing, eps)
+    return corrected_bound(above, sums - missing, eps)
 
 
 @bilinear.register(Listed)

@@ -8,7 +8,7 @@ saddle point, with no objective to climb, and L-BFGS is slow on the tails of a p
 from typing import NamedTuple, Protocol
 
 from .._backend import Array, library, namespace, ulp
-from .._core.marginal import mean_over_free
+from .._core.bounded import mean_over_free
 from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
 

@@ -6,8 +6,8 @@ is weighed by how far that mass may have to go.
 """
 
 from .._backend import Array, library, ulp
+from .._core.bounded import REMAINDER_ULPS
 from .._core.cost import absorption_threshold
-from .._core.marginal import REMAINDER_ULPS
 from .iteration import Found
 from .problem import Entropic, Focus, Options, growth
 from .scaling import Scaling

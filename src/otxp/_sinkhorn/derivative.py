@@ -12,8 +12,9 @@ from collections.abc import Callable
 
 from .._backend import Array, Record, library, replace
 from .._core.arithmetic import log_of_positive, safe_divide, safe_sqrt
+from .._core.bounded import DEPTH_LIMIT, mass_left_for
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
-from .._core.marginal import DEPTH_LIMIT, damping, dual_gradient, mass_left_for, penalty
+from .._core.marginal import damping, dual_gradient, penalty
 from .linear import DIRECT, FixedPoint, Jacobian, solve
 from .problem import Entropic, Options
 from .scaling import Scaling

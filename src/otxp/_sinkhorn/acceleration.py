@@ -1,8 +1,12 @@
-"""Better steps than the plain one. The loop decides whether each is kept.
+"""Accelerators, which propose better steps than the plain one. The loop accepts or rejects each.
 
-L-BFGS serves transport. Where one side has few points and the batch is small, Newton's method
-is cheap and needs a third of the steps. Barycenters get Anderson's mixing: a debiased one is a
-saddle point, with no objective to climb, and L-BFGS is slow on the tails of a plain one.
+- `LBFGS` serves transport problems.
+- `Newton` needs a third of its steps, and is cheap where one side and the batch are small.
+- `Anderson` serves barycenters. A debiased one is a saddle point, with no objective to maximise,
+  and L-BFGS is slow on the light tails of a plain one.
+- `Projected` adapts either of the first two to partial transport.
+
+An outer loop, such as that of free barycenters, calls `quasi_newton_step` and `remember` itself.
 """
 
 from typing import NamedTuple, Protocol
@@ -12,16 +16,19 @@ from .._core.bounded import mean_over_free
 from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
 
-# Steps that L-BFGS remembers. More make each step slower and save few passes.
+# The steps that L-BFGS and Anderson remember. More make each step slower and save few passes.
 MEMORY = 10
-# A rejected step is tried again at this share of its length; the third in a row, as a plain step.
+# L-BFGS tries a rejected step again at BACKTRACK times its length. Once it is below SHORTEST times
+# the full length, which is after three rejections, it takes the plain step.
 BACKTRACK, SHORTEST = 0.3, 0.05
-# Steps between readings of the Hessian's diagonal. One reading costs about two passes.
+# L-BFGS computes the Hessian's diagonal once in this many steps, which costs about two passes.
 REFRESH_EVERY = 16
 
-# Newton's damping is a factor times the error, so that it fades as the solution nears.
+# Newton's damping is a factor times the error, so that it vanishes at the solution. The factor
+# starts here, where the first steps are still close to plain ones.
 FIRST_FACTOR = 0.3
-# What an accepted and a rejected step do to that factor.
+# As in Levenberg-Marquardt, an accepted step multiplies the factor by RELAX, and a rejected one by
+# TIGHTEN.
 RELAX, TIGHTEN = 0.3, 10.0
 # The least damping, in ulps. The system is singular where the plan falls into blocks.
 LEAST_DAMPING = 100.0
@@ -34,24 +41,28 @@ class Differentiable(Map, Protocol):
 
 
 def _pushed(newest: Array, older: Array) -> Array:
+    """The rows ``older``, with ``newest`` in front and without the last."""
     return namespace(newest).concat([newest[..., None, :], older[..., :-1, :]], axis=-2)
 
 
 class History(NamedTuple):
     """L-BFGS in compact form (Byrd, Nocedal and Schnabel, 1994).
 
-    It holds pairs of a step s and the gradient's fall y, newest first and scaled to <s, y> = 1.
+    It holds pairs of a step s and the gradient's decrease y, newest first, scaled to <s, y> = 1.
     """
 
     s: Array  # (..., MEMORY, m)
     y: Array
-    inverse: Array  # Of the triangle of y @ s.T, which stands for both of L-BFGS's recursions.
-    diagonal: Array  # The Hessian's, over the weights.
+    inverse: Array  # Of the triangular part of y @ s.T. It replaces the two-loop recursion.
+    diagonal: Array  # The Hessian's diagonal, divided by `Point.weight`.
     length: Array  # The share of the full step to try.
 
 
 def quasi_newton_step(history: History, weight: Array, residual: Array) -> Array:
-    """The gradient times the inverse Hessian that the pairs imply, shortened to a safe length."""
+    """The gradient times the inverse Hessian that the pairs imply, shortened to a safe length.
+
+    The gradient is ``weight * residual``, and ``residual`` is the plain step.
+    """
     lib, (s, y, inverse, diagonal, length) = library(residual), history
     diagonal, newest = weight * diagonal, y[..., 0, :]
     curvature = lib.dot(newest, newest / diagonal)
@@ -65,13 +76,14 @@ def quasi_newton_step(history: History, weight: Array, residual: Array) -> Array
 
 
 def remember(history: History, s: Array, y: Array, accepted: Array) -> History:
-    """The history with one more pair. A rejected step tells of the curvature too."""
+    """The history with one more pair. A rejected step shows the curvature too, and is kept."""
     lib = library(s)
     xp, product = lib.xp, lib.dot(s, y)
+    # A pair without positive curvature is stored as zeros.
     norm = xp.where(product > 0, product, xp.inf) ** -0.5
     s, y = s * norm, y * norm
 
-    # The new pair borders the triangle, and so its inverse.
+    # The new pair adds a row and a column to the triangular matrix, and so to its inverse.
     row = -lib.vecmat(lib.matvec(history.s, y), history.inverse)
     row = xp.concat([xp.ones_like(norm), row[..., :-1]], axis=-1)
     others = xp.concat([xp.zeros_like(row[..., None]), history.inverse[..., :-1]], axis=-1)
@@ -145,13 +157,15 @@ class Newton(NamedTuple):
 
 
 class Secants(NamedTuple):
+    """The memory of Anderson's method."""
+
     residuals: Array  # (..., MEMORY, m): changes of the residual, newest first.
-    iterates: Array  # The same for where the plain step leads.
-    trusted: Array
+    iterates: Array  # The changes of z + residual.
+    trusted: Array  # Whether the last step was accepted. If not, the next is a plain one.
 
 
 class Anderson(NamedTuple):
-    """Each step is the loop's `mixing` of the last few."""
+    """Each step is the plain one, corrected by the `mixing` of the last few."""
 
     refresh_every: int | None = None
 
@@ -175,8 +189,9 @@ class Anderson(NamedTuple):
 class Projected(NamedTuple):
     """Another accelerator's steps for partial transport, in which potentials have a ceiling.
 
-    The columns that have room for more mass lie at the ceiling and move as one. The objective has a
-    kink there and is smooth along it, so each step is brought back to the kink.
+    The free columns, which can take more mass, have their potential at the ceiling and move
+    together. The objective has a kink there and is smooth along it, so each step is projected back
+    onto the kink.
     """
 
     inner: Accelerator
@@ -189,21 +204,30 @@ class Projected(NamedTuple):
         return self.inner.begin(g)
 
     def propose(self, iteration: Map, memory: object, point: AnyPoint) -> tuple[Array, Array]:
-        xp, (free, rise), point = library(point.z).xp, point.sums.ceiling, _as_one(point)
+        xp, (free, rise), point = (
+            library(point.z).xp,
+            point.sums.ceiling,
+            _with_free_columns_tied(point),
+        )
         step, plain = self.inner.propose(iteration, memory, point)
         beyond = mean_over_free(step - point.residual, point.weight, free)
         ceiling = rise + library(step).largest(xp.where(free, beyond, -xp.inf))
         return xp.where(free, ceiling, xp.minimum(step, ceiling)), plain
 
     def learn(self, memory: object, old: AnyPoint, new: AnyPoint, accepted: Array) -> object:
-        return self.inner.learn(memory, _as_one(old), _as_one(new), accepted)
+        return self.inner.learn(
+            memory, _with_free_columns_tied(old), _with_free_columns_tied(new), accepted
+        )
 
     def refresh(self, iteration: Map, memory: object, point: AnyPoint) -> object:
         return self.inner.refresh(iteration, memory, point)
 
 
-def _as_one(point: AnyPoint) -> AnyPoint:
-    """The free columns weigh alike, and head for the ceiling even if their mass underflows."""
+def _with_free_columns_tied(point: AnyPoint) -> AnyPoint:
+    """Give all free columns one weight, and a residual that leads to the ceiling.
+
+    Their own residuals would be lost where their mass underflows.
+    """
     xp, (free, rise) = library(point.z).xp, point.sums.ceiling
     weight = mean_over_free(point.weight, xp.ones_like(point.weight), free)
     return point._replace(residual=xp.where(free, rise, point.residual), weight=weight)

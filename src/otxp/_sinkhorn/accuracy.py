@@ -1,35 +1,40 @@
-"""The error that a solve reports: its marginals', their rounding, and what they do to the value.
+"""The error that a solve reports, and how it differs from the one that the loop measures.
 
-A small error in the marginals need not mean a small error in the value. Mass below tol may have to
-cross a gap whose cost is far above the value, and then makes up most of it. So each column's error
-is weighed by how far that mass may have to go.
+The loop measures the column sums of a plan of mass 1. The reported error adds three things:
+
+- rounding, by which the plan that users get differs from the one that was measured;
+- the mass of a relaxed plan, which may be above that of its weights;
+- with `Focus.VALUE`, an estimate of the value's error. Mass below tol may have to cross a gap whose
+  cost is far above the value, and then makes up most of the value. So each column's residual is
+  weighed by how far its mass may have to go.
 """
 
 from .._backend import Array, library, ulp
 from .._core.bounded import REMAINDER_ULPS
 from .._core.cost import absorption_threshold
-from .iteration import Found
+from .iteration import Measured
 from .problem import Entropic, Focus, Options, growth
 from .scaling import Scaling
 
 # The value may be off by this many times tol, as a share of its size plus eps. The estimate is
 # pessimistic, so at 1 most ordinary problems would take more steps for nothing.
 LENIENCE = 10.0
-# A weighted error of up to this many times tol is not worth building the kernel again.
+# The estimate of the value's error may be this many times tol before it is worth another run.
 VALUE_TOLERANCE = 2.0
-# No run is asked for marginals that are right to fewer roundings than this.
+# No run is asked for an error below this many ulps, which rounding could keep it from reaching.
 REACHABLE = 32
-# The plan that users get is rounded once more than the one whose error was measured.
+# Ulps for forming the plan that users get, which is rounded twice: by u and by v.
 ERROR_ROUNDINGS = 2
-# Ulps of the potentials by which two ways to compute an exponent may differ, on average. The most
-# that was seen on small random grids in float32 is 3.4.
+# On a grid or a lattice, a pass computes its exponents in another way than the plan does. The two
+# differ on average by up to this many ulps of the potentials. Small random grids in float32 showed
+# at most 3.4.
 PASS_ROUNDINGS = 4
-# What the tables of such passes may lose in float64, however small the potentials are.
+# What such a pass may lose in its float64 tables, however small the potentials are.
 TABLE_ROUNDING = 1e-14
 
 
 def reported_error(
-    problem: Entropic, found: Found, weights: Array, value: Array, options: Options
+    problem: Entropic, found: Measured, weights: Array, value: Array, options: Options
 ) -> Array:
     """The error of the marginals, plus that of the value if it is above ``options.tol``."""
     lib, scaling = library(value), found.scaling
@@ -38,13 +43,13 @@ def reported_error(
         return residual
     error, reached = residual + rounding(problem, scaling), residual <= options.tol
     if problem.relaxed:
-        # Users get the error as a share of the mass that they gave. That would hide a failure where
-        # next to no mass moves, though the plan's shape still shows in `project`.
+        # Users get the error as a share of the mass that they gave. If the solve has failed, the
+        # error is not scaled down: even where next to no mass moves, `project` reads the plan.
         grown = growth(problem, value)
         error = error * xp.where(reached, grown, lib.at_least(grown, 1.0))
     if options.focus is not Focus.VALUE:
         return error
-    # The value may also be a small difference of large potentials.
+    # The value also loses digits if it is a small difference of large potentials.
     size = lib.dot(scaling.rows(problem), xp.abs(scaling.softmin))
     size = size + lib.dot(found.targets, xp.abs(scaling.g))
     weighted = lib.dot(weights, found.residuals)
@@ -52,21 +57,20 @@ def reported_error(
     return xp.where((of_value > options.tol) & reached, error + of_value, error)
 
 
-def with_room_for_rounding(options: Options, problem: Entropic) -> Options:
-    """Aim lower by the most that the factors and the passes can be off, or by half."""
-    most = (ERROR_ROUNDINGS + 2 * absorption_threshold(problem.a)) * ulp(
-        problem.a
-    ) + problem.cost.pass_error
+def tightened_for_rounding(options: Options, problem: Entropic) -> Options:
+    """Lower tol by the most that `rounding` usually adds to the error, but by no more than half."""
+    ulps = ERROR_ROUNDINGS + 2 * absorption_threshold(problem.a)
+    most = ulps * ulp(problem.a) + problem.cost.pass_error
     return options._replace(tol=max(options.tol - most, options.tol / 2))
 
 
 def rounding(problem: Entropic, scaling: Scaling) -> Array:
     """By how much the marginals of the plan may differ from those that the loop has measured."""
     lib = library(scaling.w)
-    # Factors far from 1 meet entries of the kernel whose large exponents were rounded.
+    # A factor far from 1 multiplies entries of the kernel whose exponents are large, and rounded.
     size = lib.dot(problem.source.shares, lib.xp.abs(scaling.log_s))
     size = size + lib.dot(problem.target.shares, lib.xp.abs(scaling.w))
-    if problem.partial:  # Its rows may leave a rounding remainder, and have a rounded level.
+    if problem.partial:  # Filling its rows leaves a remainder, and rounds their common factor.
         size = size + 2 * REMAINDER_ULPS + lib.xp.log(problem.bounds[0].capacity)
     own = (lib.at_most(size, 2 * absorption_threshold(size)) + ERROR_ROUNDINGS) * ulp(size)
     return own + pass_rounding(problem, scaling)
@@ -83,7 +87,9 @@ def pass_rounding(problem: Entropic, scaling: Scaling) -> Array | float:
     return exponents + (problem.cost.pass_error + TABLE_ROUNDING)
 
 
-def error_factor(problem: Entropic, found: Found, value: Array, options: Options) -> Array | float:
+def error_factor(
+    problem: Entropic, found: Measured, value: Array, options: Options
+) -> Array | float:
     """The factor by which the loop's error must stay below tol, for the reported one to do so."""
     lib = library(value)
     # A plan may have more mass than its weights, and then so has its error.
@@ -96,12 +102,13 @@ def error_factor(problem: Entropic, found: Found, value: Array, options: Options
 
 
 def residual_weights(
-    problem: Entropic, found: Found, distances: Array | None, value: Array, least: Array | float,
+    problem: Entropic, found: Measured, distances: Array | None, value: Array, least: Array | float,
     options: Options,
 ) -> Array:  # fmt: skip
     """What a unit of misplaced mass adds to the error, for each column.
 
-    That is ``least`` or more, except where rounding would put tol out of reach. It is at least 1.
+    The weights are ``least`` or more, unless rounding would then keep the error above tol. They are
+    never below 1.
     """
     lib, targets, scaling = library(value), found.targets, found.scaling
     xp = lib.xp
@@ -109,10 +116,10 @@ def residual_weights(
         weights = least * xp.ones_like(targets)
     else:
         if problem.relaxed:
-            # Mass is dropped rather than moved much farther than rho beyond what all of it pays.
+            # Mass is dropped if moving it would cost much more than the value plus rho.
             rho = 1 / problem.rows.slack + 1 / problem.target.slack
             distances = lib.at_most(distances, xp.abs(value) + rho)
-            # Penalties may dwarf the cost of transport, which is read too.
+            # `value_linear` must be right too, and may be far smaller than the penalties.
             moving = lib.dot(scaling.rows(problem), problem.best_f(scaling.softmin))
             value = lib.at_most(xp.abs(value), xp.abs(moving + lib.dot(targets, scaling.g)))
         weights = least * lib.clip(distances / _allowed(problem, value), 1.0, ulp(targets) ** -2)
@@ -123,16 +130,16 @@ def residual_weights(
 def distances(problem: Entropic) -> Array:
     """For each column, about the most that it costs to bring mass there.
 
-    For a cost like a metric, no move between two columns costs much more than their two costs from
-    one row.
+    For a cost like a metric, the triangle inequality bounds a move between two columns by their
+    costs from any one row. So the heaviest row is enough to read.
     """
     lib = library(problem.a)
     to_columns, to_rows = (
         side.excess_costs(lib.xp.argmax(side.a, axis=-1, keepdims=True))[..., 0, :]
         for side in (problem, problem.transposed)
     )
-    # Where rows are much farther from a column than columns from a row, the cost is asymmetric,
-    # and says nothing of which columns are cut off.
+    # If the rows are much farther from one column than the columns are from one row, the cost is
+    # not like a metric. Any column may then be far from the mass that it needs.
     return to_columns + lib.at_least(lib.largest(to_rows) - LENIENCE * lib.largest(to_columns), 0.0)
 
 

@@ -1,4 +1,8 @@
-"""The entropic plan diag(u) K diag(v), and all that is read from it, as differentiable formulas."""
+"""The entropic plan diag(u) K diag(v), and all that is read from it, as differentiable formulas.
+
+`Scaled` has the formulas. Its two subclasses differ in where the derivative comes from: `Converged`
+has that of the optimum, and `unrolled.Unrolled` that of a fixed number of iterations.
+"""
 
 import functools
 from abc import abstractmethod
@@ -24,7 +28,7 @@ from .._costs import cloud as forms
 from .derivative import implicit, optimal_value
 from .failure import warn_if_unsettled
 from .problem import Entropic, Focus, Mass, Options, best_mass, best_potentials, whole_value
-from .repair import is_hot, with_all_digits, with_settled_columns
+from .repair import has_huge_eps, with_all_digits, with_settled_columns
 from .scaling import Scaling, negligible, scaling_of
 
 
@@ -39,10 +43,12 @@ class Scaled(Coupling):
         """The scaling, with its derivative."""
 
     @abstractmethod
-    def mass(self, scaling: Scaling) -> Array: ...
+    def mass(self, scaling: Scaling) -> Array:
+        """The total mass of the plan that users get."""
 
     @abstractmethod
-    def masses(self) -> Mass: ...
+    def masses(self) -> Mass:
+        """That mass, with its ratios to the masses of the weights."""
 
     @abstractmethod
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
@@ -50,7 +56,7 @@ class Scaled(Coupling):
 
     @abstractmethod
     def unit_value(self) -> Array:
-        """The objective of the plan's shape."""
+        """The objective of the plan of mass 1."""
 
     def refined(self) -> "Scaled":
         """The same plan, with potentials that have all their digits however large eps is."""
@@ -59,7 +65,7 @@ class Scaled(Coupling):
     def settled(self, *, fully: bool = True) -> "Scaled":
         """The same plan to within its error, in which even the lightest columns are right.
 
-        Unless ``fully``, their sums are right only against the heavier points.
+        Unless ``fully``, light points that are each other's partners may stay inexact.
         """
         return self
 
@@ -75,7 +81,7 @@ class Scaled(Coupling):
         )
 
     def log_plan(self) -> Array:
-        """The values are those of `plan`'s own parts. The derivatives are those of f and g."""
+        """Its values come from the factors of `plan`, and its derivatives from f and g."""
         self = self.settled()
         problem, lib = self.problem, library(self.scaling.g)
         fixed = lib.constant(self)
@@ -103,6 +109,7 @@ class Scaled(Coupling):
         return kernel * take_rows(v, columns) * take_rows(u, rows)
 
     def heaviest(self, k: int, *, side: int) -> tuple[Array, Array]:
+        """The partners are chosen without derivatives, and then their masses are computed with."""
         self = self.settled()
         problem, lib = self.problem.transposed if side else self.problem, library(self.scaling.g)
         fixed = lib.constant(self)
@@ -113,10 +120,8 @@ class Scaled(Coupling):
 
         def some(span: slice) -> tuple[Array, Array]:
             chosen = partners[..., span, :]
-            own, (*batch, n, _) = (
-                xp.broadcast_to(index[..., span, None], chosen.shape),
-                chosen.shape,
-            )
+            *batch, n, _ = chosen.shape
+            own = xp.broadcast_to(index[..., span, None], chosen.shape)
             pairs = (chosen, own) if side else (own, chosen)
 
             def costs(cost: Cost) -> Array:
@@ -144,7 +149,7 @@ class Scaled(Coupling):
         return rows, xp.where(rows < 0, -1, columns)
 
     def _log_rows(self) -> Array:
-        """The logs of the row sums, which underflow on a relaxed side."""
+        """The logs of the row sums. On a relaxed or bounded side, the sums may underflow."""
         problem, softmin = self.problem, self.scaling.softmin
         if problem.balanced:
             return log_of_masses(problem.a)
@@ -163,45 +168,50 @@ class Scaled(Coupling):
         return v[..., None] * kernel.transposed_times(u[..., None] * x)
 
     def averages(self, x: Array, *, side: int) -> Array:
-        """Sums of the kernel exist where those of the plan vanish with a weight or underflow."""
+        """These use the kernel, whose sums exist even where the plan's are 0 or underflow."""
         self = self.settled()
         problem, scaling, lib = self.problem, self.tracked(), library(x)
         x = _with_ones(x)
         if side == ROWS:
             sums = scaling.kernel(problem).times(scaling.v(problem.target.shares)[..., None] * x)
-        elif self._sees_all_columns(scaling):
+        elif self._resolves_all_columns(scaling):
             u = scaling.u(scaling.rows(problem))
             sums = scaling.kernel(problem).transposed_times(u[..., None] * x)
             # A far column without weight may have been left out of the kernel.
-            seen = ~_are_empty(sums)[..., 0]
+            resolved = ~_are_empty(sums)[..., 0]
             sums = lib.either(
-                seen, lambda *given: given[-1], Scaled._filled, self, scaling, x, sums
+                resolved, lambda *given: given[-1], Scaled._filled, self, scaling, x, sums
             )
         else:
             sums = self._sums_from_rows(scaling, x)
         return _ratios(sums)
 
     def _sums_from_rows(self, scaling: Scaling, x: Array) -> Array:
+        """Each column's sums of x, from a kernel in which every column has the maximum 1."""
         other, kernel = self._from_rows(scaling)
         return kernel.times(other.v(self.problem.source.shares)[..., None] * x)
 
     def _filled(self, scaling: Scaling, x: Array, sums: Array) -> Array:
+        """The columns' ``sums``, with the empty ones computed again by `_sums_from_rows`."""
         return namespace(x).where(_are_empty(sums), self._sums_from_rows(scaling, x), sums)
 
-    def _faint_columns(self, scaling: Scaling) -> Array:
+    def _too_light_columns(self, scaling: Scaling) -> Array:
         target, g = library(scaling.g).constant((self.problem.target, scaling.g))
         targets = target.target_marginal(g)
         return targets <= negligible(targets)
 
-    def _sees_all_columns(self, scaling: Scaling) -> bool:
-        """A relaxed side's masses span more than one kernel can hold, unlike given weights."""
+    def _resolves_all_columns(self, scaling: Scaling) -> bool:
+        """Whether the scaling's kernel resolves the sum of every column.
+
+        It does for given weights. The masses of a relaxed side may span a wider range than it can.
+        """
         lib = library(scaling.g)
-        if self.problem.partial:  # Its potential does not tell a free column's mass.
+        if self.problem.partial:  # The mass of a free column does not follow from its potential.
             return False
-        return self.problem.balanced or lib.known(~self._faint_columns(scaling))
+        return self.problem.balanced or lib.known(~self._too_light_columns(scaling))
 
     def _from_rows(self, scaling: Scaling) -> tuple[Scaling, Kernel]:
-        """The same plan as a scaling of the transposed problem, which sees every column."""
+        """The same plan as a scaling of the transposed problem, which resolves every column."""
         softmin = scaling.potentials(self.problem.eps)[0]
         return scaling_of(self.problem.transposed, self.problem.best_f(softmin))
 
@@ -211,7 +221,7 @@ class Scaled(Coupling):
         return scaling.rows(problem), scaling.column_sums(problem, scaling.kernel(problem))
 
     def marginal(self, *, side: int) -> Array:
-        if self.problem.balanced and side == ROWS:  # The term in w passes on a failure's NaN.
+        if self.problem.balanced and side == ROWS:  # 0 * w is NaN if the solve has failed.
             return self.problem.a + 0 * library(self.scaling.w).constant(self.scaling.w[..., :1])
         scaling = self.tracked()
         shares = self._shares(scaling)[1] if side == COLUMNS else scaling.rows(self.problem)
@@ -240,7 +250,7 @@ class Scaled(Coupling):
         )
 
     def value_entropy(self) -> Array:
-        """From the plan's shape: the constants in f and g may be far larger than their sum."""
+        """This uses the plan of mass 1, since the constants in the users' f and g may cancel."""
         problem, scaling, eps = self.problem, self.settled().refined().tracked(), self.problem.eps
         (softmin, g), mass = scaling.potentials(eps), self.mass(scaling)
         f = problem.best_f(softmin) + eps * log_of_positive(problem.source.shares)
@@ -250,17 +260,18 @@ class Scaled(Coupling):
 
 
 def averages_from(problem: Entropic, g: Array, x: Array) -> Array:
-    """Each row's average of x, under the odds b exp((g - C) / eps)."""
+    """Each row's average of x, with weights in proportion to b exp((g - C) / eps)."""
     scaling, kernel = scaling_of(problem, g)
     return _ratios(kernel.times(scaling.v(problem.target.shares)[..., None] * _with_ones(x)))
 
 
 def _with_ones(x: Array) -> Array:
+    """x with a last column of ones, so that one product gives the sums of x and their divisor."""
     return namespace(x).concat([x, namespace(x).ones_like(x[..., :1])], axis=-1)
 
 
 def _are_empty(sums: Array) -> Array:
-    """Sums `_with_ones` whose last is too close to underflow for their ratios to be known."""
+    """Whether the divisor from `_with_ones` is too close to underflow to divide by."""
     return sums[..., -1:] < namespace(sums).finfo(sums.dtype).smallest_normal / ulp(sums)
 
 
@@ -273,7 +284,7 @@ class Converged(Scaled):
 
     static = ("options",)
     options: Options
-    unsettled: Array | None = None  # The columns whose potentials the error does not vouch for.
+    unsettled: Array | None = None  # From `repair.unsettled_columns`.
 
     def settled(self, *, fully: bool = True) -> "Converged":
         lib, options = library(self.scaling.g), self.options
@@ -297,16 +308,18 @@ class Converged(Scaled):
         return Converged(self.problem, self.scaling, self.options._replace(focus=Focus.MASS))
 
     def needs_repair(self) -> bool:
-        """Whether `settled` or `sharp` would read the cost."""
+        """Whether `settled` or `refined` would read the cost."""
         lib = library(self.scaling.g)
         settled = self.unsettled is None or lib.known(~self.unsettled)
-        sharp = self.options.focus is not Focus.VALUE or lib.known(
-            ~is_hot(self.problem, self.scaling)
-        )
-        return not (settled and sharp)
+        may_refine = self.options.focus is Focus.VALUE
+        refined = not may_refine or lib.known(~has_huge_eps(self.problem, self.scaling))
+        return not (settled and refined)
 
     def _differentiable(self) -> Scaling:
-        """A derivative for a light point's weight is made of that point's potential."""
+        """The scaling, settled if a derivative needs that.
+
+        The derivative for a point's weight is that point's potential, however light it is.
+        """
         if self.unsettled is None:
             return self.scaling
         lib, problem = library(self.scaling.g), self.problem
@@ -339,19 +352,20 @@ class Converged(Scaled):
         problem, lib = self.problem, library(scaling.g)
         softmin, g = scaling.potentials(problem.eps)
         tracked = problem.relaxed and lib.may_differentiate(scaling)
-        if tracked and not self._sees_all_columns(scaling):
-            # The implicit derivative goes through the kernel, and so misses the faint columns.
+        if tracked and not self._resolves_all_columns(scaling):
+            # The implicit derivative goes through the kernel, which leaves the lightest columns
+            # out. They get the derivative of their best response to the rows.
             level_b = problem.target.dual(g)
             other = self._from_rows(scaling)[0].potentials(problem.eps)[0]
             best = problem.target.prox(other, problem.eps, level_b)
-            faint = self._faint_columns(scaling)
-            g = lib.xp.where(faint, lib.constant(g) + (best - lib.constant(best)), g)
+            too_light = self._too_light_columns(scaling)
+            g = lib.xp.where(too_light, lib.constant(g) + (best - lib.constant(best)), g)
         return softmin, g
 
     def marginal(self, *, side: int) -> Array:
         if side == ROWS or not self.problem.balanced:
             return super().marginal(side=side)
-        # A constraint: it moves with b alone, and no linear solve is needed to see that.
+        # The column sums are constrained to b, so their derivative needs no linear solve.
         b, constant = self.problem.b, library(self.problem.b).constant
         fixed = constant(replace(self, unsettled=None))
         return fixed.mass(fixed.scaling) * fixed._shares(fixed.scaling)[1] + (b - constant(b))
@@ -360,7 +374,7 @@ class Converged(Scaled):
         return optimal_value(self.problem, self._differentiable(), self.options)
 
     def value(self) -> Array:
-        # A partial problem's dual charges for each potential below its ceiling, however light.
+        # In a partial problem, a wrong potential changes the dual even at a very light point.
         value = (self.settled() if self.problem.partial else self).refined().unit_value()
         return whole_value(self.problem, value, best_mass(self.problem, value))
 

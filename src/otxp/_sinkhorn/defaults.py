@@ -1,4 +1,4 @@
-"""The eps of a call that gives none, or none in the units of the cost."""
+"""The default eps of transport and of barycenters, and the statistics that ``relative=`` names."""
 
 import math
 
@@ -11,12 +11,12 @@ from .._core.statistics import deviation, largest_cost, mean_cost
 from .._costs.scale import cost_scale
 from .._errors import warn
 
-# As a share of the costs' spread.
+# The default eps, as a share of the costs' spread. Users are promised this value.
 DEFAULT_EPS = 0.05
 # If the costs are rounded by more than this share of the default eps, the plan is partly noise.
 LARGEST_ROUNDING = 0.1
-# The share of a measure that the kernel's blur may move. A debiased barycenter is undetermined by
-# up to three times as much.
+# A debiased barycenter's default eps lets the kernel's blur move this share of a measure's mass.
+# The barycenter is then determined to within three times that share.
 LARGEST_BLUR = 0.002
 # Cells that are sampled for the cost between neighbours. A rough figure is enough.
 CELLS = 12
@@ -25,19 +25,19 @@ STATISTICS = {"mean": mean_cost, "std": deviation, "max": largest_cost}
 
 
 def statistic(problem: Problem, *, name: object) -> Array:
+    """The statistic of the costs that ``relative=name`` takes for the unit of eps."""
     return STATISTICS[str(name)](problem.cost, problem.source.shares, problem.target.shares)
 
 
 def default_eps(problem: Problem) -> tuple[Array, Array]:
     """The default eps; and the size of the costs where their rounding hides the plan, or else 0."""
     xp, rounding = library(problem.a).xp, ulp(problem.a)
-    moved = (
-        1 / (problem.bounds[0].capacity * problem.bounds[1].capacity) if problem.partial else 1.0
-    )
+    moved = 1 / math.prod(side.capacity for side in problem.bounds) if problem.partial else 1.0
     spread = cost_scale(problem.cost, problem.source.shares, problem.target.shares, moved)
     eps = xp.where(spread.value > 0, DEFAULT_EPS * spread.value, 1.0)
-    # Squared distances between clouds that are far apart look additive once rounding has swamped
-    # the rest. Their size is then over 1 / sqrt(rounding) times their spread.
+    # Squared distances between clouds that are far apart look like a row's constant plus a
+    # column's, once rounding has swamped the rest. Their size is then above their spread by a
+    # factor of about 1 / sqrt(rounding).
     allowed = xp.where(
         spread.additive, math.sqrt(rounding) * spread.value / 8, LARGEST_ROUNDING * eps
     )
@@ -57,7 +57,10 @@ def warn_if_rounded_away(size: Host) -> None:
 
 
 def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias: bool) -> Array:
-    """For measures (..., k, n) and their weights, on a ``support`` whose cells all have weight."""
+    """The default eps for ``measures`` (..., k, n), on a ``support`` whose cells all have weight.
+
+    Debiasing needs an eps that hardly blurs the measures, but none below the cost to a neighbour.
+    """
     lib, cost = library(measures), support.cost
     xp, mean = lib.xp, lib.vecmat(weights, measures)
     # Measures that all lie on one cell have no spread, so there that of the whole support counts.
@@ -72,7 +75,7 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
     kernel = cost.kernel(xp.where(rows < math.inf, rows, 0.0), zero, cell)
     blurred = kernel.times(measures.mT).mT / lib.at_least(kernel.rows(zero + 1), 1.0)[..., None, :]
     moved = lib.dot(weights, lib.total(xp.abs(blurred - measures))[..., 0])
-    # What a blur moves grows no faster than its eps.
+    # The mass that a blur moves grows at most in proportion to its eps.
     return lib.clip(cell * LARGEST_BLUR / moved, cell, eps)
 
 

@@ -1,10 +1,12 @@
-"""How the solution moves with the problem, from the optimality conditions alone.
+"""The implicit derivative: how a solution moves with its problem, by the optimality conditions.
 
-Each rule returns a function with the right first derivative. It is written in terms of things
-that are differentiable themselves, so higher derivatives follow from the same lines.
+`implicit` gives the derivative of the potentials, by a linear solve. `optimal_value` gives that of
+the value, by the envelope theorem. Both state a rule: given the solved ``problem``, it returns a
+function of a ``near`` problem that has the right first derivative there. A rule is made of
+differentiable operations itself, so higher derivatives follow from the same lines.
 
-A small change of a partial problem fills and frees no point. So its solution moves as that of a
-balanced problem does, in which each side's free points are merged into one.
+A small change of a partial problem neither fills nor frees a point. So its solution moves as that
+of a balanced problem does, in which each side's free points are merged into one.
 """
 
 import functools
@@ -20,7 +22,7 @@ from .problem import Entropic, Options
 from .scaling import Scaling
 
 Inputs = tuple[Entropic, Scaling]
-# The marginals' part of the value, as a function of a problem close by; and their penalties.
+# The marginals' part of the value, as a function of a nearby problem; and their penalties here.
 Terms = tuple[Callable[[Entropic], Array], Array | float]
 
 
@@ -51,7 +53,7 @@ def _implicit_rule(options: Options, vectors: Array, inputs: Inputs) -> Callable
     def moved(inputs: Inputs) -> Array:
         near, there = inputs[0], scaling
         if free is not None:
-            # It is g that the free columns have in common, so w makes up for a move of eps.
+            # The free columns share one g, and not one w. So if eps moves, w moves to hold g.
             held = (problem.eps / near.eps - 1) * (scaling.w - xp.log(scaling.beta))
             there = replace(scaling, w=scaling.w + held)
         near_kernel = scaling.kernel(near)
@@ -66,6 +68,8 @@ def _implicit_rule(options: Options, vectors: Array, inputs: Inputs) -> Callable
 
 
 def _weights_move(problem: Entropic, near: Entropic) -> bool:
+    """Whether the derivative is for a weight. Other arrays are the same objects in both."""
+
     def masses(problem: Entropic) -> list[Array]:
         moved = [problem.moved] if problem.partial else []
         return [problem.source.shares, problem.target.shares, *moved]
@@ -100,6 +104,7 @@ def _ratios(scaling: Scaling, t: Array) -> Array:
 
 
 def _free_columns(problem: Entropic, scaling: Scaling, t: Array) -> Array:
+    """The columns of a partial problem that can take more mass, for t = K.T u."""
     lib = library(t)
     xp, (problem, scaling, t) = lib.xp, lib.constant((problem.without_cost, scaling, t))
     g, ratios = scaling.g, _ratios(scaling, t)
@@ -110,9 +115,10 @@ def _free_columns(problem: Entropic, scaling: Scaling, t: Array) -> Array:
 class _Unscaled(Record):
     """I - J as it acts on w itself, at the plan whose column sums are v t.
 
-    The symmetric ``system`` weighs each column by the root of its mass. So it says nothing of an
-    empty column, and has no derivative for that column's weight. This form has both: it solves the
-    symmetric system, and then takes one iteration, which brings the light columns along.
+    The symmetric ``system`` weighs each column by the root of its mass. So it leaves the potential
+    of an empty column undetermined, and has no derivative for that column's weight. This form has
+    both. It solves the symmetric system, and then takes one linearised iteration, which gives each
+    light column its response to the heavy ones.
     """
 
     system: FixedPoint
@@ -120,6 +126,7 @@ class _Unscaled(Record):
     t: Array
 
     def mass(self, columns: Array) -> Array:
+        """The total mass of the flagged ``columns``."""
         lib = library(columns)
         return lib.total(lib.xp.where(columns, self.v * self.t, 0.0))
 
@@ -175,7 +182,7 @@ def optimal_value(problem: Entropic, scaling: Scaling, options: Options) -> Arra
 
 
 def _envelope_rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
-    """The objective's derivative at the optimal plan, one input at a time."""
+    """By the envelope theorem, differentiate the objective with the optimal plan held fixed."""
     problem, scaling = inputs[0], implicit(*inputs, options)
     eps, cost, rows = problem.eps, problem.cost, scaling.rows(problem)
     plan = scaling.F, scaling.G, eps, scaling.u(rows), scaling.v(problem.target.shares)
@@ -194,6 +201,7 @@ def _envelope_rule(options: Options, value: Array, inputs: Inputs) -> Callable[[
 
 
 def _terms_of_penalties(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
+    """For fixed and relaxed sides: the terms of the value in the weights and in rho."""
     lib, eps, target = library(rows), problem.eps, problem.target
     softmin, g = scaling.potentials(eps)
     level_a, level_b = problem.levels(softmin, g)
@@ -212,11 +220,12 @@ def _terms_of_penalties(problem: Entropic, scaling: Scaling, rows: Array) -> Ter
 
 
 def _terms_of_bounds(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
+    """For partial transport: the terms of the value in the weights and in the mass."""
     lib, eps, (source, target) = library(rows), problem.eps, problem.bounds
     xp, (softmin, g) = lib.xp, scaling.potentials(eps)
     filled = source.as_rows(scaling.F, eps).filled(scaling.log_s)
     t = scaling.kernel(problem).columns(scaling.u(rows))
-    # A share is worth something as a bound, if its point is full, and as part of the reference.
+    # A weight enters the value twice: as a bound, if its point is full, and in KL(P | a x b).
     bounds = (
         xp.where(filled.free, 0.0, source.below_ceiling(problem.best_f(softmin))),
         xp.where(_free_columns(problem, scaling, t), 0.0, target.below_ceiling(g)),

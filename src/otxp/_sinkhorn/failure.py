@@ -1,6 +1,7 @@
-"""Whether the pairs of a sparse cost leave a plan, by a maximum flow on the host.
+"""How a solve can fail, and what the user is told.
 
-Most lists of nearest neighbours leave none, and Sinkhorn would take all of max_iter to show it.
+There are three parts: the warnings; the proof, after a failed solve, that forbidden pairs leave no
+plan; and the same question for a sparse cost, which a maximum flow answers before the solve.
 """
 
 import functools
@@ -23,60 +24,16 @@ from .._errors import (
 )
 from .problem import Options
 
-# Tell the caller why a solve has not converged, or is of no use.
-
 # A relaxed plan is as good as empty if the costs leave less than this share of its mass.
 LEAST_MASS = 1e-4
-# A barycenter that lacks this much entropy covers a quarter fewer cells than its measures.
+# A debiased barycenter is too spiky if its entropy is this far below that of its measures. It then
+# covers a quarter fewer cells than they do.
 SPIKY = 0.3
-# A histogram may still move by this much in L1. Debiasing at another eps would change it as much.
+# Further steps may move a debiased barycenter by this much in L1, as another eps would too.
 UNSETTLED = 0.01
-
-
-def proves_infeasible(problem: Problem, g: Array) -> Array:
-    """Whether a lower bound exceeds what any plan on allowed pairs could cost."""
-    lib, a, b = library(problem.a), problem.a, problem.b
-    xp = lib.xp
-    f, g = problem.feasible_duals(g)
-    if problem.relaxed:
-        stranded = [lib.largest(x) == xp.inf for x in (f, g)]
-        return (stranded[0] & (problem.source.slack == 0)) | (
-            stranded[1] & (problem.target.slack == 0)
-        )
-    maxima = row_maxima(problem.cost, b)
-    if problem.partial:
-        lower, size = _earnings(problem, f, g)
-        limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, maxima))
-        return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
-    limit = lib.dot(a, xp.where((a == 0) | (maxima == -xp.inf), 0.0, maxima))
-    lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
-    return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
-
-
-def _earnings(problem: Problem, f: Array, g: Array) -> tuple[Array, Array]:
-    """The dual value of a partial problem at feasible duals, and the size of its terms."""
-    lib, lower, size = library(f), 0 * problem.moved, 0 * problem.moved
-    for side, x in zip(problem.bounds, (f, g), strict=True):
-        masses = problem.moved * side.target_marginal(x)
-        x = lib.xp.where(masses == 0, 0.0, x)
-        lower, size = lower + lib.dot(masses, x), size + lib.dot(masses, lib.xp.abs(x))
-    return lower, size
-
-
-def is_stranded(stack: Problem) -> Array:
-    """For the measures of a barycenter: whether some mass has no allowed pair at all."""
-    xp = library(stack.a).xp
-    stranded = (stack.cost.minima(xp.zeros_like(stack.b)) == math.inf) & (stack.a > 0)
-    return xp.any(stranded, axis=(-2, -1))[..., None]
-
-
-def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:
-    if infeasible.any():
-        place = first_at(infeasible[..., 0])[1]
-        raise InfeasibleError(
-            (NO_PARTIAL_PLAN if partial else NO_PLAN)
-            + (f" This is problem {place} of the batch." if place else "")
-        )
+# The maximum flow is computed in integers, so that it surely ends. The heaviest point gets this
+# many units, with which sums fit in int64.
+UNITS = 2**30 - 1
 
 
 def warn_if_no_mass_moves(log_loss: Host) -> None:
@@ -134,8 +91,60 @@ def warn_if_unconverged(options: Options, error: Host, converged: Host, n_iter: 
     )
 
 
-# A flow in whole numbers ends. The heaviest point gets this many units, so that sums fit int64.
-UNITS = 2**30 - 1
+# Whether forbidden pairs were the cause of a failed solve.
+
+
+def proves_infeasible(problem: Problem, g: Array) -> Array:
+    """Whether the lower bound from the duals near ``g`` exceeds the cost of any allowed plan.
+
+    Without a plan the dual objective is unbounded, so a failed solve usually ends at such a g.
+    """
+    lib, a, b = library(problem.a), problem.a, problem.b
+    xp = lib.xp
+    f, g = problem.feasible_duals(g)
+    if problem.relaxed:
+        stranded = [lib.largest(x) == xp.inf for x in (f, g)]
+        return (stranded[0] & (problem.source.slack == 0)) | (
+            stranded[1] & (problem.target.slack == 0)
+        )
+    maxima = row_maxima(problem.cost, b)
+    if problem.partial:
+        lower, size = _partial_dual(problem, f, g)
+        limit = problem.moved * lib.largest(xp.where(a == 0, -xp.inf, maxima))
+        return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
+    limit = lib.dot(a, xp.where((a == 0) | (maxima == -xp.inf), 0.0, maxima))
+    lower, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
+    return (lower == xp.inf) | (lower > limit + math.sqrt(ulp(a)) * size)
+
+
+def _partial_dual(problem: Problem, f: Array, g: Array) -> tuple[Array, Array]:
+    """The dual value of a partial problem at feasible duals, and the size of its terms."""
+    lib, lower, size = library(f), 0 * problem.moved, 0 * problem.moved
+    for side, x in zip(problem.bounds, (f, g), strict=True):
+        masses = problem.moved * side.target_marginal(x)
+        x = lib.xp.where(masses == 0, 0.0, x)
+        lower, size = lower + lib.dot(masses, x), size + lib.dot(masses, lib.xp.abs(x))
+    return lower, size
+
+
+def is_stranded(stack: Problem) -> Array:
+    """For the measures of a barycenter: whether some mass has no allowed pair at all."""
+    xp = library(stack.a).xp
+    stranded = (stack.cost.minima(xp.zeros_like(stack.b)) == math.inf) & (stack.a > 0)
+    return xp.any(stranded, axis=(-2, -1))[..., None]
+
+
+def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:
+    if infeasible.any():
+        place = first_at(infeasible[..., 0])[1]
+        raise InfeasibleError(
+            (NO_PARTIAL_PLAN if partial else NO_PLAN)
+            + (f" This is problem {place} of the batch." if place else "")
+        )
+
+
+# Whether the pairs of a sparse cost leave a plan. Most lists of nearest neighbours leave none, and
+# Sinkhorn would take all of max_iter to show it.
 
 
 def require_plan(problem: Problem, tol: float) -> None:
@@ -152,18 +161,22 @@ def require_plan(problem: Problem, tol: float) -> None:
 
 
 def _require_flows(tol: float, partial: bool, *arrays: Host) -> None:
+    """Check each problem of the batch, unless it has the pairs and weights of the one before."""
     batch = np.broadcast_shapes(*(x.shape[:-1] for x in arrays))
     arrays = tuple(np.broadcast_to(x, (*batch, x.shape[-1])) for x in arrays)
     infeasible, last = np.zeros((*batch, 1), bool), None
     for index in np.ndindex(batch):
         problem = [x[index] for x in arrays]
         if last is None or not all(map(np.array_equal, problem, last)):
-            infeasible[index] = (_falls_short if partial else _cuts_off)(tol, *problem)
+            fails = _cannot_move_the_mass if partial else _cannot_match_the_weights
+            infeasible[index] = fails(tol, *problem)
             raise_if_infeasible(infeasible, partial=partial)
         last = problem
 
 
-def _falls_short(tol: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host) -> bool:
+def _cannot_move_the_mass(
+    tol: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host
+) -> bool:
     """Whether points that take at most a and b surely cannot move a mass of 1 - ``tol``."""
     a, b = np.minimum(a, 1), np.minimum(b, 1)
     if not (unit := float(np.append(a, b).max()) / UNITS) > 0:
@@ -173,30 +186,32 @@ def _falls_short(tol: float, rows: Host, columns: Host, allowed: Host, a: Host, 
 
 
 def _units(weights: Host, unit: float) -> tuple[Host, Host]:
-    """Bounds in whole units, so that every rounding, that of the weights too, favours a plan."""
-    grace, units = 4 * float(np.finfo(weights.dtype).eps), weights.astype(np.float64) / unit
-    return np.floor(units * (1 - grace)), np.ceil(units * (1 + grace))
+    """The weights in whole units, rounded down and up, so that no rounding can rule a plan out."""
+    margin, units = 4 * float(np.finfo(weights.dtype).eps), weights.astype(np.float64) / unit
+    return np.floor(units * (1 - margin)), np.ceil(units * (1 + margin))
 
 
-def _cuts_off(tol: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host) -> bool:
+def _cannot_match_the_weights(
+    tol: float, rows: Host, columns: Host, allowed: Host, a: Host, b: Host
+) -> bool:
     """Whether so much mass surely has nowhere to go that the error stays above ``tol``."""
     rows, columns, unit = rows[allowed], columns[allowed], float(np.append(a, b).max()) / UNITS
     if not unit > 0:
         return False
     (least_a, most_a), (least_b, most_b) = _units(a, unit), _units(b, unit)
-    share = tol / 2  # Mass that is cut off is missed at two places.
+    share = tol / 2  # Mass that cannot move counts twice in the error: in a row and in a column.
     # Points that outweigh all their partners are the usual cause, and need no flow.
-    for own, other, supply, room in (
+    for own, other, supply, capacity in (
         (rows, columns, least_a, most_b),
         (columns, rows, least_b, most_a),
     ):
-        surplus = supply - np.bincount(own, room[other], len(supply))
+        surplus = supply - np.bincount(own, capacity[other], len(supply))
         if surplus[surplus > 0].sum() * unit > share:
             return True
     return not _can_move(least_a.sum() - share / unit, rows, columns, least_a, most_b)
 
 
-def _can_move(amount: float, rows: Host, columns: Host, supply: Host, room: Host) -> bool:
+def _can_move(amount: float, rows: Host, columns: Host, supply: Host, capacity: Host) -> bool:
     from .._compiled.flow import can_move  # It imports numba, which other costs may not need.
 
-    return can_move(amount, rows, columns, supply, room)
+    return can_move(amount, rows, columns, supply, capacity)

@@ -22,40 +22,48 @@ from .loop import Point
 from .problem import Entropic
 from .scaling import Scaling, c_transform, negligible
 
-# A step must gain this share of what a plain step is sure to gain. Any share ensures convergence.
+# A step must gain this share of what a plain step is sure to gain, as in Armijo's rule. Any
+# positive share ensures convergence.
 SUFFICIENT = 0.1
-# Up to this multiple of a negligible mass, the floor in the residual slows a column down.
-FAINT = 1e3
+# `Sinkhorn.floor` is added to both masses in a residual, which shortens the steps of any column
+# whose target is within this factor of it. Such a column counts as too light for the kernel.
+TOO_LIGHT = 1e3
 
 
-class Task(NamedTuple):
+class Weighted(NamedTuple):
+    """A problem, with the weights of the norm in which the loop measures its error."""
+
     problem: Entropic
     residual_weights: Array  # What a unit of misplaced mass adds to the error, for each column.
 
 
 class Sums(NamedTuple):
+    """What `Sinkhorn.evaluate` has computed from the kernel."""
+
     s: Array  # K v
-    columns: Array
+    columns: Array  # The column sums of the plan.
     targets: Array  # What the column sums should be.
-    ceiling: Ceiling | None = None
+    ceiling: Ceiling | None = None  # Only in partial transport.
 
 
-class Found(NamedTuple):
+class Measured(NamedTuple):
     """A scaling, and how well the column sums of its plan meet their targets."""
 
     scaling: Scaling
     targets: Array
     residuals: Array  # The distance of each column's sum from its target.
-    faint: Array  # The columns that are too light for a kernel to tell their sums.
+    too_light: Array  # The columns whose sums the kernel cannot resolve.
 
     @classmethod
-    def blank(cls, problem: Entropic) -> "Found":
+    def blank(cls, problem: Entropic) -> "Measured":
         """Arrays of the right shapes, which a compiled loop needs before its first step."""
         a, b = problem.a, problem.b
         return cls(Scaling(b, a, a, b, b, b, a), b, b, b > 0)
 
 
 class Sinkhorn(Record):
+    """The loop's `Map` for a problem with two marginals."""
+
     reheats: ClassVar[bool] = True
     problem: Entropic  # At the eps of this kernel, and without the cost.
     kernel: Kernel
@@ -64,40 +72,29 @@ class Sinkhorn(Record):
     F: Array
     G: Array
     g: Array
-    floor: Array  # Added to masses, so that a column of none has a residual of none.
-    faint: Array  # The columns whose target is not far above that.
+    floor: Array  # Added to masses, so that an empty column has a residual of 0.
+    too_light: Array  # The columns whose target is not far above the floor.
     residual_weights: Array
 
     @classmethod
-    def absorb(cls, task: Task, g: Array, eps: Array) -> Self:
+    def absorb(cls, task: Weighted, g: Array, eps: Array) -> Self:
         problem = replace(task.problem, eps=eps)
         G = g + eps * namespace(g).log(problem.target.shares)
         F = c_transform(problem, G)
         rows, columns = problem.source.as_rows(F, eps), problem.target.as_columns(g, eps)
         kernel, floor = problem.cost.kernel(F, G, eps), negligible(columns.shares)
-        faint = columns.shares <= FAINT * floor
-        return cls(
-            problem.without_cost,
-            kernel,
-            rows,
-            columns,
-            F,
-            G,
-            g,
-            floor,
-            faint,
-            task.residual_weights,
-        )
+        too_light = columns.shares <= TOO_LIGHT * floor
+        problem, weights = problem.without_cost, task.residual_weights
+        return cls(problem, kernel, rows, columns, F, G, g, floor, too_light, weights)
 
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
-        lib, shares = library(z), self.columns.shares
-        ys = self.kernel.iterate(
-            lib.xp.exp(z), self.rows.proxdiv, self.columns.proxdiv, count=count
-        )
-        zs = lib.xp.log(lib.xp.where(self.faint[..., None, :], 1.0, ys))
-        if self.problem.relaxed:  # Its iterations also move z by a constant, which no plan feels.
-            zs = zs - lib.matmul(zs, shares[..., None])
-        return lib.xp.where(self.faint[..., None, :], z[..., None, :], zs), shares
+        """The columns that are too light stay at z, since these iterations have no floor."""
+        lib, rows, columns = library(z), self.rows, self.columns
+        xp, stays = lib.xp, self.too_light[..., None, :]
+        zs = xp.log(self.kernel.iterate(xp.exp(z), rows.proxdiv, columns.proxdiv, count=count))
+        if self.problem.relaxed:  # Its iterations also add a constant to z, which changes no plan.
+            zs = zs - lib.matmul(xp.where(stays, 0.0, zs), columns.shares[..., None])
+        return xp.where(stays, z[..., None, :], zs), columns.shares
 
     def evaluate(self, z: Array) -> Point[Sums]:
         """In a balanced problem, `damped` and `normalised` do nothing, and the targets are b."""
@@ -113,37 +110,33 @@ class Sinkhorn(Record):
         return Point(z, residual, weight, error, Sums(s, columns, targets, ceiling))
 
     def improves(self, old: Point[Sums], new: Point[Sums]) -> Array:
-        """Judge by the dual objective <a, f> + <b, g>, as far as rounding can tell.
+        """Whether the dual objective <a, f> + <b, g> has gained enough, allowing for rounding.
 
-        Its change is taken from ratios: a difference of objectives would drown in float32.
+        The gain is computed from ratios of row sums. In float32, rounding would swamp a difference
+        of two objectives.
         """
         lib, rows, columns = library(new.z), self.rows, self.columns
         xp = lib.xp
-        # A row's sum is 0, if it is empty, or else far above the floor.
+        # This floor only keeps an empty row from giving 0 / 0. Other sums are far above it.
         floor = xp.finfo(new.z.dtype).smallest_normal
         dz, df = new.z - old.z, xp.log((old.sums.s + floor) / (new.sums.s + floor))
-        gain = rows.gain_of_rows(old.sums.s, df) + columns.gain_of_columns(
-            old.sums.targets, old.z, dz
-        )
+        gain = rows.gain_of_rows(old.sums.s, df)
+        gain = gain + columns.gain_of_columns(old.sums.targets, old.z, dz)
         wanted = SUFFICIENT * columns.damped(old.residual) - 2 * ulp(dz) * xp.abs(dz)
         return gain + 2 * ulp(dz) >= lib.dot(old.weight, wanted)
 
-    def result(self, point: Point[Sums]) -> Found:
+    def result(self, point: Point[Sums]) -> Measured:
         eps, w = self.problem.eps, self.columns.damped(point.z)
         log_s = log_of_positive(point.sums.s)
         # A column without weight has G = -inf, and any beta will do for it.
         b = self.problem.target.shares
         beta = namespace(b).where(b > 0, b, 1.0)
-        # A failure anywhere in a problem must show in every one of its results.
+        # If the error is NaN, this makes every result of that problem NaN too.
         w = w + 0 * point.error
         scaling = Scaling(self.g + eps * w, self.F - eps * log_s, self.F, self.G, beta, w, log_s)
         _, columns, targets, _ = point.sums
-        return Found(
-            scaling,
-            targets,
-            namespace(b).abs(columns - targets),
-            self.faint if self.problem.balanced else targets <= FAINT * self.floor,
-        )
+        too_light = self.too_light if self.problem.balanced else targets <= TOO_LIGHT * self.floor
+        return Measured(scaling, targets, namespace(b).abs(columns - targets), too_light)
 
     def next_potential(self, point: Point[Sums], eps: Array) -> Array:
         problem = self.problem

@@ -19,10 +19,11 @@ from .._core.marginal import Linearized
 from .._errors import warn_unconverged
 from .problem import Options
 
-# Up to this size the preconditioner is the matrix itself, which takes as long as a few dozen
-# passes and makes the solve indifferent to conditioning. Beyond it, it is the diagonal.
+# Up to this many columns, the preconditioner is the matrix itself. Forming it takes as long as a
+# few dozen passes, and bad conditioning then costs no iterations. Beyond, it is the diagonal.
 DIRECT = 128
-# The diagonal of I - J is trusted down to this. It vanishes for a nearly hard match.
+# The diagonal of I - J is raised to this before anything is divided by it. It tends to 0 for a
+# column that gets all its mass from one row.
 FLATTEST = 0.003
 # The share of an eigenvalue that the ridge may make up before a derivative counts as inexact.
 LARGEST_BIAS = 0.02
@@ -40,17 +41,17 @@ class Jacobian(Record):
     weights: Array  # W = diag(sqrt(weights)) K diag(right). A free row has the weight 0.
     right: Array
     scale: Array
-    damping: Array | None = None  # The product of both sides', if either is relaxed.
+    damping: Array | None = None  # The product of both sides' dampings, if either is relaxed.
     free_row: Array | None = None  # The row of diag(sqrt(weights)) K that stands for all free rows.
     free: Array | None = None  # The free columns.
-    unit: Array | None = None  # The direction in which those move, of length 1.
+    unit: Array | None = None  # The unit vector along which the free columns move together.
 
     @classmethod
     def of(
         cls, kernel: Kernel, s: Array, rows: Linearized, free_columns: Array | None,
         *, right: Array, scale: Array, damping: Array | None,
     ) -> "Jacobian":  # fmt: skip
-        """At the plan diag(rows / s) K diag(right x scale)."""
+        """The Jacobian at the plan diag(rows / s) K diag(right x scale)."""
         lib, masses, free_row, unit = library(s), rows.marginal, None, None
         if rows.free is not None:
             free = lib.xp.where(rows.free, masses, 0.0)
@@ -69,8 +70,11 @@ class Jacobian(Record):
         return leading if self.damping is None else self.damping * leading
 
     def through_rows(self, dv: Array, *, empty_columns: bool = False) -> Array:
-        """By how much K.T u falls, if v moves by ``dv`` and the rows answer that."""
-        if empty_columns:  # They move too.
+        """By how much K.T u falls, if v moves by ``dv`` and u is updated.
+
+        With ``empty_columns``, dv may be nonzero at columns of zero weight too.
+        """
+        if empty_columns:
             fall = self.kernel.columns(self.weights * self.kernel.rows_of_any(dv))
         else:
             fall = self.kernel.through(self.weights, dv)
@@ -93,7 +97,7 @@ class Jacobian(Record):
         return gram - self.leading[..., :, None] * self.scale[..., None, :]
 
     def diagonal(self) -> Array:
-        """That of W.T W, and 0 at the free columns."""
+        """The diagonal of W.T W, and 0 at the free columns."""
         xp = namespace(self.right)
         diagonal = self.kernel.gram_diagonal(xp.sqrt(self.weights), self.right)
         if self.free_row is not None:
@@ -102,7 +106,7 @@ class Jacobian(Record):
 
 
 def _merged(x: Array, free: Array | None, unit: Array | None) -> Array:
-    """The nearest vector to x in which the free columns move as one."""
+    """The nearest vector to x in which the free columns move together."""
     if free is None or unit is None:
         return x
     lib = library(x)
@@ -110,7 +114,7 @@ def _merged(x: Array, free: Array | None, unit: Array | None) -> Array:
 
 
 class Limit(NamedTuple):
-    """The most that a solve may lose in one way, and the warning beyond that."""
+    """A bound on one of `System.losses`, and the warning to give above it."""
 
     largest: float
     message: str  # It may hold {dtype} and {tol}.
@@ -140,11 +144,12 @@ class System(Record):
 
     @abstractmethod
     def losses(self, preconditioner: Array, x: Array, rhs: Array) -> tuple[Array, ...]:
-        """An estimate of each share of the solution x that has an entry in ``limits``."""
+        """For each of ``limits``, an estimate of the relative error that it bounds in x."""
 
 
 def ridge(like: Array) -> float:
-    return float(ulp(like) ** 0.75)  # Well above the rounding of the eigenvalues.
+    """What is added to a system's diagonal. It is well above the rounding of the eigenvalues."""
+    return float(ulp(like) ** 0.75)
 
 
 class FixedPoint(System):
@@ -176,7 +181,7 @@ class FixedPoint(System):
         return 1 - self.jacobian.diagonal()
 
     def losses(self, preconditioner: Array, x: Array, rhs: Array) -> tuple[Array, ...]:
-        """The ridge over the least eigenvalue."""
+        """The bias that the ridge causes, which is the ridge over the least eigenvalue."""
         lib = library(x)
         xp = lib.xp
         if not self.for_weights:
@@ -186,7 +191,7 @@ class FixedPoint(System):
             diagonal = 1 / xp.linalg.diagonal(lib.solve(preconditioner, identity))
         else:
             diagonal = preconditioner + self.jacobian.leading * self.jacobian.scale
-        # Both bound the inverse of the least eigenvalue from below.
+        # Both 1 / diagonal and |x| / |rhs| are lower bounds on the inverse of that eigenvalue.
         growth = lib.largest(1 / lib.at_least(diagonal, ridge(x)))
         return (ridge(x) * lib.at_least(safe_divide(_norm(x), _norm(rhs)), growth),)
 
@@ -197,6 +202,7 @@ def solve(system: System, rhs: Array) -> Array:
 
 
 def checked_solve(system: System, rhs: Array) -> Array:
+    """`solve`, for a caller that is hidden from derivatives already."""
     lib, options = library(rhs), system.options
     xp = lib.xp
     if lib.known(rhs == 0):
@@ -205,7 +211,8 @@ def checked_solve(system: System, rhs: Array) -> Array:
     rhs, preconditioner = safe_divide(rhs, size), system.preconditioner()
     x = conjugate_gradients(system, preconditioner, rhs)
     if options.warn:
-        # The recurrence drifts from the true residual, so that is computed afresh, with some grace.
+        # The residual of the recurrence drifts from the true one, so compute that, and allow it to
+        # be ten times the goal.
         residual, goal = _norm(rhs - system.apply(x)), options.tol * _norm(rhs)
         residual = xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
         warn = functools.partial(_warn_if_inexact, options, system.limits)
@@ -217,13 +224,13 @@ class _State(NamedTuple):
     x: Array
     residual: Array
     direction: Array
-    energy: Array
+    energy: Array  # The residual's squared norm, under the preconditioner.
     n_iter: Array
     running: Array
 
 
 def conjugate_gradients(system: System, preconditioner: Array, rhs: Array) -> Array:
-    """The iteration, for a ``rhs`` of about unit size."""
+    """Preconditioned conjugate gradients, for a ``rhs`` of about unit size."""
     lib, size = library(rhs), _norm(rhs)
     xp = lib.xp
     if not system.direct:
@@ -261,7 +268,7 @@ def _norm(x: Array) -> Array:
 
 
 def _allowed(goal: Array, x: Array) -> Array:
-    """No residual can be told from the rounding in applying the system to x."""
+    """The residual at which to stop: the goal, plus the rounding in applying the system to x."""
     return goal + 4 * ulp(x) * _norm(x)
 
 

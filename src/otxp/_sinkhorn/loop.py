@@ -1,15 +1,16 @@
 """The loop that solves every entropic problem: anneal, accelerate, accept, stop.
 
-A problem is a concave function of one potential g, and gives the loop a `Map` to climb it with:
+A problem is a concave function of one potential g. It gives the loop a `Map`, which is its plain
+iteration, and the loop maximises the function with it:
 
     for eps falling to its target:           annealing, in stages
         build the kernel about g             again whenever g has moved far
         until the error is small:
             z += the accelerator's step      z is the move of g, in units of eps
-            z = a few plain iterations       only on small problems, where Python's time dominates
+            z = a few plain iterations       only where they are cheap beside a step
             keep z only if the objective has gained
 
-The plain iterations end with Anderson's mix of their steps, and a stage also begins with some.
+A stage also is_new_plateau with plain iterations, and each run of them ends with Anderson's mix.
 Each problem of a batch has its own eps and its own count, and stands still once it is done. The
 same code runs eagerly and as JAX's `while_loop`.
 """
@@ -26,24 +27,31 @@ from .._core.cost import Cost, absorption_threshold
 from .problem import Options
 from .progress import update_bar
 
-# Each stage divides eps by this and ends at this error. Gentler or more exact stages add more
-# passes than they save later.
+# Each stage divides eps by COOLING, and ends at the error STAGE_TOL. Gentler or more exact stages
+# add more passes over the cost than they save later.
 COOLING, STAGE_TOL = 4.0, 0.01
-# The kernel is built again once z has covered this share of its reach. The rest is room for a step.
+# The kernel is built again once z has covered this share of the absorption threshold. The rest of
+# the threshold leaves room for the step that crosses it.
 REBUILD_AT = 0.7
-# A stage has stalled if z leaves the kernel's reach while this share of the error remains. So many
-# stalls in a row show a plateau. Fewer are common, where light columns catch up.
-STALLED, PATIENCE = 0.9, 2
-# The calls of one accelerated step take as long as a pass over this many tiles, and its arithmetic
-# as long as this many entries of the kernel for each column.
-TILES_PER_STEP, ENTRIES_PER_COLUMN = 8, 600
-# More plain iterations than the second number waste passes, and fewer than the first save no steps.
-FEWEST_PLAIN, MOST_PLAIN = 3, 16
-# With plain iterations, the accelerator's memory is first refreshed after this many steps.
+# A stage has stalled if it needs a new kernel while it still has this share of its first error.
+STALLED = 0.9
+# This many stalls in a row show a plateau. A single one is common, while light columns catch up.
+PATIENCE = 2
+
+# What `plain_iterations` weighs, measured on a CPU in the time that it takes to read one entry of
+# the kernel. An accelerated step spends as long in Python as a pass over TILES_PER_STEP tiles
+# takes, and STEP_PER_COLUMN on arithmetic for each column. A plain iteration reads the kernel, and
+# adds MIX_PER_COLUMN for each column to the work of Anderson's mix.
+TILES_PER_STEP, STEP_PER_COLUMN, MIX_PER_COLUMN = 8, 2400, 200
+# Fewer plain iterations than FEWEST_PLAIN save no steps, and more than MOST_PLAIN waste passes.
+FEWEST_PLAIN, MOST_PLAIN = 4, 16
+# A step with plain iterations does the work of many without, so the accelerator's memory gets its
+# first refresh after this many. An easy problem has ended by then.
 FIRST_REFRESH = 4
+
 # The most that one step may move a potential, in units of eps: exp is far from quadratic beyond.
 LONGEST_STEP = 5.0
-# The Gram matrix of a mix is nearly singular, so its diagonal grows by this power of the ulp.
+# The Gram matrix of Anderson's mix is nearly singular, so ulp ** RIDGE is added to its diagonal.
 RIDGE = 0.6
 
 Sums = TypeVar("Sums")
@@ -51,7 +59,7 @@ Problem = TypeVar("Problem")
 
 
 class Point(NamedTuple, Generic[Sums]):
-    """What a map says about one z."""
+    """A map, evaluated at one z."""
 
     z: Array
     residual: Array  # A plain iteration leads from here to z + residual.
@@ -66,13 +74,13 @@ AnyPoint: TypeAlias = Point[Any]
 class Map(Protocol):
     """One Sinkhorn iteration about a potential g and at one eps, as a record of arrays."""
 
-    # Whether a plateau is mass that must cross a gap, which a larger eps makes easier to cross.
+    # Whether the loop should raise eps on a plateau. See `_rescheduled` for when that helps.
     reheats: ClassVar[bool]
 
     def evaluate(self, z: Array) -> AnyPoint: ...
 
     def improves(self, old: AnyPoint, new: AnyPoint) -> Array:
-        """Whether ``new`` gains enough of what a plain iteration from ``old`` would."""
+        """Whether to accept the step from ``old`` to ``new``, usually by the objective's gain."""
 
     def next_potential(self, point: AnyPoint, eps: Array) -> Array:
         """The g from which a stage at ``eps`` starts if this one ends at ``point``."""
@@ -82,12 +90,12 @@ class Map(Protocol):
 
 
 class PlainMap(Map, Protocol):
-    """A map for a method that takes plain iterations."""
+    """What a map needs besides, if its `Method` takes plain iterations."""
 
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
-        """z and the iterations that follow it, (..., count + 1, m); and a `Point.weight`.
+        """z and the ``count`` iterates after it, (..., count + 1, m); and a `Point.weight`.
 
-        It takes far fewer operations than `evaluate` would.
+        It measures no error, and so takes far fewer operations than `evaluate` would.
         """
 
 
@@ -95,17 +103,20 @@ class Accelerator(Protocol):
     """Proposes better steps than the plain one, from a memory that outlasts the stages."""
 
     @property
-    def refresh_every(self) -> int | None: ...
+    def refresh_every(self) -> int | None:
+        """The steps between two calls of `refresh`, or None if it is never called."""
 
-    def begin(self, g: Array) -> Any: ...
+    def begin(self, g: Array) -> Any:
+        """An empty memory, for potentials like ``g``."""
 
     def propose(self, iteration: Any, memory: Any, point: AnyPoint) -> tuple[Array, Array]:
         """A step from ``point``, and whether it is the plain one, which is always accepted."""
 
-    def learn(self, memory: Any, old: AnyPoint, new: AnyPoint, accepted: Array) -> Any: ...
+    def learn(self, memory: Any, old: AnyPoint, new: AnyPoint, accepted: Array) -> Any:
+        """The memory after the step from ``old`` to ``new``."""
 
     def refresh(self, iteration: Any, memory: Any, point: AnyPoint) -> Any:
-        """Spend a pass over the cost on the memory. It is called only if `refresh_every` is set."""
+        """Update the part of the memory that takes a pass over the cost."""
 
 
 class Method(NamedTuple, Generic[Problem]):
@@ -114,7 +125,7 @@ class Method(NamedTuple, Generic[Problem]):
     absorb: Callable[[Problem, Array, Array], Map]  # Builds the map, from g and eps.
     accelerator: Accelerator
     plain_count: int = 0  # The plain iterations after each accelerated step.
-    # For a warm start, which is judged as it is: with a larger error, the loop stops at once.
+    # Set for a warm start. If its first error is above this, the loop returns at once.
     stale_error: float | None = None
 
 
@@ -125,20 +136,23 @@ class Schedule(NamedTuple):
     target: Array
     stage_tol: Array  # The error at which a stage above the target ends.
     stalls: Array  # Stages in a row that have stalled.
-    patience: Array  # The stalls after which eps is raised.
-    limit: Array  # The most iterations. Raising eps lifts it to max_iter.
+    patience: Array  # The number of stalls at which eps is raised.
+    limit: Array  # The most iterations. A plateau sets it back to max_iter.
 
     @property
     def reheated(self) -> Array:
+        """Whether eps was ever raised."""
         return self.patience > PATIENCE
 
 
 class State(NamedTuple, Generic[T]):
+    """What one stage hands to the next."""
+
     g: Array  # Where the next stage starts.
     schedule: Schedule
-    result: T
+    result: T  # Of the last stage, from `Map.result`.
     error: Array
-    memory: object
+    memory: object  # The accelerator's.
     steps: int  # Taken by the whole batch. Reading a plain integer does not wait for the device.
     n_iter: Array
     running: Array
@@ -154,7 +168,7 @@ class _Stage(NamedTuple):
 
 
 class _Steps(NamedTuple):
-    """What changes between them."""
+    """What changes between the steps on one kernel."""
 
     point: AnyPoint
     memory: object
@@ -164,12 +178,15 @@ class _Steps(NamedTuple):
 
 
 def plain_iterations(cost: Cost, g: Array) -> int:
-    """As many as take about the time of one accelerated step. A compiler makes those cheap."""
+    """How many plain iterations take about as long as one accelerated step, or else 0.
+
+    Under a compiler a step takes no time in Python, so plain iterations would gain nothing.
+    """
     lib, (*batch, m) = library(g), g.shape
     if lib.traces or not math.prod(batch):
         return 0
-    step = TILES_PER_STEP * lib.tile(g) // math.prod(batch) + ENTRIES_PER_COLUMN * m
-    count = min(step // max(cost.pairs, 1), MOST_PLAIN)
+    step = TILES_PER_STEP * lib.tile(g) // math.prod(batch) + STEP_PER_COLUMN * m
+    count = min(step // max(cost.pairs + MIX_PER_COLUMN * m, 1), MOST_PLAIN)
     return count if count >= FEWEST_PLAIN else 0
 
 
@@ -191,6 +208,7 @@ def drive(method: Method[Problem], problem: Problem, state: State[T], options: O
 
 
 def _stage(method: Method[Problem], options: Options, problem: Problem, old: State[T]) -> State[T]:
+    """Build one kernel, take steps on it, and decide the eps of the next."""
     lib, schedule = library(old.g), old.schedule
     xp = lib.xp
     # The last iteration is kept for the target eps, so that the error is that of the result.
@@ -217,11 +235,8 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
     if not lib.known(~running):
         schedule = _rescheduled(schedule, stage, first, point, n_iter, options)
         eps = schedule.eps
-    g, result, error = (
-        iteration.next_potential(point, eps),
-        cast(T, iteration.result(point)),
-        point.error,
-    )
+    g, error = iteration.next_potential(point, eps), point.error
+    result = cast(T, iteration.result(point))
     if old.running.ndim > 1:  # Some problems of a batch may have finished earlier.
         kept = old.g, old.schedule, old.result, old.error
         g, schedule, result, error = lib.select(old.running, (g, schedule, result, error), kept)
@@ -231,7 +246,7 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
 def _turn(
     method: Method[Problem], options: Options, count: int, stage: _Stage, old: _Steps
 ) -> _Steps:
-    """A few steps, between which nothing waits for the device."""
+    """One turn of the inner loop: ``count`` steps, between which nothing waits for the device."""
     lib, accelerator = library(stage.eps), method.accelerator
 
     def refresh(old: _Steps) -> _Steps:
@@ -240,19 +255,20 @@ def _turn(
         return old._replace(memory=memory, n_iter=n_iter)
 
     if every := accelerator.refresh_every:
-        # An easy problem ends before the first is due.
         first = FIRST_REFRESH if method.plain_count else every
-        old = lib.when((old.steps + count - 1 - first) % every < count, refresh, old)
+        is_due = (old.steps + count - 1 - first) % every < count  # At a step of this turn.
+        old = lib.when(is_due, refresh, old)
     new = lib.repeat(count, functools.partial(_step, method, options, stage), old)
     _show_progress(options, stage, new.point)
     return new
 
 
 def _step(method: Method[Problem], options: Options, stage: _Stage, old: _Steps) -> _Steps:
+    """Try the accelerator's step, and keep it if it gains."""
     lib, iteration, accelerator = library(stage.eps), stage.iteration, method.accelerator
     plain = _plain(method, options, old.steps)
     move, is_plain = accelerator.propose(iteration, old.memory, old.point)
-    # The plain step is the last resort, so nothing that could fail is added to it.
+    # The plain step is accepted without a test, so Anderson's mix, which may fail, is left out.
     new = _iterated(iteration, old.point.z + move, plain, unmixed=is_plain)
     accepted = is_plain | (new.error <= stage.tol) | iteration.improves(old.point, new)
     memory = accelerator.learn(old.memory, old.point, new, accepted)
@@ -264,7 +280,10 @@ def _step(method: Method[Problem], options: Options, stage: _Stage, old: _Steps)
 
 
 def _iterated(iteration: Map, z: Array, count: int, unmixed: Array | None = None) -> AnyPoint:
-    """The best mix of ``count`` plain iterations from z or, where ``unmixed``, the last of them."""
+    """Take ``count`` plain iterations from z, and evaluate the map at Anderson's mix of them.
+
+    The problems that are flagged as ``unmixed`` get the last iterate instead.
+    """
     lib, limit = library(z), absorption_threshold(z)
     if count:
         zs, weight = cast(PlainMap, iteration).iterate(z, count)
@@ -277,10 +296,11 @@ def _iterated(iteration: Map, z: Array, count: int, unmixed: Array | None = None
 
 
 def mixing(residuals: Array, iterates: Array, residual: Array, weight: Array) -> Array:
-    """What to take off a plain step, so that it leads where the best mix of earlier ones does.
+    """Anderson's (1965) correction, which is to be subtracted from the plain step.
 
-    That is the mix whose residuals cancel most of this ``residual`` (Anderson, 1965). The rows
-    of ``residuals`` and ``iterates`` are the changes of the residual and of z + residual.
+    The rows of ``residuals`` are earlier changes of the residual, and those of ``iterates`` are the
+    changes of z + residual that went with them. Least squares finds the mix of ``residuals`` that
+    is closest to this ``residual``, and the result is the same mix of ``iterates``.
     """
     lib, weighted = library(residual), residuals * weight[..., None, :]
     xp, gram = lib.xp, lib.matmul(weighted, residuals.mT)
@@ -293,12 +313,16 @@ def mixing(residuals: Array, iterates: Array, residual: Array, weight: Array) ->
 
 
 def shortened(step: Array) -> Array:
+    """The step, scaled down so that no entry is above `LONGEST_STEP`."""
     lib = library(step)
     return step / lib.at_least(lib.largest(lib.xp.abs(step)) / LONGEST_STEP, 1.0)
 
 
 def _plain(method: Method[Problem], options: Options, steps: int) -> int:
-    """Plain iterations gain less than accelerated ones, so they get only a part of max_iter."""
+    """The number of plain iterations in the step that follows ``steps`` others.
+
+    They gain less than accelerated ones, so they may use up only a third of max_iter.
+    """
     if not method.plain_count or 3 * (steps + 2) * (method.plain_count + 1) > options.max_iter:
         return 0
     if steps == 0:  # A warm start may be the answer already, and an easy problem needs few.
@@ -307,6 +331,7 @@ def _plain(method: Method[Problem], options: Options, steps: int) -> int:
 
 
 def _goes_on(stage: _Stage, point: AnyPoint, n_iter: Array) -> Array:
+    """Whether a problem needs another step, and can take it on this kernel."""
     lib = library(point.z)
     near = lib.largest(lib.xp.abs(point.z)) < REBUILD_AT * absorption_threshold(point.z)
     return near & (point.error > stage.tol) & (n_iter < stage.limit)
@@ -317,9 +342,10 @@ def _rescheduled(
 ) -> Schedule:
     """Lower eps after a stage that reached its error, and raise it on a plateau.
 
-    A plateau is mass that must cross a gap of many eps, towards which the potential creeps by a few
-    eps a step. A larger eps makes the gap short. On the way down again the stages must not lose
-    sight of that mass, so from then on they end at an error below it.
+    A plateau arises when some mass must cross a gap in the costs that is many eps wide. The
+    potential moves by only a few eps a step, and the error stays the same until the gap is closed.
+    At a larger eps that takes few steps. The stages on the way down again must keep that mass in
+    its place, so from then on they end at an error that is smaller than it.
     """
     lib, eps, reached = library(stage.eps), stage.eps, last.error <= stage.tol
     xp = lib.xp
@@ -327,21 +353,21 @@ def _rescheduled(
     if not stage.iteration.reheats:
         return old._replace(eps=lower)
     stalls = xp.where(reached | (last.error < STALLED * first.error), 0, old.stalls + 1)
-    heats = (stalls >= old.patience) & (n_iter < old.limit)
-    if lib.known(~heats):
+    raises_eps = (stalls >= old.patience) & (n_iter < old.limit)
+    if lib.known(~raises_eps):
         return old._replace(eps=lower, stalls=stalls)
     tighter = lib.clip(last.error / COOLING, lib.at_most(old.stage_tol, options.tol), old.stage_tol)
     # Patience doubles with each plateau, so that eps cannot rise and fall for ever.
-    begins = heats & (stalls == old.patience)
-    # At a yet larger eps, potentials would be rounded by more than the target eps.
+    is_new_plateau = raises_eps & (stalls == old.patience)
+    # Give up where a larger eps would round the potentials by more than the target eps.
     limit = xp.where(eps * ulp(eps) > old.target, n_iter + 1, options.max_iter)
     return Schedule(
-        xp.where(heats, eps * COOLING, lower),
+        xp.where(raises_eps, eps * COOLING, lower),
         old.target,
-        xp.where(begins, tighter, old.stage_tol),
-        xp.where(begins, 2 * stalls, stalls),
-        xp.where(begins, 2 * old.patience, old.patience),
-        xp.where(heats, limit, old.limit),
+        xp.where(is_new_plateau, tighter, old.stage_tol),
+        xp.where(is_new_plateau, 2 * stalls, stalls),
+        xp.where(is_new_plateau, 2 * old.patience, old.patience),
+        xp.where(raises_eps, limit, old.limit),
     )
 
 
@@ -351,5 +377,6 @@ def _show_progress(options: Options, stage: _Stage, point: AnyPoint) -> None:
 
 
 def _counted(flags: Array, times: int = 1) -> Array:
+    """``times`` where a flag is set and 0 elsewhere, in the dtype of ``n_iter``."""
     xp = namespace(flags)
     return xp.astype(flags, xp.int32) if times == 1 else times * xp.astype(flags, xp.int32)

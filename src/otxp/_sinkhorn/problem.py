@@ -1,10 +1,12 @@
-"""From the plan of mass 1 to the one that was asked for: its mass, value and potentials.
+"""The entropic problem and the options of a solve.
 
-With weights of masses A and B, a plan m P whose shape P has the objective V has the objective
+Solvers find a plan of mass 1. The second half of this file goes from that plan to the one that was
+asked for, in closed form. With weights of masses A and B, a plan m P whose shape P has the
+objective V has the objective
 
     m V + eps KL(m | A B) + rho_a KL(m | A) + rho_b KL(m | B).
 
-Every formula here is written in differences of logs, so that a huge eps or rho cancels nothing.
+Each formula is written in differences of logs, so that a huge eps or rho cancels no digits.
 """
 
 import enum
@@ -16,18 +18,18 @@ from .._core.entries import whole_rows
 from .._core.marginal import Fixed, Marginal, damping, penalty
 from .._core.problem import Problem
 
-# The options of a solve: when it ends, and what it says meanwhile.
-
 
 class Focus(enum.Enum):
     """What has to be right to about tol."""
 
     MASS = enum.auto()  # The marginals, as a share of the mass.
-    VALUE = enum.auto()  # Those, and the values and potentials beside the size of the costs.
+    VALUE = enum.auto()  # Also the values and potentials, relative to the size of the costs.
     COLUMNS = enum.auto()  # Each column's sum, as a share of its own weight.
 
 
 class Options(NamedTuple):
+    """When a solve ends, and what it tells the user."""
+
     tol: float
     max_iter: int
     warn: bool = False
@@ -35,16 +37,13 @@ class Options(NamedTuple):
     focus: Focus = Focus.MASS
 
 
-# The entropic problem, posed for a plan of mass 1.
-
-
 class Entropic(Problem):
     """Minimise <P, C> + eps KL(P | a x b), plus what the two marginals charge.
 
     The problem separates into one for the plan's shape, in which the plan and both weights have
-    mass 1, and one for its mass, which `mass.py` solves in closed form. So no iteration has to find
-    the constant between f and g, which plain steps do only at the rate eps / rho (Sejourne, Vialard
-    and Peyre, 2022), and no term of the size of eps x mass drowns the costs.
+    mass 1, and one for its mass, which `best_mass` solves in closed form. So no iteration has to
+    find the constant between f and g, which plain steps do only at the rate eps / rho (Sejourne,
+    Vialard and Peyre, 2022), and no term of the size of eps x mass rounds the costs away.
     """
 
     eps: Array
@@ -76,7 +75,7 @@ class Entropic(Problem):
         return not self.relaxed and self.cost.has_blocks
 
     def excess_costs(self, rows: Array, g: Array | float = 0.0) -> Array:
-        """C - g along some rows (..., k), above the least of each. It is 0 where no mass can go."""
+        """C - g in some ``rows`` (..., k), less each row's minimum; 0 where no mass can go."""
         lib = library(self.a)
         costs = lib.xp.where(self.b[..., None, :] > 0, whole_rows(self.cost, rows) - g, math.inf)
         return lib.xp.where(costs < math.inf, costs - lib.least(costs), 0.0)
@@ -103,7 +102,7 @@ class Entropic(Problem):
         """
         lib, (level_a, level_b) = library(g), self.levels(softmin, g)
         xp = lib.xp
-        # Take out only what cancels between the sides: one far point may dominate either level.
+        # Shift only by what the two terms have in common: one far point may dominate either.
         shift = lib.clip(0 * level_a, xp.minimum(level_a, -level_b), xp.maximum(level_a, -level_b))
         if not self.relaxed:
             return g + shift
@@ -111,8 +110,11 @@ class Entropic(Problem):
         # rho must be left with a small part of the value.
         slack_a, slack_b = self.rows.slack, self.target.slack
         best = (slack_a * level_a - slack_b * level_b) / (slack_a + slack_b)
-        room = 1 / (slack_a + slack_b)
-        return g + lib.clip(shift, best - room, best + room)
+        leeway = 1 / (slack_a + slack_b)
+        return g + lib.clip(shift, best - leeway, best + leeway)
+
+
+# From the plan of mass 1 to the one that was asked for: its mass, potentials and value.
 
 
 class Mass(NamedTuple):
@@ -132,7 +134,7 @@ def mass_at(problem: Entropic, over_a: Array) -> Mass:
 
 
 def best_mass(problem: Entropic, value: Array) -> Mass:
-    """The best mass for a shape of this value."""
+    """The best mass, given the ``value`` of the plan of mass 1."""
     log_a, log_b = problem.source.log_mass, problem.target.log_mass
     if problem.balanced:
         return Mass(problem.source.mass, -log_b, 0 * log_a, 0 * log_a)
@@ -141,12 +143,9 @@ def best_mass(problem: Entropic, value: Array) -> Mass:
         over_a, over_b = (-xp.log(side.capacity) for side in problem.bounds)
         return Mass(problem.moved, over_a - log_b, over_a, over_b)
     # log m is a mean of log A, log B and log A B - V / eps, in the proportions rho_a : rho_b : eps.
-    (damping_a, give_a), (damping_b, give_b), span = _dampings(problem)
-    by_a, by_b, by_eps = (
-        damping_a * give_b / span,
-        damping_b * give_a / span,
-        give_a * give_b / span,
-    )
+    (damping_a, rest_a), (damping_b, rest_b), rest_ab = _dampings(problem)
+    by_a, by_b = damping_a * rest_b / rest_ab, damping_b * rest_a / rest_ab
+    by_eps = rest_a * rest_b / rest_ab
     saving = by_eps / eps * value
     over_a = by_eps * log_b - saving + by_b * (log_b - log_a)
     over_b = by_eps * log_a - saving + by_a * (log_a - log_b)
@@ -155,7 +154,7 @@ def best_mass(problem: Entropic, value: Array) -> Mass:
 
 
 def growth(problem: Entropic, value: Array) -> Array:
-    """The best mass over that of which the error is a share: the mean of those of the weights."""
+    """The best mass over the mean of A and B, of which the reported error is a share."""
     if not problem.relaxed:
         return library(value).xp.ones_like(value)
     mass = best_mass(problem, value).total
@@ -178,16 +177,16 @@ def best_potentials(problem: Entropic, softmin: Array, g: Array) -> tuple[Array,
     if problem.balanced:  # The constant is free, and is fixed by <a, f> = <b, g>.
         shift = (level_a - level_b) / 2
         return softmin - (shift + eps * log_a / 2), g + (shift - eps * log_a / 2)
-    (damping_a, give_a), (damping_b, give_b), span = _dampings(problem)
+    (damping_a, rest_a), (damping_b, rest_b), rest_ab = _dampings(problem)
     # Each level has its own coefficient, since their sum would round the smaller one away.
-    by_a, by_b = damping_b * give_a / span, give_b / span
-    shift, surplus = by_a * level_a - by_b * level_b, eps * damping_b / span * (log_a - log_b)
+    by_a, by_b = damping_b * rest_a / rest_ab, rest_b / rest_ab
+    shift, surplus = by_a * level_a - by_b * level_b, eps * damping_b / rest_ab * (log_a - log_b)
     f = damping_a * (softmin - shift + (surplus - by_b * eps * log_b))
     return f, g + shift - (damping_a * surplus + by_a * eps * log_a)
 
 
 def _under_one_ceiling(problem: Entropic, f: Array, g: Array) -> tuple[Array, Array]:
-    """The constant between f and g is free, and is fixed by max f = max g."""
+    """In partial transport the constant between f and g is free. Fix it by max f = max g."""
     source, target = problem.bounds
     shift = (source.ceiling(f) - target.ceiling(g)) / 2
     for_mass = problem.eps * best_mass(problem, shift).over_product / 2
@@ -195,23 +194,23 @@ def _under_one_ceiling(problem: Entropic, f: Array, g: Array) -> tuple[Array, Ar
 
 
 def _dampings(problem: Entropic) -> tuple[tuple[Array, Array], tuple[Array, Array], Array]:
-    """Each side's damping and 1 - damping; and 1 - their product."""
+    """Each side's damping and 1 - damping; and 1 - their product, all without a subtraction."""
     a, b = (damping(side, problem.eps) for side in (problem.source, problem.target))
-    give_a, give_b = problem.eps * problem.source.slack * a, problem.eps * problem.target.slack * b
-    return (a, give_a), (b, give_b), give_a + a * give_b
+    rest_a, rest_b = problem.eps * problem.source.slack * a, problem.eps * problem.target.slack * b
+    return (a, rest_a), (b, rest_b), rest_a + a * rest_b
 
 
 def whole_value(problem: Entropic, value: Array, mass: Mass) -> Array:
-    """The objective, given that of the shape."""
+    """The objective, given the ``value`` of the plan of mass 1."""
     product = library(value).xp.exp(problem.source.log_mass + problem.target.log_mass)
     entropy = problem.eps * _divergence(mass.total, product, mass.over_product)
     return mass.total * value + entropy + penalties(problem, mass)
 
 
 def is_finite(problem: Entropic, value: Array) -> Array:
-    """Whether the objective is, given that of the shape."""
+    """Whether `whole_value` is finite, given the ``value`` of the plan of mass 1."""
     xp, mass = library(value).xp, problem.source.mass
-    if problem.balanced:  # `whole_value`, without the care for its digits.
+    if problem.balanced:  # A formula with fewer operations, whose digits do not matter here.
         return xp.isfinite(mass * (value + problem.eps * (mass - 1 - xp.log(mass))) + mass * mass)
     return xp.isfinite(whole_value(problem, value, best_mass(problem, value)))
 

@@ -1,4 +1,4 @@
-"""The progress bar: the error's way from 2, the largest possible, down to tol, in decades."""
+"""The progress bar. It shows the log of the error, from 2, the largest possible, down to tol."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ def close_bar(error: Array, eps: Array, tol: float) -> None:
 
 @contextlib.contextmanager
 def closing_bar() -> Iterator[None]:
-    """A bar that Ctrl-C left open would go on in the next solve."""
+    """Close the bar after an exception, such as Ctrl-C. The next solve would else continue it."""
     try:
         yield
     except BaseException:

@@ -1,6 +1,11 @@
-"""Put right the potentials that a solve's error cannot see, when a member needs them.
+"""Repairs of the potentials, which are made when a member of the solution needs them.
 
-Those are the potentials of light columns, and all of them when eps is far above the costs.
+A small error in the marginals leaves two kinds of potentials inexact:
+
+- that of a very light column, which may be wholly wrong and hardly add to the error. Such a column
+  is unsettled, and `with_settled_columns` iterates on it until it is right;
+- all of them, if eps is so far above the costs that the kernel's entries round to 1.
+  `with_all_digits` computes them again without a kernel.
 """
 
 import math
@@ -9,36 +14,39 @@ from typing import ClassVar, Self
 from .._backend import Array, Record, library, replace, ulp
 from .._core.cost import absorption_threshold, soft_minima
 from .acceleration import LBFGS
-from .iteration import Found
+from .iteration import Measured
 from .loop import Method, Point, begin, drive
 from .problem import Entropic, Options
 from .scaling import (
     Scaling,
     best_response,
     c_transform,
-    let_off,
+    finite_at_isolated_rows,
     negligible,
-    raised,
     soft_transform,
-    without_noise,
+    weights_to_absorb,
+    without_rounded_columns,
 )
 
-# A heavier column is put right too if it is off by this share, as its potential then is by eps.
+# A column that is not light is unsettled too if its sum is off by this share, since its potential
+# is then off by the same share of eps.
 FAR_OFF = 0.05
-# The most iterations for light points that are each other's partners. Each takes about ten passes.
+# The most iterations of a repair. Light points that are each other's partners may need hundreds,
+# and each takes about ten passes.
 MOST_ITERATIONS = 1000
-# Above this multiple of the potentials, eps rounds away digits that they need.
-HOT = 30.0
+# eps is huge above this multiple of the potentials. A kernel gives them to within a rounding of
+# eps, which from there on costs them more than a digit.
+HUGE_EPS = 30.0
 
 
-def unsettled_columns(problem: Entropic, found: Found, tol: float) -> Array:
+def unsettled_columns(problem: Entropic, found: Measured, tol: float) -> Array:
     """The columns whose potentials may be far off, although the error is within ``tol``."""
     lib, targets, residuals = library(problem.b), found.targets, found.residuals
     # Columns this light could be wholly off and hardly show in the error.
     light = 2 * targets + residuals < math.sqrt(tol) / targets.shape[-1]
     off = residuals > lib.xp.where(light, 10 * tol * targets, FAR_OFF * targets)
     # A solve that has failed stays as it is, so that its error still describes it.
-    return (off | found.faint) & (lib.total(residuals) <= tol) | (problem.b == 0)
+    return (off | found.too_light) & (lib.total(residuals) <= tol) | (problem.b == 0)
 
 
 class LightColumns(Record):
@@ -51,7 +59,7 @@ class LightColumns(Record):
     problem: Entropic
     chosen: Array
     g: Array
-    unit: Array  # Of z. It is eps, unless the potentials have much farther to go.
+    unit: Array  # The unit of z. It is eps, unless the potentials have much farther to go.
 
     @classmethod
     def absorb(cls, task: tuple[Entropic, Array], g: Array, eps: Array) -> Self:
@@ -59,7 +67,8 @@ class LightColumns(Record):
         self = cls(problem, task[1], g, eps)
         if (contraction := problem.contraction) is None:
             return self
-        # A far row and a far column close in on their potentials only by this factor each time.
+        # With relaxed sides, a far row and a far column approach their potentials as a geometric
+        # series in the contraction. Its sum is the distance that they have to go.
         step = eps * self.evaluate(lib.xp.zeros_like(g)).error
         far = step / lib.at_least(1 - contraction, ulp(g))
         return replace(self, unit=lib.xp.where(step > absorption_threshold(g) * eps, far, eps))
@@ -73,6 +82,7 @@ class LightColumns(Record):
         return Point(z, step / self.unit, xp.ones_like(z), error / problem.eps, best)
 
     def improves(self, old: Point[Array], new: Point[Array]) -> Array:
+        """A largest error may rise on the way, so only a step that doubles it is rejected."""
         return new.error < 2 * old.error
 
     def next_potential(self, point: Point[Array], eps: Array) -> Array:
@@ -85,17 +95,18 @@ class LightColumns(Record):
 def with_settled_columns(
     problem: Entropic, scaling: Scaling, unsettled: Array, *, tol: float, fully: bool
 ) -> tuple[Scaling, Array]:
-    """The scaling with these columns put right, and the share by which any is still off."""
+    """The scaling with these columns put right, and the share by which any is still off.
+
+    Unless ``fully``, each gets one update. That is enough if its partners are heavier points.
+    """
     lib, eps = library(unsettled), problem.eps
 
     def settle(_: object) -> tuple[Scaling, Array]:
         g = lib.xp.where(unsettled, _best_potential(problem, scaling.g, scaling.softmin), scaling.g)
         error = lib.xp.zeros_like(eps)
         if fully:
-            method, aim = (
-                Method(LightColumns.absorb, LBFGS(None)),
-                Options(10 * tol, MOST_ITERATIONS),
-            )
+            method = Method(LightColumns.absorb, LBFGS(None))
+            aim = Options(10 * tol, MOST_ITERATIONS)
             state = drive(method, (problem, unsettled), begin(method, g, eps, eps, g, aim), aim)
             g, error = state.result, state.error
         return _absorbed(problem, scaling, unsettled, g), error
@@ -109,14 +120,14 @@ def _best_potential(problem: Entropic, g: Array, softmin: Array) -> Array:
 
 
 def _absorbed(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> Scaling:
-    """Give the chosen columns the potential g, and build a kernel that sees them."""
+    """Give the chosen columns the potential g, and build a kernel that resolves their sums."""
     lib, eps, b = library(g), problem.eps, problem.target.shares
     xp = lib.xp
     targets, excess = problem.target.target_marginal(g), g - problem.target.dual(g)
-    beta = raised(b, xp.log(negligible(targets)) + problem.target.slack * excess)
+    beta = weights_to_absorb(b, xp.log(negligible(targets)) + problem.target.slack * excess)
     beta = xp.where(chosen, beta, scaling.beta)
     F = c_transform(problem, xp.where(chosen, g + eps * xp.log(b), scaling.G))
-    G = xp.where(chosen, without_noise(problem, g + eps * xp.log(beta)), scaling.G)
+    G = xp.where(chosen, without_rounded_columns(problem, g + eps * xp.log(beta)), scaling.G)
     scaling = replace(scaling, g=g, F=F, G=G, beta=beta, w=xp.where(chosen, 0.0, scaling.w))
     kernel = scaling.kernel(problem)
     scaling = scaling.with_row_sums(problem, kernel)
@@ -124,34 +135,35 @@ def _absorbed(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> S
         return scaling
     # A far column's G is rounded by several eps, which w can make up for.
     columns = scaling.column_sums(problem, kernel)
-    w = xp.where(
-        chosen & (columns > 0),
-        lib.clip(xp.log(b / columns), -absorption_threshold(g), absorption_threshold(g)),
-        0.0,
-    )
+    limit = absorption_threshold(g)
+    w = xp.where(chosen & (columns > 0), lib.clip(xp.log(b / columns), -limit, limit), 0.0)
     return replace(scaling, g=g + eps * w, w=scaling.w + w).with_row_sums(problem, kernel)
 
 
-def is_hot(problem: Entropic, scaling: Scaling) -> Array:
+def has_huge_eps(problem: Entropic, scaling: Scaling) -> Array:
     """Whether eps is far above the potentials, apart from a constant that cancels between them."""
     lib, a, b = library(scaling.g), problem.source.shares, problem.target.shares
     level = lib.dot(b, scaling.g)
-    size = lib.dot(a, lib.xp.abs(scaling.softmin + level)) + lib.dot(
-        b, lib.xp.abs(scaling.g - level)
-    )
-    return HOT * size < problem.eps
+    size = lib.dot(a, lib.xp.abs(scaling.softmin + level))
+    size = size + lib.dot(b, lib.xp.abs(scaling.g - level))
+    return HUGE_EPS * size < problem.eps
 
 
 def exact_transform(problem: Entropic, g: Array) -> Array:
     """`soft_transform` without a kernel, whose entries would all round to 1."""
-    return let_off(problem, soft_minima(problem.cost, g, problem.target.shares, problem.eps))
+    return finite_at_isolated_rows(
+        problem, soft_minima(problem.cost, g, problem.target.shares, problem.eps)
+    )
 
 
 def with_all_digits(
     problem: Entropic, scaling: Scaling, unsettled: Array | None, *, tol: float
 ) -> Scaling:
-    """At a huge eps, take one more iteration without a kernel. It divides the error by HOT**2."""
-    lib, hot = library(scaling.g), is_hot(problem, scaling)
+    """Where eps is huge, take one more iteration without a kernel.
+
+    At such an eps, one iteration divides the error of the potentials by about HUGE_EPS ** 2.
+    """
+    lib, huge = library(scaling.g), has_huge_eps(problem, scaling)
 
     def response(problem: Entropic, g: Array) -> Array:
         softmin = exact_transform(problem, g)
@@ -159,10 +171,11 @@ def with_all_digits(
 
     def iterated(scaling: Scaling) -> Scaling:
         g = response(problem.transposed, response(problem, scaling.g))
-        # A light point far away must not move by more, or its potential would not be the plan's.
+        # Keep the old potential where the new one differs by more than the error allows. That
+        # happens at a light point far away, whose potential must stay that of the plan.
         old = scaling.g - problem.target.dual(scaling.g)
         close = lib.xp.abs(g - old) <= max(10 * tol, ulp(g) ** 0.75) * problem.eps
         g = lib.xp.where(close if unsettled is None else close | unsettled, g, old)
-        return lib.select(hot, replace(scaling, g=g, softmin=exact_transform(problem, g)), scaling)
+        return lib.select(huge, replace(scaling, g=g, softmin=exact_transform(problem, g)), scaling)
 
-    return lib.when(lib.xp.any(hot), iterated, scaling)
+    return lib.when(lib.xp.any(huge), iterated, scaling)

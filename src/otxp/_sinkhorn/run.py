@@ -19,14 +19,16 @@ from .failure import (
     warn_if_no_mass_moves,
     warn_if_unconverged,
 )
-from .iteration import Found
+from .iteration import Measured
 from .problem import Entropic, Options, log_loss
 from .progress import closing_bar
 from .solve import Result, solve
-from .unrolled import Sides, levelled, steps_for, unroll
+from .unrolled import Sides, steps_for, unroll, without_constant
 
 
 class Solver(Protocol):
+    """`solve`, or one of the solvers for a symmetric problem."""
+
     def __call__(self, problem: Entropic, init: Array | None, *, options: Options) -> Result: ...
 
 
@@ -38,16 +40,17 @@ def run(
     solver: Solver = solve,
     even: Sides = (False, False),
 ) -> tuple[Coupling, Status]:
-    """Solve to ``options``, or take ``iters`` textbook iterations, from the potentials ``start``.
+    """Solve to ``options``, or take ``iters`` plain iterations, from the potentials ``start``.
 
-    ``even`` tells whose weights are known to be all equal.
+    ``even`` says for each side whether its weights are known to be all equal.
     """
     lib = library(problem.a)
     coupling: Coupling
     if iters is None and is_better_transposed(problem.cost):
         coupling, status = run(problem.transposed, options, None, start and start[::-1], solver)
         return Transposed(coupling), status
-    if iters is None or not lib.traces:  # See `Coupling.in_form`.
+    # Traced iterations keep the form of their cost. See `Coupling.in_form`.
+    if iters is None or not lib.traces:
         cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, options.tol)
         problem = problem if cost is problem.cost else replace(problem, cost=cost)
     if iters is None:
@@ -56,39 +59,50 @@ def run(
             solved = _solved(solver, problem, start[1] if start else None, options)
         coupling = Converged(problem, solved.scaling, options, solved.unsettled)
     else:
-        f = lib.compiled(levelled, problem, start[0]) if start else lib.xp.zeros_like(problem.a)
+        f = (
+            lib.compiled(without_constant, problem, start[0])
+            if start
+            else lib.xp.zeros_like(problem.a)
+        )
         coupling, solved = unroll(problem, f, steps_for(problem, iters, even), options.tol)
     # A copy of eps, since the caller may write to it.
     fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
     status = lib.compiled(_status, *fields)
-
-    if not lib.known(solved.converged if iters is None else ~lib.xp.isnan(solved.error)):
-        if may_forbid(problem.cost) and lib.peek(solved.error) is not None:
-            refuse = functools.partial(raise_if_infeasible, partial=problem.partial)
-            lib.report(refuse, run_detached(proves_infeasible, problem, solved.scaling.g))
-        if options.warn and iters is None:
-            lib.report(functools.partial(warn_if_unconverged, options), *status[:3])
-    if options.warn and problem.relaxed:
-        loss = run_detached(
-            log_loss, problem.without_cost, solved.scaling.softmin, solved.scaling.g
-        )
-        lib.report(warn_if_no_mass_moves, loss, staged=iters is None)
+    _report_failures(problem, solved, status, options, fixed=iters is not None)
     return coupling, status
 
 
+def _report_failures(
+    problem: Entropic, solved: Result, status: Status, options: Options, *, fixed: bool
+) -> None:
+    """Raise if there is no plan, and warn of a bad one. ``fixed`` iterations need not converge."""
+    lib, scaling = library(problem.a), solved.scaling
+    if not lib.known(~lib.xp.isnan(solved.error) if fixed else solved.converged):
+        if may_forbid(problem.cost) and lib.peek(solved.error) is not None:
+            refuse = functools.partial(raise_if_infeasible, partial=problem.partial)
+            lib.report(refuse, run_detached(proves_infeasible, problem, scaling.g))
+        if options.warn and not fixed:
+            lib.report(functools.partial(warn_if_unconverged, options), *status[:3])
+    if options.warn and problem.relaxed:
+        loss = run_detached(log_loss, problem.without_cost, scaling.softmin, scaling.g)
+        lib.report(warn_if_no_mass_moves, loss, staged=not fixed)
+
+
 def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Options) -> Result:
+    """The solver's result, hidden from derivatives."""
     lib, eps = library(problem.a), problem.eps
     if not (lib.traces and isinstance(problem.cost, Lattice)):
-        return run_detached(solver, problem, init, options=options)  # Hidden from derivatives.
+        return run_detached(solver, problem, init, options=options)
 
-    # No compiler could follow the cells of its start, and each pass would call the host anyway.
+    # A traced solve on a lattice runs in NumPy. The shapes of its coarse start depend on the data,
+    # which a compiler cannot trace, and each of its passes would call the host anyway.
     def on_host(problem: Entropic, init: Array | None, *, traced: bool) -> Result:
         cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, options.tol)
         return solver(replace(problem, cost=cost), init, options=options)
 
     count = lib.xp.zeros_like(eps, dtype=lib.xp.int32)
-    found = Found.blank(problem)
-    blank = lib.constant(Result(found.scaling, eps, count, count > 0, found.faint))
+    found = Measured.blank(problem)
+    blank = lib.constant(Result(found.scaling, eps, count, count > 0, found.too_light))
     return lib.on_host(on_host, lambda: blank, problem, init)
 
 

@@ -1,14 +1,18 @@
-"""A fixed number of plain iterations, through which derivatives flow.
+"""``iters=``: a fixed number of plain iterations, whose derivatives are those of the steps.
 
-Where it is safe, several iterations are `products` with one kernel. Otherwise each update builds a
-kernel of its own, in the log domain. A derivative keeps only the potentials between kernels: for a
-dense cost as a `Tape`, and else by building each kernel again.
+The iterations take one of two forms. Where it is safe, several of them are products with one kernel
+(`_on_one_kernel`). Otherwise each update builds a kernel of its own (`_in_log_domain`).
 
 How many iterations one kernel can serve follows from the lightest shares alone, alpha in a and beta
 in b. Let K have the maximum 1 in every row and every column. Then a sum over a column lies between
 the largest factor u / a and alpha times the least, and likewise for a row. So the range of the
 factors grows by at most 1 / (alpha beta) in an iteration, whatever the costs and eps are. So does
-the share of a sum that the entries below the kernel's span should have had.
+the share of a sum that is lost because the kernel flushes its smallest entries to 0.
+
+A derivative keeps only vectors, and builds each kernel again. Usually it is a first derivative for
+a dense cost alone. Then the iterations run untracked and record those vectors on a `Tape`, which
+the rules at the end of this file walk backwards. On torch, a forward and backward pass would take
+1.5 to 3 times as long without that.
 """
 
 import functools
@@ -29,20 +33,43 @@ from .._costs.dense import Dense, Matrix, for_log_plan, for_plan, scaled
 from .accuracy import pass_rounding
 from .coupling import Scaled
 from .problem import Entropic, Mass, best_mass, best_potentials, is_finite, mass_at, whole_value
-from .repair import exact_transform, is_hot
+from .repair import exact_transform, has_huge_eps
 from .scaling import (
     Scaling,
     c_transform,
-    forgetting_kernels,
-    let_off,
+    checkpointed,
+    finite_at_isolated_rows,
     negligible,
     scaling_of,
     soft_transform,
 )
 from .solve import Result
 
+# On one kernel, the log of the factors' range may grow to this many absorption thresholds. The
+# kernel's exponents end at 4 of them, and the margin keeps what it flushes to 0 below the rounding.
+GROWTH = 2.8
+# With more iterations on a kernel, its share of the time is small already, and programs get long.
+MOST_PER_KERNEL = 5
+# A potential that is lowered by this many ulps is surely below the costs that it was computed from.
+LOWERING_ULPS = 4
+# A potential that was read from a kernel's sums is mere rounding if it is below this many ulps of
+# eps.
+NOISE_ULPS = 32
 
-class Pulled(NamedTuple):
+T = TypeVar("T")
+Sides = tuple[bool, bool]  # A flag for the rows, and one for the columns.
+Transform: TypeAlias = Callable[[Entropic, Array], Array]  # From g to its soft minimum.
+
+
+class Steps(NamedTuple):
+    """How many iterations to take, and in which form."""
+
+    count: int  # type: ignore[assignment]
+    per_kernel: int = 0  # The iterations on each kernel, or 0 for the log domain.
+    padded: bool = False  # Whether some weights are zero.
+
+
+class Cotangents(NamedTuple):
     """The gradient for the stored cost so far, and the cotangents of the potentials."""
 
     cost: Array | None
@@ -56,352 +83,47 @@ class Pulled(NamedTuple):
         return term
 
 
-class Stage(Record):
-    """What is kept of the work on one kernel."""
+class TapeEntry(Record):
+    """The vectors that the backward pass needs from the work on one kernel."""
 
     @abstractmethod
-    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
-        """The cotangents before it. The ``kernel`` is given if it need not be built again."""
+    def backwards(self, problem: Entropic, after: Cotangents, kernel: Matrix | None) -> Cotangents:
+        """The cotangents before this work. Without a ``kernel``, it is built again."""
 
 
-Tape: TypeAlias = list[Stage] | None  # None where nothing is to be recorded.
-
-
-def pulled_back(
-    problem: Entropic, stages: tuple[Stage, ...], last_kernel: Matrix | None, pulled: Pulled
-) -> Array:
-    for stage in reversed(stages):
-        pulled, last_kernel = stage.backwards(problem, pulled, last_kernel), None
-    assert pulled.cost is not None
-    return pulled.cost
-
-
-# Roundings by which a potential is surely below the costs that it was made of.
-SHADE = 4
-
-Transform: TypeAlias = Callable[[Entropic, Array], Array]
-
-
-def response(problem: Entropic, softmin: Array) -> Array:
-    """The textbook's f, which sums over the weights where the soft minimum has their shares."""
-    if problem.balanced:  # The masses would only move a constant between f and g.
-        return softmin
-    if problem.partial:
-        return problem.source.prox(softmin, problem.eps)
-    return problem.source.prox(softmin - problem.eps * problem.target.log_mass, problem.eps)
-
-
-def update(transform: Transform, problem: Entropic, g: Array) -> Array:
-    f = response(problem, transform(problem, g))
-    if not problem.relaxed:
-        return f
-    # A point far beyond rho has no mass. If eps / rho rounds away, its f must still say so.
-    lib = library(f)
-    fixed, side, eps = lib.constant((f, problem.source, problem.eps))
-    hidden = (side.slack * fixed > absorption_threshold(f)) & (side.slack * eps < SHADE * ulp(f))
-    return f - lib.xp.where(hidden, SHADE * ulp(f) * fixed, 0.0)
-
-
-def iterated(transform: Transform, problem: Entropic, f: Array, count: int) -> Array:
-    transposed = problem.transposed
-    return library(f).repeat(
-        count, lambda f: update(transform, problem, update(transform, transposed, f)), f
-    )
-
-
-def last_iteration(problem: Entropic, f: Array, count: int, tape: Tape) -> tuple[Array, Array]:
-    """Of ``count`` iterations from f, the f at which the last one starts, and its g."""
-    lib, eps = library(f), problem.eps
-    if lib.may_differentiate((problem, f)) or not isinstance(problem.cost, Dense):
-        f = iterated(soft_transform, problem, f, count - 1)
-        return f, update(soft_transform, problem.transposed, f)
-
-    def transform(logs: Array, stranded: Array, side: Entropic, g: Array) -> Array:
-        G = g + logs
-        least = side.cost.minima(G)
-        F = lib.xp.where(least == lib.xp.inf, stranded, least)
-        log_s = log_of_positive(lib.total(cast(Matrix, side.cost.kernel(F, G, eps)).matrix)[..., 0])
-        if tape is not None:
-            tape.append(Halfway(F, G, log_s, of_g=side is not problem))
-        return F - eps * log_s
-
-    # With each side, the weights that its kernel absorbs, and its F where no pair is allowed.
-    sides = [
-        (side, eps * lib.xp.log(side.target.shares), let_off(side, side.a + lib.xp.inf))
-        for side in (problem.transposed, problem)
-    ]
-    potentials = f, f
-    for side, logs, stranded in (sides * count)[:-1]:
-        latest = potentials[1]
-        potentials = latest, update(functools.partial(transform, logs, stranded), side, latest)
-    return potentials
-
-
-class Halfway(Stage):
-    """An update of f or g, whose soft minimum is F - eps log s."""
-
-    static = ("of_g",)
-    F: Array
-    G: Array
-    log_s: Array
-    of_g: bool
-
-    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
-        """A soft minimum moves by the average, over its row of the plan, of the moves of C - g."""
-        side, xp = problem.transposed if self.of_g else problem, library(self.F).xp
-        assert isinstance(side.cost, Dense)
-        terms = side.cost.kernel(self.F, self.G, problem.eps).matrix
-        cotangent = side.source.prox(after.g, problem.eps) if self.of_g else after.softmin
-        terms *= (cotangent * xp.exp(-self.log_s))[..., None]
-        moved = -xp.sum(terms, axis=-2)
-        cost = after.plus(terms.mT if side.cost.flipped else terms)
-        if self.of_g:
-            return Pulled(cost, problem.source.prox(moved, problem.eps), xp.zeros_like(after.g))
-        return Pulled(cost, after.softmin, after.g + moved)
-
-
-# The log of the range that factors may span, in units of `reach`. A kernel's span is 4, and the
-# rest keeps what it drops below the rounding.
-GROWTH = 2.8
-# With more iterations on a kernel, its share of the time is small already, and programs get long.
-MOST_PER_KERNEL = 5
-
-
-def safe_count(spread: float, like: Array) -> int:
-    """The iterations that one kernel can serve, for the ``spread`` 1 / (alpha beta)."""
-    # By comparisons, which ask of a compiler's symbolic sizes only that they stay in a range.
-    counts = range(MOST_PER_KERNEL, 0, -1)
-    return next(
-        (k for k in counts if spread <= math.exp(GROWTH * absorption_threshold(like) / k)), 0
-    )
-
-
-class Products(Stage):
-    """Iterations on the kernel of F and G."""
-
-    static = ("padded",)
-    F: Array
-    G: Array
-    first: Array  # The u of the first update of g.
-    v: Array  # (..., count + 1, m). One more than the plan needs, whose ratio gives its error.
-    s: Array  # (..., count, n)
-    padded: bool  # Whether some weights are zero.
-
-    def backwards(self, problem: Entropic, after: Pulled, kernel: Matrix | None) -> Pulled:
-        """All of the iterations add to the gradient for the cost in one product."""
-        cost, xp = problem.cost, library(self.F).xp
-        assert isinstance(cost, Dense)
-        kernel = kernel or cost.kernel(self.F, self.G, problem.eps)
-        divide = safe_divide if self.padded else operator.truediv
-        over_s, over_t = divide(1.0, self.s), divide(self.v, problem.target.shares[..., None, :])
-        us = problem.source.shares[..., None, :] * over_s
-        # From the cotangents of f and g come those of the sums s and t, in units of -eps and eps.
-        rows, left, right = after.softmin, list[Array](), list[Array]()
-        for k in reversed(range(self.s.shape[-2])):
-            u, v = us[..., k - 1, :] if k else self.first, self.v[..., k, :]
-            for_s = rows * over_s[..., k, :]
-            moved = v * kernel.columns(for_s)
-            for_t = (moved if left else moved - after.g) * over_t[..., k, :]
-            rows = u * kernel.rows(for_t)
-            left, right = [*left, for_s, u], [*right, v, -for_t]
-        term = cost.gradient(kernel, xp.stack(left, axis=-2), xp.stack(right, axis=-2))
-        return Pulled(after.plus(term), rows, xp.zeros_like(after.g))
-
-
-class Reached(NamedTuple):
-    w: Array  # g = G + eps w, where there is weight.
-    log_s: Array  # f = F - eps log s.
-    stage: Products
-    kernel: Kernel | None  # As a constant, if it was to be kept.
-
-
-def products(problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool) -> Reached:
-    """``count`` iterations from f."""
-    cost, m = problem.cost, problem.cost.shape[1]
-    F, G = (
-        run_detached(_absorbed_with_zeros, problem, f)
-        if padded
-        else run_detached(_absorbed, cost, f)
-    )
-    iterate = functools.partial(_iterate, count=count, padded=padded, keep=keep)
-    logs, constants = forgetting_kernels(cost, iterate, (problem, f, F, G))
-    return Reached(logs[..., :m], logs[..., m:], *constants)
-
-
-def _absorbed(cost: Cost, f: Array) -> tuple[Array, Array]:
-    """F and G for a kernel with the maximum 1 in each row and column, where F is f or more."""
-    G = cost.transposed.minima(f)
-    return cost.minima(G), G
-
-
-def _absorbed_with_zeros(problem: Entropic, f: Array) -> tuple[Array, Array]:
-    """Maxima are over the partners with weight, so the columns without any need another pass."""
-
-    def transform(problem: Entropic, g: Array) -> Array:
-        return c_transform(problem, library(g).xp.where(problem.b > 0, g, -math.inf))
-
-    F = transform(problem, transform(problem.transposed, f))
-    return F, transform(problem.transposed, F)
-
-
-def _iterate(
-    inputs: tuple[Entropic, Array, Array, Array], *, count: int, padded: bool, keep: bool
-) -> tuple[Array, tuple[Products, Kernel | None]]:
-    (problem, f, F, G), lib = inputs, library(inputs[1])
-    xp, a, b = lib.xp, problem.source.shares, problem.target.shares
-    kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
-    # Only rounding takes the exponent above 0, except at a weight of zero.
-    first = a * xp.exp(
-        capped_exponent(exponent, a) if padded else lib.at_most(exponent, absorption_threshold(f))
-    )
-    vs, sums = [ProxDiv(b)(kernel.columns(first))], []
-    for _ in range(count):
-        s, t = kernel.sweep(vs[-1], ProxDiv(a))
-        vs.append(ProxDiv(b)(t))
-        sums.append(s)
-    divide, log = (safe_divide, log_of_positive) if padded else (operator.truediv, xp.log)
-    stage = Products(F, G, first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), padded)
-    logs = log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1))
-    return logs, lib.constant((stage, kernel if keep else None))
-
-
-# Roundings of eps within which a potential that was read from a kernel's sums is only noise.
-NOISE = 32
-
-Sides = tuple[bool, bool]
-
-
-class Steps(NamedTuple):
-    count: int  # type: ignore[assignment]
-    per_kernel: int = 0  # Iterations; or 0 for the log domain.
-    padded: bool = False  # Whether some weights are zero.
-
-
-class Iterated(NamedTuple):
-    scaling: Scaling  # It holds the soft minimum of its g, which makes the last update of f.
-    # The rest are constants.
-    columns: Array  # The column sums of the plan of mass 1.
-    before: Array  # The f from which `sharpened` starts.
-    kernel: Kernel | None  # That of the scaling, if there are stages.
-    stages: tuple[Stage, ...]
-
-
-def steps_for(problem: Entropic, iters: int, even: Sides) -> Steps:
-    """Weights that are not known to be ``even`` are looked at, if that is allowed."""
-    if not (problem.balanced and problem.cost.has_blocks):
-        return Steps(iters)
-    lib, spread, padded = library(problem.a), 1.0, False
-    for side, is_even in zip((problem.source, problem.target), even, strict=True):
-        if is_even:
-            spread *= side.shares.shape[-1]
-        elif (
-            least := peek_or_view(lib.compiled(_least_shares, lib.constant(side.shares)))
-        ) is None:
-            return Steps(iters)
-        else:
-            spread /= float(np.min(least[..., 1], initial=1.0))
-            padded = padded or not np.all(least[..., 0] > 0)
-    return Steps(iters, min(iters, safe_count(spread, problem.a)), padded)
-
-
-def _least_shares(shares: Array) -> Array:
-    """The least, and the least that is not 0."""
-    lib = library(shares)
-    positive = lib.xp.where(shares > 0, shares, 1.0)
-    return lib.xp.concat([lib.least(shares), lib.least(positive)], axis=-1)
-
-
-def textbook(problem: Entropic, f: Array, *, steps: Steps, record: bool = False) -> Iterated:
-    """``steps.count`` iterations from f. Only those that nothing tracks can be recorded."""
-    lib, first, (count, per_kernel, padded) = library(f), f, steps
-    xp, tape = lib.xp, list[Stage]() if record else None
-
-    def on_one_kernel(count: int, f: Array, keep: bool = False) -> Reached:
-        reached = products(problem, f, count, padded=padded, keep=keep)
-        if tape is not None:
-            tape.append(reached.stage)
-        return reached
-
-    def next_f(count: int, f: Array) -> Array:
-        reached = on_one_kernel(count, f)
-        return reached.stage.F - problem.eps * reached.log_s
-
-    # Products give the rows their potential at a weight of zero too, but not the columns.
-    last = count if not per_kernel else 1 if padded else (count - 1) % per_kernel + 1
-    if per_kernel:
-        kernels, rest = divmod(count - last, per_kernel)
-        f = lib.repeat(kernels, functools.partial(next_f, per_kernel), f)
-        f = next_f(rest, f) if rest else f
-    if per_kernel and not padded:
-        w, log_s, stage, kernel = on_one_kernel(last, f, keep=record)
-        eps, b, f, *logs = lib.constant((problem.eps, problem.target.shares, f, w, log_s))
-        F, G = stage.F, stage.G
-        scaling = Scaling(G + eps * logs[0], F - eps * logs[1], F, G, xp.ones_like(G), w, log_s)
-        columns = b * (stage.v[..., -2, :] / stage.v[..., -1, :])
-        before = F - eps * xp.log(stage.s[..., -2, :]) if last > 1 else f
-        return Iterated(scaling, columns, before, kernel, tuple(tape or ()))
-
-    f, g = last_iteration(problem, f, last, tape)
-    scaling, kernel = scaling_of(problem, g)
-    fixed, unit, kernel, f = lib.constant((scaling, problem.without_cost, kernel, f))
-    if tape is not None:
-        G = fixed.G + unit.eps * xp.log(unit.target.shares / fixed.beta)
-        tape.append(Halfway(fixed.F, G, fixed.log_s, of_g=False))
-    columns, before = (
-        fixed.column_sums(unit, kernel),
-        f if problem.balanced else lib.constant(first),
-    )
-    return Iterated(scaling, columns, before, kernel if record else None, tuple(tape or ()))
-
-
-def levelled(problem: Entropic, f: Array) -> Array:
-    """A first f without a constant that would change nothing, and cost digits at every step."""
-    lib = library(f)
-    if problem.relaxed:
-        return f
-    top = lib.largest(lib.xp.where(problem.a > 0, lib.constant(f), -lib.xp.inf))
-    return lib.xp.where(problem.a > 0, f - top, 0.0)
-
-
-def sharpened(
-    problem: Entropic, scaling: Scaling, before: Array, *, iters: int
-) -> tuple[Array, Array]:
-    """g and its soft minimum again, if eps is so large that kernels lose their digits.
-
-    At such an eps a balanced iteration forgets the noise in its f, so the last one is enough.
-    """
-    lib, hot = library(before), is_hot(problem, scaling)
-    xp = lib.xp
-
-    def again(rough: tuple[Array, Array]) -> tuple[Array, Array]:
-        if problem.balanced:
-            f = levelled(problem, before)
-            f = xp.where(xp.abs(f) < NOISE * ulp(f) * problem.eps, 0.0, f)
-        else:
-            f = iterated(exact_transform, problem, before, iters - 1)
-        g = update(exact_transform, problem.transposed, f)
-        return lib.select(hot, (g, exact_transform(problem, g)), rough)
-
-    return lib.when(xp.any(hot), again, (scaling.g, scaling.softmin))
-
-
-T = TypeVar("T")
+Tape: TypeAlias = list[TapeEntry] | None  # None where nothing is to be recorded.
 
 
 class Recorded(Record):
+    """A finished tape, with what else its rules need."""
+
     static = ("stamp",)
-    stamp: tuple[int, int] | None  # Of the cost, when it was solved for.
+    stamp: tuple[int, int] | None  # From `Library.stamp`, to notice later writes to the cost.
     first: Array  # The f from which the iterations started.
     kernel: Matrix  # That of the scaling.
-    stages: tuple[Stage, ...]
+    entries: tuple[TapeEntry, ...]
+
+
+class Iterated(NamedTuple):
+    """The result of all the iterations."""
+
+    scaling: Scaling  # It holds the soft minimum of its g, which makes the last update of f.
+    # The rest are constants.
+    columns: Array  # The column sums of the plan of mass 1.
+    before: Array  # The f from which `_refined_potentials` starts.
+    kernel: Kernel | None  # That of the scaling, if a tape was recorded.
+    entries: tuple[TapeEntry, ...]
 
 
 class Unrolled(Scaled):
-    """The scaling carries its derivative, unless the iterations were recorded."""
+    """The plan after a fixed number of iterations.
+
+    Its scaling carries its own derivative, unless the iterations were recorded on a tape.
+    """
 
     static = ("steps",)
     steps: Steps = Steps(0)
-    # What `sharpened` needs, unless that is done. The plan does without it, so it waits for a need.
+    # The f from which `refined` starts, or None once that is done. The plan does not need it.
     before: Array | None = None
     recorded: Recorded | None = None
 
@@ -410,7 +132,7 @@ class Unrolled(Scaled):
         if self.recorded is None:
             return scaling
         vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
-        return scaling.holding(lib.with_derivative(_rule, vectors, self, _again))
+        return scaling.holding(lib.with_derivative(_vectors_rule, vectors, self, _tracked_vectors))
 
     def plan(self) -> Array:
         if self.recorded is None or not self.problem.balanced:
@@ -430,14 +152,14 @@ class Unrolled(Scaled):
         if self.before is None:
             return self
         given = self.problem, self.scaling, self.before
-        g, softmin = run_detached(sharpened, *given, iters=self.steps.count)
+        g, softmin = run_detached(_refined_potentials, *given, iters=self.steps.count)
         return Unrolled(self.problem, replace(self.tracked(), g=g, softmin=softmin))
 
     def masses(self) -> Mass:
         return self._masses(self.tracked())
 
     def _masses(self, scaling: Scaling) -> Mass:
-        """The rows are a exp(-f / rho), for the f of the last update."""
+        """The mass follows from the row sums, which are a exp(-f / rho) after the last update."""
         problem, eps = self.problem, self.problem.eps
         if not problem.relaxed:
             return best_mass(problem, eps)
@@ -449,36 +171,30 @@ class Unrolled(Scaled):
 
     def potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, (softmin, g) = self.problem, scaling.potentials(self.problem.eps)
-        return (
-            best_potentials(problem, softmin, g)
-            if not problem.relaxed
-            else (response(problem, softmin), g)
-        )
+        if problem.relaxed:
+            return _response(problem, softmin), g
+        return best_potentials(problem, softmin, g)
 
     def unit_value(self) -> Array:
         """Short of the optimum the dual objective is not the plan's, so this is the primal one."""
         problem, scaling = self.problem, self.tracked()
-        lib, b, (softmin, g) = (
-            library(scaling.g),
-            problem.target.shares,
-            scaling.potentials(problem.eps),
-        )
+        lib, b = library(scaling.g), problem.target.shares
+        softmin, g = scaling.potentials(problem.eps)
         columns = self._shares(scaling)[1]
         value = problem.rows.dual(softmin) + lib.dot(columns, g)
         if not problem.relaxed:
             return value
         # KL(columns | b), in a form whose rounding a large rho does not magnify.
         ratio = safe_divide(columns, b)
-        return value + penalty(
-            problem.target, lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
-        )
+        divergence = lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
+        return value + penalty(problem.target, divergence)
 
     def value(self) -> Array:
-        sharp = self.refined()
-        return whole_value(self.problem, sharp.unit_value(), sharp.masses())
+        refined = self.refined()
+        return whole_value(self.problem, refined.unit_value(), refined.masses())
 
     def error(self, columns: Array) -> Array:
-        """From the column sums of the plan of mass 1. The row sums are exact by construction."""
+        """The error, given the column sums of the plan of mass 1. Its row sums are exact."""
         problem, lib, g = self.problem, library(columns), self.scaling.g
         xp, rounding = lib.xp, pass_rounding(problem, self.scaling)
         if problem.balanced:
@@ -493,27 +209,79 @@ class Unrolled(Scaled):
         return residuals / ((problem.source.mass + problem.target.mass) / 2)
 
 
+# Running the iterations.
+
+
+def steps_for(problem: Entropic, iters: int, even: Sides) -> Steps:
+    """Choose the form of the iterations, from the lightest share of each side.
+
+    Weights that are not known to be ``even`` have to be read. Where that is not possible, as while
+    tracing, the iterations are in the log domain.
+    """
+    if not (problem.balanced and problem.cost.has_blocks):
+        return Steps(iters)
+    lib, spread, padded = library(problem.a), 1.0, False
+    for side, is_even in zip((problem.source, problem.target), even, strict=True):
+        if is_even:
+            spread *= side.shares.shape[-1]
+            continue
+        least = peek_or_view(lib.compiled(_least_shares, lib.constant(side.shares)))
+        if least is None:
+            return Steps(iters)
+        spread /= float(np.min(least[..., 1], initial=1.0))
+        padded = padded or not np.all(least[..., 0] > 0)
+    return Steps(iters, min(iters, _safe_count(spread, problem.a)), padded)
+
+
+def _least_shares(shares: Array) -> Array:
+    """The least share, and the least that is not 0, side by side."""
+    lib = library(shares)
+    positive = lib.xp.where(shares > 0, shares, 1.0)
+    return lib.xp.concat([lib.least(shares), lib.least(positive)], axis=-1)
+
+
+def _safe_count(spread: float, like: Array) -> int:
+    """The iterations that one kernel can serve, for the ``spread`` 1 / (alpha beta)."""
+    # Under torch.compile, ``spread`` may be symbolic. Comparisons tie the compiled program only to
+    # a range of sizes, where a logarithm would tie it to one.
+    counts, most = range(MOST_PER_KERNEL, 0, -1), GROWTH * absorption_threshold(like)
+    return next((k for k in counts if spread <= math.exp(most / k)), 0)
+
+
+def without_constant(problem: Entropic, f: Array) -> Array:
+    """A first f with the maximum 0. A large constant would change no plan, but cost digits."""
+    lib = library(f)
+    if problem.relaxed:
+        return f
+    top = lib.largest(lib.xp.where(problem.a > 0, lib.constant(f), -lib.xp.inf))
+    return lib.xp.where(problem.a > 0, f - top, 0.0)
+
+
 def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrolled, Result]:
+    """Take the ``steps`` from f, on a tape if nothing but a dense cost is differentiated."""
     lib, rest = library(f), (problem.source, problem.target, problem.eps, f)
     dense = isinstance(problem.cost, Dense) and not problem.partial
     record = dense and lib.takes_shortcuts(problem.cost) and not lib.is_tracked(rest)
     if record or not lib.may_differentiate(problem):
-        found, judged = _untracked(_judged_steps, problem, f, steps=steps, tol=tol, record=record)
+        found, measured = _untracked(
+            _iterate_and_measure, problem, f, steps=steps, tol=tol, record=record
+        )
     else:
-        found = lib.compiled(textbook, problem, f, steps=steps)
-        judged = run_detached(_judged, problem, found, count=steps.count, tol=tol)
+        found = lib.compiled(_iterate, problem, f, steps=steps)
+        measured = run_detached(_measured, problem, found, count=steps.count, tol=tol)
     coupling = Unrolled(problem, found.scaling, steps, found.before)
     if record:
         stamp, kernel = lib.stamp(cast(Dense, problem.cost).stored), cast(Matrix, found.kernel)
-        coupling = replace(coupling, recorded=Recorded(stamp, f, kernel, found.stages))
-    # A compiler drops what is not read, and a loop's solutions must not differ in their steps.
-    return coupling.refined() if lib.traces else coupling, Result(found.scaling, *judged)
+        coupling = replace(coupling, recorded=Recorded(stamp, f, kernel, found.entries))
+    # Under a compiler, refine now. It drops the work if nobody reads it, and `steps` is then no
+    # longer static data in which the solutions of a traced loop could differ.
+    return coupling.refined() if lib.traces else coupling, Result(found.scaling, *measured)
 
 
 def _untracked(fn: Callable[..., T], problem: Entropic, *arrays: object, **options: object) -> T:
-    """On views if the problem is small, since NumPy's calls are the cheapest.
+    """``fn`` hidden from derivatives; on NumPy views, whose calls are cheapest, if it is small.
 
-    For a large one it would start threads of its own, which slow down those of the arrays' library.
+    On a large problem NumPy would start its own threads, which slow down those of torch.
     """
     lib, entries = library(problem.a), math.prod(problem.a.shape) * problem.cost.shape[1]
     if isinstance(entries, int) and entries <= lib.tile(problem.a):
@@ -521,14 +289,14 @@ def _untracked(fn: Callable[..., T], problem: Entropic, *arrays: object, **optio
     return fn(lib.constant(problem), *arrays, **options)
 
 
-def _judged_steps(
+def _iterate_and_measure(
     problem: Entropic, f: Array, *, steps: Steps, tol: float, record: bool
 ) -> tuple[Iterated, tuple[Array, Array, Array]]:
-    found = textbook(problem, f, steps=steps, record=record)
-    return found, _judged(problem, found, count=steps.count, tol=tol)
+    found = _iterate(problem, f, steps=steps, record=record)
+    return found, _measured(problem, found, count=steps.count, tol=tol)
 
 
-def _judged(
+def _measured(
     problem: Entropic, found: Iterated, *, count: int, tol: float
 ) -> tuple[Array, Array, Array]:
     """The error, the number of iterations, and whether they have converged."""
@@ -538,30 +306,300 @@ def _judged(
     return error, xp.full_like(error, count, dtype=xp.int32), (error <= tol) & finite
 
 
-def _again(near: Unrolled) -> Array:
-    """w and log s, by iterations that are tracked."""
+def _iterate(problem: Entropic, f: Array, *, steps: Steps, record: bool = False) -> Iterated:
+    """``steps.count`` iterations from f. Only those that nothing tracks can be recorded."""
+    lib, first, (count, per_kernel, padded) = library(f), f, steps
+    xp, tape = lib.xp, list[TapeEntry]() if record else None
+
+    def recorded(count: int, f: Array, keep: bool = False) -> KernelResult:
+        result = _on_one_kernel(problem, f, count, padded=padded, keep=keep)
+        if tape is not None:
+            tape.append(result.entry)
+        return result
+
+    def next_f(count: int, f: Array) -> Array:
+        result = recorded(count, f)
+        return result.entry.F - problem.eps * result.log_s
+
+    # The last iterations are taken apart, since they give the result. With zero weights the last is
+    # in the log domain, because products with a kernel give no potential to a column without mass.
+    last = count if not per_kernel else 1 if padded else (count - 1) % per_kernel + 1
+    if per_kernel:
+        kernels, rest = divmod(count - last, per_kernel)
+        f = lib.repeat(kernels, functools.partial(next_f, per_kernel), f)
+        f = next_f(rest, f) if rest else f
+    if per_kernel and not padded:
+        w, log_s, entry, kernel = recorded(last, f, keep=record)
+        eps, b, f, *logs = lib.constant((problem.eps, problem.target.shares, f, w, log_s))
+        F, G = entry.F, entry.G
+        scaling = Scaling(G + eps * logs[0], F - eps * logs[1], F, G, xp.ones_like(G), w, log_s)
+        columns = b * (entry.v[..., -2, :] / entry.v[..., -1, :])
+        before = F - eps * xp.log(entry.s[..., -2, :]) if last > 1 else f
+        return Iterated(scaling, columns, before, kernel, tuple(tape or ()))
+
+    f, g = _in_log_domain(problem, f, last, tape)
+    scaling, kernel = scaling_of(problem, g)
+    fixed, unit, kernel, f = lib.constant((scaling, problem.without_cost, kernel, f))
+    if tape is not None:
+        G = fixed.G + unit.eps * xp.log(unit.target.shares / fixed.beta)
+        tape.append(LogUpdate(fixed.F, G, fixed.log_s, of_g=False))
+    columns = fixed.column_sums(unit, kernel)
+    before = f if problem.balanced else lib.constant(first)
+    return Iterated(scaling, columns, before, kernel if record else None, tuple(tape or ()))
+
+
+def _refined_potentials(
+    problem: Entropic, scaling: Scaling, before: Array, *, iters: int
+) -> tuple[Array, Array]:
+    """g and its soft minimum, computed again without a kernel where eps is huge.
+
+    At such an eps, the result of a balanced iteration hardly depends on the f that it starts from.
+    So only the last one is repeated. Other problems repeat them all.
+    """
+    lib, huge = library(before), has_huge_eps(problem, scaling)
+    xp = lib.xp
+
+    def again(inexact: tuple[Array, Array]) -> tuple[Array, Array]:
+        if problem.balanced:
+            f = without_constant(problem, before)
+            f = xp.where(xp.abs(f) < NOISE_ULPS * ulp(f) * problem.eps, 0.0, f)
+        else:
+            f = _repeated(exact_transform, problem, before, iters - 1)
+        g = _update(exact_transform, problem.transposed, f)
+        return lib.select(huge, (g, exact_transform(problem, g)), inexact)
+
+    return lib.when(xp.any(huge), again, (scaling.g, scaling.softmin))
+
+
+# Iterations in the log domain.
+
+
+def _response(problem: Entropic, softmin: Array) -> Array:
+    """The update of f. It sums over the weights b, and the soft minimum over their shares."""
+    if problem.balanced:  # The masses would only move a constant between f and g.
+        return softmin
+    if problem.partial:
+        return problem.source.prox(softmin, problem.eps)
+    return problem.source.prox(softmin - problem.eps * problem.target.log_mass, problem.eps)
+
+
+def _update(transform: Transform, problem: Entropic, g: Array) -> Array:
+    """Half an iteration: the f that answers g."""
+    f = _response(problem, transform(problem, g))
+    if not problem.relaxed:
+        return f
+    # A point whose costs are far above rho gets no mass, because the damping keeps its f below its
+    # soft minimum. If eps / rho is so small that the damping rounds to 1, f is lowered by hand.
+    lib = library(f)
+    fixed, side, eps = lib.constant((f, problem.source, problem.eps))
+    hidden = (side.slack * fixed > absorption_threshold(f)) & (
+        side.slack * eps < LOWERING_ULPS * ulp(f)
+    )
+    return f - lib.xp.where(hidden, LOWERING_ULPS * ulp(f) * fixed, 0.0)
+
+
+def _repeated(transform: Transform, problem: Entropic, f: Array, count: int) -> Array:
+    transposed = problem.transposed
+    return library(f).repeat(
+        count, lambda f: _update(transform, problem, _update(transform, transposed, f)), f
+    )
+
+
+def _in_log_domain(problem: Entropic, f: Array, count: int, tape: Tape) -> tuple[Array, Array]:
+    """Take ``count`` iterations from f. Return the f at which the last one starts, and its g."""
+    lib, eps = library(f), problem.eps
+    if lib.may_differentiate((problem, f)) or not isinstance(problem.cost, Dense):
+        f = _repeated(soft_transform, problem, f, count - 1)
+        return f, _update(soft_transform, problem.transposed, f)
+
+    def transform(logs: Array, stranded: Array, side: Entropic, g: Array) -> Array:
+        """`soft_transform` in fewer operations, for a dense cost that nothing tracks."""
+        G = g + logs
+        least = side.cost.minima(G)
+        F = lib.xp.where(least == lib.xp.inf, stranded, least)
+        log_s = log_of_positive(lib.total(cast(Matrix, side.cost.kernel(F, G, eps)).matrix)[..., 0])
+        if tape is not None:
+            tape.append(LogUpdate(F, G, log_s, of_g=side is not problem))
+        return F - eps * log_s
+
+    # With each side, the weights that its kernel absorbs, and its F where no pair is allowed.
+    sides = [
+        (
+            side,
+            eps * lib.xp.log(side.target.shares),
+            finite_at_isolated_rows(side, side.a + lib.xp.inf),
+        )
+        for side in (problem.transposed, problem)
+    ]
+    potentials = f, f
+    for side, logs, stranded in (sides * count)[:-1]:
+        latest = potentials[1]
+        potentials = latest, _update(functools.partial(transform, logs, stranded), side, latest)
+    return potentials
+
+
+class LogUpdate(TapeEntry):
+    """An update of f or g, whose soft minimum is F - eps log s."""
+
+    static = ("of_g",)
+    F: Array
+    G: Array
+    log_s: Array
+    of_g: bool
+
+    def backwards(self, problem: Entropic, after: Cotangents, kernel: Matrix | None) -> Cotangents:
+        """A soft minimum moves by the average, over its row of the plan, of the moves of C - g."""
+        side, xp = problem.transposed if self.of_g else problem, library(self.F).xp
+        assert isinstance(side.cost, Dense)
+        terms = side.cost.kernel(self.F, self.G, problem.eps).matrix
+        cotangent = side.source.prox(after.g, problem.eps) if self.of_g else after.softmin
+        terms *= (cotangent * xp.exp(-self.log_s))[..., None]
+        moved = -xp.sum(terms, axis=-2)
+        cost = after.plus(terms.mT if side.cost.flipped else terms)
+        if self.of_g:
+            return Cotangents(cost, problem.source.prox(moved, problem.eps), xp.zeros_like(after.g))
+        return Cotangents(cost, after.softmin, after.g + moved)
+
+
+# Iterations on one kernel.
+
+
+class KernelIterations(TapeEntry):
+    """Iterations on the kernel of F and G."""
+
+    static = ("padded",)
+    F: Array
+    G: Array
+    first: Array  # The u of the first update of g.
+    v: Array  # (..., count + 1, m). One more than the plan needs, whose ratio gives its error.
+    s: Array  # (..., count, n)
+    padded: bool  # Whether some weights are zero.
+
+    def backwards(self, problem: Entropic, after: Cotangents, kernel: Matrix | None) -> Cotangents:
+        """All of the iterations add to the gradient for the cost in one product."""
+        cost, xp = problem.cost, library(self.F).xp
+        assert isinstance(cost, Dense)
+        kernel = kernel or cost.kernel(self.F, self.G, problem.eps)
+        divide = safe_divide if self.padded else operator.truediv
+        over_s, over_t = divide(1.0, self.s), divide(self.v, problem.target.shares[..., None, :])
+        us = problem.source.shares[..., None, :] * over_s
+        # From the cotangents of f and g come those of the sums s and t, in units of -eps and eps.
+        rows, left, right = after.softmin, list[Array](), list[Array]()
+        for k in reversed(range(self.s.shape[-2])):
+            u, v = us[..., k - 1, :] if k else self.first, self.v[..., k, :]
+            for_s = rows * over_s[..., k, :]
+            moved = v * kernel.columns(for_s)
+            for_t = (moved if left else moved - after.g) * over_t[..., k, :]
+            rows = u * kernel.rows(for_t)
+            left, right = [*left, for_s, u], [*right, v, -for_t]
+        term = cost.gradient(kernel, xp.stack(left, axis=-2), xp.stack(right, axis=-2))
+        return Cotangents(after.plus(term), rows, xp.zeros_like(after.g))
+
+
+class KernelResult(NamedTuple):
+    """Where the iterations on one kernel have led."""
+
+    w: Array  # g = G + eps w, where there is weight.
+    log_s: Array  # f = F - eps log s.
+    entry: KernelIterations
+    kernel: Kernel | None  # As a constant, if it was to be kept.
+
+
+def _on_one_kernel(
+    problem: Entropic, f: Array, count: int, *, padded: bool, keep: bool
+) -> KernelResult:
+    """Absorb f into a kernel, and take ``count`` iterations with it. ``keep`` returns it too."""
+    cost, m = problem.cost, problem.cost.shape[1]
+    if padded:
+        F, G = run_detached(_absorbed_with_zeros, problem, f)
+    else:
+        F, G = run_detached(_absorbed, cost, f)
+    iterate = functools.partial(_products, count=count, padded=padded, keep=keep)
+    logs, constants = checkpointed(cost, iterate, (problem, f, F, G))
+    return KernelResult(logs[..., :m], logs[..., m:], *constants)
+
+
+def _absorbed(cost: Cost, f: Array) -> tuple[Array, Array]:
+    """F and G for a kernel with the maximum 1 in each row and column, where F is f or more."""
+    G = cost.transposed.minima(f)
+    return cost.minima(G), G
+
+
+def _absorbed_with_zeros(problem: Entropic, f: Array) -> tuple[Array, Array]:
+    """`_absorbed` over the partners that have weight. Columns without any take one more pass."""
+
+    def transform(problem: Entropic, g: Array) -> Array:
+        return c_transform(problem, library(g).xp.where(problem.b > 0, g, -math.inf))
+
+    F = transform(problem, transform(problem.transposed, f))
+    return F, transform(problem.transposed, F)
+
+
+def _products(
+    inputs: tuple[Entropic, Array, Array, Array], *, count: int, padded: bool, keep: bool
+) -> tuple[Array, tuple[KernelIterations, Kernel | None]]:
+    """w and log s in one array, which carries the derivative; and the constants that are kept."""
+    (problem, f, F, G), lib = inputs, library(inputs[1])
+    xp, a, b = lib.xp, problem.source.shares, problem.target.shares
+    kernel, exponent = problem.cost.kernel(F, G, problem.eps), (f - F) / problem.eps
+    # Only rounding takes the exponent above 0, except at a weight of zero.
+    first = a * xp.exp(
+        capped_exponent(exponent, a) if padded else lib.at_most(exponent, absorption_threshold(f))
+    )
+    vs, sums = [ProxDiv(b)(kernel.columns(first))], []
+    for _ in range(count):
+        s, t = kernel.sweep(vs[-1], ProxDiv(a))
+        vs.append(ProxDiv(b)(t))
+        sums.append(s)
+    divide, log = (safe_divide, log_of_positive) if padded else (operator.truediv, xp.log)
+    entry = KernelIterations(F, G, first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), padded)
+    logs = log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1))
+    return logs, lib.constant((entry, kernel if keep else None))
+
+
+# The rules that give a recorded result its derivative.
+
+
+def _gradient_for_cost(
+    problem: Entropic,
+    entries: tuple[TapeEntry, ...],
+    last_kernel: Matrix | None,
+    cotangents: Cotangents,
+) -> Array:
+    """Walk the tape backwards, from the cotangents of the result."""
+    for entry in reversed(entries):
+        cotangents, last_kernel = entry.backwards(problem, cotangents, last_kernel), None
+    assert cotangents.cost is not None
+    return cotangents.cost
+
+
+def _tracked_vectors(near: Unrolled) -> Array:
+    """w and log s by tracked iterations, for the derivatives that the tape cannot give."""
     assert near.recorded is not None
-    scaling = textbook(near.problem, near.recorded.first, steps=near.steps).scaling
+    scaling = _iterate(near.problem, near.recorded.first, steps=near.steps).scaling
     return library(scaling.w).xp.concat([scaling.w, scaling.log_s], axis=-1)
 
 
-def _shortcut(here: Unrolled, first: Callable[[Array], Pulled]) -> Shortcut:
+def _shortcut(here: Unrolled, first: Callable[[Array], Cotangents]) -> Shortcut:
+    """The backward pass of a result, whose cotangent ``first`` turns into those of the tape."""
     problem, recorded = here.problem, here.recorded
     assert recorded is not None
     assert isinstance(problem.cost, Dense)
     then, now = recorded.stamp, library(problem.a).stamp(problem.cost.stored)
     if then and now and then[0] == now[0] and then != now:
         raise RuntimeError("The cost was changed in place after the solve. Solve a copy of it.")
-    kept = recorded.stages, recorded.kernel
+    kept = recorded.entries, recorded.kernel
     return Shortcut(
-        (problem.cost.stored,), lambda x: (_untracked(pulled_back, problem, *kept, first(x)),)
+        (problem.cost.stored,),
+        lambda x: (_untracked(_gradient_for_cost, problem, *kept, first(x)),),
     )
 
 
-def _rule(vectors: Array, here: Unrolled) -> Local[Unrolled]:
+def _vectors_rule(vectors: Array, here: Unrolled) -> Local[Unrolled]:
     m, eps = here.scaling.w.shape[-1], here.problem.eps
     return Local(
-        _again, _shortcut(here, lambda x: Pulled(None, x[..., m:] / -eps, x[..., :m] / eps))
+        _tracked_vectors,
+        _shortcut(here, lambda x: Cotangents(None, x[..., m:] / -eps, x[..., :m] / eps)),
     )
 
 
@@ -569,10 +607,10 @@ def _plan_rule(_: Array, here: Unrolled) -> Local[Unrolled]:
     """The log of a balanced plan moves by (df + dg - dC) / eps."""
     cost, eps, (u, v) = cast(Dense, here.problem.cost), here.problem.eps, here.factors(here.scaling)
 
-    def first(x: Array) -> Pulled:
+    def first(x: Array) -> Cotangents:
         kernel = cast(Recorded, here.recorded).kernel.matrix
         for_cost, for_u, for_v = for_plan(cost, kernel, eps, u, v, x)
-        return Pulled(for_cost, for_u * (u / eps), for_v * (v / eps))
+        return Cotangents(for_cost, for_u * (u / eps), for_v * (v / eps))
 
     return Local(Scaled.plan, _shortcut(here, first))
 
@@ -580,9 +618,9 @@ def _plan_rule(_: Array, here: Unrolled) -> Local[Unrolled]:
 def _log_plan_rule(_: Array, here: Unrolled) -> Local[Unrolled]:
     problem, eps = here.problem, here.problem.eps
 
-    def first(x: Array) -> Pulled:
+    def first(x: Array) -> Cotangents:
         cost = cast(Dense, problem.cost)
         for_cost, for_u, for_v = for_log_plan(cost, eps, problem.a == 0, problem.b == 0, x)
-        return Pulled(for_cost, for_u / eps, for_v / eps)
+        return Cotangents(for_cost, for_u / eps, for_v / eps)
 
     return Local(Scaled.log_plan, _shortcut(here, first))

@@ -32,7 +32,7 @@ def full_problem(x, eps, squash=True):
 def _unclipped(monkeypatch):
     """The operators sort and clip their results, which would hide any fault of range or order."""
     monkeypatch.setattr(Library, "kept_within", lambda self, x, low, high: x)
-    monkeypatch.setattr(operators, "_in_order", lambda values, *_, descending: values)
+    monkeypatch.setattr(operators, "_monotone", lambda values, *_, descending: values)
 
 
 @pytest.mark.usefixtures("_unclipped")

@@ -1,8 +1,16 @@
 """The differentiable ranking and sorting operators."""
 
 from .._backend import Array, ArrayLike, public
-from .._ranking import operators as results
-from .._ranking.call import Method, Squash, check_call
+from .._ranking import operators
+from .._ranking.sample import Squash
+from .._validate.ranking import (
+    Given,
+    Method,
+    check_permutation,
+    check_quantile,
+    check_rank,
+    check_topk,
+)
 
 
 @public
@@ -70,8 +78,8 @@ def soft_rank(
     >>> otxp.soft_rank([6.5, 0.4, 1.5, 3.8], method="isotonic", squash=None, eps=2).round(3)
     array([4.  , 1.25, 1.8 , 2.95])
     """
-    call = check_call(x, eps, axis, weights, squash, tol, iters, warn, targets, method)
-    return results.rank(call, descending)
+    given = Given(x, eps, axis, weights, squash, tol, iters, warn)
+    return operators.rank(check_rank(given, targets, method), descending=descending)
 
 
 @public
@@ -111,8 +119,8 @@ def soft_sort(
     >>> otxp.soft_sort([6.5, 0.4, 1.5, 3.8]).round(1)
     array([0.4, 1.5, 3.8, 6.5])
     """
-    call = check_call(x, eps, axis, weights, squash, tol, iters, warn, targets, method, sorts=True)
-    return results.sort(call, descending)
+    given = Given(x, eps, axis, weights, squash, tol, iters, warn)
+    return operators.sort(check_rank(given, targets, method, sorts=True), descending=descending)
 
 
 @public
@@ -148,8 +156,8 @@ def soft_permutation(
            [1., 0., 0.],
            [0., 1., 0.]])
     """
-    call = check_call(x, eps, axis, weights, squash, tol, iters, warn)
-    return results.permutation(call, descending, log)
+    given = Given(x, eps, axis, weights, squash, tol, iters, warn)
+    return operators.permutation(check_permutation(given), descending=descending, log=log)
 
 
 @public
@@ -186,8 +194,8 @@ def soft_topk_mask(
     >>> otxp.soft_topk_mask([6.5, 0.4, 1.5, 3.8], 2).round(2)
     array([1., 0., 0., 1.])
     """
-    call = check_call(x, eps, axis, weights, squash, tol, iters, warn, k=k)
-    return results.topk_mask(call, log)
+    given = Given(x, eps, axis, weights, squash, tol, iters, warn)
+    return operators.topk_mask(*check_topk(given, k), log=log)
 
 
 @public
@@ -225,5 +233,5 @@ def soft_quantile(
     >>> otxp.soft_quantile([6.5, 0.4, 1.5, 3.8, 9.0], [0.5, 0.0], eps=0.003).round(2)
     array([3.8, 0.4])
     """
-    call = check_call(x, eps, axis, weights, squash, tol, iters, warn, q=q)
-    return results.quantile(call)
+    given = Given(x, eps, axis, weights, squash, tol, iters, warn)
+    return operators.quantile(*check_quantile(given, q))

@@ -1,7 +1,11 @@
 """Ranking and sorting as transport to increasing targets (Cuturi, Teboul and Vert, 2019).
 
-`call` chooses targets for the checked values. `matching` transports them, softly or exactly, and
-`results` reads the answers off that plan. `quadrature` stands in for most of the n default targets.
-Converged ranks have a shorter way, in `means`. `isotonic` is the other method, which projects on a
-permutahedron by `pooling`. `ends` places the infinite values, and `outliers` the far finite ones.
+Start at `operators`, where each operator chooses its targets and reads its result from the plan.
+
+sample       the rows of values, and the squashes that bring them to (0, 1)
+matching     the plan from the values to the targets, entropic or exact
+quadrature   a few targets that stand in for the n default ones
+isotonic     the other method, a projection on a permutahedron
+outliers     finds the values that lie far from the rest of their row
+ends         gives those, and infinite values, their exact places at the ends of the row
 """

@@ -1,299 +1,216 @@
-"""Outliers, which take their exact places at the ends of their row.
+"""Find the values that lie so far from the rest of their row that a squash would flatten the rest.
 
-The other values, the core, are matched softly to the targets that are left, as if the outliers were
-padding. These functions pose that smaller problem and join its result with the exact one. Unlike an
-infinite value, an outlier keeps its weight and its order, and passes on a gradient as at eps = 0.
+The rest is called the row's core. It ends at a gap: the next value is many times as far from a
+centre as any value of the core. Two centres are tried in turn. About 0, a gap finds additive masks,
+such as -1e9 added to logits, however much of the row they cover. About the median, it finds a
+minority of outliers at any scale. docs/ranking.md has the rules as a table.
+
+If one value still flattens the core, `warn_if_flattened` tells the user.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
-from .._backend import Array, compiled, library, ulp
-from .._compiled import run_detached
-from .._core.arithmetic import log_of_masses, safe_divide
-from .._validate.outliers import find_outliers
-from .._validate.ranking import Ends, Sample
-from .matching import Hard, Targets
-from .squash import SQUASHES
+from .._backend import Array, Host, library
+from .._errors import first_at, warn
 
-# Infinite values, which take the places at the ends of their row.
-#
-# The finite values are ranked among themselves, with the infinite ones as padding. These functions
-# pose that smaller problem and put its result between the ends. An infinite value takes one whole
-# place whatever its weight, and those of one sign tie.
-
-
-def _in_order(ends: Ends, descending: bool) -> tuple[Array, Array, Array, Array]:
-    """Which values come first and last, and how many of each there are."""
-    if descending:
-        return ends.high, ends.low, ends.above, ends.below
-    return ends.low, ends.high, ends.below, ends.above
-
-
-@compiled
-def ranks(inner: Array, padding: Array, ends: Ends, *, descending: bool) -> Array:
-    xp, (first, last, before, after) = library(inner).xp, _in_order(ends, descending)
-    found = xp.where(padding, inner, inner + before)
-    found = xp.where(last, before + ends.finite + (after + 1) / 2, found)
-    return xp.where(first, (before + 1) / 2, found)
+# The ratios of distances that count as a gap. A mask of -100 leaves this one beside logits of
+# deviation 5.
+NARROW_GAP = 4.0
+# Beyond this one, the default eps blurs the values of the core together.
+WIDE_GAP = 10.0
+# Skewed data, such as lognormal, often have a wide gap. So a gap about the median needs this one.
+OUTLIER_GAP = 50.0
+# By chance, j distances are all r times less than the next in one of r**j rows. A small core needs
+# a ratio that chance gives in at most one of this many.
+RARE = 1e4
+# No smaller magnitude is taken for a mask, so that probabilities and rounding noise about 0 are not
+# read as masked rows. Logits plus the mildest usual mask, -100, exceed it.
+LEAST_MASK = 50.0
+# A mask of -1e3 or beyond leaves no magnitude between these two, if no logit exceeds the first.
+LARGEST_LOGIT, LEAST_LARGE_MASK = 150.0, 850.0
+# If more magnitudes than this follow a single small one, they are data and not masks. The distances
+# from one point to a far cluster look like that.
+MOST_MASKS = 3
+# A gap must exceed its ratio by this factor. Otherwise rounding would decide the case of round
+# numbers such as 100 and 1e4, whose ratio is exactly the required one.
+MARGIN = 1.001
+# A row is flattened if all but one end lies within this share of its range. Fewer values than
+# FEWEST_FLATTENED are often that close by chance.
+FLAT, FEWEST_FLATTENED = 1e-3, 4
 
 
-def moved_up(inner: Array, by: Array) -> Array:
-    """``inner`` ``by`` places later along its last axis. Its first entry fills the gap."""
-    lib = library(inner)
-    places = lib.arange(inner.shape[-1], inner)
-    index = lib.at_least(places - lib.xp.astype(by, places.dtype), 0)
-    return lib.take(inner, lib.xp.broadcast_to(index, inner.shape))
+def find_outliers(x: Array, keys: Array, weights: Array) -> Array:
+    """Which of the values with weight are outliers. The arguments are those of a `Sample`."""
+    lib, present = library(x), weights > 0
+    xp, too_small_for_masks = lib.xp, lib.largest(lib.xp.abs(x)) < LEAST_MASK
+    unmasked, single = lib.either(too_small_for_masks, _no_masks, _cores_about_zero, x, present)
+    core = _core_about_median(keys, unmasked)
+    # A core of a single magnitude counts only if the median agrees. Otherwise that value is the
+    # outlier itself, as -1 is among timestamps.
+    agrees = xp.any(single & core, axis=-1, keepdims=True)
+    return present & ~xp.where(agrees, single, core)
 
 
-def _places(ends: Ends, descending: bool) -> tuple[Array, Array]:
-    """Which positions the first and the last values take."""
-    lib, (_, _, before, after) = library(ends.low), _in_order(ends, descending)
-    places = lib.arange(ends.low.shape[-1], ends.low)
-    start, size = (lib.xp.astype(x, places.dtype) for x in (before, after))
-    end = start + lib.xp.astype(ends.finite, places.dtype)
-    return places < start, (places >= end) & (places < end + size)
+def _no_masks(x: Array, present: Array) -> tuple[Array, Array]:
+    return present, library(x).xp.zeros_like(present)
 
 
-@compiled
-def values(inner: Array, ends: Ends, *, descending: bool) -> Array:
-    xp, top = library(inner).xp, -math.inf if descending else math.inf
-    first, last = _places(ends, descending)
-    inner = moved_up(inner, _in_order(ends, descending)[2])
-    return xp.where(first, -top, xp.where(last, top, inner))
+def _cores_about_zero(x: Array, present: Array) -> tuple[Array, Array]:
+    """Two candidates for the values that are not masked.
 
-
-@compiled
-def end_shares(inner: Array, ends: Ends, *, descending: bool, log: bool) -> Array:
-    xp, (first, last, before, after) = library(inner).xp, _in_order(ends, descending)
-    early, late = _places(ends, descending)
-    inner = moved_up(inner, before[..., None])
-    inner = xp.where(early[..., None, :], -math.inf if log else 0.0, inner)
-    for rows, columns, number in (first, early, before), (last, late, after):
-        even = safe_divide(xp.astype(columns, inner.dtype), number)[..., None, :]
-        inner = xp.where(rows[..., None], log_of_masses(even) if log else even, inner)
-    return inner
-
-
-def _part(k: Array, room: Array) -> Array:
-    """As much of k as there is room for. At a kink, one more place goes to the next group."""
-    xp = library(k).xp
-    return xp.where(k >= room, room, xp.where(k < 0, 0.0, k))
-
-
-@compiled
-def inner_k(k: Array, ends: Ends) -> Array:
-    kept = _part(k - ends.above, ends.finite)
-    return library(k).xp.where(ends.above + ends.below > 0, kept, k)
-
-
-@compiled
-def mask(inner: Array, k: Array, ends: Ends, *, log: bool) -> Array:
-    groups = (ends.high, k, ends.above), (ends.low, k - ends.above - ends.finite, ends.below)
-    for members, left, number in groups:
-        share = safe_divide(_part(left, number), number)
-        inner = library(k).xp.where(members, log_of_masses(share) if log else share, inner)
-    return inner
-
-
-def _start(q: Array, ends: Ends) -> Array:
-    """Where a quantile's place begins, counted from the first finite value."""
-    return q * (ends.size - 1) - ends.below
-
-
-@compiled
-def inner_q(q: Array, ends: Ends) -> Array:
-    lib = library(q)
-    within = lib.kept_within(safe_divide(_start(q, ends), ends.finite - 1), 0.0, 1.0)
-    return lib.xp.where(ends.above + ends.below > 0, within, q)
-
-
-@compiled
-def quantiles(inner: Array, q: Array, ends: Ends) -> Array:
-    """A place with a part in an end is infinite. With a part in both, the larger one decides."""
-    xp, start = library(q).xp, _start(q, ends)
-    rounding = 2 * ulp(q) * ends.size  # Of q, which often is meant to fall on a value.
-    low, high = -start, start - (ends.finite - 1)
-    inner = xp.where((ends.above > 0) & ((high > rounding) | (ends.finite == 0)), math.inf, inner)
-    reaches_low = (low > rounding) | (ends.finite == 0)
-    return xp.where((ends.below > 0) & reaches_low & (low >= high), -math.inf, inner)
-
-
-class Outliers(NamedTuple):
-    row: Sample  # All the finite values.
-    far: Array  # Which of them are outliers.
-    below: Array  # (..., 1), as the rest: the mass of the targets that the low outliers take.
-    above: Array
-    least: Array  # Of the core.
-    greatest: Array
-
-
-def set_apart(
-    row: Sample, squash: str | None, whole_places: bool
-) -> tuple[Sample, Outliers | None]:
-    """The core and the outliers, of which there are None if no row is known to have any.
-
-    With ``whole_places`` the core's size is a whole number, as the n default targets need it.
+    The first has several magnitudes, and is the whole row if there is no gap. The second has a
+    single magnitude, and is empty if there is no gap after that.
     """
-    lib = library(row.x)
-    if row.x.shape[-1] == 1:
-        return row, None
-    far = run_detached(find_outliers, row.x, row.keys, row.weights)
-    if lib.known(~far):
-        return row, None
-    return lib.compiled(_split, row, far, squash=squash, whole_places=whole_places)
+    lib = library(x)
+    xp, top = lib.xp, lib.largest(x)
+    # Logits that are all 0 have no size to compare with. Beside negative values they count as 1.
+    sizes = xp.where((x == 0) & (top == 0), 1.0, xp.abs(x))
+    ordered, farthest = _sorted(sizes, present), lib.largest(sizes)
+    distinct = _differs_from_next(ordered)
+    counts = xp.cumulative_sum(xp.astype(distinct & (ordered > 0), x.dtype), axis=-1)
+
+    # Each of the following arrays describes the n - 1 places at which a core could end.
+    inner, outer = ordered[..., :-1], ordered[..., 1:]
+    count = counts[..., :-1]  # The distinct nonzero magnitudes in the core.
+    few_masks = counts[..., -1:] - count <= MOST_MASKS
+    several_values = lib.arange(x.shape[-1] - 1, x) > 0
+    narrow, wide = _ends_at_gap(ordered, NARROW_GAP), _ends_at_gap(ordered, WIDE_GAP)
+
+    # The first rule takes any gap that is unlikely to be chance. A tie, in the first mask or in a
+    # core of one magnitude, is as unlikely as one more value in the core.
+    ties = xp.astype(~distinct[..., 1:] | ((count == 1) & several_values), x.dtype)
+    rare = _ends_at_gap(ordered, _rare_ratio(count + ties, NARROW_GAP)) & ((count > 1) | few_masks)
+    # Masks that grow in steps leave only narrow gaps, but the last of them is far out.
+    rare = rare & (wide | (farthest / (MARGIN * OUTLIER_GAP) > inner))
+
+    # The second rule takes masks of the usual sizes, even at a gap that could be chance. Those are
+    # large ones of either sign, and mild negative ones. A row of one sign may be merely skewed, so
+    # a mild mask needs a wider gap there.
+    large = narrow & (inner <= LARGEST_LOGIT) & (outer >= LEAST_LARGE_MASK)
+    negative_masks, both_signs, small_core = top <= inner, top > 0, inner < LEAST_MASK
+    mild = (narrow & both_signs & small_core) | (wide & (both_signs | small_core))
+    mild = mild & negative_masks & several_values
+    # One small magnitude is often there by chance, so such a core needs more evidence. The
+    # magnitude 1 that was given to zeros above is no evidence.
+    nonzero = count - xp.astype(top == 0, x.dtype)
+    one_mask = (nonzero == 1) & several_values & (farthest / 2 < outer)
+    evidence = (nonzero > 1) | one_mask | (few_masks & (several_values | negative_masks))
+    usual = (large | mild) & evidence
+
+    gaps = (rare | usual) & (outer >= LEAST_MASK)
+    several, single = _radius(ordered, gaps & (count > 1)), _radius(ordered, gaps & (count == 1))
+    return present & ~(sizes > several), present & (sizes <= single) & (single < math.inf)
 
 
-def _split(
-    row: Sample, far: Array, *, squash: str | None, whole_places: bool
-) -> tuple[Sample, Outliers]:
-    lib = library(far)
-    xp, core, keys = lib.xp, (row.weights > 0) & ~far, lib.constant(row.keys)
-    first = xp.argmin(xp.where(core, keys, math.inf), axis=-1, keepdims=True)
-    last = xp.argmax(xp.where(core, keys, -math.inf), axis=-1, keepdims=True)
-    low = keys < lib.take(keys, first)
-
-    def drawn_in(values: Array) -> Array:
-        nearest = xp.where(low, lib.take(values, first), lib.take(values, last))
-        return xp.where(core, values, xp.where(far, nearest, lib.constant(nearest)))
-
-    x, keys = drawn_in(row.x), drawn_in(row.keys)
-    weights, lows, highs = (xp.where(part, row.weights, 0.0) for part in (core, low, far & ~low))
-    below, above = lib.total(lows), lib.total(highs)
-    size = xp.where(below + above > 0, lib.total(weights), row.size)
-    count = xp.astype(xp.count_nonzero(core, axis=-1, keepdims=True), x.dtype)
-    z = SQUASHES[squash](keys, weights * (count / size), count) if squash else keys
-    if whole_places:
-        # With unequal weights, the core shares its first and last target with outliers. These stay
-        # in its problem with that much weight, at the ends of the squashed range.
-        below = lib.at_most(xp.floor(lib.constant(below)), row.size - 1)
-        above = lib.at_most(xp.floor(lib.constant(above)), row.size - 1 - below)
-        for side, taken in (lows, below), (highs, above):
-            weights = weights + side * safe_divide(lib.total(side) - taken, lib.total(side))
-        z, size = xp.where(far, xp.astype(~low, z.dtype), z), row.size - below - above
-    outliers = Outliers(row, far, below, above, lib.take(row.x, first), lib.take(row.x, last))
-    return Sample(x, keys, z, weights, size, row.live), outliers
+def _core_about_median(x: Array, present: Array) -> Array:
+    """The core that holds most of the distinct values. A value counts once, however it repeats."""
+    lib, x, n = library(x), x / 2, x.shape[-1]  # Differences of halves cannot overflow.
+    xp, ordered = lib.xp, _sorted(x, present)
+    distinct = _differs_from_next(ordered)
+    # A quick test spares most batches a second sort. If 3/4 of the values are distinct, any core
+    # holds a run of 3/8 of all. If no such run is short beside the row's range, there is no gap.
+    run = 3 * n // 8
+    least_radius = lib.least(ordered[..., run:] - ordered[..., : n - run]) / 2
+    no_gap = (ordered[..., -1:] - ordered[..., :1]) / OUTLIER_GAP < least_radius
+    no_gap = no_gap & (4 * xp.count_nonzero(distinct, axis=-1, keepdims=True) >= 3 * n)
+    arrays = present, x, ordered, distinct
+    return lib.either(no_gap, lambda present, *_: present, _within_first_gap, *arrays)
 
 
-def _taken(b: Array, outliers: Outliers, descending: bool) -> tuple[Array, Array]:
-    """The mass of each target that goes to the low outliers, and to the high ones."""
-    xp = library(b).xp
-
-    def from_start(b: Array, mass: Array) -> Array:
-        left = mass - xp.cumulative_sum(b, axis=-1, include_initial=True)[..., :-1]
-        return xp.where(left <= 0, 0.0, xp.where(left >= b, b, left))
-
-    def from_end(b: Array, mass: Array) -> Array:
-        return xp.flip(from_start(xp.flip(b, axis=-1), mass), axis=-1)
-
-    low, high = (from_end, from_start) if descending else (from_start, from_end)
-    return low(b, outliers.below), high(b, outliers.above)
-
-
-def targets_left(targets: Targets, outliers: Outliers | None, stretch: bool = False) -> Targets:
-    """What the outliers leave of the targets. With ``stretch``, that spans the range of all."""
-    if outliers is None:
-        return targets
-    options = {"descending": targets.descending, "stretch": stretch}
-    y, b = library(targets.y).compiled(_left, targets.y, targets.weights, outliers, **options)
-    return Targets(y, b, targets.descending)
-
-
-def _left(
-    y: Array, b: Array, outliers: Outliers, *, descending: bool, stretch: bool
-) -> tuple[Array, Array]:
-    lib = library(b)
-    xp, (low, high) = lib.xp, _taken(b, outliers, descending)
-    left = lib.kept_within(b - low - high, 0.0, math.inf)
-    # A core that is lighter than the rounding of the masses gets the one target that it lies in.
-    upto = xp.cumulative_sum(b, axis=-1, include_initial=True)
-    start = outliers.above if descending else outliers.below
-    start = lib.at_most(start, upto[..., -1:] * (1 - 2 * ulp(b)))
-    lost = (lib.total(left) == 0) & (upto[..., :-1] <= start) & (start < upto[..., 1:])
-    left = xp.where(lost, b, left)
-    if not stretch:
-        return y, left
-    first, last = (
-        lib.least(xp.where(left > 0, y, math.inf)),
-        lib.largest(xp.where(left > 0, y, -math.inf)),
+def _within_first_gap(present: Array, x: Array, ordered: Array, distinct: Array) -> Array:
+    lib, xp = library(x), library(x).xp
+    places = xp.cumulative_sum(xp.astype(distinct, xp.int32), axis=-1)
+    count = places[..., -1:]
+    lower, upper = (
+        lib.least(xp.where(places > k, ordered, math.inf)) for k in ((count - 1) // 2, count // 2)
     )
-    spread = safe_divide(xp.where(left > 0, y - first, 0.0), last - first)
-    spread = lib.least(y) + spread * (lib.largest(y) - lib.least(y))
-    return xp.where(outliers.below + outliers.above > 0, spread, y), left
+    median = lower / 2 + upper / 2
+    offsets = xp.abs(ordered - median)
+    distances, inside = _sorted(offsets, distinct), lib.arange(x.shape[-1] - 1, x, x.dtype) + 1
+    # The first value of a core only fixes its place, and the others are evidence that it is one.
+    # Two close values may be a near tie, so they are enough only if both repeat.
+    once = distinct & xp.concat([xp.ones_like(distinct[..., :1]), distinct[..., :-1]], axis=-1)
+    all_repeat = distances[..., :-1] < lib.least(xp.where(once, offsets, math.inf))
+    evidence = inside - 1 + xp.astype(all_repeat, x.dtype)
+    gaps = _ends_at_gap(distances, _rare_ratio(evidence, OUTLIER_GAP))
+    gaps = gaps & (evidence > 1) & (2 * inside > xp.astype(count, x.dtype))
+    return present & ~(xp.abs(x - median) > _radius(distances, gaps))
 
 
-def _if_any(join: Callable[..., Array]) -> Callable[..., Array]:
-    """Skip ``join``, and the sorts that it takes, unless a row has outliers."""
-
-    @functools.wraps(join)
-    def joined(inner: Array, outliers: Outliers | None, *arrays: Array, **options: bool) -> Array:
-        if outliers is None:
-            return inner
-        return library(inner).compiled(_either, inner, outliers, *arrays, join=join, **options)
-
-    return joined
+def _sorted(x: Array, present: Array) -> Array:
+    """The present values in order, followed by infinities."""
+    return library(x).ordered(library(x).xp.where(present, x, math.inf))
 
 
-def _either(
-    inner: Array, outliers: Outliers, *arrays: Array, join: Callable[..., Array], **options: bool
-) -> Array:
-    branches = (lambda inner, *_: inner), functools.partial(join, **options)
-    return library(inner).either(~outliers.far, *branches, inner, outliers, *arrays)
+def _differs_from_next(ordered: Array) -> Array:
+    """True at the last of each run of equal finite values."""
+    xp = library(ordered).xp
+    return xp.concat([ordered[..., :-1] < ordered[..., 1:], ordered[..., -1:] < math.inf], axis=-1)
 
 
-def _for_each_row(x: Array, row: Sample) -> Array:
-    return library(x).xp.broadcast_to(x, (*row.x.shape[:-1], x.shape[-1]))
+def _rare_ratio(count: Array, least: float) -> Array:
+    """The ratio that a gap needs after ``count`` distances, so that it is `RARE` by chance."""
+    lib = library(count)
+    return lib.at_least(RARE ** (1 / lib.at_least(count, 1.0)), least)
 
 
-def _exact(row: Sample, b: Array, descending: bool) -> Hard:
-    return Hard.of(row, _for_each_row(b, row), descending=descending)
+def _ends_at_gap(distances: Array, ratio: Array | float) -> Array:
+    """Whether each sorted distance but the last is followed by over ``ratio`` times itself."""
+    lib, inner, outer = library(distances), distances[..., :-1], distances[..., 1:]
+    # The derivative for a core that is narrower than this could overflow.
+    narrowest = math.sqrt(lib.xp.finfo(distances.dtype).smallest_normal)
+    return (outer / (MARGIN * ratio) > inner) & (inner > narrowest) & (outer < math.inf)
 
 
-@_if_any
-def at_sources(
-    inner: Array, outliers: Outliers, b: Array, values: Array, *, descending: bool = False
-) -> Array:
-    """Complete the core's averages of the targets' ``values``."""
-    exact = _exact(outliers.row, b, descending).at_sources(_for_each_row(values, outliers.row))
-    return library(b).xp.where(outliers.far, exact, inner)
+def _radius(distances: Array, gaps: Array) -> Array:
+    """The distance before the first gap, or infinity if there is none."""
+    lib = library(distances)
+    return lib.least(lib.xp.where(gaps, distances[..., :-1], math.inf))
 
 
-@_if_any
-def at_targets(
-    inner: Array, outliers: Outliers, b: Array, *, descending: bool = False, shifted: bool = False
-) -> Array:
-    """Complete the targets' averages of the core. If ``shifted``, those start at the first place.
+def warn_if_flattened(x: Array, z: Array, core: Array) -> None:
+    """Warn if all values of a ``core`` but one end are close, and squashed to much the same z.
 
-    An outlier counts as the nearest value of the core, plus an excess that is sorted exactly.
+    Outside the core, ``x`` must repeat values of the core.
     """
-    lib, (row, far, below, above, least, greatest) = library(b), outliers
-    xp, (low, high) = lib.xp, (safe_divide(mass, b) for mass in _taken(b, outliers, descending))
-    if shifted:
-        inner = moved_up(inner, above if descending else below)
-    excess = xp.where(far, row.x - xp.where(row.x < least, least, greatest), 0.0)
-    exact = _exact(row._replace(x=excess), b, descending).at_targets()
-    values = (1 - low - high) * inner + (low * least + high * greatest) + exact
-    return xp.where(b > 0, values, 0.0)
+
+    def tell(fine: Host) -> None:
+        place = first_at(~fine[..., 0])[1]
+        warn(
+            f"An outlier makes the other values of {'row ' + place if place else 'x'} look equal. "
+            'Give it weight zero, or make it infinite. squash="robust" helps too, if under a '
+            "quarter of the values are outliers and the middle half are not all tied.",
+            UserWarning,
+        )
+
+    lib = library(x)
+    x = lib.constant(x)
+    if x.shape[-1] >= FEWEST_FLATTENED and not lib.known(lib.compiled(_has_a_middle, x)):
+        fine = ~lib.compiled(_is_flattened, x, lib.constant(z), core)
+        if not lib.known(fine):
+            lib.report(tell, fine, staged=False)
 
 
-@_if_any
-def shares(inner: Array, outliers: Outliers, b: Array, *, descending: bool, log: bool) -> Array:
-    """Complete the core's shares of the n default targets, which start at the first place."""
-    lib, before = library(b), (outliers.above if descending else outliers.below)[..., None]
-    xp, exact = lib.xp, _exact(outliers.row, b, descending).shares()
-    early = lib.arange(b.shape[-1], b, b.dtype) < before
-    inner = xp.where(early, -math.inf if log else 0.0, moved_up(inner, before))
-    return xp.where(outliers.far[..., None], log_of_masses(exact) if log else exact, inner)
+def _has_a_middle(x: Array) -> Array:
+    """Whether a value is far from both ends. That clears most rows in a few operations."""
+    lib, x = library(x), x / 2
+    above = x - lib.least(x)
+    span = lib.largest(above)
+    return lib.largest(lib.xp.minimum(above, span - above)) > FLAT * span
 
 
-@compiled
-def finite_logs(logs: Array, b: Array, eps: Array) -> Array:
-    """Give a finite logarithm to the shares of the targets ``b`` that outliers made exactly 0.
+def _is_flattened(x: Array, z: Array, core: Array) -> Array:
+    """Whether the core without one end of its range is close in x and in z, but not tied."""
+    lib, x = library(x), x / 2
+    xp, low, high = lib.xp, lib.least(x), lib.largest(x)
 
-    It underflows, and is below that of any share of the core: no squashed cost exceeds 1.
-    """
-    lib = library(logs)
-    floor = 2 * math.log(lib.xp.finfo(logs.dtype).smallest_normal) - 2 / lib.constant(eps)
-    return lib.xp.where((logs == -math.inf) & (b > 0), floor, logs)
+    def span(values: Array, among: Array) -> Array:
+        top = lib.largest(xp.where(among, values, lib.least(values)))
+        return top - lib.least(xp.where(among, values, top))
+
+    def span_without_an_end(values: Array) -> Array:
+        return xp.minimum(span(values, core & (x > low)), span(values, core & (x < high)))
+
+    rest = span_without_an_end(x)
+    flat = (rest > 0) & (rest < FLAT * (high - low)) & (span_without_an_end(z) < FLAT)
+    return flat & (xp.count_nonzero(core, axis=-1, keepdims=True) >= FEWEST_FLATTENED)

@@ -1,133 +1,233 @@
-"""The values to be ranked."""
+"""The arguments of the ranking operators: the values, their weights, the targets, k and q."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._backend import Array, Host, library, ulp
-from .._errors import Valid, first_at, nan_unless, require
-from .._ranking.squash import SQUASHES, extent
-from .arrays import broadcast_batches, broadcasts_to, convert
+from .._errors import Valid, first_at, nan_unless, require, require_memory
+from .._ranking.ends import Infinite, set_infinite_apart
+from .._ranking.matching import Settings
+from .._ranking.operators import Call
+from .._ranking.sample import SQUASHES, Sample, Squash, centred, move_axis
+from .._sinkhorn.problem import Focus
+from .arrays import Arguments, broadcasts_to, convert, peek
 from .casts import exact_rows, near_origin
 from .labels import compare_labels
-from .options import count, require_choice
-from .points import check_points
+from .options import MAX_ITER, check_iters, count, positive, require_choice, stopping
+from .points import valid_points
 from .weights import require_weights
 
+Method: TypeAlias = Literal["sinkhorn", "isotonic"]
 
-class Sample(NamedTuple):
-    """Rows of values, along the last axis. Padding is set to a value of its row."""
-
-    x: Array
-    keys: Array  # x less an origin, taken before a cast could make its values tie.
-    z: Array  # What the cost sees.
-    weights: Array  # Summing to the size, so that a mask stays 0 and 1.
-    size: Array  # (..., 1), or (1,) where all rows are full: the number of positive weights.
-    # Like size. A row without any weight is solved as a full row of zeros, and this is False there.
-    live: Array
-
-    def averaged(self, average: Callable[[Array], Array]) -> Array:
-        """``average`` of the values, taken on offsets within [-8, 8] so that no sum overflows.
-
-        They start at the point of the row's range that is nearest to 0, and so lose no digits.
-        """
-        lib, (low, high) = library(self.x), extent(self.x)
-        pivot = lib.clip(0 * low, low, high)
-        # XLA divides by multiplying with the inverse, which must not be subnormal.
-        unit = lib.at_least(lib.xp.maximum(high - pivot, pivot - low) / 8, 1.0)
-        return pivot + unit * lib.kept_within(average((self.x - pivot) / unit), -8.0, 8.0)
+# A permutation takes this many matrices: the cost, the kernel and the result.
+PERMUTATION_MATRICES = 3
 
 
-class Ends(NamedTuple):
-    """The infinite values that have weight. To the `Sample` they are padding."""
+class Given(NamedTuple):
+    """The arguments that all operators share, as the user passed them."""
 
-    low: Array  # Where -inf stands.
-    high: Array
-    below: Array  # (..., 1), as the rest: the number of -inf.
-    above: Array
-    finite: Array
-
-    @property
-    def size(self) -> Array:
-        return self.below + self.finite + self.above
-
-
-def centred(x: Array) -> Array:
-    """``x`` moved to the middle of [0, 1]. That changes no converged plan, and saves digits."""
-    low, high = extent(x)
-    return (x - (low / 2 + high / 2)) + 0.5
+    x: object
+    eps: object
+    axis: int
+    weights: object
+    squash: Squash
+    tol: object
+    iters: object
+    warn: bool
 
 
-def moved(x: Array, source: int, destination: int) -> Array:
-    """`moveaxis`, without the operation and its derivative if the axis stays where it is."""
-    stays = (source - destination) % x.ndim == 0
-    return x if stays else library(x).xp.moveaxis(x, source, destination)
+def check_rank(given: Given, targets: object, method: Method, *, sorts: bool = False) -> Call:
+    """Check a call of `soft_rank` or, if it ``sorts``, of `soft_sort`."""
+    isotonic = _is_isotonic(method, targets=targets, iters=given.iters)
+    if targets is None:
+        return _check(given, isotonic=isotonic, squashes=not (isotonic and sorts))[0]
+    if np.isscalar(targets):
+        number = count("targets", targets)
+        call = _check(given)[0]._replace(targets=number)
+    else:
+        call, arrays = _check(given, targets=targets)
+        call = call._replace(targets=_increasing(arrays["targets"]))
+    if sorts and call.infinite:
+        x = nan_unless(call.sample.x, _require_finite(call.infinite))
+        call = call._replace(sample=call.sample._replace(x=x))
+    return call
 
 
-def check_sample(
-    given: object,
-    labelled: object,
-    axis: int,
-    squash: str | None,
-    converges: bool,
-    isotonic: bool,
-    **others: object,
-) -> tuple[Sample, Ends | None, dict[str, Array]]:
-    """Check the values, and convert ``others`` along with them. ``squash`` is already checked.
+def check_permutation(given: Given) -> Call:
+    call, _ = _check(given)
+    x, advice = call.sample.x, "Use soft_rank or soft_sort."
+    shape = (*x.shape, x.shape[-1])
+    require_memory(f"A permutation of shape {shape}", shape, x, PERMUTATION_MATRICES, advice)
+    return call
 
-    A plan that ``converges`` is the same for any shift of the values, squashed or not. There are
-    no `Ends` if all values are known to be finite.
+
+def check_topk(given: Given, k: object) -> tuple[Call, Array]:
+    """The call, and k for each row as (..., 1)."""
+
+    def explain(fine: Host, k: Host, size: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return (
+            f"k is {k[index][0]:g}, but must be from 0 to the {size[index][0]:g} values in "
+            f"{'row ' + place if place else 'x'}. For ragged rows, k may have one entry for each."
+        )
+
+    call, arrays = _check(given, k=k)
+    wanted = _for_each_row("k", arrays["k"], call.sample)
+    xp = library(wanted).xp
+    size = xp.broadcast_to(call.sample.size, wanted.shape)
+    if call.infinite:  # A row that is all padding keeps the size of a full one.
+        size = xp.where(call.infinite.size > 0, call.infinite.size, size)
+    valid = require((wanted >= 0) & (wanted <= size), explain, wanted, size)
+    return call, nan_unless(wanted, valid)
+
+
+def check_quantile(given: Given, q: object) -> tuple[Call, Array]:
+    def explain(fine: Host, q: Host) -> str:
+        index, place = first_at(~fine[..., 0])
+        return f"q{place} is {q[index][0]}, but must be in [0, 1]."
+
+    call, arrays = _check(given, q=q)
+    levels = arrays["q"][..., None]
+    return call, nan_unless(levels, require((levels >= 0) & (levels <= 1), explain, levels))[..., 0]
+
+
+def _is_isotonic(method: object, **only_for_sinkhorn: object) -> bool:
+    require_choice("method", method, ["sinkhorn", "isotonic"])
+    for name, value in only_for_sinkhorn.items():
+        if value is not None and method == "isotonic":
+            raise ValueError(
+                f'{name} was given, but method="isotonic" has none: it is an exact projection on '
+                f'the n ranks. Leave {name} out, or use method="sinkhorn".'
+            )
+    return method == "isotonic"
+
+
+def _check(
+    given: Given, *, isotonic: bool = False, squashes: bool = True, **own: object
+) -> tuple[Call, dict[str, Array]]:
+    """The call with default targets, and the operator's ``own`` arguments as arrays.
+
+    An operator that ``squashes`` needs the squashed values. An isotonic sort needs only their unit.
     """
-    arguments = convert({"x": given}, weights=labelled, **others)
-    x, weights, ulps = arguments.arrays["x"], arguments.arrays.get("weights"), arguments.ulps
-    lib, shape = library(x), tuple(x.shape)
+    squash = given.squash
+    require_choice("squash", squash, [*SQUASHES, None])
+    if given.eps is None:
+        raise TypeError("eps is None, but must be a number: 0.01 is soft, and 0 is exact.")
+    for name, value in own.items():
+        if value is None:
+            raise TypeError(f"{name} is None, but must be a number or an array.")
+    converted = convert({"x": given.x}, weights=given.weights, eps=given.eps, **own)
+    sample, infinite = _check_sample(given, converted, squash if squashes else None, isotonic)
+    if squash is None and not isotonic:  # The values themselves are squared in the cost.
+        z = nan_unless(sample.z, valid_points("x", sample.z[..., None], sample.weights)[1])
+        sample = sample._replace(z=centred(z) if given.iters is None else z)
+
+    by_row, seen = _for_each_row("eps", converted.arrays["eps"], sample), peek(given.eps)
+    is_exact, advice = seen is not None and not seen.any(), " Only all of eps may be 0."
+    eps = None if is_exact else positive("eps", by_row, given.eps, advice=advice)
+    options = stopping(sample.x, given.tol, MAX_ITER, given.warn, False, Focus.MASS)
+    call = Call(
+        sample,
+        infinite,
+        Settings(library(sample.x).in_grad_mode(eps), options, check_iters(given.iters)),
+        least_eps=None if seen is None or isotonic else float(seen.min(initial=1)),
+        targets=None,
+        axis=given.axis,
+        squash=squash,
+        isotonic=isotonic,
+        padded=given.weights is not None or infinite is not None,
+    )
+    return call, converted.arrays
+
+
+def _check_sample(
+    given: Given, converted: Arguments, squash: Squash, isotonic: bool
+) -> tuple[Sample, Infinite | None]:
+    """The finite values with their axis last, and the infinite ones if there may be any."""
+    x, weights, axis = converted.arrays["x"], converted.arrays.get("weights"), given.axis
+    lib, original, is_float = library(x), converted.originals["x"], bool(converted.ulps["x"])
     xp = lib.xp
-    if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or shape[axis] == 0:
-        raise ValueError(f"x has shape {shape}, so it has no values along axis {axis}.")
+    if count("axis", axis, -math.inf) not in range(-x.ndim, x.ndim) or x.shape[axis] == 0:
+        raise ValueError(f"x has shape {tuple(x.shape)}, so it has no values along axis {axis}.")
 
     finite = xp.abs(lib.constant(x)) < math.inf  # Half the operations of torch's `isfinite`.
     if weights is not None:
-        axes = [axis] if weights.ndim == 1 else range(weights.ndim)
-        compare_labels(*((("x", given, k), ("weights", labelled, k)) for k in axes))
-        if weights.ndim == 1:
-            weights = xp.reshape(weights, (-1,) + (1,) * (x.ndim - 1 - axis % x.ndim))
-        if not broadcasts_to(weights.shape, shape):
-            raise ValueError(
-                f"weights has shape {tuple(weights.shape)}, but must broadcast to that of x, "
-                f"{shape}, or be a vector of {shape[axis]}."
-            )
-        weights = xp.broadcast_to(weights, shape)
+        weights = _broadcast_weights(given, weights, x)
         finite = finite | (weights == 0)
+    valid: Valid = True
+    if not (all_finite := lib.known(finite)):
+        is_infinite = xp.isinf(x)
+        if is_float and converted.rounded("x"):  # Refuse a value that only the cast made infinite.
+            is_infinite = lib.from_numpy(np.isinf(np.asarray(original)), x)
+        valid = _require_numbers(finite | is_infinite, x, axis)
 
-    ordinary, valid = lib.known(finite), cast(Valid, True)
-    if not ordinary:
-        allowed = xp.isinf(x)
-        if ulps["x"] and arguments.rounded("x"):  # A value that the cast made infinite is not.
-            allowed = lib.from_numpy(np.isinf(np.asarray(arguments.originals["x"])), x)
-        valid = _require_numbers(finite | allowed, x, axis)
     if weights is not None:
         weights = xp.moveaxis(weights, axis, -1)
-        live = xp.any(weights != 0, axis=-1, keepdims=True)
-        valid = valid & require_weights("weights", xp.where(live, weights, 1.0))
+        has_weight = xp.any(weights != 0, axis=-1, keepdims=True)  # A row may be all padding.
+        valid = valid & require_weights("weights", xp.where(has_weight, weights, 1.0))
         if isotonic:
             weights = lib.constant(weights)
-            valid = valid & _require_equal(weights, axis)
-    x, keys = moved(x, axis, -1), None
-    if arguments.rounded("x"):
-        if squash or converges:
-            original = arguments.originals["x"]
+            valid = valid & _require_mask(weights, axis)
+
+    x, keys = move_axis(x, axis, -1), None
+    if converted.rounded("x"):
+        # Subtracting an offset before the cast keeps close values apart. It changes no result,
+        # unless the values enter the cost as they are and the plan does not converge.
+        if squash or given.iters is None:
             rows = exact_rows(original, weights, x, lambda x: xp.moveaxis(x, axis, -1)[..., None])
-            keys = near_origin("x", [rows], x, check=bool(ulps["x"]))[0][..., 0]
-        if not ulps["x"]:
+            keys = near_origin("x", [rows], x, check=is_float)[0][..., 0]
+        if not is_float:
             valid = valid & _require_exact_integers(x if keys is None else keys, weights, axis)
     keys = None if keys is None else nan_unless(keys, valid)
-    x, ends = nan_unless(x, valid), None
-    if not ordinary:
-        ends, weights = lib.compiled(_set_apart, x, weights)
-    sample = lib.compiled(_prepared, x, keys, weights, squash=squash, kept=not isotonic)
-    return sample, ends, arguments.arrays
+    x, infinite = nan_unless(x, valid), None
+    if not all_finite:
+        infinite, weights = lib.compiled(set_infinite_apart, x, weights)
+    return lib.compiled(Sample.of, x, keys, weights, squash=squash, copy=not isotonic), infinite
+
+
+def _broadcast_weights(given: Given, weights: Array, x: Array) -> Array:
+    """The weights in the shape of ``x``. A vector of them runs along the axis."""
+    xp, shape, axis = library(x).xp, tuple(x.shape), given.axis
+    axes = [axis] if weights.ndim == 1 else range(weights.ndim)
+    compare_labels(*((("x", given.x, k), ("weights", given.weights, k)) for k in axes))
+    if weights.ndim == 1:
+        weights = xp.reshape(weights, (-1,) + (1,) * (x.ndim - 1 - axis % x.ndim))
+    if not broadcasts_to(weights.shape, shape):
+        raise ValueError(
+            f"weights has shape {tuple(weights.shape)}, but must broadcast to that of x, "
+            f"{shape}, or be a vector of {shape[axis]}."
+        )
+    return xp.broadcast_to(weights, shape)
+
+
+def _for_each_row(name: str, value: Array, sample: Sample) -> Array:
+    """A number for each row, as (..., 1)."""
+    rows = tuple(sample.x.shape[:-1])
+    if not broadcasts_to(value.shape, rows):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, but must be a number, or one for each of x's "
+            f"rows, {rows}."
+        )
+    return library(value).xp.broadcast_to(value[..., None], (*rows, 1))
+
+
+def _increasing(targets: Array) -> Array:
+    def explain(fine: Host, targets: Host) -> str:
+        (j,), place = first_at(~fine)
+        return (
+            f"targets{place} is {targets[j]}, but targets must be finite and increase. For the "
+            "reverse order, pass descending=True."
+        )
+
+    if targets.ndim != 1 or targets.shape[0] == 0:
+        raise ValueError(
+            f"targets has shape {tuple(targets.shape)}, but must be a count or a vector."
+        )
+    lib = library(targets)
+    rising = targets > lib.xp.concat([lib.full((1,), -math.inf, targets), targets[:-1]])
+    return nan_unless(targets, require(rising & lib.xp.isfinite(targets), explain, targets))
 
 
 def _require_numbers(fine: Array, x: Array, axis: int) -> Valid:
@@ -136,32 +236,22 @@ def _require_numbers(fine: Array, x: Array, axis: int) -> Valid:
         found = "nan, which has no order" if np.isnan(x[index]) else f"too large for {x.dtype}"
         return f"x{place} is {found}. To leave it out, give it weight zero."
 
-    return require(moved(fine, axis, -1), explain, fine, x)
+    return require(move_axis(fine, axis, -1), explain, fine, x)
 
 
-def _set_apart(x: Array, weights: Array | None) -> tuple[Ends, Array]:
-    """The ends, and the weights without them."""
-    lib = library(x)
-    xp, weights = lib.xp, lib.xp.ones_like(x) if weights is None else weights
-    low, high = ((x == end) & (weights != 0) for end in (-math.inf, math.inf))
-    weights = xp.where(low | high, 0.0, weights)
-    groups = low, high, weights != 0
-    counts = (xp.astype(xp.count_nonzero(g, axis=-1, keepdims=True), x.dtype) for g in groups)
-    return Ends(low, high, *counts), weights
+def _require_finite(infinite: Infinite) -> Valid:
+    def explain(fine: Host) -> str:
+        place = first_at(~fine[..., 0])[1]
+        return (
+            f"{'Row ' + place + ' of x' if place else 'x'} has an infinite value, which a sort "
+            "with targets cannot average. Give it weight zero, or leave targets out."
+        )
+
+    return require(infinite.size == infinite.finite, explain)
 
 
-def check_squash(squash: object) -> None:
-    require_choice("squash", squash, [*SQUASHES, None])
-
-
-def squarable(sample: Sample) -> Sample:
-    """For values that meet a squared distance as they are."""
-    valid = check_points("x", sample.z[..., None], sample.weights)[1]
-    return sample._replace(z=nan_unless(sample.z, valid))
-
-
-def _require_equal(weights: Array, axis: int) -> Valid:
-    """Require rows of weights that are a mask, times any factor."""
+def _require_mask(weights: Array, axis: int) -> Valid:
+    """Require that the positive weights of each row are equal."""
     lib = library(weights)
 
     def explain(_: Host, fine: Host, weights: Host) -> str:
@@ -187,45 +277,3 @@ def _require_exact_integers(keys: Array, weights: Array | None, axis: int) -> Va
     exact = xp.abs(keys) < 2 / ulp(keys)
     exact = exact if weights is None else exact | (weights == 0)
     return require(exact, explain, xp.moveaxis(exact, -1, axis))
-
-
-def _prepared(
-    x: Array, keys: Array | None, weights: Array | None, *, squash: str | None, kept: bool
-) -> Sample:
-    """Values that are ``kept`` for a derivative are copied, since the caller may write to them."""
-    lib, n = library(x), x.shape[-1]
-    xp = lib.xp
-    if weights is None:
-        weights, size, heaviest = xp.ones_like(x), lib.full((1,), n, x), None
-        live = size > 0
-    else:
-        live = xp.any(weights != 0, axis=-1, keepdims=True)
-        weights = xp.where(live, weights, 1.0)
-        size = xp.astype(xp.count_nonzero(weights > 0, axis=-1, keepdims=True), x.dtype)
-        weights = weights / lib.constant(lib.largest(weights))
-        weights = weights * (size / lib.total(weights))
-        heaviest = xp.argmax(lib.constant(weights), axis=-1, keepdims=True)
-
-    def cleaned(x: Array) -> Array:
-        if heaviest is None:
-            return lib.snapshot(x) if kept else x
-        x = xp.where(live, x, 0.0)
-        return xp.where(weights > 0, x, lib.constant(xp.take_along_axis(x, heaviest, axis=-1)))
-
-    x = cleaned(x)
-    keys = x if keys is None else cleaned(keys)
-    z = SQUASHES[squash](keys, weights, size) if squash else keys
-    return Sample(x, keys, z, weights, size, live)
-
-
-def per_row(name: str, value: Array, sample: Sample) -> Array:
-    """A number for each row, as (..., 1)."""
-    rows = tuple(sample.x.shape[:-1])
-    if value.ndim == 0:
-        return library(value).xp.broadcast_to(value, (*rows, 1))
-    if broadcast_batches(**{name: value.shape, "x without its axis": rows}) != rows:
-        raise ValueError(
-            f"{name} has shape {tuple(value.shape)}, but must be a number, or one for each of x's "
-            f"rows, {rows}."
-        )
-    return library(value).xp.broadcast_to(value, rows)[..., None]

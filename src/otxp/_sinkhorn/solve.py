@@ -38,11 +38,9 @@ CELLS_ERROR = 3e-3
 # EXTRA_ITERATIONS. The estimate that asks for it is pessimistic, and not worth all of max_iter.
 EXTRA_FACTOR, EXTRA_ITERATIONS = 3, 200
 
-# Annealing pays if a typical cost is above this many eps. Below, a second stage would save fewer
+# Annealing starts at or below this share of a typical cost. A stage above that would save fewer
 # passes than it takes to build its kernel.
-ANNEAL_ABOVE = 16.0
-# It starts at or below this share of a typical cost, where a stage takes only a few passes.
-FIRST_EPS = 0.5
+FIRST_EPS = 0.25
 # The rows that are sampled to find the typical cost. A loose figure is enough.
 SAMPLED_ROWS = 3
 # A batch takes its stages one after another, so it ends soonest if all its problems start at the
@@ -269,7 +267,7 @@ def first_eps(problem: Entropic, g: Array) -> Array:
     if problem.relaxed:  # Above rho, plain iterations converge at once.
         typical = lib.at_most(typical, -xp.log(eps * (problem.source.slack + problem.target.slack)))
     stages = xp.floor((typical + math.log(FIRST_EPS)) / math.log(COOLING))
-    stages = xp.where(typical > math.log(ANNEAL_ABOVE), stages, 0.0)
+    stages = xp.where(stages > 0, stages, 0.0)
     if eps.ndim > 1:
         usual = xp.ceil(xp.sum(stages) / xp.sum(xp.ones_like(stages)) - FEW_PROBLEMS)
         stages = lib.clip(usual, stages, stages + MOST_ADDED_STAGES)

@@ -1,1 +1,1 @@
-"""Distances and the divergence: thin layers over the solvers."""
+"""Wasserstein distances, closed forms and the Sinkhorn divergence: thin layers over the solvers."""

@@ -1,4 +1,8 @@
-"""The Sinkhorn divergence, from three solves."""
+"""The Sinkhorn divergence OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, from its three solves.
+
+With rho, the three values hold terms of the size of eps and rho that cancel. The formulas here
+leave those out, so that a small divergence keeps its digits.
+"""
 
 import math
 from typing import TypeAlias, cast
@@ -19,23 +23,26 @@ def solves(
     problems: list[Entropic], starts: list[Start | None], options: Options, iters: int | None, *,
     even: Sides, within: Solver,
 ) -> list[Outcome]:  # fmt: skip
-    """The solves across, within a and within b. ``even`` is about a and b, as in `run`."""
+    """Solve the problems from a to b, from a to a and from b to b.
+
+    The last two take the solver ``within``. ``even`` tells whether a and b are known to be uniform.
+    """
     sides = even, (even[0], even[0]), (even[1], even[1])
     tasks = zip(problems, starts, (solve, within, within), sides, strict=True)
     return [run(task[0], options, iters, *task[1:]) for task in tasks]
 
 
 def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
-    """A user's metric may be asymmetric, and then the divergence need not be ``positive``."""
+    """The divergence. It is ``positive`` for a built-in metric, but need not be for a user's."""
     couplings = [cast(Scaled, coupling.as_solved) for coupling, _ in outcomes]
     lib = library(couplings[0].problem.a)
-    value = lib.squeeze(lib.compiled(debiased, *couplings))
-    # The term across is a dual value, which falls short by up to about tol x eps.
+    value = lib.squeeze(lib.compiled(_debiased, *couplings))
+    # OT(a, b) is a dual value, which may be too low by about tol x eps, and the sum negative.
     return lib.kept_within(value, 0.0, math.inf) if positive else value
 
 
-def debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:
-    """The divergence, with the terms of the size of eps and rho cancelled by hand."""
+def _debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:
+    """The divergence, from the values that the three plans have when they are scaled to mass 1."""
     problem, couplings = across.problem, (across.refined(), own_a.refined(), own_b.refined())
     lib, values = library(problem.a), [coupling.unit_value() for coupling in couplings]
     xp, excess = lib.xp, values[0] - (values[1] + values[2]) / 2
@@ -43,23 +50,23 @@ def debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:
         return problem.source.mass * excess
     if isinstance(across, Unrolled):
         return _of_unrolled(cast(tuple[Unrolled, ...], couplings), values)
-    # For the three plans' masses it is T (m_aa / 2 + m_bb / 2 - m_ab), with T = eps + 2 rho.
-    slack, log_a, log_b = (
-        problem.source.slack,
-        own_a.problem.source.log_mass,
-        own_b.problem.source.log_mass,
-    )
-    heat = problem.eps + 2 / slack
-    power = 1 + problem.eps / heat
-    mean = xp.exp((power * (log_a + log_b) - (values[1] + values[2]) / heat) / 2)
-    apart = (power * (log_a - log_b) - (values[1] - values[2]) / heat) / 4
-    return mean * heat * (2 * xp.sinh(apart) ** 2 - xp.expm1(-excess / heat))
+    # At the optimum, the divergence is (eps + 2 rho) (m_aa / 2 + m_bb / 2 - m_ab) for the masses m
+    # of the three plans. Below, `mean` is the geometric mean of m_aa and m_bb, and `apart` is a
+    # quarter of the log of their ratio.
+    log_a, log_b = own_a.problem.source.log_mass, own_b.problem.source.log_mass
+    scale = problem.eps + 2 / problem.source.slack
+    power = 1 + problem.eps / scale
+    mean = xp.exp((power * (log_a + log_b) - (values[1] + values[2]) / scale) / 2)
+    apart = (power * (log_a - log_b) - (values[1] - values[2]) / scale) / 4
+    return mean * scale * (2 * xp.sinh(apart) ** 2 - xp.expm1(-excess / scale))
 
 
 def _of_unrolled(couplings: tuple[Unrolled, ...], values: list[Array]) -> Array:
-    """Each value holds eps x the mass of a x b, and those three cancel against the mass term.
+    """The divergence with rho after fixed iterations, where the optimum's formula does not hold.
 
-    Leaving them out saves digits where the plans are far lighter than that, and else loses some.
+    Each value holds the term eps x mass(a) x mass(b), and those three cancel against the term
+    eps (mass(a) - mass(b))^2 / 2. Leaving them out saves digits if the plans are far lighter than
+    that product, and otherwise loses some. So both sums are taken, and the smaller terms win.
     """
     kept, left_out = [], []
     for coupling, value in zip(couplings, values, strict=True):

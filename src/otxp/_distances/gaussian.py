@@ -2,8 +2,8 @@
 
 With A = L L.T and B = M M.T, the best plan couples L z with M Q z for standard normal z, where Q
 is the rotation that brings M closest to L (Bhatia, Jain and Lim, 2019). That needs no inverse and
-no difference of traces. Derivatives come from rules, since those of an eigendecomposition are
-infinite wherever two eigenvalues agree.
+no difference of traces. The derivatives are given by formulas and not taken through this code,
+because that of an eigendecomposition is infinite wherever two eigenvalues agree.
 """
 
 from collections.abc import Callable
@@ -12,11 +12,12 @@ from typing import NamedTuple
 from .._backend import Array, Host, library, ulp
 from .._errors import first_at, nan_unless, require, warn, without_derivative
 
-# An eigenvalue within this many roundings of 0 is taken for 0. Its root would be far from that.
+# An eigenvalue within this many roundings of 0 is taken for 0. If it were kept, its square root
+# would be an error far larger than a rounding.
 ROUNDINGS = 4
 # A covariance may have been rounded more coarsely than its dtype shows. That scatters the
-# eigenvalues that should be 0 to both sides, so the most negative one tells how far: up to this
-# many times its size, they are taken for 0 too.
+# eigenvalues that should be 0 to both sides of it, and the most negative one shows how far.
+# Positive ones up to this many times its size are taken for 0 too.
 SCATTER = 2
 # The spacings of float32 and of bfloat16, the coarsest format that a covariance is held in.
 SINGLE, COARSEST = 2.0**-23, 2.0**-7
@@ -28,25 +29,29 @@ class Gaussian(NamedTuple):
 
 
 class _Factor(NamedTuple):
-    """L (..., d, d), whose columns after the rank are 0, and its pseudo-inverse."""
+    """A matrix L (..., d, d) with L L.T = cov, whose columns beyond the rank are 0."""
 
     matrix: Array
-    inverse: Array
+    inverse: Array  # The pseudo-inverse.
     kept: Array  # (..., d): 1 for the columns up to the rank, and 0 after.
-    span: Array  # The projection on those columns.
+    span: Array  # The orthogonal projection on the span of those columns.
 
 
 class _Solved(NamedTuple):
     distance: Array
     has_map: Array
     matrix: Array
-    # Symmetric matrices that agree with the maps on the spans: from a to b, and back.
+    # The maps from a to b and from b to a, extended from their supports to symmetric matrices.
     there: Array
     back: Array
 
 
 def bures(A: Array, B: Array, shift: Array) -> tuple[Array, Array, Array]:
-    """The distance with its derivative, whether there is a map, and its constant matrix."""
+    """W_2 between covariances A and B whose means differ by ``shift``, and the optimal map.
+
+    It returns the distance, whether a map exists, and its matrix. Only the distance has a
+    derivative; `tracked_map` gives the matrix one.
+    """
     lib = library(A)
     solved = lib.detached(_solve, A, B, shift)
     inputs = A, B, shift, solved.there, solved.back
@@ -60,18 +65,24 @@ def _solve(A: Array, B: Array, shift: Array) -> _Solved:
     A, B, shift = (xp.astype(x, wide) for x in (A, B, shift))
     source, target = _factor(A, coarseness), _factor(B, coarseness)
     L, M, Q = source.matrix, target.matrix, _rotation(source, target)
-    reached = lib.matmul(M, Q)
-    unreached = _squares(M - lib.matmul(reached, Q.mT))
+    image = lib.matmul(M, Q)
+    # If B has the higher rank, Q pairs only some columns of M. This is the variance of the others.
+    unpaired = _sum_of_squares(M - lib.matmul(image, Q.mT))
     equal = xp.all(A == B, axis=(-2, -1))[..., None]
-    lengths = xp.where(equal, 0.0, _squares(L - reached) + unreached)
-    distance = xp.hypot(xp.sqrt(lengths), _norm(shift))
-    noise = ROUNDINGS * coarseness * _squares(M)
-    has_map = (lib.total(target.kept) <= lib.total(source.kept)) | (unreached <= noise)
-    # Both maps act on columns here.
-    forward = lib.matmul(reached, source.inverse)
+    squares = xp.where(equal, 0.0, _sum_of_squares(L - image) + unpaired)
+    distance = xp.hypot(xp.sqrt(squares), _norm(shift))
+    noise = ROUNDINGS * coarseness * _sum_of_squares(M)
+    has_map = (lib.total(target.kept) <= lib.total(source.kept)) | (unpaired <= noise)
+
+    # These two maps act on column vectors. The matrix that users get acts on rows.
+    forward = lib.matmul(image, source.inverse)
     backward = lib.matmul(lib.matmul(L, Q.mT), target.inverse)
-    there, back = _completed(forward, source.span), _completed(backward, target.span)
-    # Of two entries that should be equal, that from the larger feature to the smaller is precise.
+    there, back = (
+        _symmetric_extension(forward, source.span),
+        _symmetric_extension(backward, target.span),
+    )
+    # At full rank the map is symmetric. If two features have very different units, only one of
+    # their two entries is precise: that which takes the larger feature to the smaller.
     sizes = xp.sqrt(xp.abs(xp.linalg.diagonal(A))) * xp.sqrt(xp.abs(xp.linalg.diagonal(B)))
     smaller, larger = sizes[..., None] < sizes[..., None, :], sizes[..., None] > sizes[..., None, :]
     precise = xp.where(smaller, forward, xp.where(larger, forward.mT, there))
@@ -83,11 +94,12 @@ def _solve(A: Array, B: Array, shift: Array) -> _Solved:
     return _Solved(distance, has_map & xp.isfinite(distance), matrix, there, back)
 
 
-def _squares(matrix: Array) -> Array:
+def _sum_of_squares(matrix: Array) -> Array:
     return library(matrix).xp.sum(matrix * matrix, axis=(-2, -1))[..., None]
 
 
 def _norm(v: Array) -> Array:
+    """The Euclidean length, without overflow in the squares."""
     lib = library(v)
     unit = lib.largest(lib.xp.abs(v))
     v = v / lib.xp.where(unit > 0, unit, 1.0)
@@ -95,34 +107,42 @@ def _norm(v: Array) -> Array:
 
 
 def _factor(cov: Array, coarseness: float) -> _Factor:
-    """The rank is that of the correlations, so that it does not depend on the features' units."""
+    """Factor a covariance that was given with the relative spacing ``coarseness``.
+
+    The rank is decided on the correlation matrix, so it does not depend on the features' units.
+    """
     lib = library(cov)
     xp = lib.xp
-    # A variance that is all rounding would blow up the rounding beside it, which shows in an
-    # eigenvalue below 0. Only then is it raised.
-    plain, raised = (_decomposed(cov, least) for least in (0.0, SINGLE))
+    # If a variance is nothing but rounding, dividing by it blows up the rounding in its row. That
+    # shows as a negative eigenvalue, and only then are the least variances raised.
+    plain, raised = (_correlation_eigenpairs(cov, least) for least in (0.0, SINGLE))
     valid = plain[1][..., -1:] >= -ROUNDINGS * SINGLE * plain[1][..., :1]
     valid = valid & xp.all(
         (xp.linalg.diagonal(cov) > 0) | xp.all(cov == 0, axis=-1), axis=-1, keepdims=True
     )
     scales, values, vectors = lib.select(valid, plain, raised)
-    # The entries' own rounding adds up like noise, and that of the decomposition need not.
+    # The rounding errors of the entries are independent, so they grow as the root of the largest
+    # eigenvalue. The error of the decomposition grows as that eigenvalue itself.
     top = lib.at_least(values[..., :1], 1.0)
     noise = ROUNDINGS * (coarseness * xp.sqrt(top) + ulp(cov) * top)
-    real = values > lib.clip(-SCATTER * values[..., -1:], noise, COARSEST * xp.sqrt(top))
-    kept, roots = xp.astype(real, cov.dtype), xp.sqrt(xp.where(real, values, 1.0))
+    nonzero = values > lib.clip(-SCATTER * values[..., -1:], noise, COARSEST * xp.sqrt(top))
+    kept, roots = xp.astype(nonzero, cov.dtype), xp.sqrt(xp.where(nonzero, values, 1.0))
     matrix = scales * vectors * (kept * roots)[..., None, :]
     inverse = (vectors / scales * (kept / roots)[..., None, :]).mT
     identity = xp.broadcast_to(lib.identity(cov.shape[-1], cov), cov.shape)
-    # With columns of falling length, a product of factors keeps its least singular values.
-    turn = xp.where(real[..., -1:, None], xp.linalg.svd(matrix)[2], identity)
-    matrix, inverse = lib.matmul(matrix, turn.mT), lib.matmul(turn, inverse)
-    span = lib.either(real, _first, _without_normals, identity, vectors / scales, kept)
+    # Rotate a factor of full rank so that its columns are orthogonal and fall in length. The
+    # product of two such factors keeps the digits of its least singular values.
+    rotation = xp.where(nonzero[..., -1:, None], xp.linalg.svd(matrix)[2], identity)
+    matrix, inverse = lib.matmul(matrix, rotation.mT), lib.matmul(rotation, inverse)
+    span = lib.either(nonzero, _unchanged, _projection_on_span, identity, vectors / scales, kept)
     return _Factor(matrix, lib.matmul(inverse, span), kept, span)
 
 
-def _decomposed(cov: Array, least: float) -> tuple[Array, Array, Array]:
-    """Deviations and the correlations' eigenpairs, with variances raised to a share of the top."""
+def _correlation_eigenpairs(cov: Array, least: float) -> tuple[Array, Array, Array]:
+    """The deviations, and the falling eigenvalues and eigenvectors of the correlation matrix.
+
+    Variances are first raised to the share ``least`` of the largest.
+    """
     lib = library(cov)
     xp, variances = lib.xp, lib.xp.linalg.diagonal(cov)
     scales = xp.sqrt(lib.at_least(variances, least * lib.largest(variances)))
@@ -132,12 +152,12 @@ def _decomposed(cov: Array, least: float) -> tuple[Array, Array, Array]:
     return scales, values, vectors
 
 
-def _first(x: Array, *_: object) -> Array:
+def _unchanged(x: Array, *_: object) -> Array:
     return x
 
 
-def _without_normals(identity: Array, vectors: Array, kept: Array) -> Array:
-    """The projection on what is orthogonal to the ``vectors`` that are not kept."""
+def _projection_on_span(identity: Array, vectors: Array, kept: Array) -> Array:
+    """The projection on the complement of the null space, which the dropped ``vectors`` span."""
     lib, dropped = library(kept), (1 - kept)[..., None, :]
     normals = lib.xp.linalg.svd(vectors * dropped)[0] * lib.xp.flip(dropped, axis=-1)
     return identity - lib.matmul(normals, normals.mT)
@@ -148,26 +168,31 @@ def _rotation(source: _Factor, target: _Factor) -> Array:
     lib = library(source.kept)
     xp, both = lib.xp, source.kept * target.kept
     U, values, Vt = xp.linalg.svd(lib.matmul(target.matrix.mT, source.matrix))
-    firm = (values > ROUNDINGS * ulp(values) * values[..., :1]) | (both[..., -1:] > 0)
-    paired = xp.where(firm, both, 0.0)
+    resolved = (values > ROUNDINGS * ulp(values) * values[..., :1]) | (both[..., -1:] > 0)
+    paired = xp.where(resolved, both, 0.0)
     Q = lib.matmul(U * paired[..., None, :], Vt)
     unpaired = lib.total(both - paired)
-    return lib.either(unpaired == 0, _first, _with_spares, Q, source.kept, target.kept, unpaired)
+    return lib.either(
+        unpaired == 0, _unchanged, _with_rest_paired, Q, source.kept, target.kept, unpaired
+    )
 
 
-def _with_spares(Q: Array, kept_a: Array, kept_b: Array, unpaired: Array) -> Array:
-    """Directions that are orthogonal to all of the other side cost the same in any pairing."""
+def _with_rest_paired(Q: Array, kept_a: Array, kept_b: Array, unpaired: Array) -> Array:
+    """Q, extended by so many more pairs of columns.
+
+    These columns are orthogonal to all of the other factor, so they cost the same in any pairing.
+    """
     lib, d = library(Q), Q.shape[-1]
-    spare_a, spare_b = (
+    free_a, free_b = (
         lib.eigh(lib.matmul(x.mT, x) - kept[..., None] * lib.identity(d, Q))[1]
         for x, kept in ((Q, kept_a), (Q.mT, kept_b))
     )
     wanted = lib.arange(d, Q, Q.dtype) < unpaired
-    return Q + lib.matmul(lib.xp.where(wanted[..., None, :], spare_b, 0.0), spare_a.mT)
+    return Q + lib.matmul(lib.xp.where(wanted[..., None, :], free_b, 0.0), free_a.mT)
 
 
-def _completed(T: Array, span: Array) -> Array:
-    """The symmetric matrix that acts on the span as T does, and moves no normal along another."""
+def _symmetric_extension(T: Array, span: Array) -> Array:
+    """The symmetric matrix that acts as T on the ``span``, and whose block outside it is I."""
     lib = library(T)
     within = lib.matmul(span, T)
     return T + T.mT - (within + within.mT) / 2 + (lib.identity(T.shape[-1], T) - span)
@@ -176,27 +201,30 @@ def _completed(T: Array, span: Array) -> Array:
 def _distance_rule(
     distance: Array, inputs: tuple[Array, ...]
 ) -> Callable[[tuple[Array, ...]], Array]:
-    """The square changes by <I - T, dA> + <I - T^-1, dB> + 2 <shift, d shift>."""
+    """With the map T, d(distance^2) = <I - T, dA> + <I - T^-1, dB> + 2 <shift, d shift>."""
     A, B, shift, there, back = inputs
     lib = library(A)
     xp, identity = lib.xp, lib.identity(A.shape[-1], A)
     slopes = identity - tracked_map(there, A, B), identity - tracked_map(back, B, A)
 
-    def moved(inputs: tuple[Array, ...]) -> Array:
+    def linearised(inputs: tuple[Array, ...]) -> Array:
         change = xp.sum(slopes[0] * inputs[0] + slopes[1] * inputs[1], axis=(-2, -1))[..., None]
         change = change / 2 + lib.dot(shift, inputs[2])
         return xp.where(distance == 0, 0.0, change / xp.where(distance == 0, 1.0, distance))
 
-    return moved
+    return linearised
 
 
 def tracked_map(T: Array, A: Array, B: Array) -> Array:
-    """The constant matrix of the map from A to B, with its derivative."""
+    """Give ``T``, the constant matrix of the map from A to B, its derivative for them."""
     return library(T).with_derivative(_map_rule, T, (A, B))
 
 
 def _map_rule(T: Array, covs: tuple[Array, Array]) -> Callable[[tuple[Array, Array]], Array]:
-    """T A T = B, so dT A T + T A dT = dB - T dA T. One basis makes both A and T A T diagonal."""
+    """T A T = B, so dT solves the Lyapunov equation dT A T + T A dT = dB - T dA T.
+
+    In the `_common_basis`, that equation is a division entry by entry.
+    """
     lib = library(T)
     *parts, full = lib.detached(_common_basis, *covs)
     valid = require(full, _explain_singular)
@@ -204,18 +232,21 @@ def _map_rule(T: Array, covs: tuple[Array, Array]) -> Callable[[tuple[Array, Arr
     basis, dual, sums = (without_derivative("that order", x, covs, advice) for x in parts)
     sums = nan_unless(sums, valid if isinstance(valid, bool) else valid[..., None])
 
-    def within(outer: Array, x: Array) -> Array:
+    def congruent(outer: Array, x: Array) -> Array:
         return lib.matmul(lib.matmul(outer.mT, x), outer)
 
-    def moved(covs: tuple[Array, Array]) -> Array:
-        change = covs[1] - within(T, covs[0])
-        return within(dual, within(basis, (change + change.mT) / 2) / sums)
+    def linearised(covs: tuple[Array, Array]) -> Array:
+        change = covs[1] - congruent(T, covs[0])
+        return congruent(dual, congruent(basis, (change + change.mT) / 2) / sums)
 
-    return moved
+    return linearised
 
 
 def _common_basis(A: Array, B: Array) -> tuple[Array, Array, Array, Array]:
-    """The basis, its inverse, the sums of pairs of its eigenvalues, and whether it exists."""
+    """The basis that makes A T diagonal, and its inverse.
+
+    It also returns the sums of all pairs of the eigenvalues, and whether A and B have full rank.
+    """
     lib, dtype = library(A), A.dtype
     xp, wide = lib.xp, lib.floats(A)[1]
     source, target = (_factor(xp.astype(x, wide), ulp(x)) for x in (A, B))

@@ -10,9 +10,11 @@ from otxp._costs.streamed import Quadratic
 
 @contextlib.contextmanager
 def preferred():
+    """Within this block, streaming and matrices are expected to take for ever."""
     with mock.patch.object(Quadratic, "time_at", return_value=1e15):
         yield
 
 
 def used(solution):
+    """Whether the solution's members are read from a lattice."""
     return isinstance(at_its_cheapest(solution._coupling).problem.cost, Lattice)

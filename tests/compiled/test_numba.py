@@ -13,15 +13,16 @@ from otxp._backend import leaves
 from otxp._compiled import dispatch
 from otxp._core.checksum import weighted_bits
 from otxp._core.cost import ProxDiv
+from otxp._core.entries import heaviest_columns
+from otxp._costs import lattice_layout as windows
 from otxp._costs import lattice_sums as sums
-from otxp._costs import lattice_sums as windows
 from otxp._costs.cloud import between
 from otxp._costs.computed import tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
-from otxp._costs.lattice_sums import Layout
+from otxp._costs.lattice_layout import Layout
 from otxp._costs.metrics import squared_differences
 from otxp._costs.sparse import Ends, product
-from otxp._costs.streamed import Quadratic, QuadraticTiles, heaviest_points
+from otxp._costs.streamed import Quadratic, QuadraticTiles
 
 
 @np.errstate(all="ignore")
@@ -60,7 +61,7 @@ def calls(dtype, n, m, flipped):
         product: (draw(900), *ends, v),
         squared_differences: (x, y),
         Quadratic.minima: (cloud, g),
-        heaviest_points: (cloud, f, g, draw(m) / 100),
+        heaviest_columns: (cloud, f, g, draw(m) / 100),
         Quadratic.transport_cost: (cloud, f, g, eps, u, v),
         QuadraticTiles.times: (tiles, draw(m, 2)),
         QuadraticTiles.transposed_times: (tiles, draw(n, 2)),
@@ -80,7 +81,7 @@ def arguments(request):
         return calls(*request.param)
 
 
-OPTIONS = {heaviest_points: {"k": 29}, Matrix.iterate: {"count": 2}}
+OPTIONS = {heaviest_columns: {"k": 29}, Matrix.iterate: {"count": 2}}
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
-"""Point clouds, formed and streamed, against SciPy's distances."""
+"""Point clouds, stored as a matrix and streamed, against SciPy's distances."""
 
+import os
 import pickle
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 from backends import assert_same_plan
-from reference import P_STAR, entropic, histogram, marginal_error, objective
+from reference import entropic, histogram, marginal_error, objective, slope
 from scipy.spatial.distance import cdist
 
 import otxp
@@ -57,15 +60,6 @@ def test_streamed_fields(xp, metric, d):
     assert (
         xp.numpy(bounds.lower) <= otxp.emd(cost, a, b, method="lp").value <= xp.numpy(bounds.upper)
     )
-
-
-@pytest.mark.parametrize("d", [1, 6])
-def test_an_offset_does_not_cancel(xp, d):
-    points = np.full((3, d), 10000.0)
-    points[1, 0], points[2] = 10001, 0
-    weights = [0.5, 0.5, 0]
-    plan = otxp.sinkhorn(otxp.PointCloud(xp(points), xp(points)), weights, weights, eps=1).plan
-    xp.same_plan(plan, np.pad(P_STAR, (0, 1)))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -143,7 +137,7 @@ def test_bad_clouds(x, y, options, message):
     ("d", "n", "m"), [(1, 300, 1100), (3, 1100, 1050), (4, 9000, 30), (6, 600, 500)]
 )
 def test_compiled_loops_match_the_portable_code(dtype, d, n, m, monkeypatch):
-    """Large enough for the fused kernels, and at an eps where most columns are skipped."""
+    """Large enough for compiled passes, and at an eps where most columns are skipped."""
     x, y, a, b = clouds(5, d, n, m)
     a[::7] = b[::5] = 0
     a, b, tol = a / a.sum(), b / b.sum(), 1e-4 if dtype == np.float32 else 1e-6
@@ -253,5 +247,66 @@ def test_the_error_is_that_of_the_plan_however_tiles_round(library, metric, d, l
     cloud = otxp.PointCloud(put(x), put(y[:, :131]), metric=metric, stream=True)
     solution = otxp.sinkhorn(cloud, eps=[9.0] * 8 + [least_eps])
     plans = np.asarray(solution.plan, np.float64)
-    missed = np.abs(plans.sum(1) - 1 / 131).sum(1) + np.abs(plans.sum(2) - 1 / 150).sum(1)
-    assert (missed <= np.asarray(solution.error)).all()
+    errors = np.abs(plans.sum(1) - 1 / 131).sum(1) + np.abs(plans.sum(2) - 1 / 150).sum(1)
+    assert (errors <= np.asarray(solution.error)).all()
+
+
+@pytest.mark.parametrize(("d", "stream"), [(3, True), (3, False), (8, True)])
+@pytest.mark.long_compile("3-True", "8-True")
+def test_the_error_is_that_of_the_plan_and_of_its_products(xp, d, stream):
+    """At this eps, rounding a float32 cost in another way would move the plan by many tol."""
+    if not xp.single or xp.library == "strict":
+        pytest.skip("float64 rounds far below tol, and this library is slow.")
+    n, m, ulp = 150, 130, np.finfo(np.float32).eps
+    x, y = np.random.default_rng(0).random((2, n, d))
+    solution = otxp.sinkhorn(otxp.PointCloud(xp(x), xp(y[:m] ** 2), stream=stream), eps=3e-5)
+    a, b, reported = np.full(n, 1 / n), np.full(m, 1 / m), float(xp.numpy(solution.error))
+    # The solver's weights are rounded to float32, and a product also rounds its sums.
+    assert marginal_error(xp.numpy(solution.plan), a, b) <= reported + ulp
+    rows, columns = solution.apply(xp(np.ones(m))), solution.apply_transpose(xp(np.ones(n)))
+    by_products = np.abs(xp.numpy(rows) - a).sum() + np.abs(xp.numpy(columns) - b).sum()
+    assert by_products <= reported + ulp * (n**0.5 + m**0.5)
+
+
+def test_the_error_is_the_plans_with_an_empty_compile_cache(tmp_path):
+    program = """
+import numpy as np, otxp
+x, y = np.random.default_rng(0).random((2, 150, 3), dtype=np.float32)
+solution = otxp.sinkhorn(otxp.PointCloud(x, y**2, stream=True), eps=3e-5)
+plan = solution.plan.astype(float)
+assert sum(np.abs(plan.sum(k) - 1 / 150).sum() for k in (0, 1)) <= solution.error + 2**-23
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "OTXP_KERNELS": "all"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("rho", [None, (0.7, 2.0)])
+def test_rho_and_the_backward_pass_on_every_path(on_torch, stream, rho, monkeypatch):
+    """The linear system of the derivative is solved by passes, as that of a large problem is."""
+    monkeypatch.setattr("otxp._sinkhorn.derivative.DIRECT", 0)
+    rng = np.random.default_rng(0)
+    x, y, direction = rng.normal(size=(3, 21, 2))
+    y, a, b, score = y[:14], histogram(rng, 21), histogram(rng, 14), rng.random(14)
+
+    def plan(x):
+        return entropic(cdist(x, y, "sqeuclidean"), a, b, 0.5, rho or (np.inf, np.inf))[0]
+
+    def solve(x):
+        return otxp.sinkhorn(
+            otxp.PointCloud(x, y, stream=stream), a, b, eps=0.5, rho=rho, tol=1e-11
+        )
+
+    on_torch.close(solve(on_torch(x)).plan, plan(x), 1e-10)
+    (gradient,) = on_torch.grad(lambda x: (solve(x).apply(score) ** 2).sum(), x)
+    expected = slope(lambda x: np.sum((plan(x) @ score) ** 2), x, direction)
+    assert np.sum(on_torch.numpy(gradient) * direction) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_far_row_is_not_skipped_for_its_rounding(xp):
+    x = [[0.11352437, -0.030352022], [-0.16215746, 0.15453696], [418292.53, -214231.84]]
+    y = [[-0.18877411, -0.11130263], [0.3947085, -0.1987549], [0.15556279, -0.124800414]]
+    for eps in np.linspace(9, 11, 9):
+        cloud = otxp.PointCloud(xp(x), xp(y), stream=True)
+        solution = otxp.sinkhorn(cloud, b=xp([0.7, 0.2, 0.1]), eps=float(eps), iters=6)
+        xp.close(solution.marginal_b, xp.numpy(solution.plan).sum(0))

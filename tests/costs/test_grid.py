@@ -1,11 +1,15 @@
+"""Grids, against the matrix of their cost."""
+
+import tracemalloc
+
 import numpy as np
 import pytest
-from reference import entropic, objective
+from reference import entropic, histogram, marginal_error, objective
 from scipy.spatial.distance import cdist
 
 import otxp
-from otxp._costs import grid
-from otxp._costs import grid as separable
+from otxp._backend import library
+from otxp._costs import grid, grid_sums
 
 
 def images(seed, *shape):
@@ -19,10 +23,20 @@ def images(seed, *shape):
     return axes, cdist(points, points, "sqeuclidean"), a / a.sum(), b / b.sum()
 
 
+def pass_rounding(xp, cost, eps):
+    """The share of the mass by which a grid's passes may be off, for potentials of size ``cost``.
+
+    The passes round an exponent, cost / eps, about four times in the device's widest float. That is
+    float32 only in JAX without x64, and negligible everywhere else.
+    """
+    lib = library(xp(0.0))
+    return 4 * lib.ulp(lib.floats(xp(0.0))[1]) * cost / eps
+
+
 def test_fields_use_the_shape_of_the_grid(xp):
     axes, cost, a, b = images(0, 7, 5)
     plan, f, g = entropic(cost, a.ravel(), b.ravel(), 0.01)
-    tol = xp.tol / (2 if xp.single else 10)
+    tol = xp.tol / 10 + 2 * pass_rounding(xp, np.sum(plan * cost), 0.01)
     solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=0.01, tol=tol)
     v = np.random.default_rng(0).normal(size=(7, 5, 2))
     xp.same_plan(solution.plan, plan)
@@ -34,32 +48,41 @@ def test_fields_use_the_shape_of_the_grid(xp):
     xp.close(solution.apply_transpose(v[..., 0]), (v[..., 0].ravel() @ plan).reshape(7, 5))
 
 
+@pytest.mark.parametrize(
+    ("shape", "eps"), [((7, 5), 3e-3), ((4, 3), 1e-4), ((3, 2, 2, 2, 2), 1e-4)]
+)
 @pytest.mark.long_compile
-def test_the_error_allows_for_passes_that_round_otherwise_than_the_plan(xp):
-    axes, _, a, b = images(0, 7, 5)
-    solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=0.003, tol=1e-5, warn=False)
-    plan = np.float64(xp.numpy(solution.plan))
-    miss = np.abs(plan.sum(1) - a.ravel()).sum() + np.abs(plan.sum(0) - b.ravel()).sum()
-    assert miss <= xp.numpy(solution.error) * 1.01 < 1e-4
+def test_the_error_is_that_of_the_plan(xp, shape, eps):
+    """The costs are up to thousands of eps, so that rounding them to float32 moves the plan."""
+    if xp.library == "strict" and eps < 1e-3:
+        pytest.skip("This library is too slow for a small eps.")
+    axes, cost, a, b = images(0, *shape)
+    if eps < 1e-3:  # No cell is empty.
+        a, b = histogram(np.random.default_rng(0), 2, len(cost)).reshape(2, *shape)
+    tol = 1e-5
+    solution = otxp.sinkhorn(otxp.Grid(*axes), xp(a), xp(b), eps=eps, tol=tol, warn=False)
+    plan, error = xp.numpy(solution.plan), float(xp.numpy(solution.error))
+    # The solver's weights are ours rounded to the dtype, and b is then rescaled to the mass of a.
+    assert marginal_error(plan, a.ravel(), b.ravel()) <= error + 2 * np.finfo(xp.dtype).eps
+    assert error <= tol + 2 * pass_rounding(xp, np.sum(plan * cost), eps)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("cached", [0, 2**22])
 @pytest.mark.parametrize("shape", [(40,), (9, 11), (4, 1, 5, 3)])
 def test_against_the_matrix(shape, cached, dtype, monkeypatch):
-    monkeypatch.setattr(separable, "CACHED_ENTRIES", cached)
+    monkeypatch.setattr(grid_sums, "CACHED_ENTRIES", cached)
     axes, cost, a, b = images(1, *shape)
     tol = 1e-4 if dtype == np.float32 else 1e-6
+    exact = otxp.emd(cost, a.ravel(), b.ravel(), method="lp").value
     for eps in (None, 2e-3, 5e-5):
         solution = otxp.sinkhorn(otxp.Grid(*axes), a.astype(dtype), b.astype(dtype), eps=eps)
         dense = otxp.sinkhorn(cost, a.ravel(), b.ravel(), eps=eps, tol=1e-9)
         assert solution.eps == pytest.approx(dense.eps, rel=tol)
-        assert solution.value_linear == pytest.approx(dense.value_linear, abs=3 * tol)
-        assert np.abs(solution.marginal_b - b).sum() < 1.5 * tol
-        bounds, exact = (
-            otxp.certify(solution),
-            otxp.emd(cost, a.ravel(), b.ravel(), method="lp").value,
-        )
+        # A mass of at most tol is misplaced, and pays at most the largest cost.
+        assert solution.value_linear == pytest.approx(dense.value_linear, abs=tol * cost.max())
+        assert np.abs(solution.marginal_b - b).sum() <= tol + 2 * np.finfo(dtype).eps
+        bounds = otxp.certify(solution)
         assert bounds.lower <= exact <= bounds.upper
     assert otxp.emd(otxp.Grid(*axes), a, b).value == pytest.approx(exact)
     resumed = otxp.sinkhorn(otxp.Grid(*axes), a, b, eps=5e-5, init=solution, tol=1e-2)
@@ -68,25 +91,26 @@ def test_against_the_matrix(shape, cached, dtype, monkeypatch):
 
 @pytest.mark.long_compile
 def test_derivatives_for_empty_cells_and_axes(ad64):
-    axes, _, a, b = images(2, 4, 3)
+    (axes, cost, a, b), tol, step = images(2, 4, 3), 1e-12, 1e-6
 
     def loss(a, first, eps):
-        solution = otxp.sinkhorn(otxp.Grid(first, axes[1]), a / a.sum(), b, eps=eps, tol=1e-12)
+        solution = otxp.sinkhorn(otxp.Grid(first, axes[1]), a / a.sum(), b, eps=eps, tol=tol)
         return solution.value_linear + solution.value
 
-    args, step = [a, axes[0], np.array(0.05)], 1e-7
+    args = [a, axes[0], np.array(0.05)]
     for k, gradient in enumerate(ad64.grad(loss, *args)):
         direction = np.random.default_rng(k).random(args[k].shape)
-        moved = [x + step * direction if i == k else x for i, x in enumerate(args)]
-        expected = (loss(*moved) - loss(*args)) / step
-        assert np.sum(ad64.numpy(gradient) * direction) == pytest.approx(expected, abs=1e-4)
+        # An empty cell cannot lose weight, so these second-order differences are one-sided.
+        losses = [loss(*args[:k], args[k] + t * step * direction, *args[k + 1 :]) for t in range(3)]
+        expected = np.dot(losses, [-1.5, 2, -0.5]) / step
+        # Each loss is two values, which are off by at most tol times the largest cost.
+        allowed = (1.5 + 2 + 0.5) * 2 * tol * cost.max() / step
+        assert np.sum(ad64.numpy(gradient) * direction) == pytest.approx(expected, abs=allowed)
 
 
 @pytest.mark.parametrize("rho", [None, 0.5])
 @pytest.mark.long_compile
 def test_a_start_from_a_coarser_grid_changes_nothing(xp, rho, monkeypatch):
-    if rho and xp.library == "jax":
-        pytest.skip("One compilation is enough.")
     monkeypatch.setattr(grid, "FEWEST_CELLS", 100)
     axes, _, a, b = images(3, 40, 3)
     axes[0] = axes[0] + np.arange(40) / 1024  # No two cells in one place.
@@ -116,17 +140,20 @@ def test_a_coarser_grid_saves_passes(order, monkeypatch):
 def test_traced_axes_and_eps_choose_safe_blocks(on_jax):
     import jax
 
-    axes, cost, a, b = images(4, 16, 4)
+    (axes, cost, a, b), tol = images(4, 16, 4), 1e-9
 
     def value(eps, first):
-        return otxp.sinkhorn(otxp.Grid(first, axes[1]), on_jax(a), on_jax(b), eps=eps).value
+        cells = otxp.Grid(first, axes[1])
+        return otxp.sinkhorn(cells, on_jax(a), on_jax(b), eps=eps, tol=tol).value
 
     mapped = jax.jit(jax.vmap(jax.value_and_grad(value), (0, None)))
     for eps in ([0.1, 0.05], [0.1, 2e-5]):  # Blocks of several cells are safe, and then not.
-        dense = otxp.sinkhorn(cost, a.ravel(), b.ravel(), eps=eps, tol=1e-9)
+        dense = otxp.sinkhorn(cost, a.ravel(), b.ravel(), eps=eps, tol=tol)
         found, slope = mapped(on_jax(eps), on_jax(axes[0]))
-        on_jax.close(found, dense.value)
-        np.testing.assert_allclose(slope, (dense.value - dense.value_linear) / eps, rtol=0.02)
+        # Each of the two solves may misplace a mass of tol. The slope divides their values by eps.
+        allowed = 2 * tol * cost.max()
+        on_jax.close(found, dense.value, allowed)
+        on_jax.close(slope * on_jax(eps), dense.value - dense.value_linear, allowed)
 
 
 def test_bad_grids():
@@ -146,3 +173,30 @@ def test_an_offset_in_an_axis_survives_float32_weights():
     a, b = np.eye(50, dtype=np.float32)[[5, 15]]
     solution = otxp.sinkhorn(otxp.Grid(1.7e9 + np.arange(50)), a, b, eps=1)
     assert solution.value_linear == pytest.approx(100)
+
+
+@pytest.mark.parametrize(("kernels", "n"), [("none", 2100), ("all", 10_000)])
+def test_a_grid_of_one_long_axis_takes_no_matrix(kernels, n, monkeypatch):
+    """Gaussians of equal width: the entropic plan costs the squared shift plus a known blur."""
+    monkeypatch.setenv("OTXP_KERNELS", kernels)
+    t, variance, eps = np.linspace(0, 1, n), 0.05**2, 0.02
+    a, b = (np.float32(np.exp(-((t - mean) ** 2) / (2 * variance))) for mean in (0.4, 0.6))
+    otxp.sinkhorn(otxp.PointCloud(a[:20], b[:20], stream=True))  # Loads the loops.
+    tracemalloc.start()
+    solution = otxp.sinkhorn(otxp.Grid(t), a / a.sum(), b / b.sum(), eps=eps)
+    value, peak = solution.value_linear, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    covariance = np.hypot(variance, eps / 4) - eps / 4
+    assert value == pytest.approx(0.2**2 + 2 * (variance - covariance), rel=1e-3)
+    assert solution.f.shape == (n,)
+    assert peak < 4 * n**2 / 4
+
+
+@pytest.mark.parametrize("eps", [1e-3, 1e-5, 1e-7])
+def test_a_float32_grid_plan_is_the_one_that_was_measured_at_any_eps(eps):
+    """The exponents' terms reach 1e9, far beyond the whole numbers that float32 holds."""
+    axis, (a, b) = np.arange(12, dtype=np.float32) * 1.37, np.zeros((2, 12, 12), np.float32)
+    a[:3, :3] = b[7:10, 7:10] = 1 / 9
+    solution = otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=eps)
+    assert marginal_error(solution.plan, a.ravel(), b.ravel()) <= solution.error <= 1e-4
+    assert marginal_error(np.exp(solution.log_plan), a.ravel(), b.ravel()) <= 1e-5

@@ -11,8 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 import otxp
-from otxp._costs import lattice_sums as layout
-from otxp._costs import lattice_sums as windows
+from otxp._costs import lattice_layout, lattice_sums
 from otxp._costs.lattice import Lattice
 from otxp._costs.streamed import Quadratic
 
@@ -27,7 +26,7 @@ def costs(x, y):
     return cdist(x, y, "sqeuclidean")
 
 
-def hostile(shape, d, rng, n=300):
+def awkward_clouds(shape, d, rng, n=300):
     x, y = rng.normal(size=(n, d)), rng.normal(size=(n + 50, d)) * 0.7 + 0.5
     if shape == "outliers":
         x[:3] *= [[30], [1e3], [1e9]]
@@ -52,7 +51,7 @@ def test_every_row_is_within_the_bound(preferred, monkeypatch, kernels, shape, d
     """For a smooth potential, a rough one, and one with holes and a single huge term."""
     monkeypatch.setenv("OTXP_KERNELS", kernels)
     rng = np.random.default_rng(d)
-    (x, y), eps = hostile(shape, d, rng), 0.3
+    (x, y), eps = awkward_clouds(shape, d, rng), 0.3
     exponents, centre = -costs(x, y) / eps, np.zeros((1, d))
     smooth, rough = -logsumexp(exponents, axis=0), 30 * rng.normal(size=len(y))
     smooth -= 1e-12 * np.abs(smooth)  # Or a far column's rounding would decide the sums.
@@ -68,17 +67,17 @@ def test_every_row_is_within_the_bound(preferred, monkeypatch, kernels, shape, d
         assert np.all(np.abs(found - exact) <= error + rounding)
 
 
-def test_hostile_clouds_take_few_nodes(preferred, monkeypatch):
-    sizes, regions = [], windows.regions
+def test_awkward_clouds_take_few_nodes(preferred, monkeypatch):
+    sizes, regions = [], lattice_layout.regions
 
     def counted(*arguments):
         found = regions(*arguments)
         sizes.append(sum(np.prod(r.rows.high.max(0) - r.rows.corner) for r in found))
         return found
 
-    monkeypatch.setattr(layout, "regions", counted)
+    monkeypatch.setattr(lattice_sums, "regions", counted)
     for shape in "outliers", "clusters", "thin", "duplicates", "unlike":
-        x, y = hostile(shape, 3, np.random.default_rng(0))
+        x, y = awkward_clouds(shape, 3, np.random.default_rng(0))
         cost = Lattice(**vars(Quadratic.of(x, y, np.zeros((1, 3)))), error=1e-4)
         with np.errstate(all="ignore"):
             cost.log_sums(-logsumexp(-costs(x, y) / 0.3, axis=0)[None], np.array([0.3]))
@@ -109,8 +108,8 @@ def test_members(preferred, xp):
     plan[2:, 3:] = reference.entropic(cost, a[2:], b[3:], eps)[0]
     ours, v = xp.numpy(solution.plan).astype(float), np.cos(np.arange(100.0)).reshape(50, 2)
     assert_same_plan(ours, plan, 3 * xp.tol)
-    miss = np.abs(ours.sum(1) - a).sum() + np.abs(ours.sum(0) - b).sum()
-    assert miss <= xp.numpy(solution.error) <= xp.tol
+    marginal_error = np.abs(ours.sum(1) - a).sum() + np.abs(ours.sum(0) - b).sum()
+    assert marginal_error <= xp.numpy(solution.error) <= xp.tol
     xp.close(solution.value, reference.entropic_value(cost, a[2:], b[3:], eps))
     xp.close(solution.value_linear, np.sum(cost * plan[2:, 3:]), 10 * xp.tol)
     xp.close(solution.apply(xp(v)), plan @ v)
@@ -127,9 +126,10 @@ def test_members(preferred, xp):
 @pytest.mark.parametrize(
     "options", [{"rho": (0.5, 0.5)}, {"rho": (np.inf, 0.1)}, {"iters": 3}], ids=str
 )
+@pytest.mark.long_compile
 def test_batches_with_other_marginals(preferred, xp64, options):
-    if xp64.library == "jax":
-        pytest.skip("JAX solves on the host, where NumPy's cases have been, and streams with iters")
+    if xp64.library == "jax" and "iters" in options:
+        pytest.skip("With iters, JAX streams the cost.")
     problems, eps = [problem(seed=seed) for seed in range(2)], [0.2, 0.5]
     solution = solve(xp64, *map(np.stack, zip(*problems, strict=True)), eps=eps, **options)
     plans = [
@@ -150,7 +150,9 @@ def test_values_at_either_end_of_eps(preferred, eps):
     x, y, a, b = problem()
     solution = solve(lambda p: p.astype("f"), x, y, a, b, eps=eps)
     assert solution.converged
-    assert solution.value == pytest.approx(reference.entropic_value(costs(x, y), a, b, eps), 1e-4)
+    # At a large eps a few iterations converge, but rounding keeps the reference from stopping.
+    expected = reference.entropic_value(costs(x, y), a, b, eps, iters=20 if eps > 1 else None)
+    assert solution.value == pytest.approx(expected, 1e-4)
 
 
 def test_light_mass_that_must_go_far(preferred):
@@ -317,7 +319,7 @@ def test_progress_shows_at_once_and_ends_with_ctrl_c(preferred, monkeypatch, cap
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(layout, "regions", interrupted)
+    monkeypatch.setattr(lattice_sums, "regions", interrupted)
     with pytest.raises(KeyboardInterrupt):
         solve(np.array, *problem(), eps=0.3, progress=True)
     shown = capsys.readouterr().err
@@ -337,7 +339,7 @@ def test_far_outliers_are_settled_among_the_cells():
 
 def test_the_lonely_points_of_a_heavy_tail_are_streamed():
     x, y = np.random.default_rng(0).standard_t(2, size=(2, 12_000, 3)) * 3
-    tiled = layout.Layout.of(x, y, *np.ones((2, 12_000)), 1.0, 1e-4, within=3e8)
+    tiled = lattice_layout.Layout.of(x, y, *np.ones((2, 12_000)), 1.0, 1e-4, within=3e8)
     assert min(len(tiled.rows.strays), len(tiled.columns.strays)) > 300
     assert len(tiled.rows.centres) < len(tiled.rows.strays)
     cost = Lattice(**vars(Quadratic.of(x, y, np.zeros((1, 3)))), error=1e-4, tiled=tiled)
@@ -371,12 +373,12 @@ def test_a_far_point_leaves_the_transport_cost_alone(preferred, far, rho):
     assert solution.value_linear == pytest.approx(np.sum(rest * plan), abs=3e-6)
 
 
-def test_vectors_do_not_spoil_each_other(preferred):
+def test_a_huge_or_nan_vector_leaves_the_others_alone(preferred):
     x, y, a, b = problem(n=200, m=150)
     solution = solve(np.array, x, y, a, b, eps=0.05)
-    steep, spiked, spoilt = np.exp(5 * y[:, 0]), y[:, 1].copy(), np.ones(150)
-    spiked[np.argmax(y[:, 0])], spoilt[3] = 1e15, np.nan
-    v = np.stack([steep, spiked, spoilt, y[:, 0] > 1, y[:, 1] * 1e-30, -steep, 0 * steep], axis=1)
+    steep, spiked, with_nan = np.exp(5 * y[:, 0]), y[:, 1].copy(), np.ones(150)
+    spiked[np.argmax(y[:, 0])], with_nan[3] = 1e15, np.nan
+    v = np.stack([steep, spiked, with_nan, y[:, 0] > 1, y[:, 1] * 1e-30, -steep, 0 * steep], axis=1)
     found, plan = solution.apply(v), solution.plan
     assert np.isnan(found[:, 2]).all()
     close = np.abs(found - plan @ v) <= 2e-7 * (plan @ np.abs(v)) + 1e-13 * (np.arange(7) == 3)

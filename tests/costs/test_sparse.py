@@ -113,7 +113,7 @@ def test_a_part_of_the_mass(xp):
     xp.close(blurred.value_linear, value, 0.01)
 
 
-def test_too_large_a_part_is_told_before_any_iteration():
+def test_too_large_a_part_is_refused_before_any_iteration():
     cost = otxp.Sparse([0, 1, 2], [0, 0, 1], [1.0, 2.0, 3.0], (3, 3))
     assert otxp.sinkhorn(cost, mass=0.66).converged
     with pytest.raises(otxp.InfeasibleError):
@@ -164,7 +164,7 @@ def test_the_exact_gradient_is_the_plan(ad64):
     assert ad64.numpy(gradient) @ direction == pytest.approx(slope(plain, VALUES, direction))
 
 
-def test_jit_takes_it_as_an_argument_and_spoils_bad_pairs(on_jax):
+def test_jit_takes_it_as_an_argument_and_bad_pairs_give_nan(on_jax):
     import jax
 
     value = jax.jit(jax.vmap(lambda cost: otxp.emd(cost, A, B).value))
@@ -244,7 +244,7 @@ def test_what_else_is_refused():
         otxp.emd(otxp.Sparse(*band(25_001, 10), (25_001, 25_001)), method="lp")
 
 
-def test_no_plan_is_told_before_any_iteration():
+def test_an_infeasible_pattern_is_refused_before_any_iteration():
     """Every point has a partner, but the first three rows have only two columns between them."""
     rows, columns, values = band(500, 3)
     columns[:9] = np.tile([0, 1, 2], 3)

@@ -1,109 +1,123 @@
-"""A cheaper problem from whose solution a large one starts.
+"""A cheaper problem, from whose solution a large one starts.
 
-A grid offers a coarser grid. A cloud in few dimensions offers its cells: the points of each give
-way to their centroid, so the soft minimum changes only by the square of its side. Cells are cubes
-in the clouds' common `frame`, and are found on the host. Any other cloud offers leaner tiles.
+`coarsen` gives one of three answers. A grid offers a coarser grid. A cloud in few dimensions merges
+the points of each small cube, a cell, into their centroid. Any other large cloud offers the same
+pairs in a `Factored` form, whose passes are faster but round more coarsely.
 """
 
 import math
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias, cast
+from typing import ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 
 from .._backend import Array, Host, Record, library, replace
-from .._core.cost import Cost
+from .._core.cost import Arrays, Cost, Kernel, absorption_threshold
 from .cloud import Deferred, cheapest, has_few_dimensions
-from .computed import count_pairs
+from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs
+from .dense import Matrix
 from .grid import Pooling, Separable, supported_on
-from .lattice_sums import framed
-from .streamed import Factored, Quadratic
+from .lattice_layout import in_common_frame
+from .metrics import factors, product_width, sqeuclidean
+from .streamed import Quadratic
 
-# A coarse grid resembles the fine one to about this error.
+# A coarse grid resembles the fine one only to about this error, so it is solved no further.
 GRID_TOL = 1e-3
-# Iterations on leaner tiles aim for this share of tol, so that one true pass usually confirms them.
-# A matrix of fewer entries than the second number stays in the cache, and gains nothing by them.
-FOLDED_AIM, FEWEST_TO_FOLD = 0.8, 2**21
-# A cloud has cells if each side has this many points. Cells are merged again while they have more
-# pairs than the second number, below which a pass takes no longer than its calls.
+# The factored cost is solved to this share of tol, so that one pass on the true cost usually
+# confirms the result. A cost with fewer entries than the second number stays in the cache, and
+# gains nothing from the factored form.
+FACTORED_SHARE_OF_TOL, FEWEST_TO_FACTOR = 0.8, 2**21
+# Points are merged if each side has at least this many. The cells are merged again while they have
+# more pairs than the second number, below which a pass is no slower than its Python calls.
 FEWEST_POINTS, FEWEST_PAIRS = 4000, 2**20
-# Up to this many pairs, batch included, the cost between cells may be formed: in 64 MB.
-FORMED_PAIRS = 2**22
-# Cells are solved to half of tol, since what they leave is smooth, which finer problems are slowest
-# to mend. But they cannot pass on less than this error.
-CLOSEST = 3e-5
-# The side of the finest cells, in units of sqrt(eps), is this times the root of tol: the error that
-# merging leaves is then about tol.
+# Up to this many pairs, over the whole batch, the cost between cells may be stored, in 64 MB.
+STORED_PAIRS = 2**22
+# Cells are solved to half of tol, because the error that they leave is smooth, which is the kind
+# that a finer problem is slowest to remove. But merging itself leaves about this much.
+CELLS_TOL = 3e-5
+# The side of the finest cells is SIDE x sqrt(tol x eps). Merging changes a soft minimum by the
+# square of the side, so the error that it leaves is then about tol.
 SIDE = 8.0
-# Cells grow by this factor until they are this many times fewer than the points.
-GROWTH, FEWER = 2**0.5, 3
-# A side of no more points is left as it is.
-FEW = 600
-# Cells that are wider than this many sqrt(eps) are solved at a larger eps.
+# Cells grow by at least this factor at a time, until they are `REDUCTION` times fewer than the
+# points. With less reduction, solving the cells would take almost as long as solving the points.
+GROWTH, REDUCTION = 2**0.5, 3
+# A side with no more points than this is not merged.
+FEW_POINTS = 600
+# The widest cell, in units of sqrt(eps). Wider ones would no longer be blurred by the kernel, so
+# they are solved at an eps that is large enough.
 WIDEST = 1.4
 
 
-# From a cost between a coarse problem's rows and any columns with these weights, to the potential
-# of those columns that answers the coarse solution best.
-Response: TypeAlias = Callable[[Cost, Array], Array]
+# The solver's soft c-transform of a coarse solution. Given a cost from the coarse rows to any
+# columns, and the weights of those columns, it returns their best potential.
+Transform: TypeAlias = Callable[[Cost, Array], Array]
 
 
 class Coarse(Record):
+    """A problem that resembles a finer one. This class itself serves one with the same points."""
+
     static: ClassVar[tuple[str, ...]] = ("tol",)
     cost: Cost
     a: Array
     b: Array
     eps: Array
-    tol: float  # It resembles the fine problem no better than this.
+    # The error to which it is worth solving.
+    tol: float
 
-    def extend(self, g: Array, response: Response) -> Array:
+    def extend(self, g: Array, transform: Transform) -> Array:
         """The potential on the fine problem's columns, from the coarse one."""
         return g
 
     def coarser(self) -> "Coarse | None":
+        """The problem from which this one starts in turn, if any."""
         return coarsen(self.cost, self.a, self.b, self.eps, self.tol)
 
 
 def coarsen(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Coarse | None:
-    """A problem that is worth solving first, if there is one, for a solve to ``tol``."""
+    """A problem that is worth solving before this one is solved to ``tol``, if there is one."""
     lib = library(eps)
     if isinstance(cost, Separable) and (pooling := cost.coarser):
         a, b, eps = pooling.down(a), pooling.down(b), lib.at_least(eps, pooling.least_eps)
         return CoarseGrid(supported_on(pooling.cost, a, b), a, b, eps, GRID_TOL, pooling)
     if has_cells(cost):
-        return _merged_cells(cast(Quadratic, cost), a, b, eps, tol)
-    # A compiler fuses the operations on a tile, so there they cost nothing.
+        return _merged_cells(cost, a, b, eps, tol)
+    # XLA fuses the operations on a tile, so under JAX the factored form would save nothing.
     if not isinstance(cost, Quadratic) or lib.traces or not cost.has_blocks:
         return None
-    if count_pairs(cost) < FEWEST_TO_FOLD or not lib.known(cost.is_worth_factoring(eps)):
+    if count_pairs(cost) < FEWEST_TO_FACTOR or not lib.known(cost.is_worth_factoring(eps)):
         return None
-    return Coarse(Factored(*cost.points, cost.centre), a, b, eps, FOLDED_AIM * tol)
+    return Coarse(Factored(*cost.points, cost.centre), a, b, eps, FACTORED_SHARE_OF_TOL * tol)
 
 
-def has_cells(cost: Cost) -> bool:
-    """Their number depends on the values, which no compiler could follow."""
-    many = has_few_dimensions(cost) and min(cost.shape) >= FEWEST_POINTS
-    return many and not library(cast(Quadratic, cost).x).traces
+def has_cells(cost: Cost) -> TypeGuard[Quadratic]:
+    """Whether a solve starts from merged cells. Their number depends on values, so not in JAX."""
+    if not has_few_dimensions(cost):
+        return False
+    return min(cost.shape) >= FEWEST_POINTS and not library(cost.x).traces
 
 
 class CoarseGrid(Coarse):
+    """A grid with fewer cells, whose potential is interpolated."""
+
     pooling: Pooling
 
-    def extend(self, g: Array, response: Response) -> Array:
-        """A solve leaves g alone at empty cells, but the response to f is right everywhere."""
-        return self.pooling.up(response(self.cost, self.b))
+    def extend(self, g: Array, transform: Transform) -> Array:
+        """A solve leaves g arbitrary at empty cells, but the transform of f is right everywhere."""
+        return self.pooling.up(transform(self.cost, self.b))
 
 
 class Cells(Coarse):
+    """The centroids of two clouds' cells. The fine potential is the transform of their f."""
+
     static = ("tol", "fine_tol")
     points: Quadratic  # The cost between the centroids, whatever form ``cost`` has.
     fine: Quadratic
     fine_b: Array
     fine_tol: float
 
-    def extend(self, g: Array, response: Response) -> Array:
+    def extend(self, g: Array, transform: Transform) -> Array:
         across = replace(self.points, y=self.fine.y)
-        return response(cheapest(across, self.a, self.fine_b, self.eps, self.tol), self.fine_b)
+        return transform(cheapest(across, self.a, self.fine_b, self.eps, self.tol), self.fine_b)
 
     def coarser(self) -> "Cells | None":
         if self.points.pairs <= FEWEST_PAIRS:
@@ -112,7 +126,7 @@ class Cells(Coarse):
 
 
 def _merged_cells(cost: Quadratic, a: Array, b: Array, eps: Array, tol: float) -> Cells:
-    """The problems of a batch are padded to one size."""
+    """The cells of each problem, found on the host. Points without weight pad them to one size."""
     lib, batch = library(a), cost.batch
     arrays = [lib.to_numpy(x) for x in (cost.x, cost.y, a, b, eps)]
     parts = [_merged(tol, *(x[index] for x in arrays)) for index in np.ndindex(*batch)]
@@ -125,23 +139,26 @@ def _merged_cells(cost: Quadratic, a: Array, b: Array, eps: Array, tol: float) -
         return lib.from_numpy(padded.reshape(*batch, *padded.shape[1:]), a, a.dtype)
 
     x, y, few_a, few_b, eps = map(stacked, zip(*parts, strict=True))
-    points, aim = Quadratic(x, y, cost.centre, cost.metric, cost.flipped), max(tol / 2, CLOSEST)
-    form = Deferred(*points.parts) if count_pairs(points) <= FORMED_PAIRS else points
+    points, aim = Quadratic(x, y, cost.centre, cost.metric, cost.flipped), max(tol / 2, CELLS_TOL)
+    form = Deferred(*points.parts) if count_pairs(points) <= STORED_PAIRS else points
     return Cells(
         cheapest(form, few_a, few_b, eps, aim), few_a, few_b, eps, aim, points, cost, b, tol
     )
 
 
 def _merged(tol: float, x: Host, y: Host, a: Host, b: Host, eps: Host) -> tuple[Host, ...]:
-    """The merged points, their weights, and their eps."""
+    """For one problem: the centroids of both clouds, their weights, and the eps that suits them.
+
+    The cells are cubes in the frame of `in_common_frame`, in which both clouds have the same shape.
+    """
     unit = math.sqrt(eps[0])
     if not (0 < unit < math.inf and a.sum() > 0):  # An invalid problem stays invalid.
         return x[:1], y[:1], a[:1], b[:1], eps
     (x, a), (y, b) = ((p[w > 0], w[w > 0].astype(np.float64)) for p, w in ((x, a), (y, b)))
-    clouds, side = framed(x, y, a, b, unit**2), min(SIDE * math.sqrt(tol), WIDEST)
+    clouds, side = in_common_frame(x, y, a, b, unit**2), min(SIDE * math.sqrt(tol), WIDEST)
     while True:
         cells = [_cells(cloud.points / (side * unit)) for cloud in clouds]
-        excess = max((k.max() + 1) / max(FEW, len(k) / FEWER) for k in cells)
+        excess = max((k.max() + 1) / max(FEW_POINTS, len(k) / REDUCTION) for k in cells)
         if excess <= 1:
             break
         side *= max(GROWTH, excess ** (1 / x.shape[1]))
@@ -150,18 +167,87 @@ def _merged(tol: float, x: Host, y: Host, a: Host, b: Host, eps: Host) -> tuple[
 
 
 def _cells(points: Host) -> Host:
-    """For points (d, n), the number of each one's unit cube among those that hold any."""
+    """For points (d, n), the number of each one's unit cube, counting only the occupied cubes."""
+    # With 21 bits for each axis, the key of a cube in three dimensions fits into an int64.
     corners = np.floor(points.clip(-(2**20) + 1, 2**20 - 1)).astype(np.int64)
     keys = np.zeros(points.shape[1], np.int64)
     for axis in corners - corners.min(axis=1, keepdims=True):
         keys = keys * (axis.max() + 1) + axis
+    # Counting is faster than sorting, unless nearly all the cubes in the clouds' box are empty.
     if keys.max() > 16 * len(keys):
         return np.unique(keys, return_inverse=True)[1]
     return (np.cumsum(np.bincount(keys) > 0) - 1)[keys]
 
 
 def _centroids(points: Host, weights: Host, cells: Host) -> tuple[Host, Host]:
-    if len(points) <= FEW:
+    if len(points) <= FEW_POINTS:
         return points, weights
     masses = np.bincount(cells, weights)
     return np.stack([np.bincount(cells, weights * p) / masses for p in points.T], -1), masses
+
+
+class Factored(Computed):
+    """The squared Euclidean cost, whose kernel's exponent is a single matrix product.
+
+    The squared lengths and the potentials become two more coordinates of the points. A tile of the
+    kernel is then that product, a clip and an exp. But the exponent has the rounding of |x|^2 /
+    eps, however near y is, so this serves only as a start and no plan is made of it.
+    """
+
+    x: Array
+    y: Array
+    centre: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.shape[-2], self.y.shape[-2]
+
+    @property
+    def transposed(self) -> "Factored":
+        return replace(self, x=self.y, y=self.x)
+
+    def submatrix(self, rows: Array, columns: Array) -> Array:
+        take = library(rows).xp.take_along_axis
+        x, y = take(self.x, rows[..., None], axis=-2), take(self.y, columns[..., None], axis=-2)
+        return sqeuclidean(x, y, self.centre)
+
+    def minima(self, g: Array) -> Array:
+        def visit(excess: Array) -> tuple[Array, None]:
+            return library(excess).largest(excess), None
+
+        zero = library(g).xp.zeros_like(self.x[..., 0])
+        return -_by_tiles(visit, self._factors(zero, g, zero[..., :1] + 1), (), ())[0][..., 0]
+
+    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
+        return _FactoredTiles(self, F, G, eps, self._factors(F, G, eps))
+
+    def _factors(self, F: Array, G: Array, eps: Array) -> tuple[Array, Array]:
+        """Two matrices whose product is (F + G - C) / eps."""
+        lib, (left, right) = library(G), factors(self.x, self.y, self.centre)
+        xp, scale = lib.xp, -1 / eps[..., None]
+        rows = xp.concat([left[..., :-2], left[..., -2:-1] - F[..., None], left[..., -1:]], axis=-1)
+        columns = xp.concat([right[..., :-1], right[..., -1:] - G[..., None]], axis=-1) * scale
+        # A library may pad a product with zeros, which an infinite potential would turn into NaN.
+        return rows, lib.at_least(columns, -xp.finfo(G.dtype).max / 4)
+
+
+class _FactoredTiles(Tiles):
+    factors: tuple[Array, Array]
+
+    def _scan(self, fn: Visit, rows: Arrays, shared: Trees) -> Both:
+        def visit(exponent: Array, *rest: object) -> tuple[Array | None, Array | None]:
+            bound = 4 * absorption_threshold(exponent)
+            return fn(Matrix(library(exponent).bounded_exp(exponent, bound)), *rest)
+
+        return _by_tiles(visit, self.factors, rows, shared)
+
+
+def _by_tiles(fn: Visit, factors: tuple[Array, Array], rows: Arrays, shared: Trees) -> Both:
+    """`Computed.scan` over tiles of the product of the factors."""
+    (left, right), lib = factors, library(factors[0])
+
+    def visit(some: tuple[Array, Arrays], given: tuple[Array, Trees]) -> Both:
+        return fn(lib.matmul(some[0], given[0].mT), *some[1], *given[1])  # type: ignore[return-value]
+
+    width = product_width(right, right.shape[-1])
+    return lib.stream_rows(visit, (left, rows), (right, shared), width)

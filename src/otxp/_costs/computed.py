@@ -1,4 +1,8 @@
-"""A cost that is never stored: each pass computes it again, tile by tile."""
+"""The base of costs that are never stored: each pass computes them again, a tile at a time.
+
+A tile is a block of whole rows that is small enough to stay in the cache. It is handled as a small
+`Dense` cost.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,48 +14,25 @@ from .._core.arithmetic import safe_divide
 from .._core.cost import Arrays, Cost, Kernel, ProxDiv, gram_of
 from .dense import Dense, Matrix
 
-# The sizes by which a kernel that leaves out small terms judges several vectors at once.
-
-# Among several vectors, an entry counts as at least this share of its vector's typical one. Or the
-# rows far from all that a label marks would each need the columns there.
-FAINTEST = 1e-6
-
-
-def relative_log_sizes(v: Array) -> tuple[Array, Array]:
-    """The logs of |v| (..., k, m) less each vector's typical one, and those (..., k, 1).
-
-    An entry is raised where another of the vectors has a far larger one.
-    """
-    lib = library(v)
-    xp, logs = lib.xp, lib.xp.log(lib.xp.abs(v))
-    if v.shape[-2] == 1:
-        return logs, xp.zeros_like(logs[..., :1])
-    there = xp.isfinite(logs)
-    typical = safe_divide(
-        lib.total(xp.where(there, logs, 0.0)), lib.total(xp.astype(there, v.dtype))
-    )
-    others = lib.at_most(xp.max(logs - typical, axis=-2, keepdims=True), 0.0)
-    return xp.maximum(logs - typical, others + math.log(FAINTEST)), typical
-
-
-# What is made of a tile: a part to join along the rows, and a term to sum. Either may be None.
+# A function of one tile. It returns a part that is joined along the rows and a term that is summed
+# over the tiles, either of which may be None.
 Visit: TypeAlias = Callable[..., tuple[Array | None, Array | None]]
 Both: TypeAlias = tuple[Array, Array]
 Trees: TypeAlias = tuple[object, ...]  # Arrays, None, or tuples of them.
 
 
 class Computed(Cost):
-    """A subclass needs only `shape`, `transposed` and `submatrix`."""
+    """A streamed cost. A subclass needs only `shape`, `transposed` and `submatrix`."""
 
     keeps_kernel = False
 
     @property
     def batch(self) -> tuple[int, ...]:
-        """The batch axes. By default the first array is taken for points (..., n, d)."""
+        """The batch axes. By default the first field is taken to be points (..., n, d)."""
         return tuple(next(leaves(self)).shape[:-2])
 
     def scan(self, fn: Visit, rows: Trees, shared: Trees) -> Both:
-        """`Library.stream_rows` for ``fn(block, *rows, *shared)``."""
+        """The `Visit` ``fn(tile, *rows, *shared)`` over all tiles, with ``rows`` cut to match."""
 
         def visit(some: tuple[Array, Trees], given: tuple[Computed, Array, Trees]) -> Both:
             (index, rows), (cost, columns, shared) = some, given
@@ -73,23 +54,26 @@ class Computed(Cost):
 
 
 def count_pairs(cost: Computed) -> int:
+    """The number of entries over the whole batch."""
     return math.prod((*cost.batch, *cost.shape))
 
 
 def tile_of_kernel(tile: Dense, F: Array, G: Array, eps: Array) -> Matrix:
-    """Tiles are small but many, so a compiled pass pays on a smaller one than on a whole cost."""
+    """`Dense.kernel` for a tile. There are many, so a compiled pass pays at a smaller size."""
     found = tile.compiled_plan(F, G, eps, least=WORTHWHILE)
     return tile.kernel(F, G, eps) if found is None else Matrix(found)
 
 
 class Tiles(Kernel):
+    """The kernel of a `Computed` cost. It keeps only its arguments."""
+
     cost: Computed
     F: Array
     G: Array
     eps: Array
 
     def _scan(self, fn: Visit, rows: Arrays, shared: Trees) -> Both:
-        """`Computed.scan` over tiles of the kernel, each of which is a dense one."""
+        """`Computed.scan`, where ``fn`` gets each tile of the kernel as a `Matrix`."""
 
         def visit(
             block: Array, F: Array, rows: Arrays, G: Array, eps: Array, shared: Trees
@@ -129,3 +113,27 @@ class Tiles(Kernel):
     def gram_diagonal(self, left: Array, right: Array) -> Array:
         # Halving eps squares the kernel.
         return right**2 * self.cost.kernel(self.F, self.G, self.eps / 2).columns(left**2)
+
+
+# Among several vectors, an entry counts as at least this share of its vector's typical entry, where
+# another vector is large. Otherwise a vector that is 0 in most places, such as the indicator of a
+# label, would force every row to visit the few far columns where it is not.
+LEAST_RELATIVE_SIZE = 1e-6
+
+
+def relative_log_sizes(v: Array) -> tuple[Array, Array]:
+    """How large the entries of k vectors v (..., k, m) are, for a kernel that skips small terms.
+
+    Such a kernel multiplies all the vectors at once, and may skip a column only if it matters to
+    none. This returns log |v| less each vector's mean log, and those means (..., k, 1).
+    """
+    lib = library(v)
+    xp, logs = lib.xp, lib.xp.log(lib.xp.abs(v))
+    if v.shape[-2] == 1:
+        return logs, xp.zeros_like(logs[..., :1])
+    nonzero = xp.isfinite(logs)
+    typical = safe_divide(
+        lib.total(xp.where(nonzero, logs, 0.0)), lib.total(xp.astype(nonzero, v.dtype))
+    )
+    others = lib.at_most(xp.max(logs - typical, axis=-2, keepdims=True), 0.0)
+    return xp.maximum(logs - typical, others + math.log(LEAST_RELATIVE_SIZE)), typical

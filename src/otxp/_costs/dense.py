@@ -1,6 +1,7 @@
-"""Derivatives of a dense cost's kernel and plan, in a few passes where a tape would take dozens.
+"""A cost that is stored as a matrix. Its kernel is stored too, so a pass is one product.
 
-None of the plan's rules reads its value, since users may write to that.
+The file ends with the derivatives of the kernel and the plan. They are written by hand, since
+following the formulas would take a dozen passes over the matrix where a few are enough.
 """
 
 import math
@@ -25,9 +26,8 @@ from .._core.cost import (
 from .._core.entries import pair_costs, row_range, whole_rows
 from .._core.statistics import entry_error
 
-# A cost that is stored as a matrix. Its kernel is stored too, so a pass is one product.
-
-# A float32 sum over more rows than this is taken in runs of this length, or its rounding nears tol.
+# A float32 sum over the rows of a tall matrix is split into runs of this length. Libraries add the
+# rows one by one, and the rounding of a much longer sum would come near the default tol.
 LONG_SUM = 4096
 
 
@@ -39,6 +39,8 @@ def _compiled(name: str, matrix: Array, *vectors: Array | None, **options: objec
 
 
 class Matrix(Kernel):
+    """A kernel that is stored."""
+
     matrix: Array
 
     def times(self, v: Array) -> Array:
@@ -50,7 +52,8 @@ class Matrix(Kernel):
             return lib.matmul(u.mT, self.matrix).mT
         if not lib.is_tracked((self, u)):
             return _product_in_runs(u, self.matrix).mT
-        # On a tape, each slice would get a derivative of the whole matrix's size.
+        # The value comes from the runs and the derivative from the plain product. Differentiating
+        # the runs would give each slice a gradient as large as the whole matrix.
         plain = lib.matmul(u.mT, self.matrix)
         return (
             _product_in_runs(*lib.constant((u, self.matrix))) + (plain - lib.constant(plain))
@@ -62,7 +65,7 @@ class Matrix(Kernel):
         return super().sweep(v, proxdiv) if found is None else (found[0], found[1])
 
     def iterate(self, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
-        """With a tiny number added to every entry, no sum is 0 and no division needs a guard."""
+        """A tiny number is added to each entry, so no sum is 0 and no division needs a guard."""
         vectors, floor = (
             (y, rows.weights, columns.weights, rows.power, columns.power),
             smallest_factor(y),
@@ -89,6 +92,7 @@ class Matrix(Kernel):
         return self._sum_rows(gram_diagonal_of, left, right) if found is None else found
 
     def _sum_rows(self, fn: Callable[..., Array], left: Array, right: Array) -> Array:
+        """The sum of ``fn(block, left, right)`` over tiles of rows, to bound the temporaries."""
         return library(left).map_rows(
             lambda rows, right: (None, fn(*rows, right)),
             (self.matrix, left[..., None]),
@@ -98,7 +102,7 @@ class Matrix(Kernel):
 
 
 def _product_in_runs(u: Array, matrix: Array) -> Array:
-    """u.T @ matrix."""
+    """u.T @ matrix, summed within runs of `LONG_SUM` rows and then over the runs."""
     lib, n = library(u), matrix.shape[-2]
     xp, runs = lib.xp, n // LONG_SUM
 
@@ -112,28 +116,35 @@ def _product_in_runs(u: Array, matrix: Array) -> Array:
 
 
 def forbid_invalid(cost: Array, bound: Array | float = -math.inf) -> Array:
-    """NaN and -inf, which were found to stand at zero weights only, as forbidden pairs."""
+    """The costs with +inf in place of NaN and -inf.
+
+    Validation allows those two only at points without weight, where a forbidden pair is harmless.
+    """
     return namespace(cost).where(cost > bound, cost, math.inf)
 
 
 class Dense(Cost):
+    """A matrix (..., n, m), or its transpose if ``flipped``."""
+
     static = ("flipped", "inexact")
     stored: Array
     flipped: bool = False
-    # Where calls are traced, any cost may have faults, and a mended copy would be one more matrix.
-    # So they are mended as it is read, and this says which problems turn out to have none.
+    # For each problem, whether its matrix is free of NaN and -inf. It is None if `forbid_invalid`
+    # was applied beforehand. Under JAX the values may be unknown and a corrected copy would be one
+    # more matrix in memory, so there the entries are corrected whenever they are read.
     clean: Array | None = None
-    inexact: float = 0.0  # The `entry_error` of the cost from which this one was formed.
+    # The `entry_error` of the streamed cost from which this matrix was computed, if any.
+    inexact: float = 0.0
 
     @property
     def matrix(self) -> Array:
-        return self._mended(self._unmended)
+        return self._corrected(self._oriented)
 
     @property
-    def _unmended(self) -> Array:
+    def _oriented(self) -> Array:
         return self.stored.mT if self.flipped else self.stored
 
-    def _mended(self, part: Array) -> Array:
+    def _corrected(self, part: Array) -> Array:
         return part if self.clean is None else forbid_invalid(part)
 
     @property
@@ -154,15 +165,17 @@ class Dense(Cost):
         )[0]
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
-        take, matrix = namespace(rows).take_along_axis, self._unmended
-        if rows.shape[-1] > columns.shape[-1]:  # What is chosen first is copied whole.
+        take, matrix = namespace(rows).take_along_axis, self._oriented
+        # The first selection copies whole rows, so it should be the one that takes fewer.
+        if rows.shape[-1] > columns.shape[-1]:
             return self.transposed.submatrix(columns, rows).mT
-        return self._mended(
+        return self._corrected(
             take(take(matrix, rows[..., None], axis=-2), columns[..., None, :], axis=-1)
         )
 
     def minima(self, g: Array) -> Array:
-        if self.clean is not None:  # XLA would store the mended matrix before it reduces it.
+        # XLA would store the corrected matrix before reducing it, so that is done only if needed.
+        if self.clean is not None:
             return library(g).either(
                 self.clean,
                 lambda stored, g: Dense(stored, self.flipped).minima(g),
@@ -177,14 +190,16 @@ class Dense(Cost):
         return super().minima(g)
 
     def reread(self, number: Array) -> "Dense":
-        """The same cost, for a pass that shares no matrix with those for other finite numbers.
+        """The same cost, corrected in a way that XLA cannot share with another pass.
 
-        Faults are told by a bound that depends on ``number``, or XLA would store the result.
+        If two passes corrected the matrix by the same expression, XLA would compute that once and
+        store it. Here the bound is ``number`` - inf. It is always -inf, but XLA cannot know that,
+        and so fuses the correction into each pass that has its own ``number``.
         """
         if self.clean is None:
             return self
         bound = library(number).constant(number)[..., None] - math.inf
-        return Dense(forbid_invalid(self._unmended, bound))
+        return Dense(forbid_invalid(self._oriented, bound))
 
     def compiled_plan(
         self, F: Array, G: Array, eps: Array, u: Array | None = None, v: Array | None = None,
@@ -207,10 +222,10 @@ class Dense(Cost):
         if self.clean is not None:
             return self.reread(eps).kernel(F, G, eps)
         if lib.is_tracked(self) and not lib.is_tracked((F, G, eps)):
-            # A product for a derivative, where following the formula would take a dozen passes.
+            # Only the cost is differentiated, and that takes one product with the kernel itself.
             matrix = run_detached(Dense.kernel, self, F, G, eps).matrix
             inputs: Arrays = self.matrix, F[..., None], G[..., None, :], eps[..., None]
-            return Matrix(lib.with_derivative(kernel_rule, matrix, inputs, lambda x: gibbs(*x)))
+            return Matrix(lib.with_derivative(_kernel_rule, matrix, inputs, lambda x: gibbs(*x)))
         return Matrix(self.map_rows(gibbs, (F[..., None],), (G[..., None, :], eps[..., None])))
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
@@ -222,22 +237,22 @@ class Dense(Cost):
         kernel = run_detached(Dense.kernel, self, F, G, eps)
         plan = scaled(kernel.matrix, *lib.constant((u, v)))
         inputs = self, F, G, eps, u, v, kernel.matrix
-        return lib.with_derivative(plan_rule, plan, inputs, plan_formula, writable=True)
+        return lib.with_derivative(_plan_rule, plan, inputs, _plan_formula, writable=True)
 
     def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
         lib, inputs = library(F), (self, F, G, eps, log_u, log_v)
         if lib.traces:
-            return log_plan_formula(inputs)
+            return _log_plan_formula(inputs)
         cost, F, G, eps, log_u, log_v = lib.constant(inputs)
         logs = G[..., None, :] - cost.matrix
         logs += F[..., None]
         logs /= eps[..., None]
         logs += log_v[..., None, :]
         logs += log_u[..., None]
-        return lib.with_derivative(log_plan_rule, logs, inputs, log_plan_formula, writable=True)
+        return lib.with_derivative(_log_plan_rule, logs, inputs, _log_plan_formula, writable=True)
 
     def gradient(self, kernel: Matrix, left: Array, right: Array) -> Array:
-        """The kernel times left.T @ right, entry by entry, laid out as `stored` is."""
+        """``kernel`` times left.T @ right, entry by entry, in the orientation of `stored`."""
         left, right, matrix = (
             (right, left, kernel.matrix.mT) if self.flipped else (left, right, kernel.matrix)
         )
@@ -249,7 +264,7 @@ class Dense(Cost):
         self, F: Array, G: Array, eps: Array, u: Array, v: Array
     ) -> Callable[["Dense"], Array]:
         lib, plan = library(u), self.plan(F, G, eps, u, v)[..., None, :]
-        # As products of rows, which make no temporary of the matrix's size.
+        # The inner product is taken row by row, which needs no temporary of the matrix's size.
         return lambda near: lib.total(lib.matmul(plan, near.matrix[..., None])[..., 0, 0])
 
 
@@ -265,27 +280,31 @@ def _(cost: Dense, lo: int, hi: int) -> Array:
 
 @whole_rows.register(Dense)
 def _(cost: Dense, rows: Array) -> Array:
-    return cost._mended(namespace(rows).take_along_axis(cost._unmended, rows[..., None], axis=-2))
+    return cost._corrected(
+        namespace(rows).take_along_axis(cost._oriented, rows[..., None], axis=-2)
+    )
 
 
 @pair_costs.register(Dense)
 def _(cost: Dense, rows: Array, columns: Array) -> Array:
-    return cost._mended(library(rows).gather(cost._unmended, rows, columns))
+    return cost._corrected(library(rows).gather(cost._oriented, rows, columns))
 
 
 @soft_minima.register(Dense)
 def _(cost: Dense, g: Array, b: Array, eps: Array) -> Array:
-    """The passes share no matrix, so that a compiler keeps only one at a time."""
+    """Each pass corrects the matrix on its own, so that XLA stores no corrected copy."""
     copies = cost.reread(g[..., :1]), cost, cost.reread(g[..., :1] / eps)
     return in_three_passes(copies, g, b, eps)
 
 
-# The arguments of `Dense.log_plan`; and those of `Dense.plan`, with its kernel.
-Logged: TypeAlias = tuple["Dense", Array, Array, Array, Array, Array]
-Planned: TypeAlias = tuple["Dense", Array, Array, Array, Array, Array, Array]
+# The arguments of `Dense.log_plan`; and those of `Dense.plan`, followed by its kernel. The rules
+# for both never read the result itself, since users may write to that.
+_LogPlanInputs: TypeAlias = tuple["Dense", Array, Array, Array, Array, Array]
+_PlanInputs: TypeAlias = tuple["Dense", Array, Array, Array, Array, Array, Array]
 
 
-def kernel_rule(kernel: Array, inputs: Arrays) -> Local[Arrays]:
+def _kernel_rule(kernel: Array, inputs: Arrays) -> Local[Arrays]:
+    """The derivative of the kernel for the cost is -K / eps, entry by entry."""
     factor = -1 / inputs[-1]
 
     def backwards(cotangent: Array) -> tuple[Array]:
@@ -313,7 +332,10 @@ def for_plan(cost: "Dense", kernel: Array, eps: Array, u: Array, v: Array, x: Ar
 
 
 def for_log_plan(cost: "Dense", eps: Array, rows: Array, columns: Array, x: Array) -> Arrays:
-    """The same for the log, log u and log v. ``rows`` and ``columns`` flag those without mass."""
+    """From the cotangent x of the log plan, the gradients for the stored cost, log u and log v.
+
+    ``rows`` and ``columns`` flag the points without mass, whose entries are -inf and do not move.
+    """
     xp = namespace(x)
     terms = xp.where((cost.matrix == math.inf) | (rows[..., None] | columns[..., None, :]), 0.0, x)
     for_u, for_v = xp.sum(terms, axis=-1), xp.sum(terms, axis=-2)
@@ -321,23 +343,23 @@ def for_log_plan(cost: "Dense", eps: Array, rows: Array, columns: Array, x: Arra
     return terms.mT if cost.flipped else terms, for_u, for_v
 
 
-def plan_formula(inputs: Planned) -> Array:
+def _plan_formula(inputs: _PlanInputs) -> Array:
     cost, F, G, eps, u, v, _ = inputs
     return cost.kernel(F, G, eps).matrix * library(u).matmul(u[..., None], v[..., None, :])
 
 
-def plan_rule(_: Array, inputs: Planned) -> Local[Planned]:
+def _plan_rule(_: Array, inputs: _PlanInputs) -> Local[_PlanInputs]:
     cost, _, _, eps, u, v, kernel = inputs
     shortcut = Shortcut((cost.stored, u, v), lambda x: for_plan(cost, kernel, eps, u, v, x))
-    return Local(plan_formula, shortcut)
+    return Local(_plan_formula, shortcut)
 
 
-def log_plan_formula(inputs: Logged) -> Array:
+def _log_plan_formula(inputs: _LogPlanInputs) -> Array:
     return Cost.log_plan(*inputs)
 
 
-def log_plan_rule(_: Array, inputs: Logged) -> Local[Logged]:
+def _log_plan_rule(_: Array, inputs: _LogPlanInputs) -> Local[_LogPlanInputs]:
     cost, _, _, eps, log_u, log_v = inputs
     empty = log_u == -math.inf, log_v == -math.inf
     shortcut = Shortcut((cost.stored, log_u, log_v), lambda x: for_log_plan(cost, eps, *empty, x))
-    return Local(log_plan_formula, shortcut)
+    return Local(_log_plan_formula, shortcut)

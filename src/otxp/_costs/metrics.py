@@ -1,6 +1,11 @@
-"""Ground costs between two blocks of points, (..., n, d) and (..., m, d).
+"""Ground costs between two blocks of points, x (..., n, d) and y (..., m, d).
 
-``centre`` (..., 1, d) is a point amid the data, about which sums of squares are expanded.
+The metrics come first. The rest of the file computes squared distances, and then their derivatives.
+
+Differences of coordinates are always accurate, but take a pass for each coordinate. The expansion
+|x|^2 - 2 <x, y> + |y|^2 is one matrix product, but it has the rounding of |x|^2, however near y is.
+So in high dimension the expansion is taken about a ``centre`` (..., 1, d) amid the data, and the
+pairs for which it still cancels are computed again from their differences.
 """
 
 import math
@@ -11,53 +16,82 @@ from .._compiled import replaceable, run_detached
 from .._core.arithmetic import safe_sqrt
 from .._core.entries import at_even_quantiles
 
-# Squared distances between two blocks of points, (..., n, d) and (..., m, d).
-#
-# Differences are always right, but take a pass for each coordinate. The expansion
-# |x|^2 - 2 <x, y> + |y|^2 is one matrix product, but its rounding is that of |x|^2, however near y
-# is. So it is taken about a ``centre`` (..., 1, d) amid the data, and the pairs for which it still
-# cancels are computed again from their differences.
-
-# Up to this dimension, differences by coordinate cost no more than a few passes.
+# Up to this dimension, differences by coordinate are about as fast as the expansion.
 LOW_DIMENSION = 4
-# A product copies the columns' points for each tile, so a tile gets this many rows for each
-# coordinate, up to the second number.
+# A matrix product copies the columns' points once for each tile. To spread that cost, a tile gets
+# this many rows for each coordinate, up to the second number.
 ROWS_PER_COORDINATE, PRODUCT_ROWS = 4, 256
-# The share of its digits that the expansion may lose: 6 bits in float32, and 13 in float64.
+# The share of its digits that the expansion may lose before a pair is computed again: 6 bits in
+# float32, and 13 in float64. A smaller share would send many ordinary pairs the slow way.
 LOSS = 0.25
-# A derivative cancels in lengths, not in their squares, and may lose this share of its digits.
+# The same for its derivative, in which lengths cancel and not their squares.
 DERIVATIVE_LOSS = 0.375
-# Points that are sampled for a centre, or for the typical distance to a neighbour. Rough figures
-# are enough.
+# The points that are sampled to find a centre, or the typical distance to a neighbour. Rough
+# estimates are enough for both.
 SAMPLE = 16
-# A point that is this many typical squared distances from the rest is left out of their centre.
+# A sampled point is left out of the centre if its squared distance is this many times the typical.
 OUTLYING = 64.0
 
 Points = tuple[Array, Array, Array]  # x, y and the centre.
 
+Metric = Callable[[Array, Array, Array], Array]
+
 
 def sqeuclidean(x: Array, y: Array, centre: Array) -> Array:
-    return library(x).with_derivative(_rule, _values(x, y, centre), (x, y, centre), _formula)
-
-
-def squares_for_a_root(x: Array, y: Array, centre: Array) -> Array:
-    """`sqeuclidean` with a more careful derivative, since a root magnifies what cancels."""
     return library(x).with_derivative(
-        _squares_rule, _values(x, y, centre), (x, y, centre), _formula
+        _squares_derivative, _squares(x, y, centre), (x, y, centre), _formula
     )
 
 
-def _values(x: Array, y: Array, centre: Array) -> Array:
+def euclidean(x: Array, y: Array, centre: Array) -> Array:
+    lib = library(x)
+    if x.shape[-1] == 1:
+        return cityblock(x, y, centre)
     if x.shape[-1] <= LOW_DIMENSION:
-        return squared_differences(*library(x).constant((x, y)))
-    return run_detached(_by_product, x, y, centre)
+        squares = by_coordinate(x, y, lib.square)
+    else:
+        squares = _squares_for_a_root(x, y, centre)
+    # The solver works on NumPy views, and torch rounds some square roots differently. So the root
+    # is taken on views here too, and the plan is made of the costs that the solver saw.
+    return lib.with_derivative(_root_rule, run_detached(_root, squares), squares, safe_sqrt)
+
+
+def _root(squares: Array) -> Array:
+    return library(squares).xp.sqrt(squares)
+
+
+def _root_rule(distances: Array, squares: Array) -> Callable[[Array], Array]:
+    """The distance has no derivative between equal points, where 0 is a subgradient."""
+    xp, equal = library(distances).xp, distances == 0
+    slope = xp.where(equal, 0.0, 0.5 / xp.where(equal, 1.0, distances))
+    return lambda near: slope * near
+
+
+def cityblock(x: Array, y: Array, centre: Array) -> Array:
+    return by_coordinate(x, y, magnitude)
+
+
+def magnitude(x: Array) -> Array:
+    """abs, with the derivative 0 at 0 in every library."""
+    lib = library(x)
+    return lib.xp.where(x == 0, 0.0, lib.xp.abs(x))
+
+
+# The cosine cost is the squared distance between points that were scaled to length sqrt(1/2).
+METRICS = {
+    "sqeuclidean": sqeuclidean,
+    "euclidean": euclidean,
+    "cityblock": cityblock,
+    "cosine": sqeuclidean,
+}
 
 
 def centre_of(y: Array, b: Array) -> Array:
-    """A point amid those that have weight in ``b``, which a few far ones do not draw away."""
+    """A point amid those of y that have weight in b. A few outliers do not draw it away."""
     lib = library(y)
     y, b = lib.constant((y, b))
-    if y.shape[-1] <= LOW_DIMENSION:  # No value depends on the centre.
+    # The costs come from differences, so the plain mean will do.
+    if y.shape[-1] <= LOW_DIMENSION:
         return lib.vecmat(b / lib.total(b), y)[..., None, :]
     return run_detached(_centre_of_a_sample, y, b)
 
@@ -70,16 +104,32 @@ def _centre_of_a_sample(y: Array, b: Array) -> Array:
     from_mean = squared_distance(y, xp.mean(y, axis=-2, keepdims=True))
     nearest = xp.argmin(from_mean, axis=-1, keepdims=True)[..., None]
     squares = squared_distance(y, xp.take_along_axis(y, nearest, axis=-2))
-    kept = xp.astype(squares <= OUTLYING * _typical(squares), y.dtype)
+    kept = xp.astype(squares <= OUTLYING * _geometric_mean(squares), y.dtype)
     return lib.vecmat(kept / lib.total(kept), y)[..., None, :]
 
 
+def _squares_for_a_root(x: Array, y: Array, centre: Array) -> Array:
+    """`sqeuclidean` with a more careful derivative, since a root magnifies the errors near 0."""
+    return library(x).with_derivative(
+        _careful_derivative, _squares(x, y, centre), (x, y, centre), _formula
+    )
+
+
+def _squares(x: Array, y: Array, centre: Array) -> Array:
+    """The squared distances, without a derivative."""
+    if x.shape[-1] <= LOW_DIMENSION:
+        return squared_differences(*library(x).constant((x, y)))
+    return run_detached(_by_product, x, y, centre)
+
+
 def pairs(x: Array, y: Array) -> int:
+    """The number of costs between x and y, over the whole batch."""
     return math.prod(x.shape[:-1]) * int(y.shape[-2])
 
 
 @replaceable("streamed.matrix", pairs)
 def squared_differences(x: Array, y: Array) -> Array:
+    """The squared distances, from differences of the coordinates."""
     lib = library(x)
 
     def tile(x: Array, y: Array) -> tuple[Array, None]:
@@ -89,6 +139,7 @@ def squared_differences(x: Array, y: Array) -> Array:
 
 
 def by_coordinate(x: Array, y: Array, term: Callable[[Array], Array]) -> Array:
+    """The matrix of sum_k term(x_ik - y_jk), without an array of n x m x d entries."""
     total = term(x[..., :, None, 0] - y[..., None, :, 0])
     for k in range(1, x.shape[-1]):
         total = total + term(x[..., :, None, k] - y[..., None, :, k])
@@ -96,8 +147,8 @@ def by_coordinate(x: Array, y: Array, term: Callable[[Array], Array]) -> Array:
 
 
 def squared_distance(x: Array, y: Array) -> Array:
-    """Between the points (..., d) that stand at the same place, after broadcasting."""
-    return _lengths(x - y)
+    """|x - y|^2 for points (..., d) that broadcast against each other."""
+    return _squared_lengths(x - y)
 
 
 def factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
@@ -111,7 +162,7 @@ def factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
 
 
 def with_factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
-    """Each point followed by its row of `factors`, so that many tiles need not work that out."""
+    """Each point followed by its row of `factors`, so that no tile has to compute those."""
     lib = library(x)
     left, right = factors(*lib.constant((x, y, centre)))
     return lib.xp.concat([x, left], axis=-1), lib.xp.concat([y, right], axis=-1)
@@ -120,22 +171,24 @@ def with_factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
 def from_factors(x: Array, y: Array, centre: Array) -> Array:
     """`sqeuclidean` for points that come `with_factors`."""
     d = centre.shape[-1]
-    # A solve runs detached too, so its products and those of its results are rounded by one
-    # library.
+    # On NumPy views, as in the solver, so that a solve and its results round the product alike.
     squares = run_detached(by_factors, x, y)
-    return library(x).with_derivative(_rule, squares, (x[..., :d], y[..., :d], centre), _formula)
+    return library(x).with_derivative(
+        _squares_derivative, squares, (x[..., :d], y[..., :d], centre), _formula
+    )
 
 
-# Compiled at any size, so that every pass has the same entries.
+# It is compiled at any size, or tiles of different sizes could round an entry differently.
 @replaceable("streamed.matrix_from_factors", lambda x, y: 1, least=1, host=False)
 def by_factors(x: Array, y: Array) -> Array:
+    """The values of `from_factors`, without a derivative."""
     d = x.shape[-1] // 2 - 1
     expansion = library(x).matmul(x[..., d:], y[..., d:].mT)
-    return _mended(expansion, x[..., -2:-1], x[..., :d], y[..., :d])
+    return _without_cancellation(expansion, x[..., -2:-1], x[..., :d], y[..., :d])
 
 
 def _by_product(x: Array, y: Array, centre: Array) -> Array:
-    """The expansion for points that are used once, and so not worth copying into `factors`."""
+    """The expansion for points that are used once, where copying them into `factors` is slower."""
     lib = library(x)
     p, q = x - centre, y - centre
     pp, qq = lib.dot(p, p), lib.dot(q, q)
@@ -143,30 +196,38 @@ def _by_product(x: Array, y: Array, centre: Array) -> Array:
     squares *= -2
     squares += pp
     squares += qq.mT
-    return _mended(squares, pp, x, y)
+    return _without_cancellation(squares, pp, x, y)
 
 
 def product_width(y: Array, dimension: int) -> int:
-    """The ``width`` to tell `Library.stream_rows` for products with the points y."""
+    """The ``width`` for which `Library.stream_rows` gives tiles that suit a product with y."""
     rows = min(ROWS_PER_COORDINATE * dimension, PRODUCT_ROWS)
     return min(y.shape[-2], library(y).streamed_tile(y) // rows)
 
 
 def product_error(like: Array) -> float:
-    """The share by which a square that `_mended` lets pass may be off."""
+    """The largest relative error of a squared distance that is kept from the expansion."""
     return float(8 * ulp(like) ** (1 - LOSS))
 
 
-def _mended(squares: Array, from_centre: Array, x: Array, y: Array) -> Array:
-    # Only a y that is about as far from the centre as x can cancel, so x's distance measures both.
+def _without_cancellation(squares: Array, from_centre: Array, x: Array, y: Array) -> Array:
+    """The expansion's ``squares``, with those that have lost too many digits computed again.
+
+    ``from_centre`` holds the squared distances of x from the centre.
+    """
+    # Only a y that is about as far from the centre as x can cancel, so x's distance serves for
+    # both.
     lib, least = library(x), ulp(x) ** LOSS * from_centre
-    if _widens(x):
+    if _must_widen(x):
         return lib.at_least(_in_float64(x, y, lib.xp.zeros_like(y[..., :1, :]), lib.matmul), 0.0)
     return lib.recompute_below(squares, least, squared_distance, x, y)
 
 
-def _widens(like: Array) -> bool:
-    """Where nobody may look for the pairs that cancel, all are given digits to spare."""
+def _must_widen(like: Array) -> bool:
+    """Whether the expansion is taken in float64, because no value may choose a branch.
+
+    That is so with ``check=False``, where the pairs that cancel cannot be searched for.
+    """
     lib = library(like)
     return not lib.branches and like.dtype != lib.floats(like)[1]
 
@@ -180,36 +241,37 @@ def _in_float64(
 
 
 def expansion_differentiates(sample: Array, x: Array, y: Array, centre: Array) -> Array:
-    """Whether the expansion's derivative is good enough, given the squares of `some_rows`.
+    """Whether the expansion's derivative is accurate enough, given the costs of `some_rows` of x.
 
-    Its rounding is that of the distance to the centre, which must be small beside the distances
-    between neighbours, over which mass moves.
+    Its rounding is in proportion to the distance from the centre. That must be small beside the
+    distance between neighbours, over which mass moves.
     """
     lib = library(x)
     xp = lib.xp
     sample, x, y, centre = lib.constant((sample, x, y, centre))
     nearest = xp.min(xp.where(sample > 0, sample, math.inf), axis=-1)
-    spacing = _typical(nearest)
-    radius = xp.maximum(*(lib.largest(_lengths(p - centre)) for p in (x, y)))
+    spacing = _geometric_mean(nearest)
+    radius = xp.maximum(*(lib.largest(_squared_lengths(p - centre)) for p in (x, y)))
     return radius * float(ulp(x) ** (2 * DERIVATIVE_LOSS)) <= spacing
 
 
 def some_rows(x: Array) -> Array:
+    """About `SAMPLE` rows, evenly spaced."""
     return x[..., :: 1 + x.shape[-2] // SAMPLE, :]
 
 
-def _rule(squares: Array, points: Points) -> Callable[[Points], Array]:
-    """The derivative of one product is far cheaper than that of d differences."""
+def _squares_derivative(squares: Array, points: Points) -> Callable[[Points], Array]:
+    """Differentiate the expansion where that is accurate: it is far cheaper than d differences."""
     if 0 in squares.shape:  # The last tile of a stream may be empty.
         return lambda near: _expanded(*near)
-    if _widens(squares):
+    if _must_widen(squares):
         return lambda near: _in_float64(*near, library(squares).unread_matmul)
     fine = expansion_differentiates(some_rows(squares), *points)
     return lambda near: library(squares).either(fine, _expanded, _from_differences, *near)
 
 
-def _squares_rule(squares: Array, points: Points) -> Callable[[Points], Array]:
-    """Here the nearest pair of all must suit the expansion. A wider float helps it to."""
+def _careful_derivative(squares: Array, points: Points) -> Callable[[Points], Array]:
+    """`_squares_derivative` judged by the nearest pair of all, and in a wider float if possible."""
     lib, dtype = library(squares), squares.dtype
     xp, wide = lib.xp, lib.bulk_float(squares)
 
@@ -219,7 +281,7 @@ def _squares_rule(squares: Array, points: Points) -> Callable[[Points], Array]:
     if 0 not in squares.shape:
         apart = xp.where(squares > 0, lib.constant(squares), math.inf)
         squares = xp.min(apart, axis=(-2, -1), keepdims=True)
-    rule = _rule(squares, widened(points))
+    rule = _squares_derivative(squares, widened(points))
     return lambda near: xp.astype(rule(widened(near)), dtype, copy=False)
 
 
@@ -229,69 +291,24 @@ def _expanded(x: Array, y: Array, centre: Array) -> Array:
 
 
 def _formula(points: Points) -> Array:
+    """The squared distances in plain operations, for derivatives that follow no rule."""
     lib = library(points[0])
-    return _in_float64(*points, lib.matmul) if _widens(points[0]) else _from_differences(*points)
+    return (
+        _in_float64(*points, lib.matmul) if _must_widen(points[0]) else _from_differences(*points)
+    )
 
 
 def _from_differences(x: Array, y: Array, centre: Array) -> Array:
     return library(x).between_all(squared_distance, x, y)
 
 
-def _lengths(vectors: Array) -> Array:
-    """Squared, along the last axis."""
+def _squared_lengths(vectors: Array) -> Array:
     return library(vectors).dot(vectors, vectors)[..., 0]
 
 
-def _typical(x: Array) -> Array:
+def _geometric_mean(x: Array) -> Array:
     """The geometric mean of the positive entries, which a few huge ones hardly move."""
     lib = library(x)
     xp = lib.xp
     count = lib.at_least(lib.total(xp.astype(x > 0, x.dtype)), 1.0)
     return xp.exp(lib.total(xp.log(xp.where(x > 0, x, 1.0))) / count)
-
-
-Metric = Callable[[Array, Array, Array], Array]
-
-
-def euclidean(x: Array, y: Array, centre: Array) -> Array:
-    lib = library(x)
-    if x.shape[-1] == 1:
-        return cityblock(x, y, centre)
-    if x.shape[-1] <= LOW_DIMENSION:
-        squares = by_coordinate(x, y, lib.square)
-    else:
-        squares = squares_for_a_root(x, y, centre)
-    # A solve is run_detached too, and torch rounds some roots otherwise than NumPy.
-    return lib.with_derivative(_root_rule, run_detached(_root, squares), squares, safe_sqrt)
-
-
-def _root(squares: Array) -> Array:
-    return library(squares).xp.sqrt(squares)
-
-
-def _root_rule(root: Array, squares: Array) -> Callable[[Array], Array]:
-    xp, same = (
-        library(root).xp,
-        root == 0,
-    )  # There it has no derivative, and 0 is a subgradient.
-    slope = xp.where(same, 0.0, 0.5 / xp.where(same, 1.0, root))
-    return lambda near: slope * near
-
-
-def cityblock(x: Array, y: Array, centre: Array) -> Array:
-    return by_coordinate(x, y, magnitude)
-
-
-# The cosine cost is the squared distance between points that were scaled to length sqrt(1/2).
-METRICS = {
-    "sqeuclidean": sqeuclidean,
-    "euclidean": euclidean,
-    "cityblock": cityblock,
-    "cosine": sqeuclidean,
-}
-
-
-def magnitude(x: Array) -> Array:
-    """abs, with the derivative 0 at 0 in every library."""
-    lib = library(x)
-    return lib.xp.where(x == 0, 0.0, lib.xp.abs(x))

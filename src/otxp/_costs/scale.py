@@ -1,13 +1,14 @@
-"""How much the costs differ in ways that matter to a plan. The default eps is a share of that.
+"""The scale of a cost: how much its entries differ in ways that matter to a plan.
 
-A constant added to a row or a column changes no balanced plan. What does is the difference
-C_ij + C_kl - C_il - C_kj around a rectangle: the price of letting rows i and k swap partners. Its
-root mean square over sqrt(2) is our measure. For two Gaussian clouds of one distribution that is
-the standard deviation of their squared distances.
+The default eps is a share of that scale. A constant added to a row or a column changes no balanced
+plan. What matters is the difference C_ij + C_kl - C_il - C_kj around a rectangle, which is the
+price of letting the rows i and k swap partners. The scale is its root mean square over sqrt(2). For
+two Gaussian clouds of one distribution, that is the standard deviation of their squared distances.
 
 It is found in two ways. Centring the rows and columns of the matrix gives it exactly, whatever the
-order of the points. A few hundred rectangles give it roughly, but without the sentinels and
-outliers. The first is used unless those have inflated it.
+order of the points. A sample of a few hundred rectangles gives it roughly, but robustly: without
+outliers, and without sentinels, the huge finite costs with which users forbid pairs. The exact
+figure is used unless it is so much larger that those must have inflated it.
 """
 
 import functools
@@ -22,27 +23,32 @@ from .dense import Dense
 from .metrics import LOW_DIMENSION
 from .streamed import Quadratic
 
-# A side with more points is represented by this many, which gives the result to a few percent.
+# A side with more points is represented by a sample of this many, which is good to a few percent.
 POINTS = 512
-# A problem gets one rectangle for each of its pairs, within these bounds.
+# The sample has one rectangle for each pair of the problem, within these bounds.
 FEWEST_RECTANGLES, MOST_RECTANGLES = 96, 512
-# With fewer rectangles whose difference is not 0, the costs are taken for rows plus columns.
+# If fewer rectangles than this have a nonzero difference, the cost counts as additive: each entry
+# is a term of its row plus a term of its column.
 ENOUGH = 4
-# Differences below this many roundings of their costs count as 0.
+# A difference within this many ulps of its costs is only rounding, and counts as 0.
 ROUNDINGS = 8
-# Costs above a gap of this factor are left out, if the share below it is at least the second number
-# or if they are all alike, as in a mask. Otherwise they may be the costs between clusters.
+# The costs above a gap of this factor are sentinels if the share of the costs below it is at least
+# the second number, or if they are all alike, as in a mask. Otherwise they may be real costs
+# between clusters.
 GAP, MAJORITY = 20.0, 0.6
-# Above a gap of this factor, large numbers are sentinels however many and however varied they are.
+# Above a gap of this factor, costs are sentinels however many and however varied they are.
 WIDE_GAP = 1e4
-# Outliers are told from this quantile of the differences. Two equal clusters make a quarter of
-# those large, and must not count as outliers. Partial transport lowers it, down to the second.
+# Outliers are measured against this quantile of the differences. It is above 0.75 because two equal
+# clusters make a quarter of the differences large, and those are no outliers. Partial transport
+# ignores more of the costs, so it lowers the quantile, down to the second number.
 QUANTILE, LOWEST_QUANTILE = 0.8, 0.25
-# Differences are cut off where an exponential distribution with that quantile has this log tail.
+# A difference is an outlier if an exponential distribution with that quantile would exceed it with
+# a probability below exp(-TAIL), which is about once in a sample.
 TAIL = 6.5
-# The exact figure is used up to this multiple of the rough one.
+# The exact figure is used while it is at most this multiple of the robust one.
 AGREEMENT = 1.5
-# Multiples of these numbers, modulo the last, fill the unit cube in four dimensions evenly.
+# The multiples of these four numbers, modulo the last, fill the unit cube in four dimensions
+# evenly. They choose the rectangles, so that no random generator is needed.
 STEPS, MODULUS = (56133, 48078, 41180, 35271), 65537
 GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -54,10 +60,10 @@ class Scale(NamedTuple):
 
 
 def cost_scale(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -> Scale:
-    """The spread under a x b, for a and b of mass 1, as (..., 1). It reads few of the costs.
+    """The scale under a x b, for a and b of mass 1, as (..., 1). It reads only some of the costs.
 
-    ``moved`` is the product of the shares of a and of b that the plan moves. If the costs are
-    additive, the spread is that of the costs themselves.
+    ``moved`` is the product of the fractions of a and of b that the plan moves. If the cost is
+    additive, the scale comes from the differences between the costs themselves.
     """
     lib, a, b = library(a), _without_majority(a), _without_majority(b)
     xp, (rows, few_a), (columns, few_b) = lib.xp, _representatives(a), _representatives(b)
@@ -77,24 +83,24 @@ def cost_scale(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -> Sc
     quantile = lib.at_least(QUANTILE * moved**2 * xp.ones_like(limit), LOWEST_QUANTILE)
     ij, il, kj, kl = (corners[..., k, :] for k in range(4))
     sizes = xp.max(xp.abs(corners), axis=-2)
-    rough = _trimmed(((ij + kl) - (il + kj)) / math.sqrt(2), sizes, limit, quantile)
+    robust = _trimmed(((ij + kl) - (il + kj)) / math.sqrt(2), sizes, limit, quantile)
 
     def along_the_sides(old: Scale) -> Scale:
         first, others = xp.concat([ij, ij], axis=-1), xp.concat([il, kj], axis=-1)
         sides = _trimmed(first - others, xp.maximum(xp.abs(first), xp.abs(others)), limit, quantile)
         return lib.select(old.additive, sides._replace(additive=old.additive), old)
 
-    rough = lib.when(xp.any(rough.additive), along_the_sides, rough)
+    robust = lib.when(xp.any(robust.additive), along_the_sides, robust)
     exact = _exact(sample, few_a, few_b)
-    usable = (exact > ROUNDINGS * ulp(a) * rough.size) & (exact < math.inf)
-    # Past the agreement, this falls back to the rough figure without a jump.
-    bound = xp.maximum(rough.value, 2 * AGREEMENT * rough.value - exact)
+    usable = (exact > ROUNDINGS * ulp(a) * robust.size) & (exact < math.inf)
+    # Beyond `AGREEMENT`, the result falls back to the robust figure, without a jump.
+    bound = xp.maximum(robust.value, 2 * AGREEMENT * robust.value - exact)
     exact = xp.where(bound > 0, xp.minimum(exact, bound), exact)
-    return Scale(xp.where(usable, exact, rough.value), rough.size, rough.additive & ~usable)
+    return Scale(xp.where(usable, exact, robust.value), robust.size, robust.additive & ~usable)
 
 
 def _without_majority(shares: Array) -> Array:
-    """No point keeps more than half, or most rectangles would have it twice and tell nothing."""
+    """The shares with none above half. Otherwise most rectangles would have one point twice."""
     lib = library(shares)
     others = lib.total(lib.xp.where(shares > 0.5, 0.0, shares))
     shares = lib.xp.where(others > 0, lib.at_most(shares, others), shares)
@@ -102,7 +108,7 @@ def _without_majority(shares: Array) -> Array:
 
 
 def _representatives(shares: Array) -> tuple[Array, Array]:
-    """At most `POINTS` indices, and their shares. Points without weight do not change them."""
+    """A sample of at most `POINTS` indices, and their shares. Padding does not change it."""
     lib, n = library(shares), shares.shape[-1]
     if n <= POINTS:
         return every_index(n, shares), shares
@@ -118,7 +124,10 @@ def _representatives(shares: Array) -> tuple[Array, Array]:
 
 
 def _between(cost: Cost, rows: Array, columns: Array) -> Dense | Quadratic:
-    """The cost between these points. Grids come in large batches, and so are not formed."""
+    """The cost between the sampled points.
+
+    A low-dimensional cloud or grid is not stored as a matrix, since those come in large batches.
+    """
     if isinstance(cost, Quadratic) and cost.x.shape[-1] <= LOW_DIMENSION:
         return Quadratic.of(*cost.points_at(rows, columns), cost.centre)
     if isinstance(cost, Dense) and max(cost.shape) <= POINTS:
@@ -127,7 +136,7 @@ def _between(cost: Cost, rows: Array, columns: Array) -> Dense | Quadratic:
 
 
 def _exact(cost: Dense | Quadratic, a: Array, b: Array) -> Array:
-    """The spread over all rectangles. It is not finite if a pair is forbidden."""
+    """The scale over all rectangles. It is not finite if a pair is forbidden."""
     if isinstance(cost, Quadratic):
         return math.sqrt(2) * cost.interaction(a, b)
     lib = library(a)
@@ -141,10 +150,16 @@ def _exact(cost: Dense | Quadratic, a: Array, b: Array) -> Array:
 
 
 class _Levels(NamedTuple):
-    """Quantiles that choose rectangles. Each serves twice, with rows and columns exchanged."""
+    """The quantiles of the weights at which rectangles have their corners.
+
+    Each set of four is used twice, with rows and columns exchanged, so that a transposed problem
+    gets the same scale.
+    """
 
     quantiles: tuple[Array, ...]  # Four of (..., count)
-    used: Array  # (..., count). Their number follows the points that have weight, not the padding.
+    # (..., count): the rectangles that count. Their number follows the points with weight, so that
+    # padding changes nothing.
+    used: Array
 
 
 def _levels(a: Array, b: Array) -> _Levels:
@@ -153,13 +168,17 @@ def _levels(a: Array, b: Array) -> _Levels:
     index = lib.arange((min(max(pairs, FEWEST_RECTANGLES), MOST_RECTANGLES) + 1) // 2, a)
     n, m = (xp.count_nonzero(x, axis=-1, keepdims=True) for x in (a, b))
     used = (2 * index < n * m) | (2 * index < FEWEST_RECTANGLES)
-    # The offset keeps the levels off the fractions at which equal weights end.
+    # The irrational offset keeps a quantile from falling exactly between two points of equal
+    # weight.
     whole = (xp.astype((index + 1) * step % MODULUS, lib.floats(a)[1]) for step in STEPS)
     return _Levels(tuple(xp.broadcast_to((k + GOLDEN) / MODULUS, used.shape) for k in whole), used)
 
 
 def _corners(cost: Cost, rows: Array, columns: Array) -> Array:
-    """C_ij, C_il, C_kj and C_kl as (..., 4, count), for the rows (i, k) and the columns (j, l)."""
+    """C_ij, C_il, C_kj and C_kl as (..., 4, count), or +inf at an index of -1.
+
+    The two halves of ``rows`` are i and k, and those of ``columns`` are j and l.
+    """
     xp, (i, k) = library(rows).xp, _halves(rows)
     rows, columns = xp.concat([i, i, k, k], axis=-1), xp.concat([columns, columns], axis=-1)
     entries = pair_costs(cost, xp.where(rows < 0, 0, rows), xp.where(columns < 0, 0, columns))
@@ -173,6 +192,7 @@ def _only_used(corners: Array, levels: _Levels) -> Array:
 
 
 def _independent_rectangles(cost: Cost, a: Array, b: Array, levels: _Levels) -> Array:
+    """The corners of rectangles whose four points are drawn independently, by weight."""
     p, q, r, s = levels.quantiles
     rows = at_quantiles(a, library(a).xp.concat([p, r, q, s], axis=-1))
     columns = at_quantiles(b, library(b).xp.concat([r, p, s, q], axis=-1))
@@ -180,7 +200,11 @@ def _independent_rectangles(cost: Cost, a: Array, b: Array, levels: _Levels) -> 
 
 
 def _connected_rectangles(cost: Cost, a: Array, b: Array, levels: _Levels, limit: Array) -> Array:
-    """Rectangles of which three corners are allowed, for a cost that forbids most pairs."""
+    """The corners of rectangles that follow allowed pairs, for a cost that forbids most pairs.
+
+    From a row it draws two allowed columns, and from one of those an allowed row. So at least three
+    corners are allowed.
+    """
     lib, (p, q, r, s) = library(a), levels.quantiles
     xp = lib.xp
     # At this eps, the kernel is near 1 at the ordinary costs and near 0 at the sentinels.
@@ -204,7 +228,10 @@ def _connected_rectangles(cost: Cost, a: Array, b: Array, levels: _Levels, limit
 
 
 def _largest_ordinary(corners: Array) -> Array:
-    """A magnitude between those of the ordinary costs and of the sentinels, if there are any."""
+    """A magnitude between the ordinary costs and the sentinels, or the largest float if none.
+
+    It is taken at the lowest gap in the sorted magnitudes that has only sentinels above it.
+    """
     lib = library(corners)
     xp, sizes = lib.xp, lib.xp.sort(lib.xp.abs(_flat(corners)), axis=-1, stable=False)
     below, above = sizes[..., :-1], sizes[..., 1:]
@@ -212,7 +239,8 @@ def _largest_ordinary(corners: Array) -> Array:
     rank = lib.arange(below.shape[-1], sizes) + 1
     few = xp.astype(rank, sizes.dtype) >= MAJORITY * xp.astype(finite, sizes.dtype)
     alike = lib.take(sizes, (2 * rank + finite) // 3) - above <= below
-    # What rounding leaves of a cost of 0, such as that between equal vectors, is no ordinary cost.
+    # A cost that should be 0, such as that between equal vectors, may be left as a rounding error.
+    # The gap above that is no sign of sentinels.
     real = below > ROUNDINGS * ulp(sizes) * lib.at_most(above, 1.0)
     huge = above > WIDE_GAP * lib.at_least(below, 0.1)
     gaps = real & (above > GAP * below) & (above < math.inf) & (few | alike | huge)
@@ -220,18 +248,22 @@ def _largest_ordinary(corners: Array) -> Array:
 
 
 def _trimmed(differences: Array, sizes: Array, limit: Array, quantile: Array) -> Scale:
-    """The root mean square, without the outliers and where no cost's size is above ``limit``."""
+    """The root mean square of the differences, without outliers and without sentinels.
+
+    ``sizes`` holds the largest cost in each difference, which is a sentinel if it is above
+    ``limit``.
+    """
     lib = library(sizes)
     xp, differences = lib.xp, lib.xp.abs(differences)
     allowed = (sizes <= limit) & (differences < math.inf)
-    telling = allowed & (differences > ROUNDINGS * ulp(sizes) * sizes)
-    count = lib.total(xp.astype(telling, sizes.dtype))
-    rising = xp.sort(xp.where(telling, differences, math.inf), axis=-1, stable=False)
+    nonzero = allowed & (differences > ROUNDINGS * ulp(sizes) * sizes)
+    count = lib.total(xp.astype(nonzero, sizes.dtype))
+    rising = xp.sort(xp.where(nonzero, differences, math.inf), axis=-1, stable=False)
     rank = xp.astype(xp.where(count > 0, quantile * count, 0.0), lib.arange(0, sizes).dtype)
     cutoff = lib.take(rising, rank) * TAIL / -xp.log1p(-quantile)
     kept = xp.astype(allowed & (differences <= cutoff), sizes.dtype)
     kept = safe_divide(kept, lib.total(kept))
-    value = root_mean_square(xp.where(telling, kept, 0.0), differences)
+    value = root_mean_square(xp.where(nonzero, kept, 0.0), differences)
     return Scale(value, lib.dot(kept, xp.where(allowed, sizes, 0.0)), count < ENOUGH)
 
 

@@ -1,7 +1,8 @@
 """A matrix whose rows are spread over several processes.
 
-Each holds its rows of the cost and of the kernel, and all of every vector. So all take the same
-steps, and a sweep needs one all-reduce, of its row and column sums side by side.
+Each process holds its own rows of the cost and the kernel, and a full copy of every vector. So all
+take the same steps, and an iteration needs a single all-reduce, of its row and column sums
+together. The functions after `Sharded` let the rest of the code treat any cost alike.
 """
 
 from collections.abc import Callable
@@ -15,24 +16,28 @@ from .dense import Dense, Matrix
 
 
 def _own(team: Processes, common: Array, axis: int = -1) -> Array:
-    """This process's part of the axis -1 or -2."""
+    """This process's rows of an array that all have, along ``axis``, which is -1 or -2."""
     return team.taken(common)[(..., team.rows) + (slice(None),) * (-1 - axis)]
 
 
 def _padded(own: Array, before: int, after: int) -> Array:
-    """With zeros at both ends of axis -2."""
+    """``own`` with so many rows of zeros before and after it."""
     lib = library(own)
     first, last = (lib.full((*own.shape[:-2], k, own.shape[-1]), 0.0, own) for k in (before, after))
     return lib.xp.concat([first, own, last], axis=-2)
 
 
 def _in_place(team: Processes, own: Array) -> Array:
-    """This process's rows (..., k, l) among zeros, so that the sum over the team joins them."""
+    """This process's rows among zeros for the others, so that a sum over processes joins them."""
     return _padded(own, team.rows.start, team.n - team.rows.stop)
 
 
 class Sharded(Computed):
-    """What has no method here reads the transposed matrix through `submatrix`, tile by tile."""
+    """The whole cost, of which this process holds the rows ``local``.
+
+    Once it is ``flipped``, each process holds some columns. What has no special method here then
+    reads it through `submatrix`, a tile at a time.
+    """
 
     static = ("team", "flipped")
     keeps_kernel = True
@@ -78,7 +83,7 @@ class Sharded(Computed):
         return _ByRows(local, team)
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-        """This process's rows."""
+        """Only this process's rows of the plan."""
         return Dense(self.local).plan(*self._on_own_rows(F, G, eps, u, v))
 
     def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
@@ -89,55 +94,9 @@ class Sharded(Computed):
         return _own(team, F), team.taken(G), team.taken(eps), _own(team, u), team.taken(v)
 
 
-@soft_minima.register(Sharded)
-def _(cost: Sharded, g: Array, b: Array, eps: Array) -> Array:
-    """Over the rows of all processes, it is the soft minimum of theirs."""
-    if not cost.flipped:
-        return soft_minima.dispatch(Cost)(cost, g, b, eps)
-    lib, team, b = library(g), cost.team, _own(cost.team, b)
-    mass = lib.total(b)
-    own = soft_minima(Dense(cost.local, True), _own(team, g), safe_divide(b, mass), team.taken(eps))
-    own = lib.xp.concat([lib.xp.where(mass > 0, own, 0.0), mass], axis=-1)[..., None, :]
-    each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
-    return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
-
-
-@drawn_columns.register(Sharded)
-def _(
-    cost: Sharded, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
-) -> Array:
-    raise NotImplementedError(
-        "sample is not supported for a sharded cost, whose processes would draw differently. "
-        "Draw from the local part of plan."
-    )
-
-
-def is_better_transposed(cost: Cost) -> bool:
-    """Steps and derivatives work on the potential of the columns, so that should be shorter.
-
-    A sharded cost is solved along the rows that its processes hold, whatever its shape.
-    """
-    return cost.flipped if isinstance(cost, Sharded) else cost.shape[0] < cost.shape[1]
-
-
-def held_shape(cost: Cost) -> tuple[int, int]:
-    """The shape of the part of the plan that this process forms."""
-    return Dense(cost.local, cost.flipped).shape if isinstance(cost, Sharded) else cost.shape
-
-
-def gathered(cost: Cost, given: object) -> object:
-    """An argument that users pass to a solution, as `convert` takes it."""
-    return cost.team.gathered(given) if isinstance(cost, Sharded) else given
-
-
-def presented(cost: Cost, x: Array, *, is_plan: bool = False) -> Array:
-    """A result in the form in which users gave the cost."""
-    if not isinstance(cost, Sharded):
-        return x
-    return cost.team.presented(x, (-1 if cost.flipped else -2) if is_plan else None)
-
-
 class _ByRows(Kernel):
+    """A kernel of which each process holds some rows."""
+
     static = ("team",)
     local: Matrix
     team: Processes
@@ -169,6 +128,8 @@ class _ByRows(Kernel):
 
 
 class _ByColumns(Kernel):
+    """The transpose of such a kernel."""
+
     transposed: _ByRows
 
     def times(self, v: Array) -> Array:
@@ -176,3 +137,52 @@ class _ByColumns(Kernel):
 
     def transposed_times(self, u: Array) -> Array:
         return self.transposed.times(u)
+
+
+@soft_minima.register(Sharded)
+def _(cost: Sharded, g: Array, b: Array, eps: Array) -> Array:
+    """A soft minimum across processes is the soft minimum of each process's own."""
+    if not cost.flipped:
+        return soft_minima.dispatch(Cost)(cost, g, b, eps)
+    lib, team, b = library(g), cost.team, _own(cost.team, b)
+    mass = lib.total(b)
+    own = soft_minima(Dense(cost.local, True), _own(team, g), safe_divide(b, mass), team.taken(eps))
+    own = lib.xp.concat([lib.xp.where(mass > 0, own, 0.0), mass], axis=-1)[..., None, :]
+    each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
+    return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
+
+
+@drawn_columns.register(Sharded)
+def _(
+    cost: Sharded, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+) -> Array:
+    raise NotImplementedError(
+        "sample is not supported for a sharded cost, whose processes would draw differently. "
+        "Draw from the local part of plan."
+    )
+
+
+def is_better_transposed(cost: Cost) -> bool:
+    """Whether to solve the transposed problem.
+
+    Steps and derivatives work on the potential of the columns, so that should be the shorter one.
+    But a sharded cost is solved with the rows that its processes hold, whatever its shape.
+    """
+    return cost.flipped if isinstance(cost, Sharded) else cost.shape[0] < cost.shape[1]
+
+
+def held_shape(cost: Cost) -> tuple[int, int]:
+    """The shape of the part of the plan that this process computes."""
+    return Dense(cost.local, cost.flipped).shape if isinstance(cost, Sharded) else cost.shape
+
+
+def gathered(cost: Cost, given: object) -> object:
+    """A user's argument, collected from all processes if the cost is sharded."""
+    return cost.team.gathered(given) if isinstance(cost, Sharded) else given
+
+
+def presented(cost: Cost, x: Array, *, is_plan: bool = False) -> Array:
+    """A result as a distributed array if the cost is sharded, and else as it is."""
+    if not isinstance(cost, Sharded):
+        return x
+    return cost.team.presented(x, (-1 if cost.flipped else -2) if is_plan else None)

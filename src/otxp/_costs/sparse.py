@@ -1,6 +1,11 @@
 """A cost that is stored as a list of pairs. All other pairs are forbidden.
 
-Only `plan`, `log_plan` and the inherited `map_rows` take time or memory of the order of n x m.
+The work follows the number of pairs, however unevenly they are spread over the points, and no shape
+depends on their values, so JAX can trace them. Only `plan`, `log_plan` and the inherited `map_rows`
+take time or memory of the order of n x m.
+
+The file first moves numbers between pairs and their points, with `Ends`. Then come the cost
+`Listed`, its versions of the functions in `_core`, and its kernel.
 """
 
 import math
@@ -25,14 +30,13 @@ from .._core.statistics import best_columns, bilinear, deviation, mean_cost, row
 from .computed import Computed
 from .dense import Dense
 
-# Which pairs a sparse cost stores, and how numbers go between those pairs and their points.
-#
-# The pairs are a plain list, so work follows their number however they are spread over the points,
-# and no shape depends on their values: a compiler may trace them.
-
-# A scatter adds its terms one by one. In float32 it takes runs of this many, and then adds up the
-# runs, or the rounding at a point with very many pairs would exceed tol.
+# A scatter adds its terms one by one. In float32 they are added in runs of this many, and then the
+# runs are added up. Otherwise the rounding at a point with very many pairs would exceed tol.
 RUN = 256
+
+# `Kernel.gram` needs the whole matrix. That counts as cheap if it has at most this many entries for
+# each pair and point, or no more than the second number in all.
+GRAM_FILL, SMALL_MATRIX = 16, 2**20
 
 
 def take(x: Array, index: Array) -> Array:
@@ -41,6 +45,7 @@ def take(x: Array, index: Array) -> Array:
 
 
 def _aligned(x: Array, y: Array) -> tuple[Array, Array]:
+    """Two vectors, broadcast to the same batch axes."""
     xp = namespace(x)
     if x.shape[:-1] == y.shape[:-1]:
         return x, y
@@ -55,23 +60,24 @@ def sums_at(index: Array, values: Array, size: int) -> Array:
 
 
 class Ends(Record):
-    """The rows, or else the columns, of k pairs."""
+    """The rows of k pairs, or their columns."""
 
     static = ("size",)
     index: Array  # (..., k), each below ``size``
     size: int
-    runs: Array | None = None  # (..., k) The run to which each pair belongs.
-    owners: Array | None = None  # The point of each run.
+    # If long sums are split into runs: the run of each pair, (..., k), and the point of each run.
+    runs: Array | None = None
+    owners: Array | None = None
 
     def in_runs(self, ranks: Array) -> "Ends":
-        """With runs, from the place that each pair has in the order of its point."""
+        """The same ends with runs, given each pair's rank when the pairs are sorted by this end."""
         lib, k = library(ranks), ranks.shape[-1]
         runs = self.index + ranks // RUN
         members = lib.at_most(first_places(runs, self.size + k // RUN), lib.full((), k - 1, ranks))
         return replace(self, runs=runs, owners=take(self.index, members))
 
     def at_pairs(self, x: Array) -> Array:
-        """For each pair, the number (..., size) of its point."""
+        """For each pair, the entry of x (..., size) at its point."""
         return take(x, self.index)
 
     def sums(self, values: Array) -> Array:
@@ -81,15 +87,17 @@ class Ends(Record):
         return sums_at(self.owners, sums_at(self.runs, values, self.owners.shape[-1]), self.size)
 
     def counts(self, flags: Array) -> Array:
+        """For each point, how many of its pairs are flagged."""
         xp = namespace(flags)
         return sums_at(self.index, xp.astype(flags, xp.int32), self.size)
 
     def least(self, values: Array, initial: float = math.inf) -> Array:
+        """For each point, the least of ``initial`` and the numbers (..., k) of its pairs."""
         return library(values).scatter_min(*_aligned(self.index, values), self.size, initial)
 
 
 def in_order(rows: Array, columns: Array, shape: tuple[int, int]) -> Array | None:
-    """The order that sorts pairs by row and then by column, or None if they are known to be so."""
+    """The permutation that sorts pairs by row and then by column, or None if they are sorted."""
     lib, (n, m) = library(rows), shape
     xp, k = lib.xp, rows.shape[-1]
     later, earlier = (..., slice(1, k)), (..., slice(0, k - 1))
@@ -102,7 +110,7 @@ def in_order(rows: Array, columns: Array, shape: tuple[int, int]) -> Array | Non
 
 
 def ends_of(rows: Array, columns: Array, shape: tuple[int, int], narrow: bool) -> tuple[Ends, Ends]:
-    """The two ends of sorted pairs. For ``narrow`` floats they get runs, if any may be needed."""
+    """The rows and columns of sorted pairs. They get runs if ``narrow``, as for float32 values."""
     lib, k = library(rows), rows.shape[-1]
     ends = Ends(rows, shape[0]), Ends(columns, shape[1])
     if not narrow or min(k, max(shape)) <= RUN:
@@ -120,7 +128,10 @@ def has_short_sums(rows: Array, columns: Array, shape: tuple[int, int]) -> bool:
 
 
 def find(rows: Array, columns: Array, i: Array, j: Array) -> tuple[Array, Array]:
-    """For each (i, j), the last sorted pair that is not after it, and whether the two are equal."""
+    """For each (i, j), the place of the last sorted pair not after it, and whether that is (i, j).
+
+    It is a binary search with a fixed number of steps.
+    """
     xp, k = namespace(rows), rows.shape[-1]
     place = xp.zeros_like(i)
     for bit in reversed(range((k - 1).bit_length())):
@@ -130,9 +141,11 @@ def find(rows: Array, columns: Array, i: Array, j: Array) -> tuple[Array, Array]
 
 
 def running_sums(index: Array, values: Array, longest: int) -> Array:
-    """Cumulative sums that start anew where the sorted ``index`` changes, by doubling the stride.
+    """Cumulative sums that start again wherever the sorted ``index`` changes.
 
-    Differences of one long cumulative sum would leave a point's own sums few digits.
+    No segment is longer than ``longest``. Each step doubles the number of terms in a sum.
+    Differences of one long cumulative sum would be simpler, but would leave a light segment few
+    digits.
     """
     lib, k = library(values), values.shape[-1]
     xp = lib.xp
@@ -149,15 +162,13 @@ def _before(i: Array, j: Array, other_i: Array, other_j: Array) -> Array:
     return (i < other_i) | ((i == other_i) & (j < other_j))
 
 
-# The Gram matrix comes from the whole kernel. That may have this many entries for each pair and
-# point, or else so few that it takes no time anyway.
-GRAM_FILL, SMALL_MATRIX = 16, 2**20
-
-
 class Listed(Computed):
+    """The costs ``values`` of k distinct pairs."""
+
     static = ("flipped",)
     keeps_kernel = True
-    values: Array  # (..., k), by row and then by column unless it is ``flipped``
+    # (..., k), sorted by row and then by column; or by column first, if the cost is ``flipped``.
+    values: Array
     rows: Ends
     columns: Ends
     flipped: bool = False
@@ -188,7 +199,7 @@ class Listed(Computed):
         return _matrix(self.values, self.rows.index, self.columns.index, self.shape, math.inf)
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
-        """A point that is asked for twice is filled in once, and then copied."""
+        """A point that is asked for twice is filled in at its first place, and then copied."""
         xp, (n, m) = namespace(rows), self.shape
         k, width = rows.shape[-1], columns.shape[-1]
         i, j = first_places(rows, n), first_places(columns, m)
@@ -205,14 +216,15 @@ class Listed(Computed):
         return Scattered(entries, self.rows, self.columns)
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
-        return self._formed(Dense.plan, F, G, eps, u, v)
+        return self._dense_plan(Dense.plan, F, G, eps, u, v)
 
     def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
-        return self._formed(Dense.log_plan, F, G, eps, log_u, log_v)
+        return self._dense_plan(Dense.log_plan, F, G, eps, log_u, log_v)
 
-    def _formed(
+    def _dense_plan(
         self, method: Callable[..., Array], F: Array, G: Array, eps: Array, u: Array, v: Array
     ) -> Array:
+        """``method`` of `Dense` on the whole matrix, of which only some rows exist at a time."""
         index = every_index(self.shape[0], F)
 
         def some(span: slice) -> tuple[Array]:
@@ -227,7 +239,7 @@ class Listed(Computed):
         return lib.total(masses * lib.xp.where(entries == 0, 0.0, self.values))
 
     def _as_one_row(self, a: Array, b: Array) -> tuple[Array, Array]:
-        """The weights under which the values, as a matrix of one row, have the same statistics."""
+        """Weights under which ``values``, as a matrix of one row, have this cost's statistics."""
         lib, weights = library(a), self.rows.at_pairs(a) * self.columns.at_pairs(b)
         return lib.xp.ones_like(a[..., :1]), weights / lib.total(weights)
 
@@ -235,8 +247,8 @@ class Listed(Computed):
         """The pairs of finite cost whose column has weight."""
         return (self.values < math.inf) & (self.columns.at_pairs(b) > 0)
 
-    def _lacks(self, allowed: Array, b: Array) -> Array:
-        """The rows to which some column with weight is forbidden."""
+    def _has_forbidden(self, allowed: Array, b: Array) -> Array:
+        """The rows for which some column with weight is forbidden."""
         xp = namespace(b)
         return self.rows.counts(allowed) < library(b).total(xp.astype(b > 0, xp.int32))
 
@@ -260,10 +272,10 @@ def _(cost: Listed, g: Array) -> Array:
 
 @heaviest_columns.register(Listed)
 def _(cost: Listed, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
-    """A row with fewer pairs is filled up with forbidden ones."""
+    """A row with fewer than k pairs is filled up with forbidden ones."""
     xp, G, bonus = namespace(G), cost.columns.at_pairs(G), cost.columns.at_pairs(bonus)
     reduced = reduced_cost(cost.values, cost.rows.at_pairs(F), G, bonus, flipped)
-    # They are ordered as masses would be, of which only 0 means that there is none.
+    # `heaviest_listed` puts the highest scores first, and takes a score of 0 for a missing pair.
     scores = xp.where(reduced == 0, float(xp.finfo(G.dtype).smallest_normal), -reduced)
     scores = xp.where(reduced < math.inf, scores, 0.0)
     columns = heaviest_listed(cost.rows.index, cost.columns.index, scores, cost.rows.size, k)[0]
@@ -276,7 +288,7 @@ def _(cost: Listed, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool =
 def _(
     cost: Listed, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
 ) -> Array:
-    """By bisection in the running sums of each row's odds, among the pairs that have some."""
+    """By binary search in each row's cumulative masses, among the pairs that have any."""
     xp, (n, m) = namespace(G), cost.shape
     odds = xp.astype(cost.kernel(F, G, eps).entries * cost.columns.at_pairs(v), uniforms.dtype)
     owners = xp.where(odds > 0, cost.rows.index, n)
@@ -297,22 +309,23 @@ def _(cost: Listed, b: Array) -> Array:
 def _(cost: Listed, b: Array) -> Array:
     xp, allowed = namespace(b), cost._allowed(b)
     largest = -cost.rows.least(xp.where(allowed, -xp.abs(cost.values), 0.0), 0.0)
-    return xp.stack([largest, xp.astype(cost._lacks(allowed, b), b.dtype)], axis=-1)
+    return xp.stack([largest, xp.astype(cost._has_forbidden(allowed, b), b.dtype)], axis=-1)
 
 
 @soft_minima.register(Listed)
 def _(cost: Listed, g: Array, b: Array, eps: Array) -> Array:
+    """`soft_minimum`, with sums over the pairs of each row."""
     lib, allowed = library(g), cost._allowed(b)
-    xp, lacks = lib.xp, cost._lacks(allowed, b)
+    xp, has_forbidden = lib.xp, cost._has_forbidden(allowed, b)
     reduced = xp.where(allowed, cost.values - cost.columns.at_pairs(g), 0.0)
     weights = xp.where(allowed, cost.columns.at_pairs(b), 0.0)
-    fixed, shares, heat = lib.constant((reduced, weights, eps))
-    means = xp.where(lacks, math.inf, cost.rows.sums(shares * fixed))
-    above = xp.minimum(means, cost.rows.least(fixed - heat * xp.log(shares)))
+    fixed, shares, fixed_eps = lib.constant((reduced, weights, eps))
+    means = xp.where(has_forbidden, math.inf, cost.rows.sums(shares * fixed))
+    above = xp.minimum(means, cost.rows.least(fixed - fixed_eps * xp.log(shares)))
     exponents = xp.where(allowed, cost.rows.at_pairs(above), 0.0) - reduced
     sums = cost.rows.sums(weights * xp.expm1(capped_exponent(exponents / eps, weights)))
-    # The term of each forbidden pair is 0, which is 1 too few.
-    missing = xp.where(lacks, lib.total(b) - cost.rows.sums(weights), 0.0)
+    # A forbidden pair has the term exp(-inf) - 1, so its weight is subtracted.
+    missing = xp.where(has_forbidden, lib.total(b) - cost.rows.sums(weights), 0.0)
     return corrected_bound(above, sums - missing, eps)
 
 
@@ -320,7 +333,7 @@ def _(cost: Listed, g: Array, b: Array, eps: Array) -> Array:
 def _(cost: Listed, a: Array, b: Array) -> Array:
     lib, allowed = library(a), cost._allowed(b)
     means = cost.rows.sums(lib.xp.where(allowed, cost.values, 0.0) * cost.columns.at_pairs(b))
-    means = lib.xp.where(cost._lacks(allowed, b), math.inf, means)
+    means = lib.xp.where(cost._has_forbidden(allowed, b), math.inf, means)
     return lib.dot(a, lib.xp.where(a == 0, 0.0, means))
 
 
@@ -371,8 +384,11 @@ def _products(x: Array, kernel: "Scattered") -> tuple[Array, None]:
 
 
 class Scattered(Kernel):
+    """The kernel of a `Listed` cost, with one entry for each pair."""
+
     entries: Array
-    to: Ends  # The rows.
+    # The rows, to which a product sends its terms, and the columns, from which it takes them.
+    to: Ends
     source: Ends
 
     def rows(self, v: Array) -> Array:

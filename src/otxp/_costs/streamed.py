@@ -1,125 +1,55 @@
-"""A computed cost between two sets of points."""
+"""The streamed cost between two point clouds.
+
+`Streamed` takes any metric. `Quadratic` is the squared Euclidean cost, whose statistics have closed
+forms and whose passes have compiled versions. `MatrixFree` is the base of the grid and the lattice,
+which take their passes without computing the entries of that cost at all.
+"""
 
 import math
 from collections.abc import Callable
 from typing import ClassVar, Self, cast
 
 from .._backend import Array, Record, library, namespace, replace, ulp
-from .._compiled import has_compiled, run_compiled
+from .._compiled import has_compiled, run_compiled, whole_problem
 from .._core.arithmetic import root_mean_square, safe_divide
 from .._core.cost import Arrays, Cost, Kernel, ProxDiv, absorption_threshold, gibbs
-from .._core.entries import heaviest_columns, pair_costs, row_range, whole_rows
+from .._core.entries import heaviest_columns, kernel_at, pair_costs, row_range, whole_rows
 from .._core.statistics import bilinear, deviation, entry_error, may_forbid, row_bounds
 from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs, relative_log_sizes
-from .dense import Matrix
+from .dense import Dense
 from .metrics import (
     LOW_DIMENSION,
     METRICS,
     Metric,
     euclidean,
     expansion_differentiates,
-    factors,
     from_factors,
     product_error,
     product_width,
     some_rows,
     sqeuclidean,
+    squared_differences,
     squared_distance,
     with_factors,
 )
 
-# The squared Euclidean cost with a leaner tile, for the steps of a solve that are not its last.
-#
-# The exponent (F + G - |x - y|^2) / eps is one matrix product, once the squared lengths and the
-# potentials are two more columns of the points. A tile is then that product, a bound, and exp. But
-# the exponent has the rounding of |x|^2 / eps however near y is, so no plan is made of these
-# entries.
-
-
-class Factored(Computed):
-    x: Array
-    y: Array
-    centre: Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.x.shape[-2], self.y.shape[-2]
-
-    @property
-    def transposed(self) -> "Factored":
-        return replace(self, x=self.y, y=self.x)
-
-    def submatrix(self, rows: Array, columns: Array) -> Array:
-        take = library(rows).xp.take_along_axis
-        x, y = take(self.x, rows[..., None], axis=-2), take(self.y, columns[..., None], axis=-2)
-        return sqeuclidean(x, y, self.centre)
-
-    def rounding(self) -> Array:
-        """About the most by which a cost is off."""
-        lib = library(self.x)
-        x, y = self.x - self.centre, self.y - self.centre
-        return ulp(x) * (lib.largest(lib.dot(x, x)[..., 0]) + lib.largest(lib.dot(y, y)[..., 0]))
-
-    def minima(self, g: Array) -> Array:
-        def visit(excess: Array) -> tuple[Array, None]:
-            return library(excess).largest(excess), None
-
-        zero = library(g).xp.zeros_like(self.x[..., 0])
-        return -_by_tiles(visit, self._factors(zero, g, zero[..., :1] + 1), (), ())[0][..., 0]
-
-    def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
-        return _FactoredTiles(self, F, G, eps, self._factors(F, G, eps))
-
-    def _factors(self, F: Array, G: Array, eps: Array) -> tuple[Array, Array]:
-        """Two matrices whose product is the exponent."""
-        lib, (left, right) = library(G), factors(self.x, self.y, self.centre)
-        xp, scale = lib.xp, -1 / eps[..., None]
-        rows = xp.concat([left[..., :-2], left[..., -2:-1] - F[..., None], left[..., -1:]], axis=-1)
-        columns = xp.concat([right[..., :-1], right[..., -1:] - G[..., None]], axis=-1) * scale
-        # A library may pad a product with zeros, which an infinite potential would turn into NaN.
-        return rows, lib.at_least(columns, -xp.finfo(G.dtype).max / 4)
-
-
-class _FactoredTiles(Tiles):
-    factors: tuple[Array, Array]
-
-    def _scan(self, fn: Visit, rows: Arrays, shared: Trees) -> Both:
-        def visit(exponent: Array, *rest: object) -> tuple[Array | None, Array | None]:
-            return fn(
-                Matrix(library(exponent).bounded_exp(exponent, 4 * absorption_threshold(exponent))),
-                *rest,
-            )
-
-        return _by_tiles(visit, self.factors, rows, shared)
-
-
-def _by_tiles(fn: Visit, factors: tuple[Array, Array], rows: Arrays, shared: Trees) -> Both:
-    """`Computed.scan` over the product of the factors."""
-    (left, right), lib = factors, library(factors[0])
-
-    def visit(some: tuple[Array, Arrays], given: tuple[Array, Trees]) -> Both:
-        return fn(lib.matmul(some[0], given[0].mT), *some[1], *given[1])  # type: ignore[return-value]
-
-    width = product_width(right, right.shape[-1])
-    return lib.stream_rows(visit, (left, rows), (right, shared), width)
-
-
-# A folded cost stands in as long as its rounding is below this share of eps. From there, few steps
-# on the true one reach any tol.
-FOLDED_UP_TO = 1e-2
-# Nanoseconds on one core for a pair: in a portable tile, in a compiled loop, and if that skips it.
-# The last two are doubled, since the lattice with which they compete is then compiled too.
+# A `Factored` cost may stand in for this one while its rounding is below this share of eps. From
+# its solution, a few steps on the true cost then reach any tol.
+FACTORED_ROUNDING = 1e-2
+# Nanoseconds on one core for a pair: in a portable tile, in a compiled loop, and where that loop
+# skips it. They serve only to choose between streaming and a lattice. The last two are doubled,
+# because the lattice is then compiled too, and faster than its own estimate says.
 PORTABLE, COMPILED, SKIPPED = 2.0, 0.9, 0.06
-# A compiled loop sees the pairs of about this many boxes of the kernel's width.
-SEEN = 35
-# Beyond this many pairs, a bound is taken where the exact figure would take a pass over them all.
+# For each row, a compiled loop visits the columns in about this many boxes as wide as the kernel.
+VISITED_BOXES = 35
+# Beyond this many pairs, `row_bounds` is estimated from a bounding box, to save a pass over them.
 MANY_PAIRS = 2**26
-# No library has a larger tile on a CPU.
+# The largest tile that any library uses on a CPU. A device with a larger one is that much faster.
 CPU_TILES = 2**20
 
 
 class Ground(Record):
-    """A metric with what it needs beside the points."""
+    """The function from two blocks of points to their costs, as a record for tiles."""
 
     static = ("metric", "flipped")
     centre: Array
@@ -131,9 +61,12 @@ class Ground(Record):
 
 
 class Streamed(Computed):
+    """The cost metric(x_i, y_j) between the points x (..., n, d) and y (..., m, d)."""
+
     static: ClassVar[tuple[str, ...]] = ("metric", "flipped")
     x: Array
     y: Array
+    # The point about which `metrics` expands squared distances.
     centre: Array
     metric: Metric
     flipped: bool  # Whether x is the metric's second argument.
@@ -148,6 +81,7 @@ class Streamed(Computed):
 
     @property
     def _is_a_product(self) -> bool:
+        """Whether the costs come from a matrix product, and not from differences."""
         squares = self.metric in (sqeuclidean, euclidean, from_factors)
         return squares and self.x.shape[-1] > LOW_DIMENSION
 
@@ -157,6 +91,8 @@ class Streamed(Computed):
         return Ground(self.centre, self.metric, self.flipped)
 
     def scan(self, fn: Visit, rows: Trees, shared: Trees) -> Both:
+        """As in `Computed`, but it slices the points where that would gather them by index."""
+
         def visit(some: tuple[Array, Trees], given: tuple[Ground, Array, Trees]) -> Both:
             (x, rows), (between, y, shared) = some, given
             return cast(Both, fn(between(x, y), *rows, *shared))
@@ -168,7 +104,8 @@ class Streamed(Computed):
 
     def as_matrix(self) -> Array:
         """The whole matrix."""
-        if self._is_a_product or self.metric is sqeuclidean:  # These take no scratch of its size.
+        # These metrics need no temporaries of the matrix's size, so they take it in one piece.
+        if self._is_a_product or self.metric is sqeuclidean:
             return self.between(self.x, self.y)
 
         def tile(x: Array, shared: tuple[Ground, Array]) -> tuple[Array, None]:
@@ -186,6 +123,7 @@ class Streamed(Computed):
 
 @may_forbid.register(Streamed)
 def _(cost: Streamed) -> bool:
+    """Only a user's own metric can return +inf."""
     return cost.metric is not from_factors and cost.metric not in METRICS.values()
 
 
@@ -213,9 +151,10 @@ def _(cost: Streamed, rows: Array, columns: Array) -> Array:
 
 
 class Quadratic(Streamed):
-    """The squared Euclidean cost. It has rank d + 2, which puts some sums in closed form.
+    """The squared Euclidean cost. Its matrix has rank d + 2, which gives some sums a closed form.
 
-    In high dimension ``x`` and ``y`` hold the points `with_factors`.
+    Above `LOW_DIMENSION`, ``x`` and ``y`` hold the points `with_factors`, and `points` has them
+    alone.
     """
 
     @classmethod
@@ -226,7 +165,7 @@ class Quadratic(Streamed):
 
     @property
     def parts(self) -> tuple[Array, Array, Array, Metric, bool]:
-        """What makes the same cost in another class."""
+        """The fields from which a subclass, or this class, builds the same cost."""
         return self.x, self.y, self.centre, self.metric, self.flipped
 
     @property
@@ -235,8 +174,11 @@ class Quadratic(Streamed):
         return self.x[..., :d], self.y[..., :d]
 
     def interaction(self, a: Array, b: Array) -> Array:
-        """The standard deviation of the costs once their rows and columns are centred."""
-        lib, (_, p, q) = library(a), _about_means(*self.points, a, b)
+        """The standard deviation of the costs once their rows and columns are centred.
+
+        That is 2 sqrt(<Cov x, Cov y>), for the covariances under the weights a and b of mass 1.
+        """
+        lib, (_, p, q) = library(a), _centred(*self.points, a, b)
         xp = lib.xp
         # This takes fourth powers of the coordinates, so they are scaled to 1 first.
         p, q = p * xp.sqrt(a)[..., None], q * xp.sqrt(b)[..., None]
@@ -251,29 +193,37 @@ class Quadratic(Streamed):
         lib = library(F)
         sample = lib.constant(replace(self, x=some_rows(self.x))).as_matrix()
         fine = expansion_differentiates(sample, *self.points, self.centre)
-        slopes = lib.either(fine, _slopes_by_factors, slopes_by_differences, self, F, G, eps, u, v)
+        gradients = lib.either(
+            fine, _gradients_by_products, gradients_by_differences, self, F, G, eps, u, v
+        )
 
         def transport_cost(near: Quadratic) -> Array:
-            pairs = zip(near.points, slopes, strict=True)
+            pairs = zip(near.points, gradients, strict=True)
             for_x, for_y = (lib.xp.sum(x * y, axis=(-2, -1))[..., None] for x, y in pairs)
             return for_x + for_y
 
         return transport_cost
 
     def is_worth_factoring(self, eps: Array) -> Array:
-        if self.has_compiled("streamed.times", eps):  # Such a pass has no tile to make leaner.
+        """Whether a solve should start on the `Factored` cost: if that is accurate enough."""
+        if self.has_compiled("streamed.times", eps):  # A compiled pass is faster than its tiles.
             return eps < 0
-        return Factored(*self.points, self.centre).rounding() <= FOLDED_UP_TO * eps
+        lib = library(self.x)
+        x, y = (p - self.centre for p in self.points)
+        lengths = lib.largest(lib.dot(x, x)[..., 0]) + lib.largest(lib.dot(y, y)[..., 0])
+        return ulp(x) * lengths <= FACTORED_ROUNDING * eps
 
     def time_at(self, per_pair: float) -> float:
-        """Nanoseconds for one problem's pairs, on a device that is as fast as its tile is large."""
+        """Nanoseconds for one problem's pairs on this device, from those for a pair on one core."""
         return per_pair * self.pairs * min(1.0, CPU_TILES / library(self.x).tile(self.x))
 
     def pass_time(self, tiles: float) -> float:
-        """For clouds that fill about so many boxes of the kernel's width."""
+        """Nanoseconds for a pass, if the clouds fill ``tiles`` boxes as wide as the kernel."""
         # Only the compiled pass on the host skips pairs that are far apart.
         skips = self.has_compiled("streamed.times") and library(self.x).is_in_host_memory(self.x)
-        return self.time_at(SKIPPED + COMPILED * min(1.0, SEEN / tiles) if skips else PORTABLE)
+        return self.time_at(
+            SKIPPED + COMPILED * min(1.0, VISITED_BOXES / tiles) if skips else PORTABLE
+        )
 
     def has_compiled(self, name: str, *arrays: Array) -> bool:
         """Whether the compiled pass ``name`` takes this cost and these arrays.
@@ -357,7 +307,7 @@ def _(cost: Quadratic, rows: Array, columns: Array) -> Array:
 
 @row_bounds.register(Quadratic)
 def _(cost: Quadratic, b: Array) -> Array:
-    """Where there are many pairs, the cost to the farthest corner of the columns' box."""
+    """With very many pairs, the bound is the cost to the farthest corner of the columns' box."""
     lib, (x, y) = library(b), cost.points
     if cost.pairs <= MANY_PAIRS or cost.metric is not sqeuclidean:
         return row_bounds.dispatch(Cost)(cost, b)
@@ -374,17 +324,20 @@ def _(cost: Quadratic, a: Array, b: Array) -> Array:
     """The squared distance between the means, plus both variances."""
     lib, mass = library(a), library(a).total(a) * library(b).total(b)
     a, b = safe_divide(a, lib.total(a)), safe_divide(b, lib.total(b))
-    apart, p, q = _about_means(*cost.points, a, b)
+    apart, p, q = _centred(*cost.points, a, b)
     variances = lib.dot(a, lib.dot(p, p)[..., 0]) + lib.dot(b, lib.dot(q, q)[..., 0])
     return mass * (lib.dot(apart, apart) + variances)
 
 
 @deviation.register(Quadratic)
 def _(cost: Quadratic, a: Array, b: Array) -> Array:
-    """Of |apart + p - q|^2, whose terms in p, in q and in both are uncorrelated."""
+    """With p and q for the centred points, the cost is |apart + p - q|^2.
+
+    Its terms in p alone, in q alone and in both are uncorrelated, so their variances add up.
+    """
     lib = library(a)
     xp = lib.xp
-    apart, p, q = _about_means(*cost.points, a, b)
+    apart, p, q = _centred(*cost.points, a, b)
 
     def alone(p: Array, weights: Array, apart: Array) -> Array:
         terms = lib.dot(p, p + 2 * apart[..., None, :])[..., 0]
@@ -394,26 +347,14 @@ def _(cost: Quadratic, a: Array, b: Array) -> Array:
 
 
 @heaviest_columns.register(Quadratic)
-def heaviest_points(
-    cost: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False
-) -> Array:
+def _(cost: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
     if cost.has_compiled("streamed.heaviest", F, G, bonus):
         return cost.run_compiled("streamed.heaviest", F, G, bonus, k=k, flipped=flipped)
     return heaviest_columns.dispatch(Cost)(cost, F, G, bonus, k=k, flipped=flipped)
 
 
-def wide_kernel_at(
-    cost: Quadratic, costs: Callable[[Cost], Array], F: Array, G: Array, eps: Array
-) -> Array:
-    """`kernel_at` in the widest float, for a cost whose passes take their exponents so."""
-    xp, wide = namespace(F), library(F).floats(F)[1]
-    x, y, centre, *rest = (xp.astype(p, wide) for p in (cost.x, cost.y, cost.centre, F, G, eps))
-    entries = gibbs(costs(replace(cost, x=x, y=y, centre=centre)), *rest)
-    return xp.astype(library(F).at_most(entries, math.exp(4 * absorption_threshold(F))), F.dtype)
-
-
 def _by_pairs(cost: Streamed, fn: Callable[..., Array], rows: Array, columns: Array) -> Array:
-    """``fn(cost, x, y)``, (..., k, 1), for the points of a few of the pairs at a time."""
+    """``fn(cost, x, y)`` of shape (..., k, 1) for the points of the pairs, a few at a time."""
 
     def some(pairs: tuple[Array, Array], cost: Streamed) -> tuple[Array, None]:
         return fn(cost, *cost.points_at(pairs[0][..., 0], pairs[1][..., 0])), None
@@ -423,6 +364,7 @@ def _by_pairs(cost: Streamed, fn: Callable[..., Array], rows: Array, columns: Ar
 
 
 def _from_differences(cost: Streamed, x: Array, y: Array) -> Array:
+    """Each of our metrics depends only on x - y, so this is its distance from the origin."""
     origin = namespace(x).zeros_like(cost.centre)
     return cost.metric(x - y, origin, origin)
 
@@ -431,13 +373,14 @@ def _squares(_: Streamed, x: Array, y: Array) -> Array:
     return squared_distance(x, y)[..., None]
 
 
-def _about_means(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """For weights of mass 1: the difference of the means, and each cloud less its own."""
+def _centred(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """For weights of mass 1: the difference of the clouds' means, and each cloud less its mean."""
     lib = library(x)
     xp = lib.xp
 
     def split(points: Array, weights: Array) -> tuple[Array, Array, Array]:
-        # About one of the points, so that a cloud without spread has none from rounding.
+        # The mean is taken of offsets from one of the points. So a cloud of equal points has a
+        # variance of exactly 0.
         heaviest = xp.argmax(weights, axis=-1, keepdims=True)[..., None]
         pivot = xp.take_along_axis(points, heaviest, axis=-2)
         offsets = xp.where(weights[..., None] == 0, 0.0, points - pivot)
@@ -448,26 +391,32 @@ def _about_means(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, 
     return (from_x - from_y) + (mean_x - mean_y), p, q
 
 
-def _slopes_by_factors(
+def _gradients_by_products(
     cost: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array
 ) -> tuple[Array, Array]:
-    """The gradients of <plan, cost> for x and y, such as 2 sum_j P_ij (x_i - y_j)."""
+    """The gradients of <plan, cost> for x and y. That for x_i is 2 sum_j P_ij (x_i - y_j)."""
     kernel, (x, y) = cost.kernel(F, G, eps), (p - cost.centre for p in cost.points)
-    for_x, for_y = pulls(x, y, kernel.times, v), pulls(y, x, kernel.transposed_times, u)
+    for_x, for_y = (
+        gradient_for_rows(x, y, kernel.times, v),
+        gradient_for_rows(y, x, kernel.transposed_times, u),
+    )
     return u[..., None] * for_x, v[..., None] * for_y
 
 
-def pulls(x: Array, y: Array, times: Callable[[Array], Array], v: Array) -> Array:
-    """2 sum_j K_ij v_j (x_i - y_j), for the product ``times`` with K."""
+def gradient_for_rows(x: Array, y: Array, times: Callable[[Array], Array], v: Array) -> Array:
+    """2 sum_j K_ij v_j (x_i - y_j), from one call of ``times``, the product with K."""
     xp = namespace(v)
     sums = times(v[..., None] * xp.concat([y, xp.ones_like(y[..., :1])], axis=-1))
     return 2 * (x * sums[..., -1:] - sums[..., :-1])
 
 
-def slopes_by_differences(
+def gradients_by_differences(
     cost: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array
 ) -> tuple[Array, Array]:
-    """`_slopes_by_factors` where that would cancel. It takes a pass for each coordinate."""
+    """The same gradients for points so far from the centre that the products would cancel.
+
+    It takes about as long as a pass for each coordinate.
+    """
 
     def visit(block: Array, x: Array, F: Array, u: Array, *shared: Array) -> tuple[Array, Array]:
         (y, G, v, eps), lib = shared, library(block)
@@ -482,3 +431,56 @@ def slopes_by_differences(
 
     x, y = cost.points
     return cost.scan(visit, (x, F[..., None], u[..., None]), (y, G, v, eps))
+
+
+class MatrixFree(Quadratic):
+    """A squared Euclidean cost whose passes never compute its entries, and work in float64.
+
+    At a small eps, entries that were rounded to float32 would give another plan than the one whose
+    error the passes have measured. So whatever reads entries computes them in float64 as well, or
+    in the widest float that the device has.
+    """
+
+    has_blocks = False
+
+    def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
+        return self._precise_matrix(Dense.plan, F, G, eps, u, v)
+
+    def log_plan(self, F: Array, G: Array, eps: Array, log_u: Array, log_v: Array) -> Array:
+        return self._precise_matrix(Dense.log_plan, F, G, eps, log_u, log_v)
+
+    def _precise_matrix(self, method: Callable[..., Array], *plan: Array) -> Array:
+        return in_wide_tiles(method, self.x.dtype == namespace(self.x).float32, self, *plan)
+
+
+def in_wide_tiles(
+    method: Callable[..., Array], single: bool, cost: Quadratic, *plan: Array
+) -> Array:
+    """``method(matrix, F, G, eps, u, v)`` of `Dense`, tile by tile in the widest float.
+
+    If ``single``, each tile is narrowed to float32 as soon as it is made.
+    """
+    lib, (x, y, F, G, eps, u, v) = library(cost.x), widened((*cost.points, *plan))
+
+    def tile(rows: Arrays, shared: Arrays) -> tuple[Array, None]:
+        (x, F, u), (y, G, eps, v) = rows, shared
+        block = method(Dense(squared_differences(x, y)), F[..., 0], G, eps, u[..., 0], v)
+        return lib.xp.astype(block, lib.xp.float32) if single else block, None
+
+    with whole_problem(count_pairs(cost)):
+        rows = x, F[..., None], u[..., None]
+        return lib.stream_rows(tile, rows, (y, G, eps, v), cost.shape[1])[0]
+
+
+@kernel_at.register(MatrixFree)
+def _(cost: MatrixFree, costs: Callable[[Cost], Array], F: Array, G: Array, eps: Array) -> Array:
+    x, y, centre, *rest = widened((cost.x, cost.y, cost.centre, F, G, eps))
+    entries = gibbs(costs(replace(cost, x=x, y=y, centre=centre)), *rest)
+    largest = math.exp(4 * absorption_threshold(F))  # That of a kernel in the narrow float.
+    return namespace(F).astype(library(F).at_most(entries, largest), F.dtype)
+
+
+def widened(arrays: Arrays) -> Arrays:
+    """The arrays in the widest float of their device."""
+    lib = library(arrays[0])
+    return tuple(lib.xp.astype(x, lib.floats(x)[1], copy=False) for x in arrays)

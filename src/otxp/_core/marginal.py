@@ -91,8 +91,9 @@ class Linearized(NamedTuple):
     """What the Jacobian of an iteration needs to know of the rows."""
 
     marginal: Array
-    # How freely each row's sum follows the kernel, where only the total is held: from 0 for a sum
-    # that is held itself, to 1 for one that has no price. None stands for 0, or for a KL penalty.
+    # How freely each row's sum follows the kernel while the total is held: 0 or False for a sum
+    # that is held itself, up to 1 or True for one that pays no price. It is None for a `Fixed`
+    # side, and for a `Relaxed` one, whose `damping` says the same for all rows.
     free: Array | None = None
 
 
@@ -314,9 +315,9 @@ class Response(NamedTuple):
 class Penalised(Marginal):
     """The marginal p pays a convex penalty, which is a sum over its points.
 
-    A subclass supplies `price` and `respond`. The other side must be `Fixed`, and have the same
-    mass. The solver makes this side the rows, whose potential it eliminates, so it never has to
-    take a step in a potential of which it knows so little.
+    A subclass supplies `price` and `respond`. The other side must be `Fixed` and have the same
+    mass. The solver makes this side the rows, whose potential it eliminates, so it needs to know
+    nothing else about the penalty. Only converged solves take such a side, and ``iters`` does not.
     """
 
     eps: Array | None = dataclasses.field(default=None, kw_only=True)  # Set by `softened`.

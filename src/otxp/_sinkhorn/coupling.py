@@ -153,6 +153,8 @@ class Scaled(Coupling):
         problem, softmin = self.problem, self.scaling.softmin
         if problem.balanced:
             return log_of_masses(problem.a)
+        if problem.penalised:
+            return log_of_masses(problem.a) + (problem.best_f(softmin) - softmin) / problem.eps
         if problem.partial:
             lib, source = library(softmin), problem.bounds[0]
             logs = (source.filled(softmin, problem.eps)[1] - softmin) / problem.eps

@@ -16,7 +16,7 @@ from .._backend import Array, Record, library, replace
 from .._core.arithmetic import log_of_positive, safe_divide, safe_sqrt
 from .._core.bounded import DEPTH_LIMIT, mass_left_for
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
-from .._core.marginal import damping, dual_gradient, penalty
+from .._core.marginal import Penalised, damping, dual_gradient, penalty
 from .linear import DIRECT, FixedPoint, Jacobian, solve
 from .problem import Entropic, Options
 from .scaling import Scaling
@@ -188,6 +188,7 @@ def _envelope_rule(options: Options, value: Array, inputs: Inputs) -> Callable[[
     plan = scaling.F, scaling.G, eps, scaling.u(rows), scaling.v(problem.target.shares)
     transport_cost = cost.linearised(*plan)
     terms = _terms_of_bounds if problem.partial else _terms_of_penalties
+    terms = _terms_of_any_penalty if problem.penalised else terms
     of_marginals, penalties = terms(problem, scaling, rows)
 
     def moved(inputs: Inputs) -> Array:
@@ -217,6 +218,17 @@ def _terms_of_penalties(problem: Entropic, scaling: Scaling, rows: Array) -> Ter
         return total + penalty(near.target, kl_b * target.slack)
 
     return terms, problem.source.prox(kl_a, eps) + kl_b
+
+
+def _terms_of_any_penalty(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
+    """For `Penalised` rows: both terms of the dual, with the potentials held fixed."""
+    assert isinstance(problem.source, Penalised)
+    softmin, g = scaling.potentials(problem.eps)
+
+    def terms(near: Entropic) -> Array:
+        return near.source.softened(problem.eps).dual(softmin) + near.target.dual(g)
+
+    return terms, problem.source.price(rows)
 
 
 def _terms_of_bounds(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:

@@ -102,7 +102,7 @@ def proves_infeasible(problem: Problem, g: Array) -> Array:
     lib, a, b = library(problem.a), problem.a, problem.b
     xp = lib.xp
     f, g = problem.feasible_duals(g)
-    if problem.relaxed:
+    if problem.relaxed or problem.penalised:
         stranded = [lib.largest(x) == xp.inf for x in (f, g)]
         return (stranded[0] & (problem.source.slack == 0)) | (
             stranded[1] & (problem.target.slack == 0)
@@ -150,7 +150,7 @@ def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:
 def require_plan(problem: Problem, tol: float) -> None:
     """Raise if so much mass is cut off that no error within ``tol`` can be reached."""
     cost = problem.cost
-    if not isinstance(cost, Listed) or problem.relaxed:
+    if not isinstance(cost, Listed) or problem.relaxed or problem.penalised:
         return
     shares: list[Array] = [problem.source.shares, problem.target.shares]
     if problem.partial:  # The most that each point takes of a plan of mass 1.

@@ -54,9 +54,9 @@ class Jacobian(Record):
         """The Jacobian at the plan diag(rows / s) K diag(right x scale)."""
         lib, masses, free_row, unit = library(s), rows.marginal, None, None
         if rows.free is not None:
-            free = lib.xp.where(rows.free, masses, 0.0)
+            free = lib.xp.astype(rows.free, masses.dtype) * masses
             free_row = safe_divide(kernel.columns(safe_divide(free, s)), safe_sqrt(lib.total(free)))
-            masses = lib.xp.where(rows.free, 0.0, masses)
+            masses = masses - free
         if free_columns is not None:
             unit = lib.xp.where(free_columns, scale, 0.0)
             unit = safe_divide(unit, safe_sqrt(lib.dot(unit, unit)))

@@ -136,7 +136,7 @@ def mass_at(problem: Entropic, over_a: Array) -> Mass:
 def best_mass(problem: Entropic, value: Array) -> Mass:
     """The best mass, given the ``value`` of the plan of mass 1."""
     log_a, log_b = problem.source.log_mass, problem.target.log_mass
-    if problem.balanced:
+    if problem.balanced or problem.penalised:
         return Mass(problem.source.mass, -log_b, 0 * log_a, 0 * log_a)
     xp, eps = library(value).xp, problem.eps
     if problem.partial:
@@ -174,9 +174,10 @@ def best_potentials(problem: Entropic, softmin: Array, g: Array) -> tuple[Array,
     level_a, level_b = problem.levels(softmin, g)
     eps = problem.eps
     log_a, log_b = problem.source.log_mass, problem.target.log_mass
-    if problem.balanced:  # The constant is free, and is fixed by <a, f> = <b, g>.
+    # The constant is free. It is fixed by equal terms of the dual: <a, f> = <b, g> if balanced.
+    if problem.balanced or problem.penalised:
         shift = (level_a - level_b) / 2
-        return softmin - (shift + eps * log_a / 2), g + (shift - eps * log_a / 2)
+        return problem.best_f(softmin) - (shift + eps * log_a / 2), g + (shift - eps * log_a / 2)
     (damping_a, rest_a), (damping_b, rest_b), rest_ab = _dampings(problem)
     # Each level has its own coefficient, since their sum would round the smaller one away.
     by_a, by_b = damping_b * rest_a / rest_ab, rest_b / rest_ab

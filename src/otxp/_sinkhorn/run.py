@@ -6,6 +6,7 @@ from typing import Protocol
 
 from .._backend import Array, library, replace
 from .._compiled import run_detached
+from .._core.marginal import Penalised
 from .._core.problem import Coupling, Status, Transposed
 from .._core.statistics import may_forbid
 from .._costs.cloud import cheapest
@@ -46,7 +47,7 @@ def run(
     """
     lib = library(problem.a)
     coupling: Coupling
-    if iters is None and is_better_transposed(problem.cost):
+    if iters is None and _must_transpose(problem):
         coupling, status = run(problem.transposed, options, None, start and start[::-1], solver)
         return Transposed(coupling), status
     # Traced iterations keep the form of their cost. See `Coupling.in_form`.
@@ -70,6 +71,13 @@ def run(
     status = lib.compiled(_status, *fields)
     _report_failures(problem, solved, status, options, fixed=iters is not None)
     return coupling, status
+
+
+def _must_transpose(problem: Entropic) -> bool:
+    """A `Penalised` side has to be the rows. Otherwise the faster way round is taken."""
+    if problem.penalised:
+        return isinstance(problem.target, Penalised)
+    return is_better_transposed(problem.cost)
 
 
 def _report_failures(

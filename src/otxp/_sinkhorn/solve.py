@@ -128,7 +128,9 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
         stale = stale if options.max_iter > 1 else math.inf  # A restart needs an iteration.
     if problem.partial:  # Its iteration sorts both sides, so a plain one saves little.
         return Method(Sinkhorn.absorb, Projected(accelerator), stale_error=stale)
-    return Method(Sinkhorn.absorb, accelerator, plain_iterations(cost, b), stale)
+    # Plain iterations update each row on its own, which a penalised side cannot do.
+    plain = 0 if problem.penalised else plain_iterations(cost, b)
+    return Method(Sinkhorn.absorb, accelerator, plain, stale)
 
 
 def _run(problem: Entropic, start: Start, options: Options, *, warm: bool) -> _Runs:

@@ -14,6 +14,8 @@ except ImportError as error:
 
 import otxp
 
+from ._api import advice
+from ._api.public import explained, short_signature
 from ._storage import format1
 from ._storage.format import FORMAT, State, require_readable
 
@@ -27,17 +29,24 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 class _Configured(torch.nn.Module):
     """A module whose attributes are the keyword arguments of its function, and may be changed."""
 
     _function: ClassVar[Callable[..., Any]]
     _version = FORMAT  # torch writes this number into a state dict.
 
+    @explained
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        inspect.signature(type(self)._function).bind_partial(
-            **options
-        )  # A misspelt name fails now.
+        signature = short_signature(type(self)._function)
+        # A name that the function lacks is refused now, and not at the first forward pass.
+        if unknown := [key for key in options if key not in signature.parameters]:
+            name, known = type(self).__name__, list(signature.parameters)
+            raise TypeError("\n".join(advice.for_keyword(name, key, known) for key in unknown))
         self._configure(tuple(options), self._defaults() | options)
 
     @classmethod
@@ -82,6 +91,7 @@ class _Configured(torch.nn.Module):
 
 
 class _Operator(_Configured):
+    @explained
     def forward(self, x: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
         """Apply the operator to ``x``. ``weights`` may be a 0/1 mask for padding."""
         return self._call(x) if weights is None else self._call(x, weights=weights)
@@ -117,6 +127,7 @@ class SoftTopKMask(_Operator):
 
     _function = otxp.soft_topk_mask
 
+    @explained
     def __init__(self, k: Any, **options: Any) -> None:
         super().__init__(k=k, **options)
 
@@ -126,6 +137,7 @@ class SoftQuantile(_Operator):
 
     _function = otxp.soft_quantile
 
+    @explained
     def __init__(self, q: Any, **options: Any) -> None:
         super().__init__(q=q, **options)
 
@@ -145,6 +157,7 @@ class SinkhornLoss(_Configured):
 
     _function = otxp.sinkhorn_divergence
 
+    @explained
     def __init__(
         self, *, metric: Any = "sqeuclidean", stream: bool | None = None, **options: Any
     ) -> None:
@@ -152,6 +165,7 @@ class SinkhornLoss(_Configured):
         otxp.PointCloud((), (), metric=metric, stream=stream)  # A bad metric fails now.
         self.metric, self.stream = metric, stream
 
+    @explained
     def forward(
         self,
         x: torch.Tensor,

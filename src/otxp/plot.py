@@ -16,6 +16,7 @@ try:
 except ImportError as error:
     raise ImportError("otxp.plot needs matplotlib. Install otxp with its 'plot' extra.") from error
 
+from ._api.public import explained
 from ._api.ranking import soft_rank, soft_sort
 from ._api.solution import Solution
 from ._backend import ArrayLike, Host, library
@@ -27,12 +28,17 @@ __all__ = ["cost", "matching", "piles", "plan", "ranks", "sorted_values"]
 _SOURCE, _TARGET = "tab:blue", "tab:orange"
 # With more rows or columns than this, numbers no longer fit in the cells.
 _MAX_LABELLED = 8
-# Fainter lines than this cannot be seen, and a dense plan has millions of them.
-_FAINTEST = 0.02
+# Lines with a smaller share of the largest mass cannot be seen, and a dense plan has millions.
+_LEAST_VISIBLE = 0.02
 # From nearly exact to nearly constant, for the default squash.
 _EPS_RANGE = np.geomspace(1e-3, 10, 41)
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
+@explained
 def cost(cost: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Draw a cost matrix, with a colour bar. Forbidden pairs are grey.
 
@@ -53,6 +59,7 @@ def cost(cost: ArrayLike, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@explained
 def plan(plan: Solution | ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Draw a plan, with its row sums as bars on the left and its column sums above.
 
@@ -70,22 +77,23 @@ def plan(plan: Solution | ArrayLike, *, ax: Axes | None = None) -> Axes:
     (n, m), ax = masses.shape, _axes(ax)
     _cells(ax, masses, "Greys", vmin=0.0)
     # The bars share the cells' coordinates, so the picture fits wherever one Axes does.
-    gap, reach = 0.02, 0.2
-    a, b = (-reach * sums / sums.max() for sums in (masses.sum(1), masses.sum(0)))
+    gap, longest = 0.02, 0.2  # As shares of the side of the matrix.
+    a, b = (-longest * sums / sums.max() for sums in (masses.sum(1), masses.sum(0)))
     left, top = -0.5 - gap * m, -0.5 - gap * n
     rows, columns = np.arange(n + 1) - 0.5, np.arange(m + 1) - 0.5
     ax.stairs(left + m * a, rows, baseline=left, fill=True, color=_SOURCE, orientation="horizontal")
     ax.stairs(top + n * b, columns, baseline=top, fill=True, color=_TARGET)
     if max(n, m) <= _MAX_LABELLED:
-        ax.hlines(rows[1:-1], left - reach * m, left, "w")
-        ax.vlines(columns[1:-1], top - reach * n, top, "w")
+        ax.hlines(rows[1:-1], left - longest * m, left, "w")
+        ax.vlines(columns[1:-1], top - longest * n, top, "w")
     ax.plot(columns[[0, -1, -1, 0, 0]], rows[[0, 0, -1, -1, 0]], "k", lw=0.8, clip_on=False)
-    ax.set(xlim=(left - reach * m, m - 0.5), ylim=(n - 0.5, top - reach * n), frame_on=False)
+    ax.set(xlim=(left - longest * m, m - 0.5), ylim=(n - 0.5, top - longest * n), frame_on=False)
     ax.yaxis.tick_right()
     ax.yaxis.set_label_position("right")
     return ax
 
 
+@explained
 def piles(
     plan: Solution | ArrayLike,
     x: ArrayLike | None = None,
@@ -138,6 +146,7 @@ def piles(
     return ax
 
 
+@explained
 def matching(
     plan: Solution | ArrayLike, x: ArrayLike, y: ArrayLike, *, ax: Axes | None = None
 ) -> Axes:
@@ -161,7 +170,7 @@ def matching(
     n, m = masses.shape
     x, y, ax = _points("x", x, n, 2), _points("y", y, m, 2), _axes(ax)
     shares = masses / masses.max()
-    i, j = np.nonzero(shares >= _FAINTEST)
+    i, j = np.nonzero(shares >= _LEAST_VISIBLE)
     lines: Any = np.stack([x[i], y[j]], axis=1)
     ax.add_collection(LineCollection(lines, colors="k", lw=0.8, alpha=0.6 * shares[i, j]))
     a, b = masses.sum(1), masses.sum(0)
@@ -172,6 +181,7 @@ def matching(
     return ax
 
 
+@explained
 def ranks(
     x: ArrayLike, eps: ArrayLike | None = None, *, ax: Axes | None = None, **options: Any
 ) -> Axes:
@@ -191,11 +201,12 @@ def ranks(
     >>> import otxp.plot
     >>> legend = otxp.plot.ranks([6.5, 0.4, 1.5, 3.8]).legend()
     """
-    eps, rows, options = _sweep(x, eps, options)
+    eps, rows, options = _row_for_each_eps(x, eps, options)
     labels = [f"{value:.3g}" for value in rows[0]]
     return _curves(ax, eps, soft_rank(rows, eps=eps, **options), labels, "soft rank")
 
 
+@explained
 def sorted_values(
     x: ArrayLike, eps: ArrayLike | None = None, *, ax: Axes | None = None, **options: Any
 ) -> Axes:
@@ -208,7 +219,7 @@ def sorted_values(
     >>> import otxp.plot
     >>> ax = otxp.plot.sorted_values([6.5, 0.4, 1.5, 3.8], iters=3)
     """
-    eps, rows, options = _sweep(x, eps, options)
+    eps, rows, options = _row_for_each_eps(x, eps, options)
     values = soft_sort(rows, eps=eps, **options)
     labels = [str(j + 1) for j in range(values.shape[1])]
     return _curves(ax, eps, values, labels, "soft sorted value")
@@ -267,8 +278,10 @@ def _cells(ax: Axes, matrix: Host, colours: str, vmin: float | None = None) -> A
     return image
 
 
-def _sweep(x: object, eps: object, options: dict[str, Any]) -> tuple[Host, Host, dict[str, Any]]:
-    """One batch on the host, with a row for each eps."""
+def _row_for_each_eps(
+    x: object, eps: object, options: dict[str, Any]
+) -> tuple[Host, Host, dict[str, Any]]:
+    """eps, a batch with a copy of x for each of its entries, and the options, all in NumPy."""
     x, eps = _fetched("x", x), _fetched("eps", _EPS_RANGE if eps is None else eps)
     for name, vector in ("x", x), ("eps", eps):
         if vector.ndim != 1 or vector.size == 0:

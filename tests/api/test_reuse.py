@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from backends import assert_same_plan
-from reference import entropic
+from reference import S, entropic
 from scipy.optimize import linear_sum_assignment
 
 import otxp
@@ -17,6 +17,7 @@ COST = RNG.random((5, 6))
 X, Y = RNG.normal(size=(5, 2)), RNG.normal(size=(6, 2))
 CX, CY = (np.abs(p[:, None, 0] - p[:, 0]) for p in (X, Y))
 A, B = np.array([0.0, 0.1, 0.2, 0.3, 0.4]), np.full(6, 1 / 6)
+HALVES = [0.5, 0.5]
 ROWS, COLUMNS = np.divmod(np.arange(30), 6)
 
 CALLS = {
@@ -124,7 +125,7 @@ def two_signs(cost):
         ("", "float32", "C"),
     ],
 )
-def test_any_edit_of_a_large_cost_is_told(edit, kernels, dtype, order, monkeypatch):
+def test_any_edit_of_a_large_cost_raises(edit, kernels, dtype, order, monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", kernels)
     cost = np.asarray(np.random.default_rng(0).random((520, 510)), dtype, order)
     cost[7, :4] = np.inf, 1e30, 0, 2
@@ -156,7 +157,7 @@ def test_a_cost_that_is_trained_gives_a_start_but_no_stale_gradient():
     assert_same_plan(cost.grad, entropic(cost.detach().numpy(), np.full(5, 0.2), B, 0.1)[0], 1e-5)
 
 
-def test_a_streamed_metric_whose_parameter_has_changed_is_told():
+def test_a_streamed_metric_whose_parameter_has_changed_raises():
     weights = np.ones(2)
     cloud = otxp.PointCloud(X, Y, metric=lambda x, y: abs(x[:, None] - y) @ weights, stream=True)
     solution = otxp.sinkhorn(cloud, eps=0.5)
@@ -222,3 +223,50 @@ def test_a_padded_solution_still_starts_the_next_solve_in_the_same_buffer():
     assert otxp.sinkhorn(cost, None, b, eps=0.05, init=first).n_iter == 1
     with pytest.raises(RuntimeError, match="changed in place"):
         first.g  # noqa: B018 (The potential of the empty column needs the cost.)
+
+
+def outputs(solution, v):
+    names = "plan marginal_a marginal_b f g value value_linear value_entropy error n_iter eps"
+    found = {name: getattr(solution, name) for name in [*names.split(), "converged"]}
+    found |= {name: getattr(solution, name)(v) for name in ("apply", "apply_transpose", "project")}
+    if not float(solution.eps[0]):
+        found |= dict(enumerate(solution.sparse_plan())) | {"assignment": solution.assignment()}
+    return found
+
+
+def to_host(xp, x):
+    return np.array(xp.numpy(x))
+
+
+@pytest.mark.parametrize("kind", ["entropic", "rho", "iters", "exact", "streamed", "grid"])
+def test_writing_to_an_output_or_an_input_changes_nothing_else(xp, kind):
+    if xp.library == "jax":
+        pytest.skip("JAX's arrays cannot be written to")
+
+    def writable(data):
+        return np.array(data, xp.dtype) if xp.library == "numpy" else xp(data)
+
+    inputs = a, b, eps, rho, x = [writable(v) for v in ([HALVES], [HALVES], [1], [2], [0, 1])]
+    cost = {"streamed": otxp.PointCloud(x, x, stream=True), "grid": otxp.Grid(x)}.get(kind, xp(S))
+    options = {"rho": {"rho": rho}, "iters": {"iters": 1}}.get(kind, {})
+    exact, v = kind == "exact", writable([[1, 2]])
+    solution = otxp.emd(cost, a, b) if exact else otxp.sinkhorn(cost, a, b, eps=eps, **options)
+    before = {name: to_host(xp, x) for name, x in outputs(solution, v).items()}
+    given = [to_host(xp, x) for x in (*inputs, v)]
+
+    stored = ("error", "converged", "n_iter", "eps")
+    for name, output in outputs(solution, v).items():
+        original = xp(before[name], before[name].dtype)
+        output[...] = False if name == "converged" else 7
+        for other in stored:
+            if other != name:
+                np.testing.assert_array_equal(xp.numpy(getattr(solution, other)), before[other])
+        np.testing.assert_array_equal(xp.numpy(solution.plan), before["plan"], err_msg=str(name))
+        np.testing.assert_array_equal(xp.numpy(solution.f), before["f"], err_msg=str(name))
+        if name in stored:
+            output[...] = original
+    for x, was in zip((*inputs, v), given, strict=True):
+        np.testing.assert_array_equal(xp.numpy(x), was)
+    for x in inputs:
+        x[...] = 7
+    np.testing.assert_equal({k: xp.numpy(x) for k, x in outputs(solution, v).items()}, before)

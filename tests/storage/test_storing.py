@@ -78,17 +78,27 @@ def test_format_1_needs_no_live_private_class(name):
         assert_reads_as(WithoutTheInside(file).load(), EXPECTED["format1", name])
 
 
-def test_a_new_process_finds_the_old_names_of_modules_that_are_gone():
+def test_a_new_process_opens_format_1_with_plain_pickle():
+    """It has not imported otxp, which pickle does on the way to the first old name."""
     program = f"""
 import gzip, pickle
 assert pickle.load(gzip.open({str(HERE / "format1" / "numpy-rho.gz")!r})).plan.shape == (4, 3)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_old_modules_are_made_only_when_pickle_asks():
+    program = """
+import importlib.util, pickle, sys
 import otxp
-from otxp._storage import format1
-format1.OLD_NAMES.update({{"_gone.too": "Thing Grid", "_storage.gone": "Thing"}})
-format1.supply_old_names({{"Grid": otxp.Grid}})
-assert pickle.loads(b"cotxp._gone.too\\nGrid\\n.") is otxp.Grid
-for module in b"_gone.too", b"_storage.gone":
-    assert pickle.loads(b"cotxp." + module + b"\\nThing\\n.").__name__ == "Thing"
+from otxp._storage.format1 import OLD_NAMES
+ours = {name: module for name, module in sys.modules.items() if name.startswith("otxp")}
+assert not [name for name, module in ours.items() if not getattr(module, "__file__", None)]
+for path, names in OLD_NAMES.items():
+    for name in names.split():
+        found = pickle.loads(f"cotxp.{path}\\n{name}\\n.".encode())
+        assert found is vars(otxp).get(name, found), (path, name)
+assert importlib.util.find_spec("otxp._never_existed") is None
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -1,8 +1,8 @@
-"""`free_barycenter`."""
+"""Barycenters: of histograms on a fixed support, and of clouds whose points are free to move."""
 
 from collections.abc import Sequence
 
-from .._backend import Array, ArrayLike, public
+from .._backend import Array, ArrayLike
 from .._barycenters.free_support import run_free
 from .._barycenters.run import run_barycenter
 from .._costs.grid import layout_of
@@ -11,8 +11,7 @@ from .._validate.arrays import unflatten_cells
 from .._validate.barycenters import check_free, check_measures
 from .._validate.options import MAX_ITER, check_iters, stopping
 from .costs import CostLike
-
-# `barycenter`.
+from .public import public
 
 
 @public

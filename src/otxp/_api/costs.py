@@ -1,19 +1,17 @@
-"""The types that several public functions take."""
+"""The costs that stand in for a matrix: `PointCloud`, `Grid` and `Sparse`."""
 
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from .._backend import ArrayLike, register_records
 from .._costs.metrics import METRICS
-from .._storage.format import Stored
 from .._validate.grid import GridAxes
 from .._validate.options import count
 from .._validate.points import Points, UserMetric
 from .._validate.sparse import Pairs
+from .public import Public
 
-# `PointCloud`.
 
-
-class PointCloud(Points, Stored):
+class PointCloud(Points, Public):
     """The cost between two sets of points, in place of a matrix.
 
     Parameters
@@ -37,6 +35,11 @@ class PointCloud(Points, Stored):
     >>> round(float(otxp.sinkhorn(cloud, eps=0.01).value_linear), 3)
     4.0
     """
+
+    _instead_of_array: ClassVar[str] = (
+        "Pass it to otxp.sinkhorn or otxp.emd as the cost. For the matrix, call "
+        "scipy.spatial.distance.cdist(x, y, metric)."
+    )
 
     def __init__(
         self,
@@ -63,10 +66,7 @@ class PointCloud(Points, Stored):
         return f"PointCloud({points}, metric={self.metric!r})"
 
 
-# `Grid`.
-
-
-class Grid(GridAxes, Stored):
+class Grid(GridAxes, Public):
     """The squared Euclidean cost between the cells of a grid, for images and volumes.
 
     Weights, potentials and `Solution.apply` use the grid's own shape. A pass over N cells takes
@@ -88,6 +88,8 @@ class Grid(GridAxes, Stored):
     25.0
     """
 
+    _instead_of_array: ClassVar[str] = "Pass it to otxp.sinkhorn or otxp.barycenter as the cost."
+
     def __init__(self, *axes: ArrayLike) -> None:
         if not axes:
             raise ValueError("Grid has no axes. Pass one vector of coordinates for each dimension.")
@@ -98,10 +100,7 @@ class Grid(GridAxes, Stored):
         return f"Grid({len(self.axes)} axes)"
 
 
-# `Sparse`.
-
-
-class Sparse(Pairs, Stored):
+class Sparse(Pairs, Public):
     """A cost that allows only the listed pairs, for `sinkhorn` and `emd`.
 
     It stands for the matrix that is +inf at all other pairs, so a stored zero is a free pair.
@@ -126,6 +125,8 @@ class Sparse(Pairs, Stored):
     array([[0.25, 0.  ],
            [0.25, 0.5 ]])
     """
+
+    _instead_of_array: ClassVar[str] = "Pass it to otxp.sinkhorn or otxp.emd as the cost."
 
     def __init__(
         self, rows: ArrayLike, columns: ArrayLike, values: ArrayLike, shape: tuple[int, int]

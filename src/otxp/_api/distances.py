@@ -1,14 +1,14 @@
-"""`gaussian_transport`."""
+"""Wasserstein distances: between two clouds, within lists of clouds, and between Gaussians."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
-from .._backend import Array, ArrayLike, CheckMode, Result, enter, library, public
+from .._backend import Array, ArrayLike, CheckMode, Result, enter, library
 from .._distances.gaussian import Gaussian, bures, tracked_map, warn_if_no_map
 from .._distances.pairwise import Options, pairwise
 from .._distances.wasserstein import exact, on_a_circle, sliced
 from .._sinkhorn.progress import require_tqdm
-from .._storage.format import State, Stored
+from .._storage.format import State
 from .._validate.clouds import (
     check_circle,
     check_clouds,
@@ -18,8 +18,7 @@ from .._validate.clouds import (
     check_slices,
 )
 from .._validate.gaussians import check_gaussians
-
-# `wasserstein_distance` and `sliced_wasserstein_distance`.
+from .public import Public, public
 
 
 @public
@@ -119,9 +118,6 @@ def sliced_wasserstein_distance(
     return library(lines).compiled(sliced, clouds, lines, p=order, rounding=rounding)
 
 
-# `pad` and `pairwise_wasserstein_distance`, which take lists of clouds.
-
-
 @public
 def pad(
     clouds: Sequence[ArrayLike], weights: Sequence[ArrayLike | None] | None = None
@@ -200,7 +196,7 @@ def pairwise_wasserstein_distance(
     return pairwise(tuple(sides), Options(order, rounding, bool(progress)))
 
 
-class GaussianTransport(Stored):
+class GaussianTransport(Public):
     """What `gaussian_transport` returns. The optimal map is ``x @ matrix + offset``.
 
     Attributes
@@ -217,6 +213,7 @@ class GaussianTransport(Stored):
     _matrix: Array
     _source: Gaussian
     _target: Gaussian
+    _instead_of_array: ClassVar[str] = "Read its distance, or the matrix and offset of its map."
 
     @property
     def matrix(self) -> Result:

@@ -1,19 +1,19 @@
 """The Sinkhorn divergence: its value alone, or with the solutions behind it."""
 
-from typing import cast
+from typing import ClassVar, cast
 
-from .._backend import Array, ArrayLike, Result, library, public, replace
+from .._backend import Array, ArrayLike, Result, library, replace
 from .._distances.divergence import Start, solves, value_of
 from .._sinkhorn.problem import Entropic, Focus
 from .._sinkhorn.solve import solve
 from .._sinkhorn.symmetric import solve_symmetric, solve_symmetric_plan
-from .._storage.format import Stored
 from .._validate.costs import Form, SymmetricMatrix
 from .._validate.entropic import check_divergence, check_init
 from .._validate.members import Support
 from .._validate.options import MAX_ITER, check_iters, stopping
 from .._validate.points import for_sinkhorn
 from .costs import CostLike
+from .public import Public, public
 from .solution import Solution
 
 
@@ -60,7 +60,8 @@ def sinkhorn_divergence(
     """
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, check_iters(iters)
-    # Differences between costs that rounding hides would change the plan, but not its value.
+    # No warning is needed if rounding hides the differences between costs: that would change the
+    # plan, but not its value.
     problems = check_divergence(form, a, b, eps, rho, warn=False, staged=False)
     options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
@@ -68,7 +69,7 @@ def sinkhorn_divergence(
     return value_of(outcomes, positive=standard and steps is None)
 
 
-class Divergence(Stored):
+class Divergence(Public):
     """What `debiased_sinkhorn` returns. Batch axes lead every field.
 
     Attributes
@@ -89,6 +90,7 @@ class Divergence(Stored):
     across: Solution
     within_a: Solution
     within_b: Solution
+    _instead_of_array: ClassVar[str] = "Read its value, or call otxp.sinkhorn_divergence."
 
     def __repr__(self) -> str:
         return f"Divergence(value={self.value}, converged={self.converged}, error={self.error})"

@@ -1,8 +1,8 @@
-"""`certify`: an interval that holds the exact answer."""
+"""Exact transport: `emd`, `assign`, and `certify`, which bounds the exact value."""
 
 from typing import Literal, NamedTuple, cast
 
-from .._backend import Array, ArrayLike, Result, library, public, ulp
+from .._backend import Array, ArrayLike, Result, library, ulp
 from .._compiled import run_detached
 from .._errors import without_derivative
 from .._exact.assignment import run_assignment
@@ -18,10 +18,9 @@ from .._validate.options import require_choice
 from .._validate.points import for_simplex
 from .._validate.problem import check_problem, form_of
 from .costs import CostLike
+from .public import public
 from .reading import at_its_cheapest
 from .solution import Solution
-
-# `emd`.
 
 # HiGHS needs seconds and hundreds of megabytes at this size, and both grow faster than the size.
 MAX_LP_PAIRS = 500 * 500
@@ -87,9 +86,6 @@ def emd(
     )
 
 
-# `assign`.
-
-
 @public
 def assign(
     cost: ArrayLike, *, rows: ArrayLike | None = None, columns: ArrayLike | None = None
@@ -108,7 +104,7 @@ def assign(
     Returns
     -------
     integer array of shape (..., n)
-        Each row's column, or -1.
+        Each row's column, or -1. SciPy's ``linear_sum_assignment`` returns the rows as well.
 
     Raises
     ------
@@ -166,9 +162,10 @@ def certify(solution: Solution) -> Certificate:
     """
     if not isinstance(solution, Solution):
         raise TypeError(
-            f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned."
+            f"solution is a {type(solution).__name__}, but must be what sinkhorn or emd returned, "
+            "not its plan."
         )
-    solution._require_cost()
+    solution._require_unchanged_cost()
     coupling = at_its_cheapest(solution._coupling).as_solved
     if isinstance(coupling, GromovCoupling):
         raise TypeError(

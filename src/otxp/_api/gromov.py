@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from .._backend import Array, ArrayLike, library, public
+from .._backend import Array, ArrayLike, library
 from .._compiled import run_detached
 from .._core.arithmetic import safe_divide
 from .._exact.host import rounding_of
@@ -17,6 +17,7 @@ from .._validate.members import Side, Support
 from .._validate.options import stopping
 from .._validate.points import Points
 from .costs import PointCloud
+from .public import public
 from .solution import Solution
 
 MAX_STEPS = 1000

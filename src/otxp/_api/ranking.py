@@ -1,6 +1,6 @@
 """The differentiable ranking and sorting operators."""
 
-from .._backend import Array, ArrayLike, public
+from .._backend import Array, ArrayLike
 from .._ranking import operators
 from .._ranking.sample import Squash
 from .._validate.ranking import (
@@ -11,6 +11,7 @@ from .._validate.ranking import (
     check_rank,
     check_topk,
 )
+from .public import public
 
 
 @public

@@ -1,164 +1,34 @@
-"""The members of a `Solution`: each admits its arguments, asks the coupling, shapes the result."""
+"""How the members of a `Solution` are read.
 
-import enum
+Each function here checks a member's arguments, asks the `Coupling` for the result, and gives that
+the shape that users see. Where one calls `read`, JAX compiles the private function below it.
+"""
+
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._backend import Array, Host, library, replace, tree_map, ulp
-from .._compiled import run_detached
-from .._core.checksum import checksums, is_copied
+from .._backend import Array, Host, library, tree_map
 from .._core.cost import Cost
-from .._core.entries import by_parts, whole_rows
+from .._core.entries import by_parts
 from .._core.marginal import Fixed
 from .._core.problem import COLUMNS, ROWS, Coupling
 from .._core.statistics import entry_error
 from .._costs.cloud import SHARE_OF_TOL, cheapest
-from .._costs.dense import Dense
 from .._costs.grid import layout_of
 from .._costs.lattice import Lattice
-from .._costs.metrics import some_rows
-from .._costs.sharded import Sharded, gathered, held_shape, presented
+from .._costs.sharded import gathered, held_shape, presented
 from .._costs.streamed import Streamed
-from .._errors import first_at, nan_unless, require, require_memory, warn
+from .._errors import first_at, for_matrices, nan_unless, require, require_memory, warn
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
-from .._sinkhorn.coupling import Converged, Scaled, averages_from
+from .._sinkhorn.coupling import Scaled, averages_from
 from .._sinkhorn.problem import Entropic
 from .._validate.arrays import broadcast_batches, unflatten_cells, with_batch
 from .._validate.members import Support, check_operand, check_rows, uniform_numbers
 from .._validate.options import count
-from .._validate.points import CheckedMetric, valid_points
-
-# Refuse to read a solution whose cost the caller has changed since the solve.
-#
-# A solution copies its input, except for a large matrix and for what a user's metric refers to.
-
-# One for each of `_costs`, or None where that cannot change. It is () if none can.
-Checksums = tuple[Array | None, ...]
-
-MATRIX_CHANGED = (
-    "A cost matrix was changed in place after the solve. A Solution does not copy a large matrix, "
-    "and computes its members from it when they are read. Read them before you reuse the array, "
-    "or solve a copy of it."
-)
-METRIC_CHANGED = (
-    "The metric gives other costs than in the solve, so what it refers to was changed. A Solution "
-    "calls it for new points and, if it is streamed, for its other members. Read them before the "
-    "change, or give the metric its own copy of its parameters."
-)
-# Up to this share of a cost's rows, it is quicker to gather and check only those.
-FEW_ROWS = 1 / 8
-# A metric that sums in parallel may differ from call to call by this many roundings.
-ROUNDINGS = 16
-
-
-class Needs(enum.Enum):
-    """What a member is computed from."""
-
-    POTENTIALS = enum.auto()
-    OBJECTIVE = enum.auto()
-    PLAN = enum.auto()
-    COST = enum.auto()
-
-
-def _costs(coupling: Coupling) -> tuple[object, ...]:
-    """In an order that transposing reverses."""
-    if not isinstance(coupling, GromovCoupling):
-        return (coupling.as_solved.problem.cost,)
-    problem = coupling.gromov
-    cx, cy = (Dense(x.matrix) if x.basis is None else None for x in (problem.cx, problem.cy))
-    return cx, problem.cost, cy
-
-
-def _checksums(cost: object, batch: tuple[int, ...]) -> Array | None:
-    if isinstance(cost, Dense):
-        return None if is_copied(cost.stored.shape) else checksums(cost.stored)
-    if isinstance(cost, Sharded):  # All its processes must agree on whether it is large.
-        return None if is_copied((*batch, *cost.shape)) else checksums(cost.local)
-    if isinstance(cost, Streamed) and isinstance(cost.metric, CheckedMetric):
-        return checksums(run_detached(_sample, cost.transposed if cost.flipped else cost))
-    return None
-
-
-def _sample(cost: Streamed) -> Array:
-    """A change to a metric's parameters shows in a few costs. All of them would take a pass."""
-    return replace(cost, x=some_rows(cost.x), y=some_rows(cost.y)).as_matrix()
-
-
-def checksums_of(coupling: Coupling, support: Support | None) -> Checksums:
-    """There are none if the library's arrays cannot change, or in a call that checks nothing."""
-    a = coupling.as_solved.problem.a
-    by_our_metric = support is not None and isinstance(support.metric, str)
-    if library(a).traces or not library(a).checks or by_our_metric:
-        return ()
-    sums = tuple([_checksums(cost, a.shape[:-1]) for cost in _costs(coupling)])
-    return sums if any(x is not None for x in sums) else ()
-
-
-def reads_cost(coupling: Coupling, needs: Needs) -> bool:
-    """Exact and Gromov-Wasserstein plans are stored apart from the caller's matrices."""
-    solved = coupling.as_solved
-    if not isinstance(solved, Scaled):
-        return needs in (Needs.OBJECTIVE, Needs.COST)
-    if isinstance(solved, Converged) and not library(solved.problem.a).is_tracked(solved):
-        return needs in (Needs.PLAN, Needs.COST) or solved.needs_repair()
-    return True
-
-
-def require_unchanged(coupling: Coupling, sums: Checksums) -> None:
-    a = coupling.as_solved.problem.a
-    lib = library(a)
-    for cost, then in zip(_costs(coupling), sums, strict=True):
-        if then is None or (now := _checksums(cost, a.shape[:-1])) is None:
-            continue
-        same = now == then
-        if isinstance(cost, Sharded):  # No process may go on alone, and wait for the others.
-            same = cost.team.least(lib.xp.astype(lib.xp.all(same)[None], a.dtype)) > 0
-        if not lib.known(same):
-            raise RuntimeError(METRIC_CHANGED if isinstance(cost, Streamed) else MATRIX_CHANGED)
-
-
-def require_same_metric(coupling: Coupling, support: Support) -> None:
-    """A formed cost calls the user's metric again only for new points. It must still fit it."""
-    problem, lib = coupling.problem, library(coupling.problem.a)
-    if lib.traces or not lib.checks or not callable(support.metric):
-        return
-    if not isinstance(problem.cost, Dense) or not isinstance(coupling.as_solved, Scaled):
-        return
-    xp, matrix, a, b = lib.xp, *lib.constant((problem.cost.matrix, problem.a, problem.b))
-    sides = support.x, support.y
-    if support.flipped:
-        sides, matrix, a, b = sides[::-1], matrix.mT, b, a
-    x, y = (
-        valid_points("points", lib.constant(side.points(weights)), weights)[0]
-        for side, weights in zip(sides, (a, b), strict=True)
-    )
-    metric = CheckedMetric.for_points(x, support.metric)
-
-    def fits(x: Array, then: Array, a: Array) -> bool:
-        now = lib.constant(metric.raw(lib.snapshot(x), lib.snapshot(y)))
-        same = (now == then) | (xp.abs(now - then) < ROUNDINGS * ulp(x) * xp.abs(then))
-        return lib.known(same | (a == 0) | (b == 0)[..., None, :])
-
-    # A metric may round a few rows otherwise than the whole, so only the whole can prove a change.
-    whole = x, matrix, a[..., None]
-    if not (fits(*map(some_rows, whole)) or fits(*whole)):
-        raise RuntimeError(METRIC_CHANGED)
-
-
-def require_rows_unchanged(coupling: Coupling, sums: Checksums, index: Array) -> None:
-    """For some rows of the plan, in a time that follows their number where that is possible."""
-    if not sums or not reads_cost(coupling, Needs.PLAN):
-        return
-    cost, lib, then = coupling.problem.cost, library(index), sums[0]
-    few = index.shape[-1] <= FEW_ROWS * cost.shape[0] and not lib.is_tracked(coupling)
-    if then is None or not (few and isinstance(cost, Dense) and not cost.flipped):
-        require_unchanged(coupling, sums)
-    elif not lib.known(checksums(whole_rows(cost, index))[..., 0] == lib.take(then[..., 0], index)):
-        raise RuntimeError(MATRIX_CHANGED)
-
+from .changed_costs import Checksums, require_rows_unchanged
 
 T = TypeVar("T")
 
@@ -166,7 +36,7 @@ T = TypeVar("T")
 class Peak(NamedTuple):
     """The most memory that reading a member was measured to take, over the size of its result."""
 
-    in_parts: float
+    in_parts: float  # Eager code computes it a block of rows at a time.
     compiled: float
     tracked: float  # A derivative keeps the temporaries.
 
@@ -174,22 +44,24 @@ class Peak(NamedTuple):
 OF_PLAN, OF_ROWS, OF_TOP_K = Peak(1.25, 2, 2.25), Peak(1.25, 2, 12), Peak(1.5, 4.5, 10)
 # Drawing pairs holds about 90 bytes for each.
 ARRAYS_PER_DRAW = 24
-# The share by which one rounding of its cost may change an entry of the plan without a warning.
+# A member warns if rounding a cost once could change its entry of the plan by more than this share.
 MOST_ROUNDING = 3e-3
 
 
 def read(coupling: Coupling, *arrays: object, fn: Callable[..., T], **static: object) -> T:
+    """``fn(coupling, *arrays, **static)``, compiled, and with derivatives if the solve had them."""
     lib = library(coupling.as_solved.problem.a)
     with lib.recording():
         return lib.compiled(fn, at_its_cheapest(coupling), *arrays, **static)
 
 
 def at_its_cheapest(coupling: Coupling) -> Coupling:
+    """A JAX solution keeps its cost in a form of fixed structure. This gives it the fastest one."""
     traces = library(coupling.as_solved.problem.a).traces
     return coupling.in_form(cheapest=True) if traces else coupling
 
 
-def _require_room(
+def _require_memory(
     what: str,
     coupling: Coupling,
     shape: tuple[int, ...],
@@ -198,7 +70,7 @@ def _require_room(
     *,
     indices: int = 0,
 ) -> None:
-    """For a result of this shape, with so many arrays of indices beside it."""
+    """Require memory for a result of this shape, and for so many arrays of int64 ``indices``."""
     a = coupling.as_solved.problem.a
     lib, shape = library(a), (*a.shape[:-1], *shape)
     arrays = 1 + indices * (2 if a.dtype == lib.xp.float32 else 1)
@@ -207,14 +79,17 @@ def _require_room(
     require_memory(f"{what} of shape {shape}", shape, a, copies, advice)
 
 
-def _warn_if_rounded_otherwise(coupling: Coupling) -> None:
-    """For members that compute some costs again, and not by the matrix products of the solve."""
+def _warn_if_costs_round_differently(coupling: Coupling) -> None:
+    """For members that compute single streamed costs again, which may round unlike the solve's.
+
+    That matters only where mass moves at a cost of very many times eps.
+    """
     solved = (coupling.step if isinstance(coupling, GromovCoupling) else coupling).as_solved
     cost, lib = solved.problem.cost, library(solved.problem.a)
     if not (isinstance(solved, Scaled) and isinstance(cost, Streamed) and entry_error(cost)):
         return
 
-    def look(F: Host, G: Host, a: Host, b: Host, eps: Host) -> None:
+    def compare(F: Host, G: Host, a: Host, b: Host, eps: Host) -> None:
         sizes = (
             np.where((w > 0) & np.isfinite(x), np.abs(x), 0) / eps for x, w in ((F, a), (G, b))
         )
@@ -228,12 +103,13 @@ def _warn_if_rounded_otherwise(coupling: Coupling) -> None:
             )
 
     problem, scaling = solved.problem, solved.scaling
-    lib.report(look, scaling.F, scaling.G, problem.a, problem.b, problem.eps, staged=False)
+    lib.report(compare, scaling.F, scaling.G, problem.a, problem.b, problem.eps, staged=False)
 
 
-def formed(coupling: Coupling, name: str) -> Array:
+def whole_matrix(coupling: Coupling, name: str) -> Array:
+    """`Solution.plan` or `Solution.log_plan`."""
     advice = "Use apply, project, top_k or rows, which do not form it."
-    _require_room("A plan", coupling, held_shape(coupling.problem.cost), OF_PLAN, advice)
+    _require_memory("A plan", coupling, held_shape(coupling.problem.cost), OF_PLAN, advice)
     return read(coupling, fn=_matrix, name=name)
 
 
@@ -241,20 +117,32 @@ def _matrix(coupling: Coupling, *, name: str) -> Array:
     return presented(coupling.problem.cost, getattr(coupling, name)(), is_plan=True)
 
 
-def field(coupling: Coupling, *, name: str, side: int) -> Array:
+def vector(coupling: Coupling, *, name: str, side: int) -> Array:
+    """A marginal or a potential."""
     # A copy, since a marginal may be the very weights that the other fields are computed from.
     problem = coupling.problem
-    vector = library(problem.a).snapshot(getattr(coupling, name)(side=side))
-    return presented(problem.cost, unflatten_cells(vector, layout_of(problem.cost)))
+    copy = library(problem.a).snapshot(getattr(coupling, name)(side=side))
+    return presented(problem.cost, unflatten_cells(copy, layout_of(problem.cost)))
 
 
 def number(coupling: Coupling, *, name: str) -> Array:
+    """A value, or the mass."""
     lib = library(coupling.problem.a)
     # A copy, since a derivative holds on to the value and `loss += ...` would change it.
     return presented(coupling.problem.cost, lib.squeeze(lib.snapshot(getattr(coupling, name)())))
 
 
+def mass(coupling: Coupling) -> Array:
+    """The mass for the repr. Unlike `number`, it is no DTensor, so one process may ask alone."""
+    return read(coupling, fn=_mass)
+
+
+def _mass(coupling: Coupling) -> Array:
+    return coupling.total_mass()
+
+
 def applied(coupling: Coupling, given: object, name: str, method: str, side: int) -> Array:
+    """`Solution.apply`, `Solution.apply_transpose` or `Solution.project`."""
     problem = coupling.problem
     weights = problem.b if side == ROWS else problem.a
     x, is_vector = check_operand(
@@ -264,7 +152,7 @@ def applied(coupling: Coupling, given: object, name: str, method: str, side: int
 
 
 def _as_matrix(x: Array, weights: Array, is_vector: bool) -> Array:
-    """Without what stands at zero weights, where that would spoil a sum."""
+    """The operand as a matrix, with 0 for any NaN or inf at a zero weight."""
     xp, x = library(x).xp, x[..., None] if is_vector else x
     return xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
 
@@ -284,17 +172,18 @@ def _applied(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side
 
 
 def projected_at(coupling: Coupling, support: Support, given: object, at: object) -> Array:
+    """`Solution.project` at new points."""
     if not isinstance(coupling.as_solved, Scaled):
         raise TypeError(
             "New points need a solution of otxp.sinkhorn, whose potential extends smoothly, but "
-            "this one is exact."
+            "this one is exact. Solve with sinkhorn, or leave the new points out."
         )
     problem = cast(Entropic, at_its_cheapest(coupling).problem)
     x, is_vector = check_operand("v", given, problem.b, None)
     with library(x).recording():
         cost, a, valid = support.cost_from(at, problem.b, problem.cost)
         if isinstance(problem.cost, Lattice):
-            b, eps = (with_batch(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps))
+            b, eps = (with_batch(v, a.shape[:-1], 1) for v in (problem.b, problem.eps))
             cost = cheapest(cost, a, b, eps, problem.cost.error / SHARE_OF_TOL)
         broadcast_batches(v=x.shape[: -1 if is_vector else -2], at=a.shape[:-1])
         return read(coupling, cost, nan_unless(a, valid), x, fn=_projected_at, is_vector=is_vector)
@@ -303,24 +192,29 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
 def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vector: bool) -> Array:
     problem, solved = cast(Entropic, coupling.problem), cast(Scaled, coupling.as_solved)
     g = solved.shifted_potential(side=COLUMNS if solved is coupling else ROWS)
-    b, eps, g = (with_batch(vector, a.shape[:-1], 1) for vector in (problem.b, problem.eps, g))
+    b, eps, g = (with_batch(v, a.shape[:-1], 1) for v in (problem.b, problem.eps, g))
     # Like a row without weight, a point whose pairs are all forbidden gets zeros.
-    beside = Entropic(cost, Fixed(0 * a, a, a[..., :1]), Fixed.of(b), eps)
-    result = averages_from(beside, g, _as_matrix(x, b, is_vector))
+    extended = Entropic(cost, Fixed(0 * a, a, a[..., :1]), Fixed.of(b), eps)
+    result = averages_from(extended, g, _as_matrix(x, b, is_vector))
     result = result + 0 * a[..., None]  # NaN, where the new points are not valid.
     return result[..., 0] if is_vector else result
 
 
-def listed(coupling: ExactCoupling | GromovCoupling) -> tuple[Array, Array, Array]:
+def sparse_plan(coupling: ExactCoupling | GromovCoupling) -> tuple[Array, Array, Array]:
     return coupling.sparse_plan()
 
 
+def assignment(coupling: ExactCoupling) -> Array:
+    return coupling.assignment()
+
+
 def heaviest(coupling: Coupling, k: object) -> tuple[Array, Array]:
+    """`Solution.top_k`."""
     (n, m), k = coupling.problem.cost.shape, count("k", k)
     if k > m:
         raise ValueError(f"k is {k}, but a row of the plan has only {m} entries.")
-    _require_room("A result", coupling, (n, k), OF_TOP_K, "Lower k.", indices=1)
-    _warn_if_rounded_otherwise(coupling)
+    _require_memory("A result", coupling, (n, k), OF_TOP_K, "Lower k.", indices=1)
+    _warn_if_costs_round_differently(coupling)
     return read(coupling, fn=_heaviest, k=k)
 
 
@@ -329,18 +223,19 @@ def _heaviest(coupling: Coupling, *, k: int) -> tuple[Array, Array]:
 
 
 def plan_rows(coupling: Coupling, sums: Checksums, given: object) -> Array:
+    """`Solution.rows`."""
     problem = coupling.problem
     index, valid, single = check_rows(gathered(problem.cost, given), problem.a)
     shape = index.shape[-1], problem.cost.shape[1]
-    _require_room("Rows", coupling, shape, OF_ROWS, "Ask for fewer.")
+    _require_memory("Rows", coupling, shape, OF_ROWS, "Ask for fewer.")
     require_rows_unchanged(coupling, sums, index)
-    _warn_if_rounded_otherwise(coupling)
-    rows = read(coupling, index, fn=_lines)
-    rows = rows if isinstance(valid, bool) else nan_unless(rows, valid[..., None])
+    _warn_if_costs_round_differently(coupling)
+    rows = read(coupling, index, fn=_plan_rows)
+    rows = nan_unless(rows, for_matrices(valid))
     return presented(problem.cost, rows[..., 0, :] if single else rows)
 
 
-def _lines(coupling: Coupling, index: Array) -> Array:
+def _plan_rows(coupling: Coupling, index: Array) -> Array:
     def some(span: slice) -> tuple[Array]:
         return (coupling.lines(index[..., span], side=ROWS),)
 
@@ -348,10 +243,11 @@ def _lines(coupling: Coupling, index: Array) -> Array:
 
 
 def sampled(coupling: Coupling, size: object, rng: object) -> tuple[Array, Array]:
+    """`Solution.sample`."""
     a, size = coupling.as_solved.problem.a, count("size", size, 0)
     shape = (*a.shape[:-1], size)
     require_memory(f"A sample of shape {shape}", shape, a, ARRAYS_PER_DRAW, "Lower size.")
-    _warn_if_rounded_otherwise(coupling)
+    _warn_if_costs_round_differently(coupling)
     rows, columns = read(library(a).constant(coupling), uniform_numbers(size, rng, a), fn=_drawn)
 
     def explain(fine: Host) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, cast
 
-from .._backend import ArrayLike, public
+from .._backend import ArrayLike
 from .._costs.sharded import gathered
 from .._sinkhorn.problem import Focus
 from .._sinkhorn.run import run
@@ -13,6 +13,7 @@ from .._validate.options import MAX_ITER, check_iters, stopping
 from .._validate.points import for_sinkhorn
 from .._validate.problem import form_of
 from .costs import CostLike
+from .public import public
 from .solution import Solution
 
 

@@ -1,7 +1,7 @@
-"""`Solution`."""
+"""`Solution`, which every solver returns. `reading` computes its members."""
 
 from collections.abc import Callable
-from typing import Self, cast
+from typing import ClassVar, Self, cast
 
 import numpy as np
 
@@ -15,17 +15,17 @@ from .._backend import (
     enter,
     is_foreign,
     library,
-    public,
+    replace,
 )
 from .._core.problem import COLUMNS, ROWS, Coupling, Status
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
 from .._storage import format1
-from .._storage.format import State, Stored, refuse_legacy_container
+from .._storage.format import State, refuse_legacy_container
 from .._storage.solution import coupling_of, points_state, state_of, support_of
 from .._validate.members import Side, Support
 from . import reading
-from .reading import (
+from .changed_costs import (
     Checksums,
     Needs,
     checksums_of,
@@ -33,11 +33,12 @@ from .reading import (
     require_same_metric,
     require_unchanged,
 )
+from .public import Public
 
 STATUS = ("converged", "error", "n_iter", "eps")
 
 
-class Solution(Stored):
+class Solution(Public):
     """A transport plan P, and what can be read from it. Every solver returns one.
 
     Batch axes lead every field. Only the four status fields are stored. The others are computed
@@ -66,12 +67,18 @@ class Solution(Stored):
     converged: Result
     n_iter: Result
     eps: Result
-    _check_mode: CheckMode = (
-        CheckMode.FULL
-    )  # That of the solve, which holds for what is read from it too.
+    _check_mode: CheckMode = CheckMode.FULL  # That of the solve. It holds for the members too.
     _support: Support | None = None
     _flipped: bool = False  # Whether this is the `T` of what a solver returned.
     _checksums: Checksums = ()
+    _instead_of_array: ClassVar[str] = (
+        "Read its members: plan is the matrix, value the objective, value_linear the transport "
+        "cost, and f and g the potentials."
+    )
+
+    def __init__(self) -> None:
+        """Only the solvers make solutions."""
+        raise TypeError("A Solution is not made directly. Call otxp.sinkhorn or otxp.emd.")
 
     @classmethod
     def _of(cls, coupling: Coupling, status: Status, support: Support | None = None) -> Self:
@@ -89,7 +96,7 @@ class Solution(Stored):
     @property
     def plan(self) -> Result:
         """P, of shape (..., n, m)."""
-        return self._call(Needs.PLAN, reading.formed, "plan")
+        return self._call(Needs.PLAN, reading.whole_matrix, "plan")
 
     @property
     def log_plan(self) -> Result:
@@ -97,7 +104,7 @@ class Solution(Stored):
 
         For `sinkhorn` it is -inf only at zero weights and forbidden pairs.
         """
-        return self._call(Needs.PLAN, reading.formed, "log_plan")
+        return self._call(Needs.PLAN, reading.whole_matrix, "log_plan")
 
     def apply(self, v: ArrayLike) -> Result:
         """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
@@ -127,13 +134,13 @@ class Solution(Stored):
                 "New points have no cost to the other space of a Gromov-Wasserstein solution. "
                 "Solve again with them, at a tiny weight if they are not to change the plan."
             )
-        support = self._points("at")
+        support = self._kept_points("at")
         enter(self._check_mode, require_same_metric, self._coupling, support)
         return self._call(Needs.COST, reading.projected_at, support, v, at)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
         """Where the source points of a `PointCloud` go, or new points x: ``project(y, at=x)``."""
-        y = self._points("transport").y
+        y = self._kept_points("transport").y
         moved = self.project(enter(self._check_mode, _points, y, self.error), at=x)
         return moved[..., 0] if y.flat else moved
 
@@ -167,51 +174,52 @@ class Solution(Stored):
         default generator for tensors, and else fresh entropy. A plan without mass raises
         ValueError or, while JAX traces and with ``check=False``, gives -1.
         """
-        sight = min(self._check_mode, CheckMode.QUIET)  # A generator cannot be part of a graph.
-        rows, columns = self.replace(_check_mode=sight)._call(
-            Needs.PLAN, reading.sampled, size, rng
-        )
+        # A generator cannot be part of a compiled graph, so this call always runs outside of one.
+        eager = replace(self, _check_mode=min(self._check_mode, CheckMode.QUIET))
+        rows, columns = eager._call(Needs.PLAN, reading.sampled, size, rng)
         return rows, columns
 
     def sparse_plan(self) -> tuple[Result, Result, Result]:
         """An exact plan as (rows, columns, masses), each (..., n + m - 1).
 
         The entries are in order of row and column, and padded at the end with zero masses. A plan
-        of `gromov_wasserstein` need not be a vertex, and may have more.
+        of `gromov_wasserstein` need not be a vertex, and may have more. An entropic plan is dense:
+        `top_k` gives its heaviest entries.
         """
-        self._exact("sparse_plan")
-        rows, columns, masses = self._read(Needs.PLAN, reading.listed)
+        self._exact("sparse_plan", "top_k(k) gives the k heaviest entries of each row")
+        rows, columns, masses = self._read(Needs.PLAN, reading.sparse_plan)
         return rows, columns, masses
 
-    @public
-    def assignment(self) -> Array:
+    def assignment(self) -> Result:
         """Each row's column, (..., n), if an exact plan pairs the points one to one.
 
         It does so for equally many points of equal weight. A row of weight zero gets -1. Any other
         plan raises ValueError or, while JAX traces, gets -1 in every row.
         """
-        return self._exact("assignment").assignment()
+        exact = self._exact("assignment", "top_k(1) gives each row's heaviest column")
+        return cast(Result, enter(CheckMode.FULL, reading.assignment, exact))
 
-    def _exact(self, method: str) -> ExactCoupling:
+    def _exact(self, method: str, alternative: str) -> ExactCoupling:
+        """The exact plan, which ``method`` needs."""
         coupling, solver = self._coupling, "otxp.emd"
         if isinstance(coupling, GromovCoupling):
             coupling, solver = coupling.step, "eps=0"
         if not isinstance(coupling, ExactCoupling):
             raise TypeError(
                 f"{method}() needs a solution of {solver}, but this one is entropic, so its plan "
-                f"is dense. Use plan or project, or solve with {solver}."
+                f"is dense. {alternative}, and plan all of them."
             )
         return coupling
 
     @property
     def marginal_a(self) -> Result:
         """The row sums of P."""
-        return self._read(Needs.PLAN, reading.field, name="marginal", side=ROWS)
+        return self._read(Needs.PLAN, reading.vector, name="marginal", side=ROWS)
 
     @property
     def marginal_b(self) -> Result:
         """The column sums of P."""
-        return self._read(Needs.PLAN, reading.field, name="marginal", side=COLUMNS)
+        return self._read(Needs.PLAN, reading.vector, name="marginal", side=COLUMNS)
 
     @property
     def mass(self) -> Result:
@@ -225,12 +233,12 @@ class Solution(Stored):
         In a balanced problem the free constant is fixed by <a, f> = <b, g>, and in a partial one
         by max f = max g. For `gromov_wasserstein`, C is the gradient of its energy at P.
         """
-        return self._read(Needs.POTENTIALS, reading.field, name="potential", side=ROWS)
+        return self._read(Needs.POTENTIALS, reading.vector, name="potential", side=ROWS)
 
     @property
     def g(self) -> Result:
         """The potential on columns."""
-        return self._read(Needs.POTENTIALS, reading.field, name="potential", side=COLUMNS)
+        return self._read(Needs.POTENTIALS, reading.vector, name="potential", side=COLUMNS)
 
     @property
     def value(self) -> Result:
@@ -262,27 +270,30 @@ class Solution(Stored):
 
     def __repr__(self) -> str:
         problem = self._coupling.problem
-        if not isinstance(problem.a, np.ndarray) and not is_foreign(
-            problem.a
-        ):  # A tree of something other than arrays.
+        # JAX may have put other leaves in place of the arrays, such as their shapes.
+        if not (isinstance(problem.a, np.ndarray) or is_foreign(problem.a)):
             return "Solution(...)"
         n, m = problem.cost.shape
         lib = library(problem.a)
         lines = [f"shape={(*self.error.shape, n, m)}, {lib.name}, {problem.a.dtype}"]
+        shown = {name: getattr(self, name) for name in STATUS}
+        if not problem.balanced and lib.peek(self.error) is not None:
+            # Without derivatives the mass needs no cost, so that need not be checked for changes.
+            shown["mass"] = enter(self._check_mode, reading.mass, lib.constant(self._coupling))
 
-        def describe(*status: Host) -> None:
-            for name, x in zip(STATUS, status, strict=True):
+        def describe(*values: Host) -> None:
+            for name, x in zip(shown, values, strict=True):
                 text = np.array2string(x.squeeze(), precision=3, threshold=6, edgeitems=2)
                 lines.append(f"{name}={' '.join(text.split())}")
 
-        lib.report(describe, *(getattr(self, name) for name in STATUS), staged=False)
+        lib.report(describe, *shown.values(), staged=False)
         return "Solution(" + ",\n         ".join(lines) + ")"
 
     def _state(self) -> State:
         refuse_legacy_container(self.error)
         if self._flipped:
             return self.T._state() | {"T": True}
-        self._require_cost()
+        self._require_unchanged_cost()
         points = points_state(self._support, self._coupling)
         return {name: getattr(self, name) for name in STATUS} | state_of(self._coupling) | points
 
@@ -295,33 +306,36 @@ class Solution(Stored):
             solution = cls._of(coupling_of(state), status, support_of(state))
         return vars(solution.T if state.get("T") else solution)
 
-    def _require_cost(self) -> None:
+    def _require_unchanged_cost(self) -> None:
         if self._checksums:
             enter(self._check_mode, require_unchanged, self._coupling, self._checksums)
 
     def _start(self) -> tuple[Result, Result]:
-        """f and g as constants. Unlike their derivatives, they outlast a change of the cost."""
+        """f and g for a warm start. As constants without repairs, they do not read the cost."""
         fixed = library(self.error).constant(self)
-        fixed = fixed.replace(_coupling=fixed._coupling.without_repairs())
+        fixed = replace(fixed, _coupling=fixed._coupling.without_repairs())
         return fixed.f, fixed.g
 
     def _read(self, needs: Needs, fn: Callable[..., object], **static: object) -> Result:
+        """`_call` for a member without arguments, all of which can be compiled."""
         return self._call(needs, reading.read, fn=fn, **static)
 
     def _call(
         self, needs: Needs, fn: Callable[..., object], /, *arguments: object, **options: object
     ) -> Result:
+        """``fn(coupling, ...)`` in the scope of its library, unless it reads a changed cost."""
         if self._checksums and reads_cost(self._coupling, needs):
-            self._require_cost()
+            self._require_unchanged_cost()
         return cast(Result, enter(self._check_mode, fn, self._coupling, *arguments, **options))
 
-    def _points(self, what: str) -> Support:
+    def _kept_points(self, what: str) -> Support:
         if self._support is None and isinstance(self._coupling, GromovCoupling):
             raise TypeError(f"{what} needs an otxp.PointCloud for both cx and cy. Use project.")
         if self._support is None:
             raise TypeError(
                 f"{what} needs a solution of an otxp.PointCloud. This one is of another cost, or "
-                "was stored by otxp 0.1.0, which kept no points."
+                "was stored by otxp 0.1.0, which kept no points. For the target points y, "
+                "project(y) gives where each source goes."
             )
         return self._support
 
@@ -332,7 +346,8 @@ def _points(side: Side, like: Array) -> Array:
 
 def _transposed(solution: Solution) -> Solution:
     coupling, support = solution._coupling, solution._support
-    return solution.replace(
+    return replace(
+        solution,
         _coupling=coupling.transposed,
         _support=support and support.transposed,
         _flipped=not solution._flipped,

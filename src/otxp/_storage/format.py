@@ -14,6 +14,7 @@ State = dict[str, Any]
 
 
 def require_readable(what: object, version: int) -> None:
+    """Refuse an object that was stored in a later format than this version knows."""
     if version > FORMAT:
         raise ValueError(
             f"This {type(what).__name__} was stored in format {version}, by a later version of "
@@ -22,7 +23,11 @@ def require_readable(what: object, version: int) -> None:
 
 
 def refuse_legacy_container(like: Array) -> None:
-    """It fills its tensors only after everything else is loaded, and pickle is not told of that."""
+    """Raise within torch's legacy save or load, if ``like`` is a tensor.
+
+    That container fills its tensors only after all objects are rebuilt, so a solution would be
+    computed from garbage. Nothing tells `__setstate__` of this, except the call stack.
+    """
     if library(like).name != "torch":
         return
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -39,10 +44,12 @@ class Stored(Record):
     """A public record. Unless a subclass says otherwise, its fields are its stored state."""
 
     def _state(self) -> State:
+        """What is stored, but for the format's number."""
         return vars(self)
 
     @classmethod
     def _fields(cls, state: State, version: int) -> dict[str, Any]:
+        """The inverse of `_state`, for a state in the format ``version``."""
         return state
 
     def __getstate__(self) -> State:
@@ -55,13 +62,9 @@ class Stored(Record):
         register_records()
         vars(self).update(self._fields(state, version))
 
-    def replace(self, **changes: object) -> Self:
-        """A copy with other values for some fields."""
-        return self.assemble(vars(self) | changes)
-
     # A copy skips the stored form, so that it also works on traced arrays and keeps their graph.
     def __copy__(self) -> Self:
-        return self.replace()
+        return self.assemble(vars(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.assemble(copy.deepcopy(vars(self), memo))

@@ -1,16 +1,15 @@
-"""Pickles of version 0.1.0, which hold its private objects. Only this module knows their names.
+"""Read the pickles of version 0.1.0, which hold its private objects under their private names.
 
-pickle rebuilds each such object from whatever now has its name: a stand-in from here, or a live
-class that may have changed since. So only their attributes are read, through `vars`. A live class
-that keeps one of these names must accept any attributes, and `Stopping` its four old fields.
+pickle finds each class by importing its module and looking its name up there. `supply_old_names`
+makes both steps succeed, and only this file knows those names. A private name leads to a stand-in,
+or to a class of today that happens to have it. So this file reads only an object's attributes,
+through `vars`. A class that takes one of these names must accept any attributes from pickle.
 """
 
-import importlib
-import importlib.machinery
-import importlib.util
 import math
 import sys
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -45,36 +44,55 @@ OLD_NAMES = {
 }
 
 
-class _Inert:
+class _StandIn:
     def __init__(self, *arguments: object) -> None:
-        """pickle calls the stand-in for a function, and gives that for a class its attributes."""
+        """pickle may call it in place of a function, or give it the attributes of an object."""
 
 
-class _InertTuple(tuple[object, ...]):
-    def __new__(cls, *items: object) -> "_InertTuple":
+class _TupleStandIn(tuple[object, ...]):
+    def __new__(cls, *items: object) -> "_TupleStandIn":
         return super().__new__(cls, items)
 
 
 def stand_in(name: str) -> type:
-    return type(name, (_InertTuple if name == "Stopping" else _Inert,), {})
+    """A class that pickle can use for this old name. `Stopping` was a named tuple."""
+    return type(name, (_TupleStandIn if name == "Stopping" else _StandIn,), {})
 
 
 def supply_old_names(public: Mapping[str, object]) -> None:
-    """Let pickle find each old name: as today's ``public`` object, or else as a stand-in."""
-    for path, names in OLD_NAMES.items():
-        found = vars(_module(f"otxp.{path}"))
-        for name in names.split():
-            found.setdefault(name, public.get(name) or stand_in(name))
+    """Let pickle find each old name: as today's ``public`` object, or else as a stand-in.
+
+    Call this once all modules that `import otxp` needs are loaded. It imports and creates none.
+    """
+    old_modules = _OldModules(public)
+    sys.meta_path.append(old_modules)
+    for path in OLD_NAMES:
+        if module := sys.modules.get(f"otxp.{path}"):
+            old_modules.exec_module(module)
 
 
-def _module(name: str) -> ModuleType:
-    """The module of this name, which is an empty one if it no longer exists."""
-    if name not in sys.modules:
-        _module(name.rpartition(".")[0])
-        if importlib.util.find_spec(name) is None:
-            spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(name)
+class _OldModules:
+    """An import finder and loader for the old modules that no longer exist.
+
+    It comes last in `sys.meta_path`, so Python asks it only for modules that it has not found.
+    """
+
+    def __init__(self, public: Mapping[str, object]) -> None:
+        self.public = public
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        # The old module itself, or a package around it.
+        if any(f"otxp.{path}.".startswith(f"{name}.") for path in OLD_NAMES) and name != "otxp":
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """None asks for a plain empty module."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Add the old names that the module lacks."""
+        for name in OLD_NAMES.get(module.__name__.removeprefix("otxp."), "").split():
+            vars(module).setdefault(name, self.public.get(name) or stand_in(name))
 
 
 def solution_state(old: dict[str, Any]) -> State:
@@ -98,7 +116,7 @@ def solution_state(old: dict[str, Any]) -> State:
 
 
 def _scaling_state(old: dict[str, Any], b: Array, eps: Array) -> State:
-    """Its sums were over the weights b, where those of format 2 are over their shares."""
+    """The seven vectors of format 2. The old sums were over b, and the new ones over b / sum(b)."""
     lib = library(b)
     xp, F, G, w, log_s = lib.xp, old["f"], old["g"], old["w"], old["log_s"]
     log_mass = xp.log(lib.total(b))
@@ -110,6 +128,7 @@ def _scaling_state(old: dict[str, Any], b: Array, eps: Array) -> State:
 
 
 def _cost_state(cost: dict[str, Any], order: int) -> State:
+    """Format 2 of the attributes of an old cost. ``order`` is -1 if it is to be transposed."""
     if "stored" in cost:
         return {"matrix": cost["stored"], "clean": cost["clean"]}
     if "axes" in cost:
@@ -117,9 +136,9 @@ def _cost_state(cost: dict[str, Any], order: int) -> State:
     (x, y), centre, metric = (cost["x"], cost["y"])[::order], cost["centre"], cost["metric"]
     if centre is None:  # A user's metric, within two wrappers.
         return {"x": x, "y": y, "centre": None, "metric": vars(vars(metric)["metric"])["fn"]}
-    if (
-        metric.__name__ == "product"
-    ):  # The factors begin with the centred points, and -2 times them.
+    if metric.__name__ == "product":
+        # Squared distances were stored as x @ y.T. x began with the centred sources, and y with -2
+        # times the centred targets.
         x, y = x[..., :-2], y[..., :-2] / -2
         return {"x": x, "y": y, "centre": 0 * centre, "metric": "sqeuclidean"}
     return {"x": x, "y": y, "centre": centre, "metric": metric.__name__}

@@ -1,4 +1,8 @@
-"""A solution's coupling as a stored state, and back. The state is fixed; these follow the code."""
+"""A solution's coupling as a stored state, and back.
+
+The keys of the state are fixed by docs/storing.md. When a solver's records change, change these
+functions, and not the keys.
+"""
 
 import math
 
@@ -31,6 +35,7 @@ SCALING = ("g", "softmin", "F", "G", "beta", "w", "log_s")
 
 
 def state_of(coupling: Coupling) -> State:
+    """The keys of a stored `Solution` that describe its problem and its plan."""
     if isinstance(coupling, GromovCoupling):
         return {"gromov": _gromov_state(coupling)}
     if isinstance(coupling, ExactCoupling):
@@ -116,7 +121,7 @@ def _gromov_of(state: State) -> GromovCoupling:
 
 
 def points_state(support: Support | None, coupling: Coupling) -> State:
-    """A formed cost needs no metric, and so may have had one that cannot be pickled."""
+    """The key "points". A user's metric is left out if possible, since it may not be picklable."""
     if support is None:
         return {"points": None}
     sides = {"x": support.x, "y": support.y}
@@ -180,7 +185,7 @@ def _cost_of(state: State) -> Cost:
 
 
 def _kept(matrix: Array) -> Array:
-    """A matrix that was stored beside its solution is loaded as the same array."""
+    """Copy a small matrix, as a solve does. The caller may have stored it too, and write to it."""
     with library(matrix).recording():
         return kept(matrix, matrix.shape)
 

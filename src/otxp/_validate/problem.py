@@ -8,7 +8,7 @@ from .._core.problem import Problem
 from .._errors import Valid, first_at, nan_unless, require
 from .arrays import Arguments, broadcast_batches, convert, flatten_cells, with_batch
 from .costs import DenseMatrix, Form
-from .sparse import Pairs, is_scipy_sparse
+from .sparse import is_scipy_sparse, pairs_of_scipy
 from .weights import SAME_MASS, as_weights, require_balanced, require_weights
 
 # sinkhorn divides the weights by the mass that moves. For a smaller share of them than this, the
@@ -34,7 +34,7 @@ class CheckedWeights(NamedTuple):
 def form_of(cost: object) -> Form:
     if isinstance(cost, Form):
         return cost
-    return Pairs.of_scipy(cost) if is_scipy_sparse(cost) else DenseMatrix(cost)
+    return pairs_of_scipy(cost) if is_scipy_sparse(cost) else DenseMatrix(cost)
 
 
 def check_problem(

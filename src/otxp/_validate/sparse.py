@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,26 +24,6 @@ class Pairs(Form):
     columns: ArrayLike
     values: ArrayLike
     shape: tuple[int, int]
-
-    @classmethod
-    def of_scipy(cls, matrix: Any) -> Self:
-        """The stored entries of a SciPy matrix, including stored zeros and duplicates."""
-        if matrix.ndim != 2 or 0 in matrix.shape:
-            raise ValueError(
-                f"cost is a sparse array of shape {matrix.shape}, but must be (n, m) with n and m "
-                "at least 1. For a batch, pass otxp.Sparse."
-            )
-        n, m = map(int, matrix.shape)
-        listed = matrix.tocoo()
-        # These formats store whole diagonals or blocks, and fill them up with zeros.
-        fills = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
-        if fills and matrix.nnz > np.count_nonzero(listed.data):
-            raise ValueError(
-                f"cost is a {matrix.format} matrix with stored zeros, which may be free pairs or "
-                "only fill its pattern. To forbid them, convert it by tocsr() and call "
-                "eliminate_zeros() on that. To allow them, list them in otxp.Sparse."
-            )
-        return cls(listed.row, listed.col, listed.data, (n, m))
 
     def _parts(self) -> dict[str, object]:
         return {"values": self.values}
@@ -93,6 +73,26 @@ class Pairs(Form):
 def is_scipy_sparse(x: object) -> bool:
     module = sys.modules.get("scipy.sparse")
     return module is not None and bool(module.issparse(x))
+
+
+def pairs_of_scipy(matrix: Any) -> Pairs:
+    """The stored entries of a SciPy matrix, including stored zeros and duplicates."""
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise ValueError(
+            f"cost is a sparse array of shape {matrix.shape}, but must be (n, m) with n and m "
+            "at least 1. For a batch, pass otxp.Sparse."
+        )
+    n, m = map(int, matrix.shape)
+    listed = matrix.tocoo()
+    # These formats store whole diagonals or blocks, and fill them up with zeros.
+    fills = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+    if fills and matrix.nnz > np.count_nonzero(listed.data):
+        raise ValueError(
+            f"cost is a {matrix.format} matrix with stored zeros, which may be free pairs or "
+            "only fill its pattern. To forbid them, convert it by tocsr() and call "
+            "eliminate_zeros() on that. To allow them, list them in otxp.Sparse."
+        )
+    return Pairs(listed.row, listed.col, listed.data, (n, m))
 
 
 def listed(

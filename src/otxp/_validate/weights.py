@@ -26,7 +26,7 @@ def as_weights(name: str, weights: Array | None, size: int, what: str, like: Arr
         hint = " For two sets of points, pass otxp.PointCloud(x, y)." if like_points else ""
         raise ValueError(
             f"{name} has shape {tuple(weights.shape)}, but {what.format(size)}. "
-            f"Give one weight for each, along the last axis.{hint}"
+            f"Give one weight for each, along the last axis, or None for uniform weights.{hint}"
         )
     return weights
 

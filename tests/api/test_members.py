@@ -42,7 +42,7 @@ def on_grid(xp):
 
 
 SOLUTIONS = {
-    "formed": (lambda xp: on_cloud(xp, eps=0.1), lambda: entropic(SQUARES, A, B, 0.1)[0]),
+    "matrix": (lambda xp: on_cloud(xp, eps=0.1), lambda: entropic(SQUARES, A, B, 0.1)[0]),
     "streamed rho": (
         lambda xp: on_cloud(xp, stream=True, eps=0.1, rho=0.5),
         lambda: entropic(SQUARES, A, B, 0.1, (0.5, 0.5))[0],
@@ -93,7 +93,7 @@ def test_new_points_on_both_sides(xp, metric, stream, rho):
 
 
 @pytest.mark.long_compile
-def test_batches_and_junk(xp):
+def test_batches_and_nan_at_zero_weights(xp):
     y, v = np.where(B[:, None] == 0, np.nan, Y), np.where(B == 0, np.inf, V[:, 0])
     cloud = otxp.PointCloud(xp([X, X + 1]), xp(y), stream=True)
     solution = otxp.sinkhorn(cloud, xp(A), xp(B), eps=0.3)
@@ -145,7 +145,7 @@ def test_a_seed_draws_alike_everywhere(xp):
     np.testing.assert_array_equal(list(map(xp.numpy, found)), expected)
 
 
-def test_each_librarys_own_chance(ad64):
+def test_each_librarys_own_generator(ad64):
     solution = otxp.sinkhorn(ad64(SQUARES), eps=0.1, iters=2)
     if ad64.library == "torch":
         import torch
@@ -170,7 +170,7 @@ def test_a_transposed_solution_is_stored_whole(name):
     np.testing.assert_array_equal(loaded.plan, solution.plan)
     if name != "grid":
         np.testing.assert_array_equal(loaded.transport(), solution.transport())
-    if name in ("formed", "grid", "exact"):
+    if name in ("matrix", "grid", "exact"):
         np.testing.assert_allclose(otxp.certify(loaded), otxp.certify(solution.T), rtol=1e-3)
 
 
@@ -350,7 +350,7 @@ def test_a_large_result_takes_little_more_memory_than_its_own(name):
     assert np.diff(np.sort(columns)).all()
 
 
-def test_members_that_would_round_a_far_points_costs_otherwise_say_so():
+def test_members_that_would_round_a_far_points_costs_differently_warn():
     x, y = np.random.default_rng(0).normal(size=(2, 8, 5)).astype(np.float32)
     y[0] = 1e7
     cloud = otxp.PointCloud(x, y, metric="euclidean", stream=True)

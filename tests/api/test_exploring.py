@@ -93,7 +93,8 @@ def test_dir_lists_only_documented_members(names):
     for thing, kind in zip(things, CLASSES, strict=True):
         listed = {name for name in dir(thing) + dir(kind) if not name.endswith("__")}
         in_docstring = set(re.findall(r"\w+", kind.__doc__))
-        own = {name for name in vars(kind) if not name.startswith("_")}
+        own = {k for k, x in vars(kind).items() if inspect.isfunction(x) or isinstance(x, property)}
+        own = {name for name in own if not name.startswith("_")}
         assert own <= listed <= own | in_docstring
     assert {"plan", "error", "top_k"} <= set(dir(names["solution"]))
 

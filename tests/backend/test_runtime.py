@@ -83,7 +83,7 @@ def test_ctrl_c_stops_the_other_threads():
     begun, finished = threading.Event(), []
 
     def work(item):
-        if threading.current_thread().name != "otxp":
+        if threading.current_thread() is threading.main_thread():
             begun.wait(60)
             raise KeyboardInterrupt
         begun.set()
@@ -157,26 +157,9 @@ def test_the_environment_limits_the_threads(monkeypatch, numba, omp, expected):
     assert threads.usable_threads() == expected
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "150000 100000"}, [2]),
-        ("0::/", {"cpu.max": "max 100000"}, []),
-        ("0::/pod/job", {"pod/cpu.max": "50000 100000", "pod/job/cpu.max": "max 100000"}, [1]),
-        ("2:cpu:/box", {"cpu/cpu.cfs_quota_us": "300", "cpu/cpu.cfs_period_us": "100"}, [3]),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
-    ],
-)
-def test_a_container_has_a_quota(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert list(threads.cpu_quotas(tmp_path)) == expected
-
-
-def test_the_quota_limits_the_threads(monkeypatch):
-    monkeypatch.setattr(threads, "cpu_quotas", lambda root: [1])
+def test_the_count_of_cores_is_joblibs(monkeypatch):
+    """joblib knows a container's quota. This variable stands in for one."""
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     assert threads._cores.__wrapped__() == 1
 
 

@@ -46,16 +46,6 @@ def memory_quotas(root: Path) -> Iterator[tuple[int, int]]:
                     yield int(limit), int(used) - sum(statistics.get(name, 0) for name in caches)
 
 
-def cpu_quotas(root: Path) -> Iterator[int]:
-    """The cores that each control group allows."""
-    for folder in _control_groups(root):
-        # The first file is that of version 2, and the other two are those of version 1.
-        names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
-        match [word for name in names for word in _words(folder / name)]:
-            case [quota, period] if quota.isdecimal():
-                yield math.ceil(int(quota) / int(period))
-
-
 def _control_groups(root: Path) -> Iterator[Path]:
     """The folder of each Linux control group around this process, a container's included."""
     for line in _words(root / "proc/self/cgroup"):

@@ -1,8 +1,8 @@
 """The library's one pool of threads, and how many of them this process may use.
 
-The caller always takes part in its own work and never waits for a thread that has not begun. So
-work gets done when it is nested, after a fork, and after the main thread has ended, when the pools
-of numba and of the standard library hang or refuse. Unlike those of BLAS, idle threads do not spin.
+The caller always takes part in its own work, and never waits for a thread that has not begun. So
+work gets done when it is nested, and also after the main thread has ended, when the pool refuses
+new jobs. Unlike the threads of BLAS and of numba, these do not spin while they are idle.
 """
 
 import collections
@@ -12,23 +12,20 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
-from queue import SimpleQueue
-from threading import Event, Thread
+from threading import Event
 from typing import TypeVar
-
-from .._backend.host import ROOT, cpu_quotas
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Waking a thread takes about as long as the cheapest loop takes over this many entries.
 ENTRIES_PER_THREAD = 2**20
-# Python acts on Ctrl-C only between compiled calls. The dearest loop needs 0.3 s for this many.
+# Python acts on Ctrl-C only between compiled calls. The slowest loop needs 0.3 s for this many.
 ENTRIES_PER_CALL = 2**27
 
-# In a thread of the pool, the sign that the caller for whom it works has been interrupted.
+# In a thread of the pool, this is set once the caller for whom it works has been interrupted.
 _interrupted: ContextVar[Event | None] = ContextVar("interrupted", default=None)
 
 
@@ -50,8 +47,10 @@ def usable_threads() -> int:
 
 @functools.cache
 def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *cpu_quotas(ROOT)])
+    """Within the process's affinity and its container's quota."""
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def split_over_threads(
@@ -91,18 +90,18 @@ def map_over_threads(function: Callable[[Item], Result], items: Sequence[Item]) 
 
     def assist() -> None:
         _interrupted.set(interrupted)
-        try:
-            work()
-        except BaseException as error:  # Such as SystemExit, which would end this thread silently.
-            errors[-1] = error
-            pending.clear()
+        work()
 
     interrupted = _interrupted.get() or Event()
-    jobs: list[Future[None]] = [Future() for _ in range(threads - 1)]
+    jobs: list[Future[None]] = []
     try:
-        _pool(os.getpid()).offer(assist, jobs)
+        # The pool refuses jobs once the main thread has ended, or if the system has no thread left.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(threads - 1):
+                jobs.append(_pool(os.getpid(), _cores() - 1).submit(assist))
         work()
-        _join(jobs)
+        for job in _join(jobs):
+            job.result()  # Raises what `work` does not catch, such as SystemExit.
     except BaseException:
         pending.clear()
         interrupted.set()
@@ -113,39 +112,12 @@ def map_over_threads(function: Callable[[Item], Result], items: Sequence[Item]) 
     return [results[place] for place in range(len(items))]
 
 
-def _join(jobs: list[Future[None]]) -> None:
-    wait([job for job in jobs if not job.cancel()])
-
-
-class _Pool:
-    """Daemon threads, which neither delay the interpreter's exit nor are stopped before it."""
-
-    def __init__(self) -> None:
-        self.queue: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
-        self.size = 0
-
-    def offer(self, work: Callable[[], None], jobs: list[Future[None]]) -> None:
-        """Have one idle thread run ``work`` for each of the jobs, unless it is cancelled first."""
-        # If the system has no more threads to give, the caller does their share.
-        with contextlib.suppress(RuntimeError):
-            while self.size < len(jobs):
-                Thread(target=self._serve, name="otxp", daemon=True).start()
-                self.size += 1
-        for job in jobs[: self.size]:
-            self.queue.put((work, job))
-
-    def _serve(self) -> None:
-        while True:
-            _run(*self.queue.get())  # No local variable may keep the last job's arrays alive.
-
-
-def _run(work: Callable[[], None], job: Future[None]) -> None:
-    if job.set_running_or_notify_cancel():
-        work()
-        job.set_result(None)
+def _join(jobs: list[Future[None]]) -> set[Future[None]]:
+    """Cancel the jobs that have not begun, and return the others once they have ended."""
+    return wait([job for job in jobs if not job.cancel()]).done
 
 
 @functools.cache
-def _pool(process: int) -> _Pool:
+def _pool(process: int, size: int) -> ThreadPoolExecutor:
     """One for each process, since a fork keeps the pool and loses its threads."""
-    return _Pool()
+    return ThreadPoolExecutor(size, thread_name_prefix="otxp")

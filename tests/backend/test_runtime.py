@@ -177,15 +177,13 @@ def test_a_damaged_cache_is_written_again(tmp_path):
     (tmp_path / "cached.py").write_text("def double(x):\n    return 2 * x\n")
     program = f"""
         import pathlib, sys
-        from otxp._exact.simplex.driver import jit
+        from otxp._compiled.numba_ import jit
         sys.path.append({str(tmp_path)!r})
         from cached import double
-        name = double.__qualname__
         for kind in ("none", "nbi", "nbc"):
             for file in pathlib.Path({str(tmp_path)!r}).rglob("*." + kind):
                 file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
                 print(kind)
-            double.__qualname__ = name
             print(jit()(double)(21))
     """
     assert child(program, NUMBA_CACHE_DIR=str(tmp_path)) == ["42", "nbi", "42", "nbc", "42"]

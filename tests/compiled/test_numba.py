@@ -10,7 +10,7 @@ import pytest
 
 from otxp import PointCloud, sinkhorn
 from otxp._backend import leaves
-from otxp._compiled import dispatch
+from otxp._compiled import dispatch, streamed
 from otxp._core.checksum import weighted_bits
 from otxp._core.cost import ProxDiv
 from otxp._core.entries import heaviest_columns
@@ -228,3 +228,15 @@ assert "numba" not in sys.modules
 """
     environment = {name: value for name, value in os.environ.items() if name != "OTXP_KERNELS"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_minima_by_groups_of_tiles_are_those_of_the_matrix(dtype, monkeypatch):
+    monkeypatch.setattr(streamed, "FEWEST_TO_GROUP", 1)
+    monkeypatch.setattr(streamed, "GROUP", 4 * streamed.TILE)
+    rng = np.random.default_rng(0)
+    x, y, g = (rng.normal(size=shape).astype(dtype) for shape in [(1700, 2), (1100, 2), 1100])
+    g[::5] = -np.inf
+    expected = (((x[:, None] - y) ** 2).sum(-1) - g).min(1)
+    np.testing.assert_array_equal(streamed.minima(x, y, g, swapped=False), expected)
+    assert np.all(streamed.minima(x, y, g - np.inf, swapped=False) == np.inf)

@@ -351,6 +351,7 @@ def test_the_lonely_points_of_a_heavy_tail_are_streamed():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_certificates_by_tree_and_box(preferred, monkeypatch, dtype):
     monkeypatch.setenv("OTXP_KERNELS", "all")
+    monkeypatch.setattr("otxp._compiled.streamed.FEWEST_TO_GROUP", 1)
     monkeypatch.setattr("otxp._costs.streamed.MANY_PAIRS", 1)
     x, y, a, b = problem(n=70, m=90)
     b[:5] = 0

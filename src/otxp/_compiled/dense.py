@@ -3,12 +3,15 @@
 NumPy's float64 exp is a scalar loop on most processors, and each step of a formula is another trip
 through memory. Each loop here makes one trip. The portable code defines the results, and gets the
 call back, as None, if a matrix has another layout.
+
+A first large solve waits for these loops to compile. So they work on flat addresses, allocate
+nothing and call next to nothing. Rows are counted through the whole batch, with n to a problem.
 """
 
 import numpy as np
 
 from .._backend import Host
-from .numba_ import exp, helper, jit, lesser, plain, vectorised
+from .numba_ import exp, lesser, offset, plain, pointers, scalar_jit, vector_helper, vector_jit
 from .threads import split_over_threads
 
 # An entry's exp takes as long as reading this many entries.
@@ -23,7 +26,7 @@ def minima(stored: Host, g: Host, *, flipped: bool) -> Host | None:
     if not _is_contiguous(cost, g):
         return None
     stored, flipped = _stored(cost)
-    out = np.empty((len(stored), cost.shape[-2]), cost.dtype)
+    out = np.full((len(stored), cost.shape[-2]), np.inf, cost.dtype)
     loop = _column_minima if flipped else _row_minima
     split_over_threads(loop, out.size, cost.size, stored, _vectors(g), out)
     return out.reshape(cost.shape[:-1])
@@ -42,9 +45,8 @@ def plan(
     stored, flipped = _stored(cost)
     vectors = map(_vectors, (G, F, v, u, eps) if flipped else (F, G, u, v, eps))
     out, span = np.empty(stored.shape, cost.dtype), cost.dtype.type(span)
-    split_over_threads(
-        _plan, out[..., 0].size, EXP_WORK * out.size, stored, *vectors, span, flipped, out
-    )
+    arguments = stored, *vectors, span, flipped, out
+    split_over_threads(_plan, out[..., 0].size, EXP_WORK * out.size, *arguments)
     return out.reshape(cost.mT.shape).mT if flipped else out.reshape(cost.shape)
 
 
@@ -54,7 +56,8 @@ def gram_diagonal(kernel: Host, left: Host, right: Host, *, floor: float) -> Hos
         return None
     stored, flipped = _stored(kernel)
     out = np.zeros((len(stored), kernel.shape[-1]), kernel.dtype)
-    _gram_diagonal(stored, _vectors(left), _vectors(right), kernel.dtype.type(floor), flipped, out)
+    loop = _row_squares if flipped else _column_squares
+    loop(stored, _vectors(left), _vectors(right), kernel.dtype.type(floor), out)
     return out.reshape(right.shape)
 
 
@@ -89,13 +92,34 @@ def iterate(
     powers = [np.ones_like(y[..., :1]) if p is None else p for p in (row_power, column_power)]
     if not (kernel.flags.c_contiguous and _is_contiguous(kernel, y, a, b, *powers)):
         return None
-    kernel, vectors = _stored(kernel)[0], map(_vectors, (a, b, *powers))
-    ys = np.empty((len(kernel), count + 1, y.shape[-1]), kernel.dtype)
+    kernel, vectors = _stored(kernel)[0], [_vectors(x) for x in (a, b, *powers)]
+    (problems, n, m), real = kernel.shape, kernel.dtype.type
+    ys = np.empty((problems, count + 1, m), real)
     ys[:, 0] = _vectors(y)
-    split_over_threads(
-        _iterate, len(kernel), count * kernel.size, kernel, *vectors, kernel.dtype.type(floor), ys
-    )
+
+    def some(lo: int, hi: int) -> None:
+        scratch = np.empty(m, real), np.empty(n, real), np.zeros(m + 4, real), np.empty(m)
+        _iterate(lo, hi, kernel, *vectors, real(floor), ys, *scratch)
+
+    split_over_threads(some, problems, count * kernel.size)
     return ys.reshape(*y.shape[:-1], *ys.shape[1:])
+
+
+def weighted_bits(floats: Host, factors: Host) -> Host | None:
+    """Each row's checksum: the sum of its entries' bits, times ``factors``."""
+    if floats.ndim > 3 and not floats.flags.c_contiguous:  # One batch axis would take a copy.
+        return None
+    bits: Host = floats.view(f"i{floats.itemsize}").reshape(-1, *floats.shape[-2:])
+    bits.setflags(write=False)
+    out: Host = np.zeros(bits.shape[:2], np.int64)
+    # The high half of a float64 is folded onto its low half, as in the portable function.
+    low_half = 2**32 - 1 if floats.itemsize == 8 else 0
+    if bits.strides[1] < bits.strides[2]:
+        arguments = bits.mT, factors, low_half, out
+        split_over_threads(_column_checksums, floats.shape[-2], bits.size, *arguments)
+    else:
+        split_over_threads(_row_checksums, out.size, bits.size, bits, factors, low_half, out)
+    return out.reshape(*floats.shape[:-1], 1)
 
 
 def _is_contiguous(matrix: Host, *vectors: Host) -> bool:
@@ -112,8 +136,8 @@ def _sweep_part(
 ) -> tuple[int, Host]:
     """The first problem that these rows belong to, and their column sums from that one on."""
     _, n, m = kernel.shape
-    totals = np.zeros(((hi - 1) // n + 1 - lo // n, m))
-    _sweep(lo, hi, kernel, v, weights, power, floor, s, totals)
+    totals, run = np.zeros(((hi - 1) // n + 1 - lo // n, m)), np.zeros(m + 4, kernel.dtype)
+    _sweep(lo, hi, n, m, kernel, v, weights, power, floor, s, run, totals)
     return lo // n, totals
 
 
@@ -127,185 +151,160 @@ def _vectors(x: Host) -> Host:
     return plain(x, 1)
 
 
-@jit()
+@scalar_jit
 def _row_minima(lo: int, hi: int, cost: Host, g: Host, out: Host) -> None:
     _, n, m = cost.shape
-    for row in range(lo, hi):
-        k, i = divmod(row, n)
-        least = cost[k, i, 0] - g[k, 0]
+    for i in range(lo, hi):
+        row, shifts = offset(pointers(cost), i * m), offset(pointers(g), i // n * m)
+        least = row[0] - shifts[0]
         for j in range(m):
-            least = lesser(least, cost[k, i, j] - g[k, j])
-        out[k, i] = least
+            least = lesser(least, row[j] - shifts[j])
+        pointers(out)[i] = least
 
 
-@jit()
+@scalar_jit
 def _column_minima(lo: int, hi: int, cost: Host, f: Host, out: Host) -> None:
+    """Here it is the columns that are counted through the batch. ``out`` holds infinities."""
     _, n, m = cost.shape
-    for k in range(lo // m, (hi - 1) // m + 1):
-        first, last = max(lo - k * m, 0), min(hi - k * m, m)
-        least = out[k, first:last]
-        least[:] = np.inf
-        for i in range(n):
-            row, shift = cost[k, i, first:last], f[k, i]
-            for j in range(len(row)):
+    while lo < hi:
+        k, least = lo // m, offset(pointers(out), lo)
+        width = (hi if hi < (k + 1) * m else (k + 1) * m) - lo
+        for i in range(k * n, (k + 1) * n):
+            row, shift = offset(pointers(cost), (i - k) * m + lo), pointers(f)[i]
+            for j in range(width):
                 least[j] = lesser(least[j], row[j] - shift)
+        lo += width
 
 
-@jit(fastmath={"contract"})
+@vector_jit("contract")
 def _plan(
     lo: int, hi: int, cost: Host, F: Host, G: Host, u: Host, v: Host, eps: Host, span: float,
     flipped: bool, out: Host,
 ) -> None:  # fmt: skip
     _, n, m = cost.shape
-    zero = span - span
-    for row in range(lo, hi):
-        k, i = divmod(row, n)
-        fi, ui, bound, scale = F[k, i], u[k, i], span * eps[k, 0], (span / span) / eps[k, 0]
+    zero, one = span - span, span / span  # In the input's precision.
+    for i in range(lo, hi):
+        k, fi, ui = i // n, pointers(F)[i], pointers(u)[i]
+        bound, scale = span * pointers(eps)[k], one / pointers(eps)[k]
+        row, entries = offset(pointers(cost), i * m), offset(pointers(out), i * m)
+        gs, vs = offset(pointers(G), k * m), offset(pointers(v), k * m)
         for j in range(m):
-            first, second = (fi, G[k, j]) if flipped else (G[k, j], fi)
-            excess = (first - cost[k, i, j]) + second
+            excess = ((fi if flipped else gs[j]) - row[j]) + (gs[j] if flipped else fi)
             entry = exp((bound if excess > bound else excess) * scale)
-            out[k, i, j] = (zero if excess <= -bound else entry) * v[k, j] * ui
+            entries[j] = (zero if excess <= -bound else entry) * vs[j] * ui
 
 
-@jit(fastmath={"contract", "reassoc", "nnan", "nsz"})
-def _gram_diagonal(
-    kernel: Host, left: Host, right: Host, floor: float, flipped: bool, out: Host
-) -> None:
-    for k in range(len(kernel)):
-        for i in range(kernel.shape[1]):
-            row = kernel[k, i]
-            if flipped:
-                total, factor = out[k, i], right[k, i]
-                for j in range(len(row)):
-                    total += max(row[j] * factor * left[k, j], floor) ** 2
-                out[k, i] = total
-            else:
-                factor = left[k, i]
-                for j in range(len(row)):
-                    out[k, j] += max(row[j] * right[k, j] * factor, floor) ** 2
+@vector_jit("contract", "nnan", "nsz")
+def _column_squares(kernel: Host, left: Host, right: Host, floor: float, out: Host) -> None:
+    problems, n, m = kernel.shape
+    for i in range(problems * n):
+        row, factor = offset(pointers(kernel), i * m), pointers(left)[i]
+        factors, sums = offset(pointers(right), i // n * m), offset(pointers(out), i // n * m)
+        for j in range(m):
+            entry = -lesser(-(row[j] * factors[j] * factor), -floor)
+            sums[j] += entry * entry
 
 
-@jit()
-def _sweep(
-    lo: int,
-    hi: int,
-    kernel: Host,
-    v: Host,
-    weights: Host,
-    power: Host,
-    floor: float,
-    s: Host,
-    totals: Host,
-) -> None:
-    _, n, m = kernel.shape
-    run, first = np.zeros(m, kernel.dtype), lo // n
-    for k in range(first, first + len(totals)):
-        start, stop = max(lo - k * n, 0), min(hi - k * n, n)
-        _sweep_rows(
-            start,
-            stop,
-            kernel[k],
-            v[k],
-            weights[k],
-            power[k, 0],
-            floor,
-            s[k],
-            run,
-            totals[k - first],
-        )
+@vector_jit("contract", "reassoc", "nnan", "nsz")
+def _row_squares(kernel: Host, left: Host, right: Host, floor: float, out: Host) -> None:
+    """`_column_squares` of a kernel that is stored transposed."""
+    problems, n, m = kernel.shape
+    for i in range(problems * n):
+        row, factors = offset(pointers(kernel), i * m), offset(pointers(left), i // n * m)
+        factor, total = pointers(right)[i], floor - floor
+        for j in range(m):
+            entry = -lesser(-(row[j] * factor * factors[j]), -floor)
+            total += entry * entry
+        pointers(out)[i] = total
 
 
-@jit()
-def _iterate(
-    lo: int, hi: int, kernel: Host, a: Host, b: Host, row_power: Host, column_power: Host,
-    floor: float, ys: Host,
+def _sweep_rows(
+    lo: int, hi: int, n: int, m: int, kernel: Host, v: Host, weights: Host, powers: Host,
+    floor: float, s: Host, run: Host, totals: Host,
 ) -> None:  # fmt: skip
-    (_, n, m), real = kernel.shape, kernel.dtype
-    v, s, run, totals = np.empty(m, real), np.empty(n, real), np.zeros(m, real), np.empty(m)
-    for k in range(lo, hi):
-        power = column_power[k, 0]
-        for step in range(1, ys.shape[1]):
+    """Write the rows' sums to s, and add to the columns' totals, from the first row's problem on.
+
+    ``run`` holds m zeros, and room for four numbers more. A power of -1 stands for `through`.
+    """
+    weights, s, run, zero = pointers(weights), pointers(s), pointers(run), floor - floor
+    u, i, in_run = offset(run, m), lo, 0
+    while i < hi:
+        k = i // n
+        stop, power = hi if hi < (k + 1) * n else (k + 1) * n, pointers(powers)[k]
+        # Four rows at a time keep the processor busy. One past the end reads the first again.
+        count, r0 = 4 if i + 4 < stop else stop - i, offset(pointers(kernel), i * m)
+        r1, r2 = offset(r0, m * (count > 1)), offset(r0, 2 * m * (count > 2))
+        r3, vs = offset(r0, 3 * m * (count > 3)), offset(pointers(v), k * m)
+        s0 = s1 = s2 = s3 = zero
+        for j in range(m):
+            s0, s1 = s0 + r0[j] * vs[j], s1 + r1[j] * vs[j]
+            s2, s3 = s2 + r2[j] * vs[j], s3 + r3[j] * vs[j]
+        u[0], u[1], u[2], u[3] = s0, s1, s2, s3
+        for r in range(4):
+            total, u[r] = u[r], zero
+            if r < count:
+                s[i + r], divisor = total, floor if total < floor else total
+                if power == -1:
+                    u[r] = weights[i + r] * total
+                else:
+                    u[r] = weights[i + r] / (divisor if power == 1 else divisor**power)
+        u0, u1, u2, u3 = u[0], u[1], u[2], u[3]
+        for j in range(m):
+            run[j] += (u0 * r0[j] + u1 * r1[j]) + (u2 * r2[j] + u3 * r3[j])
+        i, in_run = i + count, in_run + count
+        if in_run == RUN or i == stop:
+            sums, in_run = offset(pointers(totals), (k - lo // n) * m), 0
             for j in range(m):
-                v[j], totals[j] = ys[k, step - 1, j], floor
+                sums[j], run[j] = sums[j] + run[j], zero
+
+
+# Python calls the first, and `_iterate` the second. A wrapper around that would be compiled too.
+_sweep = vector_jit("contract", "reassoc", "nsz")(_sweep_rows)
+vector_helper("contract", "reassoc", "nsz")(_sweep_rows)
+
+
+@scalar_jit
+def _iterate(
+    lo: int, hi: int, kernel: Host, a: Host, b: Host, row_powers: Host, column_powers: Host,
+    floor: float, ys: Host, v: Host, s: Host, run: Host, totals: Host,
+) -> None:  # fmt: skip
+    """Here ``lo`` and ``hi`` count problems. The last four arguments are scratch."""
+    (_, n, m), steps = kernel.shape, ys.shape[1]
+    v, s, run, totals = pointers((v, s, run, totals))
+    for k in range(lo, hi):
+        K, weights = offset(pointers(kernel), k * n * m), offset(pointers(a), k * n)
+        row_power, power = offset(pointers(row_powers), k), pointers(column_powers)[k]
+        y, targets = offset(pointers(ys), k * steps * m), offset(pointers(b), k * m)
+        for _ in range(1, steps):
+            for j in range(m):
+                v[j], totals[j] = y[j], floor
             for j in range(0 if power == 1 else m):
                 v[j] **= power
-            _sweep_rows(0, n, kernel[k], v, a[k], row_power[k, 0], floor, s, run, totals)
+            _sweep_rows(0, n, n, m, K, v, weights, row_power, floor, s, run, totals)
+            y = offset(y, m)
             for j in range(m):
-                ys[k, step, j] = b[k, j] / totals[j]
+                y[j] = targets[j] / totals[j]
 
 
-@vectorised("contract", "reassoc", "nsz")
-def _sweep_rows(
-    start: int, stop: int, kernel: Host, v: Host, weights: Host, power: float, floor: float,
-    s: Host, run: Host, totals: Host,
-) -> None:  # fmt: skip
-    """Write the rows' sums to s, and add to the columns' totals. ``run`` holds zeros."""
-    real, m = kernel.dtype.type, len(v)
-    # Four rows at a time keep the processor busy. Past the end, the last row gets no weight.
-    for i in range(start, stop, 4):
-        i1, i2, i3 = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
-        s0 = s1 = s2 = s3 = real(0)
+@scalar_jit
+def _row_checksums(lo: int, hi: int, bits: Host, factors: Host, low_half: int, out: Host) -> None:
+    _, n, m = bits.shape
+    for row in range(lo, hi):
+        k, total = row // n, 0
         for j in range(m):
-            s0, s1 = s0 + kernel[i, j] * v[j], s1 + kernel[i1, j] * v[j]
-            s2, s3 = s2 + kernel[i2, j] * v[j], s3 + kernel[i3, j] * v[j]
-        s[i3], s[i2], s[i1], s[i] = s3, s2, s1, s0
-        u0 = _weigh(weights[i], s0, power, floor)
-        u1 = _weigh(weights[i1] * real(i + 1 < stop), s1, power, floor)
-        u2 = _weigh(weights[i2] * real(i + 2 < stop), s2, power, floor)
-        u3 = _weigh(weights[i3] * real(i + 3 < stop), s3, power, floor)
-        for j in range(m):
-            run[j] += (u0 * kernel[i, j] + u1 * kernel[i1, j]) + (
-                u2 * kernel[i2, j] + u3 * kernel[i3, j]
-            )
-        if (i - start) % RUN == RUN - 4 or i + 4 >= stop:
-            for j in range(m):
-                totals[j] += run[j]
-                run[j] = 0
+            entry = bits[k, row - k * n, j]
+            total += (entry ^ ((entry >> 32) & low_half)) * pointers(factors)[j]
+        pointers(out)[row] = total
 
 
-@helper
-def _weigh(weight: float, s: float, power: float, floor: float) -> float:
-    if power == -1:
-        return weight * s
-    s = floor if s < floor else s
-    return weight / (s if power == 1 else s**power)
-
-
-def weighted_bits(floats: Host, factors: Host) -> Host | None:
-    """Each row's checksum: the sum of its entries' bits, times ``factors``."""
-    if floats.ndim > 3 and not floats.flags.c_contiguous:  # One batch axis would take a copy.
-        return None
-    bits: Host = floats.view(f"i{floats.itemsize}").reshape(-1, *floats.shape[-2:])
-    bits.setflags(write=False)
-    out: Host = np.zeros(bits.shape[:2], np.int64)
-    if bits.strides[1] < bits.strides[2]:
-        split_over_threads(_by_columns, floats.shape[-2], bits.size, bits.mT, factors, out)
-    else:
-        split_over_threads(_row_checksums, out.size, bits.size, bits, factors, out.reshape(-1))
-    return out.reshape(*floats.shape[:-1], 1)
-
-
-@helper
-def _folded(bits: int, size: int) -> int:
-    return bits ^ ((bits >> 32) & 0xFFFFFFFF) if size == 8 else bits
-
-
-@jit()
-def _row_checksums(lo: int, hi: int, bits: Host, factors: Host, out: Host) -> None:
-    n, m = bits.shape[1:]
-    for k in range(lo, hi):
-        row, total = bits[k // n, k % n], 0
-        for j in range(m):
-            total += _folded(row[j], bits.itemsize) * factors[j]
-        out[k] = total
-
-
-@jit()
-def _by_columns(lo: int, hi: int, columns: Host, factors: Host, out: Host) -> None:
+@scalar_jit
+def _column_checksums(
+    lo: int, hi: int, columns: Host, factors: Host, low_half: int, out: Host
+) -> None:
+    """`_row_checksums` of a matrix that is stored transposed, for the same rows of each problem."""
     for k in range(len(columns)):
         sums = out[k, lo:hi]
         for j in range(len(factors)):
             column, factor = columns[k, j, lo:hi], factors[j]
             for i in range(hi - lo):
-                sums[i] += _folded(column[i], columns.itemsize) * factor
+                sums[i] += (column[i] ^ ((column[i] >> 32) & low_half)) * factor

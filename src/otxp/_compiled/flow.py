@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Host
-from .numba_ import jit
+from .numba_ import scalar_jit
 
 # Heights are measured anew once the pushes have looked at this many times the number of arcs.
 # Less often, mass wanders by stale heights; more often, measuring takes most of the time.
@@ -65,7 +65,7 @@ def _network(rows: Host, columns: Host, supply: Host, room: Host) -> Network:
     return Network(n, starts, ends, pairs, np.zeros(k, np.int64), excess)
 
 
-@jit()
+@scalar_jit
 def _place_arcs(lo: int, hi: int, tails: Host, free: Host, ends: Host, pairs: Host) -> None:
     """A step of a counting sort by node. ``free`` holds each node's next place."""
     k = len(tails) // 2
@@ -88,7 +88,7 @@ def _heights(network: Network) -> tuple[Host, Host]:
     return heights, order[:count]
 
 
-@jit()
+@scalar_jit
 def _search(network: Network, heights: Host, order: Host, done: int, count: int) -> tuple[int, int]:
     """Go on with a breadth-first search, against the direction in which mass can move."""
     rows, starts, ends, pairs, flow, _ = network
@@ -104,7 +104,7 @@ def _search(network: Network, heights: Host, order: Host, done: int, count: int)
     return done, count
 
 
-@jit()
+@scalar_jit
 def _push(
     network: Network, heights: Host, queue: Host, first: int, waiting: int
 ) -> tuple[int, int]:

@@ -1,5 +1,10 @@
-"""What our compiled CPU loops share. Importing this module imports numba."""
+"""What our numba loops share: decorators, the cache on disk, and arithmetic that vectorises.
 
+Importing this module imports numba. All use of numba's private API is in the section on the cache,
+except for the option `_nrt`, which `register_jitable` documents.
+"""
+
+import contextlib
 import functools
 import math
 import pickle
@@ -12,7 +17,8 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, lower_builtin, overload, register_jitable, type_callable
+from numba.core import caching
+from numba.extending import lower_builtin, register_jitable, type_callable
 
 from .._backend import Array, Host
 
@@ -29,51 +35,21 @@ def jit(**options: object) -> Callable[[Function], Function]:
     It must return numbers or nothing, and write arrays into its arguments. To hand an array back,
     numba runs Python code, in which a pending Ctrl-C would turn into a SystemError.
     """
-    options = _OPTIONS | {"nogil": True} | options
 
     def decorate(function: Function) -> Function:
-        # Numba misses an edit to a callee in another file, so cached code is named after them all.
-        function.__qualname__ += _fingerprint(Path(function.__code__.co_filename).parent)
-        try:
-            compiled = numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # No cache directory is writable.
-            compiled = numba.njit(**options)(function)
-
-        def through_cache(*args: object) -> object:
-            try:
-                return compiled(*args)
-            except (EOFError, pickle.UnpicklingError):
-                # A file of the cache is damaged. This empties the cache, so it is written anew.
-                compiled.recompile()
-                return compiled(*args)
-
-        @functools.wraps(function)
-        def call(*args: object) -> object:
-            nonlocal compiled
-            try:
-                return through_cache(*args)
-            except OSError:  # The cache cannot be read or written, as on a full disk.
-                compiled = numba.njit(**options)(function)
-                return compiled(*args)
-
-        return cast(Function, call)
+        compiled = numba.njit(**_OPTIONS | {"nogil": True} | options)(function)
+        with contextlib.suppress(RuntimeError):  # No folder can hold a cache.
+            compiled._cache = _Cache(function)  # What `cache=True` does with numba's own class.
+        return cast(Function, compiled)
 
     return decorate
-
-
-@functools.cache
-def _fingerprint(folder: Path) -> str:
-    """A checksum of the sources that may inline each other: this and its users in ``folder``."""
-    here = Path(__file__)
-    sources = (path.read_bytes() for path in (here, *sorted(folder.glob("*.py"))) if path.is_file())
-    return f"_{zlib.crc32(b''.join(text for text in sources if b'numba' in text)):08x}"
 
 
 def helper(function: Function) -> Function:
     """Let compiled code call a function that allocates nothing.
 
-    That spares counting the references to its arrays, which makes a batch of small exact problems
-    take 1.6 times as long even if every call is inlined. `register_jitable` documents the option.
+    Numba then does not count the references to its arrays. Counting makes a batch of small exact
+    problems take 1.6 times as long, even if every call is inlined.
     """
     return cast(Function, register_jitable(_nrt=False, **_OPTIONS)(function))
 
@@ -110,6 +86,17 @@ def scalar_jit(function: Function) -> Function:
     return jit(**_SCALAR)(function)
 
 
+def vector_jit(*freedoms: str) -> Callable[[Function], Function]:
+    """`scalar_jit`, where the compiler may take these of LLVM's liberties with floats."""
+    return jit(fastmath=set(freedoms), **_SCALAR)
+
+
+def vector_helper(*freedoms: str) -> Callable[[Function], Function]:
+    """`scalar_helper`, where the compiler may take these of LLVM's liberties with floats."""
+    options = _OPTIONS | _SCALAR | {"fastmath": set(freedoms)}
+    return cast(Callable[[Function], Function], register_jitable(**options))
+
+
 def scalar_helper(function: Function) -> Function:
     """`helper` for a scalar function, which compiles faster so."""
     return cast(Function, register_jitable(**_OPTIONS | _SCALAR)(function))
@@ -130,8 +117,9 @@ def offset(vector: Host, start: int) -> Host:
 
 
 def _pointer_type(kind: types.Type) -> types.Type:
-    if isinstance(kind, types.BaseNamedTuple):
-        return types.BaseTuple.from_types([*map(_pointer_type, kind)], kind.instance_class)
+    if isinstance(kind, types.BaseTuple):
+        named = getattr(kind, "instance_class", None)
+        return types.BaseTuple.from_types([*map(_pointer_type, kind)], named)
     return types.CPointer(kind.dtype) if isinstance(kind, types.Array) else kind
 
 
@@ -142,7 +130,7 @@ type_callable(offset)(lambda _: lambda vector, start: vector)
 @lower_builtin(pointers, types.Any)  # type: ignore[untyped-decorator]
 def _pointers(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     def convert(kind: types.Type, value: ir.Value) -> ir.Value:
-        if isinstance(kind, types.BaseNamedTuple):
+        if isinstance(kind, types.BaseTuple):
             fields = [convert(part, builder.extract_value(value, k)) for k, part in enumerate(kind)]
             return context.make_tuple(builder, _pointer_type(kind), fields)
         if isinstance(kind, types.Array):
@@ -157,29 +145,8 @@ def _offset(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(args[0], [args[1]])
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _power_of_two(_: Any, shifted: Any) -> Any:
-    """2**k, from a float whose lowest bits hold k plus the exponent's bias."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        integer = context.get_value_type(getattr(numba, f"int{shifted.bitwidth}"))
-        mantissa = np.finfo(shifted.name).nmant
-        bits = builder.shl(builder.bitcast(args[0], integer), integer(mantissa))
-        return builder.bitcast(bits, args[0].type)
-
-    return shifted(shifted), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _minnum(_: Any, x: Any, y: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = args[0].type
-        function = builder.module.declare_intrinsic(
-            "llvm.minnum", [kind], ir.FunctionType(kind, [kind, kind])
-        )
-        return builder.call(function, args, fastmath=("nnan", "nsz"))
-
-    return x(x, x), generate
+# The next two functions are written as LLVM instructions, since numba's `overload` would compile
+# each as a function of its own, once for each set of options, at 0.1 s a time.
 
 
 def lesser(x: float, y: float) -> float:
@@ -187,12 +154,15 @@ def lesser(x: float, y: float) -> float:
     return min(x, y)
 
 
-@overload(lesser, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
-def _lesser(x: Any, y: Any) -> Any:
-    def implementation(x: Any, y: Any) -> Any:
-        return _minnum(x, y)
+type_callable(lesser)(lambda _: lambda x, y: x)
 
-    return implementation
+
+@lower_builtin(lesser, types.Float, types.Float)  # type: ignore[untyped-decorator]
+def _lesser(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    x, y = args[0], context.cast(builder, args[1], signature.args[1], signature.args[0])
+    kind = ir.FunctionType(x.type, [x.type, x.type])
+    minimum = builder.module.declare_intrinsic("llvm.minnum", [x.type], kind)
+    return builder.call(minimum, [x, y], fastmath=("nnan", "nsz"))
 
 
 def exp(z: float) -> float:
@@ -203,30 +173,95 @@ def exp(z: float) -> float:
     return math.exp(z)
 
 
-@overload(exp, jit_options={"fastmath": {"contract"}, "forceinline": True})  # type: ignore[untyped-decorator]
-def _exp(z: Any) -> Any:
-    info = np.finfo(z.name)
-    real = info.dtype.type
-    # Adding `rounder` leaves the nearest integer, plus the bias, in the lowest bits.
+type_callable(exp)(lambda _: lambda z: z)
+
+
+@lower_builtin(exp, types.Float)  # type: ignore[untyped-decorator]
+def _exp(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """exp(z) = 2**k exp(r), where k is the integer nearest to z / log 2."""
+    z, info = args[0], np.finfo(signature.return_type.name)
+    real, integer = z.type, ir.IntType(info.bits)
+    multiply_add = builder.module.declare_intrinsic(
+        "llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3)
+    )
+
+    def madd(x: ir.Value, y: ir.Value, term: ir.Value) -> ir.Value:
+        return builder.call(multiply_add, [x, y, term])
+
+    # Adding `rounder` leaves k, plus the exponent's bias, in the lowest bits.
     rounder = real(1.5 * 2.0**info.nmant + info.maxexp - 1)
-    log2_e = real(1 / math.log(2))
-    # log 2 in two parts, the first so short that its multiples are exact.
-    high, low = real(355 / 512), real(-2.1219444005469058e-4)
-    # Taylor's series on |r| <= log(2) / 2, cut where the next term is below the rounding.
-    c = tuple(real(1 / math.factorial(k)) for k in range(13))
-    double = real is np.float64
+    shifted = madd(z, real(1 / math.log(2)), rounder)
+    k = builder.fsub(shifted, rounder)
+    power_of_two = builder.shl(builder.bitcast(shifted, integer), integer(info.nmant))
+    # log 2 is taken in two parts, the first so short that its multiples are exact.
+    r = madd(k, real(2.1219444005469058e-4), madd(k, real(-355 / 512), z))
+    # Taylor's series on |r| <= log(2) / 2, cut where the next term is below the rounding, by
+    # Estrin's scheme. Horner's is one long chain, on which the processor would wait.
+    c = [real(1 / math.factorial(degree)) for degree in range(13)]
+    r2 = builder.fmul(r, r)
+    r4 = builder.fmul(r2, r2)
 
-    def implementation(z: Any) -> Any:
-        shifted = z * log2_e + rounder
-        k = shifted - rounder
-        r = (z - k * high) - k * low
-        # Estrin's scheme: Horner's is one long chain, on which the processor would wait.
-        r2 = r * r
-        r4 = r2 * r2
-        tail = (c[4] + c[5] * r) + r2 * (c[6] + c[7] * r)
-        if double:
-            tail += r4 * ((c[8] + c[9] * r) + r2 * (c[10] + c[11] * r) + r4 * c[12])
-        series = c[0] + (r + r2 * (c[2] + c[3] * r) + r4 * tail)
-        return series * _power_of_two(shifted)
+    def cubic(first: int) -> ir.Value:
+        return madd(r2, madd(r, c[first + 3], c[first + 2]), madd(r, c[first + 1], c[first]))
 
-    return implementation
+    tail = cubic(4) if info.bits == 32 else madd(r4, madd(r4, c[12], cubic(8)), cubic(4))
+    series = builder.fadd(c[0], madd(r4, tail, madd(r2, madd(r, c[3], c[2]), r)))
+    return builder.fmul(series, builder.bitcast(power_of_two, real))
+
+
+# The cache on disk. Numba's own ignores a folder that it cannot write to, however full it is; fails
+# the call if a file is damaged or the disk is full; and misses an edit to a callee in another file.
+# It has no public hook for any of these, so we subclass what `cache=True` uses.
+
+
+class _Locator:
+    """Mixed into numba's locators, each of which proposes one folder for a function's cache."""
+
+    _py_file: str
+    get_cache_path: Callable[[], str]
+    get_disambiguator: Callable[[], str]
+
+    def get_source_stamp(self) -> int:
+        return _checksum_of_sources(Path(self._py_file).parent)
+
+    def ensure_cache_path(self) -> None:
+        """Accept a read-only folder too, if the function has been cached there."""
+        try:
+            super().ensure_cache_path()  # type: ignore[misc]
+        except OSError:
+            index = f"{Path(self._py_file).stem}.*-{self.get_disambiguator()}.py*.nbi"
+            if not any(Path(self.get_cache_path()).glob(index)):
+                raise
+
+
+@functools.cache
+def _checksum_of_sources(folder: Path) -> int:
+    """Of the files that may inline each other: this one, and those in ``folder`` that use it."""
+    here = Path(__file__)
+    sources = (path.read_bytes() for path in (here, *sorted(folder.glob("*.py"))) if path.is_file())
+    return zlib.crc32(b"".join(text for text in sources if b"numba" in text))
+
+
+class _CacheFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = tuple(
+        type(locator.__name__, (_Locator, locator), {})
+        for locator in caching.CompileResultCacheImpl._locator_classes
+    )
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """A cache whose failures cost only the time to compile again."""
+
+    _impl_class = _CacheFiles
+
+    def load_overload(self, *args: object) -> object:
+        with contextlib.suppress(OSError):
+            try:
+                return super().load_overload(*args)
+            except (EOFError, pickle.UnpicklingError):
+                self.flush()  # A file is damaged. With an empty index, it is written anew.
+        return None
+
+    def save_overload(self, *args: object) -> None:
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            super().save_overload(*args)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._backend import Array, Host
-from .numba_ import jit, plain
+from .numba_ import plain, scalar_jit
 
 
 def product(entries: Array, to: Array, source: Array, x: Array, *, size: int) -> Array:
@@ -21,7 +21,7 @@ def product(entries: Array, to: Array, source: Array, x: Array, *, size: int) ->
     return sums.astype(np.result_type(parts[0], parts[3]), copy=False)
 
 
-@jit()
+@scalar_jit
 def _products(entries: Host, to: Host, source: Host, x: Host, places: Host, sums: Host) -> None:
     for p in range(len(sums)):
         terms, ends, starts = entries[places[0, p]], to[places[1, p]], source[places[2, p]]

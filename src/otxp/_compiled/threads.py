@@ -6,6 +6,7 @@ new jobs. Unlike the threads of BLAS and of numba, these do not spin while they 
 """
 
 import collections
+import concurrent.futures.process  # noqa: F401 (See `_cores`.)
 import contextlib
 import functools
 import itertools
@@ -47,7 +48,11 @@ def usable_threads() -> int:
 
 @functools.cache
 def _cores() -> int:
-    """Within the process's affinity and its container's quota."""
+    """The cores within the process's affinity and its container's quota.
+
+    joblib needs `concurrent.futures.process`, which cannot be imported once the main thread has
+    ended. That is why this module imports it at the top.
+    """
     import joblib
 
     return int(joblib.cpu_count())

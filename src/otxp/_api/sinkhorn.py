@@ -61,6 +61,7 @@ def sinkhorn(
     rho : float, array of the batch's shape, or a tuple of two, optional
         Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), so that the
         masses may differ. A tuple gives each side its own, and inf holds that side exactly.
+        Little mass moves at a cost of over a few times rho; `Solution.mass` tells how much did.
     mass : float, array of the batch's shape, or "max", optional
         Partial transport: move only this much, with P 1 <= a and P.T 1 <= b. The totals of a and b
         may then differ, and "max" is the smaller one. It must be positive, and excludes ``rho``.

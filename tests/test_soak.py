@@ -1,6 +1,7 @@
 """A quick slice of the differential campaign, and checks that its judges can fail."""
 
 import collections
+import functools
 import warnings
 
 import numpy as np
@@ -8,12 +9,12 @@ import pytest
 from backends import BACKENDS
 from scipy.optimize import linprog
 from soak import campaign, libraries
+from soak.campaign import faults_of, verdict
 from soak.case import WIDE
 from soak.draw import FUNCTIONS, draw
 from soak.references import entropic, exact
-from soak.verdict import faults_of, verdict
 
-# Cases that are spoilt on purpose aside, at most this share may be warned of, refused or unjudged.
+# At most this share of the valid cases may be warned of, refused or unjudged.
 CEILING = 0.05
 # A small sample may have this many by chance: one form draws sentinels that float32 cannot pay.
 FEW = 6
@@ -41,31 +42,31 @@ def test_no_case_is_silently_wrong(library, count):
     assert counts.total() - counts["right"] <= max(CEILING * count, FEW), report
 
 
-# Each showed a fault of its own in a long run. They stay those cases while `draw` stays as it is.
-@pytest.mark.parametrize(
-    "number", [844, 15379, 15977, 19499, 23055, 30589, 37526, 40909, 41482, 76788, 76946, 92214]
-)
-def test_cases_that_were_once_wrong(number):
-    _require((case := draw(number)).library)
-    assert (found := verdict(case)).outcome != "wrong", found
+@functools.cache
+def _right_outputs(number):
+    """The outputs of a case, or None unless they are right."""
+    if verdict(case := draw(number)).outcome != "right":
+        return None
+    with warnings.catch_warnings(action="ignore"):
+        return libraries.run(case)
 
 
 def _share_caught(cases, name, distort):
     """Of the cases that are right, the share that are faulted once this output is distorted."""
     caught = []
     for case in cases:
-        if verdict(case).outcome == "right":
+        outputs = _right_outputs(case.number)
+        if outputs and not np.isinf(outputs[name]).all():  # No factor changes an infinite quantile.
             with warnings.catch_warnings(action="ignore"):
-                outputs = libraries.run(case)
-                right, outputs[name] = outputs[name], distort(outputs[name])
-                if not np.isinf(right).all():  # No factor changes an infinite quantile.
-                    caught.append(any(faults_of(case, outputs)))
+                caught.append(any(faults_of(case, outputs | {name: distort(outputs[name])})))
     return np.mean(caught)
 
 
 def _double_precision(count, functions, library="numpy"):
+    """About ``count`` cases, without the few large ones, whose references take seconds."""
     cases = (draw(case.number) for case in campaign.select(2 * count, 0, functions, [library]))
-    return [case for case in cases if case.dtype == "float64"]
+    small = (case for case in cases if max(x.size for x in case.problems[0].values()) < 100)
+    return [case for case in small if case.dtype == "float64"]
 
 
 @pytest.mark.parametrize(

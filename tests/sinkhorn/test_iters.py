@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+import reference
 from reference import entropic, histogram, problem, slope
 
 import otxp
@@ -75,7 +76,7 @@ def test_a_tape_keeps_no_matrix_for_each_step(on_torch, options):
 
 
 @pytest.mark.parametrize("iters", [None, 2])
-def test_unchecked_bad_values_spoil_their_own_problem_in_silence(xp, iters):
+def test_unchecked_bad_values_give_nan_in_their_own_problem_without_a_warning(xp, iters):
     if xp.library == "jax" and iters is None:
         pytest.skip("JAX takes the same path as under jit, and compiles for seconds")
     costs, a = np.stack([problem(0)[0]] * 6), histogram(np.random.default_rng(0), 6, 7)
@@ -98,7 +99,7 @@ def test_shapes_are_checked_all_the_same():
 
 
 @pytest.mark.long_compile
-def test_a_point_far_beyond_a_huge_rho_has_no_say(xp):
+def test_a_point_far_beyond_a_huge_rho_changes_nothing(xp):
     cost, a, b = problem(0)
     cost[-1] = 1e17
     expected = entropic(cost, a, b, 0.1, (1e8, 1e8), iters=3)[0]
@@ -149,3 +150,10 @@ def test_torchs_older_vectorised_jacobian(on_torch):
     found = np.tensordot(on_torch.numpy(jacobian(plan, on_torch(cost), vectorize=True)), move)
     expected = slope(lambda cost: entropic(cost, a, b, 0.3, iters=3)[0], cost, move)
     np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+def test_a_constant_in_the_start_of_plain_steps_costs_no_digits(xp):
+    cost, a, b = reference.problem(0)
+    start = xp(np.full(len(a), 2.0**16)), xp(0 * b)
+    solution = otxp.sinkhorn(xp(cost), a, b, eps=0.1, iters=3, init=start)
+    xp.same_plan(solution.plan, reference.entropic(cost, a, b, 0.1, iters=3)[0])

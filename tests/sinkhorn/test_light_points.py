@@ -1,4 +1,4 @@
-"""Potentials of points whose mass is far below tol, which the error cannot see."""
+"""Points whose mass is far below tol, and so hardly shows in the error."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import otxp
 from otxp._sinkhorn import repair
 
 COST = (np.array([0, 0.5, 3, 3.1])[:, None] - [0.1, 0.6, 3.2, 3.3]) ** 2
+FAR = [[0, 1e4], [1e4, 0]]
 
 
 def weights(w):
@@ -104,3 +105,22 @@ def test_a_value_at_a_huge_eps_is_the_same_with_a_derivative_for_padded_weights(
     a = np.array([0.2, 0.5, 0.3])
     f, g = potentials(cost[:, :2], a, np.array(b[:2]), 1e4)
     ad64.close(ad64.value_and_grad(value, a)[0], a @ f + g @ b[:2], 1e-3)
+
+
+def test_light_mass_that_must_go_far(xp):
+    a, b = xp([1 - 4e-5, 4e-5]), xp([1 - 8e-5, 8e-5])
+    solution = otxp.sinkhorn(xp(FAR), a, b, eps=0.1, warn=False)
+    if xp.numpy(solution.converged) or not xp.single:
+        xp.close(solution.value_linear, 0.4, 4e-3)
+
+
+def test_a_plateau(xp64):
+    solution = otxp.sinkhorn(xp64(FAR), [0.999, 0.001], [0.998, 0.002], eps=0.1)
+    xp64.close(solution.value_linear, 10.0, 1e-2)
+    assert xp64.numpy(solution.n_iter) < 500
+
+
+def test_a_far_row_without_weight_is_projected(xp):
+    cloud = otxp.PointCloud(xp([0, 1, -1e9]), xp([0, 1, 2, 3]))
+    solution = otxp.sinkhorn(cloud, [0.5, 0.5, 0], [0, 0, 1, 0], eps=0.01)
+    xp.close(solution.project([5, 6, 7, 8]), [7, 7, 7])

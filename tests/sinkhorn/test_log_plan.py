@@ -15,7 +15,7 @@ def reference(cost, a, b, eps, rho=np.inf, iters=None):
 
 
 def hard_problem():
-    """A dear pair, a far row, a far column, a forbidden pair, and a point without weight a side."""
+    """A far pair, row and column, a forbidden pair, and a point without weight on each side."""
     cost, a, b = problem(0, 5, 6)
     cost[0, 1], cost[1, 2], a[4], b[5] = 300, np.inf, 0, 0
     cost[3], cost[:, 4] = cost[3] + 200, cost[:, 4] + 150

@@ -112,10 +112,12 @@ def test_every_form_of_cost(solver):
 def test_a_sparse_cost_with_a_point_that_has_no_pair(solver):
     cost, a, b = problem()
     rows, columns = np.nonzero((cost < 3) & (np.arange(5)[:, None] > 0))
-    dear = np.full_like(cost, 60.0)  # So far above the others that no mass goes there.
-    dear[rows, columns] = cost[rows, columns]
+    expensive = np.full_like(cost, 60.0)  # So far above the others that no mass goes there.
+    expensive[rows, columns] = cost[rows, columns]
     plans = [
-        by_highs(dear, a, b, mass) if solver == "emd" else by_dykstra(dear, a, b, mass, EPS)["plan"]
+        by_highs(expensive, a, b, mass)
+        if solver == "emd"
+        else by_dykstra(expensive, a, b, mass, EPS)["plan"]
         for mass in (0.2, 0.5)
     ]
     sparse = otxp.Sparse(rows, columns, cost[rows, columns], cost.shape)

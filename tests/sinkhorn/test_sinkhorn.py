@@ -88,7 +88,7 @@ def test_every_field(xp, shape):
     xp.close(solution.project(v), plan @ v / a[:, None])
 
 
-def test_iters_are_textbook_iterations(xp):
+def test_iters_are_plain_iterations(xp):
     cost, a, b = problem(1)
     plan, f, g = entropic(cost, a, b, 0.05, iters=3)
     solution = otxp.sinkhorn(xp(cost), a, b, eps=0.05, iters=3)
@@ -246,7 +246,7 @@ def test_a_warm_start_stays_within_max_iter():
         assert otxp.sinkhorn(cost, a, b, eps=0.01, max_iter=max_iter, init=init).n_iter <= max_iter
 
 
-def test_iterations_on_leaner_tiles_are_counted_and_shown(monkeypatch):
+def test_iterations_on_a_coarse_cost_of_the_same_size_are_counted_and_shown(monkeypatch):
     shown, rng = [], np.random.default_rng(0)
     monkeypatch.setattr("otxp._sinkhorn.progress._show", lambda *_: shown.append(None))
     cloud = otxp.PointCloud(*rng.random((2, 1500, 8), np.float32), stream=True)
@@ -254,3 +254,19 @@ def test_iterations_on_leaner_tiles_are_counted_and_shown(monkeypatch):
     assert len(shown) > cold.n_iter / 2 > 5
     stale = otxp.sinkhorn(cloud, eps=0.02, init=(np.zeros(1500), 5 * rng.random(1500)))
     assert abs(stale.n_iter - cold.n_iter) <= 3
+
+
+@pytest.mark.parametrize("rho", [None, 1e7])
+@pytest.mark.parametrize("kind", ["matrix", "grid"])
+@pytest.mark.long_compile("matrix-None", "matrix-10000000.0")
+def test_huge_eps(xp, kind, rho):
+    line, third = np.arange(3.0), xp(np.full(3, 1 / 3))
+    cost = xp(np.abs(line[:, None] - line)) if kind == "matrix" else otxp.Grid(line)
+    mean = 8 / 9 if kind == "matrix" else 4 / 3
+    xp.close(otxp.sinkhorn(cost, third, third, eps=1e8, rho=rho).value, mean, 1e-4)
+
+
+def test_counts_that_differ_by_one_are_refused(xp):
+    a, b = xp([500_000, 500_000], np.int32), xp([500_000, 500_001], np.int32)
+    with pytest.raises(ValueError, match="sums to 1000001"):
+        otxp.sinkhorn(xp(np.eye(2)), a, b)

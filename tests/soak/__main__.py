@@ -10,7 +10,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from . import campaign, libraries
 from .draw import FUNCTIONS, LIBRARIES, draw
-from .verdict import verdict
 
 
 def main():
@@ -45,7 +44,7 @@ def main():
 def show(number, brief):
     case = draw(number)
     print(case.title() if brief else case.describe())
-    found = verdict(case)
+    found = campaign.verdict(case)
     print(f"{found.outcome}: {found.cause}")
     for fault in found.faults:
         print(f"  {fault.symptom}: {fault.detail}")

@@ -10,8 +10,6 @@ import numpy as np
 
 import otxp
 
-from . import calls_forms, gromov
-
 STATUS = ["error", "converged", "n_iter", "eps"]
 FIELDS = ["plan", "f", "g", "marginal_a", "marginal_b", "value", "value_linear", "value_entropy"]
 
@@ -89,7 +87,7 @@ def _members(case, arrays, solution):
         with contextlib.suppress(UserWarning), warnings.catch_warnings():
             warnings.filterwarnings("error", ".*compute streamed costs again")
             outputs |= _selections(case, arrays, solution)
-    if case.how["scribble"] and not case.gradient:
+    if case.how["overwrite_outputs"] and not case.gradient:
         # Writing to an output must change no other, so the ones to be judged are read afterwards.
         for name, x in outputs.items():
             if name not in STATUS and not isinstance(x, np.generic):
@@ -225,6 +223,58 @@ def _operator(case, arrays):
     return {"value": value if case.function == "soft_permutation" else xp.moveaxis(value, axis, -1)}
 
 
+# Gromov-Wasserstein.
+
+GROMOV_MEMBERS = ["plan", "f", "g", "value_linear", "value_quadratic", "marginal_a", "marginal_b"]
+
+
+def _gromov(case, arrays):
+    how, rho = case.how, arrays.get("rho")
+    spaces = [
+        otxp.PointCloud(x, metric=how["metric"], stream=how["stream"]) if kind == "cloud" else x
+        for x, kind in zip((arrays["cx"], arrays["cy"]), how["kinds"], strict=True)
+    ]
+    options = {name: arrays[name] for name in ("cost", "alpha", "init") if name in arrays}
+    options |= {
+        "eps": None if how["default"] else arrays.get("eps", 0),
+        "rho": (rho, math.inf) if how["rho"] == "rows" else rho,
+    }
+    solution = otxp.gromov_wasserstein(*spaces, arrays["a"], arrays["b"], **options)
+    outputs = {name: getattr(solution, name) for name in ("value", "error", "converged", "eps")}
+    if case.gradient and case.library == "jit":
+        import jax
+
+        solution = jax.lax.stop_gradient(solution)
+    return outputs | {name: getattr(solution, name) for name in GROMOV_MEMBERS}
+
+
+# The circle, the caller's own directions, Gaussians and free barycenters.
+
+
+def _circle(case, arrays):
+    return {"value": otxp.wasserstein_distance(**arrays, **case.options)}
+
+
+def _own_directions(case, arrays):
+    return {"value": otxp.sliced_wasserstein_distance(**arrays, **case.options)}
+
+
+def _gaussian_transport(case, arrays):
+    L, M = arrays["factor_a"], arrays["factor_b"]
+    found = otxp.gaussian_transport(arrays["mean_a"], L @ L.mT, arrays["mean_b"], M @ M.mT)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # `has_map` is judged.
+        members = {name: getattr(found, name) for name in ("matrix", "offset", "has_map")}
+    return {"value": found.distance} | members
+
+
+def _free_barycenter(case, arrays):
+    if case.how["listed"]:
+        each = range(arrays["clouds"].shape[0])
+        stacked = {"clouds", "a"} & {*arrays}
+        arrays = arrays | {name: [arrays[name][k, ...] for k in each] for name in stacked}
+    return {"value": otxp.free_barycenter(**arrays, **case.options)}
+
+
 MODULES = {
     "soft_rank": "SoftRank",
     "soft_sort": "SoftSort",
@@ -242,6 +292,10 @@ CALLS = {
     "sinkhorn_divergence": _divergence,
     "barycenter": _barycenter,
     "assign": _assign,
-    "gromov_wasserstein": gromov.call,
+    "gromov_wasserstein": _gromov,
     "pairwise_wasserstein_distance": _pairwise,
-} | calls_forms.CALLS
+    "circle": _circle,
+    "own_directions": _own_directions,
+    "gaussian_transport": _gaussian_transport,
+    "free_barycenter": _free_barycenter,
+}

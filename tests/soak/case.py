@@ -23,7 +23,7 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)  # Keywords that are passed as they are.
     how: dict = dataclasses.field(default_factory=dict)  # Other choices in making the call.
     gradient: tuple | None = None  # An output, and the input that it is differentiated for.
-    flaw: str | None = None  # What was spoilt on purpose, so that there is no answer.
+    flaw: str | None = None  # What was made invalid on purpose, so that there is no answer.
     form: int | None = None  # JAX cases of one form share their shapes, options and programs.
 
     @property

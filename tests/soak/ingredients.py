@@ -1,7 +1,4 @@
-"""Random weights, points and costs, ordinary and hostile.
-
-``form`` draws whatever decides a shape or an option, and ``rng`` the values.
-"""
+"""Random weights, points and costs, both ordinary and hostile, from which cases are drawn."""
 
 import numpy as np
 
@@ -148,3 +145,67 @@ def spread(cost, a, b):
     costs = np.sort(costs[np.isfinite(costs)]).astype(float)
     gaps = costs[costs > costs[0]] - costs[0] if costs.size else costs
     return gaps[len(gaps) // 3] if gaps.size else np.abs(costs).max(initial=0) or 1.0
+
+
+# Input in float16, which otxp computes with and returns as float32.
+
+# One in so many of the cases that can take half precision does.
+HALVED_EVERY = 3
+
+
+def halve(case, *names):
+    """Round these inputs to float16, if the library has it and no gradient would get that dtype."""
+    fits = case.library in ("numpy", "torch") and case.dtype == "float32" and not case.gradient
+    if (
+        not fits
+        or case.how.get("points")
+        or np.random.default_rng([case.number, 16]).integers(HALVED_EVERY)
+    ):
+        return
+    largest = np.finfo(np.float16).max
+    for problem in case.problems:
+        for name in names:
+            x = problem[name]
+            problem[name] = np.where(np.isinf(x), x, x.clip(-largest, largest)).astype(np.float16)
+
+
+# What callers do with any function: they reuse their buffers, and hold half precision. These go by
+# the case's number and take no random draw, which leaves all other cases as they are.
+
+REUSE_EVERY, HALF_EVERY = 7, 11
+# The arrays that decide a call's dtype.
+DATA = "cost", "x", "y", "cx", "cy", "clouds"
+
+
+def choose_habits(case):
+    # JAX's arrays cannot be written to, and a new dtype would be a new program. A gradient has
+    # the dtype of its input, and torch refuses one if an input has changed.
+    if case.form is not None or case.gradient:
+        return
+    case.how["reuse"] = case.number % REUSE_EVERY == 3
+    plain = case.dtype == "float32" and case.library != "strict" and not case.how.get("points")
+    # A stale start is computed from multiples of the costs, which might overflow.
+    if plain and case.number % HALF_EVERY in (2, 3) and case.how.get("init") != "stale":
+        _round_to_half(
+            case, "bfloat16" if case.library == "torch" and case.number % 2 else "float16"
+        )
+
+
+def _round_to_half(case, half):
+    """Unless a value would overflow or vanish, which could leave the problem without an answer."""
+    given = [(p, name) for p in case.problems for name in DATA if name in p]
+    if not given or any(p[name].dtype != np.float32 for p, name in given):
+        return
+    rounded = [_rounded(p[name], half) for p, name in given]
+    for (p, name), new in zip(given, rounded, strict=True):
+        if (np.isinf(new) != np.isinf(p[name])).any() or ((new == 0) != (p[name] == 0)).any():
+            return
+    for (p, name), new in zip(given, rounded, strict=True):
+        p[name] = new
+    case.how["half"] = half
+
+
+def _rounded(x, half):
+    if half == "float16":
+        return x.astype(half).astype(np.float32)
+    return (x.view(np.uint32) & 0xFFFF0000).view(np.float32)

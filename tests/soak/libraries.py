@@ -1,12 +1,20 @@
 """Run a case on its array library, and bring the outputs back to NumPy."""
 
 import contextlib
+import functools
+import inspect
 import os
+from unittest import mock
 
+import array_api_compat
 import lattices
 import numpy as np
 
-from . import calls, habits
+import otxp
+from otxp._backend import tree_map
+
+from . import calls
+from .ingredients import DATA
 
 NUMBERS = "eps", "rho", "rho2", "mass", "k", "q"
 # If this is set, torch's and JAX's cases run on the GPU, and NumPy's on CuPy. Workers inherit it.
@@ -19,8 +27,8 @@ class BrokenRuleError(Exception):
 
 
 def call(case, arrays):
-    with habits.reusing(case):
-        return calls.call(case, habits.in_half(case, arrays))
+    with reusing(case):
+        return calls.call(case, in_half(case, arrays))
 
 
 def probe(shape):
@@ -173,3 +181,48 @@ def forget_programs():
 
         _programs.clear()
         jax.clear_caches()
+
+
+# The habits that `ingredients.choose_habits` gives a case: half precision, and reused buffers.
+
+
+def in_half(case, arrays):
+    """The arrays of the case's library, with the data in half precision if the case has that."""
+    if not (half := case.how.get("half")):
+        return arrays
+    xp = array_api_compat.array_namespace(*(arrays[name] for name in DATA if name in arrays))
+    return arrays | {k: xp.astype(x, getattr(xp, half)) for k, x in arrays.items() if k in DATA}
+
+
+def reusing(case):
+    """A context in which each public function gets buffers that are overwritten as it returns."""
+    if not case.how.get("reuse"):
+        return contextlib.nullcontext()
+    public = {name: getattr(otxp, name) for name in otxp.__all__}
+    functions = {name: _on_buffers(fn) for name, fn in public.items() if inspect.isfunction(fn)}
+    return mock.patch.multiple(otxp, **functions)
+
+
+def _on_buffers(function):
+    @functools.wraps(function)
+    def call(*args, **options):
+        buffers = []
+
+        def buffer(x):
+            if isinstance(x, list):
+                return [buffer(item) for item in x]
+            if isinstance(x, np.generic) or not array_api_compat.is_array_api_obj(x):
+                return x
+            buffers.append(array_api_compat.array_namespace(x).asarray(x, copy=True))
+            return buffers[-1]
+
+        def lent(x):
+            is_result = isinstance(x, otxp.Solution | otxp.Divergence)
+            return x if is_result else tree_map(buffer, x)
+
+        result = function(*map(lent, args), **{name: lent(x) for name, x in options.items()})
+        for x in buffers:
+            x[...] = array_api_compat.array_namespace(x).ones_like(x)
+        return result
+
+    return call

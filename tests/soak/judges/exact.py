@@ -1,17 +1,20 @@
-"""`emd`, `certify` and the Wasserstein distances, which have no tol but only rounding."""
+"""The exact solvers and the distances, which have no tol but only rounding."""
+
+import functools
+from fractions import Fraction
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from ..references import costs, exact
 from ..references.entropic import WIDE_ULP
-from . import gradients
-from .common import FEW, Fault, centred, compare
+from .common import FEW_ULPS, Fault, centred, compare, judge_gradient
 from .sinkhorn import flattened, junk_points, products
 
 
 def rounding(case):
     """The relative accuracy of an exact result."""
-    return 4 * FEW * case.ulp + 1e-12
+    return 4 * FEW_ULPS * case.ulp + 1e-12
 
 
 class Reference:
@@ -35,7 +38,7 @@ class Reference:
 def emd(case, problem, got):
     reference, share = Reference(case, problem), rounding(case)
     cost, a, b, pairs = reference.cost, reference.a, reference.b, reference.pairs
-    allowed = share * reference.work + FEW * case.ulp * reference.sway + 1e-300
+    allowed = share * reference.work + FEW_ULPS * case.ulp * reference.sway + 1e-300
     if case.gradient:
         yield from compare("value", got["value"], reference.value, allowed)
         yield from _gradient(case, problem, got, reference)
@@ -44,9 +47,11 @@ def emd(case, problem, got):
     if not got["converged"]:
         return
     plan, mass = got["plan"], reference.mass
-    miss = (np.abs(plan.sum(1) - a).sum() + np.abs(plan.sum(0) - b).sum()) / mass
-    if not (miss <= got["error"] + FEW * case.ulp and got["error"] <= share):
-        yield Fault("error is below the plan's, or above rounding", f"{got['error']} for {miss}")
+    residual = (np.abs(plan.sum(1) - a).sum() + np.abs(plan.sum(0) - b).sum()) / mass
+    if not (residual <= got["error"] + FEW_ULPS * case.ulp and got["error"] <= share):
+        yield Fault(
+            "error is below the plan's, or above rounding", f"{got['error']} for {residual}"
+        )
     if (plan < 0).any() or plan[(np.outer(a, b) == 0) | (cost == np.inf)].any():
         yield Fault("plan is negative, or not 0 at a zero weight or a forbidden pair")
     for name in "value", "value_linear", "value_entropy":
@@ -72,8 +77,11 @@ def _gradient(case, problem, got, reference):
         return Reference(case, moved).value
 
     unit = reference.work + reference.sway * (case.gradient[1] in ("a", "b"))
-    step, blur = reference.work / reference.mass or 1, _has_two_kinks(case, problem, reference)
-    yield from gradients.judge(case, problem, got, value, step, unit, blur)
+    step, cost_rounding = (
+        reference.work / reference.mass or 1,
+        _has_two_kinks(case, problem, reference),
+    )
+    yield from judge_gradient(case, problem, got, value, step, unit, cost_rounding)
 
 
 def _has_two_kinks(case, problem, reference):
@@ -87,7 +95,7 @@ def _has_two_kinks(case, problem, reference):
         return False
     cost, same = reference.cost[reference.pairs], problem["x"][:, None] == problem["y"]
     kinked = (same.any(-1) if metric == "cityblock" else same.all(-1))[reference.pairs]
-    tight = cost - vertex.f[:, None] - vertex.g <= FEW * WIDE_ULP * cost.max()
+    tight = cost - vertex.f[:, None] - vertex.g <= FEW_ULPS * WIDE_ULP * cost.max()
     return tight.sum() >= sum(cost.shape) and (tight & kinked).any()
 
 
@@ -110,8 +118,8 @@ def _project(case, problem, got, reference, v):
     sizes = costs.sizes(case, problem, reference.cost)[:, columns]
     judged = ~sent & (cost > -1e29).all(1) & (cost < 1e29).any(1) & ~junk_points(problem, "x")
     for row in np.flatnonzero(judged):
-        blur = share * (sizes[row] + np.abs(g))
-        best = v[cost[row] - g - blur <= (cost[row] - g + blur).min()]
+        cost_rounding = share * (sizes[row] + np.abs(g))
+        best = v[cost[row] - g - cost_rounding <= (cost[row] - g + cost_rounding).min()]
         nearest = np.clip(got["project"][row], best.min(0), best.max(0))
         yield from compare("project at a row without mass", got["project"][row], nearest, bound)
 
@@ -122,14 +130,14 @@ def certify(case, problem, got):
     They are for the cost as it is computed, and a cosine's points are rounded when normalised.
     """
     reference = Reference(case, problem)
-    own, lower, upper = FEW * WIDE_ULP * reference.work, got["lower"], got["upper"]
+    own, lower, upper = FEW_ULPS * WIDE_ULP * reference.work, got["lower"], got["upper"]
     if case.how.get("metric") == "cosine":
-        own += FEW * case.ulp * reference.work
+        own += FEW_ULPS * case.ulp * reference.work
     detail = f"{lower} <= {reference.value} <= {upper}"
     if np.isnan(lower) or np.isnan(upper):
         yield Fault("a bound is NaN", detail)
     elif not lower - own <= reference.value <= upper + own:
-        yield Fault(f"the bounds from {case.how['of']} miss the value", detail)
+        yield Fault(f"the bounds from {case.how['of']} residual the value", detail)
     elif case.how["of"] == "emd" and np.isfinite(reference.cost[reference.pairs]).all():
         largest = costs.sizes(case, problem, reference.cost)[reference.pairs].max()
         if upper - lower > 10 * rounding(case) * reference.mass * largest + 1e-30:
@@ -160,20 +168,20 @@ def wasserstein_distance(case, problem, got):
     if sliced:  # A projection is rounded at the size of its point's offset from the data's mean.
         offsets = np.abs(np.concatenate([x, y]) - (a @ x / a.sum() + b @ y / b.sum()) / 2).sum(1)
         shares = np.concatenate([a / a.sum(), b / b.sum()])
-        allowed += FEW * case.ulp * (shares @ offsets**p) ** (1 / p)
+        allowed += FEW_ULPS * case.ulp * (shares @ offsets**p) ** (1 / p)
     if abs(got["value"] - expected) > allowed and "a" in problem:
-        allowed += _sway(case, problem, distance, expected)
+        allowed += _effect_of_rounded_weights(case, problem, distance, expected)
     yield from compare("value", got["value"], expected, allowed)
     if "gradient" in got and expected > 1e3 * allowed:  # At 0 there is a kink.
-        blur = allowed / expected * p
-        yield from gradients.judge(case, problem, got, distance, expected, expected, blur)
+        cost_rounding = allowed / expected * p
+        yield from judge_gradient(case, problem, got, distance, expected, expected, cost_rounding)
 
 
-def _sway(case, problem, distance, expected):
+def _effect_of_rounded_weights(case, problem, distance, expected):
     """How far the distance moves if the weights are rounded anew. Equal ones round alike."""
     if np.array_equal(*(np.sort(problem[name][problem[name] > 0]) for name in "ab")):
         return 0
-    noise = np.random.default_rng(0).uniform(-1, 1, (4, len(problem["a"]))) * FEW * case.ulp
+    noise = np.random.default_rng(0).uniform(-1, 1, (4, len(problem["a"]))) * FEW_ULPS * case.ulp
     moved = [problem | {"a": problem["a"] * (1 + change)} for change in (*noise, *-noise)]
     return max(abs(distance(other) - expected) for other in (*moved, _evened(case, problem)))
 
@@ -186,5 +194,129 @@ def _evened(case, problem):
     a, b = (problem[name] / problem[name].sum() for name in "ab")
     if a.shape != b.shape:
         return problem
-    close = np.abs(a - b) <= FEW * case.ulp * a
+    close = np.abs(a - b) <= FEW_ULPS * case.ulp * a
     return problem | {"a": a, "b": np.where(close, a, b)}
+
+
+# An assignment: that it is one, and as cheap as SciPy's.
+
+SENTINEL = 1e9
+
+
+def assign(case, problem, got):
+    cost, found = problem["cost"], got["value"]
+    rows, columns = (
+        np.flatnonzero(problem.get(name, np.ones(size)))
+        for name, size in zip(("rows", "columns"), cost.shape, strict=True)
+    )
+    matched = np.flatnonzero(found != -1)
+    partners = {*found[matched]}
+    complete = len(matched) == len(partners) == min(len(rows), len(columns))
+    if not (complete and {*matched} <= {*rows} and partners <= {*columns}):
+        yield Fault("not a matching of the smaller side", f"{found}")
+        return
+    part, ours = cost[np.ix_(rows, columns)], cost[matched, found[matched].astype(int)]
+    best = part[linear_sum_assignment(_with_small_sentinels(part))]
+    # Sentinels that both pay cancel exactly, and then the small costs are what counts.
+    excess = sum(map(Fraction, ours.astype(float))) - sum(map(Fraction, best.astype(float)))
+    # Beside a sentinel that is paid, a cost keeps at least six digits.
+    small = np.abs(best[np.abs(best) < SENTINEL])
+    cost_rounding = min(np.abs(best).sum(), small.sum() * 2.0**32)
+    if excess > float(FEW_ULPS * 2.0**-52 * cost_rounding):
+        yield Fault("the total cost is off", f"{ours}, not {best}")
+
+
+def _with_small_sentinels(cost):
+    """The cost with each sentinel just large enough to outweigh all smaller ones, for SciPy."""
+    cost, sizes = cost.astype(float), np.abs(cost.astype(float))
+    lowered, top = cost.copy(), sizes[sizes < SENTINEL].max(initial=0) or 1
+    for size in np.unique(sizes[(sizes >= SENTINEL) & (sizes < np.inf)]):
+        top = min(4 * len(cost) * top, size)
+        lowered[sizes == size] = top * np.sign(cost[sizes == size])
+    return lowered
+
+
+# The circle, the caller's own directions, and Gaussians.
+
+
+def _sides(problem):
+    a, b = costs.weights(problem, (len(problem["x"]), len(problem["y"])), balanced=False)
+    return problem["x"][a > 0], problem["y"][b > 0], a[a > 0], b[b > 0]
+
+
+def _distance(case, problem, got, distance, sizes):
+    """``sizes`` holds, for each point of x and then of y, the length at which it is rounded."""
+    p, (*_, a, b), expected = case.options["p"], _sides(problem), distance(problem)
+    shares = np.concatenate([a / a.sum(), b / b.sum()])
+    allowed = (
+        rounding(case) * expected + FEW_ULPS * case.ulp * (shares @ sizes**p) ** (1 / p) + 1e-30
+    )
+    if abs(got["value"] - expected) > allowed and "a" in problem:
+        allowed += _effect_of_rounded_weights(case, problem, distance, expected)
+    yield from compare("value", got["value"], expected, allowed)
+    if "gradient" in got and expected > 1e3 * allowed:  # At 0 there is a kink.
+        cost_rounding = allowed / expected * p
+        yield from judge_gradient(case, problem, got, distance, expected, expected, cost_rounding)
+
+
+def circle(case, problem, got):
+    def distance(problem):
+        x, y, a, b = _sides(problem)
+        return exact.on_circle(x[:, 0], y[:, 0], a, b, **case.options)
+
+    sizes = np.minimum(np.abs(np.concatenate(_sides(problem)[:2])[:, 0]), case.options["period"])
+    yield from _distance(case, problem, got, distance, sizes)
+
+
+def own_directions(case, problem, got):
+    p, (x, y, a, b) = case.options["p"], _sides(problem)
+
+    def distance(problem):
+        (x, y, a, b), lines = _sides(problem), problem["directions"]
+        lines = lines / np.sqrt((lines**2).sum(1, keepdims=True))
+        values = [exact.on_line((x - x[0]) @ u, (y - x[0]) @ u, a, b, p) for u in lines]
+        return np.mean(values) ** (1 / p)
+
+    sizes = np.abs(np.concatenate([x, y]) - (a @ x / a.sum() + b @ y / b.sum()) / 2).sum(1)
+    yield from _distance(case, problem, got, distance, sizes)
+
+
+def _gaussian(name, problem):
+    L, M, mean_a, mean_b = (problem[k] for k in ("factor_a", "factor_b", "mean_a", "mean_b"))
+    if name == "value":
+        return np.sqrt(exact.bures(L, M) ** 2 + np.sum((mean_b - mean_a) ** 2))
+    matrix = exact.gaussian_map(L, M)
+    return matrix if name == "matrix" else mean_b - mean_a @ matrix
+
+
+def gaussian_transport(case, problem, got):
+    """A map is right if it reaches the second Gaussian, at the cost of the distance."""
+    L, M, T = problem["factor_a"], problem["factor_b"], got["matrix"]
+    size, expected = np.sqrt(np.sum(L**2) + np.sum(M**2)), _gaussian("value", problem)
+    values = [np.linalg.svd(x.astype(float), compute_uv=False) for x in (L, M)]
+    values = [x[x > 1e-12 * x[0]] for x in values]
+    # The least variance is rounded at the size of the largest, and its root magnifies that.
+    condition = max((x[0] / x[-1] for x in values if len(x)), default=1)
+    share = rounding(case) * condition
+    yield from compare("value", got["value"], expected, share * size + rounding(case) * expected)
+    if (spreads := len(values[1]) > len(values[0])) == got["has_map"] and share * condition < 1:
+        yield Fault("has_map is wrong", f"for the ranks {len(values[0])} and {len(values[1])}")
+    reached, cost_rounding = T.T @ L, share * size + rounding(case) * np.abs(T.T) @ np.abs(L)
+    cost_rounding = cost_rounding.max()
+    if not spreads:
+        yield from compare(
+            "the image's covariance", reached @ reached.T, M @ M.T, cost_rounding * size
+        )
+    # What the map leaves of the target's variance is spread about it, and is paid for in full.
+    paid = np.sum((L - reached) ** 2) + np.sum(M**2) - np.sum(reached**2)
+    yield from compare(
+        "the map's cost", paid, exact.bures(L, M) ** 2, FEW_ULPS * cost_rounding * size
+    )
+    reach = np.abs(problem["mean_a"]) @ np.abs(T) + np.abs(problem["mean_b"])
+    image = problem["mean_a"] @ T + got["offset"]
+    yield from compare("the image's mean", image, problem["mean_b"], rounding(case) * reach)
+    if "gradient" in got and expected > 1e3 * share * size:
+        name = case.gradient[0]
+        unit = reach.max() if name == "offset" else np.abs(_gaussian(name, problem)).max()
+        evaluate = functools.partial(_gaussian, name)
+        yield from judge_gradient(case, problem, got, evaluate, size, unit, share)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..case import WIDE
 from ..references import entropic, exact, gromov
-from .common import FEW, MODEST, Fault, compare
+from .common import FEW_ULPS, TOL_FACTOR, Fault, compare
 
 
 def judge(case, problem, got):
@@ -37,13 +37,13 @@ def judge(case, problem, got):
     x, y, paired = _for_rounding(cx, cy, plan, problem["sentinel"])
     shared = np.clip(0, *sorted((x.mean(), y.mean())))
     squares = mass**2 * (np.abs(x - shared).max() + np.abs(y - shared).max()) ** 2
-    rounding = FEW * case.ulp * (squares + mass**2 * abs(shared) * np.sqrt(squares / mass**2))
+    rounding = FEW_ULPS * case.ulp * (squares + mass**2 * abs(shared) * np.sqrt(squares / mass**2))
     rounding += np.finfo(case.dtype).tiny + (mass * case.ulp * shared) ** 2
     rounding += 1e-10 * squares * case.on_lattice  # The finest lattice is right to 1e-11.
 
     quadratic, linear = gromov.energy(cx, cy, plan), (plan * np.where(plan > 0, cost, 0)).sum()
     yield from compare("value_quadratic", got["value_quadratic"], quadratic, rounding)
-    yield from compare("value_linear", got["value_linear"], linear, FEW * case.ulp * linear)
+    yield from compare("value_linear", got["value_linear"], linear, FEW_ULPS * case.ulp * linear)
     yield from compare("marginal_a", got["marginal_a"][rows], plan.sum(1), case.tol * mass)
     yield from compare("marginal_b", got["marginal_b"][columns], plan.sum(0), case.tol * mass)
     value = alpha * quadratic + (1 - alpha) * linear
@@ -62,7 +62,7 @@ def judge(case, problem, got):
         allowed = mass * 3 * case.tol + rounding / eps
         yield from compare("the next plan", plan, following, allowed, np.sum)
         odds = (got["f"][rows, None] + got["g"][columns] - step) / eps
-        allowed = MODEST * (allowed + case.tol * size / eps)
+        allowed = TOL_FACTOR * (allowed + case.tol * size / eps)
         if allowed < mass:  # Otherwise the potentials may be rounded by many eps.
             rebuilt = np.outer(a, b) * np.exp(odds)
             yield from compare("the plan of f and g", rebuilt, plan, allowed, np.sum)
@@ -75,7 +75,7 @@ def judge(case, problem, got):
         yield from compare("the row sums", plan.sum(1), a, case.tol * mass)
         yield from compare("the column sums", plan.sum(0), b, case.tol * mass)
     allowed = 3 * case.tol * (size + abs(value)) * bool(eps) + rounding
-    allowed += FEW * case.ulp * (size + eps * mass)
+    allowed += FEW_ULPS * case.ulp * (size + eps * mass)
     yield from compare("value", got["value"], value, allowed)
     if "gradient" in got:
         yield from _gradient(case, problem, got, alpha * gromov.by_cx(cx, cy, plan), rounding)
@@ -106,4 +106,4 @@ def _gradient(case, problem, got, by_costs, rounding):
     size = np.sqrt(rounding / case.ulp) * problem["a"].sum()
     if case.kind == "cloud":
         size = size * np.abs(slopes).max()
-    yield from compare("the gradient", found, expected, case.tol * size / MODEST + 1e-30)
+    yield from compare("the gradient", found, expected, case.tol * size / TOL_FACTOR + 1e-30)

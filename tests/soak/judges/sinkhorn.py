@@ -1,4 +1,4 @@
-"""Every member of an entropic `Solution`."""
+"""Every member of an entropic `Solution`, and the Sinkhorn divergence."""
 
 import numpy as np
 
@@ -6,9 +6,8 @@ import otxp
 
 from ..case import WIDE
 from ..references import costs, entropic
-from . import gradients
-from .allowance import Allowance
-from .common import FEW, MODEST, Fault, compare
+from ..references.entropic import NoReferenceError
+from .common import FEW_ULPS, TOL_FACTOR, Allowance, Fault, compare, judge_gradient
 
 # A point whose weight is far below tol does not show in `error`. Its potential must still be the
 # soft minimum over the other side, to this many times eps.
@@ -34,7 +33,7 @@ class Reference:
         self.iters = case.options.get("iters")
         if self.iters:
             f = problem.get("f0", 0 * self.a).ravel()[self.rows]
-            self.truth = entropic.textbook(start, f, self.iters)
+            self.truth = entropic.plain_iterations(start, f, self.iters)
         else:
             self.truth = entropic.solve(start, None if hint is None else hint[self.columns])
         self.plan = np.zeros_like(self.cost)
@@ -90,7 +89,7 @@ def judge(case, problem, got):
     if got["plan"][(np.outer(a, b) == 0) | (cost == np.inf)].any():
         yield Fault("plan is not 0 at a zero weight or a forbidden pair")
     yield from _log_plan(case, got, reference, sizes, allowed.plan * scale)
-    yield from products(got, reference.operand, MODEST * case.tol, allowed.tiny)
+    yield from products(got, reference.operand, TOL_FACTOR * case.tol, allowed.tiny)
     bounds = {}
     for name in "value", "value_linear", "value_entropy":
         expected = reference.member(name)
@@ -116,7 +115,7 @@ def products(got, operand, share, tiny):
     plan, u, v = got["plan"], operand("u"), operand("v")
     if not np.isfinite(plan).all():
         return
-    allowed = share / MODEST * plan.sum() + tiny
+    allowed = share / TOL_FACTOR * plan.sum() + tiny
     yield from compare("marginal_a", got["marginal_a"], plan.sum(1), allowed, np.sum)
     yield from compare("marginal_b", got["marginal_b"], plan.sum(0), allowed, np.sum)
     yield from compare("apply", got["apply"], plan @ v, allowed * np.abs(v).max() * 2, np.sum)
@@ -142,7 +141,7 @@ def _selections(got, plan, allowed):
     if "drawn rows" not in got:
         return
     drawn = plan[got["drawn rows"].astype(int), got["drawn columns"].astype(int)]
-    if plan.sum() > 1e3 * allowed / MODEST and not drawn.all():
+    if plan.sum() > 1e3 * allowed / TOL_FACTOR and not drawn.all():
         yield Fault("sample draws a pair without mass", f"{drawn}")
 
 
@@ -160,7 +159,9 @@ def _log_plan(case, got, reference, sizes, allowed):
     means = np.average(np.abs(f[a > 0, 0]), weights=a[a > 0]) + np.average(
         np.abs(g[b > 0]), weights=b[b > 0]
     )
-    bound = MODEST * case.tol + case.ulp * (FEW * size * (reference.iters or 1) + means / eps)
+    bound = TOL_FACTOR * case.tol + case.ulp * (
+        FEW_ULPS * size * (reference.iters or 1) + means / eps
+    )
     judged = ~empty & (np.abs(expected) < np.finfo(case.dtype).max / 4)
     yield from compare("log_plan", logs[judged], expected[judged], bound[judged])
 
@@ -182,28 +183,28 @@ def _eps(case, problem, got, cost, a, b):
 def default_eps(case, problem, cost, a, b):
     """That of the plain matrix on NumPy, or None if rounding may decide it; and that rounding."""
     sizes = costs.sizes(case, problem, cost)[np.ix_(a > 0, b > 0)]
-    noise = FEW * case.ulp * (a[a > 0] @ sizes @ b[b > 0]) / a.sum() / b.sum()
+    noise = FEW_ULPS * case.ulp * (a[a > 0] @ sizes @ b[b > 0]) / a.sum() / b.sum()
     plain = (x.astype(case.dtype) for x in (cost, a / a.sum(), b / b.sum()))
     eps = WIDE(otxp.sinkhorn(*plain, iters=1, check=False).eps)
     return eps if min(eps, costs.spread(cost, a, b)) > 100 * noise else None, noise
 
 
 def honest_error(case, problem, got, a, b):
-    """`error` is never below the true miss of the plan that is returned."""
-    miss = slack = 0
+    """`error` is never below the true residual of the plan that is returned."""
+    residual = slack = 0
     for w, potential, rho, axis in zip(
         (a, b), (got["f"], got["g"]), rhos(case, problem), (1, 0), strict=True
     ):
         exponent = np.where(w > 0, -potential / rho, 0) if rho < np.inf else 0
         target = w * np.exp(exponent)
-        miss += np.abs(got["plan"].sum(axis) - target).sum()
-        slack += FEW * case.ulp * (target * (1 + np.abs(exponent))).sum() / 2
+        residual += np.abs(got["plan"].sum(axis) - target).sum()
+        slack += FEW_ULPS * case.ulp * (target * (1 + np.abs(exponent))).sum() / 2
     mass = (a.sum() + b.sum()) / 2
     # With rho the targets are rebuilt from the potentials, which are themselves only good to tol.
     slack += case.tol * max(mass, got["plan"].sum()) if case.how["rho"] else 0
-    if miss > got["error"] * mass * 1.01 + slack:
+    if residual > got["error"] * mass * 1.01 + slack:
         symptom = "error is below the plan's" + ", with rho" * bool(case.how["rho"])
-        yield Fault(symptom, f"{got['error']:.3g} for {miss / mass:.3g}")
+        yield Fault(symptom, f"{got['error']:.3g} for {residual / mass:.3g}")
 
 
 def _potentials(case, got, reference, sizes, allowed):
@@ -225,31 +226,39 @@ def _potentials(case, got, reference, sizes, allowed):
         judged &= (w > 0) | ~junk_points(reference.problem, "x" if name == "f" else "y")
         cost, size, w, f = cost[judged], size[judged], w[judged], got[name][judged]
         minimum, shares = entropic.softmin(cost, g, against[against > 0], eps)
-        blur = FEW * case.ulp * (size + np.abs(g))
-        # A pair counts if the blur could give it a share of its row.
-        near = (g - cost + blur + minimum[:, None]) / eps + np.log(against[against > 0]) > -30
-        blur = np.where(near, blur, 0).max(1) + FEW * case.ulp * np.abs(minimum)
-        blur = blur * (reference.iters or 1)
+        cost_rounding = FEW_ULPS * case.ulp * (size + np.abs(g))
+        # A pair counts if rounding could give it a share of its row.
+        near = (g - cost + cost_rounding + minimum[:, None]) / eps + np.log(
+            against[against > 0]
+        ) > -30
+        cost_rounding = np.where(near, cost_rounding, 0).max(1) + FEW_ULPS * case.ulp * np.abs(
+            minimum
+        )
+        cost_rounding = cost_rounding * (reference.iters or 1)
         if name == "f" or not reference.iters:
             mass = w * np.exp(-f / rho)
-            share = np.minimum(MODEST * case.tol * allowed.moved / mass, LIGHT)
+            share = np.minimum(TOL_FACTOR * case.tol * allowed.moved / mass, LIGHT)
             light = ~(share < LIGHT)
             share = np.where(light, LIGHT, share)
             expected = minimum / (1 + eps / rho)
-            bound = (share * eps + blur) / (1 + eps / rho) + allowed.tiny
+            bound = (share * eps + cost_rounding) / (1 + eps / rho) + allowed.tiny
             parts = {"": ~light, " at a light point": light & (w > 0), " at a zero weight": w == 0}
             for label, part in parts.items():
                 yield from compare(name + label, f[part], expected[part], bound[part])
         if name == "f":
             v = reference.operand("v")[against > 0]
-            share = np.minimum(MODEST * case.tol + np.expm1(2 * blur / eps), 1)
+            share = np.minimum(TOL_FACTOR * case.tol + np.expm1(2 * cost_rounding / eps), 1)
             # A lattice rounds the logs of its sums, which may be as large as the exponents.
             logs = 2.0**-52 * (1e3 + np.abs(g).max() / eps) if case.on_lattice else 0.0
-            bound = share[:, None] * np.ptp(v, axis=0) + FEW * (case.ulp + logs) * np.abs(v).max(0)
+            bound = share[:, None] * np.ptp(v, axis=0) + FEW_ULPS * (case.ulp + logs) * np.abs(
+                v
+            ).max(0)
             yield from compare("project", got["project"][judged], shares @ v, bound)
     if truth.balanced:
         f, g = got["f"][reference.rows], got["g"][reference.columns]
-        bound = MODEST * case.tol * (truth.a @ np.abs(f) + truth.b @ np.abs(g) + eps * allowed.mass)
+        bound = (
+            TOL_FACTOR * case.tol * (truth.a @ np.abs(f) + truth.b @ np.abs(g) + eps * allowed.mass)
+        )
         yield from compare("the potentials' constant", truth.a @ f, truth.b @ g, bound)
 
 
@@ -279,4 +288,58 @@ def _gradient(case, problem, got, reference, allowed, bounds):
     def evaluate(moved):
         return Reference(case, moved, moved["eps"], hint).member(output)
 
-    yield from gradients.judge(case, problem, got, evaluate, step, unit, allowed.rounding)
+    yield from judge_gradient(case, problem, got, evaluate, step, unit, allowed.rounding)
+
+
+# The Sinkhorn divergence, whose natural scale does not grow with eps.
+
+
+def _three_problems(case, problem, eps, hints=(None,) * 3):
+    """The problems across, within a and within b."""
+    across = Reference(case, problem, eps, hints[0])
+    references = [across]
+    for points, w, hint in ("x", across.a, hints[1]), ("y", across.b, hints[2]):
+        own = {"x": problem[points], "y": problem[points]} if case.kind == "cloud" else {}
+        hint = np.zeros_like(w) if hint is None else hint
+        references.append(Reference(case, problem | own | {"a": w, "b": w}, eps, hint))
+    return references
+
+
+def _divergence(references):
+    # The constants of the three values cancel against the term of the masses.
+    across, *within = (r.member("value") - r.truth.eps * r.a.sum() * r.b.sum() for r in references)
+    return across - sum(within) / 2
+
+
+def judge_divergence(case, problem, got):
+    eps = problem.get("eps")
+    if eps is None:
+        cost = costs.matrix(case, problem)
+        eps = default_eps(case, problem, cost, *costs.weights(problem, cost.shape))[0]
+    if eps is None:
+        yield from compare("value", got["value"], got["value"], 0)
+        return
+    references = _three_problems(case, problem, eps)
+    expected = _divergence(references)
+    if not all(r.plan.sum() < np.finfo(case.dtype).max for r in references):
+        raise NoReferenceError  # With negative costs and a tiny rho, the mass itself overflows.
+    sizes = [costs.sizes(case, r.problem, r.cost)[r.pairs] for r in references]
+    allowances = [Allowance(case, r.truth, s) for r, s in zip(references, sizes, strict=True)]
+    allowed = sum(allowance.value(abs(expected) / 3) for allowance in allowances)
+    yield from compare("value", got["value"], expected, allowed)
+    if "plan" in got:  # That of `debiased_sinkhorn` within a.
+        own, flat = references[1], {name: got[name].ravel() for name in "fg"}
+        yield from compare("plan", got["plan"], own.plan, allowances[1].plan, np.sum)
+        yield from honest_error(case, problem, got | flat, own.a, own.a)
+    if "gradient" in got:
+        truth, hints = references[0].truth, [r.member("g") for r in references]
+        step = min(eps, *truth.rho, np.ptp(truth.cost) or np.inf)
+        unit = abs(expected) + sum(allowance.work for allowance in allowances)
+        if case.gradient[1] in "xy":
+            unit = step * max(allowance.moved for allowance in allowances)
+
+        def evaluate(moved):
+            return _divergence(_three_problems(case, moved, moved["eps"], hints))
+
+        cost_rounding = sum(allowance.rounding for allowance in allowances)
+        yield from judge_gradient(case, problem, got, evaluate, step, unit, cost_rounding)

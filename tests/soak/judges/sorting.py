@@ -2,19 +2,16 @@
 
 import numpy as np
 
-from ..references import ends
-from ..references.isotonic import Isotonic
-from ..references.sorting import Sorting
-from . import gradients
-from .allowance import Allowance
-from .common import FEW, MODEST, Fault, compare
+from ..references import sorting
+from ..references.sorting import Isotonic, Sorting
+from .common import FEW_ULPS, TOL_FACTOR, Allowance, Fault, compare, judge_gradient
 
 # However light an item is, its output must be within this share of the outputs' range.
 LIGHT = 0.02
 
 
 def judge(case, problem, got):
-    if ends.any_in(problem):
+    if sorting.has_infinite(problem):
         yield from _judge_ends(case, problem, got)
     else:
         problem = problem | {"unmoved": problem["x"]}  # Differences keep a row's outliers.
@@ -23,14 +20,14 @@ def judge(case, problem, got):
 
 def _judge_ends(case, problem, got):
     """Check the infinite values, and judge the rest as a problem in which they are padding."""
-    split = ends.Split(case, problem)
+    split = sorting.Split(case, problem)
     expected, fixed = split.fixed()
     value, infinite = got["value"], np.isinf(expected)
     if value.shape != expected.shape or (value[infinite] != expected[infinite]).any():
         yield Fault("the ends are not in their places", f"{value} for {expected}")
         return
     near = fixed & ~infinite
-    yield from compare("the ends", value[near], expected[near], FEW * case.ulp * split.size)
+    yield from compare("the ends", value[near], expected[near], FEW_ULPS * case.ulp * split.size)
     if "gradient" in got and case.gradient[1] != "eps" and got["gradient"][split.infinite].any():
         yield Fault("the gradient is not 0 at the ends", f"{got['gradient']}")
     if (inner := split.inner_problem()) is not None:
@@ -48,16 +45,24 @@ def _judge_isotonic(case, problem, got):
     row = Isotonic(case, problem)
     expected, ranks = row.output(), case.function == "soft_rank"
     # Squashed values are rounded, and a rank magnifies that by 1 / spacing.
-    blur = FEW * case.ulp * bool(case.options["squash"]) / row.spacing if ranks else 0
+    cost_rounding = FEW_ULPS * case.ulp * bool(case.options["squash"]) / row.spacing if ranks else 0
     span = row.n if ranks else np.abs(row.core).max()
     sizes = np.maximum(span, np.abs(expected))
-    allowed = np.where(row.padding, 0, FEW * case.ulp * sizes + min(blur, row.n) + 1e-300)
+    allowed = np.where(
+        row.padding, 0, FEW_ULPS * case.ulp * sizes + min(cost_rounding, row.n) + 1e-300
+    )
     yield from compare("value", got["value"], expected, allowed)
     if "gradient" in got and np.ptp(row.core) > 0:
         step = row.core.std() if case.options["squash"] else 1
         step = step * min(row.spacing, 1) if ranks else min(step, row.spacing)
-        yield from gradients.judge(
-            case, problem, got, lambda moved: Isotonic(case, moved).output(), step, span, blur
+        yield from judge_gradient(
+            case,
+            problem,
+            got,
+            lambda moved: Isotonic(case, moved).output(),
+            step,
+            span,
+            cost_rounding,
         )
 
 
@@ -71,19 +76,19 @@ def _judge(case, problem, got):
 
     found = rows(problem)
     row, expected = found[0], output(found)
-    blur = max(_rounding(case, r) for r in found)
-    share = blur + (MODEST * case.tol if row.eps else FEW * case.ulp * row.n)
+    cost_rounding = max(_rounding(case, r) for r in found)
+    share = cost_rounding + (TOL_FACTOR * case.tol if row.eps else FEW_ULPS * case.ulp * row.n)
     on_targets = case.function in ("soft_sort", "soft_quantile")
     span = np.ptp(row.core) if on_targets else row.n if case.function == "soft_rank" else 1
-    floor = FEW * case.ulp * np.abs(row.core).max() if on_targets else 0
+    floor = FEW_ULPS * case.ulp * np.abs(row.core).max() if on_targets else 0
     if row.iters and on_targets:  # The plan's columns are not yet averages.
         span = max(np.abs(row.core).max(), np.abs(expected).max())
     # Where an outlier shares a target, the rounding of its share is magnified by its size.
     spill = 0
     if on_targets and row.far.any():
-        spill = FEW * case.ulp * row.n * _largest_outliers(found, expected.shape)
+        spill = FEW_ULPS * case.ulp * row.n * _largest_outliers(found, expected.shape)
 
-    # A miss of the plan in L1 may all fall on one entry, which then is off by it over its weight.
+    # An error of the plan in L1 may all fall on one entry, which then is off by it over its weight.
     weights = np.zeros(expected.shape[:1])
     if on_targets:
         weights = weights + (row.b[1] if "q" in problem else row.b[0])
@@ -92,7 +97,11 @@ def _judge(case, problem, got):
     weights = weights.reshape(weights.shape + (1,) * (expected.ndim - 1))
     if case.function == "soft_quantile":
         weights = weights.reshape(expected.shape)
-    each = np.minimum(share / weights, max(LIGHT, share) + row.n * blur) * span + floor + spill
+    each = (
+        np.minimum(share / weights, max(LIGHT, share) + row.n * cost_rounding) * span
+        + floor
+        + spill
+    )
     padding = np.zeros(expected.shape, bool)
     if not on_targets:
         padding[~row.present] = True
@@ -111,8 +120,14 @@ def _judge(case, problem, got):
         a = row.a[~row.far] / row.a[~row.far].sum()
         deviation = np.sqrt(a @ (row.core - a @ row.core) ** 2)
         step = min(row.eps, 1) * (deviation if case.options["squash"] else 1)
-        yield from gradients.judge(
-            case, problem, got, lambda moved: output(rows(moved)), step, span + floor, row.n * blur
+        yield from judge_gradient(
+            case,
+            problem,
+            got,
+            lambda moved: output(rows(moved)),
+            step,
+            span + floor,
+            row.n * cost_rounding,
         )
 
 

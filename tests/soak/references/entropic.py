@@ -28,7 +28,7 @@ def softmin(cost, g, b, eps):
     return -eps * (top + np.log(total)), terms / total[:, None]
 
 
-def earnings(a, f, rho):
+def dual_term(a, f, rho):
     return a @ f if rho == np.inf else -rho * (a @ np.expm1(-f / rho))
 
 
@@ -87,7 +87,7 @@ class Transport:
     @property
     def bare_value(self):
         """The dual objective, short of its constant eps x (mass of a) x (mass of b)."""
-        gains = earnings(self.a, self.f, self.rho[0]) + earnings(self.b, self.g, self.rho[1])
+        gains = dual_term(self.a, self.f, self.rho[0]) + dual_term(self.b, self.g, self.rho[1])
         return gains - self.eps * self.plan.sum()
 
     @property
@@ -103,7 +103,7 @@ class Transport:
         return value
 
 
-def textbook(problem, f, iters):
+def plain_iterations(problem, f, iters):
     for _ in range(iters):
         g = problem.best_g(f)[0]
         f = problem.best_f(g)[0]
@@ -114,7 +114,7 @@ def solve(problem, hint=None):
     """The optimum. ``hint`` is a guess of g, which can save time and cannot change the answer."""
     if hint is not None and np.isfinite(hint).all():
         g, done = _ascend(problem, hint, RESIDUAL, 12)
-        # Needlessly large potentials would blur the residual.
+        # Needlessly large potentials would round the residual away.
         if done and WIDE_ULP * np.abs(g).max() < 100 * RESIDUAL * problem.eps:
             return problem.with_g(g)
     finite = problem.cost[np.isfinite(problem.cost)]
@@ -131,9 +131,9 @@ def solve(problem, hint=None):
 
 
 def _ascend(problem, g, target, steps):
-    """Raise the dual objective until the columns miss their targets by ``target`` of the mass."""
+    """Raise the dual objective until the columns are within ``target`` of their sums, in L1."""
     a, b, eps, (rho_a, rho_b) = problem.a, problem.b, problem.eps, problem.rho
-    ulp, reach = np.finfo(g.dtype).eps, 4.0
+    ulp, longest_step = np.finfo(g.dtype).eps, 4.0
     for _ in range(steps):
         f, shares = problem.best_f(g)
         if not problem.balanced:  # The best constant between f and g has a closed form.
@@ -155,8 +155,8 @@ def _ascend(problem, g, target, steps):
         np.fill_diagonal(curvature, 0)
         # The diagonal is summed from the rest, since a difference would cancel at small eps.
         diagonal = (1 - kept) * columns + wanted * eps / rho_b - curvature.sum(1)
-        # The damping keeps a step within about ``reach`` x eps where the curvature vanishes.
-        diagonal = diagonal * (1 + 1e-14) + np.abs(miss) / reach + 1e-17 * wanted + 1e-200
+        # The damping keeps a step within about ``longest_step`` x eps where the curvature vanishes.
+        diagonal = diagonal * (1 + 1e-14) + np.abs(miss) / longest_step + 1e-17 * wanted + 1e-200
         np.fill_diagonal(curvature, diagonal)
         root = np.sqrt(diagonal).astype(float)
         try:
@@ -168,9 +168,12 @@ def _ascend(problem, g, target, steps):
             step = step - wanted @ step
         for attempt in range(8):
             moved = problem.best_f(g + step)[0]
-            gain = earnings(rows, moved - f, rho_a) * (1 + eps / rho_a)
-            if gain + earnings(wanted, step, rho_b) >= -eps * (noise + 8 * ulp):
-                f, reach = moved, reach * 4 if attempt == 0 else max(reach / 4**attempt, 1.0)
+            gain = dual_term(rows, moved - f, rho_a) * (1 + eps / rho_a)
+            if gain + dual_term(wanted, step, rho_b) >= -eps * (noise + 8 * ulp):
+                f, longest_step = (
+                    moved,
+                    longest_step * 4 if attempt == 0 else max(longest_step / 4**attempt, 1.0),
+                )
                 break
             step = step / 4
         g = problem.best_g(f)[0]

@@ -37,7 +37,7 @@ def solve(cost, a, b):
     prices = np.array(prices, object).reshape(n, m)
     prices[~allowed] = 4 * (n + m) * (np.abs(prices).max() + 1)
     (supply, unit), demand = _integers(a), _integers(b)[0]
-    # Each row gets a speck more, so that no flow in the tree is 0 and the pivots cannot cycle.
+    # Each row gets a tiny mass more, so that no flow in the tree is 0 and the pivots cannot cycle.
     grain, totals = 2 * n + 1, (sum(supply), sum(demand))
     left = [x * totals[1] * grain + 1 for x in supply] + [x * totals[0] * grain for x in demand]
     left[-1] += n
@@ -118,3 +118,23 @@ def on_line(x, y, a, b, p):
     """The least sum of P |x - y|**p, for weights that are scaled to mass 1."""
     rows, columns = np.argsort(x), np.argsort(y)
     return (monotone_plan(a[rows], b[columns]) * np.abs(x[rows, None] - y[columns]) ** p).sum()
+
+
+# The circle by the simplex, and Gaussians by their factors.
+
+
+def on_circle(x, y, a, b, period, p):
+    gaps = np.abs(np.fmod(x, period)[:, None] - np.fmod(y, period)) % period
+    return (solve(np.minimum(gaps, period - gaps) ** p, a, b).value / a.sum()) ** (1 / p)
+
+
+def bures(L, M):
+    """The distance between centred Gaussians, which is that between their best aligned factors."""
+    U, _, Vt = np.linalg.svd((M.T @ L).astype(float))
+    return np.sqrt(np.sum((L - M @ (U @ Vt)) ** 2))
+
+
+def gaussian_map(L, M):
+    """For factors of full rank."""
+    U, _, Vt = np.linalg.svd((M.T @ L).astype(float))
+    return M @ (U @ Vt) @ np.linalg.inv(L.astype(float))

@@ -1,9 +1,10 @@
 """The sorting operators, from the formulas in docs/ranking.md and all n targets."""
 
 import numpy as np
+from scipy.stats import rankdata
 
 from ..case import WIDE
-from . import entropic, exact, outliers
+from . import entropic, exact
 
 FEW_TARGETS = "soft_topk_mask", "soft_quantile"
 
@@ -26,7 +27,7 @@ class Sorting:
         self.default_targets = "targets" not in options and "targets" not in problem
         self.far, descending = np.zeros(self.n, bool), options.get("descending")
         if self.eps and options["squash"]:
-            self.far = outliers.find(problem.get("unmoved", problem["x"])[self.present])
+            self.far = find_outliers(problem.get("unmoved", problem["x"])[self.present])
         self.core, self.plan = self.x[~self.far], None
         if self.eps == 0 or self.far.any():
             self.plan = self.exact = self._in_order(descending, weights[self.present], b)
@@ -56,7 +57,7 @@ class Sorting:
         cost = (self.soft_z[:, None] - self.soft_y) ** 2
         start = entropic.Transport(cost, a[a > 0] / a.sum(), b[b > 0] / b.sum(), self.eps)
         self.truth = (
-            entropic.textbook(start, 0, self.iters) if self.iters else entropic.solve(start)
+            entropic.plain_iterations(start, 0, self.iters) if self.iters else entropic.solve(start)
         )
         self.soft = np.zeros((self.n, len(b)), WIDE)
         self.soft[np.ix_(a > 0, b > 0)] = self.truth.plan * a.sum()
@@ -131,3 +132,170 @@ def _about_median(x, a):
     shares = (exact.monotone_plan(a[order], b)[:, 1] for b in windows)
     low, median, high = (x[order] @ w / w.sum() for w in shares)
     return (x - median, high - low) if high > low else _about_mean(x, a)
+
+
+# Which values of a row are outliers, by the rules of docs/ranking.md, one candidate at a time.
+
+
+def _is_gap(inner, outer, count, least):
+    return inner > 0 and outer > 1.001 * max(least, 1e4 ** (1 / max(count, 1))) * inner
+
+
+def _about_zero(x):
+    """The values below the first mask, for several magnitudes and for a single one."""
+    sizes = np.where((x == 0) & (x.max() == 0), 1, np.abs(x))
+    levels, repeats = np.unique(sizes[sizes > 0], return_counts=True)
+    tied = repeats > 1
+    tied[1:2] |= np.sum(sizes <= levels[:1].max(initial=0)) > 1
+    ends = []
+    for k in range(1, len(levels)):
+        inner, outer, few = levels[k - 1], levels[k], len(levels) - k <= 3
+        far, nonzero, plural = x[sizes > inner], k - (x.max() == 0), np.sum(sizes <= inner) > 1
+        rare = _is_gap(inner, outer, k + tied[k], 4 if levels[-1] / 50.05 > inner else 10)
+        large = inner <= 150 and outer >= 850
+        ratio = [np.inf, 10, 4][int(inner < 50) + int(x.max() > 0)]
+        mild = plural and far.max() < 0 and outer / (1.001 * ratio) > inner
+        enough = (
+            nonzero > 1
+            or (few and (plural or far.max() < 0))
+            or (nonzero == 1 and plural and levels[-1] / 2 < outer)
+        )
+        if outer >= 50 and ((rare and (k > 1 or few)) or ((large or mild) and enough)):
+            ends.append(k)
+    several = sizes < min((levels[k] for k in ends if k > 1), default=np.inf)
+    return several, sizes <= (levels[0] if 1 in ends else -1)
+
+
+def find_outliers(x):
+    core, single = _about_zero(x)
+    distinct, repeats = np.unique(x[core], return_counts=True)
+    median = np.median(distinct)
+    distances = np.sort(np.abs(distinct - median))
+    for k in range(len(distinct) // 2 + 1, len(distinct)):
+        count = k - 1 + (repeats[np.abs(distinct - median) <= distances[k - 1]] > 1).all()
+        if count > 1 and _is_gap(distances[k - 1], distances[k], count, 50):
+            core = core & (np.abs(x - median) < distances[k])
+            break
+    return ~(single if (single & core).any() else core)
+
+
+# A row with infinite values, as places that are fixed and a row of finite values between them.
+
+
+def has_infinite(problem):
+    return (np.isinf(problem["x"]) & (problem.get("weights", 1) > 0)).any()
+
+
+class Split:
+    def __init__(self, case, problem):
+        self.function, self.problem = case.function, problem
+        self.weights = problem.get("weights", np.ones_like(problem["x"]))
+        self.present = self.weights > 0
+        self.infinite = np.isinf(problem["x"]) & self.present
+        self.finite, self.size = self.present & ~self.infinite, self.present.sum()
+        falls = case.options.get("descending") or self.function == "soft_topk_mask"
+        sign = -1 if falls else 1
+        self.keys = np.where(self.finite, 0, problem["x"])  # All finite values tie.
+        self.order = sign * np.sort(sign * self.keys[self.present])
+        self.before = np.sum(self.order == -sign * np.inf)
+
+    def _shares(self):
+        """The hard permutation of the infinite values."""
+        same = (self.keys[:, None] == self.order) & self.infinite[:, None]
+        same = np.pad(same, ((0, 0), (0, len(same) - self.size))).astype(WIDE)
+        return same / np.maximum(same.sum(1, keepdims=True), 1)
+
+    def _ends_of_quantiles(self):
+        starts = np.round(np.ravel(self.problem["q"]) * (self.size - 1), 5)
+        found = []
+        for start in starts:
+            first, last = self.order[int(np.floor(start))], self.order[int(np.ceil(start))]
+            found.append((first or last) if start % 1 <= 0.5 else (last or first))
+        return np.reshape(found, self.problem["q"].shape)
+
+    def fixed(self):
+        """An output that is right where the second result is true."""
+        shares, places = self._shares(), np.arange(len(self.keys))
+        if self.function == "soft_quantile":
+            values = self._ends_of_quantiles()
+            return values, values != 0
+        if self.function == "soft_sort":
+            values = np.pad(self.order, (0, len(places) - self.size))
+            return values, (values != 0) | (places >= self.size)
+        if self.function == "soft_permutation":
+            inside = (places >= self.before) & (places < self.before + self.finite.sum())
+            return shares, ~(self.finite[:, None] & inside)
+        if self.function == "soft_rank":
+            return shares @ (places + 1), ~self.finite
+        return shares @ np.clip(self.problem["k"] - places, 0, 1), ~self.finite
+
+    def inner_problem(self):
+        """None if no output is left to it."""
+        count, inner = self.finite.sum(), self.problem | {"weights": self.weights * self.finite}
+        if self.fixed()[1].all():
+            return None
+        if "k" in inner:
+            inner["k"] = np.clip(inner["k"] - self.before, 0, count)
+        if "q" in inner:
+            starts = inner["q"][~self.fixed()[1]] * (self.size - 1) - self.before
+            inner["q"] = np.clip(starts / max(count - 1, 1), 0, 1)
+        return inner
+
+    def inner_part(self, output, offset=True):
+        """What of an output, or without ``offset`` of a cotangent, is the inner problem's."""
+        fixed = self.fixed()[1]
+        if self.function == "soft_quantile":
+            return output[~fixed]
+        if self.function == "soft_rank":
+            return np.where(fixed, 0, output - self.before * offset)
+        output = np.where(fixed, 0, output)
+        return output if self.function == "soft_topk_mask" else np.roll(output, -self.before, -1)
+
+
+# The projections on a permutahedron, from the max-min formula of isotonic regression.
+
+
+class Isotonic:
+    """One row, with the spacings that docs/ranking.md gives."""
+
+    def __init__(self, case, problem):
+        self.ranks, eps = case.function == "soft_rank", problem["eps"]
+        self.sign = -1 if case.options["descending"] else 1
+        present = problem.get("weights", np.ones_like(problem["x"])) > 0
+        self.x, self.n = problem["x"][present], np.count_nonzero(present)
+        self.padding = ~present if self.ranks else np.arange(len(present)) >= self.n
+        squash = case.options["squash"]
+        unmoved = problem.get("unmoved", problem["x"])[present]
+        self.far = find_outliers(unmoved) if squash else np.zeros(self.n, bool)
+        self.core, n = self.x[~self.far], np.count_nonzero(~self.far)
+        self.z, unit = squashed(squash, self.core, np.full(n, 1 / WIDE(n)))
+        if self.ranks:
+            self.spacing = 50 * eps / n if squash else eps
+        else:
+            self.spacing = 4 * unit / (50 * eps * n) if squash else 1 / eps
+
+    def output(self):
+        result, x = np.zeros(len(self.padding), WIDE), self.sign * self.x
+        places, start = np.arange(len(self.core), dtype=WIDE), np.sum(x < x[~self.far].min())
+        if self.ranks:
+            order, ranks = np.argsort(self.sign * self.z), rankdata(x).astype(WIDE)
+            inner = _projected(self.sign * self.z[order], self.spacing, start + places + 1)
+            ranks[np.flatnonzero(~self.far)[order]] = inner
+            result[~self.padding] = ranks
+        else:
+            ordered, inside = np.sort(x), slice(start, start + len(places))
+            ordered[inside] = _projected(places * self.spacing, 1, ordered[inside])
+            result[: self.n] = self.sign * ordered
+        return result
+
+
+def _projected(u, unit, v):
+    """u / unit less the isotonic regression of u / unit - v, for increasing u and v."""
+    found = []
+    for i in range(len(u)):
+        # Means over each [j, k] around i are summed outwards, so that far values cost no digits.
+        y = (u - u[i]) / unit - v
+        left, right = np.cumsum(y[i::-1]), np.cumsum(np.append(0, y[i + 1 :]))
+        sizes = np.arange(1, i + 2)[:, None] + np.arange(len(right))
+        found.append(-((left[:, None] + right) / sizes).min(axis=1).max())
+    return np.array(found)

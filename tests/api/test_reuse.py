@@ -270,3 +270,13 @@ def test_writing_to_an_output_or_an_input_changes_nothing_else(xp, kind):
     for x in inputs:
         x[...] = 7
     np.testing.assert_equal({k: xp.numpy(x) for k, x in outputs(solution, v).items()}, before)
+
+
+def test_a_metric_that_rounds_differently_at_each_call_has_not_changed():
+    factors = iter(1 + np.finfo(float).eps * np.arange(4))
+
+    def metric(x, y):
+        return next(factors) * ((x[:, None] - y) ** 2).sum(-1)
+
+    solution = otxp.sinkhorn(otxp.PointCloud(X, Y, metric=metric), eps=1.0, tol=1e-10)
+    np.testing.assert_allclose(solution.transport(X), solution.transport(), atol=1e-9)

@@ -151,3 +151,12 @@ def test_where_no_origin_helps_it_warns():
         otxp.soft_rank(x.double().numpy(), eps=torch.tensor(0.1))
     with pytest.warns(UserWarning, match="cost that differ"):
         otxp.emd(torch.tensor([[T, T + 1, 0], [T + 1, T, 0]]))
+
+
+def test_values_that_merge_by_chance_or_by_float64s_own_rounding_get_no_warning():
+    torch = pytest.importorskip("torch")
+    steps, a = np.arange(100), torch.ones(100)
+    assert np.mean(steps * 0.1 != steps / 10) > 0.3
+    assert otxp.wasserstein_distance(steps * 0.1, steps / 10, a=a) < 1e-6
+    one_close_pair = np.r_[1 + 1e-9, steps[1:]]
+    assert otxp.wasserstein_distance(one_close_pair, steps + 0.5, a=a) == pytest.approx(0.5, 1e-4)

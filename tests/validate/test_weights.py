@@ -38,3 +38,14 @@ def test_masses_may_differ_by_rounding():
     a = np.full(10, 0.1, np.float32)
     solution = otxp.sinkhorn(np.ones((10, 2)), a, [0.5, 0.5], tol=1e-12)
     assert solution.marginal_b.sum() == pytest.approx(a.sum(dtype=float), abs=1e-14)
+
+
+def test_many_terms_do_not_excuse_any_difference():
+    a = np.full(50_000, 1.002 / 50_000, np.float32)
+    with pytest.raises(ValueError, match=r"a sums to 1\.002"):
+        otxp.sinkhorn(np.ones((50_000, 2), np.float32), a)
+
+
+def test_a_mass_too_small_to_divide_by_is_refused():
+    with pytest.raises(ValueError, match="at least 1e-30 of the weights' totals"):
+        otxp.sinkhorn(np.ones((2, 2), np.float32), [100, 100], [100, 100], mass=1e-37)

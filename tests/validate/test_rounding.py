@@ -13,10 +13,8 @@ def test_a_cost_that_is_symmetric_but_for_rounding():
 
 
 def test_a_singular_covariance_that_was_computed_in_float32_and_scaled_in_float64():
-    points = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
-    cov, mean = np.float64(points.T @ points) / 3, np.zeros(8)
-    values = np.linalg.eigvalsh(cov)
-    assert values[0] < -np.sqrt(np.finfo(float).eps) * values[-1]
+    above_one = 1 + float(np.finfo(np.float32).eps)
+    cov, mean = np.array([[1, above_one], [above_one, 1]]) / 3, np.zeros(2)
     distance = otxp.gaussian_transport(mean, cov, mean, 0 * cov).distance
     assert distance == pytest.approx(np.sqrt(np.trace(cov)), 1e-6)
 

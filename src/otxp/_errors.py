@@ -16,7 +16,8 @@ from typing import NoReturn, TypeAlias
 import numpy as np
 
 from ._backend import Array, Host, Shape, library
-from ._backend.host import unused_memory
+from ._backend.memory import unused_memory
+from ._backend.tree import T, tree_map
 
 # Which problems of a batch (..., 1) have passed a check. It is True where all are known to.
 Valid: TypeAlias = Array | bool
@@ -106,6 +107,25 @@ def nan_unless(x: Array, valid: Valid) -> Array:
         return x
     xp = library(x).xp
     return x * xp.where(valid, 1.0, xp.full_like(valid, math.nan, dtype=x.dtype))
+
+
+def warn_or_nan(results: T, suspect: Array, warn: Callable[..., None], *arrays: Array) -> T:
+    """Call ``warn(*arrays)`` in NumPy, which warns about the ``suspect`` (..., 1) problems.
+
+    A JAX program that is exported or cached cannot call the host. There the ``results`` of those
+    problems become NaN instead. The caller must use what is returned, or JAX drops the warning.
+    """
+    lib = library(suspect)
+    if (warned := lib.try_to_warn(warn, *arrays)) is True:
+        return results
+    valid = warned | ~suspect
+
+    def filled(x: Array) -> Array:
+        if not lib.xp.isdtype(x.dtype, "real floating"):
+            return x
+        return nan_unless(x, valid[(..., *[None] * (x.ndim - valid.ndim))])
+
+    return tree_map(filled, results)
 
 
 def share_of(flags: Host) -> str:

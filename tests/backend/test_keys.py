@@ -5,7 +5,7 @@ import pytest
 
 import otxp
 from otxp._backend import library
-from otxp._backend.keys import as_keys, from_keys
+from otxp._backend.floats import as_keys, from_keys
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_flow
 
 import otxp
-from otxp._backend import host
+from otxp._backend import memory
 from otxp._compiled import flow, threads
 
 PRELUDE = """
@@ -260,13 +260,13 @@ def test_a_container_has_a_limit_of_memory(tmp_path, groups, files, expected):
     for name, text in (files | {"proc/self/cgroup": groups, "proc/meminfo": system}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert host.unused_memory(tmp_path) == expected
+    assert memory.unused_memory(tmp_path) == expected
 
 
 def test_the_limit_and_what_is_in_use_both_refuse_a_result(monkeypatch):
     solution = otxp.emd(otxp.PointCloud(*np.random.default_rng(0).random((2, 4000))))
-    monkeypatch.setattr(host, "memory_quotas", lambda root: [(2 * 10**9, 19 * 10**8)])
-    assert host.total_memory.__wrapped__() <= 2 * 10**9
+    monkeypatch.setattr(memory, "memory_quotas", lambda root: [(2 * 10**9, 19 * 10**8)])
+    assert memory.total_memory.__wrapped__() <= 2 * 10**9
     assert solution.rows(slice(1500)).shape == (1500, 4000)
     for read in lambda: solution.plan, lambda: solution.top_k(2000), lambda: solution.sample(10**7):
         with pytest.raises(MemoryError, match=r"only 0\.1 GB are free"):

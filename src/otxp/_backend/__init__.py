@@ -1,14 +1,29 @@
-"""What the array API lacks, in three contracts: `placement`, `control` and `derivatives`.
+"""What the array API and array-api-compat lack: devices, control flow and derivatives.
 
-`base` joins them, and one file for each of NumPy, CuPy, torch and JAX overrides what that library
-does differently. A public call comes in by `entry`, which may limit its `sight` of the values.
+`base.Library` has a member for each thing that libraries do differently, and one file for each of
+NumPy, CuPy, torch and JAX overrides some. `dispatch` finds an array's library, and `functions`
+holds what is the same for all.
 """
 
 from .base import Library, Local, Processes, Shortcut
-from .dispatch import compiled, is_foreign, library, namespace, recast, register_records, ulp
-from .entry import enter, public
+from .check_mode import CHECK_MODE, CheckMode
+from .dispatch import enter, is_foreign, library, namespace, public, register_records
+from .functions import (
+    arange,
+    compiled,
+    entries_at,
+    eye,
+    kept_within,
+    loop_at_least_once,
+    matvec,
+    may_differentiate,
+    recast,
+    scatter_add_in_rows,
+    squeeze,
+    ulp,
+    vecmat,
+)
 from .numpy_ import streaming_as
-from .sight import CHECK_MODE, CheckMode
 from .tree import Record, leaves, replace, tree_map, with_leaves
 from .types import Array, ArrayLike, Device, DType, Host, Result, Shape
 
@@ -27,18 +42,28 @@ __all__ = [
     "Result",
     "Shape",
     "Shortcut",
+    "arange",
     "compiled",
     "enter",
+    "entries_at",
+    "eye",
     "is_foreign",
+    "kept_within",
     "leaves",
     "library",
+    "loop_at_least_once",
+    "matvec",
+    "may_differentiate",
     "namespace",
     "public",
     "recast",
     "register_records",
     "replace",
+    "scatter_add_in_rows",
+    "squeeze",
     "streaming_as",
     "tree_map",
     "ulp",
+    "vecmat",
     "with_leaves",
 ]

@@ -1,7 +1,11 @@
-"""An array library: its three contracts, and shorthands for arithmetic.
+"""`Library`: what array libraries do differently, in four parts.
 
-A shorthand means the same everywhere. A library overrides one only where the standard's way is
-slow there, waits for the device, or loses digits.
+`Placement` says where arrays are, `Control` has the loops and branches that a compiler can follow,
+`Derivatives` hides values from derivatives or gives them a rule, and `Library` adds arithmetic that
+the standard's way would make slow, inexact or blocking on some library.
+
+The methods here serve a library that neither traces nor differentiates, such as array-api-strict.
+Their docstrings say what an override must do. An argument ``like`` is any array on the device.
 """
 
 import contextlib
@@ -17,18 +21,20 @@ from typing import Generic, NamedTuple, ParamSpec, Protocol, Self, TypeAlias, Ty
 import array_api_compat
 import numpy as np
 
-from . import host
+from . import memory
 from .tree import T, leaves, tree_map
 from .types import Array, Device, DType, Host, Namespace, Shape
 
-# The contract for processes that each hold some rows of one matrix.
+# Entries of a tile. On a CPU its temporaries stay in cache; a GPU needs far more to be busy.
+CPU_TILE = 2**16
+GPU_TILE = 2**26
 
 
 class Processes(ABC):
-    """All processes make the same calls in the same order.
+    """Processes that each hold some rows of one matrix, and make the same calls in the same order.
 
-    An array is either common, and then equal in all of them, as its gradient is; or each has its
-    own. Derivatives are right if only `taken` leads from the first kind to the second.
+    An array is either replicated, and then equal in all processes, as its gradient is; or it is
+    local to each. Derivatives are right only if `taken` is the one way from replicated to local.
     """
 
     size: int
@@ -38,15 +44,15 @@ class Processes(ABC):
 
     @abstractmethod
     def taken(self, common: Array) -> Array:
-        """The same values, for work on this process's rows."""
+        """A replicated array, for local work. Its gradient is summed over the processes."""
 
     @abstractmethod
     def sum(self, own: Array) -> Array:
-        """The common sum, by one all-reduce."""
+        """The replicated sum of a local array over the processes, by one all-reduce."""
 
     @abstractmethod
     def least(self, own: Array) -> Array:
-        """The common minimum, as a constant."""
+        """The replicated minimum, without a derivative."""
 
     @abstractmethod
     def local(self, matrix: Array) -> Array:
@@ -54,24 +60,16 @@ class Processes(ABC):
 
     @abstractmethod
     def gathered(self, given: object) -> object:
-        """Any other argument of the user's, as a common one."""
+        """Any other argument of the user's, with its distributed arrays replicated."""
 
     @abstractmethod
     def presented(self, x: Array, axis: int | None) -> Array:
-        """A result for the user, from a common array or from this process's part of ``axis``."""
-
-
-# The contract for where arrays are: their device, its memory, and the way to the host and back.
-#
-# As in the other two contracts, the methods here serve a library that neither traces nor
-# differentiates, and their docstrings say what an override must do.
-
-# Entries of a tile. On a CPU its temporaries stay in cache; a GPU needs far more to be busy.
-CPU_TILE = 2**16
-GPU_TILE = 2**26
+        """A distributed array for the user. ``x`` is replicated, or the local part of ``axis``."""
 
 
 class Placement:
+    """Where arrays are: their device, its memory, and the way to the host and back."""
+
     xp: Namespace
     checks = True  # False in a call with check=False, where `report` shows nothing.
 
@@ -83,16 +81,16 @@ class Placement:
         """The one device that ``x`` is bound to, or None if it follows other arrays."""
         return self.device(x)
 
-    def objection(self, x: Array) -> str | None:
-        """Why an array of this library cannot be taken, if it cannot."""
+    def why_refused(self, x: Array) -> str | None:
+        """Why otxp cannot take this array, in words that follow its name; or None if it can."""
         if array_api_compat.is_dask_array(x):
             return "is a dask array, which is lazy. Pass the result of its method compute."
         if array_api_compat.is_pydata_sparse_array(x):
             return "is a sparse array. Pass a dense one, or for a cost its parts in otxp.Sparse."
         return None
 
-    def team(self, matrix: Array) -> Processes | None:
-        """The processes that hold its rows, if this one holds only some."""
+    def processes(self, matrix: Array) -> Processes | None:
+        """The processes over which the matrix's rows are sharded, or None if it is all here."""
         return None
 
     def scope(self, like: Array) -> AbstractContextManager[object]:
@@ -101,13 +99,13 @@ class Placement:
 
     def memory(self, like: Array) -> float:
         """Bytes of memory on the device, or infinity where the system does not say."""
-        return host.total_memory()
+        return memory.total_memory()
 
     def is_in_host_memory(self, like: Array) -> bool:
-        """There the system ends a process that fills too much. A GPU's allocator raises."""
+        """Whether the array is in RAM. There, running out kills the process rather than raising."""
         return True
 
-    def free_memory(self, like: Array, *, wanted: float) -> float:
+    def _free_memory(self, like: Array, *, wanted: float) -> float:
         """Bytes that can still be had on the device. Counting may stop at ``wanted``."""
         return self.memory(like)
 
@@ -127,17 +125,11 @@ class Placement:
         return self.floats(like)[1]
 
     def allows_ragged(self, like: Array) -> bool:
-        """Whether work whose shapes follow the values can be done in float64 where ``like`` is."""
+        """Whether float64 work with shapes that depend on values can run on this device."""
         return bool(self.floats(like)[1] == self.xp.float64)
 
     def full(self, shape: Shape, value: float, like: Array) -> Array:
         return self.xp.full(shape, value, dtype=like.dtype, device=self.device(like))
-
-    def arange(self, n: int, like: Array, dtype: DType = None) -> Array:
-        return self.xp.arange(n, dtype=dtype, device=self.device(like))
-
-    def identity(self, n: int, like: Array) -> Array:
-        return self.xp.eye(n, dtype=like.dtype, device=self.device(like))
 
     def snapshot(self, x: Array) -> Array:
         """A copy that later changes to ``x`` do not reach, though gradients do."""
@@ -155,7 +147,7 @@ class Placement:
         return np.from_dlpack(x, device="cpu")  # type: ignore[arg-type]
 
     def host_view(self, *arrays: Array) -> list[Host] | None:
-        """NumPy views, if the arrays are plain values in host memory. Only the gate asks."""
+        """NumPy views, if the arrays are plain values in host memory."""
         return None
 
     def takes_triton(self, *arrays: Array) -> bool:
@@ -163,11 +155,19 @@ class Placement:
         return False
 
     def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:
-        """Show NumPy copies of ``arrays`` to ``fn``. A transformation may add batch axes.
+        """Call ``fn`` on the ``arrays`` in NumPy. Under `vmap` they get the mapped axes in front.
 
-        While tracing, the call is put off until the program runs, or dropped if not ``staged``.
+        While tracing, the call is made when the program runs, or never if not ``staged``.
         """
         fn(*map(self.to_numpy, arrays))
+
+    def try_to_warn(self, warn: Callable[..., None], *arrays: Array) -> Array | bool:
+        """`report`, unless the program must do without the host. Return whether it is called.
+
+        A traced program learns that only when it is compiled, so there the answer is an array.
+        """
+        self.report(warn, *arrays)
+        return True
 
     def peek(self, x: Array) -> Host | None:
         """The values in NumPy, with any mapped axes in front, or None while tracing."""
@@ -176,19 +176,18 @@ class Placement:
         return seen[0] if seen else None
 
     def on_host(self, fn: Callable[..., object], like: Callable[[], T], *arrays: object) -> T:
-        """Run ``fn(*arrays, traced=...)`` in NumPy, for a result of the shapes in ``like()``."""
+        """Run ``fn(*arrays, traced=...)`` in NumPy. ``like()`` gives the shapes of the result."""
         out = fn(*tree_map(self.to_numpy, arrays), traced=False)
         return tree_map(lambda like, x: self.from_numpy(x, like, like.dtype), like(), out)
 
 
-# The contract for control flow: branches, loops and tiles that a compiler can follow too.
-
-# A wait stalls a GPU's queue, while each step past convergence is wasted: four balances the two,
-# until a step on a large cost takes far longer than a wait.
+# Testing for convergence makes the host wait for a GPU, while each step past convergence is wasted.
+# Four steps between tests balance the two, unless the cost is so large that a step dwarfs a wait.
 STEPS_PER_WAIT = 4
 # With fewer rows in a tile, the work on vectors of columns would outweigh that on the tile.
 FEWEST_ROWS = 16
-# An entry of a tile takes up to eight temporaries in float64. For a small tile, nobody asks.
+# An entry of a tile takes up to eight temporaries in float64. A tile of up to ALWAYS_FITS entries
+# is used without asking how much memory is free.
 BYTES_PER_ENTRY, ALWAYS_FITS = 64, 2**20
 
 
@@ -206,15 +205,17 @@ Summed = TypeVar("Summed", bound=Array | None)
 
 
 class Control(Placement):
+    """Branches, loops and tiles, in forms that a compiler can follow too."""
+
     traces = False  # Whether a call may be traced and compiled, so that its values are not known.
     branches = True  # Whether values can choose a branch. If not, `either` always takes the second.
 
     def is_traced(self, x: Array) -> bool:
-        """Whether it stands for the values of many runs of one program."""
+        """Whether a program is being traced, so that work on ``x`` gives no values now."""
         return False
 
     def known(self, flags: Array) -> bool:
-        """Whether all ``flags`` are true. False while tracing, when nobody can tell."""
+        """Whether all ``flags`` are true. It is False while tracing, as that is unknown."""
         return bool(self.xp.all(flags))
 
     def compiled(self, fn: Callable[P, T], /, *arrays: P.args, **static: P.kwargs) -> T:
@@ -231,12 +232,6 @@ class Control(Placement):
         while self.xp.any(state.running):
             state = step(given, state)
         return state
-
-    def loop_at_least_once(
-        self, step: Callable[[Given, State], State], given: Given, state: State
-    ) -> State:
-        """`loop` for a state in which all problems run, which spares the first wait."""
-        return self.loop(step, given, state if self.traces else step(given, state))
 
     def steps_per_turn(self, potential: Array) -> int:
         """How many steps on a ``potential`` (..., m) a turn of a `loop` should take."""
@@ -278,7 +273,7 @@ class Control(Placement):
         Of its two results, either of which may be None, the first is joined along axis -2 and
         the second is summed. A row takes ``width`` entries of scratch, which a derivative may keep.
         """
-        return self._by_tiles(fn, rows, shared, self.rows_per_tile(next(leaves(rows)), width))
+        return self._by_tiles(fn, rows, shared, self._rows_per_tile(next(leaves(rows)), width))
 
     def _by_tiles(
         self, fn: Callable[[Rows, Given], tuple[Joined, Summed]], rows: Rows, shared: Given,
@@ -307,7 +302,7 @@ class Control(Placement):
         """`map_rows` that never holds more than a tile of scratch, in derivatives too.
 
         A solve and its results must get the same tiles. A matrix product rounds an entry by its
-        place in the tile, and at a small eps that would make the plan another than was measured.
+        place in the tile, and at a small eps the plan would differ from the one that converged.
         """
         return self.map_rows(fn, rows, shared, width)
 
@@ -315,26 +310,26 @@ class Control(Placement):
         """The entries of a tile of `stream_rows`."""
         return self.tile(like)
 
-    def rows_per_tile(self, rows: Array, width: int) -> int:
+    def _rows_per_tile(self, rows: Array, width: int) -> int:
+        """How many rows of ``width`` entries each fit in a tile, and in the free memory."""
         entries, per_row = self.tile(rows), max(1, width * math.prod(rows.shape[:-2]))
         if min(entries, per_row * rows.shape[-2]) > ALWAYS_FITS:
-            # By halves, so that a few bytes more or less do not change how products are rounded.
-            free = self.free_memory(rows, wanted=entries * BYTES_PER_ENTRY)
+            # The size is halved rather than fitted, so that a few free bytes more or less do not
+            # change the tiles, and with them the rounding of products.
+            free = self._free_memory(rows, wanted=entries * BYTES_PER_ENTRY)
             while entries > ALWAYS_FITS and entries * BYTES_PER_ENTRY > free:
                 entries //= 2
         return max(FEWEST_ROWS, entries // per_row)
 
-
-# The contract for derivatives: hiding values from them, and giving a value a rule for one.
 
 Inputs = TypeVar("Inputs")
 Rule: TypeAlias = Callable[[Array, Inputs], Callable[[Inputs], Array]]
 
 
 class Shortcut(NamedTuple):
-    """From a cotangent to the gradients of some inputs, with less work than a tape would take.
+    """A hand-written backward pass: from a cotangent to the gradients of some of a rule's inputs.
 
-    It serves a first derivative for no other inputs than these, so it may work in place.
+    It is used only for a first derivative that asks for no other inputs, so it may work in place.
     """
 
     inputs: tuple[Array, ...]
@@ -353,8 +348,10 @@ class Local(Generic[Inputs]):
 
 
 class Derivatives:
+    """Hiding values from derivatives, and giving a value a rule for its derivative."""
+
     def is_tracked(self, tree: object) -> bool:
-        """Whether a tape is recording these arrays. A compiler that fuses derivatives says no."""
+        """Whether autograd is recording these arrays. On JAX, which has no tape, it is False."""
         return False
 
     def has_hidden_inputs(self, fn: Callable[..., Array], *arrays: Array) -> bool:
@@ -366,7 +363,7 @@ class Derivatives:
         return tree
 
     def for_later_derivatives(self, x: Array) -> Array:
-        """An argument, tracked if a program is being recorded that may be differentiated later."""
+        """``x``, made to require a gradient if it goes into an exported program."""
         return x
 
     def in_grad_mode(self, tree: T) -> T:
@@ -410,13 +407,13 @@ class Derivatives:
         return False
 
     def stamp(self, x: Array) -> tuple[int, int] | None:
-        """Where ``x`` lies and how often it was written to, if the library counts that."""
+        """The address of ``x`` and its count of in-place changes, if the library keeps one."""
         return None
 
     def recomputed(
         self, fn: Callable[[Inputs], tuple[Array, T]], inputs: Inputs
     ) -> tuple[Array, T]:
-        """``fn(inputs)``: a value, and constants. A derivative keeps nothing from in between."""
+        """``fn(inputs)``, a value and constants, checkpointed: a derivative computes it again."""
         return fn(inputs)
 
     def solve_linear(
@@ -443,9 +440,21 @@ def flat_places(index: Host, size: int) -> Host:
 
 
 class Library(Control, Derivatives):
+    """One array library. `xp` is its array API namespace."""
+
     def __init__(self, example: Array) -> None:
         self.xp = array_api_compat.array_namespace(example)
         self.name = type(example).__module__.partition(".")[0]
+
+    def __getattr__(self, name: str):  # TEMPORARY
+        import sys
+
+        new = {"identity": "eye", "gather": "entries_at", "sums_at": "scatter_add_in_rows"}
+        if name in ("solve", "eigh"):
+            return getattr(self.xp.linalg, name)
+        if name in ("team", "objection"):
+            return self.processes if name == "team" else self.why_refused
+        return getattr(sys.modules["otxp._backend.functions"], new.get(name, name))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -454,14 +463,6 @@ class Library(Control, Derivatives):
     def ulp(self, dtype: DType) -> float:
         """The relative spacing of a dtype; 0 for integers, which are exact."""
         return float(self.xp.finfo(dtype).eps) if self.xp.isdtype(dtype, "real floating") else 0.0
-
-    def may_differentiate(self, tree: object) -> bool:
-        """Whether anybody can ask for a derivative for these arrays."""
-        return self.traces or self.is_tracked(tree)
-
-    def kept_within(self, x: Array, low: Array | float, high: Array | float) -> Array:
-        """Undo the error that took ``x`` past known bounds, and leave its derivative alone."""
-        return self.clip(self.constant(x), low, high) + (x - self.constant(x))
 
     def at_least(self, x: Array, bound: Array | float) -> Array:
         return self.xp.maximum(x, bound)  # type: ignore[arg-type]
@@ -485,14 +486,8 @@ class Library(Control, Derivatives):
         return x @ y
 
     def unread_matmul(self, x: Array, y: Array) -> Array:
-        """`matmul` as the result of a rule's function, which is only differentiated."""
+        """`matmul` for a rule's function, of which only the derivative is used, not the value."""
         return self.matmul(x, y)
-
-    def matvec(self, matrix: Array, v: Array) -> Array:
-        return self.matmul(matrix, v[..., None])[..., 0]
-
-    def vecmat(self, u: Array, matrix: Array) -> Array:
-        return self.matmul(u[..., None, :], matrix)[..., 0, :]
 
     def total(self, x: Array) -> Array:
         """The sum over the last axis, which is kept."""
@@ -506,29 +501,8 @@ class Library(Control, Derivatives):
         """The minimum over the last axis, which is kept."""
         return self.xp.min(x, axis=-1, keepdims=True)
 
-    def squeeze(self, x: Array) -> Array:
-        """A number per problem, from (..., 1) to the shape that users see."""
-        return x[..., 0]
-
     def dot(self, x: Array, y: Array) -> Array:
         return self.total(x * y)
-
-    def solve(self, matrix: Array, rhs: Array) -> Array:
-        """Solve for a matrix of right-hand sides, without waiting for the device."""
-        return self.xp.linalg.solve(matrix, rhs)
-
-    def eigh(self, matrix: Array) -> tuple[Array, Array]:
-        """The eigenvalues and eigenvectors of small symmetric matrices."""
-        return self.xp.linalg.eigh(matrix)
-
-    def gather(self, matrix: Array, rows: Array, columns: Array) -> Array:
-        """The entries of ``matrix`` (..., n, m) at ``rows`` and ``columns`` (..., k)."""
-        xp, rank = self.xp, rows.ndim
-        batch = [
-            xp.reshape(self.arange(size, rows), (-1,) + (1,) * (rank - axis - 1))
-            for axis, size in enumerate(rows.shape[:-1])
-        ]
-        return matrix[(*batch, rows, columns)]
 
     def scatter_add(self, index: Array, values: Array, size: int) -> Array:
         """Sum ``values`` (..., k, d) into ``size`` rows, named by ``index`` (..., k)."""
@@ -551,7 +525,7 @@ class Library(Control, Derivatives):
         return self.from_numpy(least, values)
 
     def take(self, x: Array, index: Array) -> Array:
-        """The entries of each row of ``x`` at ``index``, which has its batch and no sign."""
+        """The entries of each row of ``x`` at ``index``, which has its batch and is not negative."""
         return self.xp.take_along_axis(x, index, axis=-1)
 
     def searchsorted(self, rising: Array, values: Array) -> Array:
@@ -572,15 +546,12 @@ class Library(Control, Derivatives):
         return self.xp.argsort(x, axis=-1)[..., :k]
 
     def uniforms(self, rng: object, shape: Shape, like: Array) -> Array | None:
-        """Numbers from [0, 1) in the widest float, if ``rng`` is this library's own kind.
+        """Numbers from [0, 1) in the widest float, if ``rng`` is a generator of this library.
 
-        None is that where the library's convention is a default generator, which a seed governs.
+        ``rng=None`` counts as that for torch, which has a default generator. For any other ``rng``
+        the result is None.
         """
         return None
-
-    def sums_at(self, index: Array, values: Array) -> Array:
-        """`scatter_add` within each row: ``index``, ``values`` and the result have one shape."""
-        return self.scatter_add(index, values[..., None], values.shape[-1])[..., 0]
 
     def between_all(self, fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
         """The matrix fn(x_i, y_j), for a ``fn`` of points (..., d) that broadcast."""

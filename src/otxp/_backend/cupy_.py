@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import cupy
 
-from . import products
 from .base import GPU_TILE, Library
-from .keys import as_keys, from_keys
+from .floats import TF32, as_keys, exact_product, from_keys
 from .types import DType, Host
 
 # CuPy too reads this once, when it is imported.
@@ -31,7 +30,7 @@ class CuPy(Library):
     def is_in_host_memory(self, like: cupy.ndarray) -> bool:
         return False
 
-    def free_memory(self, like: cupy.ndarray, *, wanted: float) -> float:
+    def _free_memory(self, like: cupy.ndarray, *, wanted: float) -> float:
         return float(like.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
 
     def tile(self, like: cupy.ndarray) -> int:
@@ -62,7 +61,7 @@ class CuPy(Library):
     def matmul(self, x: cupy.ndarray, y: cupy.ndarray) -> cupy.ndarray:
         if not (ALLOWS_TF32 and x.dtype == cupy.float32):
             return x @ y
-        return products.exact_product(x, y, products.TF32)
+        return exact_product(x, y, TF32)
 
     def scatter_add(self, index: cupy.ndarray, values: cupy.ndarray, size: int) -> cupy.ndarray:
         # CuPy's atomic addition lacks int64. The integers summed here are never negative.

@@ -1,35 +1,36 @@
-"""Which library an array belongs to."""
+"""Which `Library` an array belongs to, and how a public call enters that library's scope."""
 
 import functools
 import importlib
 import sys
-from collections.abc import Callable
-from typing import TypeGuard
+from collections.abc import Callable, Iterator
+from typing import TypeGuard, cast, overload
 
 import array_api_compat as compat
 import numpy as np
 
 from .base import Library, P
+from .check_mode import CHECK_MODE, CheckMode, limited
 from .numpy_ import NumPy
-from .sight import CHECK_MODE, CheckMode, limited
-from .tree import T, leaves, tree_map
-from .types import Array, DType, Namespace
+from .tree import T, leaves
+from .types import Array, Namespace, Result
 
 _by_type: dict[type, Library] = {}
 _by_name: dict[str, Library] = {}
 # What most arguments are. None of them is another library's array, or holds one.
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, float, int, bool, str, type(None)})
+_NUMPY_ARRAY: Array = np.zeros((), object)
 
 
-def library(x: Array, sight: CheckMode | None = None) -> Library:
-    """The library of an array, by default with the sight of the running call."""
+def library(x: Array, mode: CheckMode | None = None) -> Library:
+    """The library of an array, by default in the check mode of the running call."""
     lib = _by_type.get(type(x)) or _first_of_its_type(x)
-    sight = CHECK_MODE.get() if sight is None else sight
-    return limited(lib, sight) if sight else lib
+    mode = CHECK_MODE.get() if mode is None else mode
+    return limited(lib, mode) if mode else lib
 
 
 def _first_of_its_type(x: Array) -> Library:
-    """A library's module is imported only now, once the user has imported the library."""
+    """Our module for a library is imported only here, after the user has imported that library."""
     kind: type[Library]
     if compat.is_torch_array(x):
         kind = importlib.import_module(".torch_", __package__).Torch
@@ -48,28 +49,6 @@ def namespace(x: Array) -> Namespace:
     return library(x).xp
 
 
-def recast(tree: T, old: DType, new: DType) -> T:
-    """The tree with its arrays of the dtype ``old`` in the dtype ``new``."""
-    return tree_map(
-        lambda x: namespace(x).astype(x, new, copy=False) if x.dtype == old else x, tree
-    )
-
-
-def ulp(x: Array) -> float:
-    """The relative spacing of ``x``'s dtype; 0 for integers, which are exact."""
-    return library(x).ulp(x.dtype)
-
-
-def compiled(fn: Callable[P, T]) -> Callable[P, T]:
-    """Make every call go through `Library.compiled`. A compiler then also traces it only once."""
-
-    @functools.wraps(fn)
-    def call(*arrays: P.args, **static: P.kwargs) -> T:
-        return library(next(leaves(arrays))).compiled(fn, *arrays, **static)
-
-    return call
-
-
 def is_foreign(x: object) -> TypeGuard[Array]:
     """Whether ``x`` is an array of a library other than NumPy."""
     if type(x) in _PLAIN or isinstance(x, np.ndarray | np.generic):
@@ -81,3 +60,61 @@ def register_records() -> None:
     """Make our records pytrees if JAX is in use, even where they hold no JAX array yet."""
     if "jax" in sys.modules:
         from . import jax_  # noqa: F401 (`torch.compile` follows a statement, but not importlib.)
+
+
+@overload
+def public(fn: Callable[P, Array]) -> Callable[P, Result]: ...
+@overload
+def public(fn: Callable[P, T]) -> Callable[P, T]: ...
+def public(fn: Callable[P, object]) -> Callable[P, object]:
+    """Make every call go through `enter`, in the check mode that its argument ``check`` asks for."""
+
+    @functools.wraps(fn)
+    def entry(*args: P.args, **kwargs: P.kwargs) -> object:
+        return enter(_mode_for(kwargs), fn, *args, **kwargs)
+
+    return entry
+
+
+def _mode_for(options: dict[str, object]) -> CheckMode:
+    if options.get("check", True):
+        return CheckMode.FULL
+    runs_to_tol = options.get("iters") is None and options.get("method") != "isotonic"
+    return CheckMode.QUIET if runs_to_tol else CheckMode.UNCHECKED
+
+
+def enter(mode: CheckMode, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call ``fn`` in the scope of its arrays' library.
+
+    Only a call that reads no values can be part of a graph of `torch.compile`. Any other runs
+    uncompiled, between two graphs.
+    """
+    # torch has no public way to ask whether its compiler is loaded, and loading it takes a second.
+    if "torch._dynamo" not in sys.modules:
+        return _scoped(mode, fn, args, kwargs)
+    compiler = sys.modules["torch"].compiler
+    if mode == CheckMode.UNCHECKED and compiler.is_dynamo_compiling():
+        from . import torch_graph  # The compiler follows an import statement, but not importlib.
+
+        return cast(T, torch_graph.in_graph(_scoped, mode, fn, args, kwargs))
+    # After a graph break, `is_compiling` is false though the frames below are still traced.
+    uncompiled: Callable[..., T] = compiler.disable(_scoped)
+    return uncompiled(mode, fn, args, kwargs)
+
+
+def _scoped(
+    mode: CheckMode, fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
+) -> T:
+    like = next(filter(is_foreign, _arrays_in((*args, *kwargs.values()))), _NUMPY_ARRAY)
+    with library(like, max(mode, CHECK_MODE.get())).scope(like):
+        return fn(*args, **kwargs)
+
+
+def _arrays_in(arguments: tuple[object, ...]) -> Iterator[object]:
+    """All that may be an array: the arguments, and then the items of lists such as of clouds."""
+    yield from leaves(arguments)
+    for x in leaves(arguments):
+        if isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object):
+            items = x if isinstance(x, list) else x.ravel()
+            # One of each type will do, and a list of numbers may be long.
+            yield from dict(zip(map(type, items), items, strict=True)).values()

@@ -1,4 +1,4 @@
-"""JAX: everything is staged, and derivatives are rules for tangents."""
+"""JAX: every loop and branch is traced, and a derivative is a rule for tangents."""
 
 import contextlib
 import functools
@@ -12,11 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from .base import GPU_TILE, Given, Inputs, Joined, Library, Rows, Rule, State, Summed
-from .keys import as_keys, from_keys
+from .floats import as_keys, from_keys
 from .tree import Record, T, leaves
 from .types import Device, DType, Host, Namespace, Shape
+
+# XLA splits each operation over its threads, which takes larger tiles than a cache would ask for.
+CPU_TILE = 2**20
+# The share of a GPU's memory that a tile and its temporaries may take.
+TILE_SHARE = 1 / 8
+# A turn of `recompute_below` takes about as long as this many coordinates of all pairs.
+COORDINATES_PER_TURN = 4
+# Up to this many values are searched for by comparing each with every entry.
+FEW_SEARCHES = 16
 
 # Inside `shard_map`, an array's type says along which axes of the mesh it varies.
 #
@@ -50,16 +61,6 @@ def with_varying_result(axes: Axes, fn: Callable[P, T]) -> Callable[P, T]:
     return lambda *args, **kwargs: varying(axes, fn(*args, **kwargs))
 
 
-# XLA splits each operation over its threads, which takes larger tiles than a cache would ask for.
-CPU_TILE = 2**20
-# The share of a GPU's memory that a tile and its temporaries may take.
-TILE_SHARE = 1 / 8
-# A turn of `recompute_below` takes about as long as this many coordinates of all pairs.
-COORDINATES_PER_TURN = 4
-# Up to this many values are searched for by comparing each with every entry.
-FEW_SEARCHES = 16
-
-
 Tiled = tuple[Any, Any]  # Each is an array or None, as `Control.map_rows` says.
 
 
@@ -84,7 +85,7 @@ def _traced(tree: object) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in leaves(tree))
 
 
-def _home(x: Array) -> Any:
+def _device_of(x: Array) -> Any:
     """The array's device. While tracing nobody knows it, and it is taken to be the default one."""
     if not _traced(x):
         return next(iter(x.sharding.addressable_devices))
@@ -92,14 +93,67 @@ def _home(x: Array) -> Any:
     return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
 
 
-def _require_host(purpose: str, remedy: str) -> None:
+def _has_cpu_platform() -> bool:
+    """A callback to the host needs it, and `JAX_PLATFORMS=cuda` removes it."""
     try:
-        jax.local_devices(backend="cpu")
+        return bool(jax.local_devices(backend="cpu"))
     except RuntimeError:
+        return False
+
+
+def _require_host(purpose: str, remedy: str) -> None:
+    if not _has_cpu_platform():
         raise RuntimeError(
             f"To {purpose} while JAX traces, otxp calls back to the host. That needs JAX's CPU "
             f"platform, which is switched off. Add cpu to JAX_PLATFORMS, or {remedy}."
-        ) from None
+        )
+
+
+def _call_back(fn: Callable[..., None], *arrays: Array) -> None:
+    jax.debug.callback(lambda *values: fn(*map(np.asarray, values)), *arrays)
+
+
+def _once_for_the_batch(fn: Callable[..., T]) -> Callable[..., T]:
+    """Under `vmap`, call ``fn`` once on arrays with the mapped axis in front, not once for each."""
+    call = jax.custom_batching.custom_vmap(fn)
+
+    @call.def_vmap
+    def batched(size: int, mapped: list[bool], *arrays: Array) -> tuple[T, object]:
+        pairs = zip(arrays, mapped, strict=True)
+        out = call(*(x if m else jnp.broadcast_to(x, (size, *x.shape)) for x, m in pairs))
+        return out, jax.tree.map(lambda _: False, out)
+
+    return call
+
+
+# `Jax.try_to_warn` as an operation of its own. Whether a program is exported is not known while it
+# is traced, only when it is lowered, and only a primitive gets a say then.
+_try_to_warn = Primitive("otxp_try_to_warn")
+_try_to_warn.def_abstract_eval(lambda *_, warn: jax.core.ShapedArray((), np.dtype(bool)))
+
+
+@_try_to_warn.def_impl
+def _warn_now(*arrays: Array, warn: Callable[..., None]) -> Array:
+    warn(*map(np.asarray, arrays))
+    return jnp.asarray(True)
+
+
+def _lower_warning(context: Any, *args: Any, warn: Callable[..., None]) -> Any:
+    """A callback, unless it would keep the program from being exported, cached or run."""
+    # JAX documents no way to ask this. Its own rules read the same field.
+    exported = context.module_context.lowering_parameters.for_export
+    cached = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    calls_back = not exported and not cached and _has_cpu_platform()
+
+    def program(*arrays: Array) -> Array:
+        if calls_back:
+            _call_back(warn, *arrays)
+        return jnp.asarray(calls_back)
+
+    return mlir.lower_fun(program, multiple_results=False)(context, *args)
+
+
+mlir.register_lowering(_try_to_warn, _lower_warning)
 
 
 def _broadcasting() -> AbstractContextManager[object]:
@@ -182,7 +236,7 @@ class Jax(Library):
         bound = not _traced(x) and x.committed and len(x.devices()) == 1
         return x.device if bound else None
 
-    def objection(self, x: Array) -> str | None:
+    def why_refused(self, x: Array) -> str | None:
         if any(jax.typeof(x).sharding.spec):
             return "is sharded over an explicit mesh axis. Make the mesh with AxisType.Auto."
         return None
@@ -194,31 +248,33 @@ class Jax(Library):
 
     def memory(self, like: Array) -> float:
         """Of all devices, unless the array is bound to one: `jit` may spread it over them."""
-        limit = (_home(like).memory_stats() or {}).get("bytes_limit")
+        limit = (_device_of(like).memory_stats() or {}).get("bytes_limit")
         if limit is None:
             return super().memory(like) * jax.process_count()
-        return float(limit * (1 if self.place(like) else jax.device_count(_home(like).platform)))
+        return float(
+            limit * (1 if self.place(like) else jax.device_count(_device_of(like).platform))
+        )
 
     def is_in_host_memory(self, like: Array) -> bool:
         """Not while tracing, since the program may run later, or on several machines."""
-        here = _home(like).platform == "cpu" and jax.process_count() == 1
+        here = _device_of(like).platform == "cpu" and jax.process_count() == 1
         return here and not self.is_traced(like)
 
-    def free_memory(self, like: Array, *, wanted: float) -> float:
-        """A program outlives this moment, so it gets a fixed share."""
-        return (_home(like).memory_stats() or {}).get("bytes_limit", math.inf) * TILE_SHARE
+    def _free_memory(self, like: Array, *, wanted: float) -> float:
+        """A compiled program runs later too, so it gets a fixed share rather than what is free."""
+        return (_device_of(like).memory_stats() or {}).get("bytes_limit", math.inf) * TILE_SHARE
 
     def tile(self, like: Array) -> int:
-        return CPU_TILE if _home(like).platform == "cpu" else GPU_TILE
+        return CPU_TILE if _device_of(like).platform == "cpu" else GPU_TILE
 
     def floats(self, like: Array) -> tuple[DType, DType]:
         return jnp.result_type(float), jnp.result_type(float)
 
     def bulk_float(self, like: Array) -> DType:
-        return self.floats(like)[1] if _home(like).platform == "cpu" else like.dtype
+        return self.floats(like)[1] if _device_of(like).platform == "cpu" else like.dtype
 
     def allows_ragged(self, like: Array) -> bool:
-        """By `on_host`, if that moves no data and puts no callback into the caller's program."""
+        """Such work goes through `on_host`, so only where that copies and traces nothing."""
         if self.is_traced(like):
             return False
         return [device.platform for device in (self.constant(like) + 0).devices()] == ["cpu"]
@@ -296,14 +352,16 @@ class Jax(Library):
         def at_once(matrix: Array, low: Array) -> Array:
             return jnp.where(low, cast(Any, self).between_all(fn, x, y), matrix)
 
-        def mend(matrix: Array) -> Array:
+        def recompute(matrix: Array) -> Array:
             low = matrix < least
             few = COORDINATES_PER_TURN * jnp.sum(low, axis=-1) <= x.shape[-1]
             return self.either(few, by_turns, at_once, matrix, low)
 
         if matrix.size == 0:
             return matrix
-        return self.when(jnp.any(jnp.min(matrix, axis=-1, keepdims=True) < least), mend, matrix)
+        return self.when(
+            jnp.any(jnp.min(matrix, axis=-1, keepdims=True) < least), recompute, matrix
+        )
 
     def known(self, flags: Array) -> bool:
         answer = jnp.all(flags)
@@ -314,7 +372,7 @@ class Jax(Library):
 
     def steps_per_turn(self, potential: Array) -> int:
         """On a GPU, XLA asks the host whether to take each turn."""
-        return super().steps_per_turn(potential) if _home(potential).platform == "gpu" else 1
+        return super().steps_per_turn(potential) if _device_of(potential).platform == "gpu" else 1
 
     def loop(self, step: Callable[[Given, State], State], given: Given, state: State) -> State:
         def running(state: State) -> Array:
@@ -358,7 +416,7 @@ class Jax(Library):
         first = next(leaves(rows))
         n = first.shape[-2]
         # A power of two, so that the usual meshes divide it.
-        size = 2 ** self.rows_per_tile(first, width).bit_length()
+        size = 2 ** self._rows_per_tile(first, width).bit_length()
         count = n // size
         if count < 2:
             return fn(rows, shared)
@@ -383,23 +441,18 @@ class Jax(Library):
         arrays = self.constant(arrays)
         if not _traced(arrays):
             return super().report(fn, *arrays)
-
-        @jax.custom_batching.custom_vmap
-        def call(*arrays: Array) -> tuple[()]:
-            jax.debug.callback(lambda *values: fn(*map(np.asarray, values)), *arrays)
-            return ()
-
-        @call.def_vmap  # One call for the whole batch, where the default makes one per problem.
-        def call_batched(
-            size: int, mapped: list[bool], *arrays: Array
-        ) -> tuple[tuple[()], tuple[()]]:
-            pairs = zip(arrays, mapped, strict=True)
-            return call(*(x if m else jnp.broadcast_to(x, (size, *x.shape)) for x, m in pairs)), ()
-
         if staged:
             _require_host("warn or show progress", "pass warn=False and progress=False")
-            call(*arrays)
+            _once_for_the_batch(lambda *arrays: _call_back(fn, *arrays))(*arrays)
         return None
+
+    def try_to_warn(self, warn: Callable[..., None], *arrays: Array) -> Array | bool:
+        arrays = self.constant(arrays)
+        if not _traced(arrays):
+            return super().try_to_warn(warn, *arrays)
+        return cast(
+            Array, _once_for_the_batch(lambda *x: _try_to_warn.bind(*x, warn=warn))(*arrays)
+        )
 
     def on_host(self, fn: Callable[..., T], like: Callable[[], T], *arrays: object) -> T:
         arrays = self.constant(arrays)

@@ -18,13 +18,15 @@ COMPACT_AT = 0.6
 # In a batch of fewer problems than this, the copy's fixed cost outweighs the saving.
 FEWEST_TO_COMPACT = 8
 
-# The size of a tile and of the batch by which `stream_rows` cuts. Both remain those of the call
-# while NumPy works on views of another library's arrays, or on the running part of a batch.
+# The tile size and the batch size by which `stream_rows` cuts, where they are not NumPy's own. A
+# solve and its results must cut alike, also while NumPy works on views of torch's tensors or on the
+# running part of a batch.
 _STREAMING: ContextVar[tuple[int, int]] = ContextVar("streaming", default=(0, 0))
 
 
 @contextlib.contextmanager
 def streaming_as(*, tile: int = 0, problems: int = 0) -> Iterator[None]:
+    """Cut streamed rows as for this tile size, and for a batch of at least so many problems."""
     outer_tile, outer_problems = _STREAMING.get()
     token = _STREAMING.set((tile or outer_tile, max(problems, outer_problems)))
     try:
@@ -65,12 +67,6 @@ class NumPy(Library):
     def dot(self, x: Host, y: Host) -> Host:
         return np.vecdot(x, y)[..., None]
 
-    def matvec(self, matrix: Host, v: Host) -> Array:
-        return matrix @ v if v.ndim == 1 else super().matvec(matrix, v)
-
-    def vecmat(self, u: Host, matrix: Host) -> Array:
-        return u @ matrix if u.ndim == 1 else super().vecmat(u, matrix)
-
     def largest(self, x: Host) -> Host:
         return np.maximum.reduce(x, axis=-1, keepdims=True)
 
@@ -86,9 +82,6 @@ class NumPy(Library):
 
     def smallest(self, x: Host, k: int) -> Host:
         return np.argpartition(x, k - 1, axis=-1)[..., :k]
-
-    def squeeze(self, x: Host) -> Host:
-        return x[..., 0][()]  # A scalar, as NumPy's own reductions give.
 
     def known(self, flags: Host) -> bool:
         return bool(np.count_nonzero(flags) == flags.size)
@@ -123,6 +116,7 @@ class NumPy(Library):
     def _loop_on_part(
         self, step: Callable[[Given, State], State], given: Given, state: State
     ) -> State:
+        """Copy out the running problems, finish those, and write them back."""
         chosen = np.nonzero(np.asarray(state.running)[..., 0])
 
         def take(x: object) -> object:

@@ -29,7 +29,7 @@ from .base import (
     Rule,
     Summed,
 )
-from .sight import CHECK_MODE, CheckMode
+from .check_mode import CHECK_MODE, CheckMode
 from .torch_autograd import (
     follows_no_rules,
     is_distributed,
@@ -64,12 +64,15 @@ def _total_memory(device: torch.device) -> float:
 
 
 def _are_followed(arrays: tuple[Tensor, ...]) -> bool:
-    """Inside a `torch.func` transformation, even what is made of a plain tensor is wrapped."""
+    """Whether autograd or `torch.func` would record an operation on these tensors.
+
+    Inside a transformation, even the result of an operation on a plain tensor is wrapped.
+    """
     return is_tracked(arrays) or is_wrapped(arrays[0].detach())
 
 
 def _is_only_a_shape(x: Tensor) -> bool:
-    """Whether it is a meta tensor, or a compiler's stand-in."""
+    """Whether it is a meta tensor or a compiler's stand-in. Those classes have no public name."""
     return x.is_meta or type(x).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
@@ -98,13 +101,34 @@ def _without(shape: torch.Size, axis: int) -> list[int]:
     return [1 if k == axis % len(shape) else size for k, size in enumerate(shape)]
 
 
+def _solve(matrix: Tensor, rhs: Tensor) -> Tensor:
+    """`linalg.solve` waits for the device to test for a singular matrix, and this does not."""
+    if matrix.is_mps:  # It has no solver in torch 2.6, and these systems are small.
+        return torch.linalg.solve_ex(matrix.cpu(), rhs.cpu()).result.to(matrix.device)
+    return torch.linalg.solve_ex(matrix, rhs).result
+
+
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """On the host, for our small matrices: MPS has none, and CUDA's waits for the device anyway."""
+    values, vectors = torch.linalg.eigh(matrix.cpu())
+    return values.to(matrix.device), vectors.to(matrix.device)
+
+
+def _patched(namespace: Any, **changes: object) -> Any:
+    """A copy of a module, so that other users of array-api-compat see no change."""
+    copy = types.ModuleType(namespace.__name__)
+    vars(copy).update(vars(namespace), **changes)
+    return copy
+
+
 class Torch(Library):
     def __init__(self, example: Tensor) -> None:
         super().__init__(example)
-        standard, self.xp = self.xp, types.ModuleType(self.xp.__name__)
+        linalg = _patched(self.xp.linalg, solve=_solve, eigh=_eigh)
         # `vmap` has a rule for `movedim`, and none for its alias.
-        vars(self.xp).update(vars(standard), moveaxis=torch.movedim)
-        vars(self.xp).update(take_along_axis=_take_along_axis)
+        self.xp = _patched(
+            self.xp, linalg=linalg, moveaxis=torch.movedim, take_along_axis=_take_along_axis
+        )
         self.name = "torch"
 
     @contextlib.contextmanager
@@ -115,7 +139,7 @@ class Torch(Library):
         with full_precision, super().scope(like):
             yield
 
-    def objection(self, x: Tensor) -> str | None:
+    def why_refused(self, x: Tensor) -> str | None:
         if is_distributed(x):
             return (
                 "is a DTensor. Only sinkhorn takes those, beside a matrix of costs whose rows are "
@@ -131,10 +155,12 @@ class Torch(Library):
             return "is a sparse tensor. Pass a dense one, or for a cost its parts in otxp.Sparse."
         return None
 
-    def team(self, matrix: Tensor) -> Processes | None:
+    def processes(self, matrix: Tensor) -> Processes | None:
         if not is_distributed(matrix):
             return None
-        return cast(Processes, importlib.import_module(".torch_team", __package__).Mesh(matrix))
+        return cast(
+            Processes, importlib.import_module(".torch_distributed", __package__).Mesh(matrix)
+        )
 
     def memory(self, like: Tensor) -> float:
         return _total_memory(like.device) if like.is_cuda else super().memory(like)
@@ -142,7 +168,7 @@ class Torch(Library):
     def is_in_host_memory(self, like: Tensor) -> bool:
         return like.is_cpu and not _is_only_a_shape(like)
 
-    def free_memory(self, like: Tensor, *, wanted: float) -> float:
+    def _free_memory(self, like: Tensor, *, wanted: float) -> float:
         if not like.is_cuda:
             return self.memory(like) * SHARED_MEMORY
         free = torch.cuda.mem_get_info(like.device)[0]
@@ -237,16 +263,6 @@ class Torch(Library):
         wide, device = self.floats(like)[1], like.device if rng is None else rng.device
         return torch.rand(shape, generator=rng, dtype=wide, device=device).to(like.device)  # type: ignore[call-overload]
 
-    def solve(self, matrix: Tensor, rhs: Tensor) -> Tensor:
-        if matrix.is_mps:  # It has no solver in torch 2.6, and these systems are small.
-            return torch.linalg.solve_ex(matrix.cpu(), rhs.cpu()).result.to(matrix.device)
-        return torch.linalg.solve_ex(matrix, rhs).result
-
-    def eigh(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
-        """On the host: MPS has none, and CUDA's waits for the device anyway."""
-        values, vectors = torch.linalg.eigh(matrix.cpu())
-        return values.to(matrix.device), vectors.to(matrix.device)
-
     def scatter_add(self, index: Tensor, values: Tensor, size: int) -> Tensor:
         total = values.new_zeros((*values.shape[:-2], size, values.shape[-1]))
         return total.scatter_add(-2, index[..., None].expand(values.shape), values)
@@ -257,9 +273,6 @@ class Torch(Library):
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         return x.gather(-1, index)
-
-    def sums_at(self, index: Tensor, values: Tensor) -> Tensor:
-        return torch.zeros_like(values).scatter_add(-1, index, values)
 
     def known(self, flags: Tensor) -> bool:
         if not is_wrapped(flags):
@@ -280,9 +293,9 @@ class Torch(Library):
             return fn(rows, shared)
         return super().map_rows(fn, rows, shared, width)
 
-    def rows_per_tile(self, rows: Tensor, width: int) -> int:
+    def _rows_per_tile(self, rows: Tensor, width: int) -> int:
         if not _is_only_a_shape(rows):
-            return super().rows_per_tile(rows, width)
+            return super()._rows_per_tile(rows, width)
         # Each tile is written out in the graph, so there must be few.
         per_row, n = width * math.prod(rows.shape[:-2]), rows.shape[-2]
         return n if per_row * n <= GPU_TILE else max(FEWEST_ROWS, GPU_TILE // per_row)
@@ -294,7 +307,7 @@ class Torch(Library):
         joined, summed = self._unwrapped(untracked, (rows, shared))
         if not is_tracked((rows, shared)):
             return joined, summed
-        step = self.rows_per_tile(next(tensors(rows)), width)
+        step = self._rows_per_tile(next(tensors(rows)), width)
         pieces = zip(*(x.split(step, -2) for x in tensors(rows)), strict=True)
         tiles = [(with_leaves(rows, piece), shared) for piece in pieces]
 
@@ -352,6 +365,7 @@ class Torch(Library):
         return self._unwrapped(functools.partial(fn, **static), arrays)
 
     def _unwrapped(self, fn: Callable[..., T], tree: tuple[object, ...], *first: object) -> T:
+        """``fn(*first, *tree)`` on plain tensors, outside of autograd and of `torch.func`."""
         tree = self.constant(tree)
         if not any(map(is_wrapped, tensors(tree))):
             return fn(*first, *tree)
@@ -362,7 +376,7 @@ class Torch(Library):
             result = fn(*first, *with_leaves(tree, arrays))
             return tuple(x.detach() for x in tensors(result))
 
-        arrays = autograd.Opaque.apply(flat, *tensors(tree))
+        arrays = autograd.Unwrapped.apply(flat, *tensors(tree))
         return cast(T, with_leaves(result, arrays))
 
     def with_derivative(
@@ -384,6 +398,7 @@ class Torch(Library):
         return plain and is_tracked(tree)
 
     def stamp(self, x: Tensor) -> tuple[int, int] | None:
+        """`_version` is the counter that autograd checks, and has no public name."""
         plain = not (is_wrapped(x) or _is_recorded(x) or x.is_inference())
         return (x.data_ptr(), x._version) if plain else None
 

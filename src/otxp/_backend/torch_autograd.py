@@ -1,4 +1,9 @@
-"""torch's side of derivatives: autograd functions that `torch.func` can transform too."""
+"""torch's side of derivatives: autograd functions that `torch.func` can transform too.
+
+It starts with a matrix product that ignores the settings that trade digits for speed. torch has no
+public way to ask whether a tensor is wrapped by `torch.func`, or whether forward mode is on, so
+`is_wrapped` and `in_forward_mode` tell that from the behaviour of public functions.
+"""
 
 import dataclasses
 import functools
@@ -11,17 +16,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import products
+from . import floats
 from .base import Library, Local, Rule, Shortcut
 from .tree import leaves, tree_map, with_leaves
 from .types import Array
 
-# torch's matrix product, kept from the settings that trade its digits for speed.
-
 # Since torch 2.9 each back end has a setting, and asking for the common one may raise.
 HAS_ONE_PRECISION = torch.__version__ < "2.9"
-BITS_KEPT = dict.fromkeys(["tf32", "high"], products.TF32)
-BITS_KEPT |= dict.fromkeys(["bf16", "medium"], products.BFLOAT16)
+BITS_KEPT = dict.fromkeys(["tf32", "high"], floats.TF32)
+BITS_KEPT |= dict.fromkeys(["bf16", "medium"], floats.BFLOAT16)
 
 
 def product(x: Tensor, y: Tensor, *, mapped: bool) -> Tensor:
@@ -29,7 +32,7 @@ def product(x: Tensor, y: Tensor, *, mapped: bool) -> Tensor:
 
     If either may be ``mapped``, `vmap` would turn a product with a vector into one of matrices.
     """
-    if x.dtype != torch.float32 or (bits := _bits_kept(x)) == products.FULL:
+    if x.dtype != torch.float32 or (bits := _bits_kept(x)) == floats.FULL:
         # A CPU takes six times as long for a batch of products with columns as for one with rows.
         by_rows = x.ndim > 2 and y.shape[-1] == 1 and x.is_cpu
         return (y.mT @ x.mT).mT if by_rows else x @ y
@@ -41,7 +44,7 @@ def product(x: Tensor, y: Tensor, *, mapped: bool) -> Tensor:
         return torch.mv(x, y[:, 0])[:, None] if unbatched else (x * y.mT).sum(-1, keepdim=True)
     if x.shape[-2] == 1:
         return product(y.mT, x.mT, mapped=mapped).mT
-    return cast(Tensor, products.exact_product(cast(Array, x), cast(Array, y), bits))
+    return cast(Tensor, floats.exact_product(cast(Array, x), cast(Array, y), bits))
 
 
 def _bits_kept(x: Tensor) -> int:
@@ -51,13 +54,13 @@ def _bits_kept(x: Tensor) -> int:
         setting = (
             torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
         ).matmul.fp32_precision
-    return BITS_KEPT.get(setting, products.FULL)
+    return BITS_KEPT.get(setting, floats.FULL)
 
 
 Gradients = tuple[Tensor | None, ...]
 _PLAIN = torch.empty(0, device="cpu")
-TELLS_OF_EXPORT = torch.__version__ >= "2.7"
-# Whether a node of a compiled graph is running, which must do as it did when it was traced.
+HAS_IS_EXPORTING = torch.__version__ >= "2.7"
+# True while our node of a `torch.compile` graph runs. It must take the path that was traced.
 IN_NODE: ContextVar[bool] = ContextVar("in_node", default=False)
 
 
@@ -75,7 +78,7 @@ class Context(Protocol):
     def mark_non_differentiable(self, *arrays: Tensor) -> None: ...
 
 
-class Mapping(Protocol):
+class VmapInfo(Protocol):
     batch_size: int
 
 
@@ -109,24 +112,24 @@ def is_tracked(tree: object) -> bool:
 
 
 def in_forward_mode() -> bool:
-    """At any level of `torch.func`. Only then is the primal of a tensor another tensor."""
+    """Whether forward mode is on at any level. Only then is a tensor's primal another object."""
     return forward_ad.unpack_dual(_PLAIN).primal is not _PLAIN
 
 
 def is_exporting() -> bool:
-    """torch 2.6 does not tell that from compiling, for which the same care does no harm."""
-    return torch.compiler.is_exporting() if TELLS_OF_EXPORT else torch.compiler.is_compiling()
+    """torch 2.6 cannot tell exporting from compiling, where the same precautions do no harm."""
+    return torch.compiler.is_exporting() if HAS_IS_EXPORTING else torch.compiler.is_compiling()
 
 
 def follows_no_rules() -> bool:
-    """Forward mode and an exported program differentiate only torch's own operations."""
+    """Whether custom backward passes are ignored, as in forward mode and exported programs."""
     return in_forward_mode() or is_exporting()
 
 
-def _alive(x: Tensor) -> Tensor:
-    """``x`` without the wrappers of `torch.func.vjp` calls that have returned: a new one trips.
+def _without_stale_wrappers(x: Tensor) -> Tensor:
+    """``x`` without the wrappers of `torch.func.vjp` calls that have already returned.
 
-    Any operation takes those off.
+    A new `vjp` call fails on those, and any operation takes them off.
     """
     return x.view_as(x) if is_wrapped(x) else x
 
@@ -141,7 +144,7 @@ class Skeleton:
 def _outside_inference(
     backward: Callable[[Context, Tensor], Gradients],
 ) -> Callable[[Context, Tensor], Gradients]:
-    """For a backward pass that tapes. In inference mode nothing is recorded, which gives zeros."""
+    """Leave inference mode for a backward pass that uses autograd, or it would return zeros."""
 
     def wrapped(ctx: Context, cotangent: Tensor) -> Gradients:
         if not torch.is_inference_mode_enabled():
@@ -153,7 +156,7 @@ def _outside_inference(
 
 
 def _is_last_order(cotangent: Tensor, arrays: Sequence[Tensor]) -> bool:
-    """Whether the running backward pass may use a plain tape: no derivative follows it."""
+    """Whether the running backward pass is not itself being differentiated or mapped."""
     if torch.is_grad_enabled() or is_wrapped(cotangent):
         return False
     return not any(is_wrapped(x.detach()) for x in arrays)
@@ -161,7 +164,9 @@ def _is_last_order(cotangent: Tensor, arrays: Sequence[Tensor]) -> bool:
 
 def _saved(ctx: Context, cotangent: Tensor) -> Iterator[Tensor]:
     arrays = ctx.saved_tensors
-    return map(Tensor.detach if _is_last_order(cotangent, arrays) else _alive, arrays)
+    return map(
+        Tensor.detach if _is_last_order(cotangent, arrays) else _without_stale_wrappers, arrays
+    )
 
 
 def _pull_back(
@@ -190,7 +195,7 @@ def _pull_back(
 def _by_shortcut(
     shortcut: Shortcut | None, ctx: Context, arrays: Sequence[Tensor], cotangent: Tensor
 ) -> list[Tensor | None] | None:
-    """`_pull_back`, or None if the shortcut does not serve."""
+    """`_pull_back` by a `Shortcut`, or None if that does not give all that is asked for."""
     if shortcut is None or not _is_last_order(cotangent, arrays):
         return None
     needed, places = ctx.needs_input_grad[-len(arrays) :], list(map(id, shortcut.inputs))
@@ -206,7 +211,7 @@ class _Function(torch.autograd.Function):
         cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
 
 
-class Opaque(_Function):
+class Unwrapped(_Function):
     """Takes tensors out of every transformation. A mapped axis becomes a batch axis."""
 
     @staticmethod
@@ -219,17 +224,19 @@ class Opaque(_Function):
 
     @staticmethod
     def vmap(
-        info: Mapping, in_dims: Sequence[int | None], fn: object, *arrays: Tensor
+        info: VmapInfo, in_dims: Sequence[int | None], fn: object, *arrays: Tensor
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         batched = [
             x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
             for x, axis in zip(arrays, in_dims[1:], strict=True)
         ]
-        out = Opaque.apply(fn, *batched)
+        out = Unwrapped.apply(fn, *batched)
         return out, (0,) * len(out)
 
 
 class WithDerivative(_Function):
+    """`Library.with_derivative`: the value goes through, and the rule gives its gradient."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -251,7 +258,7 @@ class WithDerivative(_Function):
     @staticmethod
     @_outside_inference
     def backward(ctx: Context, cotangent: Tensor) -> Gradients:
-        cotangent, (value, *arrays) = _alive(cotangent), _saved(ctx, cotangent)
+        cotangent, (value, *arrays) = _without_stale_wrappers(cotangent), _saved(ctx, cotangent)
         with ctx.lib.scope(value):
             local = ctx.rule(value, ctx.skeleton.fill(arrays))
             shortcut = local.shortcut if isinstance(local, Local) else None
@@ -260,6 +267,8 @@ class WithDerivative(_Function):
 
 
 class Solve(_Function):
+    """`Library.solve_linear`, whose backward pass solves the transposed system."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -276,7 +285,7 @@ class Solve(_Function):
     @staticmethod
     @_outside_inference
     def backward(ctx: Context, cotangent: Tensor) -> Gradients:
-        cotangent, (x, *arrays) = _alive(cotangent), _saved(ctx, cotangent)
+        cotangent, (x, *arrays) = _without_stale_wrappers(cotangent), _saved(ctx, cotangent)
         with ctx.lib.scope(x):
             solvers = ctx.solvers
             adjoint = Solve.apply(ctx.lib, solvers.flip(), ctx.skeleton, cotangent, *arrays)

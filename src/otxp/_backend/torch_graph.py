@@ -1,8 +1,9 @@
 """A call as one node of `torch.compile`'s graph.
 
-The compiler's first stage reads Python, and could follow little of ours. Its second stage only runs
-each node on tensors without values, as `torch.export` does. A node takes and gives plain tensors
-and numbers, so the trees around them are handed over while the first stage runs.
+Dynamo, the compiler's first stage, reads Python and could follow little of ours. The second stage
+only runs each node on tensors without values, as `torch.export` does, and that our code can do. A
+node takes and gives plain tensors and numbers. So the tuples and records around them are stored
+here as an `Outline` while Dynamo runs, and the node gets the number of that.
 """
 
 import dataclasses
@@ -35,6 +36,7 @@ _nodes: list[_Node] = []
 
 
 def in_graph(fn: Callable[..., T], *args: object) -> T:
+    """``fn(*args)``, while Dynamo traces the caller."""
     inputs: list[object] = []
     outline = _outline((fn, *args), inputs)
     # A function may close over tensors, and other processes hold some, which a node would not see.
@@ -106,7 +108,7 @@ def _option(name: str, x: object, inputs: list[object]) -> Outline:
 
 
 def _static(x: Any, inputs: list[object]) -> Outline:
-    """The first stage can keep a function or a class in a record only if it has looked it up."""
+    """Dynamo can keep a function or a class in a record only if it has looked it up."""
     if not callable(x) and not isinstance(x, Processes):
         return "constant", x, ()
     if _is_ours(x) and hasattr(x, "__name__"):
@@ -129,7 +131,7 @@ def _filled(outline: Outline, inputs: list[object]) -> object:
         return inputs.pop(0)
     if kind == "named":
         return getattr(sys.modules[value[0]], value[1])
-    if kind == "record":  # The first stage cannot follow `Record.assemble`.
+    if kind == "record":  # Dynamo cannot follow `Record.assemble`.
         record = object.__new__(getattr(sys.modules[value[0]], value[1]))
         for name, x in items:
             object.__setattr__(record, name, x)

@@ -1,4 +1,8 @@
-"""What the operating system allows this process, within a container too."""
+"""How much memory this process may use, within a container too.
+
+The files of Linux's control groups are read by hand. psutil reports only the whole machine, and we
+know of no well-kept library that gives a container's limit and what is in use within it.
+"""
 
 import functools
 import itertools

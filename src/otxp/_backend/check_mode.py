@@ -1,4 +1,7 @@
-"""How much of its arrays' values a call may look at, and the libraries that hold it to that."""
+"""What `check=False` changes: how far a call may read the values of its arrays.
+
+The limit is a subclass of the arrays' `Library`, so that no solver needs a branch for it.
+"""
 
 import contextlib
 import enum
@@ -13,25 +16,25 @@ from .types import Array, Host
 
 
 class CheckMode(enum.IntEnum):
-    FULL = 0
-    QUIET = 1  # Loops and shortcuts may read values, but nothing is raised or told about them.
+    FULL = 0  # Bad values raise, and failures warn.
+    QUIET = 1  # Loops and shortcuts may read values, but they cause no error or warning.
     UNCHECKED = 2  # No value is read, so the operations follow from the shapes alone.
 
 
-CHECK_MODE: ContextVar[CheckMode] = ContextVar("sight", default=CheckMode.FULL)
+CHECK_MODE: ContextVar[CheckMode] = ContextVar("check_mode", default=CheckMode.FULL)
 
 
 class Quiet(Library):
-    """Bad values become NaN, as they do while tracing."""
+    """A library that reports nothing. Bad values become NaN, as they do while tracing."""
 
-    sight: ClassVar[CheckMode] = CheckMode.QUIET
+    mode: ClassVar[CheckMode] = CheckMode.QUIET
     checks = False
     checked: Library
 
     @contextlib.contextmanager
     def scope(self, like: Array) -> Iterator[None]:
-        """A backward pass enters the scope of its forward pass, and so has the same sight."""
-        token = CHECK_MODE.set(self.sight)
+        """A backward pass enters the scope of its forward pass, and so has the same mode."""
+        token = CHECK_MODE.set(self.mode)
         try:
             with super().scope(like):
                 yield
@@ -41,17 +44,20 @@ class Quiet(Library):
     def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:
         pass
 
+    def try_to_warn(self, warn: Callable[..., None], *arrays: Array) -> Array | bool:
+        return True
+
     def peek(self, x: Array) -> Host | None:
         return self.checked.peek(x)
 
 
 class Unchecked(Quiet):
-    """Where the values would choose a branch, it takes the one that is right for all of them.
+    """Where the values would choose a branch, it takes the one that is right for any values.
 
-    Plain arrays in host memory have no device or graph, so the gate may still take views of those.
+    Dispatch may still take NumPy views of plain CPU tensors, since that waits for no device.
     """
 
-    sight: ClassVar[CheckMode] = CheckMode.UNCHECKED
+    mode: ClassVar[CheckMode] = CheckMode.UNCHECKED
 
     @property
     def branches(self) -> bool:  # type: ignore[override]
@@ -80,9 +86,9 @@ class Unchecked(Quiet):
 
 
 @functools.cache
-def limited(lib: Library, sight: CheckMode) -> Library:
-    """``lib`` with less sight. NumPy has no device or graph, so it loses nothing by looking."""
-    limit = Unchecked if sight is CheckMode.UNCHECKED and lib.name != "numpy" else Quiet
+def limited(lib: Library, mode: CheckMode) -> Library:
+    """``lib`` in this mode. NumPy has no device to wait for, so it may always read values."""
+    limit = Unchecked if mode is CheckMode.UNCHECKED and lib.name != "numpy" else Quiet
     copy: Library = object.__new__(type(type(lib).__name__, (limit, type(lib)), {}))
     vars(copy).update(vars(lib), checked=lib)
     return copy

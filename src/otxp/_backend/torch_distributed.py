@@ -78,21 +78,21 @@ def _is_on_tape(x: object) -> bool:
 
 class _Taken(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, team: Mesh, common: Tensor) -> Tensor:
-        ctx.team = team
+    def forward(ctx: Any, processes: Mesh, common: Tensor) -> Tensor:
+        ctx.processes = processes
         return common.view_as(common)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.team.sum(cotangent)
+        return None, ctx.processes.sum(cotangent)
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, team: Mesh, own: Tensor) -> Tensor:
-        ctx.team = team
-        return team.reduced(own, dist.ReduceOp.SUM)
+    def forward(ctx: Any, processes: Mesh, own: Tensor) -> Tensor:
+        ctx.processes = processes
+        return processes.reduced(own, dist.ReduceOp.SUM)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.team.taken(cotangent)
+        return None, ctx.processes.taken(cotangent)

@@ -1,12 +1,17 @@
-"""Matrix products with all of float32's digits, from a library that was told to drop some.
+"""Two exact devices on floats: products that keep float32's digits, and integer sort keys.
 
 With TF32 allowed, a GPU rounds a product's inputs to 11 bits. That setting is the user's, and other
-threads rely on it. So the inputs are split into parts that such a rounding leaves as they are.
+threads rely on it, so we leave it alone and split the inputs into parts that survive the rounding.
+
+The keys serve operations that a library does exactly, or quickly, only on integers.
 """
 
 import functools
 import math
 import operator
+from typing import Any
+
+import numpy as np
 
 from .types import Array
 
@@ -40,3 +45,18 @@ def _parts(x: Array, bits: int, count: int) -> list[Array]:
         parts.append((large - (large - small)) * shift)
         x = x - parts[-1]
     return [*parts, x]
+
+
+def as_keys(x: Any) -> Any:
+    """Integers in the order of the floats, for NumPy, CuPy or JAX. A NaN is first or last."""
+    return _flipped(x.view(f"int{8 * x.itemsize}"))
+
+
+def from_keys(keys: Any) -> Any:
+    return _flipped(keys).view(f"float{8 * keys.itemsize}")
+
+
+def _flipped(bits: Any) -> Any:
+    """The bits of a negative float grow with its magnitude, so all but the sign are flipped."""
+    kind = np.iinfo(bits.dtype)
+    return bits ^ ((bits >> (kind.bits - 1)) & kind.max)

@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import otxp
-from otxp._backend import library, products
+from otxp._backend import floats, library
 
 torch = pytest.importorskip("torch")
 dispatch = pytest.importorskip("torch.utils._python_dispatch")
@@ -74,7 +74,7 @@ def put(request, monkeypatch):
 
 
 def rounded(x, bits):
-    dropped = products.FULL - bits
+    dropped = floats.FULL - bits
     return ((x.view(torch.int32) + (1 << dropped - 1)) & -(1 << dropped)).view(torch.float32)
 
 
@@ -122,7 +122,7 @@ def test_a_split_product_keeps_long_sums_and_extreme_sizes(bits):
         rng.random((5000, 2), "f") / 1e4,
     )
     with RoundingProducts(bits):
-        found = products.exact_product(torch.tensor(x), torch.tensor(y), bits)
+        found = floats.exact_product(torch.tensor(x), torch.tensor(y), bits)
     np.testing.assert_allclose(found, x.astype(float) @ y, rtol=3e-6)
 
 
@@ -176,8 +176,8 @@ def test_nothing_needs_what_mps_lacks(monkeypatch):
 def test_a_tile_takes_what_is_free(free, rows, monkeypatch):
     points = torch.zeros(2**14, 1)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(type(lib := library(points)), "free_memory", lambda *_, wanted: free)
-    assert lib.rows_per_tile(points, 2**14) == rows
+    monkeypatch.setattr(type(lib := library(points)), "_free_memory", lambda *_, wanted: free)
+    assert lib._rows_per_tile(points, 2**14) == rows
 
 
 @pytest.mark.gpu

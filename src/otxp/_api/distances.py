@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
-from .._backend import Array, ArrayLike, CheckMode, Result, enter, library
+from .._backend import Array, ArrayLike, CheckMode, Result, enter, library, vecmat
 from .._distances.gaussian import Gaussian, bures, tracked_map, warn_if_no_map
 from .._distances.pairwise import Options, pairwise
 from .._distances.wasserstein import exact, on_a_circle, sliced
@@ -230,7 +230,7 @@ class GaussianTransport(Public):
         if not lib.known(self.has_map):
             lib.report(warn_if_no_map, self.has_map)
         matrix = tracked_map(lib.snapshot(self._matrix), source.cov, target.cov)
-        return matrix, target.mean - lib.vecmat(source.mean, matrix)
+        return matrix, target.mean - vecmat(source.mean, matrix)
 
     def _state(self) -> State:
         state = {"distance": self.distance, "has_map": self.has_map, "matrix": self._matrix}

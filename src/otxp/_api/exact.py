@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, cast
 
-from .._backend import Array, ArrayLike, Result, library, ulp
+from .._backend import Array, ArrayLike, Result, squeeze, ulp
 from .._compiled import run_detached
 from .._errors import without_derivative
 from .._exact.assignment import run_assignment
@@ -176,10 +176,9 @@ def certify(solution: Solution) -> Certificate:
         raise ValueError(
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
-    lib = library(coupling.problem.a)
     pair: tuple[Array, ...] = run_detached(
         partial_bounds if coupling.problem.partial else bounds, coupling
     )
     advice = "Stop the gradient of the solution, or differentiate its value."
     pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
-    return Certificate._make(map(lib.squeeze, pair))
+    return Certificate._make(map(squeeze, pair))

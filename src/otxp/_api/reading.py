@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._backend import Array, Host, library, tree_map
+from .._backend import Array, Host, library, squeeze, tree_map
 from .._core.cost import Cost
 from .._core.entries import by_parts
 from .._core.marginal import Fixed
@@ -129,7 +129,7 @@ def number(coupling: Coupling, *, name: str) -> Array:
     """A value, or the mass."""
     lib = library(coupling.problem.a)
     # A copy, since a derivative holds on to the value and `loss += ...` would change it.
-    return presented(coupling.problem.cost, lib.squeeze(lib.snapshot(getattr(coupling, name)())))
+    return presented(coupling.problem.cost, squeeze(lib.snapshot(getattr(coupling, name)())))
 
 
 def mass(coupling: Coupling) -> Array:

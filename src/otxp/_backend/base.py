@@ -525,7 +525,7 @@ class Library(Control, Derivatives):
         return self.from_numpy(least, values)
 
     def take(self, x: Array, index: Array) -> Array:
-        """The entries of each row of ``x`` at ``index``, which has its batch and is not negative."""
+        """The entries of each row of ``x`` at ``index``, which has its batch and is >= 0."""
         return self.xp.take_along_axis(x, index, axis=-1)
 
     def searchsorted(self, rising: Array, values: Array) -> Array:

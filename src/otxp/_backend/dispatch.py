@@ -67,7 +67,7 @@ def public(fn: Callable[P, Array]) -> Callable[P, Result]: ...
 @overload
 def public(fn: Callable[P, T]) -> Callable[P, T]: ...
 def public(fn: Callable[P, object]) -> Callable[P, object]:
-    """Make every call go through `enter`, in the check mode that its argument ``check`` asks for."""
+    """Make every call go through `enter`, in the check mode that its ``check`` asks for."""
 
     @functools.wraps(fn)
     def entry(*args: P.args, **kwargs: P.kwargs) -> object:

@@ -79,13 +79,13 @@ def kept_within(x: Array, low: Array | float, high: Array | float) -> Array:
 
 def may_differentiate(tree: object) -> bool:
     """Whether anybody can ask for a derivative for these arrays."""
-    like = next(leaves(tree), None)
-    return is_foreign(like) and (library(like).traces or library(like).is_tracked(tree))
+    like = next(filter(is_foreign, leaves(tree)), None)
+    return like is not None and (library(like).traces or library(like).is_tracked(tree))
 
 
 def loop_at_least_once(step: Callable[[Given, State], State], given: Given, state: State) -> State:
     """`Library.loop` for a state in which all problems run. That spares a wait for the device."""
-    lib = library(next(leaves(given)))
+    lib = library(next(leaves((given, state))))
     return lib.loop(step, given, state if lib.traces else step(given, state))
 
 

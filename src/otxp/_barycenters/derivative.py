@@ -11,7 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, leaves, library, namespace, recast, replace, ulp
+from .._backend import (
+    Array,
+    Host,
+    arange,
+    eye,
+    leaves,
+    library,
+    loop_at_least_once,
+    may_differentiate,
+    namespace,
+    recast,
+    replace,
+    ulp,
+    vecmat,
+)
 from .._backend.tree import T
 from .._compiled import run_detached
 from .._core.arithmetic import safe_divide
@@ -61,7 +75,7 @@ class _Moving(NamedTuple):
 def implicit_barycenter(problem: Barycentric, found: Averaged, options: Options) -> Array:
     """The solver's constant histogram, as a function of the problem."""
     lib = library(found.g)
-    if not lib.may_differentiate(problem):
+    if not may_differentiate(problem):
         return found.barycenter
     rule = functools.partial(_rule, options._replace(progress=False))
     return lib.with_derivative(rule, found.barycenter, (problem, found))
@@ -212,7 +226,7 @@ def _settle_faint_cells(
     xp, none = lib.xp, lib.xp.zeros_like(problem.eps, dtype=lib.xp.int32)
     start = _Settling(g, problem.mean(g), none == 0, none, none == 0)
     step = functools.partial(_step_in_logs, options.max_iter)
-    g, log_mean, unsettled, *_ = lib.loop_at_least_once(step, problem, start)
+    g, log_mean, unsettled, *_ = loop_at_least_once(step, problem, start)
     reached = xp.isfinite(log_mean)
     log_mass = xp.where(reached, log_mean, -xp.inf) + xp.log(
         problem.stack.target.shares[..., :1, :]
@@ -326,7 +340,7 @@ class Saddle(System):
         rhs = flat(self._disagreement(direct, scaled[..., k:, :, :])[..., 0])
         pair = xp.stack([rhs, xp.zeros_like(rhs)], axis=-2)
         x = lib.solve_linear(_apply_crosswise, _solve_crosswise, self, pair)[..., 1, :]
-        return lib.vecmat(self.roots**2, change[..., :k, :]) - self.induced(x)
+        return vecmat(self.roots**2, change[..., :k, :]) - self.induced(x)
 
     def induced(self, x: Array) -> Array:
         """The barycenter's move, if the potentials move by ``x``."""
@@ -347,11 +361,11 @@ class Saddle(System):
         lib, k, (rows, m) = library(self.sums), self.roots.shape[-1], self.sums.shape[-2:]
         xp, batch = lib.xp, self.roots.shape[:-1]
         if self.direct:
-            units = xp.reshape(lib.identity(rows * m, self.sums), (rows, m, rows * m))
+            units = xp.reshape(eye(rows * m, self.sums), (rows, m, rows * m))
             matrix = self._times(xp.broadcast_to(units, (*batch, *units.shape)))
             return xp.reshape(matrix, (*batch, rows * m, rows * m))
         coupled = self.kernel.gram_diagonal(self.left, xp.broadcast_to(self.right, self.sums.shape))
-        coupled = lib.vecmat(self.roots**2, coupled[..., :k, :])[..., None, :]
+        coupled = vecmat(self.roots**2, coupled[..., :k, :])[..., None, :]
         diagonal = xp.broadcast_to(lib.at_least(1 - coupled, FLATTEST**2), (*batch, k, m))
         if self.own_diagonal is not None:
             own = coupled + self.own_diagonal + self.slack[..., k:, :]
@@ -457,7 +471,7 @@ def _ridge_share(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
     lib, k = library(x), system.roots.shape[-1]
     xp, y = lib.xp, (..., slice(k * system.top.shape[-1]))
     if system.for_weights:
-        noise = xp.sin(lib.arange(x.shape[-1], x, x.dtype) ** 2)
+        noise = xp.sin(arange(x.shape[-1], x, x.dtype) ** 2)
         noise = system.top * system.stacked(noise)[..., :k, :, 0]
         probe = xp.concat([flat(noise), xp.zeros_like(x[..., y[1].stop :])], axis=-1)
         found = conjugate_gradients(_roughly(system), matrix, xp.where(forward, 0.0, probe))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, library, tree_map, ulp
+from .._backend import Array, Host, arange, library, tree_map, ulp
 from .._compiled import run_detached
 from .._compiled.threads import map_over_threads
 from .._core.entries import drawn, row_range
@@ -64,7 +64,7 @@ class Stack(NamedTuple):
         xp, heaviest = lib.xp, lib.xp.argmax(self.weights, axis=-1, keepdims=True)[..., None]
         a = xp.take_along_axis(self.a, heaviest, axis=-2)[..., 0, :]
         y = xp.take_along_axis(self.y, heaviest[..., None], axis=-3)[..., 0, :, :]
-        levels = (lib.arange(size, a, a.dtype) + PLACE_IN_SHARE) / size
+        levels = (arange(size, a, a.dtype) + PLACE_IN_SHARE) / size
         index = drawn(a, xp.broadcast_to(levels, (*a.shape[:-1], size)))
         return xp.take_along_axis(y, xp.where(index < 0, 0, index)[..., None], axis=-2)
 
@@ -126,7 +126,7 @@ def settle_exactly(
 def _blank(a: Array, *, size: int) -> tuple[Plans, Array]:
     lib, (*batch, k, n) = library(a), a.shape
     masses = lib.full((*batch, k, size + n - 1), 0.0, a)
-    index = lib.xp.zeros_like(masses, dtype=lib.arange(0, a).dtype)
+    index = lib.xp.zeros_like(masses, dtype=arange(0, a).dtype)
     return (index, index, masses), masses[..., 0, :1]
 
 

@@ -12,7 +12,7 @@ come first. They take ``logs``, and points with larger logs fill first.
 import math
 from typing import NamedTuple, Self
 
-from .._backend import Array, library, replace, ulp
+from .._backend import Array, library, may_differentiate, replace, ulp
 from .arithmetic import log_of_positive, safe_divide
 from .cost import absorption_threshold
 from .marginal import UNIT_ROUNDINGS, Ceiling, CoupledRows, Marginal, Response, Update
@@ -121,7 +121,7 @@ def fill(logs: Array, shares: Array, capacity: Array) -> Filled:
     level, last = (xp.astype(x, logs.dtype) for x in (xp.log(lib.largest(factors)), last))
     level, logs = xp.minimum(level, lib.constant(top)), logs - last
     free = lib.constant(logs) + level <= lib.constant(top)
-    if lib.may_differentiate((logs, shares, capacity)):
+    if may_differentiate((logs, shares, capacity)):
         # The level was found from constants. This adds 0 to it, but with the right derivative.
         mass = lib.dot(shares, xp.where(free, xp.exp(xp.where(free, logs + level, 0.0)), 0.0))
         left = mass_left_for(free, shares, capacity)

@@ -14,7 +14,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
-from .._backend import Array, Record, library, namespace
+from .._backend import Array, Record, eye, library, may_differentiate, namespace
 from .arithmetic import corrected_bound, smallest_factor, terms_less_one
 
 Arrays: TypeAlias = tuple[Array, ...]
@@ -40,7 +40,7 @@ def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
     # Every caller must round the exponent in this order. At a small eps, another order would give a
     # visibly different kernel from the one that the solver has measured.
     excess = G - cost
-    if lib.may_differentiate((excess, F, eps)):
+    if may_differentiate((excess, F, eps)):
         # Clipping before the division keeps infinite costs out of the derivative for eps.
         excess, bound = excess + F, span * lib.constant(eps)
         entries = lib.xp.exp(lib.clip(excess, -bound, bound) * (1 / eps))
@@ -136,7 +136,7 @@ class Kernel(Record):
     def _matrix(self, like: Array) -> Array:
         """All of K, given a vector on its columns."""
         lib, m = library(like), like.shape[-1]
-        return self.times(lib.xp.broadcast_to(lib.identity(m, like), (*like.shape, m)))
+        return self.times(lib.xp.broadcast_to(eye(m, like), (*like.shape, m)))
 
 
 def _scaled(block: Array, left: Array, right: Array) -> Array:

@@ -9,7 +9,15 @@ import functools
 import math
 from collections.abc import Callable
 
-from .._backend import Array, leaves, library, namespace
+from .._backend import (
+    Array,
+    arange,
+    leaves,
+    library,
+    may_differentiate,
+    namespace,
+    scatter_add_in_rows,
+)
 from .cost import Arrays, Cost, gibbs, reduced_cost
 
 # `by_parts` makes a large result in this many parts. The temporaries of a part take up to 20 times
@@ -22,15 +30,14 @@ WHOLE = slice(None)
 def row_range(cost: Cost, lo: int, hi: int) -> Array:
     """The rows from ``lo`` up to ``hi`` of a single problem, as a matrix."""
     like = next(leaves(cost))
-    lib = library(like)
-    return cost.submatrix(lib.arange(hi - lo, like) + lo, lib.arange(cost.shape[1], like))
+    return cost.submatrix(arange(hi - lo, like) + lo, arange(cost.shape[1], like))
 
 
 @functools.singledispatch
 def whole_rows(cost: Cost, rows: Array) -> Array:
     """`Cost.submatrix` with all the columns."""
     lib, m = library(rows), cost.shape[1]
-    columns = lib.xp.broadcast_to(lib.arange(m, rows, rows.dtype), (*rows.shape[:-1], m))
+    columns = lib.xp.broadcast_to(arange(m, rows, rows.dtype), (*rows.shape[:-1], m))
     return cost.submatrix(rows, columns)
 
 
@@ -104,7 +111,7 @@ def by_parts(
     compiler fuses those away. There ``fn`` gets all rows at once.
     """
     lib, (*batch, n) = library(like), like.shape
-    if lib.may_differentiate(inputs) or not lib.branches:
+    if may_differentiate(inputs) or not lib.branches:
         return fn(WHOLE)
     step = max(math.ceil(n / PARTS), lib.tile(like) // max(1, width * math.prod(batch)))
     if step >= n:
@@ -122,7 +129,7 @@ def by_parts(
 def every_index(size: int, like: Array) -> Array:
     """0 to size - 1, for each problem of the batch of the vector ``like``."""
     lib = library(like)
-    return lib.xp.broadcast_to(lib.arange(size, like), (*like.shape[:-1], size))
+    return lib.xp.broadcast_to(arange(size, like), (*like.shape[:-1], size))
 
 
 def take_rows(x: Array, index: Array) -> Array:
@@ -135,7 +142,7 @@ def take_rows(x: Array, index: Array) -> Array:
 def first_places(index: Array, size: int) -> Array:
     """Where in ``index`` (..., k) each number below ``size`` first occurs, or k if nowhere."""
     lib, k = library(index), index.shape[-1]
-    places = lib.xp.broadcast_to(lib.arange(k, index, lib.xp.int32), index.shape)
+    places = lib.xp.broadcast_to(arange(k, index, lib.xp.int32), index.shape)
     return lib.xp.astype(lib.scatter_min(index, places, size, k), index.dtype)
 
 
@@ -160,7 +167,7 @@ def heaviest_listed(
     by_row = xp.argsort(lib.take(xp.where(has_mass == 1, rows, n), order), axis=-1, stable=True)
     order = lib.take(order, by_row)
     counts = lib.scatter_add(rows, has_mass[..., None], n)
-    starts, slots = xp.cumulative_sum(counts, axis=-2) - counts, lib.arange(k, rows, rows.dtype)
+    starts, slots = xp.cumulative_sum(counts, axis=-2) - counts, arange(k, rows, rows.dtype)
 
     def some(span: slice) -> tuple[Array, Array]:
         listed = slots < counts[..., span, :]
@@ -168,7 +175,7 @@ def heaviest_listed(
         found = take_rows(columns, chosen)
         # The fillers are the columns below k that the row has not listed.
         is_low = xp.astype(listed & (found < k), rows.dtype)
-        unused = xp.argsort(lib.sums_at(is_low * found, is_low), axis=-1, stable=True)
+        unused = xp.argsort(scatter_add_in_rows(is_low * found, is_low), axis=-1, stable=True)
         places = xp.where(listed, 0, slots - counts[..., span, :])
         fillers = lib.take(xp.astype(unused, rows.dtype), places)
         return xp.where(listed, found, fillers), xp.where(listed, take_rows(masses, chosen), 0.0)
@@ -199,7 +206,7 @@ def at_quantiles(masses: Array, levels: Array) -> Array:
 
 def at_even_quantiles(masses: Array, count: int) -> Array:
     """The indices in the middle of ``count`` equal parts of the mass."""
-    return at_quantiles(masses, (library(masses).arange(count, masses, masses.dtype) + 0.5) / count)
+    return at_quantiles(masses, (arange(count, masses, masses.dtype) + 0.5) / count)
 
 
 def drawn(masses: Array, uniforms: Array) -> Array:
@@ -218,7 +225,7 @@ def drawn(masses: Array, uniforms: Array) -> Array:
         masses = masses[..., 0::2] + masses[..., 1::2]
     wide = uniforms.dtype
     left_over = uniforms * xp.astype(masses, wide)
-    index = xp.zeros_like(uniforms, dtype=lib.arange(0, masses).dtype)
+    index = xp.zeros_like(uniforms, dtype=arange(0, masses).dtype)
     for level in reversed(levels):
         left, right = (xp.astype(lib.take(level, 2 * index + side), wide) for side in (0, 1))
         goes_right = (left_over >= left) & (right > 0)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias, cast
 
-from .._backend import Array, leaves, library
+from .._backend import Array, arange, leaves, library
 from .._compiled import WORTHWHILE
 from .._core.arithmetic import safe_divide
 from .._core.cost import Arrays, Cost, Kernel, ProxDiv, gram_of
@@ -40,7 +40,7 @@ class Computed(Cost):
 
         like = next(leaves(self))
         lib = library(like)
-        i, j = (lib.xp.broadcast_to(lib.arange(n, like), (*self.batch, n)) for n in self.shape)
+        i, j = (lib.xp.broadcast_to(arange(n, like), (*self.batch, n)) for n in self.shape)
         return lib.stream_rows(visit, (i[..., None], rows), (self, j, shared), self.shape[1])
 
     def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:

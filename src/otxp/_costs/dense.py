@@ -8,7 +8,17 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias, cast
 
-from .._backend import Array, Local, Shortcut, library, namespace, replace
+from .._backend import (
+    Array,
+    Local,
+    Shortcut,
+    entries_at,
+    library,
+    matvec,
+    namespace,
+    replace,
+    vecmat,
+)
 from .._compiled import FEWEST_TO_COMPILE, run_compiled, run_detached
 from .._core.arithmetic import smallest_factor
 from .._core.cost import (
@@ -75,8 +85,8 @@ class Matrix(Kernel):
             return found
         lib, K, ys = library(y), self.matrix + floor, [y]
         for _ in range(count):
-            u = rows.weights / rows.raised(lib.matvec(K, columns.raised(ys[-1])))
-            ys.append(columns.weights / lib.vecmat(u, K))
+            u = rows.weights / rows.raised(matvec(K, columns.raised(ys[-1])))
+            ys.append(columns.weights / vecmat(u, K))
         return lib.xp.stack(ys, axis=-2)
 
     def through(self, weights: Array, v: Array) -> Array:
@@ -287,7 +297,7 @@ def _(cost: Dense, rows: Array) -> Array:
 
 @pair_costs.register(Dense)
 def _(cost: Dense, rows: Array, columns: Array) -> Array:
-    return cost._corrected(library(rows).gather(cost._oriented, rows, columns))
+    return cost._corrected(entries_at(cost._oriented, rows, columns))
 
 
 @soft_minima.register(Dense)
@@ -324,8 +334,8 @@ def scaled(matrix: Array, u: Array, v: Array) -> Array:
 
 def for_plan(cost: "Dense", kernel: Array, eps: Array, u: Array, v: Array, x: Array) -> Arrays:
     """From the cotangent x of the plan, the gradients for the stored cost, u and v."""
-    lib, terms = library(x), x * kernel
-    for_u, for_v = lib.matvec(terms, v), lib.vecmat(u, terms)
+    terms = x * kernel
+    for_u, for_v = matvec(terms, v), vecmat(u, terms)
     terms *= v[..., None, :]
     terms *= (u / -eps)[..., None]
     return terms.mT if cost.flipped else terms, for_u, for_v

@@ -15,7 +15,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from .._backend import Array, Host, Record, Shape, library, namespace, replace
+from .._backend import Array, Host, Record, Shape, arange, library, namespace, replace
 from .._core.arithmetic import safe_divide, soft_minimum
 from .._core.cost import Cost, Kernel, absorption_threshold, soft_minima
 from .._core.entries import kernel_at
@@ -219,7 +219,7 @@ def on_grid(axes: tuple[Array, ...], a: Array, b: Array) -> Separable:
     """The cost for validated axes (..., n_k) and flat weights (..., N)."""
     lib = library(a)
     xp, batch = lib.xp, a.shape[:-1]
-    cells = xp.meshgrid(*(lib.arange(x.shape[-1], a) for x in axes), indexing="ij")
+    cells = xp.meshgrid(*(arange(x.shape[-1], a) for x in axes), indexing="ij")
     columns = (xp.take(x, xp.reshape(i, (-1,)), axis=-1) for x, i in zip(axes, cells, strict=True))
     points = xp.stack(xp.broadcast_arrays(*columns), axis=-1)
     points = xp.broadcast_to(points, (*batch, *points.shape[-2:]))

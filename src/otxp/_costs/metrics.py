@@ -11,7 +11,7 @@ pairs for which it still cancels are computed again from their differences.
 import math
 from collections.abc import Callable
 
-from .._backend import Array, library, tree_map, ulp
+from .._backend import Array, library, tree_map, ulp, vecmat
 from .._compiled import replaceable, run_detached
 from .._core.arithmetic import safe_sqrt
 from .._core.entries import at_even_quantiles
@@ -92,7 +92,7 @@ def centre_of(y: Array, b: Array) -> Array:
     y, b = lib.constant((y, b))
     # The costs come from differences, so the plain mean will do.
     if y.shape[-1] <= LOW_DIMENSION:
-        return lib.vecmat(b / lib.total(b), y)[..., None, :]
+        return vecmat(b / lib.total(b), y)[..., None, :]
     return run_detached(_centre_of_a_sample, y, b)
 
 
@@ -105,7 +105,7 @@ def _centre_of_a_sample(y: Array, b: Array) -> Array:
     nearest = xp.argmin(from_mean, axis=-1, keepdims=True)[..., None]
     squares = squared_distance(y, xp.take_along_axis(y, nearest, axis=-2))
     kept = xp.astype(squares <= OUTLYING * _geometric_mean(squares), y.dtype)
-    return lib.vecmat(kept / lib.total(kept), y)[..., None, :]
+    return vecmat(kept / lib.total(kept), y)[..., None, :]
 
 
 def _squares_for_a_root(x: Array, y: Array, centre: Array) -> Array:

@@ -15,7 +15,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .._backend import Array, library, ulp
+from .._backend import Array, arange, library, matvec, ulp, vecmat
 from .._core.arithmetic import root_mean_square, safe_divide
 from .._core.cost import Cost
 from .._core.entries import at_quantiles, drawn, drawn_columns, every_index, pair_costs
@@ -113,7 +113,7 @@ def _representatives(shares: Array) -> tuple[Array, Array]:
     if n <= POINTS:
         return every_index(n, shares), shares
     xp, wide = lib.xp, lib.floats(shares)[1]
-    present, slots = xp.astype(shares > 0, wide), lib.arange(POINTS, shares, wide)
+    present, slots = xp.astype(shares > 0, wide), arange(POINTS, shares, wide)
     count = lib.total(present)
     # Evenly spaced levels would all fall on the same few columns of an image.
     levels = xp.where(count <= POINTS, (slots + 0.5) / count, (slots + slots * GOLDEN % 1) / POINTS)
@@ -141,12 +141,12 @@ def _exact(cost: Dense | Quadratic, a: Array, b: Array) -> Array:
         return math.sqrt(2) * cost.interaction(a, b)
     lib = library(a)
     matrix = lib.xp.where((a > 0)[..., :, None] & (b > 0)[..., None, :], cost.matrix, 0.0)
-    matrix = matrix - lib.vecmat(a, matrix)[..., None, :]
-    matrix = matrix - lib.matvec(matrix, b)[..., None]
-    matrix = matrix - lib.vecmat(a, matrix)[..., None, :]  # The first means were rounded.
+    matrix = matrix - vecmat(a, matrix)[..., None, :]
+    matrix = matrix - matvec(matrix, b)[..., None]
+    matrix = matrix - vecmat(a, matrix)[..., None, :]  # The first means were rounded.
     unit = lib.largest(lib.largest(lib.xp.abs(matrix))[..., 0])  # Squares must not overflow.
     matrix = matrix * safe_divide(1.0, unit)[..., None]
-    return unit * lib.xp.sqrt(2 * lib.dot(a, lib.matvec(matrix * matrix, b)))
+    return unit * lib.xp.sqrt(2 * lib.dot(a, matvec(matrix * matrix, b)))
 
 
 class _Levels(NamedTuple):
@@ -165,7 +165,7 @@ class _Levels(NamedTuple):
 def _levels(a: Array, b: Array) -> _Levels:
     lib = library(a)
     xp, pairs = lib.xp, a.shape[-1] * b.shape[-1]
-    index = lib.arange((min(max(pairs, FEWEST_RECTANGLES), MOST_RECTANGLES) + 1) // 2, a)
+    index = arange((min(max(pairs, FEWEST_RECTANGLES), MOST_RECTANGLES) + 1) // 2, a)
     n, m = (xp.count_nonzero(x, axis=-1, keepdims=True) for x in (a, b))
     used = (2 * index < n * m) | (2 * index < FEWEST_RECTANGLES)
     # The irrational offset keeps a quantile from falling exactly between two points of equal
@@ -236,7 +236,7 @@ def _largest_ordinary(corners: Array) -> Array:
     xp, sizes = lib.xp, lib.xp.sort(lib.xp.abs(_flat(corners)), axis=-1, stable=False)
     below, above = sizes[..., :-1], sizes[..., 1:]
     finite = xp.count_nonzero(sizes < math.inf, axis=-1, keepdims=True)
-    rank = lib.arange(below.shape[-1], sizes) + 1
+    rank = arange(below.shape[-1], sizes) + 1
     few = xp.astype(rank, sizes.dtype) >= MAJORITY * xp.astype(finite, sizes.dtype)
     alike = lib.take(sizes, (2 * rank + finite) // 3) - above <= below
     # A cost that should be 0, such as that between equal vectors, may be left as a rounding error.
@@ -259,7 +259,7 @@ def _trimmed(differences: Array, sizes: Array, limit: Array, quantile: Array) ->
     nonzero = allowed & (differences > ROUNDINGS * ulp(sizes) * sizes)
     count = lib.total(xp.astype(nonzero, sizes.dtype))
     rising = xp.sort(xp.where(nonzero, differences, math.inf), axis=-1, stable=False)
-    rank = xp.astype(xp.where(count > 0, quantile * count, 0.0), lib.arange(0, sizes).dtype)
+    rank = xp.astype(xp.where(count > 0, quantile * count, 0.0), arange(0, sizes).dtype)
     cutoff = lib.take(rising, rank) * TAIL / -xp.log1p(-quantile)
     kept = xp.astype(allowed & (differences <= cutoff), sizes.dtype)
     kept = safe_divide(kept, lib.total(kept))

@@ -11,7 +11,7 @@ The file first moves numbers between pairs and their points, with `Ends`. Then c
 import math
 from collections.abc import Callable
 
-from .._backend import Array, Record, Shape, library, namespace, replace, tree_map
+from .._backend import Array, Record, Shape, arange, library, namespace, replace, tree_map
 from .._compiled import run_compiled
 from .._core.arithmetic import capped_exponent, corrected_bound, smallest_factor
 from .._core.cost import Kernel, gibbs, reduced_cost, soft_minima
@@ -115,7 +115,7 @@ def ends_of(rows: Array, columns: Array, shape: tuple[int, int], narrow: bool) -
     ends = Ends(rows, shape[0]), Ends(columns, shape[1])
     if not narrow or min(k, max(shape)) <= RUN:
         return ends
-    by_row = lib.xp.broadcast_to(lib.arange(k, rows, rows.dtype), rows.shape)
+    by_row = lib.xp.broadcast_to(arange(k, rows, rows.dtype), rows.shape)
     by_column = first_places(lib.xp.argsort(columns, axis=-1, stable=False), k)
     return ends[0].in_runs(by_row), ends[1].in_runs(by_column)
 

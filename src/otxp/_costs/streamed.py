@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import ClassVar, Self, cast
 
-from .._backend import Array, Record, library, namespace, replace, ulp
+from .._backend import Array, Record, library, namespace, replace, ulp, vecmat
 from .._compiled import has_compiled, run_compiled, whole_problem
 from .._core.arithmetic import root_mean_square, safe_divide
 from .._core.cost import Arrays, Cost, Kernel, ProxDiv, absorption_threshold, gibbs
@@ -384,7 +384,7 @@ def _centred(x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array, Arra
         heaviest = xp.argmax(weights, axis=-1, keepdims=True)[..., None]
         pivot = xp.take_along_axis(points, heaviest, axis=-2)
         offsets = xp.where(weights[..., None] == 0, 0.0, points - pivot)
-        mean = lib.vecmat(weights, offsets)
+        mean = vecmat(weights, offsets)
         return pivot[..., 0, :], mean, offsets - mean[..., None, :]
 
     (from_x, mean_x, p), (from_y, mean_y, q) = split(x, a), split(y, b)

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from .._backend import Array, library, tree_map, ulp
+from .._backend import Array, arange, library, tree_map, ulp
 from .._costs.metrics import magnitude
 from .._exact.line import distance_in_order
 
@@ -97,7 +97,7 @@ def _reordered(side: _Side, order: Array) -> _Side:
 
 def _starting_at(first: Array, size: int) -> Array:
     """All indices in cyclic order, from the ``first`` (..., 1) on."""
-    return (first + library(first).arange(size, first, first.dtype)) % size
+    return (first + arange(size, first, first.dtype)) % size
 
 
 def _distance_after_cut(cut: _Cut, *, period: float, p: float, rounding: float) -> Array:
@@ -138,7 +138,7 @@ def _levels(side: _Side, added_weight: float = 0.0) -> _Levels:
     xp, wide = lib.xp, lib.floats(side.x)[1]
     x = xp.astype(side.x, wide)
     if side.weights is None:
-        return _Levels(x, xp.broadcast_to(lib.arange(n, x, wide) / n, x.shape))
+        return _Levels(x, xp.broadcast_to(arange(n, x, wide) / n, x.shape))
     weights = xp.astype(side.weights, wide) + added_weight
     sums = xp.cumulative_sum(weights, axis=-1, include_initial=True)
     return _Levels(x, sums[..., :-1] / sums[..., -1:])
@@ -152,7 +152,7 @@ def _plan(both: _BothLevels, shift: Array, period: float) -> _Plan:
     order = xp.argsort(lib.constant(starts), axis=-1, stable=True)
     starts, begins_at_y = lib.take(starts, order), xp.astype(order >= n, order.dtype)
     passed = xp.cumulative_sum(begins_at_y, axis=-1)
-    rows = lib.arange(n + m, order, order.dtype) - passed
+    rows = arange(n + m, order, order.dtype) - passed
     # The columns are counted on past the last one, for as many laps as the shift takes.
     columns = passed - 1 - lib.total(xp.astype(laps, order.dtype))
     moves = lib.take(target.x, columns % m) - lib.take(source.x, rows)

@@ -7,7 +7,7 @@ leave those out, so that a small divergence keeps its digits.
 import math
 from typing import TypeAlias, cast
 
-from .._backend import Array, library
+from .._backend import Array, kept_within, library, squeeze
 from .._core.problem import Coupling, Status
 from .._sinkhorn.coupling import Scaled
 from .._sinkhorn.problem import Entropic, Options, penalties, whole_value
@@ -36,9 +36,9 @@ def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
     """The divergence. It is ``positive`` for a built-in metric, but need not be for a user's."""
     couplings = [cast(Scaled, coupling.as_solved) for coupling, _ in outcomes]
     lib = library(couplings[0].problem.a)
-    value = lib.squeeze(lib.compiled(_debiased, *couplings))
+    value = squeeze(lib.compiled(_debiased, *couplings))
     # OT(a, b) is a dual value, which may be too low by about tol x eps, and the sum negative.
-    return lib.kept_within(value, 0.0, math.inf) if positive else value
+    return kept_within(value, 0.0, math.inf) if positive else value
 
 
 def _debiased(across: Scaled, own_a: Scaled, own_b: Scaled) -> Array:

@@ -9,7 +9,7 @@ because that of an eigendecomposition is infinite wherever two eigenvalues agree
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._backend import Array, Host, library, ulp
+from .._backend import Array, Host, arange, eye, library, squeeze, ulp
 from .._errors import first_at, nan_unless, require, warn, without_derivative
 
 # An eigenvalue within this many roundings of 0 is taken for 0. If it were kept, its square root
@@ -56,7 +56,7 @@ def bures(A: Array, B: Array, shift: Array) -> tuple[Array, Array, Array]:
     solved = lib.detached(_solve, A, B, shift)
     inputs = A, B, shift, solved.there, solved.back
     distance = lib.with_derivative(_distance_rule, solved.distance, inputs)
-    return lib.squeeze(distance), lib.squeeze(solved.has_map), solved.matrix
+    return squeeze(distance), squeeze(solved.has_map), solved.matrix
 
 
 def _solve(A: Array, B: Array, shift: Array) -> _Solved:
@@ -87,9 +87,7 @@ def _solve(A: Array, B: Array, shift: Array) -> _Solved:
     smaller, larger = sizes[..., None] < sizes[..., None, :], sizes[..., None] > sizes[..., None, :]
     precise = xp.where(smaller, forward, xp.where(larger, forward.mT, there))
     matrix = xp.where(source.kept[..., -1:, None] > 0, precise, forward.mT)
-    there, back = (
-        xp.where(equal[..., None], lib.identity(A.shape[-1], A), x) for x in (there, back)
-    )
+    there, back = (xp.where(equal[..., None], eye(A.shape[-1], A), x) for x in (there, back))
     distance, matrix, there, back = (xp.astype(x, dtype) for x in (distance, matrix, there, back))
     return _Solved(distance, has_map & xp.isfinite(distance), matrix, there, back)
 
@@ -129,7 +127,7 @@ def _factor(cov: Array, coarseness: float) -> _Factor:
     kept, roots = xp.astype(nonzero, cov.dtype), xp.sqrt(xp.where(nonzero, values, 1.0))
     matrix = scales * vectors * (kept * roots)[..., None, :]
     inverse = (vectors / scales * (kept / roots)[..., None, :]).mT
-    identity = xp.broadcast_to(lib.identity(cov.shape[-1], cov), cov.shape)
+    identity = xp.broadcast_to(eye(cov.shape[-1], cov), cov.shape)
     # Rotate a factor of full rank so that its columns are orthogonal and fall in length. The
     # product of two such factors keeps the digits of its least singular values.
     rotation = xp.where(nonzero[..., -1:, None], xp.linalg.svd(matrix)[2], identity)
@@ -148,7 +146,9 @@ def _correlation_eigenpairs(cov: Array, least: float) -> tuple[Array, Array, Arr
     scales = xp.sqrt(lib.at_least(variances, least * lib.largest(variances)))
     scales = xp.where(scales > 0, scales, 1.0)[..., None]
     correlations = lib.clip(cov / scales / scales.mT, -2.0, 2.0)
-    values, vectors = (xp.flip(x, axis=-1) for x in lib.eigh((correlations + correlations.mT) / 2))
+    values, vectors = (
+        xp.flip(x, axis=-1) for x in lib.xp.linalg.eigh((correlations + correlations.mT) / 2)
+    )
     return scales, values, vectors
 
 
@@ -184,10 +184,10 @@ def _with_rest_paired(Q: Array, kept_a: Array, kept_b: Array, unpaired: Array) -
     """
     lib, d = library(Q), Q.shape[-1]
     free_a, free_b = (
-        lib.eigh(lib.matmul(x.mT, x) - kept[..., None] * lib.identity(d, Q))[1]
+        lib.xp.linalg.eigh(lib.matmul(x.mT, x) - kept[..., None] * eye(d, Q))[1]
         for x, kept in ((Q, kept_a), (Q.mT, kept_b))
     )
-    wanted = lib.arange(d, Q, Q.dtype) < unpaired
+    wanted = arange(d, Q, Q.dtype) < unpaired
     return Q + lib.matmul(lib.xp.where(wanted[..., None, :], free_b, 0.0), free_a.mT)
 
 
@@ -195,7 +195,7 @@ def _symmetric_extension(T: Array, span: Array) -> Array:
     """The symmetric matrix that acts as T on the ``span``, and whose block outside it is I."""
     lib = library(T)
     within = lib.matmul(span, T)
-    return T + T.mT - (within + within.mT) / 2 + (lib.identity(T.shape[-1], T) - span)
+    return T + T.mT - (within + within.mT) / 2 + (eye(T.shape[-1], T) - span)
 
 
 def _distance_rule(
@@ -204,7 +204,7 @@ def _distance_rule(
     """With the map T, d(distance^2) = <I - T, dA> + <I - T^-1, dB> + 2 <shift, d shift>."""
     A, B, shift, there, back = inputs
     lib = library(A)
-    xp, identity = lib.xp, lib.identity(A.shape[-1], A)
+    xp, identity = lib.xp, eye(A.shape[-1], A)
     slopes = identity - tracked_map(there, A, B), identity - tracked_map(back, B, A)
 
     def linearised(inputs: tuple[Array, ...]) -> Array:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, library, replace
+from .._backend import Array, library, replace, squeeze, vecmat
 from .._core.cost import Arrays, Cost
 from .._core.entries import pair_costs
 from .._core.problem import Problem
@@ -66,26 +66,26 @@ def exact(clouds: Clouds, *, p: float, rounding: float) -> Array:
 
     solve = functools.partial(_solve_in_range, p=p, rounding=rounding)
     vertex, unit = lib.on_host(solve, like, x, y, a, b)
-    return lib.squeeze(lib.compiled(_distance, _Power(x, y, unit, p), a, b, vertex))
+    return squeeze(lib.compiled(_distance, _Power(x, y, unit, p), a, b, vertex))
 
 
 def _on_a_line(clouds: Clouds, *, p: float, rounding: float) -> Array:
     x, y = _with_padding_nearby(clouds)
     distance = line_distance(x[..., 0], y[..., 0], clouds.a, clouds.b, p=p, rounding=rounding)
-    return library(x).squeeze(distance * clouds.nan_factor)
+    return squeeze(distance * clouds.nan_factor)
 
 
 def on_a_circle(clouds: Clouds, *, period: float, p: float, rounding: float) -> Array:
     x, y, a, b, nan_factor = clouds
     distance = circle_distance(x[..., 0], y[..., 0], a, b, period=period, p=p, rounding=rounding)
-    return library(x).squeeze(distance * nan_factor)
+    return squeeze(distance * nan_factor)
 
 
 def sliced(clouds: Clouds, directions: Array, *, p: float, rounding: float) -> Array:
     """The p-mean of W_p between the projections on the unit vectors ``directions`` (..., k, d)."""
     lib, (x, y) = library(directions), _with_padding_nearby(clouds)
     # The points are centred first. Far from the origin, projecting would round differences away.
-    centre = lib.constant(lib.vecmat(_or_uniform(clouds.b, y), y))[..., None, :]
+    centre = lib.constant(vecmat(_or_uniform(clouds.b, y), y))[..., None, :]
     a, b = (w if w is None else w[..., None, :] for w in (clouds.a, clouds.b))
 
     def along(
@@ -99,7 +99,7 @@ def sliced(clouds: Clouds, directions: Array, *, p: float, rounding: float) -> A
     shared, width = (x - centre, y - centre, a, b), x.shape[-2] + y.shape[-2]
     distances = lib.map_rows(along, directions, shared, width)[0][..., 0]
     mean = power_mean(distances, lib.full((1,), 1 / directions.shape[-2], x), p)
-    return lib.squeeze(mean * clouds.nan_factor)
+    return squeeze(mean * clouds.nan_factor)
 
 
 def _or_uniform(weights: Array | None, x: Array) -> Array:

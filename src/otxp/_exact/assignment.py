@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, Host, is_foreign, library
+from .._backend import Array, Host, arange, is_foreign, library
 from .._compiled.threads import map_over_threads, stop_if_interrupted
 from .._errors import InfeasibleError, first_at
 
@@ -33,7 +33,7 @@ def run_assignment(cost: Array, rows: Array, columns: Array) -> Array:
         return _on_host(np.broadcast_to(cost, (*batch, *cost.shape[-2:])), *masks, traced=traced)
 
     def blank() -> Array:
-        return lib.xp.broadcast_to(lib.arange(rows.shape[-1], like), tuple(rows.shape))
+        return lib.xp.broadcast_to(arange(rows.shape[-1], like), tuple(rows.shape))
 
     return lib.on_host(solve, blank, *foreign.values())
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .._backend import Array, Host, library, tree_map
+from .._backend import Array, Host, arange, library, tree_map
 from .._compiled.threads import map_over_threads, usable_threads
 from .._core.cost import Arrays
 from .._core.entries import row_range
@@ -42,7 +42,7 @@ def blank_vertex(a: Array, b: Array) -> Arrays:
     """The shapes and dtypes of the fields of a `Vertex` on the device."""
     lib = library(a)
     masses = lib.full((*a.shape[:-1], a.shape[-1] + b.shape[-1] - 1), 0.0, a)
-    index = lib.xp.zeros_like(masses, dtype=lib.arange(0, a).dtype)
+    index = lib.xp.zeros_like(masses, dtype=arange(0, a).dtype)
     return index, index, masses, a, b
 
 

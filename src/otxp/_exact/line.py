@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._backend import Array, library, ulp
+from .._backend import Array, arange, library, ulp
 from .._costs.metrics import magnitude
 from .vertex import REAL_SHARE_32, REAL_SHARE_64
 
@@ -31,7 +31,7 @@ def _pairs(order: Array, n: int) -> tuple[Array, Array]:
     lib = library(order)
     xp = lib.xp
     rows = xp.cumulative_sum(xp.astype(order < n - 1, order.dtype), axis=-1, include_initial=True)
-    return rows, lib.arange(rows.shape[-1], rows, rows.dtype) - rows
+    return rows, arange(rows.shape[-1], rows, rows.dtype) - rows
 
 
 def _plan_from_both_ends(levels: Array, n: int) -> tuple[Array, Array, Array, Array]:
@@ -122,7 +122,7 @@ def _levels_of(x: Array, weights: Array | None) -> Array:
     lib = library(x)
     xp, n, wide = lib.xp, x.shape[-1], lib.floats(x)[1]
     if weights is None:
-        before = xp.reshape(lib.arange(n - 1, x, wide) + 1, (1,) * (x.ndim - 1) + (n - 1,))
+        before = xp.reshape(arange(n - 1, x, wide) + 1, (1,) * (x.ndim - 1) + (n - 1,))
         return _levels(before, n - before, n)
     terms = xp.astype(weights, wide, copy=False)
     before = xp.cumulative_sum(terms, axis=-1)

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, Host, library
+from .._backend import Array, Host, library, squeeze
 from .._core.cost import Arrays
 from .._core.problem import Problem, Status
 from .coupling import ExactCoupling
@@ -64,4 +64,4 @@ def _status(error: Array) -> Status:
     lib = library(error)
     xp, zeros = lib.xp, lib.full(error.shape, 0.0, error)
     fields = error, xp.isfinite(error), xp.astype(zeros, xp.int32), zeros
-    return Status(*map(lib.squeeze, fields))
+    return Status(*map(squeeze, fields))

@@ -7,7 +7,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._backend import Array, library, namespace, recast, replace, tree_map, ulp
+from .._backend import (
+    Array,
+    arange,
+    eye,
+    library,
+    loop_at_least_once,
+    matvec,
+    namespace,
+    recast,
+    replace,
+    tree_map,
+    ulp,
+    vecmat,
+)
 from .._core.arithmetic import safe_divide
 from .._core.marginal import Marginal
 from .._costs.cloud import cheapest
@@ -91,18 +104,18 @@ def propose(secants: Secants, residual: Terms, radius: Array, damping: Array) ->
 
     def decomposed(matrix: Array, frame: Array) -> tuple[Array, Array]:
         matrix = lib.matmul(frame.mT, lib.matmul(matrix, frame))
-        values, vectors = lib.eigh(xp.where(xp.isfinite(matrix), matrix, 0.0))
+        values, vectors = lib.xp.linalg.eigh(xp.where(xp.isfinite(matrix), matrix, 0.0))
         return values, lib.matmul(frame, vectors)
 
-    lengths, frame = decomposed(secants.metric, scale[..., None] * lib.identity(DEPTH, radius))
+    lengths, frame = decomposed(secants.metric, scale[..., None] * eye(DEPTH, radius))
     kept = xp.where(lengths > RESOLUTION, lib.at_least(lengths, RESOLUTION) ** -0.5, 0.0)
     curvatures, frame = decomposed(secants.curvature, frame * kept[..., None, :])
     slopes = xp.concat([pairing(residual, step.plan) for step in secants.steps], axis=-1)
-    slopes = lib.vecmat(xp.where(diagonal > 0, slopes, 0.0), frame)
+    slopes = vecmat(xp.where(diagonal > 0, slopes, 0.0), frame)
     move = -slopes / lib.at_least(xp.abs(curvatures), FLATTEST)
     move = move * safe_divide(radius, xp.maximum(radius, xp.sqrt(lib.dot(move, move))))
     whole = move - damping * (slopes + curvatures * move)
-    return Proposal(lib.matvec(frame, move), lib.matvec(frame, whole))
+    return Proposal(matvec(frame, move), matvec(frame, whole))
 
 
 def combined(start: Terms, parts: list[tuple[Array, Terms]]) -> Terms:
@@ -215,7 +228,7 @@ def descend(
     given = _Given(energy, eps, energy.nudge(), settled)
     if _starts_narrow(energy, eps, here.residual):
         state = _in_float32(options, given, state)
-    return lib.loop_at_least_once(functools.partial(_step, options), given, state)[:3]
+    return loop_at_least_once(functools.partial(_step, options), given, state)[:3]
 
 
 def blurred(problem: Gromov, eps: Array, plan: Terms) -> Terms:
@@ -455,5 +468,5 @@ def _sample(shares: Array) -> Array:
     running = xp.cumulative_sum(shares, axis=-1)
     levels = lib.from_numpy(drawn, shares, shares.dtype) * running[..., -1:]
     order = xp.argsort(xp.concat([levels, running], axis=-1), axis=-1, stable=True)
-    places = xp.argsort(order, axis=-1)[..., :count] - lib.arange(count, order)
+    places = xp.argsort(order, axis=-1)[..., :count] - arange(count, order)
     return xp.where(places < n, places, n - 1)

@@ -4,7 +4,18 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._backend import Array, Record, library, namespace, replace, tree_map, ulp
+from .._backend import (
+    Array,
+    Record,
+    eye,
+    library,
+    matvec,
+    namespace,
+    replace,
+    tree_map,
+    ulp,
+    vecmat,
+)
 from .._core.arithmetic import root_mean_square, safe_divide, smallest_factor
 from .._core.cost import Cost
 from .._core.marginal import Fixed, Marginal
@@ -33,7 +44,7 @@ class Space(Record):
         """
         lib, d = library(x), x.shape[-1]
         xp, shares = lib.xp, lib.constant(shares)
-        z = x - lib.vecmat(shares, lib.constant(x))[..., None, :]
+        z = x - vecmat(shares, lib.constant(x))[..., None, :]
         unit = root_mean_square(shares, xp.sqrt(lib.constant(lib.dot(z, z)))[..., 0])[..., None]
         unit = xp.where(unit > 0, unit, smallest_factor(x) ** 0.5)
         z = z / unit
@@ -51,11 +62,11 @@ class Space(Record):
 
     def less(self, constant: Array) -> Self:
         """All costs less a ``constant`` (..., 1)."""
-        lib, k = library(constant), self.matrix.shape[-1]
+        k = self.matrix.shape[-1]
         if self.basis is None:
             return replace(self, matrix=self.matrix - constant[..., None])
-        last = lib.identity(k, constant)[-1, :] * constant
-        return replace(self, matrix=self.matrix - last[..., None] * lib.identity(k, constant))
+        last = eye(k, constant)[-1, :] * constant
+        return replace(self, matrix=self.matrix - last[..., None] * eye(k, constant))
 
     def entries(self, rows: Array, columns: Array) -> Array:
         """The costs between these points and those, for one space in NumPy."""
@@ -65,12 +76,12 @@ class Space(Record):
 
     def mean(self, shares: Array) -> Array:
         lib, w = library(shares), self.lowered(shares[..., None])[..., 0]
-        return lib.dot(w, lib.matvec(self.matrix, w))
+        return lib.dot(w, matvec(self.matrix, w))
 
     def means(self, shares: Array) -> Array:
         """Of each point: its mean cost to the others, plus theirs to it."""
-        lib, w = library(shares), self.lowered(shares[..., None])[..., 0]
-        both = lib.matvec(self.matrix, w) + lib.vecmat(w, self.matrix)
+        w = self.lowered(shares[..., None])[..., 0]
+        both = matvec(self.matrix, w) + vecmat(w, self.matrix)
         return self.lifted(both[..., None])[..., 0]
 
     def squares(self, masses: Array) -> Array:
@@ -78,14 +89,14 @@ class Space(Record):
         lib = library(masses)
         if self.basis is None:
             squares = self.matrix * self.matrix
-            return lib.matvec(squares, masses) + lib.vecmat(masses, squares)
+            return matvec(squares, masses) + vecmat(masses, squares)
         left = lib.matmul(self.basis, self.matrix)
         moments = self.lowered(self.basis * masses[..., None])
         return 2 * lib.dot(lib.matmul(left, moments), left)[..., 0]
 
     def mean_squares(self, shares: Array) -> Array:
         """Of each column of the basis."""
-        return shares if self.basis is None else library(shares).vecmat(shares, self.basis**2)
+        return shares if self.basis is None else vecmat(shares, self.basis**2)
 
     def scramble(self, shares: Array) -> Array:
         """The costs times a few random functions of mean 0, which padding does not change."""
@@ -96,9 +107,7 @@ class Space(Record):
             lib.from_numpy(table, shares, shares.dtype), xp.reshape(ranks, (-1,)), axis=0
         )
         values = xp.reshape(values, (*shares.shape, FUNCTIONS))
-        values = self.lowered(
-            shares[..., None] * (values - lib.vecmat(shares, values)[..., None, :])
-        )
+        values = self.lowered(shares[..., None] * (values - vecmat(shares, values)[..., None, :]))
         # An asymmetric matrix may see a function from only one of its sides.
         sides = [lib.matmul(matrix, values) for matrix in (self.matrix, self.matrix.mT)]
         products = xp.concat(sides, axis=-1)
@@ -239,16 +248,16 @@ class Gromov(Record):
         """An inner product is a squared distance but for the lengths, and that has fast kernels."""
         lib, (core, rows, columns) = library(terms.core), terms
         xp, (u, v) = lib.xp, self.bases
-        rows = rows + lib.matvec(u, core[..., :, -1])
+        rows = rows + matvec(u, core[..., :, -1])
         u, v, last, core = u[..., :-1], v[..., :-1], core[..., -1, :-1], core[..., :-1, :-1]
-        columns = columns + lib.matvec(v, last)
+        columns = columns + matvec(v, last)
         if u.shape[-1] < v.shape[-1]:
             v = lib.matmul(v, core.mT)
         else:
             u = lib.matmul(u, core)
         # Coordinates of one size on both sides lose the fewest digits.
         pairs = (u, self.source.shares), (v, self.target.shares)
-        left, right = (xp.sqrt(lib.vecmat(w, xp.abs(p)))[..., None, :] for p, w in pairs)
+        left, right = (xp.sqrt(vecmat(w, xp.abs(p)))[..., None, :] for p, w in pairs)
         x, y = u * safe_divide(-right / 2**0.5, left), v * safe_divide(left / 2**0.5, right)
         rows, columns = rows - lib.dot(x, x)[..., 0], columns - lib.dot(y, y)[..., 0]
         if isinstance(self.cost, Quadratic):
@@ -292,7 +301,7 @@ class Energy(Record):
         )
 
         def size(matrix: Array, weights: Array) -> Array:
-            return lib.dot(weights, lib.matvec(lib.xp.abs(matrix), weights))
+            return lib.dot(weights, matvec(lib.xp.abs(matrix), weights))
 
         sizes = tree_map(size, skew, spreads), tree_map(size, symmetric, spreads)
         plain = sizes[0][0] * sizes[0][1] <= ulp(x) * sizes[1][0] * sizes[1][1]
@@ -319,7 +328,7 @@ class Energy(Record):
         lib, problem = library(unit), self.problem
         core = cost.core * (1 / unit[..., None])
         core *= core
-        total = lib.dot(self.spreads[0], lib.matvec(core, self.spreads[1]))
+        total = lib.dot(self.spreads[0], matvec(core, self.spreads[1]))
         total = total + lib.dot(problem.source.shares, (cost.rows / unit) ** 2)
         return lib.xp.sqrt(total + lib.dot(problem.target.shares, (cost.columns / unit) ** 2))
 

@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, Shape, library, recast, tree_map, ulp
+from .._backend import (
+    Array,
+    Host,
+    Shape,
+    arange,
+    library,
+    loop_at_least_once,
+    recast,
+    squeeze,
+    tree_map,
+    ulp,
+)
 from .._compiled import run_detached
 from .._core.cost import Cost
 from .._core.problem import COLUMNS, ROWS, Coupling, Problem, Status
@@ -40,7 +51,7 @@ BLURRED = 0.02
 def report_failure(options: Options, status: Status, units: Units) -> None:
     lib = library(status.error)
     if options.warn and not lib.known(status.converged):
-        huge = lib.squeeze(units.has_huge_costs)
+        huge = squeeze(units.has_huge_costs)
         lib.report(functools.partial(_warn_if_unconverged, options), *status[:3], huge)
 
 
@@ -260,7 +271,7 @@ def _descended(
     count, yes = xp.zeros_like(eps, dtype=xp.int32), xp.ones_like(eps) > 0
     first = _Stage(start.plan, start.plan, g, start.settled, eps, count, count, cap, yes, cap, yes)
     posing, step = _Posing(problem, eps, sentinels, drowned), functools.partial(_stage, options)
-    last = step(posing, first) if sentinels is None else lib.loop_at_least_once(step, posing, first)
+    last = step(posing, first) if sentinels is None else loop_at_least_once(step, posing, first)
     capped = _capped(problem, sentinels, last.cap).levelled()
     cost, offsets, (_, columns) = _last_cost(capped, last.cost)
     fails = ~last.holds | (drowned & (last.cap == math.inf))
@@ -338,7 +349,7 @@ def _blank(shape: Shape, room: int, core: Shape, like: Array) -> Answer:
     """The shapes and dtypes of an answer, without a look at any value."""
     lib, (n, m), batch = library(like), shape, like.shape[:-1]
     masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (room, n, m, 1))
-    index = lib.xp.zeros_like(masses, dtype=lib.arange(0, like).dtype)
+    index = lib.xp.zeros_like(masses, dtype=arange(0, like).dtype)
     count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
     return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count, error, error)
 
@@ -346,8 +357,7 @@ def _blank(shape: Shape, room: int, core: Shape, like: Array) -> Answer:
 def _reported(
     options: Options, error: Array, converged: Array, n_iter: Array, eps: Array, units: Units
 ) -> Status:
-    lib = library(error)
-    status = Status(*map(lib.squeeze, (error, converged, n_iter, eps)))
+    status = Status(*map(squeeze, (error, converged, n_iter, eps)))
     if options.progress:
         close_bar(error, eps, options.tol)
     report_failure(options, status, units)

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from .._backend import Array, Record, library, replace, ulp
+from .._backend import Array, Record, library, matvec, replace, ulp
 from .problem import Gromov, Space, inner
 
 # A sentinel is this many times any other cost. A smaller one costs float32 few digits.
@@ -100,7 +100,7 @@ class Sentinel(Record):
         marks = lib.from_numpy(drawn, matrix, matrix.dtype)
         sums = xp.sum(xp.where(joined, marks, 0.0), axis=-1)
         beyond = joined & (sums[..., None, :] > sums[..., None])
-        share = lib.dot(shares, lib.matvec(xp.astype(huge, matrix.dtype), shares))
+        share = lib.dot(shares, matvec(xp.astype(huge, matrix.dtype), shares))
         scattered = (share < FEW) & self.is_vast
         return huge & (scattered[..., None] | ~xp.any(beyond, axis=(-2, -1), keepdims=True))
 

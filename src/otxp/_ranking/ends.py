@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._backend import Array, compiled, library, ulp
+from .._backend import Array, arange, compiled, kept_within, library, ulp
 from .._compiled import run_detached
 from .._core.arithmetic import log_of_masses, safe_divide
 from .matching import HardMatch, Targets, for_each_row
@@ -26,7 +26,7 @@ from .sample import SQUASHES, Sample, Squash, count_true
 def _shifted(values: Array, by: Array) -> Array:
     """``values``, ``by`` places later along the last axis. The first entry fills the gap."""
     lib = library(values)
-    places = lib.arange(values.shape[-1], values)
+    places = arange(values.shape[-1], values)
     index = lib.at_least(places - lib.xp.astype(by, places.dtype), 0)
     return lib.take(values, lib.xp.broadcast_to(index, values.shape))
 
@@ -34,7 +34,7 @@ def _shifted(values: Array, by: Array) -> Array:
 def _shifted_shares(shares: Array, by: Array, *, log: bool) -> Array:
     """Shares (..., n, n), ``by`` (..., 1) columns later. The columns before those get none."""
     lib, by = library(shares), by[..., None]
-    skipped = lib.arange(shares.shape[-1], shares, shares.dtype) < by
+    skipped = arange(shares.shape[-1], shares, shares.dtype) < by
     return lib.xp.where(skipped, -math.inf if log else 0.0, _shifted(shares, by))
 
 
@@ -81,7 +81,7 @@ def ranks_with_infinite(
 def _end_positions(infinite: Infinite, descending: bool) -> tuple[Array, Array]:
     """Which sorted positions the first infinite values take, and which the last."""
     lib, (first, _, before, after) = library(infinite.size), infinite.in_order(descending)
-    positions = lib.arange(first.shape[-1], first)
+    positions = arange(first.shape[-1], first)
     start, finite, after = (
         lib.xp.astype(x, positions.dtype) for x in (before, infinite.finite, after)
     )
@@ -141,7 +141,7 @@ def _quantile_position(q: Array, infinite: Infinite) -> Array:
 def q_among_finite(q: Array, infinite: Infinite) -> Array:
     """The quantile of the finite values that is nearest to the quantile q of all."""
     lib, share = library(q), safe_divide(_quantile_position(q, infinite), infinite.finite - 1)
-    return lib.xp.where(infinite.above + infinite.below > 0, lib.kept_within(share, 0.0, 1.0), q)
+    return lib.xp.where(infinite.above + infinite.below > 0, kept_within(share, 0.0, 1.0), q)
 
 
 @compiled
@@ -242,7 +242,7 @@ def _targets_left(
 ) -> tuple[Array, Array]:
     lib = library(b)
     xp, (low, high) = lib.xp, _taken_by_outliers(b, outliers, descending)
-    left = lib.kept_within(b - low - high, 0.0, math.inf)
+    left = kept_within(b - low - high, 0.0, math.inf)
     # Rounding may leave nothing for a very light core. It then gets the one target that it lies in.
     upto = xp.cumulative_sum(b, axis=-1, include_initial=True)
     start = outliers.above if descending else outliers.below

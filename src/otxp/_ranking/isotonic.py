@@ -11,7 +11,7 @@ every order come from terms that are added afterwards and whose value is 0.
 import math
 from typing import NamedTuple
 
-from .._backend import Array, library
+from .._backend import Array, arange, library, may_differentiate, scatter_add_in_rows
 from .._core.arithmetic import safe_divide
 from .sample import UNITS, Sample, Squash, run_if_many
 
@@ -52,10 +52,10 @@ def _ranks(x: Array, spacing: Array, padding: Array | None) -> Array:
     """In a block, rank = mean position + (x - mean x) / spacing."""
     lib, pooled = library(x), _pooled(x, spacing, padding, ranks=True)
     ranks = pooled.values
-    if lib.may_differentiate(x):
+    if may_differentiate(x):
         move = x - lib.constant(x)
         ranks = ranks + (move - _block_means(move, pooled)) / spacing
-    if lib.may_differentiate(spacing):
+    if may_differentiate(spacing):
         offsets = pooled.values - _block_means(pooled.values, pooled)
         ranks = ranks + offsets * ((lib.constant(spacing) - spacing) / spacing)
     return ranks
@@ -65,10 +65,10 @@ def _sorted(x: Array, spacing: Array, padding: Array | None) -> Array:
     """In a block, value = mean x + (position - mean position) x spacing."""
     lib, pooled = library(x), _pooled(x, spacing, padding, ranks=False)
     values = pooled.values
-    if lib.may_differentiate(x):
+    if may_differentiate(x):
         values = values + _block_means(x - lib.constant(x), pooled)
-    if lib.may_differentiate(spacing):
-        position = lib.xp.astype(lib.arange(x.shape[-1], x) - pooled.output_blocks, x.dtype)
+    if may_differentiate(spacing):
+        position = lib.xp.astype(arange(x.shape[-1], x) - pooled.output_blocks, x.dtype)
         values = values + (position - (pooled.sizes - 1) / 2) * (spacing - lib.constant(spacing))
     return values
 
@@ -92,7 +92,7 @@ def _block_means(x: Array, pooled: Pooled) -> Array:
     """For each of the pooled values, the mean of the entries of ``x`` that are in its block."""
     lib = library(x)
     blocks = pooled.input_blocks if pooled.output_blocks is None else pooled.output_blocks
-    return lib.take(lib.sums_at(pooled.input_blocks, x), blocks) / pooled.sizes
+    return lib.take(scatter_add_in_rows(pooled.input_blocks, x), blocks) / pooled.sizes
 
 
 def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
@@ -114,13 +114,13 @@ def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:
 
     starts = xp.astype(xp.concat([xp.ones_like(padding[..., :1]), rises], axis=-1), order.dtype)
     block = xp.cumulative_sum(starts, axis=-1) - 1
-    index = xp.broadcast_to(lib.arange(n, order, order.dtype), order.shape)
+    index = xp.broadcast_to(arange(n, order, order.dtype), order.shape)
     sums = lib.scatter_add(block, xp.stack([index * starts, xp.ones_like(index)], axis=-1), n)
     first, sizes = lib.take(sums[..., 0], block), lib.take(sums[..., 1], block)
 
     # Each value is counted from the first of its block, so that ties get the very same one.
     if ranks:
-        values = lib.take(lib.arange(n, x, wide) + 1 + residuals, first)
+        values = lib.take(arange(n, x, wide) + 1 + residuals, first)
         values = values + SHRINK * ((x - lib.take(x, first)) / spacing)
     else:
         offsets = xp.astype(index - first, wide) * (spacing / SHRINK)
@@ -185,7 +185,7 @@ def _balance_by_pairs(p: Array, q: Array) -> Array:
     By the min-max formula of isotonic regression, it is the mean of some first entries of both.
     """
     lib = library(p)
-    xp, terms = lib.xp, lib.arange(p.shape[-1], p, p.dtype) + 1
+    xp, terms = lib.xp, arange(p.shape[-1], p, p.dtype) + 1
     p, q = (xp.cumulative_sum(part, axis=-1) for part in (p, q))
     means = (p[..., :, None] + q[..., None, :]) / (terms[:, None] + terms)
     return lib.least(xp.max(means, axis=-1))
@@ -199,7 +199,7 @@ def _balance_by_sorting(p: Array, q: Array) -> Array:
     knots = lib.take(knots, order)
     widths = knots[..., 1:] - knots[..., :-1]
     below = xp.cumulative_sum(xp.astype(order[..., :-1] < half, p.dtype), axis=-1)
-    above = below + (half - 1 - lib.arange(2 * half - 1, p, p.dtype))
+    above = below + (half - 1 - arange(2 * half - 1, p, p.dtype))
     left = xp.cumulative_sum(below * widths, axis=-1, include_initial=True)[..., :-1]
     right = xp.flip(xp.cumulative_sum(xp.flip(above * widths, axis=-1), axis=-1), axis=-1)
     return lib.total(xp.minimum(lib.at_least((right - left) / (below + above), 0.0), widths))

@@ -11,7 +11,18 @@ import functools
 import math
 from typing import NamedTuple, cast
 
-from .._backend import Array, Local, Record, Shortcut, compiled, library
+from .._backend import (
+    Array,
+    Local,
+    Record,
+    Shortcut,
+    compiled,
+    kept_within,
+    library,
+    matvec,
+    may_differentiate,
+    vecmat,
+)
 from .._compiled import run_detached
 from .._core.arithmetic import log_of_masses, log_of_positive, safe_divide, smallest_factor
 from .._core.cost import absorption_threshold
@@ -153,7 +164,7 @@ class HardMatch(Record):
         # Rounding could take an average of the largest floats to infinity, so it is clipped first.
         half = safe_divide(sums[..., 0], 2 * sums[..., 1])
         bound = float(lib.xp.finfo(dtype).max) / 2
-        return lib.xp.astype(2 * lib.kept_within(half, -bound, bound), dtype)
+        return lib.xp.astype(2 * kept_within(half, -bound, bound), dtype)
 
     @compiled
     def at_sources(self, values: Array) -> Array:
@@ -223,7 +234,7 @@ def match_for_means(
     lib, eps = library(sample.z), settings.eps
     assert eps is not None
     others = sample.weights, targets.y, targets.weights, eps
-    if lib.may_differentiate(others) or _is_streamed(sample.z, targets.y.shape[-1]):
+    if may_differentiate(others) or _is_streamed(sample.z, targets.y.shape[-1]):
         return soft_match(sample, targets, settings)
     y, b = for_each_row(targets.y, sample), for_each_row(targets.weights, sample)
     line = Line(sample.z, y, sample.weights, b, lib.snapshot(eps))
@@ -260,7 +271,7 @@ def mean_targets(line: Line, *, options: Options) -> MeanTargets:
     top = lib.xp.where(line.a[..., None] == 0, 0.0, lib.largest(logs))
     shares = lib.xp.exp(logs - top)
     shares = safe_divide(shares, lib.total(shares))
-    return MeanTargets(lib.matvec(shares, line.y), shares.mT, coupling.potential(side=ROWS))
+    return MeanTargets(matvec(shares, line.y), shares.mT, coupling.potential(side=ROWS))
 
 
 def mean_targets_vjp(
@@ -273,10 +284,10 @@ def mean_targets_vjp(
         return cast(Array, found)
     lib, shares = library(means), shares.mT
     a, offsets = line.a / lib.total(line.a), line.y[..., None, :] - means[..., None]
-    D, root = shares * offsets, lib.xp.sqrt(lib.vecmat(a, shares))
+    D, root = shares * offsets, lib.xp.sqrt(vecmat(a, shares))
     # The solver's linear system is H, divided on both sides by the roots of the column sums.
     inverse_root = safe_divide(lib.xp.astype(root > 0, root.dtype), root)
     jacobian = Jacobian(Matrix(shares), a, inverse_root, root)
     system = FixedPoint(root.shape[-1] <= DIRECT, options, for_weights=False, jacobian=jacobian)
-    moves = inverse_root * system.solve(inverse_root * lib.vecmat(cotangent, D))
-    return (lib.dot(D, offsets)[..., 0] * cotangent - a * lib.matvec(D, moves)) * (2 / line.eps)
+    moves = inverse_root * system.solve(inverse_root * vecmat(cotangent, D))
+    return (lib.dot(D, offsets)[..., 0] * cotangent - a * matvec(D, moves)) * (2 / line.eps)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._backend import Array, library, tree_map, ulp
+from .._backend import Array, arange, kept_within, library, squeeze, tree_map, ulp
 from .._core.arithmetic import log_of_masses
 from . import ends, isotonic, quadrature
 from .ends import Infinite, Outliers
@@ -73,7 +73,7 @@ def rank(call: Call, *, descending: bool) -> Array:
 
 
 def _rank_core(call: Call, descending: bool) -> Array:
-    lib, sample, (eps, _, iters) = library(call.sample.x), call.sample, call.settings
+    sample, (eps, _, iters) = call.sample, call.settings
     if call.isotonic and eps is not None:
         padding = sample.weights == 0 if call.padded else None
         return isotonic.rank(sample, eps, padding, squash=call.squash, descending=descending)
@@ -85,12 +85,12 @@ def _rank_core(call: Call, descending: bool) -> Array:
         matching = match(sample, _core_targets(call, targets), call.settings)
         ranks = matching.at_sources(_ranks_of(targets, call.row))
     bounds = (1.0, sample.size) if call.targets is None else (0.0, call.row.size)
-    return lib.kept_within(ranks, *bounds)
+    return kept_within(ranks, *bounds)
 
 
 def _ranks_of(targets: Targets, row: Sample) -> Array:
     """The rank of each target, which is the running sum of their equal weights."""
-    steps = 1 + library(row.x).arange(targets.y.shape[-1], row.x, row.x.dtype)
+    steps = 1 + arange(targets.y.shape[-1], row.x, row.x.dtype)
     return for_each_row(steps * targets.weights[..., :1], row)
 
 
@@ -153,7 +153,7 @@ def _monotone(values: Array, b: Array, sample: Sample, *, descending: bool) -> A
     # A target without weight must stay where it is, which is before all the others or after them.
     unused = lib.xp.where(lib.xp.cumulative_sum(b, axis=-1) > 0, infinity, -math.inf)
     ordered = sign * lib.xp.sort(lib.xp.where(b == 0, unused, sign * fixed), axis=-1)
-    return lib.kept_within(ordered, *extent(sample.x)) + (values - fixed)
+    return kept_within(ordered, *extent(sample.x)) + (values - fixed)
 
 
 def permutation(call: Call, *, descending: bool, log: bool) -> Array:
@@ -187,7 +187,7 @@ def topk_mask(call: Call, k: Array, *, log: bool) -> Array:
             mask = xp.where(outliers.is_outlier, log_of_masses(exact), mask)
             mask = ends.finite_logs(mask, finite_k, eps)
     else:
-        mask = lib.kept_within(matching.at_sources(y), 0.0, 1.0)
+        mask = kept_within(matching.at_sources(y), 0.0, 1.0)
         mask = ends.at_sources_with_outliers(mask, outliers, b, y)
     mask = _fill_padding(mask, call, -math.inf if log else 0.0)
     if infinite:
@@ -207,12 +207,12 @@ def quantile(call: Call, q: Array) -> Array:
     )
     finite_q = ends.q_among_finite(q, infinite) if infinite else q
     b = lib.compiled(_quantile_weights, finite_q, row.size - 1)
-    targets = ends.targets_left(Targets(lib.arange(3, b, b.dtype) / 2, b), outliers)
+    targets = ends.targets_left(Targets(arange(3, b, b.dtype) / 2, b), outliers)
     values = match(sample, targets, settings._replace(eps=eps).for_each_target).at_targets()
     middle = ends.at_targets_with_outliers(values, outliers, b)[..., 1:2]
     if settings.iters is None:
-        middle = lib.kept_within(middle, *extent(row.x))
-    return lib.squeeze(ends.quantiles_with_infinite(middle, q, infinite) if infinite else middle)
+        middle = kept_within(middle, *extent(row.x))
+    return squeeze(ends.quantiles_with_infinite(middle, q, infinite) if infinite else middle)
 
 
 def _quantile_weights(q: Array, others: Array) -> Array:
@@ -223,8 +223,8 @@ def _quantile_weights(q: Array, others: Array) -> Array:
     lib, below, above = library(q), q * others, (1 - q) * others
     xp, whole = lib.xp, lib.xp.round(lib.constant(below))
     on_value = xp.abs(below - whole) <= 2 * ulp(q) * whole
-    below = xp.where(on_value, lib.kept_within(below, whole, whole), below)
-    above = xp.where(on_value, lib.kept_within(above, others - whole, others - whole), above)
+    below = xp.where(on_value, kept_within(below, whole, whole), below)
+    above = xp.where(on_value, kept_within(above, others - whole, others - whole), above)
     return xp.concat([below, xp.ones_like(others), above], axis=-1)
 
 
@@ -247,7 +247,7 @@ def _fill_padding(values: Array, call: Call, fill: float) -> Array:
 def _even_targets(count: Array, length: int, mass: Array, descending: bool) -> Targets:
     """``count`` even steps on [0, 1] that share the ``mass``, padded to the ``length``."""
     lib = library(count)
-    j = lib.arange(length, count, count.dtype)
+    j = arange(length, count, count.dtype)
     y = lib.at_most(j / lib.at_least(count - 1, 1.0), 1.0)
     weights = lib.xp.where(j < count, mass / count, 0.0)
     return Targets(1 - y if descending else y, weights, descending)

@@ -10,7 +10,7 @@ If one value still flattens the core, `warn_if_flattened` tells the user.
 
 import math
 
-from .._backend import Array, Host, library
+from .._backend import Array, Host, arange, library
 from .._errors import first_at, warn
 
 # The ratios of distances that count as a gap. A mask of -100 leaves this one beside logits of
@@ -73,7 +73,7 @@ def _cores_about_zero(x: Array, present: Array) -> tuple[Array, Array]:
     inner, outer = ordered[..., :-1], ordered[..., 1:]
     count = counts[..., :-1]  # The distinct nonzero magnitudes in the core.
     few_masks = counts[..., -1:] - count <= MOST_MASKS
-    several_values = lib.arange(x.shape[-1] - 1, x) > 0
+    several_values = arange(x.shape[-1] - 1, x) > 0
     narrow, wide = _ends_at_gap(ordered, NARROW_GAP), _ends_at_gap(ordered, WIDE_GAP)
 
     # The first rule takes any gap that is unlikely to be chance. A tie, in the first mask or in a
@@ -126,7 +126,7 @@ def _within_first_gap(present: Array, x: Array, ordered: Array, distinct: Array)
     )
     median = lower / 2 + upper / 2
     offsets = xp.abs(ordered - median)
-    distances, inside = _sorted(offsets, distinct), lib.arange(x.shape[-1] - 1, x, x.dtype) + 1
+    distances, inside = _sorted(offsets, distinct), arange(x.shape[-1] - 1, x, x.dtype) + 1
     # The first value of a core only fixes its place, and the others are evidence that it is one.
     # Two close values may be a near tie, so they are enough only if both repeat.
     once = distinct & xp.concat([xp.ones_like(distinct[..., :1]), distinct[..., :-1]], axis=-1)

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._backend import Array, Host, library
+from .._backend import Array, Host, arange, library
 from .._compiled import run_detached
 from .._core.problem import ROWS
 from .._errors import require_memory
@@ -121,13 +121,13 @@ def _gauss_rule(size: Array, *, nodes: int) -> tuple[Array, Array]:
     """
     lib = library(size)
     xp, wide = lib.xp, lib.floats(size)[1]
-    n, k = xp.astype(size, wide), lib.arange(nodes, size, wide)
+    n, k = xp.astype(size, wide), arange(nodes, size, wide)
     squares = k**2 * lib.at_least(n**2 - k**2, 0.0) / xp.abs(16 * k**2 - 4)
     off_diagonal = xp.sqrt(squares) / lib.at_least(n - 1, 1.0)
     below = off_diagonal[..., None] * xp.astype(k[:, None] == k + 1, wide)
     diagonal = xp.where(k < n, xp.where(n > 1, 0.5, xp.zeros_like(n)), 2 + k)
     jacobi = below + below.mT + diagonal[..., None] * xp.astype(k[:, None] == k, wide)
-    y, vectors = lib.eigh(jacobi)
+    y, vectors = lib.xp.linalg.eigh(jacobi)
     weights = xp.where(y < 1.5, vectors[..., 0, :] ** 2, 0.0)
     return xp.astype(lib.clip(y, 0.0, 1.0), size.dtype), xp.astype(n * weights, size.dtype)
 
@@ -139,7 +139,7 @@ def interpolated_sort(sample: Sample, f: Array, eps: Array, y: Array, *, points:
     """
     lib = library(f)
     xp, angles = lib.xp, _chebyshev_angles(points, f)
-    signs = 1 - 2 * (lib.arange(points, f, f.dtype) % 2)
+    signs = 1 - 2 * (arange(points, f, f.dtype) % 2)
 
     def interpolate(y: Array, given: tuple[Array, ...]) -> tuple[Array, None]:
         nodes, weights, averages = given
@@ -159,7 +159,7 @@ def interpolated_sort(sample: Sample, f: Array, eps: Array, y: Array, *, points:
 
 
 def _chebyshev_angles(points: int, like: Array) -> Array:
-    return (library(like).arange(points, like, like.dtype) + 0.5) * (math.pi / points)
+    return (arange(points, like, like.dtype) + 0.5) * (math.pi / points)
 
 
 def _chebyshev_averages(sample: Sample, f: Array, eps: Array, values: Array, points: int) -> Array:
@@ -195,7 +195,7 @@ def _chebyshev_tail(sample: Sample, f: Array, eps: Array, *, points: int) -> Arr
     # The very last coefficients alias and may cancel, so the last eighth of them is summed. The sum
     # also estimates the coefficients beyond, which decay slowly where the error is large.
     wide = xp.astype(f, lib.floats(f)[1])
-    degrees = lib.arange(points // 8, wide, wide.dtype) + (points - points // 8)
+    degrees = arange(points // 8, wide, wide.dtype) + (points - points // 8)
     cosines = xp.cos(degrees[:, None] * _chebyshev_angles(points, wide))
     coefficients = lib.matmul(cosines, xp.astype(averages, wide.dtype)) * (2 / points)
     return xp.astype(xp.sum(xp.abs(coefficients), axis=-2), f.dtype)

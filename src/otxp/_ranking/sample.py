@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from .._backend import Array, library
+from .._backend import Array, kept_within, library
 from .._compiled import run_compiled
 
 Squash: TypeAlias = Literal["sigmoid", "robust"] | None
@@ -76,7 +76,7 @@ class Sample(NamedTuple):
         pivot = lib.clip(0 * low, low, high)
         # XLA divides by multiplying with the inverse. The 8 keeps that from being subnormal.
         unit = lib.at_least(lib.xp.maximum(high - pivot, pivot - low) / 8, 1.0)
-        return pivot + unit * lib.kept_within(average((self.x - pivot) / unit), -8.0, 8.0)
+        return pivot + unit * kept_within(average((self.x - pivot) / unit), -8.0, 8.0)
 
 
 def run_if_many(name: str, *arrays: Array, values: Array, **options: object) -> Any:

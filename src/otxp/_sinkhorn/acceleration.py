@@ -11,7 +11,7 @@ An outer loop, such as that of free barycenters, calls `quasi_newton_step` and `
 
 from typing import NamedTuple, Protocol
 
-from .._backend import Array, library, namespace, ulp
+from .._backend import Array, eye, library, matvec, namespace, ulp, vecmat
 from .._core.bounded import mean_over_free
 from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
@@ -67,11 +67,9 @@ def quasi_newton_step(history: History, weight: Array, residual: Array) -> Array
     diagonal, newest = weight * diagonal, y[..., 0, :]
     curvature = lib.dot(newest, newest / diagonal)
     gradient = weight * residual
-    alpha = lib.vecmat(lib.matvec(s, gradient), inverse)
-    step = (gradient - lib.vecmat(alpha, y)) / (
-        diagonal * lib.xp.where(curvature > 0, curvature, 1.0)
-    )
-    step = step + lib.vecmat(lib.matvec(inverse, alpha - lib.matvec(y, step)), s)
+    alpha = vecmat(matvec(s, gradient), inverse)
+    step = (gradient - vecmat(alpha, y)) / (diagonal * lib.xp.where(curvature > 0, curvature, 1.0))
+    step = step + vecmat(matvec(inverse, alpha - matvec(y, step)), s)
     return lib.xp.where(length < SHORTEST, residual, length * shortened(step))
 
 
@@ -84,7 +82,7 @@ def remember(history: History, s: Array, y: Array, accepted: Array) -> History:
     s, y = s * norm, y * norm
 
     # The new pair adds a row and a column to the triangular matrix, and so to its inverse.
-    row = -lib.vecmat(lib.matvec(history.s, y), history.inverse)
+    row = -vecmat(matvec(history.s, y), history.inverse)
     row = xp.concat([xp.ones_like(norm), row[..., :-1]], axis=-1)
     others = xp.concat([xp.zeros_like(row[..., None]), history.inverse[..., :-1]], axis=-1)
     length = xp.where(accepted, 1.0, BACKTRACK * history.length)
@@ -137,8 +135,8 @@ class Newton(NamedTuple):
         damping = self._damping(memory, point)
         jacobian = iteration.jacobian(point)
         matrix, scale = jacobian.matrix(), jacobian.scale
-        system = lib.identity(scale.shape[-1], scale) - (1 - damping[..., None]) * matrix
-        step = lib.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
+        system = eye(scale.shape[-1], scale) - (1 - damping[..., None]) * matrix
+        step = lib.xp.linalg.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
         plain = damping >= 1
         return lib.xp.where(plain, point.residual, shortened(step)), plain
 

@@ -8,7 +8,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable
 
-from .._backend import Array, library, namespace, replace, ulp
+from .._backend import Array, library, may_differentiate, namespace, replace, ulp
 from .._compiled import run_detached
 from .._core.arithmetic import log_of_masses, log_of_positive, safe_divide
 from .._core.cost import Cost, Kernel
@@ -86,7 +86,7 @@ class Scaled(Coupling):
         problem, lib = self.problem, library(self.scaling.g)
         fixed = lib.constant(self)
         scaling, factors = fixed.scaling, fixed._log_factors()
-        if lib.may_differentiate(self):
+        if may_differentiate(self):
             sides = (problem.a, scaling.F), (problem.b, scaling.G)
             for k, potential in enumerate(self.potentials(self.tracked())):
                 weights, absorbed = sides[k]
@@ -353,7 +353,7 @@ class Converged(Scaled):
     def shape_potentials(self, scaling: Scaling) -> tuple[Array, Array]:
         problem, lib = self.problem, library(scaling.g)
         softmin, g = scaling.potentials(problem.eps)
-        tracked = problem.relaxed and lib.may_differentiate(scaling)
+        tracked = problem.relaxed and may_differentiate(scaling)
         if tracked and not self._resolves_all_columns(scaling):
             # The implicit derivative goes through the kernel, which leaves the lightest columns
             # out. They get the derivative of their best response to the rows.

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, Host, library, ulp
+from .._backend import Array, Host, library, ulp, vecmat
 from .._core.entries import at_even_quantiles, whole_rows
 from .._core.problem import Problem
 from .._core.statistics import deviation, largest_cost, mean_cost
@@ -62,7 +62,7 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
     Debiasing needs an eps that hardly blurs the measures, but none below the cost to a neighbour.
     """
     lib, cost = library(measures), support.cost
-    xp, mean = lib.xp, lib.vecmat(weights, measures)
+    xp, mean = lib.xp, vecmat(weights, measures)
     # Measures that all lie on one cell have no spread, so there that of the whole support counts.
     one_cell = xp.count_nonzero(mean, axis=-1, keepdims=True) == 1
     shares = xp.where(one_cell, support.a, mean)

@@ -12,7 +12,7 @@ of a balanced problem does, in which each side's free points are merged into one
 import functools
 from collections.abc import Callable
 
-from .._backend import Array, Record, library, replace
+from .._backend import Array, Record, library, may_differentiate, replace
 from .._core.arithmetic import log_of_positive, safe_divide, safe_sqrt
 from .._core.bounded import DEPTH_LIMIT, mass_left_for
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
@@ -29,7 +29,7 @@ Terms = tuple[Callable[[Entropic], Array], Array | float]
 def implicit(problem: Entropic, scaling: Scaling, options: Options) -> Scaling:
     """The solver's constant result, as a function of the problem. F and G stay constant."""
     lib = library(scaling.w)
-    if not lib.may_differentiate(problem):
+    if not may_differentiate(problem):
         return scaling
     vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
     rule = functools.partial(_implicit_rule, options)

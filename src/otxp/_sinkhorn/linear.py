@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, Record, library, namespace, ulp
+from .._backend import Array, Host, Record, eye, library, namespace, ulp
 from .._compiled import run_detached
 from .._core.arithmetic import safe_divide, safe_sqrt
 from .._core.cost import Kernel
@@ -174,9 +174,8 @@ class FixedPoint(System):
 
     def preconditioner(self) -> Array:
         scale = self.jacobian.scale
-        lib = library(scale)
         if self.direct:
-            identity = lib.identity(scale.shape[-1], scale)
+            identity = eye(scale.shape[-1], scale)
             return (1 + ridge(scale)) * identity - self.jacobian.matrix()
         return 1 - self.jacobian.diagonal()
 
@@ -187,8 +186,8 @@ class FixedPoint(System):
         if not self.for_weights:
             return (xp.zeros_like(x[..., :1]),)
         if self.direct:
-            identity = xp.broadcast_to(lib.identity(x.shape[-1], x), preconditioner.shape)
-            diagonal = 1 / xp.linalg.diagonal(lib.solve(preconditioner, identity))
+            identity = xp.broadcast_to(eye(x.shape[-1], x), preconditioner.shape)
+            diagonal = 1 / xp.linalg.diagonal(lib.xp.linalg.solve(preconditioner, identity))
         else:
             diagonal = preconditioner + self.jacobian.leading * self.jacobian.scale
         # Both 1 / diagonal and |x| / |rhs| are lower bounds on the inverse of that eigenvalue.
@@ -249,7 +248,7 @@ def _step(given: tuple[System, Array, Array], state: _State) -> _State:
     system, matrix, goal = given
     lib = library(goal)
     if system.direct:
-        scaled = lib.solve(matrix, state.residual[..., None])[..., 0]
+        scaled = lib.xp.linalg.solve(matrix, state.residual[..., None])[..., 0]
     else:
         scaled = state.residual / matrix
     energy = lib.dot(state.residual, scaled)

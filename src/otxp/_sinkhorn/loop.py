@@ -20,7 +20,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
-from .._backend import Array, library, namespace, ulp
+from .._backend import Array, eye, library, loop_at_least_once, namespace, ulp, vecmat
 from .._backend.tree import T
 from .._core.arithmetic import smallest_factor
 from .._core.cost import Cost, absorption_threshold
@@ -204,7 +204,7 @@ def begin(
 def drive(method: Method[Problem], problem: Problem, state: State[T], options: Options) -> State[T]:
     """Take stages until each problem is within ``options.tol`` at its eps, or has to give up."""
     stage = functools.partial(_stage, method, options)
-    return library(state.g).loop_at_least_once(stage, problem, state)
+    return loop_at_least_once(stage, problem, state)
 
 
 def _stage(method: Method[Problem], options: Options, problem: Problem, old: State[T]) -> State[T]:
@@ -307,9 +307,9 @@ def mixing(residuals: Array, iterates: Array, residual: Array, weight: Array) ->
     # The rows' lengths differ by many orders, so each is scaled to 1, or to 0 if it has none.
     squares = xp.linalg.diagonal(gram)[..., None]
     scale = xp.where(squares > smallest_factor(gram), squares, xp.inf) ** -0.5
-    gram = gram * scale * scale.mT + ulp(gram) ** RIDGE * lib.identity(gram.shape[-1], gram)
-    shares = scale * lib.solve(gram, scale * lib.matmul(weighted, residual[..., None]))
-    return shortened(lib.vecmat(shares[..., 0], iterates))
+    gram = gram * scale * scale.mT + ulp(gram) ** RIDGE * eye(gram.shape[-1], gram)
+    shares = scale * lib.xp.linalg.solve(gram, scale * lib.matmul(weighted, residual[..., None]))
+    return shortened(vecmat(shares[..., 0], iterates))
 
 
 def shortened(step: Array) -> Array:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Protocol
 
-from .._backend import Array, library, replace
+from .._backend import Array, library, replace, squeeze
 from .._compiled import run_detached
 from .._core.marginal import Penalised
 from .._core.problem import Coupling, Status, Transposed
@@ -115,4 +115,4 @@ def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Opti
 
 
 def _status(*fields: Array) -> Status:
-    return Status(*map(library(fields[0]).squeeze, fields))
+    return Status(*map(squeeze, fields))

@@ -7,7 +7,7 @@ keeps the kernel's entries and the factors u and v within the range of the dtype
 import math
 from collections.abc import Callable
 
-from .._backend import Array, Record, leaves, library, namespace, replace, ulp
+from .._backend import Array, Record, leaves, library, may_differentiate, namespace, replace, ulp
 from .._backend.base import Inputs
 from .._backend.tree import T
 from .._compiled import run_detached
@@ -106,7 +106,7 @@ def _absorbed(problem: Entropic, g: Array) -> Scaling:
 def _summed(problem: Entropic, scaling: Scaling, g: Array) -> tuple[Scaling, Kernel]:
     """Complete `_absorbed`. The derivative of g goes into w, so the kernel does not depend on g."""
     lib, eps = library(g), problem.eps
-    if lib.may_differentiate((g, eps)):
+    if may_differentiate((g, eps)):
         w = ((g - scaling.g) - lib.constant(eps) * lib.xp.log(scaling.beta)) / eps
         scaling = replace(scaling, w=w - lib.constant(w))
     kernel = scaling.kernel(problem)

@@ -9,7 +9,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .._backend import Array, library, replace, ulp
+from .._backend import Array, library, loop_at_least_once, replace, ulp
 from .._core.cost import Cost
 from .._core.entries import at_even_quantiles
 from .._costs.coarse import Coarse, coarsen, has_cells
@@ -142,7 +142,7 @@ def _run(problem: Entropic, start: Start, options: Options, *, warm: bool) -> _R
     weights = 1 / (b + negligible(b)) if options.focus is Focus.COLUMNS else lib.xp.ones_like(b)
     distances = accuracy.distances(problem) if options.focus is Focus.VALUE else None
     runs = _Runs(state, weights, distances, eps, state.running)
-    return lib.loop_at_least_once(functools.partial(_next_run, method, options), problem, runs)
+    return loop_at_least_once(functools.partial(_next_run, method, options), problem, runs)
 
 
 def _next_run(method: Method[Weighted], options: Options, problem: Entropic, old: _Runs) -> _Runs:

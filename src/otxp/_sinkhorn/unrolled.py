@@ -24,7 +24,7 @@ from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from .._backend import Array, Local, Record, Shortcut, library, replace, ulp
+from .._backend import Array, Local, Record, Shortcut, library, may_differentiate, replace, ulp
 from .._compiled import peek_or_view, run_detached
 from .._core.arithmetic import capped_exponent, log_of_positive, safe_divide
 from .._core.cost import Cost, Kernel, ProxDiv, absorption_threshold
@@ -262,7 +262,7 @@ def unroll(problem: Entropic, f: Array, steps: Steps, tol: float) -> tuple[Unrol
     lib, rest = library(f), (problem.source, problem.target, problem.eps, f)
     dense = isinstance(problem.cost, Dense) and not problem.partial
     record = dense and lib.takes_shortcuts(problem.cost) and not lib.is_tracked(rest)
-    if record or not lib.may_differentiate(problem):
+    if record or not may_differentiate(problem):
         found, measured = _untracked(
             _iterate_and_measure, problem, f, steps=steps, tol=tol, record=record
         )
@@ -408,7 +408,7 @@ def _repeated(transform: Transform, problem: Entropic, f: Array, count: int) -> 
 def _in_log_domain(problem: Entropic, f: Array, count: int, tape: Tape) -> tuple[Array, Array]:
     """Take ``count`` iterations from f. Return the f at which the last one starts, and its g."""
     lib, eps = library(f), problem.eps
-    if lib.may_differentiate((problem, f)) or not isinstance(problem.cost, Dense):
+    if may_differentiate((problem, f)) or not isinstance(problem.cost, Dense):
         f = _repeated(soft_transform, problem, f, count - 1)
         return f, _update(soft_transform, problem.transposed, f)
 

@@ -90,7 +90,7 @@ def as_real(name: str, x: object) -> Array:
         return x
     if not is_foreign(x):
         return _as_numpy(name, x)
-    if objection := library(x).objection(x):
+    if objection := library(x).why_refused(x):
         raise TypeError(f"{name} {objection}")
     if not ulp(x) and namespace(x).isdtype(x.dtype, "complex floating"):
         raise TypeError(f"{name} must be an array of real numbers, but has dtype {x.dtype}.")

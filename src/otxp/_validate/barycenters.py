@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, Host, Shape, library, tree_map, ulp
+from .._backend import Array, Host, Shape, arange, library, tree_map, ulp
 from .._barycenters.fixed_support import Barycentric
 from .._barycenters.free_support import Free, Stack
 from .._compiled import run_detached
@@ -86,7 +86,7 @@ def check_measures(
     entropic, half_diagonal = with_eps(form, support, numbers["eps"], eps), xp.zeros_like(support.a)
     if debias and sizes.layout is None:  # A grid is symmetric, with a diagonal of 0.
         valid = valid & require(run_detached(_is_symmetric, support), _explain_asymmetry)
-        cells = xp.broadcast_to(lib.arange(n, support.a), support.a.shape)
+        cells = xp.broadcast_to(arange(n, support.a), support.a.shape)
         diagonal = pair_costs(support.cost, cells, cells)
         half_diagonal = xp.where(diagonal < math.inf, diagonal / 2, half_diagonal)
 
@@ -130,7 +130,7 @@ def _is_symmetric(problem: Problem) -> Array:
     """
     lib, cost = library(problem.a), problem.cost
     xp = lib.xp
-    probe = 2 + xp.sin(lib.arange(cost.shape[1], problem.a, problem.a.dtype) ** 2)
+    probe = 2 + xp.sin(arange(cost.shape[1], problem.a, problem.a.dtype) ** 2)
 
     def products(block: Array, probe: Array) -> Array:
         finite = xp.where(block < math.inf, block, 0.0)

@@ -12,11 +12,13 @@ from .._backend import (
     Processes,
     Record,
     Shape,
+    arange,
     is_foreign,
     library,
     namespace,
     replace,
     ulp,
+    vecmat,
 )
 from .._compiled import run_detached
 from .._core.checksum import kept
@@ -198,7 +200,7 @@ def _invalid_entry_by_row(cost: Cost, a: Array, b: Array) -> tuple[Array, Array,
         value = xp.sum(xp.where(invalid, block, 0.0), axis=-1, keepdims=True)
         return xp.concat([library(b).largest(xp.where(invalid, columns, 0.0)), value], axis=-1)
 
-    columns = library(b).arange(b.shape[-1], b, b.dtype)
+    columns = arange(b.shape[-1], b, b.dtype)
     found = cost.map_rows(search, shared=(b[..., None, :], columns))
     return (found[..., 1] == 0) | (a == 0), found[..., 0], found[..., 1]
 
@@ -240,7 +242,7 @@ def _require_symmetry(matrix: Array, a: Array, b: Array) -> Valid:
     if lib.known(~wrong):
         return True
     present = (a > 0) | (b > 0)
-    counts = lib.vecmat(xp.astype(present, a.dtype), xp.astype(wrong, a.dtype))
+    counts = vecmat(xp.astype(present, a.dtype), xp.astype(wrong, a.dtype))
 
     def explain(fine: Host, present: Host, wrong: Host, matrix: Host) -> str:
         (*batch, i), _ = first_at(~fine)
@@ -269,7 +271,7 @@ def _asymmetric_entries(matrix: Array) -> Array:
     size = xp.where(finite, xp.abs(matrix), 0.0)
     # A small cost may be the difference of large terms, so the mean cost counts for its rounding.
     size = size + xp.sum(size / n**2, axis=(-2, -1), keepdims=True)
-    places = lib.arange(n, matrix)
+    places = arange(n, matrix)
     mirrored = xp.where(places[:, None] == places, 0.0, matrix.mT)
     close = xp.abs(matrix - mirrored) <= SYMMETRY_ROUNDINGS * ulp(matrix) * size
     return ~((close & finite) | ((matrix == math.inf) & (mirrored == math.inf)))
@@ -287,7 +289,7 @@ class ShardedMatrix(Form):
 
     @classmethod
     def of(cls, cost: object) -> "ShardedMatrix | None":
-        if not is_foreign(cost) or (team := library(cost).team(cost)) is None:
+        if not is_foreign(cost) or (team := library(cost).processes(cost)) is None:
             return None
         if not ulp(cost):
             raise TypeError(f"cost is sharded and has dtype {cost.dtype}. Convert it to a float.")
@@ -340,7 +342,7 @@ def _fingerprint(x: Array) -> Array:
     lib = library(x)
     flat = lib.xp.reshape(lib.constant(x), (-1,))
     flat = lib.xp.where(lib.xp.isfinite(flat), flat, 0.0)
-    return lib.dot(flat, 2 + lib.xp.cos(lib.arange(flat.shape[0], x, x.dtype)))
+    return lib.dot(flat, 2 + lib.xp.cos(arange(flat.shape[0], x, x.dtype)))
 
 
 def check_masked(given: object, rows: object, columns: object) -> tuple[Array, Array, Array]:

@@ -132,7 +132,7 @@ def _require_covariance(name: str, cov: Array, given_ulp: float) -> Valid:
         )
 
     each = finite & require(xp.abs(cov - cov.mT) <= tolerance * size, asymmetric, cov)
-    values = lib.eigh(cov)[0]
+    values = lib.xp.linalg.eigh(cov)[0]
     lowest = -_tolerance_if_widened(cov, tolerance) * lib.largest(values)
     valid = require(lib.least(values) >= lowest, indefinite, values)
     return valid & all_in_stack(each)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, library, replace, ulp
+from .._backend import Array, Host, library, replace, ulp, vecmat
 from .._compiled import run_detached
 from .._core.arithmetic import safe_divide, smallest_factor
 from .._core.checksum import kept
@@ -191,7 +191,7 @@ def _of_points(x: Array, shares: Array, *, cosine: bool) -> tuple[Space, Cost]:
     lib = library(x)
     xp = lib.xp
     x = x / xp.sqrt(2 * lib.dot(x, x)) if cosine else x
-    centre = lib.vecmat(shares, lib.constant(x))[..., None, :]
+    centre = vecmat(shares, lib.constant(x))[..., None, :]
     squares = lib.constant(lib.dot(x - centre, x - centre))[..., 0]
     near = squares <= OUTLYING * lib.largest(xp.where(shares > 0, squares, 0.0))
     x = xp.where((near | (shares > 0))[..., None], x, centre)

@@ -9,6 +9,7 @@ from .._backend import (
     Host,
     Record,
     Shape,
+    arange,
     is_foreign,
     library,
     namespace,
@@ -44,7 +45,7 @@ def check_rows(given: object, a: Array) -> tuple[Array, Valid, bool]:
     if 0 not in index.shape and not namespace(index).isdtype(index.dtype, "integral"):
         raise TypeError(f"index has dtype {index.dtype}, but must be integers or a slice.")
     convert_beside("the solution", a, "index", index)  # For its checks of library and device.
-    xp, dtype, single = lib.xp, lib.arange(0, a).dtype, index.ndim == 0
+    xp, dtype, single = lib.xp, arange(0, a).dtype, index.ndim == 0
     if not is_foreign(index):  # An index that is too large must not wrap round in the cast.
         index = lib.from_numpy(np.asarray(np.clip(np.asarray(index, float), -n - 1, n)), a)
     index = xp.astype(index[None] if single else index, dtype)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._backend import Array, ArrayLike, Host, is_foreign, library, namespace, tree_map
+from .._backend import Array, ArrayLike, Host, arange, is_foreign, library, namespace, tree_map
 from .._core.cost import Cost
 from .._costs.dense import forbid_invalid
 from .._costs.sparse import Ends, Listed, ends_of, has_short_sums, in_order, take
@@ -130,7 +130,7 @@ def listed(
 def _as_indices(index: Array, like: Array) -> Array:
     """Indices in the library of ``like``, and in the dtype that it uses for them."""
     lib = library(like)
-    dtype = lib.arange(0, like).dtype
+    dtype = arange(0, like).dtype
     if is_foreign(index) or not is_foreign(like):
         return lib.xp.astype(index, dtype, copy=False)
     return lib.from_numpy(np.asarray(index, np.int64), like, dtype)

@@ -12,7 +12,6 @@ from scipy.optimize import linear_sum_assignment, linprog
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 import otxp
-from otxp._exact import listed
 
 EPS, HELD = 0.3, (np.inf, np.inf)
 
@@ -280,7 +279,7 @@ def test_one_full_row_and_column_cost_no_digits_in_float32(xp):
 @pytest.mark.parametrize("scale", ["plain", "huge", "far apart"])
 def test_the_simplex_finds_the_best_matching(scale, monkeypatch):
     """With its points renumbered and a guess, and where it must shrink the costs or refine."""
-    monkeypatch.setattr(listed, "FEWEST_POINTS", 100)
+    monkeypatch.setattr("otxp._exact.solve.FEWEST_SPARSE_POINTS", 100)
     rows, columns, values = band(300, 6)
     matrix = np.full((300, 300), np.inf)
     matrix[rows, columns] = values

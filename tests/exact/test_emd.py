@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import wasserstein_distance
 
 import otxp
-from otxp._exact import host, start
+from otxp._exact import presolve, solve
 
 INF, NAN, BIG = np.inf, np.nan, 1e30
 S = np.array([[0.0, 1], [1, 0]])
@@ -30,8 +30,8 @@ both_methods = pytest.mark.parametrize("method", ["simplex", "lp"])
 @pytest.fixture
 def n(monkeypatch):
     """A size at which a problem gets a start and a thread of its own."""
-    monkeypatch.setattr(start, "FEWEST_POINTS", 100)
-    monkeypatch.setattr(host, "TASK_PAIRS", 100 * 100)
+    monkeypatch.setattr(presolve, "FEWEST_POINTS", 100)
+    monkeypatch.setattr(solve, "TASK_PAIRS", 100 * 100)
     return 150
 
 
@@ -240,7 +240,9 @@ def test_problems_large_enough_for_a_start(change, n):
 
 def test_distances_get_a_start_and_noise_does_not(monkeypatch, n):
     guesses = []
-    monkeypatch.setattr(host, "guess_duals", lambda one: guesses.append(start.guess_duals(one)))
+    monkeypatch.setattr(
+        solve, "guess_duals", lambda *one: guesses.append(presolve.guess_duals(*one))
+    )
     rng = np.random.default_rng(5)
     otxp.emd(cdist(*rng.normal(size=(2, n, 2))))
     otxp.emd(rng.random((n, n)))
@@ -313,7 +315,7 @@ def test_a_failure_cancels_the_rest_of_its_batch(monkeypatch):
             raise KeyboardInterrupt
         time.sleep(0.01)
 
-    monkeypatch.setattr(host._Batch, "solve_task", interrupted)
+    monkeypatch.setattr(solve._Problems, "solve_task", interrupted)
     with pytest.raises(KeyboardInterrupt):
         otxp.emd(np.broadcast_to(0.0, (300, 400, 400)))
     assert len(calls) < 300
@@ -394,14 +396,14 @@ def test_tracing_gives_nan_for_problems_without_an_answer(on_jax, method):
 
     @jax.jit
     @jax.vmap
-    def solve(cost, a):
+    def fields_of(cost, a):
         sol = otxp.emd(cost, a, method=method)
         gradient = jax.grad(lambda cost: otxp.emd(cost, a, method=method).value)(cost)
         return sol.converged, sol.assignment(), sol.value, sol.plan, sol.f, sol.apply(a), gradient
 
     costs = [1 - S, S, [[INF, INF], [2, 3]], [[1, NAN], [2, 3]], S]
     a = [HALVES, [0.25, 0.75], HALVES, HALVES, [1.5, -0.5]]
-    converged, assignment, *fields = map(on_jax.numpy, solve(on_jax(costs), on_jax(a)))
+    converged, assignment, *fields = map(on_jax.numpy, fields_of(on_jax(costs), on_jax(a)))
     assert converged.tolist() == [True, True, False, False, False]
     assert assignment.tolist() == [[1, 0]] + [[-1, -1]] * 4
     assert fields[0][:2].tolist() == [0, 0.25]

@@ -16,8 +16,7 @@ from scipy.stats import wasserstein_distance
 import otxp
 from otxp._errors import InfeasibleError
 from otxp._exact.lp import solve_lp
-from otxp._exact.simplex import rows as reading
-from otxp._exact.simplex import solve_simplex
+from otxp._exact.simplex import Rows, pricing, solve_simplex
 from otxp._exact.vertex import Vertex
 
 INF, BIG, LARGEST = np.inf, 1e30, np.finfo(float).max
@@ -51,7 +50,7 @@ def uniform(n):
 
 
 def solve(cost, a, b, guess=None):
-    return solve_simplex(lambda lo, hi: cost[lo:hi], a, b, guess)
+    return solve_simplex(Rows(lambda lo, hi: cost[lo:hi], cost.shape), a, b, guess)
 
 
 def value_of(vertex, cost):
@@ -73,8 +72,8 @@ def check(vertex, cost, a, b):
     assert np.isfinite(g).all()
     assert (f[:, None] + g - cost <= 1e-15 * (abs(f[:, None]) + abs(g))).all()
     value = value_of(vertex, cost)
-    dearest = abs(cost[rows, columns][masses > 0]).max()
-    assert abs(a @ f + b @ g - value) <= 1e-13 * dearest * a.sum()
+    largest = abs(cost[rows, columns][masses > 0]).max()
+    assert abs(a @ f + b @ g - value) <= 1e-13 * largest * a.sum()
     return value
 
 
@@ -227,7 +226,7 @@ def test_a_start_never_changes_the_value(noise):
 
 @pytest.mark.parametrize("kind", ["points", "sentinels"])
 def test_rows_are_read_in_blocks_from_any_view(kind, monkeypatch):
-    monkeypatch.setattr(reading, "_BLOCK_PAIRS", 1000)
+    monkeypatch.setattr(pricing, "_BLOCK_PAIRS", 1000)
     rng = np.random.default_rng(7)
     cost, (a, b) = COSTS[kind](rng, (280, 150))[::2].T, real_weights(rng, 150, 140)
     cost[0] = BIG
@@ -237,7 +236,7 @@ def test_rows_are_read_in_blocks_from_any_view(kind, monkeypatch):
         assert 0 <= lo < hi <= min(lo + 8, 150)
         return cost[lo:hi]
 
-    check(solve_simplex(read_rows, a[::-1], b), cost, a[::-1], b)
+    check(solve_simplex(Rows(read_rows, cost.shape), a[::-1], b), cost, a[::-1], b)
 
 
 @pytest.mark.parametrize(("count", "n", "m"), [(0, 3, 4), (1, 5, 5), (700, 9, 6), (3, 400, 350)])

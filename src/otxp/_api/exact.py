@@ -7,9 +7,8 @@ from .._compiled import run_detached
 from .._errors import without_derivative
 from .._exact.assignment import run_assignment
 from .._exact.certificate import bounds
-from .._exact.host import rounding_of
-from .._exact.partial_certificate import partial_bounds
-from .._exact.run import run
+from .._exact.solve import solve_exact
+from .._exact.vertex import rounding_of
 from .._gromov.coupling import GromovCoupling
 from .._storage.format import FORMAT, State, require_readable
 from .._validate.costs import check_masked
@@ -82,7 +81,7 @@ def emd(
         )
     rounding = rounding_of([ulp(problem.a), *ulps.values()])
     return Solution._of(
-        *run(problem, lp=method == "lp", rounding=rounding), Support.of(form, problem)
+        *solve_exact(problem, lp=method == "lp", rounding=rounding), Support.of(form, problem)
     )
 
 
@@ -176,9 +175,7 @@ def certify(solution: Solution) -> Certificate:
         raise ValueError(
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
-    pair: tuple[Array, ...] = run_detached(
-        partial_bounds if coupling.problem.partial else bounds, coupling
-    )
+    pair: tuple[Array, ...] = run_detached(bounds, coupling)
     advice = "Stop the gradient of the solution, or differentiate its value."
     pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
     return Certificate._make(map(squeeze, pair))

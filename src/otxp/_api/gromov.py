@@ -6,7 +6,7 @@ from typing import Literal
 from .._backend import Array, ArrayLike, library
 from .._compiled import run_detached
 from .._core.arithmetic import safe_divide
-from .._exact.host import rounding_of
+from .._exact.vertex import rounding_of
 from .._gromov.coupling import GromovCoupling
 from .._gromov.descent import Start, from_samples
 from .._gromov.problem import Gromov, Terms

@@ -8,12 +8,12 @@ import numpy as np
 from .._backend import Array, Host, arange, library, tree_map, ulp
 from .._compiled import run_detached
 from .._compiled.threads import map_over_threads
-from .._core.entries import drawn, row_range
+from .._core.entries import drawn
 from .._core.problem import ROWS, Problem
 from .._costs.cloud import between, is_better_streamed
 from .._errors import share_of, warn_unconverged, without_derivative
 from .._exact.line import monotone_plan
-from .._exact.start import guess_duals
+from .._exact.solve import solve_by_rows
 from .._exact.vertex import Floats, Indices
 from .._sinkhorn.acceleration import LBFGS, SHORTEST, History, quasi_newton_step, remember
 from .._sinkhorn.coupling import Converged
@@ -202,16 +202,11 @@ class _Cloud:
         return np.argsort(x[:, 0], kind="stable")[rows], columns, masses
 
     def _pivot(self, x: Floats, near: bool) -> tuple[Indices, Indices, Floats]:
-        from .._exact.simplex import solve_simplex
-
         a = np.full(len(x), 1 / len(x))
         cost = between(
             x, self.y, self.b, metric="sqeuclidean", stream=len(x) * len(self.y) > MANY_PAIRS
         )
-        guess = self.g if near else guess_duals(Problem.between(cost, a, self.b))
-        vertex = solve_simplex(
-            lambda lo, hi: np.asarray(row_range(cost, lo, hi)), a, self.b, guess, self.rounding
-        )
+        vertex = solve_by_rows(cost, a, self.b, self.rounding, self.g if near else None)
         self.g = vertex.g
         return vertex[:3]
 

@@ -102,6 +102,14 @@ def scalar_helper(function: Function) -> Function:
     return cast(Function, register_jitable(**_OPTIONS | _SCALAR)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A version of the function whose body is copied into its compiled callers.
+
+    Use it only without branches or loops: with those, inlining takes longer than it saves.
+    """
+    return cast(Function, numba.njit(inline="always")(function))
+
+
 def pointers(value: Value) -> Value:
     """In compiled code, replace each contiguous vector in a nest of tuples by its address.
 

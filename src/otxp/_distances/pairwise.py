@@ -16,7 +16,7 @@ import numpy as np
 from .._backend import Array, library
 from .._compiled.threads import map_over_threads
 from .._errors import require_memory
-from .._exact.host import PROBLEM_OVERHEAD, TASK_PAIRS
+from .._exact.solve import PROBLEM_OVERHEAD, TASK_PAIRS
 from .._exact.vertex import Floats, Indices
 from .._sinkhorn.progress import require_tqdm
 from .wasserstein import Clouds, exact
@@ -139,7 +139,7 @@ class _Collection:
 
     def solve(self, pairs: Indices, out: Floats, advance: Callable[[int], None]) -> None:
         """Write the distances to ``out``, except for invalid clouds, whose weights are NaN."""
-        from .._exact.simplex.clouds import small_distances
+        from .._exact.simplex.distances import small_distances
 
         d, (p, rounding, _) = self.points.shape[1], self.options
         entries = self.sizes[pairs[:, 0]] * self.sizes[pairs[:, 1]]

@@ -22,9 +22,8 @@ from .._costs.metrics import METRICS, centre_of, euclidean
 from .._costs.streamed import Streamed
 from .._errors import require_matrices
 from .._exact.coupling import ExactCoupling
-from .._exact.host import blank_vertex, solve_on_host
 from .._exact.line import line_distance, power_mean, root
-from .._exact.spatial import is_searched
+from .._exact.solve import blank_vertex, is_searched, solve_on_host
 from .._exact.vertex import Floats
 from .circle import circle_distance
 

@@ -19,14 +19,16 @@ from .._core.problem import Coupling, Problem
 from .._core.statistics import best_columns
 from .._errors import first_at, require, without_derivative
 
-ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
+_ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
 
 
 class ExactCoupling(Coupling):
+    """The fields of a `Vertex`, on the device of the problem."""
+
     problem: Problem
     rows: Array
     columns: Array
-    fixed_masses: Array
+    fixed_masses: Array  # `masses` is the same, but refuses a derivative for the weights.
     f: Array
     g: Array
 
@@ -38,7 +40,7 @@ class ExactCoupling(Coupling):
     def masses(self) -> Array:
         weights = self.problem.a, self.problem.b, self.problem.moved
         return without_derivative(
-            "an exact plan for the weights", self.fixed_masses, weights, ADVICE
+            "an exact plan for the weights", self.fixed_masses, weights, _ADVICE
         )
 
     def plan(self) -> Array:
@@ -69,9 +71,12 @@ class ExactCoupling(Coupling):
         return rows, columns, masses
 
     def assignment(self) -> Array:
-        """Each row's column, or -1: at zero weights, and in all rows if tracing hides an error."""
+        """Each row's column, or -1 for a row that sends nothing.
+
+        If the plan is no permutation, this raises. While tracing, all its rows get -1 instead.
+        """
         lib, n = library(self.f), self.problem.cost.shape[0]
-        partners, columns = lib.compiled(_partners, lib.constant(self))
+        partners, columns = lib.compiled(_count_partners, lib.constant(self))
 
         def explain(fine: Host, partners: Host) -> str:
             (*batch, node), _ = first_at(~fine)
@@ -112,14 +117,14 @@ class ExactCoupling(Coupling):
 
     def averages(self, x: Array, *, side: int) -> Array:
         lib, masses = library(x), self.sums(self.masses(), side=side)[..., None]
-        xp, means, idle = lib.xp, safe_divide(self.totals(x, side=side), masses), masses == 0
-        if lib.known(~idle):
+        xp, means, weightless = lib.xp, safe_divide(self.totals(x, side=side), masses), masses == 0
+        if lib.known(~weightless):
             return means
         partners = run_detached(_best_partners, lib.constant(self), side=side)
         partners = xp.broadcast_to(partners, means.shape[:-1])[..., None]
         x = xp.broadcast_to(x, (*means.shape[:-2], *x.shape[-2:]))
         chosen = xp.take_along_axis(x, xp.where(partners < 0, 0, partners), axis=-2)
-        return xp.where(idle & (partners >= 0), chosen, means)
+        return xp.where(weightless & (partners >= 0), chosen, means)
 
     def sums(self, masses: Array, *, side: int) -> Array:
         """Add up a number for each entry, by row (side 0) or by column (side 1)."""
@@ -131,16 +136,21 @@ class ExactCoupling(Coupling):
         sums = self.sums(self.fixed_masses, side=side)
         return sums + (weights - library(sums).constant(weights))
 
-    def potential(self, *, side: int) -> Array:
-        lib, a, b = library(self.f), self.problem.a, self.problem.b
+    def _duals(self) -> tuple[Array, Array]:
         f, g = (
-            without_derivative("exact duals for the cost", x, self.problem.cost, ADVICE)
+            without_derivative("exact duals for the cost", x, self.problem.cost, _ADVICE)
             for x in (self.f, self.g)
         )
+        return f, g
+
+    def potential(self, *, side: int) -> Array:
+        """The dual, with the free constant chosen so that <a, f> = <b, g>."""
+        lib, a, b = library(self.f), self.problem.a, self.problem.b
+        f, g = self._duals()
         shift = (lib.dot(a, f) - lib.dot(b, g)) / (2 * lib.total(a))
         return g + shift if side else f - shift
 
-    def earnings(self, near: Problem) -> Array:
+    def dual_value(self, near: Problem) -> Array:
         """The dual objective at these potentials, for the weights of a nearby problem."""
         dot = library(self.f).dot
         return dot(near.a, self.potential(side=0)) + dot(near.b, self.potential(side=1))
@@ -154,6 +164,31 @@ class ExactCoupling(Coupling):
         lib = library(self.f)
         value = self._transport_cost(self.fixed_masses, lib.constant(self.problem.cost))
         return lib.with_derivative(_value_rule, value, self)
+
+
+class PartialCoupling(ExactCoupling):
+    """A partial plan. Its duals have f + g <= C, and max f + max g is the price of more mass."""
+
+    def marginal(self, *, side: int) -> Array:
+        return self.sums(self.masses(), side=side)
+
+    def total_mass(self) -> Array:
+        lib, moved = library(self.f), self.problem.moved
+        return lib.total(self.fixed_masses) + (moved - lib.constant(moved))
+
+    def potential(self, *, side: int) -> Array:
+        f, g = self._duals()
+        source, target = library(f).constant(self.problem.bounds)
+        shift = (source.ceiling(f) - target.ceiling(g)) / 2
+        return g + shift if side else f - shift
+
+    def dual_value(self, near: Problem) -> Array:
+        total, dot = 0 * near.moved, library(self.f).dot
+        for k, side in enumerate(self.problem.bounds):
+            potential, weights = self.potential(side=k), (near.a, near.b)[k]
+            total = total + dot(weights, side.below_ceiling(potential))
+            total = total + near.moved * side.ceiling(potential)
+        return total
 
 
 def _best_partners(coupling: ExactCoupling, *, side: int) -> Array:
@@ -171,11 +206,11 @@ def _best_partners(coupling: ExactCoupling, *, side: int) -> Array:
     def skip(cost: Cost, g: Array) -> Array:
         return xp.full_like(a, -1, dtype=index)
 
-    busy = coupling.sums(coupling.fixed_masses, side=side) if problem.partial else a
-    return lib.either(busy != 0, skip, search, cost, xp.where(b > 0, g, -math.inf))
+    sent = coupling.sums(coupling.fixed_masses, side=side) if problem.partial else a
+    return lib.either(sent != 0, skip, search, cost, xp.where(b > 0, g, -math.inf))
 
 
-def _partners(coupling: ExactCoupling) -> tuple[Array, Array]:
+def _count_partners(coupling: ExactCoupling) -> tuple[Array, Array]:
     """How many entries each row and then each column has, and the column of a row that has one."""
     xp = library(coupling.f).xp
     used = xp.astype(coupling.fixed_masses > 0, xp.int32)  # Every device can scatter these.
@@ -185,12 +220,15 @@ def _partners(coupling: ExactCoupling) -> tuple[Array, Array]:
 
 
 def _value_rule(value: Array, here: ExactCoupling) -> Callable[[ExactCoupling], Array]:
+    """A function of a nearby coupling that has the value's derivative (the envelope theorem)."""
+
     def near_value(near: ExactCoupling) -> Array:
         problem = near.problem
         total = here._transport_cost(here.masses(), problem.cost)
-        # Weights that do not move are left out, or a Hessian for the cost would ask for the duals'.
+        # The term for the weights is left out if they are constant. Otherwise a Hessian for the
+        # cost would need the derivative of the duals, which is not offered.
         if any(getattr(problem, x) is not getattr(here.problem, x) for x in ("a", "b", "moved")):
-            total = total + here.earnings(problem)
+            total = total + here.dual_value(problem)
         return total
 
     return near_value

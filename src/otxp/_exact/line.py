@@ -1,13 +1,17 @@
-"""Transport on a line. For any convex cost, the optimal plan keeps the points in order."""
+"""Transport on a line. For any convex cost, the optimal plan keeps the points in order.
+
+A level is the mass before a gap between two sorted points. Merging the levels of both sides cuts
+the mass into the n + m - 1 entries of that plan. All of this runs on the arrays' own device.
+"""
 
 from collections.abc import Callable
 
 from .._backend import Array, arange, library, ulp
 from .._costs.metrics import magnitude
-from .vertex import REAL_SHARE_32, REAL_SHARE_64
+from .vertex import real_share
 
-# An entry within the rounding is still real if it holds this share of the weight at either end.
-SHARE_OF_A_POINT = 2.0**-10
+# An entry as small as the rounding is still real if it holds this share of a weight at its ends.
+_SHARE_OF_A_POINT = 2.0**-10
 
 
 def monotone_plan(upto_a: Array, upto_b: Array) -> tuple[Array, Array, Array]:
@@ -35,10 +39,11 @@ def _pairs(order: Array, n: int) -> tuple[Array, Array]:
 
 
 def _plan_from_both_ends(levels: Array, n: int) -> tuple[Array, Array, Array, Array]:
-    """`monotone_plan` for the `_levels` of two sides, and the mass to the nearer end."""
+    """`monotone_plan` for the `_levels` of two sides, and each entry's mass to the nearer end."""
     lib = library(levels)
     xp, fixed = lib.xp, lib.constant(levels)
-    # This rises along the line, and like the levels it is precise at both ends.
+    # Levels are positive in the first half and negative in the second. So -1 / level rises along
+    # the whole line, and is as precise near both ends as the levels are.
     order = xp.argsort(-1 / fixed, axis=-1, stable=True)
     zero = lib.full((*levels.shape[:-1], 1), 0.0, levels)
     edges = xp.concat([zero, xp.take_along_axis(levels, order, axis=-1), -zero], axis=-1)
@@ -76,18 +81,19 @@ def distance_in_order(
     masses = xp.astype(masses, x.dtype, copy=False)
     lengths = length(_take(x, rows) - _take(y, columns))
 
-    # Levels that agree but for rounding leave a crumb between them. If that crosses a wide gap, a
-    # large p would see nothing else. It keeps its derivative, which the duals are made of.
+    # Two levels that agree but for rounding leave a remainder between them. If that crossed a wide
+    # gap, it would dominate the sum at a large p. So its mass is removed. Its derivative stays,
+    # since the duals are made of it.
     fixed = lib.constant(masses)
     lighter = xp.minimum(_weight_at(a, rows, n, x), _weight_at(b, columns, m, x))
     outside = xp.astype(outside, x.dtype, copy=False)
-    slight = fixed <= rounding + (n + m) * 2.0**-52
-    share = REAL_SHARE_32 if rounding else REAL_SHARE_64
-    local = (fixed <= SHARE_OF_A_POINT * lighter) & (fixed <= share * outside)
-    crumb = (slight & local) | (lighter == 0)
-    # Among many levels, some are that close by chance. Those move no further than the rest.
-    longest = lib.largest(xp.where(slight | crumb, 0.0, lib.constant(lengths)))
-    return power_mean(lengths, masses - xp.where(crumb & (lengths > longest), fixed, 0.0), p)
+    tiny = fixed <= rounding + (n + m) * 2.0**-52
+    local = (fixed <= _SHARE_OF_A_POINT * lighter) & (fixed <= real_share(rounding) * outside)
+    remainder = (tiny & local) | (lighter == 0)
+    # Among many levels, some are that close by chance. So an entry is removed only if it also moves
+    # farther than all the larger entries.
+    longest = lib.largest(xp.where(tiny | remainder, 0.0, lib.constant(lengths)))
+    return power_mean(lengths, masses - xp.where(remainder & (lengths > longest), fixed, 0.0), p)
 
 
 def power_mean(lengths: Array, masses: Array, p: float) -> Array:

@@ -1,7 +1,11 @@
-"""The transport problem as a linear program for HiGHS: the reference for every other solver."""
+"""The transport problem as a linear program for HiGHS: the reference for every other solver.
+
+HiGHS works to absolute tolerances. Most of this module scales the problem to suit them, and then
+checks the answer by its duality gap and restores the digits of light masses.
+"""
 
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linprog
@@ -10,10 +14,7 @@ from scipy.sparse import csc_array
 from .._errors import NO_PLAN, InfeasibleError
 from .vertex import HUGE, SHRINK, Floats, Indices, Vertex
 
-if TYPE_CHECKING:
-    from .simplex.rows import Costs
-
-# The tightest that HiGHS accepts. It is absolute, so costs and masses are scaled to suit it.
+# The tightest tolerance that HiGHS accepts. It is absolute, so costs and masses are scaled.
 _TOLERANCE = 1e-10
 # With this total, rounding in the masses (1e-12) is safely below the tolerance.
 _TOTAL_MASS = 4096.0
@@ -41,7 +42,7 @@ class _Pairs(NamedTuple):
 def solve_lp(cost: Floats, a: Floats, b: Floats, rounding: float = 0.0) -> Vertex:
     """Minimise <P, cost> over the plans P >= 0 with row sums a and column sums b.
 
-    A column sum may be off by the share `rounding`, if that avoids forbidden or far dearer pairs.
+    A column sum may be off by the share `rounding`, if that avoids forbidden or far costlier pairs.
     """
     rows, columns = np.indices(cost.shape).reshape(2, -1)
     return solve_lp_on_pairs(rows, columns, cost.ravel(), a, b, rounding)
@@ -56,19 +57,19 @@ def solve_lp_on_pairs(
         vertex = solve_lp_on_pairs(rows, columns, costs * SHRINK, a, b, rounding)
         return vertex.unshrunk()
     vertex = _solve(every, a, b, rounding)
-    reach = max(np.abs(vertex.f[a > 0]).max(), np.abs(vertex.g[b > 0]).max())
-    if not ((sizes > 0) & (sizes < reach * _FINE)).any():
+    largest = max(np.abs(vertex.f[a > 0]).max(), np.abs(vertex.g[b > 0]).max())
+    if not ((sizes > 0) & (sizes < largest * _FINE)).any():
         return vertex
-    from .simplex.pairs import PairList
-    from .simplex.refine import refine
+    from .simplex import Costs, PairList, refine
 
-    def again(rest: "Costs") -> Vertex:
+    def again(rest: Costs) -> Vertex:
         return _solve(every._replace(costs=rest.at(every.rows, every.columns)), a, b, rounding)
 
     return refine(PairList(*every, (len(a), len(b))), a, b, vertex, again)
 
 
 def _solve(every: _Pairs, a: Floats, b: Floats, rounding: float) -> Vertex:
+    """Solve for the points that have weight, and give the others feasible duals."""
     (rows, columns, costs), n, m = every, len(a), len(b)
     support = every.among((a[rows] > 0) & (b[columns] > 0))
     i, j = np.cumsum(a > 0)[support.rows] - 1, np.cumsum(b > 0)[support.columns] - 1
@@ -77,8 +78,8 @@ def _solve(every: _Pairs, a: Floats, b: Floats, rounding: float) -> Vertex:
         _Pairs(i, j, support.costs), a[a > 0] / a.sum(), b[b > 0] / b.sum(), rounding
     )
     # A zero weight takes the feasible dual nearest to 0.
-    idle = np.minimum(_least(rows, np.where(b[columns] > 0, costs - g[columns], 0.0), n), 0.0)
-    f = np.where(a > 0, f, idle)
+    weightless = np.minimum(_least(rows, np.where(b[columns] > 0, costs - g[columns], 0.0), n), 0.0)
+    f = np.where(a > 0, f, weightless)
     g = np.where(b > 0, g, np.minimum(_least(columns, costs - f[rows], m), 0.0))
 
     (rows, columns, _), masses = support.among(plan > 0), plan[plan > 0] * a.sum()
@@ -98,7 +99,7 @@ def _solve_positive(
     """Return the masses of the pairs, and the duals, for positive weights of mass 1.
 
     HiGHS is only reliable on costs of similar size. So it sees the pairs within a fixed range of a
-    typical cost, and that rises until the duality gap over all pairs closes.
+    typical cost, which is raised until the duality gap over all pairs closes.
     """
     (rows, columns, cost), n, m = pairs, len(a), len(b)
     if len(np.unique(rows)) < n or len(np.unique(columns)) < m:
@@ -121,7 +122,8 @@ def _solve_positive(
             target = np.bincount(columns, found[0], m)
         if found is not None:
             plan, duals = _exact_masses(pairs, found[0], a, target), found[1] * scale + column_floor
-            # If a light column's large dual was rounded up, the duals of heavy rows give way.
+            # If a light column's large dual was rounded up, the c-transform lowers the duals of
+            # heavy rows and opens a gap. So g is also tried with that rounding taken off.
             for g in duals, duals - _DUAL_ROUNDING * np.abs(duals):
                 f = _least(rows, cost - g[columns], n)
                 terms = np.concatenate([plan[plan > 0] * cost[plan > 0], -a * f, -target * g])
@@ -175,7 +177,7 @@ def _run_highs(
     n, m, shown = len(a), len(b), np.isfinite(every.costs)
     rows, columns, cost = every.among(shown)
     pairs = np.arange(len(rows))
-    # One more variable for each column, where that is allowed, takes up the rounding.
+    # If `rounding` is positive, one more variable for each column lets its sum be off by that.
     loose = np.arange(m if rounding else 0)
     constraints = np.concatenate([rows, n + columns, n + loose])
     variables = np.concatenate([pairs, pairs, len(pairs) + loose])

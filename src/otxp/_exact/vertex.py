@@ -1,5 +1,9 @@
-"""What an exact solver returns: a vertex of the transport polytope, and duals that prove it."""
+"""What an exact solver returns, and the conventions on precision that all of them share.
 
+Other folders import this module, so it must not import numba.
+"""
+
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,22 +14,17 @@ from .._backend import Host
 Floats: TypeAlias = Host
 Indices: TypeAlias = Host
 
-# Mass that is left over is real if it exceeds this share of the part of the problem that holds it.
-# That is far above the rounding of float64 or float32 weights, and below the default tolerance.
-REAL_SHARE_64, REAL_SHARE_32 = 2.0**-20, 2.0**-15
-
-# A problem is thin if its long side has this many points, and this many times those of the other.
-# Below either, ordinary pivots are as fast.
-THIN_POINTS, THIN_RATIO = 1000, 64
-
-# Brings the largest float far enough down for sums along any path, and changes no digit.
-SHRINK = 2.0**-100
-# Sums of larger costs could overflow, so those are multiplied by `SHRINK`.
+# Sums of costs above this size could overflow, so such costs are multiplied by `SHRINK` first.
 HUGE = 2.0**960
+# This brings the largest float far enough down for sums along any path, and changes no digit.
+SHRINK = 2.0**-100
 
+# A problem is tall if its long side has this many points, and this many times those of the other.
+# Below either, ordinary pivots are as fast as those for tall problems.
+TALL_POINTS, TALL_RATIO = 1000, 64
 
-def is_thin(n: int, m: int) -> bool:
-    return max(n, m) >= max(THIN_POINTS, THIN_RATIO * min(n, m))
+# Normalising, storing and rescaling float32 weights each move up to about an ulp of their mass.
+_FLOAT32_ROUNDING = 4 * 2.0**-23
 
 
 class Vertex(NamedTuple):
@@ -41,11 +40,49 @@ class Vertex(NamedTuple):
     f: Floats
     g: Floats
 
+    @property
+    def transposed(self) -> "Vertex":
+        return Vertex(self.columns, self.rows, self.masses, self.g, self.f)
+
     def unshrunk(self) -> "Vertex":
         """The vertex of a cost, from that of the cost times `SHRINK`. Its duals stay finite."""
         largest = np.finfo(np.float64).max * SHRINK
         f, g = (np.clip(dual, -largest, largest) / SHRINK for dual in (self.f, self.g))
         return self._replace(f=f, g=g)
+
+    def renumbered(self, rows: Indices, columns: Indices) -> "Vertex":
+        """The vertex of a problem whose points these permutations list in this one's order."""
+        used = self.masses > 0
+        f, g = np.empty_like(self.f), np.empty_like(self.g)
+        f[rows], g[columns] = self.f, self.g
+        return Vertex(rows[self.rows] * used, columns[self.columns] * used, self.masses, f, g)
+
+
+def failed_vertex(n: int, m: int) -> Vertex:
+    """What a problem without an answer gets while it is traced: a NaN in every row and column."""
+    entries = np.arange(n + m - 1)
+    return Vertex(entries % n, entries % m, *(np.full(k, np.nan) for k in (n + m - 1, n, m)))
+
+
+def is_tall(n: int, m: int) -> bool:
+    """Whether one side, either the rows or the columns, is far longer than the other."""
+    return max(n, m) >= max(TALL_POINTS, TALL_RATIO * min(n, m))
+
+
+def rounding_of(ulps: Iterable[float]) -> float:
+    """The share of the mass that is put down to rounding, beyond that of float64.
+
+    Half precision is given no more than float32, since its rounding may exceed whole weights.
+    """
+    return _FLOAT32_ROUNDING if max(ulps) > 2.0**-52 else 0.0
+
+
+def real_share(rounding: float) -> float:
+    """Leftover mass is real if it exceeds this share of the part of the problem that holds it.
+
+    The share is far above the rounding of the weights, and below the default tolerance.
+    """
+    return 2.0**-15 if rounding else 2.0**-20
 
 
 def weighted_median(values: Floats, weights: Floats) -> Floats:

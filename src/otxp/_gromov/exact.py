@@ -20,7 +20,7 @@ from .._core.marginal import Fixed
 from .._core.problem import Problem
 from .._costs.dense import Dense
 from .._errors import InfeasibleError
-from .._exact.host import solve_on_host
+from .._exact.solve import solve_on_host
 from .._exact.vertex import Floats, Vertex
 from .._sinkhorn.problem import Options
 from .._sinkhorn.progress import update_bar

@@ -17,8 +17,7 @@ from .._costs.lattice import Lattice
 from .._costs.metrics import METRICS
 from .._costs.sparse import Listed
 from .._costs.streamed import Quadratic, Streamed
-from .._exact.coupling import ExactCoupling
-from .._exact.partial import PartialCoupling
+from .._exact.coupling import ExactCoupling, PartialCoupling
 from .._gromov.coupling import GromovCoupling
 from .._gromov.problem import Gromov, Space, products
 from .._sinkhorn.coupling import Converged, Scaled

@@ -22,7 +22,7 @@ from .._errors import (
     require_matrices,
     require_memory,
 )
-from .._exact.host import rounding_of
+from .._exact.vertex import rounding_of
 from .._sinkhorn.defaults import barycenter_eps
 from .arrays import (
     Arguments,

@@ -14,7 +14,7 @@ from .._distances.circle import centred
 from .._distances.pairwise import Padded
 from .._distances.wasserstein import Clouds
 from .._errors import Valid, nan_unless, require_entries
-from .._exact.host import rounding_of
+from .._exact.vertex import rounding_of
 from .arrays import Arguments, as_rows, broadcast_batches, convert, with_batch
 from .casts import ExactRows, cast_points, exact_rows, in_parts, near_origin, require_survival
 from .labels import compare_labels, compare_point_labels

@@ -13,7 +13,7 @@ from .._costs.dense import forbid_invalid
 from .._costs.metrics import METRICS
 from .._costs.streamed import Streamed
 from .._errors import Valid, require_entries, require_matrices
-from .._exact.spatial import is_searched
+from .._exact.solve import is_searched
 from .arrays import Arguments, as_rows, convert, with_batch
 from .casts import cast_points
 from .costs import Form, Sizes, check_entries, require_valid_entries

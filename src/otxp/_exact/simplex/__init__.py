@@ -1,13 +1,14 @@
-"""A network simplex that pivots on few arcs and prices all of them. It imports numba.
+"""A network simplex that pivots on a few candidate arcs and prices all the others.
 
-`tree` pivots, `pricing` chooses the arcs, `rounds` alternates the two on a `state`, and `driver`
-runs that from Python on the cost's `rows`, on its list of `pairs`, or on points that are
-`searched` by a `descent` through `boxes`. `remainders` judges the mass that is left over, `readout`
-turns the tree into a vertex, and `refine` solves again for what rounding has hidden. `thin` takes
-the pivots over where one side is short.
+Importing this package imports numba, so other modules import it inside their functions.
+
+- `driver.py` is the way in. It runs the compiled loop of `rounds.py` on the memory of `state.py`.
+- The loop alternates between `pricing.py`, which finds the arcs, and the pivots of `tree.py`.
+- `remainders.py` judges the mass that is left over, and `readout.py` writes the answer.
+- `search.py` prices large clouds, and `distances.py` prepares many pairs of small ones.
 """
 
-from .driver import solve_simplex, solve_small
-from .pairs import PairList
+from .driver import refine, solve_simplex, solve_small
+from .pricing import Costs, PairList, Rows
 
-__all__ = ["PairList", "solve_simplex", "solve_small"]
+__all__ = ["Costs", "PairList", "Rows", "refine", "solve_simplex", "solve_small"]

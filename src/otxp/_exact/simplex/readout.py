@@ -1,197 +1,177 @@
-"""Read the vertex out of a run that has ended, and judge whether it is precise enough."""
+"""Read the plan and the duals out of an optimal tree, and judge whether they are precise enough.
+
+The loop calls the four functions in the order in which they stand here.
+"""
 
 import math
 
 import numpy as np
 
-from ..._compiled.numba_ import allocating_helper, helper
-from ..vertex import Floats, Indices
-from .state import COARSE, LOOSE, OPTIMAL, SLACK, SMALLEST_GRID, State
-from .tree import GRID_STEPS
+from ..._compiled.numba_ import offset, scalar_helper
+from ..vertex import Floats
+from .state import COARSE, GRID_STEPS, LOOSE, OPTIMAL, SLACK, SMALLEST_GRID, Batch, State
 
 # A flow within the slack is still real if it is over 2**-20 of the weight at one of its ends.
-_CRUMB_BITS = 20
+_REAL_FLOW_BITS = 20
 # Duals within this factor of the size that they need lose about two digits of the dual value.
 _LOOSE_RATIO = 2.0**7
 # A cost this far below the duals has about five digits left on the grid.
 _COARSE_RATIO = 2.0**32
 # The duals must prove the value to this share of the terms in it: between 12 and 13 digits.
-_PROOF = 2.0**-42
+_PROOF_TOLERANCE = 2.0**-42
 
 
-@allocating_helper
-def finish(
-    state: State, a: Floats, b: Floats, pairs: Indices, masses: Floats, duals: Floats
-) -> int:
-    """Write the vertex of a run that has ended into zeroed arrays, and return how it ended."""
-    progress, sweep, supply = state.progress[0], state.sweep, state.supply
-    if progress["phase"] != OPTIMAL:
-        return int(progress["phase"])
-    n, m = len(a), len(b)
-    # A zero weight takes the feasible dual nearest to 0.
-    for i in range(n):
-        duals[i] = min(sweep.row_value[i], sweep.f[i] if supply[i] else 0.0)
-    for j in range(m):
-        idle = min(sweep.column_value[j], sweep.idle_value[j])
-        duals[n + j] = sweep.g[j] if supply[n + j] else min(idle, 0.0)
-
-    degree = np.empty(n + m, np.int64)
-    scale = _needed_scale(state)
-    _mark_entries(state)
-    count = _list_entries(state, _corrections(state, a, b), degree, pairs, masses)
-    # An entry alone in its row or column is that weight, free of any rounding.
-    for entry in range(count):
-        i, j = pairs[0, entry], pairs[1, entry]
-        if degree[i] == 1 and (degree[n + j] > 1 or masses[entry] > 0):
-            masses[entry] = a[i]
-        elif degree[n + j] == 1:
-            masses[entry] = min(a[i], b[j])
-
-    # A box that only had to open at all leaves duals of a few grid steps where 0 is right.
-    if scale == 0 and progress["reach"] < SMALLEST_GRID * GRID_STEPS:
-        for node in range(n + m):
-            duals[node] *= abs(duals[node]) > progress["reach"]
-
-    if progress["bold"] and progress["reach"] > _LOOSE_RATIO * scale:
-        return LOOSE
-    return OPTIMAL if _proves_value(state, duals) and not _has_fine_tie(state) else COARSE
-
-
-@helper
-def _needed_scale(state: State) -> float:
-    """Return a magnitude that, within a small factor, all optimal duals must reach."""
-    tree, n, root = state.tree, len(state.sweep.f), len(state.supply)
-    dearest, parts, lowest, highest = 0.0, 0, np.inf, -np.inf
-    for node in range(root):
-        if tree.parent[node] != root and tree.flow[node] > state.progress[0]["slack"]:
-            dearest = max(dearest, abs(tree.cost[node]))
+@scalar_helper
+def write_duals(state: State, duals: Floats) -> None:
+    """Write f and then g. A point without weight takes the feasible dual nearest to 0."""
+    sweep, n = state.sweep, state.progress.n
+    for node in range(n + state.progress.m):
+        if node < n:
+            duals[node] = min(sweep.row_minimum[node], sweep.f[node] if state.supply[node] else 0.0)
         elif state.supply[node]:
-            parts += 1
-        if node >= n and state.supply[node]:
-            lowest, highest = min(lowest, tree.potential[node]), max(highest, tree.potential[node])
-    # A connected plan fixes the duals up to a constant.
-    return max(dearest, highest - lowest) if parts == 1 else dearest
+            duals[node] = sweep.g[node - n]
+        else:
+            least = min(sweep.columns.value[node - n], sweep.weightless_minimum[node - n])
+            duals[node] = min(least, 0.0)
 
 
-@helper
-def _mark_entries(state: State) -> None:
-    """Mark the nodes whose arc to their parent carries real mass."""
-    tree, supply = state.tree, state.supply
-    for node in range(len(supply)):
-        parent = int(tree.parent[node])
-        state.marked[node] = parent < len(supply) and tree.flow[node] > min(
-            state.progress[0]["slack"], min(supply[node], supply[parent]) >> _CRUMB_BITS
-        )
+@scalar_helper
+def correct_flows(state: State, weights: Floats) -> None:
+    """Mark the nodes whose arc to their parent carries real mass, and find a correction for each.
 
-
-@allocating_helper
-def _corrections(state: State, a: Floats, b: Floats) -> Floats:
-    """The units to add to each marked node's flow, for the plan to meet the unrounded weights.
-
-    Whole units leave a light flow few digits, and the solver leaves the rounding of the masses
-    where that saves most. Here each part of the plan hands all of that to its heaviest point.
+    The corrected flows meet the weights before they were rounded to units. Whole units leave a
+    light flow few digits, and the pivots put the rounding of the masses wherever that saves most.
+    Here each connected part of the plan hands all of that rounding to its heaviest point.
     """
-    tree, supply, marked = state.tree, state.supply, state.marked
-    n, root, unit = len(a), len(supply), int(state.progress[0]["unit"])
-    spare, unsent, heaviest = np.empty(root), np.empty(root, np.int64), np.empty(root, np.int64)
+    progress, tree, supply, marked = state.progress, state.tree, state.supply, state.marked
+    n, root, flow = progress.n, progress.n + progress.m, tree.flow
+    spare, unsent, heaviest, degree = state.scratch
     for node in range(root):
-        weight = math.ldexp(a[node] if node < n else b[node - n], -unit)
-        unsent[node], heaviest[node] = int(weight), node
-        spare[node] = weight - int(weight)
+        parent = tree.parent[node]
+        marked[node] = parent < root and flow[node] > min(
+            progress.slack, min(supply[node], supply[parent]) >> _REAL_FLOW_BITS
+        )
+        weight = math.ldexp(weights[node], -progress.unit)
+        unsent[node], heaviest[node], degree[node] = np.int64(weight), node, 0
+        spare[node] = weight - unsent[node]
     # From the leaves up, find what each subtree has to spare, counted for the side of its top.
-    node = int(np.int64(tree.before[root]))
+    node = tree.before[root]
     while node != root:
-        spare[node] += unsent[node] - tree.flow[node] * marked[node]
+        spare[node] += unsent[node] - flow[node] * marked[node]
         if marked[node]:
             parent = tree.parent[node]
-            unsent[parent] -= tree.flow[node]
+            unsent[parent] -= flow[node]
             spare[parent] -= spare[node]
             if supply[heaviest[node]] > supply[heaviest[parent]]:
                 heaviest[parent] = heaviest[node]
-        node = int(np.int64(tree.before[node]))
+        node = tree.before[node]
+    # Pass what a whole part has to spare down to its heaviest point.
     for top in range(root):
-        node = heaviest[top]
-        while node != top and not marked[top]:
+        node = top if marked[top] else heaviest[top]
+        while node != top:
             spare[node] -= spare[top] if (node < n) == (top < n) else -spare[top]
-            node = int(np.int64(tree.parent[node]))
-    # More than this is a remainder that must stay where it is, or would all but empty the entry.
+            node = tree.parent[node]
+
+
+@scalar_helper
+def write_plan(state: State, weights: Floats, batch: Batch) -> None:
+    """Write the pairs that carry mass, and their masses."""
+    progress, tree, sweep, degree = state.progress, state.tree, state.sweep, state.scratch.degree
+    n, root, lanes = progress.n, progress.n + progress.m, progress.lanes
+    first = progress.first_node - progress.problem  # A problem has one entry fewer than nodes.
+    rows, columns = offset(batch.rows, first), offset(batch.columns, first)
+    masses, count = offset(batch.masses, first), 0
+
     for node in range(root):
-        spare[node] *= abs(spare[node]) < min(SLACK + root, tree.flow[node] / 2)
-    return spare
+        if state.marked[node]:
+            flow, correction = tree.flow[node], state.scratch.correction[node]
+            # A larger correction is a remainder that must stay, or would all but empty the entry.
+            if not (abs(correction) < SLACK + root and abs(correction) < flow / 2):
+                correction = 0.0
+            parent = tree.parent[node]
+            rows[count], columns[count] = (node, parent - n) if node < n else (parent, node - n)
+            masses[count] = math.ldexp(flow + correction, progress.unit)
+            degree[node] += 1
+            degree[parent] += 1
+            count += 1
+
+    # A weight as small as the slack may have stayed at the root. It goes to its best partner.
+    for node in range(root):
+        if state.supply[node] and not degree[node]:
+            if node < n:
+                place = node * lanes
+                while sweep.rows.value[place] != sweep.row_minimum[node]:
+                    place += 1
+                i, j = node, sweep.rows.partner[place]
+            else:
+                i, j = sweep.columns.partner[node - n], node - n
+            rows[count], columns[count] = i, j
+            degree[i] += 1
+            degree[n + j] += 1
+            count += 1
+
+    # An entry that is alone in its row or its column is that point's weight, free of any rounding.
+    for entry in range(count):
+        row, column = rows[entry], n + columns[entry]
+        if degree[row] == 1 and (degree[column] > 1 or masses[entry] > 0):
+            masses[entry] = weights[row]
+        elif degree[column] == 1:
+            masses[entry] = min(weights[row], weights[column])
 
 
-@helper
-def _proves_value(state: State, duals: Floats) -> bool:
-    """Whether the duals match the cost of the plan closely, beside the sizes that both must have.
+@scalar_helper
+def judge_precision(state: State, duals: Floats) -> int:
+    """Return OPTIMAL, LOOSE or COARSE. Duals that are only the grid's rounding become 0."""
+    progress, tree, sweep, supply = state.progress, state.tree, state.sweep, state.supply
+    n, root, lanes, parent = progress.n, progress.n + progress.m, progress.lanes, tree.parent
+    largest, fine = progress.largest_dual, progress.largest_dual / _COARSE_RATIO
 
-    Light mass that goes far makes the grid coarse, though it adds little to the value.
-    """
-    tree, n = state.tree, len(state.sweep.f)
-    mass = middle = doubt = size = 0.0
-    for node in range(n, len(duals)):
-        mass += state.supply[node]
-    for node in range(n, len(duals)):
-        middle += state.supply[node] / mass * duals[node]
-    for node in range(len(duals)):
+    # All optimal duals must reach about the size of the most expensive pair that is used. If the
+    # plan is connected, it fixes them up to a constant, and so they must also span their range.
+    needed, parts, lowest, highest, mass, fine_in_tree = 0.0, 0, np.inf, -np.inf, 0.0, False
+    for node in range(root):
+        cost = abs(tree.cost[node]) if parent[node] != root else 0.0
+        fine_in_tree |= (cost > 0) & (cost < fine)
+        if parent[node] != root and tree.flow[node] > progress.slack:
+            needed = max(needed, cost)
+        elif supply[node]:
+            parts += 1
+        if node >= n and supply[node]:
+            lowest, highest = min(lowest, duals[node]), max(highest, duals[node])
+            mass += supply[node]
+    if parts == 1:
+        needed = max(needed, highest - lowest)
+
+    # A box that only had to open at all leaves duals of a few grid steps where 0 is right.
+    is_tiny, mean_g = needed == 0 and largest < SMALLEST_GRID * GRID_STEPS, 0.0
+    for node in range(root):
+        if is_tiny and abs(duals[node]) <= largest:
+            duals[node] = 0.0
+        if node >= n:
+            mean_g += supply[node] / mass * duals[node]
+    if state.settings.wide_start and largest > _LOOSE_RATIO * needed:
+        return LOOSE
+
+    # The duals must match the cost of the plan closely, compared with the sizes that both must
+    # have. Light mass that goes far makes the grid coarse, though it adds little to the value.
+    error = size = 0.0
+    for node in range(root):
         if state.marked[node]:
             share, cost = tree.flow[node] / mass, tree.cost[node]
-            near, far = duals[node], duals[tree.parent[node]]
-            doubt += share * (abs(cost - near - far) + 2.0**-52 * (abs(near) + abs(far)))
-            size += share * (abs(cost) + abs((far if node < n else near) - middle))
-    return doubt <= _PROOF * size
+            own, other = duals[node], duals[parent[node]]
+            error += share * (abs(cost - own - other) + 2.0**-52 * (abs(own) + abs(other)))
+            size += share * (abs(cost) + abs((other if node < n else own) - mean_g))
+    if not error <= _PROOF_TOLERANCE * size:
+        return COARSE
 
-
-@helper
-def _list_entries(
-    state: State, corrections: Floats, degree: Indices, pairs: Indices, masses: Floats
-) -> int:
-    """List the pairs that carry mass, count them at each node, and return their number."""
-    progress, sweep, tree, supply = state.progress[0], state.sweep, state.tree, state.supply
-    n, root = len(sweep.f), len(supply)
-    for node in range(root):
-        degree[node] = 0
-    count = 0
-    for node in range(root):
-        if state.marked[node]:
-            parent, flow = int(tree.parent[node]), tree.flow[node] + corrections[node]
-            masses[count] = math.ldexp(flow, int(progress["unit"]))
-            count = _add_entry(pairs, count, degree, min(node, parent), max(node, parent), n)
-    # A weight as small as the slack may have stayed at the root. It goes to its best partner.
+    # A pair outside the tree that ties on the grid may be better after all, if its own cost or one
+    # in the tree is finer than the grid resolves. Each arc round its cycle adds a rounding.
+    margin = progress.grid * math.sqrt(root + 1)
     for i in range(n):
-        for lane in range(sweep.lane_value.shape[1] if supply[i] and not degree[i] else 0):
-            if sweep.lane_value[i, lane] == sweep.row_value[i] and not degree[i]:
-                count = _add_entry(pairs, count, degree, i, n + sweep.lane_column[i, lane], n)
-    for node in range(n, root):
-        if supply[node] and not degree[node]:
-            count = _add_entry(pairs, count, degree, sweep.column_row[node - n], node, n)
-    return count
-
-
-@helper
-def _add_entry(pairs: Indices, count: int, degree: Indices, tail: int, head: int, n: int) -> int:
-    pairs[0, count], pairs[1, count] = tail, head - n
-    degree[tail] += 1
-    degree[head] += 1
-    return count + 1
-
-
-@helper
-def _has_fine_tie(state: State) -> bool:
-    """Whether a pair outside the tree ties on the grid, though costs finer than that may decide.
-
-    Such a cost is the pair's own, or one in the tree.
-    """
-    sweep, parent, fine = state.sweep, state.tree.parent, state.progress[0]["reach"] / _COARSE_RATIO
-    (n, lanes), root, in_tree = sweep.lane_value.shape, len(state.supply), False
-    for node in range(root):
-        in_tree |= parent[node] < root and 0 < abs(state.tree.cost[node]) < fine
-    # Each arc round the pair's cycle adds its own rounding.
-    margin = state.progress[0]["grid"] * np.sqrt(len(parent))
-    for i in range(n):
-        for lane in range(lanes if state.supply[i] else 0):
-            if sweep.lane_value[i, lane] - sweep.f[i] <= margin:
-                node = n + sweep.lane_column[i, lane]
+        for place in range(i * lanes, (i + 1) * lanes):
+            if sweep.rows.value[place] - sweep.f[i] <= margin and supply[i]:
+                node = n + sweep.rows.partner[place]
                 outside = parent[i] != node and parent[node] != i
-                if outside and (in_tree or 0 < abs(sweep.lane_cost[i, lane]) < fine):
-                    return True
-    return False
+                if outside and (fine_in_tree or 0 < abs(sweep.rows.cost[place]) < fine):
+                    return COARSE
+    return OPTIMAL

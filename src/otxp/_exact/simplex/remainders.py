@@ -1,47 +1,97 @@
-"""Tell the mass that rounding leaves at the root from light mass that is real.
+"""Tell the mass that rounding leaves at the root from light mass that is real and must move.
 
-Rounding changes each weight in proportion to itself. So only a heavy branch of the tree may keep a
-remainder, and only at one of its heavier nodes. Any other mass at the root is stranded, however
-small it is beside the total.
+A branch is a subtree that hangs from the root, and its remainder is the flow on that arc. Rounding
+changes each weight in proportion to itself. So only a heavy branch may keep a remainder, and only
+at one of its heavier nodes. Any other remainder is stranded mass, however small it is beside the
+total. It is made to move by a penalty: a higher cost for its nodes' arcs to the root.
+
+Few problems get here, so this is compiled apart from the loop in `rounds.py`.
 """
 
 import numpy as np
 
-from ..._compiled.numba_ import helper
-from .state import State
+from ..._compiled.numba_ import scalar_helper, scalar_jit
+from .rounds import GROWTH
+from .state import BOXING, OPTIMAL, RESCUING, Memory, State, unpack
 
 # A node is light if it has less than this share of the mean weight in its branch.
 _LIGHT = 1 / 16
+# Each penalty is `GROWTH` times the last, so this many pass costs that span 75 orders of magnitude.
+_MOST_PENALTIES = 128
 
 
-@helper
-def mark_stranded_branches(state: State, lacking: bool) -> bool:
-    """Mark the branches that lack, or else spare, too much for their mass; tell if there is one."""
-    tree, n, root = state.tree, len(state.sweep.f), len(state.supply)
-    share = state.progress[0]["share"]
+@scalar_jit
+def judge_remainders(memory: Memory) -> int:
+    """Take the next step for a run that is JUDGING or has swept for RESCUING. Return its phase."""
+    state = unpack(memory)
+    progress, sweep, marked = state.progress, state.sweep, state.marked
+    n, root = progress.n, progress.n + progress.m
+
+    if progress.phase == RESCUING:
+        needed = np.inf  # The reduced cost of the cheapest way out of the stranded branches.
+        for i in range(n):
+            if state.supply[i] and sweep.row_minimum[i] - sweep.f[i] < needed:
+                needed = sweep.row_minimum[i] - sweep.f[i]
+        if needed == np.inf:  # Only forbidden pairs lead out, so this mass stays.
+            progress.side += 1
+            return BOXING
+        first, end = (n, root) if progress.side else (0, n)
+    else:
+        if progress.penalties == _MOST_PENALTIES:
+            return OPTIMAL
+        while progress.side < 2:
+            lacking = progress.side == 1
+            if _mark_stranded_branches(state, lacking):
+                # Show the next sweep only the pairs by which mass leaves, or else enters, them.
+                for node in range(root):
+                    if node < n and marked[node] == lacking:
+                        sweep.f[node] = -np.inf
+                    elif node >= n and marked[node] != lacking:
+                        sweep.g[node - n] = -np.inf
+                progress.row = 0
+                return RESCUING
+            progress.side += 1
+        needed, first, end = _mark_light_holders(state), 0, root
+        if needed < 0:
+            return OPTIMAL
+
+    progress.penalty = GROWTH * max(max(progress.penalty, needed), progress.grid)
+    for node in range(first, end):
+        state.corner[node] += progress.penalty * marked[node]
+    progress.penalties += 1
+    progress.side, progress.widenings = 0, -1
+    return BOXING
+
+
+@scalar_helper
+def _mark_stranded_branches(state: State, lacking: bool) -> bool:
+    """Mark the branches that lack, or else spare, too much for their mass. Return if any does."""
+    progress, tree = state.progress, state.tree
+    root = progress.n + progress.m
     node, found, stranded = tree.after[root], False, False
-    for _ in range(root):
+    while node != root:
         if tree.parent[node] == root:
-            # Counting in units rounds each node's weight by up to one.
-            stranded = (node >= n) == lacking and tree.flow[node] > tree.size[node]
-            stranded = stranded and tree.flow[node] > share * _weigh(state, node)[0]
+            # Counting in units rounds each node's weight by up to one unit.
+            stranded = (node >= progress.n) == lacking and tree.flow[node] > tree.size[node]
+            if stranded:
+                mass, _, _ = _weigh(state, node)
+                stranded = tree.flow[node] > state.settings.real_share * mass
         state.marked[node] = stranded
         found |= stranded
         node = tree.after[node]
     return found
 
 
-@helper
-def mark_light_holders(state: State) -> float:
+@scalar_helper
+def _mark_light_holders(state: State) -> float:
     """Mark the light nodes of each heavy branch whose remainder is held by one of them.
 
-    Return by how much their arcs to the root must get dearer for a heavier node to take it over,
-    or -1 if there are none.
+    Return the penalty at which a heavier node takes the remainder over, or -1 if there are none.
     """
-    tree, supply, n = state.tree, state.supply, len(state.sweep.f)
-    root, needed, limit, lacking = len(supply), -1.0, 0.0, False
-    node, share = tree.after[root], state.progress[0]["share"]
-    for _ in range(root):
+    progress, tree, supply = state.progress, state.tree, state.supply
+    n, root, share = progress.n, progress.n + progress.m, state.settings.real_share
+    node, needed, limit, lacking = tree.after[root], -1.0, 0.0, False
+    while node != root:
         if tree.parent[node] == root:
             flow, limit, lacking = tree.flow[node], 0.0, node >= n
             if flow > tree.size[node] and flow > share * supply[node]:
@@ -49,32 +99,21 @@ def mark_light_holders(state: State) -> float:
                 if flow <= share * mass and supply[node] < _LIGHT * mass / count:
                     limit = _LIGHT * mass / count
                     dual = -tree.potential[heaviest] if lacking else tree.potential[heaviest]
-                    needed = max(needed, state.arcs.cost[heaviest] - dual, 0.0)
+                    needed = max(needed, max(state.arcs.cost[heaviest] - dual, 0.0))
         state.marked[node] = (node >= n) == lacking and supply[node] < limit
         node = tree.after[node]
     return needed
 
 
-@helper
+@scalar_helper
 def _weigh(state: State, top: int) -> tuple[int, int, int]:
     """The mass, the number and the heaviest of a branch's nodes on the same side as its top."""
-    supply, n = state.supply, len(state.sweep.f)
-    node = heaviest = int(np.int64(top))
+    supply, n = state.supply, state.progress.n
+    node = heaviest = top
     mass = count = 0
     for _ in range(state.tree.size[top]):
         if (node >= n) == (top >= n):
             mass, count = mass + supply[node], count + 1
             heaviest = node if supply[node] > supply[heaviest] else heaviest
-        node = int(np.int64(state.tree.after[node]))
+        node = state.tree.after[node]
     return mass, count, heaviest
-
-
-@helper
-def hide_all_but_ways_out(state: State, lacking: bool) -> None:
-    """Show the next sweep only the pairs by which mass enters, or else leaves, marked branches."""
-    sweep, n = state.sweep, len(state.sweep.f)
-    for node in range(len(state.supply)):
-        if node < n and state.marked[node] == lacking:
-            sweep.f[node] = -np.inf
-        elif node >= n and state.marked[node] != lacking:
-            sweep.g[node - n] = -np.inf

@@ -1,210 +1,262 @@
-"""The exact solver's loop: sweep all pairs, pivot on the best, and again until none is violated.
+"""The compiled loop of the simplex: sweep over the cost, pivot on the best pairs, and repeat.
 
-The arcs to the root confine the duals to a box, f <= f0 and g <= g0 + width, around a feasible
-guess (f0, g0). The box widens while real mass still takes those arcs. So no dual is much larger
-than the problem demands, a huge cost enters the tree only if mass must cross it, and rounding
-errors in the masses stay at the root. Light mass that is real would stay there too, so its own
-arcs to the root are made dearer until it moves.
+The costs of the root's arcs confine the duals to a box, f <= f0 and g <= g0 + width, where (f0, g0)
+is feasible. The box widens as long as real mass still takes those arcs. So no dual is much larger
+than the problem demands, a huge cost enters the tree only if mass must cross it, and the rounding
+errors of the masses stay at the root.
 
-A careful run starts with a box of width 0 and widens it only on proof. A bold run starts wide,
-which saves most of the sweeps, and narrows the box once all mass is placed.
+A run with a wide start begins with a generous box, which saves most of the sweeps, and narrows it
+once all mass is placed. Any other run begins with the width 0, and widens the box only when a sweep
+proves that it must.
 
-The loop is a state machine that returns whenever it needs other rows of the cost or has worked
-for a while. Its caller can thus stream the cost, and Python can act on Ctrl-C.
+`advance` is a state machine, whose phases are listed in `state.py`. It returns to the driver when
+it needs more of the cost, when it has worked for a while, and for the rarer phases. Their code is
+thus compiled only for the inputs that need it.
+
+Numba optimises a function once more for each level of calls above it. To keep the first call short,
+`advance` calls each phase directly, and the phases call little else.
 """
 
 import math
 
 import numpy as np
 
-from ..._compiled.numba_ import helper
+from ..._compiled.numba_ import offset, pointers, scalar_helper, scalar_jit
 from ..vertex import Floats
-from .pricing import choose_arcs, price_row, typical_excess
-from .remainders import hide_all_but_ways_out, mark_light_holders, mark_stranded_branches
+from .pricing import Block, choose_arcs, price_row, typical_excess
+from .readout import correct_flows, judge_precision, write_duals, write_plan
 from .state import (
+    BOXING,
+    CHOOSING,
     CROSSING,
+    GRID_STEPS,
     GUESSING,
     INFEASIBLE,
+    JUDGING,
+    LARGEST_DUAL,
     OPTIMAL,
     OVERFLOW,
+    PIVOTED,
     PIVOTING,
     PRICING,
     RESCUING,
+    SLACK,
     SMALLEST_GRID,
+    STARTING,
+    Batch,
+    Memory,
     State,
+    unpack,
 )
-from .tree import GRID_STEPS, improve, set_potentials
+from .tree import improve, set_potentials
 
-# Below this, adding a dual to the largest float cannot overflow.
-MAX_REACH = 2.0**960
+# Why `advance` has returned.
+FINISHED, PAUSED, NEEDS_COSTS, NEEDS_TALL_PIVOTS, NEEDS_JUDGING = range(5)
 
-# Visits to nodes and arcs between returns to Python: about 50 ms.
+# Visits to nodes and arcs between two returns to Python, which then acts on Ctrl-C: about 50 ms.
 BUDGET = 2**24
-# A bold box is this many typical reduced costs wide. Narrower ones took up to twice the sweeps.
-_BOLD_WIDTH = 64.0
 # The box widens by this factor, which is also about how far it can overshoot.
-_GROWTH = 4.0
-# Clusters that lie far apart need a few such steps beyond what their nearest neighbours suggest.
-_HUNCHES = 3
-# A frugal sweep keeps only near neighbours, whose reduced costs suggest a far narrower box.
-_FRUGAL_HUNCHES = 8
+GROWTH = 4.0
+# The total mass is about 2**61 units: finer than a float64, and two flows add up without overflow.
+_MASS_BITS = 61
+# A wide box starts at this many typical reduced costs. Narrower ones took up to twice the sweeps.
+_WIDE_START = 64.0
+# How often a wide box may widen without proof. Clusters that lie far apart need a few such steps.
+_WIDENINGS = 3
+# A sweep with few lanes keeps only near neighbours, whose reduced costs suggest a far narrower box.
+_WIDENINGS_WITH_FEW_LANES = 8
 # Arcs up to this many typical reduced costs are kept. The rest seldom enter, and slow the search.
 _ARC_LIMIT = 2.0
-# Each press is `_GROWTH` times the last, so this many pass costs that span 75 orders of magnitude.
-_MOST_PRESSES = 128
 
 
-@helper
-def advance(state: State, block: Floats, first_row: int, pause: bool) -> tuple[int, int]:
-    """Work with the given rows of the cost; return the phase reached and the next row needed.
-
-    With ``pause`` it returns before it pivots, so that the caller may do so in a faster way.
-    """
-    progress, sweep = state.progress[0], state.sweep
-    n, m = len(sweep.f), len(sweep.g)
-    budget = BUDGET
-    while progress["phase"] < OPTIMAL and (budget > 0 or progress["row"] == n):
-        i = progress["row"]
-        if progress["phase"] == PIVOTING:
-            set_potentials(state.tree, n, progress["grid"])
-            count = progress["arc_count"]
-            budget = improve(state.tree, n, state.arcs, count, progress["grid"], budget)
-            if budget:
-                progress["phase"] = _after_pivots(state)
-        elif i == n:
-            progress["row"], guessing = 0, progress["phase"] == GUESSING
-            progress["phase"] = _after_guess(state) if guessing else _after_sweep(state)
-        elif first_row <= i < first_row + len(block):
-            price_row(sweep, i, block[i - first_row], state.supply[i] > 0)
-            budget -= m
-            progress["row"] = i + 1
+@scalar_jit
+def advance(memory: Memory, given_batch: Batch, block: Block) -> int:
+    """Work on the problems of the batch, one after the other, and return why the work stopped."""
+    state, batch, costs = unpack(memory), pointers(given_batch), pointers(block.costs)
+    progress, tree, budget = state.progress, state.tree, BUDGET
+    while progress.problem < len(given_batch.outcomes):
+        phase, n, m, row = progress.phase, progress.n, progress.m, progress.row
+        weights = offset(batch.weights, progress.first_node)
+        duals = offset(batch.duals, progress.first_node)
+        if budget <= 0:
+            return PAUSED
+        if phase == STARTING:
+            shape = offset(batch.shapes, 3 * progress.problem)
+            progress.n, progress.m, progress.lanes = shape[0], shape[1], shape[2]
+            progress.phase = _start(state, weights, duals)
+            budget = BUDGET  # A pause changes the pivots, so it must not depend on other problems.
+        elif phase <= RESCUING and row < n:
+            place = progress.first_cost + row * m - block.first
+            if place < 0 or place >= len(block.costs):
+                return NEEDS_COSTS
+            price_row(state, row, offset(costs, place))
+            progress.row, budget = row + 1, budget - m
+        elif RESCUING <= phase <= JUDGING:
+            return NEEDS_JUDGING
+        elif phase == GUESSING:
+            progress.phase = _after_guess(state)
+        elif phase == CHOOSING:
+            typical, limit = typical_excess(state), LARGEST_DUAL
+            if state.settings.wide_start and not progress.arc_count:
+                progress.width = _WIDE_START * typical
+            if progress.lanes < m and not state.settings.few_lanes:
+                limit = min(limit, _ARC_LIMIT * typical)
+            choose_arcs(state, limit)
+            progress.phase = BOXING
+        elif phase == BOXING:
+            progress.phase = _set_box(state)
+        elif phase == PIVOTING and state.settings.tall:
+            return NEEDS_TALL_PIVOTS
+        elif PIVOTING <= phase <= PIVOTED:
+            set_potentials(tree, n, n + m, progress.grid)
+            if phase == PIVOTED:
+                progress.phase = _after_pivots(state)
+            else:
+                count = progress.arc_count
+                budget = improve(tree, n, n + m, state.arcs, count, progress.grid, budget)
+                progress.phase = PIVOTED if budget else PIVOTING
+        elif phase < OPTIMAL:
+            progress.phase = _after_sweep(state)
         else:
-            break
-        if pause and progress["phase"] == PIVOTING:
-            break
-    return progress["phase"], progress["row"]
+            if phase == OPTIMAL:
+                write_duals(state, duals)
+                correct_flows(state, weights)
+                write_plan(state, weights, batch)
+                phase = judge_precision(state, duals)
+            batch.outcomes[progress.problem] = phase
+            progress.problem += 1
+            progress.first_node += n + m
+            progress.first_cost += n * m
+            progress.phase = STARTING
+    return FINISHED
 
 
-@helper
+@scalar_helper
+def _start(state: State, weights: Floats, guess: Floats) -> int:
+    """Count the weights in whole units, and hang each node from the root with all its mass."""
+    progress, supply, tree, sweep = state.progress, state.supply, state.tree, state.sweep
+    n, root = progress.n, progress.n + progress.m
+    total, heaviest = 0.0, 0
+    for i in range(n):
+        total += weights[i]
+        heaviest = i if weights[i] > weights[heaviest] else heaviest
+    if math.isnan(total):
+        return INFEASIBLE
+
+    # The unit is a power of two, so that sums of weights that agree exactly still do.
+    _, exponent = math.frexp(total)
+    unit, surplus = exponent - _MASS_BITS, 0
+    for node in range(root):
+        units = np.int64(np.rint(math.ldexp(weights[node], -unit)))
+        supply[node] = tree.flow[node] = units = 1 if not units and weights[node] > 0 else units
+        surplus += units if node < n else -units
+        tree.parent[node], tree.last[node], tree.size[node] = root, node, 1
+        tree.after[node], tree.before[node + 1] = node + 1, node
+        if node < n:
+            sweep.f[node] = np.nan
+        else:
+            sweep.g[node - n] = guess[node] if units else -np.inf
+            sweep.columns.value[node - n] = sweep.weightless_minimum[node - n] = np.inf
+    tree.parent[root], tree.last[root], tree.size[root] = root, root - 1, root + 1
+    tree.after[root], tree.before[0], tree.flow[root] = 0, root, 0
+    # If a column were left short of mass, its dual would stay at the far edge of the box.
+    if surplus < 0:
+        supply[heaviest] = tree.flow[heaviest] = supply[heaviest] - surplus
+
+    rounded = math.floor(state.settings.rounding * math.ldexp(total, -unit))
+    progress.unit, progress.slack = unit, SLACK + rounded + root + abs(surplus)
+    progress.row = progress.arc_count = progress.side = progress.penalties = 0
+    progress.width = progress.penalty = 0.0
+    return GUESSING
+
+
+@scalar_helper
 def _after_guess(state: State) -> int:
-    """Lay the box around the c-transforms that the first sweep found; return the next phase."""
-    progress, sweep, supply = state.progress[0], state.sweep, state.supply
-    n = len(sweep.f)
-    for node in range(len(supply)):
-        dual = sweep.row_value[node] if node < n else sweep.column_value[node - n]
-        state.guess[node] = dual if supply[node] else 0.0
-        if not abs(state.guess[node]) < MAX_REACH:
+    """Anchor the box at the c-transforms that the first sweep has found."""
+    progress, sweep, n = state.progress, state.sweep, state.progress.n
+    for node in range(n + progress.m):
+        dual = sweep.row_minimum[node] if node < n else sweep.columns.value[node - n]
+        state.corner[node] = dual = dual if state.supply[node] else 0.0
+        if not abs(dual) < LARGEST_DUAL:
             return INFEASIBLE if dual == np.inf else OVERFLOW
         if node < n:
-            sweep.f[node] = state.guess[node]
-    typical = _renew_arcs(state)
-    hunches = _FRUGAL_HUNCHES if progress["frugal"] else _HUNCHES
-    progress["hunches"] = hunches if progress["bold"] else -1
-    return _set_box(state, _BOLD_WIDTH * typical if progress["bold"] else 0.0)
+            sweep.f[node] = dual
+    widenings = _WIDENINGS_WITH_FEW_LANES if state.settings.few_lanes else _WIDENINGS
+    progress.widenings = widenings if state.settings.wide_start else -1
+    return CHOOSING
 
 
-@helper
+@scalar_helper
+def _set_box(state: State) -> int:
+    """Set the costs of the root's arcs, and fit the grid to the duals that they allow."""
+    progress, arcs, tree = state.progress, state.arcs, state.tree
+    n, root, width, largest = progress.n, progress.n + progress.m, progress.width, 0.0
+    for node in range(root):
+        largest = max(largest, abs(state.corner[node]) + width)
+        arcs.tail[node] = node if node < n else root
+        arcs.head[node] = root if node < n else node
+        arcs.cost[node] = state.corner[node] + (0.0 if node < n else width)
+        if tree.parent[node] == root:
+            tree.cost[node] = arcs.cost[node]
+    _, exponent = math.frexp(largest)
+    grid = math.ldexp(1 / GRID_STEPS, exponent)
+    progress.grid = grid if largest > 0 and grid > 0 else SMALLEST_GRID
+    progress.largest_dual = largest
+    return PIVOTING if largest < LARGEST_DUAL else OVERFLOW
+
+
+@scalar_helper
 def _after_pivots(state: State) -> int:
-    """Hand the tree's duals to the next sweep, or narrow a bold box; return the next phase."""
-    progress, sweep, tree = state.progress[0], state.sweep, state.tree
-    n = len(sweep.f)
-    set_potentials(tree, n, progress["grid"])
-    for i in range(n):
-        sweep.f[i] = tree.potential[i]
-    used = 0.0
-    for j in range(len(sweep.g)):
-        sweep.g[j] = -tree.potential[n + j] if state.supply[n + j] else -np.inf
-        used = max(used, sweep.g[j] - state.guess[n + j])
-    # The grid is as coarse as the box is wide. Narrowing happens once, so it cannot cycle.
-    if progress["hunches"] >= 0 and _GROWTH * used < progress["width"]:
-        progress["hunches"] = -1
-        return _set_box(state, 2 * used)
+    """Hand the tree's duals to the next sweep, or else narrow a box that has proved too wide."""
+    progress, sweep, potential = state.progress, state.sweep, state.tree.potential
+    n, used = progress.n, 0.0
+    for node in range(n + progress.m):
+        if node < n:
+            sweep.f[node] = potential[node]
+        else:
+            sweep.g[node - n] = g = -potential[node] if state.supply[node] else -np.inf
+            sweep.columns.value[node - n] = sweep.weightless_minimum[node - n] = np.inf
+            used = max(used, g - state.corner[node])
+    # A narrower box has a finer grid. The box narrows only once, so the run cannot cycle.
+    if progress.widenings >= 0 and GROWTH * used < progress.width:
+        progress.widenings, progress.width = -1, 2 * used
+        return BOXING
+    progress.row = 0
     return PRICING
 
 
-@helper
+@scalar_helper
 def _after_sweep(state: State) -> int:
-    """Draw the conclusions of a sweep, and return the next phase."""
-    progress, sweep, tree = state.progress[0], state.sweep, state.tree
-    least, unsent = np.inf, 0
-    for i in range(len(sweep.f)):
-        if state.supply[i] and sweep.row_value[i] - sweep.f[i] < least:
-            least = sweep.row_value[i] - sweep.f[i]
-        if tree.parent[i] == len(state.supply):
-            unsent += tree.flow[i]
-    width, placed = progress["width"], unsent <= progress["slack"]
+    """Decide from a sweep whether to pivot again, to widen the box, or to stop."""
+    progress, sweep, tree, supply = state.progress, state.sweep, state.tree, state.supply
+    n, root = progress.n, progress.n + progress.m
+    least, unsent, needs_judging = np.inf, 0, False
+    for node in range(root):
+        if node < n and supply[node] and sweep.row_minimum[node] - sweep.f[node] < least:
+            least = sweep.row_minimum[node] - sweep.f[node]
+        if tree.parent[node] == root:
+            flow = tree.flow[node]
+            unsent += flow if node < n else 0
+            needs_judging |= (flow > tree.size[node]) & (
+                flow > state.settings.real_share * supply[node]
+            )
+    placed = unsent <= progress.slack
 
-    if progress["phase"] == CROSSING:
-        if least == np.inf:
-            return INFEASIBLE
-        return _set_box(state, _GROWTH * (width + max(least, progress["grid"])))
-    if progress["phase"] == RESCUING:
-        n = len(sweep.f)
-        if least < np.inf:
-            return _press(state, least, n * progress["side"], n + len(sweep.g) * progress["side"])
-        progress["side"] += 1  # Only forbidden pairs lead out, so this mass stays.
-        return _set_box(state, width)
-    # The margin over the pivots' threshold ensures that the violated pair does enter the tree.
-    if least < -1.5 * progress["grid"]:
-        _renew_arcs(state)
-        if progress["hunches"] > 0 and not placed:
-            progress["hunches"] -= 1
-            width *= _GROWTH
-        return _set_box(state, width)
+    if progress.phase == CROSSING:
+        progress.width = GROWTH * (progress.width + max(least, progress.grid))
+        return BOXING if least < np.inf else INFEASIBLE
+    # The margin over the pivots' own threshold ensures that the violated pair does enter the tree.
+    if least < -1.5 * progress.grid:
+        if progress.widenings > 0 and not placed:
+            progress.widenings -= 1
+            progress.width *= GROWTH
+        return CHOOSING
     if placed:
-        return _after_placing(state)
-    _hide_all_but_crossing_pairs(state)
-    return CROSSING
+        return JUDGING if needs_judging else OPTIMAL
 
-
-@helper
-def _after_placing(state: State) -> int:
-    """End the run, unless some of the little mass that is left at the root is real."""
-    progress = state.progress[0]
-    if progress["presses"] == _MOST_PRESSES:
-        return OPTIMAL
-    while progress["side"] < 2:
-        if mark_stranded_branches(state, progress["side"] == 1):
-            hide_all_but_ways_out(state, progress["side"] == 1)
-            return RESCUING
-        progress["side"] += 1
-    needed = mark_light_holders(state)
-    return OPTIMAL if needed < 0 else _press(state, needed, np.int64(0), len(state.supply))  # type: ignore[arg-type]
-
-
-@helper
-def _press(state: State, needed: float, lo: int, hi: int) -> int:
-    """Make the root dearer for the marked nodes from lo up to hi, and return the next phase."""
-    progress = state.progress[0]
-    progress["pressure"] = _GROWTH * max(progress["pressure"], needed, progress["grid"])
-    for node in range(lo, hi):
-        state.guess[node] += progress["pressure"] * state.marked[node]
-    progress["presses"] += 1
-    progress["side"], progress["hunches"] = 0, -1
-    return _set_box(state, progress["width"])
-
-
-@helper
-def _renew_arcs(state: State) -> float:
-    """Choose the arcs to pivot on from the last sweep, and return a typical reduced cost."""
-    progress, sweep = state.progress[0], state.sweep
-    typical = typical_excess(sweep, state.supply, state.samples)
-    limit = MAX_REACH
-    if sweep.lane_value.shape[1] < len(sweep.g) and not progress["frugal"]:
-        limit = min(limit, _ARC_LIMIT * typical)
-    count = progress["arc_count"]
-    progress["arc_count"] = choose_arcs(sweep, state.supply, state.arcs, count, limit)
-    return typical
-
-
-@helper
-def _hide_all_but_crossing_pairs(state: State) -> None:
-    """Show the next sweep only the pairs from branches with mass to spare to those that lack it.
-
-    The cheapest says how far the box must widen. If all are forbidden, there is no plan.
-    """
-    sweep, tree = state.sweep, state.tree
-    n, root = len(sweep.f), len(state.supply)
+    # The box is too narrow. Show the next sweep only the pairs from branches with mass to spare to
+    # branches that lack some. The cheapest of them tells how far the box must widen, and if all
+    # are forbidden there is no plan.
     node, lacking = tree.after[root], False
     while node != root:
         if tree.parent[node] == root:
@@ -214,22 +266,5 @@ def _hide_all_but_crossing_pairs(state: State) -> None:
         elif node >= n and not lacking:
             sweep.g[node - n] = -np.inf
         node = tree.after[node]
-
-
-@helper
-def _set_box(state: State, width: float) -> int:
-    """Price the root's arcs, fit the grid to the duals they allow, and return the next phase."""
-    progress, arcs = state.progress[0], state.arcs
-    n, root = len(state.sweep.f), len(state.supply)
-    reach = 0.0
-    for node in range(root):
-        reach = max(reach, abs(state.guess[node]) + width)
-        arcs.tail[node] = node if node < n else root
-        arcs.head[node] = root if node < n else node
-        arcs.cost[node] = state.guess[node] + (0.0 if node < n else width)
-        if state.tree.parent[node] == root:
-            state.tree.cost[node] = arcs.cost[node]
-    grid = math.ldexp(1 / GRID_STEPS, math.frexp(reach)[1])
-    progress["grid"] = grid if reach > 0 and grid > 0 else SMALLEST_GRID
-    progress["width"], progress["reach"] = width, reach
-    return PIVOTING if reach < MAX_REACH else OVERFLOW
+    progress.row = 0
+    return CROSSING

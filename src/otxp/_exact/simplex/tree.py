@@ -1,72 +1,33 @@
-"""The primal network simplex on a list of arcs: a spanning tree, and pivots on it.
+"""The spanning tree of the primal network simplex, and the pivots on it.
 
-Nodes 0 .. n-1 are the rows, n .. n+m-1 the columns, and n+m is a root. Arcs run from a row to a
-column, from a row to the root (mass left unsent) and from the root to a column (mass left
-unmet). So a row's arc to its parent points up the tree, and a column's points down.
+Arcs run from a row to a column, from a row to the root (mass left unsent) and from the root to a
+column (demand left unmet). So a row's arc to its parent points up the tree, and a column's down.
 
-Two things make the arithmetic exact, and with it the proof that pivoting ends. Masses are
-integers. Potentials are multiples of a power of two, the `grid`, to which costs are rounded as
-they enter the tree. The tree is strongly feasible: only arcs that point up may be empty.
+The arithmetic is exact, and with it the proof that pivoting ends. Masses are integers. Potentials
+are multiples of a power of two, the `grid`, to which costs are rounded as they enter the tree.
+The tree is strongly feasible: only arcs that point up may be empty.
+
+`improve` does the ordinary pivots, and `improve_tall` those of a problem with one short side.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..._compiled.numba_ import helper
+from ..._compiled.numba_ import pointers, scalar_helper, scalar_jit
 from ..vertex import Floats, Indices
+from .state import GRID_STEPS, Arcs, Memory, Nodes, Tree, unpack
 
-# Unsigned, so that compiled indexing need not test for negative indices.
-Nodes = NDArray[np.uint32]
-
-# A float64 holds multiples of the grid exactly up to 2**53 of them: four times this.
-GRID_STEPS = 2.0**51
-
-# Arcs priced per pivot, over the square root of their number. Fewer give worse pivots, and more
-# take longer than the pivots they save.
+# The arcs that are priced for one pivot, over the square root of their number. Fewer give worse
+# pivots, and more take longer than the pivots that they save.
 _PRICING_BLOCK = 0.7
+_NO_LIMIT = np.iinfo(np.int64).max
 
 
-class Tree(NamedTuple):
-    """A spanning tree, with one entry for each node in each array."""
-
-    parent: Nodes
-    after: Nodes  # The next node in preorder, which is a ring through the root.
-    before: Nodes
-    last: Nodes  # The subtree of a node is the stretch of the ring from it to this node.
-    size: Nodes  # The number of nodes in the subtree.
-    flow: Indices  # On the arc to the parent.
-    cost: Floats  # Of the arc to the parent, unrounded.
-    potential: Floats  # f at a row and -g at a column, plus the potential of the root.
-
-
-class Arcs(NamedTuple):
-    """The arcs that may enter the tree."""
-
-    tail: Nodes
-    head: Nodes
-    cost: Floats
-
-
-@helper
-def plant(tree: Tree, supply: Indices) -> None:
-    """Hang every node from the root, by an arc that carries all its mass."""
-    root = len(tree.parent) - 1
-    for node in range(root + 1):
-        tree.parent[node] = root
-        tree.last[node] = node
-        tree.size[node] = 1
-        tree.flow[node] = supply[node] if node < root else 0
-        link(tree, node, node + 1 if node < root else 0)
-    tree.last[root] = root - 1
-    tree.size[root] = root + 1
-
-
-@helper
-def set_potentials(tree: Tree, n: int, grid: float) -> None:
-    """Give the root potential 0, and every arc of the tree reduced cost 0."""
-    root = len(tree.parent) - 1
+@scalar_helper
+def set_potentials(tree: Tree, n: int, root: int, grid: float) -> None:
+    """Give the root the potential 0, and every arc of the tree the reduced cost 0."""
     tree.potential[root] = 0.0
     node = tree.after[root]
     while node != root:
@@ -75,46 +36,55 @@ def set_potentials(tree: Tree, n: int, grid: float) -> None:
         node = tree.after[node]
 
 
-@helper
-def improve(tree: Tree, n: int, arcs: Arcs, count: int, grid: float, budget: int) -> int:
-    """Pivot until none of the first `count` arcs has a reduced cost below -grid.
+@scalar_helper
+def improve(tree: Tree, n: int, root: int, arcs: Arcs, count: int, grid: float, budget: int) -> int:
+    """Pivot until none of the first ``count`` arcs has a reduced cost below -grid.
 
-    Return what is left of `budget`, counted in visits to nodes and arcs: 0 if it ran out first.
+    Return what is left of ``budget``, counted in visits to nodes and arcs: 0 if it ran out first.
     """
-    potential = tree.potential
-    block = int(_PRICING_BLOCK * np.sqrt(count)) + 1
+    potential, tails, heads, costs = tree.potential, arcs.tail, arcs.head, arcs.cost
+    block = math.floor(_PRICING_BLOCK * math.sqrt(count)) + 1
     position = priced = 0
     while priced < count:
         if budget <= 0:
             return 0
         stop = min(position + block, count)
         least, entering = -grid, -1
-        for arc in range(np.uint64(position), np.uint64(stop)):
-            reduced = arcs.cost[arc] - (potential[arcs.tail[arc]] - potential[arcs.head[arc]])
+        for arc in range(position, stop):
+            reduced = costs[arc] - (potential[tails[arc]] - potential[heads[arc]])
             if reduced < least:
-                least, entering = reduced, np.int64(arc)  # type: ignore[assignment]
+                least, entering = reduced, arc
         priced += stop - position
         position = stop if stop < count else 0
-        if entering >= 0:
-            tail, head = arcs.tail[entering], arcs.head[entering]
-            budget -= priced + _pivot(tree, n, tail, head, arcs.cost[entering], grid)
-            priced = 0
-    return max(budget, 1)
+        if entering < 0:
+            continue
+        tail, head, cost = tails[entering], heads[entering], costs[entering]
+        shift = np.rint(cost / grid) * grid - (potential[tail] - potential[head])
+        top, inner, outer, mass, climbed = _push_round_cycle(tree, n, tail, head)
+        _rehang(tree, top, inner, outer, mass, cost)
+        shifted = _shift_potentials(tree, root, inner, shift if inner == tail else -shift, grid)
+        budget -= priced + climbed + shifted
+        priced = 0
+    return budget if budget > 0 else 1
 
 
-@helper
-def _pivot(tree: Tree, n: int, tail: int, head: int, cost: float, grid: float) -> int:
-    """Bring an arc into the tree, and return roughly how many nodes that visited."""
+@scalar_helper
+def _push_round_cycle(tree: Tree, n: int, tail: int, head: int) -> tuple[int, int, int, int, int]:
+    """Send as much mass as possible round the cycle that a new arc closes.
+
+    Return the node whose arc to its parent leaves the tree, the new arc's end below that node, its
+    other end, the mass sent, and the length of the cycle.
+    """
     parent, size, flow = tree.parent, tree.size, tree.flow
 
-    # Climb from both ends to the apex of the cycle. The arc to leave is the last that blocks, going
-    # round from the apex along the new arc: that keeps the tree strongly feasible.
-    tail_room = head_room = np.iinfo(np.int64).max
+    # Climb from both ends to the apex of the cycle. The arc that leaves is the last one to block,
+    # going round from the apex along the new arc. That keeps the tree strongly feasible.
+    tail_room = head_room = _NO_LIMIT
     tail_top = apex = tail
     head_top = other = head
-    visited = 0
+    length = 0
     while apex != other:
-        visited += 1
+        length += 1
         if size[apex] < size[other]:
             if apex < n and flow[apex] < tail_room:
                 tail_room, tail_top = flow[apex], apex
@@ -123,111 +93,317 @@ def _pivot(tree: Tree, n: int, tail: int, head: int, cost: float, grid: float) -
             if other >= n and flow[other] <= head_room:
                 head_room, head_top = flow[other], other
             other = parent[other]
-
-    shift = np.rint(cost / grid) * grid - (tree.potential[tail] - tree.potential[head])
     if head_room <= tail_room:
-        mass, top, inner, outer, shift = head_room, head_top, head, tail, -shift
+        top, inner, outer, mass, inward = head_top, head, tail, head_room, -head_room
     else:
-        mass, top, inner, outer = tail_room, tail_top, tail, head
+        top, inner, outer, mass, inward = tail_top, tail, head, tail_room, tail_room
 
-    # The subtree under `top` leaves one side of the cycle, and joins the other.
-    moved = size[top]
-    toward_inner = mass if inner == tail else -mass
-    node, above_top = inner, False
+    # The subtree under `top` leaves one side of the cycle and joins the other.
+    moved, node, above_top = size[top], inner, False
     while node != apex:
-        flow[node] += -toward_inner if node < n else toward_inner
+        flow[node] += -inward if node < n else inward
         if above_top:
             size[node] -= moved
         above_top |= node == top
         node = parent[node]
     node = outer
     while node != apex:
-        flow[node] += toward_inner if node < n else -toward_inner
+        flow[node] += inward if node < n else -inward
         size[node] += moved
         node = parent[node]
-
-    _detach(tree, top)
-    _turn_over(tree, inner, top, outer, mass, cost)
-    attach(tree, inner, outer)
-    return visited + _shift_potentials(tree, inner, shift, grid)
+    return top, inner, outer, mass, length
 
 
-@helper
-def link(tree: Tree, first: int, second: int) -> None:
-    tree.after[first] = second
-    tree.before[second] = first
+@scalar_helper
+def _rehang(tree: Tree, top: int, inner: int, outer: int, flow: int, cost: float) -> None:
+    """Cut off the subtree of ``top``, and hang it from ``outer`` by its node ``inner``.
 
-
-@helper
-def _replace_last(tree: Tree, node: int, old: int, new: int) -> None:
-    """Make the subtrees that end at `old`, from `node` upward, end at `new`."""
-    while tree.last[node] == old and old != new:  # The root is its own parent, so this stops there.
-        tree.last[node] = new
-        node = tree.parent[node]
-
-
-@helper
-def _detach(tree: Tree, top: int) -> None:
-    """Take the subtree of `top` out of the ring."""
-    link(tree, tree.before[top], tree.after[tree.last[top]])
-    _replace_last(tree, tree.parent[top], tree.last[top], tree.before[top])
-
-
-@helper
-def attach(tree: Tree, top: int, parent: int) -> None:
-    """Put the subtree of `top` into the ring as the first child of `parent`."""
-    link(tree, tree.last[top], tree.after[parent])
-    link(tree, parent, top)
-    _replace_last(tree, parent, parent, tree.last[top])
-
-
-@helper
-def _turn_over(tree: Tree, bottom: int, top: int, parent: int, flow: int, cost: float) -> None:
-    """Make `bottom` the head of the detached subtree of `top`, hanging by the given arc.
-
-    The new preorder is the subtree of `bottom`, then for each node on the way up to `top` the two
-    stretches of its old subtree that lie before and after the child we came from.
+    The new arc has this flow and cost.
     """
-    total = tree.size[top]
-    node, size = bottom, total
-    end = old_last = tree.last[bottom]
-    left, right = tree.before[bottom], tree.after[end]
+    parent, after, before, last = tree.parent, tree.after, tree.before, tree.last
+
+    # Take the subtree out of the ring.
+    left, right = before[top], after[last[top]]
+    after[left], before[right] = right, left
+    _replace_last(tree, parent[top], last[top], left)
+
+    # Reverse the path from `inner` up to `top`. The new preorder is the subtree of `inner`, and
+    # then for each node of the path the two stretches of its old subtree that lie before and after
+    # the child from which we came.
+    node, new_parent, total = inner, outer, tree.size[top]
+    size, end = total, last[inner]
+    old_last, left, right = end, before[inner], after[end]
     while True:
-        upper = tree.parent[node]
-        tree.parent[node] = parent
+        old_parent, parent[node] = parent[node], new_parent
         tree.flow[node], flow = flow, tree.flow[node]
         tree.cost[node], cost = cost, tree.cost[node]
         tree.size[node], size = size, total - tree.size[node]
         if node == top:
             break
-        parent, node = node, upper
-        next_left = tree.before[node]
-        link(tree, end, node)
+        new_parent, node = node, old_parent
+        next_left = before[node]
+        after[end], before[node] = node, end
         end, left = left, next_left
-        if tree.last[node] != old_last:
-            link(tree, end, right)
-            end = old_last = tree.last[node]
-            right = tree.after[end]
-    tree.last[node] = end
-    while node != bottom:
+        if last[node] != old_last:
+            after[end], before[right] = right, end
+            end = old_last = last[node]
+            right = after[end]
+    while node != outer:
+        last[node] = end
+        node = parent[node]
+    _attach(tree, inner, outer)
+
+
+@scalar_helper
+def _attach(tree: Tree, top: int, parent: int) -> None:
+    """Put the subtree of ``top`` into the ring, as the first child of ``parent``."""
+    end, following = tree.last[top], tree.after[parent]
+    tree.after[end], tree.before[following] = following, end
+    tree.after[parent], tree.before[top] = top, parent
+    _replace_last(tree, parent, parent, end)
+
+
+@scalar_helper
+def _replace_last(tree: Tree, node: int, old: int, new: int) -> None:
+    """Make the subtrees that end at ``old``, from ``node`` upward, end at ``new``."""
+    while tree.last[node] == old and old != new:  # The root is its own parent, so this stops there.
+        tree.last[node] = new
         node = tree.parent[node]
-        tree.last[node] = end
 
 
-@helper
-def _shift_potentials(tree: Tree, top: int, shift: float, grid: float) -> int:
-    """Add `shift` to the potentials of a subtree, and return the number of nodes written."""
+@scalar_helper
+def _shift_potentials(tree: Tree, root: int, top: int, shift: float, grid: float) -> int:
+    """Add ``shift`` to the potentials of a subtree, and return the number of nodes written."""
     potential = tree.potential
-    first, final, count = top, tree.last[top], int(tree.size[top])
-    # Only differences matter, so the rest of the tree may move instead, while that stays exact.
-    if 2 * count > len(potential) and abs(potential[-1] - shift) < grid * GRID_STEPS:
+    first, final, count = top, tree.last[top], tree.size[top]
+    # Only differences matter. So if the rest of the tree is smaller, it moves the other way
+    # instead, as long as the root's potential stays small enough for sums to be exact.
+    if 2 * count > root + 1 and abs(potential[root] - shift) < grid * GRID_STEPS:
         first, final = tree.after[final], tree.before[first]
-        count, shift = len(potential) - count, -shift
+        count, shift = root + 1 - count, -shift
     # Each step waits for a load from the ring, so walking from both ends takes half the time.
-    for _ in range(count // 2):
+    for _ in range(count >> 1):
         potential[first] += shift
         potential[final] += shift
         first, final = tree.after[first], tree.before[final]
-    if count % 2:
+    if count & 1:
         potential[first] += shift
     return count
+
+
+# Pivots for a tall problem, or a wide one, in time that follows its short side.
+#
+# Call the nodes of the short side hubs, and the others spokes. Nearly all spokes are leaves, so an
+# ordinary pivot that moves a hub shifts thousands of potentials. Here a spoke stores only its
+# potential less that of its parent, which is a hub or the root, and a pivot updates the hubs alone.
+# The ring is not kept up, and is rebuilt at the end. `Tree.size` meanwhile holds a number that
+# falls with depth, which is all that the search for a cycle needs of it.
+#
+# Pricing must be as cheap. The violations shrink by about the same factor in each pass over the
+# arcs, so each pass drops the arcs that the duals can no longer reach from a shortlist. All arcs
+# are priced again before the end.
+
+# The arcs that are priced for one pivot. They lie side by side, and so share lines of the cache.
+_TALL_BLOCK = 32
+# An arc stays on the shortlist while its reduced cost is below this share of the worst violation.
+# The duals may move farther, but making a new list then costs less than keeping long ones.
+_SHORTLIST_SHARE = 0.5
+
+
+class Hubs(NamedTuple):
+    """What the pivots of a tall problem need beside the tree."""
+
+    first: int  # The hubs are the nodes from `first` up to `end`.
+    end: int
+    order: Nodes  # The hubs, each after all that lie above it.
+    shortlist: Arcs  # Arcs outside the tree.
+    # A pass goes on from these two after a return to Python.
+    cursor: Indices  # The length of the shortlist, the next arc to price, and the number kept.
+    bounds: Floats  # The largest reduced cost that the pass keeps, and its worst violation so far.
+
+    @staticmethod
+    def allocate(n: int, m: int, capacity: int) -> "Hubs":
+        first, end = (n, n + m) if m < n else (0, n)
+        order, tails, heads = (np.empty(k, np.uint32) for k in (end - first, capacity, capacity))
+        shortlist = Arcs(tails, heads, np.empty(capacity))
+        return Hubs(first, end, order, shortlist, np.zeros(3, np.int64), np.zeros(2))
+
+
+_LENGTH, _NEXT, _KEPT = range(3)
+_LIMIT, _WORST = range(2)
+
+
+@scalar_jit
+def improve_tall(memory: Memory, given_hubs: Hubs, budget: int) -> bool:
+    """`improve` for a tall problem. Return whether it has ended within the budget.
+
+    Afterwards the tree is whole, but for its potentials.
+    """
+    state, hubs = unpack(memory), pointers(given_hubs)
+    progress, tree, cursor, bounds = state.progress, state.tree, hubs.cursor, hubs.bounds
+    n, root, grid = progress.n, progress.n + progress.m, progress.grid
+    for node in range(root):
+        tree.potential[node] = _step(tree, n, node, grid)
+    tree.potential[root] = 0.0
+    _place_hubs(tree, hubs, n, root, grid)
+    while budget > 0:
+        if cursor[_NEXT] < cursor[_LENGTH]:
+            budget -= _pivot_on_block(tree, hubs, n, root, grid)
+            continue
+        length, worst = cursor[_KEPT], bounds[_WORST]
+        if worst == 0:
+            length, worst = _make_shortlist(tree, hubs, state.arcs, progress.arc_count, grid)
+            if worst <= grid:
+                break
+            budget -= progress.arc_count
+        cursor[_LENGTH], cursor[_NEXT], cursor[_KEPT] = length, 0, 0
+        bounds[_LIMIT], bounds[_WORST] = worst * _SHORTLIST_SHARE, 0.0
+    _rebuild_ring(tree, hubs, root)
+    return budget > 0
+
+
+@scalar_helper
+def _step(tree: Tree, n: int, node: int, grid: float) -> float:
+    """The potential of a node less that of its parent."""
+    step: float = np.rint(tree.cost[node] / grid) * grid
+    return step if node < n else -step
+
+
+@scalar_helper
+def _reduced_cost(tree: Tree, hubs: Hubs, arcs: Arcs, arc: int) -> float:
+    potential, tail, head = tree.potential, arcs.tail[arc], arcs.head[arc]
+    at_tail, at_head = potential[tail], potential[head]
+    # The root is its own parent and has the potential 0, so it can be treated as a spoke.
+    if not hubs.first <= tail < hubs.end:
+        at_tail += potential[tree.parent[tail]]
+    if not hubs.first <= head < hubs.end:
+        at_head += potential[tree.parent[head]]
+    reduced: float = arcs.cost[arc] - (at_tail - at_head)
+    return reduced
+
+
+@scalar_helper
+def _place_hubs(tree: Tree, hubs: Hubs, n: int, root: int, grid: float) -> None:
+    """Work out the order and the potentials of the hubs, and `size` for them and their parents."""
+    parent, potential, size, order = tree.parent, tree.potential, tree.size, hubs.order
+    count, placed = hubs.end - hubs.first, 0
+    size[root] = root + 1
+    for hub in range(hubs.first, hubs.end):
+        size[hub] = 0
+    for hub in range(hubs.first, hubs.end):
+        # The hubs that wait for one above them are stacked in the unused end of `order`.
+        node, top = hub, count
+        while not size[node]:
+            top -= 1
+            order[top], node = node, parent[parent[node]]
+        for waiting in range(top, count):
+            node = order[placed] = order[waiting]
+            spoke = parent[node]
+            above = potential[spoke] + potential[parent[spoke]]
+            potential[node] = above + _step(tree, n, node, grid)
+            size[spoke] = size[parent[spoke]] - (spoke != root)
+            size[node] = size[spoke] - 1
+            placed += 1
+
+
+@scalar_helper
+def _make_shortlist(
+    tree: Tree, hubs: Hubs, arcs: Arcs, count: int, grid: float
+) -> tuple[int, float]:
+    """List the arcs that may soon enter the tree. Return their number and the worst violation."""
+    worst, listed = 0.0, 0
+    for arc in range(count):
+        worst = max(worst, -_reduced_cost(tree, hubs, arcs, arc))
+    # If the points are sorted, a pass in their order would move the duals by one point only. So
+    # the blocks are listed in the scattered order of the multiples of the golden ratio.
+    _, bits = math.frexp(count // _TALL_BLOCK)
+    blocks = 1 << bits if worst > grid else 0
+    stride = math.floor(0.618 * blocks) | 1
+    for turn in range(blocks):
+        first = turn * stride % blocks * _TALL_BLOCK
+        for arc in range(first, min(first + _TALL_BLOCK, count)):
+            tail, head = arcs.tail[arc], arcs.head[arc]
+            outside = tree.parent[tail] != head and tree.parent[head] != tail
+            if outside and _reduced_cost(tree, hubs, arcs, arc) <= worst * _SHORTLIST_SHARE:
+                _copy_arc(arcs, arc, hubs.shortlist, listed)
+                listed += 1
+    return listed, worst
+
+
+@scalar_helper
+def _copy_arc(source: Arcs, arc: int, target: Arcs, place: int) -> None:
+    target.tail[place], target.head[place] = source.tail[arc], source.head[arc]
+    target.cost[place] = source.cost[arc]
+
+
+@scalar_helper
+def _pivot_on_block(tree: Tree, hubs: Hubs, n: int, root: int, grid: float) -> int:
+    """Price the next few arcs of the shortlist, pivot on the best, and return the visits made."""
+    cursor, shortlist, parent = hubs.cursor, hubs.shortlist, tree.parent
+    start, kept, limit, worst = (
+        cursor[_NEXT],
+        cursor[_KEPT],
+        hubs.bounds[_LIMIT],
+        hubs.bounds[_WORST],
+    )
+    stop = min(start + _TALL_BLOCK, cursor[_LENGTH])
+    least, entering = -grid, -1
+    for arc in range(start, stop):
+        reduced = _reduced_cost(tree, hubs, shortlist, arc)
+        _copy_arc(shortlist, arc, shortlist, kept)
+        if reduced < least:
+            least, entering = reduced, kept
+        kept += reduced <= limit
+        # An arc that ties with the worst so far is taken at once. After a good guess, the best arcs
+        # of all spokes are violated alike, and looking further would gain nothing.
+        if entering >= 0 and least <= 2 * grid - worst < 0:
+            stop = arc + 1
+            break
+    cursor[_NEXT], cursor[_KEPT] = stop, kept
+    visits: int = stop - start
+    if entering < 0:
+        return visits
+    hubs.bounds[_WORST] = max(worst, -least)
+
+    tail, head, cost = shortlist.tail[entering], shortlist.head[entering], shortlist.cost[entering]
+    for end in tail, head:
+        if end != root:
+            tree.size[end] = tree.size[parent[end]] - 1
+    top, node, new_parent, mass, _ = _push_round_cycle(tree, n, tail, head)
+    # The arc that leaves the tree takes the entering one's place in the shortlist.
+    shortlist.tail[entering] = top if top < n else parent[top]
+    shortlist.head[entering] = parent[top] if top < n else top
+    shortlist.cost[entering] = tree.cost[top]
+    while new_parent != top:
+        old_parent, parent[node] = parent[node], new_parent
+        tree.flow[node], mass = mass, tree.flow[node]
+        tree.cost[node], cost = cost, tree.cost[node]
+        tree.potential[node] = _step(tree, n, node, grid)
+        new_parent, node = node, old_parent
+    _place_hubs(tree, hubs, n, root, grid)
+    return visits + hubs.end - hubs.first
+
+
+@scalar_helper
+def _rebuild_ring(tree: Tree, hubs: Hubs, root: int) -> None:
+    """Make the ring, and the ends and sizes of subtrees, agree with the parents."""
+    for node in range(root + 1):
+        tree.last[node], tree.size[node] = node, node == root
+    tree.after[root] = tree.before[root] = root
+    for k in range(hubs.end - hubs.first):
+        _add_to_ring(tree, tree.parent[hubs.order[k]])
+        _add_to_ring(tree, hubs.order[k])
+    for node in range(root):
+        _add_to_ring(tree, node)
+    node = tree.before[root]
+    while node != root:
+        tree.size[tree.parent[node]] += tree.size[node]
+        node = tree.before[node]
+
+
+@scalar_helper
+def _add_to_ring(tree: Tree, node: int) -> None:
+    """Put a node into the ring behind its parent, unless it is there already."""
+    if not tree.size[node]:
+        tree.size[node] = 1
+        _attach(tree, node, tree.parent[node])

@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import wasserstein_distance
 
 import otxp
-from otxp._exact.vertex import THIN_POINTS, is_thin
+from otxp._exact.vertex import TALL_POINTS, is_tall
 
 COSTS = {
     "normal": lambda rng, n, k: rng.normal(size=(n, k)),
@@ -31,7 +31,7 @@ def with_one_way_out(rng, n, k, barrier):
 
 def assert_optimal(cost, a, b):
     """By duality: the plan and the duals are feasible, and their values are equal."""
-    assert is_thin(*cost.shape)
+    assert is_tall(*cost.shape)
     solution = otxp.emd(cost, a, b)
     plan, f, g = solution.plan, solution.f, solution.g
     assert (plan >= 0).all()
@@ -44,7 +44,7 @@ def assert_optimal(cost, a, b):
 
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize("kind", COSTS)
-@pytest.mark.parametrize(("n", "k"), [(THIN_POINTS, 1), (1200, 3), (1500, 20), (9000, 2)])
+@pytest.mark.parametrize(("n", "k"), [(TALL_POINTS, 1), (1200, 3), (1500, 20), (9000, 2)])
 def test_the_duals_prove_the_plan_either_way_round(n, k, kind, weights):
     rng = np.random.default_rng(n + k)
     cost, a, b = COSTS[kind](rng, n, k), WEIGHTS[weights](rng, n), WEIGHTS[weights](rng, k)
@@ -65,14 +65,14 @@ def test_points_on_a_line_give_the_distance_of_scipy(order, stream):
 
 def test_a_sample_without_a_plan_says_nothing_of_the_whole():
     """Only the last row may serve the last column, and a sample of the rows misses it."""
-    n = 16 * THIN_POINTS
+    n = 16 * TALL_POINTS
     cost, a = np.tile([1.0, np.inf], (n, 1)), np.append(np.ones(n - 1), 2.0**-10)
     cost[-1, 1] = 3.0
     assert otxp.emd(cost, a, [n - 1, a[-1]]).value == pytest.approx(n - 1 + 3 * a[-1], rel=1e-13)
 
 
-def test_a_thin_problem_without_a_plan_is_refused():
-    cost = np.tile([1.0, np.inf], (2 * THIN_POINTS, 1))
+def test_a_tall_problem_without_a_plan_is_refused():
+    cost = np.tile([1.0, np.inf], (2 * TALL_POINTS, 1))
     cost[:10, 1] = 0
     for either in cost, cost.T:
         with pytest.raises(otxp.InfeasibleError):

@@ -7,10 +7,10 @@ from scipy.spatial.distance import cdist
 
 import otxp
 from otxp._costs.streamed import Streamed
-from otxp._exact import spatial
-from otxp._exact.halving import spatial_order
-from otxp._exact.simplex import descent
-from otxp._exact.simplex.boxes import Boxes
+from otxp._exact import clouds, solve
+from otxp._exact.simplex import search
+from otxp._exact.simplex.search import Boxes, Cloud, spatial_order
+from otxp._exact.simplex.state import Lanes
 
 METRICS = "sqeuclidean", "euclidean"
 
@@ -18,10 +18,10 @@ METRICS = "sqeuclidean", "euclidean"
 @pytest.fixture
 def searched(monkeypatch):
     """Small problems take the route of large ones, with several levels."""
-    monkeypatch.setattr(spatial, "FEWEST_PAIRS", 0)
-    monkeypatch.setattr(spatial, "COARSEST", 16)
-    calls, search = [], descent.lay_planes
-    monkeypatch.setattr(descent, "lay_planes", lambda *given: calls.append(search(*given)))
+    monkeypatch.setattr(solve, "FEWEST_SEARCHED_PAIRS", 0)
+    monkeypatch.setattr(clouds, "COARSEST", 16)
+    calls, original = [], search.search
+    monkeypatch.setattr(search, "search", lambda *given: calls.append(original(*given)))
     yield
     assert calls
 
@@ -145,17 +145,17 @@ def test_a_search_misses_no_minimum_by_a_single_bit(kind, squared, dtype):
     x, y = x[spatial_order(x)], y[spatial_order(y)]
     cost = ((x[:, None] - y) ** 2).sum(-1)
     cost = np.float64(cost if squared else np.sqrt(cost))
-    clouds = [descent.Cloud(Boxes.around(p, squared), np.zeros((0, len(p)))) for p in (x, y)]
+    sides = [Cloud(Boxes.around(p, squared), np.zeros((0, len(p)))) for p in (x, y)]
     # The second makes a whole row tie but for rounding, which a bound must allow for.
     for g in rng.normal(size=1500), cost[17], np.where(y[:, 0] > 0, cost.min(0), -np.inf):
-        found = descent.Lanes(np.empty((200, 5), np.int64), *np.empty((2, 200, 5)))
-        descent.search(*clouds, g, found)
+        found = Lanes(np.empty((200, 5), np.int64), *np.empty((2, 200, 5)))
+        search.search(*sides, g, found)
         assert (found.value == (cost - g).reshape(200, -1, 5).min(1)).all()
         assert (found.cost - g[found.partner] == found.value).all()
 
 
 def test_a_large_cloud_is_neither_formed_nor_read_by_rows(monkeypatch):
-    rng, read, formed = np.random.default_rng(7), [], Streamed.formed
+    rng, read, formed = np.random.default_rng(7), [], Streamed.as_matrix
     x, y, a, b = draw("plain", rng, 3000, 3000, 2)
     monkeypatch.setattr(Streamed, "as_matrix", lambda self: read.append(self.pairs) or formed(self))
     solution = otxp.emd(otxp.PointCloud(x, y), a, b)

@@ -1,0 +1,256 @@
+"""Solve checked problems exactly: take them to the host, choose a route for each, and come back.
+
+`solve_exact` works on arrays of any library. `solve_on_host` shares a NumPy batch over threads, and
+gives small matrices to the simplex many at a time. `_solve_one` chooses the route of any other
+problem from the form of its cost. The solvers are imported on first need, since they import numba
+or SciPy's optimisers.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from .._backend import Array, Host, arange, library, squeeze, tree_map
+from .._compiled.threads import map_over_threads, usable_threads
+from .._core.cost import Arrays, Cost
+from .._core.entries import row_range
+from .._core.problem import Problem, Status
+from .._costs.dense import Dense
+from .._costs.metrics import LOW_DIMENSION, Metric, euclidean, sqeuclidean
+from .._costs.sparse import Ends, Listed
+from .._costs.streamed import Streamed
+from .._errors import NO_PLAN, InfeasibleError
+from .coupling import ExactCoupling, PartialCoupling
+from .partial import partial_error, solve_partial, without_border
+from .presolve import FEWEST_SPARSE_POINTS, guess_duals
+from .vertex import Floats, Indices, Vertex, failed_vertex, is_tall, weighted_median
+
+# Pairs that a thread solves without returning to Python: some tens of milliseconds.
+TASK_PAIRS = 2**17
+# What a problem costs before its first pair, in pairs.
+PROBLEM_OVERHEAD = 64
+# Fewer pairs than this take no longer than waking a thread.
+_FEWEST_TASK_PAIRS = 2**14
+# With several tasks for each thread, none waits long for the last.
+_TASKS_PER_THREAD = 4
+# With fewer pairs, searching a cloud saves a tenth of a second at most, and has to be compiled.
+FEWEST_SEARCHED_PAIRS = 2000 * 2000
+# A point with this many times the mean number of pairs is a neighbour to too many to place them.
+_HUB_DEGREE = 30
+
+
+def solve_exact(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCoupling, Status]:
+    """Solve by HiGHS if ``lp``, or else by the simplex. ``rounding`` comes from `rounding_of`."""
+    lib = library(problem.a)
+    if isinstance(problem.a, np.ndarray):  # The arrays are on the host already.
+        *vertex, error = _vertex_and_error(problem, lp=lp, rounding=rounding, traced=False)
+    else:
+        solve = functools.partial(_vertex_and_error, lp=lp, rounding=rounding)
+        like = functools.partial(lib.compiled, _blank, *lib.constant((problem.a, problem.b)))
+        *vertex, error = lib.on_host(solve, like, problem)
+    kind = PartialCoupling if problem.partial else ExactCoupling
+    return kind(problem, *vertex), lib.compiled(_status, error)
+
+
+def blank_vertex(a: Array, b: Array) -> Arrays:
+    """The shapes and dtypes of the fields of a `Vertex` on the device."""
+    lib = library(a)
+    masses = lib.full((*a.shape[:-1], a.shape[-1] + b.shape[-1] - 1), 0.0, a)
+    index = lib.xp.zeros_like(masses, dtype=arange(0, a).dtype)
+    return index, index, masses, a, b
+
+
+def _blank(a: Array, b: Array) -> Arrays:
+    return *blank_vertex(a, b), a[..., :1]
+
+
+def _status(error: Array) -> Status:
+    lib = library(error)
+    xp, zeros = lib.xp, lib.full(error.shape, 0.0, error)
+    fields = error, xp.isfinite(error), xp.astype(zeros, xp.int32), zeros
+    return Status(*map(squeeze, fields))
+
+
+def _vertex_and_error(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Arrays:
+    """The fields of the vertex in the problem's dtype, and the error of the plan that they hold."""
+    a, b = np.asarray(problem.a), np.asarray(problem.b)
+    solve = functools.partial(solve_on_host, lp=lp, rounding=rounding, traced=traced)
+    vertex = solve_partial(problem, rounding, solve) if problem.partial else solve(problem)
+    rows, columns, masses, f, g = vertex
+    if a.dtype != np.float64:
+        # A free constant far from 0 would use up the few digits of the duals.
+        centre = weighted_median(g, b)
+        masses, f, g = (x.astype(a.dtype) for x in (masses, f + centre, g - centre))
+    of_rows, of_columns = _marginal(rows, masses, a), _marginal(columns, masses, b)
+    if problem.partial:
+        error = partial_error(problem, of_rows, of_columns)
+    else:
+        total = np.add.reduce  # It has less overhead than `sum`, which tiny problems notice.
+        error = (total(np.abs(of_rows - a), -1) + total(np.abs(of_columns - b), -1)) / total(a, -1)
+    return rows, columns, masses, f, g, np.asarray(error, a.dtype)[..., None]
+
+
+def _marginal(index: Indices, masses: Host, weights: Host) -> Host:
+    """The masses summed by this index, in float64 and in the shape of the weights."""
+    shape = weights.shape
+    if len(shape) > 1:  # Each problem gets bins of its own.
+        index = index + shape[-1] * np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    return np.bincount(index.ravel(), masses.ravel(), weights.size).reshape(shape)
+
+
+def solve_on_host(
+    problem: Problem, *, lp: bool, rounding: float, traced: bool, guess: Floats | None = None
+) -> Vertex:
+    """Solve each balanced problem in float64. While tracing, one without an answer gets NaN.
+
+    A ``guess`` at the duals g, such as those of a nearby problem, takes the place of the presolve.
+    """
+    batch = _Problems(problem, lp, rounding, traced, guess)
+    if len(tasks := batch.tasks()) == 1:
+        vertices = batch.solve_task(tasks[0])
+    else:
+        parts = map_over_threads(batch.solve_task, tasks)
+        vertices = Vertex(*map(np.concatenate, zip(*parts, strict=True)))
+    return Vertex(*[x.reshape(batch.shape + x.shape[1:]) for x in vertices])
+
+
+class _Problems:
+    """A batch, by flat index. The cost keeps its axes, since flattening would copy a broadcast."""
+
+    def __init__(
+        self, problem: Problem, lp: bool, rounding: float, traced: bool, guess: Floats | None
+    ) -> None:
+        cost, a, b = problem.cost, np.asarray(problem.a), np.asarray(problem.b)
+        if isinstance(cost, Dense) and cost.clean is not None:
+            cost = Dense(cost.matrix)  # This replaces invalid entries once, and not at every read.
+        self.cost, self.shape = cost, a.shape[:-1]
+        self.lp, self.rounding, self.traced, self.guess = lp, rounding, traced, guess
+        a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+        if a.dtype != np.float64:  # The masses were made equal only to the last digit of the dtype.
+            a, b = a.astype(np.float64), b.astype(np.float64)
+            b *= (a.sum(axis=1) / b.sum(axis=1))[:, None]
+        self.a, self.b = a, b
+
+    def tasks(self) -> list[slice]:
+        """The parts of the batch that threads take one at a time."""
+        count = len(self.a)
+        if self.lp or count <= 1:
+            return [slice(0, count)]
+        work = self.cost.pairs + PROBLEM_OVERHEAD
+        share = count * work // (_TASKS_PER_THREAD * usable_threads())
+        step = max(1, min(max(share, _FEWEST_TASK_PAIRS), TASK_PAIRS) // work)
+        return [slice(first, min(first + step, count)) for first in range(0, count, step)]
+
+    def solve_task(self, part: slice) -> Vertex:
+        """The vertices of these problems, along one batch axis."""
+        cost, count, (n, m) = self.cost, part.stop - part.start, self.cost.shape
+        if isinstance(cost, Dense) and n * m <= TASK_PAIRS and not (self.lp or is_tall(n, m)):
+            from .simplex import solve_small
+
+            matrices = self._matrices(np.asarray(cost.matrix), part)
+            vertices, unsolved = solve_small(matrices, self.a[part], self.b[part], self.rounding)
+        else:
+            vertices = Vertex(*(np.empty((count, len(x)), x.dtype) for x in failed_vertex(n, m)))
+            unsolved = list(range(count))
+        for k in unsolved:
+            for field, value in zip(vertices, self._solve(part.start + k), strict=True):
+                field[k] = value
+        return vertices
+
+    def _matrices(self, matrix: Host, part: slice) -> Host:
+        if matrix.flags.c_contiguous:
+            return matrix.reshape(-1, *matrix.shape[-2:])[part]
+        return matrix[None][np.unravel_index(np.arange(part.start, part.stop), (1, *self.shape))]
+
+    def _solve(self, k: int) -> Vertex:
+        if math.isnan(self.a[k, 0]):  # Validation marks bad input so while it is traced.
+            return failed_vertex(*self.cost.shape)
+        index = tuple(map(int, np.unravel_index(k, self.shape)))
+        cost, a, b = tree_map(lambda x: x[index], self.cost), self.a[k], self.b[k]
+        try:
+            with np.errstate(all="ignore"):  # Each thread has settings of its own.
+                if self.lp:
+                    return _solve_by_lp(cost, a, b, self.rounding)
+                return _solve_one(cost, a, b, self.rounding, self.guess)
+        except InfeasibleError:
+            if self.traced:
+                return failed_vertex(*self.cost.shape)
+            place = f" This is problem {list(index)} of the batch." if index else ""
+            raise InfeasibleError(NO_PLAN + place) from None
+
+
+def _solve_by_lp(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:
+    from .lp import solve_lp, solve_lp_on_pairs
+
+    if isinstance(cost, Listed):
+        return solve_lp_on_pairs(*_pairs_of(cost), a, b, rounding)
+    return solve_lp(np.asarray(row_range(cost, 0, len(a)), np.float64), a, b, rounding)
+
+
+def _solve_one(cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats | None) -> Vertex:
+    if isinstance(cost, Listed):
+        return _solve_sparse(cost, a, b, rounding)
+    cloud = without_border(cost)
+    if isinstance(cloud, Streamed) and is_searched(*cost.shape, cloud.x.shape[-1], cloud.metric):
+        from .clouds import solve_cloud
+
+        return solve_cloud(cost, a, b, rounding)
+    return solve_by_rows(cost, a, b, rounding, guess)
+
+
+def is_searched(n: int, m: int, dimension: int, metric: Metric | None) -> bool:
+    """Whether a streamed cost of this kind is solved by `clouds.py`, without reading all pairs."""
+    known = metric in (sqeuclidean, euclidean) and 1 < dimension <= LOW_DIMENSION
+    return known and n * m >= FEWEST_SEARCHED_PAIRS and not is_tall(n, m)
+
+
+def solve_by_rows(
+    cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats | None = None
+) -> Vertex:
+    """Solve one problem by pricing all its pairs. Without a ``guess`` at g, presolve it first."""
+    from .simplex import Rows, solve_simplex
+
+    guess = guess_duals(cost, a, b) if guess is None else guess
+    return solve_simplex(Rows.of(cost), a, b, guess, rounding)
+
+
+def _pairs_of(cost: Listed) -> tuple[Indices, Indices, Floats]:
+    rows, columns = np.asarray(cost.rows.index), np.asarray(cost.columns.index)
+    return rows, columns, np.asarray(cost.values, np.float64)
+
+
+def _solve_sparse(cost: Listed, a: Floats, b: Floats, rounding: float) -> Vertex:
+    """A large problem is renumbered first, so that a pivot's nodes lie close in memory."""
+    from .simplex import PairList, solve_simplex
+
+    (rows, columns, values), (n, m) = _pairs_of(cost), cost.shape
+    if min(n, m) < FEWEST_SPARSE_POINTS:
+        return solve_simplex(PairList(rows, columns, values, (n, m)), a, b, None, rounding)
+    row_order, column_order = _breadth_first_order(rows, columns, n, m)
+    rows, columns = np.argsort(row_order)[rows], np.argsort(column_order)[columns]
+    a, b = a[row_order], b[column_order]
+    guess = guess_duals(Listed(values, Ends(rows, n), Ends(columns, m)), a, b)
+    vertex = solve_simplex(PairList(rows, columns, values, (n, m)), a, b, guess, rounding)
+    return vertex.renumbered(row_order, column_order)
+
+
+def _breadth_first_order(rows: Indices, columns: Indices, n: int, m: int) -> tuple[Host, Host]:
+    """The rows and the columns in an order that keeps neighbours in the graph together."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import breadth_first_order, connected_components
+
+    def graph(tails: Indices, heads: Indices) -> csr_array:
+        ends = tails.astype(np.int32), heads.astype(np.int32)
+        return csr_array((np.ones(len(tails)), ends), shape=(n + m + 1, n + m + 1))
+
+    most = _HUB_DEGREE * len(rows)
+    local = (np.bincount(rows)[rows] <= most / n) & (np.bincount(columns)[columns] <= most / m)
+    rows, columns = rows[local], columns[local]
+    # One more node is joined to each connected component, so that one search reaches them all.
+    parts = connected_components(graph(rows, n + columns), directed=False)[1][:-1]
+    firsts = np.unique(parts, return_index=True)[1]
+    joined = graph(np.append(rows, np.full(len(firsts), n + m)), np.append(n + columns, firsts))
+    order = breadth_first_order(joined, n + m, directed=False, return_predecessors=False)[1:]
+    order = order[np.argsort(parts[order], kind="stable")].astype(np.int64)
+    return order[order < n], order[order >= n] - n

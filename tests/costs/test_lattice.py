@@ -155,6 +155,22 @@ def test_values_at_either_end_of_eps(preferred, eps):
     assert solution.value == pytest.approx(expected, 1e-4)
 
 
+def test_a_huge_eps_does_not_swamp_the_costs(preferred):
+    """The plan is then a x b, and the value is the mean cost."""
+    x, y, a, b = problem()
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), a, b, eps=1e10)
+    assert solution.value == pytest.approx(a @ costs(x, y) @ b, abs=1e-6)
+
+
+def test_a_long_cloud_on_a_line_has_a_frame():
+    """Its covariance is singular, and eps is lost in the rounding of that."""
+    for length in 3e5, 3e6, 3e7:
+        x, ones = np.random.default_rng(0).normal(size=(300, 1)) * [length, length], np.ones(300)
+        rows, columns = lattice_layout.in_common_frame(x, x[::-1], ones, ones, 1e-4)
+        found = costs(rows.points.T, columns.points.T) + rows.extra[:, None] + columns.extra
+        np.testing.assert_allclose(found, costs(x, x[::-1]), atol=1e-12 * length**2)
+
+
 def test_light_mass_that_must_go_far(preferred):
     x = np.repeat([[0.0], [100.0]], 20, axis=0) + np.linspace(0, 0.1, 40)[:, None]
     a, b = (np.repeat([1 - light, light], 20) / 20 for light in (4e-5, 8e-5))

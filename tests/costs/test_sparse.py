@@ -272,8 +272,9 @@ def test_one_full_row_and_column_cost_no_digits_in_float32(xp):
     cost = otxp.Sparse(np.r_[hub, others], np.r_[others, hub], xp(np.ones(2 * n)), (n + 1, n + 1))
     weights = np.r_[0.5, np.full(n, 0.5 / n)]
     solution = otxp.sinkhorn(cost, weights, weights, eps=1.0)
-    xp.close(solution.apply(np.ones(n + 1))[0], 0.5, 1e-5)
-    xp.close(solution.apply_transpose(np.ones(n + 1))[0], 0.5, 1e-5)
+    # A vector of ones would repeat the solver's own sums, and so hide their rounding.
+    xp.close(solution.apply(np.full(n + 1, 1.1))[0], 0.55, 1e-5)
+    xp.close(solution.apply_transpose(np.full(n + 1, 1.1))[0], 0.55, 1e-5)
 
 
 @pytest.mark.parametrize("scale", ["plain", "huge", "far apart"])

@@ -194,7 +194,7 @@ def test_a_grid_of_one_long_axis_takes_no_matrix(kernels, n, monkeypatch):
 
 @pytest.mark.parametrize("eps", [1e-3, 1e-5, 1e-7])
 def test_a_float32_grid_plan_is_the_one_that_was_measured_at_any_eps(eps):
-    """The exponents' terms reach 1e9, far beyond the whole numbers that float32 holds."""
+    """The terms of an exponent are up to 1e9, which float32 would round by dozens."""
     axis, (a, b) = np.arange(12, dtype=np.float32) * 1.37, np.zeros((2, 12, 12), np.float32)
     a[:3, :3] = b[7:10, 7:10] = 1 / 9
     solution = otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=eps)

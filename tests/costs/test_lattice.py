@@ -35,7 +35,7 @@ def awkward_clouds(shape, d, rng, n=300):
         x, y = (
             0.2 * p + 40 * rng.normal(size=(4, d))[rng.integers(4, size=len(p))] for p in (x, y)
         )
-    elif shape == "thin":
+    elif shape == "lines":
         x, y = x[:, :1] * rng.normal(size=d), y[:, :1] * rng.normal(size=d)
     elif shape == "duplicates":
         x, y = np.round(x), np.zeros_like(y) + rng.integers(2, size=(len(y), 1))
@@ -45,7 +45,9 @@ def awkward_clouds(shape, d, rng, n=300):
 
 
 @pytest.mark.parametrize("d", [1, 2, 3])
-@pytest.mark.parametrize("shape", ["plain", "outliers", "clusters", "thin", "duplicates", "unlike"])
+@pytest.mark.parametrize(
+    "shape", ["plain", "outliers", "clusters", "lines", "duplicates", "unlike"]
+)
 @pytest.mark.parametrize("kernels", ["none", "all"])
 def test_every_row_is_within_the_bound(preferred, monkeypatch, kernels, shape, d):
     """For a smooth potential, a rough one, and one with holes and a single huge term."""
@@ -76,7 +78,7 @@ def test_awkward_clouds_take_few_nodes(preferred, monkeypatch):
         return found
 
     monkeypatch.setattr(lattice_sums, "regions", counted)
-    for shape in "outliers", "clusters", "thin", "duplicates", "unlike":
+    for shape in "outliers", "clusters", "lines", "duplicates", "unlike":
         x, y = awkward_clouds(shape, 3, np.random.default_rng(0))
         cost = Lattice(**vars(Quadratic.of(x, y, np.zeros((1, 3)))), error=1e-4)
         with np.errstate(all="ignore"):

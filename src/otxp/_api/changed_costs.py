@@ -109,7 +109,7 @@ def require_unchanged(coupling: Coupling, sums: Checksums) -> None:
             continue
         same = now == then
         if isinstance(cost, Sharded):  # All processes must raise, or the others would hang.
-            same = cost.team.least(lib.xp.astype(lib.xp.all(same)[None], a.dtype)) > 0
+            same = cost.processes.least(lib.xp.astype(lib.xp.all(same)[None], a.dtype)) > 0
         if not lib.known(same):
             raise RuntimeError(METRIC_CHANGED if isinstance(cost, Streamed) else MATRIX_CHANGED)
 

@@ -99,7 +99,7 @@ def sinkhorn(
     shards = ShardedMatrix.of(cost)
     form = for_sinkhorn(shards or form_of(cost), iters)
     if shards:
-        a, b, eps, rho, mass = cast(Any, map(shards.team.gathered, (a, b, eps, rho, mass)))
+        a, b, eps, rho, mass = cast(Any, map(shards.processes.gathered, (a, b, eps, rho, mass)))
     problem = check_entropic(
         form, a, b, eps, rho, mass=mass, relative=relative, warn=warn, staged=iters is None
     )

@@ -34,7 +34,7 @@ DEPTH_LIMIT = 10
 class Filled(NamedTuple):
     """The result of water-filling."""
 
-    logs: Array  # Of each point's mass over its share.
+    logs: Array  # For each point, log(its mass / its share).
     # The constant that is added to the given logs at the free points.
     level: Array
     # At least one point with a positive share is free, even if it is all but full.

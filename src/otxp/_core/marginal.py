@@ -86,6 +86,21 @@ class Marginal(Record):
     def as_columns(self, g: Array, eps: Array) -> "Update":
         """The update of this side as the columns of a kernel that has absorbed g."""
 
+    def kl_penalty(self, divergence: Array) -> Array | float:
+        """rho times a KL divergence from the weights, or 0 for a side that has no finite rho."""
+        return 0.0
+
+    def dual_gradient(self, excess: Array) -> Array:
+        """The gradient of `dual` for the shares, where ``excess`` is the potential less that dual.
+
+        Bounded and penalised sides have derivatives of their own, and are never asked.
+        """
+        return excess
+
+    def at_new_eps(self, potential: Array, old: Array, new: Array) -> Array:
+        """The best potential at the ``new`` eps, for the soft minimum that gave it at the old."""
+        return potential
+
 
 class Linearized(NamedTuple):
     """What the Jacobian of an iteration needs to know of the rows."""
@@ -230,6 +245,19 @@ class Relaxed(Marginal):
     def as_columns(self, g: Array, eps: Array) -> Update:
         return self._update(self.target_marginal(g), eps)
 
+    def kl_penalty(self, divergence: Array) -> Array:
+        finite, rho = self.finite_rho
+        return library(rho).xp.where(finite, rho * divergence, 0.0)
+
+    def dual_gradient(self, excess: Array) -> Array:
+        xp, (finite, rho) = library(excess).xp, self.finite_rho
+        soft = -rho * xp.expm1(capped_exponent(-excess / rho, self.shares))
+        return xp.where(finite, soft, excess)
+
+    def at_new_eps(self, potential: Array, old: Array, new: Array) -> Array:
+        change = damping(self, new) / damping(self, old) - 1
+        return potential + change * (potential - self.dual(potential))
+
     def _update(self, targets: Array, eps: Array) -> Update:
         return _RelaxedUpdate(targets, damping(self, eps), eps / (self.rho + eps))
 
@@ -276,37 +304,10 @@ def damping(side: Marginal, eps: Array) -> Array:
     return 1 / (1 + eps * side.slack)
 
 
-def penalty(side: Marginal, divergence: Array) -> Array | float:
-    """rho times a KL divergence from the weights, or 0 for a side that has no finite rho."""
-    if not isinstance(side, Relaxed):
-        return 0.0
-    finite, rho = side.finite_rho
-    return library(rho).xp.where(finite, rho * divergence, 0.0)
-
-
-def dual_gradient(side: Marginal, excess: Array) -> Array:
-    """The gradient of a fixed or relaxed side's `dual` for its shares.
-
-    ``excess`` is the potential less that dual.
-    """
-    if not isinstance(side, Relaxed):
-        return excess
-    xp, (finite, rho) = library(excess).xp, side.finite_rho
-    return xp.where(finite, -rho * xp.expm1(capped_exponent(-excess / rho, side.shares)), excess)
-
-
-def at_new_eps(side: Marginal, potential: Array, old: Array, new: Array) -> Array:
-    """The best potential at the ``new`` eps, for the soft minimum that gave it at the ``old``."""
-    if not isinstance(side, Relaxed):
-        return potential
-    change = damping(side, new) / damping(side, old) - 1
-    return potential + change * (potential - side.dual(potential))
-
-
 class Response(NamedTuple):
     """The best marginal of mass 1 for a side, given the potential of the other side."""
 
-    logs: Array  # Of each point's mass over its share.
+    logs: Array  # For each point, log(its mass / its share).
     # The derivative of each of those logs for the same point's argument, if the total mass were not
     # held. It becomes `Linearized.free`.
     free: Array

@@ -65,9 +65,8 @@ class Matrix(Kernel):
         # The value comes from the runs and the derivative from the plain product. Differentiating
         # the runs would give each slice a gradient as large as the whole matrix.
         plain = lib.matmul(u.mT, self.matrix)
-        return (
-            _product_in_runs(*lib.constant((u, self.matrix))) + (plain - lib.constant(plain))
-        ).mT
+        accurate = _product_in_runs(*lib.constant((u, self.matrix)))
+        return (accurate + (plain - lib.constant(plain))).mT
 
     def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
         vectors = v, proxdiv.weights, proxdiv.power
@@ -76,10 +75,8 @@ class Matrix(Kernel):
 
     def iterate(self, y: Array, rows: ProxDiv, columns: ProxDiv, *, count: int) -> Array:
         """A tiny number is added to each entry, so no sum is 0 and no division needs a guard."""
-        vectors, floor = (
-            (y, rows.weights, columns.weights, rows.power, columns.power),
-            smallest_factor(y),
-        )
+        vectors = y, rows.weights, columns.weights, rows.power, columns.power
+        floor = smallest_factor(y)
         found = _compiled("dense.iterate", self.matrix, *vectors, count=count, floor=floor)
         if found is not None:
             return found

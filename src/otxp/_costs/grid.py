@@ -155,6 +155,7 @@ class Line(Separable):
 
 
 largest_cost.register(Line, largest_cost.dispatch(Quadratic))
+soft_minima.register(Line, soft_minima.dispatch(Quadratic))
 kernel_at.register(Line, kernel_at.dispatch(Quadratic))
 
 
@@ -254,7 +255,7 @@ class Pooling(Record):
     least_eps: Array
     # For each axis, the (..., fine, coarse) `interpolation`, or None if the axis is kept as it is.
     shares: tuple[Array | None, ...]
-    layout: Shape  # Of the coarse grid.
+    layout: Shape  # The length of each axis of the coarse grid.
 
     def down(self, weights: Array) -> Array:
         """Share each cell's mass between its coarse neighbours, which keeps the centre of mass."""

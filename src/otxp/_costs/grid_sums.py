@@ -200,7 +200,7 @@ def _by_tiles(fn: Callable[..., tuple[Array, None]], size: int, rows: Lines, axi
 class Steps(NamedTuple):
     steps: tuple[Tables | Array, ...]  # As in `Passes`.
     axes: tuple[Axis, ...]
-    log_sums: Array  # Of the rows of exp((G - C) / eps).
+    log_sums: Array  # The logs of the row sums of exp((G - C) / eps).
 
 
 def steps_for(

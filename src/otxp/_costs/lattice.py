@@ -36,10 +36,10 @@ from .streamed import (
     in_wide_tiles,
 )
 
-# The relative errors of two special sums. The first only scale the rows of a kernel, so a rough
-# figure is enough. The second must resolve costs far below eps, and is the best that float64
-# allows.
-COARSEST, FINEST = 0.3, 1e-11
+# The relative error of the sums that only scale the rows of a kernel, and so need not be accurate.
+SCALING_ERROR = 0.3
+# That of the sums that must resolve costs far below eps. It is the least that float64 allows.
+FINEST = 1e-11
 
 # The relative error of the Hessian's diagonal. It only preconditions a step, but that uses its
 # distance from 1, which is small.
@@ -47,7 +47,7 @@ DIAGONAL_ERROR = 1e-3
 # How many vectors share one search for nodes. More would no longer fit in the cache.
 AT_ONCE = 5
 
-Product: TypeAlias = tuple["Lattice", Array, Array, Array, Array]  # With F, G, eps and v.
+Product: TypeAlias = tuple["Lattice", Array, Array, Array, Array]  # The cost, F, G, eps and v.
 
 
 class Lattice(MatrixFree):
@@ -82,7 +82,7 @@ class Lattice(MatrixFree):
 
     def row_scales(self, g: Array, eps: Array) -> Array:
         """The soft minimum, which is cheaper here than the hard one."""
-        coarse = replace(self, error=COARSEST)
+        coarse = replace(self, error=SCALING_ERROR)
         return coarse.precisely(_soft_minima, None, self.x.shape[:-1], g, 1 + 0 * eps, eps)
 
     def _precise_matrix(self, method: Callable[..., Array], *plan: Array) -> Array:
@@ -132,11 +132,11 @@ class Lattice(MatrixFree):
         value = lib.on_host(on_host, lambda: lib.full(shape, 0.0, self.x), *inputs)
         return lib.with_derivative(lambda *_: formula, value, inputs) if streamed else value
 
-    def log_sums(self, logs: Array, eps: Array, relative_log_sizes: Array | None = None) -> Array:
+    def log_sums(self, logs: Array, eps: Array, sizes: Array | None = None) -> Array:
         """`soft_sums` for each problem, of logs (..., k, m). By default ``sizes`` are the logs."""
         lib, batch = library(logs), np.broadcast_shapes(logs.shape[:-2], self.batch)
         xp, tiled = lib.xp, None if math.prod(self.batch) > 1 else self.tiled
-        given = self.streamed, logs, logs if relative_log_sizes is None else relative_log_sizes
+        given = self.streamed, logs, logs if sizes is None else sizes
         given = tree_map(lambda x: xp.broadcast_to(x, (*batch, *x.shape[-2:])), given)
         found = []
         for index, own_eps in np.ndenumerate(np.broadcast_to(lib.to_numpy(eps)[..., 0], batch)):

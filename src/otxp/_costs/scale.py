@@ -66,16 +66,19 @@ def cost_scale(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -> Sc
     additive, the scale comes from the differences between the costs themselves.
     """
     lib, a, b = library(a), _without_majority(a), _without_majority(b)
-    xp, (rows, few_a), (columns, few_b) = lib.xp, _representatives(a), _representatives(b)
-    sample, levels = _between(cost, rows, columns), _levels(few_a, few_b)
-    corners = _independent_rectangles(sample, few_a, few_b, levels)
+    xp, (rows, sample_a), (columns, sample_b) = lib.xp, _representatives(a), _representatives(b)
+    sample, levels = _between(cost, rows, columns), _levels(sample_a, sample_b)
+    corners = _independent_rectangles(sample, sample_a, sample_b, levels)
     limit = _largest_ordinary(corners)
     allowed = xp.count_nonzero(_flat(xp.abs(corners)) <= limit, axis=-1, keepdims=True)
     scarce = allowed < 4 * xp.count_nonzero(levels.used, axis=-1, keepdims=True)
 
+    # If under half of the corners are ordinary costs, few rectangles are of use, so draw others.
     def along_allowed_pairs(old: tuple[Array, Array]) -> tuple[Array, Array]:
         # A sample of a sparse cost's points would have next to no pairs.
-        within = (cost, a, b) if cost.pairs < math.prod(cost.shape) else (sample, few_a, few_b)
+        within = (
+            (cost, a, b) if cost.pairs < math.prod(cost.shape) else (sample, sample_a, sample_b)
+        )
         corners = _connected_rectangles(*within, levels, limit)
         return lib.select(scarce, (corners, _largest_ordinary(corners)), old)
 
@@ -85,13 +88,14 @@ def cost_scale(cost: Cost, a: Array, b: Array, moved: Array | float = 1.0) -> Sc
     sizes = xp.max(xp.abs(corners), axis=-2)
     robust = _trimmed(((ij + kl) - (il + kj)) / math.sqrt(2), sizes, limit, quantile)
 
+    # An additive cost has no difference around any rectangle, so compare along their sides.
     def along_the_sides(old: Scale) -> Scale:
         first, others = xp.concat([ij, ij], axis=-1), xp.concat([il, kj], axis=-1)
         sides = _trimmed(first - others, xp.maximum(xp.abs(first), xp.abs(others)), limit, quantile)
         return lib.select(old.additive, sides._replace(additive=old.additive), old)
 
     robust = lib.when(xp.any(robust.additive), along_the_sides, robust)
-    exact = _exact(sample, few_a, few_b)
+    exact = _exact(sample, sample_a, sample_b)
     usable = (exact > ROUNDINGS * ulp(a) * robust.size) & (exact < math.inf)
     # Beyond `AGREEMENT`, the result falls back to the robust figure, without a jump.
     bound = xp.maximum(robust.value, 2 * AGREEMENT * robust.value - exact)
@@ -237,13 +241,19 @@ def _largest_ordinary(corners: Array) -> Array:
     below, above = sizes[..., :-1], sizes[..., 1:]
     finite = xp.count_nonzero(sizes < math.inf, axis=-1, keepdims=True)
     rank = arange(below.shape[-1], sizes) + 1
-    few = xp.astype(rank, sizes.dtype) >= MAJORITY * xp.astype(finite, sizes.dtype)
-    alike = lib.take(sizes, (2 * rank + finite) // 3) - above <= below
+    mostly_below = xp.astype(rank, sizes.dtype) >= MAJORITY * xp.astype(finite, sizes.dtype)
+    # The costs above a gap are alike if the lowest third of them spans less than those below it.
+    alike_above = lib.take(sizes, (2 * rank + finite) // 3) - above <= below
     # A cost that should be 0, such as that between equal vectors, may be left as a rounding error.
     # The gap above that is no sign of sentinels.
-    real = below > ROUNDINGS * ulp(sizes) * lib.at_most(above, 1.0)
-    huge = above > WIDE_GAP * lib.at_least(below, 0.1)
-    gaps = real & (above > GAP * below) & (above < math.inf) & (few | alike | huge)
+    beyond_rounding = below > ROUNDINGS * ulp(sizes) * lib.at_most(above, 1.0)
+    wide_gap = above > WIDE_GAP * lib.at_least(below, 0.1)
+    gaps = (
+        beyond_rounding
+        & (above > GAP * below)
+        & (above < math.inf)
+        & (mostly_below | alike_above | wide_gap)
+    )
     return lib.least(xp.where(gaps, 2 * below, float(xp.finfo(sizes.dtype).max)))
 
 

@@ -15,9 +15,9 @@ from .computed import Computed
 from .dense import Dense, Matrix
 
 
-def _own(team: Processes, common: Array, axis: int = -1) -> Array:
+def _own(processes: Processes, common: Array, axis: int = -1) -> Array:
     """This process's rows of an array that all have, along ``axis``, which is -1 or -2."""
-    return team.taken(common)[(..., team.rows) + (slice(None),) * (-1 - axis)]
+    return processes.taken(common)[(..., processes.rows) + (slice(None),) * (-1 - axis)]
 
 
 def _padded(own: Array, before: int, after: int) -> Array:
@@ -27,9 +27,9 @@ def _padded(own: Array, before: int, after: int) -> Array:
     return lib.xp.concat([first, own, last], axis=-2)
 
 
-def _in_place(team: Processes, own: Array) -> Array:
+def _in_place(processes: Processes, own: Array) -> Array:
     """This process's rows among zeros for the others, so that a sum over processes joins them."""
-    return _padded(own, team.rows.start, team.n - team.rows.stop)
+    return _padded(own, processes.rows.start, processes.n - processes.rows.stop)
 
 
 class Sharded(Computed):
@@ -39,15 +39,15 @@ class Sharded(Computed):
     reads it through `submatrix`, a tile at a time.
     """
 
-    static = ("team", "flipped")
+    static = ("processes", "flipped")
     keeps_kernel = True
     local: Array
-    team: Processes
+    processes: Processes
     flipped: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
-        n, m = self.team.n, self.local.shape[-1]
+        n, m = self.processes.n, self.local.shape[-1]
         return (m, n) if self.flipped else (n, m)
 
     @property
@@ -57,30 +57,34 @@ class Sharded(Computed):
     def submatrix(self, rows: Array, columns: Array) -> Array:
         if self.flipped:
             return self.transposed.submatrix(columns, rows).mT
-        xp, span = namespace(rows), self.team.rows
+        xp, span = namespace(rows), self.processes.rows
         here = (rows >= span.start) & (rows < span.stop)
         block = Dense(self.local).submatrix(xp.where(here, rows - span.start, 0), columns)
-        return self.team.sum(xp.where(here[..., None], block, 0.0))
+        return self.processes.sum(xp.where(here[..., None], block, 0.0))
 
     def map_rows(self, fn: Callable[..., Array], rows: Arrays = (), shared: Arrays = ()) -> Array:
         if self.flipped:
             return super().map_rows(fn, rows, shared)
-        team = self.team
-        own = tuple(_own(team, x, -2) for x in rows), tuple(map(team.taken, shared))
-        return team.sum(_in_place(team, Dense(self.local).map_rows(fn, *own)))
+        processes = self.processes
+        own = tuple(_own(processes, x, -2) for x in rows), tuple(map(processes.taken, shared))
+        return processes.sum(_in_place(processes, Dense(self.local).map_rows(fn, *own)))
 
     def minima(self, g: Array) -> Array:
         if not self.flipped:
             return super().minima(g)
-        return self.team.least(Dense(self.local, True).minima(_own(self.team, g)))
+        return self.processes.least(Dense(self.local, True).minima(_own(self.processes, g)))
 
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
-        team = self.team
+        processes = self.processes
         if self.flipped:
-            local = Dense(self.local, True).kernel(team.taken(F), _own(team, G), team.taken(eps))
-            return _ByColumns(_ByRows(Matrix(local.matrix.mT), team))
-        local = Dense(self.local).kernel(_own(team, F), team.taken(G), team.taken(eps))
-        return _ByRows(local, team)
+            local = Dense(self.local, True).kernel(
+                processes.taken(F), _own(processes, G), processes.taken(eps)
+            )
+            return _ByColumns(_ByRows(Matrix(local.matrix.mT), processes))
+        local = Dense(self.local).kernel(
+            _own(processes, F), processes.taken(G), processes.taken(eps)
+        )
+        return _ByRows(local, processes)
 
     def plan(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Array:
         """Only this process's rows of the plan."""
@@ -90,29 +94,41 @@ class Sharded(Computed):
         return Dense(self.local).log_plan(*self._on_own_rows(F, G, eps, log_u, log_v))
 
     def _on_own_rows(self, F: Array, G: Array, eps: Array, u: Array, v: Array) -> Arrays:
-        team = self.team
-        return _own(team, F), team.taken(G), team.taken(eps), _own(team, u), team.taken(v)
+        processes = self.processes
+        return (
+            _own(processes, F),
+            processes.taken(G),
+            processes.taken(eps),
+            _own(processes, u),
+            processes.taken(v),
+        )
 
 
 class _ByRows(Kernel):
     """A kernel of which each process holds some rows."""
 
-    static = ("team",)
+    static = ("processes",)
     local: Matrix
-    team: Processes
+    processes: Processes
 
     def times(self, v: Array) -> Array:
-        return self.team.sum(_in_place(self.team, self.local.times(self.team.taken(v))))
+        return self.processes.sum(
+            _in_place(self.processes, self.local.times(self.processes.taken(v)))
+        )
 
     def transposed_times(self, u: Array) -> Array:
-        return self.team.sum(self.local.transposed_times(_own(self.team, u, -2)))
+        return self.processes.sum(self.local.transposed_times(_own(self.processes, u, -2)))
 
     def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
-        team, power = self.team, proxdiv.power
-        proxdiv = ProxDiv(_own(team, proxdiv.weights), None if power is None else team.taken(power))
-        s, t = self.local.sweep(team.taken(v), proxdiv)
-        both = team.sum(namespace(s).concat([_in_place(team, s[..., None])[..., 0], t], axis=-1))
-        return both[..., : team.n], both[..., team.n :]
+        processes, power = self.processes, proxdiv.power
+        proxdiv = ProxDiv(
+            _own(processes, proxdiv.weights), None if power is None else processes.taken(power)
+        )
+        s, t = self.local.sweep(processes.taken(v), proxdiv)
+        both = processes.sum(
+            namespace(s).concat([_in_place(processes, s[..., None])[..., 0], t], axis=-1)
+        )
+        return both[..., : processes.n], both[..., processes.n :]
 
     def through(self, weights: Array, v: Array) -> Array:
         return self._summed(self.local.through, weights, v)
@@ -124,7 +140,7 @@ class _ByRows(Kernel):
         return self._summed(self.local.gram_diagonal, left, right)
 
     def _summed(self, fn: Callable[[Array, Array], Array], rows: Array, columns: Array) -> Array:
-        return self.team.sum(fn(_own(self.team, rows), self.team.taken(columns)))
+        return self.processes.sum(fn(_own(self.processes, rows), self.processes.taken(columns)))
 
 
 class _ByColumns(Kernel):
@@ -144,11 +160,13 @@ def _(cost: Sharded, g: Array, b: Array, eps: Array) -> Array:
     """A soft minimum across processes is the soft minimum of each process's own."""
     if not cost.flipped:
         return soft_minima.dispatch(Cost)(cost, g, b, eps)
-    lib, team, b = library(g), cost.team, _own(cost.team, b)
+    lib, processes, b = library(g), cost.processes, _own(cost.processes, b)
     mass = lib.total(b)
-    own = soft_minima(Dense(cost.local, True), _own(team, g), safe_divide(b, mass), team.taken(eps))
+    own = soft_minima(
+        Dense(cost.local, True), _own(processes, g), safe_divide(b, mass), processes.taken(eps)
+    )
     own = lib.xp.concat([lib.xp.where(mass > 0, own, 0.0), mass], axis=-1)[..., None, :]
-    each = team.sum(_padded(own, team.rank, team.size - team.rank - 1)).mT
+    each = processes.sum(_padded(own, processes.rank, processes.size - processes.rank - 1)).mT
     return soft_minimum(each[..., :-1, :], each[..., -1:, :], eps[..., None])[..., 0]
 
 
@@ -178,11 +196,11 @@ def held_shape(cost: Cost) -> tuple[int, int]:
 
 def gathered(cost: Cost, given: object) -> object:
     """A user's argument, collected from all processes if the cost is sharded."""
-    return cost.team.gathered(given) if isinstance(cost, Sharded) else given
+    return cost.processes.gathered(given) if isinstance(cost, Sharded) else given
 
 
 def presented(cost: Cost, x: Array, *, is_plan: bool = False) -> Array:
     """A result as a distributed array if the cost is sharded, and else as it is."""
     if not isinstance(cost, Sharded):
         return x
-    return cost.team.presented(x, (-1 if cost.flipped else -2) if is_plan else None)
+    return cost.processes.presented(x, (-1 if cost.flipped else -2) if is_plan else None)

@@ -16,7 +16,7 @@ from .._backend import Array, Record, library, may_differentiate, replace
 from .._core.arithmetic import log_of_positive, safe_divide, safe_sqrt
 from .._core.bounded import DEPTH_LIMIT, mass_left_for
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
-from .._core.marginal import Penalised, damping, dual_gradient, penalty
+from .._core.marginal import Penalised, damping
 from .linear import DIRECT, FixedPoint, Jacobian, solve
 from .problem import Entropic, Options
 from .scaling import Scaling
@@ -207,15 +207,15 @@ def _terms_of_penalties(problem: Entropic, scaling: Scaling, rows: Array) -> Ter
     softmin, g = scaling.potentials(eps)
     level_a, level_b = problem.levels(softmin, g)
     excess_a, excess_b = softmin - level_a, g - level_b
-    by_a = dual_gradient(problem.rows, excess_a)
-    by_b = dual_gradient(target, excess_b) / damping(target, eps)
+    by_a = problem.rows.dual_gradient(excess_a)
+    by_b = target.dual_gradient(excess_b) / damping(target, eps)
     # Each marginal's KL divergence from its shares, times rho + eps for rows and rho for columns.
     kl_a, kl_b = -lib.dot(rows, excess_a), -lib.dot(target.target_marginal(g), excess_b)
 
     def terms(near: Entropic) -> Array:
         total = lib.dot(near.source.shares, by_a) + lib.dot(near.target.shares, by_b)
-        total = total + penalty(near.source, kl_a * problem.rows.slack)
-        return total + penalty(near.target, kl_b * target.slack)
+        total = total + near.source.kl_penalty(kl_a * problem.rows.slack)
+        return total + near.target.kl_penalty(kl_b * target.slack)
 
     return terms, problem.source.prox(kl_a, eps) + kl_b
 

@@ -16,7 +16,7 @@ from typing import ClassVar, NamedTuple, Self
 from .._backend import Array, Record, library, namespace, replace, ulp
 from .._core.arithmetic import log_of_positive
 from .._core.cost import Kernel
-from .._core.marginal import Ceiling, Update, at_new_eps
+from .._core.marginal import Ceiling, Update
 from .linear import Jacobian
 from .loop import Point
 from .problem import Entropic
@@ -141,7 +141,7 @@ class Sinkhorn(Record):
     def next_potential(self, point: Point[Sums], eps: Array) -> Array:
         problem = self.problem
         g = problem.recentred(self.F, self.g + problem.eps * self.columns.damped(point.z))
-        return at_new_eps(problem.target, g, problem.eps, eps)
+        return problem.target.at_new_eps(g, problem.eps, eps)
 
     def jacobian(self, point: Point[Sums]) -> Jacobian:
         xp, (s, columns, _, ceiling) = namespace(point.z), point.sums

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from .._backend import Array, library
 from .._core.entries import whole_rows
-from .._core.marginal import Fixed, Marginal, damping, penalty
+from .._core.marginal import Fixed, Marginal, damping
 from .._core.problem import Problem
 
 
@@ -221,7 +221,7 @@ def penalties(problem: Entropic, mass: Mass) -> Array | float:
     if not problem.relaxed:
         return 0.0
     sides = (problem.source, mass.over_a), (problem.target, mass.over_b)
-    return sum(penalty(side, _divergence(mass.total, side.mass, log)) for side, log in sides)
+    return sum(side.kl_penalty(_divergence(mass.total, side.mass, log)) for side, log in sides)
 
 
 def _divergence(mass: Array, other: Array, log_ratio: Array) -> Array:

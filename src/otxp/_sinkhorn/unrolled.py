@@ -28,7 +28,6 @@ from .._backend import Array, Local, Record, Shortcut, library, may_differentiat
 from .._compiled import peek_or_view, run_detached
 from .._core.arithmetic import capped_exponent, log_of_positive, safe_divide
 from .._core.cost import Cost, Kernel, ProxDiv, absorption_threshold
-from .._core.marginal import penalty
 from .._costs.dense import Dense, Matrix, for_log_plan, for_plan, scaled
 from .accuracy import pass_rounding
 from .coupling import Scaled
@@ -187,7 +186,7 @@ class Unrolled(Scaled):
         # KL(columns | b), in a form whose rounding a large rho does not magnify.
         ratio = safe_divide(columns, b)
         divergence = lib.dot(b, ratio * log_of_positive(ratio) - (ratio - 1))
-        return value + penalty(problem.target, divergence)
+        return value + problem.target.kl_penalty(divergence)
 
     def value(self) -> Array:
         refined = self.refined()

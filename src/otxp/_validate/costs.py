@@ -283,23 +283,23 @@ class ShardedMatrix(Form):
     Every process must see every error. If only one raised, the others would wait for it forever.
     """
 
-    static = ("team",)
+    static = ("processes",)
     local: Array
-    team: Processes
+    processes: Processes
 
     @classmethod
     def of(cls, cost: object) -> "ShardedMatrix | None":
-        if not is_foreign(cost) or (team := library(cost).processes(cost)) is None:
+        if not is_foreign(cost) or (processes := library(cost).processes(cost)) is None:
             return None
         if not ulp(cost):
             raise TypeError(f"cost is sharded and has dtype {cost.dtype}. Convert it to a float.")
-        return cls(team.local(cost), team)
+        return cls(processes.local(cost), processes)
 
     def _parts(self) -> dict[str, object]:
         return {"cost": self.local}
 
     def _sizes(self, given: Arguments) -> Sizes:
-        return DenseMatrix(self.local)._sizes(given)._replace(n=self.team.n)
+        return DenseMatrix(self.local)._sizes(given)._replace(n=self.processes.n)
 
     def _cost(self, given: Arguments, a: Array, b: Array) -> tuple[Cost, Valid]:
         lib, local = library(a), kept(given.arrays["cost"], (*a.shape, b.shape[-1]))
@@ -307,23 +307,25 @@ class ShardedMatrix(Form):
         require_matrices(local.shape, a, held=1)
         if lib.checks:
             self._require_agreement(given, a)
-        total = self.team.sum(lib.xp.sum(lib.constant(local), axis=(-2, -1))[..., None])
+        total = self.processes.sum(lib.xp.sum(lib.constant(local), axis=(-2, -1))[..., None])
         if lib.known(total > -math.inf):
-            return Sharded(local, self.team), True
-        valid = require_valid_entries(Sharded(local, self.team), a, b)
-        return Sharded(forbid_invalid(local), self.team), valid
+            return Sharded(local, self.processes), True
+        valid = require_valid_entries(Sharded(local, self.processes), a, b)
+        return Sharded(forbid_invalid(local), self.processes), valid
 
     def _require_agreement(self, given: Arguments, like: Array) -> None:
         """Require that all processes were given the same problem.
 
         They compare four numbers, in one all-reduce whose size cannot differ between them.
         """
-        lib, team = library(like), self.team
+        lib, processes = library(like), self.processes
         xp, shared = lib.xp, [x for name, x in given.arrays.items() if name != "cost"]
-        fits = self.local.shape[-2] == team.rows.stop - team.rows.start
-        sizes = [lib.full((1,), x, like) for x in (fits, team.n, math.prod(self.local.shape[:-2]))]
+        fits = self.local.shape[-2] == processes.rows.stop - processes.rows.start
+        sizes = [
+            lib.full((1,), x, like) for x in (fits, processes.n, math.prod(self.local.shape[:-2]))
+        ]
         own = xp.concat([*sizes, sum(map(_fingerprint, shared), 0 * sizes[0])])
-        minima = lib.to_numpy(team.least(xp.concat([own, -own])))
+        minima = lib.to_numpy(processes.least(xp.concat([own, -own])))
         least, most = minima[:4], -minima[4:]
         if not least[0] or np.any(least[:3] != most[:3]):
             raise ValueError(

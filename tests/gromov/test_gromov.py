@@ -459,9 +459,9 @@ def test_first_steps_in_float32_leave_no_trace(scale):
 @pytest.mark.parametrize("rho", [None, 3.0])
 def test_the_shortcuts_for_large_problems_on_a_small_batch(xp64, rho, monkeypatch, request):
     quick(xp64, request, slow=True)
-    monkeypatch.setattr("otxp._gromov.descent.FEWEST_COARSE", 2)
-    monkeypatch.setattr("otxp._gromov.descent.NARROW_PAIRS", 1)
-    monkeypatch.setattr("otxp._gromov.descent.FEW_PAIRS", 1)
+    monkeypatch.setattr("otxp._gromov.start.SMALLEST_SAMPLE", 2)
+    monkeypatch.setattr("otxp._gromov.entropic.FLOAT32_PAIRS", 1)
+    monkeypatch.setattr("otxp._gromov.entropic.FEW_PAIRS", 1)
     x, y, a, b = shapes(0, 18, 16)
     cost, rhos = cdist(x, y[:, :2], "sqeuclidean"), (rho or np.inf,) * 2
     plan = by_plain_steps(within(x), within(y), a, b, 1.0, rhos, cost, 0.5)[0]

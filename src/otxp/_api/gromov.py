@@ -1,18 +1,19 @@
 """`gromov_wasserstein`."""
 
-import math
 from typing import Literal
 
 from .._backend import Array, ArrayLike, library
-from .._compiled import run_detached
-from .._core.arithmetic import safe_divide
-from .._exact.vertex import rounding_of
 from .._gromov.coupling import GromovCoupling
-from .._gromov.descent import Start, from_samples
-from .._gromov.problem import Gromov, Terms
+from .._gromov.problem import Gromov, Start
 from .._gromov.run import report_useless_plan, run_entropic, run_exact
 from .._sinkhorn.problem import Focus
-from .._validate.gromov import Spaces, beside, check_gromov, check_plan
+from .._validate.gromov import (
+    Spaces,
+    check_gromov,
+    start_at_plan,
+    start_at_solution,
+    with_potentials,
+)
 from .._validate.members import Side, Support
 from .._validate.options import stopping
 from .._validate.points import Points
@@ -99,64 +100,34 @@ def gromov_wasserstein(
     array([1, 3, 2, 0])
     """
     spaces = Spaces.of(cx, cy, cost)
-    problem, regularisation, units, sentinels, ulps = check_gromov(
-        spaces, a, b, eps, alpha, rho, relative
-    )
-    options = stopping(units.typical, tol, max_iter, warn, progress, Focus.MASS)
-    fixed = library(problem.alpha).constant(problem)
-    start = None if init is None else _start(fixed, regularisation, init)
+    task, regularisation, rounding = check_gromov(spaces, a, b, eps, alpha, rho, relative)
+    problem = task.problem
+    options = stopping(problem.alpha, tol, max_iter, warn, progress, Focus.MASS)
+    start = None if init is None else _start(problem, regularisation, init)
     if regularisation is None:
-        solved = run_exact(problem, units, sentinels, start, options, rounding_of(ulps))
+        coupling, status = run_exact(task, start, options, rounding)
     else:
-        start = start or run_detached(from_samples, fixed, regularisation)
-        solved = run_entropic(problem, regularisation, units, sentinels, start, options)
+        coupling, status = run_entropic(task, regularisation, start, options)
         if warn:
-            default = eps is None and relative is None
-            report_useless_plan(fixed, solved[0].step, solved[1], units, default_eps=default)
+            default_eps = eps is None and relative is None
+            report_useless_plan(task, coupling.step, status, default_eps=default_eps)
     support = None
     if isinstance(cx, Points) and isinstance(cy, Points):
         sides = Side.of(cx.x, problem.source.weights), Side.of(cy.x, problem.target.weights)
         support = Support(*sides, None)
-    return Solution._of(*solved, support)
+    return Solution._of(coupling, status, support)
 
 
 def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
-    whole = eps is None and not problem.concave
-    if isinstance(init, Solution):
-        init = library(init.error).constant(init)
-    lib, n, m = library(problem.alpha), *problem.shape
-    if not isinstance(init, Solution) or not problem.streamed:
-        plan = check_plan(problem, init.plan if isinstance(init, Solution) else init)
-        start = Start.at(
-            run_detached(Gromov.moments_of_matrix, problem, plan), plan if whole else None
-        )
+    """The start that ``init`` stands for. No derivative flows through it."""
+    problem = library(problem.alpha).constant(problem)
+    if not isinstance(init, Solution):
+        return start_at_plan(problem, init, exact=eps is None)
+    earlier = library(init.error).constant(init)
+    if problem.streamed:
+        start = start_at_solution(problem, earlier)
     else:
-        # As in a plan, the mass at zero weights is dropped. A basis ends in a column of ones.
-        a, b = (
-            lib.xp.astype(x.weights > 0, problem.alpha.dtype)
-            for x in (problem.source, problem.target)
-        )
-        basis = problem.bases[1] * b[..., None]
-        # These check its shape.
-        beside(problem, "init's marginal_a", init.marginal_a, (n,))
-        beside(problem, "init's marginal_b", init.marginal_b, (m,))
-        sums = a[..., None] * beside(problem, "init", init.apply(basis), (n, basis.shape[-1]))
-        columns = beside(problem, "init", init.apply_transpose(a[..., None]), (m, 1))
-        rows, columns = sums[..., -1], b * columns[..., 0]
-        factor = (
-            safe_divide(problem.mass, lib.total(rows)) if problem.balanced else 1 + 0 * problem.mass
-        )
-        core = problem.cx.lowered(sums) * factor[..., None]
-        start = Start.at(Terms(core, factor * rows, factor * columns))
-    if eps is None or not (
-        isinstance(init, Solution) and isinstance(init._coupling, GromovCoupling)
-    ):
-        return start
-    xp = lib.xp
-    f, g, value, earlier, converged = (
-        beside(problem, f"init's {name}", getattr(init, name), shape)
-        for name, shape in (("f", (n,)), ("g", (m,)), ("value", ()), ("eps", ()), ("converged", ()))
-    )
-    same = (earlier[..., None] == lib.constant(eps)) & (converged[..., None] > 0)
-    f, g = (xp.where(xp.isfinite(x), x, 0.0) for x in (f, g))
-    return start._replace(potentials=(f, g), settled=xp.where(same, value[..., None], math.nan))
+        start = start_at_plan(problem, earlier.plan, exact=eps is None)
+    if eps is not None and isinstance(earlier._coupling, GromovCoupling):
+        return with_potentials(start, problem, eps, earlier)
+    return start

@@ -1,9 +1,10 @@
-"""A search for a permutation that keeps all costs and weights, in NumPy.
+"""The search for an isometry, a permutation that preserves all costs and weights, in NumPy.
 
 Between copies of a symmetric space, such as a regular graph, a descent has many ties to break, and
-seldom breaks them all in ways that agree. Tests of graph isomorphism do: they colour the points by
-their costs to the points of each colour, give one pair a colour of its own, refine the colours
-again, and go back on a contradiction (McKay and Piperno, 2014). Colours and costs are hashes here.
+seldom breaks them consistently. Tests of graph isomorphism do (McKay and Piperno, 2014). They
+refine a colouring of the points by each point's costs to the points of each colour. If points still
+share a colour, they give one pair a colour of its own, refine again, and backtrack when the two
+spaces get different colours. Colours and costs are represented by hashes here.
 
 The best plan does not depend on the scale or offset of a space, so costs are compared without them.
 """
@@ -20,18 +21,19 @@ from .._backend import Array
 from .._exact.vertex import Floats
 from .problem import Gromov, Space
 
-# The costs of larger clouds are not formed for this search.
+# Larger clouds are not searched, since the search needs their costs as matrices.
 LARGEST_CLOUD = 2000
 # The search gives up after so many refinements for each point, or after reading so many costs.
 ROUNDS_PER_POINT, MOST_READS = 50, 2**30
-# Costs count as equal if they differ by up to this many roundings of themselves or of a usual one.
+# Costs count as equal if they differ by up to so many roundings of themselves or of a typical one.
 ROUNDINGS = 30
 
-# Noise is slight if it spreads equal costs over at most this share of a usual one. It averages out
-# in a point's root mean square cost, which may differ by the second share of the deviation.
+# Noise counts as slight if it spreads equal costs over at most this share of a typical cost. It
+# averages out in a point's root mean square cost, which may differ by the second share of the
+# costs' standard deviation.
 SLIGHT, SLIGHT_ON_AVERAGE = 0.2, 0.02
-# Costs are told apart by gaps of this many times the noise. Sorting hides much of it, if both
-# spaces have some.
+# Two costs count as different if the gap between them is this many times the noise. The margin is
+# wide because the noise is estimated from sorted costs, which hide much of it if both are noisy.
 GAP = 8
 
 Hashes = NDArray[np.uint64]
@@ -39,15 +41,16 @@ Hashes = NDArray[np.uint64]
 
 class Isometry(NamedTuple):
     plan: Floats
-    is_best: bool  # Without noise or a linear cost, by the inequality of Cauchy and Schwarz.
+    # Without noise or a linear cost, no plan is better, by the inequality of Cauchy and Schwarz.
+    is_optimal: bool
 
 
-def isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | None:
-    """Such a permutation, if one is found.
+def find_isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | None:
+    """An isometry between the two spaces of one problem, if one is found.
 
-    ``rounding`` is a share of a cost, and ``unit`` the usual size of the energy's gradient.
+    ``rounding`` is the relative precision of a cost, and ``unit`` the typical size of the gradient.
     """
-    usual = np.sqrt(np.asarray(unit / (problem.alpha * problem.mass)).item())
+    typical = np.sqrt(np.asarray(unit / (problem.alpha * problem.mass)).item())
     a, b = np.asarray(problem.source.shares), np.asarray(problem.target.shares)
     rows, columns, close = np.flatnonzero(a), np.flatnonzero(b), ROUNDINGS * rounding
     if len(rows) != len(columns) or (problem.concave and len(rows) > LARGEST_CLOUD):
@@ -59,17 +62,18 @@ def isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | None:
         return None
     x = np.asarray(problem.cx.entries(rows, rows))
     y = np.asarray(problem.cy.entries(columns, columns))
-    # Beside huge costs, a correction by mere rounding would blur the others.
+    # Give y the scale and offset of x, unless they differ only by rounding. Beside huge costs, such
+    # a needless correction would round the other costs away.
     if abs(std_x - std_y) + abs(mean_x - mean_y) > close * (std_x + abs(mean_x)):
-        y, usual = (y - mean_y) * (std_x / std_y) + mean_x, usual * np.sqrt(std_x / std_y)
-    weights, costs = _hashed(a[rows], b[columns], rounding, 0.0), _hashed(x, y, close, usual)
+        y, typical = (y - mean_y) * (std_x / std_y) + mean_x, typical * np.sqrt(std_x / std_y)
+    weights, costs = _hashed(a[rows], b[columns], rounding, 0.0), _hashed(x, y, close, typical)
     if weights is None or costs is None:
         return None
     colourings = [weights.hashes]
-    if problem.cost is not None:
-        ties = _ties(np.asarray(problem.cost.submatrix(rows, columns)))
+    if problem.cost is not None:  # First look for an isometry that the linear cost favours.
+        ties = _colours_of_cheapest_pairs(np.asarray(problem.cost.submatrix(rows, columns)))
         colourings.insert(0, _mixed(weights.hashes + ties))
-    allowed = (SLIGHT if costs.noisy else close) * usual
+    allowed = (SLIGHT if costs.noisy else close) * typical
     for colours in colourings:
         for order in _Search(costs.hashes).matches(colours):
             if np.allclose(x, y[np.ix_(order, order)], close, allowed):
@@ -80,9 +84,9 @@ def isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | None:
 
 
 def _moments(space: Space, shares: Floats) -> tuple[float, float, Floats]:
-    """The mean and deviation of the costs; and sorted, each point's deviation over that of all."""
+    """The costs' mean and deviation, and the sorted ratios of each point's deviation to that."""
     mean = space.mean(shares)
-    squares = np.abs(np.asarray(space.less(mean).squares(shares))) / 2
+    squares = np.abs(np.asarray(space.minus(mean).squares(shares))) / 2
     std = np.sqrt(shares @ squares)
     return np.asarray(mean).item(), std, np.sqrt(np.sort(squares[shares > 0])) / std
 
@@ -92,23 +96,26 @@ class _Hashed(NamedTuple):
     noisy: bool  # Whether the values differ by more than rounding.
 
 
-def _hashed(x: Floats, y: Floats, close: float, usual: float) -> _Hashed | None:
-    """Both, stacked, with one hash for each run of close values; or None if their values differ."""
+def _hashed(x: Floats, y: Floats, close: float, typical: float) -> _Hashed | None:
+    """x and y stacked, with one hash for each group of nearly equal values.
+
+    The result is None if the two do not hold the same values, up to slight noise.
+    """
     both = np.stack([x, y]).reshape(2, -1)
     values = np.sort(both)
-    rounding = close * (np.abs(values[0]) + usual)
+    rounding = close * (np.abs(values[0]) + typical)
     noise = np.max(np.abs(values[0] - values[1]) - rounding, initial=0.0)
     apart = np.diff(values).min(axis=0) > 2 * rounding[1:] + GAP * noise
     starts, ends = values[:, np.append(True, apart)], values[:, np.append(apart, True)]
-    if noise and not max(noise, np.max(ends - starts)) <= SLIGHT * usual:
+    if noise and not max(noise, np.max(ends - starts)) <= SLIGHT * typical:
         return None
     runs = np.empty(both.shape, np.uint64)
     np.put_along_axis(runs, np.argsort(both), np.cumsum(np.append(True, apart)), axis=1)
     return _Hashed(_mixed(runs).reshape(2, *x.shape), bool(noise))
 
 
-def _ties(cost: Floats) -> Hashes:
-    """One colour for the points that the cheapest pairs connect, such as those of one label."""
+def _colours_of_cheapest_pairs(cost: Floats) -> Hashes:
+    """One colour for each group that the cheapest pairs connect, such as the points of a label."""
     for axis in 1, 0:
         cost = cost - cost.min(axis, keepdims=True)
     n, cheapest = len(cost), cost <= SLIGHT_ON_AVERAGE * np.mean(cost, where=np.isfinite(cost))
@@ -126,14 +133,14 @@ def _mixed(x: Hashes) -> Hashes:
 
 
 class _Search:
-    """Arrays have a first axis of length 2, for the spaces."""
+    """The backtracking search. All its arrays have a first axis of length 2, for the spaces."""
 
     def __init__(self, costs: Hashes) -> None:
         self.costs, n = costs, costs.shape[-1]
         self.rounds = min(ROUNDS_PER_POINT * n, MOST_READS // costs.size)
 
     def matches(self, colours: Hashes) -> Iterator[NDArray[np.intp]]:
-        """Permutations that keep the colours of each node of the search, depth first."""
+        """Candidates to be verified: at each node, a permutation that preserves the colours."""
         stack = [iter([colours])]
         while stack and self.rounds > 0:
             if (chosen := next(stack[-1], None)) is None:
@@ -144,7 +151,7 @@ class _Search:
                 stack.append(_with_one_more_pair(refined))
 
     def refined(self, colours: Hashes) -> Hashes | None:
-        """Split colours until none splits; or None once the spaces have different ones."""
+        """Split the colours until they are stable. None if the two spaces get different ones."""
         count = 0
         while self.rounds > 0:
             self.rounds -= 1
@@ -160,7 +167,7 @@ class _Search:
 
 
 def _with_one_more_pair(colours: Hashes) -> Iterator[Hashes]:
-    """A point that shares its colour gets a new one, with each of its possible partners in turn."""
+    """Give a new colour to a point that shares its own, and to each possible partner in turn."""
     _, points, counts = np.unique(colours[0], return_index=True, return_counts=True)
     if counts.max() == 1:
         return

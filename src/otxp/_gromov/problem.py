@@ -1,5 +1,16 @@
-"""The gradient of the quadratic energy, which is a linear map from plans to costs."""
+"""The Gromov-Wasserstein problem, its energy, and the transport problem that one step solves.
 
+The energy of a plan P is sum_ijkl (cx_ik - cy_jl)^2 P_ij P_kl. Its gradient is linear in P:
+
+    -2 (cx P cy.T + cx.T P cy) + a term for each row + a term for each column.
+
+Squared distances between points in d dimensions have a rank of at most d + 2. So each space is
+stored as basis @ matrix @ basis.T, and a plan enters the gradient only through U.T P V, for the
+bases U and V. That product is called the plan's core. A space that is given as a matrix has no
+basis, and between two such spaces the core is the plan itself.
+"""
+
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,23 +35,26 @@ from .._costs.dense import Dense
 from .._costs.metrics import centre_of, factors
 from .._costs.streamed import Quadratic, Streamed
 
-# The costs within one space: a matrix, or the few factors of squared distances.
-
-# Random functions on a space. Their products make a change of plan that no symmetry preserves.
-FUNCTIONS = 4
+# The perturbation that breaks symmetries is made from this many random functions on each space.
+# A symmetry of the spaces is very unlikely to preserve all of them.
+RANDOM_FUNCTIONS = 4
+# `energy_of_entries` holds this many terms of its sum in memory at once, which is 8 MB.
+TERMS_AT_ONCE = 2**20
 
 
 class Space(Record):
-    """The costs basis @ matrix @ basis.T. A basis ends in a column of ones, if there is one."""
+    """The costs basis @ matrix @ basis.T within one space. A basis ends in a column of ones."""
 
     matrix: Array
     basis: Array | None = None
 
     @classmethod
     def of_points(cls, x: Array, shares: Array) -> Self:
-        """|z - z'|^2 = h + h' + 2 - 2 <z, z'> with h = |z|^2 - 1, for points z of unit spread.
+        """The squared distances between the points x.
 
-        That holds for any centre and unit, so derivatives may take both for constants.
+        The points are centred and scaled to z, of unit spread. With h = |z|^2 - 1,
+        |z - z'|^2 = h + h' + 2 - 2 <z, z'>, so the basis is (z, h, 1). This holds for any centre
+        and scale, so derivatives may treat both as constants.
         """
         lib, d = library(x), x.shape[-1]
         xp, shares = lib.xp, lib.constant(shares)
@@ -54,14 +68,16 @@ class Space(Record):
         matrix = unit * unit * lib.from_numpy(form, x, x.dtype)
         return cls(matrix, xp.concat([z, h, xp.ones_like(h)], axis=-1))
 
-    def lifted(self, w: Array) -> Array:
+    def from_basis(self, w: Array) -> Array:
+        """basis @ w"""
         return w if self.basis is None else library(w).matmul(self.basis, w)
 
-    def lowered(self, x: Array) -> Array:
+    def to_basis(self, x: Array) -> Array:
+        """basis.T @ x"""
         return x if self.basis is None else library(self.basis).matmul(self.basis.mT, x)
 
-    def less(self, constant: Array) -> Self:
-        """All costs less a ``constant`` (..., 1)."""
+    def minus(self, constant: Array) -> Self:
+        """The space with a ``constant`` (..., 1) subtracted from all its costs."""
         k = self.matrix.shape[-1]
         if self.basis is None:
             return replace(self, matrix=self.matrix - constant[..., None])
@@ -69,63 +85,71 @@ class Space(Record):
         return replace(self, matrix=self.matrix - last[..., None] * eye(k, constant))
 
     def entries(self, rows: Array, columns: Array) -> Array:
-        """The costs between these points and those, for one space in NumPy."""
+        """The costs from the points ``rows`` to the points ``columns``, for one space in NumPy."""
         if self.basis is None:
             return self.matrix[np.ix_(np.asarray(rows), np.asarray(columns))]
         return self.basis[rows] @ self.matrix @ self.basis[columns].mT
 
     def mean(self, shares: Array) -> Array:
-        lib, w = library(shares), self.lowered(shares[..., None])[..., 0]
+        """The mean cost between two points that are drawn with these shares."""
+        lib, w = library(shares), self.to_basis(shares[..., None])[..., 0]
         return lib.dot(w, matvec(self.matrix, w))
 
-    def means(self, shares: Array) -> Array:
-        """Of each point: its mean cost to the others, plus theirs to it."""
-        w = self.lowered(shares[..., None])[..., 0]
+    def mean_by_point(self, shares: Array) -> Array:
+        """For each point, its mean cost to the others plus their mean cost to it."""
+        w = self.to_basis(shares[..., None])[..., 0]
         both = matvec(self.matrix, w) + vecmat(w, self.matrix)
-        return self.lifted(both[..., None])[..., 0]
+        return self.from_basis(both[..., None])[..., 0]
 
     def squares(self, masses: Array) -> Array:
-        """The gradient of sum_ik c_ik^2 masses_i masses_k."""
+        """The gradient of sum_ik c_ik^2 masses_i masses_k with respect to the masses."""
         lib = library(masses)
         if self.basis is None:
             squares = self.matrix * self.matrix
             return matvec(squares, masses) + vecmat(masses, squares)
         left = lib.matmul(self.basis, self.matrix)
-        moments = self.lowered(self.basis * masses[..., None])
+        moments = self.to_basis(self.basis * masses[..., None])
         return 2 * lib.dot(lib.matmul(left, moments), left)[..., 0]
 
-    def mean_squares(self, shares: Array) -> Array:
-        """Of each column of the basis."""
+    def basis_norms(self, shares: Array) -> Array:
+        """The mean square of each column of the basis, under these shares."""
         return shares if self.basis is None else vecmat(shares, self.basis**2)
 
-    def scramble(self, shares: Array) -> Array:
-        """The costs times a few random functions of mean 0, which padding does not change."""
-        lib = library(shares)
-        xp, table = lib.xp, np.random.default_rng(0).normal(size=(shares.shape[-1] + 1, FUNCTIONS))
-        ranks = xp.cumulative_sum(xp.astype(shares > 0, xp.int32), axis=-1)
-        values = xp.take(
-            lib.from_numpy(table, shares, shares.dtype), xp.reshape(ranks, (-1,)), axis=0
-        )
-        values = xp.reshape(values, (*shares.shape, FUNCTIONS))
-        values = self.lowered(shares[..., None] * (values - vecmat(shares, values)[..., None, :]))
-        # An asymmetric matrix may see a function from only one of its sides.
+    def random_directions(self, shares: Array) -> Array:
+        """The costs applied to a few fixed random functions of mean 0, with a largest entry of 1.
+
+        The random values are handed to the points that have weight, in order, so that padding does
+        not change them.
+        """
+        lib, n = library(shares), shares.shape[-1]
+        xp, table = lib.xp, np.random.default_rng(0).normal(size=(n + 1, RANDOM_FUNCTIONS))
+        ranks = xp.reshape(xp.cumulative_sum(xp.astype(shares > 0, xp.int32), axis=-1), (-1,))
+        values = xp.take(lib.from_numpy(table, shares, shares.dtype), ranks, axis=0)
+        values = xp.reshape(values, (*shares.shape, RANDOM_FUNCTIONS))
+        values = values - vecmat(shares, values)[..., None, :]
+        values = self.to_basis(shares[..., None] * values)
+        # An asymmetric matrix may map a function to 0 while its transpose does not, so use both.
         sides = [lib.matmul(matrix, values) for matrix in (self.matrix, self.matrix.mT)]
-        products = xp.concat(sides, axis=-1)
-        return safe_divide(products, xp.max(xp.abs(products), axis=(-2, -1), keepdims=True))
-
-
-# The Gromov-Wasserstein problem, and the transport problem that each of its steps poses.
+        both = xp.concat(sides, axis=-1)
+        return safe_divide(both, xp.max(xp.abs(both), axis=(-2, -1), keepdims=True))
 
 
 class Terms(NamedTuple):
-    """A cost U core V.T + rows + columns, or a plan's moments U.T P V, P 1 and P.T 1.
+    """A cost or a plan, in the bases U and V of the two spaces.
 
-    U and V are the bases of the two spaces. `pairing` gives the inner product of cost and plan.
+    For a cost, they stand for the matrix U core V.T + rows[:, None] + columns. For a plan P, they
+    are its moments U.T P V, P 1 and P.T 1. So `pairing` of the two is <cost, P>.
     """
 
     core: Array
     rows: Array
     columns: Array
+
+    def flat(self) -> Array:
+        """All three in one vector, which `Gromov.terms` splits again."""
+        xp, shape = namespace(self.rows), self.core.shape
+        core = xp.reshape(self.core, (*shape[:-2], shape[-2] * shape[-1]))
+        return xp.concat([core, self.rows, self.columns], axis=-1)
 
 
 def inner(x: Array, y: Array) -> Array:
@@ -140,12 +164,15 @@ def pairing(cost: Terms, plan: Terms) -> Array:
 
 
 def products(x: Array, y: Array, centre: Array) -> Array:
-    """The metric of a streamed cost that is given by two factors."""
+    """The metric of a streamed cost that is given by two factors: x @ y.T."""
     return library(x).matmul(x, y.mT)
 
 
-class Posed(NamedTuple):
-    """A problem whose cost lacks a term for each row and one for each column."""
+class Linearized(NamedTuple):
+    """The transport problem of one step.
+
+    Its cost may omit a term for each row and one for each column, where those change no plan.
+    """
 
     problem: Problem
     rows: Array
@@ -153,9 +180,9 @@ class Posed(NamedTuple):
 
 
 class Gromov(Record):
-    """Minimise alpha sum (cx_ik - cy_jl)^2 P_ij P_kl + (1 - alpha) <P, cost>, and penalties.
+    """Minimise alpha energy(P) + (1 - alpha) <P, cost>, plus the penalties of the two marginals.
 
-    If it is ``streamed``, both spaces have a basis, and no n x m array is formed.
+    If it is ``streamed``, both spaces have a basis, and no n x m array is ever stored.
     """
 
     static = ("streamed",)
@@ -177,19 +204,22 @@ class Gromov(Record):
 
     @property
     def concave(self) -> bool:
-        """Whether the energy is known to be, among plans with the same marginals."""
+        """Whether the energy is known to be concave among plans with the same marginals.
+
+        It is for squared distances, and then every local minimum is at a vertex.
+        """
         return self.cx.basis is not None and self.cy.basis is not None
 
     @property
     def bases(self) -> tuple[Array, Array]:
-        """Those of a problem that is streamed."""
+        """The bases of both spaces, for a problem that is streamed."""
         assert self.cx.basis is not None
         assert self.cy.basis is not None
         return self.cx.basis, self.cy.basis
 
     @property
     def mass(self) -> Array:
-        """That of the first plan."""
+        """The geometric mean of the two masses, which is the mass of the first plan."""
         xp = namespace(self.alpha)
         return xp.sqrt(self.source.mass) * xp.sqrt(self.target.mass)
 
@@ -200,54 +230,67 @@ class Gromov(Record):
             self, cx=self.cy, cy=self.cx, cost=cost, source=self.target, target=self.source
         )
 
-    def levelled(self) -> Self:
-        """The same energy, without an offset that both spaces share and that would cost digits."""
+    def without_offset(self) -> Self:
+        """Subtract a constant that both spaces share. It changes no energy, but costs digits."""
         lib = library(self.alpha)
         xp = lib.xp
         x, y = lib.constant((self.cx.mean(self.source.shares), self.cy.mean(self.target.shares)))
         shared = lib.clip(0 * x, xp.minimum(x, y), xp.maximum(x, y))
-        return replace(self, cx=self.cx.less(shared), cy=self.cy.less(shared))
+        return replace(self, cx=self.cx.minus(shared), cy=self.cy.minus(shared))
+
+    def terms(self, flat: Array) -> Terms:
+        """The inverse of `Terms.flat`."""
+        (n, m), shape = self.shape, (self.cx.matrix.shape[-1], self.cy.matrix.shape[-1])
+        core = namespace(flat).reshape(flat[..., : -n - m], (*flat.shape[:-1], *shape))
+        return Terms(core, flat[..., -n - m : -m], flat[..., -m:])
 
     def moments_of_matrix(self, plan: Array) -> Terms:
-        xp, core = namespace(plan), self.cy.lowered(self.cx.lowered(plan).mT).mT
+        xp, core = namespace(plan), self.cy.to_basis(self.cx.to_basis(plan).mT).mT
         return Terms(core, xp.sum(plan, axis=-1), xp.sum(plan, axis=-2))
 
     def moments(self, coupling: Coupling) -> Terms:
         if not self.streamed:
             return self.moments_of_matrix(coupling.plan())
         sums = coupling.totals(self.bases[1], side=ROWS)
-        return Terms(self.cx.lowered(sums), sums[..., -1], coupling.marginal(side=COLUMNS))
+        return Terms(self.cx.to_basis(sums), sums[..., -1], coupling.marginal(side=COLUMNS))
 
     def squares(self, rows: Array, columns: Array) -> tuple[Array, Array]:
-        """The terms of the gradient that depend on a plan's marginals alone."""
+        """The gradient's terms for each row and column. They depend only on these marginals."""
         return self.alpha * self.cx.squares(rows), self.alpha * self.cy.squares(columns)
 
-    def left_out(self) -> tuple[Array, Array, Array]:
-        """What the steps leave out: of the gradient by row and by column, and of the objective."""
+    def constant_terms(self) -> tuple[Array, Array, Array]:
+        """The `squares` of a balanced problem, and their part of the objective; else zeros.
+
+        With fixed marginals they are the same for every plan, so the steps leave them out.
+        """
         a, b, dot = self.source.weights, self.target.weights, library(self.alpha).dot
         rows, columns = self.squares(a, b) if self.balanced else (0 * a, 0 * b)
         return rows, columns, (dot(rows, a) + dot(columns, b)) / 2
 
-    def posed(self, terms: Terms) -> Posed:
-        """The transport problem on these terms plus the linear cost."""
-        cost, rows, columns = self._streamed(terms) if self.streamed else self._formed(terms)
-        return Posed(Problem(cost, self.source, self.target), rows, columns)
+    def linearized(self, gradient: Terms) -> Linearized:
+        """The transport problem whose cost is this gradient of the energy, plus the linear cost."""
+        cost, rows, columns = (self._as_cloud if self.streamed else self._as_matrix)(gradient)
+        return Linearized(Problem(cost, self.source, self.target), rows, columns)
 
-    def _formed(self, terms: Terms) -> tuple[Cost, Array, Array]:
-        xp, (core, rows, columns) = namespace(terms.core), terms
-        matrix = self.cx.lifted(self.cy.lifted(core.mT).mT)
+    def _as_matrix(self, gradient: Terms) -> tuple[Cost, Array, Array]:
+        xp, (core, rows, columns) = namespace(gradient.core), gradient
+        matrix = self.cx.from_basis(self.cy.from_basis(core.mT).mT)
         if isinstance(self.cost, Dense):
-            # A pair stays forbidden at alpha = 1.
+            # A forbidden pair stays forbidden at alpha = 1, where 0 x inf would be NaN.
             given = self.cost.matrix
             matrix = matrix + xp.where(given == xp.inf, given, (1 - self.alpha[..., None]) * given)
         if self.balanced:
             return Dense(matrix), rows, columns
         return Dense(matrix + rows[..., None] + columns[..., None, :]), 0 * rows, 0 * columns
 
-    def _streamed(self, terms: Terms) -> tuple[Cost, Array, Array]:
-        """An inner product is a squared distance but for the lengths, and that has fast kernels."""
-        lib, (core, rows, columns) = library(terms.core), terms
+    def _as_cloud(self, gradient: Terms) -> tuple[Cost, Array, Array]:
+        """Write the gradient as squared distances, for which the solvers have fast passes.
+
+        The gradient is a matrix of inner products, and -2 <x, y> = |x - y|^2 - |x|^2 - |y|^2.
+        """
+        lib, (core, rows, columns) = library(gradient.core), gradient
         xp, (u, v) = lib.xp, self.bases
+        # The bases' columns of ones contribute only terms for rows and for columns.
         rows = rows + matvec(u, core[..., :, -1])
         u, v, last, core = u[..., :-1], v[..., :-1], core[..., -1, :-1], core[..., :-1, :-1]
         columns = columns + matvec(v, last)
@@ -255,7 +298,7 @@ class Gromov(Record):
             v = lib.matmul(v, core.mT)
         else:
             u = lib.matmul(u, core)
-        # Coordinates of one size on both sides lose the fewest digits.
+        # Scale each coordinate to the same size on both sides, which loses the fewest digits.
         pairs = (u, self.source.shares), (v, self.target.shares)
         left, right = (xp.sqrt(vecmat(w, xp.abs(p)))[..., None, :] for p, w in pairs)
         x, y = u * safe_divide(-right / 2**0.5, left), v * safe_divide(left / 2**0.5, right)
@@ -267,54 +310,55 @@ class Gromov(Record):
         centre = centre_of(y, self.target.shares)
         if self.balanced:
             return Quadratic.of(x, y, centre), rows, columns
+        # The terms for rows and columns do change an unbalanced plan, so they join the factors.
         x, y = factors(x, y, centre)
         x = xp.concat([x[..., :-2], x[..., -2:-1] + rows[..., None], x[..., -1:]], axis=-1)
         y = xp.concat([y[..., :-1], y[..., -1:] + columns[..., None]], axis=-1)
         return Streamed(x, y, centre, products, False), 0 * rows, 0 * columns
 
 
-# The terms of an energy that are held at once, when it is summed from its definition.
-BLOCK = 2**20
-
-
 class Energy(Record):
-    """The gradient is -4 alpha (Sx P Sy + Ax P Ay.T), plus the problem's `squares`.
+    """alpha times the energy, prepared for many evaluations of its gradient.
 
-    S and A are the symmetric and the antisymmetric part of a space's matrix. The squares change no
-    balanced plan, and are left out there.
+    The gradient's core is -4 alpha (Sx P Sy + Ax P Ay.T), where S and A are the symmetric and the
+    antisymmetric part of a space's matrix. If either space is symmetric, the second product
+    vanishes, which halves the work.
     """
 
     problem: Gromov
-    symmetric: tuple[Array, Array]  # The first holds the factor -4 alpha.
-    skew: tuple[Array, Array] | None  # None if it is known to be lost in the rounding.
-    plain: Array  # Whether it is.
-    spreads: tuple[Array, Array]
+    symmetric: tuple[Array, Array]  # -4 alpha Sx, and Sy
+    skew: tuple[Array, Array] | None  # -4 alpha Ax, and Ay.T; or None if known to be negligible.
+    is_symmetric: Array  # Whether the second product is below the rounding of the first.
+    norms: tuple[Array, Array]  # Each space's `basis_norms`.
 
     @classmethod
     def of(cls, problem: Gromov) -> Self:
         lib, x, y = library(problem.alpha), problem.cx.matrix, problem.cy.matrix
         x, y = -2 * problem.alpha[..., None] * x, y / 2
         symmetric, skew = (x + x.mT, y + y.mT), (x - x.mT, y.mT - y)
-        spreads = (
-            problem.cx.mean_squares(problem.source.shares),
-            problem.cy.mean_squares(problem.target.shares),
+        norms = (
+            problem.cx.basis_norms(problem.source.shares),
+            problem.cy.basis_norms(problem.target.shares),
         )
 
         def size(matrix: Array, weights: Array) -> Array:
             return lib.dot(weights, matvec(lib.xp.abs(matrix), weights))
 
-        sizes = tree_map(size, skew, spreads), tree_map(size, symmetric, spreads)
-        plain = sizes[0][0] * sizes[0][1] <= ulp(x) * sizes[1][0] * sizes[1][1]
-        return cls(problem, symmetric, None if lib.known(plain) else skew, plain, spreads)
+        (ax, ay), (sx, sy) = tree_map(size, skew, norms), tree_map(size, symmetric, norms)
+        is_symmetric = ax * ay <= ulp(x) * sx * sy
+        return cls(
+            problem, symmetric, None if lib.known(is_symmetric) else skew, is_symmetric, norms
+        )
 
     def gradient(self, plan: Terms) -> Terms:
+        """The gradient at a plan with these moments, without the problem's `constant_terms`."""
         if self.skew is None:
-            core = _between(self.symmetric, None, plan.core)
+            core = _gradient_core(self.symmetric, None, plan.core)
         else:
-            core = library(self.plain).either(
-                self.plain,
-                lambda symmetric, _, core: _between(symmetric, None, core),
-                _between,
+            core = library(self.is_symmetric).either(
+                self.is_symmetric,
+                lambda symmetric, _, core: _gradient_core(symmetric, None, core),
+                _gradient_core,
                 self.symmetric,
                 self.skew,
                 plan.core,
@@ -328,22 +372,33 @@ class Energy(Record):
         lib, problem = library(unit), self.problem
         core = cost.core * (1 / unit[..., None])
         core *= core
-        total = lib.dot(self.spreads[0], matvec(core, self.spreads[1]))
-        total = total + lib.dot(problem.source.shares, (cost.rows / unit) ** 2)
-        return lib.xp.sqrt(total + lib.dot(problem.target.shares, (cost.columns / unit) ** 2))
+        total = lib.dot(self.norms[0], matvec(core, self.norms[1]))
+        if not problem.balanced:  # A balanced gradient has no terms for rows and columns.
+            total = total + lib.dot(problem.source.shares, (cost.rows / unit) ** 2)
+            total = total + lib.dot(problem.target.shares, (cost.columns / unit) ** 2)
+        return lib.xp.sqrt(total)
 
-    def nudge(self) -> Terms:
-        """A change of the gradient, of `size` 1, that shares no symmetry of the spaces."""
-        problem, lib = self.problem, library(self.plain)
+    def perturbation(self) -> Terms:
+        """A fixed change of the gradient, of `size` 1, that has none of the spaces' symmetries."""
+        problem, lib = self.problem, library(self.is_symmetric)
         p, q = problem.source.shares, problem.target.shares
-        core = lib.matmul(problem.cx.scramble(p), problem.cy.scramble(q).mT)
-        size = self.size(Terms(core, 0 * p, 0 * q), namespace(p).ones_like(problem.alpha))
+        core = lib.matmul(problem.cx.random_directions(p), problem.cy.random_directions(q).mT)
+        size = self.size(Terms(core, 0 * p, 0 * q), lib.xp.ones_like(problem.alpha))
         return Terms(core * safe_divide(-1.0, size[..., None]), 0 * p, 0 * q)
 
 
+def _gradient_core(
+    symmetric: tuple[Array, Array], skew: tuple[Array, Array] | None, core: Array
+) -> Array:
+    """The plan is multiplied first, since that product is cheap if the plan is sparse."""
+    matmul = library(symmetric[0]).matmul
+    result = matmul(symmetric[0], matmul(core, symmetric[1]))
+    return result if skew is None else result + matmul(skew[0], matmul(core, skew[1]))
+
+
 def energy_of_entries(problem: Gromov, rows: Array, columns: Array, masses: Array) -> float:
-    """Of one sparse plan in NumPy, from the definition. No term is negative, so nothing cancels."""
-    total, step = 0.0, max(1, BLOCK // masses.shape[0])
+    """The energy of one sparse plan in NumPy, by its definition, in which nothing cancels."""
+    total, step = 0.0, max(1, TERMS_AT_ONCE // masses.shape[0])
     for first in range(0, masses.shape[0], step):
         part = slice(first, first + step)
         apart = problem.cx.entries(rows[part], rows) - problem.cy.entries(columns[part], columns)
@@ -351,10 +406,23 @@ def energy_of_entries(problem: Gromov, rows: Array, columns: Array, masses: Arra
     return total
 
 
-def _between(
-    symmetric: tuple[Array, Array], skew: tuple[Array, Array] | None, core: Array
-) -> Array:
-    """In this order, the first product is a cheap one for a sparse plan."""
-    matmul = library(symmetric[0]).matmul
-    result = matmul(symmetric[0], matmul(core, symmetric[1]))
-    return result if skew is None else result + matmul(skew[0], matmul(core, skew[1]))
+class Start(NamedTuple):
+    """The plan from which a solve begins, and what else is known of it."""
+
+    plan: Terms
+    matrix: Array | None  # The plan itself, if an exact solve may have to keep a share of it.
+    potentials: tuple[Array, Array] | None  # f and g of an earlier solution.
+    # The value of that solution if it had converged at the same eps, and else NaN. Such a plan has
+    # already been shown not to be a saddle.
+    known_minimum: Array
+
+    @classmethod
+    def at(cls, plan: Terms, matrix: Array | None = None) -> Self:
+        return cls(plan, matrix, None, namespace(plan.rows).full_like(plan.rows[..., :1], math.nan))
+
+    @property
+    def transposed(self) -> "Start":
+        core, rows, columns = self.plan
+        matrix = None if self.matrix is None else self.matrix.mT
+        potentials = self.potentials and self.potentials[::-1]
+        return Start(Terms(core.mT, columns, rows), matrix, potentials, self.known_minimum)

@@ -1,4 +1,8 @@
-"""From a checked problem to a coupling and its status. A failure is reported here."""
+"""From a checked Gromov-Wasserstein problem to a coupling and its status.
+
+The descent runs hidden from derivatives. Its last step, an ordinary transport problem, becomes the
+coupling from which the solution's members are read. The warnings are at the end of the file.
+"""
 
 import functools
 import math
@@ -6,19 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import (
-    Array,
-    Host,
-    Shape,
-    arange,
-    library,
-    loop_at_least_once,
-    recast,
-    squeeze,
-    tree_map,
-    ulp,
-)
+from .._backend import Array, Host, Shape, arange, library, recast, squeeze, tree_map, ulp
 from .._compiled import run_detached
+from .._core.arithmetic import log_of_positive
 from .._core.cost import Cost
 from .._core.problem import COLUMNS, ROWS, Coupling, Problem, Status
 from .._costs.dense import Dense
@@ -29,51 +23,222 @@ from .._sinkhorn.problem import Entropic, Focus, Options
 from .._sinkhorn.progress import close_bar
 from .._sinkhorn.run import run
 from .coupling import GromovCoupling
-from .descent import PATIENCE, Start, descend, independent
-from .exact import Answer, Posing, descend_exactly, room_for
-from .problem import Gromov, Terms
-from .sentinels import Sentinels
-from .units import Units
+from .entropic import PATIENCE, descend
+from .exact import Answer, descend_exactly, most_entries
+from .problem import Gromov, Start, Terms
+from .sentinels import Sentinels, capped, first_cap, solve_under_caps
+from .start import from_samples, independent
+from .units import Task, Units
 
-# Warnings about a solve that has failed, or whose plan is stationary but of no use.
-
-# The default eps dwarfs rho from this ratio on. A potential is then damped to under a tenth.
-DWARFS = 10
-# A loss of this share of the mass to the default eps is told. It takes an eps of about rho / 3.
+# The plan that is returned gets as many iterations as `sinkhorn` allows by default.
+LAST_ITERATIONS = 10_000
+# Huge costs leave too few digits for an entropic solve if their rounding exceeds this share of both
+# eps and a typical cost, or if eps is below this share of their rounding.
+LARGEST_ROUNDING = 1e-2
+# From this ratio of the default eps to rho on, rho has next to no effect: it damps a potential to
+# under a tenth.
+LARGEST_EPS_OVER_RHO = 10
+# The caller is told if the default eps takes away this share of the mass, as one of rho / 3 does.
 LARGE_LOSS = 0.25
-# The energy falls with the square of the mass, so even a tiny rho keeps a few pairs. Hence this
+# The energy falls with the square of the mass, so even a tiny rho keeps a few pairs. Therefore this
 # share of the mass already counts as next to none, if rho is below the second share of the costs.
 LITTLE_MASS, LOW_RHO = 0.1, 1e-2
-# A plan matches nothing if its KL divergence from the product is below this share of the most.
-BLURRED = 0.02
+# A plan matches nothing if its KL divergence from the product of the weights is below this share of
+# the largest that any plan could have.
+LEAST_INFORMATION = 0.02
+
+Pair = tuple[Array, Array]
 
 
-def report_failure(options: Options, status: Status, units: Units) -> None:
-    lib = library(status.error)
+def run_entropic(
+    task: Task, eps: Array, start: Start | None, options: Options
+) -> tuple[GromovCoupling, Status]:
+    """Solve at a positive eps. Without a ``start`` it chooses one."""
+    lib, (n, m) = library(eps), task.problem.shape
+    start = start or run_detached(from_samples, task.problem, eps)
+    if n < m:  # Sinkhorn is faster with fewer columns than rows.
+        coupling, status = run_entropic(task.transposed, eps, start.transposed, options)
+        return coupling.transposed, status
+    problem, units, sentinels = task
+    descent = _descent_in_float64 if _needs_float64(task) else _descent
+    found = run_detached(descent, task, eps, start, options=options)
+    last = Entropic(found.cost, problem.source, problem.target, eps)
+    potentials = start.plan.rows, found.g  # Only g is read. The first has the shape of an f.
+    step, status = run(
+        last, Options(options.tol, LAST_ITERATIONS, focus=Focus.VALUE), None, potentials
+    )
+    error = lib.xp.maximum(found.error, status.error[..., None])
+    converged = (error <= options.tol) & status.converged[..., None]
+    status = _report(options, error, converged, found.n_iter, lib.snapshot(eps), units)
+    return GromovCoupling(capped(problem, sentinels, found.valid_cap), step, found.offsets), status
+
+
+class _Descent(NamedTuple):
+    """The end of an entropic descent."""
+
+    cost: Cost  # Of the last step.
+    offsets: Pair  # The gradient's terms for rows and columns, which that cost omits.
+    g: Array
+    error: Array
+    n_iter: Array
+    valid_cap: Array
+
+
+class _Stage(NamedTuple):
+    """The end of the descent for one cap on the sentinels, which is the start of the next."""
+
+    cost: Terms
+    plan: Terms
+    g: Array  # For the whole gradient, with its constant terms.
+    error: Array
+    n_iter: Array
+    guess: Array  # The g to start from, or NaN. One for a lower cap would be of no use.
+    known_minimum: Array
+
+
+def _descent(task: Task, eps: Array, start: Start, *, options: Options) -> _Descent:
+    lib, (problem, units, sentinels) = library(eps), task
+    xp, rounding = lib.xp, ulp(eps) * units.energy_deviation
+    lacks_digits = rounding > LARGEST_ROUNDING * xp.maximum(eps, units.typical)
+    lacks_digits = lacks_digits | (units.has_huge_costs & (LARGEST_ROUNDING * rounding > eps))
+    # If no cap helps, such a solve is bound to fail, and would take a hundred times as long as
+    # usual to do so. At this larger eps it soon gives some plan, which is reported as a failure.
+    hopeless = lacks_digits & (first_cap(problem, sentinels, eps) == math.inf)
+    eps = xp.where(hopeless, xp.maximum(eps, math.sqrt(ulp(eps)) * units.energy_deviation), eps)
+
+    guess = start.potentials[1] if start.potentials else xp.full_like(start.plan.columns, math.nan)
+    count = xp.zeros_like(eps, dtype=xp.int32)
+    first = _Stage(start.plan, start.plan, guess, eps, count, guess, start.known_minimum)
+    solve = functools.partial(_stage, options)
+    last, caps = solve_under_caps(
+        solve, lambda stage: stage.plan.core, first, problem, sentinels, eps, lacks_digits
+    )
+    cost, offsets, _ = _last_step(capped(problem, sentinels, caps.last).without_offset(), last.cost)
+    error = xp.where(caps.failed, lib.at_least(last.error, 1.0), last.error)
+    return _Descent(cost, offsets, last.g - offsets[1], error, last.n_iter, caps.valid)
+
+
+def _stage(options: Options, problem: Gromov, eps: Array, old: _Stage) -> tuple[_Stage, Array]:
+    xp, problem = library(eps).xp, problem.without_offset()
+    _, columns, constant = problem.constant_terms()
+    g = xp.where(xp.isnan(old.guess), 0.0, old.guess - columns)
+    found, error, n_iter = descend(
+        problem, eps, old.plan, g, old.known_minimum - constant, options=options
+    )
+    cost, plan, n_iter = problem.terms(found.cost), problem.terms(found.plan), old.n_iter + n_iter
+    new = _Stage(cost, plan, found.g + columns, error, n_iter, math.nan * g, math.nan * eps)
+    return new, (error <= options.tol) & (n_iter < options.max_iter)
+
+
+def _needs_float64(task: Task) -> bool:
+    """Whether a float32 problem has huge costs, and its last step could keep the extra digits."""
+    problem, like = task.problem, task.problem.alpha
+    lib = library(like)
+    able = problem.balanced and not problem.streamed and like.dtype != lib.floats(like)[1]
+    seen = lib.peek(task.units.has_huge_costs) if able else None
+    return seen is not None and bool(seen.any())
+
+
+def _descent_in_float64(task: Task, eps: Array, start: Start, *, options: Options) -> _Descent:
+    """`_descent` with more digits, and a last cost that can be rounded to the dtype of ``eps``.
+
+    The potentials are subtracted from that cost, which makes it small wherever the plan has mass.
+    """
+    lib, wide = library(eps), library(eps).floats(eps)[1]
+    found = _descent(*recast((task, eps, start), eps.dtype, wide), options=options)
+    assert isinstance(found.cost, Dense)
+    xp, present, (rows, columns) = lib.xp, task.problem.target.weights > 0, found.offsets
+    g = xp.where(xp.isfinite(found.g), found.g, 0.0)
+    matrix = found.cost.matrix - g[..., None, :]
+    f = xp.min(xp.where(present[..., None, :], matrix, math.inf), axis=-1)
+    f = xp.where(xp.isfinite(f), f, 0.0)
+    found = found._replace(
+        cost=Dense(matrix - f[..., None]), offsets=(rows + f, columns + g), g=0 * g
+    )
+    return recast(found, wide, eps.dtype)
+
+
+def _last_step(problem: Gromov, gradient: Terms) -> tuple[Cost, Pair, Pair]:
+    """A step's cost, what it omits of the whole gradient, and what it omits of ``gradient``."""
+    (linear, rows, columns), constant = problem.linearized(gradient), problem.constant_terms()
+    return linear.cost, (rows + constant[0], columns + constant[1]), (rows, columns)
+
+
+def run_exact(
+    task: Task, start: Start | None, options: Options, rounding: float
+) -> tuple[GromovCoupling, Status]:
+    """Solve at eps = 0, on the host. ``rounding`` is that of the weights, over their mass."""
+    lib, (problem, units, sentinels) = library(task.problem.alpha), task
+    shifted = run_detached(_without_offset, problem, sentinels)
+    first = start or run_detached(independent, problem)
+    given = lib.constant((task._replace(problem=shifted), first))
+    solve = functools.partial(
+        descend_exactly, options=options, rounding=rounding, own_start=start is None
+    )
+    shapes = problem.shape, most_entries(problem), first.plan.core.shape
+    blank = functools.partial(_blank_answer, *shapes, units.typical)
+    found = (
+        solve(*given, traced=False) if lib.name == "numpy" else lib.on_host(solve, blank, *given)
+    )
+    gradient = Terms(found.core, *tree_map(lib.xp.zeros_like, (found.f, found.g)))
+    cost, offsets, (rows, columns) = run_detached(
+        _last_step, capped(shifted, sentinels, found.cap), gradient
+    )
+    last = Problem(cost, problem.source, problem.target)
+    step = ExactCoupling(last, *found[:3], found.f - rows, found.g - columns)
+    converged, zero = found.error <= options.tol, lib.xp.zeros_like(found.error)
+    status = _report(options, found.error, converged, found.n_iter, zero, units)
+    return GromovCoupling(capped(problem, sentinels, found.valid_cap), step, offsets), status
+
+
+def _without_offset(problem: Gromov, sentinels: Sentinels | None) -> Gromov:
+    """Sentinels dominate the mean cost, and subtracting that would round the other costs away."""
+    if sentinels is None:
+        return problem.without_offset()
+    has_sentinels = sentinels.least < math.inf
+    return library(problem.alpha).select(has_sentinels, problem, problem.without_offset())
+
+
+def _blank_answer(shape: Shape, entries: int, core: Shape, like: Array) -> Answer:
+    """Arrays with the shapes and dtypes of an answer, which a compiler needs beforehand."""
+    lib, (n, m), batch = library(like), shape, like.shape[:-1]
+    masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (entries, n, m, 1))
+    index = lib.xp.zeros_like(masses, dtype=arange(0, like).dtype)
+    count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
+    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count, error, error)
+
+
+def _report(
+    options: Options, error: Array, converged: Array, n_iter: Array, eps: Array, units: Units
+) -> Status:
+    """Close the progress bar, warn of a failure, and return the status in the users' shapes."""
+    lib = library(error)
+    status = Status(*map(squeeze, (error, converged, n_iter, eps)))
+    if options.progress:
+        close_bar(error, eps, options.tol)
     if options.warn and not lib.known(status.converged):
         huge = squeeze(units.has_huge_costs)
         lib.report(functools.partial(_warn_if_unconverged, options), *status[:3], huge)
+    return status
 
 
-def report_useless_plan(
-    problem: Gromov, step: Coupling, status: Status, units: Units, *, default_eps: bool
-) -> None:
-    """For the last ``step`` of an entropic solve."""
-    lib, eps = library(problem.alpha), status.eps[..., None]
-    xp, (problem, step, eps) = lib.xp, lib.constant((problem, step, eps))
+def report_useless_plan(task: Task, step: Coupling, status: Status, *, default_eps: bool) -> None:
+    """Warn if the last ``step`` of an entropic solve has lost its mass, or matches nothing."""
+    lib, units = library(task.problem.alpha), task.units
+    xp, (problem, step, eps) = lib.xp, lib.constant((task.problem, step, status.eps[..., None]))
     if not problem.balanced:
-        slacks = 0 * eps + problem.source.slack, 0 * eps + problem.target.slack
+        slacks = 0 * eps + problem.source.slack, 0 * eps + problem.target.slack  # Each is 1 / rho.
         kept = step.total_mass() / problem.mass
-        low = LOW_RHO * units.typical * xp.minimum(*slacks) > 1
-        empty = (kept < LEAST_MASS) | (low & (kept < LITTLE_MASS))
-        ratio = eps * xp.maximum(*slacks) if default_eps else 0 * eps
+        rho_is_low = LOW_RHO * units.typical * xp.minimum(*slacks) > 1
+        empty = (kept < LEAST_MASS) | (rho_is_low & (kept < LITTLE_MASS))
+        eps_over_rho = eps * xp.maximum(*slacks) if default_eps else 0 * eps
         lost = 0 * eps
         if default_eps and not lib.known(kept > 1 - LARGE_LOSS):
             lost = run_detached(_lost_to_entropy, problem, step, eps)
-        lib.report(_warn_about_rho, ratio, xp.where(empty, kept, 1.0), lost)
+        lib.report(_warn_about_rho, eps_over_rho, xp.where(empty, kept, 1.0), lost)
     elif default_eps:
-        telling = status.converged[..., None] & (units.energy_typical > 0)
-        lib.report(_warn_if_blurred, telling & run_detached(_is_blurred, problem, step, eps))
+        could_match = status.converged[..., None] & (units.energy_typical > 0)
+        lib.report(_warn_if_blurred, could_match & run_detached(_is_blurred, problem, step, eps))
 
 
 def _lost_to_entropy(problem: Gromov, step: Coupling, eps: Array) -> Array:
@@ -93,18 +258,22 @@ def _lost_to_entropy(problem: Gromov, step: Coupling, eps: Array) -> Array:
 
 
 def _is_blurred(problem: Gromov, step: Coupling, eps: Array) -> Array:
+    """No plan has a KL divergence from the product above the smaller of the weights' entropies."""
     lib = library(eps)
     sides = problem.source.shares, problem.target.shares
-    entropies = (-lib.dot(p, lib.xp.log(lib.xp.where(p > 0, p, 1.0))) for p in sides)
+    entropies = (-lib.dot(p, log_of_positive(p)) for p in sides)
     most = lib.xp.minimum(*entropies)
-    return lib.xp.abs(step.value() - step.value_linear()) < BLURRED * most * eps * problem.mass
+    return (
+        lib.xp.abs(step.value() - step.value_linear())
+        < LEAST_INFORMATION * most * eps * problem.mass
+    )
 
 
-def _warn_about_rho(ratio: Host, kept: Host, lost: Host) -> None:
-    if (dwarfed := ratio > DWARFS).any():
+def _warn_about_rho(eps_over_rho: Host, kept: Host, lost: Host) -> None:
+    if (dwarfed := eps_over_rho > LARGEST_EPS_OVER_RHO).any():
         found = (
-            f"The default eps is {ratio[dwarfed].max():.2g} times rho{share_of(dwarfed)}, so rho "
-            "has next to no effect on the plan."
+            f"The default eps is {eps_over_rho[dwarfed].max():.2g} times rho{share_of(dwarfed)}, "
+            "so rho has next to no effect on the plan."
         )
     elif (empty := kept < 1).any():
         found = (
@@ -158,207 +327,3 @@ def _warn_if_unconverged(
         f"Gromov-Wasserstein stopped at error {worst:.2g} with tol={options.tol:g}"
         f"{share_of(~converged)}. {advice}"
     )
-
-
-# The plan that is returned gets as many iterations as one of `sinkhorn`.
-LAST_ITERATIONS = 10_000
-# Huge costs have drowned the others if their rounding exceeds this share of eps and of theirs,
-# or if eps is below this share of that rounding.
-DROWNED = 1e-2
-
-Pair = tuple[Array, Array]
-
-
-class _Posing(NamedTuple):
-    """All that an entropic solve is given."""
-
-    problem: Gromov
-    eps: Array
-    sentinels: Sentinels | None
-    drowned: Array  # Whether the costs as they are would leave too few digits.
-
-
-class _Stage(NamedTuple):
-    """A descent with one cap on the sentinels."""
-
-    cost: Terms
-    plan: Terms
-    g: Array  # With the terms that the steps leave out.
-    settled: Array
-    error: Array
-    n_iter: Array
-    caps: Array  # How many have been tried.
-    cap: Array
-    holds: Array  # Whether the plan is also stationary without the cap.
-    following: Array
-    running: Array
-
-
-class _Descended(NamedTuple):
-    cost: Cost  # Of the last step.
-    offsets: Pair  # What it lacks of the gradient.
-    g: Array
-    error: Array
-    n_iter: Array
-    cap: Array  # That of the sentinels if it leaves the plan's energy as it is, and else inf.
-
-
-def run_entropic(
-    problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None,
-    start: Start, options: Options,
-) -> tuple[GromovCoupling, Status]:  # fmt: skip
-    lib = library(eps)
-    if problem.shape[0] < problem.shape[1]:  # As Sinkhorn prefers.
-        sentinels = sentinels and Sentinels(sentinels.y, sentinels.x)
-        flipped = problem.transposed, eps, units, sentinels, start.transposed
-        coupling, status = run_entropic(*flipped, options)
-        return coupling.transposed, status
-    descended = _descended_wider if _needs_more_digits(problem, units) else _descended
-    cost, offsets, g, error, n_iter, cap = run_detached(
-        descended, problem, eps, units, sentinels, start, options=options
-    )
-    last = Entropic(cost, problem.source, problem.target, eps)
-    # Only the potential of the columns is read.
-    step, status = run(
-        last, Options(options.tol, LAST_ITERATIONS, focus=Focus.VALUE), None, (start.plan.rows, g)
-    )
-    error = lib.xp.maximum(error, status.error[..., None])
-    converged = (error <= options.tol) & status.converged[..., None]
-    status = _reported(options, error, converged, n_iter, lib.snapshot(eps), units)
-    return GromovCoupling(_capped(problem, sentinels, cap), step, offsets), status
-
-
-def _needs_more_digits(problem: Gromov, units: Units) -> bool:
-    """And can use them: a narrow last step keeps them only if it is balanced and formed."""
-    lib, like = library(problem.alpha), problem.alpha
-    able = problem.balanced and not problem.streamed and like.dtype != lib.floats(like)[1]
-    seen = lib.peek(units.has_huge_costs) if able else None
-    return seen is not None and bool(seen.any())
-
-
-def _descended_wider(
-    problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None, start: Start,
-    *, options: Options,
-) -> _Descended:  # fmt: skip
-    """In float64. Less its potentials, the last cost is small wherever the plan has mass."""
-    lib, wide = library(eps), library(eps).floats(eps)[1]
-    given = recast((problem, eps, units, sentinels, start), eps.dtype, wide)
-    cost, (rows, columns), g, *rest = _descended(*given, options=options)
-    assert isinstance(cost, Dense)
-    xp, present = lib.xp, problem.target.weights > 0
-    g = xp.where(xp.isfinite(g), g, 0.0)
-    matrix = cost.matrix - g[..., None, :]
-    f = xp.min(xp.where(present[..., None, :], matrix, math.inf), axis=-1)
-    f = xp.where(xp.isfinite(f), f, 0.0)
-    reduced = _Descended(Dense(matrix - f[..., None]), (rows + f, columns + g), 0 * g, *rest)
-    return recast(reduced, wide, eps.dtype)
-
-
-def _descended(
-    problem: Gromov, eps: Array, units: Units, sentinels: Sentinels | None, start: Start,
-    *, options: Options,
-) -> _Descended:  # fmt: skip
-    lib = library(eps)
-    xp, no_cap = lib.xp, lib.xp.full_like(eps, math.inf)
-    rounding = ulp(eps) * units.energy_deviation
-    drowned = rounding > DROWNED * xp.maximum(eps, units.typical)
-    drowned = drowned | (units.has_huge_costs & (DROWNED * rounding > eps))
-    cap = no_cap if sentinels is None else sentinels.first_cap(problem, eps)
-    # A solve that is bound to fail would take very long to. At this eps it soon gives some plan.
-    coarse = math.sqrt(ulp(eps)) * units.energy_deviation
-    eps = xp.where(drowned & (cap == math.inf), xp.maximum(eps, coarse), eps)
-    g = start.potentials[1] if start.potentials else xp.full_like(start.plan.columns, math.nan)
-    count, yes = xp.zeros_like(eps, dtype=xp.int32), xp.ones_like(eps) > 0
-    first = _Stage(start.plan, start.plan, g, start.settled, eps, count, count, cap, yes, cap, yes)
-    posing, step = _Posing(problem, eps, sentinels, drowned), functools.partial(_stage, options)
-    last = step(posing, first) if sentinels is None else loop_at_least_once(step, posing, first)
-    capped = _capped(problem, sentinels, last.cap).levelled()
-    cost, offsets, (_, columns) = _last_cost(capped, last.cost)
-    fails = ~last.holds | (drowned & (last.cap == math.inf))
-    error = xp.where(fails, lib.at_least(last.error, 1.0), last.error)
-    g = last.g - capped.left_out()[1] - columns
-    valid_cap = xp.where(last.holds, last.cap, math.inf)
-    return _Descended(cost, offsets, g, error, last.n_iter, valid_cap)
-
-
-def _stage(options: Options, posing: _Posing, old: _Stage) -> _Stage:
-    (problem, eps, sentinels, drowned), cap, lib = posing, old.following, library(posing.eps)
-    xp, capped = lib.xp, _capped(problem, sentinels, cap).levelled()
-    _, columns, constant = capped.left_out()
-    g = xp.where(xp.isnan(old.g) | (old.caps > 0), 0.0, old.g - columns)
-    found, error, n_iter = descend(
-        capped, eps, old.plan, g, old.settled - constant, options=options
-    )
-    holds, following, count = old.holds, cap, old.caps + 1
-    if sentinels is not None:
-        holds, following = sentinels.after(problem, found.plan.core, cap, count)
-    n_iter = old.n_iter + n_iter
-    running = ~holds & (error <= options.tol) & (n_iter < options.max_iter)
-    running = running & ~(drowned & (following == math.inf))
-    new = _Stage(
-        found.cost, found.plan, found.g + columns, math.nan * eps,
-        error, n_iter, count, cap, holds, following, running,
-    )  # fmt: skip
-    return new if lib.known(old.running) else lib.select(old.running, new, old)
-
-
-def _levelled(problem: Gromov, sentinels: Sentinels | None) -> Gromov:
-    """Sentinels dominate their space's mean, and subtracting that would round the other costs."""
-    if sentinels is None:
-        return problem.levelled()
-    return library(problem.alpha).select(sentinels.least < math.inf, problem, problem.levelled())
-
-
-def _capped(problem: Gromov, sentinels: Sentinels | None, cap: Array) -> Gromov:
-    return problem if sentinels is None else sentinels.capped(problem, cap)
-
-
-def _last_cost(problem: Gromov, terms: Terms) -> tuple[Cost, Pair, Pair]:
-    """With what it lacks of the gradient, and of the terms."""
-    (posed, rows, columns), squares = problem.posed(terms), problem.left_out()
-    return posed.cost, (rows + squares[0], columns + squares[1]), (rows, columns)
-
-
-def run_exact(
-    problem: Gromov, units: Units, sentinels: Sentinels | None, start: Start | None,
-    options: Options, rounding: float,
-) -> tuple[GromovCoupling, Status]:  # fmt: skip
-    lib, levelled = library(problem.alpha), run_detached(_levelled, problem, sentinels)
-    first = start or run_detached(independent, problem)
-    posing = lib.constant(Posing(levelled, units, sentinels, first.plan, first.matrix))
-    solve = functools.partial(
-        descend_exactly, options=options, rounding=rounding, cold=start is None
-    )
-    shapes = problem.shape, room_for(problem), first.plan.core.shape
-    blank = functools.partial(_blank, *shapes, units.typical)
-    found = (
-        solve(posing, traced=False) if lib.name == "numpy" else lib.on_host(solve, blank, posing)
-    )
-    terms = Terms(found.core, *tree_map(lib.xp.zeros_like, (found.f, found.g)))
-    cost, offsets, (rows, columns) = run_detached(
-        _last_cost, _capped(levelled, sentinels, found.cap), terms
-    )
-    last = Problem(cost, problem.source, problem.target)
-    step = ExactCoupling(last, *found[:3], found.f - rows, found.g - columns)
-    converged, zero = found.error <= options.tol, lib.xp.zeros_like(found.error)
-    status = _reported(options, found.error, converged, found.n_iter, zero, units)
-    return GromovCoupling(_capped(problem, sentinels, found.valid_cap), step, offsets), status
-
-
-def _blank(shape: Shape, room: int, core: Shape, like: Array) -> Answer:
-    """The shapes and dtypes of an answer, without a look at any value."""
-    lib, (n, m), batch = library(like), shape, like.shape[:-1]
-    masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (room, n, m, 1))
-    index = lib.xp.zeros_like(masses, dtype=arange(0, like).dtype)
-    count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
-    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count, error, error)
-
-
-def _reported(
-    options: Options, error: Array, converged: Array, n_iter: Array, eps: Array, units: Units
-) -> Status:
-    status = Status(*map(squeeze, (error, converged, n_iter, eps)))
-    if options.progress:
-        close_bar(error, eps, options.tol)
-    report_failure(options, status, units)
-    return status

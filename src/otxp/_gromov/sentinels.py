@@ -1,38 +1,49 @@
-"""Huge costs that stand for "no path", as between the components of a graph.
+"""Sentinels: huge costs that stand for "no path", as between the components of a graph.
 
-The squares of such sentinels would leave no digits for the other costs. But if a plan pairs
-sentinels only with sentinels, its energy does not depend on their size, and if it is stationary for
-small ones then it is for larger ones too. So a solve puts a cap in their place, and raises the cap
-until its plan is of that kind. If it never is, the last solve takes the costs as they are.
+Their squares would leave no digits for the other costs. But if a plan matches sentinels only with
+sentinels, its energy does not depend on their size, and if it is stationary for small sentinels it
+is also stationary for larger ones. So `solve_under_caps` replaces them by a cap just above the
+other costs, and raises the cap until the plan is of that kind. If it never is, the last solve takes
+the costs as they are.
+
+A cap has to be applied to exactly the right entries, so this module reads the whole matrix. The
+sample from which `sinkhorn` takes its default eps would not do.
 """
 
+import functools
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from .._backend import Array, Record, library, matvec, replace, ulp
+from .._backend import Array, Record, library, loop_at_least_once, matvec, namespace, replace, ulp
 from .problem import Gromov, Space, inner
 
-# A sentinel is this many times any other cost. A smaller one costs float32 few digits.
+# A sentinel is at least this many times any other cost. A smaller one costs float32 few digits.
 GAP = 5
-# The first cap, as a multiple of the other costs. The lower it is, the more digits those keep.
+# The first cap, as a multiple of the largest other cost. The lower it is, the more digits remain.
 FIRST_CAP = 1.25
-# It is also this many times the cost that eps blurs, so that no mass leaks between components.
+# The first cap is also at least this many times the cost that eps blurs. Below that, mass leaks
+# between the components at every cap that is tried.
 ABOVE_BLUR = 10
-# Each solve raises the cap by this factor, up to so many caps. Small components need the high ones.
-GROWTH, CAPS = 4, 4
-# Sentinels in no pattern are told from edges by being under this share, and so many times the rest.
+# Each solve raises the cap by this factor, and so many caps are tried. Small components need the
+# higher ones.
+GROWTH, MOST_CAPS = 4, 4
+# Large costs that separate no components may be the edges of a graph. They count as sentinels for
+# the default eps only if they are under this share of the pairs, and so many times the other costs.
 FEW, VAST = 0.2, 1e4
+
+Result = TypeVar("Result")
 
 
 class Sentinel(Record):
-    """The costs of a space that are far above the rest, and about equal or multiples of one."""
+    """The sentinels of one space. They are about equal, or whole multiples of the least."""
 
     sign: Array
-    least: Array  # Of their sizes, or inf if there is no sentinel.
-    most: Array  # Likewise, or 0.
-    others: Array  # The largest size of any other cost.
+    least: Array  # The least magnitude of a sentinel, or inf if there is none.
+    most: Array  # The largest, or 0 if there is none.
+    others: Array  # The largest magnitude of any other cost.
 
     @classmethod
     def of(cls, matrix: Array, weights: Array) -> "Sentinel":
@@ -55,28 +66,30 @@ class Sentinel(Record):
             return cls(sign, least, most, largest(xp.where(huge, 0.0, sizes))), huge
 
         one = above(1 / 2)[0]
-        width = FIRST_CAP * one.others
-        one = one.only_if(
-            (one.least >= GAP * one.others) & (most - one.least <= width) & (most > 0)
-        )
-        # Masks that are added, or that have different sentinels, make several values.
+        about_equal = most - one.least <= FIRST_CAP * one.others
+        one = one.only_if((one.least >= GAP * one.others) & about_equal & (most > 0))
+        # A sum of several masks has multiples of one sentinel.
         several, huge = above(1 / VAST)
-        steps = sizes / several.least[..., None]
-        whole = ~xp.any(huge & (steps != xp.round(steps)), axis=(-2, -1))[..., None]
-        return lib.select(whole & several.is_vast & (most > several.least), several, one)
-
-    @property
-    def is_vast(self) -> Array:
-        """What rounding leaves of the zeros of an adjacency matrix is no ordinary cost."""
-        noise = math.sqrt(ulp(self.least)) * library(self.least).at_most(self.least, 1.0)
-        return (self.least > VAST * self.others) & (self.others > noise)
+        ratios = sizes / several.least[..., None]
+        multiples = ~xp.any(huge & (ratios != xp.round(ratios)), axis=(-2, -1))[..., None]
+        return lib.select(multiples & several.is_vast & (most > several.least), several, one)
 
     @classmethod
     def none(cls, like: Array) -> Self:
         return cls(0 * like + 1, like + math.inf, 0 * like, 0 * like)
 
+    @property
+    def is_vast(self) -> Array:
+        """Whether they are `VAST` times the other costs, and those are more than rounding errors.
+
+        Otherwise the ones of an adjacency matrix would count, if its zeros were slightly off.
+        """
+        noise = math.sqrt(ulp(self.least)) * library(self.least).at_most(self.least, 1.0)
+        return (self.least > VAST * self.others) & (self.others > noise)
+
     def only_if(self, flags: Array) -> Self:
-        xp = library(flags).xp
+        """Where ``flags`` is false, count the sentinels among the other costs."""
+        xp = namespace(flags)
         return replace(
             self,
             least=xp.where(flags, self.least, math.inf),
@@ -84,81 +97,167 @@ class Sentinel(Record):
             others=xp.where(flags, self.others, xp.maximum(self.others, self.most)),
         )
 
-    def places(self, matrix: Array) -> Array:
+    def mask(self, matrix: Array) -> Array:
+        """Which entries of the matrix are sentinels."""
         return self.sign[..., None] * matrix >= self.least[..., None]
 
     def uninformative(self, matrix: Array, shares: Array) -> Array:
-        """The `places`, if they lie between components or are few and vast; and else none.
+        """The `mask`, if the sentinels lie between components or are few and vast; else no entry.
 
-        Otherwise they are like the entries of an adjacency matrix, and are what there is to match.
+        In any other case they are like the edges of a graph, which are what is to be matched.
         """
-        lib, huge = library(matrix), self.places(matrix)
+        lib, huge = library(matrix), self.mask(matrix)
         xp, present = lib.xp, shares > 0
         joined = ~huge & present[..., None] & present[..., None, :]
-        # A point reaches all that its neighbours reach, so its sum of random marks is no smaller.
+        # If the sentinels separate components, a point is joined to all that its neighbours are
+        # joined to. Give each point a random mark: no neighbour then has a larger sum of marks.
         drawn = np.random.default_rng(0).integers(1, 256, matrix.shape[-1])
-        marks = lib.from_numpy(drawn, matrix, matrix.dtype)
-        sums = xp.sum(xp.where(joined, marks, 0.0), axis=-1)
-        beyond = joined & (sums[..., None, :] > sums[..., None])
+        sums = xp.sum(xp.where(joined, lib.from_numpy(drawn, matrix, matrix.dtype), 0.0), axis=-1)
+        larger = joined & (sums[..., None, :] > sums[..., None])
+        separates = ~xp.any(larger, axis=(-2, -1), keepdims=True)
         share = lib.dot(shares, matvec(xp.astype(huge, matrix.dtype), shares))
-        scattered = (share < FEW) & self.is_vast
-        return huge & (scattered[..., None] | ~xp.any(beyond, axis=(-2, -1), keepdims=True))
+        return huge & (separates | ((share < FEW) & self.is_vast)[..., None])
 
 
 class Sentinels(Record):
-    """Those of both spaces. A cap of inf leaves them as they are."""
+    """The sentinels of both spaces."""
 
     x: Sentinel
     y: Sentinel
 
     @classmethod
     def of(cls, problem: Gromov) -> Self:
-        """Those of a cloud are never looked for."""
+        """Only a space that is a matrix is searched."""
         sides = (problem.cx, problem.source.shares), (problem.cy, problem.target.shares)
         x, y = (
             Sentinel.of(space.matrix, p) if space.basis is None else Sentinel.none(problem.alpha)
             for space, p in sides
         )
-        # A matrix of zeros and one other number has sentinels only if the other space has some too.
+        # A matrix of zeros and one other number is an adjacency matrix, unless the other space has
+        # sentinels beside costs that are not zero.
         real = ((x.most > 0) & (x.others > 0)) | ((y.most > 0) & (y.others > 0))
         return cls(x.only_if(real), y.only_if(real))
 
     @property
     def least(self) -> Array:
-        return library(self.x.least).xp.minimum(self.x.least, self.y.least)
+        return namespace(self.x.least).minimum(self.x.least, self.y.least)
 
-    def first_cap(self, problem: Gromov, eps: Array) -> Array:
-        xp = library(eps).xp
-        blurred = xp.sqrt(eps / (problem.alpha * problem.mass))
-        cap = xp.maximum(FIRST_CAP * xp.maximum(self.x.others, self.y.others), ABOVE_BLUR * blurred)
-        return xp.where((2 * cap < self.least) & (self.least < math.inf), cap, math.inf)
+    @property
+    def most(self) -> Array:
+        return namespace(self.x.most).maximum(self.x.most, self.y.most)
 
-    def capped(self, problem: Gromov, cap: Array) -> Gromov:
-        """With sentinels from cap to twice that. They keep what fits of their differences."""
-        xp, level = library(cap).xp, cap[..., None]
+    @property
+    def others(self) -> Array:
+        return namespace(self.x.others).maximum(self.x.others, self.y.others)
 
-        def lowered(space: Space, sentinel: Sentinel) -> Space:
-            sign, matrix = sentinel.sign[..., None], space.matrix
-            chosen = sentinel.places(matrix) & (level < math.inf)
-            above = sign * matrix - self.least[..., None]
-            above = xp.where(above <= level, above, level)
-            return Space(xp.where(chosen, sign * (level + above), matrix))
-
-        return replace(problem, cx=lowered(problem.cx, self.x), cy=lowered(problem.cy, self.y))
-
-    def after(self, problem: Gromov, plan: Array, cap: Array, count: Array) -> tuple[Array, Array]:
-        """Whether the ``plan`` for the count-th cap holds without it too, and the next cap."""
-        lib, most = library(cap), library(cap).xp.maximum(self.x.most, self.y.most)
-        xp = lib.xp
+    def are_matched(self, problem: Gromov, plan: Array) -> Array:
+        """Whether the plan matches sentinels with sentinels, to within the others' rounding."""
+        lib = library(plan)
         x, y = (
-            xp.astype(sentinel.places(space.matrix), cap.dtype)
+            lib.xp.astype(sentinel.mask(space.matrix), plan.dtype)
             for sentinel, space in ((self.x, problem.cx), (self.y, problem.cy))
         )
-        # The mass of the pairs of pairs that have a sentinel in only one space. Nothing cancels.
-        unpaired = inner(lib.matmul(x, plan), lib.matmul(plan, 1 - y))
-        unpaired = unpaired + inner(lib.matmul(1 - x, plan), lib.matmul(plan, y))
-        others = xp.maximum(self.x.others, self.y.others)
-        paired = xp.sqrt(unpaired / ulp(cap)) * most <= problem.mass * others
-        alike = (most - self.least <= cap) & (self.x.sign == self.y.sign)
-        goes_on = ~paired & (count < CAPS) & (2 * GROWTH * cap < self.least)
-        return (cap == math.inf) | (paired & alike), xp.where(goes_on, GROWTH * cap, math.inf)
+        # The sum of P_ij P_kl over the terms of the energy that have a sentinel in only one space.
+        unmatched = inner(lib.matmul(x, plan), lib.matmul(plan, 1 - y))
+        unmatched = unmatched + inner(lib.matmul(1 - x, plan), lib.matmul(plan, y))
+        return lib.xp.sqrt(unmatched / ulp(plan)) * self.most <= problem.mass * self.others
+
+
+def first_cap(problem: Gromov, sentinels: Sentinels | None, eps: Array) -> Array:
+    """The lowest cap to try, or inf if a cap would not lower the sentinels."""
+    xp = namespace(eps)
+    if sentinels is None:
+        return xp.full_like(eps, math.inf)
+    blurred = xp.sqrt(eps / (problem.alpha * problem.mass))
+    cap = xp.maximum(FIRST_CAP * sentinels.others, ABOVE_BLUR * blurred)
+    return xp.where((2 * cap < sentinels.least) & (sentinels.least < math.inf), cap, math.inf)
+
+
+def capped(problem: Gromov, sentinels: Sentinels | None, cap: Array) -> Gromov:
+    """The problem with its sentinels lowered to between the cap and twice the cap.
+
+    Within that range they keep their differences. A cap of inf leaves them as they are.
+    """
+    if sentinels is None:
+        return problem
+    xp, level, least = namespace(cap), cap[..., None], sentinels.least[..., None]
+
+    def lowered(space: Space, sentinel: Sentinel) -> Space:
+        sign, matrix = sentinel.sign[..., None], space.matrix
+        chosen = sentinel.mask(matrix) & (level < math.inf)
+        excess = sign * matrix - least
+        excess = xp.where(excess <= level, excess, level)
+        return Space(xp.where(chosen, sign * (level + excess), matrix))
+
+    return replace(
+        problem, cx=lowered(problem.cx, sentinels.x), cy=lowered(problem.cy, sentinels.y)
+    )
+
+
+class Caps(NamedTuple):
+    """How a solve has ended."""
+
+    last: Array  # The cap of the last solve.
+    valid: Array  # The same if it leaves the plan's energy as it is, and else inf.
+    failed: Array  # Whether the plan is not known to be stationary for the costs as given.
+
+
+class _Given(NamedTuple):
+    problem: Gromov
+    sentinels: Sentinels | None
+    eps: Array
+    lacks_digits: Array
+
+
+class _State(NamedTuple, Generic[Result]):
+    result: Result
+    cap: Array
+    holds: Array  # Whether the result is also stationary without the cap.
+    next_cap: Array
+    count: Array
+    running: Array
+
+
+def solve_under_caps(
+    solve: Callable[[Gromov, Array, Result], tuple[Result, Array]],
+    plan_of: Callable[[Result], Array],
+    start: Result,
+    problem: Gromov,
+    sentinels: Sentinels | None,
+    eps: Array,
+    lacks_digits: Array,
+) -> tuple[Result, Caps]:
+    """Solve with ever higher caps, until the result holds for the sentinels as they are.
+
+    ``solve(problem, eps, previous)`` returns a result, and whether another solve may follow.
+    ``lacks_digits`` says that the costs as given would leave too few digits for a solve.
+    """
+    lib, cap = library(eps), first_cap(problem, sentinels, eps)
+    xp, count = lib.xp, lib.xp.zeros_like(eps, dtype=lib.xp.int32)
+    step = functools.partial(_solve_with_next_cap, solve, plan_of)
+    given = _Given(problem, sentinels, eps, lacks_digits)
+    state = _State(start, cap, count == 0, cap, count, count == 0)
+    state = step(given, state) if sentinels is None else loop_at_least_once(step, given, state)
+    failed = ~state.holds | (lacks_digits & (state.cap == math.inf))
+    return state.result, Caps(state.cap, xp.where(state.holds, state.cap, math.inf), failed)
+
+
+def _solve_with_next_cap(
+    solve: Callable[[Gromov, Array, Result], tuple[Result, Array]],
+    plan_of: Callable[[Result], Array],
+    given: _Given,
+    old: _State[Result],
+) -> _State[Result]:
+    problem, sentinels, eps, lacks_digits = given
+    lib, cap, count = library(eps), old.next_cap, old.count + 1
+    result, may_go_on = solve(capped(problem, sentinels, cap), eps, old.result)
+    holds, next_cap = cap == math.inf, cap
+    if sentinels is not None and not lib.known(holds):
+        matched = sentinels.are_matched(problem, plan_of(result))
+        # A cap changes the energy between sentinels that differ by more than it keeps.
+        alike = (sentinels.most - sentinels.least <= cap) & (sentinels.x.sign == sentinels.y.sign)
+        rises = ~matched & (count < MOST_CAPS) & (2 * GROWTH * cap < sentinels.least)
+        holds, next_cap = holds | (matched & alike), lib.xp.where(rises, GROWTH * cap, math.inf)
+    running = ~holds & may_go_on & ~(lacks_digits & (next_cap == math.inf))
+    new = _State(result, cap, holds, next_cap, count, running)
+    return new if lib.known(old.running) else lib.select(old.running, new, old)

@@ -1,7 +1,7 @@
 """The arguments of `gromov_wasserstein`: two spaces, a cost between them, and a first plan."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from .._core.cost import Cost
 from .._costs.dense import Dense
 from .._costs.streamed import Quadratic
 from .._errors import Valid, first_at, nan_unless, require, require_memory
-from .._gromov.descent import DEPTH
-from .._gromov.problem import Gromov, Space
-from .._gromov.sentinels import Sentinels
-from .._gromov.units import Units, relative_unit, units_of
+from .._exact.vertex import rounding_of
+from .._gromov.problem import Gromov, Space, Start, Terms
+from .._gromov.secants import DEPTH
+from .._gromov.units import Task, relative_unit
 from .._sinkhorn.defaults import DEFAULT_EPS
 from .arrays import Arguments, as_rows, broadcasts_to, convert_beside, peek, with_batch
 from .casts import require_costs_survive
@@ -27,26 +27,26 @@ from .options import positive
 from .points import Points
 from .problem import check_weights, form_of, with_copies
 
-# Between two clouds, a step with no more pairs than this forms its cost. That takes 16 MB.
-FORMED_UP_TO = 2**21
-# The n x m arrays of a solve that forms them: its secants, its last steps, and scratch.
+# Between two clouds, a step with up to this many pairs stores its cost as a matrix, which is faster
+# than streaming and takes 16 MB.
+STORED_UP_TO = 2**21
+# The n x m arrays that such a solve holds at once: its secants, its last steps, and temporaries.
 MATRICES = 3 * DEPTH + 14
-# Costs at a zero weight are kept, for its derivative, up to this many times the largest other one.
-OUTLYING = 1e3
-# The largest cost must be this many times one whose square underflows, or most others would.
-ROOM = 1e4
+# The costs of a point of weight zero decide the derivative for that weight. So they are kept, up to
+# this many times the largest other cost. Larger ones are taken for padding.
+PADDING_FROM = 1e3
+# The largest cost must be this many times one whose square underflows, or most others' would.
+UNDERFLOW_MARGIN = 1e4
 
 
 class Checked(NamedTuple):
-    problem: Gromov
+    task: Task
     eps: Array | None  # None for exact steps.
-    units: Units
-    sentinels: Sentinels | None  # None if there is known to be none, or a space is not a matrix.
-    ulps: list[float]
+    rounding: float  # The share of the weights' mass that exact steps put down to rounding.
 
 
 class Spaces(Form):
-    """The costs of a call. Their arrays go by the names of their arguments."""
+    """The three costs of a call as one `Form`, so that their arrays are converted together."""
 
     cx: Form
     cy: Form
@@ -86,6 +86,7 @@ class Spaces(Form):
         }
 
     def _own(self, name: str, given: Arguments) -> Arguments:
+        """The converted arrays of one of the three forms, under the names that it gives them."""
         names = self._names(name).items()
         return Arguments(*({part: x[ours] for part, ours in names} for x in given))  # type: ignore[arg-type]
 
@@ -132,6 +133,7 @@ class Spaces(Form):
         return cost._cost(self._own("cost", given), a, b)
 
     def _has_basis(self, name: str, given: Arguments) -> bool:
+        """Whether this cost is kept as points. With more dimensions than points that is slower."""
         form = self._forms[name]
         if not (isinstance(form, Points) and form.metric in ("sqeuclidean", "cosine")):
             return False
@@ -140,10 +142,11 @@ class Spaces(Form):
         return wished or d <= n or name == "cost"
 
     def _streams(self, given: Arguments, a: Array, b: Array) -> bool:
+        """Whether the steps compute their costs in blocks, and store no n x m array."""
         wishes = [form.stream for form in self._forms.values() if isinstance(form, Points)]
         able = [self._has_basis(name, given) for name in self._forms]
         if all(able):
-            large = math.prod(a.shape) * b.shape[-1] > FORMED_UP_TO
+            large = math.prod(a.shape) * b.shape[-1] > STORED_UP_TO
             return any(wishes) or (large and False not in wishes)
         if any(wishes):
             raise ValueError(
@@ -154,7 +157,7 @@ class Spaces(Form):
         return False
 
     def _space(self, name: str, given: Arguments, weights: Array) -> tuple[Space, Cost, Valid]:
-        """With the same costs in the form that has their statistics."""
+        """One space, the same as a `Cost` for its statistics, and whether it is valid."""
         form, own, lib = self._forms[name], self._own(name, given), library(weights)
         valid: Valid = True
         if isinstance(form, Points) and self._has_basis(name, given):
@@ -177,7 +180,7 @@ class Spaces(Form):
             if given.rounded(name):
                 valid = require_costs_survive(form._parts()["cost"], weights, weights)
         if not lib.known(weights > 0):
-            matrix = lib.compiled(_without_outliers, matrix, weights)
+            matrix = lib.compiled(_without_padding, matrix, weights)
         sizes, largest = run_detached(_row_sizes, matrix), run_detached(_largest, matrix)
         valid = valid & _require_large_enough(name, largest, power=1)
         return (
@@ -188,27 +191,28 @@ class Spaces(Form):
 
 
 def _of_points(x: Array, shares: Array, *, cosine: bool) -> tuple[Space, Cost]:
+    """The cosine distance is the squared distance between directions of length sqrt(1 / 2)."""
     lib = library(x)
     xp = lib.xp
     x = x / xp.sqrt(2 * lib.dot(x, x)) if cosine else x
     centre = vecmat(shares, lib.constant(x))[..., None, :]
     squares = lib.constant(lib.dot(x - centre, x - centre))[..., 0]
-    near = squares <= OUTLYING * lib.largest(xp.where(shares > 0, squares, 0.0))
+    near = squares <= PADDING_FROM * lib.largest(xp.where(shares > 0, squares, 0.0))
     x = xp.where((near | (shares > 0))[..., None], x, centre)
     fixed = lib.constant(x)
     return Space.of_points(x, shares), Quadratic.of(fixed, fixed, centre)
 
 
-def _without_outliers(matrix: Array, weights: Array) -> Array:
-    """With zeros for what stands at a zero weight and would spoil a sum."""
+def _without_padding(matrix: Array, weights: Array) -> Array:
+    """Set NaN and huge costs to 0 at points of weight zero, where they would ruin any sum."""
     xp, sizes = library(matrix).xp, library(matrix).xp.abs(library(matrix).constant(matrix))
     present = (weights > 0)[..., None] & (weights > 0)[..., None, :]
     largest = xp.max(xp.where(present, sizes, 0.0), axis=(-2, -1), keepdims=True)
-    return xp.where(present | (sizes <= OUTLYING * largest), matrix, 0.0)
+    return xp.where(present | (sizes <= PADDING_FROM * largest), matrix, 0.0)
 
 
 def _row_sizes(matrix: Array) -> Array:
-    """By a sum, since XLA's maximum of a large array skips NaN."""
+    """Each row's norm. A maximum would not do, since XLA's skips NaN in a large array."""
     return library(matrix).xp.sqrt(library(matrix).dot(matrix, matrix))[..., 0]
 
 
@@ -217,13 +221,14 @@ def _largest(x: Array) -> Array:
 
 
 def _extent(x: Array, weights: Array) -> Array:
+    """How far the points that have weight are from the heaviest one, in any coordinate."""
     xp = library(x).xp
     heaviest = xp.take_along_axis(x, xp.argmax(weights, axis=-1, keepdims=True)[..., None], axis=-2)
     return _largest(xp.where(weights[..., None] > 0, x - heaviest, 0.0))
 
 
 def _require_large_enough(name: str, size: Array, *, power: int) -> Valid:
-    """For costs of about this power of ``size``."""
+    """Refuse costs whose squares would underflow. They are about this power of ``size``."""
 
     def explain(fine: Host, size: Host) -> str:
         index, place = first_at(~fine[..., 0])
@@ -232,7 +237,7 @@ def _require_large_enough(name: str, size: Array, *, power: int) -> Valid:
             f"squares would underflow in {size.dtype}. Give them in a smaller unit."
         )
 
-    least = (ROOM * smallest_factor(size)) ** (1 / power)
+    least = (UNDERFLOW_MARGIN * smallest_factor(size)) ** (1 / power)
     return require(~((size > 0) & (size < least)), explain, size)
 
 
@@ -270,19 +275,16 @@ def check_gromov(
     )
     cost, fine = (None, True) if spaces.cost is None else spaces._cost(given, a, b)
     assert cost is None or isinstance(cost, Dense | Quadratic)
-    share = _share(scalars.pop("alpha", None), alpha, fused=cost is not None)
+    share = _check_alpha(scalars.pop("alpha", None), alpha, fused=cost is not None)
     a = nan_unless(a, valid & valid_x & valid_y & fine & (share == share))
     source, target = lib.compiled(with_copies, a, b, balanced=not rhos)
     problem = lib.in_grad_mode(Gromov(cx, cy, cost, share, source, target, streamed))
 
-    found = run_detached(Sentinels.of, problem)
-    sentinels = None if problem.concave or lib.known(found.least == math.inf) else found
-    units = run_detached(units_of, problem, within_x, within_y, sentinels)
-    if cx.basis is not None or cy.basis is not None:  # No plan could pair them.
-        sentinels = None
+    task = Task.of(problem, within_x, within_y)
     if exact:
-        return Checked(problem, None, units, sentinels, [ulp(a), *ulps.values()])
-    unit = units.typical
+        return Checked(task, None, rounding_of([ulp(a), *ulps.values()]))
+
+    unit = task.units.typical
     if relative is not None:
         unit = run_detached(relative_unit, problem, within_x, within_y, name=relative)
         unit = positive_unit(unit, f"The {relative} of cx times that of cy", "energy")
@@ -297,11 +299,9 @@ def check_gromov(
     scaled = DEFAULT_EPS * unit if eps is None else scalars["eps"]
     if rhos:
         sides, valid = relaxed(problem.source, problem.target, rhos, scalars)
-        problem, scaled = (
-            replace(problem, source=sides[0], target=sides[1]),
-            nan_unless(scaled, valid),
-        )
-    return Checked(problem, scaled, units, sentinels, [])
+        task = task._replace(problem=replace(problem, source=sides[0], target=sides[1]))
+        scaled = nan_unless(scaled, valid)
+    return Checked(task, scaled, 0.0)
 
 
 def _is_zero(eps: object) -> bool:
@@ -313,7 +313,9 @@ def _is_zero(eps: object) -> bool:
     return True
 
 
-def _share(alpha: Array | None, given: object, *, fused: bool) -> Array:
+def _check_alpha(alpha: Array | None, given: object, *, fused: bool) -> Array:
+    """The share of the energy in the objective, which is 1 without a linear cost."""
+
     def explain(fine: Host, alpha: Host) -> str:
         index, place = first_at(~fine[..., 0])
         return f"alpha{place} is {alpha[index][0]}, but must be from 0 to 1."
@@ -324,8 +326,60 @@ def _share(alpha: Array | None, given: object, *, fused: bool) -> Array:
     return nan_unless(alpha if fused else library(alpha).xp.ones_like(alpha), valid)
 
 
-def beside(problem: Gromov, name: str, given: object, shape: tuple[int, ...]) -> Array:
-    """A part of ``init`` that ends in this shape, with the batch axes of the problem."""
+class Solved(Protocol):
+    """A `Solution` that is passed as ``init``. Its fields are read by name."""
+
+    def apply(self, v: Array, /) -> Array: ...
+
+    def apply_transpose(self, u: Array, /) -> Array: ...
+
+
+def start_at_plan(problem: Gromov, given: object, *, exact: bool) -> Start:
+    """The start at a plan that the caller gave as a matrix."""
+    plan = _check_plan(problem, given)
+    moments = run_detached(Gromov.moments_of_matrix, problem, plan)
+    return Start.at(moments, plan if exact and not problem.concave else None)
+
+
+def start_at_solution(problem: Gromov, given: Solved) -> Start:
+    """The start of a streamed solve, from products with the plan of an earlier solution."""
+    lib, (n, m), dtype = library(problem.alpha), problem.shape, problem.alpha.dtype
+    for name, size in ("marginal_a", n), ("marginal_b", m):  # This only checks their shapes.
+        _part_of_init(problem, f"init's {name}", getattr(given, name), (size,))
+    # As in `_check_plan`, the mass at zero weights is dropped.
+    a, b = (lib.xp.astype(side.weights > 0, dtype) for side in (problem.source, problem.target))
+    basis = problem.bases[1] * b[..., None]
+    sums = a[..., None] * _part_of_init(problem, "init", given.apply(basis), (n, basis.shape[-1]))
+    columns = (
+        b * _part_of_init(problem, "init", given.apply_transpose(a[..., None]), (m, 1))[..., 0]
+    )
+    rows = sums[..., -1]  # A basis ends in a column of ones.
+    factor = _mass_factor(problem, lib.total(rows))
+    core = problem.cx.to_basis(sums) * factor[..., None]
+    return Start.at(Terms(core, factor * rows, factor * columns))
+
+
+def with_potentials(start: Start, problem: Gromov, eps: Array, given: Solved) -> Start:
+    """The start, with the potentials and the value of an earlier Gromov-Wasserstein solution."""
+    lib, (n, m) = library(eps), problem.shape
+    shapes = {"f": (n,), "g": (m,), "value": (), "eps": (), "converged": ()}
+    f, g, value, earlier_eps, converged = (
+        _part_of_init(problem, f"init's {name}", getattr(given, name), shape)
+        for name, shape in shapes.items()
+    )
+    is_minimum = (earlier_eps[..., None] == lib.constant(eps)) & (converged[..., None] > 0)
+    f, g = (lib.xp.where(lib.xp.isfinite(x), x, 0.0) for x in (f, g))
+    known_minimum = lib.xp.where(is_minimum, value[..., None], math.nan)
+    return start._replace(potentials=(f, g), known_minimum=known_minimum)
+
+
+def _mass_factor(problem: Gromov, mass: Array) -> Array:
+    """What a first plan of this mass is multiplied by. Only a balanced problem fixes the mass."""
+    return safe_divide(problem.mass, mass) if problem.balanced else library(mass).xp.ones_like(mass)
+
+
+def _part_of_init(problem: Gromov, name: str, given: object, shape: tuple[int, ...]) -> Array:
+    """Convert a part of ``init``, check that it ends in this shape, and add the batch axes."""
     like = problem.alpha
     x, batch = library(like).constant(convert_beside("cx", like, name, given)), like.shape[:-1]
     own = x.shape[: x.ndim - len(shape)]
@@ -337,10 +391,10 @@ def beside(problem: Gromov, name: str, given: object, shape: tuple[int, ...]) ->
     return with_batch(x, batch, len(shape))
 
 
-def check_plan(problem: Gromov, given: object) -> Array:
-    """``init`` as a plan without mass at zero weights; of their mass, if they are held."""
+def _check_plan(problem: Gromov, given: object) -> Array:
+    """``init`` as a plan that has no mass at zero weights."""
     a, b, lib = problem.source.weights, problem.target.weights, library(problem.alpha)
-    xp, plan = lib.xp, beside(problem, "init", given, (a.shape[-1], b.shape[-1]))
+    xp, plan = lib.xp, _part_of_init(problem, "init", given, (a.shape[-1], b.shape[-1]))
     plan = xp.where((a == 0)[..., None] | (b == 0)[..., None, :], 0.0, plan)
     mass = lib.total(xp.sum(plan, axis=-1))
 
@@ -351,7 +405,4 @@ def check_plan(problem: Gromov, given: object) -> Array:
         )
 
     fine = (lib.least(xp.min(plan, axis=-1)) >= 0) & (mass > 0) & (mass < math.inf)
-    factor = (
-        safe_divide(lib.constant(problem.mass), mass) if problem.balanced else xp.ones_like(mass)
-    )
-    return plan * nan_unless(factor, require(fine, explain))[..., None]
+    return plan * nan_unless(_mass_factor(problem, mass), require(fine, explain))[..., None]

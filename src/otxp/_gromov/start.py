@@ -1,0 +1,90 @@
+"""The first plan of a solve whose caller gave none.
+
+It is the product of the weights, unless something better is cheap: for large clouds the solution
+for a sample of their points, and for exact steps the result of a few entropic ones.
+"""
+
+import numpy as np
+
+from .._backend import Array, library, recast, replace
+from .._core.entries import at_quantiles
+from .._core.marginal import Marginal
+from .._costs.streamed import Quadratic
+from .._sinkhorn.problem import Options
+from .entropic import descend, solve_step, starts_in_float32
+from .problem import Energy, Gromov, Start, Terms
+
+# Large clouds start from a sample of one point in so many, if that leaves the second number.
+SAMPLE_ONE_IN, SMALLEST_SAMPLE = 8, 500
+# A sample differs from the whole by about this much, so a closer solve would gain nothing.
+SAMPLE_OPTIONS = Options(tol=5e-3, max_iter=200)
+# The entropic steps that come before exact ones. More or closer ones gain under 1 % of the energy.
+BLURRED_STEPS, BLURRED_OPTIONS = 10, Options(tol=0.02, max_iter=100)
+# The perturbation of their first cost, as a share of eps. It only has to break symmetries. A larger
+# one would outweigh the small differences that tell similar components apart.
+BLURRED_PERTURBATION = 1e-4
+
+
+def independent(problem: Gromov) -> Start:
+    """The product of the weights."""
+    p, q = problem.source.shares, problem.mass * problem.target.shares
+    core = problem.cx.to_basis(p[..., None]) * problem.cy.to_basis(q[..., None]).mT
+    return Start.at(Terms(core, problem.mass * p, q))
+
+
+def from_samples(problem: Gromov, eps: Array) -> Start:
+    """For two large clouds, the solution for a sample of each; for other spaces, `independent`.
+
+    The size of a core depends only on the dimensions, so that of the sample serves for the whole.
+    """
+    lib, start = library(eps), independent(problem)
+    if not problem.streamed or min(problem.shape) < SAMPLE_ONE_IN * SMALLEST_SAMPLE:
+        return start
+    rows, columns = _sample(problem.source.shares), _sample(problem.target.shares)
+
+    def some(points: Array, index: Array) -> Array:
+        return lib.xp.take_along_axis(points, index[..., None], axis=-2)
+
+    def uniform(side: Marginal, index: Array) -> Marginal:
+        return side.on(side.mass * lib.full(index.shape, 1 / index.shape[-1], eps))
+
+    cost = problem.cost
+    if isinstance(cost, Quadratic):
+        cost = replace(cost, x=some(cost.x, rows), y=some(cost.y, columns))
+    small = replace(
+        problem,
+        cx=replace(problem.cx, basis=some(problem.bases[0], rows)),
+        cy=replace(problem.cy, basis=some(problem.bases[1], columns)),
+        cost=cost,
+        source=uniform(problem.source, rows),
+        target=uniform(problem.target, columns),
+    )
+    first = from_samples(small, eps)
+    no_potential = lib.xp.zeros_like(first.plan.columns)
+    found, *_ = descend(
+        small, eps, first.plan, no_potential, first.known_minimum, options=SAMPLE_OPTIONS
+    )
+    core, share = small.terms(found.plan).core, found.mass / problem.mass
+    return Start.at(Terms(core, share * start.plan.rows, share * start.plan.columns))
+
+
+def _sample(shares: Array) -> Array:
+    """A random point from each of some equal parts of the mass. Even steps could hit a pattern."""
+    count = shares.shape[-1] // SAMPLE_ONE_IN
+    levels = (np.arange(count) + np.random.default_rng(0).uniform(0.01, 0.99, count)) / count
+    return at_quantiles(shares, library(shares).from_numpy(levels, shares, shares.dtype))
+
+
+def after_blurred_steps(problem: Gromov, eps: Array, plan: Terms) -> Terms:
+    """The moments after a few plain entropic steps from ``plan``, each solved loosely."""
+    energy, g, dtype = Energy.of(problem), 0 * plan.columns, eps.dtype
+    cost = energy.gradient(plan)
+    perturbation = BLURRED_PERTURBATION * eps[..., None] * energy.perturbation().core
+    cost = cost._replace(core=cost.core + perturbation)
+    working = library(eps).xp.float32 if starts_in_float32(energy, eps, cost) else dtype
+    energy, eps, cost, g = recast((energy, eps, cost, g), dtype, working)
+    for k in range(BLURRED_STEPS):
+        cost = energy.gradient(plan) if k else cost
+        solved = solve_step(energy.problem, eps, cost, g, BLURRED_OPTIONS)
+        plan, g = energy.problem.moments(solved.coupling), solved.g
+    return recast(plan, working, dtype)

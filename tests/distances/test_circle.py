@@ -67,7 +67,7 @@ def test_a_turned_polygon_moves_by_the_shorter_arc(xp):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("p", [1, 2, 30])
-def test_a_histogram_with_faint_tails_is_at_distance_zero_from_itself(dtype, p):
+def test_a_histogram_with_light_tails_is_at_distance_zero_from_itself(dtype, p):
     angles = np.linspace(0, 2 * np.pi, 90, endpoint=False, dtype=dtype)
     for peak in range(7):
         weights = np.exp(40 * (np.cos(angles - peak) - 1))
@@ -122,7 +122,7 @@ def test_second_derivatives(on_torch):
     on_torch.close(mapped, [by_lp(*args, p=2) for args in zip(X, Y, A, B, strict=True)])
 
 
-def test_bad_values_under_jit_and_vmap_spoil_their_own_problem(on_jax):
+def test_bad_values_under_jit_and_vmap_give_nan_in_their_own_problem(on_jax):
     import jax
 
     a = A * [[1], [-1], [1]]

@@ -1,8 +1,10 @@
+"""The Sinkhorn divergence against plain iterations and closed forms."""
+
 import pickle
 
 import numpy as np
 import pytest
-from reference import P_STAR, entropic, histogram, marginal_error, objective
+from reference import P_STAR, divergence, entropic, histogram, marginal_error, objective
 from scipy.spatial.distance import cdist
 
 import otxp
@@ -47,14 +49,14 @@ def test_it_is_not_negative():
             )
 
 
-def test_the_self_terms_take_few_passes():
+def test_the_solves_within_a_measure_take_few_passes():
     x = np.random.default_rng(3).random((200, 2))
-    # The term across is over at once, as all of it goes to one point.
+    # The solve from a to b ends at once, since all mass goes to one point.
     for eps in (1e-4, 1e-2, 1):
         assert otxp.sinkhorn_divergence(otxp.PointCloud(x, [[0, 0]]), eps=eps, max_iter=14) > 0
 
 
-def test_the_callers_leaf(ad):
+def test_the_gradient_reaches_the_callers_points(ad):
     def loss(y):
         return otxp.sinkhorn_divergence(otxp.PointCloud([0, 1], y))
 
@@ -82,12 +84,12 @@ def test_an_asymmetric_metric():
     )
 
 
-def test_what_makes_no_sense():
+def test_a_rho_for_each_side_is_refused():
     with pytest.raises(TypeError, match="symmetric"):
         otxp.sinkhorn_divergence(otxp.PointCloud([0], [1]), rho=(1, 2))
 
 
-def test_a_large_mass_does_not_drown_it():
+def test_a_large_mass_costs_no_digits():
     cloud, mass = otxp.PointCloud(np.float32([0, 1]), np.float32([0.1, 1.1])), np.full(2, 5e5)
     assert otxp.sinkhorn_divergence(cloud, mass, mass, eps=1) == pytest.approx(1e4, rel=1e-3)
 
@@ -167,3 +169,48 @@ def test_a_loop_under_jit_carries_the_result(on_jax):
         return jax.lax.scan(step, step(None, ys[0])[0], ys)[1]
 
     assert jax.eval_shape(values, on_jax([[2, 3], [3, 4]])).shape == (2,)
+
+
+# The ends are far apart, though both are close to the middle. No points have these distances.
+BENT = np.array([[0, 0.1, 9], [0.1, 0, 0.1], [9, 0.1, 0]])
+ENDS, MIDDLE = np.array([0.5, 0, 0.5]), np.array([0, 1.0, 0])
+
+
+@pytest.mark.long_compile
+def test_a_negative_divergence_and_its_gradient(ad):
+    """All of the ends' mass moves for 0.1, and their own plan pays the entropy log 2."""
+    matrix = np.pad(BENT, (0, 1), constant_values=np.nan)
+    a, b = np.append(ENDS, 0), np.append(MIDDLE, 0)
+    value, gradient = ad.value_and_grad(
+        lambda m: otxp.sinkhorn_divergence(m, a, b, eps=0.5), matrix
+    )
+    ad.close(value, 0.1 - 0.5 * np.log(2) / 2)
+    ad.close(gradient, np.outer(a, b) - np.diag(a + b) / 2)
+
+
+def test_three_solutions_on_one_matrix():
+    a = histogram(np.random.default_rng(0), 4, 3)
+    first = otxp.debiased_sinkhorn(BENT, a, a[0], eps=0.5)
+    again = otxp.debiased_sinkhorn(BENT, a, a[0], eps=0.5, init=first)
+    expected = [divergence(BENT, row, a[0], 0.5) for row in a]
+    np.testing.assert_allclose([first.value, again.value], [expected] * 2, atol=1e-6)
+
+
+def test_bad_matrices():
+    for place, entry in ((0, 2), 8), ((2, 0), np.inf), ((0, 0), 1e-6), ((0, 2), np.nan):
+        matrix = BENT.copy()
+        matrix[place] = entry
+        with pytest.raises(ValueError, match=rf"cost\[{place[0]}, {place[1]}\] is {entry:g}"):
+            otxp.sinkhorn_divergence(matrix, ENDS, MIDDLE)
+    with pytest.raises(ValueError, match="square"):
+        otxp.sinkhorn_divergence(BENT[:2])
+    assert otxp.sinkhorn_divergence(BENT + 1e-15 * np.tri(3), eps=1) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.long_compile
+def test_bad_matrices_under_jit(on_jax):
+    import jax
+
+    solve = jax.jit(lambda m: otxp.sinkhorn_divergence(m, eps=1.0, warn=False))
+    found = solve(on_jax([BENT, np.triu(BENT)]))
+    np.testing.assert_allclose(found, [0, np.nan], atol=1e-6)

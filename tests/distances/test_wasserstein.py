@@ -276,3 +276,8 @@ def test_the_gradient_for_own_directions(ad):
 def test_bad_directions(directions, message):
     with pytest.raises(ValueError, match=message):
         sliced_wasserstein_distance([X, X], Y, directions=directions)
+
+
+def test_moves_that_are_too_short_for_float64_beside_the_spread_are_refused():
+    with pytest.raises(ValueError, match="float64 cannot hold their costs"):
+        wasserstein_distance([[0, 0], [1, 1]], [[1e-200, 0], [1, 1]], p=2)

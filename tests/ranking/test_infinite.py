@@ -67,7 +67,7 @@ def finite_ranks(x):
 
 @pytest.mark.long_compile
 def test_the_others_keep_their_ranks_and_gradients(ad):
-    """There are enough values for the quadrature. JAX traces this, so it cannot see the ends."""
+    """There are enough values for the quadrature. JAX traces this, so it sees no values."""
     rng = np.random.default_rng(0)
     x, probe, direction = rng.normal(size=(3, 2, 90))
     x[0, :4] = -INF, INF, -INF, -INF
@@ -90,7 +90,7 @@ def test_the_others_keep_their_ranks_and_gradients(ad):
 @pytest.mark.parametrize("method", ["sinkhorn", "isotonic"])
 def test_on_every_library(xp, method):
     if xp.library == "jax" and method == "sinkhorn":
-        pytest.skip("JAX compiles for seconds, and the ends take the same code with either method")
+        pytest.skip("JAX compiles for seconds, and both methods place infinities by one code")
     options = {"eps": 1e-3, "axis": 0, "method": method}
     xp.close(otxp.soft_rank(xp(ROWS.T), **options), rankdata(ROWS.T, axis=0), 1e-3)
     xp.close(otxp.soft_sort(xp(ROWS.T), **options), np.sort(ROWS).T, 1e-3)

@@ -150,7 +150,7 @@ def test_torch_in_every_mode(on_torch, name):
         on_torch.close(torch.func.vmap(jacobian(module))(on_torch(x)).mT, expected, 1e-6)
 
 
-def test_jax_traces_it_and_spoils_only_the_bad_rows(on_jax):
+def test_jax_traces_it_and_gives_nan_only_in_the_bad_rows(on_jax):
     import jax
 
     x, direction = np.random.default_rng(4).normal(size=(2, 4, 4))

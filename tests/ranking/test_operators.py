@@ -1,5 +1,7 @@
 """Known answers and properties of the ranking operators, on every library."""
 
+import functools
+
 import numpy as np
 import pytest
 from reference import entropic, slope
@@ -235,3 +237,23 @@ def test_second_derivatives_of_ranks_agree_with_differences_of_the_first(on_torc
     (second,) = torch.autograd.grad(gradient(leaf := x.clone(), create_graph=True), leaf, direction)
     expected = (gradient(x + 1e-5 * direction) - gradient(x - 1e-5 * direction)) / 2e-5
     on_torch.close(second, expected.numpy(), 1e-4)
+
+
+@pytest.mark.parametrize("eps", [0, 1e-3])
+def test_a_row_without_weight_gives_zeros(xp, eps):
+    x, options = [[np.nan, 7, np.inf], [3, 1, 2]], {"weights": [[0] * 3, [1] * 3], "eps": eps}
+    results = {
+        "rank": [3, 1, 2],
+        "sort": [1, 2, 3],
+        "permutation": np.eye(3)[[2, 0, 1]],
+        "top 2": [1, 0, 1],
+        "quantile": 1.6,
+    }
+    # JAX compiles each operator for seconds, and the other libraries take the same code.
+    for name in ["rank"] if xp.library == "jax" else results:
+        call = functools.partial(OPERATORS[name], **options)
+        expected = np.array([np.zeros_like(results[name]), results[name]])
+        xp.close(call(xp(x)), expected[None] if name == "quantile" else expected, 1e-3)
+        if xp.library == "torch":
+            (gradient,) = xp.grad(lambda x, call=call: (call(x) ** 2).sum(), x)
+            assert xp.numpy(gradient)[0].tolist() == [0, 0, 0]

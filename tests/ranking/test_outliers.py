@@ -10,6 +10,7 @@ from scipy.stats import rankdata
 from soak.references import entropic
 
 import otxp
+from otxp._ranking.outliers import find_outliers
 
 EIGHT = np.arange(1.0, 9)
 LOGITS = np.array([0.5, -1.25, 2.0, 0.75, -0.25])
@@ -101,6 +102,32 @@ def test_ordinary_rows_are_seldom_split_at_any_scale(law, scale):
     whole = otxp.soft_rank(z, method="isotonic", squash=None, eps=0.5)
     found = otxp.soft_rank(x, method="isotonic", eps=0.1)
     assert np.mean(np.abs(found - whole).max(1) > 1e-6) <= (0.02 if scale > 1 else 0.002)
+
+
+@pytest.mark.parametrize(
+    ("core", "outliers"),
+    [
+        pytest.param([-5, -20, -100], [], id="a row of one sign needs a wide gap"),
+        pytest.param([-5, -400, 1e4], [], id="a mild mask is negative"),
+        pytest.param([-5, -200], [], id="a mild mask needs two other values"),
+        pytest.param([10], [-1e4], id="one value beside a large negative mask"),
+        pytest.param([-2, 1e4], [], id="one value beside a large positive one"),
+        pytest.param([0, -2, -200, -2e3, -1e4, -1e5], [], id="a zero is no second magnitude"),
+        pytest.param([5, 100], [], id="a gap that is often chance"),
+        pytest.param([-1, -1], [120], id="a tie in the core makes a gap rare"),
+        pytest.param([-1], [900, -900], id="so does a tie in the mask"),
+        pytest.param([0, -3, -5, -10, -100, -100], [], id="a narrow gap needs a far last mask"),
+        pytest.param([200, 300, 30_015], [], id="a gap within the margin of its ratio"),
+        pytest.param([1, 2, 3, 4, 5, 6, 40], [], id="a gap about the median needs 50"),
+        pytest.param([-3, -2, -0.01, 0, 0.01, 40], [], id="half of the values are no core"),
+        pytest.param([*EIGHT * 1e-170, 1], [], id="a core whose derivative would overflow"),
+        pytest.param(EIGHT[:5] * 1e-6, [-2, -1, 1, 2] * 4, id="repeated outliers count once"),
+    ],
+)
+def test_the_rules_for_a_gap(core, outliers):
+    x = np.append(core, outliers).astype(float)
+    with np.errstate(all="ignore"):
+        assert x[find_outliers(x, x, np.ones_like(x))].tolist() == outliers
 
 
 FLATTENED = [0, 0, 0, 0, 0, 0, 1e-7, 1]

@@ -7,6 +7,7 @@ from scipy.special import expit
 import otxp
 from otxp._backend import Library
 from otxp._ranking import operators
+from otxp._ranking.quadrature import gauss_targets
 
 N = 500
 rng = np.random.default_rng(0)
@@ -38,20 +39,34 @@ def _unclipped(monkeypatch):
 @pytest.mark.usefixtures("_unclipped")
 @pytest.mark.parametrize("eps", [0.1, 0.01, 0.002])
 @pytest.mark.parametrize("name", DATA)
-def test_against_all_targets(name, eps):
+def test_against_all_targets(name, eps, monkeypatch):
     x = DATA[name]
     expected_ranks, expected_sort = full_problem(x, eps)
     for given, tol in ((x, 1e-6), (np.float32(x), 1e-4)):
-        ranks, values = otxp.soft_rank(given, eps=eps), otxp.soft_sort(given, eps=eps)
-        assert np.abs(ranks - expected_ranks).max() < 10 * tol * N
-        assert np.abs(values - expected_sort).max() < 10 * tol * np.ptp(x)
-        assert 1 - tol <= ranks.min() <= ranks.max() <= N * (1 + 4 * np.finfo(given.dtype).eps)
-        assert np.diff(ranks[np.argsort(x)]).min() > -4 * N * np.finfo(given.dtype).eps
-        assert ranks.sum(dtype=float) == pytest.approx(N * (N + 1) / 2, rel=tol)
-        slack = tol * np.ptp(x)
+        rounding = 4 * np.finfo(given.dtype).eps
+        for kernels in "all", "none":  # The ranks have a compiled solver too.
+            monkeypatch.setenv("OTXP_KERNELS", kernels)
+            ranks = otxp.soft_rank(given, eps=eps)
+            assert np.abs(ranks - expected_ranks).max() < 10 * tol * N
+            assert 1 - tol <= ranks.min() <= ranks.max() <= N * (1 + rounding)
+            assert np.diff(ranks[np.argsort(x)]).min() > -N * rounding
+            assert ranks.sum(dtype=float) == pytest.approx(N * (N + 1) / 2, rel=tol)
+        values, slack = otxp.soft_sort(given, eps=eps), tol * np.ptp(x)
+        assert np.abs(values - expected_sort).max() < 10 * slack
         assert (np.maximum.accumulate(values) - values).max() <= slack
         assert given.min() - slack <= values.min() <= values.max() <= given.max() + slack
-        assert values.mean(dtype=float) == pytest.approx(x.mean(), abs=tol * np.ptp(x))
+        assert values.mean(dtype=float) == pytest.approx(x.mean(), abs=slack)
+
+
+@pytest.mark.parametrize("sizes", [[40, 40, 39], [40, 5, 1]], ids=["nearly full", "ragged"])
+def test_the_nodes_have_the_moments_of_the_targets(xp, sizes):
+    """Gauss's rule with 8 nodes is exact up to degree 15, cached or not."""
+    y, b = map(xp.numpy, gauss_targets(xp(np.c_[sizes]), n=40, nodes=8))
+    powers = np.arange(16)[:, None]
+    for size, nodes, weights in zip(sizes, y, b, strict=True):
+        expected = np.mean(np.linspace(0, 1, size) ** powers, axis=1)
+        rounding = 100 * np.finfo(xp.dtype).eps
+        np.testing.assert_allclose(nodes**powers @ weights / size, expected, atol=rounding)
 
 
 def test_rounding_on_a_plateau_breaks_neither_order_nor_range():

@@ -1,6 +1,4 @@
-"""The robust squash, and rows that are all padding."""
-
-import functools
+"""The robust squash, about the median and in units of the interquartile range."""
 
 import numpy as np
 import pytest
@@ -57,24 +55,3 @@ def test_at_a_kink_the_gradient_for_weights_is_the_limit_from_one_side():
 def test_without_an_interquartile_range_robust_still_ranks():
     ranks = otxp.soft_rank([5, 5, 5, 9, 5, 5, 1, 5, 5], squash="robust", eps=1e-3)
     np.testing.assert_allclose(ranks, [5, 5, 5, 9, 5, 5, 1, 5, 5], atol=1e-3)
-
-
-OPERATORS = {
-    "rank": (otxp.soft_rank, [3, 1, 2]),
-    "sort": (otxp.soft_sort, [1, 2, 3]),
-    "permutation": (otxp.soft_permutation, np.eye(3)[[2, 0, 1]]),
-    "mask": (functools.partial(otxp.soft_topk_mask, k=1), [1, 0, 0]),
-    "quantile": (functools.partial(otxp.soft_quantile, q=0.5), 2),
-}
-
-
-@pytest.mark.parametrize("eps", [0, 1e-3])
-@pytest.mark.parametrize("name", OPERATORS)
-def test_a_row_without_weight_gives_zeros(xp, name, eps):
-    if xp.library == "jax" and name != "rank":
-        pytest.skip("JAX compiles for seconds, and the other libraries take the same code")
-    (operator, expected), x = OPERATORS[name], [[np.nan, 7, np.inf], [3, 1, 2]]
-    call = functools.partial(operator, weights=[[0] * 3, [1] * 3], eps=eps)
-    xp.close(call(xp(x)), [np.zeros_like(expected), expected], 1e-3)
-    if xp.library == "torch":
-        assert xp.numpy(xp.grad(lambda x: (call(x) ** 2).sum(), x)[0])[0].tolist() == [0, 0, 0]

@@ -1,4 +1,4 @@
-"""`pad`, `pairwise_wasserstein_distance`, and the divergence on one shared matrix."""
+"""`pad` and `pairwise_wasserstein_distance`, which take lists of clouds."""
 
 import numpy as np
 import pytest
@@ -41,8 +41,8 @@ def test_pairwise_values(xp, p):
     clouds, weights = [xp(x) for x in CLOUDS], [xp(w) for w in WEIGHTS]
     expected = by_lp(CLOUDS, WEIGHTS, p)
     xp.close(pairwise(clouds, a=weights, p=p), expected, xp.tol / 10)
-    junked = np.vstack([CLOUDS[1], [np.nan, np.inf]])[None]
-    xp.close(pairwise(xp(junked), clouds, a=[[2, 0]], b=weights, p=p), expected[1:2], xp.tol / 10)
+    padded = np.vstack([CLOUDS[1], [np.nan, np.inf]])[None]
+    xp.close(pairwise(xp(padded), clouds, a=[[2, 0]], b=weights, p=p), expected[1:2], xp.tol / 10)
     xp.close(pairwise(clouds[:1]), [[0]], 0)
 
 
@@ -130,48 +130,3 @@ def test_timestamps_are_told_apart(on_torch):
 def test_bad_clouds(error, match, clouds, options):
     with pytest.raises(error, match=match):
         pairwise(clouds, **options)
-
-
-# The ends are far apart, though both are close to the middle. No points have these distances.
-BENT = np.array([[0, 0.1, 9], [0.1, 0, 0.1], [9, 0.1, 0]])
-ENDS, MIDDLE = np.array([0.5, 0, 0.5]), np.array([0, 1.0, 0])
-
-
-@pytest.mark.long_compile
-def test_a_negative_divergence_and_its_gradient(ad):
-    """All of the ends' mass moves for 0.1, and their own plan pays the entropy log 2."""
-    matrix = np.pad(BENT, (0, 1), constant_values=np.nan)
-    a, b = np.append(ENDS, 0), np.append(MIDDLE, 0)
-    value, gradient = ad.value_and_grad(
-        lambda m: otxp.sinkhorn_divergence(m, a, b, eps=0.5), matrix
-    )
-    ad.close(value, 0.1 - 0.5 * np.log(2) / 2)
-    ad.close(gradient, np.outer(a, b) - np.diag(a + b) / 2)
-
-
-def test_three_solutions_on_one_matrix():
-    a = reference.histogram(np.random.default_rng(0), 4, 3)
-    first = otxp.debiased_sinkhorn(BENT, a, a[0], eps=0.5)
-    again = otxp.debiased_sinkhorn(BENT, a, a[0], eps=0.5, init=first)
-    expected = [reference.divergence(BENT, row, a[0], 0.5) for row in a]
-    np.testing.assert_allclose([first.value, again.value], [expected] * 2, atol=1e-6)
-
-
-def test_bad_matrices():
-    for place, entry in ((0, 2), 8), ((2, 0), np.inf), ((0, 0), 1e-6), ((0, 2), np.nan):
-        matrix = BENT.copy()
-        matrix[place] = entry
-        with pytest.raises(ValueError, match=rf"cost\[{place[0]}, {place[1]}\] is {entry:g}"):
-            otxp.sinkhorn_divergence(matrix, ENDS, MIDDLE)
-    with pytest.raises(ValueError, match="square"):
-        otxp.sinkhorn_divergence(BENT[:2])
-    assert otxp.sinkhorn_divergence(BENT + 1e-15 * np.tri(3), eps=1) == pytest.approx(0, abs=1e-6)
-
-
-@pytest.mark.long_compile
-def test_bad_matrices_under_jit(on_jax):
-    import jax
-
-    solve = jax.jit(lambda m: otxp.sinkhorn_divergence(m, eps=1.0, warn=False))
-    found = solve(on_jax([BENT, np.triu(BENT)]))
-    np.testing.assert_allclose(found, [0, np.nan], atol=1e-6)

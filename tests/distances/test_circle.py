@@ -147,3 +147,11 @@ def test_a_period_needs_a_number_and_one_coordinate():
 def test_a_flag_is_no_period():
     with pytest.raises(TypeError, match="circle's length"):
         wasserstein_distance([0.1], [0.9], period=True)
+
+
+def test_a_far_point_without_weight_does_not_change_the_gradient(on_torch):
+    x, y, p = X[0, :, 0] / 1000, Y[0, :, 0] / 1000, 12
+    padded = functools.partial(circle, np.append(x, [1.0, -1.2]), y, b=B[0], p=p)
+    (found,) = on_torch.grad(padded, np.pad(A[0], (0, 2)))
+    expected = differences(lambda a: wasserstein_distance(x, y, a=a, b=B[0], p=p), [A[0]], 0)
+    on_torch.close(found[:7], expected, 1e-8)

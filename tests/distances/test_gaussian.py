@@ -245,3 +245,12 @@ def test_a_singular_covariance_that_was_rounded_keeps_its_rank(narrow, wide, tol
 def test_a_negative_eigenvalue_that_no_rounding_explains_is_refused(cov):
     with pytest.raises(ValueError, match="has the eigenvalue -"):
         between(np.array(cov), np.eye(2))
+
+
+def test_a_variance_that_is_only_rounding_does_not_blow_up_its_correlations():
+    found = between(np.eye(2), np.array([[1, 1e-9], [1e-9, 1e-30]]))
+    assert found.distance == pytest.approx(1)
+
+
+def test_a_negligible_variance_in_the_target_still_allows_a_map():
+    assert between(np.diag([1.0, 0]), np.diag([1, 1e-20])).has_map

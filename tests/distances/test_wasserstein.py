@@ -281,3 +281,29 @@ def test_bad_directions(directions, message):
 def test_moves_that_are_too_short_for_float64_beside_the_spread_are_refused():
     with pytest.raises(ValueError, match="float64 cannot hold their costs"):
         wasserstein_distance([[0, 0], [1, 1]], [[1e-200, 0], [1, 1]], p=2)
+
+
+def test_a_huge_coordinate_that_all_points_share_changes_nothing():
+    x, y = (np.c_[points * 1e-10, np.full(len(points), 1e150)] for points in (X, Y))
+    expected = 1e-10 * by_lp(X, Y, a=A, b=B, p=2)
+    assert wasserstein_distance(x, y, a=A, b=B, p=2) == pytest.approx(expected, rel=1e-12, abs=0)
+
+
+def test_whole_numbers_at_the_last_digit_of_float64_are_not_rounded():
+    x, y = np.random.default_rng(6).integers(12, size=(2, 8, 12, 2)).astype(float)
+    expected = [by_lp(*pair, a=np.ones(12), b=np.ones(12), p=2) for pair in zip(x, y, strict=True)]
+    np.testing.assert_allclose(wasserstein_distance(x + 9e15, y + 9e15, p=2), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("p", [1, 3])
+def test_far_padding_gives_no_weight_a_huge_gradient(on_torch, p):
+    x, y = (np.append(points[:, 0], [-1e100, 1e100]) for points in (X, Y))
+
+    def value(a, b):
+        return wasserstein_distance(x, y, a=a, b=b, p=p)
+
+    gradients = on_torch.grad(value, np.pad(A, (0, 2)), np.pad(B, (0, 2)))
+    expected = reference_gradients(wasserstein_distance, 1, p)[2:]
+    for found, wanted in zip(gradients, expected, strict=True):
+        on_torch.close(found[:-2], wanted, 1e-7)
+        assert found[-2:].abs().max() < 100

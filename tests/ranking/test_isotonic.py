@@ -204,3 +204,9 @@ def test_bad_input(options, message):
     for operator in rank, sort:
         with pytest.raises(ValueError, match=message):
             operator([1.0, 2.0, 3.0], **options)
+
+
+@pytest.mark.parametrize("kernels", ["none", "all"])
+def test_a_gap_beyond_the_largest_float_is_narrowed(kernels, monkeypatch):
+    monkeypatch.setenv("OTXP_KERNELS", kernels)
+    np.testing.assert_allclose(sort([1.5e308, -1.5e308], eps=1e-307), [-5e306, 5e306])

@@ -257,3 +257,18 @@ def test_a_row_without_weight_gives_zeros(xp, eps):
         if xp.library == "torch":
             (gradient,) = xp.grad(lambda x, call=call: (call(x) ** 2).sum(), x)
             assert xp.numpy(gradient)[0].tolist() == [0, 0, 0]
+
+
+def test_a_sort_at_a_tiny_eps_asks_for_no_more_digits_than_float32_has():
+    x = np.random.default_rng(6).permutation(9).astype(np.float32)
+    np.testing.assert_allclose(otxp.soft_sort(x, eps=1e-5), np.arange(9), atol=8e-3)
+
+
+def test_an_exact_average_of_the_largest_floats_does_not_overflow():
+    x = np.full(5, np.finfo(float).max)
+    np.testing.assert_allclose(otxp.soft_sort(x, eps=0, targets=2), x[:2])
+
+
+def test_no_log_share_is_above_zero():
+    x, weights = np.random.default_rng(7).random((2, 50, 5), np.float32)
+    assert otxp.soft_permutation(x, weights=weights, eps=1e-3, log=True).max() <= 0

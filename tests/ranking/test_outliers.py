@@ -288,3 +288,15 @@ def test_modules_with_and_without_checks(on_torch):
     otxp.nn.SoftTopKMask(2, log=True)(x)[3].backward()
     assert x.grad[3] > 0
     assert x.grad[5:].tolist() == [0, 0]
+
+
+def test_the_core_spreads_over_the_targets_that_are_left():
+    x, ranks = np.append(LOGITS, [-1e4, -2e4, 3e4]), np.arange(1, 9)
+    expected = permutation(LOGITS, x[5:], 0.1) @ ranks
+    np.testing.assert_allclose(otxp.soft_rank(x, targets=8, eps=0.1), expected, atol=1e-4)
+
+
+def test_a_core_that_is_lighter_than_rounding_keeps_its_place():
+    x, weights = np.append(LOGITS, [-1e4, 1e4]), [1e-20] * 5 + [1, 1]
+    found = otxp.soft_topk_mask(x, 4, weights=weights)
+    np.testing.assert_allclose(found, [1] * 5 + [1 / 7, 1], atol=1e-6)

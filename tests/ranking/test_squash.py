@@ -55,3 +55,10 @@ def test_at_a_kink_the_gradient_for_weights_is_the_limit_from_one_side():
 def test_without_an_interquartile_range_robust_still_ranks():
     ranks = otxp.soft_rank([5, 5, 5, 9, 5, 5, 1, 5, 5], squash="robust", eps=1e-3)
     np.testing.assert_allclose(ranks, [5, 5, 5, 9, 5, 5, 1, 5, 5], atol=1e-3)
+
+
+def test_a_value_whose_score_overflows_leaves_the_gradient_finite():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([1e-30, 2e-30, 3e-30, 4e-30, 5e-30, 6e-30, 1e10], requires_grad=True)
+    (otxp.soft_rank(x, squash="robust") ** 2).sum().backward()
+    assert x.grad.isfinite().all()

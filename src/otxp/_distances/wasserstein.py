@@ -112,8 +112,7 @@ def _explicit_weights(clouds: Clouds) -> tuple[Array, Array]:
 def _with_padding_nearby(clouds: Clouds) -> tuple[Array, Array]:
     """x and y, with the points of weight zero moved into the box that holds the others.
 
-    The derivative for the weights adds up costs along the line. One huge cost of a far point
-    without weight would round all the others away.
+    The gradient for such a weight is then no larger than the others, wherever its point stands.
     """
     x, y, a, b, _ = clouds
     if a is None and b is None:

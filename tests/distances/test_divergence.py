@@ -216,9 +216,9 @@ def test_bad_matrices_under_jit(on_jax):
     np.testing.assert_allclose(found, [0, np.nan], atol=1e-6)
 
 
-@pytest.mark.parametrize(("eps", "mass"), [(1e5, 2), (1, 1e4)], ids=["huge eps", "huge mass"])
+@pytest.mark.parametrize(("eps", "mass"), [(1e5, 2), (1, 1e6)], ids=["huge eps", "huge mass"])
 def test_fixed_iterations_with_rho_keep_their_digits_in_float32(eps, mass):
     x, y, a = np.array([[0.0], [1]]), np.array([[0.5], [2]]), np.full(2, mass / 2)
-    cloud, b = otxp.PointCloud(np.float32(x), np.float32(y)), np.floor(a * 1.0002)
-    found = otxp.sinkhorn_divergence(cloud, a, b, eps=eps, rho=1, iters=50)
-    assert found == pytest.approx(plain_divergence(x, y, a, b, eps, 1), rel=1e-4)
+    cloud = otxp.PointCloud(np.float32(x), np.float32(y))
+    found = otxp.sinkhorn_divergence(cloud, a, a, eps=eps, rho=1, iters=50)
+    assert found == pytest.approx(plain_divergence(x, y, a, a, eps, 1), rel=1e-4)

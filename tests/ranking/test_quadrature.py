@@ -5,8 +5,7 @@ import pytest
 from scipy.special import expit
 
 import otxp
-from otxp._backend import Library
-from otxp._ranking import operators
+from otxp._ranking import operators, sample
 from otxp._ranking.quadrature import gauss_targets
 
 N = 500
@@ -32,7 +31,8 @@ def full_problem(x, eps, squash=True):
 @pytest.fixture
 def _unclipped(monkeypatch):
     """The operators sort and clip their results, which would hide any fault of range or order."""
-    monkeypatch.setattr(Library, "kept_within", lambda self, x, low, high: x)
+    for module in operators, sample:
+        monkeypatch.setattr(module, "kept_within", lambda x, low, high: x)
     monkeypatch.setattr(operators, "_monotone", lambda values, *_, descending: values)
 
 

@@ -25,7 +25,7 @@ _rng = np.random.default_rng(0)
 COST, X, Y = _rng.random((4, 3)), _rng.normal(size=(3, 6)), _rng.normal(size=(4, 6))
 A, B = np.array([0.1, 0.5, 0.0, 0.4]), np.array([0.25, 0.25, 0.5])
 LIGHT = np.array([1e-200, 1e-9, 1 - 1e-9])
-JUNK = np.where(A[:, None] == 0, np.nan, COST)
+PADDED = np.where(A[:, None] == 0, np.nan, COST)
 
 
 def lopsided(x, y):
@@ -69,14 +69,14 @@ def _lattice(to):
 
 # Each takes the function that makes an array of the library.
 CASES = {
-    "entropic": lambda to: otxp.sinkhorn(to(JUNK), to(A), to(B), eps=0.1),
+    "entropic": lambda to: otxp.sinkhorn(to(PADDED), to(A), to(B), eps=0.1),
     "flipped": lambda to: otxp.sinkhorn(to(COST.T), to(B), to(A), eps=0.1, tol=1e-5, warn=False),
     "rho": lambda to: otxp.sinkhorn(to(COST), to(A), to(2 * B), eps=0.1, rho=0.7),
     "rho-flipped": lambda to: otxp.sinkhorn(to(COST.T), to(B), eps=0.1, rho=(0.3, np.inf)),
     "iters": lambda to: otxp.sinkhorn(to(COST.T), to(B), to(A), eps=0.1, iters=2),
     "iters-rho": lambda to: otxp.sinkhorn(to(COST), eps=0.1, rho=(0.3, 2.0), iters=2),
     "batched": lambda to: otxp.sinkhorn(to(np.stack([COST, COST**2])), eps=to([0.1, 0.3])),
-    "exact": lambda to: otxp.emd(to(JUNK), to(A), to(B)),
+    "exact": lambda to: otxp.emd(to(PADDED), to(A), to(B)),
     "exact-batched": lambda to: otxp.emd(to(np.stack([COST[:3], -COST[1:]]))),
     "exact-streamed": lambda to: _streamed(to, 6, otxp.emd),
     "exact-grid": lambda to: _grid(to, 3, 2, solver=otxp.emd),
@@ -91,8 +91,8 @@ CASES = {
     "cosine": lambda to: _streamed(to, 6, metric="cosine"),
     "user-metric": lambda to: _streamed(to, 2, metric=lopsided),
     "grid": lambda to: _grid(to, 3, 2, eps=0.2, batch=(2,)),
-    "partial": lambda to: otxp.sinkhorn(to(JUNK), to(A), to(2 * B), eps=0.1, mass=0.6),
-    "exact-partial": lambda to: otxp.emd(to(JUNK), to(A), to(2 * B), mass=0.6),
+    "partial": lambda to: otxp.sinkhorn(to(PADDED), to(A), to(2 * B), eps=0.1, mass=0.6),
+    "exact-partial": lambda to: otxp.emd(to(PADDED), to(A), to(2 * B), mass=0.6),
     "zeros": lambda to: otxp.sinkhorn(to(COST @ COST.T), to(A), to(A[::-1].copy()), eps=0.1),
     "transposed": lambda to: otxp.sinkhorn(to(COST), to(A), to(B), eps=0.1).T,
     "light": lambda to: otxp.sinkhorn(to(COST), to(A), to(LIGHT), eps=0.01),
@@ -108,7 +108,7 @@ NUMPY_ONLY = {
     "grid-coarser": lambda to: _grid(lambda x: np.float32(x), 32, 256, eps=0.01),
     "lattice": _lattice,
     "gromov-fused-transposed": lambda to: _gromov_of_clouds(to).T,
-    "exact-transposed": lambda to: otxp.emd(to(JUNK), to(A), to(B)).T,
+    "exact-transposed": lambda to: otxp.emd(to(PADDED), to(A), to(B)).T,
     "divergence": lambda to: otxp.debiased_sinkhorn(otxp.PointCloud(to(X), to(Y)), to(B), to(A)),
     "function": lambda to: functools.partial(otxp.soft_rank, eps=0.1),
 }

@@ -72,6 +72,7 @@ def test_every_signature_is_short_and_keeps_its_types(module):
         public += [x for name, x in vars(kind).items() if inspect.isfunction(x) and name[0] != "_"]
     for thing in public:
         assert len(str(inspect.signature(thing))) < 3 * 80, thing
+        assert not any(name.startswith("_") for name in inspect.signature(thing).parameters)
         if inspect.isfunction(thing):
             expected = {*inspect.signature(thing).parameters, "return"} - {"self"}
             assert typing.get_type_hints(thing).keys() == expected

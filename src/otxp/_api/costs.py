@@ -24,9 +24,9 @@ class PointCloud(Points, Public):
         (..., k, d) and (..., l, d), and returns their (..., k, l) costs.
     stream : bool, optional
         Whether to compute the cost tile by tile at every pass, in O(n + m) memory, instead of
-        forming it. By default it is formed up to 2**26 entries (8192 x 8192), batch included, and
-        beyond that only where this is faster, no derivative can be asked for, and it takes at most
-        4 GiB and an eighth of the memory.
+        storing a matrix. By default a matrix is stored up to 2**26 entries (8192 x 8192), batch
+        included. A larger one is stored only if that is faster, no derivative can be asked for,
+        and it takes at most 4 GiB and an eighth of the memory.
 
     Examples
     --------

@@ -215,6 +215,10 @@ class GaussianTransport(Public):
     _target: Gaussian
     _instead_of_array: ClassVar[str] = "Read its distance, or the matrix and offset of its map."
 
+    def __init__(self) -> None:
+        """Only `gaussian_transport` makes these."""
+        raise TypeError("A GaussianTransport is not made directly. Call otxp.gaussian_transport.")
+
     @property
     def matrix(self) -> Result:
         """Of shape (..., d, d). It is symmetric unless ``cov_a`` is singular."""
@@ -239,8 +243,9 @@ class GaussianTransport(Public):
 
     @classmethod
     def _fields(cls, state: State, version: int) -> dict[str, Any]:
-        sides = (Gaussian(state[f"mean_{side}"], state[f"cov_{side}"]) for side in "ab")
-        return vars(cls(state["distance"], state["has_map"], state["matrix"], *sides))
+        source, target = (Gaussian(state[f"mean_{side}"], state[f"cov_{side}"]) for side in "ab")
+        fields = {"distance": state["distance"], "has_map": state["has_map"]}
+        return fields | {"_matrix": state["matrix"], "_source": source, "_target": target}
 
     def __repr__(self) -> str:
         return f"GaussianTransport(distance={self.distance}, has_map={self.has_map})"
@@ -282,4 +287,5 @@ def gaussian_transport(
     """
     source, target, shift = check_gaussians(mean_a, cov_a, mean_b, cov_b)
     distance, has_map, matrix = bures(source.cov, target.cov, shift)
-    return GaussianTransport(cast(Result, distance), cast(Result, has_map), matrix, source, target)
+    private = {"_matrix": matrix, "_source": source, "_target": target}
+    return GaussianTransport.assemble({"distance": distance, "has_map": has_map, **private})

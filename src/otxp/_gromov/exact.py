@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.sparse import coo_array
 
-from .._backend import Array, Host, namespace, tree_map, ulp
+from .._backend import Array, Host, Shape, arange, library, namespace, tree_map, ulp
 from .._core.entries import pair_costs
 from .._core.marginal import Fixed
 from .._core.problem import Problem
@@ -69,6 +69,15 @@ class Answer(NamedTuple):
     n_iter: Array
     cap: Array  # The cap on the sentinels in that gradient.
     valid_cap: Array  # The same if it leaves the plan's energy as it is, and else inf.
+
+
+def blank_answer(shape: Shape, entries: int, core: Shape, like: Array) -> Answer:
+    """Arrays with the shapes and dtypes of an answer, which a compiler needs beforehand."""
+    lib, (n, m), batch = library(like), shape, like.shape[:-1]
+    masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (entries, n, m, 1))
+    index = lib.xp.zeros_like(masses, dtype=arange(0, like).dtype)
+    count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
+    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count, error, error)
 
 
 def most_entries(problem: Gromov) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, Shape, arange, library, recast, squeeze, tree_map, ulp
+from .._backend import Array, Host, library, recast, squeeze, tree_map, ulp
 from .._compiled import run_detached
 from .._core.arithmetic import log_of_positive
 from .._core.cost import Cost
@@ -24,7 +24,6 @@ from .._sinkhorn.progress import close_bar
 from .._sinkhorn.run import run
 from .coupling import GromovCoupling
 from .entropic import PATIENCE, descend
-from .exact import Answer, descend_exactly, most_entries
 from .problem import Gromov, Start, Terms
 from .sentinels import Sentinels, capped, first_cap, solve_under_caps
 from .start import from_samples, independent
@@ -168,6 +167,9 @@ def run_exact(
     task: Task, start: Start | None, options: Options, rounding: float
 ) -> tuple[GromovCoupling, Status]:
     """Solve at eps = 0, on the host. ``rounding`` is that of the weights, over their mass."""
+    # This loads scipy.sparse, which would double the time of `import otxp`.
+    from .exact import blank_answer, descend_exactly, most_entries
+
     lib, (problem, units, sentinels) = library(task.problem.alpha), task
     shifted = run_detached(_without_offset, problem, sentinels)
     first = start or run_detached(independent, problem)
@@ -176,7 +178,7 @@ def run_exact(
         descend_exactly, options=options, rounding=rounding, own_start=start is None
     )
     shapes = problem.shape, most_entries(problem), first.plan.core.shape
-    blank = functools.partial(_blank_answer, *shapes, units.typical)
+    blank = functools.partial(blank_answer, *shapes, units.typical)
     found = (
         solve(*given, traced=False) if lib.name == "numpy" else lib.on_host(solve, blank, *given)
     )
@@ -197,15 +199,6 @@ def _without_offset(problem: Gromov, sentinels: Sentinels | None) -> Gromov:
         return problem.without_offset()
     has_sentinels = sentinels.least < math.inf
     return library(problem.alpha).select(has_sentinels, problem, problem.without_offset())
-
-
-def _blank_answer(shape: Shape, entries: int, core: Shape, like: Array) -> Answer:
-    """Arrays with the shapes and dtypes of an answer, which a compiler needs beforehand."""
-    lib, (n, m), batch = library(like), shape, like.shape[:-1]
-    masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (entries, n, m, 1))
-    index = lib.xp.zeros_like(masses, dtype=arange(0, like).dtype)
-    count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
-    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count, error, error)
 
 
 def _report(

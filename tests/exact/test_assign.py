@@ -1,3 +1,5 @@
+"""`assign` against SciPy and brute force."""
+
 import itertools
 from fractions import Fraction
 

@@ -29,7 +29,7 @@ both_methods = pytest.mark.parametrize("method", ["simplex", "lp"])
 
 @pytest.fixture
 def n(monkeypatch):
-    """A size at which a problem gets a start and a thread of its own."""
+    """A size at which a problem gets a presolve and a thread of its own."""
     monkeypatch.setattr(presolve, "FEWEST_POINTS", 100)
     monkeypatch.setattr(solve, "TASK_PAIRS", 100 * 100)
     return 150
@@ -173,7 +173,7 @@ def test_blocks_whose_masses_agree_to_float32(method, wall, single, size):
         lower, upper = otxp.certify(sol)
         assert sol.value == pytest.approx(expected, abs=3e-6)
         assert expected - 2e-5 < lower <= sol.value
-        # Taken to the last bit, these weights do send a crumb across a finite wall.
+        # Taken to the last bit, these weights do send their rounding across a finite wall.
         assert sol.value <= upper < (expected + 1e-3 if wall == INF else 1e-5 * BIG)
 
 
@@ -229,7 +229,7 @@ def test_the_simplex_equals_the_lp_and_closes_the_gap(shape):
         lambda cost: np.zeros_like(cost),
     ],
 )
-def test_problems_large_enough_for_a_start(change, n):
+def test_problems_large_enough_for_a_presolve(change, n):
     rng = np.random.default_rng(3)
     x = rng.normal(size=(n, 2))
     cost = change(cdist(x, x + rng.uniform(0, 0.5, (n, 2)), "sqeuclidean"))
@@ -238,7 +238,7 @@ def test_problems_large_enough_for_a_start(change, n):
     assert otxp.emd(cost).value == pytest.approx(expected, rel=tol, abs=0)
 
 
-def test_distances_get_a_start_and_noise_does_not(monkeypatch, n):
+def test_distances_get_a_presolve_and_noise_does_not(monkeypatch, n):
     guesses = []
     monkeypatch.setattr(
         solve, "guess_duals", lambda *one: guesses.append(presolve.guess_duals(*one))
@@ -339,6 +339,39 @@ def test_what_has_no_assignment():
             getattr(otxp.sinkhorn(S, eps=1), name)()
 
 
+@pytest.mark.parametrize("form", ["matrix", "cloud", "streamed"])
+def test_a_row_of_zero_weight_goes_where_it_would(xp, form):
+    x, y = np.array([0, 10, 12, -3]), np.array([1, 11, 10])
+    cost = xp((x[:, None] - y) ** 2)
+    if form != "matrix":
+        cost = otxp.PointCloud(xp(x), xp(y), stream=form == "streamed")
+    solution = otxp.emd(cost, xp([0.5, 0, 0.5, 0]), xp([0.5, 0.5, 0]))
+    xp.close(solution.project(xp(y)), [1, 11, 11, 1])
+    xp.close(solution.apply(xp(y)), [0.5, 0, 5.5, 0])
+
+
+def test_an_empty_cell_of_a_grid_goes_where_it_would(xp):
+    axis = xp([0, 1, 2, 3, 4])
+    solution = otxp.emd(otxp.Grid(axis), xp([0, 1, 0, 1, 0]), xp([0, 1, 0, 1, 0]))
+    assert xp.numpy(solution.project(axis))[[0, 1, 3, 4]].tolist() == [1, 1, 3, 3]
+
+
+def test_a_row_of_zero_weight_with_no_allowed_pair_goes_nowhere(xp):
+    solution = otxp.emd(xp([[1, 2], [np.nan, np.inf]]), xp([1, 0]))
+    xp.close(solution.project(xp([3, 5])), [4, 0])
+
+
+def test_rows_of_zero_weight_under_jit_and_vmap(on_jax):
+    import jax
+
+    def project(a):
+        y = on_jax([1, 11])
+        return otxp.emd(otxp.PointCloud(on_jax([0, 10, 12]), y), a).project(y)
+
+    weights = on_jax([[0.5, 0, 0.5], [0.5, 0.25, 0.25]])
+    on_jax.close(jax.jit(jax.vmap(project))(weights), [[1, 11, 11]] * 2)
+
+
 def test_the_upstream_factor_reaches_the_gradient(ad):
     ad.close(*ad.grad(lambda cost: -3 * otxp.emd(cost).value, S), -1.5 * np.eye(2))
 
@@ -422,10 +455,12 @@ def test_torch_func(on_torch):
 
 def test_solvers_are_imported_on_first_need():
     program = (
-        "import sys, otxp\n"
+        "import sys, numpy as np, otxp\n"
         "assert not {'numba', 'scipy.optimize'} & set(sys.modules)\n"
         "otxp.wasserstein_distance([0], [1])\n"
         "otxp.emd([[1]], method='lp')\n"
+        "x, y = np.random.default_rng(0).normal(size=(2, 400, 2))\n"
+        "otxp.certify(otxp.sinkhorn(otxp.PointCloud(x[:300], y + 3), eps=0.05))\n"
         "assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -16,7 +16,7 @@ from scipy.stats import wasserstein_distance
 import otxp
 from otxp._errors import InfeasibleError
 from otxp._exact.lp import solve_lp
-from otxp._exact.simplex import Rows, pricing, solve_simplex
+from otxp._exact.simplex import Rows, pricing, rounds, solve_simplex
 from otxp._exact.vertex import Vertex
 
 INF, BIG, LARGEST = np.inf, 1e30, np.finfo(float).max
@@ -215,7 +215,7 @@ def test_weights_far_below_rounding_are_still_served():
 
 
 @pytest.mark.parametrize("noise", [0, 1e-3, 1, 1e12, 1e200, 1e300, INF, np.nan])
-def test_a_start_never_changes_the_value(noise):
+def test_a_guess_never_changes_the_value(noise):
     rng = np.random.default_rng(6)
     cost, a = COSTS["points"](rng, (200, 200)), uniform(200)
     g = solve(cost, a, a).g
@@ -264,6 +264,18 @@ def test_threads_share_nothing():
     with ThreadPoolExecutor(4) as pool:
         values = list(pool.map(lambda cost: value_of(solve(cost, a, a), cost), costs))
     assert values == pytest.approx([cost[linear_sum_assignment(cost)].mean() for cost in costs])
+
+
+def test_every_route_shares_one_compiled_loop():
+    """Each further signature would add seconds to a first call."""
+    rng = np.random.default_rng(10)
+    cost = rng.random((6, 5))
+    for variant in cost, cost.T, np.float32(cost), np.stack([cost] * 2), rng.random((1000, 2)):
+        otxp.emd(variant)
+    otxp.emd(cost, mass=0.5)
+    otxp.emd(csr_array(cost))
+    otxp.pairwise_wasserstein_distance([cost, cost[:3]])
+    assert len(rounds.advance.signatures) == 1
 
 
 def test_compiles_where_no_cache_can_be_written():

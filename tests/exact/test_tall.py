@@ -1,4 +1,4 @@
-"""Exact problems with a few points on one side, which have pivots and a start of their own."""
+"""Exact problems with a few points on one side, which have pivots and a presolve of their own."""
 
 import numpy as np
 import pytest

@@ -27,8 +27,8 @@ FEWEST_SPARSE_POINTS = 3000
 _EPS_SCALE = 12.0
 # For a sparse cost, eps is this share of the median cost above its row's least.
 _SPARSE_EPS_SCALE = 0.07
-# A closer solve costs more than it saves. Sparse passes are cheaper beside the pivots.
-_STOP, _SPARSE_STOP = Options(tol=0.01, max_iter=300), Options(tol=0.003, max_iter=150)
+# A closer solve costs more than it saves.
+_STOP = Options(tol=0.01, max_iter=300)
 # float32 must resolve eps beside a typical cost, with a few bits to spare.
 _FINEST_EPS = 2.0**-20
 # Rows, and columns, that are sampled for the spread. It only has to be right within a half.
@@ -59,20 +59,18 @@ def guess_duals(cost: Cost, a: Floats, b: Floats) -> Floats | None:
         if not moved > _LEAST_MOVED * min(a.sum(), b.sum()):
             return None
     eps = _eps_for(cost, a, b)
-    return None if eps is None else _by_sinkhorn(cost, a, b, eps, _STOP, moved)
+    return None if eps is None else _by_sinkhorn(cost, a, b, eps, moved)
 
 
-def _by_sinkhorn(
-    cost: Cost, a: Floats, b: Floats, eps: Host, stop: Options, moved: float | None = None
-) -> Floats:
+def _by_sinkhorn(cost: Cost, a: Floats, b: Floats, eps: Host, moved: float | None = None) -> Floats:
     """The entropic g. If only the mass ``moved`` moves, the dual of the border follows it."""
     total_a, total_b = a.sum(), b.sum() if moved is None else a.sum()
     problem = Entropic.of(Problem.between(cost, a / total_a, b / total_b), eps)
     if moved is not None:
         problem = problem.moving(np.array([moved / total_a]))
     problem = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, problem)
-    coarse = coarsen(problem.cost, problem.a, problem.b, problem.eps, stop.tol)
-    scaling, _ = presolve(problem, stop, coarse)
+    coarse = coarsen(problem.cost, problem.a, problem.b, problem.eps, _STOP.tol)
+    scaling, _ = presolve(problem, _STOP, coarse)
     g: Floats = np.asarray(scaling.g, np.float64)
     if moved is None:
         return g
@@ -109,7 +107,7 @@ def _for_sparse(cost: Listed, a: Floats, b: Floats) -> Floats | None:
     if not np.finfo(np.float32).smallest_normal / _FINEST_EPS < eps < np.inf:
         return None
     reduced = Listed(np.where(np.isnan(excess), np.inf, excess), cost.rows, cost.columns)
-    return _by_sinkhorn(reduced, a, b, eps, _SPARSE_STOP)
+    return _by_sinkhorn(reduced, a, b, eps)
 
 
 def _for_tall(cost: Cost, a: Floats, b: Floats) -> Floats | None:

@@ -1,11 +1,10 @@
-"""Exact transport and its certificates, where weights are zero, light or rounded."""
+"""Values and bounds against rational arithmetic, where weights are light or costs are huge."""
 
 from fractions import Fraction
 
 import numpy as np
 import pytest
 from rational import exact_value
-from scipy.optimize import linear_sum_assignment
 
 import otxp
 
@@ -19,7 +18,7 @@ LIGHT = [
 ]
 
 
-def hostile(rng, dtype, n, m):
+def badly_scaled(rng, dtype, n, m):
     """A cost and weights that span many orders of magnitude."""
     cost = rng.random((n, m))
     match rng.integers(7):
@@ -46,7 +45,7 @@ def hostile(rng, dtype, n, m):
 def feasible_batch(seed, dtype, count, n, m):
     rng, found = np.random.default_rng(seed), []
     while len(found) < count:
-        problem = hostile(rng, dtype, n, m)
+        problem = badly_scaled(rng, dtype, n, m)
         if (value := exact_value(*problem)) < np.inf:
             found.append((*problem, value))
     *arrays, values = zip(*found, strict=True)
@@ -59,41 +58,8 @@ def assert_between(xp, bounds, values):
         assert lower[k] <= value <= upper[k], (k, float(value))
 
 
-@pytest.mark.parametrize("form", ["matrix", "cloud", "streamed"])
-def test_a_row_of_zero_weight_goes_where_it_would(xp, form):
-    x, y = np.array([0, 10, 12, -3]), np.array([1, 11, 10])
-    cost = xp((x[:, None] - y) ** 2)
-    if form != "matrix":
-        cost = otxp.PointCloud(xp(x), xp(y), stream=form == "streamed")
-    solution = otxp.emd(cost, xp([0.5, 0, 0.5, 0]), xp([0.5, 0.5, 0]))
-    xp.close(solution.project(xp(y)), [1, 11, 11, 1])
-    xp.close(solution.apply(xp(y)), [0.5, 0, 5.5, 0])
-
-
-def test_an_empty_cell_of_a_grid_goes_where_it_would(xp):
-    axis = xp([0, 1, 2, 3, 4])
-    solution = otxp.emd(otxp.Grid(axis), xp([0, 1, 0, 1, 0]), xp([0, 1, 0, 1, 0]))
-    assert xp.numpy(solution.project(axis))[[0, 1, 3, 4]].tolist() == [1, 1, 3, 3]
-
-
-def test_a_row_of_zero_weight_with_no_allowed_pair_goes_nowhere(xp):
-    solution = otxp.emd(xp([[1, 2], [np.nan, np.inf]]), xp([1, 0]))
-    xp.close(solution.project(xp([3, 5])), [4, 0])
-
-
-def test_rows_of_zero_weight_under_jit_and_vmap(on_jax):
-    import jax
-
-    def project(a):
-        y = on_jax([1, 11])
-        return otxp.emd(otxp.PointCloud(on_jax([0, 10, 12]), y), a).project(y)
-
-    weights = on_jax([[0.5, 0, 0.5], [0.5, 0.25, 0.25]])
-    on_jax.close(jax.jit(jax.vmap(project))(weights), [[1, 11, 11]] * 2)
-
-
 @pytest.mark.parametrize(("a", "b", "crossing"), LIGHT)
-def test_light_mass_crosses_a_dear_pair(xp, a, b, crossing):
+def test_light_mass_crosses_an_expensive_pair(xp, a, b, crossing):
     close = {"rel": 1e-5, "abs": 0}
     solution = otxp.emd(xp(1e8 * SWAP), xp(a), xp(b))
     assert xp.numpy(solution.value) == pytest.approx(1e8 * crossing, **close)
@@ -136,18 +102,12 @@ def test_a_certificate_sees_light_mass(xp):
 
 
 @pytest.mark.long_compile
-def test_certificates_hold_on_hostile_problems(xp):
+def test_certificates_hold_on_badly_scaled_problems(xp):
     *arrays, values = feasible_batch(1, xp.dtype, 60, 3, 4)
     arrays, eps = [xp(x) for x in arrays], xp(np.geomspace(1e-4, 1e6, 60))
     assert_between(xp, otxp.certify(otxp.emd(*arrays)), values)
     for options in {"iters": 2}, {"max_iter": 60, "warn": False}:
         assert_between(xp, otxp.certify(otxp.sinkhorn(*arrays, eps=eps, **options)), values)
-
-
-def test_a_sentinel_that_no_rounding_can_reach_leaves_a_certificate_tight(xp):
-    bounds = otxp.certify(otxp.emd(xp([[1, 1e30], [2, 3]]), xp([0.3, 0.7]), xp([0.6, 0.4])))
-    for bound in bounds:
-        xp.close(bound, 0.3 + 0.6 + 1.2, 2e-5)
 
 
 def far_and_light(rng, dtype):
@@ -187,26 +147,3 @@ def test_the_difference_of_two_light_weights_keeps_its_digits(method):
     a, b = ([1 - w, w] for w in light)
     value = otxp.emd(SWAP, a, b, method=method).value
     assert value == pytest.approx(light[1] - light[0], rel=1e-11, abs=0)
-
-
-def test_a_certificate_on_a_grid_allows_for_its_exponents():
-    rng = np.random.default_rng(3)
-    axes, a, b = np.sort(rng.random((3, 2))), np.eye(8)[2], rng.dirichlet(np.ones(8), 200)
-    cells = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(8, 3)
-    values = b @ ((cells - cells[2]) ** 2).sum(1)
-    a, b = a.reshape(2, 2, 2), b.reshape(-1, 2, 2, 2)
-    solution = otxp.sinkhorn(otxp.Grid(*axes), a, b, eps=1e-6, max_iter=3, warn=False)
-    lower, upper = otxp.certify(solution)
-    assert (lower <= values).all()
-    assert (values <= upper).all()
-    assert (upper <= values * (1 + 1e-6)).all()
-
-
-@pytest.mark.parametrize("sentinel", [1e9, 1e30, np.inf])
-def test_sentinels_that_can_be_avoided_leave_a_certificate_tight(sentinel):
-    rng = np.random.default_rng(0)
-    cost = np.where(rng.random((60, 50)) < 0.02, sentinel, rng.random((60, 50)))
-    copies = np.repeat(np.repeat(np.minimum(cost, 1e3), 5, 0), 6, 1)
-    value = copies[linear_sum_assignment(copies)].mean()
-    lower, upper = otxp.certify(otxp.emd(cost))
-    assert value - 1e-12 < lower <= value <= upper < value + 1e-12

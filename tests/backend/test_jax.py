@@ -142,7 +142,7 @@ def test_saved_memory_does_not_depend_on_the_iterations(on_jax):
     assert saved(10) == saved(1000)
 
 
-def _loss(x, warn=False):
+def _loss(x, warn=True):
     """It has a stream with products, a linear solve and fixed steps, on a batch."""
     cloud = otxp.PointCloud(x, np.ones((3, 5)).cumsum(0), stream=True)
     solved, stepped = (otxp.sinkhorn(cloud, eps=4.0, warn=warn, iters=k) for k in (None, 3))
@@ -170,28 +170,56 @@ def test_shard_map_accepts_every_loop_and_derivative(on_jax):
     assert jax.eval_shape(mapped, on_jax(x)).shape == x.shape
 
 
-def test_without_warnings_a_program_is_exported_and_cached(on_jax, tmp_path):
+def _linear_value(cost, max_iter=1):
+    """In one iteration it converges for a constant cost, and not for S."""
+    return otxp.sinkhorn(cost, [0.9, 0.1], eps=0.01, max_iter=max_iter).value_linear
+
+
+def test_an_exported_program_gives_nan_where_it_cannot_warn(on_jax):
+    costs = on_jax([np.ones((2, 2)), S])
+    program = jax.jit(jax.vmap(jax.value_and_grad(_linear_value)))
+    stored = jax.export.export(program)(costs).serialize()
+    values, gradients = jax.export.deserialize(stored).call(costs)
+    on_jax.close(values[0], 1.0)
+    assert np.isfinite(gradients[0]).all()
+    assert np.isnan(values[1])
+    assert np.isnan(gradients[1]).all()
+
+
+@pytest.fixture
+def persistent_cache(tmp_path):
     from jax.experimental.compilation_cache import compilation_cache
 
-    def value(cost):
-        return otxp.sinkhorn(cost, eps=1.0, warn=False).value
-
-    stored = jax.export.export(jax.jit(jax.grad(value)))(on_jax(S)).serialize()
-    before = (
-        jax.config.jax_compilation_cache_dir,
-        jax.config.jax_persistent_cache_min_compile_time_secs,
-    )
     names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
-    try:
-        for name, setting in zip(names, (str(tmp_path), 0), strict=True):
+    before = [getattr(jax.config, name) for name in names]
+
+    def configure(settings):
+        for name, setting in zip(names, settings, strict=True):
             jax.config.update(name, setting)
         compilation_cache.reset_cache()
-        on_jax.same_plan(jax.export.deserialize(stored).call(on_jax(S)), P_STAR)
-    finally:
-        for name, setting in zip(names, before, strict=True):
-            jax.config.update(name, setting)
-        compilation_cache.reset_cache()
-    assert any("call_exported" in path.name for path in tmp_path.iterdir())
+
+    configure((str(tmp_path), 0))
+    yield tmp_path
+    configure(before)
+
+
+def test_a_program_is_cached_and_gives_nan_where_it_cannot_warn(on_jax, persistent_cache):
+    @jax.jit
+    def solve(cost):
+        loud, quiet = (otxp.sinkhorn(cost, [0.9, 0.1], max_iter=1, warn=w) for w in (True, False))
+        return loud.converged, (loud.value, loud.plan, loud.f, loud.g, loud.mass), quiet.plan
+
+    converged, members, last_iterate = solve(on_jax(S))
+    assert any("jit_solve" in path.name for path in persistent_cache.iterdir())
+    assert not converged
+    assert all(np.isnan(x).all() for x in members)
+    assert np.isfinite(last_iterate).all()
+
+
+def test_an_eager_call_warns_without_a_callback(on_jax, monkeypatch):
+    monkeypatch.delattr(jax.debug, "callback")
+    with pytest.warns(otxp.ConvergenceWarning):
+        assert np.isfinite(_linear_value(on_jax(S)))
 
 
 def test_a_callback_without_the_cpu_platform_names_the_remedy(on_jax, monkeypatch):
@@ -203,12 +231,11 @@ def test_a_callback_without_the_cpu_platform_names_the_remedy(on_jax, monkeypatc
         return local_devices(backend=backend)
 
     monkeypatch.setattr(jax, "local_devices", without_cpu)
-    with pytest.raises(RuntimeError, match="Add cpu to JAX_PLATFORMS, or pass warn=False"):
-        jax.eval_shape(lambda cost: otxp.sinkhorn(cost, eps=1.0).value, on_jax(S))
+    with pytest.raises(RuntimeError, match="Add cpu to JAX_PLATFORMS, or pass"):
+        jax.eval_shape(lambda cost: otxp.sinkhorn(cost, progress=True).value, on_jax(S))
     with pytest.raises(RuntimeError, match="or call this outside of jit"):
         jax.eval_shape(lambda cost: otxp.emd(cost).value, on_jax(S))
-    quiet = jax.eval_shape(lambda cost: otxp.sinkhorn(cost, eps=1.0, warn=False).value, on_jax(S))
-    assert quiet.shape == ()
+    assert "callback" not in jax.jit(lambda cost: _linear_value(cost)).lower(on_jax(S)).as_text()
 
 
 def test_a_jax_that_would_lose_warnings_is_refused(monkeypatch):

@@ -5,6 +5,7 @@ has that of the optimum, and `unrolled.Unrolled` that of a fixed number of itera
 """
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ from .._core.entries import (
 )
 from .._core.problem import COLUMNS, ROWS, Coupling
 from .._costs import cloud as forms
+from .._errors import warn_or_nan
 from .derivative import implicit, optimal_value
 from .failure import warn_if_unsettled
 from .problem import Entropic, Focus, Mass, Options, best_mass, best_potentials, whole_value
@@ -296,7 +298,8 @@ class Converged(Scaled):
         given = self.problem, self.scaling, self.unsettled
         scaling, error = run_detached(with_settled_columns, *given, tol=options.tol, fully=fully)
         if fully and options.warn:
-            lib.report(functools.partial(warn_if_unsettled, options), error)
+            warn = functools.partial(warn_if_unsettled, options)
+            scaling = warn_or_nan(scaling, error > math.sqrt(options.tol), warn, error)
         return Converged(self.problem, scaling, options)
 
     def refined(self) -> "Converged":

@@ -16,7 +16,7 @@ from .._compiled import run_detached
 from .._core.arithmetic import safe_divide, safe_sqrt
 from .._core.cost import Kernel
 from .._core.marginal import Linearized
-from .._errors import warn_unconverged
+from .._errors import warn_or_nan, warn_unconverged
 from .problem import Options
 
 # Up to this many columns, the preconditioner is the matrix itself. Forming it takes as long as a
@@ -215,7 +215,10 @@ def checked_solve(system: System, rhs: Array) -> Array:
         residual, goal = _norm(rhs - system.apply(x)), options.tol * _norm(rhs)
         residual = xp.where(residual > 10 * _allowed(goal, x), residual / _norm(rhs), 0.0)
         warn = functools.partial(_warn_if_inexact, options, system.limits)
-        lib.report(warn, residual, *system.losses(preconditioner, x, rhs))
+        inexact, losses = residual > 0, system.losses(preconditioner, x, rhs)
+        for limit, loss in zip(system.limits, losses, strict=True):
+            inexact = inexact | (lib.largest(loss) > limit.largest)
+        x = warn_or_nan(x, inexact, warn, residual, *losses)
     return x * size
 
 

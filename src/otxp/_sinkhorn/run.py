@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from typing import Protocol
 
 from .._backend import Array, library, replace, squeeze
@@ -12,8 +13,10 @@ from .._core.statistics import may_forbid
 from .._costs.cloud import cheapest
 from .._costs.lattice import Lattice
 from .._costs.sharded import is_better_transposed
+from .._errors import warn_or_nan
 from .coupling import Converged
 from .failure import (
+    LEAST_MASS,
     proves_infeasible,
     raise_if_infeasible,
     require_plan,
@@ -23,6 +26,7 @@ from .failure import (
 from .iteration import Measured
 from .problem import Entropic, Options, log_loss
 from .progress import closing_bar
+from .scaling import Scaling
 from .solve import Result, solve
 from .unrolled import Sides, steps_for, unroll, without_constant
 
@@ -58,7 +62,8 @@ def run(
         require_plan(problem, options.tol)
         with closing_bar() if options.progress else contextlib.nullcontext():
             solved = _solved(solver, problem, start[1] if start else None, options)
-        coupling = Converged(problem, solved.scaling, options, solved.unsettled)
+        scaling = _report_failures(problem, solved, options, fixed=False)
+        coupling = Converged(problem, scaling, options, solved.unsettled)
     else:
         f = (
             lib.compiled(without_constant, problem, start[0])
@@ -66,11 +71,10 @@ def run(
             else lib.xp.zeros_like(problem.a)
         )
         coupling, solved = unroll(problem, f, steps_for(problem, iters, even), options.tol)
+        _report_failures(problem, solved, options, fixed=True)
     # A copy of eps, since the caller may write to it.
     fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
-    status = lib.compiled(_status, *fields)
-    _report_failures(problem, solved, status, options, fixed=iters is not None)
-    return coupling, status
+    return coupling, lib.compiled(_status, *fields)
 
 
 def _must_transpose(problem: Entropic) -> bool:
@@ -81,19 +85,30 @@ def _must_transpose(problem: Entropic) -> bool:
 
 
 def _report_failures(
-    problem: Entropic, solved: Result, status: Status, options: Options, *, fixed: bool
-) -> None:
-    """Raise if there is no plan, and warn of a bad one. ``fixed`` iterations need not converge."""
+    problem: Entropic, solved: Result, options: Options, *, fixed: bool
+) -> Scaling:
+    """Raise if there is no plan, and warn of a bad one. ``fixed`` iterations need not converge.
+
+    Return the scaling, which is NaN where a warning was due and cannot be given.
+    """
     lib, scaling = library(problem.a), solved.scaling
     if not lib.known(~lib.xp.isnan(solved.error) if fixed else solved.converged):
         if may_forbid(problem.cost) and lib.peek(solved.error) is not None:
             refuse = functools.partial(raise_if_infeasible, partial=problem.partial)
             lib.report(refuse, run_detached(proves_infeasible, problem, scaling.g))
         if options.warn and not fixed:
-            lib.report(functools.partial(warn_if_unconverged, options), *status[:3])
+            warn = functools.partial(warn_if_unconverged, options)
+            status = map(squeeze, (solved.error, solved.converged, solved.n_iter))
+            scaling = warn_or_nan(scaling, ~solved.converged, warn, *status)
     if options.warn and problem.relaxed:
         loss = run_detached(log_loss, problem.without_cost, scaling.softmin, scaling.g)
-        lib.report(warn_if_no_mass_moves, loss, staged=not fixed)
+        if fixed:
+            lib.report(warn_if_no_mass_moves, loss, staged=False)
+        else:
+            scaling = warn_or_nan(
+                scaling, loss > -math.log(LEAST_MASS), warn_if_no_mass_moves, loss
+            )
+    return scaling
 
 
 def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Options) -> Result:

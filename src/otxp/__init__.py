@@ -27,6 +27,7 @@ from ._api.sinkhorn import sinkhorn
 from ._api.solution import Solution
 from ._errors import ConvergenceWarning, InfeasibleError
 from ._storage.format1 import supply_old_names as _supply_old_names
+from .precompile import precompile
 
 __version__ = "0.3.0.dev0"
 
@@ -50,6 +51,7 @@ __all__ = [
     "gromov_wasserstein",
     "pad",
     "pairwise_wasserstein_distance",
+    "precompile",
     "sinkhorn",
     "sinkhorn_divergence",
     "sliced_wasserstein_distance",

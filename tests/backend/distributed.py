@@ -49,7 +49,13 @@ def agree_with_one_process():
         cost, a, b, v = (torch.tensor(rng.random(size) + 0.2) for size in sizes)
         cost[..., 0, 1], cost[..., -1, 2], a[-1], b = math.inf, math.nan, 0.0, b / b.sum()
         actual = results(sharded(cost), a, sharded(b, -1), sharded(v, -1), **options)
-        torch.testing.assert_close(actual, results(cost, a, b, v, **options), atol=1e-7, rtol=1e-7)
+        expected = results(cost, a, b, v, **options)
+        # Each run misplaces at most tol of the mass, or the rounding of its sums. Logs and averages
+        # divide that by a point's weight; potentials multiply it by eps, and gradients divide.
+        misplaced = options.get("tol", max(shape) * torch.finfo(cost.dtype).eps)
+        lightest, eps = min(a[:-1].min() / a.sum(), b.min()), expected[-1]
+        bound = float(2 * misplaced / lightest * max(eps.max(), 1 / eps.min()))
+        torch.testing.assert_close(actual, expected, atol=bound, rtol=0)
 
 
 def reduce_one_vector_a_step():

@@ -11,7 +11,7 @@ from .._compiled.threads import map_over_threads
 from .._core.entries import drawn
 from .._core.problem import ROWS, Problem
 from .._costs.cloud import between, is_better_streamed
-from .._errors import share_of, warn_unconverged, without_derivative
+from .._errors import share_of, warn_or_nan, warn_unconverged, without_derivative
 from .._exact.line import monotone_plan
 from .._exact.solve import solve_by_rows
 from .._exact.vertex import Floats, Indices
@@ -350,7 +350,8 @@ def run_free(problem: Free, options: Options, iters: int | None) -> Array:
         x, misplaced = lib.compiled(step_softly, stack, x, eps, options=options, steps=iters)
         errors = zero, misplaced
     if options.warn:
-        lib.report(functools.partial(warn_if_restless, options), *errors)
+        failed = ~(lib.xp.maximum(*errors) <= options.tol)
+        x = warn_or_nan(x, failed, functools.partial(warn_if_restless, options), *errors)
     return x + mean
 
 

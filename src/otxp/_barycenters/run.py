@@ -6,8 +6,10 @@ import functools
 from .._backend import Array, library
 from .._compiled import run_detached
 from .._core.statistics import may_forbid
+from .._errors import warn_or_nan
 from .._sinkhorn.failure import (
     is_stranded,
+    is_too_blurred,
     raise_if_infeasible,
     warn_if_too_blurred,
     warn_if_unconverged,
@@ -29,8 +31,10 @@ def run_barycenter(problem: Barycentric, options: Options, iters: int | None) ->
         if may_forbid(stack.cost):
             lib.report(raise_if_infeasible, run_detached(is_stranded, stack), staged=False)
         if options.warn:
-            lib.report(functools.partial(warn_if_unconverged, options), error, converged, n_iter)
+            warn = functools.partial(warn_if_unconverged, options)
+            found = warn_or_nan(found, ~converged, warn, error, converged, n_iter)
     if options.warn and problem.debiased:
         faults = run_detached(debiasing_faults, problem, found, options=options)
-        lib.report(functools.partial(warn_if_too_blurred, options), *faults)
+        warn = functools.partial(warn_if_too_blurred, options)
+        found = warn_or_nan(found, is_too_blurred(options, *faults), warn, *faults)
     return implicit_barycenter(problem, found, options)

@@ -56,10 +56,14 @@ def warn_if_unsettled(options: Options, error: Host) -> None:
         )
 
 
+def is_too_blurred(options: Options, moved: Array, lost_entropy: Array) -> Array:
+    return (lost_entropy > SPIKY) | (moved > max(UNSETTLED, math.sqrt(options.tol)))
+
+
 def warn_if_too_blurred(options: Options, moved: Host, lost_entropy: Host) -> None:
     if np.any(lost_entropy > SPIKY):
         found = "The minimiser is far spikier than the measures."
-    elif np.any(moved > max(UNSETTLED, math.sqrt(options.tol))):
+    elif np.any(is_too_blurred(options, moved, lost_entropy)):
         found = f"The error is within tol, but more steps move the histogram by {moved.max():.2g}."
     else:
         return

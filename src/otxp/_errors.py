@@ -118,7 +118,7 @@ def warn_or_nan(results: T, suspect: Array, warn: Callable[..., None], *arrays: 
     lib = library(suspect)
     if (warned := lib.try_to_warn(warn, *arrays)) is True:
         return results
-    valid = warned | ~suspect
+    valid = ~suspect | warned
 
     def filled(x: Array) -> Array:
         if not lib.xp.isdtype(x.dtype, "real floating"):

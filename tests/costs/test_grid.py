@@ -2,9 +2,10 @@
 
 import tracemalloc
 
+import lattices
 import numpy as np
 import pytest
-from reference import entropic, histogram, marginal_error, objective
+from reference import entropic, histogram, marginal_error, objective, slope
 from scipy.spatial.distance import cdist
 
 import otxp
@@ -106,6 +107,34 @@ def test_derivatives_for_empty_cells_and_axes(ad64):
         # Each loss is two values, which are off by at most tol times the largest cost.
         allowed = (1.5 + 2 + 0.5) * 2 * tol * cost.max() / step
         assert np.sum(ad64.numpy(gradient) * direction) == pytest.approx(expected, abs=allowed)
+
+
+@pytest.mark.parametrize("form", ["grid", "lattice"])
+@pytest.mark.long_compile
+def test_the_gradient_of_a_plan_that_is_computed_in_tiles(ad64, form):
+    """A grid and a lattice share the code that computes it."""
+    (axes, _, _, _), rng = images(2, 4, 3), np.random.default_rng(0)
+    (a, b), score, direction = histogram(rng, 2, 12), rng.normal(size=(12, 12)), rng.normal(size=4)
+    others = np.tile(axes[1], 4)[:, None] * [0, 1]
+    to_points = np.repeat(np.eye(4), 3, axis=0)
+
+    def ours(first):
+        if form == "grid":
+            problem = otxp.Grid(first, axes[1]), a.reshape(4, 3), b.reshape(4, 3)
+        else:
+            x = (ad64(to_points) @ first)[:, None] * ad64([1, 0]) + ad64(others)
+            problem = otxp.PointCloud(x, x, stream=True), a, b
+        with lattices.preferred():
+            solution = otxp.sinkhorn(*problem, eps=0.1, tol=1e-9)
+            assert lattices.used(solution) == (form == "lattice")
+            return (solution.plan * ad64(score)).sum()
+
+    def plain(first):
+        x = (to_points @ first)[:, None] * [1, 0] + others
+        return np.sum(entropic(cdist(x, x, "sqeuclidean"), a, b, 0.1)[0] * score)
+
+    found = ad64.numpy(ad64.grad(ours, axes[0])[0]) @ direction
+    assert found == pytest.approx(slope(plain, axes[0], direction), abs=1e-6)
 
 
 @pytest.mark.parametrize("rho", [None, 0.5])

@@ -15,7 +15,7 @@ def test_the_barycenter_of_an_image_with_itself(xp):
 
 
 @pytest.mark.parametrize("eps", [0.003, 0.01, 0.1])
-def test_a_debiased_barycenter_that_has_not_settled_is_told(eps):
+def test_a_debiased_barycenter_that_has_not_settled_warns(eps):
     t = np.linspace(0, 1, 32)
     box = ((t > 0.2) & (t < 0.5)).astype(np.float32)
     with pytest.warns(otxp.ConvergenceWarning, match="too large to debias.*more steps move"):
@@ -24,7 +24,7 @@ def test_a_debiased_barycenter_that_has_not_settled_is_told(eps):
     assert np.abs(found - box / box.sum()).sum() < 0.005
 
 
-def test_a_debiased_barycenter_of_scattered_dots_is_told():
+def test_a_debiased_barycenter_of_scattered_dots_warns():
     """The dots do have a lower mean divergence than the shape that an early stop gives."""
     t = np.linspace(0, 1, 24)
     x, y = np.abs(np.meshgrid(t - 0.5, t - 0.5))

@@ -70,7 +70,7 @@ def test_gaussians_on_a_grid_that_starts_from_a_coarser_one(debias):
     assert np.abs(result - expected).sum(axis=(1, 2)).max() < 1e-4
 
 
-def test_failures_are_loud():
+def test_failures_warn_or_raise():
     measures = np.array([gaussian(0.3, 0.01), gaussian(0.6, 0.003)])
     with pytest.warns(otxp.ConvergenceWarning, match="max_iter"):
         otxp.barycenter(COST, measures, max_iter=2)
@@ -274,7 +274,7 @@ NARROW = [gaussian(0.3, 0.002), gaussian(0.4, 0.001)]
     ],
     ids=["detail", "empty", "light", "light and blurred", "blocks"],
 )
-def test_an_inexact_derivative_is_loud(on_torch, match, measures, options):
+def test_an_inexact_derivative_warns(on_torch, match, measures, options):
     measures = on_torch(measures).requires_grad_()
     found = otxp.barycenter(COST, measures, max_iter=1500, **options)
     with pytest.warns(otxp.ConvergenceWarning) as caught:
@@ -282,7 +282,7 @@ def test_an_inexact_derivative_is_loud(on_torch, match, measures, options):
     assert any(match in str(warning.message) for warning in caught)
 
 
-def test_a_linear_solve_that_stops_short_is_loud(on_torch):
+def test_a_linear_solve_that_stops_short_warns(on_torch):
     measures = on_torch(1 + np.random.default_rng(0).random((5, 60))).requires_grad_()
     with pytest.warns(otxp.ConvergenceWarning, match="stopped at error"):
         found = otxp.barycenter(COST, measures, debias=False, max_iter=3)
@@ -292,7 +292,7 @@ def test_a_linear_solve_that_stops_short_is_loud(on_torch):
         assert any(match in str(warning.message) for warning in caught)
 
 
-def test_an_unsettled_measure_without_weight_is_loud(on_torch):
+def test_an_unsettled_measure_without_weight_warns(on_torch):
     weights = on_torch([1, 0]).requires_grad_()
     measures = [gaussian(0.3, 0.01), gaussian(0.6, 0.003)]
     found = otxp.barycenter(COST, measures, weights=weights, eps=0.02, debias=False, max_iter=5)

@@ -117,8 +117,8 @@ def test_not_converging_warns(eps):
     assert np.isfinite(free_barycenter(CLOUDS, eps=eps, max_iter=1, warn=False)).all()
 
 
-def test_plans_that_miss_tol_warn(monkeypatch):
-    monkeypatch.setattr("otxp._barycenters.free_support.MAX_ITER", 100)
+def test_plans_that_do_not_reach_tol_warn(monkeypatch):
+    monkeypatch.setattr("otxp._barycenters.free_support.INNER_ITERATIONS", 100)
     with pytest.warns(ConvergenceWarning, match="found plans only to the error"):
         free_barycenter(POINTS.astype("float32"), a=MASSES, eps=EPS, tol=1e-9)
 
@@ -157,7 +157,7 @@ def test_other_derivatives_are_refused(on_torch):
 
 
 @pytest.mark.parametrize("eps", [0, pytest.param(EPS, marks=pytest.mark.slow)])
-def test_bad_values_under_jit_and_vmap_spoil_their_own_problem(on_jax, eps):
+def test_bad_values_under_jit_and_vmap_fail_only_their_own_problem(on_jax, eps):
     import jax
 
     def solve(weights):

@@ -1,24 +1,33 @@
-"""How a converged barycenter moves with its problem, from the optimality conditions alone.
+"""The implicit derivative of a converged barycenter.
 
-The conditions say that all the stack's marginals are equal. They are linearised as masses, and not
-as logs. A debiased barycenter may be empty at a cell whose logs never agree, and it stays empty.
+At the solution, all the stack's marginals are equal. Linearising that condition gives one symmetric
+system, `Saddle`, for the moves of all the potentials. The Sinkhorn solver's conjugate gradients
+solve it. The marginals are linearised as masses, and not as logs: a debiased barycenter may be
+empty at a cell whose logs never agree, and such a cell stays empty.
+
+A solve that is good enough for the histogram need not be for its derivative. So it is continued
+first, in ways that depend on the inputs that the derivative follows:
+
+- for the weights, until the plans of measures of little weight have converged too;
+- when debiasing, to a much smaller error and in float64;
+- otherwise for the measures, until the potentials of nearly empty cells are right.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from .._backend import (
     Array,
     Host,
+    Record,
     arange,
     eye,
     leaves,
     library,
-    loop_at_least_once,
     may_differentiate,
     namespace,
     recast,
@@ -31,6 +40,7 @@ from .._compiled import run_detached
 from .._core.arithmetic import safe_divide
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
 from .._errors import warn_unconverged, without_derivative
+from .._sinkhorn.acceleration import Anderson
 from .._sinkhorn.linear import (
     FLATTEST,
     LARGEST_BIAS,
@@ -40,22 +50,32 @@ from .._sinkhorn.linear import (
     conjugate_gradients,
     ridge,
 )
+from .._sinkhorn.loop import Method, Point, begin, drive
 from .._sinkhorn.problem import Options
 from .._sinkhorn.scaling import c_transform, negligible
-from .fixed_support import Averaged, Barycentric, by_measure, flat, log_marginals, resume
+from .fixed_support import (
+    TOLERATED_RISE,
+    Averaged,
+    Barycentric,
+    by_measure,
+    flat,
+    log_marginals,
+    resume,
+)
 
 Inputs = tuple[Barycentric, Averaged]
 
-# The error to which a debiased barycenter is solved on for a derivative. At 1e-8, one of measures
-# that are as narrow as a cell may still rest on a plateau, with slopes that are off by percents.
-SHARP = 1e-10
-# The move of a faint cell's potential, in units of eps, at which it counts as settled.
+# The error to which a debiased barycenter is solved for a derivative. At 1e-8, the solve for
+# measures as narrow as a cell may still be on a plateau, with derivatives that are percents off.
+DEBIASED_TOL = 1e-10
+# The potential of a light cell has settled once a step moves it by less than this, in units of eps.
 SETTLED = 1e-3
 # Up to this many unknowns, in all measures together, the preconditioner is the matrix itself.
 DIRECT = 256
-# The tolerance of the solve that only estimates a bias.
-ROUGH = 1e-3
-# The share of a debiased derivative that may be damped away. Errors are a few times the estimate.
+# The tolerance of the extra linear solves, which only estimate an error.
+ESTIMATE_TOL = 1e-3
+# The largest estimated share of a debiased derivative that may be lost. True errors are a few times
+# the estimate.
 LARGEST_LOSS = LARGEST_BIAS / 4
 
 NO_FLOAT64 = (
@@ -73,7 +93,7 @@ class _Moving(NamedTuple):
 
 
 def implicit_barycenter(problem: Barycentric, found: Averaged, options: Options) -> Array:
-    """The solver's constant histogram, as a function of the problem."""
+    """The histogram that was found, with its derivative for the problem."""
     lib = library(found.g)
     if not may_differentiate(problem):
         return found.barycenter
@@ -82,6 +102,7 @@ def implicit_barycenter(problem: Barycentric, found: Averaged, options: Options)
 
 
 def _rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], Array]:
+    """The rule for `Library.with_derivative`. The factor ``one`` refuses a second derivative."""
     lib, given = library(value), inputs[0]
     problem, found = lib.constant(inputs)
     advice = "Pass iters= to differentiate through that many steps."
@@ -96,19 +117,18 @@ def _rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], 
             _differ(there.a, here.a), _differ((there.cost, there.eps), (here.cost, here.eps))
         )
         if _differ(near.weights, given.weights):
-            posed = replace(posed, say=lib.xp.full_like(posed.say, 1 / posed.say.shape[-1]))
+            equal = lib.xp.full_like(posed.weights, 1 / posed.weights.shape[-1])
+            posed = replace(posed, error_weights=equal)
             settled = run_detached(resume, posed, found, options=options)
             if options.warn:
-                lib.report(
-                    functools.partial(_warn_if_unsettled, options), found.error, settled.error
-                )
-        g, fine = settled.g, options
+                warn = functools.partial(_warn_if_unsettled, options)
+                lib.report(warn, found.error, settled.error)
         if moving.measures or problem.debiased:
-            posed, near, settled = _widened(posed), _widened(near), _in_widest(settled, g)
-            g, fine = (
-                _sharpened(posed, settled, options) if problem.debiased else (settled.g, options)
-            )
-            if moving.cost and problem.debiased and options.warn and g.dtype == lib.xp.float32:
+            posed, near, settled = _widened(posed), _widened(near), _in_widest(settled, settled.g)
+        g, fine = settled.g, options
+        if problem.debiased:
+            g, fine = _refined(posed, settled, options)
+            if moving.cost and options.warn and g.dtype == lib.xp.float32:
                 warn_unconverged(NO_FLOAT64)
         response = lib.compiled(_response, posed, g, near, options=fine, moving=moving)
         return one * lib.xp.astype(response, value.dtype)
@@ -130,16 +150,16 @@ def _widened(problem: Barycentric) -> Barycentric:
     return replace(problem, stack=stack, weights=weights / lib.total(weights))
 
 
-def _sharpened(wide: Barycentric, found: Averaged, options: Options) -> tuple[Array, Options]:
-    """Potentials that are good enough for a debiased derivative, and how to solve for that.
+def _refined(wide: Barycentric, found: Averaged, options: Options) -> tuple[Array, Options]:
+    """Potentials that are good enough for a debiased derivative, and the linear solve's options.
 
     Undoing the blur magnifies the solver's error, and the derivative magnifies it again.
     """
     rounding = ulp(wide.weights)
-    tol = min(options.tol, max(SHARP, 8 * rounding))
+    tol = min(options.tol, max(DEBIASED_TOL, 8 * rounding))
     further = run_detached(resume, wide, found, options=options._replace(tol=tol))
     if options.warn:
-        report = functools.partial(_warn_if_blunt, options, math.sqrt(tol * options.tol))
+        report = functools.partial(_warn_if_unrefined, options, math.sqrt(tol * options.tol))
         library(found.g).report(report, found.error, further.error)
     g = library(found.g).select(further.error < found.error, further.g, found.g)
     return g, options._replace(tol=min(options.tol, max(options.tol / 100, 1e3 * rounding)))
@@ -155,13 +175,14 @@ def _response(
 ) -> Array:
     """A function of ``near`` with the barycenter's derivative."""
     lib, k = library(g), problem.weights.shape[-1]
-    xp, g, lift, vague = lib.xp, by_measure(problem, g), None, None
+    xp, g, lift, empty = lib.xp, by_measure(problem, g), None, None
     if moving.measures and not problem.debiased:
-        g, lift, vague, unsettled = run_detached(_settle_faint_cells, problem, g, options=options)
+        g, lift, empty, error = run_detached(_settle_light_cells, problem, g, options=options)
         if options.warn:
-            lib.report(functools.partial(_warn_if_faint_cells_move, options), unsettled)
+            lib.report(functools.partial(_warn_if_light_cells_move, options), error)
     G = problem.stacked(g)
-    # Other weights would give the potentials another mean. Taking it out leaves d as it is.
+    # With other weights, the potentials would have another mean, which would change d. The factors
+    # v are 1, and their derivative cancels that.
     drift = near.mean(g - problem.mean(g)) / problem.eps[..., None]
     v = xp.broadcast_to(xp.exp(lib.constant(drift) - drift), g.shape)
     if problem.debiased:
@@ -169,17 +190,18 @@ def _response(
     plans = _plans(near, G, v)
     fixed = lib.constant(plans)
     if moving.measures and options.warn:
-        vague = _is_faint(problem.mean(fixed.sums), options) if vague is None else vague
-        lost = safe_divide(fixed.kernel.rows(xp.astype(vague, v.dtype) * lib.constant(v)), fixed.s)
-        light = _is_faint(problem.stack.a[..., :k, :], options) & (problem.weights[..., None] > 0)
-        lib.report(_warn_if_undetermined, lib.largest(xp.where(light, lost[..., :k, :], 0.0)))
-    seen = fixed if lift is None else _plans(problem, G + lift, lib.constant(v))
-    return _linearised(problem, G, seen, options, moving).response(plans.sums - fixed.sums)
+        # The share of each light entry's mass that goes to cells where the barycenter is empty.
+        empty = _is_light(problem.mean(fixed.sums), options) if empty is None else empty
+        lost = safe_divide(fixed.kernel.rows(xp.astype(empty, v.dtype) * lib.constant(v)), fixed.s)
+        asked = _is_light(problem.stack.a[..., :k, :], options) & (problem.weights[..., None] > 0)
+        lib.report(_warn_if_undetermined, lib.largest(xp.where(asked, lost[..., :k, :], 0.0)))
+    visible = fixed if lift is None else _plans(problem, G + lift, lib.constant(v))
+    return _linearised(problem, G, visible, options, moving).response(plans.sums - fixed.sums)
 
 
 class _Plans(NamedTuple):
     kernel: Kernel
-    s: Array
+    s: Array  # K v
     sums: Array  # The measures' column sums, then d K d.
     d: Array | None
 
@@ -197,76 +219,91 @@ def _plans(problem: Barycentric, G: Array, v: Array) -> _Plans:
 
 
 def _floor(barycenter: Array) -> Array:
-    """A mass that a kernel can tell, and that is only rounding if every cell gains it."""
+    """A mass that a kernel can resolve, but that is only rounding if every cell gains it."""
     return negligible(barycenter) + ulp(barycenter) / barycenter.shape[-1]
 
 
-def _is_faint(barycenter: Array, options: Options) -> Array:
-    """Where the barycenter is so light that no error, in L1 or in energy, would show a mistake."""
+def _is_light(barycenter: Array, options: Options) -> Array:
+    """The cells that are so light that a mistake there would not show in any error."""
     return barycenter < options.tol * library(barycenter).largest(barycenter)
 
 
-class _Settling(NamedTuple):
+class _InLogs(Record):
+    """The barycenter's iteration in the log domain, where no cell is too light to be seen.
+
+    Its error is the largest move of a potential, in units of eps, beyond what rounding explains.
+    """
+
+    reheats: ClassVar[bool] = False
+    problem: Barycentric
     g: Array
-    log_mean: Array
-    unsettled: Array
-    n_iter: Array
-    running: Array
+
+    @classmethod
+    def absorb(cls, problem: Barycentric, g: Array, eps: Array) -> "_InLogs":
+        return cls(problem, g)
+
+    def evaluate(self, z: Array) -> Point[tuple[Array, Array]]:
+        lib, problem = library(z), self.problem
+        xp, g = lib.xp, self.g + problem.eps * z
+        logs = log_marginals(problem, by_measure(problem, g))
+        log_mean = problem.mean(logs)
+        move = xp.where(xp.isfinite(log_mean), log_mean - logs, 0.0)
+        sizes = xp.abs(by_measure(problem, g / problem.eps)) + xp.abs(move)
+        excess = lib.at_least(xp.abs(move) - 8 * ulp(z) * lib.largest(sizes), 0.0)
+        error = lib.largest(flat(xp.where(problem.weights[..., None] > 0, excess, 0.0)))
+        return Point(
+            z, flat(move), xp.ones_like(z), error, (g + problem.eps * flat(move), log_mean)
+        )
+
+    def improves(self, old: Point[tuple[Array, Array]], new: Point[tuple[Array, Array]]) -> Array:
+        return new.error < TOLERATED_RISE * old.error
+
+    def next_potential(self, point: Point[tuple[Array, Array]], eps: Array) -> Array:
+        return point.sums[0]
+
+    def result(self, point: Point[tuple[Array, Array]]) -> Array:
+        return point.sums[1]
 
 
-def _settle_faint_cells(
+def _settle_light_cells(
     problem: Barycentric, g: Array, *, options: Options
 ) -> tuple[Array, Array, Array, Array]:
-    """Prepare the cells without mass, to which a measure's light cells would send theirs.
+    """Correct the potentials of nearly empty cells, where mass that is added to a measure may go.
 
-    Steps in logs put their potentials right. Also return what must be added to those for a kernel
-    to see the cells, which cells are below the floor, and whether the steps fell short.
+    Also return what must be added to the potentials for a kernel to resolve those cells, which
+    cells are below the `_floor`, and the error that remains.
     """
-    lib, eps = library(g), problem.eps[..., None]
-    xp, none = lib.xp, lib.xp.zeros_like(problem.eps, dtype=lib.xp.int32)
-    start = _Settling(g, problem.mean(g), none == 0, none, none == 0)
-    step = functools.partial(_step_in_logs, options.max_iter)
-    g, log_mean, unsettled, *_ = loop_at_least_once(step, problem, start)
-    reached = xp.isfinite(log_mean)
-    log_mass = xp.where(reached, log_mean, -xp.inf) + xp.log(
-        problem.stack.target.shares[..., :1, :]
-    )
+    xp, eps = namespace(g), problem.eps
+    method, aim = Method(_InLogs.absorb, Anderson()), Options(SETTLED, options.max_iter)
+    state = drive(method, problem, begin(method, flat(g), eps, eps, problem.mean(g), aim), aim)
+    reached, log_shares = xp.isfinite(state.result), xp.log(problem.stack.target.shares[..., :1, :])
+    log_mass = xp.where(reached, state.result, -xp.inf) + log_shares
     lack = xp.log(_floor(xp.exp(log_mass))) - log_mass
-    return g, xp.where(reached & (lack > 0), eps * lack, 0.0), lack > 0, unsettled
-
-
-def _step_in_logs(limit: int, problem: Barycentric, old: _Settling) -> _Settling:
-    lib, eps = library(old.g), problem.eps[..., None]
-    xp, logs = lib.xp, log_marginals(problem, old.g)
-    log_mean = problem.mean(logs)
-    move = xp.where(xp.isfinite(log_mean), log_mean - logs, 0.0)
-    allowed = SETTLED + 8 * ulp(move) * lib.largest(xp.abs(old.g / eps) + xp.abs(move))
-    counts = problem.weights[..., None] > 0
-    unsettled = xp.any(flat(counts & (xp.abs(move) > allowed)), axis=-1, keepdims=True)
-    n_iter = old.n_iter + 1
-    new = _Settling(old.g + eps * move, log_mean, unsettled, n_iter, unsettled & (n_iter < limit))
-    return lib.select(old.running, new, old)
+    lift = xp.where(reached & (lack > 0), eps[..., None] * lack, 0.0)
+    return by_measure(problem, state.g), lift, lack > 0, state.error
 
 
 def _linearised(
     problem: Barycentric, G: Array, plans: _Plans, options: Options, moving: _Moving
 ) -> "Saddle":
+    """The system at these plans."""
     lib, k = library(G), problem.weights.shape[-1]
     xp, barycenter = lib.xp, problem.mean(plans.sums)
     lack = lib.at_least(_floor(barycenter) - barycenter, 0.0)
-    mass, own_diagonal, faint = barycenter + lack, None, None
+    mass, own_diagonal, light = barycenter + lack, None, None
     sums = (plans.sums + lack) / mass
     slack = xp.zeros_like(sums)
     if problem.debiased:
-        # At an empty cell d K d stays above the barycenter, and the excess keeps the cell empty.
-        # Elsewhere it is the solver's error, below which no eigenvalue is known. Cells near the
-        # floor are held still too: their many tiny eigenvalues would stall the solve for nothing.
+        # The difference between d K d and the barycenter is added to the diagonal. At an empty
+        # cell it is large, and keeps the cell empty. Elsewhere it is the solver's error, below
+        # which no eigenvalue is known anyway. Cells near the floor are damped too, since their
+        # many tiny eigenvalues would stall the solve.
         held = xp.abs(sums[..., k:, :] - 1) + _floor(barycenter) / mass
         slack = xp.concat([slack[..., :k, :], held], axis=-2)
-        log_square = 2 * (G[..., k:, :] - problem.level) / problem.eps[..., None]
+        log_square = 2 * (G[..., k:, :] - problem.half_diagonal) / problem.eps[..., None]
         own_diagonal = xp.exp(lib.at_most(log_square, absorption_threshold(G))) / mass
     elif moving.measures:
-        faint = flat(xp.broadcast_to(_is_faint(barycenter, options), G.shape))
+        light = flat(xp.broadcast_to(_is_light(barycenter, options), G.shape))
     return Saddle(
         kernel=plans.kernel,
         left=safe_divide(xp.sqrt(problem.stack.a), plans.s),
@@ -279,7 +316,7 @@ def _linearised(
         roots=xp.sqrt(problem.weights),
         sums=sums,
         slack=slack,
-        faint=None if faint is None else xp.astype(faint, G.dtype),
+        light=None if light is None else xp.astype(light, G.dtype),
         d=plans.d,
         own_diagonal=own_diagonal,
     )
@@ -297,7 +334,7 @@ class Saddle(System):
     convex in y and concave in u. Without debiasing there is no u.
 
     The unknowns are sqrt(weight x mass) y_k and, stacked behind them, sqrt(mass) u.
-    The mass is the barycenter's, raised to what a kernel can tell; ``top`` is its root and
+    The mass is the barycenter's, raised to the `_floor`; ``top`` is its root and
     ``right`` the inverse of that. ``for_weights`` says that the measures themselves move, and
     ``for_cost`` that the cost or eps does.
 
@@ -326,11 +363,11 @@ class Saddle(System):
     top: Array
     roots: Array  # (..., k): of the measures' weights.
     sums: Array  # The stack's marginals over the mass, which are 1 at the solution.
-    faint: Array | None  # 1 for the unknowns that are too light to count in a residual's norm.
+    light: Array | None  # 1 for the unknowns that are too light to count in a residual's norm.
     d: Array | None  # (..., 1, m): the factor of the rows that makes its kernel diag(d) K diag(d).
     own_diagonal: Array | None  # The diagonal of that matrix, over the mass.
-    slack: Array  # What the diagonal has, besides the ridge, beyond that of an exact solution.
-    forward: Array | None = None  # Whether the right-hand side is a tangent, or else a cotangent.
+    slack: Array  # What is added to the diagonal, besides the ridge. It damps the solution.
+    forward: Array | None = None  # Whether the right-hand side is a tangent, not a cotangent.
 
     def response(self, change: Array) -> Array:
         """The barycenter's move, if the marginals move by ``change`` at fixed potentials."""
@@ -357,7 +394,7 @@ class Saddle(System):
         return flat(self._times(self.stacked(x))[..., 0])
 
     def preconditioner(self) -> Array:
-        """The matrix or its diagonal. That is negative for u, which spares most of the steps."""
+        """The matrix or its diagonal. Keeping the negative sign for u saves most iterations."""
         lib, k, (rows, m) = library(self.sums), self.roots.shape[-1], self.sums.shape[-2:]
         xp, batch = lib.xp, self.roots.shape[:-1]
         if self.direct:
@@ -382,7 +419,7 @@ class Saddle(System):
         return namespace(x).reshape(x, (*x.shape[:-1], *self.sums.shape[-2:], 1))
 
     def _mean(self, x: Array) -> Array:
-        """The weighted mean of terms that hold one root of their weight already."""
+        """The weighted mean of terms that already include the square root of their weight."""
         return namespace(x).sum(self.roots[..., None, None] * x, axis=-3, keepdims=True)
 
     def _centred(self, x: Array) -> Array:
@@ -407,7 +444,7 @@ class Saddle(System):
     def _times(self, x: Array) -> Array:
         lib, k = library(x), self.roots.shape[-1]
         xp, y, top = lib.xp, x[..., :k, :, :], self.top[..., None]
-        # Nothing depends on the mean of the y_k, nor on a constant in each. This holds them at 0.
+        # The mean of the y_k and a constant in each are free. This term fixes them at 0.
         centred = self._centred(y)
         held = (y - centred) + top * xp.sum(top * centred, axis=-2, keepdims=True)
         slack = (ridge(x) + self.slack[..., None]) * x
@@ -416,9 +453,10 @@ class Saddle(System):
 
 
 def _apply_crosswise(system: Saddle, pair: Array) -> Array:
-    """[[0, A], [A, 0]], in which a tangent enters the first half and a cotangent the second.
+    """The system A as [[0, A], [A, 0]]. A tangent enters its first half, a cotangent the second.
 
-    That tells the solver which it has: the slack distorts them in different ways.
+    That lets the solver tell them apart, which the estimates of the error need. The estimate for a
+    tangent would exceed a gradient's true error by many orders of magnitude.
     """
     return namespace(pair).stack([system.apply(pair[..., i, :]) for i in (1, 0)], axis=-2)
 
@@ -432,41 +470,43 @@ def _solve(system: Saddle, pair: Array) -> Array:
     xp, rhs = namespace(pair), pair[..., 0, :] + pair[..., 1, :]
     forward = xp.any(pair[..., 0, :] != 0, axis=-1, keepdims=True)
     system = replace(system, forward=forward)
-    if system.faint is None:
+    if system.light is None:
         x = checked_solve(system, rhs)
     else:
-        # Faint cells follow the others and hardly act on them, so a plain step solves for them.
-        # A tangent needs it first, since they would swamp its norm, and a cotangent needs it last.
-        x = system.faint * rhs
+        # Light cells depend on the others but hardly affect them, so one plain step solves for
+        # them. A tangent needs it first, since they would dominate the norm of its residual. A
+        # cotangent needs it last, since they would not show in that norm.
+        x = system.light * rhs
         x = x + checked_solve(system, rhs - system.apply(x))
-        x = x + system.faint * (rhs - system.apply(x))
+        x = x + system.light * (rhs - system.apply(x))
     return xp.stack([xp.where(forward, 0.0, x), xp.where(forward, x, 0.0)], axis=-2)
 
 
 def _lost_detail(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: Array) -> Array:
     """The share of a debiased derivative that the slack has damped away.
 
-    Detail finer than the kernel has tiny eigenvalues. On the way to a gradient the kernel blurs x,
-    which cancels them, so what is lost is what the slack absorbs. A tangent is not blurred again,
-    nor is the gradient for a cost. There it takes a second solve to see what x has lost.
+    Detail that is finer than the kernel has tiny eigenvalues. For a gradient, x is multiplied by
+    the kernel afterwards, which cancels them, so the loss is just the slack's term in the equation.
+    A tangent is not blurred again, nor is the gradient for a cost. For those it takes a second
+    solve to see what x has lost.
     """
     lib, k = library(x), system.roots.shape[-1]
     xp, by_slack = lib.xp, (ridge(x) + system.slack) * system.stacked(x)[..., 0]
     absorbed = flat(xp.concat([0 * by_slack[..., :k, :], by_slack[..., k:, :]], axis=-2))
-    sharp = xp.ones_like(forward) if system.for_cost else forward
-    lost = conjugate_gradients(_roughly(system), matrix, xp.where(sharp, absorbed, 0.0))
+    unblurred = xp.ones_like(forward) if system.for_cost else forward
+    lost = conjugate_gradients(_for_estimate(system), matrix, xp.where(unblurred, absorbed, 0.0))
     missing, found = (lib.total(xp.abs(system.induced(part))) for part in (lost, x))
     whole = system.mass_of(rhs)
     return xp.where(
-        sharp, safe_divide(missing, found + whole), safe_divide(system.mass_of(absorbed), whole)
+        unblurred, safe_divide(missing, found + whole), safe_divide(system.mass_of(absorbed), whole)
     )
 
 
 def _ridge_share(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: Array) -> Array:
-    """The share that the ridge has in the least eigenvalue for y, which is 1 if plans fall apart.
+    """The ridge's share of the least eigenvalue for y. It is 1 if the plans fall into blocks.
 
-    A tangent that moves mass between blocks shows that eigenvalue. A cotangent hides it, so there
-    a right-hand side that follows no pattern is tried.
+    That eigenvalue shows in the solution for a tangent that moves mass between the blocks. It need
+    not show for a cotangent, so there a pseudo-random right-hand side is solved for.
     """
     lib, k = library(x), system.roots.shape[-1]
     xp, y = lib.xp, (..., slice(k * system.top.shape[-1]))
@@ -474,15 +514,17 @@ def _ridge_share(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
         noise = xp.sin(arange(x.shape[-1], x, x.dtype) ** 2)
         noise = system.top * system.stacked(noise)[..., :k, :, 0]
         probe = xp.concat([flat(noise), xp.zeros_like(x[..., y[1].stop :])], axis=-1)
-        found = conjugate_gradients(_roughly(system), matrix, xp.where(forward, 0.0, probe))
+        found = conjugate_gradients(_for_estimate(system), matrix, xp.where(forward, 0.0, probe))
         x, rhs = lib.select(forward, (x, rhs), (found, probe))
     absorbed = ridge(x) * x[y]
-    energy = xp.abs(lib.dot(absorbed, rhs[y])) + ROUGH**2 * lib.dot(rhs, rhs)
+    energy = xp.abs(lib.dot(absorbed, rhs[y])) + ESTIMATE_TOL**2 * lib.dot(rhs, rhs)
     return safe_divide(lib.dot(absorbed, absorbed), energy)
 
 
-def _roughly(system: Saddle) -> Saddle:
-    return replace(system, options=system.options._replace(tol=max(ROUGH, system.options.tol)))
+def _for_estimate(system: Saddle) -> Saddle:
+    return replace(
+        system, options=system.options._replace(tol=max(ESTIMATE_TOL, system.options.tol))
+    )
 
 
 def _warn_if_undetermined(lost: Host) -> None:
@@ -505,17 +547,17 @@ def _warn_if_unsettled(options: Options, before: Host, after: Host) -> None:
         )
 
 
-def _warn_if_blunt(options: Options, needed: float, before: Host, after: Host) -> None:
-    if np.any(blunt := (before <= options.tol) & ~(after <= needed)):
+def _warn_if_unrefined(options: Options, needed: float, before: Host, after: Host) -> None:
+    if np.any(short := (before <= options.tol) & ~(after <= needed)):
         warn_unconverged(
             f"The derivative of a debiased barycenter needs an error below {needed:.0e}, but the "
-            f"solve stopped at {np.max(after[blunt]):.2g}, so it is inexact. Lower eps, raise "
+            f"solve stopped at {np.max(after[short]):.2g}, so it is inexact. Lower eps, raise "
             f"max_iter (now {options.max_iter}), or pass debias=False."
         )
 
 
-def _warn_if_faint_cells_move(options: Options, unsettled: Host) -> None:
-    if np.any(unsettled):
+def _warn_if_light_cells_move(options: Options, error: Host) -> None:
+    if np.any(error > SETTLED):
         warn_unconverged(
             "The potentials of nearly empty cells have not settled, so the derivative for a "
             f"measure's light entries is inexact. Raise eps, or max_iter (now {options.max_iter})."

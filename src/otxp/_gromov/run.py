@@ -88,10 +88,10 @@ class _Stage(NamedTuple):
 
     cost: Terms
     plan: Terms
-    g: Array  # For the whole gradient, with its constant terms.
+    g: Array  # Without the gradient's constant terms, which may be large enough to round it away.
     error: Array
     n_iter: Array
-    guess: Array  # The g to start from, or NaN. One for a lower cap would be of no use.
+    guess: Array  # The g to start from, with those terms; or NaN. That of a lower cap is no use.
     known_minimum: Array
 
 
@@ -112,9 +112,10 @@ def _descent(task: Task, eps: Array, start: Start, *, options: Options) -> _Desc
     last, caps = solve_under_caps(
         solve, lambda stage: stage.plan.core, first, problem, sentinels, eps, lacks_digits
     )
-    cost, offsets, _ = _last_step(capped(problem, sentinels, caps.last).without_offset(), last.cost)
+    solved = capped(problem, sentinels, caps.last).without_offset()
+    cost, offsets, (_, columns) = _last_step(solved, last.cost)
     error = xp.where(caps.failed, lib.at_least(last.error, 1.0), last.error)
-    return _Descent(cost, offsets, last.g - offsets[1], error, last.n_iter, caps.valid)
+    return _Descent(cost, offsets, last.g - columns, error, last.n_iter, caps.valid)
 
 
 def _stage(options: Options, problem: Gromov, eps: Array, old: _Stage) -> tuple[_Stage, Array]:
@@ -125,7 +126,7 @@ def _stage(options: Options, problem: Gromov, eps: Array, old: _Stage) -> tuple[
         problem, eps, old.plan, g, old.known_minimum - constant, options=options
     )
     cost, plan, n_iter = problem.terms(found.cost), problem.terms(found.plan), old.n_iter + n_iter
-    new = _Stage(cost, plan, found.g + columns, error, n_iter, math.nan * g, math.nan * eps)
+    new = _Stage(cost, plan, found.g, error, n_iter, math.nan * g, math.nan * eps)
     return new, (error <= options.tol) & (n_iter < options.max_iter)
 
 

@@ -26,11 +26,6 @@ from .problem import Options
 
 # A relaxed plan is as good as empty if the costs leave less than this share of its mass.
 LEAST_MASS = 1e-4
-# A debiased barycenter is too spiky if its entropy is this far below that of its measures. It then
-# covers a quarter fewer cells than they do.
-SPIKY = 0.3
-# Further steps may move a debiased barycenter by this much in L1, as another eps would too.
-UNSETTLED = 0.01
 # The maximum flow is computed in integers, so that it surely ends. The heaviest point gets this
 # many units, with which sums fit in int64.
 UNITS = 2**30 - 1
@@ -54,23 +49,6 @@ def warn_if_unsettled(options: Options, error: Host) -> None:
             "mass with each other, and the error is too coarse to see it. Lower tol, raise eps, "
             "or give them a weight of 0."
         )
-
-
-def is_too_blurred(options: Options, moved: Array, lost_entropy: Array) -> Array:
-    return (lost_entropy > SPIKY) | (moved > max(UNSETTLED, math.sqrt(options.tol)))
-
-
-def warn_if_too_blurred(options: Options, moved: Host, lost_entropy: Host) -> None:
-    if np.any(lost_entropy > SPIKY):
-        found = "The minimiser is far spikier than the measures."
-    elif np.any(is_too_blurred(options, moved, lost_entropy)):
-        found = f"The error is within tol, but more steps move the histogram by {moved.max():.2g}."
-    else:
-        return
-    warn_unconverged(
-        f"eps is too large to debias this barycenter: it blurs the measures' detail. {found} "
-        "Lower eps towards the cost between neighbouring cells, or pass debias=False."
-    )
 
 
 def warn_if_unconverged(options: Options, error: Host, converged: Host, n_iter: Host) -> None:
@@ -129,13 +107,6 @@ def _partial_dual(problem: Problem, f: Array, g: Array) -> tuple[Array, Array]:
         x = lib.xp.where(masses == 0, 0.0, x)
         lower, size = lower + lib.dot(masses, x), size + lib.dot(masses, lib.xp.abs(x))
     return lower, size
-
-
-def is_stranded(stack: Problem) -> Array:
-    """For the measures of a barycenter: whether some mass has no allowed pair at all."""
-    xp = library(stack.a).xp
-    stranded = (stack.cost.minima(xp.zeros_like(stack.b)) == math.inf) & (stack.a > 0)
-    return xp.any(stranded, axis=(-2, -1))[..., None]
 
 
 def raise_if_infeasible(infeasible: Host, *, partial: bool = False) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from .._backend import Array, Host, Shape, arange, library, tree_map, ulp
 from .._barycenters.fixed_support import Barycentric
 from .._barycenters.free_support import Free, Stack
+from .._barycenters.run import barycenter_eps
 from .._compiled import run_detached
 from .._core.entries import pair_costs
 from .._core.problem import Problem
@@ -23,7 +24,6 @@ from .._errors import (
     require_memory,
 )
 from .._exact.vertex import rounding_of
-from .._sinkhorn.defaults import barycenter_eps
 from .arrays import (
     Arguments,
     as_real,

@@ -111,4 +111,5 @@ if __name__ == "__main__":
     agree_with_one_process()
     reduce_one_vector_a_step()
     raise_together()
+    dist.barrier()  # A process that leaves while the other still talks to it may abort.
     dist.destroy_process_group()

@@ -330,7 +330,8 @@ def test_precompile_reaches_every_compiled_function_and_leaves_none_to_compile()
             for path in root.rglob("*.py") if "numba_ import" in path.read_text()
         ]
         found = [x for name in names for x in vars(importlib.import_module(name)).values()]
-        counts = {x: len(x.signatures) for x in found if numba.extending.is_jitted(x)}
+        jitted = filter(numba.extending.is_jitted, found)
+        counts = {x: len(x.signatures) for x in jitted if "inline" not in x.targetoptions}
         assert len(counts) > 20
         print(*(f"unreached:{x.__name__}" for x, count in counts.items() if not count))
 

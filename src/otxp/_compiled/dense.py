@@ -101,7 +101,10 @@ def iterate(
         scratch = np.empty(m, real), np.empty(n, real), np.zeros(m + 4, real), np.empty(m)
         _iterate(lo, hi, kernel, *vectors, real(floor), ys, *scratch)
 
-    split_over_threads(some, problems, count * kernel.size)
+    if problems > 1:
+        split_over_threads(some, problems, count * kernel.size)
+    else:
+        _iterate_one(kernel, *vectors, real(floor), ys)
     return ys.reshape(*y.shape[:-1], *ys.shape[1:])
 
 
@@ -139,6 +142,16 @@ def _sweep_part(
     totals, run = np.zeros(((hi - 1) // n + 1 - lo // n, m)), np.zeros(m + 4, kernel.dtype)
     _sweep(lo, hi, n, m, kernel, v, weights, power, floor, s, run, totals)
     return lo // n, totals
+
+
+def _iterate_one(
+    kernel: Host, a: Host, b: Host, row_power: Host, column_power: Host, floor: float, ys: Host
+) -> None:
+    """`_iterate` for one problem. Beside its large sweeps, Python's loop is not worth compiling."""
+    s = np.empty_like(a)
+    for step in range(1, ys.shape[1]):
+        v = _vectors(ys[:, step - 1] ** column_power[0, 0])
+        ys[:, step] = b / (_sweep_part(0, s.size, kernel, v, a, row_power, floor, s)[1] + floor)
 
 
 def _stored(matrix: Host) -> tuple[Host, bool]:

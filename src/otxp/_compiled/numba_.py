@@ -71,11 +71,6 @@ def plain(x: Array, axes: int) -> Host:
     return view
 
 
-def allocating_helper(function: Function) -> Function:
-    """Let compiled code call a function that makes arrays."""
-    return cast(Function, register_jitable(**_OPTIONS)(function))
-
-
 # A scalar function reads and writes single numbers: it allocates nothing, and has no expression on
 # whole arrays. Numba can then skip its passes for those, and a wrapper for callers in C.
 _SCALAR = {"_nrt": False, "no_rewrites": True, "no_cfunc_wrapper": True}

@@ -40,7 +40,7 @@ def counted(cost, **options):
     with Counting() as counts:
         solution = otxp.sinkhorn(cost, **options)
         plan = solution.plan
-    return counts, plan, int(solution.n_iter)
+    return counts, plan, int(solution.n_iter.max())
 
 
 @pytest.mark.parametrize("workload", ["digits", "colors", "gauss2d", "clusters10d"])
@@ -120,3 +120,19 @@ def test_a_step_with_rho_costs_little_more():
 
     assert per_step() < 13
     assert per_step(rho=float(cost.mean())) <= 1.5 * per_step()
+
+
+def test_a_batch_takes_its_stages_together(monkeypatch):
+    """Alone, these problems would start annealing at different stages."""
+    rng, photos = np.random.default_rng(0), load_sample_images().images
+    clouds = ([rng.choice(p.reshape(-1, 3), 128) / 255 for p in photos] for _ in range(16))
+    cost = torch.tensor(np.stack([cdist(x, y, "sqeuclidean") for x, y in clouds]))
+
+    def operations():
+        counts, plan, _ = counted(cost, eps=0.01 * float(cost.mean()))
+        assert marginal_error(plan, np.full(128, 1 / 128), 1 / 128).max() <= 1e-6
+        return counts.operations
+
+    together = operations()
+    monkeypatch.setattr("otxp._sinkhorn.solve.MOST_ADDED_STAGES", 0)
+    assert together < 0.8 * operations()

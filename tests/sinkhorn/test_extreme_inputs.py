@@ -1,4 +1,4 @@
-"""Small problems at the limits of a dtype, on each of which a solver was once silently wrong.
+"""Small problems at the limits of a dtype, each of which goes wrong without some safeguard.
 
 The campaign's judges compare every member of the solution with a reference in long double.
 """
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from soak.campaign import verdict
 from soak.case import Case
+from soak.libraries import probe
 
 import otxp
 
@@ -27,9 +28,12 @@ def case(dtype, arrays, function="sinkhorn", library="numpy", options=None, **ho
     if kind == "cloud":
         how = {"metric": "sqeuclidean", "stream": None, "d": first["x"].shape[1]} | how
     if function == "sinkhorn":  # The vectors for `apply` and `project`.
-        n, m = (len(first.get(w, first.get(x))) for w, x in ("ax", "by"))
+        if kind == "grid":
+            shapes = first["a"].shape, first["b"].shape
+        else:
+            shapes = first["cost"].shape if kind == "matrix" else (len(first["x"]), len(first["y"]))
         for problem in problems:
-            problem["u"], problem["v"] = (np.cos(np.arange(k)).astype(dtype) for k in (n, m))
+            problem["u"], problem["v"] = (probe(shape).astype(dtype) for shape in shapes)
     how = {"rho": None, "overwrite_outputs": False} | how
     batch, options = (len(listed),) * (listed is arrays), {"max_iter": 400} | (options or {})
     return Case(NUMBER, function, library, None, dtype, batch, kind, problems, (), options, how)
@@ -151,6 +155,58 @@ CASES = {
             "a": [11192.64, 0.000525201], "b": [3086.906, 2016.547, 3060.877, 3028.316],
             "cost": [[0.6, 0.08, 0.7, 0.4], [INF, 3e4, INF, INF]], "eps": 0.0006,
         },
+    ),
+    "f at a zero weight keeps its digits beside a row whose potential is rounded": case(
+        "float32",
+        {
+            "a": [0, 0.3, 0.3], "b": [0.07, 0.1, 0.2, 0.2], "rho": 0.4,
+            "cost": [[-1, -0.06, -1, 1], [0.6, 1, 1, -0.8], [1e7] * 4],
+        },
+        rho="columns",
+    ),
+    "a column is only just heavier than the kernel resolves": case(
+        "float32",
+        {
+            "a": [
+                1.9724417e-11, 0.00032657036, 8.626248e-06, 4.934928e-11, 0.00030108457,
+                2.500372e-11, 0.99936306, 2.1132916e-08, 6.107431e-07,
+            ],
+            "b": [
+                1.9730861e-11, 0.00032686695, 8.629087e-06, 4.9369224e-11, 0.00030122866,
+                2.5012789e-11, 0.99936265, 2.1147635e-08, 6.111554e-07,
+            ],
+            "axis0": [2.17, 10.6, 16.2, 20.5, 27.1, 36.8, 41.6, 48.2, 56.9], "eps": 5,
+        },
+    ),
+    "Newton's system is singular without its least damping": case(
+        "float32",
+        {
+            "cost": [[1, 2, 0.5, 2], [2, 0.8, 0.3, 1], [2, 2, 0.6, 2], [200] * 4],
+            "eps": 0.0002, "rho": 5e5,
+        },
+        rho="rows", init="stale",
+    ),
+    "refining at a huge eps leaves a light point the potential of its plan": case(
+        "float64",
+        {
+            "a": [0.0010431013347519055, 0.9989568986634387],
+            "b": [0.0010431013347519053, 0.9989568986634387],
+            "x": [[1.6], [-0.98]], "y": [[1.6], [-0.98]], "eps": 0.29,
+            "f0": [3000, -2000], "g0": [300, -300],
+        },
+        metric="euclidean", stream=True, init="noise",
+    ),
+    "error counts the rounding of a grid's passes": case(
+        "float64",
+        {
+            "a": [[0, 1.4115673814592074e-05, 0, 0]],
+            "b": [[
+                2.973778428048388e-06, 3.3110093487120788e-06, 2.890163966641954e-06,
+                4.940722071189654e-06,
+            ]],
+            "axis0": [5], "axis1": [5, 10, 10, 20], "eps": 0.03,
+        },
+        options={"iters": 1},
     ),
 }  # fmt: skip
 

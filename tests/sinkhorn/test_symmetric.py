@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import otxp
-from otxp._backend import Library
 
 
 @pytest.mark.filterwarnings("ignore:rho is so far below")
@@ -19,7 +18,7 @@ def test_the_unbalanced_divergence_of_far_discs(xp):
 
 
 def test_the_divergence_is_not_negative_before_it_is_clamped(monkeypatch):
-    monkeypatch.setattr(Library, "kept_within", lambda self, x, low, high: x)
+    monkeypatch.setattr("otxp._distances.divergence.kept_within", lambda x, low, high: x)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(40, 12, 2))
     y = x + np.logspace(-6, 0, 40)[:, None, None] * rng.normal(size=x.shape)

@@ -95,7 +95,7 @@ class LBFGS(NamedTuple):
     """Quasi-Newton steps on the dual objective.
 
     At small eps the Hessian's diagonal varies by orders of magnitude from column to column.
-    Scaling by it saves most of the passes, if the map can tell it.
+    Scaling by it saves most of the passes, if the map can compute it.
     """
 
     refresh_every: int | None = REFRESH_EVERY

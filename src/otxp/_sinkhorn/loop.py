@@ -270,7 +270,7 @@ def _step(method: Method[Problem], options: Options, stage: _Stage, old: _Steps)
     move, is_plain = accelerator.propose(iteration, old.memory, old.point)
     # The plain step is accepted without a test, so Anderson's mix, which may fail, is left out.
     new = _iterated(iteration, old.point.z + move, plain, unmixed=is_plain)
-    accepted = is_plain | (new.error <= stage.tol) | iteration.improves(old.point, new)
+    accepted = is_plain | iteration.improves(old.point, new)
     memory = accelerator.learn(old.memory, old.point, new, accepted)
     point = lib.select(accepted & old.running, new, old.point)
     n_iter = old.n_iter + _counted(old.running, plain + 1)

@@ -12,7 +12,7 @@ import math
 from typing import ClassVar, Self
 
 from .._backend import Array, Record, library, replace, ulp
-from .._core.cost import absorption_threshold, soft_minima
+from .._core.cost import Kernel, absorption_threshold, soft_minima
 from .acceleration import LBFGS
 from .iteration import Measured
 from .loop import Method, Point, begin, drive
@@ -23,7 +23,6 @@ from .scaling import (
     c_transform,
     finite_at_isolated_rows,
     negligible,
-    soft_transform,
     weights_to_absorb,
     without_rounded_columns,
 )
@@ -57,14 +56,15 @@ class LightColumns(Record):
 
     reheats: ClassVar[bool] = True
     problem: Entropic
+    scaling: Scaling  # It holds the other columns, with digits that their g may have lost.
     chosen: Array
     g: Array
     unit: Array  # The unit of z. It is eps, unless the potentials have much farther to go.
 
     @classmethod
-    def absorb(cls, task: tuple[Entropic, Array], g: Array, eps: Array) -> Self:
+    def absorb(cls, task: tuple[Entropic, Scaling, Array], g: Array, eps: Array) -> Self:
         problem, lib = replace(task[0], eps=eps), library(g)
-        self = cls(problem, task[1], g, eps)
+        self = cls(problem, task[1], task[2], g, eps)
         if (contraction := problem.contraction) is None:
             return self
         # With relaxed sides, a far row and a far column approach their potentials as a geometric
@@ -76,7 +76,8 @@ class LightColumns(Record):
     def evaluate(self, z: Array) -> Point[Array]:
         lib, problem = library(z), self.problem
         xp, g = lib.xp, self.g + self.unit * z
-        best = xp.where(self.chosen, _best_potential(problem, g, soft_transform(problem, g)), g)
+        softmin = _absorbed(problem, self.scaling, self.chosen, g)[0].softmin
+        best = xp.where(self.chosen, _best_potential(problem, g, softmin), g)
         step = xp.where(problem.b > 0, best - g, 0.0)
         error = lib.largest(lib.at_least(xp.abs(step) - 4 * ulp(z) * xp.abs(best), 0.0))
         return Point(z, step / self.unit, xp.ones_like(z), error / problem.eps, best)
@@ -107,9 +108,10 @@ def with_settled_columns(
         if fully:
             method = Method(LightColumns.absorb, LBFGS(None))
             aim = Options(10 * tol, MOST_ITERATIONS)
-            state = drive(method, (problem, unsettled), begin(method, g, eps, eps, g, aim), aim)
+            task = problem, scaling, unsettled
+            state = drive(method, task, begin(method, g, eps, eps, g, aim), aim)
             g, error = state.result, state.error
-        return _absorbed(problem, scaling, unsettled, g), error
+        return _with_potentials(problem, scaling, unsettled, g), error
 
     return lib.when(lib.xp.any(unsettled), settle, (scaling, lib.xp.zeros_like(eps)))
 
@@ -119,7 +121,9 @@ def _best_potential(problem: Entropic, g: Array, softmin: Array) -> Array:
     return best_response(problem.transposed, problem.best_f(softmin), problem.target.dual(g))
 
 
-def _absorbed(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> Scaling:
+def _absorbed(
+    problem: Entropic, scaling: Scaling, chosen: Array, g: Array
+) -> tuple[Scaling, Kernel]:
     """Give the chosen columns the potential g, and build a kernel that resolves their sums."""
     lib, eps, b = library(g), problem.eps, problem.target.shares
     xp = lib.xp
@@ -130,7 +134,13 @@ def _absorbed(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> S
     G = xp.where(chosen, without_rounded_columns(problem, g + eps * xp.log(beta)), scaling.G)
     scaling = replace(scaling, g=g, F=F, G=G, beta=beta, w=xp.where(chosen, 0.0, scaling.w))
     kernel = scaling.kernel(problem)
-    scaling = scaling.with_row_sums(problem, kernel)
+    return scaling.with_row_sums(problem, kernel), kernel
+
+
+def _with_potentials(problem: Entropic, scaling: Scaling, chosen: Array, g: Array) -> Scaling:
+    """The scaling in which the chosen columns have the potential g."""
+    lib, eps, b = library(g), problem.eps, problem.target.shares
+    xp, (scaling, kernel) = lib.xp, _absorbed(problem, scaling, chosen, g)
     if not problem.balanced:
         return scaling
     # A far column's G is rounded by several eps, which w can make up for.

@@ -41,7 +41,7 @@ EXTRA_FACTOR, EXTRA_ITERATIONS = 3, 200
 # Annealing starts at or below this share of a typical cost. A stage above that would save fewer
 # passes than it takes to build its kernel.
 FIRST_EPS = 0.25
-# The rows that are sampled to find the typical cost. A loose figure is enough.
+# The rows that are sampled to find the typical cost. A rough figure is enough.
 SAMPLED_ROWS = 3
 # A batch takes its stages one after another, so it ends soonest if all its problems start at the
 # same stage. A problem takes up to this many stages more for that, but not for the sake of a share
@@ -271,6 +271,6 @@ def first_eps(problem: Entropic, g: Array) -> Array:
     stages = xp.floor((typical + math.log(FIRST_EPS)) / math.log(COOLING))
     stages = xp.where(stages > 0, stages, 0.0)
     if eps.ndim > 1:
-        usual = xp.ceil(xp.sum(stages) / xp.sum(xp.ones_like(stages)) - FEW_PROBLEMS)
+        usual = xp.floor(xp.sum(stages) / xp.sum(xp.ones_like(stages)) + (1 - FEW_PROBLEMS))
         stages = lib.clip(usual, stages, stages + MOST_ADDED_STAGES)
     return eps * COOLING**stages

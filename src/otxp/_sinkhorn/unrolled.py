@@ -320,7 +320,7 @@ def _iterate(problem: Entropic, f: Array, *, steps: Steps, record: bool = False)
         result = recorded(count, f)
         return result.entry.F - problem.eps * result.log_s
 
-    # The last iterations are taken apart, since they give the result. With zero weights the last is
+    # The last iterations come separately, since they give the result. With zero weights the last is
     # in the log domain, because products with a kernel give no potential to a column without mass.
     last = count if not per_kernel else 1 if padded else (count - 1) % per_kernel + 1
     if per_kernel:

@@ -45,8 +45,9 @@ def mean_targets(
     rounding, batch, n, m = ulp(z), z.shape[:-1], z.shape[-1], y.shape[-1]
     if tol < LEAST_CONDUCTANCE * rounding:
         return None
-    problems = [plain(x, 1) for x in (z, y, a, b, eps)]
-    count, real, order = len(problems[0]), problems[0].dtype.type, problems[0].argsort()
+    rows = plain(z, 1)
+    problems = rows, plain(y, 1), plain(a, 1), plain(b, 1), plain(eps, 1)
+    count, real, order = len(rows), rows.dtype.type, rows.argsort()
     means, f, shares = (np.empty((count, *shape), real) for shape in ([n], [n], [m, n]))
 
     def solve(lo: int, hi: int) -> bool:
@@ -215,9 +216,10 @@ def mean_targets_vjp(
     y: Array, a: Array, eps: Array, shares: Array, means: Array, cotangent: Array, *, tol: float
 ) -> Host | None:
     """The gradient of <means, cotangent> for the values, by the formula in `MeanTargets`."""
-    (m, n), vectors = shares.shape[-2:], [plain(x, 1) for x in (y, a, eps, means, cotangent)]
+    m, n = shares.shape[-2:]
+    vectors = plain(y, 1), plain(a, 1), plain(eps, 1), plain(means, 1), plain(cotangent, 1)
     # The shares stay writable, as in the solve, so that both use the same compiled helpers.
-    matrices = np.require(shares, requirements="CW").reshape(-1, m, n)
+    matrices = np.require(shares, requirements=["C", "W"]).reshape(-1, m, n)
     gradients = np.empty((len(matrices), n), matrices.dtype)
 
     def solve(lo: int, hi: int) -> bool:

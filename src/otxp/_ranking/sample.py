@@ -37,7 +37,7 @@ class Sample(NamedTuple):
     def of(
         cls, x: Array, keys: Array | None, weights: Array | None, *, squash: Squash, copy: bool
     ) -> "Sample":
-        """From checked rows. With ``copy``, later writes to ``x`` do not reach a derivative."""
+        """From checked rows. With ``copy``, a backward pass ignores later writes to ``x``."""
         lib, n = library(x), x.shape[-1]
         xp = lib.xp
         if weights is None:
@@ -79,7 +79,7 @@ class Sample(NamedTuple):
         return pivot + unit * kept_within(average((self.x - pivot) / unit), -8.0, 8.0)
 
 
-def run_if_many(name: str, *arrays: Array, values: Array, **options: object) -> Any:
+def run_if_many(name: str, *arrays: Array, values: Array, **options: Any) -> Any:
     """The result of the compiled function ``name``, or None if the portable code must find it."""
     entries = math.prod(values.shape)
     return run_compiled(name, *arrays, entries=entries, least=FEWEST_VALUES_TO_COMPILE, **options)

@@ -154,10 +154,10 @@ def test_a_search_misses_no_minimum_by_a_single_bit(kind, squared, dtype):
         assert (found.cost - g[found.partner] == found.value).all()
 
 
-def test_a_large_cloud_is_neither_formed_nor_read_by_rows(monkeypatch):
-    rng, read, formed = np.random.default_rng(7), [], Streamed.as_matrix
+def test_a_large_cloud_is_neither_stored_nor_read_by_rows(monkeypatch):
+    rng, read, whole = np.random.default_rng(7), [], Streamed.as_matrix
     x, y, a, b = draw("plain", rng, 3000, 3000, 2)
-    monkeypatch.setattr(Streamed, "as_matrix", lambda self: read.append(self.pairs) or formed(self))
+    monkeypatch.setattr(Streamed, "as_matrix", lambda self: read.append(self.pairs) or whole(self))
     solution = otxp.emd(otxp.PointCloud(x, y), a, b)
     assert sum(read) < 3000 * 3000 / 10
     lower = a @ (cdist(x, y, "sqeuclidean") - solution.g).min(1) + b @ solution.g

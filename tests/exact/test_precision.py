@@ -82,6 +82,17 @@ def test_light_mass_moves_while_rounding_stays(wall, transposed):
         assert solution.value == pytest.approx(1e-3, rel=1e-5)
 
 
+def test_a_light_point_does_not_keep_the_remainder_of_its_heavy_block():
+    # Rows 0 and 2 and columns 0 and 2 form a block that balances only to float32's rounding.
+    inf = np.inf
+    cost = np.float32([[0.585, inf, 0.031, inf], [inf, 0.878, inf, 0.83], [0.536, inf, 0.356, inf]])
+    a = np.float32([0.3, 0.7, 5.217833746995991e-14])
+    b = np.float32([1.5051072369188247e-18, 0.4841223359107971, 0.3, 0.21587765216827393])
+    plan = otxp.emd(cost, a, b).plan
+    np.testing.assert_allclose(plan.sum(1), a, rtol=1e-6)
+    np.testing.assert_allclose(plan.sum(0), b, rtol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_emd_equals_the_rational_optimum(dtype):
     cost, a, b, values = feasible_batch(0, dtype, 300, 3, 4)

@@ -31,9 +31,9 @@ def match_by_paths(costs: Host, rows: Host, columns: Host, limit: float) -> tupl
     count, n, m = costs.shape
     # The masks go as bytes, since numba cannot read a boolean through an address.
     arrays = np.require(costs, np.float64, "A"), rows.view(np.uint8), columns.view(np.uint8)
-    given = (plain(x, 1).reshape(-1) for x in arrays)
+    costs, rows, columns = (plain(x, 1).reshape(-1) for x in arrays)
     chosen, outcomes = np.full((count, n), -1), np.empty(count, np.int64)
-    problems = _Problems(n, m, limit, *given, chosen.reshape(-1), outcomes)
+    problems = _Problems(n, m, limit, costs, rows, columns, chosen.reshape(-1), outcomes)
     integers = np.zeros(2 + _INTEGER_VECTORS * (n + m), np.int64)
     floats = np.empty(_FLOAT_VECTORS * (n + m) + n * m)
     while not _match_some(problems, integers, floats):

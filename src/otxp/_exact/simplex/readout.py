@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._compiled.numba_ import offset, scalar_helper
 from ..vertex import Floats
-from .state import COARSE, GRID_STEPS, LOOSE, OPTIMAL, SLACK, SMALLEST_GRID, Batch, State
+from .state import COARSE, LOOSE, OPTIMAL, SLACK, Batch, State
 
 # A flow within the slack is still real if it is over 2**-20 of the weight at one of its ends.
 _REAL_FLOW_BITS = 20
@@ -121,7 +121,7 @@ def write_plan(state: State, weights: Floats, batch: Batch) -> None:
 
 @scalar_helper
 def judge_precision(state: State, duals: Floats) -> int:
-    """Return OPTIMAL, LOOSE or COARSE. Duals that are only the grid's rounding become 0."""
+    """Return OPTIMAL, LOOSE or COARSE."""
     progress, tree, sweep, supply = state.progress, state.tree, state.sweep, state.supply
     n, root, lanes, parent = progress.n, progress.n + progress.m, progress.lanes, tree.parent
     largest, fine = progress.largest_dual, progress.largest_dual / _COARSE_RATIO
@@ -142,19 +142,14 @@ def judge_precision(state: State, duals: Floats) -> int:
     if parts == 1:
         needed = max(needed, highest - lowest)
 
-    # A box that only had to open at all leaves duals of a few grid steps where 0 is right.
-    is_tiny, mean_g = needed == 0 and largest < SMALLEST_GRID * GRID_STEPS, 0.0
-    for node in range(root):
-        if is_tiny and abs(duals[node]) <= largest:
-            duals[node] = 0.0
-        if node >= n:
-            mean_g += supply[node] / mass * duals[node]
     if state.settings.wide_start and largest > _LOOSE_RATIO * needed:
         return LOOSE
 
     # The duals must match the cost of the plan closely, compared with the sizes that both must
     # have. Light mass that goes far makes the grid coarse, though it adds little to the value.
-    error = size = 0.0
+    error = size = mean_g = 0.0
+    for node in range(n, root):
+        mean_g += supply[node] / mass * duals[node]
     for node in range(root):
         if state.marked[node]:
             share, cost = tree.flow[node] / mass, tree.cost[node]

@@ -147,7 +147,7 @@ def _start(state: State, weights: Floats, guess: Floats) -> int:
     _, exponent = math.frexp(total)
     unit, surplus = exponent - _MASS_BITS, 0
     for node in range(root):
-        units = np.int64(np.rint(math.ldexp(weights[node], -unit)))
+        units = round(math.ldexp(weights[node], -unit))
         supply[node] = tree.flow[node] = units = 1 if not units and weights[node] > 0 else units
         surplus += units if node < n else -units
         tree.parent[node], tree.last[node], tree.size[node] = root, node, 1
@@ -159,7 +159,8 @@ def _start(state: State, weights: Floats, guess: Floats) -> int:
             sweep.columns.value[node - n] = sweep.weightless_minimum[node - n] = np.inf
     tree.parent[root], tree.last[root], tree.size[root] = root, root - 1, root + 1
     tree.after[root], tree.before[0], tree.flow[root] = 0, root, 0
-    # If a column were left short of mass, its dual would stay at the far edge of the box.
+    # If a column were left short of mass, its dual would stay at the far edge of the box, and the
+    # run would often end as LOOSE.
     if surplus < 0:
         supply[heaviest] = tree.flow[heaviest] = supply[heaviest] - surplus
 
@@ -217,7 +218,8 @@ def _after_pivots(state: State) -> int:
             sweep.g[node - n] = g = -potential[node] if state.supply[node] else -np.inf
             sweep.columns.value[node - n] = sweep.weightless_minimum[node - n] = np.inf
             used = max(used, g - state.corner[node])
-    # A narrower box has a finer grid. The box narrows only once, so the run cannot cycle.
+    # A narrower box has a finer grid, which spares many runs from ending as LOOSE. The box narrows
+    # only once, so the run cannot cycle.
     if progress.widenings >= 0 and GROWTH * used < progress.width:
         progress.widenings, progress.width = -1, 2 * used
         return BOXING

@@ -51,7 +51,7 @@ def correct_flows(state: State, weights: Floats) -> None:
         marked[node] = parent < root and flow[node] > min(
             progress.slack, min(supply[node], supply[parent]) >> _REAL_FLOW_BITS
         )
-        weight = math.ldexp(weights[node], -progress.unit)
+        weight = math.ldexp(weights[node], -int(progress.unit))
         unsent[node], heaviest[node], degree[node] = np.int64(weight), node, 0
         spare[node] = weight - unsent[node]
     # From the leaves up, find what each subtree has to spare, counted for the side of its top.
@@ -90,7 +90,7 @@ def write_plan(state: State, weights: Floats, batch: Batch) -> None:
                 correction = 0.0
             parent = tree.parent[node]
             rows[count], columns[count] = (node, parent - n) if node < n else (parent, node - n)
-            masses[count] = math.ldexp(flow + correction, progress.unit)
+            masses[count] = math.ldexp(flow + correction, int(progress.unit))
             degree[node] += 1
             degree[parent] += 1
             count += 1

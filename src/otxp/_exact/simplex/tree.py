@@ -175,8 +175,7 @@ def _replace_last(tree: Tree, node: int, old: int, new: int) -> None:
 def _shift_potentials(tree: Tree, root: int, top: int, shift: float, grid: float) -> int:
     """Add ``shift`` to the potentials of a subtree, and return the number of nodes written."""
     potential = tree.potential
-    first, final = top, tree.last[top]
-    count: int = tree.size[top]
+    first, final, count = top, tree.last[top], int(tree.size[top])
     # Only differences matter. So if the rest of the tree is smaller, it moves the other way
     # instead, as long as the root's potential stays small enough for sums to be exact.
     if 2 * count > root + 1 and abs(potential[root] - shift) < grid * GRID_STEPS:

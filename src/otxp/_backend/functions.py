@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def matvec(matrix: Array, v: Array) -> Array:
 def vecmat(u: Array, matrix: Array) -> Array:
     """The vector ``u`` (..., n) times ``matrix`` (..., n, m)."""
     if isinstance(u, np.ndarray) and u.ndim == 1:
-        return u @ matrix
+        return cast(Array, u @ matrix)
     return library(u).matmul(u[..., None, :], matrix)[..., 0, :]
 
 

@@ -132,7 +132,6 @@ _try_to_warn = Primitive("otxp_try_to_warn")
 _try_to_warn.def_abstract_eval(lambda *_, warn: jax.core.ShapedArray((), np.dtype(bool)))
 
 
-@_try_to_warn.def_impl
 def _warn_now(*arrays: Array, warn: Callable[..., None]) -> Array:
     warn(*map(np.asarray, arrays))
     return jnp.asarray(True)
@@ -153,6 +152,7 @@ def _lower_warning(context: Any, *args: Any, warn: Callable[..., None]) -> Any:
     return mlir.lower_fun(program, multiple_results=False)(context, *args)
 
 
+_try_to_warn.def_impl(_warn_now)
 mlir.register_lowering(_try_to_warn, _lower_warning)
 
 
@@ -449,7 +449,7 @@ class Jax(Library):
     def try_to_warn(self, warn: Callable[..., None], *arrays: Array) -> Array | bool:
         arrays = self.constant(arrays)
         if not _traced(arrays):
-            return super().try_to_warn(warn, *arrays)
+            return bool(super().try_to_warn(warn, *arrays))
         return cast(
             Array, _once_for_the_batch(lambda *x: _try_to_warn.bind(*x, warn=warn))(*arrays)
         )

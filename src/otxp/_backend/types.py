@@ -142,6 +142,7 @@ class Namespace(Protocol):
     iinfo: Callable[[DType], "np.iinfo[Any]"]
     isdtype: Callable[[DType, str], bool]
     abs: _Unary
+    ceil: _Unary
     cos: _Unary
     exp: _Unary
     expm1: _Unary

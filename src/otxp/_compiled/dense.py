@@ -92,7 +92,8 @@ def iterate(
     powers = [np.ones_like(y[..., :1]) if p is None else p for p in (row_power, column_power)]
     if not (kernel.flags.c_contiguous and _is_contiguous(kernel, y, a, b, *powers)):
         return None
-    kernel, vectors = _stored(kernel)[0], [_vectors(x) for x in (a, b, *powers)]
+    kernel = _stored(kernel)[0]
+    vectors = _vectors(a), _vectors(b), _vectors(powers[0]), _vectors(powers[1])
     (problems, n, m), real = kernel.shape, kernel.dtype.type
     ys = np.empty((problems, count + 1, m), real)
     ys[:, 0] = _vectors(y)

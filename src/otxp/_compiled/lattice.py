@@ -104,8 +104,8 @@ def _arguments(
     order = rank[np.argsort(np.arange(len(rank)) * (math.sqrt(5) - 1) / 2 % 1)]
     points = starts[order], counts[order], (counts.cumsum() - counts)[order]
     windows = _three(low[order], 0), _three(sizes[order], 1), _three(apart[order], 0.0)
-    offsets = np.ascontiguousarray(offsets)
-    return Tiles(offsets, *offsets.shape, *points, *windows, ranges[order], h), int(work.sum())
+    offsets, (d, n) = np.ascontiguousarray(offsets), offsets.shape
+    return Tiles(offsets, d, n, *points, *windows, ranges[order], h), int(work.sum())
 
 
 def _scratch(tiles: Tiles, vectors: int) -> tuple[Host, ...]:

@@ -124,7 +124,7 @@ class Rows(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A column does not matter to a row if it is more than p's margin below any column p there."""
+    """A row can skip a column whose exponent is below another column p's by over p's margin."""
 
     points: Host  # (4, m).
     score: Host  # Its exponent for a row x, times eps, is score - |x - y|^2.
@@ -208,7 +208,11 @@ def _tiled_minima(x: Host, y: Host, g: Host) -> Host:
 
 def _minima_of(rows: Rows, columns: Columns) -> Host:
     out = np.full(rows.order.shape, np.inf, columns.score.dtype)
-    _visit_tiles(rows, columns, lambda *lists: _minima(*lists, rows.points, *columns[:2], out))
+
+    def visit(tiles: Host, kept: Host, counts: Host) -> None:
+        _minima(tiles, kept, counts, rows.points, columns.points, columns.score, out)
+
+    _visit_tiles(rows, columns, visit)
     return out
 
 
@@ -252,12 +256,19 @@ def _tiled_heaviest(x: Host, y: Host, F: Host, G: Host, bonus: Host, k: int, fli
     return out
 
 
-def _tiled_times(rows: Rows, columns: Columns, F: Host, k: int, given: tuple[object, ...]) -> Host:
+def _tiled_times(
+    rows: Rows,
+    columns: Columns,
+    F: Host,
+    k: int,
+    given: tuple[Host, Host, float, float, bool, bool],
+) -> Host:
+    """``given`` are the arguments of `_times` from G to ``with_cost``."""
     F, totals = F[rows.order], np.zeros((len(rows.order), k, TILE))
 
-    def visit(*lists: Host) -> None:
+    def visit(tiles: Host, kept: Host, counts: Host) -> None:
         scratch = np.zeros((k + 2, TILE), F.dtype)
-        _times(*lists, rows.points, columns.points, F, *given, scratch, totals)  # type: ignore[arg-type]
+        _times(tiles, kept, counts, rows.points, columns.points, F, *given, scratch, totals)
 
     _visit_tiles(rows, columns, visit)
     return rows.restored(totals.mT)

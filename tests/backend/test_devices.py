@@ -26,7 +26,7 @@ def everything(put):
         return otxp.PointCloud(x, put(y), **options)
 
     functions = {
-        "formed": lambda x: otxp.sinkhorn(cloud(x), eps=1).plan,
+        "stored": lambda x: otxp.sinkhorn(cloud(x), eps=1).plan,
         "streamed": lambda x: otxp.sinkhorn(cloud(x, stream=True), eps=1).project(put(y)),
         "root": lambda x: otxp.sinkhorn(cloud(x, metric="euclidean"), eps=0.2, rho=3).value,
         "batch": lambda x: otxp.sinkhorn(cloud(x), eps=[1, 2], iters=3).value_linear,

@@ -186,6 +186,18 @@ def test_an_exported_program_gives_nan_where_it_cannot_warn(on_jax):
     assert np.isnan(gradients[1]).all()
 
 
+@pytest.mark.parametrize("debias", [False, True])
+def test_a_barycenters_gradient_is_exported(on_jax, debias):
+    def loss(cost, measures, weights):
+        return otxp.barycenter(cost, measures, weights=weights, eps=0.5, debias=debias)[
+            ..., 0
+        ].sum()
+
+    given = on_jax(S), on_jax([[[0.3, 0.7], [0.6, 0.4]]] * 3), on_jax([0.5, 0.5])
+    exported = jax.export.export(jax.jit(jax.grad(loss, (1, 2))))(*given)
+    assert [x.shape for x in exported.out_avals] == [(3, 2, 2), (2,)]
+
+
 @pytest.fixture
 def persistent_cache(tmp_path):
     from jax.experimental.compilation_cache import compilation_cache

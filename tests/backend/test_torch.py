@@ -129,7 +129,7 @@ def test_a_device_is_waited_for_once_in_several_iterations(monkeypatch):
 
     with Counting():
         solution = otxp.sinkhorn(cost, eps=1e-4)
-    assert 0 < len(waits) < 30 + int(solution.n_iter) / 4  # The door and each stage wait too.
+    assert 0 < len(waits) < 30 + int(solution.n_iter) / 4  # Validation and each stage wait too.
 
 
 def test_modules():

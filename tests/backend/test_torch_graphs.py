@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning:torch"
 )
 
-BLIND = {"iters": 3, "check": False}
+UNCHECKED = {"iters": 3, "check": False}
 
 
 def loop(cost, a=None, b=None, eps=0.5, rho=math.inf, iters=3):
@@ -49,7 +49,7 @@ def divergence(x, y):
 
 
 def solved(cost, *marginals, **options):
-    return otxp.sinkhorn(cost, *marginals, **{"eps": 0.5} | BLIND | options)
+    return otxp.sinkhorn(cost, *marginals, **{"eps": 0.5} | UNCHECKED | options)
 
 
 def shares(x, b, y):
@@ -68,8 +68,8 @@ def on_last_row(module):
     return lambda x: module(x[..., -1, :])
 
 
-SOFT = {"eps": 0.1, **BLIND}
-LOSS = nn.SinkhornLoss(eps=0.5, **BLIND)
+SOFT = {"eps": 0.1, **UNCHECKED}
+LOSS = nn.SinkhornLoss(eps=0.5, **UNCHECKED)
 # Ours, and the same by hand, of an array (..., 7, 5).
 CALLS = {
     "plan": (lambda x: solved(x).plan, lambda x: loop(x)[0].exp()),

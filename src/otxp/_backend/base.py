@@ -446,16 +446,6 @@ class Library(Control, Derivatives):
         self.xp = array_api_compat.array_namespace(example)
         self.name = type(example).__module__.partition(".")[0]
 
-    def __getattr__(self, name: str):  # TEMPORARY
-        import sys
-
-        new = {"identity": "eye", "gather": "entries_at", "sums_at": "scatter_add_in_rows"}
-        if name in ("solve", "eigh"):
-            return getattr(self.xp.linalg, name)
-        if name in ("team", "objection"):
-            return self.processes if name == "team" else self.why_refused
-        return getattr(sys.modules["otxp._backend.functions"], new.get(name, name))
-
     def __deepcopy__(self, memo: object) -> Self:
         return self
 

@@ -39,7 +39,7 @@ from .._backend.tree import T
 from .._compiled import run_detached
 from .._core.arithmetic import safe_divide
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
-from .._errors import warn_unconverged, without_derivative
+from .._errors import warn_or_nan, warn_unconverged, without_derivative
 from .._sinkhorn.acceleration import Anderson
 from .._sinkhorn.linear import (
     FLATTEST,
@@ -122,7 +122,8 @@ def _rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], 
             settled = run_detached(resume, posed, found, options=options)
             if options.warn:
                 warn = functools.partial(_warn_if_unsettled, options)
-                lib.report(warn, found.error, settled.error)
+                failed = ~(settled.error <= options.tol)
+                settled = warn_or_nan(settled, failed, warn, found.error, settled.error)
         if moving.measures or problem.debiased:
             posed, near, settled = _widened(posed), _widened(near), _in_widest(settled, settled.g)
         g, fine = settled.g, options
@@ -158,10 +159,11 @@ def _refined(wide: Barycentric, found: Averaged, options: Options) -> tuple[Arra
     rounding = ulp(wide.weights)
     tol = min(options.tol, max(DEBIASED_TOL, 8 * rounding))
     further = run_detached(resume, wide, found, options=options._replace(tol=tol))
-    if options.warn:
-        report = functools.partial(_warn_if_unrefined, options, math.sqrt(tol * options.tol))
-        library(found.g).report(report, found.error, further.error)
     g = library(found.g).select(further.error < found.error, further.g, found.g)
+    if options.warn:
+        needed = math.sqrt(tol * options.tol)
+        warn = functools.partial(_warn_if_unrefined, options, needed)
+        g = warn_or_nan(g, ~(further.error <= needed), warn, found.error, further.error)
     return g, options._replace(tol=min(options.tol, max(options.tol / 100, 1e3 * rounding)))
 
 
@@ -179,7 +181,8 @@ def _response(
     if moving.measures and not problem.debiased:
         g, lift, empty, error = run_detached(_settle_light_cells, problem, g, options=options)
         if options.warn:
-            lib.report(functools.partial(_warn_if_light_cells_move, options), error)
+            warn = functools.partial(_warn_if_light_cells_move, options)
+            g = warn_or_nan(g, error > SETTLED, warn, error)
     G = problem.stacked(g)
     # With other weights, the potentials would have another mean, which would change d. The factors
     # v are 1, and their derivative cancels that.
@@ -189,14 +192,17 @@ def _response(
         v = xp.concat([v, xp.ones_like(drift)], axis=-2)
     plans = _plans(near, G, v)
     fixed = lib.constant(plans)
+    change = plans.sums - fixed.sums
     if moving.measures and options.warn:
         # The share of each light entry's mass that goes to cells where the barycenter is empty.
         empty = _is_light(problem.mean(fixed.sums), options) if empty is None else empty
         lost = safe_divide(fixed.kernel.rows(xp.astype(empty, v.dtype) * lib.constant(v)), fixed.s)
         asked = _is_light(problem.stack.a[..., :k, :], options) & (problem.weights[..., None] > 0)
-        lib.report(_warn_if_undetermined, lib.largest(xp.where(asked, lost[..., :k, :], 0.0)))
+        lost = lib.largest(xp.where(asked, lost[..., :k, :], 0.0))
+        biased = xp.any(lost > LARGEST_BIAS, axis=-2)
+        change = warn_or_nan(change, biased, _warn_if_undetermined, lost)
     visible = fixed if lift is None else _plans(problem, G + lift, lib.constant(v))
-    return _linearised(problem, G, visible, options, moving).response(plans.sums - fixed.sums)
+    return _linearised(problem, G, visible, options, moving).response(change)
 
 
 class _Plans(NamedTuple):

@@ -210,7 +210,7 @@ def _for_each_row(name: str, value: Array, sample: Sample) -> Array:
             f"{name} has shape {tuple(value.shape)}, but must be a number, or one for each of x's "
             f"rows, {rows}."
         )
-    return library(value).xp.broadcast_to(value[..., None], (*rows, 1))
+    return library(value).xp.broadcast_to(value[..., None] if value.ndim else value, (*rows, 1))
 
 
 def _increasing(targets: Array) -> Array:

@@ -100,7 +100,7 @@ def write_plan(state: State, weights: Floats, batch: Batch) -> None:
         if state.supply[node] and not degree[node]:
             if node < n:
                 place = node * lanes
-                while sweep.rows.value[place] != sweep.row_minimum[node]:
+                while sweep.rows.value[place] > sweep.row_minimum[node]:
                     place += 1
                 i, j = node, sweep.rows.partner[place]
             else:

@@ -16,6 +16,16 @@ import otxp
 from otxp import PointCloud, gromov_wasserstein
 
 FORMS = ["matrices", "clouds", "streamed", "mixed"]
+# The default tol in float64.
+TOL = 1e-6
+# tol bounds the move of the next plain step. If each step is at most RATE times the last, all the
+# remaining steps together move the plan by at most ALL_STEPS times tol. `by_plain_steps` checks the
+# rate for each problem.
+RATE = 0.9
+ALL_STEPS = 1 / (1 - RATE)
+PLAN_TOL = ALL_STEPS * TOL
+# A vertex of n + m entries is computed without iterations, so it is off only by rounding.
+VERTEX_TOL = 1000 * np.finfo(float).eps
 
 
 def shapes(seed=0, n=9, m=7):
@@ -40,7 +50,7 @@ def spaces(form, x, y):
 
 def by_plain_steps(cx, cy, a, b, eps, rho=(np.inf, np.inf), cost=0, alpha=1):
     """Halfway to Sinkhorn's plan for the gradient, again and again; and the objective."""
-    plan, g = np.outer(a, b), np.zeros(len(b))
+    plan, g, moves = np.outer(a, b), np.zeros(len(b)), []
     for _ in range(1000):
         step = alpha * gradient(cx, cy, plan) + (1 - alpha) * cost
         for _ in range(4):
@@ -48,10 +58,12 @@ def by_plain_steps(cx, cy, a, b, eps, rho=(np.inf, np.inf), cost=0, alpha=1):
             g = -eps * logsumexp((f - step.T) / eps, 1, a) / (1 + eps / rho[1])
         move = np.outer(a, b) * np.exp((f[:, None] + g - step) / eps) - plan
         plan = plan + move / 2
-        if np.abs(move).sum() < 1e-10:
+        moves.append(np.abs(move).sum())
+        if moves[-1] < 1e-10:
             break
     else:
         pytest.fail("The reference has not converged.")
+    assert 2 * moves[-1] / moves[-2] - 1 <= RATE  # A half step has the rate (1 + RATE) / 2.
     value = alpha * energy(cx, cy, plan) + (1 - alpha) * np.sum(plan * cost)
     value += eps * kl_div(plan, np.outer(a, b)).sum()
     sides = zip(rho, (plan.sum(1), plan.sum(0)), (a, b), strict=True)
@@ -85,9 +97,11 @@ def test_every_library_and_form(xp, form, expected, request):
     x, y, a, b = shapes()
     solution = gromov_wasserstein(*spaces(form, xp(x), xp(y)), xp(a), xp(b), eps=1.0)
     assert xp.numpy(solution.converged)
-    xp.same_plan(pickle.loads(pickle.dumps(solution.T)).T.plan, expected[0], 10 * xp.tol)
-    xp.close(solution.value, expected[1], 10 * xp.tol)
-    xp.close(solution.value_quadratic, energy(within(x), within(y), expected[0]), 10 * xp.tol)
+    xp.same_plan(pickle.loads(pickle.dumps(solution.T)).T.plan, expected[0], ALL_STEPS * xp.tol)
+    xp.close(solution.value, expected[1], ALL_STEPS * xp.tol)
+    xp.close(
+        solution.value_quadratic, energy(within(x), within(y), expected[0]), ALL_STEPS * xp.tol
+    )
 
 
 @pytest.mark.parametrize("form", ["matrices", "streamed"])
@@ -117,9 +131,9 @@ def test_against_pot(pot, seed, fused, symmetric):
     else:
         soft = pot.entropic_gromov_wasserstein(cx, cy, a, b, epsilon=0.1)
         hard = pot.gromov_wasserstein(cx, cy, a, b)
-    assert_same_plan(gromov_wasserstein(cx, cy, a, b, eps=0.1, **options).plan, soft, 2e-5)
+    assert_same_plan(gromov_wasserstein(cx, cy, a, b, eps=0.1, **options).plan, soft, PLAN_TOL)
     exact = gromov_wasserstein(cx, cy, a, b, eps=0, init=np.outer(a, b), **options)
-    assert_same_plan(exact.plan, hard, 1e-9)
+    assert_same_plan(exact.plan, hard, VERTEX_TOL)
     assert exact.value_quadratic == pytest.approx(energy(cx, cy, hard))
     assert exact.value_linear == pytest.approx(fused * np.sum(hard * cost))
 
@@ -127,7 +141,7 @@ def test_against_pot(pot, seed, fused, symmetric):
 def test_exact_steps_take_pots_path_among_many_near_ties(pot):
     cx, cy = (cdist(p, p) for p in np.random.default_rng(1).normal(size=(2, 400, 3)))
     found = gromov_wasserstein(cx, cy, eps=0, init=np.ones((400, 400)))
-    assert_same_plan(found.plan, pot.gromov_wasserstein(cx, cy), 1e-9)
+    assert_same_plan(found.plan, pot.gromov_wasserstein(cx, cy), VERTEX_TOL)
 
 
 def test_the_default_start_of_exact_steps_ends_lower_than_pots(pot):
@@ -157,9 +171,9 @@ def test_unbalanced(form, rho):
     x, y, a, b = shapes()
     plan, value = by_plain_steps(within(x), within(y), a, 1.5 * b, 1.0, rho)
     solution = gromov_wasserstein(*spaces(form, x, y), a, 1.5 * b, eps=1.0, rho=rho)
-    assert_same_plan(solution.plan, plan, 1e-5)
-    assert solution.value == pytest.approx(value, 1e-5)
-    assert solution.mass == pytest.approx(plan.sum(), 1e-5)
+    assert_same_plan(solution.plan, plan, PLAN_TOL)
+    assert solution.value == pytest.approx(value, TOL)
+    assert solution.mass == pytest.approx(plan.sum(), PLAN_TOL)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -173,9 +187,9 @@ def test_fused_with_a_cloud_of_features(stream, rho):
         PointCloud(x, stream=stream), PointCloud(y), a, b,
         eps=1.0, cost=PointCloud(u, v), alpha=0.4, rho=rho,
     )  # fmt: skip
-    assert_same_plan(solution.plan, plan, 1e-5)
-    assert solution.value == pytest.approx(value, 1e-5)
-    assert solution.value_linear == pytest.approx(np.sum(plan * cost), 1e-5)
+    assert_same_plan(solution.plan, plan, PLAN_TOL)
+    assert solution.value == pytest.approx(value, TOL)
+    assert solution.value_linear == pytest.approx(np.sum(plan * cost), PLAN_TOL)
 
 
 def test_the_ends_of_alpha_and_forbidden_pairs():
@@ -185,7 +199,7 @@ def test_the_ends_of_alpha_and_forbidden_pairs():
     given = within(x), within(y), a, b
     for eps, linear in (0.5, otxp.sinkhorn(cost, a, b, eps=0.5)), (0, otxp.emd(cost, a, b)):
         ends = gromov_wasserstein(*given, eps=eps, cost=cost, alpha=[0, 1])
-        assert ends.value[0] == pytest.approx(linear.value, 1e-5)
+        assert ends.value[0] == pytest.approx(linear.value, TOL)
         assert not ends.plan[:, np.isinf(cost)].any()
         with pytest.raises(otxp.InfeasibleError):
             gromov_wasserstein(
@@ -198,7 +212,7 @@ def test_other_metrics(metric):
     x, y, a, b = shapes()
     plan = by_plain_steps(cdist(x, x, metric), cdist(y, y, metric), a, b, 0.5)[0]
     clouds = (PointCloud(p, metric=metric) for p in (x, y))
-    assert_same_plan(gromov_wasserstein(*clouds, a, b, eps=0.5).plan, plan, 1e-5)
+    assert_same_plan(gromov_wasserstein(*clouds, a, b, eps=0.5).plan, plan, PLAN_TOL)
 
 
 def test_a_convex_energy_where_plain_steps_cycle():
@@ -206,9 +220,9 @@ def test_a_convex_energy_where_plain_steps_cycle():
     cx, cy = cdist(x, x), -cdist(y, y)
     soft, hard = (gromov_wasserstein(cx, cy, a, b, eps=eps) for eps in (0.02, 0))
     following = otxp.sinkhorn(gradient(cx, cy, soft.plan), a, b, eps=0.02, tol=1e-9).plan
-    assert np.abs(following - soft.plan).sum() <= soft.error <= 1e-6
+    assert np.abs(following - soft.plan).sum() <= soft.error <= TOL
     step = gradient(cx, cy, hard.plan)
-    assert np.sum(step * hard.plan) - otxp.emd(step, a, b, method="lp").value < 1e-6
+    assert np.sum(step * hard.plan) - otxp.emd(step, a, b, method="lp").value < TOL * hard.value
     rows, columns, masses = hard.sparse_plan()
     assert len(masses) > len(a) + len(b) - 1
     np.testing.assert_array_equal(hard.plan[rows, columns], masses)
@@ -221,7 +235,7 @@ def test_the_objective_never_rises(eps):
     cx, cy = rng.random((10, 10)), rng.random((12, 12))
     solutions = [gromov_wasserstein(cx, cy, eps=eps, max_iter=k, warn=False) for k in range(1, 26)]
     values = np.array([solution.value for solution in solutions])
-    assert np.diff(values).max() < 1e-7
+    assert np.diff(values).max() < TOL * (eps or values[0])
     assert values[-1] < values[0] - 1e-3
 
 
@@ -239,7 +253,7 @@ def test_two_regular_graphs(eps):
 @pytest.mark.parametrize("eps", [0.05, 0.005])
 @pytest.mark.parametrize("seed", range(3))
 def test_bipartite_and_directed_graphs(seed, eps):
-    """Here a nudge points uphill, and plain steps take turns between two equally good plans."""
+    """Here a perturbation points uphill, and plain steps take turns between two equally good plans."""
     corners = np.arange(16)
     cube = np.bitwise_count(corners ^ corners[:, None]) == 1
     for graph in cube, cycle(6), np.roll(np.eye(9), 1, 0):
@@ -270,6 +284,24 @@ def test_a_loosely_solved_step_does_not_stall_the_rest():
     assert gromov_wasserstein(PointCloud(x), PointCloud(2 * x), tol=1e-2).n_iter < 20
 
 
+def test_a_loosely_solved_plan_is_solved_again_after_a_rejected_step():
+    x = np.random.default_rng(3).exponential(size=(150, 2)) ** 1.5
+    assert gromov_wasserstein(PointCloud(x), PointCloud(2 * x[::-1]), tol=1e-3).n_iter < 20
+
+
+def test_the_potentials_of_a_nearly_sparse_plan_are_those_of_its_gradient():
+    """Such a plan stops moving before its cost does."""
+    for seed in range(8):
+        x, y, a, b = shapes(seed, 3, 5)
+        cx, cy = within(x), within(y)
+        found = gromov_wasserstein(cx, cy, a, b, eps=0.003, relative="std")
+        step = gradient(cx, cy, found.plan)
+        exponents = (found.f[:, None] + found.g - step) / found.eps
+        logs = np.log(np.outer(a, b)) + exponents
+        allowed = PLAN_TOL * (1 + np.abs(step).max() / found.eps)
+        assert np.abs(logs - found.log_plan)[found.plan > TOL].max() <= allowed
+
+
 def test_a_tighter_solve_is_not_taken_for_a_step_that_gains_nothing():
     x, y = np.random.default_rng(2).normal(size=(2, 600, 3)) * (1, 0.8, 0.6)
     clouds = (PointCloud((p - p.mean(0)) / np.sqrt(2 * p.var(0).sum())) for p in (x, y))
@@ -278,7 +310,7 @@ def test_a_tighter_solve_is_not_taken_for_a_step_that_gains_nothing():
 
 def test_a_start_that_was_stable_at_a_larger_eps():
     blurred = gromov_wasserstein(cycle(6), cycle(6), eps=10)
-    assert_same_plan(blurred.plan, np.full((6, 6), 1 / 36), 1e-5)
+    assert_same_plan(blurred.plan, np.full((6, 6), 1 / 36), PLAN_TOL)
     assert gromov_wasserstein(cycle(6), cycle(6), eps=0.02, init=blurred).value_quadratic < 0.01
 
 
@@ -290,7 +322,7 @@ def test_init(form):
     again = gromov_wasserstein(*given, eps=0.3, init=first)
     assert again.n_iter <= 2 < first.n_iter
     for init in first, 7 * first.plan, gromov_wasserstein(*given, eps=0):
-        assert_same_plan(gromov_wasserstein(*given, eps=0.3, init=init).plan, first.plan, 1e-5)
+        assert_same_plan(gromov_wasserstein(*given, eps=0.3, init=init).plan, first.plan, PLAN_TOL)
     line = np.array([0.0, 1.0, 2.1, 3.0])[:, None]
     for order in [0, 1, 2, 3], [3, 2, 1, 0]:
         found = gromov_wasserstein(*spaces(form, line, line), eps=0, init=np.eye(4)[order])
@@ -308,19 +340,22 @@ def test_batches_padding_and_transposition(form, eps):
     together = gromov_wasserstein(*spaces(form, x, y), a, b, eps=eps)
     for k, (p, q, u, v) in enumerate(problems[:4]):
         alone = gromov_wasserstein(*spaces(form, q, p), v, u, eps=eps).T
-        assert_same_plan(together.plan[k, : len(p), -len(q) :], alone.plan, 1e-5)
-        assert together.value[k] == pytest.approx(alone.value, 1e-5)
+        assert_same_plan(together.plan[k, : len(p), -len(q) :], alone.plan, PLAN_TOL)
+        assert together.value[k] == pytest.approx(alone.value, TOL)
     assert not together.plan[a == 0].any()
 
 
 def test_an_offset_that_both_spaces_share_costs_no_digits(expected):
     x, y, a, b = shapes()
-    cx, cy = (np.float32(np.round(within(p) * 1024) / 1024) for p in (x, y))
-    near, far = (gromov_wasserstein(cx + offset, cy + offset, a, b, eps=1) for offset in (0, 4096))
-    assert_same_plan(far.plan, near.plan, 3e-4)
-    assert far.value == pytest.approx(expected[1], 1e-3)
+    cx, cy = (np.round(within(p) * 1024) / 1024 for p in (x, y))  # float32 holds these plus 4096.
+    plan, value = by_plain_steps(cx, cy, a, b, 1.0)
+    tol = 1e-4  # The default in float32.
+    for offset in 0, 4096:
+        found = gromov_wasserstein(np.float32(cx + offset), np.float32(cy + offset), a, b, eps=1)
+        assert_same_plan(found.plan, plan, ALL_STEPS * tol)
+        assert found.value == pytest.approx(value, tol)
     clouds = PointCloud(np.float32(x)), PointCloud(y + 1e9)
-    assert gromov_wasserstein(*clouds, a, b, eps=1).value == pytest.approx(expected[1], 1e-4)
+    assert gromov_wasserstein(*clouds, a, b, eps=1).value == pytest.approx(expected[1], tol)
 
 
 @pytest.mark.parametrize("form", ["matrices", "clouds"])
@@ -331,7 +366,7 @@ def test_relative(form):
         assert found.eps == pytest.approx(0.1 * statistic(within(x)) * statistic(within(y)))
     default = gromov_wasserstein(*spaces(form, x, y))
     assert default.eps == pytest.approx(0.05 * within(x).std() * within(y).std())
-    assert_same_plan(gromov_wasserstein(*spaces(form, 1e3 * x, y / 7)).plan, default.plan, 1e-5)
+    assert_same_plan(gromov_wasserstein(*spaces(form, 1e3 * x, y / 7)).plan, default.plan, PLAN_TOL)
 
 
 @pytest.mark.parametrize(
@@ -366,7 +401,7 @@ def test_members(form, options):
     alpha, eps = 0.5 if "cost" in options else 1, options["eps"]
     both = alpha * solved.value_quadratic + (1 - alpha) * solved.value_linear
     entropy = eps * (kl_div(plan, 1) - 1).sum()
-    assert solved.value_entropy == pytest.approx(both + entropy, 1e-5)
+    assert solved.value_entropy == pytest.approx(both + entropy, PLAN_TOL)
     if form in ("clouds", "streamed"):
         np.testing.assert_allclose(stored.transport(), plan @ y / plan.sum(1)[:, None])
 
@@ -378,7 +413,7 @@ def test_members_without_a_meaning():
         otxp.certify(solution.T)
     with pytest.raises(TypeError, match="New points have no cost"):
         solution.transport(x)
-    with pytest.raises(TypeError, match="solve with eps=0"):
+    with pytest.raises(TypeError, match="eps=0"):
         solution.assignment()
     with pytest.raises(TypeError, match="PointCloud for both"):
         gromov_wasserstein(within(x), within(y)).transport()
@@ -444,7 +479,7 @@ def test_loose_steps_lead_to_a_stationary_plan():
     cx, cy = cdist(x, x), cdist(y, y)
     solution = gromov_wasserstein(cx, cy, a, b, eps=0.02)
     following = otxp.sinkhorn(-4 * cx @ solution.plan @ cy, a, b, eps=0.02, tol=1e-9).plan
-    assert np.abs(following - solution.plan).sum() <= solution.error <= 1e-6
+    assert np.abs(following - solution.plan).sum() <= solution.error <= TOL
 
 
 @pytest.mark.parametrize("scale", [1, 1e-20])
@@ -453,7 +488,7 @@ def test_first_steps_in_float32_leave_no_trace(scale):
     cx, cy = cdist(x, x), cdist(y, y)
     solution = gromov_wasserstein(scale * cx, cy / scale, a, b, eps=0.1, tol=1e-9)
     following = otxp.sinkhorn(-4 * cx @ solution.plan @ cy, a, b, eps=0.1, tol=1e-11).plan
-    assert np.abs(following - solution.plan).sum() <= 1e-9
+    assert np.abs(following - solution.plan).sum() <= solution.error <= 1e-9
 
 
 @pytest.mark.parametrize("rho", [None, 3.0])
@@ -467,7 +502,7 @@ def test_the_shortcuts_for_large_problems_on_a_small_batch(xp64, rho, monkeypatc
     plan = by_plain_steps(within(x), within(y), a, b, 1.0, rhos, cost, 0.5)[0]
     clouds = spaces("streamed", xp64([x, x + 1]), xp64(y))
     solution = gromov_wasserstein(*clouds, a, b, eps=1.0, rho=rho, cost=PointCloud(x, y[:, :2]))
-    xp64.same_plan(solution.plan, [plan, plan], 1e-5)
+    xp64.same_plan(solution.plan, [plan, plan], PLAN_TOL)
 
 
 @pytest.mark.parametrize(
@@ -498,7 +533,7 @@ def test_a_cloud_alone_is_its_own_target(xp):
     xp.close(alone.value, otxp.emd(within(x), shapes()[2], method="lp").value)
     cloud = pickle.loads(pickle.dumps(PointCloud(x)))
     assert repr(cloud) == "PointCloud(x: (9, 2), metric='sqeuclidean')"
-    assert_same_plan(otxp.sinkhorn(cloud).plan, otxp.sinkhorn(within(x)).plan, 1e-5)
+    assert_same_plan(otxp.sinkhorn(cloud).plan, otxp.sinkhorn(within(x)).plan, PLAN_TOL)
     assert otxp.sinkhorn_divergence(cloud) == pytest.approx(0, abs=1e-6)
 
 
@@ -511,7 +546,11 @@ def test_a_good_match_keeps_its_energy_beside_a_far_point(xp, stream):
     plan, (cx, cy) = xp.numpy(solution.plan), (cdist(p, p, "sqeuclidean") for p in (x, y))
     terms = (cx[:, None, :, None] - cy[None, :, None, :]) ** 2
     energy = np.einsum("ijkl,ij,kl", terms, plan, plan)
-    xp.close(solution.value, energy, 1e-4 * energy)
+    # Each cost is known to a few of its own roundings, and the energy is a mean squared difference.
+    rounding = 4 * np.finfo(plan.dtype).eps * np.sqrt(np.mean(cx**2))
+    # It is computed in float64, as a difference of sums of squared costs.
+    cancellation = 4 * np.finfo(float).eps * np.mean(cx**2)
+    xp.close(solution.value, energy, 2 * np.sqrt(energy) * rounding + cancellation)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -537,7 +576,7 @@ def test_a_streamed_start_drops_its_mass_at_zero_weights():
     expected = otxp.gromov_wasserstein(otxp.PointCloud(x), y, a, init=first.plan).value
     x[:6] = np.nan
     streamed = otxp.gromov_wasserstein(otxp.PointCloud(x, stream=True), y, a, init=first)
-    assert streamed.value == pytest.approx(expected, 1e-5)
+    assert streamed.value == pytest.approx(expected, TOL)
 
 
 def gain_of_a_step(slopes, plan):
@@ -571,4 +610,6 @@ def test_a_streamed_float32_energy_is_that_of_its_plan():
     plan, cx = found.plan.astype(float), cdist(x, x, "sqeuclidean")
     p, q = plan.sum(1), plan.sum(0)[::-1]
     expected = p @ cx**2 @ p + q @ cx**2 @ q - 2 * np.vdot(cx @ plan[:, ::-1] @ cx, plan[:, ::-1])
-    assert found.value_quadratic == pytest.approx(expected, rel=3e-5)
+    # The energy is a difference of sums of squared costs, each from float32 sums over the plan.
+    rounding = 4 * np.finfo(np.float32).eps * np.mean(cx**2)
+    assert found.value_quadratic == pytest.approx(expected, abs=rounding)

@@ -73,6 +73,13 @@ def test_a_fused_plan_with_sentinels_is_stationary(options):
         assert solution.value == pytest.approx((energy(cx, cy, plan) + np.sum(cost * plan)) / 2)
 
 
+def test_the_cap_on_sentinels_stays_above_the_blur_of_a_large_eps():
+    """Within the two components, of masses 4 / 7 and 3 / 7, the plan is then about uniform."""
+    found = gromov_wasserstein(components((4, 3), 1e9), components((4, 3), 1e9, 0.1), eps=1e6)
+    expected = block_diag(np.full((4, 4), 1 / 28), np.full((3, 3), 1 / 21))
+    np.testing.assert_allclose(found.plan, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("eps", [0, None])
 def test_sentinels_in_a_padded_batch(eps):
     pairs = [(components(sizes, far), components(sizes, far, 0.05)) for sizes, far in
@@ -125,7 +132,7 @@ def test_a_space_with_nothing_but_sentinels(eps):
 
 @pytest.mark.parametrize("eps", [0, None])
 @pytest.mark.parametrize("second", [2e7, 1e10])
-def test_sentinels_of_two_sizes_are_told(second, eps):
+def test_sentinels_of_two_sizes_warn(second, eps):
     cx, cy = (components((5, 7, 9), 1e7, noise) for noise in (0, 0.01))
     for costs in cx, cy:
         costs[:5, 12:] = costs[12:, :5] = second
@@ -199,7 +206,14 @@ def test_the_edges_of_a_noisy_graph_that_look_like_sentinels(size, seed):
         assert gromov_wasserstein(cx, noisy(other, size, seed), eps=0).value < 4 * size**2
 
 
-@pytest.mark.parametrize("kind", ["zero", "separable", "faint", "labels", "clouds of labels"])
+def test_an_isometry_is_found_although_a_cap_would_hide_the_edges_in_the_noise():
+    rng = np.random.default_rng(0)
+    order, noise = rng.permutation(12), 1e-2 * rng.normal(size=(2, 12, 12))[1]
+    found = gromov_wasserstein(cycle(12), cycle(12)[order][:, order] + noise, eps=0)
+    assert found.value < 2 * np.mean(noise**2)
+
+
+@pytest.mark.parametrize("kind", ["zero", "separable", "tiny", "labels", "clouds of labels"])
 @pytest.mark.parametrize("graph", [cube(3), cube(5), cycle(12)])
 def test_a_symmetric_graph_with_a_cost_that_ties(graph, kind):
     (other, order), n = shuffled(graph), len(graph)
@@ -207,7 +221,7 @@ def test_a_symmetric_graph_with_a_cost_that_ties(graph, kind):
     cost = {
         "zero": np.zeros((n, n)),
         "separable": rng.random((n, 1)) + rng.random(n),
-        "faint": 1e-6 * rng.random((n, n)),
+        "tiny": 1e-6 * rng.random((n, n)),
         "labels": 1.0 * (labels[:, None] != labels[order]),
         "clouds of labels": PointCloud(labels, labels[order]),
     }[kind]
@@ -246,7 +260,7 @@ def test_regular_graphs_that_are_not_isomorphic():
     assert 0.1 < solution.value <= 8 / 36 + 1e-9
 
 
-def test_a_default_eps_that_matches_nothing_is_told():
+def test_a_default_eps_that_matches_nothing_warns():
     with pytest.warns(UserWarning, match="about the product of the weights.*eps=0"):
         gromov_wasserstein(cycle(200), cycle(200))
     assert gromov_wasserstein(cycle(200), shuffled(cycle(200))[0], eps=0).value == 0
@@ -310,11 +324,19 @@ def test_the_default_eps_of_ordinary_spaces_follows_their_deviation():
 
 
 @pytest.mark.parametrize("eps", [0, None])
-def test_an_outlier_that_drowns_the_other_costs_is_told(eps):
+def test_an_outlier_that_rounds_away_the_other_costs_warns(eps):
     x, y = np.random.default_rng(0).normal(size=(2, 20, 2))
     x[0] = y[0] = 1e6, 0
     with pytest.warns(otxp.ConvergenceWarning, match="those of an outlier"):
         assert not gromov_wasserstein(PointCloud(x), PointCloud(y), eps=eps).converged
+
+
+def test_a_solve_that_lacks_the_digits_gives_up_early():
+    x, y = np.random.default_rng(0).normal(size=(2, 100, 2))
+    x[0] = y[1] = 1e7, 0
+    found = gromov_wasserstein(PointCloud(x), PointCloud(y), max_iter=20, warn=False)
+    assert not found.converged
+    assert found.n_iter < 10
 
 
 def test_an_isometry_proves_itself_beside_a_far_outlier():
@@ -340,7 +362,7 @@ def test_an_isometry_proves_itself_beside_a_far_outlier():
         (0.1, {"eps": 0.1, "cost": np.full((40, 50), 100.0)}, "next to no mass moves"),
     ],
 )
-def test_a_rho_in_the_wrong_unit_is_told_once(scale, options, message, recwarn):
+def test_a_rho_in_the_wrong_unit_warns_once(scale, options, message, recwarn):
     rng = np.random.default_rng(0)
     clouds = (PointCloud(scale * rng.normal(size=shape)) for shape in ((40, 2), (50, 3)))
     gromov_wasserstein(*clouds, rho=1, **options)

@@ -90,20 +90,18 @@ def newton_step(
     dg = xp.zeros_like(steps[0].g)
     if lib.known(radius == 0):
         return change, dg
-    shares, shares_for_g = _shares(secants, residual, radius, damping)
+    shares = _shares(secants, residual, radius)
     for k, step in enumerate(steps):
         share = shares[..., k : k + 1]
         if not lib.known(share == 0):
             change += share * step.cost
             change += (share * damping) * step.residual
-        dg = dg + shares_for_g[..., k : k + 1] * step.g
+            dg = dg + share * step.g
     return change, dg
 
 
-def _shares(
-    secants: Secants, residual: Array, radius: Array, damping: Array
-) -> tuple[Array, Array]:
-    """Newton's step as a multiple of each secant; and the same with the damped residual added."""
+def _shares(secants: Secants, residual: Array, radius: Array) -> Array:
+    """Newton's step, as a multiple of each secant."""
     lib = library(radius)
     xp, diagonal = lib.xp, lib.xp.linalg.diagonal(secants.metric)
     usable = diagonal > 0
@@ -123,5 +121,4 @@ def _shares(
     # With the absolute curvature, the step goes downhill near a saddle too.
     move = -slopes / lib.at_least(xp.abs(curvatures), LEAST_CURVATURE)
     move = move * safe_divide(radius, xp.maximum(radius, xp.sqrt(lib.dot(move, move))))
-    with_residual = move - damping * (slopes + curvatures * move)
-    return matvec(basis, move), matvec(basis, with_residual)
+    return matvec(basis, move)

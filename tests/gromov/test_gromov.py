@@ -434,7 +434,7 @@ SQUARE = within(np.arange(3.0)[:, None])
         ({"cx": PointCloud([0, 1, 1e100])}, ValueError, "small enough to square"),
         ({"cx": PointCloud([0, 1, np.nan])}, ValueError, r"\[2\] is \[nan\]"),
         ({"cx": PointCloud([0, 1, 2], [1, 2, 3])}, ValueError, "without y"),
-        ({"cx": PointCloud([0, 1, 2], stream=True)}, ValueError, "cy has to be formed"),
+        ({"cx": PointCloud([0, 1, 2], stream=True)}, ValueError, "cy has to be stored"),
         ({"cx": otxp.Grid([0, 1, 2])}, TypeError, "dense matrix"),
         ({"a": [0.5, 0.5]}, ValueError, "cx has 3 points"),
         ({"b": [1, 1, 1]}, ValueError, "sums to"),

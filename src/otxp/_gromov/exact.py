@@ -180,7 +180,7 @@ class _Solve(NamedTuple):
         plan = mixture.plan
         found = plan.row, plan.col, plan.data, vertex.f, vertex.g, mixture.gradient
         answer = Answer(*found, np.array([error]), n_iter, previous.cap, previous.valid_cap)
-        return answer, n_iter < self.options.max_iter
+        return answer, answer.n_iter < self.options.max_iter
 
     def matrix_of(self, answer: Answer) -> Array:
         entries = coo_array((answer.masses, (answer.rows, answer.columns)), self.task.problem.shape)

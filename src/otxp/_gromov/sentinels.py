@@ -214,7 +214,7 @@ class _State(NamedTuple, Generic[Result]):
     cap: Array
     holds: Array  # Whether the result is also stationary without the cap.
     next_cap: Array
-    count: Array
+    tried: Array  # The number of caps so far.
     running: Array
 
 
@@ -249,7 +249,7 @@ def _solve_with_next_cap(
     old: _State[Result],
 ) -> _State[Result]:
     problem, sentinels, eps, lacks_digits = given
-    lib, cap, count = library(eps), old.next_cap, old.count + 1
+    lib, cap, count = library(eps), old.next_cap, old.tried + 1
     result, may_go_on = solve(capped(problem, sentinels, cap), eps, old.result)
     holds, next_cap = cap == math.inf, cap
     if sentinels is not None and not lib.known(holds):

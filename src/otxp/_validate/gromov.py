@@ -150,7 +150,7 @@ class Spaces(Form):
             return any(wishes) or (large and False not in wishes)
         if any(wishes):
             raise ValueError(
-                f"stream is True, but {list(self._forms)[able.index(False)]} has to be formed. "
+                f"stream is True, but {list(self._forms)[able.index(False)]} has to be stored. "
                 "gromov_wasserstein streams only if all its costs are clouds with the metric "
                 "'sqeuclidean' or 'cosine'. Leave stream out."
             )

@@ -253,7 +253,7 @@ def test_two_regular_graphs(eps):
 @pytest.mark.parametrize("eps", [0.05, 0.005])
 @pytest.mark.parametrize("seed", range(3))
 def test_bipartite_and_directed_graphs(seed, eps):
-    """Here a perturbation points uphill, and plain steps take turns between two equally good plans."""
+    """Here a perturbation points uphill, and plain steps alternate between equally good plans."""
     corners = np.arange(16)
     cube = np.bitwise_count(corners ^ corners[:, None]) == 1
     for graph in cube, cycle(6), np.roll(np.eye(9), 1, 0):

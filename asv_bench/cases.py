@@ -32,8 +32,9 @@ class Entry:
 
     @property
     def package(self):
-        module = self.solver.partition(".")[0].partition("_")[0]
-        return NAMES.get(module, module)
+        module, name = self.solver.split(".")
+        package = name if module == "programs" else module.partition("_")[0]
+        return NAMES.get(package, package)
 
     @property
     def label(self):

@@ -59,6 +59,24 @@ class AtMost:
 
 
 @dataclass(frozen=True)
+class Later:
+    """``label`` takes at most ``seconds`` longer than it does in another case."""
+
+    label: str
+    seconds: float
+    than_case: str
+
+    def __str__(self):
+        return f"{self.label}: at most {self.seconds:g} s longer than in {self.than_case}"
+
+    def judge(self, case, rows):
+        if (other := rows.get((self.than_case, self.label), {})).get("status") != "ok":
+            return "nothing to compare with", "open"
+        more = rows[case, self.label]["seconds"] - other["seconds"]
+        return f"{more:.2f} s", _verdict(more <= self.seconds)
+
+
+@dataclass(frozen=True)
 class Converges:
     """``label`` reaches the case's error, which every target asks before it is judged."""
 

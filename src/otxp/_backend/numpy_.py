@@ -12,6 +12,9 @@ from .base import FEWEST_ROWS, Given, Joined, Library, Rows, State, Summed
 from .tree import T, leaves, tree_map
 from .types import Array, DType, Host, Namespace, Shape
 
+# Comparing all pairs of a row takes as long as a call of `np.searchsorted` at about this many.
+FEW_COMPARISONS = 2**12
+
 # A loop goes on with the running problems alone once they are this share of its batch. Copying
 # them out takes about as long as a step.
 COMPACT_AT = 0.6
@@ -74,11 +77,11 @@ class NumPy(Library):
         return np.minimum.reduce(x, axis=-1, keepdims=True)
 
     def searchsorted(self, rising: Host, values: Host) -> Array:
-        return (
-            rising.searchsorted(values)
-            if rising.ndim == 1
-            else super().searchsorted(rising, values)
-        )
+        if rising.ndim == 1:
+            return rising.searchsorted(values)
+        if rising.shape[-1] * values.shape[-1] <= FEW_COMPARISONS:
+            return super().searchsorted(rising, values)
+        return np.vectorize(np.searchsorted, [np.intp], signature="(n),(k)->(k)")(rising, values)
 
     def smallest(self, x: Host, k: int) -> Host:
         return np.argpartition(x, k - 1, axis=-1)[..., :k]

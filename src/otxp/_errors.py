@@ -128,6 +128,15 @@ def warn_or_nan(results: T, suspect: Array, warn: Callable[..., None], *arrays: 
     return tree_map(filled, results)
 
 
+def advise(results: T, warn: Callable[..., None], *arrays: Array) -> T:
+    """`warn_or_nan` for results that are right, although their problem may be badly posed.
+
+    A program that cannot call the host drops this warning, and keeps the results.
+    """
+    xp = library(arrays[0]).xp
+    return warn_or_nan(results, xp.zeros_like(arrays[0], dtype=xp.bool), warn, *arrays)
+
+
 def share_of(flags: Host) -> str:
     """The words for how many problems of a batch a message is about. A single one needs none."""
     return f" in {flags.sum()} of {flags.size} problems" if flags.size > 1 else ""

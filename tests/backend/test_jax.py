@@ -186,6 +186,16 @@ def test_an_exported_program_gives_nan_where_it_cannot_warn(on_jax):
     assert np.isnan(gradients[1]).all()
 
 
+def test_an_exported_program_keeps_a_right_result_that_would_draw_advice(on_jax):
+    """Between two single points, the mass that moves is exp(-cost / (eps + 2 rho))."""
+    cost = on_jax([[60.0]])
+    program = jax.jit(lambda cost: otxp.sinkhorn(cost, eps=1.0, rho=1.0).plan)
+    with pytest.warns(UserWarning, match="mass"):
+        jax.block_until_ready(program(cost))
+    exported = jax.export.export(program)(cost)
+    np.testing.assert_allclose(exported.call(cost), [[np.exp(-20)]], rtol=1e-5)
+
+
 @pytest.mark.parametrize("debias", [False, True])
 def test_a_barycenters_gradient_is_exported(on_jax, debias):
     def loss(cost, measures, weights):

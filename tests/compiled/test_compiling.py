@@ -74,8 +74,13 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # Files can be made, but stay empty.
         print(*otxp.soft_rank([3.0, 1.0, 2.0], method="isotonic", eps=1e-3).argsort())
+        try:
+            otxp.precompile(progress=False)
+        except OSError as error:
+            print("NUMBA_CACHE_DIR" in str(error))
     """
-    assert child(program, NUMBA_CACHE_DIR=str(tmp_path), OTXP_KERNELS="all") == ["1", "2", "0"]
+    printed = child(program, NUMBA_CACHE_DIR=str(tmp_path), OTXP_KERNELS="all")
+    assert printed == ["1", "2", "0", "True"]
 
 
 def test_the_readme_compiles_nothing_but_emd():

@@ -128,7 +128,7 @@ def test_the_environment_limits_the_threads(monkeypatch, numba, omp, expected):
     assert threads.usable_threads() == expected
 
 
-def test_the_count_of_cores_is_joblibs(monkeypatch):
-    """joblib knows a container's quota. This variable stands in for one."""
+def test_the_count_of_cores_is_lokys(monkeypatch):
+    """loky knows a container's quota. This variable stands in for one."""
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     assert threads._cores.__wrapped__() == 1

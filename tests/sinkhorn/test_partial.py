@@ -186,7 +186,7 @@ def test_the_duals_prove_the_exact_value(method, mass):
     assert len(masses) == 10
 
 
-@pytest.mark.parametrize("shape", [(420, 410), (1300, 6)], ids=["from a guess", "thin"])
+@pytest.mark.parametrize("shape", [(420, 410), (1300, 6)], ids=["from a guess", "tall"])
 def test_against_pot(shape):
     ot = pytest.importorskip("ot")
     cost, a, b = problem(*shape)

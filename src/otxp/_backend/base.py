@@ -504,6 +504,10 @@ class Library(Control, Derivatives):
             np.add.at(total, (*np.indices(index.shape, sparse=True)[:-1], places), terms)
         return self.from_numpy(total, values)
 
+    def scatter_add_in_rows(self, index: Array, values: Array) -> Array:
+        """Add each value to the place ``index`` of its row. Both have the shape of the result."""
+        return self.scatter_add(index, values[..., None], values.shape[-1])[..., 0]
+
     def scatter_min(self, index: Array, values: Array, size: int, initial: float) -> Array:
         """The least of ``initial`` and the ``values`` (..., k) at each of ``size`` places.
 

@@ -67,11 +67,6 @@ def entries_at(matrix: Array, rows: Array, columns: Array) -> Array:
     return matrix[(*batch, rows, columns)]
 
 
-def scatter_add_in_rows(index: Array, values: Array) -> Array:
-    """Add each value to the place ``index`` of its row. Both have the shape of the result."""
-    return library(values).scatter_add(index, values[..., None], values.shape[-1])[..., 0]
-
-
 def kept_within(x: Array, low: Array | float, high: Array | float) -> Array:
     """Clip away the rounding that took ``x`` past known bounds, and leave its derivative alone."""
     lib = library(x)

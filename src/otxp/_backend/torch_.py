@@ -267,6 +267,9 @@ class Torch(Library):
         total = values.new_zeros((*values.shape[:-2], size, values.shape[-1]))
         return total.scatter_add(-2, index[..., None].expand(values.shape), values)
 
+    def scatter_add_in_rows(self, index: Tensor, values: Tensor) -> Tensor:
+        return torch.zeros_like(values).scatter_add(-1, index, values)
+
     def scatter_min(self, index: Tensor, values: Tensor, size: int, initial: float) -> Tensor:
         least = values.new_full((*values.shape[:-1], size), initial)
         return least.scatter_reduce(-1, index, values, "amin")

@@ -240,7 +240,7 @@ class _InLogs(Record):
     Its error is the largest move of a potential, in units of eps, beyond what rounding explains.
     """
 
-    reheats: ClassVar[bool] = False
+    raises_eps_on_plateau: ClassVar[bool] = False
     problem: Barycentric
     g: Array
 

@@ -72,7 +72,7 @@ class _Map(Record):
     """The iteration about the potentials g. Those of all measures form one vector, (..., k x m)."""
 
     # Where the barycenter is empty, potentials fall without end. That is no reason to raise eps.
-    reheats: ClassVar[bool] = False
+    raises_eps_on_plateau: ClassVar[bool] = False
     problem: Barycentric
     g: Array
     kernel: Kernel

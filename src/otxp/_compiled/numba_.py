@@ -38,8 +38,7 @@ def jit(**options: object) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         compiled = numba.njit(**_OPTIONS | {"nogil": True} | options)(function)
-        with contextlib.suppress(RuntimeError):  # No folder can hold a cache.
-            compiled._cache = _Cache(function)  # What `cache=True` does with numba's own class.
+        compiled._cache = _Caches(function)  # What `cache=True` does with numba's own class.
         return cast(Function, compiled)
 
     return decorate
@@ -217,54 +216,73 @@ def _exp(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 # It has no public hook for any of these, so we subclass what `cache=True` uses.
 
 
-class _Locator:
+# Why compiled code could not be saved in this process, if it could not. `precompile` reads this.
+failures_to_save: list[Exception] = []
+
+
+class _Stamped:
     """Mixed into numba's locators, each of which proposes one folder for a function's cache."""
 
     _py_file: str
-    get_cache_path: Callable[[], str]
-    get_disambiguator: Callable[[], str]
 
     def get_source_stamp(self) -> int:
         return _checksum_of_sources(Path(self._py_file).parent)
 
+
+class _Precompiled(_Stamped):
+    """A locator that accepts a folder if the function has been cached there, writable or not."""
+
+    get_cache_path: Callable[[], str]
+    get_disambiguator: Callable[[], str]
+
     def ensure_cache_path(self) -> None:
-        """Accept a read-only folder too, if the function has been cached there."""
-        try:
-            super().ensure_cache_path()  # type: ignore[misc]
-        except OSError:
-            index = f"{Path(self._py_file).stem}.*-{self.get_disambiguator()}.py*.nbi"
-            if not any(Path(self.get_cache_path()).glob(index)):
-                raise
+        index = f"{Path(self._py_file).stem}.*-{self.get_disambiguator()}.py*.nbi"
+        if not any(Path(self.get_cache_path()).glob(index)):
+            raise FileNotFoundError(index)
 
 
 @functools.cache
 def _checksum_of_sources(folder: Path) -> int:
-    """Of the files that may inline each other: this one, and those in ``folder`` that use it."""
-    here = Path(__file__)
-    sources = (path.read_bytes() for path in (here, *sorted(folder.glob("*.py"))) if path.is_file())
-    return zlib.crc32(b"".join(text for text in sources if b"numba" in text))
+    """Of this file and all in ``folder``, whose functions and constants may be compiled in."""
+    paths = Path(__file__), *sorted(folder.glob("*.py"))
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths if path.is_file()))
 
 
-class _CacheFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
-    _locator_classes = tuple(
-        type(locator.__name__, (_Locator, locator), {})
-        for locator in caching.CompileResultCacheImpl._locator_classes
-    )
+def _cache_class(mixin: type) -> Any:
+    """numba's cache, with ``mixin`` in each of its locators."""
+    files = caching.CompileResultCacheImpl
+    locators = tuple(type(x.__name__, (mixin, x), {}) for x in files._locator_classes)
+    implementation = type(files.__name__, (files,), {"_locator_classes": locators})
+    return type("Cache", (caching.FunctionCache,), {"_impl_class": implementation})
 
 
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    """A cache whose failures cost only the time to compile again."""
+_WritableCache, _PrecompiledCache = _cache_class(_Stamped), _cache_class(_Precompiled)
+# What a damaged file, a full disk and the lack of any folder raise.
+_CACHE_ERRORS = EOFError, pickle.UnpicklingError, OSError, RuntimeError
 
-    _impl_class = _CacheFiles
+
+class _Caches(caching.NullCache):  # type: ignore[misc]
+    """Load from a precompiled folder or else a writable one. A failure costs only a compilation."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        # Take the checksum now, since the files may be edited before the function is compiled.
+        _checksum_of_sources(Path(function.__code__.co_filename).parent)
 
     def load_overload(self, *args: object) -> object:
-        with contextlib.suppress(OSError):
-            try:
-                return super().load_overload(*args)
-            except (EOFError, pickle.UnpicklingError):
-                self.flush()  # A file is damaged. With an empty index, it is written anew.
+        for kind in _PrecompiledCache, _WritableCache:
+            with contextlib.suppress(*_CACHE_ERRORS):
+                if (found := kind(self._function).load_overload(*args)) is not None:
+                    return found
         return None
 
     def save_overload(self, *args: object) -> None:
-        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            super().save_overload(*args)
+        try:
+            cache = _WritableCache(self._function)
+            try:
+                cache.save_overload(*args)
+            except (EOFError, pickle.UnpicklingError):
+                cache.flush()  # The index is damaged, so begin a new one.
+                cache.save_overload(*args)
+        except _CACHE_ERRORS as error:
+            failures_to_save.append(error)

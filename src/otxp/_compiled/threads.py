@@ -50,12 +50,12 @@ def usable_threads() -> int:
 def _cores() -> int:
     """The cores within the process's affinity and its container's quota.
 
-    joblib needs `concurrent.futures.process`, which cannot be imported once the main thread has
+    loky needs `concurrent.futures.process`, which cannot be imported once the main thread has
     ended. That is why this module imports it at the top.
     """
-    import joblib
+    import loky
 
-    return int(joblib.cpu_count())
+    return int(loky.cpu_count())
 
 
 def split_over_threads(
@@ -93,17 +93,23 @@ def map_over_threads(function: Callable[[Item], Result], items: Sequence[Item]) 
                     errors[place] = error
                     pending.clear()
 
-    def assist() -> None:
-        _interrupted.set(interrupted)
-        work()
+    def assist(job: Future[None]) -> None:
+        if job.set_running_or_notify_cancel():
+            _interrupted.set(interrupted)
+            try:
+                work()
+                job.set_result(None)
+            except BaseException as error:
+                job.set_exception(error)
 
     interrupted = _interrupted.get() or Event()
-    jobs: list[Future[None]] = []
+    # The futures are our own, since a job that `submit` refuses may be in its queue all the same.
+    jobs: list[Future[None]] = [Future() for _ in range(threads - 1)]
     try:
         # The pool refuses jobs once the main thread has ended, or if the system has no thread left.
         with contextlib.suppress(RuntimeError):
-            for _ in range(threads - 1):
-                jobs.append(_pool(os.getpid(), _cores() - 1).submit(assist))
+            for job in jobs:
+                _pool(os.getpid(), _cores() - 1).submit(assist, job)
         work()
         for job in _join(jobs):
             job.result()  # Raises what `work` does not catch, such as SystemExit.

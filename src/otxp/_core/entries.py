@@ -16,7 +16,6 @@ from .._backend import (
     library,
     may_differentiate,
     namespace,
-    scatter_add_in_rows,
 )
 from .cost import Arrays, Cost, gibbs, reduced_cost
 
@@ -175,7 +174,9 @@ def heaviest_listed(
         found = take_rows(columns, chosen)
         # The fillers are the columns below k that the row has not listed.
         is_low = xp.astype(listed & (found < k), rows.dtype)
-        unused = xp.argsort(scatter_add_in_rows(is_low * found, is_low), axis=-1, stable=True)
+        unused = xp.argsort(
+            library(is_low).scatter_add_in_rows(is_low * found, is_low), axis=-1, stable=True
+        )
         places = xp.where(listed, 0, slots - counts[..., span, :])
         fillers = lib.take(xp.astype(unused, rows.dtype), places)
         return xp.where(listed, found, fillers), xp.where(listed, take_rows(masses, chosen), 0.0)

@@ -1,6 +1,6 @@
 """A cheaper problem, from whose solution a large one starts.
 
-`coarsen` gives one of three answers. A grid offers a coarser grid. A cloud in few dimensions merges
+A small problem has none. A grid offers a coarser grid. A cloud in few dimensions merges
 the points of each small cube, a cell, into their centroid. Any other large cloud offers the same
 pairs in a `Factored` form, whose passes are faster but round more coarsely.
 """
@@ -24,12 +24,14 @@ from .streamed import Quadratic
 # A coarse grid resembles the fine one only to about this error, so it is solved no further.
 GRID_TOL = 1e-3
 # The factored cost is solved to this share of tol, so that one pass on the true cost usually
-# confirms the result. A cost with fewer entries than the second number stays in the cache, and
-# gains nothing from the factored form.
-FACTORED_SHARE_OF_TOL, FEWEST_TO_FACTOR = 0.8, 2**21
-# Points are merged if each side has at least this many. The cells are merged again while they have
-# more pairs than the second number, below which a pass is no slower than its Python calls.
-FEWEST_POINTS, FEWEST_PAIRS = 4000, 2**20
+# confirms the result.
+FACTORED_SHARE_OF_TOL = 0.8
+# A cost with fewer entries stays in the cache, and gains nothing from the factored form.
+FEWEST_TO_FACTOR = 2**21
+# Points are merged if each side has at least this many.
+FEWEST_POINTS = 4000
+# Cells are merged again while they have more pairs. Below that, Python takes most of the time.
+FEWEST_PAIRS = 2**20
 # Up to this many pairs, over the whole batch, the cost between cells may be stored, in 64 MB.
 STORED_PAIRS = 2**22
 # Cells are solved to half of tol, because the error that they leave is smooth, which is the kind

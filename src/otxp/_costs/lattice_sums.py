@@ -59,7 +59,7 @@ def soft_sums(
         return _streamed(cost, logs, eps)
     rows, columns = layout.rows, layout.columns
     found = regions(rows, columns, seen[:, columns.tiled] - columns.extra / eps, eps, error)
-    # Rough potentials may need so many nodes that streaming is faster after all.
+    # Potentials that vary quickly may need so many nodes that streaming is faster after all.
     if layout.time(found) * k > cost.pass_time(layout.tiles) * (STREAMED_FIRST + k * STREAMED_EACH):
         return _streamed(cost, logs, eps)
 

@@ -128,7 +128,10 @@ def _gather(
     problems: _Problems, k: int, rows: Indices, height: int, columns: Indices, width: int,
     matching: _Matching,
 ) -> bool:  # fmt: skip
-    """Start an empty matching, with the costs of those who take part. Return if all are valid."""
+    """Start an empty matching, with the costs of those who take part.
+
+    Return False if a cost is NaN or out of range.
+    """
     down, across = (width, 1) if height <= width else (1, height)
     huge, ordinary = False, min(problems.limit, HUGE)
     for row in range(height):

@@ -161,7 +161,7 @@ class _Solve(NamedTuple):
             allowed = self.options.tol * units.typical * problem.mass
             proven = problem.cost is None and energy_of_entries(problem, *answer[:3]) <= allowed
             answer = answer._replace(error=eps + (0.0 if proven else 1.0))
-        return answer._replace(cap=caps.last, valid_cap=caps.valid)
+        return answer._replace(cap=caps.last, valid_cap=caps.harmless)
 
     def descend(self, problem: Gromov, _: Array, previous: Answer) -> tuple[Answer, Array]:
         """The best descent for one cap, and whether any steps are left."""

@@ -115,7 +115,7 @@ def _descent(task: Task, eps: Array, start: Start, *, options: Options) -> _Desc
     solved = capped(problem, sentinels, caps.last).without_offset()
     cost, offsets, (_, columns) = _last_step(solved, last.cost)
     error = xp.where(caps.failed, lib.at_least(last.error, 1.0), last.error)
-    return _Descent(cost, offsets, last.g - columns, error, last.n_iter, caps.valid)
+    return _Descent(cost, offsets, last.g - columns, error, last.n_iter, caps.harmless)
 
 
 def _stage(options: Options, problem: Gromov, eps: Array, old: _Stage) -> tuple[_Stage, Array]:

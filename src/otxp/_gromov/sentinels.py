@@ -24,8 +24,8 @@ from .problem import Gromov, Space, inner
 GAP = 5
 # The first cap, as a multiple of the largest other cost. The lower it is, the more digits remain.
 FIRST_CAP = 1.25
-# The first cap is also at least this many times the cost that eps blurs. Below that, mass leaks
-# between the components at every cap that is tried.
+# The first cap is also at least this many times sqrt(eps / (alpha x mass)), below which the plan
+# cannot tell costs apart. With less, mass leaks between the components at every cap that is tried.
 ABOVE_BLUR = 10
 # Each solve raises the cap by this factor, and so many caps are tried. Small components need the
 # higher ones.
@@ -135,8 +135,8 @@ class Sentinels(Record):
         )
         # A matrix of zeros and one other number is an adjacency matrix, unless the other space has
         # sentinels beside costs that are not zero.
-        real = ((x.most > 0) & (x.others > 0)) | ((y.most > 0) & (y.others > 0))
-        return cls(x.only_if(real), y.only_if(real))
+        has_sentinels = ((x.most > 0) & (x.others > 0)) | ((y.most > 0) & (y.others > 0))
+        return cls(x.only_if(has_sentinels), y.only_if(has_sentinels))
 
     @property
     def least(self) -> Array:
@@ -198,7 +198,7 @@ class Caps(NamedTuple):
     """How a solve has ended."""
 
     last: Array  # The cap of the last solve.
-    valid: Array  # The same if it leaves the plan's energy as it is, and else inf.
+    harmless: Array  # The same if it leaves the plan's energy as it is, and else inf.
     failed: Array  # Whether the plan is not known to be stationary for the costs as given.
 
 

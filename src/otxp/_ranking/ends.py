@@ -1,5 +1,7 @@
 """The values that take exact places at the ends of their row: infinite ones, and outliers.
 
+Soft ranks and sorts transport a row of values to targets, which stand for the sorted positions.
+
 A row has up to three layers. The infinite values are outermost, then come the outliers, and the
 rest is the core. Each layer is padding to those inside it. So an operator poses a smaller problem
 for the core, solves that softly, and puts the outliers and then the infinite values around it.
@@ -169,7 +171,7 @@ def set_outliers_apart(
 ) -> tuple[Sample, Outliers | None]:
     """The core, squashed on its own, and the outliers. Those are None if there surely are none.
 
-    With ``whole_places`` the core's size is a whole number, as the n default targets need it.
+    With ``whole_places``, outliers take a whole number of targets, as the n default ones require.
     """
     lib = library(row.x)
     if row.x.shape[-1] == 1:
@@ -228,7 +230,7 @@ def _taken_by_outliers(b: Array, outliers: Outliers, descending: bool) -> tuple[
 
 
 def targets_left(targets: Targets, outliers: Outliers | None, *, stretch: bool = False) -> Targets:
-    """What the outliers leave of the targets. With ``stretch``, that spans the range of all."""
+    """What the outliers leave of the targets. ``stretch`` rescales that to their whole range."""
     if outliers is None:
         return targets
     y, b, descending = targets
@@ -279,7 +281,7 @@ def _hard_match(row: Sample, b: Array, descending: bool) -> HardMatch:
 
 
 @_skipped_without_outliers
-def at_sources_with_outliers(
+def source_averages_with_outliers(
     averages: Array, outliers: Outliers, b: Array, values: Array, *, descending: bool = False
 ) -> Array:
     """Complete the core's ``averages`` of ``values``, for targets with the weights ``b``."""

@@ -11,7 +11,7 @@ every order come from terms that are added afterwards and whose value is 0.
 import math
 from typing import NamedTuple
 
-from .._backend import Array, arange, library, may_differentiate, scatter_add_in_rows
+from .._backend import Array, arange, library, may_differentiate
 from .._core.arithmetic import safe_divide
 from .sample import UNITS, Sample, Squash, run_if_many
 
@@ -92,7 +92,7 @@ def _block_means(x: Array, pooled: Pooled) -> Array:
     """For each of the pooled values, the mean of the entries of ``x`` that are in its block."""
     lib = library(x)
     blocks = pooled.input_blocks if pooled.output_blocks is None else pooled.output_blocks
-    return lib.take(scatter_add_in_rows(pooled.input_blocks, x), blocks) / pooled.sizes
+    return lib.take(lib.scatter_add_in_rows(pooled.input_blocks, x), blocks) / pooled.sizes
 
 
 def pool(x: Array, spacing: Array, *, ranks: bool = True) -> Pooled:

@@ -62,7 +62,7 @@ def rank(call: Call, *, descending: bool) -> Array:
         if call.targets is None:
             ranks = ranks + (outliers.above if descending else outliers.below)
         targets = _row_targets(call, descending)
-        ranks = ends.at_sources_with_outliers(
+        ranks = ends.source_averages_with_outliers(
             ranks, outliers, targets.weights, _ranks_of(targets, call.row), descending=descending
         )
     ranks = _fill_padding(ranks, call, 0.0)
@@ -183,12 +183,12 @@ def topk_mask(call: Call, k: Array, *, log: bool) -> Array:
     if log:
         mask = matching.log_shares()[..., 1]
         if outliers and eps is not None:
-            exact = ends.at_sources_with_outliers(xp.zeros_like(mask), outliers, b, y)
+            exact = ends.source_averages_with_outliers(xp.zeros_like(mask), outliers, b, y)
             mask = xp.where(outliers.is_outlier, log_of_masses(exact), mask)
             mask = ends.finite_logs(mask, finite_k, eps)
     else:
         mask = kept_within(matching.at_sources(y), 0.0, 1.0)
-        mask = ends.at_sources_with_outliers(mask, outliers, b, y)
+        mask = ends.source_averages_with_outliers(mask, outliers, b, y)
     mask = _fill_padding(mask, call, -math.inf if log else 0.0)
     if infinite:
         mask = ends.mask_with_infinite(mask, k, infinite, log=log)

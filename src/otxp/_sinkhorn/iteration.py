@@ -64,7 +64,7 @@ class Measured(NamedTuple):
 class Sinkhorn(Record):
     """The loop's `Map` for a problem with two marginals."""
 
-    reheats: ClassVar[bool] = True
+    raises_eps_on_plateau: ClassVar[bool] = True
     problem: Entropic  # At the eps of this kernel, and without the cost.
     kernel: Kernel
     rows: Update

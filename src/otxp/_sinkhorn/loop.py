@@ -75,7 +75,7 @@ class Map(Protocol):
     """One Sinkhorn iteration about a potential g and at one eps, as a record of arrays."""
 
     # Whether the loop should raise eps on a plateau. See `_rescheduled` for when that helps.
-    reheats: ClassVar[bool]
+    raises_eps_on_plateau: ClassVar[bool]
 
     def evaluate(self, z: Array) -> AnyPoint: ...
 
@@ -350,7 +350,7 @@ def _rescheduled(
     lib, eps, reached = library(stage.eps), stage.eps, last.error <= stage.tol
     xp = lib.xp
     lower = xp.where(reached, lib.at_least(eps / COOLING, old.target), eps)
-    if not stage.iteration.reheats:
+    if not stage.iteration.raises_eps_on_plateau:
         return old._replace(eps=lower)
     stalls = xp.where(reached | (last.error < STALLED * first.error), 0, old.stalls + 1)
     raises_eps = (stalls >= old.patience) & (n_iter < old.limit)

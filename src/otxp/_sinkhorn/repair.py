@@ -1,4 +1,4 @@
-"""Repairs of the potentials, which are made when a member of the solution needs them.
+"""Repairs of the potentials, which are made when an attribute of the `Solution` needs them.
 
 A small error in the marginals leaves two kinds of potentials inexact:
 
@@ -45,16 +45,19 @@ def unsettled_columns(problem: Entropic, found: Measured, tol: float) -> Array:
     light = 2 * targets + residuals < math.sqrt(tol) / targets.shape[-1]
     off = residuals > lib.xp.where(light, 10 * tol * targets, FAR_OFF * targets)
     # A solve that has failed stays as it is, so that its error still describes it.
-    return (off | found.too_light) & (lib.total(residuals) <= tol) | (problem.b == 0)
+    converged = lib.total(residuals) <= tol
+    # The loop never computes the potential of a column of weight 0.
+    return ((off | found.too_light) & converged) | (problem.b == 0)
 
 
 class LightColumns(Record):
     """The Sinkhorn iteration on some columns alone, in the log domain, where none is too light.
 
-    Its error is the largest share by which the sum of such a column is off.
+    Its error is the largest share by which the sum of such a column is off. It has no kernel, so
+    where other maps keep sums, in `Point.sums`, it keeps the next potential.
     """
 
-    reheats: ClassVar[bool] = True
+    raises_eps_on_plateau: ClassVar[bool] = True
     problem: Entropic
     scaling: Scaling  # It holds the other columns, with digits that their g may have lost.
     chosen: Array

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from typing import Protocol
 
 from .._backend import Array, library, replace, squeeze
@@ -13,10 +12,9 @@ from .._core.statistics import may_forbid
 from .._costs.cloud import cheapest
 from .._costs.lattice import Lattice
 from .._costs.sharded import is_better_transposed
-from .._errors import warn_or_nan
+from .._errors import advise, warn_or_nan
 from .coupling import Converged
 from .failure import (
-    LEAST_MASS,
     proves_infeasible,
     raise_if_infeasible,
     require_plan,
@@ -105,9 +103,7 @@ def _report_failures(
         if fixed:
             lib.report(warn_if_no_mass_moves, loss, staged=False)
         else:
-            scaling = warn_or_nan(
-                scaling, loss > -math.log(LEAST_MASS), warn_if_no_mass_moves, loss
-            )
+            scaling = advise(scaling, warn_if_no_mass_moves, loss)
     return scaling
 
 

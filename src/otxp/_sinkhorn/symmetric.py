@@ -22,7 +22,7 @@ from .solve import Result, finished
 class Symmetric(Sinkhorn):
     """The loop's `Map` for the symmetric problem."""
 
-    reheats: ClassVar[bool] = False
+    raises_eps_on_plateau: ClassVar[bool] = False
 
     def _excess(self, z: Array) -> tuple[Array, Array]:
         """The log of the row sums of a a exp((g + g - C) / eps) over their targets; and K v."""

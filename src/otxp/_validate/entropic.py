@@ -9,7 +9,7 @@ from .._compiled import run_detached
 from .._core.marginal import Marginal, Relaxed
 from .._core.problem import Problem
 from .._costs.grid import layout_of
-from .._errors import Valid, first_at, nan_unless, require, warn_or_nan
+from .._errors import Valid, advise, first_at, nan_unless, require
 from .._sinkhorn.defaults import (
     DEFAULT_EPS,
     STATISTICS,
@@ -64,7 +64,7 @@ def check_entropic(
     elif eps is None:
         eps, rounded = run_detached(default_eps, problem)
         if warn and staged:
-            eps = warn_or_nan(eps, rounded > 0, warn_if_rounded_away, rounded)
+            eps = advise(eps, warn_if_rounded_away, rounded)
         elif warn:
             library(eps).report(warn_if_rounded_away, rounded, staged=False)
         numbers["eps"] = eps

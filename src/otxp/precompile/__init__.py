@@ -28,16 +28,28 @@ def precompile(*, progress: bool = True) -> None:
     progress : bool, default True
         Show a bar on standard error.
 
+    Raises
+    ------
+    OSError
+        If there is no folder in which the code can be saved.
+
     Examples
     --------
     >>> import otxp
     >>> otxp.precompile()  # doctest: +SKIP
     """
+    from .._compiled.numba_ import failures_to_save
+
     steps = list(_steps())
     for done, (name, step) in enumerate(steps):
         if progress:
             _show(done / len(steps), name, end="")
         step()
+        if failures_to_save:
+            raise OSError(
+                f"The compiled code could not be saved: {failures_to_save[-1]}. Set the "
+                "environment variable NUMBA_CACHE_DIR to a folder that can be written to."
+            )
     if progress:
         _show(1.0, "done", end="\n")
 

@@ -144,10 +144,10 @@ def _ascend(problem, g, target, steps):
         level = _log_mass(a, f, rho_a)
         rows, wanted = np.exp(np.log(a) - f / rho_a - level), np.exp(np.log(b) - g / rho_b - level)
         columns = rows @ shares
-        miss = wanted - columns
+        residual = wanted - columns
         noise = 4 * ulp * (rows @ np.abs(f) + wanted @ np.abs(g)) / min(eps, rho_a, rho_b)
         # Where rounding misplaces a tenth of the mass, there is no reference to be had.
-        if np.abs(miss).sum() <= target + min(noise, 0.1):
+        if np.abs(residual).sum() <= target + min(noise, 0.1):
             return g, True
 
         kept = 1 / (1 + eps / rho_a)
@@ -156,11 +156,13 @@ def _ascend(problem, g, target, steps):
         # The diagonal is summed from the rest, since a difference would cancel at small eps.
         diagonal = (1 - kept) * columns + wanted * eps / rho_b - curvature.sum(1)
         # The damping keeps a step within about ``longest_step`` x eps where the curvature vanishes.
-        diagonal = diagonal * (1 + 1e-14) + np.abs(miss) / longest_step + 1e-17 * wanted + 1e-200
+        diagonal = (
+            diagonal * (1 + 1e-14) + np.abs(residual) / longest_step + 1e-17 * wanted + 1e-200
+        )
         np.fill_diagonal(curvature, diagonal)
         root = np.sqrt(diagonal).astype(float)
         try:
-            step = np.linalg.solve(curvature / root / root[:, None], miss.astype(float) / root)
+            step = np.linalg.solve(curvature / root / root[:, None], residual.astype(float) / root)
         except np.linalg.LinAlgError:
             step = np.zeros_like(root)
         step = eps * (step / root)

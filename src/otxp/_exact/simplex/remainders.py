@@ -12,17 +12,20 @@ import numpy as np
 
 from ..._compiled.numba_ import scalar_helper, scalar_jit
 from .rounds import GROWTH
-from .state import BOXING, OPTIMAL, RESCUING, Memory, State, unpack
+from .state import OPTIMAL, RESCUING, SETTING_ROOT_COSTS, Memory, State, unpack
 
 # A node is light if it has less than this share of the mean weight in its branch.
 _LIGHT = 1 / 16
-# Each penalty is `GROWTH` times the last, so this many pass costs that span 75 orders of magnitude.
+# Each penalty is `GROWTH` times the last, so 128 of them cover 75 orders of magnitude.
 _MOST_PENALTIES = 128
 
 
 @scalar_jit
 def judge_remainders(memory: Memory) -> int:
-    """Take the next step for a run that is JUDGING or has swept for RESCUING. Return its phase."""
+    """Find stranded branches or, once a sweep has priced the ways out of them, penalise them.
+
+    The run's phase says which: JUDGING or RESCUING. This returns the next phase.
+    """
     state = unpack(memory)
     progress, sweep, marked = state.progress, state.sweep, state.marked
     n, root = progress.n, progress.n + progress.m
@@ -34,10 +37,10 @@ def judge_remainders(memory: Memory) -> int:
                 needed = sweep.row_minimum[i] - sweep.f[i]
         if needed == np.inf:  # Only forbidden pairs lead out, so this mass stays.
             progress.side += 1
-            return BOXING
+            return SETTING_ROOT_COSTS
         first, end = (n, root) if progress.side else (0, n)
     else:
-        if progress.penalties == _MOST_PENALTIES:
+        if progress.penalties == _MOST_PENALTIES:  # Only costs beyond that span would move more.
             return OPTIMAL
         while progress.side < 2:
             lacking = progress.side == 1
@@ -57,15 +60,16 @@ def judge_remainders(memory: Memory) -> int:
 
     progress.penalty = GROWTH * max(max(progress.penalty, needed), progress.grid)
     for node in range(first, end):
-        state.corner[node] += progress.penalty * marked[node]
+        state.anchor[node] += progress.penalty * marked[node]
     progress.penalties += 1
-    progress.side, progress.widenings = 0, -1
-    return BOXING
+    progress.side = 0
+    progress.widenings = -1  # The box around the duals may no longer narrow.
+    return SETTING_ROOT_COSTS
 
 
 @scalar_helper
 def _mark_stranded_branches(state: State, lacking: bool) -> bool:
-    """Mark the branches that lack, or else spare, too much for their mass. Return if any does."""
+    """Mark the branches that lack, or else spare, too much for their mass. Say if any does."""
     progress, tree = state.progress, state.tree
     root = progress.n + progress.m
     node, found, stranded = tree.after[root], False, False

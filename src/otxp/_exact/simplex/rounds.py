@@ -26,7 +26,6 @@ from ..vertex import Floats
 from .pricing import Block, choose_arcs, price_row, typical_excess
 from .readout import correct_flows, judge_precision, write_duals, write_plan
 from .state import (
-    BOXING,
     CHOOSING,
     CROSSING,
     GRID_STEPS,
@@ -40,6 +39,7 @@ from .state import (
     PIVOTING,
     PRICING,
     RESCUING,
+    SETTING_ROOT_COSTS,
     SLACK,
     SMALLEST_GRID,
     STARTING,
@@ -102,8 +102,8 @@ def advance(memory: Memory, given_batch: Batch, block: Block) -> int:
             if progress.lanes < m and not state.settings.few_lanes:
                 limit = min(limit, _ARC_LIMIT * typical)
             choose_arcs(state, limit)
-            progress.phase = BOXING
-        elif phase == BOXING:
+            progress.phase = SETTING_ROOT_COSTS
+        elif phase == SETTING_ROOT_COSTS:
             progress.phase = _set_box(state)
         elif phase == PIVOTING and state.settings.tall:
             return NEEDS_TALL_PIVOTS
@@ -177,7 +177,7 @@ def _after_guess(state: State) -> int:
     progress, sweep, n = state.progress, state.sweep, state.progress.n
     for node in range(n + progress.m):
         dual = sweep.row_minimum[node] if node < n else sweep.columns.value[node - n]
-        state.corner[node] = dual = dual if state.supply[node] else 0.0
+        state.anchor[node] = dual = dual if state.supply[node] else 0.0
         if not abs(dual) < LARGEST_DUAL:
             return INFEASIBLE if dual == np.inf else OVERFLOW
         if node < n:
@@ -193,10 +193,10 @@ def _set_box(state: State) -> int:
     progress, arcs, tree = state.progress, state.arcs, state.tree
     n, root, width, largest = progress.n, progress.n + progress.m, progress.width, 0.0
     for node in range(root):
-        largest = max(largest, abs(state.corner[node]) + width)
+        largest = max(largest, abs(state.anchor[node]) + width)
         arcs.tail[node] = node if node < n else root
         arcs.head[node] = root if node < n else node
-        arcs.cost[node] = state.corner[node] + (0.0 if node < n else width)
+        arcs.cost[node] = state.anchor[node] + (0.0 if node < n else width)
         if tree.parent[node] == root:
             tree.cost[node] = arcs.cost[node]
     _, exponent = math.frexp(largest)
@@ -217,12 +217,12 @@ def _after_pivots(state: State) -> int:
         else:
             sweep.g[node - n] = g = -potential[node] if state.supply[node] else -np.inf
             sweep.columns.value[node - n] = sweep.weightless_minimum[node - n] = np.inf
-            used = max(used, g - state.corner[node])
+            used = max(used, g - state.anchor[node])
     # A narrower box has a finer grid, which spares many runs from ending as LOOSE. The box narrows
     # only once, so the run cannot cycle.
     if progress.widenings >= 0 and GROWTH * used < progress.width:
         progress.widenings, progress.width = -1, 2 * used
-        return BOXING
+        return SETTING_ROOT_COSTS
     progress.row = 0
     return PRICING
 
@@ -246,7 +246,7 @@ def _after_sweep(state: State) -> int:
 
     if progress.phase == CROSSING:
         progress.width = GROWTH * (progress.width + max(least, progress.grid))
-        return BOXING if least < np.inf else INFEASIBLE
+        return SETTING_ROOT_COSTS if least < np.inf else INFEASIBLE
     # The margin over the pivots' own threshold ensures that the violated pair does enter the tree.
     if least < -1.5 * progress.grid:
         if progress.widenings > 0 and not placed:

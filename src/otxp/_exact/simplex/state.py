@@ -23,7 +23,7 @@ CROSSING = 3  # Find the cheapest pair that could carry the mass which is still 
 RESCUING = 4  # Find the cheapest pair that could carry a light branch's remainder.
 JUDGING = 5  # Decide whether the remainders at the root are only rounding.
 CHOOSING = 6  # Choose the arcs to pivot on.
-BOXING = 7  # Set the costs of the root's arcs, and the grid.
+SETTING_ROOT_COSTS = 7  # Set the costs of the root's arcs, and the grid.
 PIVOTING = 8
 PIVOTED = 9  # Hand the tree's duals to the next sweep.
 # The ways in which a run ends.
@@ -145,7 +145,7 @@ class State(NamedTuple):
     settings: Settings
     progress: Progress
     supply: Indices  # Each node's weight in units of mass.
-    corner: Floats  # The feasible duals (f0, g0) at which the box is anchored.
+    anchor: Floats  # The feasible duals (f0, g0) at which the box is anchored.
     marked: Indices  # A flag for each node.
     tree: Tree
     arcs: Arcs  # The first n + m are the root's.
@@ -231,7 +231,7 @@ def views(memory: Memory) -> State:
         settings=settings,
         progress=progress,
         supply=offset(integers, 5 * nodes),
-        corner=offset(floats, 9 * nodes),
+        anchor=offset(floats, 9 * nodes),
         marked=offset(integers, 6 * nodes),
         tree=tree,
         arcs=Arcs(tails, heads, offset(longer, 2 * candidates)),

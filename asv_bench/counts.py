@@ -3,9 +3,12 @@
 On a GPU, a solve of moderate size costs what these cost. They can be counted on a CPU too.
 """
 
+import contextlib
 import warnings
 from dataclasses import replace
+from unittest import mock
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import problems, report
@@ -14,20 +17,58 @@ from .cases import Case, Entry
 from .measure import measure
 from .settings import GEOMLOSS_DIVERGENCE
 
+aten = torch.ops.aten
+# Each of these takes its mask to the host, to learn how many entries it selects.
+INDEXING = (aten.index, aten.index_put, aten.index_put_)
+# These give Python a number, or an array whose shape depends on values.
+READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def _waits(operation, args):
+    """Whether the operation would make the host wait for a GPU."""
+    if operation.overloadpacket in INDEXING:
+        return any(x is not None and x.dtype == torch.bool for x in args[1])
+    # The first makes a tensor of a list or a NumPy array, which then has to go to the device.
+    copies_or_checks = operation.overloadpacket in (aten.lift_fresh, aten._linalg_check_errors)
+    return copies_or_checks or not READING.isdisjoint(operation.tags)
+
 
 class Counting(TorchDispatchMode):
-    """Operations other than views, and waits: those that give Python a number."""
+    """Operations other than views, and waits: reading a value, and a copy to or from the host."""
 
     operations = waits = 0
 
+    def __enter__(self):
+        # On a CPU these copy nothing, so the dispatcher does not see them.
+        self._patches = contextlib.ExitStack()
+        for name in "cpu", "numpy", "tolist":
+            waiting = self._waiting(getattr(torch.Tensor, name))
+            self._patches.enter_context(mock.patch.object(torch.Tensor, name, waiting))
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patches.close()
+        return super().__exit__(*error)
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
         self.operations += not operation.is_view
-        self.waits += isinstance(result, bool | int | float) or ".nonzero" in str(operation)
-        return result
+        self.waits += _waits(operation, args)
+        return operation(*args, **kwargs or {})
+
+    def _waiting(self, method):
+        def call(*args, **kwargs):
+            self.waits += 1
+            return method(*args, **kwargs)
+
+        return call
 
     def launched(self, _):
         self.operations += 1
+
+
+def with_gpu_settings():
+    """A scope in which otxp takes CPU tensors for a GPU's, and chooses tiles and paths as there."""
+    return mock.patch.object(torch.Tensor, "is_cpu", False)
 
 
 def _cases():

@@ -141,9 +141,10 @@ def _portable_and_fresh(monkeypatch):
 
 @each_call
 def test_no_value_is_read(ours, by_hand):
+    x = sample(2)
     with Counting() as counts:
-        found = with_gradient(ours, sample(2))
-    torch.testing.assert_close(found, with_gradient(by_hand, sample(2)))
+        found = with_gradient(ours, x)
+    torch.testing.assert_close(found, with_gradient(by_hand, x))
     assert counts.waits == 0
     shapes = with_gradient(ours, sample(2).to("meta"))
     assert [(x.shape, x.is_meta) for x in shapes] == [(x.shape, True) for x in found]

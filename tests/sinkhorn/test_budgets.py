@@ -7,9 +7,11 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits, load_sample_images
 
 import otxp
+from otxp._sinkhorn.iteration import Sinkhorn
 
 torch = pytest.importorskip("torch")
-Counting = pytest.importorskip("asv_bench.counts").Counting
+bench = pytest.importorskip("asv_bench.counts")
+Counting, with_gpu_settings = bench.Counting, bench.with_gpu_settings
 
 
 def costs(workload):
@@ -37,15 +39,92 @@ def _portable(monkeypatch):
 
 
 def counted(cost, **options):
-    with Counting() as counts:
+    with with_gpu_settings(), Counting() as counts:
         solution = otxp.sinkhorn(cost, **options)
         plan = solution.plan
     return counts, plan, int(solution.n_iter.max())
 
 
-@pytest.mark.parametrize("workload", ["digits", "colors", "gauss2d", "clusters10d"])
+each_workload = pytest.mark.parametrize("workload", ["digits", "colors", "gauss2d", "clusters10d"])
+
+
 @pytest.mark.parametrize(
-    ("eps", "operations", "waits"), [(0.05, 900, 12), (0.01, 2600, 30), (0.001, 13000, 70)]
+    "wait",
+    [
+        lambda x: bool(x[0]),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x.numpy(),
+        lambda x: x.tolist(),
+        lambda x: x + torch.tensor(0.5),
+        lambda x: x + torch.from_numpy(np.ones(2)),
+        lambda x: torch.linalg.inv(x.diag()),
+    ],
+)
+def test_each_kind_of_wait_is_counted(wait):
+    x = torch.ones(2)
+    with Counting() as counts:
+        x[x.argsort()].clamp(min=0.5) + torch.full((), 0.5)
+        assert counts.waits == 0
+        wait(x)
+    assert counts.waits == 1
+
+
+UNCHECKED = {"iters": 3, "check": False}
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: otxp.sinkhorn(x, eps=[0.1, 0.2], **UNCHECKED).plan,
+        lambda x: otxp.sinkhorn(x, eps=0.1, rho=(1, np.inf), **UNCHECKED).value,
+        lambda x: otxp.sinkhorn(x, eps=0.1, mass=0.5, relative="std", **UNCHECKED).value,
+        lambda x: otxp.sinkhorn(otxp.PointCloud(x, x + 1, stream=True), **UNCHECKED).transport(x),
+        lambda x: otxp.sinkhorn_divergence(otxp.PointCloud(x, x + 1), rho=2.0, **UNCHECKED),
+        lambda x: otxp.soft_sort(x, targets=[0, 0.3, 1], eps=np.float32(0.1), **UNCHECKED),
+        lambda x: otxp.soft_topk_mask(x, 2, **UNCHECKED),
+        lambda x: otxp.soft_quantile(x, (0.25, 0.5, 0.75), **UNCHECKED),
+        lambda x: otxp.soft_quantile(x, 0.5, eps=0, **UNCHECKED),
+    ],
+    ids=["eps", "rho", "mass", "cloud", "divergence", "targets", "k", "q", "exact q"],
+)
+def test_python_numbers_make_no_unchecked_layer_wait(layer, monkeypatch):
+    monkeypatch.delenv("OTXP_KERNELS")
+    x = torch.tensor(np.random.default_rng(0).random((2, 7, 5), "f"), requires_grad=True)
+    with with_gpu_settings(), Counting() as counts:
+        layer(x).square().sum().backward()
+    assert counts.waits == 0
+    assert x.grad.isfinite().all()
+
+
+def test_a_python_number_that_overflows_becomes_infinite():
+    cost = torch.rand(4, 3, generator=torch.Generator().manual_seed(0))
+    plans = (otxp.sinkhorn(cost, eps=0.1, rho=(1, rho)).plan for rho in (1e300, np.inf))
+    assert torch.equal(*plans)
+
+
+@each_workload
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("copies", [1, 2], ids=["copied", "with checksums"])
+def test_an_easy_solve_waits_at_most_15_times(workload, dtype, copies):
+    cost = costs(workload).to(dtype).repeat(copies, copies)
+    assert counted(cost, eps=0.05 * float(cost.mean()))[0].waits <= 15
+
+
+@pytest.mark.parametrize("options", [{}, {"rho": 10.0}, {"mass": 0.5}], ids=str)
+def test_the_loop_waits_once_a_step_and_once_a_kernel(options, monkeypatch):
+    """A step evaluates the iteration once. So does the start on each kernel."""
+    calls, cost = [], costs("gauss2d")
+    for name in "absorb", "evaluate":
+        method = getattr(Sinkhorn, name)
+        monkeypatch.setattr(Sinkhorn, name, lambda *args, fn=method: calls.append(1) or fn(*args))
+    waits = counted(cost, eps=0.003 * float(cost.mean()), **options)[0].waits
+    assert waits <= len(calls) + 7  # Those check the input and the result.
+
+
+@each_workload
+@pytest.mark.parametrize(
+    ("eps", "operations", "waits"), [(0.05, 900, 8), (0.01, 2600, 20), (0.001, 13000, 55)]
 )
 def test_a_whole_solve(workload, eps, operations, waits):
     cost = costs(workload)
@@ -129,7 +208,8 @@ def test_a_batch_takes_its_stages_together(monkeypatch):
     cost = torch.tensor(np.stack([cdist(x, y, "sqeuclidean") for x, y in clouds]))
 
     def operations():
-        counts, plan, _ = counted(cost, eps=0.01 * float(cost.mean()))
+        with Counting() as counts:
+            plan = otxp.sinkhorn(cost, eps=0.01 * float(cost.mean())).plan
         assert marginal_error(plan, np.full(128, 1 / 128), 1 / 128).max() <= 1e-6
         return counts.operations
 

@@ -218,6 +218,10 @@ class Control(Placement):
         """Whether all ``flags`` are true. It is False while tracing, as that is unknown."""
         return bool(self.xp.all(flags))
 
+    def known_without_wait(self, flags: Array) -> bool:
+        """`known`, but False on a device. It is for shortcuts that save only a few operations."""
+        return not self.traces and self.is_in_host_memory(flags) and self.known(flags)
+
     def compiled(self, fn: Callable[P, T], /, *arrays: P.args, **static: P.kwargs) -> T:
         """Call ``fn``, compiled once for these shapes and keywords if the library compiles."""
         return fn(*arrays, **static)

@@ -10,7 +10,7 @@ iteration, and the loop maximises the function with it:
             z = a few plain iterations       only where they are cheap beside a step
             keep z only if the objective has gained
 
-A stage also is_new_plateau with plain iterations, and each run of them ends with Anderson's mix.
+A stage also begins with plain iterations, and each run of them ends with Anderson's mix.
 Each problem of a batch has its own eps and its own count, and stands still once it is done. The
 same code runs eagerly and as JAX's `while_loop`.
 """
@@ -232,7 +232,7 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
     point, n_iter = last.point, last.n_iter
     finished = final & ((point.error <= options.tol) | (n_iter >= schedule.limit))
     running = running & ~finished & ~xp.isnan(point.error)
-    if not lib.known(~running):
+    if not lib.known_without_wait(~running):
         schedule = _rescheduled(schedule, stage, first, point, n_iter, options)
         eps = schedule.eps
     g, error = iteration.next_potential(point, eps), point.error
@@ -354,7 +354,7 @@ def _rescheduled(
         return old._replace(eps=lower)
     stalls = xp.where(reached | (last.error < STALLED * first.error), 0, old.stalls + 1)
     raises_eps = (stalls >= old.patience) & (n_iter < old.limit)
-    if lib.known(~raises_eps):
+    if lib.known_without_wait(~raises_eps):
         return old._replace(eps=lower, stalls=stalls)
     tighter = lib.clip(last.error / COOLING, lib.at_most(old.stage_tol, options.tol), old.stage_tol)
     # Patience doubles with each plateau, so that eps cannot rise and fall for ever.

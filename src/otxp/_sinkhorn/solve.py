@@ -178,7 +178,7 @@ def _reweighted(problem: Entropic, runs: _Runs, options: Options) -> _Runs:
     marginals_are_off = (factor * lib.total(found.residuals) > tol) & (weighted_error > tol)
     value_is_off = ~failed & (weighted_error > accuracy.VALUE_TOLERANCE * tol)
     again = has_iterations_left & ~(failed & schedule.reheated) & (marginals_are_off | value_is_off)
-    if not lib.known(~again):
+    if not lib.known_without_wait(~again):
         extra = EXTRA_FACTOR * state.n_iter + EXTRA_ITERATIONS
         limit = state.n_iter + lib.at_most(extra, options.max_iter - state.n_iter)
         limit = xp.where(marginals_are_off, options.max_iter, limit)

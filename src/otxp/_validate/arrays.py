@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, Shape, is_foreign, library, namespace, ulp
+from .._backend import Array, DType, Host, Shape, is_foreign, library, namespace, ulp
 
 # The `ulp` of float32. Half precision has a larger one, and float64 a smaller one.
 FLOAT32_ULP = 2.0**-23
+# Up to this many numbers of an argument, such as eps or a list of quantiles, are written on the
+# device by a launch each. A copy from the host would wait for the device.
+FEW_NUMBERS = 16
 
 
 class Arguments(NamedTuple):
@@ -48,10 +51,22 @@ def convert(leading: Mapping[str, object], **others: object) -> Arguments:
     arrays = dict(originals)
     for name, x in originals.items():
         if name not in in_library:
-            arrays[name] = lib.from_numpy(np.asarray(x, np.float64), like, dtype)
+            arrays[name] = _on_device(np.asarray(x, np.float64), like, dtype)
         elif x.dtype != dtype:
             arrays[name] = lib.xp.astype(x, dtype)
     return Arguments(arrays, ulps, originals)
+
+
+def _on_device(x: Host, like: Array, dtype: DType) -> Array:
+    """``x`` beside ``like``, in this floating dtype."""
+    lib = library(like)
+    if lib.traces or not 0 < x.size <= FEW_NUMBERS:
+        return lib.from_numpy(x, like, dtype)
+    xp, device = lib.xp, lib.device(like)
+    # NumPy rounds first, since torch refuses to fill an array with a number that overflows it.
+    rounded = x.astype(np.float32) if dtype == xp.float32 else x
+    numbers = [xp.full((), v, dtype=dtype, device=device) for v in rounded.ravel().tolist()]
+    return xp.reshape(xp.stack(numbers), x.shape) if x.ndim else numbers[0]
 
 
 def convert_beside(owner: str, like: Array, name: str, x: object) -> Array:

@@ -4,6 +4,7 @@ On a GPU, a solve of moderate size costs what these cost. They can be counted on
 """
 
 import contextlib
+import sys
 import warnings
 from dataclasses import replace
 from unittest import mock
@@ -17,7 +18,11 @@ from .cases import Case, Entry
 from .measure import measure
 from .settings import GEOMLOSS_DIVERGENCE
 
+FUSED = ("otxp._compiled.cuda.dense", "otxp._compiled.cuda.streamed")
+
 aten = torch.ops.aten
+# These launch nothing.
+ALLOCATING = (aten.empty, aten.empty_like, aten.new_empty, aten._unsafe_view)
 # Each of these takes its mask to the host, to learn how many entries it selects.
 INDEXING = (aten.index, aten.index_put, aten.index_put_)
 # These give Python a number, or an array whose shape depends on values.
@@ -34,7 +39,7 @@ def _waits(operation, args):
 
 
 class Counting(TorchDispatchMode):
-    """Operations other than views, and waits: reading a value, and a copy to or from the host."""
+    """Operations that launch a kernel; and waits, for a value or a copy to or from the host."""
 
     operations = waits = 0
 
@@ -44,6 +49,10 @@ class Counting(TorchDispatchMode):
         for name in "cpu", "numpy", "tolist":
             waiting = self._waiting(getattr(torch.Tensor, name))
             self._patches.enter_context(mock.patch.object(torch.Tensor, name, waiting))
+        # Nor does it see Triton's launches. A run before this one must have imported their files.
+        for file in filter(None, map(sys.modules.get, FUSED)):
+            launching = self._launching(file.launch)
+            self._patches.enter_context(mock.patch.object(file, "launch", launching))
         return super().__enter__()
 
     def __exit__(self, *error):
@@ -51,7 +60,7 @@ class Counting(TorchDispatchMode):
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.operations += not operation.is_view
+        self.operations += not (operation.is_view or operation.overloadpacket in ALLOCATING)
         self.waits += _waits(operation, args)
         return operation(*args, **kwargs or {})
 
@@ -62,8 +71,13 @@ class Counting(TorchDispatchMode):
 
         return call
 
-    def launched(self, _):
-        self.operations += 1
+    def _launching(self, launch):
+        def call(*args, **constants):
+            before = self.operations, self.waits  # Triton's interpreter copies its arguments.
+            launch(*args, **constants)
+            self.operations, self.waits = before[0] + 1, before[1]
+
+        return call
 
 
 def with_gpu_settings():
@@ -93,15 +107,8 @@ def _count(case, entry):
     problem = case.problem(**case.inputs)
     *_, row = measure(replace(case, budget=1e-9, pause=0, limit=120), entry, problem)
     call, counts = entry.load()(problem, "torch", row["threshold"], **entry.setting), Counting()
-    hooks = entry.label == "otxp torch"  # Triton's launches pass torch's dispatcher by.
-    if hooks:
-        from triton import knobs
-
-        knobs.runtime.launch_enter_hook.add(counts.launched)
     with counts:
         call()
-    if hooks:
-        knobs.runtime.launch_enter_hook.remove(counts.launched)
     cells = {"case": case.name, "solver": entry.label, "error": f"{row['errors']['marginals']:.1e}"}
     return cells | {"operations": str(counts.operations), "waits": str(counts.waits)}
 

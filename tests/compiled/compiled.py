@@ -32,6 +32,10 @@ def main(capability):
     ones = torch.ones(256)
     cost, eps = torch.ones(256, 256), ones[:1]
     dense.plan(cost, ones, ones, eps, ones, ones, flipped=False, span=60.0)
+    dense.iterate(cost, ones, ones, ones, None, None, count=8, floor=1e-18)
+    wide, b = torch.ones(200, 1000).double(), torch.ones(1000).double()
+    dense.iterate(wide, b, b[:200], b, b[:1], b[:1], count=8, floor=1e-153)
+    dense.iterate(cost[:, :1], eps, ones, eps, eps, eps, count=8, floor=1e-18)
     low, high = (
         between(x, x, ones, metric="sqeuclidean", stream=True)
         for x in (torch.ones(256, 3), torch.ones(256, 100))

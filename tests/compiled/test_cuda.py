@@ -18,7 +18,7 @@ from otxp._backend import leaves, tree_map
 from otxp._compiled import cuda, dispatch
 from otxp._core.cost import ProxDiv
 from otxp._costs.cloud import between
-from otxp._costs.dense import Dense
+from otxp._costs.dense import Dense, Matrix
 from otxp._costs.metrics import by_factors
 from otxp._costs.streamed import Quadratic, QuadraticTiles
 
@@ -99,6 +99,39 @@ def test_each_kernel_gives_what_its_portable_function_gives(put, dtype, d, flipp
             assert (ours - theirs).abs().max() <= bound, portable.__qualname__
 
 
+@pytest.mark.parametrize(
+    ("dtype", "n", "m", "powers", "flipped"),
+    [
+        ("float32", 150, 70, None, False),
+        ("float64", 150, 70, [0.9, 0.3], True),
+        ("float32", 9, 1, [0.5, 1.0], False),
+        ("float64", 1, 600, None, False),
+    ],
+)
+def test_fused_iterations_follow_the_formula(put, dtype, n, m, powers, flipped, monkeypatch):
+    """Three problems that share b. The last has an empty row, and a point without weight."""
+    rng, launches = np.random.default_rng(0), []
+    K, a, b = rng.random((3, n, m)) ** 8, rng.random((3, n)), rng.random(m)
+    K[2, 1:2], a[2, 1:3], b[1:2] = 0, 0, 0
+    p, q = np.multiply.outer(powers, [[1], [0.9], [0.8]]) if powers else (1, 1)
+    ys = [rng.random((3, m)) + 0.5]
+    for _ in range(3):
+        u = a / np.einsum("knm,km->kn", K, ys[-1] ** q).clip(1e-100) ** p
+        ys.append(b / np.einsum("knm,kn->km", K, u))
+    monkeypatch.setattr(dense, "launch", lambda *a, **k: launches.append(shared.launch(*a, **k)))
+    kernel = Matrix(put(K, dtype).mT.contiguous().mT if flipped else put(K, dtype))
+    sides = (ProxDiv(put(w, dtype), powers and put(x, dtype)) for w, x in ((a, p), (b, q)))
+    found = kernel.iterate(put(ys[0], dtype), *sides, count=3)
+    assert len(launches) == 1
+    np.testing.assert_allclose(found.cpu(), np.stack(ys, 1), rtol=100 * np.finfo(dtype).eps)
+
+
+def test_nan_stays_in_its_own_problem_of_fused_iterations(put):
+    K, side = put([np.ones((3, 3)), np.diag([1, np.nan, 1])]), ProxDiv(put(np.ones((2, 3))))
+    last = Matrix(K).iterate(side.weights, side, side, count=2)[:, -1]
+    assert last.isnan().tolist() == [[False] * 3, [True] * 3]
+
+
 def test_products_keep_near_pairs_and_far_points_and_are_the_same_in_every_pass(put):
     rng = np.random.default_rng(0)
     x, y = (rng.normal(size=(2, 40, 70)) + 3).astype(np.float32)
@@ -170,10 +203,10 @@ def test_a_solve_agrees_with_the_portable_path_and_itself(put, count, n, m, monk
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_self_test_passes(put, dtype, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
-    monkeypatch.setattr(cuda, "_passed", {})
+    monkeypatch.setattr(cuda, "_works", {})
     if not REAL:
         monkeypatch.setattr(shared, "SAMPLE_POINTS", 50)
-    assert all(cuda.passes_self_test(file.self_test, put(0, dtype)) for file in (dense, streamed))
+    assert all(cuda.works(file.self_test, put(0, dtype)) for file in (dense, streamed))
 
 
 @pytest.mark.parametrize("fault", [None, "wrong", "broken"])
@@ -194,6 +227,7 @@ def test_a_kernel_is_used_only_after_its_self_test(put, fault, monkeypatch):
     file = types.SimpleNamespace(
         doubled=on_cuda, self_test=lambda like: (on_cuda(put([1.0, 2.0])), put([2.0, 4.0]))
     )
+    monkeypatch.setattr(cuda, "_works", {})
     monkeypatch.setattr(cuda, "VERSIONS", {"new.doubled"})
     monkeypatch.setattr(dispatch, "_file_of", {"cuda.new.doubled": file}.get)
     told = {"wrong": "results differ", "broken": "no compiler"}.get(fault)
@@ -203,6 +237,40 @@ def test_a_kernel_is_used_only_after_its_self_test(put, fault, monkeypatch):
     assert used == ([2] if fault else [2, 1, 1])
 
 
+@pytest.mark.parametrize("broken", ["entries", "iterations", "row_pass", "every program"])
+def test_a_failed_launch_leaves_the_work_to_the_portable_code(put, broken, monkeypatch):
+    """The self-tests have passed, as where only a later size does not compile."""
+    monkeypatch.delenv("OTXP_KERNELS")
+    x, y = np.random.default_rng(0).random((2, 50, 2))
+    like, tries = put(x, "float64"), []
+    passed = {(file.self_test, like.device, like.dtype): True for file in (dense, streamed)}
+    monkeypatch.setattr(cuda, "_works", passed)
+
+    def fail(*_, **__):
+        tries.append(1)
+        raise RuntimeError("out of shared memory")
+
+    for program in dense.programs.entries, dense.programs.iterations, streamed.programs.row_pass:
+        if broken in (program.__name__, "every program"):
+            monkeypatch.setattr(program, "run", fail)
+
+    def plan(stream):
+        cloud = otxp.PointCloud(like, put(y, "float64"), stream=stream)
+        return otxp.sinkhorn(cloud, eps=2.0).plan.cpu()
+
+    streams = {"row_pass": [True], "every program": [True, False]}.get(broken, [False])
+    with pytest.warns(UserWarning, match="out of shared memory") as caught:
+        plans = [plan(stream) for stream in 2 * streams]
+    assert sum(warning.category is UserWarning for warning in caught) == 1
+    assert len(tries) == 1 + (broken == "every program")
+    expected = entropic(cdist(x, y, "sqeuclidean"), np.full(50, 0.02), np.full(50, 0.02), 2.0)[0]
+    assert_same_plan(np.stack(plans), [expected] * len(plans), 1e-5)
+
+    monkeypatch.setenv("OTXP_KERNELS", "all")
+    with pytest.raises(RuntimeError, match="out of shared memory"):
+        plan(streams[0])
+
+
 @pytest.mark.skipif(REAL, reason="the other tests compile them")
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_the_programs_compile(capability):
@@ -210,4 +278,4 @@ def test_the_programs_compile(capability):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(program, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) == {"entries", "split", "matrix", "row_pass"}
+    assert set(done.stdout.split()) == {"entries", "iterations", "split", "matrix", "row_pass"}

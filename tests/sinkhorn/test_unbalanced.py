@@ -136,7 +136,7 @@ def test_rho_far_below_eps(xp):
     solution = otxp.sinkhorn(xp(cost), eps=10, rho=0.001)
     a, b = np.full(300, 1 / 300), np.full(50, 1 / 50)
     xp.same_plan(solution.plan, entropic(cost, a, b, 10, (0.001, 0.001))[0])
-    assert xp.numpy(solution.n_iter) < 10
+    assert xp.numpy(solution.n_iter) < (70 if xp.on_gpu else 10)  # There one launch takes 64.
 
 
 @pytest.mark.long_compile

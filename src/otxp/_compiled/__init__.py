@@ -8,6 +8,7 @@ any of them, every result is the same.
 from .dispatch import (
     FEWEST_TO_COMPILE,
     WORTHWHILE,
+    fused_iterations,
     has_compiled,
     peek_or_view,
     replaceable,
@@ -19,6 +20,7 @@ from .dispatch import (
 __all__ = [
     "FEWEST_TO_COMPILE",
     "WORTHWHILE",
+    "fused_iterations",
     "has_compiled",
     "peek_or_view",
     "replaceable",

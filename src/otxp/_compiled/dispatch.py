@@ -11,11 +11,14 @@ them. Anything else goes by keyword.
 import contextlib
 import functools
 import importlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
 
 from .._backend import Array, Host, leaves, library, streaming_as, tree_map, with_leaves
 from . import cuda
@@ -38,26 +41,44 @@ def run_compiled(
     """Call the compiled function ``name``, or return None if the portable code must do the work.
 
     ``name`` is "file.function" in this folder, and in `cuda` if it is listed there. It is called if
-    the call's size, ``entries``, reaches ``least``. With ``host=False`` only CUDA has a version.
+    the call's size, ``entries``, reaches ``least``, which some CUDA versions do not ask for.
+    With ``host=False`` only CUDA has a version.
+
     The compiled function may itself return None, for a layout or a problem that it does not take.
+    One for CUDA may also fail to compile or launch, whatever `has_compiled` has said.
     """
-    if not _is_large_enough(entries, least):
-        return None
-    function = name.rpartition(".")[2]
-    if host and (views := _views(args)) is not None:
+    is_large, function = _is_large_enough(entries, least), name.rpartition(".")[2]
+    if is_large and host and (views := _views(args)) is not None:
         return _from_views(getattr(_file_of(name), function)(*views, **options), args, views)
-    if file := _cuda_file_of(name, args):
+    if not (file := _cuda_file_of(name, args, is_large=is_large)):
+        return None
+    try:
         return getattr(file, function)(*args, **options)
-    return None
+    except cuda.LaunchError as error:
+        if _is_enabled(by_default=False):  # Whoever asks for all kernels wants to see them fail.
+            raise
+        cuda.give_up(file.self_test, next(leaves(args)), error)
+        return None
 
 
 def has_compiled(
     name: str, /, *args: object, entries: int, least: int = WORTHWHILE, host: bool = True
 ) -> bool:
     """Whether `run_compiled` would call ``name`` on these arrays."""
-    if not _is_large_enough(entries, least):
-        return False
-    return (host and _views(args) is not None) or _cuda_file_of(name, args) is not None
+    is_large = _is_large_enough(entries, least)
+    on_host = is_large and host and _views(args) is not None
+    return on_host or _cuda_file_of(name, args, is_large=is_large) is not None
+
+
+def fused_iterations(like: Array, n: int, m: int) -> int:
+    """How many plain iterations on stored kernels to take at a time if that is one launch, or 0.
+
+    ``like`` is a vector of the problems, with their batch axes.
+    """
+    if not library(like).takes_triton(like):
+        return 0
+    count = cuda.iterations_per_launch(math.prod(like.shape[:-1]), n, m)
+    return count if count and has_compiled("dense.iterate", like, entries=0, host=False) else 0
 
 
 def replaceable(
@@ -157,11 +178,12 @@ def _file_of(name: str) -> ModuleType:
     return importlib.import_module("." + name.rpartition(".")[0], __package__)
 
 
-def _cuda_file_of(name: str, args: tuple[object, ...]) -> ModuleType | None:
+def _cuda_file_of(name: str, args: tuple[object, ...], *, is_large: bool) -> ModuleType | None:
+    versions = cuda.VERSIONS if is_large else cuda.AT_ANY_SIZE
+    if name not in versions or isinstance(args[0], np.ndarray):  # Small solves feel each call.
+        return None
     like = next(leaves(args))
-    if name not in cuda.VERSIONS or not library(like).takes_triton(*leaves(args)):
+    if not (library(like).takes_triton(*leaves(args)) and _is_enabled(by_default=True)):
         return None
     file = _file_of("cuda." + name)
-    if os.environ.get("OTXP_KERNELS") == "all":
-        return file
-    return file if cuda.passes_self_test(file.self_test, like) else None
+    return file if _is_enabled(by_default=False) or cuda.works(file.self_test, like) else None

@@ -235,13 +235,13 @@ class Quadratic(Streamed):
             return False
         return has_compiled(name, self.x, self.y, *arrays, entries=count_pairs(self), host=low)
 
-    def run_compiled(self, name: str, *arrays: Array, **options: object) -> Array:
-        """Run a pass for which `has_compiled` holds."""
+    def run_compiled(self, name: str, *arrays: Array, **options: object) -> Array | None:
+        """Run a pass for which `has_compiled` holds. It is None if a CUDA version fails."""
         host = self.metric is sqeuclidean
         found = run_compiled(
             name, self.x, self.y, *arrays, entries=1, least=1, host=host, **options
         )
-        return cast(Array, found)
+        return cast(Array | None, found)
 
     def compiled_times(
         self, F: Array, G: Array, eps: Array, v: Array, *, flipped: bool = False,
@@ -259,9 +259,10 @@ class Quadratic(Streamed):
         )  # fmt: skip
 
     def minima(self, g: Array) -> Array:
+        found = None
         if self.has_compiled("streamed.minima", g):
-            return self.run_compiled("streamed.minima", g, swapped=self.flipped)
-        return super().minima(g)
+            found = self.run_compiled("streamed.minima", g, swapped=self.flipped)
+        return super().minima(g) if found is None else found
 
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
         return QuadraticTiles(self, F, G, eps)
@@ -349,7 +350,8 @@ def _(cost: Quadratic, a: Array, b: Array) -> Array:
 @heaviest_columns.register(Quadratic)
 def _(cost: Quadratic, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool = False) -> Array:
     if cost.has_compiled("streamed.heaviest", F, G, bonus):
-        return cost.run_compiled("streamed.heaviest", F, G, bonus, k=k, flipped=flipped)
+        found = cost.run_compiled("streamed.heaviest", F, G, bonus, k=k, flipped=flipped)
+        return cast(Array, found)  # It has no CUDA version.
     return heaviest_columns.dispatch(Cost)(cost, F, G, bonus, k=k, flipped=flipped)
 
 

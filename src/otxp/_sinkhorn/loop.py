@@ -127,6 +127,8 @@ class Method(NamedTuple, Generic[Problem]):
     plain_count: int = 0  # The plain iterations after each accelerated step.
     # Set for a warm start. If its first error is above this, the loop returns at once.
     stale_error: float | None = None
+    # Where all of a step's plain iterations are one launch, the first steps take this many instead.
+    fused_count: int = 0
 
 
 class Schedule(NamedTuple):
@@ -287,7 +289,8 @@ def _iterated(iteration: Map, z: Array, count: int, unmixed: Array | None = None
     lib, limit = library(z), absorption_threshold(z)
     if count:
         zs, weight = cast(PlainMap, iteration).iterate(z, count)
-        zs = lib.clip(zs, -limit, limit)
+        stride = math.ceil(count / MOST_PLAIN)  # Of a long run, every few iterates are mixed.
+        zs = lib.clip(zs[..., count % stride :: stride, :], -limit, limit)
         steps = zs[..., 1:, :] - zs[..., :-1, :]
         changes = steps[..., 1:, :] - steps[..., :-1, :]
         mix = mixing(changes, steps[..., 1:, :], steps[..., -1, :], weight)
@@ -321,13 +324,17 @@ def shortened(step: Array) -> Array:
 def _plain(method: Method[Problem], options: Options, steps: int) -> int:
     """The number of plain iterations in the step that follows ``steps`` others.
 
-    They gain less than accelerated ones, so they may use up only a third of max_iter.
+    They gain less than accelerated ones, so they may use up only a third of max_iter. The longer
+    runs of `Method.fused_count` may take a quarter besides.
     """
-    if not method.plain_count or 3 * (steps + 2) * (method.plain_count + 1) > options.max_iter:
+    count = method.plain_count
+    if not count or 3 * (steps + 2) * (count + 1) > options.max_iter:
         return 0
+    if 4 * (steps + 2) * (method.fused_count + 1) <= options.max_iter:
+        count = max(count, method.fused_count)
     if steps == 0:  # A warm start may be the answer already, and an easy problem needs few.
-        return 0 if method.stale_error is not None else max(method.plain_count // 2, FEWEST_PLAIN)
-    return method.plain_count
+        return 0 if method.stale_error is not None else max(count // 2, FEWEST_PLAIN)
+    return count
 
 
 def _goes_on(stage: _Stage, point: AnyPoint, n_iter: Array) -> Array:

@@ -10,9 +10,11 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, library, loop_at_least_once, replace, ulp
+from .._compiled import fused_iterations
 from .._core.cost import Cost
 from .._core.entries import at_even_quantiles
 from .._costs.coarse import Coarse, coarsen, has_cells
+from .._costs.dense import Dense
 from .._costs.grid import layout_of
 from . import accuracy
 from .acceleration import LBFGS, Newton, Projected
@@ -130,7 +132,8 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
         return Method(Sinkhorn.absorb, Projected(accelerator), stale_error=stale)
     # Plain iterations update each row on its own, which a penalised side cannot do.
     plain = 0 if problem.penalised else plain_iterations(cost, b)
-    return Method(Sinkhorn.absorb, accelerator, plain, stale)
+    fused = fused_iterations(b, n, m) if isinstance(cost, Dense) else 0
+    return Method(Sinkhorn.absorb, accelerator, plain, stale, fused)
 
 
 def _run(problem: Entropic, start: Start, options: Options, *, warm: bool) -> _Runs:

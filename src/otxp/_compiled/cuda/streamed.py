@@ -10,12 +10,11 @@ from typing import NamedTuple, cast
 import torch
 
 from ..._backend import Array, Shape, library
+from . import blocks_of, power_of_two
 from . import streamed_programs as programs
 from .triton_ import (
-    blocks_of,
     launch,
     packed,
-    power_of_two,
     processors,
     sample_cloud,
     sample_kernel,

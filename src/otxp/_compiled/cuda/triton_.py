@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from ..._backend import Array, Shape, library
+from . import LaunchError
 
 # Inside a program, all three are values of Triton's one type.
 Block: TypeAlias = tl.tensor
@@ -60,9 +61,13 @@ def launch(
     code does, and give the threads of a warp different totals, on which they then branch.
     """
     first = cast(torch.Tensor, arguments[0])
-    if count:
+    if not count:
+        return
+    try:
         with torch.cuda.device(first.get_device()):
             program[(count,)](*arguments, enable_fp_fusion=False, **constants)
+    except Exception as error:  # Triton, its compilers and the driver each have their own kinds.
+        raise LaunchError(f"{type(error).__name__}: {error}") from error
 
 
 @functools.cache
@@ -73,15 +78,6 @@ def processors(device: torch.device) -> int:
         if device.type == "cpu"
         else torch.cuda.get_device_properties(device).multi_processor_count
     )
-
-
-def blocks_of(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def power_of_two(size: int) -> int:
-    """The least that is not below ``size``."""
-    return 1 << (size - 1).bit_length()
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import math
 from typing import ClassVar, Self
 
 from .._backend import Array, Record, library, replace, ulp
+from .._core.arithmetic import LARGEST_AT_ZERO
 from .._core.cost import Kernel, absorption_threshold, soft_minima
 from .acceleration import LBFGS
 from .iteration import Measured
@@ -131,10 +132,15 @@ def _absorbed(
     lib, eps, b = library(g), problem.eps, problem.target.shares
     xp = lib.xp
     targets, excess = problem.target.target_marginal(g), g - problem.target.dual(g)
-    beta = weights_to_absorb(b, xp.log(negligible(targets)) + problem.target.slack * excess)
+    # The derivative for a weight of zero grows as exp(-excess / rho). If that overflowed, all the
+    # weights would get NaN through their sum. So such a column's entries of the kernel are capped.
+    log_ratios = -problem.target.slack * excess
+    surplus = xp.where(b == 0, lib.at_least(log_ratios - LARGEST_AT_ZERO, 0.0), 0.0)
+    beta = weights_to_absorb(b, xp.log(negligible(targets)) - (log_ratios - surplus))
     beta = xp.where(chosen, beta, scaling.beta)
     F = c_transform(problem, xp.where(chosen, g + eps * xp.log(b), scaling.G))
-    G = xp.where(chosen, without_rounded_columns(problem, g + eps * xp.log(beta)), scaling.G)
+    G = without_rounded_columns(problem, g + eps * (xp.log(beta) - surplus))
+    G = xp.where(chosen, G, scaling.G)
     scaling = replace(scaling, g=g, F=F, G=G, beta=beta, w=xp.where(chosen, 0.0, scaling.w))
     kernel = scaling.kernel(problem)
     return scaling.with_row_sums(problem, kernel), kernel

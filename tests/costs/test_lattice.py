@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 import otxp
-from otxp._costs import lattice_layout, lattice_sums
+from otxp._costs import lattice, lattice_layout, lattice_sums
 from otxp._costs.lattice import Lattice
 from otxp._costs.streamed import Quadratic
 
@@ -423,3 +423,79 @@ def test_a_row_whose_potential_is_rounded_by_many_eps(preferred, weight):
     solution = otxp.sinkhorn(cloud, a / a.sum(), b, eps=10.0, iters=6)
     assert np.abs(solution.plan.sum(0) - b).sum() <= solution.error + 1e-6
     np.testing.assert_allclose(solution.transport()[0], y[np.argmax(y @ x[0])], atol=1e-5)
+
+
+def narrow_clouds(xp, shift=0.0, far=None):
+    """Clouds in float32, and their exact costs."""
+    if xp.library not in ("numpy", "torch") or not xp.single:
+        pytest.skip("only float32 is widened, and not under JAX")
+    x, y, a, b = problem(n=40, m=50)
+    x[0] = x[0] if far is None else far
+    x, y = x.astype("f"), (y + shift).astype("f")
+    return x, y, a, b, costs(x, y)
+
+
+def test_float32_clouds_that_are_far_apart_keep_their_lattice(preferred, xp):
+    x, y, a, b, cost = narrow_clouds(xp, shift=1500.0)
+    plan = reference.entropic(-2 * x.astype(float) @ (y - y.mean(0)).T, a, b, 0.3)[0]
+    solution = otxp.sinkhorn(otxp.PointCloud(xp(x), xp(y), stream=True), a, b, eps=0.3)
+    for found in solution, pickle.loads(pickle.dumps(solution)), solution.T.T:
+        assert lattices.used(found)
+        assert reference.marginal_error(xp.numpy(found.plan), a, b) <= xp.numpy(found.error) <= 1e-4
+        xp.same_plan(found.plan, plan)
+        xp.same_plan(found.rows(slice(None)), plan)
+        xp.close(found.value_linear, np.sum(plan * cost), 2.0)
+        xp.close(found.transport(), plan @ y / a[:, None], 2e-3)
+        xp.close(found.transport(xp(x)), plan @ y / a[:, None], 2e-3)
+        members = found.f, found.eps, found.error, found.top_k(2)[1], found.apply(xp(b))
+        assert {member.dtype for member in members} == {xp(x).dtype}
+    lower, upper = map(xp.numpy, otxp.certify(solution))
+    assert lower <= reference.exact_value(cost, a, b) <= upper
+
+
+def test_a_widened_solve_has_gradients(preferred, on_torch):
+    import torch
+
+    x, y, a, b = problem(n=40, m=50)
+    x, y = x.astype("f"), (y + 1500).astype("f")
+    plan = reference.entropic(-2 * x.astype(float) @ (y - y.mean(0)).T, a, b, 0.3)[0]
+    points = torch.tensor(x, requires_grad=True)
+    solution = otxp.sinkhorn(otxp.PointCloud(points, y, stream=True), a, b, eps=0.3)
+    with torch.no_grad():  # Members are read in the grad mode of the solve.
+        value = solution.value
+    value.backward()
+    np.testing.assert_allclose(points.grad, 2 * (a[:, None] * x - plan @ y), rtol=1e-5)
+
+
+@pytest.mark.parametrize("n", [10, 30, 40, 50])
+def test_widening_sends_no_rounding_of_the_mass_to_an_outlier(preferred, n):
+    x, y = np.random.default_rng(0).normal(size=(2, n, 2)).astype("f")
+    x[0], mass, even = -9999, 1 - 1 / n, np.full(n, 1 / n)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), eps=0.3, mass=mass)
+    without = otxp.sinkhorn(costs(x[1:], y), even[1:], even, eps=0.3, mass=mass)
+    assert lattices.used(solution)
+    assert solution.value_linear == pytest.approx(without.value_linear, 1e-3)
+
+
+def test_a_far_new_point_keeps_the_others_linear(preferred, monkeypatch, xp):
+    x, y, a, b, _ = narrow_clouds(xp)
+    solution = otxp.sinkhorn(otxp.PointCloud(xp(x), xp(y), stream=True), a, b, eps=0.3)
+    expected, streamed, kernel = xp.numpy(solution.transport()), [], Quadratic.kernel
+    x[0], expected[0] = 9999, y[np.argmax(y.sum(1))]
+    monkeypatch.setattr(
+        Quadratic, "kernel", lambda cost, *rest: streamed.append(cost.shape) or kernel(cost, *rest)
+    )
+    xp.close(solution.transport(xp(x)), expected)
+    assert set(streamed) == {(1, 50)}
+
+
+def test_draws_through_parts_of_the_columns_follow_the_running_sums(preferred, monkeypatch, xp64):
+    x, y, a, b = problem(n=700, m=600)
+    b[:90] = 0
+    b /= b.sum()
+    solution = solve(xp64, np.stack([x, 2 * x]), y, a, b, eps=0.1)
+    monkeypatch.setattr(lattice, "DRAWN_DIRECTLY", 2000)
+    rows, columns = map(xp64.numpy, solution.sample(200, rng=0))
+    uniforms = np.random.default_rng(0).random((2, 2, 200))[:, 1, :, None]
+    running = np.take_along_axis(xp64.numpy(solution.plan), rows[..., None], 1).cumsum(-1)
+    np.testing.assert_array_equal(columns, np.sum(running <= uniforms * running[..., -1:], -1))

@@ -613,3 +613,22 @@ def test_a_streamed_float32_energy_is_that_of_its_plan():
     # The energy is a difference of sums of squared costs, each from float32 sums over the plan.
     rounding = 4 * np.finfo(np.float32).eps * np.mean(cx**2)
     assert found.value_quadratic == pytest.approx(expected, abs=rounding)
+
+
+@pytest.mark.parametrize(
+    ("d", "options", "memory", "streamed"),
+    [
+        (3, {}, 2**30, True),
+        (4, {}, 2**30, False),
+        (3, {"rho": 1e3}, 2**30, False),
+        (4, {}, 0, True),
+    ],
+)
+def test_large_steps_are_streamed_only_if_that_is_fast_or_saves_memory(
+    monkeypatch, d, options, memory, streamed
+):
+    monkeypatch.setattr("otxp._validate.gromov.STORED_UP_TO", 10)
+    monkeypatch.setattr("otxp._costs.cloud.MOST_BYTES", memory)
+    x = np.random.default_rng(0).normal(size=(9, 5))
+    solution = gromov_wasserstein(PointCloud(x), PointCloud(x[:, :d]), tol=1e-2, **options)
+    assert solution._coupling.gromov.streamed == streamed

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, cast
 
-from .._backend import Array, ArrayLike, Result, squeeze, ulp
+from .._backend import Array, ArrayLike, Result, namespace, squeeze, ulp
 from .._compiled import run_detached
 from .._errors import without_derivative
 from .._exact.assignment import run_assignment
@@ -176,6 +176,10 @@ def certify(solution: Solution) -> Certificate:
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
     pair: tuple[Array, ...] = run_detached(bounds, coupling)
+    if pair[0].dtype != (dtype := solution.error.dtype):  # It was solved in a wider float.
+        xp, margin = namespace(pair[0]), ulp(solution.error)
+        outwards = zip(pair, (-margin, margin), strict=True)
+        pair = tuple(xp.astype(x + xp.abs(x) * step, dtype) for x, step in outwards)
     advice = "Stop the gradient of the solution, or differentiate its value."
     pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
     return Certificate._make(map(squeeze, pair))

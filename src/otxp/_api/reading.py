@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._backend import Array, Host, library, squeeze, tree_map
+from .._backend import Array, Host, library, recast, squeeze, tree_map
 from .._core.cost import Cost
 from .._core.entries import by_parts
 from .._core.marginal import Fixed
@@ -184,6 +184,8 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
         cost, a, valid = support.cost_from(at, problem.b, problem.cost)
         if isinstance(problem.cost, Lattice):
             b, eps = (with_batch(v, a.shape[:-1], 1) for v in (problem.b, problem.eps))
+            # float32 would round the potential of a far point too much for a lattice.
+            cost, a, b, eps = recast((cost, a, b, eps), a.dtype, library(a).floats(a)[1])
             cost = cheapest(cost, a, b, eps, problem.cost.error / SHARE_OF_TOL)
         broadcast_batches(v=x.shape[: -1 if is_vector else -2], at=a.shape[:-1])
         return read(coupling, cost, nan_unless(a, valid), x, fn=_projected_at, is_vector=is_vector)
@@ -193,10 +195,12 @@ def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vect
     problem, solved = cast(Entropic, coupling.problem), cast(Scaled, coupling.as_solved)
     g = solved.shifted_potential(side=COLUMNS if solved is coupling else ROWS)
     b, eps, g = (with_batch(v, a.shape[:-1], 1) for v in (problem.b, problem.eps, g))
+    dtype, (b, eps, g, x) = x.dtype, recast((b, eps, g, x), x.dtype, a.dtype)
     # Like a row without weight, a point whose pairs are all forbidden gets zeros.
     extended = Entropic(cost, Fixed(0 * a, a, a[..., :1]), Fixed.of(b), eps)
     result = averages_from(extended, g, _as_matrix(x, b, is_vector))
     result = result + 0 * a[..., None]  # NaN, where the new points are not valid.
+    result = recast(result, a.dtype, dtype)
     return result[..., 0] if is_vector else result
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, cast
 from .._backend import ArrayLike
 from .._costs.sharded import gathered
 from .._sinkhorn.problem import Focus
-from .._sinkhorn.run import run
+from .._sinkhorn.run import run, run_in_best_float
 from .._validate.costs import ShardedMatrix
 from .._validate.entropic import check_entropic, check_init
 from .._validate.members import Support
@@ -106,5 +106,9 @@ def sinkhorn(
     options = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = gathered(problem.cost, init._start() if isinstance(init, Solution) else init)
     start = None if potentials is None else check_init(potentials, problem)
-    solved = run(problem, options, check_iters(iters), start, even=(a is None, b is None))
-    return Solution._of(*solved, Support.of(form, problem))
+    if iters is None:
+        coupling, status = run_in_best_float(problem, options, start)
+    else:
+        even = a is None, b is None
+        coupling, status = run(problem, options, check_iters(iters), start, even=even)
+    return Solution._of(coupling, status, Support.of(form, coupling.problem))

@@ -15,6 +15,7 @@ from .._backend import (
     enter,
     is_foreign,
     library,
+    recast,
     replace,
 )
 from .._core.problem import COLUMNS, ROWS, Coupling, Status
@@ -164,7 +165,7 @@ class Solution(Public):
     def rows(self, index: ArrayLike | slice) -> Result:
         """``plan[..., index, :]`` without forming P. Each problem may have an index of its own."""
         rows = enter(self._check_mode, reading.plan_rows, self._coupling, self._checksums, index)
-        return cast(Result, rows)
+        return self._narrowed(rows)
 
     def sample(self, size: int, rng: object = None) -> tuple[Result, Result]:
         """Pairs that are drawn independently with the odds P, as (rows, columns), each (..., size).
@@ -275,7 +276,7 @@ class Solution(Public):
             return "Solution(...)"
         n, m = problem.cost.shape
         lib = library(problem.a)
-        lines = [f"shape={(*self.error.shape, n, m)}, {lib.name}, {problem.a.dtype}"]
+        lines = [f"shape={(*self.error.shape, n, m)}, {lib.name}, {self.error.dtype}"]
         shown = {name: getattr(self, name) for name in STATUS}
         if not problem.balanced and lib.peek(self.error) is not None:
             # Without derivatives the mass needs no cost, so that need not be checked for changes.
@@ -326,7 +327,15 @@ class Solution(Public):
         """``fn(coupling, ...)`` in the scope of its library, unless it reads a changed cost."""
         if self._checksums and reads_cost(self._coupling, needs):
             self._require_unchanged_cost()
-        return cast(Result, enter(self._check_mode, fn, self._coupling, *arguments, **options))
+        return self._narrowed(enter(self._check_mode, fn, self._coupling, *arguments, **options))
+
+    def _narrowed(self, result: object) -> Result:
+        """A result in the dtype of the input, where `run_in_best_float` chose a wider one."""
+        solved, dtype = self._coupling.as_solved.problem.a.dtype, self.error.dtype
+        if solved != dtype:
+            with library(self.error).recording():
+                result = enter(self._check_mode, recast, result, solved, dtype)
+        return cast(Result, result)
 
     def _kept_points(self, what: str) -> Support:
         if self._support is None and isinstance(self._coupling, GromovCoupling):

@@ -17,7 +17,7 @@ from .._errors import MATRICES_NEEDED
 from .dense import Dense
 from .lattice import FINEST, Lattice
 from .lattice_layout import PER_POINT, Layout, squares
-from .metrics import LOW_DIMENSION, METRICS, centre_of, pairs, sqeuclidean
+from .metrics import LOW_DIMENSION, METRICS, centre_of, pairs, sqeuclidean, squared_distance
 from .streamed import PORTABLE, Quadratic, Streamed
 
 # Up to this many entries, a cloud's cost is stored. With its kernel it then takes 1 GB in float64.
@@ -66,8 +66,14 @@ def is_better_streamed(x: Array, y: Array, metric: object, *, few_passes: bool =
         return True
     cheap = metric in ("sqeuclidean", "cosine") and x.shape[-1] <= LOW_DIMENSION
     cheap = cheap and entries > FEW_TILES * lib.tile(x)
-    needed = MATRICES_NEEDED * entries * lib.xp.finfo(x.dtype).bits / 8
-    return cheap or needed > min(MEMORY_SHARE * lib.memory(x), MOST_BYTES)
+    return cheap or not has_room(MATRICES_NEEDED * entries, x)
+
+
+def has_room(entries: float, like: Array) -> bool:
+    """Whether a solve may store so many numbers for the sake of speed, without being asked to."""
+    lib = library(like)
+    needed = entries * lib.xp.finfo(like.dtype).bits / 8
+    return needed <= min(MEMORY_SHARE * lib.memory(like), MOST_BYTES)
 
 
 def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
@@ -122,6 +128,18 @@ def cheapest(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Cost:
         centre = lib.from_numpy(centres, a, a.dtype)
         return Lattice(cost.x, cost.y, centre, cost.metric, cost.flipped, error, kept)
     return lib.compiled(_stored, streamed) if may_store else streamed
+
+
+def rounds_too_much(cost: Cost, eps: Array) -> bool:
+    """Whether a large cloud needs a wider float for a lattice, and its device has a fast one."""
+    lib = library(eps)
+    if not has_few_dimensions(cost) or lib.traces or eps.dtype == lib.bulk_float(eps):
+        return False
+    if cost.time_at(PORTABLE) < LEAST_TIME + PER_POINT * sum(cost.shape):
+        return False
+    cost, eps = lib.constant((cost, eps))
+    x, y = (lib.largest(squared_distance(points, cost.centre)) for points in cost.points)
+    return lib.known(lib.xp.any(ulp(eps) * lib.xp.maximum(x, y) > POTENTIAL_ROUNDING * eps))
 
 
 def without_lattice(cost: Cost) -> Cost:

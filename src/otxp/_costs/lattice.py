@@ -14,6 +14,7 @@ This file makes a `Cost` and a `Kernel` of them, with their derivatives.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -21,10 +22,10 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from .._backend import Array, Local, Shape, Shortcut, library, namespace, replace, tree_map
+from .._backend import Array, Host, Local, Shape, Shortcut, library, namespace, replace, tree_map
 from .._compiled import run_detached
 from .._core.cost import Arrays, Cost, Kernel, soft_minima
-from .._core.entries import heaviest_columns
+from .._core.entries import drawn, drawn_columns, heaviest_columns
 from .computed import relative_log_sizes
 from .lattice_layout import ROUNDED, ROUNDING, Layout
 from .lattice_sums import soft_sums
@@ -46,6 +47,9 @@ FINEST = 1e-11
 DIAGONAL_ERROR = 1e-3
 # How many vectors share one search for nodes. More would no longer fit in the cache.
 AT_ONCE = 5
+# `_drawn` reads up to this many pairs one by one, which is as fast as laying out their points. It
+# cuts more into so many parts: fewer would take more levels, and more would take more passes.
+DRAWN_DIRECTLY, PARTS = 2**22, 8
 
 Product: TypeAlias = tuple["Lattice", Array, Array, Array, Array]  # The cost, F, G, eps and v.
 
@@ -157,6 +161,50 @@ def _(cost: Lattice, F: Array, G: Array, bonus: Array, *, k: int, flipped: bool 
     xp, wide = library(F).xp, library(F).floats(F)[1]
     streamed, F, G, bonus = tree_map(lambda x: xp.astype(x, wide), (cost.streamed, F, G, bonus))
     return heaviest_columns(streamed, F, G, bonus, k=k, flipped=flipped)
+
+
+@drawn_columns.register(Lattice)
+def _(
+    cost: Lattice, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
+) -> Array:
+    """On the host, since the draws are split into groups whose sizes depend on the values."""
+
+    def draw(x: Host, y: Host, G: Host, eps: Host, v: Host, rows: Host, uniforms: Host) -> Host:
+        x, y, G, eps, v = (np.asarray(part, np.float64) for part in (x, y, G, eps, v))
+        return _drawn(x[rows], y, G / eps + np.log(v), uniforms, eps.item(), cost.error)
+
+    each = np.vectorize(draw, [np.int64], signature="(n,d),(m,d),(m),(1),(m),(k),(k)->(k)")
+    arrays = cost.x, cost.y, G, eps, v, rows, uniforms
+    return library(G).on_host(lambda *arrays, traced: each(*arrays), lambda: rows, *arrays)
+
+
+def _drawn(x: Host, y: Host, logs: Host, uniforms: Host, eps: float, error: float) -> Host:
+    """For each point x, a column with the odds exp(logs - |x - y|^2 / eps); or -1 if all are 0.
+
+    Each point draws one of a few parts of the columns, whose odds are sums on the lattice. What is
+    left of its uniform number then draws within that part.
+    """
+    cost = Quadratic.of(x, y, y[:1])
+    if cost.pairs <= DRAWN_DIRECTLY or len(y) <= PARTS**2:
+        tiles = cost.map_rows(_drawn_in_tile, (uniforms[:, None],), (logs, np.array(eps)))
+        return np.asarray(tiles)[:, 0]
+    ends = np.linspace(0, len(y), PARTS + 1).astype(int)
+    parts = [slice(*pair) for pair in itertools.pairwise(ends)]
+    pieces = ((replace(cost, y=y[part]), logs[None, part]) for part in parts)
+    sums = np.concatenate([soft_sums(some, None, own, own, eps, error) for some, own in pieces]).T
+    odds = np.exp(sums - sums.max(axis=1, keepdims=True))
+    chosen, columns = np.asarray(drawn(odds, uniforms[:, None]))[:, 0], np.full(len(x), -1)
+    for k, part in enumerate(parts):
+        if len(group := np.flatnonzero(chosen == k)):
+            left = uniforms[group] * odds[group].sum(axis=1) - odds[group, :k].sum(axis=1)
+            within = (left / odds[group, k]).clip(0, 1)
+            columns[group] = part.start + _drawn(x[group], y[part], logs[part], within, eps, error)
+    return columns
+
+
+def _drawn_in_tile(costs: Array, uniforms: Array, logs: Array, eps: Array) -> Array:
+    lib, exponents = library(costs), logs - costs / eps
+    return drawn(lib.xp.exp(exponents - lib.largest(exponents)), uniforms)
 
 
 def _in_float64(fn: Callable[..., Array], cost: Lattice, *arrays: Array) -> Array:

@@ -62,6 +62,9 @@ MOST_TILES = 2**15
 MOST_LEAVES, MANY_LONELY = 2**18, 256
 # The error of an exponent as a share of the terms in it, which is about a hundred ulps of float64.
 ROUNDING = 2.0**-45
+# The term for the distance between the clouds is only added and subtracted, so its error is this
+# share of that.
+SHIFT_ROUNDING = 1 / 32
 
 
 class Framed(NamedTuple):
@@ -71,6 +74,8 @@ class Framed(NamedTuple):
     extra: Host
     # The frame's origin for this cloud, in the original coordinates.
     centre: Host
+    # The part of ``extra`` that all points share: half the squared distance between the centres.
+    shift: float
 
 
 def in_common_frame(x: Host, y: Host, a: Host, b: Host, eps: float) -> tuple[Framed, Framed]:
@@ -85,12 +90,13 @@ def in_common_frame(x: Host, y: Host, a: Host, b: Host, eps: float) -> tuple[Fra
     _, spread, axes = np.linalg.svd(root_x.T @ root_y)
     for_x = (axes @ root_y.T) / np.sqrt(spread)[:, None]
     apart = centre_x - centre_y
+    shift = float(apart @ apart) / 2
 
     def side(points: Host, centre: Host, matrix: Host, apart: Host) -> Framed:
         centred = np.subtract(points.T, centre[:, None], order="C")
         moved = matrix @ centred
-        extra = squares(centred) - squares(moved) + (2 * apart @ centred + apart @ apart / 2)
-        return Framed(moved, extra, centre)
+        extra = squares(centred) - squares(moved) + (2 * apart @ centred + shift)
+        return Framed(moved, extra, centre, shift)
 
     return side(x, centre_x, for_x, apart), side(y, centre_y, np.linalg.inv(for_x).T, -apart)
 
@@ -146,7 +152,8 @@ def leaves_of(cloud: Framed, eps: float, largest_exponent: float, most: int) -> 
 
     Points whose terms are above ``largest_exponent`` x eps are left out.
     """
-    near = squares(cloud.points) + np.abs(cloud.extra) <= largest_exponent * eps
+    terms = squares(cloud.points) + np.abs(cloud.extra - cloud.shift)
+    near = terms + SHIFT_ROUNDING * cloud.shift <= largest_exponent * eps
     widest, narrowest, fullest = SIZES[len(cloud.points)]
     pending = [(np.flatnonzero(near), np.compress(near, cloud.points, axis=1))] * bool(near.any())
     leaves: list[Leaf] = []

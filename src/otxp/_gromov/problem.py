@@ -212,7 +212,7 @@ class Gromov(Record):
 
     @property
     def bases(self) -> tuple[Array, Array]:
-        """The bases of both spaces, for a problem that is streamed."""
+        """The bases of both spaces, for a problem between two clouds."""
         assert self.cx.basis is not None
         assert self.cy.basis is not None
         return self.cx.basis, self.cy.basis

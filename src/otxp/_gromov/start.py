@@ -9,6 +9,7 @@ import numpy as np
 from .._backend import Array, library, recast, replace
 from .._core.entries import at_quantiles
 from .._core.marginal import Marginal
+from .._costs.dense import Dense
 from .._costs.streamed import Quadratic
 from .._sinkhorn.problem import Options
 from .entropic import descend, solve_step, starts_in_float32
@@ -38,7 +39,7 @@ def from_samples(problem: Gromov, eps: Array) -> Start:
     The size of a core depends only on the dimensions, so that of the sample serves for the whole.
     """
     lib, start = library(eps), independent(problem)
-    if not problem.streamed or min(problem.shape) < SAMPLE_ONE_IN * SMALLEST_SAMPLE:
+    if not problem.concave or min(problem.shape) < SAMPLE_ONE_IN * SMALLEST_SAMPLE:
         return start
     rows, columns = _sample(problem.source.shares), _sample(problem.target.shares)
 
@@ -51,6 +52,8 @@ def from_samples(problem: Gromov, eps: Array) -> Start:
     cost = problem.cost
     if isinstance(cost, Quadratic):
         cost = replace(cost, x=some(cost.x, rows), y=some(cost.y, columns))
+    elif cost is not None:
+        cost = Dense(cost.submatrix(rows, columns))
     small = replace(
         problem,
         cx=replace(problem.cx, basis=some(problem.bases[0], rows)),

@@ -134,13 +134,20 @@ def distances(problem: Entropic) -> Array:
     costs from any one row. So the heaviest row is enough to read.
     """
     lib = library(problem.a)
-    to_columns, to_rows = (
-        side.excess_costs(lib.xp.argmax(side.a, axis=-1, keepdims=True))[..., 0, :]
-        for side in (problem, problem.transposed)
-    )
+    xp = lib.xp
+
+    def from_first(side: Entropic, scores: Array) -> Array:
+        return side.excess_costs(xp.argmax(scores, axis=-1, keepdims=True))[..., 0, :]
+
+    to_rows = from_first(problem.transposed, problem.b)
+    if problem.partial:  # The farthest rows keep their mass, so they do not count.
+        to_columns = from_first(problem, xp.where(problem.a > 0, -to_rows, -xp.inf))
+        farthest = problem.bounds[0].last(to_rows)
+    else:
+        to_columns, farthest = from_first(problem, problem.a), lib.largest(to_rows)
     # If the rows are much farther from one column than the columns are from one row, the cost is
     # not like a metric. Any column may then be far from the mass that it needs.
-    return to_columns + lib.at_least(lib.largest(to_rows) - LENIENCE * lib.largest(to_columns), 0.0)
+    return to_columns + lib.at_least(farthest - LENIENCE * lib.largest(to_columns), 0.0)
 
 
 def _allowed(problem: Entropic, value: Array) -> Array:

@@ -4,12 +4,13 @@ import contextlib
 import functools
 from typing import Protocol
 
-from .._backend import Array, library, replace, squeeze
+from .._backend import Array, library, recast, replace, squeeze, ulp
 from .._compiled import run_detached
-from .._core.marginal import Penalised
+from .._core.bounded import REMAINDER_ULPS, Bounded
+from .._core.marginal import Marginal, Penalised
 from .._core.problem import Coupling, Status, Transposed
 from .._core.statistics import may_forbid
-from .._costs.cloud import cheapest
+from .._costs.cloud import cheapest, rounds_too_much
 from .._costs.lattice import Lattice
 from .._costs.sharded import is_better_transposed
 from .._errors import advise, warn_or_nan
@@ -27,6 +28,10 @@ from .progress import closing_bar
 from .scaling import Scaling
 from .solve import Result, solve
 from .unrolled import Sides, steps_for, unroll, without_constant
+
+# A solve in a wider float rescales the weights a little, and its results are rounded. Together that
+# moves the marginals by less than this many ulps of the problem's own dtype.
+WIDENING_ULPS = 16
 
 
 class Solver(Protocol):
@@ -73,6 +78,36 @@ def run(
     # A copy of eps, since the caller may write to it.
     fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
     return coupling, lib.compiled(_status, *fields)
+
+
+def run_in_best_float(
+    problem: Entropic, options: Options, start: tuple[Array, Array] | None
+) -> tuple[Coupling, Status]:
+    """`run` to tol, in float64 if the problem's own dtype would round a large cloud's potentials.
+
+    A far point or a long way between the clouds does that. The solve could then have no lattice,
+    and would take many times as long. The status has the problem's dtype in either case.
+    """
+    rounding = WIDENING_ULPS * ulp(problem.a)
+    if options.tol < 2 * rounding or not rounds_too_much(problem.cost, problem.eps):
+        return run(problem, options, None, start)
+    dtypes = problem.a.dtype, library(problem.a).bulk_float(problem.a)
+    wide, start = recast((problem, start), *dtypes)
+    source, target = _widened(problem.source, wide.source), _widened(problem.target, wide.target)
+    aim = options._replace(tol=options.tol - rounding)
+    coupling, status = run(replace(wide, source=source, target=target), aim, None, start)
+    return coupling, recast(status._replace(error=status.error + rounding), *dtypes[::-1])
+
+
+def _widened(narrow: Marginal, wide: Marginal) -> Marginal:
+    """The ``wide`` copy of a side, rescaled so that it overlooks the same rounding of its mass."""
+    lib = library(wide.mass)
+    xp, mass = lib.xp, lib.xp.where(narrow.log_mass == 0, 1.0, wide.mass)
+    if isinstance(narrow, Bounded) and isinstance(wide, Bounded):
+        # Without this room, the rounding of the weights could send some mass to an outlier.
+        room = 1 + REMAINDER_ULPS * ulp(narrow.mass)
+        mass = xp.where(narrow.capacity == 1, wide.moved, room * wide.mass)
+    return Marginal.on(wide, wide.weights * lib.constant(mass / lib.total(wide.weights)))
 
 
 def _must_transpose(problem: Entropic) -> bool:

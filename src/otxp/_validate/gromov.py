@@ -10,7 +10,9 @@ from .._compiled import run_detached
 from .._core.arithmetic import safe_divide, smallest_factor
 from .._core.checksum import kept
 from .._core.cost import Cost
+from .._costs.cloud import has_room
 from .._costs.dense import Dense
+from .._costs.metrics import LOW_DIMENSION
 from .._costs.streamed import Quadratic
 from .._errors import Valid, first_at, nan_unless, require, require_memory
 from .._exact.vertex import rounding_of
@@ -27,11 +29,13 @@ from .options import positive
 from .points import Points
 from .problem import check_weights, form_of, with_copies
 
-# Between two clouds, a step with up to this many pairs stores its cost as a matrix, which is faster
-# than streaming and takes 16 MB.
-STORED_UP_TO = 2**21
+# Between two clouds, a step with up to this many pairs always stores its cost as a matrix, which is
+# faster than streaming and takes 64 MB.
+STORED_UP_TO = 2**23
 # The n x m arrays that such a solve holds at once: its secants, its last steps, and temporaries.
 MATRICES = 3 * DEPTH + 14
+# Between two clouds, the secants and steps are small. Only costs, kernels and plans remain.
+MATRICES_OF_CLOUDS = 8
 # The costs of a point of weight zero decide the derivative for that weight. So they are kept, up to
 # this many times the largest other cost. Larger ones are taken for padding.
 PADDING_FROM = 1e3
@@ -146,8 +150,7 @@ class Spaces(Form):
         wishes = [form.stream for form in self._forms.values() if isinstance(form, Points)]
         able = [self._has_basis(name, given) for name in self._forms]
         if all(able):
-            large = math.prod(a.shape) * b.shape[-1] > STORED_UP_TO
-            return any(wishes) or (large and False not in wishes)
+            return any(wishes) or (False not in wishes and self._is_better_streamed(given, a, b))
         if any(wishes):
             raise ValueError(
                 f"stream is True, but {list(self._forms)[able.index(False)]} has to be stored. "
@@ -155,6 +158,14 @@ class Spaces(Form):
                 "'sqeuclidean' or 'cosine'. Leave stream out."
             )
         return False
+
+    def _is_better_streamed(self, given: Arguments, a: Array, b: Array) -> bool:
+        """For clouds. Only balanced steps in few dimensions are as fast streamed as stored."""
+        entries = math.prod(a.shape) * b.shape[-1]
+        d = {name: as_rows(given.arrays[self._names(name)["x"]]).shape[-1] for name in self._forms}
+        cheap = min(d["cx"], d["cy"]) + 1 + d.get("cost", 0) <= LOW_DIMENSION
+        cheap = cheap and not any(name.startswith("rho") for name in given.arrays)
+        return entries > STORED_UP_TO and (cheap or not has_room(MATRICES_OF_CLOUDS * entries, a))
 
     def _space(self, name: str, given: Arguments, weights: Array) -> tuple[Space, Cost, Valid]:
         """One space, the same as a `Cost` for its statistics, and whether it is valid."""
@@ -267,9 +278,11 @@ def check_gromov(
     given, a, b, scalars, valid, ulps = check_weights(spaces, a, b, not rhos, numbers)
     lib, streamed = library(a), spaces._streams(given, a, b)
     if not streamed:
+        clouds = all(spaces._has_basis(name, given) for name in spaces._forms)
+        count = MATRICES_OF_CLOUDS if clouds else MATRICES
         advice = "Clouds with the metric 'sqeuclidean' need none of its n x m arrays."
         shape = (*a.shape, b.shape[-1])
-        require_memory(f"A solve for a plan of shape {shape}", shape, a, MATRICES, advice)
+        require_memory(f"A solve for a plan of shape {shape}", shape, a, count, advice)
     (cx, within_x, valid_x), (cy, within_y, valid_y) = (
         spaces._space(name, given, weights) for name, weights in (("cx", a), ("cy", b))
     )

@@ -1,9 +1,12 @@
 """Count the operations and the waits of a solve on torch, beside the peers'.
 
-On a GPU, a solve of moderate size costs what these cost. They can be counted on a CPU too.
+On a GPU, a solve of moderate size costs what these cost. They can be counted on a CPU too. There
+the error is that of a run with the CPU's own settings.
 """
 
 import contextlib
+import importlib
+import os
 import sys
 import warnings
 from dataclasses import replace
@@ -85,9 +88,46 @@ def with_gpu_settings():
     return mock.patch.object(torch.Tensor, "is_cpu", False)
 
 
+@contextlib.contextmanager
+def with_fused_stand_ins():
+    """`with_gpu_settings`, and a dense solve takes its Triton kernels' path.
+
+    Triton's interpreter would take minutes, so torch computes what each launch would.
+    """
+    dense = importlib.import_module(FUSED[0])
+
+    def launch(program, _, out, *arguments, **constants):
+        stand_in = {"entries": _entries, "iterations": _iterations}[program.__name__]
+        out.copy_(stand_in(*arguments, **constants))
+
+    with (
+        with_gpu_settings(),
+        mock.patch.dict(os.environ, OTXP_KERNELS="all"),
+        mock.patch("otxp._backend.torch_._has_triton", return_value=True),
+        mock.patch.object(dense, "launch", launch),
+    ):
+        yield
+
+
+def _entries(cost, F, G, eps, u, v, *_, SPAN, **constants):
+    exponent = ((G[..., None, :] - cost) + F[..., None]) / eps[..., None]
+    kernel = exponent.clamp(max=SPAN).exp() * (exponent > -SPAN)
+    return kernel if u is None else kernel * v[..., None, :] * u[..., None]
+
+
+def _iterations(kernel, y, a, b, row_power, column_power, n, m, count, *, FLOOR, **constants):
+    p, q = (1 if power is None else power for power in (row_power, column_power))
+    K, ys = kernel + FLOOR, [y]
+    for _ in range(count):
+        u = a / (K @ (ys[-1] ** q)[..., None])[..., 0] ** p
+        ys.append(b / (u[..., None, :] @ K)[..., 0, :])
+    return torch.stack(ys, -2)
+
+
 def _cases():
     def entries(ours, pot, geomloss, **setting):
-        fused = [Entry(f"otxp.{ours}", "torch", adjust=False)] * on_gpu()
+        can_fuse = on_gpu() or ours == "sinkhorn"  # Only dense kernels have stand-ins.
+        fused = [Entry(f"otxp.{ours}", "torch", adjust=False, needs="triton")] * can_fuse
         portable = Entry(f"otxp.{ours}", "torch", {}, "portable", adjust=False, kernels="none")
         peer = Entry(f"geomloss.{geomloss}", "torch", GEOMLOSS_DIVERGENCE, needs="geomloss")
         other = Entry(f"pot.{pot}", "torch", setting, needs="ot")
@@ -103,11 +143,18 @@ def _cases():
     )
 
 
+def _settings(entry):
+    """On a CPU, the scope in which otxp takes the path that this entry would take on a GPU."""
+    if on_gpu() or not entry.solver.startswith("otxp."):
+        return contextlib.nullcontext()
+    return with_gpu_settings() if entry.kernels == "none" else with_fused_stand_ins()
+
+
 def _count(case, entry):
     problem = case.problem(**case.inputs)
     *_, row = measure(replace(case, budget=1e-9, pause=0, limit=120), entry, problem)
     call, counts = entry.load()(problem, "torch", row["threshold"], **entry.setting), Counting()
-    with counts:
+    with _settings(entry), counts:
         call()
     cells = {"case": case.name, "solver": entry.label, "error": f"{row['errors']['marginals']:.1e}"}
     return cells | {"operations": str(counts.operations), "waits": str(counts.waits)}

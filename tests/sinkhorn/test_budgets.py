@@ -7,6 +7,9 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits, load_sample_images
 
 import otxp
+from otxp._costs.cloud import between, cheapest
+from otxp._costs.lattice import Lattice
+from otxp._costs.streamed import Quadratic
 from otxp._sinkhorn.iteration import Sinkhorn
 
 torch = pytest.importorskip("torch")
@@ -90,6 +93,9 @@ UNCHECKED = {"iters": 3, "check": False}
 )
 def test_python_numbers_make_no_unchecked_layer_wait(layer, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
+    # A fused kernel would wait for its self-test.
+    monkeypatch.setattr("otxp._backend.torch_._has_triton", lambda _: True)
+    monkeypatch.setattr("otxp._compiled.cuda.works", lambda *_: pytest.fail("it ran a self-test"))
     x = torch.tensor(np.random.default_rng(0).random((2, 7, 5), "f"), requires_grad=True)
     with with_gpu_settings(), Counting() as counts:
         layer(x).square().sum().backward()
@@ -124,7 +130,7 @@ def test_the_loop_waits_once_a_step_and_once_a_kernel(options, monkeypatch):
 
 @each_workload
 @pytest.mark.parametrize(
-    ("eps", "operations", "waits"), [(0.05, 900, 8), (0.01, 2600, 20), (0.001, 13000, 55)]
+    ("eps", "operations", "waits"), [(0.05, 900, 8), (0.01, 2600, 18), (0.001, 13000, 55)]
 )
 def test_a_whole_solve(workload, eps, operations, waits):
     cost = costs(workload)
@@ -132,6 +138,44 @@ def test_a_whole_solve(workload, eps, operations, waits):
     assert sum((plan.sum(axis) - 1 / 300).abs().sum() for axis in (0, 1)) <= 1e-6
     assert counts.operations <= operations
     assert counts.waits <= waits
+
+
+@each_workload
+@pytest.mark.parametrize(("eps", "share"), [(0.05, 0.7), (0.01, 0.6), (0.001, 0.36)])
+def test_fused_iterations_save_launches(workload, eps, share):
+    pytest.importorskip("triton")
+    cost = costs(workload)
+    eps *= float(cost.mean())
+    with bench.with_fused_stand_ins():
+        fused, plan, _ = counted(cost, eps=eps)
+    portable = counted(cost, eps=eps)[0]
+    assert marginal_error(plan, np.full(300, 1 / 300), 1 / 300) <= 1e-6
+    assert fused.operations <= share * portable.operations
+    assert fused.waits <= portable.waits
+
+
+def form_with_gpu_settings(n, dtype, eps):
+    x, y = torch.tensor(np.random.default_rng(0).normal(size=(2, n, 2)), dtype=dtype)
+    a = torch.full((n,), 1 / n, dtype=dtype)
+    with with_gpu_settings():
+        cost = between(x, y, a, metric="sqeuclidean", stream=True)
+        return type(cheapest(cost, a, a, a.new_full((1,), eps), 1e-3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_lattice_must_beat_the_fused_pass(dtype, monkeypatch):
+    pytest.importorskip("triton")
+    assert form_with_gpu_settings(50_000, dtype, 0.1) is Lattice  # It beats the portable pass.
+    monkeypatch.setenv("OTXP_KERNELS", "all")
+    monkeypatch.setattr("otxp._backend.torch_._has_triton", lambda _: True)
+    assert form_with_gpu_settings(50_000, dtype, 0.1) is Quadratic
+    assert form_with_gpu_settings(500_000, dtype, 0.1) is Lattice
+
+
+def test_a_lattice_pays_for_its_launches(monkeypatch):
+    assert form_with_gpu_settings(50_000, torch.float32, 0.02) is Quadratic
+    monkeypatch.setattr("otxp._costs.streamed.LAUNCH", 0)
+    assert form_with_gpu_settings(50_000, torch.float32, 0.02) is Lattice
 
 
 @pytest.mark.parametrize(("eps", "operations"), [(0.2, 700), (0.05, 850), (0.01, 1800)])

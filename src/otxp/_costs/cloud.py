@@ -2,7 +2,8 @@
 
 There are two choices. Validation makes the first, between a matrix and streaming, from the sizes
 alone. Whether a lattice is faster than either depends on eps and tol too, so `cheapest` makes that
-choice at the start of a solve, from estimates of the time of a pass.
+choice at the start of a solve, from estimates of the time of a pass. On a device those count
+launches too: a lattice takes thousands, and a fused pass one.
 """
 
 from typing import TypeGuard, cast
@@ -182,6 +183,7 @@ def _layouts(
         if layout is None or ulp(a) * _farthest(x, y, layout.centre) > POTENTIAL_ROUNDING * own_eps:
             return []
         time = LEAST_TIME + layout.expected_time(float(own_eps), error)
+        time += cost.launch_time(layout.launches)
         time += layout.stray_share * other_time(layout.tiles)
         if time > other_time(layout.tiles):
             return []

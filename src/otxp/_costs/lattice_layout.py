@@ -53,6 +53,8 @@ MOST_NODES = 2**20
 # Nanoseconds on one core for: a tile, a point, a node of a window, a point with a node, and a pair
 # of tiles. Only their ratios to `Quadratic.pass_time` matter.
 PER_TILE, PER_POINT, PER_NODE, PER_FEATURE, PER_PAIR = 1e5, 200.0, 15.0, 0.13, 30.0
+# The operations that the portable code takes for a tile. On a device each is a launch.
+LAUNCHES_PER_TILE = 30
 # Before any potential is known, a window is expected to be this many sqrt(eps) wider than its tile.
 WINDOW = 8.0
 # With more tiles than this, bounding their pairs alone would take many seconds.
@@ -397,6 +399,11 @@ class Layout:
     def stray_share(self) -> float:
         """About the share of the pairs that are streamed, since one of their points is a stray."""
         return sum(len(side.strays) / len(side.order) for side in (self.rows, self.columns))
+
+    @property
+    def launches(self) -> int:
+        """About how many operations a pass takes on a device."""
+        return LAUNCHES_PER_TILE * (len(self.rows.centres) + len(self.columns.centres))
 
     def expected_time(self, eps: float, error: float) -> float:
         """Nanoseconds for a pass, estimated before any potential, and so any window, is known."""

@@ -40,6 +40,9 @@ FACTORED_ROUNDING = 1e-2
 # skips it. They serve only to choose between streaming and a lattice. The last two are doubled,
 # because the lattice is then compiled too, and faster than its own estimate says.
 PORTABLE, COMPILED, SKIPPED = 2.0, 0.9, 0.06
+# Likewise for a pair in a fused pass on a device, in float32 and in float64; and nanoseconds for a
+# launch there. These three are estimated from counts of instructions, and not timed.
+FUSED_SINGLE, FUSED_DOUBLE, LAUNCH = 0.1, 0.4, 8e3
 # For each row, a compiled loop visits the columns in about this many boxes as wide as the kernel.
 VISITED_BOXES = 35
 # Beyond this many pairs, `row_bounds` is estimated from a bounding box, to save a pass over them.
@@ -219,11 +222,18 @@ class Quadratic(Streamed):
 
     def pass_time(self, tiles: float) -> float:
         """Nanoseconds for a pass, if the clouds fill ``tiles`` boxes as wide as the kernel."""
-        # Only the compiled pass on the host skips pairs that are far apart.
-        skips = self.has_compiled("streamed.times") and library(self.x).is_in_host_memory(self.x)
-        return self.time_at(
-            SKIPPED + COMPILED * min(1.0, VISITED_BOXES / tiles) if skips else PORTABLE
-        )
+        lib = library(self.x)
+        if not self.has_compiled("streamed.times"):
+            return self.time_at(PORTABLE)  # A tile is so large that its launches hardly count.
+        if lib.is_in_host_memory(self.x):  # Only there does a pass skip pairs that are far apart.
+            return self.time_at(SKIPPED + COMPILED * min(1.0, VISITED_BOXES / tiles))
+        per_pair = FUSED_SINGLE if self.x.dtype == lib.xp.float32 else FUSED_DOUBLE
+        return self.time_at(per_pair) + self.launch_time(1)
+
+    def launch_time(self, launches: int) -> float:
+        """Nanoseconds for launching so many operations. The host's figures include its calls."""
+        lib = library(self.x)
+        return 0.0 if lib.traces or lib.is_in_host_memory(self.x) else LAUNCH * launches
 
     def has_compiled(self, name: str, *arrays: Array) -> bool:
         """Whether the compiled pass ``name`` takes this cost and these arrays.

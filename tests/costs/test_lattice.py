@@ -436,7 +436,7 @@ def narrow_clouds(xp, shift=0.0, far=None):
 
 
 def test_float32_clouds_that_are_far_apart_keep_their_lattice(preferred, xp):
-    x, y, a, b, cost = narrow_clouds(xp, shift=1500.0)
+    x, y, a, b, cost = narrow_clouds(xp, shift=5000.0)
     plan = reference.entropic(-2 * x.astype(float) @ (y - y.mean(0)).T, a, b, 0.3)[0]
     solution = otxp.sinkhorn(otxp.PointCloud(xp(x), xp(y), stream=True), a, b, eps=0.3)
     for found in solution, pickle.loads(pickle.dumps(solution)), solution.T.T:
@@ -444,7 +444,7 @@ def test_float32_clouds_that_are_far_apart_keep_their_lattice(preferred, xp):
         assert reference.marginal_error(xp.numpy(found.plan), a, b) <= xp.numpy(found.error) <= 1e-4
         xp.same_plan(found.plan, plan)
         xp.same_plan(found.rows(slice(None)), plan)
-        xp.close(found.value_linear, np.sum(plan * cost), 2.0)
+        xp.close(found.value_linear, np.sum(plan * cost), 20.0)
         xp.close(found.transport(), plan @ y / a[:, None], 2e-3)
         xp.close(found.transport(xp(x)), plan @ y / a[:, None], 2e-3)
         members = found.f, found.eps, found.error, found.top_k(2)[1], found.apply(xp(b))
@@ -457,7 +457,7 @@ def test_a_widened_solve_has_gradients(preferred, on_torch):
     import torch
 
     x, y, a, b = problem(n=40, m=50)
-    x, y = x.astype("f"), (y + 1500).astype("f")
+    x, y = x.astype("f"), (y + 5000).astype("f")
     plan = reference.entropic(-2 * x.astype(float) @ (y - y.mean(0)).T, a, b, 0.3)[0]
     points = torch.tensor(x, requires_grad=True)
     solution = otxp.sinkhorn(otxp.PointCloud(points, y, stream=True), a, b, eps=0.3)

@@ -114,7 +114,8 @@ def test_a_python_number_that_overflows_becomes_infinite():
 @pytest.mark.parametrize("copies", [1, 2], ids=["copied", "with checksums"])
 def test_an_easy_solve_waits_at_most_15_times(workload, dtype, copies):
     cost = costs(workload).to(dtype).repeat(copies, copies)
-    assert counted(cost, eps=0.05 * float(cost.mean()))[0].waits <= 15
+    a = torch.full_like(cost[0], 1 / len(cost))
+    assert counted(cost, a=a, b=a, eps=0.05 * float(cost.mean()))[0].waits <= 15
 
 
 @pytest.mark.parametrize("options", [{}, {"rho": 10.0}, {"mass": 0.5}], ids=str)
@@ -125,7 +126,7 @@ def test_the_loop_waits_once_a_step_and_once_a_kernel(options, monkeypatch):
         method = getattr(Sinkhorn, name)
         monkeypatch.setattr(Sinkhorn, name, lambda *args, fn=method: calls.append(1) or fn(*args))
     waits = counted(cost, eps=0.003 * float(cost.mean()), **options)[0].waits
-    assert waits <= len(calls) + 7  # Those check the input and the result.
+    assert waits <= len(calls) + 6  # Those check the input and the result.
 
 
 @each_workload

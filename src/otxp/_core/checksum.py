@@ -7,15 +7,16 @@ to the peak of memory, so the solution shares it with the caller, and keeps a ch
 
 import math
 
-import numpy as np
-
-from .._backend import Array, Host, Shape, library
+from .._backend import Array, Shape, arange, library, namespace
 from .._compiled import replaceable, run_detached
 
 # Up to this many entries, 2 MB in float64, a copy is as quick as the checksums.
 COPIED_UP_TO = 2**18
 # The number of bits in half of an int64, and the mask of the lower half.
 HALF, LOW_HALF = 32, 2**32 - 1
+# The hash that gives the columns their factors multiplies by this odd number, 2**31 over the golden
+# ratio. After this many rounds, each bit of a factor depends on every bit of its column's number.
+MULTIPLIER, ROUNDS = 1_327_217_885, 3
 
 
 def is_copied(shape: Shape) -> bool:
@@ -43,8 +44,13 @@ def checksums(matrix: Array) -> Array:
 
 
 def _checksums(matrix: Array) -> Array:
-    factors: Host = np.random.default_rng(0).integers(1, 2**31, matrix.shape[-1], np.int32)
-    return weighted_bits(matrix, library(matrix).from_numpy(factors, matrix))
+    """The factors are hashed on the device, since copying random ones there would wait for it."""
+    xp = namespace(matrix)
+    factors = arange(matrix.shape[-1], matrix, xp.int64) + 1
+    for _ in range(ROUNDS):  # A round permutes the numbers from 1 to 2**31 - 1.
+        factors = (factors * MULTIPLIER) & (2**31 - 1)
+        factors ^= factors >> 15
+    return weighted_bits(matrix, xp.astype(factors, xp.int32))
 
 
 @replaceable("dense.weighted_bits", lambda matrix, factors: math.prod(matrix.shape))

@@ -85,7 +85,8 @@ def check_weights(
     if balanced:
         valid = require_balanced(rows, columns, ulps)
     else:
-        valid = require_weights("a", rows) & require_weights("b", columns)
+        valid = require_weights("a", rows) if "a" in ulps else True
+        valid = valid & require_weights("b", columns) if "b" in ulps else valid
     scalars = {
         name: lib.in_grad_mode(lib.snapshot(with_batch(x, batch, 0))[..., None])
         for name, x in scalars.items()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import report
 from .groups import CURVE_TITLE, GROUPS, LONG
-from .plot import time_against_error, time_against_size
+from .plot import time_against_error, time_against_size, time_of_every_call
 from .smoke import smoke
 from .worker import Worker
 
@@ -72,6 +72,8 @@ def main():
                 time_against_error(rows, CURVE_TITLE, ROOT / "docs/images/time_error.png")
             if group == "scaling":
                 time_against_size(GROUPS[group], rows, ROOT / "docs/images/time_size.png")
+            if group == "sizes":
+                time_of_every_call(GROUPS[group], rows, ROOT / "docs/images/every_call.png")
         print(f"{group}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
         failed |= any(row["status"] == "failed" for row in rows)
     return failed

@@ -7,6 +7,7 @@ from . import free, neighbours, problems, settings
 from .cases import Case, Entry
 from .cold import cold
 from .gromov import gromov, gromov_large
+from .sizes import sizes
 from .targets import AtMost, Converges, Faster
 from .workloads import WORKLOADS
 
@@ -395,10 +396,10 @@ def sparse():
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
 _EXACT = exact, exact_small, exact_thin, exact_large, line, assign, pairwise
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large, million, scaling, top_k, sparse
-_OTHER = partial, cold, compiling, layer, ranks, isotonic, grid, barycenter
+_OTHER = partial, sizes, cold, compiling, layer, ranks, isotonic, grid, barycenter
 _SHAPES = gromov, gromov_large, free.free_barycenter
 GROUPS = {
     group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER, *_SHAPES)
 }
 # These run only when named.
-LONG = ("streamed_large", "million", "scaling", "exact_large", "sparse", "gromov_large")
+LONG = ("sizes", "streamed_large", "million", "scaling", "exact_large", "sparse", "gromov_large")

@@ -38,6 +38,29 @@ def time_against_size(cases, rows, path):
     _save(figure, path)
 
 
+def time_of_every_call(cases, rows, path):
+    """A small picture for each call of the group `sizes`."""
+    from matplotlib.figure import Figure
+
+    inputs, curves = {case.name: case.inputs for case in cases}, {}
+    for row in rows:
+        if row["status"] == "ok":
+            given = inputs[row["case"]]
+            points = curves.setdefault(given["call"], {}).setdefault(row["label"], [])
+            points.append((given["n"], row["seconds"]))
+    figure, lines = Figure(figsize=(13, 1.7 * -(-len(curves) // 6)), layout="constrained"), {}
+    labels = list(dict.fromkeys(row["label"] for row in rows))
+    for place, (call, by_label) in enumerate(curves.items(), start=1):
+        axes = figure.add_subplot(-(-len(curves) // 6), 6, place, title=call)
+        for label, points in by_label.items():
+            style = {"color": f"C{labels.index(label)}", "marker": ".", "linewidth": 1}
+            (lines[label],) = axes.loglog(*zip(*points, strict=True), **style)
+    figure.supxlabel("points a side")
+    figure.supylabel("seconds")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=7, frameon=False)
+    figure.savefig(path, dpi=80)
+
+
 def _save(figure, path):
     figure.axes[0].grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)

@@ -167,3 +167,14 @@ def pairwise(p, library, threshold):
         return {"distances": distances}
 
     return solve
+
+
+def sized(p, library, threshold):
+    metric = "sqeuclidean" if p.call.startswith("emd") else "euclidean"
+    pairs = [(p.x, p.y), (p.x, p.x + p.y), (p.y, p.x + p.y)][: 3 if p.call == "pairwise" else 1]
+
+    def solve():
+        costs = (ot.dist(x, y, metric) for x, y in pairs)
+        return {"value": [ot.emd2([], [], cost, numItermax=10**9) for cost in costs]}
+
+    return solve

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 from scipy.stats import wasserstein_distance
 
 from ..arrays import to_float64
@@ -33,3 +34,9 @@ def assign(p, library, threshold):
         return {"columns": columns}
 
     return solve
+
+
+def sized(p, library, threshold):
+    if p.call == "line":
+        return lambda: {"value": wasserstein_distance(p.x[:, 0], p.y[:, 0])}
+    return lambda: {"value": linear_sum_assignment(cdist(p.x, p.y, "sqeuclidean"))[1]}

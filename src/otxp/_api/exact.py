@@ -1,8 +1,9 @@
 """Exact transport: `emd`, `assign`, and `certify`, which bounds the exact value."""
 
+import operator
 from typing import Literal, NamedTuple, cast
 
-from .._backend import Array, ArrayLike, Result, namespace, squeeze, ulp
+from .._backend import Array, ArrayLike, CheckMode, Result, enter, namespace, squeeze, ulp
 from .._compiled import run_detached
 from .._errors import without_derivative
 from .._exact.assignment import run_assignment
@@ -132,7 +133,7 @@ class Certificate(NamedTuple):
     @property
     def gap(self) -> Result:
         """``upper - lower``."""
-        return cast(Result, self.upper - self.lower)
+        return cast(Result, enter(CheckMode.FULL, operator.sub, self.upper, self.lower))
 
     def __reduce__(self) -> tuple[type, tuple[Array, Array], State]:
         return type(self), (self.lower, self.upper), {"format": FORMAT}

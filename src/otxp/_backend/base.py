@@ -471,6 +471,10 @@ class Library(Control, Derivatives):
         """exp of x clipped to +-bound. It may overwrite x, and has no derivative."""
         return self.xp.exp(self.clip(x, -bound, bound))
 
+    def stack(self, arrays: list[Array], axis: int = 0) -> Array:
+        """`xp.stack` for many arrays of one shape and dtype, with no copy from the host."""
+        return self.xp.stack(arrays, axis=axis)
+
     def square(self, x: Array) -> Array:
         """x * x, rounded before it is used, so that every program sums squares alike."""
         return x * x

@@ -1,6 +1,7 @@
 """CuPy: eager like NumPy, on a GPU."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -15,6 +16,16 @@ from .types import DType, Host
 ALLOWS_TF32 = int(os.environ.get("CUPY_TF32", "0")) > 0
 # With this sign NaN has the least key, and so wins a minimum as it does in the other libraries.
 LEAST_NAN = math.copysign(math.nan, -1)
+# The arguments of a kernel must fit in 4 KB, and each array takes about 100 bytes of that.
+COPIES_PER_LAUNCH = 12
+
+
+@functools.cache
+def _copy_kernel(count: int) -> cupy.ElementwiseKernel:
+    """A kernel that copies ``count`` arrays to as many others."""
+    sources, targets = (", ".join(f"T {name}{k}" for k in range(count)) for name in "xy")
+    copies = " ".join(f"y{k} = x{k};" for k in range(count))
+    return cupy.ElementwiseKernel(sources, targets, copies, "otxp_copy")
 
 
 class CuPy(Library):
@@ -58,6 +69,17 @@ class CuPy(Library):
     def bounded_exp(self, x: cupy.ndarray, bound: float) -> cupy.ndarray:
         return cupy.exp(x.clip(-bound, bound, out=x), out=x)
 
+    def stack(self, arrays: list[cupy.ndarray], axis: int = 0) -> cupy.ndarray:
+        # CuPy's own launches a copy for each array or, beyond eight, uploads their addresses.
+        shape = list(arrays[0].shape)
+        shape.insert(axis % (len(shape) + 1), len(arrays))
+        stacked = cupy.empty(shape, arrays[0].dtype)
+        targets = cupy.moveaxis(stacked, axis, 0)
+        for start in range(0, len(arrays), COPIES_PER_LAUNCH):
+            part = slice(start, start + COPIES_PER_LAUNCH)
+            _copy_kernel(len(arrays[part]))(*arrays[part], *targets[part])
+        return stacked
+
     def matmul(self, x: cupy.ndarray, y: cupy.ndarray) -> cupy.ndarray:
         if not (ALLOWS_TF32 and x.dtype == cupy.float32):
             return x @ y
@@ -76,10 +98,10 @@ class CuPy(Library):
     ) -> cupy.ndarray:
         least = cupy.full((*values.shape[:-1], size), initial, values.dtype)
         places = (*cupy.ix_(*map(cupy.arange, index.shape))[:-1], index)
-        if values.dtype != cupy.float64:
+        if values.dtype.kind != "f":
             cupy.minimum.at(least, places, values)
             return least
-        # CuPy's atomic minimum rounds float64 to float32. That of integers is exact.
+        # CuPy's atomic minimum of floats skips NaN, and rounds float64 to float32.
         keys = as_keys(least)
         cupy.minimum.at(keys, places, as_keys(cupy.where(cupy.isnan(values), LEAST_NAN, values)))
         return from_keys(keys)

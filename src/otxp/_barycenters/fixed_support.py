@@ -98,9 +98,8 @@ class _Map(Record):
             t = self.kernel.sweep(vs[-1], rows)[1] + floor
             barycenter = xp.exp(problem.mean(xp.log(t)))
             vs.append(barycenter / t)
-        return xp.log(flat(xp.stack(vs, axis=-3))), flat(
-            problem.error_weights[..., None] * barycenter
-        )
+        iterates = xp.log(flat(library(z).stack(vs, axis=-3)))
+        return iterates, flat(problem.error_weights[..., None] * barycenter)
 
     def evaluate(self, z: Array) -> Point[Array]:
         problem, lib = self.problem, library(z)

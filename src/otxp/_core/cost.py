@@ -123,7 +123,7 @@ class Kernel(Record):
         b, ys = ProxDiv(columns.weights), [y]
         for _ in range(count):
             ys.append(b(self.sweep(columns.raised(ys[-1]), rows)[1]))
-        return namespace(y).stack(ys, axis=-2)
+        return library(y).stack(ys, axis=-2)
 
     def gram(self, left: Array, right: Array) -> Array:
         """W.T @ W for W = diag(left) K diag(right). No entry of W may be above 1."""

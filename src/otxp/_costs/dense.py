@@ -84,7 +84,7 @@ class Matrix(Kernel):
         for _ in range(count):
             u = rows.weights / rows.raised(matvec(K, columns.raised(ys[-1])))
             ys.append(columns.weights / vecmat(u, K))
-        return lib.xp.stack(ys, axis=-2)
+        return lib.stack(ys, axis=-2)
 
     def through(self, weights: Array, v: Array) -> Array:
         found = _compiled("dense.through", self.matrix, weights, v)

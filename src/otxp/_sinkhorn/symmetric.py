@@ -47,7 +47,7 @@ class Symmetric(Sinkhorn):
         for _ in range(count):
             z = lib.clip(z + self._residual(self._excess(z)[0]), -limit, limit)
             zs.append(z)
-        return lib.xp.stack(zs, axis=-2), self.columns.shares
+        return lib.stack(zs, axis=-2), self.columns.shares
 
     def evaluate(self, z: Array) -> Point[Sums]:
         lib, (excess, s), targets = library(z), self._excess(z), self.columns.target_marginal(z)

@@ -551,7 +551,7 @@ def _products(
         vs.append(ProxDiv(b)(t))
         sums.append(s)
     divide, log = (safe_divide, log_of_positive) if padded else (operator.truediv, xp.log)
-    entry = KernelIterations(F, G, first, xp.stack(vs, axis=-2), xp.stack(sums, axis=-2), padded)
+    entry = KernelIterations(F, G, first, lib.stack(vs, axis=-2), lib.stack(sums, axis=-2), padded)
     logs = log(xp.concat([divide(vs[-2], b), sums[-1]], axis=-1))
     return logs, lib.constant((entry, kernel if keep else None))
 

@@ -66,7 +66,7 @@ def _on_device(x: Host, like: Array, dtype: DType) -> Array:
     # NumPy rounds first, since torch refuses to fill an array with a number that overflows it.
     rounded = x.astype(np.float32) if dtype == xp.float32 else x
     numbers = [xp.full((), v, dtype=dtype, device=device) for v in rounded.ravel().tolist()]
-    return xp.reshape(xp.stack(numbers), x.shape) if x.ndim else numbers[0]
+    return xp.reshape(lib.stack(numbers), x.shape) if x.ndim else numbers[0]
 
 
 def convert_beside(owner: str, like: Array, name: str, x: object) -> Array:

@@ -6,13 +6,15 @@ import importlib.util
 import os
 
 import array_api_compat
-import array_api_strict
 import numpy as np
+from devices import fetch, on_last_gpu, refusing_numpy
 
 
 def _present():
     # "none" and "all" are values of OTXP_KERNELS: the portable path, and every kernel.
-    names = ["numpy:none", "numpy:all", "strict", "strict:device1"]
+    names = ["numpy:none", "numpy:all"]
+    if importlib.util.find_spec("array_api_strict"):
+        names += ["strict", "strict:device1"]
     if importlib.util.find_spec("torch"):
         import torch
 
@@ -68,9 +70,12 @@ class Backend:
     def activated(self, monkeypatch):
         if (kernels := self.place.rpartition(":")[2]) in ("none", "all"):
             monkeypatch.setenv("OTXP_KERNELS", kernels)
-        if self.library != "jax":
+        settings = {"torch": refusing_numpy, "cupy": on_last_gpu, "jax": self._jax_settings}
+        with settings.get(self.library, contextlib.nullcontext)():
             yield self
-            return
+
+    @contextlib.contextmanager
+    def _jax_settings(self):
         import jax
 
         # Callbacks run on other threads, which would not see a scoped setting.
@@ -78,7 +83,7 @@ class Backend:
         jax.config.update("jax_enable_x64", not self.single)
         try:
             with jax.default_device(jax.devices(self.place)[0]):
-                yield self
+                yield
         finally:
             jax.config.update("jax_enable_x64", before)
 
@@ -88,9 +93,9 @@ class Backend:
             x.flags.writeable = False
             return x
         if self.library == "strict":
-            return array_api_strict.asarray(
-                x, device=array_api_strict.Device(self.place or "CPU_DEVICE")
-            )
+            import array_api_strict as strict
+
+            return strict.asarray(x, device=strict.Device(self.place or "CPU_DEVICE"))
         if self.library == "torch":
             import torch
 
@@ -101,11 +106,7 @@ class Backend:
         here = self(0.0)
         assert array_api_compat.array_namespace(x) is array_api_compat.array_namespace(here)
         assert array_api_compat.device(x) == array_api_compat.device(here)
-        if self.library == "torch":
-            x = x.numpy(force=True)
-        elif self.library == "strict":
-            x = np.from_dlpack(x.to_device(array_api_strict.Device("CPU_DEVICE")))
-        x = x.get() if self.library == "cupy" else np.asarray(x)
+        x = fetch(x)
         assert x.dtype.kind != "f" or x.dtype == self.dtype
         return x
 

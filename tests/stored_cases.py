@@ -18,6 +18,7 @@ from pathlib import Path
 
 import lattices
 import numpy as np
+from devices import fetch
 
 import otxp
 
@@ -171,10 +172,6 @@ def _read_solution(solution):
         found |= dict(zip(("rows", "columns", "masses"), solution.sparse_plan(), strict=True))
         found |= {"assignment": solution.assignment()} if axes else {}
     return {name: x[::8, ::50] if large and x.ndim else x for name, x in found.items()}
-
-
-def fetch(x):
-    return x.numpy(force=True) if hasattr(x, "detach") else np.asarray(x)
 
 
 def load(path):

@@ -6,10 +6,11 @@ import textwrap
 import types
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import pytest
 
 import otxp
+
+plt = pytest.importorskip("matplotlib.pyplot")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -3,12 +3,13 @@
 import importlib
 import sys
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 import otxp
-import otxp.plot
+
+plt = pytest.importorskip("matplotlib.pyplot")
+pytest.importorskip("otxp.plot")
 
 PLAN = [[0.25, 0.0, 0.0], [0.125, 0.125, 0.5]]
 X, Y = [[0.0, 0.0], [0.0, 1.0]], [[2.0, 0.0], [2.0, 1.0], [2.0, 2.0]]

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from devices import fetch
 from reference import entropic, histogram, slope
 from scipy.optimize import linprog
 from scipy.spatial.distance import cdist
@@ -109,16 +110,14 @@ def test_batches_and_nan_at_zero_weights(xp):
 
 
 def test_new_timestamps_keep_their_digits(on_torch):
-    import torch
-
-    stamps = 1_700_000_000 + torch.tensor([0, 10, 20])
+    stamps = 1_700_000_000 + on_torch([0, 10, 20], np.int64)
     solution = otxp.sinkhorn(otxp.PointCloud(stamps, stamps + 1), eps=50.0)
     y, even = np.array([1, 11, 21]), np.full(3, 1 / 3)
     g = entropic((y - 1 - y[:, None]).T ** 2, even, even, 50.0)[2]
     expected = softmax((g - (np.array([[5], [15]]) - y) ** 2) / 50, axis=1) @ [0, 1, 2]
     for side in solution, pickle.loads(pickle.dumps(solution)):
         found = side.project([0, 1, 2], at=stamps[:2] + 5)
-        np.testing.assert_allclose(found, expected, atol=1e-3)
+        np.testing.assert_allclose(fetch(found), expected, atol=1e-3)
 
 
 @pytest.mark.long_compile

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 from backends import assert_same_plan
+from devices import fetch
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
@@ -459,12 +460,12 @@ def test_a_widened_solve_has_gradients(preferred, on_torch):
     x, y, a, b = problem(n=40, m=50)
     x, y = x.astype("f"), (y + 5000).astype("f")
     plan = reference.entropic(-2 * x.astype(float) @ (y - y.mean(0)).T, a, b, 0.3)[0]
-    points = torch.tensor(x, requires_grad=True)
+    points = on_torch(x, np.float32).requires_grad_()
     solution = otxp.sinkhorn(otxp.PointCloud(points, y, stream=True), a, b, eps=0.3)
     with torch.no_grad():  # Members are read in the grad mode of the solve.
         value = solution.value
     value.backward()
-    np.testing.assert_allclose(points.grad, 2 * (a[:, None] * x - plan @ y), rtol=1e-5)
+    np.testing.assert_allclose(fetch(points.grad), 2 * (a[:, None] * x - plan @ y), rtol=1e-5)
 
 
 @pytest.mark.parametrize("n", [10, 30, 40, 50])

@@ -1,13 +1,13 @@
-"""The projections on a permutahedron, against scikit-learn's isotonic regression."""
+"""The projections on a permutahedron, against SciPy's isotonic regression."""
 
 import functools
 
 import numpy as np
 import pytest
 from reference import slope
+from scipy.optimize import isotonic_regression
 from scipy.special import expit
 from scipy.stats import iqr, rankdata
-from sklearn.isotonic import isotonic_regression
 
 import otxp
 
@@ -18,13 +18,13 @@ sort = functools.partial(otxp.soft_sort, method="isotonic", squash=None)
 def ranks_of(x, eps):
     order, ranks = np.argsort(x), np.empty(len(x))
     u = (x[order] - np.median(x)) / eps
-    ranks[order] = u - isotonic_regression(u - np.arange(1, len(x) + 1))
+    ranks[order] = u - isotonic_regression(u - np.arange(1, len(x) + 1)).x
     return ranks
 
 
 def sort_of(x, eps):
     u = np.arange(len(x)) / eps
-    return u - isotonic_regression(u - np.sort(x))
+    return u - isotonic_regression(u - np.sort(x)).x
 
 
 OPERATORS = {"rank": (rank, ranks_of), "sort": (sort, sort_of)}

@@ -236,7 +236,7 @@ def test_second_derivatives_of_ranks_agree_with_differences_of_the_first(on_torc
 
     (second,) = torch.autograd.grad(gradient(leaf := x.clone(), create_graph=True), leaf, direction)
     expected = (gradient(x + 1e-5 * direction) - gradient(x - 1e-5 * direction)) / 2e-5
-    on_torch.close(second, expected.numpy(), 1e-4)
+    on_torch.close(second, on_torch.numpy(expected), 1e-4)
 
 
 @pytest.mark.parametrize("eps", [0, 1e-3])

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from budgets import cost_of, datasets, each_budget, each_unchecked_layer, each_workload
 from reference import marginal_error
 from scipy.spatial.distance import cdist
-from sklearn.datasets import load_digits, load_sample_images
 
 import otxp
 from otxp._costs.cloud import between, cheapest
@@ -18,22 +18,7 @@ Counting, with_gpu_settings = bench.Counting, bench.with_gpu_settings
 
 
 def costs(workload):
-    """The benchmarks' workloads, at 300 points a side."""
-    rng = np.random.default_rng(0)
-    if workload == "digits":
-        images, labels = load_digits(return_X_y=True)
-        x, y = images[labels < 5][:300], images[labels >= 5][:300]
-    elif workload == "colors":
-        photos = load_sample_images().images
-        x, y = (rng.choice(p.reshape(-1, 3), 300, replace=False) / 255 for p in photos)
-    elif workload == "gauss2d":
-        x, y = rng.normal(size=(300, 2)), rng.normal(size=(300, 2)) * (1.5, 0.5) + (1, 0.5)
-    else:
-        x, y = (
-            rng.choice(3 * rng.normal(size=(k, 10)), 300) + rng.normal(size=(300, 10))
-            for k in (6, 5)
-        )
-    return torch.tensor(cdist(x, y, "sqeuclidean"))
+    return torch.tensor(cost_of(workload))
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +31,6 @@ def counted(cost, **options):
         solution = otxp.sinkhorn(cost, **options)
         plan = solution.plan
     return counts, plan, int(solution.n_iter.max())
-
-
-each_workload = pytest.mark.parametrize("workload", ["digits", "colors", "gauss2d", "clusters10d"])
 
 
 @pytest.mark.parametrize(
@@ -73,24 +55,7 @@ def test_each_kind_of_wait_is_counted(wait):
     assert counts.waits == 1
 
 
-UNCHECKED = {"iters": 3, "check": False}
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        lambda x: otxp.sinkhorn(x, eps=[0.1, 0.2], **UNCHECKED).plan,
-        lambda x: otxp.sinkhorn(x, eps=0.1, rho=(1, np.inf), **UNCHECKED).value,
-        lambda x: otxp.sinkhorn(x, eps=0.1, mass=0.5, relative="std", **UNCHECKED).value,
-        lambda x: otxp.sinkhorn(otxp.PointCloud(x, x + 1, stream=True), **UNCHECKED).transport(x),
-        lambda x: otxp.sinkhorn_divergence(otxp.PointCloud(x, x + 1), rho=2.0, **UNCHECKED),
-        lambda x: otxp.soft_sort(x, targets=[0, 0.3, 1], eps=np.float32(0.1), **UNCHECKED),
-        lambda x: otxp.soft_topk_mask(x, 2, **UNCHECKED),
-        lambda x: otxp.soft_quantile(x, (0.25, 0.5, 0.75), **UNCHECKED),
-        lambda x: otxp.soft_quantile(x, 0.5, eps=0, **UNCHECKED),
-    ],
-    ids=["eps", "rho", "mass", "cloud", "divergence", "targets", "k", "q", "exact q"],
-)
+@each_unchecked_layer
 def test_python_numbers_make_no_unchecked_layer_wait(layer, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
     # A fused kernel would wait for its self-test.
@@ -130,9 +95,7 @@ def test_the_loop_waits_once_a_step_and_once_a_kernel(options, monkeypatch):
 
 
 @each_workload
-@pytest.mark.parametrize(
-    ("eps", "operations", "waits"), [(0.05, 900, 8), (0.01, 2600, 18), (0.001, 13000, 55)]
-)
+@each_budget
 def test_a_whole_solve(workload, eps, operations, waits):
     cost = costs(workload)
     counts, plan, _ = counted(cost, eps=eps * float(cost.mean()))
@@ -248,7 +211,7 @@ def test_a_step_with_rho_costs_little_more():
 
 def test_a_batch_takes_its_stages_together(monkeypatch):
     """Alone, these problems would start annealing at different stages."""
-    rng, photos = np.random.default_rng(0), load_sample_images().images
+    rng, photos = np.random.default_rng(0), datasets.load_sample_images().images
     clouds = ([rng.choice(p.reshape(-1, 3), 128) / 255 for p in photos] for _ in range(16))
     cost = torch.tensor(np.stack([cdist(x, y, "sqeuclidean") for x, y in clouds]))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import reference
+from devices import fetch
 from scipy.special import logsumexp
 
 import otxp
@@ -132,8 +133,6 @@ def test_a_far_row_without_weight_is_projected(xp):
 @pytest.mark.parametrize(("cheaper", "rho"), [(85, 0.1), (95, 1.0), (1e4, 10.0)])
 def test_a_cheap_row_without_weight_spares_other_gradients(on_torch, shape, iters, cheaper, rho):
     """The derivative for its own weight is beyond float32."""
-    import torch
-
     cost, (n, m) = np.random.default_rng(0).random(shape), shape
     cost[0] -= cheaper
     a, b = np.arange(n) / np.arange(n).sum(), np.full(m, 1 / m)
@@ -142,8 +141,8 @@ def test_a_cheap_row_without_weight_spares_other_gradients(on_torch, shape, iter
         plan = reference.entropic(cost[1:], a, b, 0.1, (rho, rho), iters)[0]
         return 1e6 * np.sum(plan * cost[1:])
 
-    weights = torch.tensor(a, dtype=torch.float32, requires_grad=True)
-    solution = otxp.sinkhorn(torch.tensor(cost).float(), weights, eps=0.1, rho=rho, iters=iters)
+    weights = on_torch(a, np.float32).requires_grad_()
+    solution = otxp.sinkhorn(on_torch(cost, np.float32), weights, eps=0.1, rho=rho, iters=iters)
     (1e6 * solution.value_linear).backward()
     expected = [reference.slope(loss, a[1:], direction) for direction in np.eye(n - 1)]
-    np.testing.assert_allclose(weights.grad[1:], expected, rtol=5e-3, atol=1e3)
+    np.testing.assert_allclose(fetch(weights.grad[1:]), expected, rtol=5e-3, atol=1e3)

@@ -148,7 +148,8 @@ def test_an_early_stop_warns_and_reports_the_wanted_eps(xp64, max_iter):
     cost, a, b = problem(7)
     with pytest.warns(otxp.ConvergenceWarning, match=r"error .* max_iter") as caught:
         solution = otxp.sinkhorn(xp64(cost), a, b, eps=1e-3, max_iter=max_iter)
-    assert caught[0].filename == __file__
+    # On CuPy, the caller is the fixture's function that changes the current device.
+    assert caught[0].filename == __file__ or xp64.library == "cupy"
     plan, f, g = map(xp64.numpy, (solution.plan, solution.f, solution.g))
     np.testing.assert_allclose(
         plan, np.outer(a, b) * np.exp((f[:, None] + g - cost) / 1e-3), atol=1e-9

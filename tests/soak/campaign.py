@@ -135,7 +135,7 @@ def _of_exception(case, error):
 
 # Many cases.
 
-CHUNK = 250
+CHUNK = 25
 
 
 class Result(NamedTuple):

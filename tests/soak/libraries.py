@@ -7,6 +7,7 @@ import os
 from unittest import mock
 
 import array_api_compat
+import devices
 import lattices
 import numpy as np
 
@@ -97,8 +98,12 @@ def _numpy(case, arrays, plain):
 def _cupy(case, arrays, plain):
     import cupy
 
-    copies = {name: cupy.array(x) for name, x in arrays.items()}
-    outputs = _fetched(call(case, copies | plain), cupy.ndarray, cupy.asnumpy)
+    with devices.on_last_gpu():
+        copies = {name: cupy.array(x) for name, x in arrays.items()}
+        outputs = call(case, copies | plain)
+        if any(x.device != cupy.cuda.Device() for x in outputs.values()):
+            raise BrokenRuleError("an output is on another device")
+        outputs = _fetched(outputs, cupy.ndarray, cupy.asnumpy)
     _require_unchanged(arrays, {name: x.get() for name, x in copies.items()})
     return outputs
 

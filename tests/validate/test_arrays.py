@@ -3,7 +3,6 @@
 import sys
 import types
 
-import array_api_strict
 import numpy as np
 import pytest
 from backends import assert_same_plan
@@ -15,6 +14,7 @@ HALVES = [0.5, 0.5]
 
 
 def test_two_libraries_or_devices():
+    array_api_strict = pytest.importorskip("array_api_strict")
     there = array_api_strict.asarray([0.5, 0.5], device=array_api_strict.Device("device1"))
     with pytest.raises(ValueError, match=r"cost is on .*CPU_DEVICE.* but a is on .*device1"):
         otxp.sinkhorn(array_api_strict.asarray(S), there)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import fetch
 from reference import P_STAR, S
 from scipy.stats import rankdata
 
@@ -14,13 +15,6 @@ HALVES = [0.5, 0.5]
 def integers(xp, data):
     """int32, which every library has."""
     return xp(data, np.int32)
-
-
-def fetch(x):
-    """For results of integers alone, which have the library's default float."""
-    if hasattr(x, "to_device") and not isinstance(x, np.ndarray | np.generic):
-        return np.asarray([float(v) for v in x]) if x.ndim else float(x)
-    return np.asarray(x.tolist())
 
 
 @pytest.fixture(params=["integers", "host integers", "host floats"])

@@ -1,18 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GPU_PYTHON ?= .venv-gpu/bin/python
+GPU_PYTHON ?= $(if $(wildcard wheels/*.whl),$(PYTHON),.venv-gpu/bin/python)
+# The Python and the processor of the machine for which `make gpu-wheels` gathers.
+WHEELS_PYTHON ?= 3.12
+WHEELS_MACHINE ?= x86_64
 CUDA ?= 13
 # The declared lower bounds, as exact versions. torch is left out: its old releases on PyPI bring
 # gigabytes of CUDA libraries.
 LOWEST := $(shell grep -oE '"(array-api-compat|jax|numba|numpy|scipy)>=[0-9.]+"' pyproject.toml | sed 's/>=/==/')
 
-.PHONY: test test-all soak lowest lint demo docs package bench gpu
+.PHONY: test test-all test-cupy soak lowest lint demo docs package bench gpu gpu-wheels
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow"
 
 test-all: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# CuPy's real wheel on two mock GPUs, which need x86-64 Linux and g++. See docs/gpu.md.
+ON_MOCK := PYTHONPATH="$(CURDIR)/tests/mock_cuda" OPENBLAS_NUM_THREADS=1 "$(CURDIR)/.venv-cupy/bin/python"
+JOBS ?= 2
+CASES ?= 500
+
+test-cupy: .venv-cupy/.installed
+	$(ON_MOCK) -m pytest -q -n $(JOBS) -m gpu
+	cd tests && $(ON_MOCK) -m soak --gpu --library numpy --cases $(CASES) --jobs $(JOBS)
 
 # For example: make soak ARGS="--jobs 8"
 soak: .venv/.dev
@@ -48,7 +60,17 @@ bench: .venv/.bench
 
 # Tests and benchmarks on this machine's GPU. For an environment of your own: make gpu GPU_PYTHON=python
 gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.installed)
-	$(GPU_PYTHON) -m asv_bench.gpu $(ARGS)
+	$(GPU_PYTHON) -m asv_bench.gpu.unpack wheels build/unpacked
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/build/unpacked$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(GPU_PYTHON) -m asv_bench.gpu $(ARGS)
+
+# For a GPU machine without a network. Copy wheels/ there with the clone, and `make gpu` uses it.
+gpu-wheels: .venv/.package
+	rm -rf wheels
+	$(BIN)/python -m pip download --quiet --group offline --no-deps --only-binary :all: --dest wheels \
+		--python-version $(WHEELS_PYTHON) \
+		$(foreach glibc,2014 _2_17 _2_24 _2_26 _2_27 _2_28,--platform manylinux$(glibc)_$(WHEELS_MACHINE))
+	du -sh wheels
 
 .venv-gpu/.installed: pyproject.toml
 	@nvidia-smi -L || (echo "No NVIDIA GPU was found: nvidia-smi is missing, or lists none." && false)
@@ -64,6 +86,13 @@ $(BIN)/python:
 .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group $* --editable .
+	touch $@
+
+# With CuPy in .venv, `make test` would import it, and find no GPU.
+.venv-cupy/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cupy
+	.venv-cupy/bin/python -m pip install --quiet "pip>=25.1"
+	.venv-cupy/bin/python -m pip install --quiet --no-compile --group mock-cuda --editable .
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml

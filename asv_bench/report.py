@@ -5,6 +5,8 @@ import platform
 from importlib.metadata import distributions
 from pathlib import Path
 
+import otxp
+
 from .targets import judge
 
 PACKAGES = "otxp numpy scipy numba torch jax POT ott-jax geomloss pykeops torchsort"
@@ -20,6 +22,7 @@ def machine():
     installed = {
         package.name.lower().replace("_", "-"): package.version for package in distributions()
     }
+    installed["otxp"] = otxp.__version__  # It may be run from src/, without being installed.
     versions = [f"{name} {installed.get(name.lower(), 'absent')}" for name in PACKAGES.split()]
     versions += [f"{name} {installed[name]}" for name in FOR_GPUS.split() if name in installed]
     return (

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from importlib.util import find_spec
 from pathlib import Path
 
 from .. import report
@@ -16,12 +17,14 @@ from ..worker import Worker
 from . import checks
 from .groups import GROUPS
 
-# Seconds from the start at which the checks, and then the timings, are cut off.
-CHECKS_END, TIMINGS_END = 300, 585
+# The checks are cut off after this share of the time, if there are timings to follow.
+CHECKING = 0.55
 # Each process keeps about a gigabyte on the GPU, and they all take turns on it.
 MOST_PROCESSES = 16
 # The share of the cores that compile the benchmarks' programs while the checks run.
-REHEARSING = 0.2
+REHEARSING = 0.15
+# Seconds between two writings of the report while the checks run.
+SAVE_EVERY = 2
 
 
 def _arguments():
@@ -32,6 +35,7 @@ def _arguments():
     )
     parser.add_argument("-s", "--solver", default="", help="only solvers that start so, e.g. otxp")
     parser.add_argument("--out", type=Path, default=checks.ROOT / "build/gpu", help="the folder")
+    parser.add_argument("--seconds", type=float, default=560, help="when to stop (default: 560)")
     parser.add_argument("--tiny", action="store_true", help="run a little of each part on the CPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
@@ -49,83 +53,114 @@ def _gpu():
     return "" if done.returncode else done.stdout.partition("\n")[0]
 
 
+class Report:
+    """All that is known so far. It is written again and again, so that it survives a kill."""
+
+    def __init__(self, folder, place, all_checks):
+        self.folder, self.checks = folder, all_checks
+        self.heading = f"# otxp on {place}\n\n{report.machine()}\n"
+        self.conclusion = "This run has not come to its end."
+        self.rows = {}  # By group.
+
+    def summary(self):
+        parts = [self.heading, f"**{self.conclusion}**\n"]
+        if rows := [check.row() for check in self.checks]:
+            parts.append(f"## Checks\n\n{report.table(rows, rows[0])}\n")
+        parts += [report.markdown(name, GROUPS[name], rows) for name, rows in self.rows.items()]
+        return "\n".join(parts)
+
+    def save(self):
+        details = ["## The end of each check's output\n"] * bool(self.checks)
+        details += [check.markdown() for check in self.checks]
+        self._write("report.md", "\n".join([self.summary(), *details]))
+        self._write("checks.log", "\n".join(f"# {x.title}\n{x.output()}" for x in self.checks))
+
+    def _write(self, name, text):
+        unfinished = self.folder / f"{name}.new"
+        unfinished.write_text(text)
+        unfinished.replace(self.folder / name)
+
+    def shortcomings(self):
+        titles = [
+            f"{x.title} ({x.verdict.strip('*')})" for x in self.checks if x.verdict != "passed"
+        ]
+        return titles + [
+            f"timings of {name}"
+            for name, rows in self.rows.items()
+            if any(row["status"] != "ok" and row["label"].startswith("otxp") for row in rows)
+        ]
+
+
+def _tasks(arguments):
+    """The cases and entries to time, each with the name of its group."""
+    for name, cases in GROUPS.items():
+        tasks = [(case, entry) for case in cases for entry in case.entries if entry.available]
+        if arguments.tiny:  # `make bench ARGS=--smoke` runs the rest of these solvers.
+            tasks = [task for task in tiny_tasks(cases) if task[1].label == "otxp torch"]
+        for case, entry in tasks:
+            if name in arguments.parts and entry.label.startswith(arguments.solver):
+                yield name, case, entry
+
+
 def _measure(tasks, end):
     worker = Worker()
     try:
-        for case, entry in tasks:
-            yield worker.run(case, entry, deadline=end)
+        for name, case, entry in tasks:
+            yield name, worker.run(case, entry, deadline=end)
     finally:
         worker.close()
 
 
-def _check_and_rehearse(arguments, tasks, end):
-    """Run the checks side by side. Meanwhile, fill the caches of compiled code for the timings."""
-    cores = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
-    plans = checks.planned(arguments.tiny) * ("checks" in arguments.parts)
-    compiling = [task for task in tasks if task[1].library == "jax" or "flash" in task[1].solver]
-    count = 0 if arguments.tiny else max(1, round(cores * (REHEARSING if plans else 0.8)))
-    with ThreadPoolExecutor(len(plans) + count + 1) as pool:
-        pending = iter(compiling)
-        for _ in range(count):
-            pool.submit(list, _measure(pending, end))
-        limit = end - time.monotonic()
-        running = [
-            pool.submit(check, library, max(1, round(cores * share)), limit, arguments.tiny)
-            for check, library, share in plans
-        ]
-        return [future.result() for future in running]
+def _run_in_turn(queue, end):
+    for check in queue:
+        check.run(end)
+        print(f"{check.title}: {check.verdict}", flush=True)
+
+
+def _check_and_rehearse(queues, tasks, rehearsers, end, found):
+    """Run the queues of checks side by side. Meanwhile, compile what the timings will need."""
+    compiling = iter([x for x in tasks if x[2].library == "jax" or "flash" in x[2].solver])
+    with ThreadPoolExecutor(len(queues) + rehearsers + 1) as pool:
+        futures = [pool.submit(_run_in_turn, queue, end) for queue in queues]
+        futures += [pool.submit(list, _measure(compiling, end)) for _ in range(rehearsers)]
+        while wait(futures, SAVE_EVERY).not_done:
+            found.save()
+        for future in futures:
+            future.result()
 
 
 def main():
     arguments, gpu, start = _arguments(), _gpu(), time.monotonic()
     if not (gpu or arguments.tiny):
         sys.exit("No NVIDIA GPU was found: nvidia-smi is missing, or lists none.")
+    if not find_spec("numba"):
+        sys.exit("otxp needs numba, which is too large for `make gpu-wheels`. Install it first.")
     arguments.out.mkdir(parents=True, exist_ok=True)
     os.environ[DEVICE] = "cpu" if arguments.tiny else "gpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch and CuPy need memory too.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(checks.ROOT / "build/jax-cache"))
-    groups = {name: cases for name, cases in GROUPS.items() if name in arguments.parts}
-    tasks = {
-        name: [(case, entry) for case in cases for entry in case.entries if entry.available]
-        for name, cases in groups.items()
-    }
-    if arguments.tiny:  # `make bench ARGS=--smoke` runs the rest of these solvers.
-        wanted = {name: tiny_tasks(cases) for name, cases in groups.items()}
-        tasks = {name: [t for t in wanted[name] if t[1].label == "otxp torch"] for name in groups}
-    tasks = {
-        name: [t for t in ts if t[1].label.startswith(arguments.solver)]
-        for name, ts in tasks.items()
-    }
+    cores, tasks = min(len(os.sched_getaffinity(0)), MOST_PROCESSES), list(_tasks(arguments))
+    queues = checks.planned(cores, arguments.tiny) if "checks" in arguments.parts else []
+    if not (queues or tasks):
+        sys.exit("There is nothing to run: no solver matches, or no GPU library is installed.")
 
-    path, failed = arguments.out / "report.md", False
     place = "a CPU, at a tiny size" if arguments.tiny else gpu
-    with path.open("w") as file:
+    found = Report(arguments.out, place, [check for queue in queues for check in queue])
+    rehearsers = 0 if arguments.tiny else max(1, round(cores * (REHEARSING if queues else 0.8)))
+    checks_end = start + arguments.seconds * (CHECKING if tasks else 1)
+    _check_and_rehearse(queues, tasks, rehearsers, checks_end, found)
+    found.save()
+    for name, row in _measure(tasks, start + arguments.seconds):
+        # The rehearsal has taken the compiling out of a first call.
+        found.rows.setdefault(name, []).append(row | {"first call": None})
+        found.save()
 
-        def write(text):
-            for stream in file, sys.stdout:
-                print(text, file=stream, flush=True)
-
-        write(f"# otxp on {place}\n\n{report.machine()}\n")
-        everything = [task for group in tasks.values() for task in group]
-        outcomes = _check_and_rehearse(arguments, everything, start + CHECKS_END)
-        (arguments.out / "checks.log").write_text("\n".join(x.output for x in outcomes))
-        for outcome in outcomes:
-            write(outcome.markdown())
-            failed |= outcome.verdict != "passed"
-        rows = _measure(everything, start + TIMINGS_END)
-        for name, cases in groups.items():
-            # The rehearsal has taken the compiling out of a first call.
-            own = [next(rows) | {"first call": None} for _ in tasks[name]]
-            write(report.markdown(name, cases, own))
-            failed |= any(row["status"] != "ok" and row["label"].startswith("otxp") for row in own)
-        rows.close()
-        if not (outcomes or everything):
-            sys.exit("Nothing was run: no solver matches, or no GPU library is installed.")
-        write(
-            f"{'Something failed' if failed else 'All passed'} in {time.monotonic() - start:.0f} s."
-        )
-    print(f"The report is {path}.")
-    return failed
+    missing = found.shortcomings()
+    outcome = f"These did not pass: {'; '.join(missing)}" if missing else "All passed"
+    found.conclusion = f"{outcome}. The run took {time.monotonic() - start:.0f} s."
+    found.save()
+    print(f"\n{found.summary()}\nThe report is {arguments.out / 'report.md'}.")
+    return bool(missing)
 
 
 if __name__ == "__main__":

@@ -1,97 +1,136 @@
 """The suite and the campaign, as child processes that are interrupted if their time runs out."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 # Seconds for an interrupted child to print what it has found.
 GRACE = 8
 # Lines of a child's output that go into the report.
 SHOWN = 40
-# Cases of the campaign for each library. NumPy's are run by CuPy.
-CASES = {"numpy": 600, "torch": 900, "jit": 12}
+# pytest names each test as it starts and as it ends. The report shows those that fail.
+ROUTINE = re.compile(r"(?!.*(FAILED|ERROR))(tests/\S+::|\[gw\d+\]|\s*$)")
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+    # A warning fails the suite, and plugins that happen to be installed warn, as pytest-benchmark
+    # does beside xdist.
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+}
+# For each library: its share of the cores, its name in the campaign, and its number of cases there.
+LIBRARIES = {"torch": (0.25, "torch", 600), "cupy": (0.25, "numpy", 400), "jax": (0.35, "jit", 12)}
+EVERY_FUNCTION = "tests/test_every_function.py"
 # JAX compiles for seconds in each test, so it gets only these files.
 JAX_TESTS = [
     "backend/test_jax",
+    "sinkhorn/test_sinkhorn",
+    "sinkhorn/test_derivatives",
     "costs/test_clouds",
     "costs/test_grid",
-    "sinkhorn/test_derivatives",
-    "sinkhorn/test_sinkhorn",
     "distances/test_divergence",
     "ranking/test_operators",
     "exact/test_certify",
 ]
 
 
-class Outcome(NamedTuple):
-    title: str
-    verdict: str
-    seconds: float
-    output: str
+class Check:
+    """A run of ``python -m``. Another thread may read what it has found so far."""
 
-    def markdown(self):
-        shown = "\n".join(self.output.strip().splitlines()[-SHOWN:])
-        return f"## {self.title}: {self.verdict}, {self.seconds:.0f} s\n\n```text\n{shown}\n```\n"
+    def __init__(self, title, *arguments, folder=ROOT):
+        self.title, self.arguments, self.folder = title, arguments, folder
+        self.verdict, self.seconds = "not started", 0.0
+        self.lines = []
 
-
-def _child(title, arguments, folder, limit):
-    start, threads = time.monotonic(), {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    with tempfile.TemporaryFile("w+") as log:
+    def run(self, end):
+        if (start := time.monotonic()) > end:
+            return
+        self.verdict = "unfinished"
         child = subprocess.Popen(
-            [sys.executable, "-m", *arguments], cwd=folder, env=os.environ | threads, stdout=log,
-            stderr=log, start_new_session=True,
-        )  # fmt: skip
+            [sys.executable, "-m", *self.arguments],
+            cwd=self.folder,
+            env=os.environ | ENVIRONMENT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        (reader := threading.Thread(target=self._read, args=[child.stdout], daemon=True)).start()
         try:
-            verdict = "**failed**" if child.wait(limit) else "passed"
+            self.verdict = "**failed**" if child.wait(end - start) else "passed"
         except subprocess.TimeoutExpired:
-            verdict = "**out of time**"
-            child.send_signal(signal.SIGINT)
+            os.killpg(child.pid, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 child.wait(GRACE)
+            self.verdict = "out of time"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
-        log.seek(0)
-        return Outcome(title, verdict, time.monotonic() - start, log.read())
+            self.seconds = time.monotonic() - start
+            reader.join(GRACE)
+
+    def _read(self, pipe):
+        with pipe:
+            for line in pipe:
+                self.lines.append(line)
+
+    def output(self):
+        return "".join(self.lines)
+
+    def row(self):
+        output = self.output()
+        counts = {x.lower(): len(re.findall(rf" {x} ", output)) for x in ("PASSED", "FAILED")}
+        tests = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        seconds = f"{self.seconds:.0f}" if self.seconds else ""
+        return {"check": self.title, "verdict": self.verdict, "tests": tests, "seconds": seconds}
+
+    def markdown(self):
+        lines = [line for line in self.output().splitlines() if not ROUTINE.match(line)]
+        shown = "\n".join(lines[-SHOWN:])
+        return f"### {self.title}\n\n```text\n{shown}\n```\n" if shown else ""
 
 
-def suite(library, jobs, limit, tiny):
-    """The tests of one library that run on a GPU. If ``tiny``, one of each library on the CPU."""
-    if tiny:
-        chosen = ["tests/exact/test_certify.py", "-k", "lp_lies and numpy:none-float64"]
-    else:
-        chosen = ["-m", "gpu and not slow", "-k", library, "-n", str(jobs), "--dist", "worksteal"]
-        chosen += [f"tests/{name}.py" for name in JAX_TESTS] * (library == "jax")
-    arguments = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *chosen]
-    return _child(f"Tests on {library}", arguments, ROOT, limit)
+def _tests(title, jobs, *chosen):
+    options = ["-v", "--no-header", "--tb=short", "-p", "no:cacheprovider", "-p", "xdist"]
+    return Check(title, "pytest", *options, "-n", str(jobs), "--dist", "worksteal", *chosen)
 
 
-def campaign(library, jobs, limit, tiny):
-    count = 3 if tiny else CASES[library]
-    arguments = ["soak", "--cases", str(count), "--jobs", str(jobs), "--library", library]
-    name = library if tiny else {"numpy": "cupy", "jit": "jax"}.get(library, library)
-    return _child(f"Campaign on {name}", arguments + ["--gpu"] * (not tiny), ROOT / "tests", limit)
+def _campaign(library, jobs, count, *options):
+    arguments = ["--library", LIBRARIES[library][1], "--cases", str(count), "--jobs", str(jobs)]
+    return Check(f"Campaign on {library}", "soak", *arguments, *options, folder=ROOT / "tests")
 
 
-def counts(library, jobs, limit, tiny):
-    return _child(f"Operations and waits on {library}", ["asv_bench.counts"], ROOT, limit)
+def _example(library, *chosen):
+    chosen += "-k", f"readme and {library} and float32", EVERY_FUNCTION
+    return _tests(f"The README's example on {library}", 0, *chosen)
 
 
-def planned(tiny):
-    """Each check that the installed libraries allow, with its share of the cores."""
-    if tiny:
-        return [(suite, "numpy", 0), (campaign, "numpy", 0)]
-    plans = {
-        "cupy": [(suite, "cupy", 0.1), (campaign, "numpy", 0.05)],
-        "torch": [(suite, "torch", 0.2), (campaign, "torch", 0.05), (counts, "torch", 0)],
-        "jax": [(suite, "jax", 0.4), (campaign, "jit", 0.05)],
-    }
-    return [check for name, checks in plans.items() if find_spec(name) for check in checks]
+def _on_gpu(library, jobs):
+    """A library's checks. Those that prove the most for each kernel they compile come first."""
+    yield _example(library, "-m", "gpu")
+    # Only in float32 is there time for every function on JAX.
+    variants = "jax and float32" if library == "jax" else library
+    chosen = "-m", "gpu", "-k", f"{variants} and not readme", EVERY_FUNCTION
+    yield _tests(f"Every public function on {library}", jobs, *chosen)
+    yield _campaign(library, jobs, LIBRARIES[library][2], "--gpu")
+    if library == "torch":
+        yield Check("Operations and waits on torch", "asv_bench.counts")
+    files = [f"tests/{name}.py" for name in JAX_TESTS] * (library == "jax")
+    chosen = "-m", "gpu and not slow", "-k", library, "--ignore", EVERY_FUNCTION, *files
+    yield _tests(f"The other tests on {library}", jobs, *chosen)
+
+
+def planned(cores, tiny):
+    """For each library that is installed, the checks to run in turn."""
+    shares = {name: share for name, (share, *_) in LIBRARIES.items() if find_spec(name)}
+    if tiny:  # Two checks of one library, on a CPU.
+        return [[_example(name), _campaign(name, 1, 1)] for name in list(shares)[:1]]
+    return [list(_on_gpu(name, max(1, round(cores * share)))) for name, share in shares.items()]

@@ -133,8 +133,8 @@ def advise(results: T, warn: Callable[..., None], *arrays: Array) -> T:
 
     A program that cannot call the host drops this warning, and keeps the results.
     """
-    xp = library(arrays[0]).xp
-    return warn_or_nan(results, xp.zeros_like(arrays[0], dtype=xp.bool), warn, *arrays)
+    never = arrays[0] > math.inf
+    return warn_or_nan(results, never, warn, *arrays)
 
 
 def share_of(flags: Host) -> str:

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 import otxp
 from otxp._costs.streamed import Streamed
 from otxp._exact import clouds, solve
-from otxp._exact.simplex import search
+from otxp._exact.simplex import dissection, search
 from otxp._exact.simplex.search import Boxes, Cloud, spatial_order
 from otxp._exact.simplex.state import Lanes
 
@@ -17,9 +17,10 @@ METRICS = "sqeuclidean", "euclidean"
 
 @pytest.fixture
 def searched(monkeypatch):
-    """Small problems take the route of large ones, with several levels."""
+    """Small problems take the route of large ones, with several levels and many parts."""
     monkeypatch.setattr(solve, "FEWEST_SEARCHED_PAIRS", 0)
     monkeypatch.setattr(clouds, "COARSEST", 16)
+    monkeypatch.setattr(dissection, "FEWEST_ROWS", 4)
     calls, original = [], search.search
     monkeypatch.setattr(search, "search", lambda *given: calls.append(original(*given)))
     yield
@@ -47,6 +48,8 @@ def draw(kind, rng, n, m, d):
             x, y = x + 1e3 * rng.integers(3, size=(n, 1)), y + 1e3 * rng.integers(2, size=(m, 1))
         case "line":
             x[:, 1:] = y[:, 1:] = 0
+        case "orthogonal":
+            x[:, 1:] = y[:, :1] = 0
         case "same":
             y, b = x, a
         case "tiny":
@@ -58,7 +61,7 @@ def draw(kind, rng, n, m, d):
 
 KINDS = (
     "plain", "copies", "even copies", "light copies", "zeros", "outliers", "offset", "apart",
-    "clusters", "line", "same", "tiny", "huge",
+    "clusters", "line", "same", "tiny", "huge", "orthogonal",
 )  # fmt: skip
 
 
@@ -128,7 +131,7 @@ def test_a_far_pair_does_not_blur_the_near_ones():
 
 
 @pytest.mark.usefixtures("searched")
-@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("p", [1, 1.5, 2, 7, 60])
 def test_a_batch_of_distances(p):
     x, y = np.random.default_rng(5).normal(size=(2, 3, 150, 3))
     costs = [cdist(*pair) ** p for pair in zip(x, y, strict=True)]
@@ -136,16 +139,18 @@ def test_a_batch_of_distances(p):
     np.testing.assert_allclose(otxp.wasserstein_distance(x, y, p=p), expected, rtol=1e-12)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("squared", [True, False])
+@pytest.mark.parametrize(
+    ("p", "dtype"), [(1, "f4"), (2, "f4"), (1, "f8"), (2, "f8"), (1.1, "f8"), (3, "f8"), (40, "f8")]
+)
 @pytest.mark.parametrize("kind", ["plain", "copies", "outliers", "apart", "line", "tiny"])
-def test_a_search_misses_no_minimum_by_a_single_bit(kind, squared, dtype):
+def test_a_search_misses_no_minimum_by_a_single_bit(kind, p, dtype):
     rng = np.random.default_rng(6)
-    x, y = (p.astype(dtype) for p in draw(kind, rng, 200, 1500, 3)[:2])
+    x, y = (z.astype(dtype) for z in draw(kind, rng, 200, 1500, 3)[:2])
     x, y = x[spatial_order(x)], y[spatial_order(y)]
     cost = ((x[:, None] - y) ** 2).sum(-1)
-    cost = np.float64(cost if squared else np.sqrt(cost))
-    sides = [Cloud(Boxes.around(p, squared), np.zeros((0, len(p)))) for p in (x, y)]
+    # `float_power` rounds as the C library does, and `power` may not.
+    cost = np.float64(np.sqrt(cost)) if p == 1 else np.float_power(cost, p / 2)
+    sides = [Cloud(Boxes.around(z, p), np.zeros((0, len(z)))) for z in (x, y)]
     # The second makes a whole row tie but for rounding, which a bound must allow for.
     for g in rng.normal(size=1500), cost[17], np.where(y[:, 0] > 0, cost.min(0), -np.inf):
         found = Lanes(np.empty((200, 5), np.int64), *np.empty((2, 200, 5)))

@@ -18,9 +18,10 @@ from .._compiled.threads import map_over_threads
 from .._core.entries import drawn
 from .._core.problem import ROWS, Problem
 from .._costs.cloud import between, is_better_streamed
+from .._costs.metrics import sqeuclidean
 from .._errors import share_of, warn_or_nan, warn_unconverged, without_derivative
 from .._exact.line import monotone_plan
-from .._exact.solve import solve_by_rows
+from .._exact.solve import is_searched, solve_one
 from .._exact.vertex import Floats, Indices
 from .._sinkhorn.acceleration import LBFGS, SHORTEST, History, quasi_newton_step, remember
 from .._sinkhorn.coupling import Converged
@@ -259,11 +260,10 @@ class _Cloud:
         return np.argsort(x[:, 0], kind="stable")[rows], columns, masses
 
     def _pivot(self, x: Floats, near: bool) -> tuple[Indices, Indices, Floats]:
-        a = np.full(len(x), 1 / len(x))
-        cost = between(
-            x, self.y, self.b, metric="sqeuclidean", stream=len(x) * len(self.y) > MANY_PAIRS
-        )
-        vertex = solve_by_rows(cost, a, self.b, self.rounding, self.g if near else None)
+        (n, d), m = x.shape, len(self.y)
+        stream = n * m > MANY_PAIRS or is_searched(n, m, d, sqeuclidean)
+        cost, a = between(x, self.y, self.b, metric="sqeuclidean", stream=stream), np.full(n, 1 / n)
+        vertex = solve_one(cost, a, self.b, self.rounding, self.g if near else None)
         self.g = vertex.g
         return vertex[:3]
 

@@ -8,6 +8,7 @@ So in high dimension the expansion is taken about a ``centre`` (..., 1, d) amid 
 pairs for which it still cancels are computed again from their differences.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -75,6 +76,23 @@ def magnitude(x: Array) -> Array:
     """abs, with the derivative 0 at 0 in every library."""
     lib = library(x)
     return lib.xp.where(x == 0, 0.0, lib.xp.abs(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Power:
+    """The metric |x - y|**p in float64, for exact solves. Its derivative is never taken."""
+
+    p: float
+
+    def __call__(self, x: Array, y: Array, centre: Array) -> Array:
+        return sqeuclidean(x, y, centre) ** (self.p / 2)
+
+
+def power_of(metric: Metric | None) -> float | None:
+    """The p for which the metric is |x - y|**p, if there is one."""
+    if isinstance(metric, Power):
+        return metric.p
+    return 2.0 if metric is sqeuclidean else 1.0 if metric is euclidean else None
 
 
 # The cosine cost is the squared distance between points that were scaled to length sqrt(1/2).

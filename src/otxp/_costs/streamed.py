@@ -21,6 +21,7 @@ from .metrics import (
     LOW_DIMENSION,
     METRICS,
     Metric,
+    Power,
     euclidean,
     expansion_differentiates,
     from_factors,
@@ -127,7 +128,7 @@ class Streamed(Computed):
 @may_forbid.register(Streamed)
 def _(cost: Streamed) -> bool:
     """Only a user's own metric can return +inf."""
-    return cost.metric is not from_factors and cost.metric not in METRICS.values()
+    return not (cost.metric in (from_factors, *METRICS.values()) or isinstance(cost.metric, Power))
 
 
 @entry_error.register(Streamed)

@@ -18,7 +18,7 @@ from .._core.problem import Problem
 from .._costs.cloud import between, is_better_streamed
 from .._costs.computed import Computed
 from .._costs.dense import Dense
-from .._costs.metrics import METRICS, centre_of, euclidean
+from .._costs.metrics import METRICS, Metric, Power, centre_of, euclidean
 from .._costs.streamed import Streamed
 from .._errors import require_matrices
 from .._exact.coupling import ExactCoupling
@@ -236,7 +236,7 @@ def _in_units_of(unit: Floats, x: Floats, weights: Floats) -> Floats:
 def _cost(x: Floats, y: Floats, b: Floats, p: float) -> Cost:
     """|x - y|**p, in the form in which the simplex solves it fastest."""
     (n, d), m, name = x.shape[-2:], y.shape[-2], METRIC_OF_ORDER.get(p)
-    metric = METRICS[name] if name else functools.partial(_capped_power, p=p)
+    metric = METRICS[name] if name else _power_metric(x, y, p)
     stream = is_searched(n, m, d, metric) or is_better_streamed(x, y, name)
     if not stream:
         require_matrices((*x.shape[:-1], m), x)
@@ -244,6 +244,12 @@ def _cost(x: Floats, y: Floats, b: Floats, p: float) -> Cost:
         return between(x, y, b, metric=name, stream=stream)
     centre = centre_of(y, b)
     return Streamed(x, y, centre, metric, False) if stream else Dense(metric(x, y, centre))
+
+
+def _power_metric(x: Floats, y: Floats, p: float) -> Metric:
+    """A cap is only set where a cost could reach it, since a capped cost cannot be searched."""
+    span = np.hypot.reduce(np.ptp(np.concatenate([x, y], axis=-2), axis=-2), axis=-1).max(initial=0)
+    return Power(p) if span < LARGEST_COST ** (1 / p) else functools.partial(_capped_power, p=p)
 
 
 def _capped_power(x: Array, y: Array, centre: Array, *, p: float) -> Array:

@@ -1,7 +1,7 @@
 """Solve checked problems exactly: take them to the host, choose a route for each, and come back.
 
 `solve_exact` works on arrays of any library. `solve_on_host` shares a NumPy batch over threads, and
-gives small matrices to the simplex many at a time. `_solve_one` chooses the route of any other
+gives small matrices to the simplex many at a time. `solve_one` chooses the route of any other
 problem from the form of its cost. The solvers are imported on first need, since they import numba
 or SciPy's optimisers.
 """
@@ -17,7 +17,7 @@ from .._core.cost import Arrays, Cost
 from .._core.entries import row_range
 from .._core.problem import Problem, Status
 from .._costs.dense import Dense
-from .._costs.metrics import LOW_DIMENSION, Metric, euclidean, sqeuclidean
+from .._costs.metrics import LOW_DIMENSION, Metric, power_of
 from .._costs.sparse import Ends, Listed
 from .._costs.streamed import Streamed
 from .._errors import NO_PLAN, InfeasibleError
@@ -172,7 +172,7 @@ class _Problems:
             with np.errstate(all="ignore"):  # Each thread has settings of its own.
                 if self.lp:
                     return _solve_by_lp(cost, a, b, self.rounding)
-                return _solve_one(cost, a, b, self.rounding, self.guess)
+                return solve_one(cost, a, b, self.rounding, self.guess)
         except InfeasibleError:
             if self.traced:
                 return failed_vertex(*self.cost.shape)
@@ -188,7 +188,8 @@ def _solve_by_lp(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:
     return solve_lp(np.asarray(row_range(cost, 0, len(a)), np.float64), a, b, rounding)
 
 
-def _solve_one(cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats | None) -> Vertex:
+def solve_one(cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats | None) -> Vertex:
+    """Solve one problem. If all its pairs are priced, a ``guess`` at g replaces the presolve."""
     if isinstance(cost, Listed):
         return _solve_sparse(cost, a, b, rounding)
     cloud = without_border(cost)
@@ -196,23 +197,16 @@ def _solve_one(cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats 
         from .clouds import solve_cloud
 
         return solve_cloud(cost, a, b, rounding)
-    return solve_by_rows(cost, a, b, rounding, guess)
-
-
-def is_searched(n: int, m: int, dimension: int, metric: Metric | None) -> bool:
-    """Whether a streamed cost of this kind is solved by `clouds.py`, without reading all pairs."""
-    known = metric in (sqeuclidean, euclidean) and 1 < dimension <= LOW_DIMENSION
-    return known and n * m >= FEWEST_SEARCHED_PAIRS and not is_tall(n, m)
-
-
-def solve_by_rows(
-    cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats | None = None
-) -> Vertex:
-    """Solve one problem by pricing all its pairs. Without a ``guess`` at g, presolve it first."""
     from .simplex import Rows, solve_simplex
 
     guess = guess_duals(cost, a, b) if guess is None else guess
     return solve_simplex(Rows.of(cost), a, b, guess, rounding)
+
+
+def is_searched(n: int, m: int, dimension: int, metric: Metric | None) -> bool:
+    """Whether a streamed cost of this kind is solved by `clouds.py`, without reading all pairs."""
+    known = power_of(metric) is not None and 1 < dimension <= LOW_DIMENSION
+    return known and n * m >= FEWEST_SEARCHED_PAIRS and not is_tall(n, m)
 
 
 def _pairs_of(cost: Listed) -> tuple[Indices, Indices, Floats]:

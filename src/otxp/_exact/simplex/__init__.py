@@ -5,7 +5,8 @@ Importing this package imports numba, so other modules import it inside their fu
 - `driver.py` is the way in. It runs the compiled loop of `rounds.py` on the memory of `state.py`.
 - The loop alternates between `pricing.py`, which finds the arcs, and the pivots of `tree.py`.
 - `remainders.py` judges the mass that is left over, and `readout.py` writes the answer.
-- `search.py` prices large clouds, and `distances.py` prepares many pairs of small ones.
+- `search.py` prices large clouds, and `dissection.py` takes their first pivots.
+- `distances.py` prepares many pairs of small clouds.
 """
 
 from .driver import refine, solve_simplex, solve_small

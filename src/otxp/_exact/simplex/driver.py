@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from .state import (
     INFEASIBLE,
     LARGEST_DUAL,
     OPTIMAL,
+    OVERFLOW,
     PIVOTED,
     Batch,
     Memory,
@@ -33,6 +35,9 @@ from .tree import Hubs, improve_tall
 _LEAST_GAIN = 2.0**16
 # One refinement resolves costs this far below the duals to ten digits.
 _REFINED_RATIO = 2.0**64
+
+# A function that takes the first steps of a run, and leaves a valid tree for the loop to finish.
+FirstSteps: TypeAlias = Callable[[Memory, Batch], None]
 
 
 def blank_batch(shapes: Indices, weights: Floats) -> Batch:
@@ -52,7 +57,7 @@ def blank_batch(shapes: Indices, weights: Floats) -> Batch:
 
 def run(
     batch: Batch, costs: Costs | Floats, sizes: tuple[int, int], rounding: float,
-    wide_start: bool = True,
+    wide_start: bool = True, first_steps: FirstSteps | None = None,
 ) -> None:  # fmt: skip
     """Give each problem of the batch one run of the simplex, and write its answer into the batch.
 
@@ -65,6 +70,8 @@ def run(
         block, few_lanes, tall = Block(plain(costs).reshape(-1), 0), False, False
     settings = Settings(float(rounding), real_share(rounding), wide_start, few_lanes, tall)
     memory, hubs = Memory.allocate(settings, *sizes), None
+    if first_steps is not None and wide_start:
+        first_steps(memory, batch)
     while (request := advance(memory, batch, block)) != FINISHED:
         stop_if_interrupted()
         if request == NEEDS_COSTS:
@@ -96,12 +103,14 @@ def solve_small(costs: Floats, a: Floats, b: Floats, rounding: float) -> tuple[V
 
 
 def solve_simplex(
-    costs: Costs, a: Floats, b: Floats, guess: Floats | None = None, rounding: float = 0.0
-) -> Vertex:
+    costs: Costs, a: Floats, b: Floats, guess: Floats | None = None, rounding: float = 0.0,
+    *, first_steps: FirstSteps | None = None, precise: bool = True,
+) -> Vertex:  # fmt: skip
     """Minimise <P, C> over the plans P >= 0 with row sums a and column sums b.
 
     A ``guess`` at the duals g changes the time taken, and never the value. The share ``rounding``
     of the mass may stay where it is, if only forbidden or far more expensive pairs could move it.
+    A vertex that only serves as a guess need not be ``precise`` in its last digits.
     """
     n, m = costs.shape
 
@@ -109,7 +118,7 @@ def solve_simplex(
         lanes = costs.lanes
         batch = blank_batch(np.array([n, m, lanes]), np.concatenate([a, b], dtype=np.float64))
         batch.duals[n:] = g
-        run(batch, costs, (n + m + 1, n * lanes), rounding, wide_start)
+        run(batch, costs, (n + m + 1, n * lanes), rounding, wide_start, first_steps)
         vertex = Vertex(batch.rows, batch.columns, batch.masses, batch.duals[:n], batch.duals[n:])
         return batch.outcomes[0], vertex
 
@@ -121,7 +130,7 @@ def solve_simplex(
         outcome, vertex = attempt(costs, g, wide_start)
         if outcome == INFEASIBLE:
             raise InfeasibleError(NO_PLAN)
-        if outcome == OPTIMAL:
+        if outcome == OPTIMAL or (outcome != OVERFLOW and not precise):
             return vertex
         if outcome == COARSE:
             return refine(costs, a, b, vertex, lambda rest: attempt(rest, 0.0, False)[1])

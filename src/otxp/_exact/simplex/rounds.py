@@ -67,6 +67,8 @@ _WIDENINGS = 3
 _WIDENINGS_WITH_FEW_LANES = 8
 # Arcs up to this many typical reduced costs are kept. The rest seldom enter, and slow the search.
 _ARC_LIMIT = 2.0
+# A violation below this share of the value is a quarter of what the proof of that value may lack.
+_TIED = 2.0**-44
 
 
 @scalar_jit
@@ -219,8 +221,9 @@ def _after_pivots(state: State) -> int:
             sweep.columns.value[node - n] = sweep.weightless_minimum[node - n] = np.inf
             used = max(used, g - state.anchor[node])
     # A narrower box has a finer grid, which spares many runs from ending as LOOSE. The box narrows
-    # only once, so the run cannot cycle.
-    if progress.widenings >= 0 and GROWTH * used < progress.width:
+    # only once, so the run cannot cycle. A new grid breaks all ties anew, so it must gain a bit.
+    is_wide = max(GROWTH * used, progress.largest_dual / 2) < progress.width
+    if progress.widenings >= 0 and is_wide:
         progress.widenings, progress.width = -1, 2 * used
         return SETTING_ROOT_COSTS
     progress.row = 0
@@ -232,7 +235,7 @@ def _after_sweep(state: State) -> int:
     """Decide from a sweep whether to pivot again, to widen the box, or to stop."""
     progress, sweep, tree, supply = state.progress, state.sweep, state.tree, state.supply
     n, root = progress.n, progress.n + progress.m
-    least, unsent, needs_judging = np.inf, 0, False
+    least, unsent, needs_judging, value = np.inf, 0, False, 0.0
     for node in range(root):
         if node < n and supply[node] and sweep.row_minimum[node] - sweep.f[node] < least:
             least = sweep.row_minimum[node] - sweep.f[node]
@@ -242,13 +245,20 @@ def _after_sweep(state: State) -> int:
             needs_judging |= (flow > tree.size[node]) & (
                 flow > state.settings.real_share * supply[node]
             )
+        else:
+            value += tree.flow[node] * 2.0**-_MASS_BITS * abs(tree.cost[node])
     placed = unsent <= progress.slack
 
     if progress.phase == CROSSING:
         progress.width = GROWTH * (progress.width + max(least, progress.grid))
         return SETTING_ROOT_COSTS if least < np.inf else INFEASIBLE
     # The margin over the pivots' own threshold ensures that the violated pair does enter the tree.
-    if least < -1.5 * progress.grid:
+    tolerance = 1.5 * progress.grid
+    if state.settings.few_lanes and placed:
+        # Each arc round a cycle adds a rounding, so pairs that tie seem to be violated. If most
+        # pairs tie, a few lanes at a time would take hundreds of sweeps to go through them.
+        tolerance = max(tolerance, min(math.sqrt(root) * progress.grid, _TIED * value))
+    if least < -tolerance:
         if progress.widenings > 0 and not placed:
             progress.widenings -= 1
             progress.width *= GROWTH

@@ -4,11 +4,11 @@ The cost is convex, so about the centre c of a box it has a lower bound:
 
     C(x, y) >= C(x, c) + <gradient, y - c> + curvature |y - c|^2,
 
-where the curvature is 1 for squared distances and 0 for distances. Each box also holds a plane that
-lies below curvature |y - c|^2 - g(y) at all its points. The sum of the two bounds is linear in y,
-so it is least at a corner of the box. Near the best partners of x the two slopes cancel, and the
-bound errs only by the square of the box's size. A bound from the largest g in the box would err by
-the first power, and rule out far fewer boxes.
+where the curvature is 1 for squared distances and 0 for any other power. Each box also holds a
+plane that lies below curvature |y - c|^2 - g(y) at all its points. The sum of the two bounds is
+linear in y, so it is least at a corner of the box. Near the best partners of x the two slopes
+cancel, and the bound errs only by the square of the box's size. A bound from the largest g in the
+box would err by the first power, and rule out far fewer boxes.
 
 A box is skipped only if its bound shows that it improves no lane, so the minima are exactly those
 over all pairs. Neighbours need the same boxes, so a tile of them descends together.
@@ -29,7 +29,7 @@ from .pricing import Change, Costs, Levels, Rows, Selective, plain, reduced, two
 from .state import Lanes
 
 # Candidate arcs for each node. Sweeps are cheap here, so it pays to pivot on fewer than otherwise.
-_ARCS_PER_NODE = 9
+_ARCS_PER_NODE = 7
 # Points are padded with zeros to this many coordinates, so that one unrolled loop serves all.
 _AXES = 4
 # A box with up to this many points is not split. Half as many make a search slower.
@@ -43,21 +43,25 @@ _ENTRIES_PER_PAIR = 4
 # Ulps of its terms by which a bound is lowered, for its own rounding and that of C - g.
 _ULPS = 16.0
 _MARGIN = _ULPS * 2.0**-52
+# The slope of a plane is fitted to about this many points of its box. More hardly improve it.
+_FITTED = 16
 # Along an axis with less than this share of a box's variance, rounding would decide the slope.
 _RIDGE = 1e-9
+# A smaller square has lost digits. Dividing by this in its place only flattens a tangent.
+_LEAST_SQUARE = 2.0**-1022
 
 
 class Searched(Selective):
-    """The cost between points x and y that stand in `spatial_order`.
+    """The cost |x - y|**p between points that stand in `spatial_order`.
 
     If ``cost`` has one more row and column than there are points, those are a border.
     """
 
     few_lanes = True
 
-    def __init__(self, cost: Cost, x: Floats, y: Floats, *, squared: bool) -> None:
+    def __init__(self, cost: Cost, x: Floats, y: Floats, *, p: float) -> None:
         self.cost, self.shape = cost, cost.shape
-        self.boxes = Boxes.around(x, squared), Boxes.around(y, squared)
+        self.boxes = Boxes.around(x, p), Boxes.around(y, p)
         self.levels: Levels = ()
 
     @property
@@ -139,13 +143,13 @@ class Boxes(NamedTuple):
     half: Floats  # (boxes, _AXES) How far the points lie from the centre at most.
     slope: Floats  # (boxes, _AXES) Of the plane.
     height: Floats  # (boxes,) Of the plane at the centre, or inf if all points are hidden.
-    squared: bool  # Whether the cost is the squared distance, or else the distance.
+    p: float  # The power of the distance that is the cost.
     single: bool  # Whether it is computed in float32. A flag saves compiling for a second dtype.
     error: float  # The share of a cost that rounding may take off.
     underflow: float  # What a cost may lose beside that.
 
     @classmethod
-    def around(cls, given: Floats, squared: bool) -> Self:
+    def around(cls, given: Floats, p: float) -> Self:
         points = np.zeros((len(given), _AXES))
         points[:, : given.shape[1]] = given
         starts, _ = equal_parts(len(points), ((len(points) - 1) // _LEAF).bit_length())
@@ -163,10 +167,10 @@ class Boxes(NamedTuple):
             half=np.maximum(high - centre, centre - low),
             slope=np.zeros_like(centre),
             height=np.zeros(len(centre)),
-            squared=squared,
+            p=float(p),
             single=info.bits == 32,
-            error=_ULPS * float(info.eps),
-            underflow=_AXES * (tiny if squared else math.sqrt(tiny)),
+            error=_ULPS * float(info.eps) * max(p / 2, 1.0) ** 2,
+            underflow=_AXES * tiny ** min(p / 2, 1.0),
         )
 
 
@@ -203,7 +207,7 @@ def _fit_planes(boxes: Boxes, g: Floats) -> None:
         for p in range(_AXES + 1):
             for q in range(_AXES + 2):
                 sums[p, q] = 0.0
-        for j in range(lo, hi):
+        for j in range(lo, hi, (hi - lo) // _FITTED | 1):
             _write_terms(boxes, k, j, g[j], terms)
             for p in range(_AXES + 1 if g[j] > -np.inf else 0):
                 for q in range(_AXES + 2):
@@ -227,7 +231,7 @@ def _write_terms(boxes: Boxes, k: int, j: int, g: float, terms: Floats) -> None:
     terms[0], terms[-1] = 1.0, -g
     for p in range(_AXES):
         terms[1 + p] = boxes.points[j, p] - boxes.centre[k, p]
-        terms[-1] += terms[1 + p] * terms[1 + p] * boxes.squared
+        terms[-1] += terms[1 + p] * terms[1 + p] * (boxes.p == 2)
 
 
 @helper
@@ -288,7 +292,7 @@ def _descend(
             top -= 1
             if wanted:
                 first, end = (k - leaves) * len(g) // leaves, (k - leaves + 1) * len(g) // leaves
-                _write_costs(x, boxes.points[first:end], boxes.squared, boxes.single, block)
+                _write_costs(x, boxes.points[first:end], boxes.p, boxes.single, block)
                 if levels:
                     _subtract_levels(
                         subtracted, other.subtracted, first, block[: end - first], lost
@@ -316,8 +320,9 @@ def _push_children(
 
 
 @helper
-def _write_costs(x: Floats, y: Floats, squared: bool, single: bool, block: Floats) -> None:
+def _write_costs(x: Floats, y: Floats, p: float, single: bool, block: Floats) -> None:
     """The costs between a leaf's points y and a tile's points x, which are its columns."""
+    squared = p != 1
     for j in range(len(y)):
         y0, y1, y2, y3 = _coordinates(y, j)
         for i in range(x.shape[1]):
@@ -328,6 +333,9 @@ def _write_costs(x: Floats, y: Floats, squared: bool, single: bool, block: Float
                 )
             else:
                 block[j, i] = _cost_of(d0, d1, d2, d3, squared)
+        # A general power has a loop of its own, or the one above would not be vectorised.
+        for i in range(x.shape[1] if p != 1 and p != 2 else 0):
+            block[j, i] **= p / 2
 
 
 @helper
@@ -377,7 +385,7 @@ def _write_worst(values: Floats, allowance: Floats, worst: Floats) -> None:
 
 @helper
 def _cost_of(d0: float, d1: float, d2: float, d3: float, squared: bool) -> float:
-    """The cost for these differences, in their own precision and rounded as the metric does."""
+    """The length of these differences or its square, rounded as the metric does in their dtype."""
     square = d0 * d0 + d1 * d1 + d2 * d2 + d3 * d3
     return np.float64(square if squared else np.sqrt(square))
 
@@ -393,12 +401,18 @@ def _write_bounds(boxes: Boxes, k: int, x: Floats, bounds: Floats) -> None:
     c0, c1, c2, c3 = _coordinates(boxes.centre, k)
     h0, h1, h2, h3 = _coordinates(boxes.half, k)
     s0, s1, s2, s3 = _coordinates(boxes.slope, k)
-    squared, error, underflow = boxes.squared, boxes.error, boxes.underflow
-    height = boxes.height[k] - (error * _cost_of(h0, h1, h2, h3, squared) + 2 * underflow)
+    p, error, general = boxes.p, boxes.error, boxes.p != 1 and boxes.p != 2
+    to_corner = _cost_of(h0, h1, h2, h3, p != 1)
+    to_corner = to_corner ** (p / 2) if general else to_corner
+    height = boxes.height[k] - (error * to_corner + 2 * boxes.underflow)
+    for i in range(len(bounds) if general else 0):
+        square = _cost_of(c0 - x[0, i], c1 - x[1, i], c2 - x[2, i], c3 - x[3, i], True)
+        bounds[i] = square ** (p / 2)
     for i in range(len(bounds)):
         d0, d1, d2, d3 = c0 - x[0, i], c1 - x[1, i], c2 - x[2, i], c3 - x[3, i]
-        cost = _cost_of(d0, d1, d2, d3, squared)
-        rate = 2.0 if squared else 1 / max(cost, underflow)
+        cost = bounds[i] if general else _cost_of(d0, d1, d2, d3, p != 1)
+        # The gradient is the difference times this rate.
+        rate = 2.0 if p == 2 else p * cost / max(_cost_of(d0, d1, d2, d3, True), _LEAST_SQUARE)
         drop = h0 * abs(rate * d0 + s0) + h1 * abs(rate * d1 + s1)
         drop += h2 * abs(rate * d2 + s2) + h3 * abs(rate * d3 + s3)
         bounds[i] = height + (cost * (1 - error) - drop)

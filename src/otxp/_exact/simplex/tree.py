@@ -60,7 +60,7 @@ def improve(tree: Tree, n: int, root: int, arcs: Arcs, count: int, grid: float, 
             continue
         tail, head, cost = tails[entering], heads[entering], costs[entering]
         shift = np.rint(cost / grid) * grid - (potential[tail] - potential[head])
-        top, inner, outer, mass, climbed = _push_round_cycle(tree, n, tail, head)
+        top, inner, outer, mass, climbed = _push_round_cycle(tree, n, tail, head, _NO_LIMIT)
         _rehang(tree, top, inner, outer, mass, cost)
         shifted = _shift_potentials(tree, root, inner, shift if inner == tail else -shift, grid)
         budget -= priced + climbed + shifted
@@ -69,18 +69,32 @@ def improve(tree: Tree, n: int, root: int, arcs: Arcs, count: int, grid: float, 
 
 
 @scalar_helper
-def _push_round_cycle(tree: Tree, n: int, tail: int, head: int) -> tuple[int, int, int, int, int]:
-    """Send as much mass as possible round the cycle that a new arc closes.
+def absorb(
+    tree: Tree, n: int, root: int, tail: int, head: int, cost: float, flow: int, grid: float
+) -> None:
+    """Take in an arc that has flow but is outside the tree, by a pivot that adds no cost."""
+    shift = np.rint(cost / grid) * grid - (tree.potential[tail] - tree.potential[head])
+    start, end, limit = (tail, head, _NO_LIMIT) if shift < 0 else (head, tail, flow)
+    top, inner, outer, mass, _ = _push_round_cycle(tree, n, start, end, limit)
+    if top >= 0:
+        _rehang(tree, top, inner, outer, flow + mass if shift < 0 else flow - mass, cost)
+        _shift_potentials(tree, root, inner, shift if inner == tail else -shift, grid)
 
-    Return the node whose arc to its parent leaves the tree, the new arc's end below that node, its
-    other end, the mass sent, and the length of the cycle.
+
+@scalar_helper
+def _push_round_cycle(
+    tree: Tree, n: int, tail: int, head: int, limit: int
+) -> tuple[int, int, int, int, int]:
+    """Send as much mass as possible, up to ``limit``, round the cycle that a new arc closes.
+
+    Return the node whose arc to its parent leaves the tree, or -1 if the limit blocks first; the
+    new arc's end below that node; its other end; the mass sent; and the length of the cycle.
     """
     parent, size, flow = tree.parent, tree.size, tree.flow
 
     # Climb from both ends to the apex of the cycle. The arc that leaves is the last one to block,
     # going round from the apex along the new arc. That keeps the tree strongly feasible.
-    tail_room = head_room = _NO_LIMIT
-    tail_top = apex = tail
+    tail_room, head_room, tail_top, apex = limit, _NO_LIMIT, -1, tail
     head_top = other = head
     length = 0
     while apex != other:
@@ -99,7 +113,7 @@ def _push_round_cycle(tree: Tree, n: int, tail: int, head: int) -> tuple[int, in
         top, inner, outer, mass, inward = tail_top, tail, head, tail_room, tail_room
 
     # The subtree under `top` leaves one side of the cycle and joins the other.
-    moved, node, above_top = size[top], inner, False
+    moved, node, above_top = size[top] if top >= 0 else 0, inner, False
     while node != apex:
         flow[node] += -inward if node < n else inward
         if above_top:
@@ -369,7 +383,7 @@ def _pivot_on_block(tree: Tree, hubs: Hubs, n: int, root: int, grid: float) -> i
     for end in tail, head:
         if end != root:
             tree.size[end] = tree.size[parent[end]] - 1
-    top, node, new_parent, mass, _ = _push_round_cycle(tree, n, tail, head)
+    top, node, new_parent, mass, _ = _push_round_cycle(tree, n, tail, head, _NO_LIMIT)
     # The arc that leaves the tree takes the entering one's place in the shortlist.
     shortlist.tail[entering] = top if top < n else parent[top]
     shortlist.head[entering] = parent[top] if top < n else top

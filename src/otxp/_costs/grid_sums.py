@@ -28,6 +28,9 @@ from .._core.cost import absorption_threshold
 ABSENT = -1e30
 # A block size that is chosen only when the program runs, because eps or the axis is traced.
 UNKNOWN = 0
+# Such an axis gets tables for this many blocks, in case eps turns out to allow them. In float32 it
+# does down to 0.002 times the axis's squared length. More blocks would make each pass slower.
+LIKELY_BLOCKS = 4
 
 # An axis's tables are kept if none has more entries than this, 32 MB in float64. Otherwise each
 # pass computes them again for a few lines at a time, which takes twice as long or more.
@@ -52,6 +55,13 @@ class Tables(NamedTuple):
     incoming: Array  # (..., I, J, lines, size)
     inner: Array  # (..., I, J, size, size)
     outgoing: Array  # (..., I, J, lines, size). A single block does without the axes I and J.
+
+
+class Guess(NamedTuple):
+    """For an `UNKNOWN` size: the tables of `LIKELY_BLOCKS`, and what serves if they are unsafe."""
+
+    tables: Tables
+    exponents: Array
 
 
 def as_lines(x: Array, n: int) -> Array:
@@ -191,14 +201,55 @@ def _by_tiles(fn: Callable[..., tuple[Array, None]], size: int, rows: Lines, axi
     if size != UNKNOWN:
         return run(size, rows, axis)
     # Blocks of sqrt(n) cells are far faster than single cells, and safe unless eps is tiny.
-    blocks = _in_blocks(cells, math.isqrt(n), cells[..., -1:])
-    lengths = (lib.largest(blocks) + lib.largest(-blocks))[..., 0] * axis.scale
     fast, slow = functools.partial(run, math.isqrt(n)), functools.partial(run, 1)
-    return lib.either(lengths**2 <= largest_block_exponent(cells), fast, slow, rows, axis)
+    return lib.either(_is_safe(axis, math.isqrt(n)), fast, slow, rows, axis)
+
+
+def _is_safe(axis: Axis, size: int) -> Array:
+    """Whether blocks of this size are short enough, (..., 1)."""
+    lib, blocks = library(axis.cells), _in_blocks(axis.cells, size, axis.cells[..., -1:])
+    longest = lib.largest((lib.largest(blocks) + lib.largest(-blocks))[..., 0])
+    return (longest * axis.scale) ** 2 <= largest_block_exponent(axis.cells)
+
+
+def _step_for(h: Array, axis: Axis, size: int) -> tuple[Tables | Guess | Array, Array]:
+    """An entry of `Passes.steps` for the exponents h (..., lines, n), and the next axis's h."""
+    lib, n = library(h), h.shape[-1]
+    likely = size or math.ceil(n / LIKELY_BLOCKS)
+
+    def uncached(h: Array, axis: Axis, _: object = None) -> Array:
+        return _by_tiles(_next_logs, size, *lib.constant((h, axis)))
+
+    if math.prod(h.shape) * math.ceil(n / likely) > CACHED_ENTRIES:
+        return h, uncached(h, axis)
+    if size != UNKNOWN:
+        return _tables_for(h, axis, size)
+    # Unsafe tables are never used, but their derivatives must be finite. So they get the scale 0.
+    safe = _is_safe(axis, likely)
+    tables, logs = _tables_for(h, Axis(axis.cells, lib.xp.where(safe, axis.scale, 0.0)), likely)
+    return Guess(tables, h), lib.either(safe, lambda *given: given[-1], uncached, h, axis, logs)
+
+
+def _apply(
+    step: Tables | Guess | Array, v: Array, axis: Axis, size: int, times_cost: bool
+) -> Array:
+    """`_average` for any entry of `Passes.steps`."""
+    if isinstance(step, Tables):
+        return _average(step, v, axis, times_cost=times_cost)
+    if not isinstance(step, Guess):
+        return _by_tiles(functools.partial(_average_uncached, times_cost), size, (v, step), axis)
+    return library(v).either(
+        _is_safe(axis, step.tables.inner.shape[-1]),
+        lambda guess, v, axis: _apply(guess.tables, v, axis, size, times_cost),
+        lambda guess, v, axis: _apply(guess.exponents, v, axis, size, times_cost),
+        step,
+        v,
+        axis,
+    )
 
 
 class Steps(NamedTuple):
-    steps: tuple[Tables | Array, ...]  # As in `Passes`.
+    steps: tuple[Tables | Guess | Array, ...]  # As in `Passes`.
     axes: tuple[Axis, ...]
     log_sums: Array  # The logs of the row sums of exp((G - C) / eps).
 
@@ -210,16 +261,10 @@ def steps_for(
     lib = library(G)
     h = lib.xp.where(absent, ABSENT, lib.xp.where(absent, 0.0, G) / eps)
     axes = tuple(Axis(cells, 1 / lib.xp.sqrt(eps)) for cells in coordinates)
-    steps: list[Tables | Array] = []
+    steps = []
     for axis, size in zip(axes, sizes, strict=True):
-        n = axis.cells.shape[-1]
-        lines = as_lines(h, n)
-        if size != UNKNOWN and math.prod(h.shape) * math.ceil(n / size) <= CACHED_ENTRIES:
-            tables, h = _tables_for(lines, axis, size)
-            steps.append(tables)
-        else:
-            h = _by_tiles(_next_logs, size, *lib.constant((lines, axis)))
-            steps.append(lines)
+        step, h = _step_for(as_lines(h, axis.cells.shape[-1]), axis, size)
+        steps.append(step)
         h = as_cells(h)
     return Steps(tuple(steps), axes, h)
 
@@ -228,8 +273,8 @@ class Passes(Record):
     """The product K @ v: an average along each axis, times a ``factor`` for each row."""
 
     static = ("sizes", "shape")
-    # For each axis, its `Tables`, or the exponents from which each pass computes them again.
-    steps: tuple[Tables | Array, ...]
+    # For each axis, its `Tables`, the exponents from which each pass computes them again, or both.
+    steps: tuple[Tables | Guess | Array, ...]
     axes: tuple[Axis, ...]
     factor: Array
     sizes: tuple[int, ...]
@@ -254,10 +299,5 @@ class Passes(Record):
     def _along_axes(self, cells: Array, cost_axis: int | None = None) -> Array:
         for k, (step, axis) in enumerate(zip(self.steps, self.axes, strict=True)):
             lines = as_lines(cells, self.shape[k])
-            if isinstance(step, Tables):
-                lines = _average(step, lines, axis, times_cost=k == cost_axis)
-            else:
-                afresh = functools.partial(_average_uncached, k == cost_axis)
-                lines = _by_tiles(afresh, self.sizes[k], (lines, step), axis)
-            cells = as_cells(lines)
+            cells = as_cells(_apply(step, lines, axis, self.sizes[k], k == cost_axis))
         return self.factor * cells

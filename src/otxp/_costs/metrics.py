@@ -208,6 +208,9 @@ def by_factors(x: Array, y: Array) -> Array:
 def _by_product(x: Array, y: Array, centre: Array) -> Array:
     """The expansion for points that are used once, where copying them into `factors` is slower."""
     lib = library(x)
+    if lib.traces:  # XLA would fuse the sums below into the product, and make that 3 times slower.
+        left, right = factors(x, y, centre)
+        return _without_cancellation(lib.matmul(left, right.mT), left[..., -2:-1], x, y)
     p, q = x - centre, y - centre
     pp, qq = lib.dot(p, p), lib.dot(q, q)
     squares = lib.matmul(p, q.mT)

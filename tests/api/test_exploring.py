@@ -169,7 +169,6 @@ def test_the_repr_needs_no_cost_and_no_values(monkeypatch):
         ("otxp.nn.SinkhornLoss()(a, x, b, y)", "(x, y, a, b)"),
         # SciPy and scikit-learn.
         ("otxp.assign(M, maximize=True)", "otxp.assign(-M)"),
-        ("otxp.assign(S)", "otxp.emd(S).assignment()"),
         ("otxp.Sparse(S)", "otxp.emd(S)"),
         ("otxp.wasserstein_distance(s, t, a, b)", "a=a, b=b"),
         ("otxp.wasserstein_distance(s, t, u_weights=a)", "Call it a."),

@@ -1,11 +1,14 @@
 """`assign` against SciPy and brute force."""
 
+import functools
 import itertools
 from fractions import Fraction
 
 import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse import csr_array
+from scipy.spatial.distance import cdist
 
 import otxp
 
@@ -79,6 +82,13 @@ def test_costs_near_the_largest_float():
         (ValueError, "must be", [1, 2], {}),
         (ValueError, "2 columns", np.eye(2), {"columns": [True]}),
         (TypeError, "boolean", np.eye(2), {"rows": [0, 1]}),
+        (ValueError, "limit is nan", np.eye(2), {"limit": np.nan}),
+        (ValueError, "limit is -inf", np.eye(2), {"limit": -np.inf}),
+        (TypeError, "plain number", np.eye(2), {"limit": [1, 2]}),
+        (ValueError, "is nan", [[0, np.nan]], {"limit": 1}),
+        (ValueError, "points must be", otxp.PointCloud([0, np.nan]), {}),
+        (TypeError, "boolean", otxp.PointCloud([0, 1]), {"rows": [0, 1]}),
+        (TypeError, "otxp.emd", otxp.Grid([0, 1]), {}),
         (otxp.InfeasibleError, r"cost\[1\]", [[[0]], [[np.inf]]], {}),
     ],
 )
@@ -145,3 +155,196 @@ def test_emd_finds_the_same_beside_a_sentinel(B, method):
         ([[B, 0], [B, -2]], [0, 1]),
     ):
         assert otxp.emd(cost, method=method).assignment().tolist() == expected
+
+
+def total(cost, found, limit=0.0):
+    """The sum of cost - limit over a result's pairs, which must be one to one."""
+    rows = np.flatnonzero(found >= 0)
+    assert len({*found[rows]}) == len(rows)
+    return exact_total(cost, zip(rows, found[rows], strict=True)) - len(rows) * Fraction(limit)
+
+
+def matchings(cost):
+    """Every matching of allowed pairs, as a result of `assign`."""
+    n, m = cost.shape
+    for found in itertools.product(range(-1, m), repeat=n):
+        used = [(i, j) for i, j in enumerate(found) if j >= 0]
+        if len({j for _, j in used}) == len(used) and all(cost[pair] < np.inf for pair in used):
+            yield np.array(found)
+
+
+def as_sparse(cost):
+    rows, columns = np.nonzero(cost != np.inf)
+    return otxp.Sparse(rows, columns, cost[rows, columns], cost.shape)
+
+
+def as_streamed(cost):
+    def metric(x, y):
+        return cost[x.astype(int), y.astype(int).T]
+
+    return otxp.PointCloud(
+        *(np.arange(k, dtype=float) for k in cost.shape), metric=metric, stream=True
+    )
+
+
+@pytest.mark.parametrize("form", [np.asarray, as_sparse, as_streamed])
+@pytest.mark.parametrize("limit", [None, -1, 0, 0.5, 2, 1e9, 1e25, np.inf])
+def test_limits_and_masks_against_brute_force(form, limit):
+    rng = np.random.default_rng(4)
+    for turn in range(24):
+        shape = rng.integers(1, 5, 2)
+        cost = rng.integers(-2, 4, shape) * 1.0 if turn % 2 else rng.normal(size=shape)
+        cost[rng.random(shape) < 0.3 * (turn % 3 == 0)] = 1e18
+        cost[rng.random(shape) < 0.35] = np.inf
+        rows, columns = (rng.random(k) < 0.85 for k in shape)
+        present = rows[:, None] & columns
+        given = form(np.where(present, cost, np.nan))
+        solve = functools.partial(otxp.assign, given, rows=rows, columns=columns, limit=limit)
+        options = list(matchings(np.where(present, cost, np.inf)))
+        most = max((x >= 0).sum() for x in options)
+        if limit is None and most < min(rows.sum(), columns.sum()):
+            with pytest.raises(otxp.InfeasibleError, match=r"limit=np\.inf"):
+                solve()
+            continue
+        found, offset = solve(), limit
+        assert any((found == x).all() for x in options)
+        if limit in (None, np.inf):
+            assert (found >= 0).sum() == most
+            options, offset = [x for x in options if (x >= 0).sum() == most], 0
+        else:
+            assert (cost[found >= 0, found[found >= 0]] < limit).all()
+        assert total(cost, found, offset) == min(total(cost, x, offset) for x in options)
+
+
+def hard_cost(kind, n, m):
+    """Costs on which many rows want the same columns, so that the searches grow long."""
+    rng = np.random.default_rng(n)
+    x, y = rng.normal(size=(n, 2)), rng.normal(size=(m, 2)) * (1.5, 0.5) + 2
+    cost = cdist(x, y, "sqeuclidean")
+    if kind == "ties":
+        return cdist(np.rint(3 * x), np.rint(3 * y), "cityblock")
+    if kind == "large integers":
+        return np.rint(100 * cost) + rng.integers(2**51, size=(n, 1))
+    if kind in ("forbidden", "sentinels"):
+        cost[rng.random((n, m)) < 0.6] = np.inf if kind == "forbidden" else 1e18
+    return cost * {"tiny": 1e-300, "huge": 1e305, "largest float32": 4e36}.get(kind, 1)
+
+
+@pytest.mark.parametrize("shape", [(150, 150), (300, 320), (320, 300)])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "clouds",
+        "ties",
+        "large integers",
+        "forbidden",
+        "sentinels",
+        "tiny",
+        "huge",
+        "largest float32",
+    ],
+)
+def test_long_searches_against_scipy(kind, shape):
+    cost = hard_cost(kind, *shape)
+    # SciPy would round the large integers, and overflow on the huge costs.
+    plain = cost - cost.min(1, keepdims=True) if kind == "large integers" else cost / 1024
+    if kind == "large integers" and shape[0] > shape[1]:
+        cost = plain
+    best = exact_total(cost, zip(*linear_sum_assignment(plain), strict=True))
+    found = otxp.assign(cost)
+    assert (found >= 0).sum() == min(shape)
+    assert total(cost, found) == best
+
+
+@pytest.mark.parametrize("shape", [(200, 200), (300, 330)])
+@pytest.mark.parametrize("limit", [0.1, 3.0, 12.0])
+def test_a_limit_against_a_padded_matrix(shape, limit):
+    """Each point gets a partner of its own at half the limit, as in `lap.lapjv`."""
+    cost, (n, m) = hard_cost("clouds", *shape), shape
+    padded = np.pad(cost, ((0, m), (0, n)), constant_values=limit / 2)
+    padded[n:, m:] = 0
+    columns = linear_sum_assignment(padded)[1][:n]
+    for given in cost, as_sparse(cost):
+        assert (otxp.assign(given, limit=limit) == np.where(columns < m, columns, -1)).all()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_clouds_with_masks(xp, stream):
+    rng = np.random.default_rng(5)
+    x, y = rng.normal(size=(3, 4, 7, 6)), rng.normal(size=(6, 6))
+    expected = by_scipy(((x[..., None, :] - y) ** 2).sum(-1), ROWS, COLUMNS)
+    cloud = otxp.PointCloud(xp(np.where(ROWS[..., None], x, np.nan)), xp(y), stream=stream)
+    xp.close(otxp.assign(cloud, rows=xp(ROWS, bool), columns=COLUMNS), expected, 0)
+
+
+def test_sparse_costs_with_masks(xp):
+    rows, columns = np.indices((7, 6)).reshape(2, -1)
+    cost = otxp.Sparse(rows, columns, xp(JUNKED.reshape(3, 4, -1)), (7, 6))
+    xp.close(otxp.assign(cost, rows=ROWS, columns=COLUMNS), by_scipy(COST, ROWS, COLUMNS), 0)
+
+
+def test_scipy_sparse_costs():
+    assert otxp.assign(csr_array([[1.0, 2.0], [5.0, 0.0]])).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(("n", "m"), [(0, 3), (3, 0)])
+def test_empty_clouds(xp, n, m):
+    cloud = otxp.PointCloud(xp(np.zeros((n, 2))), xp(np.zeros((m, 2))))
+    xp.close(otxp.assign(cloud, limit=1), np.full(n, -1), 0)
+
+
+@pytest.mark.parametrize("limit", [None, 1e-4, np.inf])
+def test_a_large_cloud_is_searched(limit):
+    """Points on a jittered lattice match their own copies, which lie 1e-3 or 0.1 away."""
+    rng = np.random.default_rng(6)
+    x = np.indices((46, 46)).reshape(2, -1).T + 0.2 * rng.random((46 * 46, 2))
+    order, far = rng.permutation(len(x))[:2000], rng.random(2000) < 0.3
+    y = x[order] + np.where(far, 0.1, 1e-3)[:, None]
+    expected = np.where(far & (limit == 1e-4), -1, order)
+    assert (otxp.assign(otxp.PointCloud(y, x), limit=limit) == expected).all()
+
+
+def test_a_streamed_cloud_under_jit_and_vmap(on_jax):
+    import jax
+
+    x = np.array([[[0.0], [1.0], [9.0]], [[0.0], [np.nan], [2.0]]])
+    solve = jax.vmap(lambda x: otxp.assign(otxp.PointCloud(x, [1.1, 0.1], stream=True), limit=1))
+    on_jax.close(jax.jit(solve)(on_jax(x)), [[1, 0, -1], [-1, -1, -1]], 0)
+
+
+def test_a_shared_cloud_under_torch_vmap(on_torch):
+    import torch
+
+    cloud = otxp.PointCloud(on_torch([0.0, 1.0]), on_torch([1.1, 0.1]), stream=True)
+    solve = torch.vmap(lambda rows: otxp.assign(cloud, rows=rows))
+    on_torch.close(solve(on_torch([[True, True], [False, True]], bool)), [[1, 0], [-1, 0]], 0)
+
+
+@pytest.mark.parametrize("kind", ["clouds", "ties", "forbidden", "sentinels", "tiny", "huge"])
+@pytest.mark.parametrize("copies", [(1, 1), (2, 1), (1, 2), (3, 3)])
+def test_emd_after_an_auction(kind, copies):
+    """With whole weights, the value is that of an assignment between copies of the points."""
+    rng = np.random.default_rng(7)
+    n, m = (360 // k for k in copies)
+    a, b = (1 + rng.multinomial(360 - k, np.full(k, 1 / k)) for k in (n, m))
+    cost = hard_cost(kind, n, m)
+    whole = cost.repeat(a, 0).repeat(b, 1)
+    best = (whole[linear_sum_assignment(whole / 1024)] / 360).sum()
+    solution = otxp.emd(cost, a / 360, b / 360)
+    assert solution.value == pytest.approx(best, rel=1e-13, abs=0)
+    assert solution.error < 1e-14
+    assert (solution.f[:, None] + solution.g - cost).max() <= 1e-13 * best
+    assert a / 360 @ solution.f + b / 360 @ solution.g == pytest.approx(best, rel=1e-12, abs=0)
+
+
+def test_even_and_uneven_problems_in_one_batch():
+    rng = np.random.default_rng(8)
+    cost, a = rng.random((5, 6, 6)), np.where(np.arange(5)[:, None] % 2, rng.random((5, 6)), 1)
+    a, cost[2, 0] = a / a.sum(1, keepdims=True), 1e18
+    batch = otxp.emd(cost, a)
+    assert np.allclose(batch.value, otxp.emd(cost, a, method="lp").value, rtol=1e-12)
+    for k in range(5):
+        alone = otxp.emd(cost[k], a[k])
+        assert (alone.plan == batch.plan[k]).all()
+        assert (alone.g == batch.g[k]).all()
+        assert alone.error == batch.error[k]

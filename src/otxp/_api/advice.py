@@ -68,11 +68,7 @@ ORDERS: dict[str, dict[tuple[object, ...], str]] = {
     },
     "sinkhorn_divergence": _DIVERGENCE_ORDERS,
     "debiased_sinkhorn": _DIVERGENCE_ORDERS,
-    "assign": {
-        (2, 0): _MAXIMISE,
-        ("sparse",): "assign takes a dense matrix, in which +inf forbids a pair. For a sparse one "
-        "that is square, call `otxp.emd(S).assignment()`.",
-    },
+    "assign": {(2, 0): _MAXIMISE},
     "Sparse": {("sparse",): "A SciPy matrix needs no wrapping: `otxp.emd(S)`."},
     "wasserstein_distance": {
         (1, 1, 1, 1): _WEIGHTS,

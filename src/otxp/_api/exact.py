@@ -8,15 +8,15 @@ from .._compiled import run_detached
 from .._errors import without_derivative
 from .._exact.assignment import run_assignment
 from .._exact.certificate import bounds
-from .._exact.solve import solve_exact
+from .._exact.solve import solve_exact, solve_plain
 from .._exact.vertex import rounding_of
 from .._gromov.coupling import GromovCoupling
 from .._storage.format import FORMAT, State, require_readable
-from .._validate.costs import check_masked
+from .._validate.assignment import check_assignment, check_limit
 from .._validate.members import Support
 from .._validate.options import require_choice
 from .._validate.points import for_simplex
-from .._validate.problem import check_problem, form_of
+from .._validate.problem import check_problem, form_of, plain_problem
 from .costs import CostLike
 from .public import public
 from .reading import at_its_cheapest
@@ -72,6 +72,8 @@ def emd(
            [0.25, 0.5 ]])
     """
     require_choice("method", method, ("auto", "simplex", "lp"))
+    if mass is None and method != "lp" and (plain := plain_problem(cost, a, b)):
+        return Solution._of(*solve_plain(plain), copied=True)
     form = for_simplex(form_of(cost))
     problem, _, ulps = check_problem(form, a, b, mass=mass)
     (n, m), pairs = problem.cost.shape, problem.cost.pairs
@@ -88,18 +90,27 @@ def emd(
 
 @public
 def assign(
-    cost: ArrayLike, *, rows: ArrayLike | None = None, columns: ArrayLike | None = None
+    cost: CostLike,
+    *,
+    rows: ArrayLike | None = None,
+    columns: ArrayLike | None = None,
+    limit: float | None = None,
 ) -> Array:
     """Match rows to columns one to one, at the least total cost.
 
-    Every point of the smaller side gets a partner. The solver runs on the host, in float64.
+    The solver runs on the host, in float64.
 
     Parameters
     ----------
-    cost : array of shape (..., n, m)
-        ``+inf`` forbids a pair. Either side may be empty.
+    cost : array of shape (..., n, m), PointCloud, Sparse or scipy.sparse matrix
+        ``+inf`` forbids a pair. Either side of an array or a cloud may be empty.
     rows, columns : boolean arrays, shapes (..., n) and (..., m), optional
-        Who takes part; by default, all. The costs of the others are never read.
+        Who takes part; by default, all. The costs of the others do not count, and may be NaN.
+    limit : float, optional
+        Without it, every point of the smaller side gets a partner. With it, points may stay
+        unmatched: the result minimises the sum of ``cost - limit`` over its pairs, all of which
+        cost less than ``limit``. With ``inf`` it has as many pairs as the finite costs allow, and
+        is the cheapest such matching.
 
     Returns
     -------
@@ -109,8 +120,9 @@ def assign(
     Raises
     ------
     InfeasibleError
-        If forbidden pairs leave a point of the smaller side without a partner. While JAX traces,
-        such a problem gets -1 throughout, as does one with a cost of NaN or ``-inf``.
+        If there is no ``limit``, and forbidden pairs leave a point of the smaller side without a
+        partner. While JAX traces, such a problem gets -1 throughout, as does one with a cost of NaN
+        or ``-inf``.
 
     Examples
     --------
@@ -120,8 +132,10 @@ def assign(
     array([ 1,  0, -1])
     >>> otxp.assign(cost, columns=[False, True])
     array([-1,  1, -1])
+    >>> otxp.assign(cost, limit=2.5)
+    array([-1,  1, -1])
     """
-    return run_assignment(*check_masked(cost, rows, columns))
+    return run_assignment(*check_assignment(cost, rows, columns), check_limit(limit))
 
 
 class Certificate(NamedTuple):

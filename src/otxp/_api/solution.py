@@ -82,11 +82,22 @@ class Solution(Public):
         raise TypeError("A Solution is not made directly. Call otxp.sinkhorn or otxp.emd.")
 
     @classmethod
-    def _of(cls, coupling: Coupling, status: Status, support: Support | None = None) -> Self:
+    def _of(
+        cls,
+        coupling: Coupling,
+        status: Status,
+        support: Support | None = None,
+        *,
+        copied: bool = False,
+    ) -> Self:
+        """A cost that is known to be ``copied`` needs no checksums."""
         if library(status.error).traces:
             coupling = coupling.in_form(cheapest=False)
         fields = {"_coupling": coupling, "_check_mode": CHECK_MODE.get(), "_support": support}
-        fields |= {"_flipped": False, "_checksums": checksums_of(coupling, support)}
+        fields |= {
+            "_flipped": False,
+            "_checksums": () if copied else checksums_of(coupling, support),
+        }
         return cls.assemble(fields | status._asdict())
 
     @property

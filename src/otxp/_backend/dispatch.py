@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeGuard, cast, overload
 
 import array_api_compat as compat
@@ -12,7 +12,7 @@ import numpy as np
 from .base import Library, P
 from .check_mode import CHECK_MODE, CheckMode, limited
 from .numpy_ import NumPy
-from .tree import T, leaves
+from .tree import Record, T
 from .types import Array, Namespace, Result
 
 _by_type: dict[type, Library] = {}
@@ -105,16 +105,29 @@ def enter(mode: CheckMode, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
 def _scoped(
     mode: CheckMode, fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> T:
-    like = next(filter(is_foreign, _arrays_in((*args, *kwargs.values()))), _NUMPY_ARRAY)
+    like = _first_foreign((*args, *kwargs.values()))
+    like = _NUMPY_ARRAY if like is None else like
     with library(like, max(mode, CHECK_MODE.get())).scope(like):
         return fn(*args, **kwargs)
 
 
-def _arrays_in(arguments: tuple[object, ...]) -> Iterator[object]:
-    """All that may be an array: the arguments, and then the items of lists such as of clouds."""
-    yield from leaves(arguments)
-    for x in leaves(arguments):
-        if isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object):
+def _first_foreign(arguments: Iterable[object]) -> Array | None:
+    """The first array that is not NumPy's, in the arguments, their fields or their items."""
+    for x in arguments:
+        if type(x) in _PLAIN and not (type(x) is np.ndarray and x.dtype.hasobject):
+            continue
+        if isinstance(x, Record):
+            names = (x.library_field,) if x.library_field else x.dynamic
+            found = _first_foreign([getattr(x, name) for name in names])
+        elif isinstance(x, tuple):
+            found = _first_foreign(x)
+        elif isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object):
             items = x if isinstance(x, list) else x.ravel()
             # One of each type will do, and a list of numbers may be long.
-            yield from dict(zip(map(type, items), items, strict=True)).values()
+            kinds = dict(zip(map(type, items), items, strict=True))
+            found = next(filter(is_foreign, kinds.values()), None)
+        else:
+            found = x if is_foreign(x) else None
+        if found is not None:
+            return found
+    return None

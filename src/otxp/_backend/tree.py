@@ -15,6 +15,8 @@ class Record:
     """A frozen dataclass whose fields hold arrays, except for those named in ``static``."""
 
     static: ClassVar[tuple[str, ...]] = ()
+    # If all the arrays are known to share a library, a call looks only at this field to find it.
+    library_field: ClassVar[str] = ""
     kinds: ClassVar[list[type["Record"]]] = []
     on_new_kind: ClassVar[list[Callable[[type["Record"]], None]]] = []
     dynamic: ClassVar[tuple[str, ...]]

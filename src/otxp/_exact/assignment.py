@@ -1,96 +1,123 @@
 """`assign`: take a batch to the host, share it over threads, and explain what went wrong.
 
-The solver is in `augmenting.py`. Where its float64 sums lose small costs beside a huge one, the
-problem is solved again with a smaller sentinel, and if that does not help, by the simplex.
+A matrix goes to the augmenting paths. Where their float64 sums lose small costs beside a huge one,
+it is solved again with a smaller sentinel. The simplex takes the matrices that are then still left,
+and all costs that are not stored as one.
 """
 
 import math
 
 import numpy as np
 
-from .._backend import Array, Host, arange, is_foreign, library
+from .._backend import Array, Host, arange, is_foreign, library, tree_map
+from .._backend.tree import leaves
 from .._compiled.threads import map_over_threads
+from .._core.cost import Cost
+from .._core.entries import pair_costs, row_range
+from .._costs.dense import Dense
+from .._costs.sparse import Listed
 from .._errors import InfeasibleError, first_at
+from .partial import with_border
+from .solve import solve_one
+from .vertex import COARSE, INFEASIBLE, LARGEST_FLOAT, MATCHED, Indices
 
 # Pairs in one task of a thread: a few milliseconds.
 _TASK_PAIRS = 2**18
 # Beyond this, float64 no longer tells all integers apart.
 _LARGEST_INTEGER = 2.0**53 - 1
-_LARGEST_FLOAT = float(np.finfo(np.float64).max)
 
 
-def run_assignment(cost: Array, rows: Array, columns: Array) -> Array:
-    """Each row's column, for arrays with equal batch axes.
+def run_assignment(cost: Array | Cost, rows: Array, columns: Array, limit: float | None) -> Array:
+    """Each row's column, for a cost and masks with equal batch axes.
 
     Arguments in NumPy are not moved to another library's device, so they keep their digits.
     """
-    arrays = {"cost": cost, "rows": rows, "columns": columns}
-    foreign = {name: x for name, x in arrays.items() if is_foreign(x)}
-    if not foreign:
-        return _on_host(**arrays, traced=False)  # type: ignore[arg-type]
-    like = next(iter(foreign.values()))
-    lib = library(like)
+    given = cost, rows, columns
+    like = next(filter(is_foreign, leaves(given)), None)
+    if like is None:
+        return _on_host(cost, rows, columns, limit, traced=False)  # type: ignore[arg-type]
+    lib, fetched = library(like), [k for k, x in enumerate(given) if is_foreign(next(leaves(x)))]
 
-    def solve(*values: Host, traced: bool) -> Host:
-        fetched = arrays | dict(zip(foreign, values, strict=True))
-        cost, rows, columns = map(np.asarray, fetched.values())
-        batch = np.broadcast_shapes(cost.shape[:-2], rows.shape[:-1], columns.shape[:-1])
-        masks = (np.broadcast_to(x, (*batch, x.shape[-1])) for x in (rows, columns))
-        return _on_host(np.broadcast_to(cost, (*batch, *cost.shape[-2:])), *masks, traced=traced)
+    def solve(*values: Host | Cost, traced: bool) -> Host:
+        arrays = dict(enumerate(given)) | dict(zip(fetched, values, strict=True))
+        cost, masks = arrays[0], (np.asarray(arrays[1]), np.asarray(arrays[2]))
+        own = cost.batch if isinstance(cost, Cost) else cost.shape[:-2]
+        if not own == masks[0].shape[:-1] == masks[1].shape[:-1]:  # `vmap` has mapped only some.
+            batch = np.broadcast_shapes(own, *(x.shape[:-1] for x in masks))
+            cost = tree_map(lambda x: np.broadcast_to(x, batch + x.shape[len(own) :]), cost)
+            masks = tree_map(lambda x: np.broadcast_to(x, (*batch, x.shape[-1])), masks)
+        return _on_host(cost, *masks, limit, traced=traced)  # type: ignore[arg-type]
 
     def blank() -> Array:
         return lib.xp.broadcast_to(arange(rows.shape[-1], like), tuple(rows.shape))
 
-    return lib.on_host(solve, blank, *foreign.values())
+    return lib.on_host(solve, blank, *[given[k] for k in fetched])
 
 
-def _on_host(cost: Host, rows: Host, columns: Host, *, traced: bool) -> Host:
+def _on_host(
+    cost: Host | Cost, rows: Host, columns: Host, limit: float | None, *, traced: bool
+) -> Host:
     """Each row's column. While tracing, a problem without an answer gets -1 throughout."""
-    batch, (n, m) = cost.shape[:-2], cost.shape[-2:]
-    if cost.size == 0:
+    if not (rows.size and columns.size):
         return np.full(rows.shape, -1)
-    count, step = math.prod(batch), max(1, _TASK_PAIRS // (n * m))
-    limit = _LARGEST_FLOAT if cost.dtype.kind == "f" else _LARGEST_INTEGER
+    batch, n, m = rows.shape[:-1], rows.shape[-1], columns.shape[-1]
+    masks = np.concatenate([rows, columns], axis=-1).reshape(-1, n + m)
+    step = 1 if isinstance(cost, Cost) else max(1, _TASK_PAIRS // (n * m))
 
-    def solve_task(first: int) -> tuple[Host, Host]:
-        # Each task copies its own problems, since flattening the batch would copy a broadcast.
-        index = np.unravel_index(np.arange(first, min(first + step, count)), batch)
-        return _match(cost[index], rows[index], columns[index], limit)
+    def solve_task(first: int) -> tuple[Indices, Indices]:
+        if step > 1:
+            # Each task copies its own problems, since flattening the batch would copy a broadcast.
+            index = np.unravel_index(np.arange(first, min(first + step, len(masks))), batch)
+            return _match(np.asarray(cost)[index], masks[first : first + step], limit)
+        one = tree_map(lambda x: x[np.unravel_index(first, batch)], cost)
+        if not isinstance(one, Cost):
+            return _match(one[None], masks[first : first + 1], limit)
+        chosen, outcome = _by_simplex(one, masks[first], limit)
+        return chosen[None], np.array([outcome])
 
-    if count <= step:
-        flat = cost.reshape(count, n, m), rows.reshape(count, n), columns.reshape(count, m)
-        chosen, outcomes = _match(*flat, limit)
+    if len(masks) <= step and not isinstance(cost, Cost):
+        chosen, outcomes = _match(cost.reshape(-1, n, m), masks, limit)
     else:
-        parts = map_over_threads(solve_task, range(0, count, step))
+        parts = map_over_threads(solve_task, range(0, len(masks), step))
         chosen, outcomes = map(np.concatenate, zip(*parts, strict=True))
-    if outcomes.any():
+    if np.count_nonzero(outcomes):
         if not traced:
-            raise _failure(cost, rows, columns, limit, outcomes.reshape(batch))
-        chosen[outcomes != 0] = -1
+            raise _failure(cost, rows, columns, outcomes.reshape(batch))
+        chosen[outcomes != MATCHED] = -1
     return chosen.reshape(rows.shape)
 
 
-def _match(costs: Host, rows: Host, columns: Host, limit: float) -> tuple[Host, Host]:
-    """`match_by_paths`, and a more careful solve wherever huge costs may have hidden small ones."""
-    from .augmenting import COARSE, MATCHED, match_by_paths
+def _largest_valid(cost: Host) -> float:
+    return LARGEST_FLOAT if cost.dtype.kind == "f" else _LARGEST_INTEGER
 
-    chosen, outcomes = match_by_paths(costs, rows, columns, limit)
-    if outcomes.max() == COARSE:
-        again = outcomes == COARSE
-        masks = rows[again], columns[again]
-        lowered = _with_least_sentinel(costs[again].astype(np.float64), *masks)
-        chosen[again], outcomes[again] = match_by_paths(lowered, *masks, limit)
-        for k in np.flatnonzero(outcomes == COARSE):
-            chosen[k], outcomes[k] = _by_simplex(costs[k], rows[k], columns[k]), MATCHED
+
+def _match(costs: Host, masks: Host, limit: float | None) -> tuple[Indices, Indices]:
+    """`match_by_paths`, and another solve of each problem that it has left unsettled."""
+    from .augmenting import match_by_paths
+
+    chosen, _, outcomes = match_by_paths(costs, masks, limit, _largest_valid(costs))
+    if not np.count_nonzero(outcomes):
+        return chosen, outcomes
+    if limit is None and (again := outcomes == COARSE).any():
+        lowered = _with_least_sentinel(costs[again].astype(np.float64), masks[again])
+        chosen[again], _, outcomes[again] = match_by_paths(lowered, masks[again])
+    for k in np.flatnonzero(outcomes >= COARSE):
+        cost = Dense(np.where(_present(masks[k], costs.shape[1]), costs[k], np.float64(np.inf)))
+        chosen[k], outcomes[k] = _by_simplex(cost, masks[k], limit)
     return chosen, outcomes
 
 
-def _with_least_sentinel(cost: Host, rows: Host, columns: Host) -> Host:
+def _present(masks: Host, n: int) -> Host:
+    """Whether the row and the column of each pair take part."""
+    return masks[..., :n, None] & masks[..., None, n:]
+
+
+def _with_least_sentinel(cost: Host, masks: Host) -> Host:
     """Lower each problem's largest cost to one that still outweighs any choice among the others.
 
     That leaves the best matchings as they are. It is enough if all sentinels have the same value.
     """
-    allowed = rows[:, :, None] & columns[:, None, :] & (cost < np.inf)
+    allowed = _present(masks, cost.shape[1]) & (cost < np.inf)
     top = np.where(allowed, cost, -np.inf).max(axis=(1, 2), keepdims=True)
     others = np.where(allowed & (cost < top), np.abs(cost), 0.0).max(axis=(1, 2), keepdims=True)
     # Two matchings of k pairs differ by less than 2 k times the largest of the others.
@@ -99,40 +126,76 @@ def _with_least_sentinel(cost: Host, rows: Host, columns: Host) -> Host:
     return np.where((cost == top) & (enough > 0) & (enough < top), enough, cost)
 
 
-def _by_simplex(cost: Host, rows: Host, columns: Host) -> Host:
-    """Each row's column, by the simplex, which resolves costs of any size."""
-    from .simplex import Rows, solve_simplex
+def _by_simplex(cost: Cost, mask: Host, limit: float | None) -> tuple[Indices, int]:
+    """Each row's column, and the outcome. The simplex takes any cost, with entries of any size.
 
-    i, j, partners = np.flatnonzero(rows), np.flatnonzero(columns), np.full(len(rows), -1)
-    # One more point on the short side takes what is left of the long one, for free.
-    sides = (len(i), len(j) - len(i)), (len(j), len(i) - len(j))
-    a, b = (np.append(np.ones(size), [lack] * (lack > 0)) for size, lack in sides)
-    padded = np.zeros((len(a), len(b)))
-    padded[: len(i), : len(j)] = cost[np.ix_(i, j)]
+    Each point has the mass 1, and a border takes the points that stay unmatched.
+    """
+    (n, m), weights = cost.shape, mask.astype(np.float64)
+    a, b, chosen = weights[:n], weights[n:], np.full(n, -1)
+
+    def match(pairs: float, corner: float) -> Indices:
+        """Match so many pairs. Each further one sends a unit of mass across the ``corner``."""
+        sides = np.append(a, b.sum() - pairs), np.append(b, a.sum() - pairs)
+        if sides[0][n] or sides[1][m]:
+            found = solve_one(with_border(cost, np.array([corner])), *sides, 0.0, None)
+        else:
+            found = solve_one(cost, a, b, 0.0, None)
+        used = (found.masses > 0.5) & (found.rows < n) & (found.columns < m)
+        i, j = found.rows[used], found.columns[used]
+        if corner < math.inf and len(i):
+            j = np.where(np.asarray(pair_costs(cost, i, j), np.float64) < -corner, j, -1)
+        chosen[i] = j
+        return chosen
+
+    if not (most := min(a.sum(), b.sum())):
+        return chosen, MATCHED
     with np.errstate(all="ignore"):  # Each thread has settings of its own.
-        found = solve_simplex(Rows(lambda lo, hi: padded[lo:hi], (len(a), len(b))), a, b)
-    real = (found.masses > 0.5) & (found.rows < len(i)) & (found.columns < len(j))
-    partners[i[found.rows[real]]] = j[found.columns[real]]
-    return partners
+        if limit is not None and limit < math.inf:
+            return match(0, -limit), MATCHED
+        try:
+            return match(most, math.inf), MATCHED
+        except InfeasibleError:
+            if limit is None:
+                return chosen, INFEASIBLE
+        return match(_most_pairs(cost, mask), math.inf), MATCHED
 
 
-def _failure(cost: Host, rows: Host, columns: Host, limit: float, outcomes: Host) -> ValueError:
+def _most_pairs(cost: Cost, mask: Host) -> int:
+    """How many pairs a matching can have, if it takes none that is forbidden."""
+    from scipy.sparse import csr_array, vstack
+    from scipy.sparse.csgraph import maximum_bipartite_matching
+
+    n, m = cost.shape
+    if isinstance(cost, Listed):
+        allowed = np.asarray(cost.values) < np.inf
+        i, j = (np.asarray(x.index, np.int32)[allowed] for x in (cost.rows, cost.columns))
+        graph = csr_array((np.ones(len(i), np.bool_), (i, j)), shape=(n, m))
+    else:
+        step = max(1, _TASK_PAIRS // m)
+        blocks = (row_range(cost, lo, min(lo + step, n)) for lo in range(0, n, step))
+        graph = vstack([csr_array(np.asarray(x) < np.inf) for x in blocks], "csr")
+    return int(np.count_nonzero(maximum_bipartite_matching(graph[mask[:n]][:, mask[n:]]) >= 0))
+
+
+def _failure(cost: Host | Cost, rows: Host, columns: Host, outcomes: Host) -> ValueError:
     """The error for the first problem that has failed."""
-    index, place = first_at(outcomes != 0)
-    entries = cost[index].astype(np.float64)
-    present = rows[index][:, None] & columns[index]
-    if (invalid := present & ~(np.abs(entries) <= limit) & (entries != np.inf)).any():
-        index, place = first_at(invalid)[0], str([*index, *first_at(invalid)[0]])
-        if limit == _LARGEST_INTEGER:
-            return ValueError(
-                f"cost{place} is about {entries[index]:.3g}, but integers must be below 2**53, or "
-                "float64 cannot tell them apart. Subtract a common offset, or pass floats."
-            )
-        return ValueError(
-            f"cost{place} is {entries[index]}, but costs must be finite, or +inf for a forbidden "
-            "pair. Mend it, or mask its row or column."
+    index, place = first_at(outcomes != MATCHED)
+    if isinstance(cost, Cost) or outcomes[index] == INFEASIBLE:
+        return InfeasibleError(
+            f"The forbidden pairs (infinite costs) of cost{place} leave no partner for some point "
+            "of its smaller side. For the best matching that is left, pass limit=np.inf, or a "
+            "finite limit to leave out the pairs that cost more."
         )
-    return InfeasibleError(
-        f"The forbidden pairs (infinite costs) of cost{place} leave no partner for some point of "
-        "its smaller side. Mask that point, or give such pairs a large finite cost."
+    entries, largest = cost[index].astype(np.float64), _largest_valid(cost)
+    present = rows[index][:, None] & columns[index]
+    pair, _ = first_at(present & ~(np.abs(entries) <= largest) & (entries != np.inf))
+    if largest == _LARGEST_INTEGER:
+        return ValueError(
+            f"cost{[*index, *pair]} is about {entries[pair]:.3g}, but integers must be below "
+            "2**53, or float64 cannot tell them apart. Subtract a common offset, or pass floats."
+        )
+    return ValueError(
+        f"cost{[*index, *pair]} is {entries[pair]}, but costs must be finite, or +inf for a "
+        "forbidden pair. Mend it, or mask its row or column."
     )

@@ -25,6 +25,7 @@ _ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all d
 class ExactCoupling(Coupling):
     """The fields of a `Vertex`, on the device of the problem."""
 
+    library_field = "f"
     problem: Problem
     rows: Array
     columns: Array

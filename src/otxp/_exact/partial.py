@@ -38,7 +38,7 @@ def solve_partial(problem: Problem, rounding: float, solve: Callable[..., Vertex
     # A solver takes `rounding` as a share of all its mass, which includes what goes to the border.
     shares = np.where(empty, 1.0, moved / whole[0].sum(axis=-1, keepdims=True))
     rounding *= float(np.fmin.reduce(shares, axis=None, initial=1.0))
-    balanced = Problem.between(_with_border(problem.cost, corner), *whole)
+    balanced = Problem.between(with_border(problem.cost, corner), *whole)
     try:
         vertex = solve(balanced, rounding=rounding)
     except InfeasibleError as error:
@@ -192,7 +192,7 @@ def without_border(cost: Cost) -> Cost:
     return cost.inner if isinstance(cost, Bordered) else cost
 
 
-def _with_border(cost: Cost, corner: Array) -> Cost:
+def with_border(cost: Cost, corner: Array) -> Cost:
     """The cost with a border, in the form that the solvers read fastest."""
     if isinstance(cost, Listed):
         return _with_border_pairs(cost, corner)

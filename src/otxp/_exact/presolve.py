@@ -18,7 +18,11 @@ from .._sinkhorn.solve import presolve
 from .partial import Bordered
 from .vertex import TALL_POINTS, Floats, is_tall
 
-# With fewer points on a side, a guess saves little on any cost, and doubles the time on some.
+# With fewer points on a side, an auction takes longer than the pivots that it saves.
+FEWEST_BIDDERS = 96
+# With more pairs, Sinkhorn's passes guess as well in less time.
+_MOST_BID_PAIRS = 2**20
+# With fewer points on a side, those save little on any cost, and double the time on some.
 FEWEST_POINTS = 400
 # The same for a sparse cost, whose pivots stay cheap while the tree fits the cache.
 FEWEST_SPARSE_POINTS = 3000
@@ -27,6 +31,9 @@ FEWEST_SPARSE_POINTS = 3000
 _EPS_SCALE = 12.0
 # For a sparse cost, eps is this share of the median cost above its row's least.
 _SPARSE_EPS_SCALE = 0.07
+# Annealing starts at up to this share of a typical cost. From Sinkhorn's usual, lower start, the
+# potentials of clusters move so far that a stage needs several kernels.
+_FIRST_EPS = 1.0
 # A closer solve costs more than it saves.
 _STOP = Options(tol=0.01, max_iter=300)
 # float32 must resolve eps beside a typical cost, with a few bits to spare.
@@ -53,6 +60,9 @@ def guess_duals(cost: Cost, a: Floats, b: Floats) -> Floats | None:
         f = _for_tall(cost.transposed, b, a)
         return f if f is None else np.asarray(cost.transposed.minima(f), np.float64)
 
+    if isinstance(cost, Dense) and min(n, m) >= FEWEST_BIDDERS and n * m <= _MOST_BID_PAIRS:
+        return _by_auction(np.asarray(cost.matrix), a, b)
+
     moved = None
     if isinstance(cost, Bordered) and not is_tall(n, m):  # Solve the partial problem itself.
         cost, a, b, moved = cost.inner, a[:-1], b[:-1], a[:-1].sum() - b[-1]
@@ -60,6 +70,26 @@ def guess_duals(cost: Cost, a: Floats, b: Floats) -> Floats | None:
             return None
     eps = _eps_for(cost, a, b)
     return None if eps is None else _by_sinkhorn(cost, a, b, eps, moved)
+
+
+def _by_auction(cost: Host, a: Floats, b: Floats) -> Floats | None:
+    """The short side bids, so that each point of the other holds few bids."""
+    from .auction import auction
+
+    if not min(a.min(), b.min()) > 0:  # This is also where NaN weights end.
+        rows, columns, g = np.flatnonzero(a > 0), np.flatnonzero(b > 0), np.zeros(len(b))
+        if min(len(rows), len(columns)) < FEWEST_BIDDERS:
+            return None
+        if (found := _by_auction(cost[np.ix_(rows, columns)], a[rows], b[columns])) is None:
+            return None
+        g[columns] = found
+        return g
+    if len(a) > len(b):
+        f = _by_auction(cost.T, b, a)
+        found = None if f is None else np.asarray(Dense(cost.T).minima(f), np.float64)
+    else:
+        found = (auction(cost, a, b) or [None])[0]
+    return None if found is None else found - found.max()
 
 
 def _by_sinkhorn(cost: Cost, a: Floats, b: Floats, eps: Host, moved: float | None = None) -> Floats:
@@ -70,7 +100,7 @@ def _by_sinkhorn(cost: Cost, a: Floats, b: Floats, eps: Host, moved: float | Non
         problem = problem.moving(np.array([moved / total_a]))
     problem = tree_map(lambda x: x.astype(np.float32) if x.dtype == np.float64 else x, problem)
     coarse = coarsen(problem.cost, problem.a, problem.b, problem.eps, _STOP.tol)
-    scaling, _ = presolve(problem, _STOP, coarse)
+    scaling, _ = presolve(problem, _STOP, coarse, _FIRST_EPS)
     g: Floats = np.asarray(scaling.g, np.float64)
     if moved is None:
         return g

@@ -8,6 +8,7 @@ or SciPy's optimisers.
 
 import functools
 import math
+from typing import cast
 
 import numpy as np
 
@@ -23,8 +24,8 @@ from .._costs.streamed import Streamed
 from .._errors import NO_PLAN, InfeasibleError
 from .coupling import ExactCoupling, PartialCoupling
 from .partial import partial_error, solve_partial, without_border
-from .presolve import FEWEST_SPARSE_POINTS, guess_duals
-from .vertex import Floats, Indices, Vertex, failed_vertex, is_tall, weighted_median
+from .presolve import FEWEST_BIDDERS, FEWEST_SPARSE_POINTS, guess_duals
+from .vertex import MATCHED, Floats, Indices, Vertex, failed_vertex, is_tall, weighted_median
 
 # Pairs that a thread solves without returning to Python: some tens of milliseconds.
 TASK_PAIRS = 2**17
@@ -36,8 +37,13 @@ _FEWEST_TASK_PAIRS = 2**14
 _TASKS_PER_THREAD = 4
 # With fewer pairs, searching a cloud saves a tenth of a second at most, and has to be compiled.
 FEWEST_SEARCHED_PAIRS = 2000 * 2000
+# A square problem with even weights is solved as an assignment up to this size. Beyond it the
+# simplex is about as fast, and needs no copy of the matrix.
+_MOST_MATCHED_PAIRS = 2**22
 # A point with this many times the mean number of pairs is a neighbour to too many to place them.
 _HUB_DEGREE = 30
+# The `Status` of a single solved problem, after its error.
+_SOLVED = np.True_, np.int32(0), np.float64(0)
 
 
 def solve_exact(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCoupling, Status]:
@@ -51,6 +57,15 @@ def solve_exact(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCo
         *vertex, error = lib.on_host(solve, like, problem)
     kind = PartialCoupling if problem.partial else ExactCoupling
     return kind(problem, *vertex), lib.compiled(_status, error)
+
+
+def solve_plain(problem: Problem) -> tuple[ExactCoupling, Status]:
+    """`solve_exact` with less overhead, for one balanced matrix in NumPy's float64."""
+    matrix, a, b = map(np.asarray, (cast(Dense, problem.cost).stored, problem.a, problem.b))
+    vertices, unsolved = _solve_matrices(matrix[None], a[None], b[None], 0.0)
+    vertex = solve_by_rows(problem.cost, a, b, 0.0) if unsolved else [x[0] for x in vertices]
+    error = _error(problem, vertex[0], vertex[1], vertex[2])
+    return ExactCoupling(problem, *vertex), Status(error, *_SOLVED)
 
 
 def blank_vertex(a: Array, b: Array) -> Arrays:
@@ -82,13 +97,18 @@ def _vertex_and_error(problem: Problem, *, lp: bool, rounding: float, traced: bo
         # A free constant far from 0 would use up the few digits of the duals.
         centre = weighted_median(g, b)
         masses, f, g = (x.astype(a.dtype) for x in (masses, f + centre, g - centre))
+    error = np.asarray(_error(problem, rows, columns, masses), a.dtype)
+    return rows, columns, masses, f, g, error[..., None]
+
+
+def _error(problem: Problem, rows: Indices, columns: Indices, masses: Host) -> Floats:
+    a, b = np.asarray(problem.a), np.asarray(problem.b)
     of_rows, of_columns = _marginal(rows, masses, a), _marginal(columns, masses, b)
     if problem.partial:
-        error = partial_error(problem, of_rows, of_columns)
-    else:
-        total = np.add.reduce  # It has less overhead than `sum`, which tiny problems notice.
-        error = (total(np.abs(of_rows - a), -1) + total(np.abs(of_columns - b), -1)) / total(a, -1)
-    return rows, columns, masses, f, g, np.asarray(error, a.dtype)[..., None]
+        return partial_error(problem, of_rows, of_columns)
+    missed = np.abs(np.concatenate([of_rows - a, of_columns - b], axis=-1))
+    total = np.add.reduce  # It has less overhead than `sum`, which tiny problems notice.
+    return cast(Floats, total(missed, -1) / total(a, -1))
 
 
 def _marginal(index: Indices, masses: Host, weights: Host) -> Host:
@@ -145,22 +165,24 @@ class _Problems:
     def solve_task(self, part: slice) -> Vertex:
         """The vertices of these problems, along one batch axis."""
         cost, count, (n, m) = self.cost, part.stop - part.start, self.cost.shape
-        if isinstance(cost, Dense) and n * m <= TASK_PAIRS and not (self.lp or is_tall(n, m)):
-            from .simplex import solve_small
-
+        if isinstance(cost, Dense) and not self.lp:
             matrices = self._matrices(np.asarray(cost.matrix), part)
-            vertices, unsolved = solve_small(matrices, self.a[part], self.b[part], self.rounding)
+            vertices, unsolved = _solve_matrices(
+                matrices, self.a[part], self.b[part], self.rounding
+            )
         else:
-            vertices = Vertex(*(np.empty((count, len(x)), x.dtype) for x in failed_vertex(n, m)))
-            unsolved = list(range(count))
+            vertices, unsolved = _empty_vertices(count, n, m), list(range(count))
         for k in unsolved:
             for field, value in zip(vertices, self._solve(part.start + k), strict=True):
                 field[k] = value
         return vertices
 
     def _matrices(self, matrix: Host, part: slice) -> Host:
+        """The matrices of these problems. A single one, which may be large, is not copied."""
         if matrix.flags.c_contiguous:
             return matrix.reshape(-1, *matrix.shape[-2:])[part]
+        if part.stop - part.start == 1:
+            return matrix[np.unravel_index(part.start, self.shape)][None]
         return matrix[None][np.unravel_index(np.arange(part.start, part.stop), (1, *self.shape))]
 
     def _solve(self, k: int) -> Vertex:
@@ -178,6 +200,63 @@ class _Problems:
                 return failed_vertex(*self.cost.shape)
             place = f" This is problem {list(index)} of the batch." if index else ""
             raise InfeasibleError(NO_PLAN + place) from None
+
+
+def _empty_vertices(count: int, n: int, m: int) -> Vertex:
+    return Vertex(*(np.empty((count, len(x)), x.dtype) for x in failed_vertex(n, m)))
+
+
+def _solve_matrices(costs: Host, a: Floats, b: Floats, rounding: float) -> tuple[Vertex, list[int]]:
+    """Solve (k, n, m) costs many at a time, and list those that are left to `solve_one`."""
+    n, m = costs.shape[1:]
+    if not (n == m and n * m <= _MOST_MATCHED_PAIRS and (even := _even(a, b))):
+        return _by_simplex(costs, a, b, rounding)
+    vertices, left = _by_matching(costs, a, even)
+    if not left or n * m > TASK_PAIRS:
+        return vertices, left
+    others, unsolved = _by_simplex(costs[left], a[left], b[left], rounding)
+    for field, values in zip(vertices, others, strict=True):
+        field[left] = values
+    return vertices, [left[k] for k in unsolved]
+
+
+def _even(a: Floats, b: Floats) -> list[int]:
+    """The problems in which all points of a side weigh the same."""
+    if len(a) == 1:  # Lists have less overhead.
+        rows, columns = a[0].tolist(), b[0].tolist()
+        same = rows.count(rows[0]) == len(rows) == columns.count(columns[0])
+        return [0] if same and rows[0] > 0 else []
+    return cast(list[int], np.flatnonzero(((a == a[:, :1]) & (b == b[:, :1])).all(1)).tolist())
+
+
+def _by_matching(costs: Host, a: Floats, even: list[int]) -> tuple[Vertex, list[int]]:
+    """Solve the ``even`` problems as assignments. List all others, and those without a proof."""
+    from .augmenting import match_by_paths
+
+    count, n = a.shape
+    masks = np.zeros((count, 2 * n), np.bool_)
+    masks[even if len(even) < count else ...] = True
+    chosen, duals, outcomes = match_by_paths(costs, masks, prove=True)
+    entries = count, 2 * n - 1
+    rows, columns, masses = (
+        np.zeros(entries, np.int64),
+        np.zeros(entries, np.int64),
+        np.zeros(entries),
+    )
+    rows[:, :n], columns[:, :n], masses[:, :n] = np.arange(n), chosen, a
+    left = {*range(count)} - {k for k in even if outcomes[k] == MATCHED}
+    return Vertex(rows, columns, masses, duals[:, :n], duals[:, n:]), sorted(left)
+
+
+def _by_simplex(costs: Host, a: Floats, b: Floats, rounding: float) -> tuple[Vertex, list[int]]:
+    """Give each problem one run if they are small, and list those that are still unsolved."""
+    from .simplex import solve_small
+
+    count, n, m = costs.shape
+    if n * m > TASK_PAIRS or is_tall(n, m):
+        return _empty_vertices(count, n, m), list(range(count))
+    guesses = [*map(guess_duals, map(Dense, costs), a, b)] if min(n, m) >= FEWEST_BIDDERS else []
+    return solve_small(costs, a, b, guesses, rounding)
 
 
 def _solve_by_lp(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:

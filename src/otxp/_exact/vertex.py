@@ -14,10 +14,15 @@ from .._backend import Host
 Floats: TypeAlias = Host
 Indices: TypeAlias = Host
 
+LARGEST_FLOAT = float(np.finfo(np.float64).max)
 # Sums of costs above this size could overflow, so such costs are multiplied by `SHRINK` first.
 HUGE = 2.0**960
 # This brings the largest float far enough down for sums along any path, and changes no digit.
 SHRINK = 2.0**-100
+
+# How an assignment ends. It is INVALID if a cost is neither +inf nor small enough, COARSE if
+# rounding may have decided between its small costs, and SLOW if the simplex would be faster.
+MATCHED, INFEASIBLE, INVALID, COARSE, SLOW = range(5)
 
 # A problem is tall if its long side has this many points, and this many times those of the other.
 # Below either, ordinary pivots are as fast as those for tall problems.
@@ -46,7 +51,7 @@ class Vertex(NamedTuple):
 
     def unshrunk(self) -> "Vertex":
         """The vertex of a cost, from that of the cost times `SHRINK`. Its duals stay finite."""
-        largest = np.finfo(np.float64).max * SHRINK
+        largest = LARGEST_FLOAT * SHRINK
         f, g = (np.clip(dual, -largest, largest) / SHRINK for dual in (self.f, self.g))
         return self._replace(f=f, g=g)
 

@@ -112,10 +112,11 @@ def finished(
 
 
 def presolve(
-    problem: Entropic, options: Options, coarse: Coarse | None = None
+    problem: Entropic, options: Options, coarse: Coarse | None = None, share: float = FIRST_EPS
 ) -> tuple[Scaling, Array]:
     """A start for another solve, and the iterations that it took. Its error is not checked."""
-    state = _run(problem, _start_from(problem, coarse, options), options, warm=False).state
+    start = _start_from(problem, coarse, options, share)
+    state = _run(problem, start, options, warm=False).state
     return state.result.scaling, state.n_iter
 
 
@@ -210,13 +211,15 @@ def _cold_start(problem: Entropic, options: Options) -> Start:
     return _start_from(problem, coarse, options)
 
 
-def _start_from(problem: Entropic, coarse: Coarse | None, options: Options) -> Start:
+def _start_from(
+    problem: Entropic, coarse: Coarse | None, options: Options, share: float = FIRST_EPS
+) -> Start:
     """From the solution of a ``coarse`` problem if there is one, and else from scratch."""
     if coarse is None or options.max_iter < FEWEST_ITERATIONS:
         # From each column's least cost, no column of the first kernel underflows.
         absent = library(problem.a).xp.where(problem.a > 0, 0 * problem.a, -math.inf)
         least = c_transform(problem.transposed, absent)
-        eps = first_eps(problem, least)
+        eps = first_eps(problem, least, share)
         return Start(_first_potential(replace(problem, eps=eps), least), eps)
     cheaper, same_pairs = coarsened(problem, coarse), coarse.cost.shape == problem.cost.shape
     loose = coarse_options(coarse, options)._replace(progress=options.progress and same_pairs)
@@ -257,8 +260,8 @@ def _warm_start(problem: Entropic, g: Array) -> Array:
     return problem.recentred(c_transform(problem, absorbed), g)
 
 
-def first_eps(problem: Entropic, g: Array) -> Array:
-    """eps times the power of `COOLING` that comes closest below a share of the typical cost."""
+def first_eps(problem: Entropic, g: Array, share: float = FIRST_EPS) -> Array:
+    """eps times the power of `COOLING` that comes closest below this share of a typical cost."""
     lib, eps = library(g), problem.eps
     xp, rows = lib.xp, at_even_quantiles(problem.a, SAMPLED_ROWS)
     costs = problem.excess_costs(rows, g[..., None, :]) / eps[..., None]
@@ -271,7 +274,7 @@ def first_eps(problem: Entropic, g: Array) -> Array:
     typical = xp.where(typical < math.inf, typical, 0.0)
     if problem.relaxed:  # Above rho, plain iterations converge at once.
         typical = lib.at_most(typical, -xp.log(eps * (problem.source.slack + problem.target.slack)))
-    stages = xp.floor((typical + math.log(FIRST_EPS)) / math.log(COOLING))
+    stages = xp.floor((typical + math.log(share)) / math.log(COOLING))
     stages = xp.where(stages > 0, stages, 0.0)
     if eps.ndim > 1:
         usual = xp.floor(xp.sum(stages) / xp.sum(xp.ones_like(stages)) + (1 - FEW_PROBLEMS))

@@ -15,7 +15,6 @@ from .._backend import (
     arange,
     is_foreign,
     library,
-    namespace,
     replace,
     ulp,
     vecmat,
@@ -29,13 +28,10 @@ from .._errors import Valid, first_at, require, require_matrices
 from .arrays import (
     Arguments,
     as_real,
-    broadcast_batches,
-    require_one_device,
     with_batch,
-    without_half_precision,
 )
 from .casts import require_costs_survive
-from .labels import compare_labels, compare_matrix_labels
+from .labels import compare_matrix_labels
 
 # Two costs that should be equal by symmetry may differ by this many roundings, since whoever
 # computed them may have summed in different orders.
@@ -345,44 +341,3 @@ def _fingerprint(x: Array) -> Array:
     flat = lib.xp.reshape(lib.constant(x), (-1,))
     flat = lib.xp.where(lib.xp.isfinite(flat), flat, 0.0)
     return lib.dot(flat, 2 + lib.xp.cos(arange(flat.shape[0], x, x.dtype)))
-
-
-def check_masked(given: object, rows: object, columns: object) -> tuple[Array, Array, Array]:
-    """The matrix of `otxp.assign` and its two masks, with equal batch axes.
-
-    The matrix keeps its dtype. The solver checks its entries, since it reads only some of them.
-    """
-    cost = without_half_precision(as_real("cost", given))
-    if cost.ndim < 2:
-        raise ValueError(f"cost has shape {tuple(cost.shape)}, but must be (..., n, m).")
-    compare_labels(
-        (("rows", rows, -1), ("the cost's rows", given, 0)),
-        (("columns", columns, -1), ("the cost's columns", given, 1)),
-    )
-    masks = {
-        "rows": _as_mask("rows", rows, cost.shape[-2]),
-        "columns": _as_mask("columns", columns, cost.shape[-1]),
-    }
-    if foreign := {name: x for name, x in ({"cost": cost} | masks).items() if is_foreign(x)}:
-        require_one_device(foreign)
-    shapes = {name: x.shape[:-1] for name, x in masks.items()}
-    batch = broadcast_batches(cost=cost.shape[:-2], **shapes)
-    first, second = (with_batch(x, batch, 1) for x in masks.values())
-    return with_batch(cost, batch, 2), first, second
-
-
-def _as_mask(name: str, given: object, size: int) -> Array:
-    if given is None:
-        all_true: Host = np.ones(size, np.bool_)
-        return all_true
-    mask = as_real(name, given)
-    if mask.ndim == 0 or mask.shape[-1] != size:
-        raise ValueError(
-            f"{name} has shape {tuple(mask.shape)}, but the cost has {size} {name}. Give one "
-            "boolean for each, along the last axis."
-        )
-    if size and not namespace(mask).isdtype(mask.dtype, "bool"):
-        raise TypeError(
-            f"{name} has dtype {mask.dtype}, but must be a boolean mask, such as weights > 0."
-        )
-    return mask

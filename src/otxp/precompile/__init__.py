@@ -116,12 +116,12 @@ def _ranks(dtype: str) -> None:
 
 def _exact(dtype: str) -> None:
     """A square and a tall matrix, a batch, large clouds, and many small ones."""
-    for shape in (30, 30), (5000, 4), (20, 8, 8):
+    for shape in (30, 40), (5000, 4), (20, 8, 8):
         emd(_random(dtype, *shape))
     # Weights that are lighter than the rounding of the others take a path of their own.
     light = np.array([1, 1e-8, 2e-8], np.float32)
     emd(1 - np.eye(3), light, light[[0, 2, 1]])
     emd(PointCloud(*_random(dtype, 2, 3000, 2)))
-    assign(_random(dtype, 30, 40))
-    assign(_random(dtype, 40, 30))
+    # Products of numbers take long searches, and so an auction.
+    assign(np.outer(*_random(dtype, 2, 100)))
     pairwise_wasserstein_distance(_random(dtype, 6, 10, 2))

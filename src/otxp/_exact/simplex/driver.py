@@ -57,7 +57,7 @@ def blank_batch(shapes: Indices, weights: Floats) -> Batch:
 
 def run(
     batch: Batch, costs: Costs | Floats, sizes: tuple[int, int], rounding: float,
-    wide_start: bool = True, first_steps: FirstSteps | None = None,
+    wide_start: bool = True, first_steps: FirstSteps | None = None, near: bool = False,
 ) -> None:  # fmt: skip
     """Give each problem of the batch one run of the simplex, and write its answer into the batch.
 
@@ -68,7 +68,7 @@ def run(
         block, few_lanes, tall = NO_BLOCK, costs.few_lanes, is_tall(*costs.shape)
     else:
         block, few_lanes, tall = Block(plain(costs).reshape(-1), 0), False, False
-    settings = Settings(float(rounding), real_share(rounding), wide_start, few_lanes, tall)
+    settings = Settings(float(rounding), real_share(rounding), wide_start, few_lanes, tall, near)
     memory, hubs = Memory.allocate(settings, *sizes), None
     if first_steps is not None and wide_start:
         first_steps(memory, batch)
@@ -86,17 +86,23 @@ def run(
             memory.progress.phase = judge_remainders(memory)
 
 
-def solve_small(costs: Floats, a: Floats, b: Floats, rounding: float) -> tuple[Vertex, list[int]]:
+def solve_small(
+    costs: Floats, a: Floats, b: Floats, guesses: list[Floats | None], rounding: float
+) -> tuple[Vertex, list[int]]:
     """Try each of the problems (costs[k], a[k], b[k]) once, without Python's overhead in between.
 
-    Return their vertices, and the few k that need `solve_simplex` or have NaN weights.
+    The ``guesses`` at g, if any, come from auctions. Return the vertices, and the few k that need
+    `solve_simplex` or have NaN weights.
     """
     count, n, m = costs.shape
     lanes = lanes_for(n, m)
     shapes = np.array([n, m, lanes] * count, np.int64)
     batch = blank_batch(shapes, np.concatenate([a, b], axis=1).reshape(-1))
-    run(batch, costs, (n + m + 1, n * lanes), rounding)
     entries, duals = (count, n + m - 1), batch.duals.reshape(count, n + m)
+    for k, guess in enumerate(guesses):
+        if guess is not None:
+            duals[k, n:] = guess
+    run(batch, costs, (n + m + 1, n * lanes), rounding, near=bool(guesses))
     rows, columns = batch.rows.reshape(entries), batch.columns.reshape(entries)
     vertices = Vertex(rows, columns, batch.masses.reshape(entries), duals[:, :n], duals[:, n:])
     return vertices, [k for k, outcome in enumerate(batch.outcomes.tolist()) if outcome != OPTIMAL]

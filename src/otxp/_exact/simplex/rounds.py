@@ -69,6 +69,8 @@ _WIDENINGS_WITH_FEW_LANES = 8
 _ARC_LIMIT = 2.0
 # A violation below this share of the value is a quarter of what the proof of that value may lack.
 _TIED = 2.0**-44
+# The same for a small problem with the duals of an auction. That halves the time of its pivots.
+_NEAR_ARC_LIMIT = 0.2
 
 
 @scalar_jit
@@ -101,7 +103,9 @@ def advance(memory: Memory, given_batch: Batch, block: Block) -> int:
             typical, limit = typical_excess(state), LARGEST_DUAL
             if state.settings.wide_start and not progress.arc_count:
                 progress.width = _WIDE_START * typical
-            if progress.lanes < m and not state.settings.few_lanes:
+            if state.settings.near:
+                limit = min(limit, _NEAR_ARC_LIMIT * typical)
+            elif progress.lanes < m and not state.settings.few_lanes:
                 limit = min(limit, _ARC_LIMIT * typical)
             choose_arcs(state, limit)
             progress.phase = SETTING_ROOT_COSTS

@@ -54,6 +54,7 @@ class Settings(NamedTuple):
     wide_start: bool  # Whether the box starts wide, which is faster but may end as LOOSE.
     few_lanes: bool  # Whether a sweep finds so few pairs that all are worth pivoting on.
     tall: bool  # Whether the driver does the pivots, by `improve_tall`.
+    near: bool  # Whether the guess is so near that only the tightest pairs are worth pivoting on.
 
 
 class Progress(Protocol):

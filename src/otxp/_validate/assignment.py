@@ -1,0 +1,119 @@
+"""The arguments of `otxp.assign`: a cost in any form, the masks of who takes part, and a limit."""
+
+import math
+
+import numpy as np
+
+from .._backend import Array, Host, is_foreign, library, namespace
+from .._core.cost import Cost
+from .._costs.dense import Dense
+from .arrays import (
+    as_real,
+    broadcast_batches,
+    require_one_device,
+    with_batch,
+    without_half_precision,
+)
+from .costs import DenseMatrix, Form
+from .labels import compare_labels
+from .options import plain_number
+from .points import Points, as_points, for_simplex
+from .problem import convert_with, form_of
+from .sparse import Pairs
+
+# What errors call the masks, since a `Sparse` has rows and columns of its own.
+_NAMES = "the mask of rows", "the mask of columns"
+
+
+def check_limit(limit: object) -> float | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not (number := plain_number("limit", limit)) > -math.inf:
+        raise ValueError(
+            f"limit is {limit}, but must be the cost from which a pair is left out, or inf for as "
+            "many pairs as possible."
+        )
+    return number
+
+
+def check_assignment(
+    given: object, rows: object, columns: object
+) -> tuple[Array | Cost, Array, Array]:
+    """The cost and its two masks, with equal batch axes.
+
+    A matrix keeps its dtype. The solver checks its entries, since it reads only some of them.
+    """
+    if type(given) is not np.ndarray and not isinstance(form := form_of(given), DenseMatrix):
+        return _check_form(form, rows, columns)
+    cost = without_half_precision(as_real("cost", given))
+    if cost.ndim < 2:
+        raise ValueError(f"cost has shape {tuple(cost.shape)}, but must be (..., n, m).")
+    if type(given) is not np.ndarray:
+        compare_labels(
+            (("rows", rows, -1), ("the cost's rows", given, 0)),
+            (("columns", columns, -1), ("the cost's columns", given, 1)),
+        )
+    first, second = _masks(rows, columns, *cost.shape[-2:], cost, {"cost": cost.shape[:-2]})
+    return with_batch(cost, first.shape[:-1], 2), first, second
+
+
+def _check_form(form: Form, rows: object, columns: object) -> tuple[Array | Cost, Array, Array]:
+    """Points and pairs are checked as they are for `emd`, with the masks for weights."""
+    if not isinstance(form, Points | Pairs):
+        raise TypeError(
+            f"cost is a {type(form).__name__}, but assign takes an array, a PointCloud or a "
+            "Sparse. To move mass between its cells, call otxp.emd."
+        )
+    form = for_simplex(form)
+    masks = dict(zip(_NAMES, (rows, columns), strict=True))
+    given = convert_with(form, {}, **masks)
+    form._compare_labels(rows, columns)
+    like = next(iter(given.arrays.values()))
+    lib = library(like)
+    if isinstance(form, Points):
+        x = as_points("x", given.arrays["x"], may_be_empty=True)
+        y = as_points("y", given.arrays["y"], ("x", x), count="m", may_be_empty=True)
+        n, m, batches = x.shape[-2], y.shape[-2], {"x": x.shape[:-2], "y": y.shape[:-2]}
+    else:
+        n, m, batches, *_ = form._sizes(given)
+    first, second = _masks(rows, columns, n, m, like, batches)
+    if not n * m:
+        return lib.full((*first.shape, m), 0.0, like), first, second
+    a, b = (
+        with_batch(given.arrays.get(name, lib.full((size,), 1.0, like)), first.shape[:-1], 1)
+        for name, size in zip(masks, (n, m), strict=True)
+    )
+    cost, valid = form._cost(given, a, b)
+    if not isinstance(valid, bool):  # While tracing, nobody takes part in a bad problem.
+        first = (a > 0) & valid
+    return cost.matrix if isinstance(cost, Dense) else cost, first, second
+
+
+def _masks(
+    rows: object, columns: object, n: int, m: int, like: Array, batches: dict[str, tuple[int, ...]]
+) -> tuple[Array, Array]:
+    """The masks, with the batch axes that they and the cost's arrays broadcast to."""
+    first, second = _as_mask("rows", rows, n), _as_mask("columns", columns, m)
+    if is_foreign(first) or is_foreign(second):
+        arrays = {"cost": like, "rows": first, "columns": second}
+        require_one_device({name: x for name, x in arrays.items() if is_foreign(x)})
+    shapes = {_NAMES[0]: first.shape[:-1], _NAMES[1]: second.shape[:-1]}
+    batch = broadcast_batches(**batches, **shapes)
+    return with_batch(first, batch, 1), with_batch(second, batch, 1)
+
+
+def _as_mask(name: str, given: object, size: int) -> Array:
+    if given is None:
+        all_true: Host = np.ones(size, np.bool_)
+        return all_true
+    mask = as_real(name, given)
+    if mask.ndim == 0 or mask.shape[-1] != size:
+        raise ValueError(
+            f"{name} has shape {tuple(mask.shape)}, but the cost has {size} {name}. Give one "
+            "boolean for each, along the last axis."
+        )
+    if size and not namespace(mask).isdtype(mask.dtype, "bool"):
+        raise TypeError(
+            f"{name} has dtype {mask.dtype}, but must be a boolean mask, such as weights > 0."
+        )
+    return mask

@@ -58,7 +58,7 @@ def auction(cost: Host, a: Floats, b: Floats) -> tuple[Floats, Indices] | None:
     if not costs or not prices.min() > -math.inf:
         return None
     typical, held = costs[len(costs) // 2], m + _HELD_BIDS * (n + m)
-    units = (np.concatenate([a, b]) * (_UNITS / np.add.reduce(a))).astype(np.int64) + 1
+    units = (np.concatenate([a, b]) / np.add.reduce(a) * _UNITS).astype(np.int64) + 1
     integers = np.zeros(3 * held + 2 * n + m, np.int64)
     mask, offers = (1 << (m - 1).bit_length()) - 1, np.zeros(held + n, np.float32)
     market = _Market(n, m, mask, excess.ravel(), units, prices, offers, integers)

@@ -144,10 +144,10 @@ def _match_some(
         for point in range(n + m):
             if point < n:
                 rows[height], chosen[k * n + point] = point, -1
-                height += masks[k * (n + m) + point]
+                height += masks[k * (n + m) + point] != 0
             else:
                 columns[width] = point - n
-                width += masks[k * (n + m) + point]
+                width += masks[k * (n + m) + point] != 0
         short, long = (height, width) if height <= width else (width, height)
         outcome, cost = MATCHED, offset(costs, k * n * m)
         if not header[_SIZE]:
@@ -297,9 +297,10 @@ def _start_from_auction(integers: Indices, floats: Floats, size: int) -> None:
     g -= g.max()
     # On a grid of a power of two, sums of the duals and of whole costs stay exact. The tolerance is
     # below both the grid and 1, so it then hides nothing.
-    grid = math.ldexp(_ROUNDING, math.frexp(g.min())[1] + 1)
+    sizes = -g.min(), max(-g.min(), np.abs(cost.min(axis=1)).max())
+    rounding, grid = (math.ldexp(_ROUNDING, math.frexp(x)[1]) for x in sizes)
     matching.g[:n] = np.rint(g / grid) * grid
-    _tighten(integers, floats, size, min(grid, 1.0) / 2)
+    _tighten(integers, floats, size, min(rounding, 1.0) / 2 if g.any() else 0.0)
     integers[_POINT] = integers[_STEPS] = 0
 
 

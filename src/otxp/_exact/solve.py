@@ -63,7 +63,7 @@ def solve_plain(problem: Problem) -> tuple[ExactCoupling, Status]:
     """`solve_exact` with less overhead, for one balanced matrix in NumPy's float64."""
     matrix, a, b = map(np.asarray, (cast(Dense, problem.cost).stored, problem.a, problem.b))
     vertices, unsolved = _solve_matrices(matrix[None], a[None], b[None], 0.0)
-    vertex = solve_by_rows(problem.cost, a, b, 0.0) if unsolved else [x[0] for x in vertices]
+    vertex = solve_one(problem.cost, a, b, 0.0, None) if unsolved else [x[0] for x in vertices]
     error = _error(problem, vertex[0], vertex[1], vertex[2])
     return ExactCoupling(problem, *vertex), Status(error, *_SOLVED)
 

@@ -428,8 +428,8 @@ def test_a_row_whose_potential_is_rounded_by_many_eps(preferred, weight):
 
 def narrow_clouds(xp, shift=0.0, far=None):
     """Clouds in float32, and their exact costs."""
-    if xp.library not in ("numpy", "torch") or not xp.single:
-        pytest.skip("only float32 is widened, and not under JAX")
+    if xp.library not in ("numpy", "torch") or not xp.single or xp.on_gpu:
+        pytest.skip("only float32 is widened, and not under JAX or on a GPU")
     x, y, a, b = problem(n=40, m=50)
     x[0] = x[0] if far is None else far
     x, y = x.astype("f"), (y + shift).astype("f")
@@ -457,6 +457,8 @@ def test_float32_clouds_that_are_far_apart_keep_their_lattice(preferred, xp):
 def test_a_widened_solve_has_gradients(preferred, on_torch):
     import torch
 
+    if on_torch.on_gpu:
+        pytest.skip("a GPU does not widen")
     x, y, a, b = problem(n=40, m=50)
     x, y = x.astype("f"), (y + 5000).astype("f")
     plan = reference.entropic(-2 * x.astype(float) @ (y - y.mean(0)).T, a, b, 0.3)[0]

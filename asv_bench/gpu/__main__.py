@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -136,6 +137,8 @@ def main():
     if not find_spec("numba"):
         sys.exit("otxp needs numba, which is too large for `make gpu-wheels`. Install it first.")
     arguments.out.mkdir(parents=True, exist_ok=True)
+    # A shell's background job ignores this signal. So would the checks, when their time is up.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ[DEVICE] = "cpu" if arguments.tiny else "gpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch and CuPy need memory too.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(checks.ROOT / "build/jax-cache"))

@@ -18,6 +18,7 @@ GRACE = 8
 SHOWN = 40
 # pytest names each test as it starts and as it ends. The report shows those that fail.
 ROUTINE = re.compile(r"(?!.*(FAILED|ERROR))(tests/\S+::|\[gw\d+\]|\s*$)")
+# A variable that is empty here is unset.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -25,6 +26,8 @@ ENVIRONMENT = {
     # A warning fails the suite, and plugins that happen to be installed warn, as pytest-benchmark
     # does beside xdist.
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    # The timings use JAX's cache on disk. With it, a traced solve gives NaN where it would warn.
+    "JAX_COMPILATION_CACHE_DIR": "",
 }
 # For each library: its share of the cores, its name in the campaign, and its number of cases there.
 LIBRARIES = {"torch": (0.25, "torch", 600), "cupy": (0.25, "numpy", 400), "jax": (0.35, "jit", 12)}
@@ -57,7 +60,7 @@ class Check:
         child = subprocess.Popen(
             [sys.executable, "-m", *self.arguments],
             cwd=self.folder,
-            env=os.environ | ENVIRONMENT,
+            env={name: x for name, x in (os.environ | ENVIRONMENT).items() if x},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -103,8 +106,8 @@ def _tests(title, jobs, *chosen):
     return Check(title, "pytest", *options, "-n", str(jobs), "--dist", "worksteal", *chosen)
 
 
-def _campaign(library, jobs, count, *options):
-    arguments = ["--library", LIBRARIES[library][1], "--cases", str(count), "--jobs", str(jobs)]
+def _campaign(library, jobs, name, count, *options):
+    arguments = ["--library", name, "--cases", str(count), "--jobs", str(jobs)]
     return Check(f"Campaign on {library}", "soak", *arguments, *options, folder=ROOT / "tests")
 
 
@@ -120,7 +123,7 @@ def _on_gpu(library, jobs):
     variants = "jax and float32" if library == "jax" else library
     chosen = "-m", "gpu", "-k", f"{variants} and not readme", EVERY_FUNCTION
     yield _tests(f"Every public function on {library}", jobs, *chosen)
-    yield _campaign(library, jobs, LIBRARIES[library][2], "--gpu")
+    yield _campaign(library, jobs, *LIBRARIES[library][1:], "--gpu")
     if library == "torch":
         yield Check("Operations and waits on torch", "asv_bench.counts")
     files = [f"tests/{name}.py" for name in JAX_TESTS] * (library == "jax")
@@ -130,7 +133,7 @@ def _on_gpu(library, jobs):
 
 def planned(cores, tiny):
     """For each library that is installed, the checks to run in turn."""
+    if tiny:
+        return [[_example("numpy"), _campaign("numpy", 1, "numpy", 3)]]
     shares = {name: share for name, (share, *_) in LIBRARIES.items() if find_spec(name)}
-    if tiny:  # Two checks of one library, on a CPU.
-        return [[_example(name), _campaign(name, 1, 1)] for name in list(shares)[:1]]
     return [list(_on_gpu(name, max(1, round(cores * share)))) for name, share in shares.items()]

@@ -33,7 +33,9 @@ def main():
     try:
         for result in campaign.run(cases, args.jobs):
             results.append(result)
-            if len(results) % 5000 == 0:
+            if result.verdict.outcome == "wrong":
+                print(f"Case {result.number} is wrong: {result.verdict.cause}", file=sys.stderr)
+            if len(results) % max(len(cases) // 20, 100) == 0:
                 wrong = sum(r.verdict.outcome == "wrong" for r in results)
                 print(f"{len(results)} of {len(cases)} cases, {wrong} wrong", file=sys.stderr)
     finally:  # What was found before Ctrl-C is still worth seeing.

@@ -10,6 +10,7 @@ import scipy.sparse
 from reference import slope
 from scipy.optimize import linear_sum_assignment, linprog
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+from scipy.spatial import KDTree
 
 import otxp
 
@@ -330,3 +331,33 @@ def test_pickles(solve):
         assert np.array_equal(found.value, solution.value)
     np.testing.assert_allclose(pickle.loads(pickle.dumps(solution.T)).plan, solution.plan.mT)
     assert b"otxp._" not in pickle.dumps((cost, solution))
+
+
+def nearest(n):
+    """The rows, columns and costs from points in the plane to their ten nearest targets."""
+    x, y = np.random.default_rng(0).normal(size=(2, n, 2))
+    distances, columns = KDTree(y).query(x, 10)
+    return np.repeat(np.arange(n), 10), columns.ravel(), distances.ravel() ** 2
+
+
+@pytest.mark.parametrize("mass", [0.5, 0.8])
+def test_a_part_of_the_mass_takes_few_steps_on_local_pairs(xp, mass):
+    if xp.library == "jax":
+        pytest.skip("JAX has no sparse factors")
+    n, eps, (rows, columns, values) = 600, 1e-3, nearest(600)
+    a = np.where(np.arange(n) < 5, 0, 1 / n)
+    cost = otxp.Sparse(xp(rows, "int32"), xp(columns, "int32"), xp(values), (n, n))
+    solution = otxp.sinkhorn(cost, a, eps=eps, mass=mass)
+    assert xp.numpy(solution.n_iter) < 100
+    # The plan of f and g is optimal if it fills all points below the highest potential.
+    f, g = (xp.numpy(x).astype(float) for x in (solution.f, solution.g))
+    plan = a[rows] / n * np.exp((f[rows] + g[columns] - values) / eps)
+    assert plan.sum() == pytest.approx(mass, 1e-3 if xp.single else 1e-6)
+    for index, potential, weights in (rows, f, a), (columns, g, np.full(n, 1 / n)):
+        room, full = weights - np.bincount(index, plan, n), potential < f[5:].max() - 0.1 * eps
+        assert np.abs(room[full | (room < 0)]).sum() < (1e-3 if xp.single else 3e-6)
+
+
+def test_rho_anneals_from_far_above_the_costs_of_neighbours():
+    n = 4000
+    assert otxp.sinkhorn(otxp.Sparse(*nearest(n), (n, n)), rho=1.0).n_iter < 800

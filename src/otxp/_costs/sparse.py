@@ -11,10 +11,12 @@ The file first moves numbers between pairs and their points, with `Ends`. Then c
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from .._backend import Array, Record, Shape, arange, library, namespace, replace, tree_map
 from .._compiled import run_compiled
 from .._core.arithmetic import capped_exponent, corrected_bound, smallest_factor
-from .._core.cost import Kernel, gibbs, reduced_cost, soft_minima
+from .._core.cost import Cost, Kernel, gibbs, reduced_cost, soft_minima
 from .._core.entries import (
     WHOLE,
     by_parts,
@@ -37,6 +39,11 @@ RUN = 256
 # `Kernel.gram` needs the whole matrix. That counts as cheap if it has at most this many entries for
 # each pair and point, or no more than the second number in all.
 GRAM_FILL, SMALL_MATRIX = 16, 2**20
+
+# The factors of a system on the graph of the pairs are cheap if its squared bandwidth is at most
+# this many times the number of points. That holds for near neighbours in the plane. With more pairs
+# for each point than the second number, it is not worth finding out.
+BAND, MOST_NEIGHBOURS = 100, 20
 
 
 def take(x: Array, index: Array) -> Array:
@@ -345,6 +352,22 @@ def _(cost: Listed, a: Array, b: Array) -> Array:
 @mean_cost.register(Listed)
 def _(cost: Listed, a: Array, b: Array) -> Array:
     return mean_cost(Dense(cost.values[..., None, :]), *cost._as_one_row(a, b))
+
+
+def is_easy_to_factor(cost: Cost) -> bool:
+    """Whether it is one list of pairs in host memory, whose graph SciPy can factor quickly."""
+    if not isinstance(cost, Listed) or cost.batch:
+        return False
+    lib, (n, m) = library(cost.values), cost.shape
+    on_host = not lib.traces and lib.is_in_host_memory(cost.values)
+    if not (on_host and 0 < cost.pairs <= MOST_NEIGHBOURS * (n + m)):
+        return False
+    from scipy.sparse import csgraph, csr_array
+
+    i, j = lib.to_numpy(cost.rows.index), n + lib.to_numpy(cost.columns.index).astype(np.int64)
+    graph = csr_array((np.ones(len(i), np.int8), (i, j)), (n + m, n + m))
+    places = np.argsort(csgraph.reverse_cuthill_mckee(graph))
+    return int(np.abs(places[i] - places[j]).max()) ** 2 <= BAND * (n + m)
 
 
 def _matrix(values: Array, i: Array, j: Array, shape: tuple[int, int], fill: float) -> Array:

@@ -2,6 +2,7 @@
 
 - `LBFGS` serves transport problems.
 - `Newton` needs a third of its steps, and is cheap where one side and the batch are small.
+  On a sparse cost with `mass` it needs a tenth or fewer, and is cheap where the pairs are local.
 - `Anderson` serves barycenters. A debiased one is a saddle point, with no objective to maximise,
   and L-BFGS is slow on the light tails of a plain one.
 - `Projected` adapts either of the first two to partial transport.
@@ -11,7 +12,7 @@ An outer loop, such as that of free barycenters, calls `quasi_newton_step` and `
 
 from typing import NamedTuple, Protocol
 
-from .._backend import Array, eye, library, matvec, namespace, ulp, vecmat
+from .._backend import Array, library, matvec, namespace, ulp, vecmat
 from .._core.bounded import mean_over_free
 from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
@@ -124,6 +125,7 @@ class Newton(NamedTuple):
     """
 
     refresh_every: int | None = None
+    sparse: bool = False  # For a partial problem whose cost `is_easy_to_factor`.
 
     def begin(self, g: Array) -> Array:
         return namespace(g).full_like(g[..., :1], FIRST_FACTOR)
@@ -134,9 +136,8 @@ class Newton(NamedTuple):
         lib = library(point.z)
         damping = self._damping(memory, point)
         jacobian = iteration.jacobian(point)
-        matrix, scale = jacobian.matrix(), jacobian.scale
-        system = eye(scale.shape[-1], scale) - (1 - damping[..., None]) * matrix
-        step = lib.xp.linalg.solve(system, (scale * point.residual)[..., None])[..., 0] / scale
+        solve = jacobian.solve_by_sparse_factors if self.sparse else jacobian.solve
+        step = solve(1 - damping, jacobian.scale * point.residual) / jacobian.scale
         plain = damping >= 1
         return lib.xp.where(plain, point.residual, shortened(step)), plain
 

@@ -16,6 +16,7 @@ from .._compiled import run_detached
 from .._core.arithmetic import safe_divide, safe_sqrt
 from .._core.cost import Kernel
 from .._core.marginal import Linearized
+from .._costs.sparse import Scattered
 from .._errors import warn_or_nan, warn_unconverged
 from .problem import Options
 
@@ -25,6 +26,8 @@ DIRECT = 128
 # The diagonal of I - J is raised to this before anything is divided by it. It tends to 0 for a
 # column that gets all its mass from one row.
 FLATTEST = 0.003
+# Sparse factors leave out the entries of W below this. They hardly change a step, but add fill-in.
+LEAST_FACTORED = 1e-5
 # The share of an eigenvalue that the ridge may make up before a derivative counts as inexact.
 LARGEST_BIAS = 0.02
 
@@ -95,6 +98,36 @@ class Jacobian(Record):
             by_rows = self.free[..., None, :], self.unit[..., None, :]
             gram = _merged(_merged(gram, *by_rows).mT, *by_rows)
         return gram - self.leading[..., :, None] * self.scale[..., None, :]
+
+    def solve(self, share: Array, rhs: Array) -> Array:
+        """The solution of (I - share J) x = rhs, from the matrix."""
+        system = eye(rhs.shape[-1], rhs) - share[..., None] * self.matrix()
+        return namespace(rhs).linalg.solve(system, rhs[..., None])[..., 0]
+
+    def solve_by_sparse_factors(self, share: Array, rhs: Array) -> Array:
+        """`solve` for one partial problem on a sparse cost, up to a constant added to g.
+
+        That constant holds the free columns still, so they leave the system. The free rows add a
+        term of rank one, for which the formula of Sherman and Morrison takes a second solve.
+        """
+        from scipy.sparse import csr_array, eye_array
+        from scipy.sparse.linalg import splu
+
+        lib, kernel = library(rhs), self.kernel
+        assert isinstance(kernel, Scattered)
+        assert self.free is not None
+        assert self.free_row is not None
+        xp, right = lib.xp, lib.xp.where(self.free, 0.0, self.right) * lib.xp.sqrt(share)
+        w = kernel.entries * kernel.to.at_pairs(xp.sqrt(self.weights))
+        w = w * kernel.source.at_pairs(right)
+        vectors = xp.stack([xp.where(self.free, 0.0, rhs), right * self.free_row], axis=-1)
+        entries, i, j, both = map(lib.to_numpy, (w, kernel.to.index, kernel.source.index, vectors))
+        kept, shape = entries > LEAST_FACTORED, (kernel.to.size, kernel.source.size)
+        root = csr_array((entries[kept].astype(np.float64), (i[kept], j[kept])), shape)
+        system = (eye_array(shape[1]) - root.T @ root).tocsc()
+        factors = splu(system, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+        (x, z), row = factors.solve(both.astype(np.float64)).T, both[:, 1]
+        return lib.from_numpy(x + z * (row @ x) / (1 - row @ z), rhs, rhs.dtype)
 
     def diagonal(self) -> Array:
         """The diagonal of W.T W, and 0 at the free columns."""

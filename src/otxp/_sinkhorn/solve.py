@@ -16,6 +16,7 @@ from .._core.entries import at_even_quantiles
 from .._costs.coarse import Coarse, coarsen, has_cells
 from .._costs.dense import Dense
 from .._costs.grid import layout_of
+from .._costs.sparse import Listed, is_easy_to_factor
 from . import accuracy
 from .acceleration import LBFGS, Newton, Projected
 from .iteration import Measured, Sinkhorn, Weighted
@@ -43,6 +44,9 @@ EXTRA_FACTOR, EXTRA_ITERATIONS = 3, 200
 # Annealing starts at or below this share of a typical cost. A stage above that would save fewer
 # passes than it takes to build its kernel.
 FIRST_EPS = 0.25
+# A sparse cost leaves some points short of partners. With rho, their potentials grow far beyond any
+# one cost, so annealing starts up to this many stages earlier.
+SPARSE_STAGES = 4
 # The rows that are sampled to find the typical cost. A rough figure is enough.
 SAMPLED_ROWS = 3
 # A batch takes its stages one after another, so it ends soonest if all its problems start at the
@@ -130,6 +134,7 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
         stale = max(CELLS_ERROR if has_cells(cost) else STALE_ERROR, 10 * options.tol)
         stale = stale if options.max_iter > 1 else math.inf  # A restart needs an iteration.
     if problem.partial:  # Its iteration sorts both sides, so a plain one saves little.
+        accelerator = Newton(sparse=True) if not small and is_easy_to_factor(cost) else accelerator
         return Method(Sinkhorn.absorb, Projected(accelerator), stale_error=stale)
     # Plain iterations update each row on its own, which a penalised side cannot do.
     plain = 0 if problem.penalised else plain_iterations(cost, b)
@@ -272,6 +277,8 @@ def first_eps(problem: Entropic, g: Array, share: float = FIRST_EPS) -> Array:
     means = lib.dot(weights, xp.log1p(costs))[..., 0] / total
     typical = lib.least(xp.where(total > 0, means, math.inf))
     typical = xp.where(typical < math.inf, typical, 0.0)
+    if isinstance(problem.cost, Listed) and problem.relaxed:
+        typical = typical + SPARSE_STAGES * math.log(COOLING)
     if problem.relaxed:  # Above rho, plain iterations converge at once.
         typical = lib.at_most(typical, -xp.log(eps * (problem.source.slack + problem.target.slack)))
     stages = xp.floor((typical + math.log(share)) / math.log(COOLING))

@@ -22,6 +22,16 @@ def bind(library, dtype, fn, *arrays, grad=False):
     return binders[library](fn, [np.asarray(x, dtype) for x in arrays], grad)
 
 
+def bind_pairing(p, match):
+    """Pair torch's points for a peer: ``match`` gets their squared distances in NumPy."""
+    import torch
+
+    def solve(x, y):
+        return {"columns": match((torch.cdist(x, y) ** 2).numpy(force=True))}
+
+    return bind("torch", "float32", solve, p.x, p.y)
+
+
 def _on_numpy(fn, arrays, grad):
     return partial(fn, *arrays)
 

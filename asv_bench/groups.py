@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
-from . import free, neighbours, problems, settings
+from . import free, matching, neighbours, problems, settings
 from .cases import Case, Entry
 from .cold import cold
 from .gromov import gromov, gromov_large
@@ -194,11 +194,6 @@ def exact():
         yield _exact(workload, n, Faster(NUMPY, 1), ["scipy.assignment"], budget=0.2)
 
 
-def exact_small():
-    for workload, n in product(("colors", "random"), (5, 20, 50)):
-        yield _exact(workload, n, Faster(NUMPY, 1), budget=0.2)
-
-
 def exact_thin():
     ours = _ours("exact", ["numpy"])
     for workload, k, wide in product(("gauss2d", "colors"), (3, 30), (False, True)):
@@ -219,7 +214,7 @@ def line():
 def assign():
     entries = [*_ours("assign"), Entry("scipy.assign", adjust=False)]
     inputs = {"batch": 16, "n": 100, "m": 30}
-    yield Case(problems.Matchings, inputs, 1e-12, entries, [Faster(NUMPY, 1)])
+    yield Case(problems.Matchings, inputs, 1e-12, entries, [Faster(NUMPY, 2), Faster(TORCH, 1.2)])
 
 
 def pairwise():
@@ -394,12 +389,14 @@ def sparse():
 
 
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
-_EXACT = exact, exact_small, exact_thin, exact_large, line, assign, pairwise
+_EXACT = exact, exact_thin, exact_large, line, assign, pairwise
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large, million, scaling, top_k, sparse
 _OTHER = partial, sizes, cold, compiling, layer, ranks, isotonic, grid, barycenter
+_MATCHING = matching.assign_square, matching.emd_sizes, matching.minibatch
 _SHAPES = gromov, gromov_large, free.free_barycenter
 GROUPS = {
-    group.__name__: list(group()) for group in (*_DENSE, *_CLOUDS, *_EXACT, *_OTHER, *_SHAPES)
+    group.__name__: list(group())
+    for group in (*_DENSE, *_CLOUDS, *_EXACT, *_MATCHING, *_OTHER, *_SHAPES)
 }
 # These run only when named.
 LONG = ("sizes", "streamed_large", "million", "scaling", "exact_large", "sparse", "gromov_large")

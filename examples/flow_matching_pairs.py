@@ -18,14 +18,15 @@ from sklearn.neighbors import KNeighborsRegressor
 import otxp
 
 # %%
-# Forty minibatches are solved at once. ``sample`` draws pairs with the odds of each plan.
+# Forty minibatches are paired at once. ``assign`` pairs exactly, so every point is used once. Pairs
+# that are drawn from an entropic plan, by ``sinkhorn(...).sample``, repeat some and miss others.
 
 rng = np.random.default_rng(0)
 colours = load_sample_image("flower.jpg").reshape(-1, 3)[:, :2] / 64 - 2  # Red and green.
 noise, data = rng.normal(size=(40, 128, 2)), rng.choice(colours, (40, 128))
-rows, columns = otxp.sinkhorn(otxp.PointCloud(noise, data), eps=0.02).sample(128, rng)
+partners = otxp.assign(otxp.PointCloud(noise, data))
 batch = np.arange(40)[:, None]
-pairings = {"at random": (noise, data), "by transport": (noise[batch, rows], data[batch, columns])}
+pairings = {"at random": (noise, data), "by transport": (noise, data[batch, partners])}
 
 # %%
 # A nearest-neighbour regression stands in for the network. We follow its velocity in two steps, and

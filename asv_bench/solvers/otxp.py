@@ -185,3 +185,14 @@ def pairwise(p, library, threshold):
         return {"distances": otxp.pairwise_wasserstein_distance(clouds)}
 
     return bind(library, "float64", solve, *p.clouds)
+
+
+def square(p, library, threshold):
+    return lambda: {"columns": otxp.assign(p.cost)}
+
+
+def minibatch(p, library, threshold):
+    def solve(x, y):
+        return {"columns": otxp.assign(otxp.PointCloud(x, y))}
+
+    return bind(library, "float32", solve, p.x, p.y)

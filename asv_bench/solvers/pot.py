@@ -6,7 +6,7 @@ import math
 import numpy as np
 import ot
 
-from ..arrays import bind
+from ..arrays import bind, bind_pairing
 
 NO_CAP = 2**31 - 1
 
@@ -178,3 +178,8 @@ def sized(p, library, threshold):
         return {"value": [ot.emd2([], [], cost, numItermax=10**9) for cost in costs]}
 
     return solve
+
+
+def minibatch(p, library, threshold):
+    weights = ot.unif(len(p.x))
+    return bind_pairing(p, lambda cost: ot.emd(weights, weights, cost, NO_CAP).argmax(1))

@@ -5,7 +5,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from scipy.stats import wasserstein_distance
 
-from ..arrays import to_float64
+from ..arrays import bind_pairing, to_float64
 
 
 def assignment(p, library, threshold):
@@ -40,3 +40,11 @@ def sized(p, library, threshold):
     if p.call == "line":
         return lambda: {"value": wasserstein_distance(p.x[:, 0], p.y[:, 0])}
     return lambda: {"value": linear_sum_assignment(cdist(p.x, p.y, "sqeuclidean"))[1]}
+
+
+def square(p, library, threshold):
+    return lambda: {"columns": linear_sum_assignment(p.cost)[1]}
+
+
+def minibatch(p, library, threshold):
+    return bind_pairing(p, lambda cost: linear_sum_assignment(cost)[1])

@@ -18,9 +18,12 @@ def test_numba_may_be_disabled():
         from scipy.optimize import linear_sum_assignment
         cost = np.random.default_rng(0).random((30, 30))
         print(np.isclose(otxp.emd(cost).value, cost[linear_sum_assignment(cost)].mean()))
+        products = np.outer(cost.ravel()[:60], cost.ravel()[-60:])  # They take an auction.
+        print((otxp.assign(products) == linear_sum_assignment(products)[1]).all())
+        print(np.isclose(otxp.emd(cost[:15]).value, otxp.emd(cost[:15], method="lp").value))
         print(round(otxp.sinkhorn(large, eps=0.1).plan.sum(), 5))
     """
-    assert child(program, NUMBA_DISABLE_JIT="1") == ["True", "1.0"]
+    assert child(program, NUMBA_DISABLE_JIT="1") == ["True", "True", "True", "1.0"]
 
 
 def test_a_damaged_cache_is_written_again(tmp_path):

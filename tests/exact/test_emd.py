@@ -244,7 +244,6 @@ def test_distances_get_a_presolve_and_noise_does_not(monkeypatch, n):
         solve, "guess_duals", lambda *one: guesses.append(presolve.guess_duals(*one))
     )
     rng = np.random.default_rng(5)
-    monkeypatch.setattr(presolve, "_MOST_BID_PAIRS", 0)
     otxp.emd(cdist(*rng.normal(size=(2, n + 1, 2)))[1:])
     otxp.emd(rng.random((n, n + 1)))
     assert [guess is not None for guess in guesses] == [True, False]

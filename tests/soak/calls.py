@@ -155,7 +155,7 @@ def _distance(case, arrays):
 
 
 def _assign(case, arrays):
-    return {"value": otxp.assign(**arrays)}
+    return {"value": otxp.assign(**arrays | {"cost": _cost(case, arrays)}, **case.options)}
 
 
 def _pairwise(case, arrays):

@@ -317,6 +317,9 @@ def _add_mass(case, rng, problem):
 def assign(case, form, rng):
     n, m = (int(size) for size in form.integers(1, pick(form, {9: 4, 60: 1}), 2))
     masked = [name for name in ("rows", "columns") if form.random() < 0.6]
+    if form.random() < 0.4:
+        case.options["limit"] = pick(form, {math.inf: 1, decades(form, -2, 2): 2})
+    case.how["sparse"] = form.random() < 0.2
     for _ in range(math.prod(case.batch)):
         cost = ingredients.cost_matrix(rng, n, m, False).astype(case.dtype)
         rows, columns = (
@@ -327,10 +330,11 @@ def assign(case, form, rng):
             sizes = rng.choice([1e9, 1e18, 1e30, np.finfo(case.dtype).max], pick(rng, {1: 2, 2: 1}))
             chosen = rng.random((n, m)) < 1 - rng.random() ** 3
             cost[chosen] = rng.choice(sizes, chosen.sum()) * pick(rng, {1: 5, -1: 1})
-        if rng.random() < 0.3:  # One matching stays allowed.
+        if rng.random() < 0.3:  # Without a limit, one matching stays allowed.
             forbidden = rng.random((n, m)) < rng.random()
             ends, count = map(np.flatnonzero, (rows, columns)), min(rows.sum(), columns.sum())
-            forbidden[tuple(rng.permutation(end)[:count] for end in ends)] = False
+            if "limit" not in case.options:
+                forbidden[tuple(rng.permutation(end)[:count] for end in ends)] = False
             cost[forbidden] = np.inf
         cost[~rows], cost[:, ~columns] = ingredients.junk(rng), ingredients.junk(rng)
         masks = {"rows": rows, "columns": columns}

@@ -101,7 +101,7 @@ class Grid(GridAxes, Public):
 
 
 class Sparse(Pairs, Public):
-    """A cost that allows only the listed pairs, for `sinkhorn` and `emd`.
+    """A cost that allows only the listed pairs, for `sinkhorn`, `emd` and `assign`.
 
     It stands for the matrix that is +inf at all other pairs, so a stored zero is a free pair.
     Time and memory follow the number of pairs, unless `Solution.plan` or `Solution.log_plan` is

@@ -37,6 +37,8 @@ _UNITS = 2.0**40
 # The places of the costs that are sampled, as shares of the matrix. Even steps could all fall in
 # one column, which multiples of the golden ratio do not.
 _SAMPLE = np.arange(1, 64) * 0.6180339887498949 % 1
+# A cost of this many times the lowest ones is taken for a sentinel, and is not typical.
+_SENTINEL = 1e5
 # Pairs that are read between two returns to Python, which then acts on Ctrl-C: about 50 ms.
 _BUDGET = 2**28
 _NO_KEY, _SIGN = np.uint32(2**32 - 1), np.uint32(2**31)
@@ -57,6 +59,7 @@ def auction(cost: Host, a: Floats, b: Floats) -> tuple[Floats, Indices] | None:
     costs = sorted([x for x in sample.tolist() if 0 < x < math.inf])
     if not costs or not prices.min() > -math.inf:
         return None
+    costs = [x for x in costs if x < _SENTINEL * costs[len(costs) // 16]]
     typical, held = costs[len(costs) // 2], m + _HELD_BIDS * (n + m)
     units = (np.concatenate([a, b]) / np.add.reduce(a) * _UNITS).astype(np.int64) + 1
     integers = np.zeros(3 * held + 2 * n + m, np.int64)

@@ -1,7 +1,8 @@
-"""Guess the duals of an exact problem from an easier problem. A guess only ever saves pivots.
+"""Guess the duals of an exact problem. A guess only ever saves pivots.
 
-The easier problem is an entropic one, solved to a loose tolerance in float32. For a tall problem it
-is the exact one on a sample of the long side. (Large clouds start from their cells: `clouds.py`.)
+A matrix of moderate size gets an auction. Any other cost gets an entropic solve, to a loose
+tolerance in float32, and a tall problem an exact one on a sample of the long side. (Large clouds
+start from their cells: `clouds.py`.)
 """
 
 import numpy as np
@@ -20,8 +21,8 @@ from .vertex import TALL_POINTS, Floats, is_tall
 
 # With fewer points on a side, an auction takes longer than the pivots that it saves.
 FEWEST_BIDDERS = 96
-# With more pairs, Sinkhorn's passes guess as well in less time.
-_MOST_BID_PAIRS = 2**20
+# With more, Sinkhorn's passes guess as well in less time.
+_MOST_BIDDERS = 700
 # With fewer points on a side, those save little on any cost, and double the time on some.
 FEWEST_POINTS = 400
 # The same for a sparse cost, whose pivots stay cheap while the tree fits the cache.
@@ -60,32 +61,42 @@ def guess_duals(cost: Cost, a: Floats, b: Floats) -> Floats | None:
         f = _for_tall(cost.transposed, b, a)
         return f if f is None else np.asarray(cost.transposed.minima(f), np.float64)
 
-    if isinstance(cost, Dense) and min(n, m) >= FEWEST_BIDDERS and n * m <= _MOST_BID_PAIRS:
-        return _by_auction(np.asarray(cost.matrix), a, b)
+    if (
+        isinstance(cost, Dense)
+        and FEWEST_BIDDERS <= min(n, m) <= _MOST_BIDDERS
+        and not is_tall(n, m)
+    ):
+        return by_auction(np.asarray(cost.matrix), a, b) if _quartiles(cost, a, b) else None
 
     moved = None
     if isinstance(cost, Bordered) and not is_tall(n, m):  # Solve the partial problem itself.
         cost, a, b, moved = cost.inner, a[:-1], b[:-1], a[:-1].sum() - b[-1]
         if not moved > _LEAST_MOVED * min(a.sum(), b.sum()):
             return None
-    eps = _eps_for(cost, a, b)
-    return None if eps is None else _by_sinkhorn(cost, a, b, eps, moved)
+    points = min(np.count_nonzero(a), np.count_nonzero(b))
+    if points < FEWEST_POINTS or not (quartiles := _quartiles(cost, a, b)):
+        return None
+    low, high = quartiles
+    eps: Host = np.array([(high - low) * (_EPS_SCALE / points)], np.float32)
+    if not _FINEST_EPS * abs(low) + np.finfo(np.float32).smallest_normal < eps < np.inf:
+        return None
+    return _by_sinkhorn(cost, a, b, eps, moved)
 
 
-def _by_auction(cost: Host, a: Floats, b: Floats) -> Floats | None:
-    """The short side bids, so that each point of the other holds few bids."""
+def by_auction(cost: Host, a: Floats, b: Floats) -> Floats | None:
+    """A finite guess at g, if any. The short side bids, so that each other point holds few bids."""
     from .auction import auction
 
     if not min(a.min(), b.min()) > 0:  # This is also where NaN weights end.
         rows, columns, g = np.flatnonzero(a > 0), np.flatnonzero(b > 0), np.zeros(len(b))
         if min(len(rows), len(columns)) < FEWEST_BIDDERS:
             return None
-        if (found := _by_auction(cost[np.ix_(rows, columns)], a[rows], b[columns])) is None:
+        if (found := by_auction(cost[np.ix_(rows, columns)], a[rows], b[columns])) is None:
             return None
         g[columns] = found
         return g
     if len(a) > len(b):
-        f = _by_auction(cost.T, b, a)
+        f = by_auction(cost.T, b, a)
         found = None if f is None else np.asarray(Dense(cost.T).minima(f), np.float64)
     else:
         found = (auction(cost, a, b) or [None])[0]
@@ -107,26 +118,21 @@ def _by_sinkhorn(cost: Cost, a: Floats, b: Floats, eps: Host, moved: float | Non
     return np.append(g, -np.asarray(problem.bounds[0].ceiling(problem.best_f(scaling.softmin))))
 
 
-def _eps_for(cost: Cost, a: Floats, b: Floats) -> Host | None:
-    """eps in float32, from a sample of the costs. None if the problem is small or like noise."""
-    rows, columns = np.flatnonzero(a), np.flatnonzero(b)
-    points = min(len(rows), len(columns))
-    if points < FEWEST_POINTS:
-        return None
+def _quartiles(cost: Cost, a: Floats, b: Floats) -> tuple[float, float] | None:
+    """Those of a sample of the costs, which a few huge sentinels do not move. None for noise."""
     # The sample is random, since even steps could all fall in one column of an image.
     rng = np.random.default_rng(0)
-    sample = np.asarray(cost.submatrix(rng.choice(rows, _SAMPLE), rng.choice(columns, _SAMPLE)))
+    rows, columns = (rng.choice(np.flatnonzero(weights), _SAMPLE) for weights in (a, b))
+    sample = np.asarray(cost.submatrix(rows, columns))
     costs = np.sort(sample[np.isfinite(sample)])
     if not len(costs):
         return None
-    # The spread is that between the quartiles, which a few huge sentinels do not move.
     low, high = costs[len(costs) // 4], costs[3 * len(costs) // 4]
-    eps: Host = np.array([(high - low) * (_EPS_SCALE / points)], np.float32)
-    if not _FINEST_EPS * abs(low) + np.finfo(np.float32).smallest_normal < eps < np.inf:
+    if not 0 < high - low < np.inf:
         return None
     sample = (np.fmin(sample, high).clip(low) - low) / (high - low)  # fmin also replaces NaN.
     variances = np.linalg.svdvals(sample - sample.mean()) ** 2
-    return None if variances[0] < _LEAST_STRUCTURE * variances.sum() else eps
+    return None if variances[0] < _LEAST_STRUCTURE * variances.sum() else (low, high)
 
 
 def _for_sparse(cost: Listed, a: Floats, b: Floats) -> Floats | None:

@@ -24,7 +24,7 @@ from .._costs.streamed import Streamed
 from .._errors import NO_PLAN, InfeasibleError
 from .coupling import ExactCoupling, PartialCoupling
 from .partial import partial_error, solve_partial, without_border
-from .presolve import FEWEST_BIDDERS, FEWEST_SPARSE_POINTS, guess_duals
+from .presolve import FEWEST_BIDDERS, FEWEST_SPARSE_POINTS, by_auction, guess_duals
 from .vertex import MATCHED, Floats, Indices, Vertex, failed_vertex, is_tall, weighted_median
 
 # Pairs that a thread solves without returning to Python: some tens of milliseconds.
@@ -255,7 +255,7 @@ def _by_simplex(costs: Host, a: Floats, b: Floats, rounding: float) -> tuple[Ver
     count, n, m = costs.shape
     if n * m > TASK_PAIRS or is_tall(n, m):
         return _empty_vertices(count, n, m), list(range(count))
-    guesses = [*map(guess_duals, map(Dense, costs), a, b)] if min(n, m) >= FEWEST_BIDDERS else []
+    guesses = [*map(by_auction, costs, a, b)] if min(n, m) >= FEWEST_BIDDERS else []
     return solve_small(costs, a, b, guesses, rounding)
 
 

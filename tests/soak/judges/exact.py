@@ -211,12 +211,29 @@ def assign(case, problem, got):
     )
     matched = np.flatnonzero(found != -1)
     partners = {*found[matched]}
-    complete = len(matched) == len(partners) == min(len(rows), len(columns))
+    limit, most = case.options.get("limit"), min(len(rows), len(columns))
+    complete = len(matched) == len(partners) and (limit is not None or len(matched) == most)
     if not (complete and {*matched} <= {*rows} and partners <= {*columns}):
         yield Fault("not a matching of the smaller side", f"{found}")
         return
     part, ours = cost[np.ix_(rows, columns)], cost[matched, found[matched].astype(int)]
-    best = part[linear_sum_assignment(_with_small_sentinels(part))]
+    small_part = _with_small_sentinels(part)
+    if limit is not None:
+        if not (ours.astype(float) < limit).all():
+            yield Fault("a pair is not below the limit", f"{ours}")
+        # A point that stays unmatched pays the limit, as if it had a partner at that cost.
+        part, ours = (
+            np.minimum(part.astype(float), limit),
+            np.append(ours, [limit] * (most - len(ours))),
+        )
+        small_part = _with_small_sentinels(part)
+        outweighing = 4 * most * np.abs(small_part[small_part < np.inf]).max(initial=0) or 1
+        small_part[small_part == np.inf] = outweighing
+    best = part[linear_sum_assignment(small_part)]
+    if (ours == np.inf).sum() != (best == np.inf).sum():
+        yield Fault("not as many pairs as possible", f"{found}")
+        return
+    ours, best = ours[ours < np.inf], best[best < np.inf]
     # Sentinels that both pay cancel exactly, and then the small costs are what counts.
     excess = sum(map(Fraction, ours.astype(float))) - sum(map(Fraction, best.astype(float)))
     # Beside a sentinel that is paid, a cost keeps at least six digits.

@@ -103,7 +103,7 @@ def advance(memory: Memory, given_batch: Batch, block: Block) -> int:
             typical, limit = typical_excess(state), LARGEST_DUAL
             if state.settings.wide_start and not progress.arc_count:
                 progress.width = _WIDE_START * typical
-            if state.settings.near:
+            if state.settings.near and progress.guessed:
                 limit = min(limit, _NEAR_ARC_LIMIT * typical)
             elif progress.lanes < m and not state.settings.few_lanes:
                 limit = min(limit, _ARC_LIMIT * typical)
@@ -151,7 +151,7 @@ def _start(state: State, weights: Floats, guess: Floats) -> int:
 
     # The unit is a power of two, so that sums of weights that agree exactly still do.
     _, exponent = math.frexp(total)
-    unit, surplus = exponent - _MASS_BITS, 0
+    unit, surplus, progress.guessed = exponent - _MASS_BITS, 0, 0
     for node in range(root):
         units = round(math.ldexp(weights[node], -unit))
         supply[node] = tree.flow[node] = units = 1 if not units and weights[node] > 0 else units
@@ -162,6 +162,7 @@ def _start(state: State, weights: Floats, guess: Floats) -> int:
             sweep.f[node] = np.nan
         else:
             sweep.g[node - n] = guess[node] if units else -np.inf
+            progress.guessed |= guess[node] != 0
             sweep.columns.value[node - n] = sweep.weightless_minimum[node - n] = np.inf
     tree.parent[root], tree.last[root], tree.size[root] = root, root - 1, root + 1
     tree.after[root], tree.before[0], tree.flow[root] = 0, root, 0

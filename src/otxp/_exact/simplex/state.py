@@ -54,7 +54,7 @@ class Settings(NamedTuple):
     wide_start: bool  # Whether the box starts wide, which is faster but may end as LOOSE.
     few_lanes: bool  # Whether a sweep finds so few pairs that all are worth pivoting on.
     tall: bool  # Whether the driver does the pivots, by `improve_tall`.
-    near: bool  # Whether the guess is so near that only the tightest pairs are worth pivoting on.
+    near: bool  # Whether a guess, unless it is 0, is so near that only tight pairs are needed.
 
 
 class Progress(Protocol):
@@ -68,6 +68,7 @@ class Progress(Protocol):
     m: int
     lanes: int
     unit: int  # The unit of mass is 2 to this power.
+    guessed: int  # Whether its guess is not 0.
     slack: int  # The units of mass that may stay unsent.
 
     phase: int

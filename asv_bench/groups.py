@@ -5,6 +5,7 @@ from itertools import product
 
 from . import free, matching, neighbours, problems, settings
 from .cases import Case, Entry
+from .cliffs import cliffs, debiased_gradient, nearest
 from .cold import cold
 from .gromov import gromov, gromov_large
 from .sizes import sizes
@@ -106,8 +107,8 @@ def small():
 
 
 def high_dimension():
-    entries = [*_ours("from_points", ALL[:2]), *(Entry("pot.from_points", x) for x in ALL[:2])]
-    targets = [Faster(f"otxp {x}", 1 / 1.25, f"POT {x}") for x in ALL[:2]]
+    entries = [*_ours("from_points"), *(Entry("pot.from_points", x) for x in ALL[:2])]
+    targets = [Faster(f"otxp {x}", 1, f"POT {x}") for x in ALL[:2]] + [Faster(JAX, 0.8, "POT")]
     for dtype, tol in TOL.items():
         inputs = {"workload": "gauss3072d", "n": 512, "eps": 0.05, "dtype": dtype}
         yield Case(problems.Dense, inputs, tol, entries, targets)
@@ -165,10 +166,7 @@ def layer():
     entries = [*ours, *(Entry("hand.layer", library, adjust=False) for library in AUTODIFF)]
     shapes = (None, 512, 2048), (None, 256, 3000), (32, 64, 64), (None, 2048, 16), (None, 4096, 8)
     for (batch, n, m), iters in product(shapes, (3, 10)):
-        targets = [
-            Faster(x.label, 0.67 if m < 64 and x.library == "torch" else 1, f"by hand, {x.library}")
-            for x in ours
-        ]
+        targets = [Faster(x.label, 1, f"by hand, {x.library}") for x in ours]
         inputs = ({"batch": batch} if batch else {}) | {"n": n, "m": m, "iters": iters}
         yield Case(problems.Layer, inputs, 1e-4, entries, targets, budget=0.4)
     on_torch = [entry for entry in entries if entry.library == "torch"]
@@ -274,7 +272,7 @@ def grid():
         traced = _ours("grid", ["jax"], setting={"traced_axes": True}, variant="traced")
         entries = [*_ours("grid"), *traced, _ott("grid", settings.OTT_GRID[eps])]
         inputs = {"workload": "images", "side": 256, "eps": eps, "dtype": "float32"}
-        targets = [Faster(NUMPY, 3), Faster(JAX, 3), Faster(f"{JAX} traced", 1)]
+        targets = [Faster(NUMPY, 3), Faster(JAX, 3), Faster(f"{JAX} traced", 1.5)]
         yield Case(problems.Images, inputs, 1e-3, entries, targets)
 
 
@@ -393,6 +391,7 @@ _EXACT = exact, exact_thin, exact_large, line, assign, pairwise
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large, million, scaling, top_k, sparse
 _OTHER = partial, sizes, cold, compiling, layer, ranks, isotonic, grid, barycenter
 _MATCHING = matching.assign_square, matching.emd_sizes, matching.minibatch
+_OTHER += cliffs, nearest, debiased_gradient
 _SHAPES = gromov, gromov_large, free.free_barycenter
 GROUPS = {
     group.__name__: list(group())

@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 import otxp
 from otxp._backend import library
 from otxp._costs import grid, grid_sums
+from otxp._costs.grid import on_grid
 
 
 def images(seed, *shape):
@@ -229,3 +230,14 @@ def test_a_float32_grid_plan_is_the_one_that_was_measured_at_any_eps(eps):
     solution = otxp.sinkhorn(otxp.Grid(axis, axis), a, b, eps=eps)
     assert marginal_error(solution.plan, a.ravel(), b.ravel()) <= solution.error <= 1e-4
     assert marginal_error(np.exp(solution.log_plan), a.ravel(), b.ravel()) <= 1e-5
+
+
+@pytest.mark.parametrize("eps", [1e-2, 1e-4, 1e-5], ids=["four", "eight", "single cells"])
+def test_blocks_of_an_unknown_size_give_the_sums_of_the_matrix(eps):
+    axes, rng = (np.linspace(0, 1, 64), np.linspace(0, 0.01, 3)), np.random.default_rng(0)
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 2)
+    G, v, eps = rng.random(192), rng.random((192, 2)), np.array([eps])
+    excess = G - np.sum((points[:, None] - points) ** 2, -1)
+    F = -excess.max(1)
+    kernel = on_grid(axes, v[:, 0], v[:, 0]).kernel(F, G, eps)
+    np.testing.assert_allclose(kernel.times(v), np.exp((excess + F[:, None]) / eps) @ v, rtol=1e-9)

@@ -39,7 +39,9 @@ def from_samples(problem: Gromov, eps: Array) -> Start:
     The size of a core depends only on the dimensions, so that of the sample serves for the whole.
     """
     lib, start = library(eps), independent(problem)
-    if not problem.concave or min(problem.shape) < SAMPLE_ONE_IN * SMALLEST_SAMPLE:
+    # A matrix of costs may forbid pairs, and so leave a sample without a plan.
+    clouds = problem.concave and not isinstance(problem.cost, Dense)
+    if not clouds or min(problem.shape) < SAMPLE_ONE_IN * SMALLEST_SAMPLE:
         return start
     rows, columns = _sample(problem.source.shares), _sample(problem.target.shares)
 
@@ -52,8 +54,6 @@ def from_samples(problem: Gromov, eps: Array) -> Start:
     cost = problem.cost
     if isinstance(cost, Quadratic):
         cost = replace(cost, x=some(cost.x, rows), y=some(cost.y, columns))
-    elif cost is not None:
-        cost = Dense(cost.submatrix(rows, columns))
     small = replace(
         problem,
         cx=replace(problem.cx, basis=some(problem.bases[0], rows)),

@@ -14,6 +14,7 @@ from .._backend.tree import leaves
 from .._compiled.threads import map_over_threads
 from .._core.cost import Cost
 from .._core.entries import pair_costs, row_range
+from .._costs.computed import Computed
 from .._costs.dense import Dense
 from .._costs.sparse import Listed
 from .._errors import InfeasibleError, first_at
@@ -41,7 +42,7 @@ def run_assignment(cost: Array | Cost, rows: Array, columns: Array, limit: float
     def solve(*values: Host | Cost, traced: bool) -> Host:
         arrays = dict(enumerate(given)) | dict(zip(fetched, values, strict=True))
         cost, masks = arrays[0], (np.asarray(arrays[1]), np.asarray(arrays[2]))
-        own = cost.batch if isinstance(cost, Cost) else cost.shape[:-2]
+        own = cost.batch if isinstance(cost, Listed | Computed) else cost.shape[:-2]
         if not own == masks[0].shape[:-1] == masks[1].shape[:-1]:  # `vmap` has mapped only some.
             batch = np.broadcast_shapes(own, *(x.shape[:-1] for x in masks))
             cost = tree_map(lambda x: np.broadcast_to(x, batch + x.shape[len(own) :]), cost)

@@ -152,6 +152,8 @@ def _match_some(
         outcome, cost = MATCHED, offset(costs, k * n * m)
         if not header[_SIZE]:
             outcome = _gather(cost, rows, height, columns, width, settings, matching, header)
+            if outcome == MATCHED and short == long:
+                outcome = _reduce(matching, long)
 
         while outcome == MATCHED and header[_POINT] < short:
             i = header[_POINT]
@@ -217,6 +219,30 @@ def _gather(
     for point in range(height + width):
         matching.f[point] = matching.g[point] = 0.0
         matching.row_of[point] = matching.column_of[point] = -1
+    return MATCHED
+
+
+@scalar_helper
+def _reduce(matching: _Matching, n: int) -> int:
+    """Start a square problem from its rows' least costs, and its columns' least above those.
+
+    That halves the steps on noise. A longer side must keep g = 0, since its points may stay free.
+    """
+    f, g = matching.f, matching.g
+    for j in range(n):
+        g[j] = np.inf
+    for i in range(n):
+        costs, least = offset(matching.cost, i * n), np.inf
+        for j in range(n):
+            least = lesser(least, costs[j])
+        if least == np.inf:
+            return INFEASIBLE
+        f[i] = least
+        for j in range(n):
+            g[j] = lesser(g[j], costs[j] - least)
+    for j in range(n):
+        if g[j] == np.inf:
+            return INFEASIBLE
     return MATCHED
 
 
@@ -297,7 +323,7 @@ def _start_from_auction(integers: Indices, floats: Floats, size: int) -> None:
     g -= g.max()
     # On a grid of a power of two, sums of the duals and of whole costs stay exact. The tolerance is
     # below both the grid and 1, so it then hides nothing.
-    sizes = -g.min(), max(-g.min(), np.abs(cost.min(axis=1)).max())
+    sizes = -g.min(), max(-g.min(), np.abs(matching.f[:n]).max())
     rounding, grid = (math.ldexp(_ROUNDING, math.frexp(x)[1]) for x in sizes)
     matching.g[:n] = np.rint(g / grid) * grid
     _tighten(integers, floats, size, min(rounding, 1.0) / 2 if g.any() else 0.0)

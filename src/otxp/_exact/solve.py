@@ -43,7 +43,7 @@ _MOST_MATCHED_PAIRS = 2**22
 # A point with this many times the mean number of pairs is a neighbour to too many to place them.
 _HUB_DEGREE = 30
 # The `Status` of a single solved problem, after its error.
-_SOLVED = np.True_, np.int32(0), np.float64(0)
+_SOLVED = cast(Arrays, (np.True_, np.int32(0), np.float64(0)))
 
 
 def solve_exact(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCoupling, Status]:
@@ -226,7 +226,7 @@ def _even(a: Floats, b: Floats) -> list[int]:
         rows, columns = a[0].tolist(), b[0].tolist()
         same = rows.count(rows[0]) == len(rows) == columns.count(columns[0])
         return [0] if same and rows[0] > 0 else []
-    return cast(list[int], np.flatnonzero(((a == a[:, :1]) & (b == b[:, :1])).all(1)).tolist())
+    return np.flatnonzero(((a == a[:, :1]) & (b == b[:, :1])).all(1)).tolist()
 
 
 def _by_matching(costs: Host, a: Floats, even: list[int]) -> tuple[Vertex, list[int]]:

@@ -53,7 +53,8 @@ def check_assignment(
             (("rows", rows, -1), ("the cost's rows", given, 0)),
             (("columns", columns, -1), ("the cost's columns", given, 1)),
         )
-    first, second = _masks(rows, columns, *cost.shape[-2:], cost, {"cost": cost.shape[:-2]})
+    n, m = cost.shape[-2:]
+    first, second = _masks(rows, columns, n, m, cost, {"cost": cost.shape[:-2]})
     return with_batch(cost, first.shape[:-1], 2), first, second
 
 

@@ -17,10 +17,11 @@ from otxp._core.entries import heaviest_columns
 from otxp._costs import lattice_layout as windows
 from otxp._costs import lattice_sums as sums
 from otxp._costs.cloud import between
-from otxp._costs.computed import tile_of_kernel
+from otxp._costs.computed import sweep_tile, tile_of_kernel
 from otxp._costs.dense import Dense, Matrix
 from otxp._costs.lattice_layout import Layout
 from otxp._costs.metrics import squared_differences
+from otxp._costs.sample import sweep_and_draw_tile
 from otxp._costs.sparse import Ends, product
 from otxp._costs.streamed import Quadratic, QuadraticTiles
 
@@ -48,11 +49,15 @@ def calls(dtype, n, m, flipped):
     # The rows of the pairs are shared by the two problems, and their columns are not.
     rows = np.broadcast_to(rng.integers(n, size=900), (2, 900))
     ends = Ends(rows, n), Ends(rng.integers(m, size=(2, 900)), m)
+    # With 60 groups of 5 columns, the two draws take 60 + 5 x 48 uniform numbers.
+    for_a_draw = draw(300), draw(1), draw(300), proxdiv.power, draw(n, 1), 99 * draw(300)[0]
     return {
         weighted_bits: (dense.matrix, rng.integers(2**31, size=m, dtype=np.int32)),
         Dense.minima: (dense, g),
         Dense.kernel: (dense, f, g, eps),
         tile_of_kernel: (dense, f, g, eps),
+        sweep_tile: (dense.matrix, f[..., None], u[..., None], g, eps, v, proxdiv.power),
+        sweep_and_draw_tile: (draw(n, 300), None, u[..., None], *for_a_draw),
         Dense.plan: (dense, f, g, eps, u, v),
         Matrix.sweep: (kernel, v, proxdiv),
         Matrix.iterate: (Matrix(draw(n, m)), v, proxdiv, ProxDiv(draw(m), proxdiv.power)),
@@ -81,7 +86,11 @@ def arguments(request):
         return calls(*request.param)
 
 
-OPTIONS = {heaviest_columns: {"k": 29}, Matrix.iterate: {"count": 2}}
+OPTIONS = {
+    sweep_and_draw_tile: {"groups": 60},
+    heaviest_columns: {"k": 29},
+    Matrix.iterate: {"count": 2},
+}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from .base import FEWEST_ROWS, Given, Joined, Library, Rows, State, Summed
+from .base import FEWEST_ROWS, Given, Joined, Library, Rows, State, Summed, flat_places
 from .tree import T, leaves, tree_map
 from .types import Array, DType, Host, Namespace, Shape
 
@@ -61,6 +61,11 @@ class NumPy(Library):
     def total(self, x: Host) -> Host:
         return np.add.reduce(x, axis=-1, keepdims=True)
 
+    def at_least(self, x: Host, bound: Host | float) -> Host:
+        if isinstance(bound, float) and getattr(x, "size", 0) > FEW_COMPARISONS:
+            return x.clip(bound, math.inf)  # With a number, this is four times as fast.
+        return np.maximum(x, bound)
+
     def clip(self, x: Host, low: Host | float, high: Host | float) -> Host:
         return x.clip(low, high)
 
@@ -82,6 +87,12 @@ class NumPy(Library):
         if rising.shape[-1] * values.shape[-1] <= FEW_COMPARISONS:
             return super().searchsorted(rising, values)
         return np.vectorize(np.searchsorted, [np.intp], signature="(n),(k)->(k)")(rising, values)
+
+    def take(self, x: Host, index: Host) -> Array:
+        if x.shape[:-1] != index.shape[:-1] or not x.flags.c_contiguous:
+            return super().take(x, index)
+        # Taking from a flat array is several times as fast.
+        return x.take(flat_places(index, x.shape[-1])).reshape(index.shape)
 
     def smallest(self, x: Host, k: int) -> Host:
         return np.argpartition(x, k - 1, axis=-1)[..., :k]

@@ -266,6 +266,16 @@ class BoundedColumns(Update):
         """The best masses after the move z, where ``logs`` is log(column sums / shares)."""
         return fill(logs + (self.depth - z), self.shares, self.capacity)
 
+    def moved(self, z: Array) -> Self:
+        return replace(self, depth=self.depth - z)
+
+    def reweighted(self, factors: Array) -> Self:
+        """The plan keeps its mass. If all of this side's mass moved, it still does."""
+        lib = library(factors)
+        capacity = lib.at_least(self.capacity * lib.dot(self.shares, factors), 1.0)
+        capacity = lib.xp.where(self.capacity == 1, 1.0, capacity)
+        return replace(super().reweighted(factors), capacity=capacity)
+
     def column_targets(self, z: Array, sums: Array, floor: Array) -> tuple[Array, Ceiling]:
         xp = library(z).xp
         filled = self.filled(z, xp.log((sums + floor) / (self.shares + floor)))

@@ -142,6 +142,14 @@ class Update(Record):
         """What the column ``sums`` should be. Sums below ``floor`` are not known accurately."""
         return self.target_marginal(z), None
 
+    def moved(self, z: Array) -> Self:
+        """The same columns, for moves that are counted from z."""
+        return replace(self, shares=self.target_marginal(z))
+
+    def reweighted(self, factors: Array) -> Self:
+        """The same columns, with their weights times ``factors``."""
+        return replace(self, shares=_of_mass_one(self.shares * factors))
+
     def linearize(self, s: Array) -> Linearized:
         """The rows after their update for the sums s."""
         return Linearized(self.shares)

@@ -1,8 +1,8 @@
 """A cheaper problem, from whose solution a large one starts.
 
-A small problem has none. A grid offers a coarser grid. A cloud in few dimensions merges
-the points of each small cube, a cell, into their centroid. Any other large cloud offers the same
-pairs in a `Factored` form, whose passes are faster but round more coarsely.
+A grid offers a coarser grid. A cloud in few dimensions merges the points of each small cube, a
+cell, into their centroid. Any other large cloud offers a subsample of its points. A cloud that is
+too narrow for that, and has no compiled pass, offers the same pairs in a `Factored` form.
 """
 
 import math
@@ -11,18 +11,28 @@ from typing import ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 
-from .._backend import Array, Host, Record, library, replace
-from .._core.cost import Arrays, Cost, Kernel, absorption_threshold
+from .._backend import Array, Host, Record, library, replace, vecmat
+from .._core.arithmetic import safe_divide
+from .._core.cost import Arrays, Cost, Kernel, ProxDiv, absorption_threshold
+from .._core.statistics import may_forbid
 from .cloud import Deferred, cheapest, has_few_dimensions
-from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs
-from .dense import Matrix
+from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs, swept
+from .dense import Dense, Matrix
 from .grid import Pooling, Separable, supported_on
 from .lattice_layout import in_common_frame
-from .metrics import factors, product_width, sqeuclidean
-from .streamed import Quadratic
+from .metrics import factors, product_width, sqeuclidean, squared_distance
+from .sample import by_priority, fixed_uniforms, offers_sample
+from .streamed import Quadratic, Streamed
 
 # A coarse grid resembles the fine one only to about this error, so it is solved no further.
 GRID_TOL = 1e-3
+# A subsample has one in this many points. Extending its potential then takes a fifth of a pass.
+THINNING = 8
+# A subsample is solved to this error, at which its outliers are in their places.
+SUBSAMPLE_TOL = 1e-3
+# A point's chance to be in a subsample grows with the fourth power of its squared distance from the
+# mean, up to this many times the average. With a lower power, heavy tails take more passes.
+OUTLYING = 30.0
 # The factored cost is solved to this share of tol, so that one pass on the true cost usually
 # confirms the result.
 FACTORED_SHARE_OF_TOL = 0.8
@@ -83,6 +93,8 @@ def coarsen(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Coarse | 
         return CoarseGrid(supported_on(pooling.cost, a, b), a, b, eps, GRID_TOL, pooling)
     if has_cells(cost):
         return _merged_cells(cost, a, b, eps, tol)
+    if offers_sample(cost):  # Forbidden pairs could leave a subsample without a plan.
+        return None if may_forbid(cost) else _subsample(cost, a, b, eps)
     # XLA fuses the operations on a tile, so under JAX the factored form would save nothing.
     if not isinstance(cost, Quadratic) or lib.traces or not cost.has_blocks:
         return None
@@ -106,6 +118,41 @@ class CoarseGrid(Coarse):
     def extend(self, g: Array, transform: Transform) -> Array:
         """A solve leaves g arbitrary at empty cells, but the transform of f is right everywhere."""
         return self.pooling.up(transform(self.cost, self.b))
+
+
+class Subsample(Coarse):
+    """Some points of two clouds. The fine potential is the transform of their f."""
+
+    across: Streamed  # From these rows to all the fine columns.
+    fine_b: Array
+
+    def extend(self, g: Array, transform: Transform) -> Array:
+        return transform(self.across, self.fine_b)
+
+
+def _subsample(cost: Streamed, a: Array, b: Array, eps: Array) -> Subsample:
+    d = cost.centre.shape[-1]
+    (rows, few_a), (columns, few_b) = _thinned(cost.x[..., :d], a), _thinned(cost.y[..., :d], b)
+    x, y = cost.points_at(rows, columns)
+    small = replace(cost, x=x, y=y)
+    form = Dense(small.as_matrix()) if count_pairs(small) <= STORED_PAIRS else small
+    return Subsample(form, few_a, few_b, eps, SUBSAMPLE_TOL, replace(cost, x=x), b)
+
+
+def _thinned(points: Array, weights: Array) -> tuple[Array, Array]:
+    """The indices of a random share of the points, and weights of the same mass for them.
+
+    Heavy points and outliers are all kept, with their own weights. Their potentials are far from
+    the others, and would take many passes to find.
+    """
+    lib, n = library(weights), weights.shape[-1]
+    mass = lib.total(weights)
+    squares = squared_distance(points, vecmat(weights / mass, points)[..., None, :])
+    spread = safe_divide(squares, lib.dot(weights / mass, squares))
+    importance = 1 + lib.at_most(spread, OUTLYING) ** 4
+    kept, raised = by_priority(weights * importance, fixed_uniforms(n, weights), n // THINNING)
+    few = raised / lib.take(importance, kept)
+    return kept, few * (mass / lib.total(few))
 
 
 class Cells(Coarse):
@@ -242,6 +289,10 @@ class _FactoredTiles(Tiles):
             return fn(Matrix(library(exponent).bounded_exp(exponent, bound)), *rest)
 
         return _by_tiles(visit, self.factors, rows, shared)
+
+    def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
+        s, t = self._scan(swept, (proxdiv.weights[..., None],), (v, proxdiv.power))
+        return s[..., 0], t
 
 
 def _by_tiles(fn: Visit, factors: tuple[Array, Array], rows: Arrays, shared: Trees) -> Both:

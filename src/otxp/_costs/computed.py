@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias, cast
 
-from .._backend import Array, arange, leaves, library
-from .._compiled import WORTHWHILE
-from .._core.arithmetic import safe_divide
-from .._core.cost import Arrays, Cost, Kernel, ProxDiv, gram_of
+from .._backend import Array, arange, leaves, library, may_differentiate
+from .._compiled import WORTHWHILE, run_compiled
+from .._core.arithmetic import safe_divide, smallest_factor
+from .._core.cost import Arrays, Cost, Kernel, ProxDiv, absorption_threshold, gibbs, gram_of
 from .dense import Dense, Matrix
 
 # A function of one tile. It returns a part that is joined along the rows and a term that is summed
@@ -64,6 +64,43 @@ def tile_of_kernel(tile: Dense, F: Array, G: Array, eps: Array) -> Matrix:
     return tile.kernel(F, G, eps) if found is None else Matrix(found)
 
 
+def sweep_tile(
+    block: Array, F: Array, weights: Array, G: Array, eps: Array, v: Array, power: Array | None
+) -> Both:
+    """`Kernel.sweep` for a tile of costs. ``F``, ``weights`` and the row sums are (..., k, 1)."""
+    rows, shared = (block, F, weights), (G, eps, v, power)
+    if (found := compiled_sweep(*rows, *shared)) is not None:
+        return found
+
+    def some(rows: Arrays, _: None) -> Both:
+        block, F, weights = rows
+        kernel = Matrix(gibbs(block, F, G[..., None, :], eps[..., None]))
+        return swept(kernel, weights, v, power)
+
+    if may_differentiate((rows, shared)):
+        return swept(Dense(block).kernel(F[..., 0], G, eps), weights, v, power)
+    # A tile that suits a matrix product is too large for the cache, so it is cut once more.
+    return library(block).map_rows(some, rows, None, block.shape[-1])
+
+
+def swept(kernel: Matrix, weights: Array, v: Array, power: Array | None) -> Both:
+    """`sweep_tile` for a tile of the kernel."""
+    s, t = Kernel.sweep(kernel, v, ProxDiv(weights[..., 0], power))
+    return s[..., None], t
+
+
+def compiled_sweep(
+    block: Array, *vectors: Array | None, groups: int = 0, size: int = 0
+) -> Both | None:
+    """The compiled version of `sweep_tile` and of `sweep_and_draw_tile`, or None."""
+    found: Both | None = run_compiled(
+        "tiles.sweep", block, *vectors, entries=math.prod(block.shape),
+        span=4 * absorption_threshold(block), floor=smallest_factor(block),
+        groups=groups, size=size,
+    )  # fmt: skip
+    return found
+
+
 class Tiles(Kernel):
     """The kernel of a `Computed` cost. It keeps only its arguments."""
 
@@ -90,12 +127,8 @@ class Tiles(Kernel):
 
     def sweep(self, v: Array, proxdiv: ProxDiv) -> tuple[Array, Array]:
         """Both products from one computation of each tile."""
-
-        def visit(tile: Kernel, weights: Array, v: Array, power: Array) -> tuple[Array, Array]:
-            s, t = tile.sweep(v, ProxDiv(weights[..., 0], power))
-            return s[..., None], t
-
-        s, t = self._scan(visit, (proxdiv.weights[..., None],), (v, proxdiv.power))
+        rows = self.F[..., None], proxdiv.weights[..., None]
+        s, t = self.cost.scan(sweep_tile, rows, (self.G, self.eps, v, proxdiv.power))
         return s[..., 0], t
 
     def through(self, weights: Array, v: Array) -> Array:

@@ -11,9 +11,10 @@ pairs for which it still cancels are computed again from their differences.
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import cast
 
 from .._backend import Array, library, tree_map, ulp, vecmat
-from .._compiled import replaceable, run_detached
+from .._compiled import replaceable, run_compiled, run_detached
 from .._core.arithmetic import safe_sqrt
 from .._core.entries import at_even_quantiles
 
@@ -186,22 +187,25 @@ def with_factors(x: Array, y: Array, centre: Array) -> tuple[Array, Array]:
     return lib.xp.concat([x, left], axis=-1), lib.xp.concat([y, right], axis=-1)
 
 
-def from_factors(x: Array, y: Array, centre: Array) -> Array:
-    """`sqeuclidean` for points that come `with_factors`."""
+def from_factors(x: Array, y: Array, centre: Array, *, by_columns: bool = False) -> Array:
+    """`sqeuclidean` for points that come `with_factors`. It may lie in memory ``by_columns``."""
     d = centre.shape[-1]
     # On NumPy views, as in the solver, so that a solve and its results round the product alike.
-    squares = run_detached(by_factors, x, y)
+    squares = run_detached(by_factors, x, y, by_columns=by_columns)
     return library(x).with_derivative(
         _squares_derivative, squares, (x[..., :d], y[..., :d], centre), _formula
     )
 
 
-# It is compiled at any size, or tiles of different sizes could round an entry differently.
-@replaceable("streamed.matrix_from_factors", lambda x, y: 1, least=1, host=False)
-def by_factors(x: Array, y: Array) -> Array:
+def by_factors(x: Array, y: Array, *, by_columns: bool = False) -> Array:
     """The values of `from_factors`, without a derivative."""
-    d = x.shape[-1] // 2 - 1
-    expansion = library(x).matmul(x[..., d:], y[..., d:].mT)
+    # It is compiled at any size, or tiles of different sizes could round an entry differently.
+    found = run_compiled("streamed.matrix_from_factors", x, y, entries=1, least=1, host=False)
+    if found is not None:
+        return cast(Array, found)
+    lib, d = library(x), x.shape[-1] // 2 - 1
+    left, right = x[..., d:], y[..., d:]
+    expansion = lib.matmul(right, left.mT).mT if by_columns else lib.matmul(left, right.mT)
     return _without_cancellation(expansion, x[..., -2:-1], x[..., :d], y[..., :d])
 
 

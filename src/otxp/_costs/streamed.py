@@ -61,6 +61,8 @@ class Ground(Record):
     flipped: bool
 
     def __call__(self, x: Array, y: Array) -> Array:
+        if self.flipped and self.metric is from_factors:  # Passes read a tile by its rows.
+            return from_factors(y, x, self.centre, by_columns=True).mT
         return self.metric(y, x, self.centre).mT if self.flipped else self.metric(x, y, self.centre)
 
 
@@ -210,7 +212,8 @@ class Quadratic(Streamed):
 
     def is_worth_factoring(self, eps: Array) -> Array:
         """Whether a solve should start on the `Factored` cost: if that is accurate enough."""
-        if self.has_compiled("streamed.times", eps):  # A compiled pass is faster than its tiles.
+        compiles_tiles = has_compiled("tiles.sweep", self.x, entries=count_pairs(self))
+        if compiles_tiles or self.has_compiled("streamed.times", eps):  # Either is faster.
             return eps < 0
         lib = library(self.x)
         x, y = (p - self.centre for p in self.points)

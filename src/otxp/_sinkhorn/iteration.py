@@ -17,6 +17,7 @@ from .._backend import Array, Record, library, namespace, replace, ulp
 from .._core.arithmetic import log_of_positive
 from .._core.cost import Kernel
 from .._core.marginal import Ceiling, Update
+from .._costs.sample import Sample
 from .linear import Jacobian
 from .loop import Point
 from .problem import Entropic
@@ -44,6 +45,7 @@ class Sums(NamedTuple):
     columns: Array  # The column sums of the plan.
     targets: Array  # What the column sums should be.
     ceiling: Ceiling | None = None  # Only in partial transport.
+    sample: Sample | None = None  # Only for the steps of `sampled`.
 
 
 class Measured(NamedTuple):
@@ -59,6 +61,11 @@ class Measured(NamedTuple):
         """Arrays of the right shapes, which a compiled loop needs before its first step."""
         a, b = problem.a, problem.b
         return cls(Scaling(b, a, a, b, b, b, a), b, b, b > 0)
+
+
+def absorbed(problem: Entropic, g: Array, eps: Array) -> Array:
+    """The G on which the kernel about g is built."""
+    return g + eps * namespace(g).log(problem.target.shares)
 
 
 class Sinkhorn(Record):
@@ -77,10 +84,10 @@ class Sinkhorn(Record):
     residual_weights: Array
 
     @classmethod
-    def absorb(cls, task: Weighted, g: Array, eps: Array) -> Self:
-        problem = replace(task.problem, eps=eps)
-        G = g + eps * namespace(g).log(problem.target.shares)
-        F = c_transform(problem, G)
+    def absorb(cls, task: Weighted, g: Array, eps: Array, F: Array | None = None) -> Self:
+        """A caller who has the row minima ``F`` of C - G saves a pass."""
+        problem, G = replace(task.problem, eps=eps), absorbed(task.problem, g, eps)
+        F = c_transform(problem, G) if F is None else F
         rows, columns = problem.source.as_rows(F, eps), problem.target.as_columns(g, eps)
         kernel, floor = problem.cost.kernel(F, G, eps), negligible(columns.shares)
         too_light = columns.shares <= TOO_LIGHT * floor
@@ -134,7 +141,7 @@ class Sinkhorn(Record):
         # If the error is NaN, this makes every result of that problem NaN too.
         w = w + 0 * point.error
         scaling = Scaling(self.g + eps * w, self.F - eps * log_s, self.F, self.G, beta, w, log_s)
-        _, columns, targets, _ = point.sums
+        columns, targets = point.sums.columns, point.sums.targets
         too_light = self.too_light if self.problem.balanced else targets <= TOO_LIGHT * self.floor
         return Measured(scaling, targets, namespace(b).abs(columns - targets), too_light)
 
@@ -144,7 +151,7 @@ class Sinkhorn(Record):
         return problem.target.at_new_eps(g, problem.eps, eps)
 
     def jacobian(self, point: Point[Sums]) -> Jacobian:
-        xp, (s, columns, _, ceiling) = namespace(point.z), point.sums
+        xp, (s, columns, _, ceiling, _) = namespace(point.z), point.sums
         scale = xp.sqrt(columns + self.floor)
         return Jacobian.of(
             self.kernel,

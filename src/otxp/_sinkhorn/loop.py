@@ -18,7 +18,7 @@ same code runs eagerly and as JAX's `while_loop`.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 from .._backend import Array, eye, library, loop_at_least_once, namespace, ulp, vecmat
 from .._backend.tree import T
@@ -33,6 +33,9 @@ COOLING, STAGE_TOL = 4.0, 0.01
 # The kernel is built again once z has covered this share of the absorption threshold. The rest of
 # the threshold leaves room for the step that crosses it.
 REBUILD_AT = 0.7
+# With `Method.long_steps`, these replace REBUILD_AT and STAGE_TOL. Such a step needs more room. A
+# stage of so few steps would leave outliers far off, and the next eps moves them more slowly.
+LONG_REBUILD_AT, LONG_STAGE_TOL = 0.35, 3e-4
 # A stage has stalled if it needs a new kernel while it still has this share of its first error.
 STALLED = 0.9
 # This many stalls in a row show a plateau. A single one is common, while light columns catch up.
@@ -74,8 +77,9 @@ AnyPoint: TypeAlias = Point[Any]
 class Map(Protocol):
     """One Sinkhorn iteration about a potential g and at one eps, as a record of arrays."""
 
-    # Whether the loop should raise eps on a plateau. See `_rescheduled` for when that helps.
-    raises_eps_on_plateau: ClassVar[bool]
+    @property
+    def raises_eps_on_plateau(self) -> bool:
+        """Whether the loop should. See `_rescheduled` for when that helps."""
 
     def evaluate(self, z: Array) -> AnyPoint: ...
 
@@ -129,6 +133,10 @@ class Method(NamedTuple, Generic[Problem]):
     stale_error: float | None = None
     # Where all of a step's plain iterations are one launch, the first steps take this many instead.
     fused_count: int = 0
+    # Whether each step all but solves the problem, so that a stage has only two or three.
+    long_steps: bool = False
+    # Given the map and a point within tol: whether one more step is worth its time.
+    wants_another: Callable[[Any, AnyPoint], Array] | None = None
 
 
 class Schedule(NamedTuple):
@@ -167,6 +175,7 @@ class _Stage(NamedTuple):
     eps: Array
     tol: Array
     limit: Array
+    farthest: float  # The steps end once an entry of z is this large.
 
 
 class _Steps(NamedTuple):
@@ -198,7 +207,8 @@ def begin(
     """The state from which to anneal down to ``eps``. ``result`` has the shapes of a map's."""
     xp = namespace(g)
     infinite, zero = xp.full_like(eps, math.inf), xp.zeros_like(eps, dtype=xp.int32)
-    stage_tol, limit = xp.full_like(eps, STAGE_TOL), zero + options.max_iter
+    stage_tol = xp.full_like(eps, LONG_STAGE_TOL if method.long_steps else STAGE_TOL)
+    limit = zero + options.max_iter
     schedule = Schedule(first_eps, eps, stage_tol, zero, zero + PATIENCE, limit)
     return State(g, schedule, result, infinite, method.accelerator.begin(g), 0, zero, zero == 0)
 
@@ -218,7 +228,8 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
     final = eps <= schedule.target
     iteration = method.absorb(problem, old.g, eps)
     tol = xp.where(final, options.tol, schedule.stage_tol)
-    stage = _Stage(iteration, eps, tol, schedule.limit - _counted(~final))
+    farthest = (LONG_REBUILD_AT if method.long_steps else REBUILD_AT) * absorption_threshold(eps)
+    stage = _Stage(iteration, eps, tol, schedule.limit - _counted(~final), farthest)
 
     plain = _plain(method, options, old.steps)
     first = _iterated(iteration, xp.zeros_like(old.g), plain)
@@ -227,9 +238,18 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
         running = running & ((old.n_iter > 0) | (first.error <= method.stale_error))
     _show_progress(options, stage, first)
     goes_on = running & _goes_on(stage, first, n_iter)
-    count = 1 if method.plain_count else lib.steps_per_turn(old.g)
+    count = 1 if method.plain_count or method.long_steps else lib.steps_per_turn(old.g)
     turn = functools.partial(_turn, method, options, count)
     last = lib.loop(turn, stage, _Steps(first, old.memory, old.steps + 1, n_iter, goes_on))
+    if method.wants_another is not None:
+        # That step may raise the error again, so it is taken only with many iterations to spare.
+        has_converged = (
+            running & final & (last.point.error <= tol) & (2 * last.n_iter < stage.limit)
+        )
+        another = has_converged & method.wants_another(iteration, last.point)
+        last = lib.when(
+            xp.any(another), functools.partial(turn, stage), last._replace(running=another)
+        )
 
     point, n_iter = last.point, last.n_iter
     finished = final & ((point.error <= options.tol) | (n_iter >= schedule.limit))
@@ -237,12 +257,42 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
     if not lib.known_without_wait(~running):
         schedule = _rescheduled(schedule, stage, first, point, n_iter, options)
         eps = schedule.eps
-    g, error = iteration.next_potential(point, eps), point.error
+    end = _ahead(method, stage, last, running, old.error) if method.long_steps else point
+    g, error = iteration.next_potential(end, eps), point.error
     result = cast(T, iteration.result(point))
     if old.running.ndim > 1:  # Some problems of a batch may have finished earlier.
         kept = old.g, old.schedule, old.result, old.error
         g, schedule, result, error = lib.select(old.running, (g, schedule, result, error), kept)
     return State(g, schedule, result, error, last.memory, last.steps, n_iter, running)
+
+
+def _ahead(
+    method: Method[Problem], stage: _Stage, last: _Steps, running: Array, earlier_error: Array
+) -> AnyPoint:
+    """The last point with z one step further, so that the next kernel's first pass tells news.
+
+    Nothing can reject that step. So it is taken only by a stage that has run out of room, at a
+    clearly smaller error than the stage before it. Such steps then cannot go in a circle.
+    """
+    lib, point = library(running), last.point
+    goes = running & (point.error > stage.tol) & (point.error < STALLED * earlier_error)
+    if lib.known(~goes):
+        return point
+    move, _ = method.accelerator.propose(stage.iteration, last.memory, point)
+    return point._replace(z=point.z + lib.xp.where(goes, move, 0.0))
+
+
+def climb(
+    accelerator: Accelerator, iteration: Map, z: Array, eps: Array, tol: Array, options: Options
+) -> AnyPoint:
+    """Take steps from z on one kernel, until the error is ``tol`` or the kernel has no room."""
+    lib, first = library(z), iteration.evaluate(z)
+    n_iter = lib.xp.zeros_like(eps, dtype=lib.xp.int32)
+    stage = _Stage(iteration, eps, tol, n_iter + options.max_iter, absorption_threshold(z))
+    method: Method[None] = Method(lambda *_: iteration, accelerator)
+    turn = functools.partial(_turn, method, options, lib.steps_per_turn(z))
+    steps = _Steps(first, accelerator.begin(z), 1, n_iter, _goes_on(stage, first, n_iter))
+    return lib.loop(turn, stage, steps).point
 
 
 def _turn(
@@ -340,7 +390,7 @@ def _plain(method: Method[Problem], options: Options, steps: int) -> int:
 def _goes_on(stage: _Stage, point: AnyPoint, n_iter: Array) -> Array:
     """Whether a problem needs another step, and can take it on this kernel."""
     lib = library(point.z)
-    near = lib.largest(lib.xp.abs(point.z)) < REBUILD_AT * absorption_threshold(point.z)
+    near = lib.largest(lib.xp.abs(point.z)) < stage.farthest
     return near & (point.error > stage.tol) & (n_iter < stage.limit)
 
 

@@ -13,7 +13,7 @@ from .._backend import Array, library, loop_at_least_once, replace, ulp
 from .._compiled import fused_iterations
 from .._core.cost import Cost
 from .._core.entries import at_even_quantiles
-from .._costs.coarse import Coarse, coarsen, has_cells
+from .._costs.coarse import Coarse, Subsample, coarsen, has_cells
 from .._costs.dense import Dense
 from .._costs.grid import layout_of
 from .._costs.sparse import Listed, is_easy_to_factor
@@ -24,6 +24,7 @@ from .loop import COOLING, Accelerator, Method, State, begin, drive, plain_itera
 from .problem import Entropic, Focus, Options, is_finite
 from .progress import close_bar, update_bar
 from .repair import unsettled_columns
+from .sampled import method_for
 from .scaling import Scaling, best_response, c_transform, negligible
 
 # Newton's steps pay while their arithmetic takes no longer than Python's calls, which is up to this
@@ -44,6 +45,9 @@ EXTRA_FACTOR, EXTRA_ITERATIONS = 3, 200
 # Annealing starts at or below this share of a typical cost. A stage above that would save fewer
 # passes than it takes to build its kernel.
 FIRST_EPS = 0.25
+# From a subsample's solution, it starts at or below this share. At a smaller eps, the potential
+# depends too much on the points that the subsample leaves out.
+SUBSAMPLE_EPS = 0.03
 # A sparse cost leaves some points short of partners. With rho, their potentials grow far beyond any
 # one cost, so annealing starts up to this many stages earlier.
 SPARSE_STAGES = 4
@@ -145,7 +149,7 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
 def _run(problem: Entropic, start: Start, options: Options, *, warm: bool) -> _Runs:
     """Run the loop from ``start``, as often as it takes."""
     lib, b, eps = library(problem.a), problem.target.shares, problem.eps
-    method = _method(problem, options, warm=warm)
+    method = method_for(problem, Sinkhorn, _method(problem, options, warm=warm), options)
     state = begin(method, start.g, start.eps, eps, Measured.blank(problem), options)
     state = state._replace(n_iter=state.n_iter + start.n_iter)
     weights = 1 / (b + negligible(b)) if options.focus is Focus.COLUMNS else lib.xp.ones_like(b)
@@ -221,12 +225,12 @@ def _start_from(
 ) -> Start:
     """From the solution of a ``coarse`` problem if there is one, and else from scratch."""
     if coarse is None or options.max_iter < FEWEST_ITERATIONS:
-        # From each column's least cost, no column of the first kernel underflows.
-        absent = library(problem.a).xp.where(problem.a > 0, 0 * problem.a, -math.inf)
-        least = c_transform(problem.transposed, absent)
+        least = _least_costs(problem)
         eps = first_eps(problem, least, share)
         return Start(_first_potential(replace(problem, eps=eps), least), eps)
     cheaper, same_pairs = coarsened(problem, coarse), coarse.cost.shape == problem.cost.shape
+    if isinstance(coarse, Subsample):
+        cheaper = replace(cheaper, eps=first_eps(cheaper, _least_costs(cheaper), SUBSAMPLE_EPS))
     loose = coarse_options(coarse, options)._replace(progress=options.progress and same_pairs)
     scaling, n_iter = presolve(cheaper, loose, coarse.coarser())
 
@@ -235,7 +239,7 @@ def _start_from(
         across, level = cheaper.on(cost, cheaper.a, b), cheaper.target.dual(scaling.g)
         return best_response(across.transposed, cheaper.best_f(scaling.softmin), level)
 
-    return Start(coarse.extend(scaling.g, response), coarse.eps, n_iter if same_pairs else 0)
+    return Start(coarse.extend(scaling.g, response), cheaper.eps, n_iter if same_pairs else 0)
 
 
 def coarsened(problem: Entropic, coarse: Coarse) -> Entropic:
@@ -249,6 +253,12 @@ def coarse_options(coarse: Coarse, options: Options) -> Options:
     most = max(COARSE_ITERATIONS, MOST_PAIRS // (LEAST_PASS if is_grid else max(pairs, LEAST_PASS)))
     focus = Focus.VALUE if pairs <= SETTLED_PAIRS and not is_grid else Focus.MASS
     return Options(coarse.tol, min(most, options.max_iter // 2), focus=focus)
+
+
+def _least_costs(problem: Entropic) -> Array:
+    """Each column's least cost. With that for g, no column of the first kernel underflows."""
+    absent = library(problem.a).xp.where(problem.a > 0, 0 * problem.a, -math.inf)
+    return c_transform(problem.transposed, absent)
 
 
 def _first_potential(problem: Entropic, g: Array) -> Array:

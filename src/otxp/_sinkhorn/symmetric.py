@@ -16,6 +16,7 @@ from .acceleration import LBFGS
 from .iteration import Measured, Sinkhorn, Sums, Weighted
 from .loop import Method, Point, State, begin, drive, plain_iterations
 from .problem import Entropic, Options, growth
+from .sampled import method_for
 from .solve import Result, finished
 
 
@@ -102,7 +103,8 @@ def _run(task: Weighted, init: Array | None, options: Options) -> tuple[State[Me
     problem, eps, g = task.problem, task.problem.eps, _first_potential(task.problem, init)
     plain, stale = plain_iterations(problem.cost, g), None if init is None else math.inf
     # The Hessian's diagonal is within a factor of 2 of the weights, so L-BFGS needs no refresh.
-    method = Method(Symmetric.absorb, LBFGS(None), plain, stale)
+    usual = Method(Symmetric.absorb, LBFGS(None), plain, stale)
+    method = method_for(problem, Symmetric, usual, options)
     state = drive(
         method, task, begin(method, g, eps, eps, Measured.blank(problem), options), options
     )

@@ -84,6 +84,7 @@ def _clouds(dtype: str) -> None:
     x, y = _random(dtype, 500, 2), _random(dtype, 400, 2)
     for stream in False, True:
         sinkhorn(PointCloud(x, y, stream=stream), eps=0.1, warn=False).top_k(2)
+    sinkhorn(PointCloud(*_random(dtype, 2, 1000, 8), stream=True), eps=1.0, warn=False)
 
 
 def _lattice(dtype: str) -> None:

@@ -8,6 +8,7 @@ from .cases import Case, Entry
 from .cliffs import cliffs, debiased_gradient, nearest
 from .cold import cold
 from .gromov import gromov, gromov_large
+from .images import exact_images
 from .sizes import sizes
 from .targets import AtMost, Converges, Faster
 from .workloads import WORKLOADS
@@ -387,7 +388,7 @@ def sparse():
 
 
 _DENSE = sinkhorn, held_out, hard, batches, small, memory, gradients, unbalanced, divergence, curve
-_EXACT = exact, exact_thin, exact_large, line, assign, pairwise
+_EXACT = exact, exact_thin, exact_large, exact_images, line, assign, pairwise
 _CLOUDS = high_dimension, default_stream, streamed, streamed_large, million, scaling, top_k, sparse
 _OTHER = partial, sizes, cold, compiling, layer, ranks, isotonic, grid, barycenter
 _MATCHING = matching.assign_square, matching.emd_sizes, matching.minibatch

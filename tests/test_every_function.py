@@ -61,6 +61,7 @@ CALLS = {
     "Grid": lambda d: otxp.sinkhorn(GRID, d.images[0, ...], d.images[1, ...], eps=1).value,
     "Sparse": lambda d: bounds(otxp.sinkhorn(sparse(d), eps=0.2)),
     "emd": lambda d: otxp.emd(d.cost, d.a, d.b).plan,
+    "emd transport": lambda d: otxp.emd(cloud(d), d.a, d.b).transport(d.z),
     "assign": lambda d: otxp.assign(d.cost),
     "certify": lambda d: bounds(otxp.sinkhorn(d.cost, eps=0.2)),
     "sinkhorn_divergence": lambda d: otxp.sinkhorn_divergence(cloud(d), eps=1),

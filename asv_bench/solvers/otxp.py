@@ -136,6 +136,16 @@ def exact(p, library, threshold):
     return solve
 
 
+def exact_images(p, library, threshold):
+    def solve(side=None):
+        a, b = (image[:side, :side] / image[:side, :side].sum() for image in (p.a, p.b))
+        solution = otxp.emd(otxp.Grid(p.axis[:side], p.axis[:side]), a, b)
+        return {"value": solution.value, "g": lambda: solution.g}
+
+    solve(64)  # The one timed call must not load compiled code.
+    return solve
+
+
 def sparse_relaxed(p, library, threshold):
     def solve(values):
         cost = otxp.Sparse(p.rows, p.columns, values, p.shape)

@@ -109,6 +109,47 @@ def test_batches_and_nan_at_zero_weights(xp):
     assert solution.sample(0)[0].shape == solution.rows(slice(0)).shape[:-1] == (2, 0)
 
 
+def with_nearest(x, y, a, b, new, metric="sqeuclidean"):
+    """Where new points go if each moves as the nearest point with weight does."""
+    x, y, a, b = x[a > 0], y[b > 0], a[a > 0], b[b > 0]
+    moves = exact_plan(cdist(x, y, metric), a, b) @ y / a[:, None] - x
+    return new + moves[cdist(new, x).argmin(1)]
+
+
+@pytest.mark.parametrize(("metric", "d"), [("sqeuclidean", 2), ("cosine", 6)])
+@pytest.mark.long_compile
+def test_an_exact_plan_moves_new_points_with_their_nearest(xp, metric, d):
+    x, y, new = (np.random.default_rng(k).normal(size=(2, k, d)) for k in (5, 7, 30))
+    y, new[:, 0] = y[0], y[0, 2]  # The target at this new point has no weight.
+    padded = np.where(B[:, None] == 0, np.nan, y)
+    solution = otxp.emd(otxp.PointCloud(xp(x), xp(padded), metric=metric), xp(A), xp(B))
+    expected = [with_nearest(p, y, A, B, new[0], metric) for p in x]
+    xp.close(solution.transport(xp(new[0])), expected)
+    expected = [with_nearest(y, p, B, A, q, metric) for p, q in zip(x, new, strict=True)]
+    xp.close(solution.T.transport(xp(new)), expected)
+
+
+def test_a_stored_exact_solution_moves_new_points_on_a_line():
+    solution = otxp.emd(otxp.PointCloud([0, 10, 20], [300, 100, 200]))
+    for side in solution, pickle.loads(pickle.dumps(solution)):
+        np.testing.assert_allclose(side.transport([4, 7, 50]), [104, 197, 330])
+
+
+@pytest.mark.long_compile
+def test_gradients_of_new_points_beside_an_exact_plan(ad64):
+    def ours(points):
+        cloud = otxp.PointCloud(points[:5], points[5:12])
+        return (otxp.emd(cloud, ad64(A), ad64(B)).transport(points[12:]) ** 2).sum()
+
+    def outside(points):
+        return (with_nearest(points[:5], points[5:12], A, B, points[12:]) ** 2).sum()
+
+    points = np.concatenate([X, Y, NEW])
+    direction = np.random.default_rng(1).normal(size=points.shape)
+    found = np.sum(ad64.numpy(ad64.grad(ours, points)[0]) * direction)
+    assert found == pytest.approx(slope(outside, points, direction), rel=1e-6)
+
+
 def test_new_timestamps_keep_their_digits(on_torch):
     stamps = 1_700_000_000 + on_torch([0, 10, 20], np.int64)
     solution = otxp.sinkhorn(otxp.PointCloud(stamps, stamps + 1), eps=50.0)
@@ -211,7 +252,8 @@ def test_no_member_forms_a_streamed_plan(kernels, monkeypatch):
         (lambda s: s.transport([1.0, 2.0]), ValueError, r"\(\.\.\., k, 2\)"),
         (lambda s: s.transport([[0.0, np.nan]]), ValueError, r"at\[0\]"),
         (lambda _: otxp.sinkhorn(SQUARES).transport(), TypeError, "PointCloud"),
-        (lambda _: otxp.emd(otxp.PointCloud(X, Y)).transport(X), TypeError, "exact"),
+        (lambda _: otxp.emd(otxp.PointCloud(X, Y)).project(V, at=X), TypeError, "exact"),
+        (lambda _: otxp.emd(otxp.PointCloud(X, Y)).transport([[0, np.nan]]), ValueError, "finite"),
     ],
 )
 def test_refusals(read, error, words):

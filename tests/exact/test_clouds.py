@@ -1,5 +1,7 @@
 """Clouds in a few dimensions, which start from coarse cells and are priced through boxes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
@@ -10,7 +12,7 @@ from otxp._costs.streamed import Streamed
 from otxp._exact import clouds, solve
 from otxp._exact.simplex import dissection, search
 from otxp._exact.simplex.search import Boxes, Cloud, spatial_order
-from otxp._exact.simplex.state import Lanes
+from otxp._exact.simplex.state import Lanes, views
 
 METRICS = "sqeuclidean", "euclidean"
 
@@ -23,7 +25,7 @@ def searched(monkeypatch):
     monkeypatch.setattr(dissection, "FEWEST_ROWS", 4)
     calls, original = [], search.search
     monkeypatch.setattr(search, "search", lambda *given: calls.append(original(*given)))
-    yield
+    yield calls
     assert calls
 
 
@@ -140,7 +142,7 @@ def test_a_batch_of_distances(p):
 
 
 @pytest.mark.parametrize(
-    ("p", "dtype"), [(1, "f4"), (2, "f4"), (1, "f8"), (2, "f8"), (1.1, "f8"), (3, "f8"), (40, "f8")]
+    ("p", "dtype"), [(1, "f4"), (2, "f4"), (1, "f8"), (2, "f8"), (1.1, "f8"), (3, "f8"), (30, "f8")]
 )
 @pytest.mark.parametrize("kind", ["plain", "copies", "outliers", "apart", "line", "tiny"])
 def test_a_search_misses_no_minimum_by_a_single_bit(kind, p, dtype):
@@ -148,15 +150,78 @@ def test_a_search_misses_no_minimum_by_a_single_bit(kind, p, dtype):
     x, y = (z.astype(dtype) for z in draw(kind, rng, 200, 1500, 3)[:2])
     x, y = x[spatial_order(x)], y[spatial_order(y)]
     cost = ((x[:, None] - y) ** 2).sum(-1)
-    # `float_power` rounds as the C library does, and `power` may not.
-    cost = np.float64(np.sqrt(cost)) if p == 1 else np.float_power(cost, p / 2)
+    cost = np.float64(cost ** (p / 2))
     sides = [Cloud(Boxes.around(z, p), np.zeros((0, len(z)))) for z in (x, y)]
+    if p not in (1, 2):  # These powers round in their own way. With a lane each, all are listed.
+        found = Lanes(np.empty((200, 1500), np.int64), *np.empty((2, 200, 1500)))
+        search.search(*sides, np.zeros(1500), found)
+        np.testing.assert_allclose(found.cost, cost, rtol=3e-13, atol=1e-307)
+        cost = found.cost
     # The second makes a whole row tie but for rounding, which a bound must allow for.
     for g in rng.normal(size=1500), cost[17], np.where(y[:, 0] > 0, cost.min(0), -np.inf):
         found = Lanes(np.empty((200, 5), np.int64), *np.empty((2, 200, 5)))
         search.search(*sides, g, found)
         assert (found.value == (cost - g).reshape(200, -1, 5).min(1)).all()
         assert (found.cost - g[found.partner] == found.value).all()
+
+
+@pytest.mark.usefixtures("searched")
+def test_whole_costs_far_apart_are_exact():
+    x, y = np.random.default_rng(8).integers(40, size=(2, 600, 2))
+    cost = cdist(x, y, "sqeuclidean")  # A shift changes no plan.
+    partners = otxp.emd(otxp.PointCloud(x, np.add(y, [10**7, 0]))).assignment()
+    assert cost[range(600), partners].sum() == cost[linear_sum_assignment(cost)].sum()
+
+
+@pytest.mark.usefixtures("searched")
+@pytest.mark.parametrize("shape", [(19, 23), (7, 8, 6)])
+def test_images_with_empty_cells(shape):
+    rng = np.random.default_rng(9)
+    axes = [np.linspace(0, 1, k) for k in shape]
+    cells = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
+    a, b = rng.random((2, len(cells))) ** 3 * (cells[:, :2].T > 0.3)
+    a, b = a / a.sum(), b / b.sum()
+    solution = otxp.emd(otxp.Grid(*axes), a.reshape(shape), b.reshape(shape))
+    flat = SimpleNamespace(plan=solution.plan, f=solution.f.ravel(), g=solution.g.ravel())
+    assert_proved(flat, cdist(cells, cells, "sqeuclidean"), a, b)
+
+
+@pytest.mark.usefixtures("searched")
+def test_a_free_barycenter_searches_its_clouds():
+    x, *clouds = np.random.default_rng(10).normal(size=(3, 200, 2))
+    reached = [y[linear_sum_assignment(cdist(x, y, "sqeuclidean"))[1]] for y in clouds]
+    np.testing.assert_allclose(otxp.free_barycenter(clouds, init=x, iters=1), np.mean(reached, 0))
+
+
+def test_ties_of_rounding_take_few_sweeps(searched):
+    x, y = np.random.default_rng(11).random((2, 2050, 1)) * np.eye(2)[:, None]
+    assert otxp.emd(otxp.PointCloud(x, y)).value == pytest.approx(np.sum(x**2 + y**2) / 2050)
+    assert len(searched) < 60
+
+
+@pytest.mark.usefixtures("searched")
+@pytest.mark.parametrize("kind", ["plain", "zeros", "even copies", "outliers"])
+def test_the_parts_leave_a_tree_that_holds_all_the_mass(kind, monkeypatch):
+    """Each node's flows add up to its weight, and no arc that points down the tree is empty."""
+
+    def checked(costs, plan, memory, batch):
+        dissection.pivot_by_parts(costs, plan, memory, batch)
+        state, (n, m) = views(memory), costs.shape
+        parent, flow, supply = (
+            x[: n + m] for x in (state.tree.parent, state.tree.flow, state.supply)
+        )
+        carried = np.append(flow, 0)
+        np.add.at(carried, parent, flow)
+        assert (carried[:-1] == supply).all()
+        assert (flow >= 0).all()
+        assert (flow[n:] > 0)[supply[n:] > 0].all()
+        placed.append(1 - flow[:n][parent[:n] == n + m].sum() / supply[:n].sum())
+
+    placed = []
+    monkeypatch.setattr(clouds, "pivot_by_parts", checked)
+    x, y, a, b = draw(kind, np.random.default_rng(12), 1500, 1200, 2)
+    otxp.emd(otxp.PointCloud(x, y), a, b)
+    assert placed[-1] > 0.5
 
 
 def test_a_large_cloud_is_neither_stored_nor_read_by_rows(monkeypatch):

@@ -4,22 +4,24 @@ Each function here checks a member's arguments, asks the `Coupling` for the resu
 the shape that users see. Where one calls `read`, JAX compiles the private function below it.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from .._backend import Array, Host, library, recast, squeeze, tree_map
+from .._compiled import run_detached
 from .._core.cost import Cost
 from .._core.entries import by_parts
 from .._core.marginal import Fixed
 from .._core.problem import COLUMNS, ROWS, Coupling
-from .._core.statistics import entry_error
+from .._core.statistics import best_columns, entry_error
 from .._costs.cloud import SHARE_OF_TOL, cheapest
 from .._costs.grid import layout_of
 from .._costs.lattice import Lattice
 from .._costs.sharded import gathered, held_shape, presented
-from .._costs.streamed import Streamed
+from .._costs.streamed import Quadratic, Streamed
 from .._errors import first_at, for_matrices, nan_unless, require, require_memory, warn
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
@@ -176,7 +178,8 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
     if not isinstance(coupling.as_solved, Scaled):
         raise TypeError(
             "New points need a solution of otxp.sinkhorn, whose potential extends smoothly, but "
-            "this one is exact. Solve with sinkhorn, or leave the new points out."
+            "this one is exact. Solve with sinkhorn, or call transport(x), which moves each new "
+            "point as its nearest source point moves."
         )
     problem = cast(Entropic, at_its_cheapest(coupling).problem)
     x, is_vector = check_operand("v", given, problem.b, None)
@@ -202,6 +205,24 @@ def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vect
     result = result + 0 * a[..., None]  # NaN, where the new points are not valid.
     result = recast(result, a.dtype, dtype)
     return result[..., 0] if is_vector else result
+
+
+def moved_with_nearest(coupling: Coupling, support: Support, moved: Array, given: object) -> Array:
+    """`Solution.transport` of new points for an exact plan, which has ``moved`` its own points."""
+    a, lib = coupling.problem.a, library(moved)
+    with lib.recording():
+        squares, weights, valid = support.squares_to_sources(given, a)
+        return lib.compiled(_moved_with_nearest, squares, a, moved, nan_unless(weights, valid))
+
+
+def _moved_with_nearest(squares: Quadratic, a: Array, moved: Array, weights: Array) -> Array:
+    lib, batch, (new, sources) = library(a), weights.shape[:-1], squares.points
+    xp, a, moved = lib.xp, with_batch(a, batch, 1), with_batch(moved, batch, 2)
+    hidden = xp.where(a > 0, 0 * a, -math.inf)
+    nearest = run_detached(best_columns, *lib.constant((squares, hidden)))[..., None]
+    nearest = xp.where(nearest < 0, 0, nearest)  # A failed problem has no point with weight.
+    moved, sources = (xp.take_along_axis(p, nearest, axis=-2) for p in (moved, sources))
+    return moved + (new - sources) + 0 * weights[..., None]  # NaN, for points that are not valid.
 
 
 def sparse_plan(coupling: ExactCoupling | GromovCoupling) -> tuple[Array, Array, Array]:

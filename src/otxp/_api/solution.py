@@ -151,10 +151,24 @@ class Solution(Public):
         return self._call(Needs.COST, reading.projected_at, support, v, at)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
-        """Where the source points of a `PointCloud` go, or new points x: ``project(y, at=x)``."""
-        y = self._kept_points("transport").y
-        moved = self.project(enter(self._check_mode, _points, y, self.error), at=x)
-        return moved[..., 0] if y.flat else moved
+        """Where the source points of a `PointCloud` go, or new points x (..., k, d).
+
+        That is ``project(y, at=x)``. An exact plan does not extend so: there a new point moves by
+        the same vector as the nearest source point that has weight (Ferradans et al., 2014).
+
+        Examples
+        --------
+        >>> import otxp
+        >>> otxp.emd(otxp.PointCloud([0.0, 1.0], [10.0, 20.0])).transport([0.25, 3.0])
+        array([10.25, 22.  ])
+        """
+        support = self._kept_points("transport")
+        y = enter(self._check_mode, _points, support.y, self.error)
+        if x is not None and isinstance(self._coupling, ExactCoupling):
+            moved = self._call(Needs.PLAN, reading.moved_with_nearest, support, self.project(y), x)
+        else:
+            moved = self.project(y, at=x)
+        return moved[..., 0] if support.y.flat else moved
 
     def top_k(self, k: int) -> tuple[Result, Result]:
         """The k heaviest entries of each row of P, as (columns, masses), each (..., n, k).

@@ -1,6 +1,6 @@
 """The arguments of a solution's members, and the points that a solution keeps for `transport`."""
 
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from .._backend import (
 from .._core.cost import Cost
 from .._core.problem import Problem
 from .._costs.dense import Dense
+from .._costs.streamed import Quadratic
 from .._errors import Valid, first_at, require
 from .arrays import (
     as_real,
@@ -164,7 +165,13 @@ class Support(Record):
     def transposed(self) -> Self:
         return replace(self, x=self.y, y=self.x, flipped=not self.flipped)
 
-    def cost_from(self, given: object, b: Array, solved: Cost) -> tuple[Cost, Array, Valid]:
+    def squares_to_sources(self, given: object, a: Array) -> tuple[Quadratic, Array, Valid]:
+        """`cost_from` for the streamed squared distances from new points to x."""
+        towards_x = replace(self.transposed, metric="sqeuclidean", flipped=False)
+        cost, weights, valid = towards_x.cost_from(given, a, None)
+        return cast(Quadratic, cost), weights, valid
+
+    def cost_from(self, given: object, b: Array, solved: Cost | None) -> tuple[Cost, Array, Valid]:
         """The cost from new points to y, their uniform weights, and whether they are valid."""
         if self.metric is None:
             raise TypeError(

@@ -67,10 +67,10 @@ _WIDENINGS = 3
 _WIDENINGS_WITH_FEW_LANES = 8
 # Arcs up to this many typical reduced costs are kept. The rest seldom enter, and slow the search.
 _ARC_LIMIT = 2.0
-# A violation below this share of the value is a quarter of what the proof of that value may lack.
-_TIED = 2.0**-44
 # The same for a small problem with the duals of an auction. That halves the time of its pivots.
 _NEAR_ARC_LIMIT = 0.2
+# A violation below this share of the value is a quarter of what the proof of that value may lack.
+_TIED = 2.0**-44
 
 
 @scalar_jit
@@ -240,7 +240,7 @@ def _after_sweep(state: State) -> int:
     """Decide from a sweep whether to pivot again, to widen the box, or to stop."""
     progress, sweep, tree, supply = state.progress, state.sweep, state.tree, state.supply
     n, root = progress.n, progress.n + progress.m
-    least, unsent, needs_judging, value = np.inf, 0, False, 0.0
+    least, unsent, needs_judging = np.inf, 0, False
     for node in range(root):
         if node < n and supply[node] and sweep.row_minimum[node] - sweep.f[node] < least:
             least = sweep.row_minimum[node] - sweep.f[node]
@@ -250,8 +250,6 @@ def _after_sweep(state: State) -> int:
             needs_judging |= (flow > tree.size[node]) & (
                 flow > state.settings.real_share * supply[node]
             )
-        else:
-            value += tree.flow[node] * 2.0**-_MASS_BITS * abs(tree.cost[node])
     placed = unsent <= progress.slack
 
     if progress.phase == CROSSING:
@@ -262,7 +260,12 @@ def _after_sweep(state: State) -> int:
     if state.settings.few_lanes and placed:
         # Each arc round a cycle adds a rounding, so pairs that tie seem to be violated. If most
         # pairs tie, a few lanes at a time would take hundreds of sweeps to go through them.
-        tolerance = max(tolerance, min(math.sqrt(root) * progress.grid, _TIED * value))
+        value = squares = 0.0
+        for node in range(root):
+            steps = tree.cost[node] / progress.grid if tree.parent[node] != root else 0.0
+            value += tree.flow[node] * 2.0**-_MASS_BITS * abs(steps)
+            squares += (steps - np.rint(steps)) * (steps - np.rint(steps))
+        tolerance = max(1.5, min(2 * math.sqrt(squares), _TIED * value)) * progress.grid
     if least < -tolerance:
         if progress.widenings > 0 and not placed:
             progress.widenings -= 1

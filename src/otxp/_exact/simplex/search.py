@@ -20,7 +20,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..._compiled.numba_ import helper, jit
+from ..._compiled.numba_ import exp, helper, jit
 from ..._compiled.threads import split_over_threads, stop_if_interrupted
 from ..._core.cost import Cost
 from ..._core.entries import pair_costs
@@ -47,8 +47,11 @@ _MARGIN = _ULPS * 2.0**-52
 _FITTED = 16
 # Along an axis with less than this share of a box's variance, rounding would decide the slope.
 _RIDGE = 1e-9
-# A smaller square has lost digits. Dividing by this in its place only flattens a tangent.
-_LEAST_SQUARE = 2.0**-1022
+# A general power is exp(z), where z is below 710 and right to a few ulps. So a bound on it allows
+# for this many times the usual rounding, for each unit of p.
+_POWER_ROUNDING = 256.0
+_LEAST_NORMAL = 2.0**-1022
+_BITS_OF_ROOT_HALF = int(np.sqrt(0.5).view(np.int64))
 
 
 class Searched(Selective):
@@ -169,7 +172,7 @@ class Boxes(NamedTuple):
             height=np.zeros(len(centre)),
             p=float(p),
             single=info.bits == 32,
-            error=_ULPS * float(info.eps) * max(p / 2, 1.0) ** 2,
+            error=_ULPS * float(info.eps) * (1.0 if p in (1, 2) else _POWER_ROUNDING * p),
             underflow=_AXES * tiny ** min(p / 2, 1.0),
         )
 
@@ -292,7 +295,9 @@ def _descend(
             top -= 1
             if wanted:
                 first, end = (k - leaves) * len(g) // leaves, (k - leaves + 1) * len(g) // leaves
-                _write_costs(x, boxes.points[first:end], boxes.p, boxes.single, block)
+                _write_costs(x, boxes.points[first:end], boxes.p != 1, boxes.single, block)
+                for j in range(end - first if boxes.p != 1 and boxes.p != 2 else 0):
+                    _raise_squares(block[j], boxes.p)
                 if levels:
                     _subtract_levels(
                         subtracted, other.subtracted, first, block[: end - first], lost
@@ -320,9 +325,8 @@ def _push_children(
 
 
 @helper
-def _write_costs(x: Floats, y: Floats, p: float, single: bool, block: Floats) -> None:
-    """The costs between a leaf's points y and a tile's points x, which are its columns."""
-    squared = p != 1
+def _write_costs(x: Floats, y: Floats, squared: bool, single: bool, block: Floats) -> None:
+    """The distances or their squares from a leaf's points y to a tile's x, which are columns."""
     for j in range(len(y)):
         y0, y1, y2, y3 = _coordinates(y, j)
         for i in range(x.shape[1]):
@@ -333,9 +337,23 @@ def _write_costs(x: Floats, y: Floats, p: float, single: bool, block: Floats) ->
                 )
             else:
                 block[j, i] = _cost_of(d0, d1, d2, d3, squared)
-        # A general power has a loop of its own, or the one above would not be vectorised.
-        for i in range(x.shape[1] if p != 1 and p != 2 else 0):
-            block[j, i] **= p / 2
+
+
+@helper
+def _raise_squares(squares: Floats, p: float) -> None:
+    """Replace each square by its power p / 2. This is vectorised, and the C library's is not."""
+    for i in range(len(squares)):
+        # The square is 2**k m, with m between the roots of 1/2 and 2.
+        bits = np.float64(squares[i]).view(np.int64)
+        k = (bits - _BITS_OF_ROOT_HALF) >> 52
+        m = np.int64(bits - (k << 52)).view(np.float64)
+        # log m = 2 atanh t, whose series is below the rounding after ten terms.
+        t, series = (m - 1) / (m + 1), 0.0
+        for term in range(10):
+            series = series * (t * t) + 2 / (19 - 2 * term)
+        z = p / 2 * (k * math.log(2) + t * series)
+        is_normal = (squares[i] >= _LEAST_NORMAL) & (z >= math.log(_LEAST_NORMAL) + 0.1)
+        squares[i] = exp(z) if is_normal else 0.0
 
 
 @helper
@@ -406,13 +424,14 @@ def _write_bounds(boxes: Boxes, k: int, x: Floats, bounds: Floats) -> None:
     to_corner = to_corner ** (p / 2) if general else to_corner
     height = boxes.height[k] - (error * to_corner + 2 * boxes.underflow)
     for i in range(len(bounds) if general else 0):
-        square = _cost_of(c0 - x[0, i], c1 - x[1, i], c2 - x[2, i], c3 - x[3, i], True)
-        bounds[i] = square ** (p / 2)
+        bounds[i] = _cost_of(c0 - x[0, i], c1 - x[1, i], c2 - x[2, i], c3 - x[3, i], True)
+    if general:
+        _raise_squares(bounds, p)
     for i in range(len(bounds)):
         d0, d1, d2, d3 = c0 - x[0, i], c1 - x[1, i], c2 - x[2, i], c3 - x[3, i]
         cost = bounds[i] if general else _cost_of(d0, d1, d2, d3, p != 1)
-        # The gradient is the difference times this rate.
-        rate = 2.0 if p == 2 else p * cost / max(_cost_of(d0, d1, d2, d3, True), _LEAST_SQUARE)
+        # The gradient is the difference times this rate. Where that underflows, it errs towards 0.
+        rate = 2.0 if p == 2 else p * cost / max(_cost_of(d0, d1, d2, d3, True), _LEAST_NORMAL)
         drop = h0 * abs(rate * d0 + s0) + h1 * abs(rate * d1 + s1)
         drop += h2 * abs(rate * d2 + s2) + h3 * abs(rate * d3 + s3)
         bounds[i] = height + (cost * (1 - error) - drop)

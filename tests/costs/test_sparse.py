@@ -342,8 +342,8 @@ def nearest(n):
 
 @pytest.mark.parametrize("mass", [0.5, 0.8])
 def test_a_part_of_the_mass_takes_few_steps_on_local_pairs(xp, mass):
-    if xp.library == "jax":
-        pytest.skip("JAX has no sparse factors")
+    if xp.library == "jax" or xp.on_gpu:
+        pytest.skip("JAX and GPUs have no sparse factors")
     n, eps, (rows, columns, values) = 600, 1e-3, nearest(600)
     a = np.where(np.arange(n) < 5, 0, 1 / n)
     cost = otxp.Sparse(xp(rows, "int32"), xp(columns, "int32"), xp(values), (n, n))

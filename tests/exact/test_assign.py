@@ -348,3 +348,31 @@ def test_even_and_uneven_problems_in_one_batch():
         assert (alone.plan == batch.plan[k]).all()
         assert (alone.g == batch.g[k]).all()
         assert alone.error == batch.error[k]
+
+
+@pytest.mark.parametrize("mass", [1e-300, 1e300])
+def test_an_auction_takes_any_total_mass(mass):
+    """Products are least in opposite orders, and each row takes two columns."""
+    x, y = np.arange(1, 101) / 100, np.arange(1, 201) / 200
+    solution = otxp.emd(np.outer(x, y), np.full(100, mass / 100), np.full(200, mass / 200))
+    assert solution.value / mass == pytest.approx(np.mean(x.repeat(2) * y[::-1]), rel=1e-13)
+
+
+@pytest.mark.parametrize("shape", [(150, 150), (200, 200)])
+def test_large_offsets_of_columns_hide_no_whole_cost(shape):
+    cost = np.rint(10 * hard_cost("clouds", *shape))
+    offsets = np.random.default_rng(9).integers(2**51, size=shape[1])
+    assert total(cost, otxp.assign(cost + offsets)) == cost[linear_sum_assignment(cost)].sum()
+
+
+def test_plain_arrays_and_lists_give_the_same_solution():
+    """Plain arrays take a shorter way through validation."""
+    rng = np.random.default_rng(10)
+    cost, a, b = rng.random((5, 7)), rng.dirichlet(np.ones(5)), rng.dirichlet(np.ones(7))
+    listed, plain = otxp.emd(cost.tolist(), a.tolist(), b.tolist()), otxp.emd(cost, a, b)
+    for array in cost, a, b:
+        array[:] = np.nan
+    for name in "value", "plan", "f", "g", "marginal_b", "error", "converged", "n_iter", "eps":
+        found, expected = getattr(plain, name), getattr(listed, name)
+        assert type(found) is type(expected)
+        np.testing.assert_array_equal(found, expected, strict=True)

@@ -25,7 +25,7 @@ _FIRST_EPS, _COOLING = 1 / 3, 6.0
 # The last eps is at least this share of a typical cost, over the number of rows. That is below the
 # usual difference between a row's two best columns.
 _LAST_EPS = 1 / 32
-# A phase ends when no more than this share of the mass is unsent, nor the mass of so many rows.
+# A phase ends once the unsent mass is below both this share and the mass of so many rows.
 _UNSENT, _UNSENT_ROWS = 1 / 40, 8
 # A phase takes about five bids for each point. It is cut off after this many, which it reaches if
 # forbidden or very expensive pairs leave some rows no place.
@@ -37,10 +37,11 @@ _UNITS = 2.0**40
 # The places of the costs that are sampled, as shares of the matrix. Even steps could all fall in
 # one column, which multiples of the golden ratio do not.
 _SAMPLE = np.arange(1, 64) * 0.6180339887498949 % 1
-# A cost of this many times the lowest ones is taken for a sentinel, and is not typical.
+# A cost of this many times the lowest sixteenth is taken for a sentinel, and is not typical.
 _SENTINEL = 1e5
 # Pairs that are read between two returns to Python, which then acts on Ctrl-C: about 50 ms.
 _BUDGET = 2**28
+# A number above every `_key`, and the sign bit of a float32.
 _NO_KEY, _SIGN = np.uint32(2**32 - 1), np.uint32(2**31)
 
 
@@ -90,6 +91,7 @@ class _Market(NamedTuple):
 def _bid(given: _Market, eps: float, last: float, typical: float, share: float) -> float:
     """Run phases from this eps down to ``last``, or for a while. Return the next eps.
 
+    No bid raises a price by more than ``typical`` and eps. A phase leaves a ``share`` unsent.
     The bids that a column holds form a linked list, from the lowest offer up. Entry j is the head
     of column j's list, 0 ends a list, and the bids are the entries from m on.
     """

@@ -1,9 +1,9 @@
 """Solve checked problems exactly: take them to the host, choose a route for each, and come back.
 
 `solve_exact` works on arrays of any library. `solve_on_host` shares a NumPy batch over threads, and
-gives small matrices to the simplex many at a time. `solve_one` chooses the route of any other
-problem from the form of its cost. The solvers are imported on first need, since they import numba
-or SciPy's optimisers.
+solves matrices many at a time: as assignments if their weights are even, and by the simplex if they
+are small. `solve_one` chooses the route of any other problem from the form of its cost. The solvers
+are imported on first need, since they import numba or SciPy's optimisers.
 """
 
 import functools

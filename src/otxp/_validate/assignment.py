@@ -22,7 +22,7 @@ from .problem import convert_with, form_of
 from .sparse import Pairs
 
 # What errors call the masks, since a `Sparse` has rows and columns of its own.
-_NAMES = "the mask of rows", "the mask of columns"
+_ROWS, _COLUMNS = "the mask of rows", "the mask of columns"
 
 
 def check_limit(limit: object) -> float | None:
@@ -66,7 +66,7 @@ def _check_form(form: Form, rows: object, columns: object) -> tuple[Array | Cost
             "Sparse. To move mass between its cells, call otxp.emd."
         )
     form = for_simplex(form)
-    masks = dict(zip(_NAMES, (rows, columns), strict=True))
+    masks = {_ROWS: rows, _COLUMNS: columns}
     given = convert_with(form, {}, **masks)
     form._compare_labels(rows, columns)
     like = next(iter(given.arrays.values()))
@@ -94,19 +94,25 @@ def _masks(
     rows: object, columns: object, n: int, m: int, like: Array, batches: dict[str, tuple[int, ...]]
 ) -> tuple[Array, Array]:
     """The masks, with the batch axes that they and the cost's arrays broadcast to."""
-    first, second = _as_mask("rows", rows, n), _as_mask("columns", columns, m)
-    if is_foreign(first) or is_foreign(second):
-        arrays = {"cost": like, "rows": first, "columns": second}
-        require_one_device({name: x for name, x in arrays.items() if is_foreign(x)})
-    shapes = {_NAMES[0]: first.shape[:-1], _NAMES[1]: second.shape[:-1]}
-    batch = broadcast_batches(**batches, **shapes)
-    return with_batch(first, batch, 1), with_batch(second, batch, 1)
+    given: dict[str, Array] = {}
+    if rows is not None:
+        given[_ROWS] = _as_mask("rows", rows, n)
+    if columns is not None:
+        given[_COLUMNS] = _as_mask("columns", columns, m)
+    if foreign := {name: x for name, x in given.items() if is_foreign(x)}:
+        require_one_device({"cost": like} | foreign if is_foreign(like) else foreign)
+    batch = broadcast_batches(**batches, **{name: x.shape[:-1] for name, x in given.items()})
+
+    def whole(name: str, size: int) -> Array:
+        if name in given:
+            return with_batch(given[name], batch, 1)
+        everyone: Host = np.ones((*batch, size), np.bool_)
+        return everyone
+
+    return whole(_ROWS, n), whole(_COLUMNS, m)
 
 
 def _as_mask(name: str, given: object, size: int) -> Array:
-    if given is None:
-        all_true: Host = np.ones(size, np.bool_)
-        return all_true
     mask = as_real(name, given)
     if mask.ndim == 0 or mask.shape[-1] != size:
         raise ValueError(

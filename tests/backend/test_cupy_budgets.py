@@ -10,7 +10,7 @@ from reference import marginal_error
 import otxp
 
 pytestmark = pytest.mark.gpu
-COUNTS = pytest.importorskip("mock_cuda").COUNTS
+COUNTS = pytest.importorskip("mock_gpus").COUNTS
 cupy = pytest.importorskip("cupy")
 
 

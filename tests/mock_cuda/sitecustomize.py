@@ -4,8 +4,8 @@ import sys
 import traceback
 
 try:
-    import mock_cuda
+    import mock_gpus
 
-    mock_cuda.install()
+    mock_gpus.install()
 except Exception:  # Python would only print the error, and then run on half a mock.
     sys.exit(traceback.format_exc())

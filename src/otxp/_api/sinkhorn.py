@@ -7,7 +7,7 @@ from .._costs.sharded import gathered
 from .._sinkhorn.problem import Focus
 from .._sinkhorn.run import run, run_in_best_float
 from .._validate.costs import ShardedMatrix
-from .._validate.entropic import check_entropic, check_init
+from .._validate.entropic import check_entropic, check_init, warned_if_far_apart
 from .._validate.members import Support
 from .._validate.options import MAX_ITER, check_iters, stopping
 from .._validate.points import for_sinkhorn
@@ -69,7 +69,7 @@ def sinkhorn(
         Potentials to start from, in place of annealing. Derivatives treat them as constants.
     warn : bool
         Whether to warn if ``tol`` is not reached, here or in a derivative, if ``rho`` lets next to
-        no mass move, or if rounding hides the differences on which the default eps rests.
+        no mass move, or if rounding hides the differences between the costs.
     progress : bool
         Whether to show the error's way to ``tol`` in a tqdm bar.
     check : bool
@@ -107,6 +107,8 @@ def sinkhorn(
     potentials = gathered(problem.cost, init._start() if isinstance(init, Solution) else init)
     start = None if potentials is None else check_init(potentials, problem)
     if iters is None:
+        if warn and eps is not None:  # The default eps has a test of its own.
+            problem = warned_if_far_apart(form, problem)
         coupling, status = run_in_best_float(problem, options, start)
     else:
         even = a is None, b is None

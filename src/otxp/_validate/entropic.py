@@ -4,14 +4,16 @@ import math
 
 import numpy as np
 
-from .._backend import Array, Host, library, replace
+from .._backend import Array, Host, library, replace, ulp, vecmat
 from .._compiled import run_detached
 from .._core.marginal import Marginal, Relaxed
 from .._core.problem import Problem
+from .._costs.cloud import rounds_too_much
 from .._costs.grid import layout_of
-from .._errors import Valid, advise, first_at, nan_unless, require
+from .._errors import Valid, advise, first_at, nan_unless, require, warn_or_nan
 from .._sinkhorn.defaults import (
     DEFAULT_EPS,
+    LARGEST_ROUNDING,
     STATISTICS,
     default_eps,
     statistic,
@@ -20,7 +22,9 @@ from .._sinkhorn.defaults import (
 from .._sinkhorn.problem import Entropic
 from .arrays import broadcasts_to, convert_beside, flatten_cells
 from .costs import Form
+from .members import Side
 from .options import positive, require_choice
+from .points import Points
 from .problem import check_problem
 
 
@@ -165,3 +169,36 @@ def check_init(init: object, problem: Entropic) -> tuple[Array, Array]:
         return nan_unless(x, require(lib.xp.isfinite(x), explain))
 
     return potential("init's f", init[0], problem.a), potential("init's g", init[1], problem.b)
+
+
+def warned_if_far_apart(form: Form, problem: Entropic) -> Entropic:
+    """Warn if two clouds are so far apart that float32 rounds their costs by a good part of eps."""
+    lib, (a, b, eps) = library(problem.a), (problem.a, problem.b, problem.eps)
+    if a.dtype != lib.xp.float32 or not problem.balanced or not lib.checks:
+        return problem
+    if not isinstance(form, Points) or form.metric != "sqeuclidean":
+        return problem
+    size = run_detached(_rounded_shift, Side.of(form.x, a), Side.of(form._second, b), a, b, eps)
+    if lib.known(size == 0) or rounds_too_much(problem.cost, eps):  # That is solved in float64.
+        return problem
+    return replace(problem, eps=warn_or_nan(eps, size > 0, warn_if_rounded_away, size))
+
+
+def _rounded_shift(x: Side, y: Side, a: Array, b: Array, eps: Array) -> Array:
+    """The squared distance between the clouds' means if its rounding hides the plan, or else 0.
+
+    Every balanced plan pays that much on top of the costs that decide it.
+    """
+    lib = library(a)
+
+    def mean(points: Array, weights: Array) -> Array:
+        present = lib.xp.where(weights[..., None] > 0, points, 0.0)
+        return vecmat(weights / lib.total(weights), present)
+
+    origin = mean(y.high, b)[..., None, :]  # An offset that both clouds share must cancel first.
+    ends = [
+        mean(side.high - origin + (0.0 if side.low is None else side.low), weights)
+        for side, weights in ((x, a), (y, b))
+    ]
+    shift = lib.xp.astype(lib.total((ends[0] - ends[1]) ** 2), eps.dtype)
+    return lib.xp.where(ulp(eps) * shift > LARGEST_ROUNDING * eps, shift, 0.0)

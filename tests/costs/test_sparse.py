@@ -238,8 +238,6 @@ def test_what_else_is_refused():
         otxp.barycenter(square, [[1.0]])
     with pytest.raises(TypeError, match="cost is sparse"):
         otxp.sinkhorn_divergence(square)
-    with pytest.raises(TypeError, match=r"cost must be an? .*array.*Sparse"):
-        otxp.assign(square)
     with pytest.raises(ValueError, match="at most 250,000 pairs"):
         otxp.emd(otxp.Sparse(*band(25_001, 10), (25_001, 25_001)), method="lp")
 

@@ -350,8 +350,10 @@ class Solution(Public):
         self, needs: Needs, fn: Callable[..., object], /, *arguments: object, **options: object
     ) -> Result:
         """``fn(coupling, ...)`` in the scope of its library, unless it reads a changed cost."""
-        if self._checksums and enter(self._check_mode, reads_cost, self._coupling, needs):
-            self._require_unchanged_cost()
+        if self._checksums:
+            reads: bool = enter(self._check_mode, reads_cost, self._coupling, needs)
+            if reads:
+                self._require_unchanged_cost()
         return self._narrowed(enter(self._check_mode, fn, self._coupling, *arguments, **options))
 
     def _narrowed(self, result: object) -> Result:

@@ -38,6 +38,8 @@ def main():
             if len(results) % max(len(cases) // 20, 100) == 0:
                 wrong = sum(r.verdict.outcome == "wrong" for r in results)
                 print(f"{len(results)} of {len(cases)} cases, {wrong} wrong", file=sys.stderr)
+    except KeyboardInterrupt:
+        return f"Interrupted after {len(results)} of {len(cases)} cases."
     finally:  # What was found before Ctrl-C is still worth seeing.
         print(campaign.summary(results))
     return any(r.verdict.outcome == "wrong" for r in results)

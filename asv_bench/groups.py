@@ -7,6 +7,7 @@ from . import free, matching, neighbours, problems, settings
 from .cases import Case, Entry
 from .cliffs import cliffs, debiased_gradient, nearest
 from .cold import cold
+from .embeddings import embeddings, embeddings_large, low_rank
 from .gromov import gromov, gromov_large
 from .images import exact_images
 from .sizes import sizes
@@ -393,10 +394,12 @@ _CLOUDS = high_dimension, default_stream, streamed, streamed_large, million, sca
 _OTHER = partial, sizes, cold, compiling, layer, ranks, isotonic, grid, barycenter
 _MATCHING = matching.assign_square, matching.emd_sizes, matching.minibatch
 _OTHER += cliffs, nearest, debiased_gradient
+_EMBEDDINGS = embeddings, embeddings_large, low_rank
 _SHAPES = gromov, gromov_large, free.free_barycenter
 GROUPS = {
     group.__name__: list(group())
-    for group in (*_DENSE, *_CLOUDS, *_EXACT, *_MATCHING, *_OTHER, *_SHAPES)
+    for group in (*_DENSE, *_CLOUDS, *_EMBEDDINGS, *_EXACT, *_MATCHING, *_OTHER, *_SHAPES)
 }
 # These run only when named.
 LONG = ("sizes", "streamed_large", "million", "scaling", "exact_large", "sparse", "gromov_large")
+LONG += "embeddings_large", "low_rank"

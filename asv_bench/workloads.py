@@ -47,6 +47,14 @@ def gauss30d(n, rng):
     return rng.normal(size=(n, 30)), rng.normal(size=(n, 30)) + 0.5
 
 
+def gauss50d(n, rng):
+    return rng.normal(size=(n, 50)), rng.normal(size=(n, 50)) * np.linspace(0.5, 1.5, 50) + 0.3
+
+
+def gauss64d(n, rng):
+    return rng.normal(size=(n, 64)), rng.normal(size=(n, 64)) + 0.5
+
+
 def gauss3072d(n, rng):
     return rng.normal(size=(n, 3072)), rng.normal(size=(n, 3072)) + 0.5
 
@@ -56,18 +64,29 @@ def digits64d(n, rng):
     return [rng.choice(p, n) + rng.normal(size=(n, 64)) for p in digits(None, rng)]
 
 
-def patches3072d(n, rng):
-    """Squares of 32 x 32 colour pixels, cut from each photograph."""
+def _patches(n, rng, side):
+    """Squares of colour pixels, cut from each photograph."""
     sides = []
     for photo in map(np.asarray, _photographs()):
-        corners = rng.integers(np.subtract(photo.shape[:2], 32), size=(n, 2))
-        sides.append(np.stack([photo[i : i + 32, j : j + 32].ravel() for i, j in corners]) / 255)
+        corners = rng.integers(np.subtract(photo.shape[:2], side), size=(n, 2))
+        sides.append(
+            np.stack([photo[i : i + side, j : j + side].ravel() for i, j in corners]) / 255
+        )
     return sides
+
+
+def patches48d(n, rng):
+    return _patches(n, rng, 4)
+
+
+def patches3072d(n, rng):
+    return _patches(n, rng, 32)
 
 
 def points(workload, n, seed=0):
     """Source and target points."""
     draws = digits, colors, gauss2d, clusters10d, gauss30d, gauss3072d, digits64d, patches3072d
+    draws += gauss50d, gauss64d, patches48d
     draw = {f.__name__: f for f in draws}[workload]
     return draw(n, np.random.default_rng(seed))
 

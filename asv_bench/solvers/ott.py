@@ -96,6 +96,21 @@ def streamed(p, library, threshold, batch_size, **setting):
     return bind(library, p.dtype, solve, p.x, p.y, p.a, p.b)
 
 
+def low_rank(p, library, threshold, rank):
+    """It factors the squared Euclidean cost, so a step takes linear time.
+
+    Unless the costs are about 1, it stops at the independent plan. The log domain gives the same
+    plan, 25 times as slowly.
+    """
+
+    def solve(x, y):
+        cloud = PointCloud(x / p.mean_cost**0.5, y / p.mean_cost**0.5)
+        solution = linear.solve(cloud, rank=min(rank, len(x)), lse_mode=False)
+        return {"cost": solution.primal_cost * p.mean_cost}
+
+    return bind(library, p.dtype, solve, p.x, p.y)
+
+
 def grid(p, library, threshold, dtype=None, **setting):
     def solve(axis, a, b):
         return _potentials(p, _solver(p, threshold, Grid, **setting)(a, b, [axis, axis]))

@@ -147,10 +147,12 @@ def _thinned(points: Array, weights: Array) -> tuple[Array, Array]:
     """
     lib, n = library(weights), weights.shape[-1]
     mass = lib.total(weights)
-    squares = squared_distance(points, vecmat(weights / mass, points)[..., None, :])
-    spread = safe_divide(squares, lib.dot(weights / mass, squares))
-    importance = 1 + lib.at_most(spread, OUTLYING) ** 4
-    kept, raised = by_priority(weights * importance, fixed_uniforms(n, weights), n // THINNING)
+    shares = weights / mass
+    squares = squared_distance(points, vecmat(shares, points)[..., None, :])
+    spread = safe_divide(squares, lib.dot(shares, squares))
+    # Squares that have overflowed give NaN, which counts as outlying.
+    importance = 1 + lib.xp.where(spread < OUTLYING, spread, OUTLYING) ** 4
+    kept, raised = by_priority(shares * importance, fixed_uniforms(n, weights), n // THINNING)
     few = raised / lib.take(importance, kept)
     return kept, few * (mass / lib.total(few))
 

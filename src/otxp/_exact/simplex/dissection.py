@@ -21,13 +21,16 @@ from ..vertex import Floats, Indices
 from .pricing import NO_BLOCK
 from .rounds import BUDGET, FINISHED, NEEDS_COSTS, NEEDS_TALL_PIVOTS, advance
 from .search import Searched, equal_parts
-from .state import PIVOTED, Arcs, Batch, Memory, State, unpack, views
+from .state import PIVOTED, SETTING_ROOT_COSTS, Arcs, Batch, Memory, State, unpack, views
 from .tree import absorb, improve, set_potentials
 
 # A part has at least this many rows. Pivots in smaller parts save less than their sweep costs.
 FEWEST_ROWS = 256
 # 2**this parts are merged at a time. Fewer take more sweeps, and more take more pivots.
 _MERGED_LEVELS = 3
+# If all pairs tie, the first sweep suggests a box of width 0, and no arc could enter the tree. A
+# width of this share of the duals costs no digit.
+_LEAST_WIDTH = 2.0**-10
 
 
 class Plan(NamedTuple):
@@ -43,6 +46,11 @@ def pivot_by_parts(costs: Searched, plan: Plan, memory: Memory, batch: Batch) ->
     if not _advance_to_pivots(costs, memory, batch):
         return
     state, progress, (n, m) = views(memory), memory.progress, costs.shape
+    progress.width = max(progress.width, _LEAST_WIDTH * progress.largest_dual)
+    progress.phase = SETTING_ROOT_COSTS
+    if not _advance_to_pivots(costs, memory, batch):
+        return
+
     planned = _arcs(plan.rows, n + plan.columns, costs.at(plan.rows, plan.columns))
     merges = (max(n // FEWEST_ROWS, 1).bit_length() - 1) // _MERGED_LEVELS
     part = _parts(plan, planned, n, m, merges * _MERGED_LEVELS)
@@ -114,14 +122,13 @@ def _candidates(state: State, n: int, m: int) -> tuple[Arcs, Arcs]:
 
 def _solve_parts(memory: Memory, part: Indices, offered: list[Arcs]) -> None:
     """Pivot in one part after the other, on its root arcs and the offered arcs that lie in it."""
-    of_root = Arcs(*(x[: len(part)] for x in views(memory).arcs))
-    arcs, count = Arcs(*map(np.concatenate, zip(of_root, *offered, strict=True))), part.max() + 1
-    at_tail, at_head = (part[ends[len(part) :]] for ends in (arcs.tail, arcs.head))
-    key = np.append(part, np.where(at_tail == at_head, at_tail, count))
+    of_root, count = Arcs(*(x[: len(part)] for x in views(memory).arcs)), part.max() + 1
+    keys = [np.where(part[x.tail] == part[x.head], part[x.tail], count) for x in offered]
+    key = np.concatenate([part, *keys])
     order = np.argsort(key, stable=True)
+    arcs = [np.concatenate(fields)[order] for fields in zip(of_root, *offered, strict=True)]
     for lo, hi in pairwise(np.searchsorted(key[order], np.arange(count + 1, dtype=key.dtype))):
-        own = Arcs(*(x[order[lo:hi]] for x in arcs))
-        while not _improve(memory, own):
+        while not _improve(memory, Arcs(*(x[lo:hi] for x in arcs))):
             stop_if_interrupted()
 
 

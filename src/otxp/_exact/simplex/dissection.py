@@ -156,5 +156,4 @@ def _release(memory: Memory, arcs: Arcs, flows: Indices) -> None:
 @scalar_jit
 def _improve(memory: Memory, arcs: Arcs) -> int:
     state = unpack(memory)
-    n, root, grid = state.progress.n, state.progress.n + state.progress.m, state.progress.grid
-    return improve(state.tree, n, root, pointers(arcs), len(arcs.cost), grid, BUDGET)
+    return improve(state.tree, state.progress, pointers(arcs), len(arcs.cost), BUDGET)

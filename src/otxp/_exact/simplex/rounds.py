@@ -118,8 +118,7 @@ def advance(memory: Memory, given_batch: Batch, block: Block) -> int:
             if phase == PIVOTED:
                 progress.phase = _after_pivots(state)
             else:
-                count = progress.arc_count
-                budget = improve(tree, n, n + m, state.arcs, count, progress.grid, budget)
+                budget = improve(tree, progress, state.arcs, progress.arc_count, budget)
                 progress.phase = PIVOTED if budget else PIVOTING
         elif phase < OPTIMAL:
             progress.phase = _after_sweep(state)

@@ -74,6 +74,7 @@ class Progress(Protocol):
     phase: int
     row: int  # The next row that the sweep needs.
     arc_count: int
+    next_arc: int  # Where pivots go on after a pause, and otherwise 0.
     width: float  # Of the box that holds the duals.
     widenings: int  # How often the box may still widen without proof. At -1 it may not narrow.
     largest_dual: float  # The largest magnitude of a dual in the box.

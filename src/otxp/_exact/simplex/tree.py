@@ -17,7 +17,7 @@ import numpy as np
 
 from ..._compiled.numba_ import pointers, scalar_helper, scalar_jit
 from ..vertex import Floats, Indices
-from .state import GRID_STEPS, Arcs, Memory, Nodes, Tree, unpack
+from .state import GRID_STEPS, Arcs, Memory, Nodes, Progress, Tree, unpack
 
 # The arcs that are priced for one pivot, over the square root of their number. Fewer give worse
 # pivots, and more take longer than the pivots that they save.
@@ -37,16 +37,19 @@ def set_potentials(tree: Tree, n: int, root: int, grid: float) -> None:
 
 
 @scalar_helper
-def improve(tree: Tree, n: int, root: int, arcs: Arcs, count: int, grid: float, budget: int) -> int:
+def improve(tree: Tree, progress: Progress, arcs: Arcs, count: int, budget: int) -> int:
     """Pivot until none of the first ``count`` arcs has a reduced cost below -grid.
 
     Return what is left of ``budget``, counted in visits to nodes and arcs: 0 if it ran out first.
+    The next call then goes on from the same arc, or only the first arcs would ever be priced.
     """
+    n, root, grid = progress.n, progress.n + progress.m, progress.grid
     potential, tails, heads, costs = tree.potential, arcs.tail, arcs.head, arcs.cost
     block = math.floor(_PRICING_BLOCK * math.sqrt(count)) + 1
-    position = priced = 0
+    position, priced, progress.next_arc = progress.next_arc, 0, 0
     while priced < count:
         if budget <= 0:
+            progress.next_arc = position
             return 0
         stop = min(position + block, count)
         least, entering = -grid, -1

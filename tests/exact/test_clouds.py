@@ -224,6 +224,16 @@ def test_the_parts_leave_a_tree_that_holds_all_the_mass(kind, monkeypatch):
     assert placed[-1] > 0.5
 
 
+def test_large_images_with_stale_potentials():
+    """Only trees of this size put off their shifts. Products have the sum of their lines' costs."""
+    axis, (a0, a1, b0, b1) = np.linspace(0, 1, 128), np.random.default_rng(13).random((4, 128))
+    a, b = np.outer(a0, a1), np.outer(b0, b1)
+    lines = [otxp.wasserstein_distance(axis, axis, a=u, b=v, p=2) for u, v in [(a0, b0), (a1, b1)]]
+    solution = otxp.emd(otxp.Grid(axis, axis), a / a.sum(), b / b.sum())
+    assert solution.value == pytest.approx(np.sum(np.square(lines)), rel=1e-11)
+    assert solution.error < 1e-14
+
+
 def test_a_large_cloud_is_neither_stored_nor_read_by_rows(monkeypatch):
     rng, read, whole = np.random.default_rng(7), [], Streamed.as_matrix
     x, y, a, b = draw("plain", rng, 3000, 3000, 2)

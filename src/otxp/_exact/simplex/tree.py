@@ -22,6 +22,11 @@ from .state import GRID_STEPS, Arcs, Memory, Nodes, Progress, Tree, unpack
 # The arcs that are priced for one pivot, over the square root of their number. Fewer give worse
 # pivots, and more take longer than the pivots that they save.
 _PRICING_BLOCK = 0.7
+# A subtree is large if it has the first number of nodes, and the second as its share of all nodes.
+# Putting off the shifts of smaller ones takes more checks than it saves.
+_LARGE_SUBTREE, _LARGE_SHARE = 8192, 1 / 8
+# Stale potentials are renewed after this many visits for each node, which take about as long.
+_STALE_VISITS = 0.5
 _NO_LIMIT = np.iinfo(np.int64).max
 
 
@@ -42,12 +47,19 @@ def improve(tree: Tree, progress: Progress, arcs: Arcs, count: int, budget: int)
 
     Return what is left of ``budget``, counted in visits to nodes and arcs: 0 if it ran out first.
     The next call then goes on from the same arc, or only the first arcs would ever be priced.
+
+    The potentials of a large subtree are not shifted, but left stale for a while. They still find
+    good arcs, each of which is then checked against the costs round its cycle.
     """
     n, root, grid = progress.n, progress.n + progress.m, progress.grid
     potential, tails, heads, costs = tree.potential, arcs.tail, arcs.head, arcs.cost
     block = math.floor(_PRICING_BLOCK * math.sqrt(count)) + 1
     position, priced, progress.next_arc = progress.next_arc, 0, 0
-    while priced < count:
+    stale, large = 0, max(_LARGE_SUBTREE, _LARGE_SHARE * root)  # Visits since they became stale.
+    while priced < count or stale:
+        if stale and (stale > _STALE_VISITS * root or priced >= count or budget <= 0):
+            set_potentials(tree, n, root, grid)
+            stale, priced, budget = 0, 0, budget - root
         if budget <= 0:
             progress.next_arc = position
             return 0
@@ -58,17 +70,38 @@ def improve(tree: Tree, progress: Progress, arcs: Arcs, count: int, budget: int)
             if reduced < least:
                 least, entering = reduced, arc
         priced += stop - position
+        stale += (stop - position) >> 3 if stale else 0  # Pricing an arc is that much quicker.
         position = stop if stop < count else 0
         if entering < 0:
             continue
         tail, head, cost = tails[entering], heads[entering], costs[entering]
+        if stale:
+            difference, climbed = _sum_along_path(tree, n, tail, head, grid)
+            stale, budget = stale + climbed, budget - climbed
+            if cost - difference >= -grid:
+                continue
         shift = np.rint(cost / grid) * grid - (potential[tail] - potential[head])
         top, inner, outer, mass, climbed = _push_round_cycle(tree, n, tail, head, _NO_LIMIT)
         _rehang(tree, top, inner, outer, mass, cost)
-        shifted = _shift_potentials(tree, root, inner, shift if inner == tail else -shift, grid)
-        budget -= priced + climbed + shifted
-        priced = 0
+        if large < tree.size[inner] < root - large:
+            stale += 1
+        else:
+            budget -= _shift_potentials(tree, root, inner, shift if inner == tail else -shift, grid)
+        budget, priced = budget - priced - climbed, 0
     return budget if budget > 0 else 1
+
+
+@scalar_helper
+def _sum_along_path(tree: Tree, n: int, tail: int, head: int, grid: float) -> tuple[float, int]:
+    """The true potential of ``tail`` less that of ``head``, and the length of the path between."""
+    difference, length = 0.0, 0
+    while tail != head:
+        if tree.size[tail] < tree.size[head]:
+            difference, tail = difference + _step(tree, n, tail, grid), tree.parent[tail]
+        else:
+            difference, head = difference - _step(tree, n, head, grid), tree.parent[head]
+        length += 1
+    return difference, length
 
 
 @scalar_helper

@@ -268,6 +268,16 @@ def test_a_limit_against_a_padded_matrix(shape, limit):
         assert (otxp.assign(given, limit=limit) == np.where(columns < m, columns, -1)).all()
 
 
+@pytest.mark.parametrize("form", [np.asarray, as_sparse, as_streamed])
+@pytest.mark.parametrize(("offset", "limit"), [(2.0**30, 1e18), (-(2.0**30), 1e18), (0, 1.7e308)])
+def test_a_huge_limit_hides_no_digits(form, offset, limit):
+    whole = np.random.default_rng(7).integers(100, size=(20, 24))
+    cost = whole + offset if offset else whole * 1e-300
+    found = otxp.assign(form(cost), limit=limit)
+    assert found.min() >= 0
+    assert total(whole, found) == whole[linear_sum_assignment(whole)].sum()
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_clouds_with_masks(xp, stream):
     rng = np.random.default_rng(5)

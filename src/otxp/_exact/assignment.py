@@ -20,12 +20,15 @@ from .._costs.sparse import Listed
 from .._errors import InfeasibleError, first_at
 from .partial import with_border
 from .solve import solve_one
-from .vertex import COARSE, INFEASIBLE, LARGEST_FLOAT, MATCHED, Indices
+from .vertex import COARSE, INFEASIBLE, LARGEST_FLOAT, MATCHED, Floats, Indices
 
 # Pairs in one task of a thread: a few milliseconds.
 _TASK_PAIRS = 2**18
 # Beyond this, float64 no longer tells all integers apart.
 _LARGEST_INTEGER = 2.0**53 - 1
+# The duals of the simplex grow as large as the limit. If that is this many times the matched costs,
+# rounding may have chosen among them, so the same number of pairs is matched again without it.
+_LARGE_LIMIT = 2.0**12
 
 
 def run_assignment(cost: Array | Cost, rows: Array, columns: Array, limit: float | None) -> Array:
@@ -130,12 +133,13 @@ def _with_least_sentinel(cost: Host, masks: Host) -> Host:
 def _by_simplex(cost: Cost, mask: Host, limit: float | None) -> tuple[Indices, int]:
     """Each row's column, and the outcome. The simplex takes any cost, with entries of any size.
 
-    Each point has the mass 1, and a border takes the points that stay unmatched.
+    Each point has the mass 1. One more row and column, the border of `partial.py`, take the points
+    that stay unmatched. The pair of these two is the corner.
     """
     (n, m), weights = cost.shape, mask.astype(np.float64)
-    a, b, chosen = weights[:n], weights[n:], np.full(n, -1)
+    a, b = weights[:n], weights[n:]
 
-    def match(pairs: float, corner: float) -> Indices:
+    def match(pairs: float, corner: float) -> tuple[Indices, Indices]:
         """Match so many pairs. Each further one sends a unit of mass across the ``corner``."""
         sides = np.append(a, b.sum() - pairs), np.append(b, a.sum() - pairs)
         if sides[0][n] or sides[1][m]:
@@ -143,23 +147,34 @@ def _by_simplex(cost: Cost, mask: Host, limit: float | None) -> tuple[Indices, i
         else:
             found = solve_one(cost, a, b, 0.0, None)
         used = (found.masses > 0.5) & (found.rows < n) & (found.columns < m)
-        i, j = found.rows[used], found.columns[used]
-        if corner < math.inf and len(i):
-            j = np.where(np.asarray(pair_costs(cost, i, j), np.float64) < -corner, j, -1)
-        chosen[i] = j
-        return chosen
+        return found.rows[used], found.columns[used]
 
+    def match_below(limit: float) -> tuple[Indices, Indices]:
+        """The corner pays back the limit for each pair, so the simplex chooses their number."""
+        i, j = match(0, -limit)
+        if len(i) and limit > _LARGE_LIMIT * np.abs(paid(i, j)).max():
+            i, j = match(len(i), math.inf)
+        gains = paid(i, j) < limit if len(i) else slice(0)
+        return i[gains], j[gains]
+
+    def paid(i: Indices, j: Indices) -> Floats:
+        return np.asarray(pair_costs(cost, i, j), np.float64)
+
+    chosen = np.full(n, -1)
     if not (most := min(a.sum(), b.sum())):
         return chosen, MATCHED
     with np.errstate(all="ignore"):  # Each thread has settings of its own.
-        if limit is not None and limit < math.inf:
-            return match(0, -limit), MATCHED
         try:
-            return match(most, math.inf), MATCHED
+            if limit is None or limit == math.inf:
+                i, j = match(most, math.inf)
+            else:
+                i, j = match_below(limit)
         except InfeasibleError:
             if limit is None:
                 return chosen, INFEASIBLE
-        return match(_most_pairs(cost, mask), math.inf), MATCHED
+            i, j = match(_most_pairs(cost, mask), math.inf)
+    chosen[i] = j
+    return chosen, MATCHED
 
 
 def _most_pairs(cost: Cost, mask: Host) -> int:

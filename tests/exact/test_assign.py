@@ -272,10 +272,21 @@ def test_a_limit_against_a_padded_matrix(shape, limit):
 @pytest.mark.parametrize(("offset", "limit"), [(2.0**30, 1e18), (-(2.0**30), 1e18), (0, 1.7e308)])
 def test_a_huge_limit_hides_no_digits(form, offset, limit):
     whole = np.random.default_rng(7).integers(100, size=(20, 24))
-    cost = whole + offset if offset else whole * 1e-300
+    cost = whole / 128 + offset if offset else whole * 1e-300
     found = otxp.assign(form(cost), limit=limit)
     assert found.min() >= 0
     assert total(whole, found) == whole[linear_sum_assignment(whole)].sum()
+
+
+@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [("float32", 0.7), ("float32", 1e18), ("float32", -0.1), ("float16", 0.8)]
+)
+def test_a_cost_that_is_clipped_to_the_limit_is_left_out(form, dtype, limit):
+    """The dtype rounds each of these limits down."""
+    cost = np.full((2, 2), limit, dtype)
+    cost[1, 0] = np.nextafter(cost[1, 0], cost.dtype.type(-np.inf))
+    assert otxp.assign(form(cost), limit=limit).tolist() == [-1, 0]
 
 
 @pytest.mark.parametrize("stream", [False, True])

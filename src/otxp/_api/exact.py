@@ -12,7 +12,7 @@ from .._exact.solve import solve_exact, solve_plain
 from .._exact.vertex import rounding_of
 from .._gromov.coupling import GromovCoupling
 from .._storage.format import FORMAT, State, require_readable
-from .._validate.assignment import check_assignment, check_limit
+from .._validate.assignment import check_assignment
 from .._validate.members import Support
 from .._validate.options import require_choice
 from .._validate.points import for_simplex
@@ -135,7 +135,7 @@ def assign(
     >>> otxp.assign(cost, limit=2.5)
     array([-1,  1, -1])
     """
-    return run_assignment(*check_assignment(cost, rows, columns), check_limit(limit))
+    return run_assignment(*check_assignment(cost, rows, columns, limit))
 
 
 class Certificate(NamedTuple):

@@ -1,13 +1,15 @@
 """The arguments of `otxp.assign`: a cost in any form, the masks of who takes part, and a limit."""
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 
-from .._backend import Array, Host, is_foreign, library, namespace
+from .._backend import Array, Host, is_foreign, library, namespace, ulp
 from .._core.cost import Cost
 from .._costs.dense import Dense
 from .arrays import (
+    FLOAT32_ULP,
     as_real,
     broadcast_batches,
     require_one_device,
@@ -23,9 +25,17 @@ from .sparse import Pairs
 
 # What errors call the masks, since a `Sparse` has rows and columns of its own.
 _ROWS, _COLUMNS = "the mask of rows", "the mask of columns"
+_BEYOND_FLOAT32 = 2.0**128
+
+# A cost, its masks of rows and of columns, and the limit.
+_Checked: TypeAlias = tuple[Array | Cost, Array, Array, float | None]
 
 
-def check_limit(limit: object) -> float | None:
+def _check_limit(limit: object, stored: Array | None) -> float | None:
+    """The limit, rounded to the digits of the ``stored`` costs, as ``cost < limit`` would round it.
+
+    Otherwise a cost that was set to the limit could lie just below it, as 0.7 does in float32.
+    """
     if limit is None:
         return None
     if isinstance(limit, bool) or not (number := plain_number("limit", limit)) > -math.inf:
@@ -33,19 +43,21 @@ def check_limit(limit: object) -> float | None:
             f"limit is {limit}, but must be the cost from which a pair is left out, or inf for as "
             "many pairs as possible."
         )
-    return number
+    if stored is None or ulp(stored) < FLOAT32_ULP or not abs(number) < _BEYOND_FLOAT32:
+        return number
+    (fraction, exponent), step = math.frexp(number), ulp(stored) / 2
+    return math.ldexp(round(fraction / step) * step, exponent)
 
 
-def check_assignment(
-    given: object, rows: object, columns: object
-) -> tuple[Array | Cost, Array, Array]:
-    """The cost and its two masks, with equal batch axes.
+def check_assignment(given: object, rows: object, columns: object, limit: object) -> _Checked:
+    """The cost and its two masks, with equal batch axes, and the limit.
 
     A matrix keeps its dtype. The solver checks its entries, since it reads only some of them.
     """
     if type(given) is not np.ndarray and not isinstance(form := form_of(given), DenseMatrix):
-        return _check_form(form, rows, columns)
-    cost = without_half_precision(as_real("cost", given))
+        return _check_form(form, rows, columns, limit)
+    stored = as_real("cost", given)
+    cost = without_half_precision(stored)
     if cost.ndim < 2:
         raise ValueError(f"cost has shape {tuple(cost.shape)}, but must be (..., n, m).")
     if type(given) is not np.ndarray:
@@ -55,10 +67,10 @@ def check_assignment(
         )
     n, m = cost.shape[-2:]
     first, second = _masks(rows, columns, n, m, cost, {"cost": cost.shape[:-2]})
-    return with_batch(cost, first.shape[:-1], 2), first, second
+    return with_batch(cost, first.shape[:-1], 2), first, second, _check_limit(limit, stored)
 
 
-def _check_form(form: Form, rows: object, columns: object) -> tuple[Array | Cost, Array, Array]:
+def _check_form(form: Form, rows: object, columns: object, limit: object) -> _Checked:
     """Points and pairs are checked as they are for `emd`, with the masks for weights."""
     if not isinstance(form, Points | Pairs):
         raise TypeError(
@@ -70,7 +82,7 @@ def _check_form(form: Form, rows: object, columns: object) -> tuple[Array | Cost
     given = convert_with(form, {}, **masks)
     form._compare_labels(rows, columns)
     like = next(iter(given.arrays.values()))
-    lib = library(like)
+    lib, number = library(like), _check_limit(limit, given.originals.get("values"))
     if isinstance(form, Points):
         x = as_points("x", given.arrays["x"], may_be_empty=True)
         y = as_points("y", given.arrays["y"], ("x", x), count="m", may_be_empty=True)
@@ -79,7 +91,7 @@ def _check_form(form: Form, rows: object, columns: object) -> tuple[Array | Cost
         n, m, batches, *_ = form._sizes(given)
     first, second = _masks(rows, columns, n, m, like, batches)
     if not n * m:
-        return lib.full((*first.shape, m), 0.0, like), first, second
+        return lib.full((*first.shape, m), 0.0, like), first, second, number
     a, b = (
         with_batch(given.arrays.get(name, lib.full((size,), 1.0, like)), first.shape[:-1], 1)
         for name, size in zip(masks, (n, m), strict=True)
@@ -87,7 +99,7 @@ def _check_form(form: Form, rows: object, columns: object) -> tuple[Array | Cost
     cost, valid = form._cost(given, a, b)
     if not isinstance(valid, bool):  # While tracing, nobody takes part in a bad problem.
         first = (a > 0) & valid
-    return cost.matrix if isinstance(cost, Dense) else cost, first, second
+    return cost.matrix if isinstance(cost, Dense) else cost, first, second, number
 
 
 def _masks(

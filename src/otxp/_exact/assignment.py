@@ -28,7 +28,7 @@ _TASK_PAIRS = 2**18
 _LARGEST_INTEGER = 2.0**53 - 1
 # The duals of the simplex grow as large as the limit. If that is this many times the matched costs,
 # rounding may have chosen among them, so the same number of pairs is matched again without it.
-_LARGE_LIMIT = 2.0**12
+_LARGE_LIMIT = 2.0**8
 
 
 def run_assignment(cost: Array | Cost, rows: Array, columns: Array, limit: float | None) -> Array:

@@ -34,13 +34,13 @@ from .vertex import (
 # Why `_match_some` has returned.
 _FINISHED, _PAUSED, _NEEDS_AUCTION = range(3)
 # The entries at the start of the integers: the current problem, its next point, the steps that its
-# searches have taken, the number of its points, whether it has had its auction, and whether it may
-# go to the simplex.
+# searches have taken, the number of its points, whether it has had its auction, and whether the
+# simplex is precise enough to take it over.
 _PROBLEM, _POINT, _STEPS, _SIZE, _AUCTIONED, _MAY_LEAVE, _HEADER = range(7)
 
-# Before an auction is held, the searches may take the first number of steps for each point so far,
-# over the share of the points that are still to come, and the second number more. Noise stays below
-# that, since only its last searches are long, and clouds pass it early.
+# With i of n points matched, an auction is held once the searches have taken more steps than
+# each * i / (1 - i / n) + more. These are `each` and `more`. Random costs stay below that, since
+# only their last searches are long, and distances between clouds pass it early.
 _STEPS_BEFORE_AUCTION = 2, 300
 # The same before the simplex takes over.
 _STEPS_BEFORE_SIMPLEX = 16, 8000

@@ -105,7 +105,13 @@ def test_the_repr_shows_a_mass_that_the_weights_do_not_tell(xp):
     assert "mass=" not in repr(otxp.sinkhorn(xp([[1.0]]), eps=1, iters=1))
     # For one pair the mass is exp(-C / (2 rho + eps)).
     assert "mass=0.368" in repr(otxp.sinkhorn(xp([[3.0]]), eps=1, rho=1))
-    assert "mass=[0.25 0.5 ]" in repr(otxp.emd(xp(COST), mass=xp([0.25, 0.5])).T)
+    assert "mass=[0.25 0.5]" in repr(otxp.emd(xp(COST), mass=xp([0.25, 0.5])).T)
+
+
+def test_the_repr_shows_no_small_number_as_zero():
+    text = repr(otxp.sinkhorn(COST, eps=4e-4, mass=1.23e-4))
+    assert "eps=0.0004," in text
+    assert "mass=0.000123)" in text
 
 
 def test_the_repr_needs_no_cost_and_no_values(monkeypatch):

@@ -309,7 +309,9 @@ class Solution(Public):
 
         def describe(*values: Host) -> None:
             for name, x in zip(shown, values, strict=True):
-                text = np.array2string(x.squeeze(), precision=3, threshold=6, edgeitems=2)
+                text = np.array2string(
+                    x.squeeze(), threshold=6, edgeitems=2, formatter={"float": "{:.3g}".format}
+                )
                 lines.append(f"{name}={' '.join(text.split())}")
 
         lib.report(describe, *shown.values(), staged=False)

@@ -220,6 +220,29 @@ def test_gradients(preferred, monkeypatch, ad64, member):
         assert np.sum(ad64.numpy(gradient) * directions[k]) == pytest.approx(rate, 1e-4, 1e-6)
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_shift_leaves_the_gradients_for_eps_alone(preferred, on_torch, stream):
+    """It changes no plan, but makes the potentials span thousands of eps."""
+    x, y, a, b = problem()
+    weights = np.random.default_rng(1).normal(size=len(b))
+
+    def solved(eps):
+        cloud = otxp.PointCloud(on_torch(x), on_torch(y + 3000), stream=stream)
+        solution = otxp.sinkhorn(cloud, on_torch(a), on_torch(b), eps=eps, tol=1e-3)
+        assert lattices.used(solution) == stream
+        return solution
+
+    def slope(fn):
+        return reference.slope(fn, np.array(0.3), np.array(1.0))
+
+    (found,) = on_torch.grad(lambda eps: solved(eps).value, np.array(0.3))
+    expected = slope(lambda eps: reference.entropic_value(costs(x, y), a, b, eps))
+    assert float(found) == pytest.approx(expected, 1e-2)
+    (found,) = on_torch.grad(lambda eps: solved(eps).apply(on_torch(weights))[0], np.array(0.3))
+    expected = slope(lambda eps: reference.entropic(costs(x, y), a, b, eps)[0][0] @ weights)
+    assert float(found) == pytest.approx(expected, 1e-2)
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`:DeprecationWarning")
 def test_second_and_forward_derivatives(preferred, on_torch):
     import torch

@@ -22,8 +22,20 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from .._backend import Array, Host, Local, Shape, Shortcut, library, namespace, replace, tree_map
+from .._backend import (
+    Array,
+    Host,
+    Local,
+    Shape,
+    Shortcut,
+    library,
+    namespace,
+    replace,
+    tree_map,
+    vecmat,
+)
 from .._compiled import run_detached
+from .._core.arithmetic import safe_divide
 from .._core.cost import Arrays, Cost, Kernel, soft_minima
 from .._core.entries import drawn, drawn_columns, heaviest_columns
 from .computed import relative_log_sizes
@@ -298,12 +310,8 @@ def _streamed_times(cost: Cost, F: Array, G: Array, eps: Array, v: Array) -> Arr
 def _times(cost: "Lattice", F: Array, G: Array, eps: Array, v: Array) -> Array:
     """K @ v with its derivative."""
     lib, inputs = library(v), (cost, F, G, eps, v)
-    x_moves, y_moves = lib.is_tracked((cost.x, eps)), lib.is_tracked((cost.y, eps))
-    rule, value = (
-        functools.partial(_product_rule, x_moves, y_moves),
-        run_detached(_product, *inputs),
-    )
-    return lib.with_derivative(rule, value, inputs, _streamed_formula)
+    rule = functools.partial(_product_rule, *map(lib.is_tracked, (cost.x, cost.y, eps)))
+    return lib.with_derivative(rule, run_detached(_product, *inputs), inputs, _streamed_formula)
 
 
 def _product(cost: "Lattice", F: Array, G: Array, eps: Array, v: Array) -> Array:
@@ -337,14 +345,16 @@ def _streamed_formula(near: Product) -> Array:
     return _streamed_times(near[0].streamed, *near[1:])
 
 
-def _product_rule(x_moves: bool, y_moves: bool, Kv: Array, here: Product) -> Local[Product]:
+def _product_rule(
+    x_moves: bool, y_moves: bool, eps_moves: bool, Kv: Array, here: Product
+) -> Local[Product]:
     """The gradients of K @ v are more products on the lattice, so they take linear time too.
 
     Forward and higher derivatives are those of the streamed kernel.
     """
     cost, F, G, eps, v = here
     lib, kernel = library(v), LatticeKernel(cost, F, G, eps)
-    xp, (x, y) = lib.xp, (p - cost.centre for p in cost.points)
+    x, y = (p - cost.centre for p in cost.points)
 
     def for_points(kernel: LatticeKernel, x: Array, y: Array, left: Array, right: Array) -> Array:
         vectors = range(left.shape[-1])
@@ -359,11 +369,30 @@ def _product_rule(x_moves: bool, y_moves: bool, Kv: Array, here: Product) -> Loc
         for_F, for_G = lib.dot(u, Kv)[..., 0] / eps, lib.dot(v, for_v)[..., 0] / eps
         for_x = for_points(kernel, x, y, u, v) if x_moves else 0 * x
         for_y = for_points(kernel.transposed, y, x, v, u) if y_moves else 0 * y
-        # The kernel is unchanged if F, G, eps and the squared lengths all grow by one factor. So
-        # the gradient for eps follows from the others, by Euler's theorem.
-        for_eps = lib.dot(F, for_F) + lib.dot(xp.where(for_G == 0, 0.0, G), for_G)
-        for points, gradient in (x, for_x), (y, for_y):
-            for_eps = for_eps + lib.total(lib.dot(points, gradient)[..., 0]) / 2
-        return for_x, for_y, for_F, for_G, for_eps / -eps, for_v
+        vectors = range(v.shape[-1] if eps_moves else 0)
+        terms = (_sum_of_exponents(kernel, u[..., k], v[..., k]) for k in vectors)
+        return for_x, for_y, for_F, for_G, sum(terms, 0 * eps) / -eps / eps, for_v
 
     return Local(_streamed_formula, Shortcut((cost.x, cost.y, F, G, eps, v), backwards))
+
+
+def _sum_of_exponents(kernel: LatticeKernel, u: Array, v: Array) -> Array:
+    """sum_ij u_i K_ij v_j (F_i + G_j - C_ij), from one product with moments of the columns.
+
+    F, G and C are huge between distant clouds, and would magnify the rounding of that product. So
+    C is expanded about the mean of x, and the large terms cancel before the product is taken.
+    """
+    lib, (x, y) = library(u), (p - kernel.cost.centre for p in kernel.cost.points)
+    xp = lib.xp
+
+    def mean(weights: Array, values: Array) -> Array:
+        sizes = xp.abs(weights)
+        return vecmat(safe_divide(sizes, lib.total(sizes)), values)[..., None, :]
+
+    origin, G = mean(u, x), kernel.G[..., None]
+    x, of_y = x - origin, xp.where(xp.isfinite(G), G, 0.0) - lib.dot(y - origin, y - origin)
+    level = mean(xp.where(xp.isfinite(kernel.G), v, 0.0), of_y)
+    of_x, v = kernel.F[..., None] + level - lib.dot(x, x + 2 * origin), v[..., None]
+    sums = kernel.times(xp.concat([v * y, v * (of_y - level), v], axis=-1))
+    rows = 2 * lib.dot(x, sums[..., :-2]) + sums[..., -2:-1] + of_x * sums[..., -1:]
+    return lib.dot(u, xp.where(u == 0, 0.0, rows[..., 0]))

@@ -22,8 +22,8 @@ from .problem import Entropic, Options
 from .scaling import Scaling
 
 Inputs = tuple[Entropic, Scaling]
-# The marginals' part of the value, as a function of a nearby problem; and their penalties here.
-Terms = tuple[Callable[[Entropic], Array], Array | float]
+# The marginals' part of the value, as a function of a nearby problem.
+Terms = Callable[[Entropic], Array]
 
 
 def implicit(problem: Entropic, scaling: Scaling, options: Options) -> Scaling:
@@ -189,13 +189,23 @@ def _envelope_rule(options: Options, value: Array, inputs: Inputs) -> Callable[[
     transport_cost = cost.linearised(*plan)
     terms = _terms_of_bounds if problem.partial else _terms_of_penalties
     terms = _terms_of_any_penalty if problem.penalised else terms
-    of_marginals, penalties = terms(problem, scaling, rows)
+    of_marginals = terms(problem, scaling, rows)
+
+    def relative_entropy() -> Array:
+        """KL(P | a x b) = (<P, f + g> - <P, C>) / eps, from the plan's own column sums.
+
+        The weights differ from those by the solve's error, and g may span millions of eps.
+        """
+        lib, (softmin, g) = library(eps), scaling.potentials(eps)
+        columns = scaling.column_sums(problem, scaling.kernel(problem))
+        mean_f, mean_g = lib.dot(rows, problem.best_f(softmin)), lib.dot(columns, g)
+        return (mean_f + mean_g / lib.total(columns) - cost.transport_cost(*plan)) / eps
 
     def moved(inputs: Inputs) -> Array:
         near = inputs[0]
         total = of_marginals(near)
-        if near.eps is not eps:  # The rest of the value is eps times an entropy.
-            total = total + near.eps * ((value - penalties - cost.transport_cost(*plan)) / eps)
+        if near.eps is not eps:
+            total = total + near.eps * relative_entropy()
         return total + transport_cost(near.cost)
 
     return moved
@@ -217,7 +227,7 @@ def _terms_of_penalties(problem: Entropic, scaling: Scaling, rows: Array) -> Ter
         total = total + near.source.kl_penalty(kl_a * problem.rows.slack)
         return total + near.target.kl_penalty(kl_b * target.slack)
 
-    return terms, problem.source.prox(kl_a, eps) + kl_b
+    return terms
 
 
 def _terms_of_any_penalty(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
@@ -228,7 +238,7 @@ def _terms_of_any_penalty(problem: Entropic, scaling: Scaling, rows: Array) -> T
     def terms(near: Entropic) -> Array:
         return near.source.softened(problem.eps).dual(softmin) + near.target.dual(g)
 
-    return terms, problem.source.price(rows)
+    return terms
 
 
 def _terms_of_bounds(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
@@ -251,4 +261,4 @@ def _terms_of_bounds(problem: Entropic, scaling: Scaling, rows: Array) -> Terms:
         )
         return a + b
 
-    return terms, 0.0
+    return terms

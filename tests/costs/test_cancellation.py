@@ -157,3 +157,11 @@ def test_float32_says_when_the_way_between_two_clouds_rounds_their_plan_away(xp)
             xp.numpy(solve(2000))
     else:
         xp.same_plan(solve(2000), xp.numpy(solve(0)))
+
+
+def test_the_test_for_distant_clouds_takes_points_with_more_digits(on_torch):
+    x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
+    expected = otxp.sinkhorn(((x[:, None] - y) ** 2).sum(-1), eps=1.0).value
+    for points in (on_torch(x, np.float32), y), (x, on_torch(y, np.float32)):
+        found = otxp.sinkhorn(otxp.PointCloud(*points), eps=1.0).value
+        assert float(found) == pytest.approx(expected, 1e-4)

@@ -193,7 +193,7 @@ def _rounded_shift(x: Side, y: Side, a: Array, b: Array, eps: Array) -> Array:
 
     def mean(points: Array, weights: Array) -> Array:
         present = lib.xp.where(weights[..., None] > 0, points, 0.0)
-        return vecmat(weights / lib.total(weights), present)
+        return vecmat(lib.xp.astype(weights / lib.total(weights), points.dtype), present)
 
     origin = mean(y.high, b)[..., None, :]  # An offset that both clouds share must cancel first.
     ends = [

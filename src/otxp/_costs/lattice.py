@@ -310,7 +310,8 @@ def _streamed_times(cost: Cost, F: Array, G: Array, eps: Array, v: Array) -> Arr
 def _times(cost: "Lattice", F: Array, G: Array, eps: Array, v: Array) -> Array:
     """K @ v with its derivative."""
     lib, inputs = library(v), (cost, F, G, eps, v)
-    rule = functools.partial(_product_rule, *map(lib.is_tracked, (cost.x, cost.y, eps)))
+    x_moves, y_moves, eps_moves = map(lib.is_tracked, (cost.x, cost.y, eps))
+    rule = functools.partial(_product_rule, x_moves, y_moves, eps_moves)
     return lib.with_derivative(rule, run_detached(_product, *inputs), inputs, _streamed_formula)
 
 

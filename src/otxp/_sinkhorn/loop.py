@@ -269,7 +269,8 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
 def _ahead(
     method: Method[Problem], stage: _Stage, last: _Steps, running: Array, earlier_error: Array
 ) -> AnyPoint:
-    """The last point with z one step further, so that the next kernel's first pass tells news.
+    """The last point with z one step further, so that the next kernel's first pass measures a
+    new point, and not the last one again.
 
     Nothing can reject that step. So it is taken only by a stage that has run out of room, at a
     clearly smaller error than the stage before it. Such steps then cannot go in a circle.

@@ -65,7 +65,10 @@ def _leaves_heavy_columns_off(tol: float, iteration: "Sampled", point: Point[Sum
 
 
 class _Swept(Kernel):
-    """A kernel whose products with one vector v are known. It must be asked for no other v."""
+    """Hands the results of `sweep_and_draw` to the map's `evaluate`, to spare it the same pass.
+
+    It ignores the v that it is given, so it must be asked only for the v of that pass.
+    """
 
     kernel: Kernel
     s: Array
@@ -90,7 +93,10 @@ class Sampled(Record):
 
     @classmethod
     def absorb(cls, kind: type[Sinkhorn], task: Weighted, g: Array, eps: Array) -> Self:
-        """The factors of held rows do not depend on F, so one pass can find both."""
+        """Build the kernel about g. If the rows are fixed, the pass for F is also the first sweep.
+
+        That works because their update divides by each row's own sum, whatever its F is.
+        """
         cost, source = task.problem.cost, task.problem.source
         assert isinstance(cost, Streamed)
         if not isinstance(source, Fixed) or may_forbid(cost):

@@ -68,7 +68,10 @@ ORDERS: dict[str, dict[tuple[object, ...], str]] = {
     },
     "sinkhorn_divergence": _DIVERGENCE_ORDERS,
     "debiased_sinkhorn": _DIVERGENCE_ORDERS,
-    "assign": {(2, 0): _MAXIMISE},
+    "assign": {
+        (2, 0): _MAXIMISE,
+        (2, 2): "The points go into one cost: `otxp.assign(otxp.PointCloud(x, y))`.",
+    },
     "Sparse": {("sparse",): "A SciPy matrix needs no wrapping: `otxp.emd(S)`."},
     "wasserstein_distance": {
         (1, 1, 1, 1): _WEIGHTS,

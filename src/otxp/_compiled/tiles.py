@@ -56,7 +56,7 @@ def _sweep(
 ) -> None:  # fmt: skip
     """Rows are counted through the whole batch. ``out``, ``totals`` and ``scratch`` hold zeros."""
     (_, n, m), size = cost.shape, out.shape[1] // 2 - 1
-    zero, one = span - span, span / span  # In the input's precision.
+    zero, one = span - span, span / span  # The literals would make float32 arithmetic float64.
     entries, run = pointers(scratch), offset(pointers(scratch), m)
     for i in range(lo, hi):
         k, fi, row = i // n, pointers(F)[i], offset(pointers(cost), i * m)
@@ -138,7 +138,7 @@ def _by_priority(
 
     Bisection finds a level between the two, since counting is vectorised and sorting is not.
     """
-    zero, one = floor - floor, floor / floor
+    zero, one = floor - floor, floor / floor  # 0 and 1, in the dtype of the input.
     for j in range(length):
         product = seed * places[j]
         scores[j] = masses[j] / (one - (product - np.floor(product)))

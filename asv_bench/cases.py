@@ -11,7 +11,7 @@ NAMES = {
     "scipy": "SciPy",
     "geomloss": "GeomLoss",
     "flash": "flash-sinkhorn",
-    "released": "0.1.0",
+    "released": "earlier release",
 }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backends import Backend
+from devices import fetch
 
 import otxp
 
@@ -53,8 +54,8 @@ def test_row(peer, theirs, ours, monkeypatch):
         names = {k: convert(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
         names["cloud"] = otxp.PointCloud(names["x"], names["y"])
         exec(imports, names)
-        expected = np.asarray(eval(theirs, names))
+        expected = fetch(eval(theirs, names))
     # Compiling our side for JAX would double the time, and other tests compare the libraries.
-    actual = np.asarray(eval(ours, inputs if package == "ott" else names))
+    actual = fetch(eval(ours, inputs if package == "ott" else names))
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tol * np.abs(expected).max())

@@ -1,4 +1,4 @@
-"""otxp 0.1.0, if it is installed under another name as docs/benchmarks.md describes."""
+"""An earlier otxp, if it is installed under another name as docs/benchmarks.md describes."""
 
 import otxp_released as otxp
 

@@ -230,15 +230,18 @@ class _Stamped:
 
 
 class _Precompiled(_Stamped):
-    """A locator that accepts a folder if the function has been cached there, writable or not."""
+    """A locator that accepts a read-only folder too, if the function has been cached there."""
 
     get_cache_path: Callable[[], str]
     get_disambiguator: Callable[[], str]
 
     def ensure_cache_path(self) -> None:
-        index = f"{Path(self._py_file).stem}.*-{self.get_disambiguator()}.py*.nbi"
-        if not any(Path(self.get_cache_path()).glob(index)):
-            raise FileNotFoundError(index)
+        try:
+            super().ensure_cache_path()  # type: ignore[misc]
+        except OSError:
+            index = f"{Path(self._py_file).stem}.*-{self.get_disambiguator()}.py*.nbi"
+            if not any(Path(self.get_cache_path()).glob(index)):
+                raise
 
 
 @functools.cache

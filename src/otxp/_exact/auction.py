@@ -76,6 +76,13 @@ def auction(cost: Host, a: Floats, b: Floats) -> tuple[Floats, Indices] | None:
     return -prices.astype(np.float64), bidder.take(lowest) - 1
 
 
+def has_many_ties(cost: Host) -> bool:
+    """Whether most sampled costs repeat another. The largest, a possible sentinel, is left out."""
+    sample = np.sort(cost.flat[(_SAMPLE * cost.size).astype(np.int64)]).tolist()
+    below = [x for x in sample if x < sample[-1]]
+    return 2 * len(set(below)) < len(below)
+
+
 class _Market(NamedTuple):
     n: int
     m: int

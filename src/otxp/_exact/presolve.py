@@ -85,8 +85,10 @@ def guess_duals(cost: Cost, a: Floats, b: Floats) -> Floats | None:
 
 def by_auction(cost: Host, a: Floats, b: Floats) -> Floats | None:
     """A finite guess at g, if any. The short side bids, so that each other point holds few bids."""
-    from .auction import auction
+    from .auction import auction, has_many_ties
 
+    if has_many_ties(cost):  # Bids then creep up by eps, while the simplex needs few pivots.
+        return None
     if not min(a.min(), b.min()) > 0:  # This is also where NaN weights end.
         rows, columns, g = np.flatnonzero(a > 0), np.flatnonzero(b > 0), np.zeros(len(b))
         if min(len(rows), len(columns)) < FEWEST_BIDDERS:

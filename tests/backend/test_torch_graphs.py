@@ -212,7 +212,7 @@ def test_a_recorder_of_real_tensors_misses_nothing(name, monkeypatch):
 
 
 @each_call
-@pytest.mark.long_compile("plan", "SoftTopKMask")
+@pytest.mark.long_compile("plan", "SoftTopKMask", "SinkhornLoss")
 def test_one_graph(ours, by_hand, monkeypatch):
     monkeypatch.delenv("OTXP_KERNELS")
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")

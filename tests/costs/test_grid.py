@@ -66,7 +66,9 @@ def test_the_error_is_that_of_the_plan(xp, shape, eps):
     plan, error = xp.numpy(solution.plan), float(xp.numpy(solution.error))
     # The solver's weights are ours rounded to the dtype, and b is then rescaled to the mass of a.
     assert marginal_error(plan, a.ravel(), b.ravel()) <= error + 2 * np.finfo(xp.dtype).eps
-    assert error <= tol + 2 * pass_rounding(xp, np.sum(plan * cost), eps)
+    # Without x64, JAX has no wider float for its passes, which then round as the largest cost does.
+    size = cost.max() if xp.library == "jax" and xp.single else np.sum(plan * cost)
+    assert error <= tol + 2 * pass_rounding(xp, size, eps)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

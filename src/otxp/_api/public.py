@@ -31,18 +31,18 @@ def public(fn: Callable[P, object]) -> Callable[P, object]:
 
 def explained(fn: Callable[P, T]) -> Callable[P, T]:
     """Give a function or method a short signature, and advice where it is called wrongly."""
-    signature = short_signature(fn)
 
+    # `torch.compile` cannot trace a method that closes over a signature, so this one does not.
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return fn(*args, **kwargs)
         except (TypeError, ValueError) as error:
-            if message := _advice_for(fn.__name__, signature, args, kwargs):
+            if message := _advice_for(fn.__name__, short_signature(fn), args, kwargs):
                 raise (TypeError if isinstance(error, TypeError) else ValueError)(message) from None
             raise
 
-    call.__signature__ = signature  # type: ignore[attr-defined]
+    call.__signature__ = short_signature(fn)  # type: ignore[attr-defined]
     return call
 
 

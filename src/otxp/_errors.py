@@ -133,7 +133,7 @@ def advise(results: T, warn: Callable[..., None], *arrays: Array) -> T:
 
     A program that cannot call the host drops this warning, and keeps the results.
     """
-    never = arrays[0] > math.inf
+    never = arrays[0] > math.inf  # False for every problem, so that none is filled with NaN.
     return warn_or_nan(results, never, warn, *arrays)
 
 

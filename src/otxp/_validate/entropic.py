@@ -179,7 +179,8 @@ def warned_if_far_apart(form: Form, problem: Entropic) -> Entropic:
     if not isinstance(form, Points) or form.metric != "sqeuclidean":
         return problem
     size = run_detached(_rounded_shift, Side.of(form.x, a), Side.of(form._second, b), a, b, eps)
-    if lib.known(size == 0) or rounds_too_much(problem.cost, eps):  # That is solved in float64.
+    # A large cloud that float32 would round too much is solved in float64, and needs no warning.
+    if lib.known(size == 0) or rounds_too_much(problem.cost, eps):
         return problem
     return replace(problem, eps=warn_or_nan(eps, size > 0, warn_if_rounded_away, size))
 

@@ -169,6 +169,11 @@ def wasserstein_distance(case, problem, got):
         offsets = np.abs(np.concatenate([x, y]) - (a @ x / a.sum() + b @ y / b.sum()) / 2).sum(1)
         shares = np.concatenate([a / a.sum(), b / b.sum()])
         allowed += FEW_ULPS * case.ulp * (shares @ offsets**p) ** (1 / p)
+    yield from _judge_distance(case, problem, got, distance, expected, allowed, p)
+
+
+def _judge_distance(case, problem, got, distance, expected, allowed, p):
+    """The value of a Wasserstein distance of order p, and its gradient if one was taken."""
     if abs(got["value"] - expected) > allowed and "a" in problem:
         allowed += _effect_of_rounded_weights(case, problem, distance, expected)
     yield from compare("value", got["value"], expected, allowed)
@@ -268,12 +273,7 @@ def _distance(case, problem, got, distance, sizes):
     allowed = (
         rounding(case) * expected + FEW_ULPS * case.ulp * (shares @ sizes**p) ** (1 / p) + 1e-30
     )
-    if abs(got["value"] - expected) > allowed and "a" in problem:
-        allowed += _effect_of_rounded_weights(case, problem, distance, expected)
-    yield from compare("value", got["value"], expected, allowed)
-    if "gradient" in got and expected > 1e3 * allowed:  # At 0 there is a kink.
-        cost_rounding = allowed / expected * p
-        yield from judge_gradient(case, problem, got, distance, expected, expected, cost_rounding)
+    yield from _judge_distance(case, problem, got, distance, expected, allowed, p)
 
 
 def circle(case, problem, got):

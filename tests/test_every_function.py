@@ -58,6 +58,7 @@ CALLS = {
     "sinkhorn mass": lambda d: otxp.sinkhorn(d.cost, eps=0.2, mass=0.5).plan,
     "sinkhorn iters": lambda d: otxp.sinkhorn(d.cost, eps=0.2, iters=3, check=False).plan,
     "PointCloud": lambda d: otxp.sinkhorn(cloud(d, stream=True), eps=1).transport(d.z),
+    "PointCloud matrix": lambda d: cloud(d, metric="cityblock").matrix(),
     "Grid": lambda d: otxp.sinkhorn(GRID, d.images[0, ...], d.images[1, ...], eps=1).value,
     "Sparse": lambda d: bounds(otxp.sinkhorn(sparse(d), eps=0.2)),
     "emd": lambda d: otxp.emd(d.cost, d.a, d.b).plan,

@@ -33,8 +33,65 @@ def clouds(seed, d, n=70, m=11):
     )
 
 
-@pytest.mark.parametrize("d", [1, 3, 7])
-@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cityblock", "cosine"])
+NAMES = ["sqeuclidean", "euclidean", "cityblock", "cosine", "correlation"]
+
+
+@pytest.mark.parametrize("metric", NAMES)
+@pytest.mark.long_compile("correlation")
+def test_the_matrix_of_a_batch(xp, metric):
+    x, y, _, _ = clouds(0, 6, 10, 4)
+    x = x.reshape(2, 5, 6)
+    matrix = otxp.PointCloud(xp(x), y, metric=metric, stream=True).matrix()
+    xp.close(matrix, [cdist(part, y, metric) for part in x])
+    within = xp.numpy(otxp.PointCloud(xp(y), metric=metric).matrix())
+    assert not within.diagonal().any()
+
+
+@pytest.mark.parametrize("metric", [*NAMES, lambda p, q: p @ q.mT])
+@pytest.mark.long_compile("correlation")
+def test_the_gradient_of_the_matrix(ad64, metric):
+    x, y, _, _ = clouds(1, 6, 5, 4)
+    weights, step = np.random.default_rng(0).normal(size=(2, 5, 6))
+
+    def loss(x):
+        matrix = otxp.PointCloud(x, y, metric=metric).matrix()
+        matrix *= ad64(weights[:, :4])  # The caller may write to the result.
+        return matrix.sum()
+
+    def expected(x):
+        return np.sum(weights[:, :4] * (x @ y.T if callable(metric) else cdist(x, y, metric)))
+
+    change = (expected(x + 1e-6 * step) - expected(x - 1e-6 * step)) / 2e-6
+    assert np.sum(ad64.numpy(ad64.grad(loss, x)[0]) * step) == pytest.approx(change, abs=1e-6)
+
+
+def test_the_matrix_refuses_bad_points():
+    with pytest.raises(ValueError, match=r"y\[1\] is \[nan\].*leave it out"):
+        otxp.PointCloud([0, 1], [2, np.nan]).matrix()
+    with pytest.raises(ValueError, match="batch axes do not broadcast"):
+        otxp.PointCloud(np.ones((2, 4, 1)), np.ones((3, 4, 1))).matrix()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_correlation_in_every_solver(stream):
+    x, y, a, b = clouds(5, 4, 9, 7)
+    x += 1e3 * np.arange(9)[:, None]  # A point's own mean does not count.
+    cost = cdist(x, y, "correlation")
+    cloud = otxp.PointCloud(x, y, metric="correlation", stream=stream)
+    assert otxp.emd(cloud, a, b).value == pytest.approx(otxp.emd(cost, a, b, method="lp").value)
+    np.testing.assert_array_equal(otxp.assign(cloud), otxp.assign(cost))
+    solution = pickle.loads(pickle.dumps(otxp.sinkhorn(cloud, a, b, eps=0.3, tol=1e-10)))
+    moved = entropic(cost, a, b, 0.3)[0] @ y / a[:, None]
+    np.testing.assert_allclose(solution.transport(3 * x - 5), moved, atol=1e-7)
+    spaces = [otxp.PointCloud(p, metric="correlation", stream=stream) for p in (x, y)]
+    matrices = [cdist(p, p, "correlation") for p in (x, y)]
+    values = [otxp.gromov_wasserstein(*both, eps=2.0).value for both in (spaces, matrices)]
+    assert values[0] == pytest.approx(values[1], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("metric", "d"), [(name, d) for name in NAMES for d in (1 + (name == "correlation"), 3, 7)]
+)
 @pytest.mark.parametrize("stream", [False, True])
 def test_metrics(metric, d, stream):
     x, y, a, b = clouds(0, d)
@@ -101,7 +158,7 @@ def test_a_metric_with_parameters(ad64):
         ad64.grad(lambda s: value(s, True), 1.0)
 
 
-@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine"])
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine", "correlation"])
 def test_padded_points_change_nothing(ad64, metric):
     x, y, a, b = clouds(4, 6, 5, 4)
     padded = np.concatenate([x, np.full((4, 6), [[np.nan], [np.inf], [1e100], [0]])])
@@ -123,6 +180,7 @@ def test_padded_points_change_nothing(ad64, metric):
         ([0, 1], [2, np.nan], {}, r"y\[1\] is \[nan\]"),
         (np.float32([0, 1e25]), np.float32([1]), {}, "small enough to square"),
         ([[0, 0]], [[1, 0]], {"metric": "cosine"}, "nonzero"),
+        ([[0.1, 0.1, 0.1]], [[1, 0, 2]], {"metric": "correlation"}, "0.1].*not constant"),
         ([0], [1], {"metric": "manhattan"}, "cityblock"),
         ([0, 1], [1], {"metric": lambda p, q: p[:, 0]}, r"must return shape \(2, 1\)"),
     ],

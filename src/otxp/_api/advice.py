@@ -182,7 +182,7 @@ FUNCTIONS = {
         "Call `otxp.sinkhorn(M, a, b, eps=reg).plan`. It is stable at every eps."
     ),
     "solve_sample empirical_sinkhorn": "Call `otxp.sinkhorn(otxp.PointCloud(x, y), eps=reg)`.",
-    "dist cdist pairwise_distances": _POINTS,
+    "dist cdist pairwise_distances": "Call `otxp.PointCloud(x, y, metric='euclidean').matrix()`.",
     "unif": "Leave the weights out, and they are uniform: `otxp.emd(M)`.",
     "unbalanced sinkhorn_unbalanced sinkhorn_unbalanced2": (
         "Call `otxp.sinkhorn(M, a, b, eps=reg, rho=1.0)`, where rho is POT's reg_m."

@@ -1,12 +1,12 @@
 """The costs that stand in for a matrix: `PointCloud`, `Grid` and `Sparse`."""
 
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias, cast
 
-from .._backend import ArrayLike, register_records
+from .._backend import ArrayLike, CheckMode, Result, enter, register_records
 from .._costs.metrics import METRICS
 from .._validate.grid import GridAxes
 from .._validate.options import count
-from .._validate.points import Points, UserMetric
+from .._validate.points import Points, UserMetric, matrix_of
 from .._validate.sparse import Pairs
 from .public import Public
 
@@ -19,9 +19,11 @@ class PointCloud(Points, Public):
     x, y : array, shapes (..., n, d) and (..., m, d)
         Source and target points. A one-dimensional array holds points on a line. Without ``y``
         the cost is that among the points ``x``, and the attribute ``y`` is None.
-    metric : {"sqeuclidean", "euclidean", "cityblock", "cosine"} or callable
-        The squared Euclidean cost has no factor 1/2. A callable takes two blocks of points,
-        (..., k, d) and (..., l, d), and returns their (..., k, l) costs.
+    metric : {"sqeuclidean", "euclidean", "cityblock", "cosine", "correlation"} or callable
+        The names are those of SciPy's ``cdist``. The squared Euclidean cost has no factor 1/2, and
+        the last is 1 minus Pearson's correlation between the coordinates of two points. A callable
+        takes two blocks of points, (..., k, d) and (..., l, d), and returns their (..., k, l)
+        costs.
     stream : bool, optional
         Whether to compute the cost tile by tile at every pass, in O(n + m) memory, instead of
         storing a matrix. By default a matrix is stored up to 2**26 entries (8192 x 8192), batch
@@ -37,8 +39,7 @@ class PointCloud(Points, Public):
     """
 
     _instead_of_array: ClassVar[str] = (
-        "Pass it to otxp.sinkhorn or otxp.emd as the cost. For the matrix, call "
-        "scipy.spatial.distance.cdist(x, y, metric)."
+        "Pass it to otxp.sinkhorn or otxp.emd as the cost. For an array, call its method matrix()."
     )
 
     def __init__(
@@ -58,6 +59,21 @@ class PointCloud(Points, Public):
             )
         register_records()
         vars(self).update(x=x, y=y, metric=metric, stream=stream)
+
+    def matrix(self) -> Result:
+        """The costs C[..., i, j] = metric(x[..., i, :], y[..., j, :]), with gradients.
+
+        They are stored whatever ``stream`` says. There are no weights here to excuse a point that
+        is not finite, so that raises ValueError or, while JAX traces, makes its whole matrix NaN.
+
+        Examples
+        --------
+        >>> import otxp
+        >>> otxp.PointCloud([0.0, 1.0], [2.0, 4.0]).matrix()
+        array([[ 4., 16.],
+               [ 1.,  9.]])
+        """
+        return cast(Result, enter(CheckMode.FULL, matrix_of, self))
 
     def __repr__(self) -> str:
         x, y = (getattr(p, "shape", None) for p in (self.x, self.y))

@@ -18,7 +18,16 @@ from .._errors import MATRICES_NEEDED
 from .dense import Dense
 from .lattice import FINEST, Lattice
 from .lattice_layout import PER_POINT, Layout, squares
-from .metrics import LOW_DIMENSION, METRICS, centre_of, pairs, sqeuclidean, squared_distance
+from .metrics import (
+    ANGULAR,
+    LOW_DIMENSION,
+    METRICS,
+    SQUARED,
+    centre_of,
+    pairs,
+    sqeuclidean,
+    squared_distance,
+)
 from .streamed import PORTABLE, Quadratic, Streamed
 
 # Up to this many entries, a cloud's cost is stored. With its kernel it then takes 1 GB in float64.
@@ -65,7 +74,7 @@ def is_better_streamed(x: Array, y: Array, metric: object, *, few_passes: bool =
     # for the arrays that a user's metric closes over, nobody can tell whether one will be taken.
     if few_passes or lib.traces or lib.is_tracked((x, y)) or not isinstance(metric, str):
         return True
-    cheap = metric in ("sqeuclidean", "cosine") and x.shape[-1] <= LOW_DIMENSION
+    cheap = metric in SQUARED and x.shape[-1] <= LOW_DIMENSION
     cheap = cheap and entries > FEW_TILES * lib.tile(x)
     return cheap or not has_room(MATRICES_NEEDED * entries, x)
 
@@ -80,7 +89,7 @@ def has_room(entries: float, like: Array) -> bool:
 def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     """The cost between validated points with equal batch axes, where b is the weight of y."""
     lib = library(x)
-    if metric == "cosine":
+    if metric in ANGULAR:
         x, y = (p / lib.xp.sqrt(2 * lib.dot(p, p)) for p in (x, y))
     centre, fn = centre_of(y, b), METRICS[metric]
     if stream and fn is sqeuclidean:
@@ -103,7 +112,7 @@ def may_defer(x: Array, y: Array, metric: object) -> bool:
     not.
     """
     lib, (n, d), m = library(x), x.shape[-2:], y.shape[-2]
-    if metric not in ("sqeuclidean", "cosine") or d > LATTICE_DIMENSION or lib.traces:
+    if metric not in SQUARED or d > LATTICE_DIMENSION or lib.traces:
         return False
     large = PER_ENTRY * n * m > LEAST_TIME + PER_POINT * (n + m)
     return large and pairs(x, y) <= STREAM_ABOVE and lib.branches and lib.allows_ragged(x)

@@ -96,13 +96,23 @@ def power_of(metric: Metric | None) -> float | None:
     return 2.0 if metric is sqeuclidean else 1.0 if metric is euclidean else None
 
 
-# The cosine cost is the squared distance between points that were scaled to length sqrt(1/2).
+# These costs are 1 - cos(angle), which is the squared distance between points that were scaled to
+# length sqrt(1/2). For the correlation, validation has first taken each point `less_its_mean`.
+ANGULAR = ("cosine", "correlation")
+SQUARED = ("sqeuclidean", *ANGULAR)
 METRICS = {
     "sqeuclidean": sqeuclidean,
     "euclidean": euclidean,
     "cityblock": cityblock,
     "cosine": sqeuclidean,
+    "correlation": sqeuclidean,
 }
+
+
+def less_its_mean(x: Array) -> Array:
+    """Each point less the mean of its coordinates. If they are all equal, that is exactly 0."""
+    x = x - library(x).constant(x[..., :1])
+    return x - library(x).xp.mean(x, axis=-1, keepdims=True)
 
 
 def centre_of(y: Array, b: Array) -> Array:

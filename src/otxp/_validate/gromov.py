@@ -12,7 +12,7 @@ from .._core.checksum import kept
 from .._core.cost import Cost
 from .._costs.cloud import has_room
 from .._costs.dense import Dense
-from .._costs.metrics import LOW_DIMENSION
+from .._costs.metrics import ANGULAR, LOW_DIMENSION, SQUARED
 from .._costs.streamed import Quadratic
 from .._errors import Valid, first_at, nan_unless, require, require_memory
 from .._exact.vertex import rounding_of
@@ -139,7 +139,7 @@ class Spaces(Form):
     def _has_basis(self, name: str, given: Arguments) -> bool:
         """Whether this cost is kept as points. With more dimensions than points that is slower."""
         form = self._forms[name]
-        if not (isinstance(form, Points) and form.metric in ("sqeuclidean", "cosine")):
+        if not (isinstance(form, Points) and form.metric in SQUARED):
             return False
         n, d = as_rows(given.arrays[self._names(name)["x"]]).shape[-2:]
         wished = any(isinstance(other, Points) and other.stream for other in self._forms.values())
@@ -155,7 +155,7 @@ class Spaces(Form):
             raise ValueError(
                 f"stream is True, but {list(self._forms)[able.index(False)]} has to be stored. "
                 "gromov_wasserstein streams only if all its costs are clouds with the metric "
-                "'sqeuclidean' or 'cosine'. Leave stream out."
+                "'sqeuclidean', 'cosine' or 'correlation'. Leave stream out."
             )
         return False
 
@@ -174,11 +174,11 @@ class Spaces(Form):
         if isinstance(form, Points) and self._has_basis(name, given):
             x, _, valid = form._checked(own, weights, weights)
             x, shares = lib.snapshot(x), lib.constant(weights / lib.total(weights))
-            if form.metric != "cosine":
+            if form.metric not in ANGULAR:
                 valid = valid & _require_large_enough(
                     name, run_detached(_extent, x, weights), power=2
                 )
-            space, cost = lib.compiled(_of_points, x, shares, cosine=form.metric == "cosine")
+            space, cost = lib.compiled(_of_points, x, shares, cosine=form.metric in ANGULAR)
             sizes = space.matrix[..., -1, -1:] * (space.basis[..., -2] + 1)  # type: ignore[index]
             return space, cost, valid & _require_squarable(name, sizes[..., None], sizes, weights)
         if isinstance(form, Points):

@@ -189,9 +189,9 @@ class Support(Record):
             present = lib.xp.isfinite(high) & (b > 0)[..., None]
             sets = exact_rows(exact, None, b), ExactRows(high, low, present, True)
             x, y = near_origin("at and y", sets, b)
-        x, y, nonzero = with_batch(x, batch, 2), with_batch(y, batch, 2), self.metric == "cosine"
-        x, valid = valid_points("at", x, a, nonzero=nonzero, remedy="leave it out")
-        y, _ = valid_points("y", y, b, nonzero=nonzero)
+        x, y = with_batch(x, batch, 2), with_batch(y, batch, 2)
+        x, valid = valid_points("at", x, a, metric=self.metric, remedy="leave it out")
+        y, _ = valid_points("y", y, b, metric=self.metric)
         # A user's metric is streamed only where it was before, and so is known to allow that.
         stream = not isinstance(solved, Dense) or (None if isinstance(self.metric, str) else False)
         sides = (y, x, b, a) if self.flipped else (x, y, a, b)

@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 from .._backend import Array, ArrayLike, CheckMode, Device, DType, Library, library
 from .._compiled import run_detached
 from .._core.checksum import kept
 from .._core.cost import Cost
 from .._costs.cloud import Deferred, between, is_better_streamed, may_defer
-from .._costs.dense import forbid_invalid
-from .._costs.metrics import METRICS
+from .._costs.dense import Dense, forbid_invalid
+from .._costs.metrics import ANGULAR, METRICS, less_its_mean
 from .._costs.streamed import Streamed
-from .._errors import Valid, require_entries, require_matrices
+from .._errors import Valid, for_matrices, nan_unless, require_entries, require_matrices
 from .._exact.solve import is_searched
-from .arrays import Arguments, as_rows, convert, with_batch
+from .arrays import Arguments, as_rows, broadcast_batches, convert, with_batch
 from .casts import cast_points
 from .costs import Form, Sizes, check_entries, require_valid_entries
 from .labels import compare_point_labels
@@ -66,19 +66,22 @@ def check_points(name: str, x: Array, a: Array) -> tuple[Array, Valid]:
 
 
 def valid_points(
-    name: str, x: Array, a: Array, *, nonzero: bool = False, remedy: str = "give it weight zero"
+    name: str, x: Array, a: Array, *, metric: object = None, remedy: str = "give it weight zero"
 ) -> tuple[Array, Valid]:
     """Require points whose squares are finite, wherever their weights ``a`` are not 0.
 
-    Other points are replaced by ones. If there are none, this returns ``x`` itself. The cosine
-    metric divides by the points' lengths, so it needs them to be ``nonzero`` too.
+    Other points are replaced by ones. If there are none, this returns ``x`` itself. An angular
+    ``metric`` divides by the points' lengths, so it needs them to be nonzero too. For the
+    correlation, this checks and returns each point less its mean.
     """
-    lib = library(x)
-    squarable = run_detached(_can_be_squared, x, nonzero=nonzero)
+    lib, nonzero = library(x), metric in ANGULAR
+    points, kind = x, "nonzero, finite" if nonzero else "finite"
+    if metric == "correlation":
+        points, kind = lib.compiled(less_its_mean, x), "not constant, finite"
+    squarable = run_detached(_can_be_squared, points, nonzero=nonzero)
     if lib.known(squarable):
-        return x, True
-    replaced, fine = lib.compiled(_replaced, x, a, squarable)
-    kind = "nonzero, finite" if nonzero else "finite"
+        return points, True
+    replaced, fine = lib.compiled(_replaced, points, a, squarable)
     rule = f"points must be {kind} and small enough to square in {{dtype}}. Mend it, or {remedy}."
     return replaced, require_entries(name, x, fine, rule)
 
@@ -130,12 +133,14 @@ class Points(Form):
         x, y, _ = self._checked(convert(self._parts(), a=a), a, b)
         return [self._between(p, p, w, w, few_passes=True) for p, w in ((x, a), (y, b))]
 
-    def _checked(self, given: Arguments, a: Array, b: Array) -> tuple[Array, Array, Valid]:
+    def _checked(
+        self, given: Arguments, a: Array, b: Array, remedy: str = "give it weight zero"
+    ) -> tuple[Array, Array, Valid]:
         """x and y with the batch axes of their weights, and whether they are valid."""
         x, y, valid = cast_points(given, a, b, may_shift=self.metric in SHIFT_INVARIANT)
-        batch, nonzero = a.shape[:-1], self.metric == "cosine"
-        x, valid_x = valid_points("x", with_batch(x, batch, 2), a, nonzero=nonzero)
-        y, valid_y = valid_points("y", with_batch(y, batch, 2), b, nonzero=nonzero)
+        x, y = with_batch(x, a.shape[:-1], 2), with_batch(y, a.shape[:-1], 2)
+        x, valid_x = valid_points("x", x, a, metric=self.metric, remedy=remedy)
+        y, valid_y = valid_points("y", y, b, metric=self.metric, remedy=remedy)
         return x, y, valid & valid_x & valid_y
 
     def _between(
@@ -143,6 +148,20 @@ class Points(Form):
     ) -> tuple[Cost, Valid]:
         """The cost between checked points. The subclasses below choose how it is stored."""
         return cost_between(x, y, a, b, self.metric, self.stream, few_passes=few_passes)
+
+
+def matrix_of(points: Points) -> Array:
+    """`PointCloud.matrix`: the cost that a solver would store for uniform weights."""
+    given = convert(points._parts())
+    points._compare_labels(None, None)
+    sizes, like = points._sizes(given), given.arrays["x"]
+    lib, batch = library(like), broadcast_batches(**sizes.batches)
+    a, b = (lib.full((*batch, size), 1 / size, like) for size in (sizes.n, sizes.m))
+    x, y, valid = points._checked(given, a, b, "leave it out")
+    cost, fine = cost_between(x, y, a, b, points.metric, stream=False)
+    matrix = nan_unless(cast(Dense, cost).matrix, for_matrices(valid & fine))
+    # A derivative holds on to the matrix, and the caller may write to the result.
+    return lib.snapshot(matrix) if lib.is_tracked(matrix) else matrix
 
 
 class _PointsForSimplex(Points):

@@ -41,7 +41,7 @@ NAMES = ["sqeuclidean", "euclidean", "cityblock", "cosine", "correlation"]
 def test_the_matrix_of_a_batch(xp, metric):
     x, y, _, _ = clouds(0, 6, 10, 4)
     x = x.reshape(2, 5, 6)
-    matrix = otxp.PointCloud(xp(x), y, metric=metric, stream=True).matrix()
+    matrix = otxp.PointCloud(xp(x), xp(y), metric=metric, stream=True).matrix()
     xp.close(matrix, [cdist(part, y, metric) for part in x])
     within = xp.numpy(otxp.PointCloud(xp(y), metric=metric).matrix())
     assert not within.diagonal().any()

@@ -142,26 +142,3 @@ def test_a_grid_with_cells_far_apart(xp):
     a, b = (xp(np.tile(w / 2, 2).reshape(6, 2)) for w in (a, b))
     solution = otxp.sinkhorn(otxp.Grid(*axes), a, b, eps=0.3, tol=xp.tol / 10)
     xp.close(solution.value_linear, np.sum(plan * cost), xp.tol)
-
-
-def test_float32_says_when_the_way_between_two_clouds_rounds_their_plan_away(xp):
-    """A shift of one cloud changes no plan. At 2000, float32 rounds the costs by about eps."""
-    x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
-    x[0], a = np.nan, np.r_[0, np.full(29, 1 / 29)]
-
-    def solve(shift):
-        return otxp.sinkhorn(otxp.PointCloud(xp(x), xp(y + shift)), xp(a), eps=1.0).plan
-
-    if xp.single:
-        with pytest.warns(UserWarning, match="Centre each cloud"):
-            xp.numpy(solve(2000))
-    else:
-        xp.same_plan(solve(2000), xp.numpy(solve(0)))
-
-
-def test_the_test_for_distant_clouds_takes_points_with_more_digits(on_torch):
-    x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
-    expected = otxp.sinkhorn(((x[:, None] - y) ** 2).sum(-1), eps=1.0).value
-    for points in (on_torch(x, np.float32), y), (x, on_torch(y, np.float32)):
-        found = otxp.sinkhorn(otxp.PointCloud(*points), eps=1.0).value
-        assert float(found) == pytest.approx(expected, 1e-4)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from reference import entropic
 from scipy.sparse import coo_array
 from scipy.spatial.distance import cdist
 
@@ -159,16 +158,6 @@ def test_the_divergence_and_a_barycenter_ignore_an_outlier_too():
     measures = np.exp(-((t - [[0.3], [0.7]]) ** 2) / 0.02) + 0.02 * (t > 1)
     found = otxp.barycenter(PointCloud(t, t), measures, debias=False)
     assert np.sqrt(np.average((t[:40] - 0.5) ** 2, weights=found[:40])) < 0.12  # Theirs is 0.1.
-
-
-@pytest.mark.parametrize("shift", [1e3, 1e5])
-def test_float32_tells_when_a_shift_has_rounded_the_plan_away(shift):
-    x, y = X.astype(np.float32), Y.astype(np.float32)
-    near = otxp.sinkhorn(PointCloud(x, y + 100))
-    expected = entropic(COST, np.full(100, 0.01), np.full(100, 0.01), float(near.eps))[0]
-    assert np.abs(near.plan - expected).sum() < 0.01
-    with pytest.warns(UserWarning, match="float32 rounds away .* Centre each cloud"):
-        otxp.sinkhorn(PointCloud(x, y + shift), iters=1)
 
 
 def test_a_rho_far_below_the_costs_is_told():

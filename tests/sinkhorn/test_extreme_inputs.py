@@ -227,8 +227,11 @@ def test_a_light_column_whose_potential_float32_rounds_by_many_eps():
     solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), a, b * (a.sum() / b.sum()), eps=3)
     assert solution.value_linear == pytest.approx(b @ (y + 0.5) ** 2, rel=1e-5)
     x, y, a, b = map(np.float32, (x, y, a, b))
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), a, b, eps=3)  # It is widened.
+    assert solution.value_linear == pytest.approx(b @ (y + 0.5) ** 2, rel=1e-4)
+    cloud = otxp.PointCloud(x, y, metric=lambda x, y: (x - y.T) ** 2, stream=True)
     with pytest.warns(otxp.ConvergenceWarning, match="Sinkhorn stopped"):
-        solution = otxp.sinkhorn(otxp.PointCloud(x, y, stream=True), a, b, eps=3, max_iter=400)
+        solution = otxp.sinkhorn(cloud, a, b, eps=3, max_iter=400)
     assert not solution.converged
 
 

@@ -62,10 +62,10 @@ def sinkhorn_divergence(
     standard, steps = form._is_standard, check_iters(iters)
     # No warning is needed if rounding hides the differences between costs: that would change the
     # plan, but not its value.
-    problems = check_divergence(form, a, b, eps, rho, warn=False, staged=False)
-    options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
+    problems, like = check_divergence(form, a, b, eps, rho, warn=False, staged=False)
+    options = stopping(like, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
-    outcomes = solves(problems, [None] * 3, options, steps, even=even, within=within)
+    outcomes = solves(problems, [None] * 3, options, steps, even=even, within=within, like=like)
     return value_of(outcomes, positive=standard and steps is None)
 
 
@@ -131,10 +131,12 @@ def debiased_sinkhorn(
     """
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, check_iters(iters)
-    problems = check_divergence(form, a, b, eps, rho, warn=warn, staged=steps is None)
-    options = stopping(problems[0].a, tol, max_iter, warn, progress, Focus.VALUE)
+    problems, like = check_divergence(form, a, b, eps, rho, warn=warn, staged=steps is None)
+    options = stopping(like, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
-    outcomes = solves(problems, _starts(init, problems), options, steps, even=even, within=within)
+    outcomes = solves(
+        problems, _starts(init, problems), options, steps, even=even, within=within, like=like
+    )
     points = Support.of(form, problems[0])
     sides = [points and replace(points, y=points.x), points and replace(points, x=points.y)]
     pairs = zip(outcomes, [points, *sides], strict=True)

@@ -5,9 +5,9 @@ from typing import Any, Literal, cast
 from .._backend import ArrayLike
 from .._costs.sharded import gathered
 from .._sinkhorn.problem import Focus
-from .._sinkhorn.run import run, run_in_best_float
+from .._sinkhorn.run import run
 from .._validate.costs import ShardedMatrix
-from .._validate.entropic import check_entropic, check_init, warned_if_far_apart
+from .._validate.entropic import check_entropic, check_init
 from .._validate.members import Support
 from .._validate.options import MAX_ITER, check_iters, stopping
 from .._validate.points import for_sinkhorn
@@ -100,17 +100,12 @@ def sinkhorn(
     form = for_sinkhorn(shards or form_of(cost), iters)
     if shards:
         a, b, eps, rho, mass = cast(Any, map(shards.processes.gathered, (a, b, eps, rho, mass)))
-    problem = check_entropic(
+    problem, like = check_entropic(
         form, a, b, eps, rho, mass=mass, relative=relative, warn=warn, staged=iters is None
     )
-    options = stopping(problem.a, tol, max_iter, warn, progress, Focus.VALUE)
+    options = stopping(like, tol, max_iter, warn, progress, Focus.VALUE)
     potentials = gathered(problem.cost, init._start() if isinstance(init, Solution) else init)
     start = None if potentials is None else check_init(potentials, problem)
-    if iters is None:
-        if warn and eps is not None:  # The default eps has a test of its own.
-            problem = warned_if_far_apart(form, problem)
-        coupling, status = run_in_best_float(problem, options, start)
-    else:
-        even = a is None, b is None
-        coupling, status = run(problem, options, check_iters(iters), start, even=even)
+    even = a is None, b is None
+    coupling, status = run(problem, options, check_iters(iters), start, even=even, like=like)
     return Solution._of(coupling, status, Support.of(form, coupling.problem))

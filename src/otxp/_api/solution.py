@@ -359,7 +359,7 @@ class Solution(Public):
         return self._narrowed(enter(self._check_mode, fn, self._coupling, *arguments, **options))
 
     def _narrowed(self, result: object) -> Result:
-        """A result in the dtype of the input, where `run_in_best_float` chose a wider one."""
+        """A result in the dtype of the input, where `in_best_float` chose a wider one."""
         solved, dtype = self._coupling.as_solved.problem.a.dtype, self.error.dtype
         if solved != dtype:
             with library(self.error).recording():

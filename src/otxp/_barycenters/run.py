@@ -80,7 +80,7 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
     # Measures that all lie on one cell have no spread, so there that of the whole support counts.
     one_cell = xp.count_nonzero(mean, axis=-1, keepdims=True) == 1
     shares = xp.where(one_cell, support.a, mean)
-    eps = default_eps(support.on(cost, shares, shares))[0]
+    eps = default_eps(support.on(cost, shares, shares))
     if not debias:
         return eps
     cell = xp.minimum(_cost_to_a_neighbour(support, mean), eps)

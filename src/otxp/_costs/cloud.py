@@ -26,7 +26,6 @@ from .metrics import (
     centre_of,
     pairs,
     sqeuclidean,
-    squared_distance,
 )
 from .streamed import PORTABLE, Quadratic, Streamed
 
@@ -138,18 +137,6 @@ def cheapest(cost: Cost, a: Array, b: Array, eps: Array, tol: float) -> Cost:
         centre = lib.from_numpy(centres, a, a.dtype)
         return Lattice(cost.x, cost.y, centre, cost.metric, cost.flipped, error, kept)
     return lib.compiled(_stored, streamed) if may_store else streamed
-
-
-def rounds_too_much(cost: Cost, eps: Array) -> bool:
-    """Whether a large cloud needs a wider float for a lattice, and its device has a fast one."""
-    lib = library(eps)
-    if not has_few_dimensions(cost) or lib.traces or eps.dtype == lib.bulk_float(eps):
-        return False
-    if cost.time_at(PORTABLE) < LEAST_TIME + PER_POINT * sum(cost.shape):
-        return False
-    cost, eps = lib.constant((cost, eps))
-    x, y = (lib.largest(squared_distance(points, cost.centre)) for points in cost.points)
-    return lib.known(lib.xp.any(ulp(eps) * lib.xp.maximum(x, y) > POTENTIAL_ROUNDING * eps))
 
 
 def without_lattice(cost: Cost) -> Cost:

@@ -7,7 +7,7 @@ leave those out, so that a small divergence keeps its digits.
 import math
 from typing import TypeAlias, cast
 
-from .._backend import Array, kept_within, library, squeeze
+from .._backend import Array, kept_within, library, recast, squeeze
 from .._core.problem import Coupling, Status
 from .._sinkhorn.coupling import Scaled
 from .._sinkhorn.problem import Entropic, Options, penalties, whole_value
@@ -21,15 +21,16 @@ Outcome: TypeAlias = tuple[Coupling, Status]
 
 def solves(
     problems: list[Entropic], starts: list[Start | None], options: Options, iters: int | None, *,
-    even: Sides, within: Solver,
+    even: Sides, within: Solver, like: Array,
 ) -> list[Outcome]:  # fmt: skip
     """Solve the problems from a to b, from a to a and from b to b.
 
     The last two take the solver ``within``. ``even`` tells whether a and b are known to be uniform.
+    The statuses have the dtype of ``like``.
     """
     sides = even, (even[0], even[0]), (even[1], even[1])
     tasks = zip(problems, starts, (solve, within, within), sides, strict=True)
-    return [run(task[0], options, iters, *task[1:]) for task in tasks]
+    return [run(task[0], options, iters, *task[1:], like) for task in tasks]
 
 
 def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
@@ -37,6 +38,7 @@ def value_of(outcomes: list[Outcome], *, positive: bool) -> Array:
     couplings = [cast(Scaled, coupling.as_solved) for coupling, _ in outcomes]
     lib = library(couplings[0].problem.a)
     value = squeeze(lib.compiled(_debiased, *couplings))
+    value = recast(value, value.dtype, outcomes[0][1].error.dtype)
     # OT(a, b) is a dual value, which may be too low by about tol x eps, and the sum negative.
     return kept_within(value, 0.0, math.inf) if positive else value
 

@@ -2,17 +2,14 @@
 
 import math
 
-import numpy as np
-
-from .._backend import Array, Host, library, ulp
+from .._backend import Array, library, ulp
 from .._core.problem import Problem
 from .._core.statistics import deviation, largest_cost, mean_cost
 from .._costs.scale import cost_scale
-from .._errors import warn
 
 # The default eps, as a share of the costs' spread. Users are promised this value.
 DEFAULT_EPS = 0.05
-# If the costs are rounded by more than this share of the default eps, the plan is partly noise.
+# The default eps is so large that the costs are rounded by at most this share of it.
 LARGEST_ROUNDING = 0.1
 # The units in which eps can be relative.
 STATISTICS = {"mean": mean_cost, "std": deviation, "max": largest_cost}
@@ -23,8 +20,8 @@ def statistic(problem: Problem, *, name: object) -> Array:
     return STATISTICS[str(name)](problem.cost, problem.source.shares, problem.target.shares)
 
 
-def default_eps(problem: Problem) -> tuple[Array, Array]:
-    """The default eps; and the size of the costs where their rounding hides the plan, or else 0."""
+def default_eps(problem: Problem) -> Array:
+    """The default eps. If rounding hides the costs' spread, it follows that rounding instead."""
     xp, rounding = library(problem.a).xp, ulp(problem.a)
     moved = 1 / math.prod(side.capacity for side in problem.bounds) if problem.partial else 1.0
     spread = cost_scale(problem.cost, problem.source.shares, problem.target.shares, moved)
@@ -36,15 +33,4 @@ def default_eps(problem: Problem) -> tuple[Array, Array]:
         spread.additive, math.sqrt(rounding) * spread.value / 8, LARGEST_ROUNDING * eps
     )
     hidden = (rounding * spread.size > allowed) & (spread.value > 0)
-    eps = xp.where(hidden, xp.maximum(eps, rounding * spread.size / LARGEST_ROUNDING), eps)
-    return eps, xp.where(hidden, spread.size, 0.0)
-
-
-def warn_if_rounded_away(size: Host) -> None:
-    if np.any(size > 0):
-        warn(
-            f"The costs are about {size.max():.2g}, and {size.dtype} rounds away much of the "
-            "differences between them that decide the plan. Centre each cloud, or subtract the "
-            "constants of the rows and columns, which changes no balanced plan; or use float64.",
-            UserWarning,
-        )
+    return xp.where(hidden, rounding * spread.size / LARGEST_ROUNDING, eps)

@@ -4,13 +4,13 @@ import contextlib
 import functools
 from typing import Protocol
 
-from .._backend import Array, library, recast, replace, squeeze, ulp
+from .._backend import Array, library, replace, squeeze, ulp
 from .._compiled import run_detached
-from .._core.bounded import REMAINDER_ULPS, Bounded
-from .._core.marginal import Marginal, Penalised
+from .._core.bounded import REMAINDER_ULPS
+from .._core.marginal import Penalised
 from .._core.problem import Coupling, Status, Transposed
 from .._core.statistics import may_forbid
-from .._costs.cloud import cheapest, rounds_too_much
+from .._costs.cloud import cheapest
 from .._costs.lattice import Lattice
 from .._costs.sharded import is_better_transposed
 from .._errors import advise, warn_or_nan
@@ -30,8 +30,8 @@ from .solve import Result, solve
 from .unrolled import Sides, steps_for, unroll, without_constant
 
 # A solve in a wider float rescales the weights a little, and its results are rounded. Together that
-# moves the marginals by less than this many ulps of the problem's own dtype.
-WIDENING_ULPS = 16
+# moves the marginals by less than this many ulps of the results' dtype. Partial ones move further.
+WIDENING_ULPS = 4
 
 
 class Solver(Protocol):
@@ -47,67 +47,52 @@ def run(
     start: tuple[Array, Array] | None = None,
     solver: Solver = solve,
     even: Sides = (False, False),
+    like: Array | None = None,
 ) -> tuple[Coupling, Status]:
     """Solve to ``options``, or take ``iters`` plain iterations, from the potentials ``start``.
 
-    ``even`` says for each side whether its weights are known to be all equal.
+    ``even`` says for each side whether its weights are known to be all equal. The status has the
+    dtype of ``like``, which is narrower than the problem's if `in_best_float` has widened that.
     """
-    lib = library(problem.a)
+    lib, like = library(problem.a), problem.a if like is None else like
     coupling: Coupling
     if iters is None and _must_transpose(problem):
-        coupling, status = run(problem.transposed, options, None, start and start[::-1], solver)
+        start = start and start[::-1]
+        coupling, status = run(problem.transposed, options, None, start, solver, like=like)
         return Transposed(coupling), status
+    aim, rounding = options, 0.0
+    if like.dtype != problem.a.dtype:
+        rounding = (WIDENING_ULPS + 3 * REMAINDER_ULPS * problem.partial) * ulp(like)
+        aim = options._replace(tol=max(options.tol - rounding, options.tol / 8))
+
+    def as_reported(solved: Result) -> Result:
+        if not rounding:
+            return solved
+        error = lib.xp.astype(solved.error + rounding, like.dtype)
+        return solved._replace(error=error, converged=solved.converged & (error <= options.tol))
+
     # Traced iterations keep the form of their cost. See `Coupling.in_form`.
     if iters is None or not lib.traces:
-        cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, options.tol)
+        cost = cheapest(problem.cost, problem.a, problem.b, problem.eps, aim.tol)
         problem = problem if cost is problem.cost else replace(problem, cost=cost)
     if iters is None:
         require_plan(problem, options.tol)
         with closing_bar() if options.progress else contextlib.nullcontext():
-            solved = _solved(solver, problem, start[1] if start else None, options)
+            solved = as_reported(_solved(solver, problem, start[1] if start else None, aim))
         scaling = _report_failures(problem, solved, options, fixed=False)
-        coupling = Converged(problem, scaling, options, solved.unsettled)
+        coupling = Converged(problem, scaling, aim, solved.unsettled)
     else:
         f = (
             lib.compiled(without_constant, problem, start[0])
             if start
             else lib.xp.zeros_like(problem.a)
         )
-        coupling, solved = unroll(problem, f, steps_for(problem, iters, even), options.tol)
+        coupling, solved = unroll(problem, f, steps_for(problem, iters, even), aim.tol)
+        solved = as_reported(solved)
         _report_failures(problem, solved, options, fixed=True)
     # A copy of eps, since the caller may write to it.
-    fields = solved.error, solved.converged, solved.n_iter, lib.snapshot(problem.eps)
-    return coupling, lib.compiled(_status, *fields)
-
-
-def run_in_best_float(
-    problem: Entropic, options: Options, start: tuple[Array, Array] | None
-) -> tuple[Coupling, Status]:
-    """`run` to tol, in float64 if the problem's own dtype would round a large cloud's potentials.
-
-    A far point or a long way between the clouds does that. The solve could then have no lattice,
-    and would take many times as long. The status has the problem's dtype in either case.
-    """
-    rounding = WIDENING_ULPS * ulp(problem.a)
-    if options.tol < 2 * rounding or not rounds_too_much(problem.cost, problem.eps):
-        return run(problem, options, None, start)
-    dtypes = problem.a.dtype, library(problem.a).bulk_float(problem.a)
-    wide, start = recast((problem, start), *dtypes)
-    source, target = _widened(problem.source, wide.source), _widened(problem.target, wide.target)
-    aim = options._replace(tol=options.tol - rounding)
-    coupling, status = run(replace(wide, source=source, target=target), aim, None, start)
-    return coupling, recast(status._replace(error=status.error + rounding), *dtypes[::-1])
-
-
-def _widened(narrow: Marginal, wide: Marginal) -> Marginal:
-    """The ``wide`` copy of a side, rescaled so that it overlooks the same rounding of its mass."""
-    lib = library(wide.mass)
-    xp, mass = lib.xp, lib.xp.where(narrow.log_mass == 0, 1.0, wide.mass)
-    if isinstance(narrow, Bounded) and isinstance(wide, Bounded):
-        # Without this room, the rounding of the weights could send some mass to an outlier.
-        room = 1 + REMAINDER_ULPS * ulp(narrow.mass)
-        mass = xp.where(narrow.capacity == 1, wide.moved, room * wide.mass)
-    return Marginal.on(wide, wide.weights * lib.constant(mass / lib.total(wide.weights)))
+    eps = lib.xp.astype(problem.eps, like.dtype) if rounding else lib.snapshot(problem.eps)
+    return coupling, lib.compiled(_status, solved.error, solved.converged, solved.n_iter, eps)
 
 
 def _must_transpose(problem: Entropic) -> bool:

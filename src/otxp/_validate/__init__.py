@@ -9,6 +9,7 @@ Each kind of argument is checked in one file, for all functions:
 - `weights`, and `points`;
 - `costs`, `sparse` and `grid`: the other forms in which a cost is given.
 
-`problem` puts a cost and two weights together as a `Problem`, and `entropic` adds eps and rho. The
-remaining files do the same for the arguments of one family of functions each.
+`problem` puts a cost and two weights together as a `Problem`, and `entropic` adds eps and rho.
+`precision` poses it again in float64 if rounding would spoil its plan. The remaining files do the
+same as `problem` for the arguments of one family of functions each.
 """

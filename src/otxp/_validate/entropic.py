@@ -4,27 +4,19 @@ import math
 
 import numpy as np
 
-from .._backend import Array, Host, library, replace, ulp, vecmat
+from .._backend import Array, Host, library, replace
 from .._compiled import run_detached
 from .._core.marginal import Marginal, Relaxed
 from .._core.problem import Problem
-from .._costs.cloud import rounds_too_much
 from .._costs.grid import layout_of
-from .._errors import Valid, advise, first_at, nan_unless, require, warn_or_nan
-from .._sinkhorn.defaults import (
-    DEFAULT_EPS,
-    LARGEST_ROUNDING,
-    STATISTICS,
-    default_eps,
-    statistic,
-    warn_if_rounded_away,
-)
+from .._errors import Valid, first_at, nan_unless, require
+from .._sinkhorn.defaults import DEFAULT_EPS, STATISTICS, default_eps, statistic
 from .._sinkhorn.problem import Entropic
 from .arrays import broadcasts_to, convert_beside, flatten_cells
 from .costs import Form
-from .members import Side
 from .options import positive, require_choice
 from .points import Points
+from .precision import in_best_float
 from .problem import check_problem
 
 
@@ -39,10 +31,10 @@ def check_entropic(
     relative: object = None,
     warn: bool,
     staged: bool,
-) -> Entropic:
-    """The problem that the arguments of `otxp.sinkhorn` describe.
+) -> tuple[Entropic, Array]:
+    """The problem that the arguments of `otxp.sinkhorn` describe, and an array like its results.
 
-    ``warn`` is about the default eps. If it is ``staged``, a compiled program gives it too.
+    The problem may have a wider float than those. ``warn`` and ``staged`` are for `in_best_float`.
     """
     if mass is not None and rho is not None:
         raise ValueError(
@@ -65,18 +57,18 @@ def check_entropic(
             for name, x in numbers.items()
         }
         eps = numbers["eps"]
-    elif eps is None:
-        eps, rounded = run_detached(default_eps, problem)
-        if warn and staged:
-            eps = advise(eps, warn_if_rounded_away, rounded)
-        elif warn:
-            library(eps).report(warn_if_rounded_away, rounded, staged=False)
-        numbers["eps"] = eps
+    if is_default := eps is None:
+        eps = numbers["eps"] = run_detached(default_eps, problem)
     entropic = with_eps(form, problem, numbers["eps"], eps)
-    if not rhos:
-        return entropic
-    (source, target), valid = relaxed(problem.source, problem.target, rhos, numbers)
-    return replace(entropic, source=source, target=target, eps=nan_unless(entropic.eps, valid))
+    if rhos:
+        (source, target), valid = relaxed(problem.source, problem.target, rhos, numbers)
+        entropic = Entropic(entropic.cost, source, target, nan_unless(entropic.eps, valid))
+    # Other costs are solved as they were given, unless their rounding has set the default eps.
+    if is_default or isinstance(form, Points):
+        entropic = in_best_float(form, entropic, warn=warn, staged=staged)
+    if is_default and entropic.a.dtype != problem.a.dtype:
+        entropic = replace(entropic, eps=run_detached(default_eps, entropic))
+    return entropic, problem.a
 
 
 def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropic:
@@ -134,18 +126,18 @@ def relaxed(
 
 def check_divergence(
     form: Form, a: object, b: object, eps: object, rho: object, *, warn: bool, staged: bool
-) -> list[Entropic]:
-    """The three problems of a divergence: from a to b, from a to itself, and from b to itself."""
+) -> tuple[list[Entropic], Array]:
+    """`check_entropic` for a divergence: from a to b, from a to itself, and from b to itself."""
     if isinstance(rho, tuple):
         raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
-    across = check_entropic(form, a, b, eps, rho, warn=warn, staged=staged)
+    across, like = check_entropic(form, a, b, eps, rho, warn=warn, staged=staged)
     lib, sides = library(across.a), (across.source, across.target)
     costs = form._own_costs(across.cost, across.a, across.b)
     within = [
         Entropic(lib.in_grad_mode(cost), side, side, nan_unless(across.eps, valid))
         for (cost, valid), side in zip(costs, sides, strict=True)
     ]
-    return [across, *within]
+    return [across, *within], like
 
 
 def check_init(init: object, problem: Entropic) -> tuple[Array, Array]:
@@ -169,37 +161,3 @@ def check_init(init: object, problem: Entropic) -> tuple[Array, Array]:
         return nan_unless(x, require(lib.xp.isfinite(x), explain))
 
     return potential("init's f", init[0], problem.a), potential("init's g", init[1], problem.b)
-
-
-def warned_if_far_apart(form: Form, problem: Entropic) -> Entropic:
-    """Warn if two clouds are so far apart that float32 rounds their costs by a good part of eps."""
-    lib, (a, b, eps) = library(problem.a), (problem.a, problem.b, problem.eps)
-    if a.dtype != lib.xp.float32 or not problem.balanced or not lib.checks:
-        return problem
-    if not isinstance(form, Points) or form.metric != "sqeuclidean":
-        return problem
-    size = run_detached(_rounded_shift, Side.of(form.x, a), Side.of(form._second, b), a, b, eps)
-    # A large cloud that float32 would round too much is solved in float64, and needs no warning.
-    if lib.known(size == 0) or rounds_too_much(problem.cost, eps):
-        return problem
-    return replace(problem, eps=warn_or_nan(eps, size > 0, warn_if_rounded_away, size))
-
-
-def _rounded_shift(x: Side, y: Side, a: Array, b: Array, eps: Array) -> Array:
-    """The squared distance between the clouds' means if its rounding hides the plan, or else 0.
-
-    Every balanced plan pays that much on top of the costs that decide it.
-    """
-    lib = library(a)
-
-    def mean(points: Array, weights: Array) -> Array:
-        present = lib.xp.where(weights[..., None] > 0, points, 0.0)
-        return vecmat(lib.xp.astype(weights / lib.total(weights), points.dtype), present)
-
-    origin = mean(y.high, b)[..., None, :]  # An offset that both clouds share must cancel first.
-    ends = [
-        mean(side.high - origin + (0.0 if side.low is None else side.low), weights)
-        for side, weights in ((x, a), (y, b))
-    ]
-    shift = lib.xp.astype(lib.total((ends[0] - ends[1]) ** 2), eps.dtype)
-    return lib.xp.where(ulp(eps) * shift > LARGEST_ROUNDING * eps, shift, 0.0)

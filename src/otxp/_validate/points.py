@@ -130,7 +130,7 @@ class Points(Form):
         return cost, valid & fine
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Valid]]:
-        x, y, _ = self._checked(convert(self._parts(), a=a), a, b)
+        x, y, _ = self._checked(convert({"a": a}, **self._parts()), a, b)
         return [self._between(p, p, w, w, few_passes=True) for p, w in ((x, a), (y, b))]
 
     def _checked(

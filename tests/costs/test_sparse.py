@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 import scipy.sparse
+import scipy.sparse.linalg
 from reference import slope
 from scipy.optimize import linear_sum_assignment, linprog
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
@@ -331,9 +332,9 @@ def test_pickles(solve):
     assert b"otxp._" not in pickle.dumps((cost, solution))
 
 
-def nearest(n):
+def nearest(n, kind="normal"):
     """The rows, columns and costs from points in the plane to their ten nearest targets."""
-    x, y = np.random.default_rng(0).normal(size=(2, n, 2))
+    x, y = getattr(np.random.default_rng(0), kind)(size=(2, n, 2))
     distances, columns = KDTree(y).query(x, 10)
     return np.repeat(np.arange(n), 10), columns.ravel(), distances.ravel() ** 2
 
@@ -356,6 +357,37 @@ def test_a_part_of_the_mass_takes_few_steps_on_local_pairs(xp, mass):
         assert np.abs(room[full | (room < 0)]).sum() < (1e-3 if xp.single else 3e-6)
 
 
-def test_rho_anneals_from_far_above_the_costs_of_neighbours():
-    n = 4000
-    assert otxp.sinkhorn(otxp.Sparse(*nearest(n), (n, n)), rho=1.0).n_iter < 800
+@pytest.mark.parametrize("rho", [(1.0, 1.0), (1.0, np.inf)])
+def test_rho_far_above_the_costs_takes_few_passes_on_local_pairs(xp64, rho):
+    """L-BFGS alone takes over 1,500."""
+    if xp64.library == "jax" or xp64.on_gpu:
+        pytest.skip("JAX and GPUs have no sparse factors")
+    n, eps, (rows, columns, values) = 2000, 3e-5, nearest(2000, "random")
+    a = np.where(np.arange(n) < 5, 0, 1 / n)
+    b = np.where(np.bincount(columns, a[rows], n) > 0, 1 / n, 0)
+    cost = otxp.Sparse(xp64(rows, "int32"), xp64(columns, "int32"), xp64(values), (n, n))
+    solution = otxp.sinkhorn(cost, a, b, eps=eps, rho=rho)
+    assert xp64.numpy(solution.n_iter) < 600
+    f, g = np.where(a > 0, xp64.numpy(solution.f), 0), np.where(b > 0, xp64.numpy(solution.g), 0)
+    kept = a[rows] > 0
+    rows, columns, values = rows[kept], columns[kept], values[kept]
+    plan = a[rows] * b[columns] * np.exp((f[rows] + g[columns] - values) / eps)
+    for index, targets in (rows, a * np.exp(-f / rho[0])), (columns, b * np.exp(-g / rho[1])):
+        assert np.abs(np.bincount(index, plan, n) - targets).sum() < 1.1e-6
+
+
+def test_a_balanced_chain_takes_few_passes():
+    """A change spreads along a chain by a few points a pass, so L-BFGS alone takes thousands."""
+    n, rng = 3000, np.random.default_rng(0)
+    rows, columns = np.repeat(np.arange(n), 9), (np.arange(n)[:, None] + np.arange(-4, 5)).ravel()
+    rows, columns = (x[(columns >= 0) & (columns < n)] for x in (rows, columns))
+    values = (rows - columns + rng.normal(size=n)[rows]) ** 2
+    solution = otxp.sinkhorn(otxp.Sparse(rows, columns, values, (n, n)), eps=1.0)
+    assert solution.n_iter < 400
+    plan = np.exp(solution.f[rows] + solution.g[columns] - values) / n**2
+    assert sum(np.abs(np.bincount(k, plan) - 1 / n).sum() for k in (rows, columns)) < 1.1e-6
+
+
+def test_an_easy_problem_is_not_factored(monkeypatch):
+    monkeypatch.setattr(scipy.sparse.linalg, "splu", None)
+    assert otxp.sinkhorn(otxp.Sparse(*nearest(2000), (2000, 2000)), rho=0.01).converged

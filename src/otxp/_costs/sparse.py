@@ -10,6 +10,7 @@ The file first moves numbers between pairs and their points, with `Ends`. Then c
 
 import math
 from collections.abc import Callable
+from typing import TypeGuard
 
 import numpy as np
 
@@ -354,13 +355,18 @@ def _(cost: Listed, a: Array, b: Array) -> Array:
     return mean_cost(Dense(cost.values[..., None, :]), *cost._as_one_row(a, b))
 
 
-def is_easy_to_factor(cost: Cost) -> bool:
-    """Whether it is one list of pairs in host memory, whose graph SciPy can factor quickly."""
+def is_one_list_on_host(cost: Cost) -> TypeGuard[Listed]:
+    """Whether it is a sparse cost without batch axes, whose values SciPy can read."""
     if not isinstance(cost, Listed) or cost.batch:
         return False
+    lib = library(cost.values)
+    return not lib.traces and lib.is_in_host_memory(cost.values)
+
+
+def is_easy_to_factor(cost: Listed) -> bool:
+    """Whether SciPy can quickly factor a system on the graph of the pairs."""
     lib, (n, m) = library(cost.values), cost.shape
-    on_host = not lib.traces and lib.is_in_host_memory(cost.values)
-    if not (on_host and 0 < cost.pairs <= MOST_NEIGHBOURS * (n + m)):
+    if not 0 < cost.pairs <= MOST_NEIGHBOURS * (n + m):
         return False
     from scipy.sparse import csgraph, csr_array
 

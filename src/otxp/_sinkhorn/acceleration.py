@@ -2,18 +2,20 @@
 
 - `LBFGS` serves transport problems.
 - `Newton` needs a third of its steps, and is cheap where one side and the batch are small.
-  On a sparse cost with `mass` it needs a tenth or fewer, and is cheap where the pairs are local.
+- `SparseNewton` takes over from L-BFGS on a hard problem whose few pairs are local.
 - `Anderson` serves barycenters. A debiased one is a saddle point, with no objective to maximise,
   and L-BFGS is slow on the light tails of a plain one.
-- `Projected` adapts either of the first two to partial transport.
+- `Projected` adapts any of the first three to partial transport.
 
 An outer loop, such as that of free barycenters, calls `quasi_newton_step` and `remember` itself.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from .._backend import Array, library, matvec, namespace, ulp, vecmat
 from .._core.bounded import mean_over_free
+from .._core.cost import absorption_threshold
 from .linear import FLATTEST, Jacobian
 from .loop import Accelerator, AnyPoint, Map, mixing, shortened
 
@@ -33,6 +35,9 @@ FIRST_FACTOR = 0.3
 RELAX, TIGHTEN = 0.3, 10.0
 # The least damping, in ulps. The system is singular where the plan falls into blocks.
 LEAST_DAMPING = 100.0
+
+# A step of `SparseNewton` moves no potential by much more than this share of a kernel's room.
+LONGEST_SHARE = 0.3
 
 
 class Differentiable(Map, Protocol):
@@ -125,7 +130,6 @@ class Newton(NamedTuple):
     """
 
     refresh_every: int | None = None
-    sparse: bool = False  # For a partial problem whose cost `is_easy_to_factor`.
 
     def begin(self, g: Array) -> Array:
         return namespace(g).full_like(g[..., :1], FIRST_FACTOR)
@@ -136,8 +140,7 @@ class Newton(NamedTuple):
         lib = library(point.z)
         damping = self._damping(memory, point)
         jacobian = iteration.jacobian(point)
-        solve = jacobian.solve_by_sparse_factors if self.sparse else jacobian.solve
-        step = solve(1 - damping, jacobian.scale * point.residual) / jacobian.scale
+        step = jacobian.solve(1 - damping, jacobian.scale * point.residual) / jacobian.scale
         plain = damping >= 1
         return lib.xp.where(plain, point.residual, shortened(step)), plain
 
@@ -153,6 +156,58 @@ class Newton(NamedTuple):
     @staticmethod
     def _damping(factor: Array, point: AnyPoint) -> Array:
         return library(factor).clip(factor * point.error, LEAST_DAMPING * ulp(factor), 1.0)
+
+
+class Progress(NamedTuple):
+    """The memory of `SparseNewton`."""
+
+    steps: int
+    history: History
+    factor: Array | None = None  # As in `Newton`. It is None while L-BFGS takes the steps.
+
+
+class SparseNewton(NamedTuple):
+    """L-BFGS at first, and then Newton's steps by sparse factors, if those are cheap.
+
+    On local pairs a change spreads by one neighbour a pass, and whole regions may have to move by
+    thousands of eps. So the step is not shortened as a whole. Each column's damping adds its own
+    residual to the error, which keeps that column's step below about 1 / factor.
+    """
+
+    first_steps: int  # Those of L-BFGS, at least one.
+    is_cheap: Callable[[], bool]  # It is asked only after those, since it takes many passes.
+    refresh_every: int | None = REFRESH_EVERY
+
+    def begin(self, g: Array) -> Progress:
+        return Progress(0, LBFGS().begin(g))
+
+    def propose(
+        self, iteration: Differentiable, memory: Progress, point: AnyPoint
+    ) -> tuple[Array, Array]:
+        if memory.factor is None:
+            return LBFGS().propose(iteration, memory.history, point)
+        lib, jacobian, residual = library(point.z), iteration.jacobian(point), point.residual
+        xp, scale, plain = lib.xp, jacobian.scale, memory.factor * point.error >= 1
+        damping = memory.factor * (xp.abs(residual) + point.error)
+        share = 1 / (1 + lib.at_least(damping, LEAST_DAMPING * ulp(damping)))
+        step = jacobian.solve_by_sparse_factors(share, share * scale * residual) / scale
+        # A constant changes no plan, but would use up the kernel's room.
+        return xp.where(plain, residual, step - lib.dot(scale * scale, step)), plain
+
+    def learn(self, memory: Progress, old: AnyPoint, new: AnyPoint, accepted: Array) -> Progress:
+        steps, history, factor = memory
+        if factor is None:
+            if steps + 1 == self.first_steps and self.is_cheap():
+                factor = Newton().begin(old.z)
+            return Progress(steps + 1, LBFGS().learn(history, old, new, accepted), factor)
+        least = 1 / (LONGEST_SHARE * absorption_threshold(factor))
+        factor = library(factor).at_least(Newton().learn(factor, old, new, accepted), least)
+        return Progress(steps + 1, history, factor)
+
+    def refresh(self, iteration: Differentiable, memory: Progress, point: AnyPoint) -> Progress:
+        if memory.factor is not None:
+            return memory
+        return memory._replace(history=LBFGS().refresh(iteration, memory.history, point))
 
 
 class Secants(NamedTuple):

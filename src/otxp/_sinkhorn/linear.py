@@ -27,7 +27,7 @@ DIRECT = 128
 # column that gets all its mass from one row.
 FLATTEST = 0.003
 # Sparse factors leave out the entries of W below this. They hardly change a step, but add fill-in.
-LEAST_FACTORED = 1e-5
+LEAST_FACTORED = 1e-8
 # The share of an eigenvalue that the ridge may make up before a derivative counts as inexact.
 LARGEST_BIAS = 0.02
 
@@ -105,27 +105,31 @@ class Jacobian(Record):
         return namespace(rhs).linalg.solve(system, rhs[..., None])[..., 0]
 
     def solve_by_sparse_factors(self, share: Array, rhs: Array) -> Array:
-        """`solve` for one partial problem on a sparse cost, up to a constant added to g.
+        """`solve` for one problem on a sparse cost, up to a constant added to g.
 
-        That constant holds the free columns still, so they leave the system. The free rows add a
-        term of rank one, for which the formula of Sherman and Morrison takes a second solve.
+        Each column has its own ``share``, and its square root scales J from both sides. The
+        constant holds any free columns still, so they leave the system. Free rows add a term of
+        rank one, for which the formula of Sherman and Morrison takes a second solve.
         """
         from scipy.sparse import csr_array, eye_array
         from scipy.sparse.linalg import splu
 
         lib, kernel = library(rhs), self.kernel
         assert isinstance(kernel, Scattered)
-        assert self.free is not None
-        assert self.free_row is not None
-        xp, right = lib.xp, lib.xp.where(self.free, 0.0, self.right) * lib.xp.sqrt(share)
+        xp, right = lib.xp, self.right * lib.xp.sqrt(share)
+        if self.free is not None:
+            right, rhs = xp.where(self.free, 0.0, right), xp.where(self.free, 0.0, rhs)
         w = kernel.entries * kernel.to.at_pairs(xp.sqrt(self.weights))
         w = w * kernel.source.at_pairs(right)
-        vectors = xp.stack([xp.where(self.free, 0.0, rhs), right * self.free_row], axis=-1)
+        free_row = 0 * right if self.free_row is None else right * self.free_row
+        vectors = xp.stack([rhs, free_row], axis=-1)
         entries, i, j, both = map(lib.to_numpy, (w, kernel.to.index, kernel.source.index, vectors))
         kept, shape = entries > LEAST_FACTORED, (kernel.to.size, kernel.source.size)
         root = csr_array((entries[kept].astype(np.float64), (i[kept], j[kept])), shape)
         system = (eye_array(shape[1]) - root.T @ root).tocsc()
-        factors = splu(system, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+        # SuperLU's default blocks of columns are too wide for so sparse a system.
+        blocks = {"relax": 1, "panel_size": 4}
+        factors = splu(system, "MMD_AT_PLUS_A", 0, **blocks, options={"SymmetricMode": True})
         (x, z), row = factors.solve(both.astype(np.float64)).T, both[:, 1]
         return lib.from_numpy(x + z * (row @ x) / (1 - row @ z), rhs, rhs.dtype)
 

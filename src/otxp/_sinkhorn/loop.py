@@ -33,9 +33,11 @@ COOLING, STAGE_TOL = 4.0, 0.01
 # The kernel is built again once z has covered this share of the absorption threshold. The rest of
 # the threshold leaves room for the step that crosses it.
 REBUILD_AT = 0.7
-# With `Method.long_steps`, these replace REBUILD_AT and STAGE_TOL. Such a step needs more room. A
-# stage of so few steps would leave outliers far off, and the next eps moves them more slowly.
-LONG_REBUILD_AT, LONG_STAGE_TOL = 0.35, 3e-4
+# With `Method.long_steps`, this replaces REBUILD_AT, since such a step needs more room.
+LONG_REBUILD_AT = 0.35
+# On a sparse cost or a sample, a small error can hide potentials that are far off, and the next eps
+# moves them more slowly. So there a stage ends at this error.
+TIGHT_STAGE_TOL = 3e-4
 # A stage has stalled if it needs a new kernel while it still has this share of its first error.
 STALLED = 0.9
 # This many stalls in a row show a plateau. A single one is common, while light columns catch up.
@@ -135,6 +137,7 @@ class Method(NamedTuple, Generic[Problem]):
     fused_count: int = 0
     # Whether each step all but solves the problem, so that a stage has only two or three.
     long_steps: bool = False
+    stage_tol: float = STAGE_TOL
     # Given the map and a point within tol: whether one more step is worth its time.
     wants_another: Callable[[Any, AnyPoint], Array] | None = None
 
@@ -207,7 +210,7 @@ def begin(
     """The state from which to anneal down to ``eps``. ``result`` has the shapes of a map's."""
     xp = namespace(g)
     infinite, zero = xp.full_like(eps, math.inf), xp.zeros_like(eps, dtype=xp.int32)
-    stage_tol = xp.full_like(eps, LONG_STAGE_TOL if method.long_steps else STAGE_TOL)
+    stage_tol = xp.full_like(eps, method.stage_tol)
     limit = zero + options.max_iter
     schedule = Schedule(first_eps, eps, stage_tol, zero, zero + PATIENCE, limit)
     return State(g, schedule, result, infinite, method.accelerator.begin(g), 0, zero, zero == 0)

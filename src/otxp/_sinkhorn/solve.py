@@ -16,11 +16,20 @@ from .._core.entries import at_even_quantiles
 from .._costs.coarse import Coarse, Subsample, coarsen, has_cells
 from .._costs.dense import Dense
 from .._costs.grid import layout_of
-from .._costs.sparse import Listed, is_easy_to_factor
+from .._costs.sparse import Listed, is_easy_to_factor, is_one_list_on_host
 from . import accuracy
-from .acceleration import LBFGS, Newton, Projected
+from .acceleration import LBFGS, Newton, Projected, SparseNewton
 from .iteration import Measured, Sinkhorn, Weighted
-from .loop import COOLING, Accelerator, Method, State, begin, drive, plain_iterations
+from .loop import (
+    COOLING,
+    TIGHT_STAGE_TOL,
+    Accelerator,
+    Method,
+    State,
+    begin,
+    drive,
+    plain_iterations,
+)
 from .problem import Entropic, Focus, Options, is_finite
 from .progress import close_bar, update_bar
 from .repair import unsettled_columns
@@ -32,6 +41,10 @@ from .scaling import Scaling, best_response, c_transform, negligible
 NEWTON_WORK = 2**20
 # With this few columns, a Newton step costs about what one of L-BFGS does, in a batch of any size.
 FEW_COLUMNS = 12
+# On a sparse cost, L-BFGS takes FEWEST_STEPS before Newton's begin, or STEPS_PER_ROOT x sqrt(m) if
+# that is more. An easy problem has ended by then, and a hard one has lost the time of a few
+# factorisations. With `mass`, few problems are easy, so Newton's steps begin at once.
+FEWEST_STEPS, STEPS_PER_ROOT = 12, 0.1
 # A warm start is stale above this error, at which half of the mass is misplaced. Annealing from
 # scratch is then about as quick.
 STALE_ERROR = 1.0
@@ -50,7 +63,7 @@ FIRST_EPS = 0.25
 SUBSAMPLE_EPS = 0.03
 # A sparse cost leaves some points short of partners. With rho, their potentials grow far beyond any
 # one cost, so annealing starts up to this many stages earlier.
-SPARSE_STAGES = 4
+SPARSE_STAGES = 7
 # The rows that are sampled to find the typical cost. A rough figure is enough.
 SAMPLED_ROWS = 3
 # A batch takes its stages one after another, so it ends soonest if all its problems start at the
@@ -132,18 +145,23 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
     """Choose the accelerator and the number of plain iterations, from the problem's size."""
     cost, b, (n, m) = problem.cost, problem.b, problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(b.shape) * m * (n + m) <= NEWTON_WORK
-    accelerator: Accelerator = Newton() if small and cost.has_gram else LBFGS()
+    accelerator: Accelerator = LBFGS()
+    if small and cost.has_gram:
+        accelerator = Newton()
+    elif is_one_list_on_host(cost):
+        first_steps = 1 if problem.partial else max(FEWEST_STEPS, int(STEPS_PER_ROOT * m**0.5))
+        accelerator = SparseNewton(first_steps, functools.partial(is_easy_to_factor, cost))
     stale = None
     if warm:
         stale = max(CELLS_ERROR if has_cells(cost) else STALE_ERROR, 10 * options.tol)
         stale = stale if options.max_iter > 1 else math.inf  # A restart needs an iteration.
     if problem.partial:  # Its iteration sorts both sides, so a plain one saves little.
-        accelerator = Newton(sparse=True) if not small and is_easy_to_factor(cost) else accelerator
         return Method(Sinkhorn.absorb, Projected(accelerator), stale_error=stale)
     # Plain iterations update each row on its own, which a penalised side cannot do.
     plain = 0 if problem.penalised else plain_iterations(cost, b)
     fused = fused_iterations(b, n, m) if isinstance(cost, Dense) else 0
-    return Method(Sinkhorn.absorb, accelerator, plain, stale, fused)
+    method = Method(Sinkhorn.absorb, accelerator, plain, stale, fused)
+    return method._replace(stage_tol=TIGHT_STAGE_TOL) if isinstance(cost, Listed) else method
 
 
 def _run(problem: Entropic, start: Start, options: Options, *, warm: bool) -> _Runs:

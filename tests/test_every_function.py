@@ -89,6 +89,7 @@ METHODS = {
     "apply_transpose": lambda d: [d.v],
     "project": lambda d: [d.y],
     "transport": lambda d: [],
+    "table": lambda d: [list("abcabc"), [2, 1, 1, 2, 2, 2]],
     "top_k": lambda d: [1],
     "rows": lambda d: [[0, 2]],
     "sample": lambda d: [5, 0],

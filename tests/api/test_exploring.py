@@ -159,7 +159,7 @@ def test_the_repr_needs_no_cost_and_no_values(monkeypatch):
         ("M * solution", "plan is the matrix"),
         ("solution * M", "plan is the matrix"),
         ("solution.sum()", "plan is the matrix"),
-        ("[*solution]", "plan is the matrix"),
+        ("solution[0]", "plan is the matrix"),
         # OTT.
         ("otxp.PointCloud(x, y, epsilon=0.1)", "eps=reg"),
         ("otxp.Grid(grid_size=(3, 4))", "np.arange(3)"),
@@ -241,7 +241,10 @@ def test_an_error_without_advice_is_left_as_it_is():
 def test_results_can_be_kept_in_arrays_of_objects_and_in_tables(names):
     solution = names["solution"]
     assert np.array([solution, solution], dtype=object)[1] is solution
-    assert pytest.importorskip("pandas").DataFrame([{"run": solution}])["run"][0] is solution
+    assert not np.iterable(solution)
+    frame = pytest.importorskip("pandas").DataFrame([{"run": solution}])
+    frame.loc[0, "run"] = solution
+    assert frame["run"][0] is solution
 
 
 def test_a_solution_is_immutable_and_prints_briefly(xp64):

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.sparse
 from devices import fetch
 from reference import entropic, histogram, slope
 from scipy.optimize import linprog
@@ -15,6 +16,7 @@ from scipy.stats import chisquare
 from stored_cases import lopsided
 
 import otxp
+from otxp._api import reading
 
 rng = np.random.default_rng(0)
 X, Y, NEW = rng.random((5, 2)), rng.random((7, 2)), rng.random((3, 2))
@@ -250,7 +252,7 @@ def test_no_member_forms_a_streamed_plan(kernels, monkeypatch):
         (lambda s: s.rows([[0], [1]]), ValueError, "shape"),
         (lambda s: s.sample(2, "seed"), TypeError, "rng is a str"),
         (lambda s: s.transport([1.0, 2.0]), ValueError, r"\(\.\.\., k, 2\)"),
-        (lambda s: s.transport([[0.0, np.nan]]), ValueError, r"at\[0\]"),
+        (lambda s: s.transport([[0.0, np.nan]]), ValueError, r"^x\[0\]"),
         (lambda _: otxp.sinkhorn(SQUARES).transport(), TypeError, "PointCloud"),
         (lambda _: otxp.emd(otxp.PointCloud(X, Y)).project(V, at=X), TypeError, "exact"),
         (lambda _: otxp.emd(otxp.PointCloud(X, Y)).transport([[0, np.nan]]), ValueError, "finite"),
@@ -294,8 +296,8 @@ def test_relative_is_a_constant_to_gradients(on_torch):
     )
     with pytest.raises(ValueError, match="mean of the finite costs is -"):
         value(-SQUARES, relative="mean")
-    with pytest.raises(ValueError, match="relative is 'median'"):
-        value(SQUARES, relative="median")
+    with pytest.raises(ValueError, match="relative is 'mode'"):
+        value(SQUARES, relative="mode")
     with pytest.raises(ValueError, match="eps is -1"):
         value(SQUARES, eps=-1, relative="max")
 
@@ -402,3 +404,199 @@ def test_members_that_would_round_a_far_points_costs_differently_warn():
     weights = np.arange(8) / 28  # Without weight, the point is of no account.
     solution = otxp.sinkhorn(cloud, b=weights, eps=0.1)
     np.testing.assert_allclose(solution.rows(1), solution.plan[1], atol=1e-5)
+
+
+# Tables, sparse operands, and where the cells of a grid go.
+
+EARLY, LATE = np.array(list("babcbac")), np.array([7, -1, 7, 7, -1, -1, 7])
+COUNTS = scipy.sparse.csr_array(np.random.default_rng(0).poisson(0.7, (7, 5)))
+
+
+def one_hot(labels):
+    return (np.asarray(labels)[..., None] == np.unique(labels)).astype(float)
+
+
+@pytest.fixture
+def narrow_blocks(monkeypatch):
+    monkeypatch.setattr(reading, "DENSE_ENTRIES", 0)
+    monkeypatch.setattr(reading, "FEWEST_COLUMNS", 2)
+
+
+@pytest.mark.usefixtures("narrow_blocks")
+@pytest.mark.parametrize("name", SOLUTIONS)
+@pytest.mark.long_compile("exact")
+def test_tables_and_sparse_operands(xp, name):
+    solution, plan = SOLUTIONS[name][0](xp), SOLUTIONS[name][1]()
+    (n, m), layout = plan.shape, (3, 2) if name == "grid" else (-1,)
+    rows, columns = EARLY[:n].reshape(layout), xp(LATE[:m].reshape(layout), int)
+    by_row, by_column, counts = one_hot(EARLY[:n]), one_hot(LATE[:m]), COUNTS[:m]
+    xp.close(solution.table(rows, columns), by_row.T @ plan @ by_column)
+    xp.close(solution.T.table(columns, rows), by_column.T @ plan.T @ by_row)
+    xp.close(solution.table(rows), by_row.T @ plan)
+    xp.close(solution.table(column_labels=columns), plan @ by_column)
+    xp.close(solution.table(), plan)
+    xp.close(solution.apply(counts), (plan @ counts).reshape(*layout, 5))
+    means = plan @ counts / plan.sum(1)[:, None]
+    xp.close(solution.project(counts.tocoo()), means.reshape(*layout, 5), 30 * xp.tol)
+    xp.close(solution.apply_transpose(COUNTS[:n]), (plan.T @ COUNTS[:n]).reshape(*layout, 5))
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda: otxp.sinkhorn(scipy.sparse.csr_array(SQUARES), A, B, eps=0.1),
+        lambda: otxp.emd(scipy.sparse.csr_array(SQUARES), A, B),
+        lambda: otxp.emd(SQUARES, A, B, mass=0.5),
+        lambda: otxp.sinkhorn(SQUARES, A, B, eps=0.1, mass=0.5),
+        lambda: otxp.gromov_wasserstein(cdist(X, X), cdist(Y, Y), A, B, eps=0),
+        lambda: otxp.gromov_wasserstein(otxp.PointCloud(X), otxp.PointCloud(Y), A, B, eps=0.1),
+    ],
+)
+def test_other_solutions_have_the_table_of_their_plan(solve):
+    solution = solve()
+    expected = one_hot(EARLY[:5]).T @ solution.plan @ one_hot(LATE)
+    np.testing.assert_allclose(solution.table(EARLY[:5].tolist(), LATE), expected, atol=1e-12)
+    np.testing.assert_allclose(solution.apply(COUNTS), solution.plan @ COUNTS, atol=1e-12)
+
+
+@pytest.mark.usefixtures("narrow_blocks")
+@pytest.mark.long_compile
+def test_a_batch_with_labels_of_its_own_and_padding(xp):
+    cloud = otxp.PointCloud(xp([X, X + 1]), xp(np.where(B[:, None] == 0, np.nan, Y)))
+    solution = otxp.sinkhorn(cloud, xp(A), xp(B), eps=0.3)
+    plans, _, gs = zip(
+        *(entropic(cdist(x, Y, "sqeuclidean"), A, B, 0.3) for x in (X, X + 1)), strict=True
+    )
+    rows, plans = np.array([[0, 0, 1, 1, 1], [5, 0, 0, 0, 0]]), np.array(plans)
+    table = solution.table(rows, np.where(B == 0, None, EARLY))
+    xp.close(table, one_hot(rows).mT @ plans @ one_hot(EARLY))
+    counts = scipy.sparse.csr_matrix(np.where(B[:, None] == 0, np.nan, COUNTS.toarray()))
+    xp.close(solution.apply(counts), plans @ COUNTS.toarray())
+    odds = B * np.exp((np.array(gs)[:, None] - cdist(NEW, Y, "sqeuclidean")) / 0.3)
+    expected = odds @ COUNTS.toarray() / odds.sum(-1, keepdims=True)
+    xp.close(solution.project(counts, at=xp(NEW)), expected, 30 * xp.tol)
+
+
+def test_pandas_labels():
+    pd = pytest.importorskip("pandas")
+    solution, plan = otxp.emd(SQUARES, A, B), exact_plan(SQUARES, A, B)
+    expected = plan @ one_hot(EARLY)
+    late = pd.Series(np.where(B == 0, None, EARLY))
+    for labels in late, late.astype("string"), late.astype("category"), pd.Index(late):
+        np.testing.assert_allclose(solution.table(None, labels), expected, atol=1e-12)
+    numbers = pd.Series(np.where(B == 0, np.nan, LATE))
+    for labels in numbers, numbers.astype("Int64"):
+        np.testing.assert_allclose(solution.table(None, labels), plan @ one_hot(LATE), atol=1e-12)
+    ordered = pd.Categorical(late, categories=["c", "unused", "a", "b"])
+    expected = np.insert(expected[:, [2, 0, 1]], 1, 0, axis=1)
+    np.testing.assert_allclose(solution.table(None, ordered), expected, atol=1e-12)
+
+
+@pytest.mark.usefixtures("narrow_blocks")
+@pytest.mark.long_compile
+def test_the_gradient_of_a_table_and_a_sparse_product(ad64):
+    step = np.random.default_rng(1).normal(size=SQUARES.shape)
+
+    def loss(cost):
+        solution = otxp.sinkhorn(cost, A, B, eps=0.2, tol=1e-10)
+        return (solution.table(EARLY[:5], EARLY) ** 2).sum() + (solution.apply(COUNTS) ** 2).sum()
+
+    def expected(cost):
+        plan = entropic(cost, A, B, 0.2)[0]
+        table = one_hot(EARLY[:5]).T @ plan @ one_hot(EARLY)
+        return (table**2).sum() + ((plan @ COUNTS) ** 2).sum()
+
+    change = (expected(SQUARES + 1e-5 * step) - expected(SQUARES - 1e-5 * step)) / 2e-5
+    gradient = ad64.numpy(ad64.value_and_grad(loss, SQUARES)[1])
+    assert np.sum(gradient * step) == pytest.approx(change, abs=1e-6)
+
+
+def test_traced_labels_are_refused(on_jax):
+    import jax
+
+    solution = otxp.sinkhorn(on_jax(SQUARES), eps=1, iters=1)
+    with pytest.raises(TypeError, match="column_labels is traced"):
+        jax.jit(lambda labels: solution.table(None, labels))(LATE)
+    assert np.isnan(jax.jit(lambda s: s.table([0, 0, None, 1, 1], LATE))(solution)).all()
+
+
+def test_a_large_group_keeps_its_digits_in_float32():
+    n = 300_000
+    solution = otxp.sinkhorn(np.zeros((n, 1), np.float32), eps=1, iters=1)
+    np.testing.assert_allclose(solution.table(np.arange(n) % 2, [0]), [[0.5], [0.5]], rtol=2e-5)
+
+
+def test_a_sparse_operand_is_never_dense_as_a_whole(monkeypatch):
+    monkeypatch.setattr(reading, "DENSE_ENTRIES", 2**16)
+    solution, counts = otxp.sinkhorn(np.zeros((2, 2000)), eps=1), scipy.sparse.eye_array(2000)
+    tracemalloc.start()
+    means = solution.project(counts)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(means, 1 / 2000)
+    assert peak < 2000**2 * 8 / 5
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda s: s.table(EARLY), ValueError, r"row_labels has shape \(7,\).* 5 points"),
+        (lambda s: s.table(None, [LATE, LATE]), ValueError, r"column_labels has shape \(2, 7\)"),
+        (lambda s: s.table("cell_type"), ValueError, r"row_labels has shape \(\)"),
+        (lambda s: s.table(A), TypeError, "must be integers, strings"),
+        (lambda s: s.table([1, 2, "a", 1, 1]), TypeError, "both numbers and strings"),
+        (lambda s: s.table([[1], 2, 3, 1, 1]), TypeError, r"holds \[1\]"),
+        (lambda s: s.table(["a", np.nan, "a", "b", "b"]), ValueError, r"labels\[1\] is missing"),
+        (lambda s: s.table(np.ma.masked_less(LATE[:5], 0)), ValueError, r"labels\[1\] is missing"),
+        (lambda s: s.apply(COUNTS.T), ValueError, r"v is a sparse array of shape \(5, 7\)"),
+        (lambda s: s.apply(COUNTS * 1j), TypeError, "real numbers"),
+    ],
+)
+def test_bad_labels_and_sparse_operands(call, error, message):
+    with pytest.raises(error, match=message):
+        call(otxp.sinkhorn(SQUARES, A, B))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.long_compile
+def test_where_the_cells_of_a_grid_go(xp, exact):
+    a, b = histogram(np.random.default_rng(2), 2, 6), ON_CELLS[1]
+    cost, grid = cdist(CELLS, CELLS, "sqeuclidean"), otxp.Grid(xp(AXES[0]), AXES[1])
+    images = xp(a.reshape(2, 3, 2)), xp(b.reshape(3, 2))
+    solution = otxp.emd(grid, *images) if exact else otxp.sinkhorn(grid, *images, eps=0.2)
+    solution = pickle.loads(pickle.dumps(solution))
+    # Many exact plans tie on a grid, so there this takes the one that was found.
+    entropic_plans = np.array([entropic(cost, w, b, 0.2)[0] for w in a])
+    plans = xp.numpy(solution.plan) if exact else entropic_plans
+    for side, matrices in (solution, plans), (solution.T, plans.mT):
+        moved = matrices @ CELLS / matrices.sum(-1, keepdims=True)
+        xp.close(side.transport(), moved.reshape(2, 3, 2, 2), 10 * xp.tol)
+
+
+def test_a_shifted_image_moves_by_its_shift():
+    """The first axis falls, and the second is far from 0."""
+    axes, a = (10 - np.arange(6), 10**9 + np.arange(7)), np.zeros((6, 7))
+    a[1:3, 1:4] = np.arange(1, 7).reshape(2, 3)
+    solution = otxp.emd(otxp.Grid(*axes), a, np.roll(a, (2, 1), (0, 1)))
+    moves = solution.transport() - np.stack(np.meshgrid(*axes, indexing="ij"), -1)
+    np.testing.assert_allclose(moves[a > 0], np.tile([-2, 1], (6, 1)), atol=1e-6)
+    with pytest.raises(TypeError, match="Grid does not take"):
+        solution.transport([[0.0, 0.0]])
+
+
+def test_the_gradient_of_moved_cells_for_an_axis(on_torch):
+    a, b = ON_CELLS
+
+    def moved(axis):
+        grid = otxp.Grid(axis, AXES[1])
+        images = (on_torch(w.reshape(3, 2)) for w in ON_CELLS)
+        return otxp.sinkhorn(grid, *images, eps=0.2, tol=1e-10).transport() ** 2
+
+    def expected(axis):
+        cells = np.stack(np.meshgrid(axis, AXES[1], indexing="ij"), -1).reshape(6, 2)
+        plan = entropic(cdist(cells, cells, "sqeuclidean"), a, b, 0.2)[0]
+        return np.sum((plan @ cells / a[:, None]) ** 2)
+
+    axis = AXES[0] + 1
+    slopes = [(expected(axis + h) - expected(axis - h)) / 2e-5 for h in 1e-5 * np.eye(3)]
+    on_torch.close(on_torch.value_and_grad(moved, axis)[1], slopes, 1e-5)

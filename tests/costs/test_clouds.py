@@ -368,3 +368,15 @@ def test_a_far_row_is_not_skipped_for_its_rounding(xp):
         cloud = otxp.PointCloud(xp(x), xp(y), stream=True)
         solution = otxp.sinkhorn(cloud, b=xp([0.7, 0.2, 0.1]), eps=float(eps), iters=6)
         xp.close(solution.marginal_b, xp.numpy(solution.plan).sum(0))
+
+
+@pytest.mark.long_compile
+def test_a_cast_keeps_what_the_correlation_sees(xp):
+    """float32 cannot hold these integers, but it can hold each point less its own mean."""
+    counts = np.random.default_rng(0).integers(0, 9, (5, 6))
+    offset = counts + 10**8 * np.arange(5)[:, None]
+    cloud = otxp.PointCloud(xp(counts), offset, metric="correlation")
+    cost, even = cdist(counts, counts, "correlation"), np.full(5, 0.2)
+    xp.close(cloud.matrix(), cost)
+    shares = otxp.sinkhorn(cloud, eps=0.5).project(np.eye(5), at=offset)
+    xp.close(shares, 5 * entropic(cost, even, even, 0.5)[0], 10 * xp.tol)

@@ -1,6 +1,6 @@
 """The Sinkhorn divergence: its value alone, or with the solutions behind it."""
 
-from typing import ClassVar, cast
+from typing import ClassVar, Literal, cast
 
 from .._backend import Array, ArrayLike, Result, library, replace
 from .._distances.divergence import Start, solves, value_of
@@ -31,6 +31,7 @@ def sinkhorn_divergence(
     warn: bool = True,
     progress: bool = False,
     check: bool = True,
+    relative: Literal["mean", "median", "std", "max"] | None = None,
 ) -> Array:
     """OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, where OT is `Solution.value` at one shared eps.
 
@@ -46,6 +47,10 @@ def sinkhorn_divergence(
     a, b, eps, rho, tol, max_iter, iters, warn, progress, check
         As in `sinkhorn`, except that ``rho`` is the same for both sides. The default eps is that
         of the problem between a and b. It changes with them, so give one when you train.
+    relative : {"mean", "median", "std", "max"}, optional
+        As in `sinkhorn`. The statistic is that of the costs between a and b, and all three terms
+        share it. So costs that are c times as large give c times the divergence. Derivatives treat
+        the statistic as a constant.
 
     Returns
     -------
@@ -62,7 +67,9 @@ def sinkhorn_divergence(
     standard, steps = form._is_standard, check_iters(iters)
     # No warning is needed if rounding hides the differences between costs: that would change the
     # plan, but not its value.
-    problems, like = check_divergence(form, a, b, eps, rho, warn=False, staged=False)
+    problems, like = check_divergence(
+        form, a, b, eps, rho, relative=relative, warn=False, staged=False
+    )
     options = stopping(like, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(problems, [None] * 3, options, steps, even=even, within=within, like=like)
@@ -111,6 +118,7 @@ def debiased_sinkhorn(
     warn: bool = True,
     progress: bool = False,
     check: bool = True,
+    relative: Literal["mean", "median", "std", "max"] | None = None,
 ) -> Divergence:
     """`sinkhorn_divergence` with its status and its three solutions, and from a warm start.
 
@@ -131,7 +139,9 @@ def debiased_sinkhorn(
     """
     form = _form_of(cost, iters)
     standard, steps = form._is_standard, check_iters(iters)
-    problems, like = check_divergence(form, a, b, eps, rho, warn=warn, staged=steps is None)
+    problems, like = check_divergence(
+        form, a, b, eps, rho, relative=relative, warn=warn, staged=steps is None
+    )
     options = stopping(like, tol, max_iter, warn, progress, Focus.VALUE)
     within, even = solve_symmetric_plan if form._is_distance else solve, (a is None, b is None)
     outcomes = solves(

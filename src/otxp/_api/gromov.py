@@ -35,7 +35,7 @@ def gromov_wasserstein(
     cost: ArrayLike | PointCloud | None = None,
     alpha: ArrayLike = 0.5,
     rho: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
-    relative: Literal["mean", "std", "max"] | None = None,
+    relative: Literal["mean", "median", "std", "max"] | None = None,
     init: Solution | ArrayLike | None = None,
     tol: float | None = None,
     max_iter: int = MAX_STEPS,
@@ -67,7 +67,7 @@ def gromov_wasserstein(
         From 0 to 1. Without ``cost`` it has no effect.
     rho : float, array of the batch's shape, or a tuple of two, optional
         Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), as in `sinkhorn`.
-    relative : {"mean", "std", "max"}, optional
+    relative : {"mean", "median", "std", "max"}, optional
         Take eps and rho as multiples of this statistic of cx, times that of cy and the mass. With
         ``cost`` the unit is alpha times that, plus 1 - alpha times the statistic of ``cost``.
     init : Solution or array of shape (..., n, m), optional

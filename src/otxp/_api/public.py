@@ -127,7 +127,9 @@ class Public(Stored, metaclass=_PublicType):
             kind = type(self).__name__
             return f"A {kind} is not an array, a number or a tuple. {self._instead_of_array}"
 
-        # Unpacking falls back on `__getitem__`. An `__iter__` would make libraries try to iterate.
+        # Without this, `iter` would fall back on `__getitem__` and succeed. A method that gives
+        # advice would make pandas take the object for a list.
+        __iter__ = None
         __getitem__ = __float__ = __neg__ = __pow__ = __lt__ = __gt__ = _refuse
         __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._backend import Array, Host, library, recast, squeeze, tree_map
+from .._backend import Array, Host, Shape, library, may_differentiate, recast, squeeze, tree_map
 from .._compiled import run_detached
 from .._core.cost import Cost
 from .._core.entries import by_parts
@@ -18,18 +18,28 @@ from .._core.marginal import Fixed
 from .._core.problem import COLUMNS, ROWS, Coupling
 from .._core.statistics import best_columns, entry_error
 from .._costs.cloud import SHARE_OF_TOL, cheapest
-from .._costs.grid import layout_of
+from .._costs.grid import Separable, layout_of
 from .._costs.lattice import Lattice
 from .._costs.sharded import gathered, held_shape, presented
+from .._costs.sparse import Ends
 from .._costs.streamed import Quadratic, Streamed
-from .._errors import first_at, for_matrices, nan_unless, require, require_memory, warn
+from .._errors import Valid, first_at, for_matrices, nan_unless, require, require_memory, warn
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
 from .._sinkhorn.coupling import Scaled, averages_from
 from .._sinkhorn.problem import Entropic
 from .._validate.arrays import broadcast_batches, unflatten_cells, with_batch
-from .._validate.members import Support, check_operand, check_rows, uniform_numbers
+from .._validate.labels import Groups, check_groups
+from .._validate.members import (
+    Columns,
+    Support,
+    check_operand,
+    check_rows,
+    check_sparse_operand,
+    uniform_numbers,
+)
 from .._validate.options import count
+from .._validate.sparse import is_scipy_sparse
 from .changed_costs import Checksums, require_rows_unchanged
 
 T = TypeVar("T")
@@ -44,6 +54,9 @@ class Peak(NamedTuple):
 
 
 OF_PLAN, OF_ROWS, OF_TOP_K = Peak(1.25, 2, 2.25), Peak(1.25, 2, 12), Peak(1.5, 4.5, 10)
+# A sparse operand is made dense in blocks of this many entries, or of the second number of columns.
+# Each block takes a pass over the cost, so narrower ones would be slow.
+DENSE_ENTRIES, FEWEST_COLUMNS = 2**22, 32
 # Drawing pairs holds about 90 bytes for each.
 ARRAYS_PER_DRAW = 24
 # A member warns if rounding a cost once could change its entry of the plan by more than this share.
@@ -145,12 +158,43 @@ def _mass(coupling: Coupling) -> Array:
 
 def applied(coupling: Coupling, given: object, name: str, method: str, side: int) -> Array:
     """`Solution.apply`, `Solution.apply_transpose` or `Solution.project`."""
-    problem = coupling.problem
-    weights = problem.b if side == ROWS else problem.a
-    x, is_vector = check_operand(
-        name, gathered(problem.cost, given), weights, layout_of(problem.cost)
-    )
-    return read(coupling, x, fn=_applied, is_vector=is_vector, method=method, side=side)
+    problem, layout = coupling.problem, layout_of(coupling.problem.cost)
+    weights, size = problem.b if side == ROWS else problem.a, problem.cost.shape[side]
+
+    def product(x: Array, is_vector: bool = False) -> Array:
+        return read(
+            coupling, x, fn=_applied, is_vector=is_vector, method=method, side=side, layout=layout
+        )
+
+    if is_scipy_sparse(given):
+        result = _by_columns(product, check_sparse_operand(name, given, weights), weights, size)
+    else:
+        result = product(*check_operand(name, gathered(problem.cost, given), weights, layout))
+    with library(weights).recording():
+        return presented(problem.cost, result)
+
+
+def _by_columns(fn: Callable[[Array], Array], x: Columns, like: Array, rows: int) -> Array:
+    """``fn(x)`` for a ``fn`` that treats each column alone, and returns so many ``rows``.
+
+    ``like`` is a vector with the result's batch axes, as long as the columns that ``fn`` works on.
+    """
+    lib, shape = library(like), (*like.shape[:-1], rows, x.width)
+    copies = OF_PLAN.compiled if lib.traces else OF_PLAN.in_parts
+    require_memory(f"A result of shape {shape}", shape, like, copies, "Ask for fewer columns.")
+    step = max(FEWEST_COLUMNS, DENSE_ENTRIES // max(1, math.prod(like.shape)))
+    spans = [slice(lo, min(lo + step, x.width)) for lo in range(0, max(x.width, 1), step)]
+    with lib.recording():
+        first = fn(x.dense(spans[0]))
+        if len(spans) == 1:
+            return first
+        if may_differentiate(first):
+            return lib.xp.concat([first, *(fn(x.dense(span)) for span in spans[1:])], axis=-1)
+        result = lib.full((*first.shape[:-1], x.width), 0.0, first)
+        result[..., spans[0]] = first
+        for span in spans[1:]:
+            result[..., span] = fn(x.dense(span))
+        return result
 
 
 def _as_matrix(x: Array, weights: Array, is_vector: bool) -> Array:
@@ -159,7 +203,9 @@ def _as_matrix(x: Array, weights: Array, is_vector: bool) -> Array:
     return xp.where((weights[..., None] == 0) & ~xp.isfinite(x), 0.0, x)
 
 
-def _applied(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side: int) -> Array:
+def _applied(
+    coupling: Coupling, x: Array, *, is_vector: bool, method: str, side: int, layout: Shape | None
+) -> Array:
     problem = coupling.problem
     weights = problem.b if side == ROWS else problem.a
     x = _as_matrix(x, weights, is_vector)
@@ -168,13 +214,70 @@ def _applied(coupling: Coupling, x: Array, *, is_vector: bool, method: str, side
         coupling = tree_map(lambda part: part[(None,) * extra + (...,)], coupling)
         x = x[(None,) * -extra + (...,)]
     result: Array = getattr(coupling, method)(x, side=side)
-    if layout := layout_of(problem.cost):
+    if layout:
         result = library(x).xp.reshape(result, (*result.shape[:-2], *layout, result.shape[-1]))
-    return presented(problem.cost, result[..., 0] if is_vector else result)
+    return result[..., 0] if is_vector else result
 
 
-def projected_at(coupling: Coupling, support: Support, given: object, at: object) -> Array:
-    """`Solution.project` at new points."""
+def table(coupling: Coupling, row_labels: object, column_labels: object) -> Array:
+    """`Solution.table`: a product with one side's indicators, summed by the other side's groups."""
+    problem, layout = coupling.problem, layout_of(coupling.problem.cost)
+    a, b, groups = problem.a, problem.b, dict[int, Groups]()
+    sides = ("row_labels", row_labels, a), ("column_labels", column_labels, b)
+    valid: Valid = True
+    for side, (name, given, weights) in enumerate(sides):
+        if given is not None:
+            groups[side], fine = check_groups(name, gathered(problem.cost, given), weights, layout)
+            valid = valid & fine
+    if not groups:
+        return whole_matrix(coupling, "plan")
+    inner = min(groups, key=lambda side: groups[side].size)  # More columns make a slower product.
+    outer, (codes, width) = 1 - inner, groups[inner]
+    ends = _as_ends(groups[outer], a) if outer in groups else None
+
+    def indicators(span: slice) -> Array:
+        belongs = codes[..., None] == np.arange(span.start, span.stop)
+        return library(a).from_numpy(belongs, a, a.dtype)
+
+    def summed(x: Array) -> Array:
+        return read(coupling, x, ends, fn=_summed_by_group, side=outer)
+
+    rows = problem.cost.shape[outer] if ends is None else ends.size
+    longer = a if a.shape[-1] > b.shape[-1] else b
+    result = _by_columns(summed, Columns(indicators, width), longer, rows)
+    with library(a).recording():
+        result = nan_unless(result.mT if outer == COLUMNS else result, for_matrices(valid))
+        return presented(problem.cost, result)
+
+
+def _as_ends(groups: Groups, like: Array) -> Ends:
+    """Groups in the form that adds up their members without much rounding, beside ``like``."""
+    codes = np.maximum(groups.codes, 0)[..., None, :]  # A point without a label has no mass to add.
+    ends = Ends(codes, groups.size).in_runs(codes.argsort(kind="stable").argsort())
+    return tree_map(lambda x: library(like).from_numpy(x, like), ends)
+
+
+def _summed_by_group(coupling: Coupling, x: Array, ends: Ends | None, *, side: int) -> Array:
+    totals = coupling.totals(x, side=side)
+    return totals if ends is None else ends.sums(totals.mT).mT
+
+
+def moved_cells(coupling: Coupling, support: Support) -> Array:
+    """`Solution.transport` for a grid."""
+    return read(coupling, support.y.high, fn=_moved_cells)
+
+
+def _moved_cells(coupling: Coupling, first: Array) -> Array:
+    """The cost has the cells less the ``first``, so that a large offset takes no digits."""
+    grid = cast(Separable, coupling.problem.cost)
+    moved = coupling.averages(grid.points[1], side=ROWS) + first
+    return library(moved).xp.reshape(moved, (*moved.shape[:-2], *grid.layout, moved.shape[-1]))
+
+
+def projected_at(
+    coupling: Coupling, support: Support, given: object, at: object, name: str
+) -> Array:
+    """`Solution.project` at new points, which errors call by ``name``."""
     if not isinstance(coupling.as_solved, Scaled):
         raise TypeError(
             "New points need a solution of otxp.sinkhorn, whose potential extends smoothly, but "
@@ -182,16 +285,24 @@ def projected_at(coupling: Coupling, support: Support, given: object, at: object
             "point as its nearest source point moves."
         )
     problem = cast(Entropic, at_its_cheapest(coupling).problem)
-    x, is_vector = check_operand("v", given, problem.b, None)
-    with library(x).recording():
-        cost, a, valid = support.cost_from(at, problem.b, problem.cost)
+    operand = None if is_scipy_sparse(given) else check_operand("v", given, problem.b, None)
+    with library(problem.b).recording():
+        cost, a, valid = support.cost_from(name, at, problem.b, problem.cost)
         if isinstance(problem.cost, Lattice):
             b, eps = (with_batch(v, a.shape[:-1], 1) for v in (problem.b, problem.eps))
             # float32 would round the potential of a far point too much for a lattice.
             cost, a, b, eps = recast((cost, a, b, eps), a.dtype, library(a).floats(a)[1])
             cost = cheapest(cost, a, b, eps, problem.cost.error / SHARE_OF_TOL)
-        broadcast_batches(v=x.shape[: -1 if is_vector else -2], at=a.shape[:-1])
-        return read(coupling, cost, nan_unless(a, valid), x, fn=_projected_at, is_vector=is_vector)
+        a = nan_unless(a, valid)
+
+    def product(x: Array, is_vector: bool = False) -> Array:
+        broadcast_batches(**{"v": x.shape[: -1 if is_vector else -2], name: a.shape[:-1]})
+        return read(coupling, cost, a, x, fn=_projected_at, is_vector=is_vector)
+
+    if operand:
+        return product(*operand)
+    weights = with_batch(problem.b, a.shape[:-1], 1)
+    return _by_columns(product, check_sparse_operand("v", given, weights), weights, a.shape[-1])
 
 
 def _projected_at(coupling: Coupling, cost: Cost, a: Array, x: Array, *, is_vector: bool) -> Array:

@@ -33,7 +33,7 @@ def sinkhorn(
     warn: bool = True,
     progress: bool = False,
     check: bool = True,
-    relative: Literal["mean", "std", "max"] | None = None,
+    relative: Literal["mean", "median", "std", "max"] | None = None,
 ) -> Solution:
     """Solve entropic optimal transport, on the device of the input.
 
@@ -75,9 +75,11 @@ def sinkhorn(
     check : bool
         If False, only shapes are checked: bad values give NaN, and nothing warns. With ``iters``
         no value is read at all, so the call never waits for a device or breaks a compiled graph.
-    relative : {"mean", "std", "max"}, optional
+    relative : {"mean", "median", "std", "max"}, optional
         Take eps, by default 0.05, and rho as multiples of this statistic of the finite costs under
         a x b. Derivatives treat it as a constant, and `Solution.eps` is in the units of the cost.
+        The median is exact, except for a `Grid` or a streamed cost of over 2**26 pairs. There it is
+        that of 242,786 pairs, which are spread evenly by weight.
 
     Returns
     -------

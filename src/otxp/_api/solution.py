@@ -1,7 +1,7 @@
 """`Solution`, which every solver returns. `reading` computes its members."""
 
-from collections.abc import Callable
-from typing import ClassVar, Self, cast
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from .._backend import (
     replace,
 )
 from .._core.problem import COLUMNS, ROWS, Coupling, Status
+from .._costs.grid import layout_of
 from .._exact.coupling import ExactCoupling
 from .._gromov.coupling import GromovCoupling
 from .._storage import format1
@@ -35,6 +36,8 @@ from .changed_costs import (
     require_unchanged,
 )
 from .public import Public
+
+Labels: TypeAlias = ArrayLike | Sequence[object]
 
 STATUS = ("converged", "error", "n_iter", "eps")
 
@@ -119,7 +122,11 @@ class Solution(Public):
         return self._call(Needs.PLAN, reading.whole_matrix, "log_plan")
 
     def apply(self, v: ArrayLike) -> Result:
-        """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k)."""
+        """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k).
+
+        It may be a SciPy sparse matrix (m, k), here and in `apply_transpose` and `project`. That is
+        made dense a block of columns at a time, with one pass for each. The result is dense.
+        """
         return self._call(Needs.PLAN, reading.applied, v, "v", "totals", ROWS)
 
     def apply_transpose(self, u: ArrayLike) -> Result:
@@ -141,14 +148,17 @@ class Solution(Public):
         """
         if at is None:
             return self._call(Needs.COST, reading.applied, v, "v", "averages", ROWS)
+        return self._projected_at(v, at, "at")
+
+    def _projected_at(self, v: ArrayLike, points: ArrayLike, name: str) -> Result:
         if isinstance(self._coupling, GromovCoupling):
             raise TypeError(
                 "New points have no cost to the other space of a Gromov-Wasserstein solution. "
                 "Solve again with them, at a tiny weight if they are not to change the plan."
             )
-        support = self._kept_points("at")
+        support = self._kept_points(name)
         enter(self._check_mode, require_same_metric, self._coupling, support)
-        return self._call(Needs.COST, reading.projected_at, support, v, at)
+        return self._call(Needs.COST, reading.projected_at, support, v, points, name)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
         """Where the source points of a `PointCloud` go, or new points x (..., k, d).
@@ -156,19 +166,56 @@ class Solution(Public):
         That is ``project(y, at=x)``. An exact plan does not extend so: there a new point moves by
         the same vector as the nearest source point that has weight (Ferradans et al., 2014).
 
+        On a `Grid` it is where each cell goes, in the coordinates of the d axes. The shape is that
+        of the weights, and then d.
+
         Examples
         --------
         >>> import otxp
         >>> otxp.emd(otxp.PointCloud([0.0, 1.0], [10.0, 20.0])).transport([0.25, 3.0])
         array([10.25, 22.  ])
+        >>> otxp.emd(otxp.Grid([5.0, 6.0, 7.0]), [2, 0, 0], [0, 1, 1]).transport()[0]
+        array([6.5])
         """
-        support = self._kept_points("transport")
+        if x is None and self._support is not None and self._is_on_a_grid:
+            return self._call(Needs.COST, reading.moved_cells, self._support)
+        support = self._kept_points("transport" if x is None else "transport(x)")
         y = enter(self._check_mode, _points, support.y, self.error)
         if x is not None and isinstance(self._coupling, ExactCoupling):
             moved = self._call(Needs.PLAN, reading.moved_with_nearest, support, self.project(y), x)
         else:
-            moved = self.project(y, at=x)
+            moved = self.project(y) if x is None else self._projected_at(y, x, "x")
         return moved[..., 0] if support.y.flat else moved
+
+    def table(
+        self, row_labels: Labels | None = None, column_labels: Labels | None = None
+    ) -> Result:
+        """The mass that each group of rows sends to each group of columns, (..., k, l).
+
+        Entry (s, t) is the sum of P[i, j] over the rows i in group s and the columns j in group t.
+        It takes one pass, and does not form P. Between cells of two days and their types, it is the
+        transition table of Schiebinger et al. (2019), once each row is divided by its sum.
+
+        Parameters
+        ----------
+        row_labels, column_labels : arrays of the weights' shapes, optional
+            Integers, strings or a pandas Categorical, paired with the points by position. The
+            groups are the categories in their order, unused ones too. Otherwise they are
+            ``numpy.unique(labels)``, over the whole batch. A point of weight zero may have None or
+            NaN, which makes no group. Without labels, each point of that side is a group.
+
+        Examples
+        --------
+        >>> import numpy as np, otxp
+        >>> solution = otxp.emd(otxp.PointCloud([0.0, 1.0, 2.0, 3.0], [0.5, 2.5]))
+        >>> early, late = ["stem", "stem", "stem", "neuron"], ["glia", "neuron"]
+        >>> solution.table(early, late)
+        array([[0.  , 0.25],
+               [0.5 , 0.25]])
+        >>> np.unique(early).tolist(), np.unique(late).tolist()  # Its rows and its columns.
+        (['neuron', 'stem'], ['glia', 'neuron'])
+        """
+        return self._call(Needs.PLAN, reading.table, row_labels, column_labels)
 
     def top_k(self, k: int) -> tuple[Result, Result]:
         """The k heaviest entries of each row of P, as (columns, masses), each (..., n, k).
@@ -366,13 +413,22 @@ class Solution(Public):
                 result = enter(self._check_mode, recast, result, solved, dtype)
         return cast(Result, result)
 
+    @property
+    def _is_on_a_grid(self) -> bool:
+        return layout_of(self._coupling.as_solved.problem.cost) is not None
+
     def _kept_points(self, what: str) -> Support:
+        if self._support is not None and self._is_on_a_grid:
+            raise TypeError(
+                f"{what} is for new points, which a Grid does not take. Interpolate what "
+                "transport() gives for the cells, or solve with an otxp.PointCloud."
+            )
         if self._support is None and isinstance(self._coupling, GromovCoupling):
             raise TypeError(f"{what} needs an otxp.PointCloud for both cx and cy. Use project.")
         if self._support is None:
             raise TypeError(
-                f"{what} needs a solution of an otxp.PointCloud. This one is of another cost, or "
-                "was stored by otxp 0.1.0, which kept no points. For the target points y, "
+                f"{what} needs a solution of an otxp.PointCloud or Grid. This one is of another "
+                "cost, or was stored by a release that kept no points. For the target points y, "
                 "project(y) gives where each source goes."
             )
         return self._support

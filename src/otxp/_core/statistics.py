@@ -1,7 +1,7 @@
 """Summaries of a whole cost, for each of which a class may register a cheaper version.
 
 The extremes come first. Exact solvers, certificates and proofs of infeasibility need them. The
-mean, maximum and standard deviation follow, which are the units of a relative eps.
+mean, maximum and standard deviation follow, which are units of a relative eps, as is `median`.
 """
 
 import functools

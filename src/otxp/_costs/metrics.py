@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable
 from typing import cast
 
-from .._backend import Array, library, tree_map, ulp, vecmat
+from .._backend import Array, library, may_differentiate, tree_map, ulp, vecmat
 from .._compiled import replaceable, run_compiled, run_detached
 from .._core.arithmetic import safe_sqrt
 from .._core.entries import at_even_quantiles
@@ -70,7 +70,7 @@ def _root_rule(distances: Array, squares: Array) -> Callable[[Array], Array]:
 
 
 def cityblock(x: Array, y: Array, centre: Array) -> Array:
-    return by_coordinate(x, y, magnitude)
+    return by_coordinate(x, y, magnitude if may_differentiate((x, y)) else library(x).xp.abs)
 
 
 def magnitude(x: Array) -> Array:

@@ -29,6 +29,7 @@ from .._core.entries import (
     pair_costs,
     whole_rows,
 )
+from .._core.median import median_cost
 from .._core.statistics import best_columns, bilinear, deviation, mean_cost, row_bounds, row_maxima
 from .computed import Computed
 from .dense import Dense
@@ -353,6 +354,11 @@ def _(cost: Listed, a: Array, b: Array) -> Array:
 @mean_cost.register(Listed)
 def _(cost: Listed, a: Array, b: Array) -> Array:
     return mean_cost(Dense(cost.values[..., None, :]), *cost._as_one_row(a, b))
+
+
+@median_cost.register(Listed)
+def _(cost: Listed, a: Array, b: Array) -> Array:
+    return median_cost(Dense(cost.values[..., None, :]), *cost._as_one_row(a, b))
 
 
 def is_one_list_on_host(cost: Cost) -> TypeGuard[Listed]:

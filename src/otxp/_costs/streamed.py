@@ -14,6 +14,7 @@ from .._compiled import has_compiled, run_compiled, whole_problem
 from .._core.arithmetic import root_mean_square, safe_divide
 from .._core.cost import Arrays, Cost, Kernel, ProxDiv, absorption_threshold, gibbs
 from .._core.entries import heaviest_columns, kernel_at, pair_costs, row_range, whole_rows
+from .._core.median import even_pairs, median_cost
 from .._core.statistics import bilinear, deviation, entry_error, may_forbid, row_bounds
 from .computed import Both, Computed, Tiles, Trees, Visit, count_pairs, relative_log_sizes
 from .dense import Dense
@@ -46,7 +47,7 @@ PORTABLE, COMPILED, SKIPPED = 2.0, 0.9, 0.06
 FUSED_SINGLE, FUSED_DOUBLE, LAUNCH = 0.1, 0.4, 8e3
 # For each row, a compiled loop visits the columns in about this many boxes as wide as the kernel.
 VISITED_BOXES = 35
-# Beyond this many pairs, `row_bounds` is estimated from a bounding box, to save a pass over them.
+# Beyond this many pairs, `row_bounds` and `median_cost` are estimated, to save passes over them.
 MANY_PAIRS = 2**26
 # The largest tile that any library uses on a CPU. A device with a larger one is that much faster.
 CPU_TILES = 2**20
@@ -154,6 +155,16 @@ def _(cost: Streamed, rows: Array, columns: Array) -> Array:
     if may_forbid(cost):  # A user's metric gives only whole blocks.
         return pair_costs.dispatch(Cost)(cost, rows, columns)
     return _by_pairs(cost, _from_differences, rows, columns)
+
+
+@median_cost.register(Streamed)
+def _(cost: Streamed, a: Array, b: Array) -> Array:
+    """With very many pairs it is the median of a sample, since a solve may never visit them all."""
+    if cost.pairs <= MANY_PAIRS:
+        return median_cost.dispatch(Cost)(cost, a, b)
+    sample = pair_costs(cost, *even_pairs(a, b))
+    ones = namespace(a).ones_like(sample)
+    return median_cost(Dense(sample[..., None, :]), ones[..., :1], ones)
 
 
 class Quadratic(Streamed):

@@ -3,6 +3,7 @@
 import math
 
 from .._backend import Array, library, ulp
+from .._core.median import median_cost
 from .._core.problem import Problem
 from .._core.statistics import deviation, largest_cost, mean_cost
 from .._costs.scale import cost_scale
@@ -12,7 +13,7 @@ DEFAULT_EPS = 0.05
 # The default eps is so large that the costs are rounded by at most this share of it.
 LARGEST_ROUNDING = 0.1
 # The units in which eps can be relative.
-STATISTICS = {"mean": mean_cost, "std": deviation, "max": largest_cost}
+STATISTICS = {"mean": mean_cost, "median": median_cost, "std": deviation, "max": largest_cost}
 
 
 def statistic(problem: Problem, *, name: object) -> Array:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .._backend import Array, DType, Host, Record, is_foreign, library, namespace, ulp
+from .._costs.metrics import less_its_mean
 from .._errors import Valid, require, warn
 from .arrays import Arguments, as_real, as_rows, peek
 
@@ -116,6 +117,12 @@ def less_first(axis: Array) -> Array:
     """``axis - axis[0]`` in the widest float, without rounding the coordinates first."""
     high, low = in_parts(axis, axis)
     return (high - library(high).constant(high[:1])) + (low - low[:1])
+
+
+def less_own_means(high: Array, low: Array, like: Array) -> Array:
+    """Points `in_parts`, each less its mean before it is cast to the dtype of ``like``."""
+    centred = less_its_mean(as_rows(high)) + less_its_mean(as_rows(low))
+    return library(like).xp.astype(centred, like.dtype)
 
 
 def require_costs_survive(matrix: object, a: Array, b: Array) -> Valid:

@@ -48,6 +48,11 @@ def check_entropic(
     problem, numbers, _ = check_problem(
         form, a, b, balanced=not rhos, mass=mass, entropic=True, eps=eps, **rhos
     )
+    if relative == "median" and not library(problem.a).branches:
+        raise ValueError(
+            "relative is 'median', whose search reads the costs, but check=False with iters reads "
+            "no value. Choose another statistic, or leave check out."
+        )
     if relative is not None:
         unit = run_detached(statistic, problem, name=relative)
         unit = positive_unit(unit, f"The {relative} of the finite costs", "cost")
@@ -125,12 +130,23 @@ def relaxed(
 
 
 def check_divergence(
-    form: Form, a: object, b: object, eps: object, rho: object, *, warn: bool, staged: bool
+    form: Form,
+    a: object,
+    b: object,
+    eps: object,
+    rho: object,
+    *,
+    relative: object,
+    warn: bool,
+    staged: bool,
 ) -> tuple[list[Entropic], Array]:
-    """`check_entropic` for a divergence: from a to b, from a to itself, and from b to itself."""
+    """`check_entropic` for a divergence: from a to b, from a to itself, and from b to itself.
+
+    All three have the eps and the rho of the first.
+    """
     if isinstance(rho, tuple):
         raise TypeError("rho is a tuple, but the divergence is symmetric and takes one value.")
-    across, like = check_entropic(form, a, b, eps, rho, warn=warn, staged=staged)
+    across, like = check_entropic(form, a, b, eps, rho, relative=relative, warn=warn, staged=staged)
     lib, sides = library(across.a), (across.source, across.target)
     costs = form._own_costs(across.cost, across.a, across.b)
     within = [

@@ -1,13 +1,19 @@
-"""Warnings about pandas labels.
+"""Labels: those of pandas objects, and those that sort points into groups.
 
 otxp pairs the entries of its arguments by position. Someone who passes pandas objects may expect
-them to be paired by label, so they are warned where the two would differ.
+them to be paired by label, so they are warned where the two would differ. The second part of the
+file numbers the groups of `Solution.table`.
 """
 
+import numbers
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._errors import warn
+import numpy as np
+
+from .._backend import Array, Host, Shape, is_foreign, library
+from .._errors import Valid, first_at, require, warn
+from .arrays import broadcasts_to, convert_beside, flatten_cells, peek, with_batch
 
 # The name of an argument, the argument, and one of its axes. For a Series any axis is its only one.
 Axis = tuple[str, object, int]
@@ -67,3 +73,85 @@ def _warn_of_order(name: str, other_name: str) -> None:
         "Entries are paired by position: reindex one by the other first.",
         UserWarning,
     )
+
+
+# Groups of points.
+
+
+class Groups(NamedTuple):
+    codes: Host  # (..., n): the number of each point's group, or -1 if its label is missing.
+    size: int  # How many groups there are.
+
+
+def check_groups(
+    name: str, given: object, weights: Array, layout: Shape | None
+) -> tuple[Groups, Valid]:
+    """Number the labels of the points with these weights. Only padding may have none."""
+    lib, (codes, size) = library(weights), _numbered(name, _on_host(name, given, weights))
+    codes = np.asarray(flatten_cells(name, codes, layout))
+    *batch, n = weights.shape
+    if codes.shape[-1:] != (n,) or not broadcasts_to(codes.shape[:-1], tuple(batch)):
+        each = f", or one such vector for each problem of the batch {tuple(batch)}" * bool(batch)
+        raise ValueError(
+            f"{name} has shape {codes.shape}, but must be one label for each of {n} points{each}."
+        )
+    groups = Groups(codes[(None,) * (weights.ndim - codes.ndim)], size)
+    if np.all(codes >= 0):
+        return groups, True
+
+    def explain(fine: Host) -> str:
+        return (
+            f"{name}{first_at(~fine)[1]} is missing, but that point has weight. Give it a label, "
+            "such as 'unknown'."
+        )
+
+    known = with_batch(lib.from_numpy(groups.codes >= 0, weights), tuple(batch), 1)
+    return groups, require(known | ~(weights > 0), explain)
+
+
+def _on_host(name: str, given: Any, weights: Array) -> Any:
+    """The labels as a NumPy array, or else as a pandas Categorical."""
+    if is_foreign(given):
+        convert_beside("the solution", weights, name, given)  # It checks library and device.
+        seen = peek(given)
+        if seen is None or seen.shape != tuple(given.shape):
+            raise TypeError(
+                f"{name} is traced or mapped, but its values decide the shape of the table. Pass "
+                "NumPy labels, or use apply with one-hot columns."
+            )
+        return seen
+    if type(given).__module__.startswith("pandas"):
+        if str(getattr(given, "dtype", None)) == "category":
+            return sys.modules["pandas"].Categorical(given)
+        if np.any(given.isna()):
+            return given.to_numpy(object, na_value=None)
+    if isinstance(given, np.ma.MaskedArray):
+        return np.where(given.mask, np.array(None), given.data.astype(object))
+    # Beside strings in a list, NumPy would make strings of numbers and of NaN too.
+    return np.asarray(given, object if isinstance(given, list | tuple) else None)
+
+
+def _numbered(name: str, labels: Any) -> Groups:
+    """Categories keep their order, even unused ones. Other labels are sorted."""
+    if not isinstance(labels, np.ndarray):
+        return Groups(np.asarray(labels.codes, np.intp), len(labels.categories))
+    flat = labels.ravel().tolist()
+    try:
+        found = [x for x in set(flat) if x is not None and x == x]
+    except TypeError:
+        found = [x for x in flat if x is not None]
+    if not all(isinstance(x, str | bytes) for x in found) and not all(map(_is_whole, found)):
+        odd = next((x for x in found if not isinstance(x, str) and not _is_whole(x)), None)
+        raise TypeError(
+            f"{name} holds {'both numbers and strings' if odd is None else repr(odd)}, but labels "
+            "must be integers, strings or a pandas Categorical."
+        )
+    codes = {label: k for k, label in enumerate(sorted(found))}
+    return Groups(
+        np.array([codes.get(x, -1) for x in flat], np.intp).reshape(labels.shape), len(codes)
+    )
+
+
+def _is_whole(x: object) -> bool:
+    """pandas and NumPy turn integers into floats if one of them is missing."""
+    return isinstance(x, numbers.Real | np.bool_) and float(x).is_integer()

@@ -1,6 +1,7 @@
 """The arguments of a solution's members, and the points that a solution keeps for `transport`."""
 
-from typing import Self, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -30,8 +31,9 @@ from .arrays import (
     flatten_cells,
     with_batch,
 )
-from .casts import ExactRows, exact_rows, in_parts, may_round, near_origin
+from .casts import ExactRows, exact_rows, in_parts, less_own_means, may_round, near_origin
 from .costs import Form
+from .grid import GridAxes
 from .labels import column_names, compare_column_names
 from .points import SHIFT_INVARIANT, Points, UserMetric, as_points, cost_between, valid_points
 
@@ -88,6 +90,30 @@ def check_operand(
     return library(x).in_grad_mode(x), is_vector
 
 
+class Columns(NamedTuple):
+    """A matrix (..., m, ``width``) that is made dense only a slice of its columns at a time."""
+
+    dense: Callable[[slice], Array]
+    width: int
+
+
+def check_sparse_operand(name: str, given: Any, weights: Array) -> Columns:
+    """`check_operand` for a SciPy matrix. All problems share it, and a grid's cells are flat."""
+    lib, size = library(weights), weights.shape[-1]
+    if given.ndim != 2 or given.shape[0] != size:
+        raise ValueError(
+            f"{name} is a sparse array of shape {given.shape}, but must be a matrix ({size}, k) "
+            "with one row for each point. apply(v) is P @ v, and apply_transpose(u) is P.T @ u."
+        )
+    matrix, batch_axes = given.tocsc(), (None,) * (weights.ndim - 1)
+
+    def dense(span: slice) -> Array:
+        block = as_real(name, matrix[:, span].toarray(order="C"))
+        return lib.from_numpy(block[batch_axes], weights, weights.dtype)
+
+    return Columns(dense, given.shape[1])
+
+
 def uniform_numbers(size: int, rng: object, a: Array) -> Array:
     """Two uniform random numbers for each draw, (..., 2, size), in the widest float beside a."""
     lib, shape = library(a), (*a.shape[:-1], 2, size)
@@ -139,8 +165,19 @@ class Side(Record):
             return library(like).xp.astype(self.high + self.low, like.dtype)
 
 
+def _first_cell(grid: GridAxes, a: Array) -> Side:
+    """It is a constant, since the derivatives for the axes go through the cost's own cells."""
+    lib, axes = library(a), grid._parts().items()
+    starts = [convert_beside("cost", a, name, as_real(name, axis)[:1]) for name, axis in axes]
+    cell = lib.constant(lib.xp.concat(starts))[None, :]
+    return Side(with_batch(cell, a.shape[:-1], 2), None, False)
+
+
 class Support(Record):
-    """The points and the metric of the `PointCloud` that a solution was solved for."""
+    """The points and the metric of the `PointCloud` that a solution was solved for.
+
+    Of a `Grid` it has only the first cell, from which the cost measures the others.
+    """
 
     static = ("metric", "flipped")
     x: Side
@@ -150,6 +187,9 @@ class Support(Record):
 
     @classmethod
     def of(cls, form: Form, problem: Problem) -> Self | None:
+        if isinstance(form, GridAxes):
+            first = _first_cell(form, problem.a)
+            return cls(first, first, "sqeuclidean")
         if not isinstance(form, Points):
             return None
         support = cls(Side.of(form.x, problem.a), Side.of(form._second, problem.b), form.metric)
@@ -168,29 +208,35 @@ class Support(Record):
     def squares_to_sources(self, given: object, a: Array) -> tuple[Quadratic, Array, Valid]:
         """`cost_from` for the streamed squared distances from new points to x."""
         towards_x = replace(self.transposed, metric="sqeuclidean", flipped=False)
-        cost, weights, valid = towards_x.cost_from(given, a, None)
+        cost, weights, valid = towards_x.cost_from("x", given, a, None)
         return cast(Quadratic, cost), weights, valid
 
-    def cost_from(self, given: object, b: Array, solved: Cost | None) -> tuple[Cost, Array, Valid]:
+    def cost_from(
+        self, name: str, given: object, b: Array, solved: Cost | None
+    ) -> tuple[Cost, Array, Valid]:
         """The cost from new points to y, their uniform weights, and whether they are valid."""
         if self.metric is None:
             raise TypeError(
                 "New points need your metric. A solution that is JAX's, or has been stored, keeps "
                 "it only if its PointCloud had stream=True."
             )
-        lib, y, exact = library(b), self.y.points(b), as_real("at", given)
-        compare_column_names("at", given, self.x.names or self.y.names)
-        x = convert_beside("the solution", b, "at", exact)
-        x = lib.in_grad_mode(as_points("at", x, ("the solution's points", y), count="k"))
-        batch = broadcast_batches(**{"the solution": b.shape[:-1], "at": x.shape[:-2]})
+        lib, y, exact = library(b), self.y.points(b), as_real(name, given)
+        compare_column_names(name, given, self.x.names or self.y.names)
+        x = convert_beside("the solution", b, name, exact)
+        x = lib.in_grad_mode(as_points(name, x, ("the solution's points", y), count="k"))
+        batch = broadcast_batches(**{"the solution": b.shape[:-1], name: x.shape[:-2]})
         a, b = lib.full((*batch, x.shape[-2]), 1 / x.shape[-2], b), with_batch(b, batch, 1)
-        if self.metric in SHIFT_INVARIANT and (self.y.low is not None or may_round(exact, b)):
+        if self.y.low is not None or may_round(exact, b):
             high, low = in_parts(y, b) if self.y.low is None else (self.y.high, self.y.low)
-            present = lib.xp.isfinite(high) & (b > 0)[..., None]
-            sets = exact_rows(exact, None, b), ExactRows(high, low, present, True)
-            x, y = near_origin("at and y", sets, b)
+            if self.metric in SHIFT_INVARIANT:
+                present = lib.xp.isfinite(high) & (b > 0)[..., None]
+                sets = exact_rows(exact, None, b), ExactRows(high, low, present, True)
+                x, y = near_origin(f"{name} and y", sets, b)
+            elif self.metric == "correlation":
+                x = lib.in_grad_mode(less_own_means(*in_parts(exact, b), b))
+                y = less_own_means(high, low, b)
         x, y = with_batch(x, batch, 2), with_batch(y, batch, 2)
-        x, valid = valid_points("at", x, a, metric=self.metric, remedy="leave it out")
+        x, valid = valid_points(name, x, a, metric=self.metric, remedy="leave it out")
         y, _ = valid_points("y", y, b, metric=self.metric)
         # A user's metric is streamed only where it was before, and so is known to allow that.
         stream = not isinstance(solved, Dense) or (None if isinstance(self.metric, str) else False)

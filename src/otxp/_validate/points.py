@@ -15,7 +15,7 @@ from .._costs.streamed import Streamed
 from .._errors import Valid, for_matrices, nan_unless, require_entries, require_matrices
 from .._exact.solve import is_searched
 from .arrays import Arguments, as_rows, broadcast_batches, convert, with_batch
-from .casts import cast_points
+from .casts import cast_points, in_parts, less_own_means
 from .costs import Form, Sizes, check_entries, require_valid_entries
 from .labels import compare_point_labels
 
@@ -137,7 +137,11 @@ class Points(Form):
         self, given: Arguments, a: Array, b: Array, remedy: str = "give it weight zero"
     ) -> tuple[Array, Array, Valid]:
         """x and y with the batch axes of their weights, and whether they are valid."""
-        x, y, valid = cast_points(given, a, b, may_shift=self.metric in SHIFT_INVARIANT)
+        valid: Valid = True
+        if self.metric == "correlation" and (given.rounded("x") or given.rounded("y")):
+            x, y = (less_own_means(*in_parts(given.originals[name], a), a) for name in "xy")
+        else:
+            x, y, valid = cast_points(given, a, b, may_shift=self.metric in SHIFT_INVARIANT)
         x, y = with_batch(x, a.shape[:-1], 2), with_batch(y, a.shape[:-1], 2)
         x, valid_x = valid_points("x", x, a, metric=self.metric, remedy=remedy)
         y, valid_y = valid_points("y", y, b, metric=self.metric, remedy=remedy)

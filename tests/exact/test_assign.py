@@ -397,3 +397,63 @@ def test_plain_arrays_and_lists_give_the_same_solution():
         found, expected = getattr(plain, name), getattr(listed, name)
         assert type(found) is type(expected)
         np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+@pytest.mark.parametrize("shape", [(12, 12), (9, 14), (14, 9), (150, 400)])
+@pytest.mark.parametrize("kind", ["whole", "offsets", "subnormal", "sentinel"])
+def test_costs_whose_last_digits_decide(form, shape, kind):
+    """Each change of the small costs keeps their best matching, for which SciPy is exact."""
+    rng = np.random.default_rng(11)
+    for _ in range(10 if shape[0] < 100 else 1):
+        small = np.rint(9 * hard_cost("clouds", *shape)) + rng.integers(9, size=shape)
+        # Each point of the short side is matched, and so pays whatever is added to all its costs.
+        line = (shape[0], 1) if shape[0] <= shape[1] else (1, shape[1])
+        first = np.arange(min(shape)).reshape(line) == 0
+        small = np.where(first, 0.0, small)
+        cost = {
+            "whole": small + 2.0**52,
+            "offsets": small + rng.integers(2**52, size=line),
+            "subnormal": small * 5e-324,
+            "sentinel": np.where(first, 1e18, small + 1e9),
+        }[kind]
+        best = small[linear_sum_assignment(small)].sum()
+        for limit in None, np.inf:
+            assert total(small, otxp.assign(form(cost), limit=limit)) == best
+
+
+@pytest.mark.parametrize("form", [np.asarray, as_sparse])
+@pytest.mark.parametrize(("offset", "unit"), [(2.0**52, 1.0), (0.0, 5e-324)])
+def test_a_limit_among_costs_whose_last_digits_decide(form, offset, unit):
+    for small in np.random.default_rng(12).integers(30, size=(20, 8, 9)).astype(float):
+        found = otxp.assign(form(offset + unit * small), limit=offset + unit * 7)
+        gains = np.minimum(small - 7, 0)
+        assert total(small, found, 7) == gains[linear_sum_assignment(gains)].sum()
+
+
+@pytest.mark.parametrize("form", [np.asarray, as_sparse, as_streamed])
+@pytest.mark.parametrize("sentinels", [[1e18] * 5, [1e18, 2e18, 3e18, 4e18, 5e18]])
+def test_points_that_compete_to_avoid_a_sentinel(form, sentinels):
+    for small in np.random.default_rng(13).integers(99, size=(10, 12, 9)).astype(float):
+        found = otxp.assign(form(np.hstack([small + 1e9, np.tile(sentinels, (12, 1))])))
+        best = small[linear_sum_assignment(small)].sum()
+        assert total(small, np.where(found < 9, found, -1)) == best
+
+
+def test_a_limit_beyond_all_floats():
+    assert otxp.assign([[1, np.inf], [2, np.inf]], limit=10**400).tolist() == [0, -1]
+    with pytest.raises(ValueError, match="limit is -1000"):
+        otxp.assign([[1.0]], limit=-(10**400))
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [
+        otxp.PointCloud(np.array([0, np.nan]), np.zeros(2)),
+        otxp.PointCloud([0.0], [1.0], metric=lambda x, y: np.nan * (x - y.T)),
+        otxp.Sparse([0], [0], [np.nan], (1, 1)),
+    ],
+)
+def test_the_advice_for_nan_is_a_mask(cost):
+    with pytest.raises(ValueError, match="Mend it, or mask it"):
+        otxp.assign(cost)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, cast
 from .._backend import Array, ArrayLike, CheckMode, Result, enter, library, vecmat
 from .._distances.gaussian import Gaussian, bures, tracked_map, warn_if_no_map
 from .._distances.pairwise import Options, pairwise
-from .._distances.wasserstein import exact, on_a_circle, sliced
+from .._distances.wasserstein import exact, of_small_clouds, on_a_circle, sliced
 from .._sinkhorn.progress import require_tqdm
 from .._storage.format import State
 from .._validate.clouds import (
@@ -18,6 +18,7 @@ from .._validate.clouds import (
     check_slices,
 )
 from .._validate.gaussians import check_gaussians
+from .._validate.plain import plain_clouds
 from .public import Public, public
 
 
@@ -66,6 +67,9 @@ def wasserstein_distance(
     """
     order = check_order(p)
     if period is None:
+        plain = plain_clouds(x, y, a, b)
+        if plain and (distance := of_small_clouds(*plain, order)) is not None:
+            return distance
         clouds, rounding = check_clouds(x, y, a, b)
         return exact(clouds, p=order, rounding=rounding)
     clouds, length, rounding = check_circle(x, y, a, b, period)

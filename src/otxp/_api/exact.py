@@ -15,8 +15,9 @@ from .._storage.format import FORMAT, State, require_readable
 from .._validate.assignment import check_assignment
 from .._validate.members import Support
 from .._validate.options import require_choice
+from .._validate.plain import plain_matrix, plain_problem
 from .._validate.points import for_simplex
-from .._validate.problem import check_problem, form_of, plain_problem
+from .._validate.problem import check_problem, form_of
 from .costs import CostLike
 from .public import public
 from .reading import at_its_cheapest
@@ -73,7 +74,7 @@ def emd(
     """
     require_choice("method", method, ("auto", "simplex", "lp"))
     if mass is None and method != "lp" and (plain := plain_problem(cost, a, b)):
-        return Solution._of(*solve_plain(plain), copied=True)
+        return Solution._of(*solve_plain(plain[0]), plain[1], copied=True)
     form = for_simplex(form_of(cost))
     problem, _, ulps = check_problem(form, a, b, mass=mass)
     (n, m), pairs = problem.cost.shape, problem.cost.pairs
@@ -135,6 +136,9 @@ def assign(
     >>> otxp.assign(cost, limit=2.5)
     array([-1,  1, -1])
     """
+    # Beside a matrix in float32 the limit would be rounded, which beside points it is not.
+    if limit is None and (matrix := plain_matrix(cost)) is not None:
+        cost = matrix
     return run_assignment(*check_assignment(cost, rows, columns, limit))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, library, replace, squeeze, vecmat
+from .._backend import Array, Host, library, replace, squeeze, ulp, vecmat
 from .._core.cost import Arrays, Cost
 from .._core.entries import pair_costs
 from .._core.problem import Problem
@@ -23,8 +23,8 @@ from .._costs.streamed import Streamed
 from .._errors import require_matrices
 from .._exact.coupling import ExactCoupling
 from .._exact.line import line_distance, power_mean, root
-from .._exact.solve import blank_vertex, is_searched, solve_on_host
-from .._exact.vertex import Floats
+from .._exact.solve import blank_vertex, is_searched, solve_matrix, solve_on_host
+from .._exact.vertex import Floats, rounding_of
 from .circle import circle_distance
 
 # Costs are capped at this number. A unit suits a plan if its longest move costs between this and
@@ -37,6 +37,9 @@ MAX_SOLVES = 64
 POWER_OF_TWO_UP_TO = 100.0
 # For these orders the cost is a built-in metric, which has faster code.
 METRIC_OF_ORDER = {1.0: "euclidean", 2.0: "sqeuclidean"}
+# Levels of mass that are summed from one end of a line are rounded, and that error moves as far as
+# the line is long. So such a sum is only trusted if the line is at most this many times W_1 long.
+LONGEST_LINE = 2.0**8
 
 
 class Clouds(NamedTuple):
@@ -66,6 +69,46 @@ def exact(clouds: Clouds, *, p: float, rounding: float) -> Array:
     solve = functools.partial(_solve_in_range, p=p, rounding=rounding)
     vertex, unit = lib.on_host(solve, like, x, y, a, b)
     return squeeze(lib.compiled(_distance, _Power(x, y, unit, p), a, b, vertex))
+
+
+def of_small_clouds(x: Host, y: Host, a: Floats | None, b: Floats | None, p: float) -> Array | None:
+    """`exact` by the plain formulas, for one small problem in NumPy, which has little overhead.
+
+    It is None where those could lose digits, as when the costs come near overflow or underflow.
+    """
+    (n, d), m, dtype = x.shape, len(y), x.dtype
+    rounding, x, y = rounding_of([ulp(x)]), x.astype(np.float64), y.astype(np.float64)
+    if d == 1 and a is None and b is None and n == m:
+        x.sort(axis=0)
+        y.sort(axis=0)
+        moves = np.abs(x - y)
+        total = np.add.reduce(moves if p == 1 else moves**p, None) / n
+    else:
+        a, b = np.full(n, 1 / n) if a is None else a, np.full(m, 1 / m) if b is None else b
+        if d == 1:
+            total = _between_distributions(x[:, 0], y[:, 0], a, b) if p == 1 else math.nan
+        elif (costs := small_squares(x, y) ** (p / 2)).max() < LARGEST_COST:
+            rows, columns, masses, *_ = solve_matrix(costs, a, b, rounding)
+            total = masses @ costs[rows, columns]
+        else:
+            return None
+    return dtype.type(total ** (1 / p)) if 1 / LARGEST_COST < total < LARGEST_COST else None
+
+
+def small_squares(x: Host, y: Host) -> Host:
+    """The squared distances in three calls of NumPy, by way of an array of n x m x d entries."""
+    squares: Host = np.subtract(x.T[:, :, None], y.T[:, None], order="C")
+    squares *= squares
+    return np.add.reduce(squares)
+
+
+def _between_distributions(x: Floats, y: Floats, a: Floats, b: Floats) -> float:
+    """W_1 on a line as the area between the distribution functions, or NaN if it may be inexact."""
+    points = np.concatenate([x, y])
+    order = points.argsort()
+    points, surplus = points[order], np.concatenate([a, -b])[order].cumsum()
+    area = float(np.abs(surplus[:-1]) @ (points[1:] - points[:-1]))
+    return area if points[-1] - points[0] < LONGEST_LINE * area else math.nan
 
 
 def _on_a_line(clouds: Clouds, *, p: float, rounding: float) -> Array:

@@ -14,13 +14,26 @@ from .._backend.tree import leaves
 from .._compiled.threads import map_over_threads
 from .._core.cost import Cost
 from .._core.entries import pair_costs, row_range
+from .._core.statistics import may_forbid
 from .._costs.computed import Computed
 from .._costs.dense import Dense
 from .._costs.sparse import Listed
 from .._errors import InfeasibleError, first_at
-from .partial import with_border
-from .solve import solve_one
-from .vertex import COARSE, INFEASIBLE, LARGEST_FLOAT, MATCHED, Floats, Indices
+from .partial import with_border, without_border
+from .solve import solve_again, solve_one
+from .vertex import (
+    COARSE,
+    HUGE,
+    INFEASIBLE,
+    LARGEST_FLOAT,
+    MATCHED,
+    SHRINK,
+    SMALL,
+    TYPICALLY_FINE,
+    Floats,
+    Indices,
+    Vertex,
+)
 
 # Pairs in one task of a thread: a few milliseconds.
 _TASK_PAIRS = 2**18
@@ -29,6 +42,12 @@ _LARGEST_INTEGER = 2.0**53 - 1
 # The duals of the simplex grow as large as the limit. If that is this many times the matched costs,
 # rounding may have chosen among them, so the same number of pairs is matched again without it.
 _LARGE_LIMIT = 2.0**8
+# The simplex rounds to 2**-51 of its duals, once for each arc of a cycle. With duals above this,
+# that could hide a difference of 1 between whole costs.
+_LARGE_DUAL = 2.0**40
+# The simplex resolves nothing below the smallest normal float. If all costs that it pays lie below
+# this, they are divided by it, which changes no digit.
+_TINY = 2.0**-900
 
 
 def run_assignment(cost: Array | Cost, rows: Array, columns: Array, limit: float | None) -> Array:
@@ -143,9 +162,9 @@ def _by_simplex(cost: Cost, mask: Host, limit: float | None) -> tuple[Indices, i
         """Match so many pairs. Each further one sends a unit of mass across the ``corner``."""
         sides = np.append(a, b.sum() - pairs), np.append(b, a.sum() - pairs)
         if sides[0][n] or sides[1][m]:
-            found = solve_one(with_border(cost, np.array([corner])), *sides, 0.0, None)
+            found = _solve_precisely(with_border(cost, np.array([corner])), *sides)
         else:
-            found = solve_one(cost, a, b, 0.0, None)
+            found = _solve_precisely(cost, a, b)
         used = (found.masses > 0.5) & (found.rows < n) & (found.columns < m)
         return found.rows[used], found.columns[used]
 
@@ -175,6 +194,22 @@ def _by_simplex(cost: Cost, mask: Host, limit: float | None) -> tuple[Indices, i
             i, j = match(_most_pairs(cost, mask), math.inf)
     chosen[i] = j
     return chosen, MATCHED
+
+
+def _solve_precisely(cost: Cost, a: Floats, b: Floats) -> Vertex:
+    """`solve_one`, which gets the total right to twelve digits; and more where costs need them."""
+    vertex = solve_one(cost, a, b, 0.0, None)
+    if not may_forbid(without_border(cost)):  # Our own metrics' costs are rounded as it is.
+        return vertex
+    used = vertex.masses > 0
+    paid = np.abs(np.asarray(pair_costs(cost, vertex.rows[used], vertex.columns[used]), float))
+    dual = max(paid.max(), np.abs(vertex.f[a > 0]).max(), np.abs(vertex.g[b > 0]).max())
+    small = paid[(paid > 0) & (paid < SMALL * dual)]
+    is_blurred = small.sum() < len(small) * TYPICALLY_FINE * dual
+    if not (is_blurred or dual > _LARGE_DUAL or 0 < dual < _TINY):
+        return vertex
+    factor = SHRINK if dual > HUGE else 1 / _TINY if dual < _TINY else 1.0
+    return solve_again(cost, a, b, vertex, factor)
 
 
 def _most_pairs(cost: Cost, mask: Host) -> int:

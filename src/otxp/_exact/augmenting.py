@@ -27,6 +27,8 @@ from .vertex import (
     MATCHED,
     SHRINK,
     SLOW,
+    SMALL,
+    TYPICALLY_FINE,
     Floats,
     Indices,
 )
@@ -34,9 +36,8 @@ from .vertex import (
 # Why `_match_some` has returned.
 _FINISHED, _PAUSED, _NEEDS_AUCTION = range(3)
 # The entries at the start of the integers: the current problem, its next point, the steps that its
-# searches have taken, the number of its points, whether it has had its auction, and whether the
-# simplex is precise enough to take it over.
-_PROBLEM, _POINT, _STEPS, _SIZE, _AUCTIONED, _MAY_LEAVE, _HEADER = range(7)
+# searches have taken, the number of its points, and whether it has had its auction.
+_PROBLEM, _POINT, _STEPS, _SIZE, _AUCTIONED, _HEADER = range(6)
 
 # With i of n points matched, an auction is held once the searches have taken more steps than
 # each * i / (1 - i / n) + more. These are `each` and `more`. Random costs stay below that, since
@@ -44,8 +45,8 @@ _PROBLEM, _POINT, _STEPS, _SIZE, _AUCTIONED, _MAY_LEAVE, _HEADER = range(7)
 _STEPS_BEFORE_AUCTION = 2, 300
 # The same before the simplex takes over.
 _STEPS_BEFORE_SIMPLEX = 16, 8000
-# The paths tell whole numbers between these sizes apart, but the simplex does not.
-_LARGE_INTEGER, _LARGEST_INTEGER = 2.0**44, 2.0**53
+# Duals above this round whole costs.
+_LARGEST_INTEGER = 2.0**53
 # How often the duals of an auction are corrected. Costs with many ties need that many rounds.
 _ROUNDS = 6
 # A sum of a cost and two duals is right to this share of the duals.
@@ -151,7 +152,7 @@ def _match_some(
         short, long = (height, width) if height <= width else (width, height)
         outcome, cost = MATCHED, offset(costs, k * n * m)
         if not header[_SIZE]:
-            outcome = _gather(cost, rows, height, columns, width, settings, matching, header)
+            outcome = _gather(cost, rows, height, columns, width, settings, matching)
             if outcome == MATCHED and short == long:
                 outcome = _reduce(matching, long)
 
@@ -164,7 +165,7 @@ def _match_some(
             if budget <= 0 or (slow and may_auction):
                 header[_PROBLEM], header[_SIZE] = k, short
                 return _NEEDS_AUCTION if slow and may_auction else _PAUSED
-            if slow and header[_MAY_LEAVE]:
+            if slow:
                 outcome = SLOW
             elif matching.column_of[i] < 0:
                 steps = _augment(matching, i, long)
@@ -189,7 +190,7 @@ def _match_some(
 @scalar_helper
 def _gather(
     costs: Host, rows: Indices, height: int, columns: Indices, width: int,
-    settings: _Settings, matching: _Matching, header: Indices,
+    settings: _Settings, matching: _Matching,
 ) -> int:  # fmt: skip
     """Start an empty matching, with the costs of those who take part. Return its outcome so far.
 
@@ -208,7 +209,6 @@ def _gather(
             lowest = lesser(lowest, -abs(cost) if cost < limit else 0.0)
     if invalid or (prove and lowest < -HUGE):
         return INVALID if invalid else COARSE
-    header[_MAY_LEAVE] = not _LARGE_INTEGER < -lowest < _LARGEST_INTEGER
     scale = SHRINK if lowest < -HUGE or -np.inf < limit < -HUGE else 1.0
     # No path gains as much as `enough`. A larger limit has the same effect, and would cost digits.
     enough = -2 * (height + width) * (scale * lowest) if lowest else 1.0
@@ -300,6 +300,12 @@ def _is_coarse(matching: _Matching, short: int, long: int, prove: bool) -> bool:
     if prove and dual > _PROVING_DUALS * mean:
         return True
     fine = dual * (_FINE_ON_AVERAGE if mean < _FINE_ON_AVERAGE * dual else _FINE)
+    margin = 0.0  # The small costs are typically fine if this sum over them is negative.
+    for i in range(0 if prove else short):
+        size = abs(cost[i * long + column_of[i]])
+        margin += size - TYPICALLY_FINE * dual if size < SMALL * dual else 0.0
+    fine = max(fine, TYPICALLY_FINE * dual if margin < 0 else 0.0)
+    fine = max(fine, _LARGEST_INTEGER if dual > _LARGEST_INTEGER and not prove else 0.0)
     for i in range(short):
         paid = cost[i * long + column_of[i]]
         if abs(paid) < fine:

@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from .._backend import Array, Host, arange, library, squeeze, tree_map
+from .._backend import Array, Host, arange, library, squeeze, tree_map, ulp
 from .._compiled.threads import map_over_threads, usable_threads
 from .._core.cost import Arrays, Cost
 from .._core.entries import row_range
@@ -25,7 +25,16 @@ from .._errors import NO_PLAN, InfeasibleError
 from .coupling import ExactCoupling, PartialCoupling
 from .partial import partial_error, solve_partial, without_border
 from .presolve import FEWEST_BIDDERS, FEWEST_SPARSE_POINTS, by_auction, guess_duals
-from .vertex import MATCHED, Floats, Indices, Vertex, failed_vertex, is_tall, weighted_median
+from .vertex import (
+    MATCHED,
+    Floats,
+    Indices,
+    Vertex,
+    failed_vertex,
+    is_tall,
+    rounding_of,
+    weighted_median,
+)
 
 # Pairs that a thread solves without returning to Python: some tens of milliseconds.
 TASK_PAIRS = 2**17
@@ -42,8 +51,6 @@ FEWEST_SEARCHED_PAIRS = 2000 * 2000
 _MOST_MATCHED_PAIRS = 2**22
 # A point with this many times the mean number of pairs is a neighbour to too many to place them.
 _HUB_DEGREE = 30
-# The `Status` of a single solved problem, after its error.
-_SOLVED = cast(Arrays, (np.True_, np.int32(0), np.float64(0)))
 
 
 def solve_exact(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCoupling, Status]:
@@ -60,12 +67,28 @@ def solve_exact(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCo
 
 
 def solve_plain(problem: Problem) -> tuple[ExactCoupling, Status]:
-    """`solve_exact` with less overhead, for one balanced matrix in NumPy's float64."""
+    """`solve_exact` with less overhead, for one balanced matrix in NumPy."""
     matrix, a, b = map(np.asarray, (cast(Dense, problem.cost).stored, problem.a, problem.b))
-    vertices, unsolved = _solve_matrices(matrix[None], a[None], b[None], 0.0)
-    vertex = solve_one(problem.cost, a, b, 0.0, None) if unsolved else [x[0] for x in vertices]
-    error = _error(problem, vertex[0], vertex[1], vertex[2])
-    return ExactCoupling(problem, *vertex), Status(error, *_SOLVED)
+    vertex = solve_matrix(matrix, *_in_float64(a, b), rounding_of([ulp(a)]))
+    *fields, error = _with_error(problem, vertex)
+    status = error[()], np.True_, np.int32(0), a.dtype.type(0)
+    return ExactCoupling(problem, *fields), Status(*cast(Arrays, status))
+
+
+def solve_matrix(matrix: Host, a: Floats, b: Floats, rounding: float) -> Vertex:
+    """`solve_on_host` with less overhead, for one matrix."""
+    vertices, unsolved = _solve_matrices(matrix[None], a[None], b[None], rounding)
+    if unsolved:
+        return solve_one(Dense(matrix), a, b, rounding, None)
+    return Vertex(*[x[0] for x in vertices])
+
+
+def _in_float64(a: Host, b: Host) -> tuple[Floats, Floats]:
+    """Weights of equal mass. In a narrower dtype they were equal only to its last digit."""
+    if a.dtype == np.float64:
+        return a, b
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return a, b * (np.add.reduce(a, -1) / np.add.reduce(b, -1))[..., None]
 
 
 def blank_vertex(a: Array, b: Array) -> Arrays:
@@ -88,17 +111,20 @@ def _status(error: Array) -> Status:
 
 
 def _vertex_and_error(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Arrays:
-    """The fields of the vertex in the problem's dtype, and the error of the plan that they hold."""
-    a, b = np.asarray(problem.a), np.asarray(problem.b)
     solve = functools.partial(solve_on_host, lp=lp, rounding=rounding, traced=traced)
     vertex = solve_partial(problem, rounding, solve) if problem.partial else solve(problem)
-    rows, columns, masses, f, g = vertex
-    if a.dtype != np.float64:
+    *fields, error = _with_error(problem, vertex)
+    return *fields, error[..., None]
+
+
+def _with_error(problem: Problem, vertex: Vertex) -> Arrays:
+    """The fields of the vertex in the problem's dtype, and the error of the plan that they hold."""
+    b, (rows, columns, masses, f, g) = np.asarray(problem.b), vertex
+    if b.dtype != np.float64:
         # A free constant far from 0 would use up the few digits of the duals.
         centre = weighted_median(g, b)
-        masses, f, g = (x.astype(a.dtype) for x in (masses, f + centre, g - centre))
-    error = np.asarray(_error(problem, rows, columns, masses), a.dtype)
-    return rows, columns, masses, f, g, error[..., None]
+        masses, f, g = (x.astype(b.dtype) for x in (masses, f + centre, g - centre))
+    return rows, columns, masses, f, g, np.asarray(_error(problem, rows, columns, masses), b.dtype)
 
 
 def _error(problem: Problem, rows: Indices, columns: Indices, masses: Host) -> Floats:
@@ -146,11 +172,7 @@ class _Problems:
             cost = Dense(cost.matrix)  # This replaces invalid entries once, and not at every read.
         self.cost, self.shape = cost, a.shape[:-1]
         self.lp, self.rounding, self.traced, self.guess = lp, rounding, traced, guess
-        a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
-        if a.dtype != np.float64:  # The masses were made equal only to the last digit of the dtype.
-            a, b = a.astype(np.float64), b.astype(np.float64)
-            b *= (a.sum(axis=1) / b.sum(axis=1))[:, None]
-        self.a, self.b = a, b
+        self.a, self.b = _in_float64(a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]))
 
     def tasks(self) -> list[slice]:
         """The parts of the batch that threads take one at a time."""
@@ -280,6 +302,20 @@ def solve_one(cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats |
 
     guess = guess_duals(cost, a, b) if guess is None else guess
     return solve_simplex(Rows.of(cost), a, b, guess, rounding)
+
+
+def solve_again(cost: Cost, a: Floats, b: Floats, vertex: Vertex, factor: float) -> Vertex:
+    """Make a vertex optimal for all digits of the costs, and not only for the first twelve.
+
+    The result is that for the costs times ``factor``, which brings them into the simplex's range.
+    """
+    from .simplex import PairList, Rows, sharpen, solve_simplex
+
+    costs = PairList(*_pairs_of(cost), cost.shape) if isinstance(cost, Listed) else Rows.of(cost)
+    if factor != 1:
+        costs = costs.changed(lambda values, *_: values * factor)
+        vertex = solve_simplex(costs, a, b)
+    return sharpen(costs, a, b, vertex)
 
 
 def is_searched(n: int, m: int, dimension: int, metric: Metric | None) -> bool:

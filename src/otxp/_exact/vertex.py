@@ -19,6 +19,11 @@ LARGEST_FLOAT = float(np.finfo(np.float64).max)
 HUGE = 2.0**960
 # This brings the largest float far enough down for sums along any path, and changes no digit.
 SHRINK = 2.0**-100
+# Small costs that are typically below this share of the duals, as beside a sentinel that is paid,
+# keep fewer than nine digits in a sum with them. An assignment is then solved more carefully.
+TYPICALLY_FINE = 2.0**-22
+# Costs below this share of the duals count as small.
+SMALL = 2.0**-8
 
 # How an assignment ends. It is INVALID if a cost is neither +inf nor small enough, COARSE if
 # rounding may have decided between its small costs, and SLOW if the simplex would be faster.
@@ -92,7 +97,10 @@ def real_share(rounding: float) -> float:
 
 def weighted_median(values: Floats, weights: Floats) -> Floats:
     """The value that has half of the weight on either side, over the last axis, which is kept."""
-    order = np.argsort(values, axis=-1)
+    order = values.argsort(axis=-1)
+    if values.ndim == 1:  # Plain indices have less overhead, which tiny problems notice.
+        below = weights[order].cumsum(dtype=np.float64)
+        return values[order[(below >= below[-1] / 2).argmax(keepdims=True)]]
     below = np.cumsum(np.take_along_axis(weights, order, axis=-1), axis=-1, dtype=np.float64)
     middle = np.argmax(below >= below[..., -1:] / 2, axis=-1, keepdims=True)
     return np.take_along_axis(values, np.take_along_axis(order, middle, axis=-1), axis=-1)

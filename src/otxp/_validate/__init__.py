@@ -11,5 +11,6 @@ Each kind of argument is checked in one file, for all functions:
 
 `problem` puts a cost and two weights together as a `Problem`, and `entropic` adds eps and rho.
 `precision` poses it again in float64 if rounding would spoil its plan. The remaining files do the
-same as `problem` for the arguments of one family of functions each.
+same as `problem` for the arguments of one family of functions each, and `plain` is a shortcut for
+small exact problems.
 """

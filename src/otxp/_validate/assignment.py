@@ -1,6 +1,7 @@
 """The arguments of `otxp.assign`: a cost in any form, the masks of who takes part, and a limit."""
 
 import math
+import re
 from typing import TypeAlias
 
 import numpy as np
@@ -26,6 +27,7 @@ from .sparse import Pairs
 # What errors call the masks, since a `Sparse` has rows and columns of its own.
 _ROWS, _COLUMNS = "the mask of rows", "the mask of columns"
 _BEYOND_FLOAT32 = 2.0**128
+_ZERO_WEIGHT = re.compile("give ([a-z ]+) weight zero")
 
 # A cost, its masks of rows and of columns, and the limit.
 _Checked: TypeAlias = tuple[Array | Cost, Array, Array, float | None]
@@ -96,7 +98,11 @@ def _check_form(form: Form, rows: object, columns: object, limit: object) -> _Ch
         with_batch(given.arrays.get(name, lib.full((size,), 1.0, like)), first.shape[:-1], 1)
         for name, size in zip(masks, (n, m), strict=True)
     )
-    cost, valid = form._cost(given, a, b)
+    try:
+        cost, valid = form._cost(given, a, b)
+    except ValueError as error:  # Its advice is for solvers that take weights, and not masks.
+        error.args = tuple(_ZERO_WEIGHT.sub(r"mask \1", str(text)) for text in error.args)
+        raise
     if not isinstance(valid, bool):  # While tracing, nobody takes part in a bad problem.
         first = (a > 0) & valid
     return cost.matrix if isinstance(cost, Dense) else cost, first, second, number

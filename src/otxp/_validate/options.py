@@ -20,7 +20,10 @@ SURELY_POSITIVE = 1e-30
 def plain_number(name: str, value: object) -> float:
     if not isinstance(value, int | float | np.floating | np.integer):
         raise TypeError(f"{name} is {value!r}, but must be a plain number.")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:  # An integer beyond all floats.
+        return math.inf if value > 0 else -math.inf
 
 
 def count(name: str, value: object, least: float = 1) -> int:

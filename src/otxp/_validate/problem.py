@@ -1,14 +1,10 @@
 """From a cost in any form, two weights and perhaps a mass to move, to a checked `Problem`."""
 
-from typing import NamedTuple, TypeGuard
-
-import numpy as np
+from typing import NamedTuple
 
 from .._backend import Array, Host, library, replace, ulp
-from .._core.checksum import is_copied
 from .._core.marginal import Fixed
 from .._core.problem import Problem
-from .._costs.dense import Dense
 from .._errors import Valid, first_at, nan_unless, require
 from .arrays import Arguments, broadcast_batches, convert, flatten_cells, with_batch
 from .costs import DenseMatrix, Form
@@ -66,31 +62,6 @@ def check_problem(
     if mass is not None:
         problem = _partial(problem, scalars.pop("mass", None), ulps, entropic=entropic)
     return CheckedProblem(problem, scalars, ulps)
-
-
-def plain_problem(cost: object, a: object, b: object) -> Problem | None:
-    """What `check_problem` makes of one small, valid, balanced problem in NumPy's float64.
-
-    Any other input gets None. The general checks take longer than a small exact solve does.
-    """
-    if not (_is_plain(cost, 2) and cost.size and is_copied(cost.shape)):
-        return None
-    n, m = cost.shape
-    a, b = np.full(n, 1 / n) if a is None else a, np.full(m, 1 / m) if b is None else b
-    if not (_is_plain(a, 1) and _is_plain(b, 1) and (len(a), len(b)) == (n, m)):
-        return None
-    source, other = Fixed.of(a.copy()), np.add.reduce(b)
-    mass = source.mass[0]
-    if not abs(mass - other) < min((n + m) * 2.0**-52, SAME_MASS) * mass:
-        return None
-    # `argmin` finds a NaN too, and has less overhead than `min`.
-    if not (a[a.argmin()] >= 0 and b[b.argmin()] >= 0 and cost.item(cost.argmin()) > -np.inf):
-        return None
-    return Problem(Dense(np.array(cost)), source, Fixed.of(b * (mass / other)))
-
-
-def _is_plain(x: object, axes: int) -> TypeGuard[Host]:
-    return type(x) is np.ndarray and x.ndim == axes and x.dtype == np.float64
 
 
 def check_weights(

@@ -9,7 +9,7 @@ Importing this package imports numba, so other modules import it inside their fu
 - `distances.py` prepares many pairs of small clouds.
 """
 
-from .driver import refine, solve_simplex, solve_small
+from .driver import refine, sharpen, solve_simplex, solve_small
 from .pricing import Costs, PairList, Rows
 
-__all__ = ["Costs", "PairList", "Rows", "refine", "solve_simplex", "solve_small"]
+__all__ = ["Costs", "PairList", "Rows", "refine", "sharpen", "solve_simplex", "solve_small"]

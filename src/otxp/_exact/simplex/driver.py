@@ -118,31 +118,39 @@ def solve_simplex(
     of the mass may stay where it is, if only forbidden or far more expensive pairs could move it.
     A vertex that only serves as a guess need not be ``precise`` in its last digits.
     """
-    n, m = costs.shape
-
-    def attempt(costs: Costs, g: Floats | float, wide_start: bool) -> tuple[int, Vertex]:
-        lanes = costs.lanes
-        batch = blank_batch(np.array([n, m, lanes]), np.concatenate([a, b], dtype=np.float64))
-        batch.duals[n:] = g
-        run(batch, costs, (n + m + 1, n * lanes), rounding, wide_start, first_steps)
-        vertex = Vertex(batch.rows, batch.columns, batch.masses, batch.duals[:n], batch.duals[n:])
-        return batch.outcomes[0], vertex
-
     # From the fastest start to the safest.
     starts: list[tuple[Floats | float, bool]] = [(0.0, True), (0.0, False)]
     if guess is not None and (np.abs(guess[b > 0]) < LARGEST_DUAL).all():
         starts.insert(0, (guess - np.mean(guess[b > 0]), True))
     for g, wide_start in starts:
-        outcome, vertex = attempt(costs, g, wide_start)
+        outcome, vertex = _attempt(costs, a, b, g, rounding, wide_start, first_steps)
         if outcome == INFEASIBLE:
             raise InfeasibleError(NO_PLAN)
         if outcome == OPTIMAL or (outcome != OVERFLOW and not precise):
             return vertex
         if outcome == COARSE:
-            return refine(costs, a, b, vertex, lambda rest: attempt(rest, 0.0, False)[1])
+            return sharpen(costs, a, b, vertex, rounding)
     # Even the safest run has overflowed.
     shrunk = costs.changed(lambda values, *_: values * SHRINK)
     return solve_simplex(shrunk, a, b, None, rounding).unshrunk()
+
+
+def _attempt(
+    costs: Costs, a: Floats, b: Floats, g: Floats | float, rounding: float, wide_start: bool,
+    first_steps: FirstSteps | None = None,
+) -> tuple[int, Vertex]:  # fmt: skip
+    """The outcome and the vertex of one run, from the guess ``g``."""
+    (n, m), lanes = costs.shape, costs.lanes
+    batch = blank_batch(np.array([n, m, lanes]), np.concatenate([a, b], dtype=np.float64))
+    batch.duals[n:] = g
+    run(batch, costs, (n + m + 1, n * lanes), rounding, wide_start, first_steps)
+    vertex = Vertex(batch.rows, batch.columns, batch.masses, batch.duals[:n], batch.duals[n:])
+    return batch.outcomes[0], vertex
+
+
+def sharpen(costs: Costs, a: Floats, b: Floats, vertex: Vertex, rounding: float = 0.0) -> Vertex:
+    """`refine` by the safest kind of run."""
+    return refine(costs, a, b, vertex, lambda rest: _attempt(rest, a, b, 0.0, rounding, False)[1])
 
 
 def refine(

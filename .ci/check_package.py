@@ -18,6 +18,7 @@ NEEDS_EXTRA = {
     "progress": "import otxp; otxp.sinkhorn([[0.0]], progress=True)",
 }
 IS_TYPED = "from importlib.resources import files; assert (files('otxp') / 'py.typed').is_file()"
+NEEDS_NO_POT = "import otxp.pot as ot; assert ot.sinkhorn2([], [], [[0.0]], 1.0) == 0"
 
 
 def check(source, folder):
@@ -37,6 +38,7 @@ def check(source, folder):
 
     run(example[1], check=True)
     run(IS_TYPED, check=True)
+    run(NEEDS_NO_POT, check=True)
     for extra, code in NEEDS_EXTRA.items():
         errors = run(code, capture_output=True, text=True).stderr
         if not re.search(rf"^ImportError: .*'{extra}' extra", errors, re.MULTILINE):

@@ -14,6 +14,7 @@ import otxp
 ROOT = Path(otxp.__file__).parent
 # From the top down. The names in one set may import each other.
 LAYERS = [
+    {"pot"},
     {"", "nn", "plot", "precompile"},
     {"_api"},
     {"_storage"},

@@ -70,7 +70,7 @@ _supply_old_names({name: globals()[name] for name in __all__})
 
 
 def __dir__() -> list[str]:
-    imported = [name for name in ("nn", "plot") if name in globals()]
+    imported = [name for name in ("nn", "plot", "pot") if name in globals()]
     return [*__all__, *imported, *(name for name in globals() if name.endswith("__"))]
 
 

@@ -78,7 +78,7 @@ def test_every_signature_is_short_and_keeps_its_types(module):
             assert typing.get_type_hints(thing).keys() == expected
     assert {name for name in dir(module) if not name.endswith("__")} <= {
         *module.__all__,
-        *("nn", "plot"),
+        *("nn", "plot", "pot"),
     }
 
 

@@ -15,14 +15,15 @@ from .._validate.sparse import is_scipy_sparse
 _POINTS = "For a cost between points, pass `otxp.PointCloud(x, y, metric='euclidean')` as the cost."
 _MAXIMISE = "To maximise, negate the cost: `otxp.assign(-M)`."
 _DIVERGENCE = "`otxp.sinkhorn_divergence(otxp.PointCloud(x, y), a, b, eps=reg)`"
+_POT = "Or keep POT's own calls: import otxp.pot as ot"
 _POT_EMD = (
     "The cost comes first, and then the weights. POT's emd(a, b, M) is `otxp.emd(M, a, b).plan`, "
-    "and its emd2 is `otxp.emd(M, a, b).value`."
+    f"and its emd2 is `otxp.emd(M, a, b).value`. {_POT}"
 )
 _POT_SINKHORN = (
     "The cost comes first, and then the weights. POT's sinkhorn(a, b, M, reg) is "
     "`otxp.sinkhorn(M, a, b, eps=reg).plan`, and its sinkhorn2 is "
-    "`otxp.sinkhorn(M, a, b, eps=reg).value_linear`."
+    f"`otxp.sinkhorn(M, a, b, eps=reg).value_linear`. {_POT}"
 )
 _WEIGHTS = "The weights are keywords: `otxp.wasserstein_distance(x, y, a=a, b=b)`."
 _LOSS = (
@@ -173,8 +174,8 @@ ABSENT_KEYWORDS = {
 
 # Other libraries' functions, classes and modules, separated by spaces.
 FUNCTIONS = {
-    "emd2": "Call `otxp.emd(M, a, b).value`.",
-    "sinkhorn2": "Call `otxp.sinkhorn(M, a, b, eps=reg).value_linear`.",
+    "emd2": f"Call `otxp.emd(M, a, b).value`. {_POT}",
+    "sinkhorn2": f"Call `otxp.sinkhorn(M, a, b, eps=reg).value_linear`. {_POT}",
     "solve solve_batch lp bregman solvers linear Sinkhorn LinearProblem Geometry geometry": (
         "Call `otxp.emd(M, a, b)` or `otxp.sinkhorn(M, a, b, eps=reg)`."
     ),
@@ -183,7 +184,7 @@ FUNCTIONS = {
     ),
     "solve_sample empirical_sinkhorn": "Call `otxp.sinkhorn(otxp.PointCloud(x, y), eps=reg)`.",
     "dist cdist pairwise_distances": "Call `otxp.PointCloud(x, y, metric='euclidean').matrix()`.",
-    "unif": "Leave the weights out, and they are uniform: `otxp.emd(M)`.",
+    "unif": f"Leave the weights out, and they are uniform: `otxp.emd(M)`. {_POT}",
     "unbalanced sinkhorn_unbalanced sinkhorn_unbalanced2": (
         "Call `otxp.sinkhorn(M, a, b, eps=reg, rho=1.0)`, where rho is POT's reg_m."
     ),
@@ -221,6 +222,7 @@ FUNCTIONS = {
     "topk topk_mask top_k": "Call `otxp.soft_topk_mask(s, 2)`.",
     "nn": "Import it by name: import otxp.nn",
     "plot": "Import it by name: import otxp.plot",
+    "pot": "Import it by name: import otxp.pot as ot",
 }
 
 # What other libraries call the members of their results, by the name of our class.

@@ -1,0 +1,88 @@
+"""``ot.partial``: transport of only a part of the mass."""
+
+from typing import Literal
+
+import otxp
+
+from .._backend import ArrayLike
+from .._validate.options import require_choice
+from ._conventions import (
+    Log,
+    Logged,
+    Weights,
+    constant,
+    cost_relative_to,
+    exact_log,
+    last_error,
+    linear_cost,
+    public,
+    require_only_tuning,
+    stopping,
+    weighted_matrix,
+)
+
+__all__ = ["entropic_partial_wasserstein", "partial_wasserstein", "partial_wasserstein2"]
+
+# POT's default threshold for the entropic problem cannot be reached. This is that of its sinkhorn.
+UNREACHABLE, USUAL_THRESHOLD = 1e-100, 1e-9
+
+
+@public
+def partial_wasserstein(
+    a: Weights, b: Weights, M: ArrayLike, m: ArrayLike | None = None, nb_dummies: int = 1,
+    log: bool = False, **kwargs: object,
+) -> Logged:  # fmt: skip
+    """The plan of `otxp.emd` with ``mass=m``, by default as much as the weights allow.
+
+    It has no derivative. The log is that of ``emd``, and has the cost as ``partial_w_dist`` too.
+    """
+    solution = _solve(a, b, M, m, kwargs)
+    plan = constant(solution.plan, solution.error)
+    return (plan, _log(solution)) if log else plan
+
+
+@public
+def partial_wasserstein2(
+    a: Weights, b: Weights, M: ArrayLike, m: ArrayLike | None = None, nb_dummies: int = 1,
+    log: bool = False, **kwargs: object,
+) -> Logged:  # fmt: skip
+    """The cost of the plan of `partial_wasserstein`, which the log has as ``T``."""
+    solution = _solve(a, b, M, m, kwargs)
+    if not log:
+        return solution.value
+    return solution.value, _log(solution) | {"T": constant(solution.plan, solution.error)}
+
+
+def _solve(a: Weights, b: Weights, M: ArrayLike, m: ArrayLike | None, kwargs: Log) -> otxp.Solution:
+    require_only_tuning(kwargs)
+    return otxp.emd(*weighted_matrix(M, a, b), mass=_mass(m))
+
+
+def _mass(m: ArrayLike | None) -> ArrayLike | Literal["max"]:
+    return "max" if m is None else m
+
+
+def _log(solution: otxp.Solution) -> Log:
+    value = solution.value
+    return exact_log(solution, value) | {"partial_w_dist": value}
+
+
+@public
+def entropic_partial_wasserstein(
+    a: Weights, b: Weights, M: ArrayLike, reg: ArrayLike, m: ArrayLike | None = None,
+    method: str = "sinkhorn", numItermax: int = 1000, stopThr: float = UNREACHABLE,
+    verbose: bool = False, log: bool = False,
+) -> Logged:  # fmt: skip
+    """The plan of `otxp.sinkhorn` with ``mass=m``, but with the plan's own entropy as the penalty.
+
+    The log has ``err``, and <P, M> as ``partial_w_dist``.
+    """
+    require_choice("method", method.lower(), ("sinkhorn", "sinkhorn_log"))
+    cost, rows, columns = weighted_matrix(M, a, b)
+    options = stopping(cost, USUAL_THRESHOLD if stopThr == UNREACHABLE else stopThr, numItermax)
+    moved = cost_relative_to(None, cost, rows, columns, reg)
+    solution = otxp.sinkhorn(moved, rows, columns, eps=reg, mass=_mass(m), **options)
+    plan = solution.plan
+    if not log:
+        return plan
+    return plan, {"err": last_error(solution.error), "partial_w_dist": linear_cost(plan, cost)}

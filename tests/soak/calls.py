@@ -7,6 +7,7 @@ import warnings
 
 import array_api_compat
 import numpy as np
+import scipy.sparse
 
 import otxp
 
@@ -103,6 +104,12 @@ def _selections(case, arrays, solution):
         "last row": solution.rows(-1),
         "first column": solution.T.rows(0),
     }
+    layouts = (x.shape[len(case.batch) :] for x in (solution.f, solution.g))
+    rows, columns = (np.arange(math.prod(shape)).reshape(shape) for shape in layouts)
+    found["table"] = solution.table(rows % 3, (columns % 2).astype(str))
+    found["sparse apply"] = solution.apply(scipy.sparse.eye_array(columns.size, 2))
+    if case.kind == "grid":
+        found["transport"] = solution.transport()
     for name, side in ("top", solution), ("top of T", solution.T):
         partners, masses = side.top_k(min(3, side.plan.shape[-1]))
         found |= {f"{name}, partners": partners, f"{name}, masses": masses}
@@ -114,7 +121,32 @@ def _selections(case, arrays, solution):
 def _sinkhorn(case, arrays):
     options = _entropic_options(case, arrays)
     init = _init(case, arrays, options)
-    return _members(case, arrays, otxp.sinkhorn(*_problem(case, arrays), init=init, **options))
+    outputs = _members(case, arrays, otxp.sinkhorn(*_problem(case, arrays), init=init, **options))
+    plain = case.form is None and not case.gradient and case.number % 3 == 1
+    return outputs | _of_the_cost(case, arrays) if plain else outputs
+
+
+def _of_the_cost(case, arrays):
+    """Its median, unless that is no unit; and a cloud's matrix, unless some point is junk."""
+    found, (cost, a, b) = {}, _problem(case, arrays)
+    options = {"eps": 1, "rho": 1, "iters": 1, "warn": False}
+    with _unless_refused("needs it to be positive"):
+        found["median"] = otxp.sinkhorn(cost, a, b, relative="median", **options).eps
+    if case.kind == "cloud" and case.how["metric"] != "uphill" and not case.how.get("points"):
+        with _unless_refused("leave it out"):
+            matrix = cost.matrix()
+            xp = array_api_compat.array_namespace(matrix)
+            found["matrix"] = xp.broadcast_to(matrix, (*case.batch, *matrix.shape[-2:]))
+    return found
+
+
+@contextlib.contextmanager
+def _unless_refused(words):
+    try:
+        yield
+    except ValueError as error:
+        if words not in str(error):
+            raise
 
 
 def _emd(case, arrays):

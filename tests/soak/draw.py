@@ -124,6 +124,8 @@ def _layout(case, form, kinds, large=0.02, metrics=METRICS):
         case.how["d"] = pick(form, {1: 3 * (metric != "cosine"), 2: 3, 3: 1, 5: 2, 12: 1})
         if metric != "cosine" and form.random() < 0.06:
             case.how["points"] = _other_points(case, form)
+        if metric == "cosine" and case.how["d"] > 2 and case.form is None and case.number % 2:
+            case.how["metric"] = "correlation"
     return (n,), (m,)
 
 
@@ -204,6 +206,9 @@ def _problem(case, rng, shape, weighted, given):
         else:
             ingredients.distort_points(own, problem["x"], problem["y"])
     problem = {name: x.astype(case.dtype) for name, x in problem.items()} | given
+    if how.get("metric") == "correlation":  # It is not defined for a constant point.
+        for points in problem["x"], problem["y"]:
+            points[np.ptp(points, axis=1) == 0, 0] *= 2
     if other := how.get("points"):  # Like timestamps, which float32 cannot tell apart.
         for name in "xy":
             stamps = 1_700_000_000 + rng.integers(-40, 40, problem[name].shape)

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from ..references import costs, exact
 from ..references.entropic import WIDE_ULP
 from .common import FEW_ULPS, Fault, centred, compare, judge_gradient
-from .sinkhorn import flattened, junk_points, products
+from .sinkhorn import flattened, junk_points, moved_cells, products
 
 
 def rounding(case):
@@ -62,6 +62,7 @@ def emd(case, problem, got):
         return problem[name].reshape(len(b if name == "v" else a), -1)
 
     yield from products(got, operand, share, 0)
+    yield from moved_cells(case, problem, got)
     yield from _sparse(got, plan)
     f, g, sizes = got["f"][a > 0], got["g"][b > 0], costs.sizes(case, problem, cost)
     excess = np.maximum(f[:, None] + g - cost[pairs], 0)
@@ -131,7 +132,7 @@ def certify(case, problem, got):
     """
     reference = Reference(case, problem)
     own, lower, upper = FEW_ULPS * WIDE_ULP * reference.work, got["lower"], got["upper"]
-    if case.how.get("metric") == "cosine":
+    if case.how.get("metric") in costs.ANGULAR:
         own += FEW_ULPS * case.ulp * reference.work
     detail = f"{lower} <= {reference.value} <= {upper}"
     if np.isnan(lower) or np.isnan(upper):

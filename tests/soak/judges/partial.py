@@ -56,7 +56,7 @@ def judge(case, problem, got):
     yield from (_exact if case.how["of"] == "emd" else _sinkhorn)(case, problem, got, posed, plan)
     value, work = partial.least_cost(posed.cost, posed.a, posed.b, mass)
     grace = 1e-16 * mass * posed.sizes.max()  # The reference's weights are rounded too.
-    if case.how.get("metric") == "cosine":  # The bounds are for the points as they were normalised.
+    if case.how.get("metric") in costs.ANGULAR:  # The bounds are for the normalised points.
         grace += FEW_ULPS * case.ulp * mass * posed.sizes.max()
     if not got["lower"] - grace <= value <= got["upper"] + grace:
         yield Fault("the bounds miss the value", f"{got['lower']}, {value}, {got['upper']}")

@@ -68,6 +68,7 @@ def judge(case, problem, got):
     a, b = costs.weights(problem, cost.shape, not case.how["rho"])
     got = flattened(got, cost.shape)
     iters = case.options.get("iters")
+    yield from _of_the_cost(case, problem, got, cost, np.outer(a, b))
     if got["converged"] and not got["error"] <= case.tol * (1 + case.ulp):
         yield Fault("converged with error above tol", f"{got['error']}")
     if not got["converged"] and not iters:
@@ -90,6 +91,7 @@ def judge(case, problem, got):
         yield Fault("plan is not 0 at a zero weight or a forbidden pair")
     yield from _log_plan(case, got, reference, sizes, allowed.plan * scale)
     yield from products(got, reference.operand, TOL_FACTOR * case.tol, allowed.tiny)
+    yield from moved_cells(case, problem, got)
     bounds = {}
     for name in "value", "value_linear", "value_entropy":
         expected = reference.member(name)
@@ -101,6 +103,31 @@ def judge(case, problem, got):
     yield from _potentials(case, got, reference, sizes, allowed)
     if "gradient" in got:
         yield from _gradient(case, problem, got, reference, allowed, bounds)
+
+
+def _of_the_cost(case, problem, got, cost, weights):
+    """No more than half of the weight lies on either side of the median."""
+    rounding = FEW_ULPS * case.ulp * costs.sizes(case, problem, cost)
+    if "matrix" in got:
+        pairs = weights > 0
+        yield from compare("matrix", got["matrix"][pairs], cost[pairs], 4 * rounding[pairs])
+    if "median" in got:
+        weights = np.where(np.isfinite(cost), weights, 0)
+        sides = cost + 4 * rounding < got["median"], cost - 4 * rounding > got["median"]
+        shares = [weights[side].sum() / weights.sum() for side in sides]
+        if not (got["median"] > 0 and max(shares) <= 0.5 + FEW_ULPS * case.ulp):
+            yield Fault("the median is off", f"{got['median']} has {shares} on its sides")
+
+
+def moved_cells(case, problem, got):
+    """On a grid, `transport` is the mean of the cells under each row of the plan."""
+    if "transport" not in got or not np.isfinite(plan := got["plan"]).all():
+        return
+    cells, masses = costs.cells(problem), plan.sum(1, keepdims=True)
+    moved = got["transport"].reshape(cells.shape)
+    share = TOL_FACTOR * case.tol * np.ptp(cells) + FEW_ULPS * case.ulp * np.abs(cells).max()
+    allowed = share * plan.sum() + np.finfo(case.dtype).tiny / case.ulp * np.abs(cells).max()
+    yield from compare("transport", masses * moved, plan @ cells, allowed, np.sum)
 
 
 def flattened(got, shape):
@@ -126,6 +153,11 @@ def products(got, operand, share, tiny):
 
 
 def _selections(got, plan, allowed):
+    n, m = plan.shape
+    table = [[plan[i::3, j::2].sum() for j in range(min(m, 2))] for i in range(min(n, 3))]
+    yield from compare("table", got["table"], np.array(table), allowed, np.sum)
+    product = got["sparse apply"].reshape(n, 2)
+    yield from compare("sparse apply", product, plan @ np.eye(m, 2), allowed, np.sum)
     for name, expected in (
         ("mass", plan.sum()),
         ("last row", plan[-1]),

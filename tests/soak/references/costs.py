@@ -4,14 +4,22 @@ import numpy as np
 
 from ..case import WIDE
 
+ANGULAR = "cosine", "correlation"
+
 
 def axes_of(problem):
     return [x for name, x in problem.items() if name.startswith("axis")]
 
 
+def cells(problem):
+    return np.stack([x.ravel() for x in np.meshgrid(*axes_of(problem), indexing="ij")], -1)
+
+
 def between(x, y, metric):
     """Costs from differences by coordinate, which cancel nothing."""
-    if metric == "cosine":
+    if metric == "correlation":
+        x, y = (p - p.mean(-1, keepdims=True) for p in (x, y))
+    if metric in ANGULAR:
         x, y = (p / np.sqrt(2 * (p * p).sum(-1, keepdims=True)) for p in (x, y))
     steps = x[:, None] - y
     if metric == "cityblock":
@@ -27,8 +35,7 @@ def matrix(case, problem):
         return problem["cost"]
     if case.kind == "cloud":
         return between(problem["x"], problem["y"], case.how["metric"])
-    cells = np.stack([x.ravel() for x in np.meshgrid(*axes_of(problem), indexing="ij")], -1)
-    return between(cells, cells, "sqeuclidean")
+    return between(cells(problem), cells(problem), "sqeuclidean")
 
 
 def sizes(case, problem, cost):
@@ -39,7 +46,7 @@ def sizes(case, problem, cost):
     by_product = case.how.get("metric") in ("sqeuclidean", "euclidean") and case.how["d"] > 4
     if by_product and case.dtype == "float64":  # A matrix product may lose 13 bits, not 4.
         return 2**9 * size
-    if case.how.get("metric") == "cosine":  # Points are rounded when they are normalised.
+    if case.how.get("metric") in ANGULAR:  # Points are rounded when they are normalised.
         return size + np.sqrt(size) + case.ulp
     return size
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
-from . import free, matching, neighbours, problems, settings
+from . import free, matching, members, neighbours, problems, settings
 from .cases import Case, Entry
 from .cliffs import cliffs, debiased_gradient, nearest
 from .cold import cold
@@ -396,6 +396,7 @@ _MATCHING = matching.assign_square, matching.emd_sizes, matching.minibatch
 _OTHER += cliffs, nearest, debiased_gradient
 _EMBEDDINGS = embeddings, embeddings_large, low_rank
 _SHAPES = gromov, gromov_large, free.free_barycenter
+_OTHER += members.cost_matrix, members.table
 GROUPS = {
     group.__name__: list(group())
     for group in (*_DENSE, *_CLOUDS, *_EMBEDDINGS, *_EXACT, *_MATCHING, *_OTHER, *_SHAPES)

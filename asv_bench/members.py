@@ -70,7 +70,7 @@ def table():
     """Waddington-OT's steps from points to a result; and a table beside one product with P."""
     entries = [Entry(f"{name}_members.time_course", adjust=False) for name in ("pot", "otxp")]
     for read in "table", "counts":
-        inputs = {"workload": "gauss30d", "n": 3000, "eps": 0.05, "read": read}
+        inputs = {"workload": "gauss30d", "n": 2000, "eps": 0.05, "read": read}
         yield Case(Cells, inputs, 1e-4, entries, [Faster("otxp numpy", 1)])
     entries = [
         Entry("otxp_members.table", adjust=False),

@@ -520,6 +520,12 @@ def test_traced_labels_are_refused(on_jax):
     assert np.isnan(jax.jit(lambda s: s.table([0, 0, None, 1, 1], LATE))(solution)).all()
 
 
+def test_an_unchecked_solution_reads_its_labels(on_torch):
+    solution = otxp.sinkhorn(on_torch(SQUARES), A, B, eps=0.3, iters=2, check=False)
+    plan = entropic(SQUARES, A, B, 0.3, iters=2)[0]
+    on_torch.close(solution.table(None, on_torch(LATE, int)), plan @ one_hot(LATE))
+
+
 def test_a_large_group_keeps_its_digits_in_float32():
     n = 300_000
     solution = otxp.sinkhorn(np.zeros((n, 1), np.float32), eps=1, iters=1)

@@ -29,6 +29,7 @@ def results(cost, a, b, v, **options):
     solution = otxp.sinkhorn(cost, a / a.sum(), b, **options)
     found = [getattr(solution, name) for name in FIELDS]
     found += [solution.T.top_k(2)[1], solution.rows([4, 0]), solution.T.plan]
+    found += [solution.table(np.arange(len(a)) % 2, np.arange(len(v)) % 3)]
     found += [solution.project(v), solution.apply_transpose(solution.apply(v))]
     if isinstance(cost, DTensor):
         assert found[0].placements == cost.placements
@@ -43,7 +44,10 @@ def agree_with_one_process():
     rng = np.random.default_rng(0)
     settings = [{"tol": 1e-11}, {"tol": 1e-11, "rho": 0.5, "eps": 0.02}, {"iters": 7, "eps": 0.1}]
     settings += [{"iters": 3, "eps": eps, "check": False} for eps in (0.1, 1e4)]
-    settings += [{"tol": 1e-11, "mass": 0.7, "eps": 0.05}]
+    settings += [
+        {"tol": 1e-11, "mass": 0.7, "eps": 0.05},
+        {"iters": 2, "eps": 0.3, "relative": "median"},
+    ]
     for shape, options in zip(itertools.cycle([(2, 5, 14), (9, 4)]), settings):
         sizes = shape, shape[-2], shape[-1], shape[-1]
         cost, a, b, v = (torch.tensor(rng.random(size) + 0.2) for size in sizes)

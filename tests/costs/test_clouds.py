@@ -65,6 +65,15 @@ def test_the_gradient_of_the_matrix(ad64, metric):
     assert np.sum(ad64.numpy(ad64.grad(loss, x)[0]) * step) == pytest.approx(change, abs=1e-6)
 
 
+@pytest.mark.parametrize("d", [2, 9])
+@pytest.mark.long_compile
+def test_a_large_matrix_keeps_the_digits_of_near_pairs(xp, d):
+    x = (100 + clouds(2, d, 300)[0]).astype(xp.dtype)
+    y = x + xp.dtype.type(1e-3)
+    matrix = otxp.PointCloud(xp(x), xp(y), metric="euclidean").matrix()
+    np.testing.assert_allclose(xp.numpy(matrix), cdist(x, y), rtol=1e-4 if xp.single else 1e-11)
+
+
 def test_the_matrix_refuses_bad_points():
     with pytest.raises(ValueError, match=r"y\[1\] is \[nan\].*leave it out"):
         otxp.PointCloud([0, 1], [2, np.nan]).matrix()

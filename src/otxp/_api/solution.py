@@ -215,7 +215,7 @@ class Solution(Public):
         >>> np.unique(early).tolist(), np.unique(late).tolist()  # Its rows and its columns.
         (['neuron', 'stem'], ['glia', 'neuron'])
         """
-        return self._call(Needs.PLAN, reading.table, row_labels, column_labels)
+        return self._eager._call(Needs.PLAN, reading.table, row_labels, column_labels)
 
     def top_k(self, k: int) -> tuple[Result, Result]:
         """The k heaviest entries of each row of P, as (columns, masses), each (..., n, k).
@@ -247,9 +247,7 @@ class Solution(Public):
         default generator for tensors, and else fresh entropy. A plan without mass raises
         ValueError or, while JAX traces and with ``check=False``, gives -1.
         """
-        # A generator cannot be part of a compiled graph, so this call always runs outside of one.
-        eager = replace(self, _check_mode=min(self._check_mode, CheckMode.QUIET))
-        rows, columns = eager._call(Needs.PLAN, reading.sampled, size, rng)
+        rows, columns = self._eager._call(Needs.PLAN, reading.sampled, size, rng)
         return rows, columns
 
     def sparse_plan(self) -> tuple[Result, Result, Result]:
@@ -412,6 +410,11 @@ class Solution(Public):
             with library(self.error).recording():
                 result = enter(self._check_mode, recast, result, solved, dtype)
         return cast(Result, result)
+
+    @property
+    def _eager(self) -> Self:
+        """For members that take labels or a generator, which cannot be part of a compiled graph."""
+        return replace(self, _check_mode=min(self._check_mode, CheckMode.QUIET))
 
     @property
     def _is_on_a_grid(self) -> bool:

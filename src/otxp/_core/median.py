@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, library, ulp
+from .._backend import Array, Host, library, ulp
 from .cost import Cost
 from .entries import drawn
 
@@ -116,7 +116,7 @@ def even_pairs(a: Array, b: Array) -> tuple[Array, Array]:
     lib, k = library(a), np.arange(SIZE)
     p, q = (k + 0.5) / SIZE, (k * STEP % SIZE + 0.5) / SIZE
 
-    def at(weights: Array, *levels: Array) -> Array:
+    def at(weights: Array, *levels: Host) -> Array:
         shares = lib.from_numpy(np.concatenate(levels), a, lib.floats(a)[1])
         index = drawn(weights, lib.xp.broadcast_to(shares, (*a.shape[:-1], 2 * SIZE)))
         return lib.xp.where(index < 0, 0, index)  # Weights that are NaN give no index.

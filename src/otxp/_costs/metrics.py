@@ -49,7 +49,7 @@ def euclidean(x: Array, y: Array, centre: Array) -> Array:
     lib = library(x)
     if x.shape[-1] == 1:
         return cityblock(x, y, centre)
-    if x.shape[-1] <= LOW_DIMENSION:
+    if x.shape[-1] <= LOW_DIMENSION and may_differentiate((x, y)):
         squares = by_coordinate(x, y, lib.square)
     else:
         squares = _squares_for_a_root(x, y, centre)
@@ -220,9 +220,13 @@ def by_factors(x: Array, y: Array, *, by_columns: bool = False) -> Array:
 
 
 def _by_product(x: Array, y: Array, centre: Array) -> Array:
-    """The expansion for points that are used once, where copying them into `factors` is slower."""
-    lib = library(x)
-    if lib.traces:  # XLA would fuse the sums below into the product, and make that 3 times slower.
+    """The expansion for points that are used once.
+
+    Copying them into `factors` pays only if the matrix is much larger than they are.
+    """
+    lib, (n, d), m = library(x), x.shape[-2:], y.shape[-2]
+    # XLA would fuse the sums below into the product, and make that 3 times slower.
+    if lib.traces or min(n, m) > max(PRODUCT_ROWS, ROWS_PER_COORDINATE * d):
         left, right = factors(x, y, centre)
         return _without_cancellation(lib.matmul(left, right.mT), left[..., -2:-1], x, y)
     p, q = x - centre, y - centre

@@ -108,7 +108,7 @@ def check_sparse_operand(name: str, given: Any, weights: Array) -> Columns:
     matrix, batch_axes = given.tocsc(), (None,) * (weights.ndim - 1)
 
     def dense(span: slice) -> Array:
-        block = as_real(name, matrix[:, span].toarray(order="C"))
+        block = np.asarray(as_real(name, matrix[:, span].toarray(order="C")))
         return lib.from_numpy(block[batch_axes], weights, weights.dtype)
 
     return Columns(dense, given.shape[1])

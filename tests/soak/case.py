@@ -36,6 +36,16 @@ class Case:
         return bool(self.how.get("stream")) and self.form is None and self.number % 5 < 3
 
     @property
+    def sampled(self):
+        """Whether a streamed cost is solved by samples, as a large one would be."""
+        return bool(self.how.get("stream")) and self.form is None and self.number % 5 == 3
+
+    @property
+    def factored(self):
+        """Whether a sparse cost is solved by sparse factors, as a large and hard one would be."""
+        return bool(self.how.get("sparse")) and self.number % 2 == 0
+
+    @property
     def tol(self):
         return self.options.get("tol") or (1e-4 if self.dtype == "float32" else 1e-6)
 

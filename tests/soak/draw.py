@@ -126,6 +126,8 @@ def _layout(case, form, kinds, large=0.02, metrics=METRICS):
             case.how["points"] = _other_points(case, form)
         if metric == "cosine" and case.how["d"] > 2 and case.form is None and case.number % 2:
             case.how["metric"] = "correlation"
+        if case.sampled and size != "large":  # Fewer points or dimensions would get no sample.
+            n, m, case.how["d"] = n + 10, m + 10, case.how["d"] + 4
     return (n,), (m,)
 
 

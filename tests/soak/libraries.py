@@ -13,6 +13,8 @@ import numpy as np
 
 import otxp
 from otxp._backend import tree_map
+from otxp._costs import sample
+from otxp._sinkhorn import solve
 
 from . import calls
 from .ingredients import DATA
@@ -52,7 +54,7 @@ def run(case):
     runners = {"numpy": _cupy if _on_gpu() else _numpy, "strict": _strict, "torch": _torch}
     runner = runners.get(case.library, _jax)
     forms = lattices.preferred() if case.on_lattice else contextlib.nullcontext()
-    with _kernels(case.kernels), forms:
+    with _kernels(case.kernels), forms, _as_if_large(case):
         outputs = runner(case, arrays, plain)
     for name, x in outputs.items():
         if x.dtype.kind == "f" and x.dtype != case.dtype:
@@ -73,6 +75,15 @@ def _kernels(value):
     finally:
         os.environ.pop("OTXP_KERNELS", None)
         os.environ.update({"OTXP_KERNELS": before} if before else {})
+
+
+def _as_if_large(case):
+    """A context that lowers the sizes from which the solver samples or factors."""
+    if case.sampled:  # A row keeps so few entries that most are left out.
+        return mock.patch.multiple(sample, FEWEST_TO_SAMPLE=10, SIZE=6, CPU_TILES=np.inf)
+    if case.factored:
+        return mock.patch.multiple(solve, NEWTON_WORK=0, FEW_COLUMNS=0, FEWEST_STEPS=1)
+    return contextlib.nullcontext()
 
 
 def _fetched(outputs, kind, fetch):

@@ -130,18 +130,18 @@ def _drawn(masses: Array, products: Array, groups: int) -> tuple[Array, Array]:
     sums = xp.sum(xp.reshape(masses[..., : m - rest], (*rows, -1, groups)), axis=-2)
     if rest:
         sums[..., :rest] += masses[..., m - rest :]
-    kept, raised = by_priority(sums, products[..., :groups])
+    kept, raised = by_priority(sums, products[..., :groups], SIZE)
 
     columns = kept[..., None, :] + groups * arange(math.ceil(m / groups), kept)[:, None]
     factors = xp.where(columns < m, safe_divide(raised, lib.take(sums, kept))[..., None, :], 0.0)
     columns, factors = (
         xp.reshape(x, (*rows, -1)) for x in (xp.where(columns < m, columns, 0), factors)
     )
-    kept, raised = by_priority(lib.take(masses, columns) * factors, products[..., groups:])
+    kept, raised = by_priority(lib.take(masses, columns) * factors, products[..., groups:], SIZE)
     return raised, xp.where(raised > 0, lib.take(columns, kept), 0)
 
 
-def by_priority(masses: Array, noise: Array, size: int = SIZE) -> tuple[Array, Array]:
+def by_priority(masses: Array, noise: Array, size: int) -> tuple[Array, Array]:
     """The places of each row's ``size`` highest priorities in order, and their raised masses.
 
     The uniform numbers are the fractional parts of ``noise``. A row with fewer masses is filled up

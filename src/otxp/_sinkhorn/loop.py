@@ -33,15 +33,13 @@ COOLING, STAGE_TOL = 4.0, 0.01
 # The kernel is built again once z has covered this share of the absorption threshold. The rest of
 # the threshold leaves room for the step that crosses it.
 REBUILD_AT = 0.7
-# With `Method.long_steps`, this replaces REBUILD_AT, since such a step needs more room.
-LONG_REBUILD_AT = 0.35
-# On a sparse cost or a sample, a small error can hide potentials that are far off, and the next eps
-# moves them more slowly. So there a stage ends at this error.
-TIGHT_STAGE_TOL = 3e-4
 # A stage has stalled if it needs a new kernel while it still has this share of its first error.
 STALLED = 0.9
 # This many stalls in a row show a plateau. A single one is common, while light columns catch up.
 PATIENCE = 2
+# With `Method.long_steps`, these replace REBUILD_AT and STALLED. Such a step needs more room, and
+# it removes most of the error unless that room holds it back. So a single stall shows a plateau.
+LONG_REBUILD_AT, LONG_STALLED = 0.35, 0.6
 
 # What `plain_iterations` weighs, measured on a CPU in the time that it takes to read one entry of
 # the kernel. An accelerated step spends as long in Python as a pass over TILES_PER_STEP tiles
@@ -258,10 +256,13 @@ def _stage(method: Method[Problem], options: Options, problem: Problem, old: Sta
     finished = final & ((point.error <= options.tol) | (n_iter >= schedule.limit))
     running = running & ~finished & ~xp.isnan(point.error)
     if not lib.known_without_wait(~running):
-        schedule = _rescheduled(schedule, stage, first, point, n_iter, options)
+        schedule = _rescheduled(method, schedule, stage, first, last, options)
         eps = schedule.eps
-    end = _ahead(method, stage, last, running, old.error) if method.long_steps else point
-    g, error = iteration.next_potential(end, eps), point.error
+    end, error = point, point.error
+    if method.long_steps:
+        end = _ahead(method, stage, last, running, old.error)
+        error = xp.where(running & (eps != stage.eps), xp.inf, error)  # It held for the old eps.
+    g = iteration.next_potential(end, eps)
     result = cast(T, iteration.result(point))
     if old.running.ndim > 1:  # Some problems of a batch may have finished earlier.
         kept = old.g, old.schedule, old.result, old.error
@@ -275,11 +276,11 @@ def _ahead(
     """The last point with z one step further, so that the next kernel's first pass measures a
     new point, and not the last one again.
 
-    Nothing can reject that step. So it is taken only by a stage that has run out of room, at a
-    clearly smaller error than the stage before it. Such steps then cannot go in a circle.
+    Nothing can reject that step. So it is taken only if eps is about to fall, or at a clearly
+    smaller error than the stage before had at this eps. Such steps then cannot go in a circle.
     """
     lib, point = library(running), last.point
-    goes = running & (point.error > stage.tol) & (point.error < STALLED * earlier_error)
+    goes = running & ((point.error <= stage.tol) | (point.error < STALLED * earlier_error))
     if lib.known(~goes):
         return point
     move, _ = method.accelerator.propose(stage.iteration, last.memory, point)
@@ -399,8 +400,9 @@ def _goes_on(stage: _Stage, point: AnyPoint, n_iter: Array) -> Array:
 
 
 def _rescheduled(
-    old: Schedule, stage: _Stage, first: AnyPoint, last: AnyPoint, n_iter: Array, options: Options
-) -> Schedule:
+    method: Method[Problem], old: Schedule, stage: _Stage, first: AnyPoint, steps: _Steps,
+    options: Options,
+) -> Schedule:  # fmt: skip
     """Lower eps after a stage that reached its error, and raise it on a plateau.
 
     A plateau arises when some mass must cross a gap in the costs that is many eps wide. The
@@ -408,12 +410,13 @@ def _rescheduled(
     At a larger eps that takes few steps. The stages on the way down again must keep that mass in
     its place, so from then on they end at an error that is smaller than it.
     """
-    lib, eps, reached = library(stage.eps), stage.eps, last.error <= stage.tol
-    xp = lib.xp
+    lib, eps, last, n_iter = library(stage.eps), stage.eps, steps.point, steps.n_iter
+    xp, reached = lib.xp, last.error <= stage.tol
     lower = xp.where(reached, lib.at_least(eps / COOLING, old.target), eps)
     if not stage.iteration.raises_eps_on_plateau:
         return old._replace(eps=lower)
-    stalls = xp.where(reached | (last.error < STALLED * first.error), 0, old.stalls + 1)
+    share, count = (LONG_STALLED, PATIENCE) if method.long_steps else (STALLED, 1)
+    stalls = xp.where(reached | (last.error < share * first.error), 0, old.stalls + count)
     raises_eps = (stalls >= old.patience) & (n_iter < old.limit)
     if lib.known_without_wait(~raises_eps):
         return old._replace(eps=lower, stalls=stalls)

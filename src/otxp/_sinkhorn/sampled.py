@@ -21,7 +21,7 @@ from .._costs.sample import Mixture, Pass, offers_sample, sweep_and_draw
 from .._costs.streamed import Streamed
 from .accuracy import REACHABLE
 from .iteration import Measured, Sinkhorn, Sums, Weighted, absorbed
-from .loop import TIGHT_STAGE_TOL, Accelerator, AnyPoint, Method, Point, climb
+from .loop import Accelerator, AnyPoint, Method, Point, climb
 from .problem import Entropic, Focus, Options
 from .repair import unsettled_columns
 
@@ -47,7 +47,7 @@ def method_for(
         return usual
     steps = SampledSteps(usual.accelerator, Options(options.tol, MOST_STEPS))
     absorb = functools.partial(Sampled.absorb, kind)
-    method = Method(absorb, steps, 0, usual.stale_error, long_steps=True, stage_tol=TIGHT_STAGE_TOL)
+    method = Method(absorb, steps, 0, usual.stale_error, long_steps=True)
     if options.focus is not Focus.VALUE:
         return method
     return method._replace(wants_another=functools.partial(_leaves_heavy_columns_off, options.tol))

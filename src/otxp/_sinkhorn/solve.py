@@ -20,16 +20,7 @@ from .._costs.sparse import Listed, is_easy_to_factor, is_one_list_on_host
 from . import accuracy
 from .acceleration import LBFGS, Newton, Projected, SparseNewton
 from .iteration import Measured, Sinkhorn, Weighted
-from .loop import (
-    COOLING,
-    TIGHT_STAGE_TOL,
-    Accelerator,
-    Method,
-    State,
-    begin,
-    drive,
-    plain_iterations,
-)
+from .loop import COOLING, Accelerator, Method, State, begin, drive, plain_iterations
 from .problem import Entropic, Focus, Options, is_finite
 from .progress import close_bar, update_bar
 from .repair import unsettled_columns
@@ -60,10 +51,13 @@ EXTRA_FACTOR, EXTRA_ITERATIONS = 3, 200
 FIRST_EPS = 0.25
 # From a subsample's solution, it starts at or below this share. At a smaller eps, the potential
 # depends too much on the points that the subsample leaves out.
-SUBSAMPLE_EPS = 0.03
+SUBSAMPLE_EPS = 0.07
 # A sparse cost leaves some points short of partners. With rho, their potentials grow far beyond any
 # one cost, so annealing starts up to this many stages earlier.
 SPARSE_STAGES = 7
+# On a sparse cost, a small error can hide whole regions whose potentials are far off, and the next
+# eps moves them more slowly. So there a stage ends at this error.
+SPARSE_STAGE_TOL = 3e-4
 # The rows that are sampled to find the typical cost. A rough figure is enough.
 SAMPLED_ROWS = 3
 # A batch takes its stages one after another, so it ends soonest if all its problems start at the
@@ -161,7 +155,7 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
     plain = 0 if problem.penalised else plain_iterations(cost, b)
     fused = fused_iterations(b, n, m) if isinstance(cost, Dense) else 0
     method = Method(Sinkhorn.absorb, accelerator, plain, stale, fused)
-    return method._replace(stage_tol=TIGHT_STAGE_TOL) if isinstance(cost, Listed) else method
+    return method._replace(stage_tol=SPARSE_STAGE_TOL) if isinstance(cost, Listed) else method
 
 
 def _run(problem: Entropic, start: Start, options: Options, *, warm: bool) -> _Runs:

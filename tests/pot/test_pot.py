@@ -102,8 +102,8 @@ VARIANTS = [
     "ot.emd2(a, B, M)",
     "ot.emd2(a, b, M, return_matrix=True)[1]['G']",
     "ot.sinkhorn(a, B, M, 0.1)",
-    "ot.sinkhorn(a, b, M, 0.1, numItermax=3, stopThr=0)",
-    "ot.sinkhorn(a, b, M, 0.1, numItermax=2, stopThr=0, warmstart=(s, t))",
+    "ot.sinkhorn(a, b, M, 0.1, numItermax=3, stopThr=0, warn=False)",
+    "ot.sinkhorn(a, b, M, 0.1, numItermax=2, stopThr=0, warn=False, warmstart=(s, t))",
     "ot.sinkhorn(a, b, M, 0.1, 'sinkhorn_stabilized', tau=10, warmstart=(s, t))",
     "ot.sinkhorn2([], [], M, 0.1, method='sinkhorn_log')",
     "ot.solve(M, a, b).potentials[1]",
@@ -120,6 +120,7 @@ VARIANTS = [
     "ot.emd_1d(s[:, None], t[:, None], metric='cityblock')",
     "ot.emd_1d(s, t, a, b, log=True)[1]['perms_x_b']",
     "ot.emd_1d(s, t, a, b, 'minkowski', 3, log=True)[1]['cost']",
+    "ot.emd_1d(s, s**2, log=True)[1]['perms_x_a'].shape",
     "ot.emd2_1d(s, t, [], [], 'euclidean')",
     "ot.wasserstein_1d(s, t)",
     "ot.wasserstein_1d(x, y, None, q)",
@@ -132,6 +133,7 @@ VARIANTS = [
     "ot.partial.partial_wasserstein(p, q / 2, M)",
     "ot.partial.partial_wasserstein2(a, b, M, 1.2, nb_dummies=3)",
     "ot.partial.entropic_partial_wasserstein(a, 2 * b, M, 0.1, log=True)[1]['partial_w_dist']",
+    "ot.partial.entropic_partial_wasserstein(a, b, M, 0.1)",
     "ot.gromov_wasserstein(C1, C2, a, b, G0=G0)",
     "ot.gromov_wasserstein2(D, C2, a, b, G0=G0)",
     "ot.fused_gromov_wasserstein(M, C1, C2, a, b, alpha=0.3, G0=G0)",
@@ -233,6 +235,17 @@ def test_the_unbalanced_value_is_the_objective(reference):
     P, c = run(call, pot).plan, ARRAYS.get(reference, np.outer(a, b))
     penalties = kl_div(P.sum(1), a).sum() + kl_div(P.sum(0), b).sum()
     close(run(call, shim).value, np.sum(P * M) + 0.1 * kl_div(P, c).sum() + 0.7 * penalties)
+
+
+def test_a_fixed_number_of_iterations_warns():
+    with pytest.warns(otxp.ConvergenceWarning, match="numItermax=3"):
+        run("ot.sinkhorn(a, b, M, 0.1, numItermax=3, stopThr=0)", shim)
+
+
+def test_a_plan_on_a_line_takes_only_sorts():
+    x, y = np.random.default_rng(1).normal(size=(2, 200_000))
+    plan = shim.emd_1d(x, y, dense=False)
+    np.testing.assert_array_equal([plan.row, plan.col], [np.argsort(x), np.argsort(y)])
 
 
 def test_a_result_can_be_pickled():

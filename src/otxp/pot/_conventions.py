@@ -8,7 +8,7 @@ import numpy as np
 from .. import _backend
 from .._api.public import short_signature
 from .._api.solution import Solution
-from .._backend import Array, ArrayLike, Result, library, namespace
+from .._backend import Array, ArrayLike, Result, Shape, library, namespace
 from .._core.arithmetic import log_of_positive
 from .._validate.arrays import convert
 from .._validate.options import MAX_ITER
@@ -188,10 +188,9 @@ def exact_log(solution: Solution, cost: Array) -> Log:
     return {"cost": cost, "u": u, "v": v, "warning": None, "result_code": 1}
 
 
-def scipy_plan(solution: Solution, shape: tuple[int, ...]) -> Result:
-    """An exact plan in NumPy as a sparse array."""
+def scipy_plan(rows: Array, columns: Array, masses: Array, shape: Shape) -> Result:
+    """The entries of a plan in NumPy, as a sparse array."""
     from scipy.sparse import coo_array
 
-    rows, columns, masses = solution.sparse_plan()
     used = masses > 0
     return cast(Result, coo_array((masses[used], (rows[used], columns[used])), shape=shape))

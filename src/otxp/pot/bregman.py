@@ -10,6 +10,7 @@ from .._backend import Array, ArrayLike, Result, library, namespace, squeeze
 from .._barycenters.fixed_support import solve_barycenter
 from .._compiled import run_detached
 from .._core.arithmetic import log_of_positive
+from .._errors import warn_unconverged
 from .._sinkhorn.problem import Focus, Options
 from .._validate.barycenters import check_measures
 from .._validate.options import require_choice
@@ -49,7 +50,7 @@ def sinkhorn(
 ) -> Logged:  # fmt: skip
     """The plan of `otxp.sinkhorn`; or for a matrix b, the result of `sinkhorn2`.
 
-    With ``stopThr=0`` it takes exactly ``numItermax`` of the textbook's iterations, as POT does.
+    With ``stopThr=0`` it takes exactly ``numItermax`` of the textbook's iterations, and warns.
     The log has the keys of the ``method``. Its ``u`` and ``v`` overflow at a small ``reg``, while
     ``log_u`` and ``log_v``, of "sinkhorn_log", do not.
     """
@@ -87,6 +88,11 @@ def _solve(
         init = _start(warmstart[0], unit, rows, reg), _start(warmstart[1], unit, columns, reg)
     if fixed:
         solution = otxp.sinkhorn(cost, rows, columns, eps=reg, init=init, iters=int(limit))
+        if warn:
+            warn_unconverged(
+                f"With stopThr=0, Sinkhorn takes numItermax={limit} iterations, whether or not "
+                "they converge. If that is intended, pass warn=False."
+            )
     else:
         options = stopping(rows, threshold, limit)
         solution = otxp.sinkhorn(cost, rows, columns, eps=reg, init=init, warn=warn, **options)

@@ -9,6 +9,7 @@ import otxp
 
 from .._backend import Array, ArrayLike, Host, Result, is_foreign, library, namespace, squeeze
 from .._errors import nan_unless, require
+from .._exact.line import monotone_plan
 from .._validate.arrays import peek
 from .._validate.options import require_choice
 from .._validate.sparse import is_scipy_sparse
@@ -47,9 +48,7 @@ def emd(
     ``result_code``. With ``check_marginals=False``, b is scaled to the mass of a.
     """
     cost, rows, columns = balanced_problem(a, b, M, always=not check_marginals)
-    if is_foreign(rows):
-        cost, rows, columns = constant((cost, rows, columns), rows)
-    solution = otxp.emd(cost, rows, columns)
+    solution = otxp.emd(*constant((cost, rows, columns), rows))
     plan = _plan(solution, cost)
     return (plan, exact_log(solution, solution.value)) if log else plan
 
@@ -80,7 +79,9 @@ def emd2(
 
 
 def _plan(solution: otxp.Solution, cost: Array) -> Result:
-    return scipy_plan(solution, cost.shape) if is_scipy_sparse(cost) else solution.plan
+    if is_scipy_sparse(cost):
+        return scipy_plan(*solution.sparse_plan(), cost.shape)
+    return solution.plan
 
 
 @public
@@ -92,25 +93,40 @@ def emd_1d(
     """The plan that matches two sets of numbers in their order, without a derivative.
 
     ``p`` is the power of the metric "minkowski". ``dense=False`` needs NumPy. The log has ``cost``,
-    and in ``perms_x_a`` and ``perms_x_b`` the pairs that carry mass, from left to right.
+    and in ``perms_x_a`` and ``perms_x_b`` the plan's n + m - 1 pairs, from left to right.
     """
-    order = _order(metric, p)
-    x, y, rows, columns = _on_a_line(x_a, x_b, a, b, check_marginals)
-    x, y, rows, columns = constant((x, y, rows, columns), x)
+    x, y, a, b = _on_a_line(x_a, x_b, a, b, check_marginals)
+    x, y, a, b = constant((x, y, a, b), x)
     if not dense and is_foreign(x):
         refuse("dense", dense, "A sparse plan is SciPy's, and needs NumPy arrays.")
-    solution = otxp.emd(otxp.PointCloud(x, y), rows, columns)
-    plan = solution.plan if dense else scipy_plan(solution, (x.shape[0], y.shape[0]))
-    if not log:
-        return plan
-    if library(x).is_traced(solution.error):
-        refuse("log", log, "Under jit its number of pairs is unknown. emd2_1d gives the cost.")
-    xp, (i, j, masses) = namespace(x), solution.sparse_plan()
-    i, j = i[masses > 0], j[masses > 0]
-    rising = xp.argsort(xp.take(x, i, axis=0) + xp.take(y, j, axis=0))
-    i, j = xp.take(i, rising, axis=0), xp.take(j, rising, axis=0)
-    cost = wasserstein_1d(x, y, rows, columns, order)
-    return plan, {"cost": cost, "perms_x_a": i, "perms_x_b": j}
+    cost = wasserstein_1d(x, y, a, b, _order(metric, p))  # This also checks the input.
+    lib, (n,), (m,) = library(x), x.shape, y.shape
+    rows, columns, masses = _matched_in_order(x, y, a, b)
+    masses = nan_unless(masses, ~lib.xp.isnan(cost))
+    if dense:
+        flat = lib.scatter_add(rows * m + columns, masses[:, None], n * m)
+        plan = cast(Result, lib.xp.reshape(flat, (n, m)))
+    else:
+        plan = scipy_plan(rows, columns, masses, (n, m))
+    return (plan, {"cost": cost, "perms_x_a": rows, "perms_x_b": columns}) if log else plan
+
+
+def _matched_in_order(
+    x: Array, y: Array, a: Array | None, b: Array | None
+) -> tuple[Array, Array, Array]:
+    """`monotone_plan` for points that are not sorted."""
+    lib = library(x)
+    xp, wide = lib.xp, lib.floats(x)[1]
+
+    def levels(weights: Array | None, order: Array) -> Array:
+        weights = xp.ones_like(order) if weights is None else lib.take(weights, order)
+        sums = xp.cumulative_sum(xp.astype(weights, wide), axis=0)
+        return sums / sums[-1]
+
+    by_x, by_y = xp.argsort(x), xp.argsort(y)
+    rows, columns, shares = monotone_plan(levels(a, by_x), levels(b, by_y))
+    masses = xp.astype(shares, x.dtype) * (1.0 if a is None else lib.total(a))
+    return lib.take(by_x, rows), lib.take(by_y, columns), masses
 
 
 @public
@@ -189,7 +205,8 @@ def free_support_barycenter(
 ) -> Logged:  # fmt: skip
     """The points of `otxp.free_barycenter`. Their weights ``b`` must be uniform.
 
-    The log's ``displacement_square_norms`` has the squared length of one further step.
+    It runs until the points stay where they are, whatever ``stopThr`` is. The log's
+    ``displacement_square_norms`` has the squared length of one further step.
     """
     if b is not None:
         shares = peek(b)

@@ -4,7 +4,7 @@ from typing import Literal
 
 import otxp
 
-from .._backend import ArrayLike
+from .._backend import ArrayLike, library, ulp
 from .._validate.options import require_choice
 from ._conventions import (
     Log,
@@ -81,7 +81,11 @@ def entropic_partial_wasserstein(
     cost, rows, columns = weighted_matrix(M, a, b)
     options = stopping(cost, USUAL_THRESHOLD if stopThr == UNREACHABLE else stopThr, numItermax)
     moved = cost_relative_to(None, cost, rows, columns, reg)
-    solution = otxp.sinkhorn(moved, rows, columns, eps=reg, mass=_mass(m), **options)
+    # Moving all of two equal masses is the balanced problem, which is solved several times as fast.
+    lib = library(cost)
+    equal = lib.xp.abs(lib.total(rows) / lib.total(columns) - 1) <= 4 * ulp(cost)
+    mass = None if m is None and lib.known(equal) else _mass(m)
+    solution = otxp.sinkhorn(moved, rows, columns, eps=reg, mass=mass, **options)
     plan = solution.plan
     if not log:
         return plan

@@ -244,7 +244,7 @@ class _ExactResult(OTResult):
         return self._solution.f, self._solution.g
 
     def _entries(self) -> Result:
-        return scipy_plan(self._solution, self.lazy_plan.shape)
+        return scipy_plan(*self._solution.sparse_plan(), self.lazy_plan.shape)
 
 
 class _EntropicResult(OTResult):

@@ -8,7 +8,7 @@ import numpy as np
 from .._api.costs import PointCloud
 from .._backend import Array, ArrayLike, Host, Result, is_foreign, library
 from .._costs.metrics import METRICS
-from .._validate.options import count, require_choice
+from .._validate.options import count
 from ._conventions import promoted, public, refuse
 
 __all__ = ["dist", "unif"]
@@ -34,16 +34,19 @@ def dist(
     The metrics of `otxp.PointCloud` work on every library, as does "minkowski" with a ``p`` of 1 or
     2. Other metrics, weights ``w`` and ``backend="scipy"`` go to SciPy's ``cdist``, and need NumPy.
     """
-    require_choice("backend", backend, ("auto", "scipy"))
     if w is not None and metric != "minkowski" and backend != "scipy":
         refuse("w", w, "POT ignores it for this metric. To apply it, pass backend='scipy'.")
     x, y = promoted(x1=x1, x2=x2)
     name = MINKOWSKI.get(p) if metric == "minkowski" else metric
-    if isinstance(name, str) and name in METRICS and w is None and backend == "auto":
+    if isinstance(name, str) and name in METRICS and w is None and backend != "scipy":
         return PointCloud(x, y, metric=name).matrix()
     if is_foreign(x):
-        cause = ("backend", backend) if backend == "scipy" else ("metric", metric)
-        refuse(*(cause if w is None else ("w", w)), "SciPy computes that, for NumPy arrays only.")
+        advice = "SciPy computes that, for NumPy arrays only."
+        if w is not None:
+            refuse("w", w, advice)
+        if backend == "scipy":
+            refuse("backend", backend, advice)
+        refuse("metric", metric, advice)
 
     from scipy.spatial.distance import cdist
 

@@ -102,6 +102,7 @@ VARIANTS = [
     "ot.emd2(a, B, M)",
     "ot.emd2(a, b, M, return_matrix=True)[1]['G']",
     "ot.sinkhorn(a, B, M, 0.1)",
+    "ot.sinkhorn(a, b, M, np.array([0.1]))",
     "ot.sinkhorn(a, b, M, 0.1, numItermax=3, stopThr=0, warn=False)",
     "ot.sinkhorn(a, b, M, 0.1, numItermax=2, stopThr=0, warn=False, warmstart=(s, t))",
     "ot.sinkhorn(a, b, M, 0.1, 'sinkhorn_stabilized', tau=10, warmstart=(s, t))",
@@ -109,6 +110,7 @@ VARIANTS = [
     "ot.solve(M, a, b).potentials[1]",
     "ot.solve(M, a, b).sparse_plan.toarray()",
     "ot.solve(M, a, b, 0.1).marginal_b",
+    "ot.solve(M, a, b, 0.1).sparse_plan.toarray()",
     "ot.solve(M, a, b, 0.1, reg_type='entropy').value",
     "ot.solve(M, a, b, 0.1, c, unbalanced=1.0).value_linear",
     "ot.solve(M, a, b, 0.1, c, unbalanced=1.0).potential_a",
@@ -237,6 +239,12 @@ def test_the_unbalanced_value_is_the_objective(reference):
     close(run(call, shim).value, np.sum(P * M) + 0.1 * kl_div(P, c).sum() + 0.7 * penalties)
 
 
+def test_the_unbalanced_value_with_the_entropy():
+    """POT solves this one with L-BFGS, to fewer digits."""
+    call = "ot.solve(M, a, b, 0.5, reg_type='entropy', unbalanced=0.7).value"
+    close(run(call, shim), run(call, pot), 1e-4)
+
+
 def test_a_fixed_number_of_iterations_warns():
     with pytest.warns(otxp.ConvergenceWarning, match="numItermax=3"):
         run("ot.sinkhorn(a, b, M, 0.1, numItermax=3, stopThr=0)", shim)
@@ -288,6 +296,7 @@ def test_what_cannot_be_honoured_is_named(call, name):
         ("ot.emd2_1d(s, t, a, q)", "sum to"),
         ("ot.wasserstein_1d(s, t, a)", "sum to"),
         ("ot.emd(b, a, M)", "M has 6 rows"),
+        ("ot.sinkhorn(a, b, M, w)", "reg has shape"),
         ("ot.emd_1d(x, y)", "x_a has shape"),
         ("ot.sinkhorn(a, b, M, 0.1, method='other')", "method is 'other'"),
         ("ot.sinkhorn_unbalanced(a, b, M, 0.1, w)", "reg_m has shape"),

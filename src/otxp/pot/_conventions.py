@@ -1,5 +1,6 @@
 """What several of POT's functions share: how they read arrays and options, and what they log."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, ParamSpec, TypeAlias, TypedDict, TypeVar, cast
 
@@ -26,22 +27,11 @@ Logged: TypeAlias = Result | tuple[Result, Log]
 
 # The least tol that otxp is asked for. POT's thresholds are often below the rounding of the dtype.
 LEAST_TOL_FLOAT32, LEAST_TOL_FLOAT64 = 1e-4, 1e-12
-# Keywords that POT hands on to its inner solvers, and that change only its way to the answer.
-TUNING = frozenset(
-    [
-        "verbose",
-        "numItermax",
-        "numItermaxEmd",
-        "numInnerItermax",
-        "numThreads",
-        "stopThr",
-        "stabThr",
-        "tau",
-        "epsilon0",
-        "print_period",
-        "potentials_init",
-    ]
-)
+# Keywords that POT hands on to its inner solvers, and that do not change the answer.
+TUNING = (
+    "verbose", "warn", "print_period", "numItermax", "numItermaxEmd", "numInnerItermax", "stopThr",
+    "numThreads", "stabThr", "tau", "epsilon0", "center_dual", "potentials_init",
+)  # fmt: skip
 
 
 def public(fn: Callable[P, T]) -> Callable[P, T]:
@@ -78,16 +68,28 @@ def stopping(
         advice = "It asks for a fixed number of POT's own steps. Pass a positive threshold."
         refuse(name, threshold, advice)
     least = LEAST_TOL_FLOAT32 if like.dtype == namespace(like).float32 else LEAST_TOL_FLOAT64
-    return {"tol": max(float(threshold), least), "max_iter": max(int(limit), own_limit)}
+    return {"tol": max(float(threshold), least), "max_iter": max(int(min(limit, 2**31)), own_limit)}
 
 
 # Arrays.
 
 
+def shape_of(x: object) -> Shape:
+    """The shape of an array or of a flat list. Anything else has no axes."""
+    return (len(x),) if isinstance(x, list | tuple) else tuple(getattr(x, "shape", ()))
+
+
 def unless_empty(weights: Weights) -> Weights:
     """POT takes an empty list or array for uniform weights, as well as None."""
-    shape = (len(weights),) if isinstance(weights, list | tuple) else getattr(weights, "shape", ())
-    return None if 0 in shape else weights
+    return None if 0 in shape_of(weights) else weights
+
+
+def number(name: str, x: T) -> T:
+    """A number, or an array of one entry without its axes, which otxp would take for a batch."""
+    shape = shape_of(x)
+    if math.prod(shape) != 1:
+        raise ValueError(f"{name} has shape {shape}, but must be one number.")
+    return cast(T, promoted(**{name: x})[0][(0,) * len(shape)]) if shape else x
 
 
 def promoted(**given: object) -> list[Any]:

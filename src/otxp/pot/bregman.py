@@ -24,6 +24,7 @@ from ._conventions import (
     balanced_problem,
     last_error,
     log_scalings,
+    number,
     promoted,
     public,
     require_only_tuning,
@@ -78,7 +79,7 @@ def _solve(
 ) -> tuple[otxp.Solution, Log]:  # fmt: skip
     require_choice("method", method := method.lower(), LOG_KEYS)
     cost, rows, columns = balanced_problem(a, b, M)
-    xp = namespace(rows)
+    xp, reg = namespace(rows), number("reg", reg)
     fixed = threshold == 0 and method in ("sinkhorn", "sinkhorn_log")
     if fixed and warmstart is None:
         warmstart = xp.zeros_like(rows), as_columns(xp.zeros_like(columns))
@@ -133,6 +134,7 @@ def barycenter(
     histograms, cost, shares = promoted(A=A, M=M, weights=weights)
     if histograms.ndim != 2:
         raise ValueError(f"A has shape {tuple(histograms.shape)}, but must be (n, k).")
+    reg = number("reg", reg)
     return _barycenter(cost, histograms.mT, shares, reg, stopThr, numItermax, log, warn)
 
 
@@ -152,6 +154,7 @@ def convolutional_barycenter2d(
     if images.ndim != 3:
         raise ValueError(f"A has shape {tuple(images.shape)}, but must be (k, h, w).")
     grid = otxp.Grid(*(np.linspace(0, 1, size) for size in images.shape[1:]))
+    reg = number("reg", reg)
     found = _barycenter(grid, images, shares, reg, stopThr, numItermax, log, warn)
     if log:
         found[1].update(_image_scalings(grid, images, found[0], reg))

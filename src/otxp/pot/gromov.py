@@ -21,6 +21,7 @@ from ._conventions import (
     exact_log,
     last_error,
     linear_cost,
+    number,
     promoted,
     public,
     refuse,
@@ -204,7 +205,8 @@ def _solve(
     if a is not None or b is not None:
         a = as_weights("p", a, cx.shape[-1], "C1 has {} points", cx)
         b = at_mass_of(a, as_weights("q", b, cy.shape[-1], "C2 has {} points", cy))
-    eps, name = (0, "tol_rel") if epsilon is None else (epsilon, "tol")
+    eps, name = (0, "tol_rel") if epsilon is None else (number("epsilon", epsilon), "tol")
+    alpha = number("alpha", alpha)
     options = stopping(cx, threshold, limit, name, MAX_STEPS)
     solution = otxp.gromov_wasserstein(
         cx, cy, a, b, eps=eps, cost=cost, alpha=alpha, init=G0, **options

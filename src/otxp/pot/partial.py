@@ -15,6 +15,7 @@ from ._conventions import (
     exact_log,
     last_error,
     linear_cost,
+    number,
     public,
     require_only_tuning,
     stopping,
@@ -59,7 +60,7 @@ def _solve(a: Weights, b: Weights, M: ArrayLike, m: ArrayLike | None, kwargs: Lo
 
 
 def _mass(m: ArrayLike | None) -> ArrayLike | Literal["max"]:
-    return "max" if m is None else m
+    return "max" if m is None else number("m", m)
 
 
 def _log(solution: otxp.Solution) -> Log:
@@ -78,7 +79,7 @@ def entropic_partial_wasserstein(
     The log has ``err``, and <P, M> as ``partial_w_dist``.
     """
     require_choice("method", method.lower(), ("sinkhorn", "sinkhorn_log"))
-    cost, rows, columns = weighted_matrix(M, a, b)
+    (cost, rows, columns), reg = weighted_matrix(M, a, b), number("reg", reg)
     options = stopping(cost, USUAL_THRESHOLD if stopThr == UNREACHABLE else stopThr, numItermax)
     moved = cost_relative_to(None, cost, rows, columns, reg)
     # Moving all of two equal masses is the balanced problem, which is solved several times as fast.

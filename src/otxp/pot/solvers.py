@@ -1,6 +1,6 @@
 """``ot.solvers``: one entry to exact, entropic and unbalanced transport, and its result."""
 
-from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -20,13 +20,14 @@ from ._conventions import (
     balanced_problem,
     constant,
     log_scalings,
+    number,
     promoted,
     public,
     refuse,
     scipy_plan,
     stopping,
 )
-from .unbalanced import Unbalanced, solve_unbalanced
+from .unbalanced import solve_unbalanced
 from .utils import dist
 
 __all__ = ["OTResult", "solve", "solve_sample"]
@@ -37,135 +38,20 @@ METHODS = None, "sinkhorn", "sinkhorn_log", "mm", "lbfgsb"
 DEFAULT_TOL = 1e-9
 
 
-@public
-def solve(
-    M: ArrayLike, a: Weights = None, b: Weights = None, reg: ArrayLike | None = None,
-    c: ArrayLike | None = None, reg_type: str = "KL", unbalanced: ArrayLike | None = None,
-    unbalanced_type: str = "KL", method: str | None = None, n_threads: int = 1,
-    max_iter: int | None = None, plan_init: ArrayLike | None = None,
-    potentials_init: Pair | None = None, tol: float | None = None, verbose: bool = False,
-    grad: str = "autodiff",
-) -> "OTResult":  # fmt: skip
-    """`otxp.emd`; or with ``reg``, `otxp.sinkhorn`, whose ``rho`` is ``unbalanced``.
+@dataclass(eq=False)
+class OTResult:
+    """What `solve` and `solve_sample` return. The plan is formed when it is first read.
 
-    ``reg_type`` is "KL" or "entropy", and ``unbalanced_type`` is "KL". ``unbalanced`` needs
-    ``reg``, and ``c`` needs both. With ``grad="envelope"`` only the value has a derivative.
+    ``value`` is the objective, and ``value_linear`` is <P, M>. ``potentials`` are the duals; or
+    with ``reg``, the logarithms of the plan's scalings.
     """
-    require_choice("method", method, METHODS)
-    options = _Options(reg, c, reg_type, unbalanced, unbalanced_type, max_iter, tol, grad)
-    return _solve(M, a, b, options)
 
-
-@public
-def solve_sample(
-    X_a: ArrayLike, X_b: ArrayLike, a: Weights = None, b: Weights = None,
-    metric: str = "sqeuclidean", reg: ArrayLike | None = None, c: ArrayLike | None = None,
-    reg_type: str = "KL", unbalanced: ArrayLike | None = None, unbalanced_type: str = "KL",
-    lazy: bool = False, batch_size: int | None = None, method: str | None = None,
-    n_threads: int = 1, max_iter: int | None = None, plan_init: ArrayLike | None = None,
-    rank: int = 100, scaling: float = 0.95, potentials_init: Pair | None = None,
-    X_init: ArrayLike | None = None, tol: float | None = None, verbose: bool = False,
-    grad: str = "autodiff", random_state: object = None, debias: bool | str = False,
-    n_projections: int = 50, projections: ArrayLike | None = None, scaler: object = None,
-) -> "OTResult":  # fmt: skip
-    """`solve` for the costs between two sets of points, which ``lazy=True`` never stores.
-
-    POT's approximations, such as ``method="lowrank"``, are not offered.
-    """
-    if method not in METHODS:
-        refuse("method", method, "Leave it out, to solve the problem itself.")
-    if debias:
-        refuse("debias", debias, "Call otxp.sinkhorn_divergence.")
-    if scaler is not None:
-        refuse("scaler", scaler, "Scale the points first.")
-    options = _Options(reg, c, reg_type, unbalanced, unbalanced_type, max_iter, tol, grad)
-    x, y, rows, columns = promoted(X_a=X_a, X_b=X_b, a=a, b=b)
-    if metric not in METRICS or unbalanced is not None:
-        if lazy:
-            refuse("lazy", lazy, "This metric, or unbalanced transport, needs the matrix.")
-        return _solve(dist(x, y, metric), rows, columns, options)
-    rows = as_weights("a", rows, x.shape[0], "X_a has {} points", x)
-    columns = as_weights("b", columns, y.shape[0], "X_b has {} points", y)
-    cloud = otxp.PointCloud(x, y, metric=metric, stream=True if lazy else None)
-    return _solve_balanced(cloud, rows, at_mass_of(rows, columns), options)
-
-
-class _Options(NamedTuple):
-    reg: Any
-    c: ArrayLike | None
-    reg_type: str
-    unbalanced: ArrayLike | None
-    unbalanced_type: str
-    max_iter: int | None
-    tol: float | None
-    grad: str
-
-    @property
-    def is_exact(self) -> bool:
-        return self.reg is None or (not is_foreign(self.reg) and self.reg == 0)
-
-    @property
-    def is_entropy(self) -> bool:
-        """Whether the penalty is the plan's own entropy, and not its divergence from a x b."""
-        if not isinstance(self.reg_type, str) or self.reg_type.lower() not in ("kl", "entropy"):
-            refuse("reg_type", self.reg_type, "Pass 'KL' or 'entropy'.")
-        return self.reg_type.lower() == "entropy"
-
-    @property
-    def stopping(self) -> tuple[float, int]:
-        if self.tol == 0:
-            refuse("tol", self.tol, "Pass a positive one.")
-        return self.tol or DEFAULT_TOL, self.max_iter or 0
-
-
-def _solve(M: ArrayLike, a: Weights, b: Weights, options: _Options) -> "OTResult":
-    if options.unbalanced is None:
-        return _solve_balanced(*balanced_problem(a, b, M), options)
-    if options.is_exact:
-        refuse("unbalanced", options.unbalanced, "Unbalanced transport needs a positive reg.")
-    if options.unbalanced_type.lower() != "kl":
-        refuse("unbalanced_type", options.unbalanced_type, "Pass 'KL'.")
-    reg_type = "entropy" if options.is_entropy else "kl"
-    found = solve_unbalanced(
-        a, b, M, options.reg, options.unbalanced, reg_type, options.c, *options.stopping
-    )
-    return _UnbalancedResult(found, options.is_entropy)
-
-
-def _solve_balanced(cost: CostLike, a: Array, b: Array, options: _Options) -> "OTResult":
-    if options.is_exact:
-        return _ExactResult(otxp.emd(cost, a, b))
-    require_choice("grad", options.grad, ("autodiff", "envelope", "detach", "last_step"))
-    if options.grad == "last_step":
-        refuse("grad", options.grad, "The default is exact, and keeps no iterations either.")
-    if options.c is not None:
-        refuse("c", options.c, "POT ignores it unless the problem is unbalanced. Leave it out.")
-    is_entropy = options.is_entropy
-    solution = otxp.sinkhorn(cost, a, b, eps=options.reg, **stopping(a, *options.stopping))
-    return _EntropicResult(solution, a, b, is_entropy, options.grad)
-
-
-class OTResult(ABC):
-    """What `solve` and `solve_sample` return. Each member is computed when it is first read."""
-
+    value: Result
+    value_linear: Result
+    potentials: tuple[Result, Result] = field(repr=False)
+    _solution: otxp.Solution = field(repr=False)
     status: str | None = None
     log = value_quad = None
-    _solution: otxp.Solution  # It is hidden from derivatives where POT's plan is.
-
-    @property
-    @abstractmethod
-    def value(self) -> Result:
-        """The objective."""
-
-    @property
-    @abstractmethod
-    def value_linear(self) -> Result:
-        """<P, M>."""
-
-    @property
-    @abstractmethod
-    def potentials(self) -> tuple[Result, Result]:
-        """The duals; or with ``reg``, the logarithms of the plan's scalings."""
 
     @property
     def potential_a(self) -> Result:
@@ -184,16 +70,16 @@ class OTResult(ABC):
         """The plan as a sparse matrix of SciPy."""
         from scipy.sparse import csr_matrix
 
-        if is_foreign(self._solution.error):
+        if is_foreign(self.value):
             refuse("sparse_plan", None, "It is SciPy's, and needs NumPy arrays. Read plan.")
-        return cast(Result, csr_matrix(self._entries()))
-
-    def _entries(self) -> Result:
-        return self.plan
+        if self._solution.eps > 0:
+            return cast(Result, csr_matrix(self.plan))
+        entries = self._solution.sparse_plan()
+        return cast(Result, csr_matrix(scipy_plan(*entries, self.lazy_plan.shape)))
 
     @property
     def lazy_plan(self) -> "LazyPlan":
-        return LazyPlan(self._solution)
+        return LazyPlan(self._solution, (self.potential_a.shape[0], self.potential_b.shape[0]))
 
     @property
     def marginal_a(self) -> Result:
@@ -207,16 +93,13 @@ class OTResult(ABC):
     def marginals(self) -> tuple[Result, Result]:
         return self.marginal_a, self.marginal_b
 
-    def __repr__(self) -> str:
-        return f"OTResult(value={self.value}, value_linear={self.value_linear})"
 
-
+@dataclass(eq=False)
 class LazyPlan:
     """A plan of which indexing computes only the rows that it needs."""
 
-    def __init__(self, solution: otxp.Solution) -> None:
-        self._solution = solution
-        self.shape = solution.marginal_a.shape[0], solution.marginal_b.shape[0]
+    _solution: otxp.Solution = field(repr=False)
+    shape: tuple[int, int]
 
     def __getitem__(self, index: Any) -> Result:
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
@@ -225,68 +108,117 @@ class LazyPlan:
         return cast(Result, self._solution.rows(rows)[..., columns])
 
 
-class _ExactResult(OTResult):
-    status = "Converged"
+@public
+def solve(
+    M: ArrayLike, a: Weights = None, b: Weights = None, reg: ArrayLike | None = None,
+    c: ArrayLike | None = None, reg_type: str = "KL", unbalanced: ArrayLike | None = None,
+    unbalanced_type: str = "KL", method: str | None = None, n_threads: int = 1,
+    max_iter: int | None = None, plan_init: ArrayLike | None = None,
+    potentials_init: Pair | None = None, tol: float | None = None, verbose: bool = False,
+    grad: str = "autodiff",
+) -> OTResult:  # fmt: skip
+    """`otxp.emd`; or with ``reg``, `otxp.sinkhorn`, whose ``rho`` is ``unbalanced``.
 
-    def __init__(self, solution: otxp.Solution) -> None:
-        self._tracked, self._solution = solution, constant(solution, solution.error)
-
-    @cached_property
-    def value(self) -> Result:
-        return self._tracked.value
-
-    @property
-    def value_linear(self) -> Result:
-        return self.value
-
-    @cached_property
-    def potentials(self) -> tuple[Result, Result]:
-        return self._solution.f, self._solution.g
-
-    def _entries(self) -> Result:
-        return scipy_plan(*self._solution.sparse_plan(), self.lazy_plan.shape)
+    ``reg_type`` is "KL" or "entropy", and ``unbalanced_type`` is "KL". ``unbalanced`` needs
+    ``reg``, and ``c`` needs both. With ``grad="envelope"`` only the value has a derivative.
+    """
+    require_choice("method", method, METHODS)
+    options = _checked(reg, c, reg_type, unbalanced, unbalanced_type, max_iter, tol, grad)
+    return _solve(M, a, b, options)
 
 
-class _EntropicResult(OTResult):
-    def __init__(
-        self, solution: otxp.Solution, a: Array, b: Array, is_entropy: bool, grad: str
-    ) -> None:
-        given = solution, a, b
-        self._solution, self._a, self._b = given if grad == "autodiff" else constant(given, a)
-        self._tracked = (self._solution, self._a) if grad == "detach" else (solution, a)
-        self._is_entropy = is_entropy
+@public
+def solve_sample(
+    X_a: ArrayLike, X_b: ArrayLike, a: Weights = None, b: Weights = None,
+    metric: str = "sqeuclidean", reg: ArrayLike | None = None, c: ArrayLike | None = None,
+    reg_type: str = "KL", unbalanced: ArrayLike | None = None, unbalanced_type: str = "KL",
+    lazy: bool = False, batch_size: int | None = None, method: str | None = None,
+    n_threads: int = 1, max_iter: int | None = None, plan_init: ArrayLike | None = None,
+    rank: int = 100, scaling: float = 0.95, potentials_init: Pair | None = None,
+    X_init: ArrayLike | None = None, tol: float | None = None, verbose: bool = False,
+    grad: str = "autodiff", random_state: object = None, debias: bool | str = False,
+    n_projections: int = 50, projections: ArrayLike | None = None, scaler: object = None,
+) -> OTResult:  # fmt: skip
+    """`solve` for the costs between two sets of points, which ``lazy=True`` never stores.
 
-    @cached_property
-    def value(self) -> Result:
-        """POT leaves the masses out of both penalties, where otxp counts them."""
-        solution, a = self._tracked
-        mass = namespace(a).sum(a)
-        if self._is_entropy:
-            return cast(Result, solution.value_entropy + solution.eps * mass)
-        return cast(Result, solution.value + solution.eps * (mass - mass * mass))
+    POT's approximations, such as ``method="lowrank"``, are not offered.
+    """
+    if method not in METHODS:
+        refuse("method", method, "Leave it out, to solve the problem itself.")
+    if debias:
+        refuse("debias", debias, "Call otxp.sinkhorn_divergence.")
+    if scaler is not None:
+        refuse("scaler", scaler, "Scale the points first.")
+    options = _checked(reg, c, reg_type, unbalanced, unbalanced_type, max_iter, tol, grad)
+    x, y, rows, columns = promoted(X_a=X_a, X_b=X_b, a=a, b=b)
+    if metric not in METRICS or unbalanced is not None:
+        if lazy:
+            refuse("lazy", lazy, "This metric, or unbalanced transport, needs the matrix.")
+        return _solve(dist(x, y, metric), rows, columns, options)
+    rows = as_weights("a", rows, x.shape[0], "X_a has {} points", x)
+    columns = as_weights("b", columns, y.shape[0], "X_b has {} points", y)
+    cloud = otxp.PointCloud(x, y, metric=metric, stream=True if lazy else None)
+    return _solve_balanced(cloud, rows, at_mass_of(rows, columns), options)
 
-    @cached_property
-    def value_linear(self) -> Result:
-        return self._solution.value_linear
 
-    @cached_property
-    def potentials(self) -> tuple[Result, Result]:
-        return log_scalings(self._solution, self._a, self._b)
+class _Options(NamedTuple):
+    reg: ArrayLike | None  # None for the exact problem.
+    c: ArrayLike | None
+    is_entropy: bool  # Whether the penalty is the plan's own entropy, or else KL(P | c).
+    unbalanced: ArrayLike | None
+    max_iter: int
+    tol: float
+    grad: str
 
 
-class _UnbalancedResult(OTResult):
-    def __init__(self, found: Unbalanced, is_entropy: bool) -> None:
-        self._solution, self._found, self._is_entropy = found.solution, found, is_entropy
+def _checked(
+    reg: ArrayLike | None, c: ArrayLike | None, reg_type: object, unbalanced: ArrayLike | None,
+    unbalanced_type: str, max_iter: int | None, tol: float | None, grad: str,
+) -> _Options:  # fmt: skip
+    """The options, unless one of them would change this problem in a way that otxp cannot."""
+    kind = reg_type.lower() if isinstance(reg_type, str) else None
+    if reg is None or (not is_foreign(reg) and reg == 0):
+        if unbalanced is not None:
+            refuse("unbalanced", unbalanced, "Unbalanced transport needs a positive reg.")
+        return _Options(None, None, False, None, 0, DEFAULT_TOL, grad)
+    if kind not in ("kl", "entropy"):
+        refuse("reg_type", reg_type, "Pass 'KL' or 'entropy'.")
+    if unbalanced is not None and unbalanced_type.lower() != "kl":
+        refuse("unbalanced_type", unbalanced_type, "Pass 'KL'.")
+    if unbalanced is None and c is not None:
+        refuse("c", c, "POT ignores it unless the problem is unbalanced. Leave it out.")
+    if tol == 0:
+        refuse("tol", tol, "Pass a positive one.")
+    require_choice("grad", grad, ("autodiff", "envelope", "detach", "last_step"))
+    if grad == "last_step":
+        refuse("grad", grad, "The default is exact, and keeps no iterations either.")
+    reg = number("reg", reg)
+    return _Options(reg, c, kind == "entropy", unbalanced, max_iter or 0, tol or DEFAULT_TOL, grad)
 
-    @cached_property
-    def value(self) -> Result:
-        """The entropy is KL(P | 1) without the mass of the ones."""
-        return self._found.total(counts_c=not self._is_entropy)
 
-    @cached_property
-    def value_linear(self) -> Result:
-        return self._found.linear()
+def _solve(M: ArrayLike, a: Weights, b: Weights, options: _Options) -> OTResult:
+    reg, c, is_entropy, unbalanced, max_iter, tol, _ = options
+    if reg is None or unbalanced is None:
+        return _solve_balanced(*balanced_problem(a, b, M), options)
+    reg_type = "entropy" if is_entropy else "kl"
+    found = solve_unbalanced(a, b, M, reg, unbalanced, reg_type, c, tol, max_iter)
+    value = found.total(counts_c=not is_entropy)  # The entropy is KL(P | 1) less the mass of the 1.
+    return OTResult(value, found.linear(), found.log_scalings(), found.solution)
 
-    @cached_property
-    def potentials(self) -> tuple[Result, Result]:
-        return self._found.log_scalings()
+
+def _solve_balanced(cost: CostLike, a: Array, b: Array, options: _Options) -> OTResult:
+    if options.reg is None:
+        solution = otxp.emd(cost, a, b)
+        value, fixed = solution.value, constant(solution, a)
+        return OTResult(value, solution.value, (fixed.f, fixed.g), fixed, "Converged")
+    limits = stopping(a, options.tol, options.max_iter)
+    solution, mass = otxp.sinkhorn(cost, a, b, eps=options.reg, **limits), namespace(a).sum(a)
+    # POT leaves the masses out of both penalties, where otxp counts them.
+    if options.is_entropy:
+        value = solution.value_entropy + solution.eps * mass
+    else:
+        value = solution.value + solution.eps * (mass - mass * mass)
+    if options.grad != "autodiff":
+        solution, a, b = constant((solution, a, b), a)
+    value = constant(value, a) if options.grad == "detach" else value
+    return OTResult(value, solution.value_linear, log_scalings(solution, a, b), solution)

@@ -15,10 +15,12 @@ from ._conventions import (
     cost_relative_to,
     last_error,
     linear_cost,
+    number,
     promoted,
     public,
     refuse,
     require_only_tuning,
+    shape_of,
     stopping,
     weighted_matrix,
 )
@@ -122,7 +124,7 @@ def solve_unbalanced(
     c: ArrayLike | None, threshold: float, limit: int,
 ) -> Unbalanced:  # fmt: skip
     require_choice("reg_type", reg_type.lower(), ("kl", "entropy"))
-    cost, rows, columns = weighted_matrix(M, a, b)
+    (cost, rows, columns), reg = weighted_matrix(M, a, b), number("reg", reg)
     reference = None if c is None else promoted(M=cost, c=c)[1]
     if reg_type.lower() == "entropy" or columns.ndim == 2:
         if c is not None:
@@ -130,13 +132,12 @@ def solve_unbalanced(
         reference = namespace(cost).ones_like(cost)
     moved = cost if reference is None else cost_relative_to(reference, cost, rows, columns, reg)
     options = stopping(cost, threshold, limit)
-    solution = otxp.sinkhorn(moved, rows, columns, eps=reg, rho=rho_of(reg_m), **options)
+    solution = otxp.sinkhorn(moved, rows, columns, eps=reg, rho=_rho(reg_m), **options)
     return Unbalanced(solution, cost, rows, columns, reference)
 
 
-def rho_of(reg_m: Any) -> ArrayLike | Pair:
+def _rho(reg_m: Any) -> ArrayLike | Pair:
     """POT takes any sequence of two for the two sides, where otxp would see a batch."""
-    shape = (len(reg_m),) if isinstance(reg_m, list | tuple) else getattr(reg_m, "shape", ())
-    if tuple(shape) not in ((), (1,), (2,)):
-        raise ValueError(f"reg_m has shape {tuple(shape)}, but must be a number or a pair.")
-    return (reg_m[0], reg_m[-1]) if shape else cast(ArrayLike, reg_m)
+    if (shape := shape_of(reg_m)) not in ((), (1,), (2,)):
+        raise ValueError(f"reg_m has shape {shape}, but must be a number or a pair.")
+    return (reg_m[0], reg_m[shape[0] - 1]) if shape else cast(ArrayLike, reg_m)

@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import math
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from . import report
+from .cases import Case
 from .groups import CURVE_TITLE, GROUPS, LONG
 from .plot import time_against_error, time_against_size, time_of_every_call
 from .smoke import smoke
+from .targets import has_miss
 from .worker import Worker
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -42,13 +46,24 @@ def _run(group, arguments, machine):
     words = set(arguments.case.split())
     selected = [case for case in cases if words <= set(case.name.split()) and not arguments.report]
     worker = Worker()
-    for case in selected:
+
+    def measure(case):
         for entry in case.entries:
             if entry.available and entry.label.startswith(arguments.solver):
                 print(f"{group}: {case.name}: {entry.label}", file=sys.stderr)
                 stamp = {"date": time.strftime("%Y-%m-%d %H:%M"), "machine": machine}
-                rows[case.name, entry.label] = worker.run(case, entry, fresh=case.memory) | stamp
-                path.write_text(json.dumps(list(rows.values()), indent=1))
+                yield (case.name, entry.label), worker.run(case, entry, fresh=case.memory) | stamp
+
+    for case in selected:
+        rows.update(measure(case))
+        path.write_text(json.dumps(list(rows.values())))
+    # Whatever has disturbed a short measurement is over by now, and can only have added time. A
+    # better time may expose a miss in the next case, which this loop reaches later.
+    for case in selected:
+        if case.confirm and has_miss(case, rows):
+            for key, row in measure(replace(case, budget=Case.budget / 2, pause=Case.pause)):
+                rows[key] = min(row, rows[key], key=lambda row: row.get("seconds", math.inf))
+            path.write_text(json.dumps(list(rows.values())))
     worker.close()
     return [rows[key] for key in _keys(cases) if key in rows]
 

@@ -65,6 +65,7 @@ class Case:
     budget: float = 0.7  # Seconds of repeats. With 0, each entry is called once.
     pause: float = 0.25  # Seconds for the last call's BLAS and OpenMP threads to stop spinning.
     memory: bool = False  # Whether each entry gets a fresh process, and its peak is read.
+    confirm: bool = False  # Whether to measure again, and for longer, after a miss.
     note: str = ""
 
     @property

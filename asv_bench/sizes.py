@@ -3,20 +3,22 @@
 import numpy as np
 
 from .cases import Case, Entry
-from .targets import AtMost
+from .targets import AtMost, Faster
 
 STEP = 1.5
 # A step takes 2.25 times as long where time is quadratic. Twice that is a cliff.
 CLIFF = 2 * STEP**2
-# JAX compiles for seconds at each size, so it takes only every so many.
-JAX_EVERY = 8
+# A peer may win by a fifth.
+PEER_LEAD = 1.2
+# JAX compiles for seconds at each size. So it takes each call once, at the last size up to this.
+JAX_SIZE = 1000
 
 # The largest size of each call in `solvers/otxp_sizes.py`, where it takes tenths of a second.
 LARGEST = {
     **dict.fromkeys(("sinkhorn-2d", "transport", "apply", "sample", "top_k"), 50_000),
     **dict.fromkeys(("sinkhorn-20d", "sinkhorn-matrix", "rho", "mass", "iters"), 3000),
     **dict.fromkeys(("plan", "log_plan", "potentials", "marginals", "project", "rows"), 3000),
-    **dict.fromkeys(("value_entropy", "assignment", "certify", "divergence"), 3000),
+    **dict.fromkeys(("value_entropy", "assignment", "certify", "divergence", "matrix"), 3000),
     **dict.fromkeys(("emd-2d", "wasserstein"), 10_000),
     **dict.fromkeys(("emd-20d", "assign", "gromov"), 2000),
     **dict.fromkeys(("sliced", "barycenter"), 10_000),
@@ -45,23 +47,46 @@ class Sized:
 
 
 def sizes():
-    for call, largest in LARGEST.items():
-        before, steps = None, int(np.log(largest / 10) / np.log(STEP))
-        for step in range(steps + 1):
-            n = round(10 * STEP**step)
-            libraries = ["numpy", "torch"] + ["jax"] * (step % JAX_EVERY == JAX_EVERY // 2)
-            entries = [Entry("otxp_sizes.call", library, adjust=False) for library in libraries]
-            entries += [
-                Entry("otxp_sizes.call", library, {"grad": True}, "gradient", adjust=False)
-                for library in libraries[1:]
-                if call not in WITHOUT_GRADIENT
-            ]
-            targets = [
-                AtMost(entry.label, "seconds", CLIFF, of_case=before.name)
-                for entry in entries
-                if before and entry.library != "jax"
-            ]
-            if call in PEERS and n <= LARGEST_FOR_PEERS[PEERS[call]]:
-                entries.append(Entry(f"{PEERS[call]}.sized", adjust=False))
-            inputs = {"call": call, "n": n}
-            yield (before := Case(Sized, inputs, 1e-9, entries, targets, budget=0.01, pause=0))
+    """One library after the other, since the threads of each spin for a while after a call."""
+    for library in "numpy", "torch":
+        for call in LARGEST:
+            yield from _curve(call, library)
+    yield from map(_on_jax, LARGEST)
+
+
+def _steps(largest):
+    return [round(10 * STEP**step) for step in range(int(np.log(largest / 10) / np.log(STEP)) + 1)]
+
+
+def _entries(call, library):
+    entries = [Entry("otxp_sizes.call", library, adjust=False)]
+    if library != "numpy" and call not in WITHOUT_GRADIENT:
+        entries.append(Entry("otxp_sizes.call", library, {"grad": True}, "gradient", adjust=False))
+    return entries
+
+
+def _case(call, n, library, entries=(), targets=()):
+    """The repeats are short, so a miss counts only once longer ones have confirmed it."""
+    timing = {"budget": 0.01, "pause": 0, "confirm": True}
+    return Case(Sized, {"call": call, "n": n}, 1e-9, entries, targets, note=library, **timing)
+
+
+def _curve(call, library):
+    before = None
+    for n in _steps(LARGEST[call]):
+        entries = _entries(call, library)
+        targets = [
+            AtMost(x.label, "seconds", CLIFF, of_case=before.name) for x in entries if before
+        ]
+        if library == "numpy" and call in PEERS and n <= LARGEST_FOR_PEERS[PEERS[call]]:
+            targets.append(Faster(entries[0].label, round(1 / PEER_LEAD, 2)))
+            entries.append(Entry(f"{PEERS[call]}.sized", adjust=False))
+        yield (before := _case(call, n, library, entries, targets))
+
+
+def _on_jax(call):
+    """With a gradient if the call has one. It is a cliff if that takes far longer than on torch."""
+    n = _steps(min(LARGEST[call], JAX_SIZE))[-1]
+    entry, beside = (_entries(call, library)[-1] for library in ("jax", "torch"))
+    target = AtMost(entry.label, "seconds", CLIFF, beside.label, _case(call, n, "torch").name)
+    return _case(call, n, "jax", [entry], [target])

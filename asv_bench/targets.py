@@ -93,3 +93,9 @@ def judge(target, case, rows):
     """What was measured, and the verdict."""
     status = rows[case, target.label]["status"]
     return target.judge(case, rows) if status == "ok" else (status, _verdict(False))
+
+
+def has_miss(case, rows):
+    """Whether a target that was measured has been missed."""
+    measured = (target for target in case.targets if (case.name, target.label) in rows)
+    return any(judge(target, case.name, rows)[1] == _verdict(False) for target in measured)

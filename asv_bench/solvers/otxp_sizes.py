@@ -17,10 +17,6 @@ def _matrix(x, y):
     return (x * x).sum(-1)[:, None] + (y * y).sum(-1) - 2 * x @ y.T
 
 
-def _solve(x, y, **options):
-    return otxp.sinkhorn(otxp.PointCloud(x, y), **options)
-
-
 def _barycenter(x, y):
     """Of two images with as many pixels as there are points."""
     xp, side = array_namespace(x), math.isqrt(len(x))
@@ -41,31 +37,35 @@ def _gromov(x, y, **options):
     return otxp.gromov_wasserstein(otxp.PointCloud(x, x), otxp.PointCloud(y, y), **options).value
 
 
+# The options of a solve of the two clouds, and what is read from its solution s.
+MEMBERS = {
+    "sinkhorn-2d": ({}, lambda s, x, y: s.value),
+    "sinkhorn-20d": ({}, lambda s, x, y: s.value),
+    "rho": ({"rho": 1.0}, lambda s, x, y: s.value),
+    "mass": ({"mass": 0.7}, lambda s, x, y: s.value),
+    "iters": ({"eps": 0.1, "iters": 10}, lambda s, x, y: s.value),
+    "transport": ({}, lambda s, x, y: s.transport(x + 0.01)),
+    "apply": ({}, lambda s, x, y: s.apply(y) + s.apply_transpose(x)),
+    "sample": ({}, lambda s, x, y: s.sample(len(x) // 10, rng=0)[1]),
+    "top_k": ({}, lambda s, x, y: s.top_k(5)[1]),
+    "plan": ({}, lambda s, x, y: s.plan),
+    "log_plan": ({}, lambda s, x, y: s.log_plan),
+    "potentials": ({}, lambda s, x, y: s.f + s.g),
+    "marginals": ({"rho": 1.0}, lambda s, x, y: s.marginal_a + s.marginal_b),
+    "project": ({}, lambda s, x, y: s.project(y)),
+    "rows": ({}, lambda s, x, y: s.rows([0, 5])),
+    "value_entropy": ({}, lambda s, x, y: s.value_entropy),
+    "certify": ({}, lambda s, x, y: otxp.certify(s).upper),
+}
 CALLS = {
-    "sinkhorn-2d": lambda x, y: _solve(x, y).value,
-    "sinkhorn-20d": lambda x, y: _solve(x, y).value,
     "sinkhorn-matrix": lambda x, y: otxp.sinkhorn(_matrix(x, y)).value_linear,
-    "rho": lambda x, y: _solve(x, y, rho=1.0).value,
-    "mass": lambda x, y: _solve(x, y, mass=0.7).value,
-    "iters": lambda x, y: _solve(x, y, eps=0.1, iters=10).value,
-    "transport": lambda x, y: _solve(x, y).transport(x + 0.01),
-    "apply": lambda x, y: (s := _solve(x, y)).apply(y) + s.apply_transpose(x),
-    "sample": lambda x, y: _solve(x, y).sample(len(x) // 10, rng=0)[1],
-    "top_k": lambda x, y: _solve(x, y).top_k(5)[1],
-    "plan": lambda x, y: _solve(x, y).plan,
-    "log_plan": lambda x, y: _solve(x, y).log_plan,
-    "potentials": lambda x, y: (s := _solve(x, y)).f + s.g,
-    "marginals": lambda x, y: (s := _solve(x, y, rho=1.0)).marginal_a + s.marginal_b,
-    "project": lambda x, y: _solve(x, y).project(y),
-    "rows": lambda x, y: _solve(x, y).rows([0, 5]),
-    "value_entropy": lambda x, y: _solve(x, y).value_entropy,
+    "matrix": lambda x, y: otxp.PointCloud(x, y).matrix(),
     "assignment": lambda x, y: otxp.emd(otxp.PointCloud(x, y)).assignment(),
-    "certify": lambda x, y: otxp.certify(_solve(x, y)).upper,
     "divergence": lambda x, y: otxp.sinkhorn_divergence(otxp.PointCloud(x, y)),
     "emd-2d": lambda x, y: otxp.emd(otxp.PointCloud(x, y)).value,
     "emd-20d": lambda x, y: otxp.emd(otxp.PointCloud(x, y)).value,
     "wasserstein": otxp.wasserstein_distance,
-    "assign": lambda x, y: otxp.assign(_matrix(x, y)),
+    "assign": lambda x, y: otxp.assign(otxp.PointCloud(x, y)),
     "gromov": _gromov,
     "gromov-exact": lambda x, y: _gromov(x, y, eps=0),
     "sliced": otxp.sliced_wasserstein_distance,
@@ -83,8 +83,17 @@ CALLS = {
 }
 
 
-def call(p, library, threshold, grad=False):
-    def squares(x, y):
-        return {"value": array_namespace(x).sum(CALLS[p.call](x, y) ** 2)}
+def _member(p, library):
+    options, read = MEMBERS[p.call]
+    if library == "jax":  # Finding the default eps would take most of the time to compile.
+        options = options | {"eps": otxp.sinkhorn(otxp.PointCloud(p.x, p.y), **options).eps}
+    return lambda x, y: read(otxp.sinkhorn(otxp.PointCloud(x, y), **options), x, y)
 
-    return bind(library, "float32", squares, p.x, p.y, grad=grad)
+
+def call(p, library, threshold, grad=False):
+    fn = _member(p, library) if p.call in MEMBERS else CALLS[p.call]
+
+    def run(x, y):
+        return {"value": (fn(x, y) ** 2).sum() if grad else fn(x, y)}
+
+    return bind(library, "float32", run, p.x, p.y, grad=grad)

@@ -440,6 +440,20 @@ def test_points_that_compete_to_avoid_a_sentinel(form, sentinels):
         assert total(small, np.where(found < 9, found, -1)) == best
 
 
+@pytest.mark.parametrize("limit", [None, 30.0, np.inf])
+def test_padding_to_a_square_with_masks_and_forbidden_pairs(limit):
+    """Each problem has another number of rows, on either side of the least that is padded."""
+    cost = hard_cost("clouds", 420, 400)
+    cost[np.random.default_rng(14).random(cost.shape) < 0.3] = np.inf
+    counts = 420, 399, 300, 299, 200, 400
+    found = otxp.assign(cost, rows=np.arange(420) < np.c_[list(counts)], limit=limit)
+    paid = np.minimum(cost, limit or np.inf) - (limit if limit == 30 else 0)
+    for count, columns in zip(counts, found, strict=True):
+        best = paid[linear_sum_assignment(paid[:count])].sum()
+        assert (columns[count:] == -1).all()
+        assert float(total(paid, columns)) == pytest.approx(best, 1e-12)
+
+
 def test_a_limit_beyond_all_floats():
     assert otxp.assign([[1, np.inf], [2, np.inf]], limit=10**400).tolist() == [0, -1]
     with pytest.raises(ValueError, match="limit is -1000"):

@@ -5,8 +5,9 @@ time follows the short side, and the points of the long side that stay free cost
 Below, i counts the points of the short side that take part, and j those of the long side.
 
 The searches are short if few points compete for the same partners, or if the duals are nearly
-right. So a square problem whose searches grow long starts again from the duals of `auction.py`. Any
-other problem with long searches is left to the simplex.
+right. So a square problem whose searches grow long starts again from the duals of `auction.py`. One
+that is nearly square is first padded with points whose pairs all cost 0, which changes no choice.
+Any other problem with long searches is left to the simplex.
 """
 
 import math
@@ -36,8 +37,9 @@ from .vertex import (
 # Why `_match_some` has returned.
 _FINISHED, _PAUSED, _NEEDS_AUCTION = range(3)
 # The entries at the start of the integers: the current problem, its next point, the steps that its
-# searches have taken, the number of its points, and whether it has had its auction.
-_PROBLEM, _POINT, _STEPS, _SIZE, _AUCTIONED, _HEADER = range(6)
+# searches have taken, the number of its points, whether it has had its auction, and whether it
+# has been padded.
+_PROBLEM, _POINT, _STEPS, _SIZE, _AUCTIONED, _PADDED, _HEADER = range(7)
 
 # With i of n points matched, an auction is held once the searches have taken more steps than
 # each * i / (1 - i / n) + more. These are `each` and `more`. Random costs stay below that, since
@@ -45,6 +47,9 @@ _PROBLEM, _POINT, _STEPS, _SIZE, _AUCTIONED, _HEADER = range(6)
 _STEPS_BEFORE_AUCTION = 2, 300
 # The same before the simplex takes over.
 _STEPS_BEFORE_SIMPLEX = 16, 8000
+# A problem is nearly square if its short side is at least this share of the long one. With more
+# padding, an auction gains nothing on the simplex.
+_NEARLY_SQUARE = 0.75
 # Duals above this round whole costs.
 _LARGEST_INTEGER = 2.0**53
 # How often the duals of an auction are corrected. Costs with many ties need that many rounds.
@@ -84,7 +89,8 @@ def match_by_paths(
     chosen, outcomes = np.empty((count, n), np.int64), np.empty(count, np.int64)
     duals = np.zeros((count, n + m if prove else 0))
     integers = np.zeros(_HEADER + _INTEGER_VECTORS * (n + m), np.int64)
-    floats = np.empty(_FLOAT_VECTORS * (n + m) + n * m)
+    room = min(max(n, m) ** 2, math.ceil(n * m / _NEARLY_SQUARE))  # Padding may need more than n m.
+    floats = np.empty(_FLOAT_VECTORS * (n + m) + room)
     # The masks go as bytes, since numba cannot read a boolean through an address.
     arrays = flat, masks.ravel().view(np.uint8), chosen.ravel(), duals.ravel(), outcomes
     settings = count, n, m, largest, limit is not None, math.inf if limit is None else limit, prove
@@ -150,20 +156,27 @@ def _match_some(
                 columns[width] = point - n
                 width += masks[k * (n + m) + point] != 0
         short, long = (height, width) if height <= width else (width, height)
+        size = long if header[_PADDED] else short
         outcome, cost = MATCHED, offset(costs, k * n * m)
         if not header[_SIZE]:
             outcome = _gather(cost, rows, height, columns, width, settings, matching)
-            if outcome == MATCHED and short == long:
+            for place in range(short * long, size * long):
+                matching.cost[place] = 0.0
+            if outcome == MATCHED and size == long:
                 outcome = _reduce(matching, long)
 
-        while outcome == MATCHED and header[_POINT] < short:
+        while outcome == MATCHED and header[_POINT] < size:
             i = header[_POINT]
-            may_auction = short == long and not header[_AUCTIONED]
+            may_auction = size >= _NEARLY_SQUARE * long and not header[_AUCTIONED]
             each, more = _STEPS_BEFORE_AUCTION if may_auction else _STEPS_BEFORE_SIMPLEX
-            done = 3 * short if header[_AUCTIONED] else i * short // (short - i)
+            done = 3 * size if header[_AUCTIONED] else i * size // (size - i)
             slow = header[_STEPS] > each * done + more
+            if slow and may_auction and size < long:  # The next call starts it again.
+                header[_PROBLEM], header[_PADDED] = k, True
+                header[_POINT] = header[_STEPS] = header[_SIZE] = 0
+                return _PAUSED
             if budget <= 0 or (slow and may_auction):
-                header[_PROBLEM], header[_SIZE] = k, short
+                header[_PROBLEM], header[_SIZE] = k, size
                 return _NEEDS_AUCTION if slow and may_auction else _PAUSED
             if slow:
                 outcome = SLOW
@@ -183,7 +196,7 @@ def _match_some(
                     duals[2 * k * n + i], duals[2 * k * n + n + i] = matching.f[i], matching.g[i]
             outcome = COARSE if _is_coarse(matching, short, long, prove) else MATCHED
         outcomes[k] = outcome
-        header[_POINT] = header[_STEPS] = header[_SIZE] = header[_AUCTIONED] = 0
+        header[_POINT] = header[_STEPS] = header[_SIZE] = header[_AUCTIONED] = header[_PADDED] = 0
     return _FINISHED
 
 

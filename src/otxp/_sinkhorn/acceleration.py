@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from .._backend import Array, library, matvec, namespace, ulp, vecmat
+from .._core.arithmetic import safe_divide
 from .._core.bounded import mean_over_free
 from .._core.cost import absorption_threshold
 from .linear import FLATTEST, Jacobian
@@ -26,6 +27,10 @@ MEMORY = 10
 BACKTRACK, SHORTEST = 0.3, 0.05
 # L-BFGS computes the Hessian's diagonal once in this many steps, which costs about two passes.
 REFRESH_EVERY = 16
+
+# Below the error SETTLED, Anderson's correction is at most LONGEST_MIX times the plain step, as a
+# weighted root mean square. It fades out at entries that it would move by more than FADES_AT.
+SETTLED, LONGEST_MIX, FADES_AT = 1e-3, 100.0, 3.0
 
 # Newton's damping is a factor times the error, so that it vanishes at the solution. The factor
 # starts here, where the first steps are still close to plain ones.
@@ -229,7 +234,8 @@ class Anderson(NamedTuple):
 
     def propose(self, iteration: Map, memory: Secants, point: AnyPoint) -> tuple[Array, Array]:
         mix = mixing(memory.residuals, memory.iterates, point.residual, point.weight)
-        return point.residual - namespace(mix).where(memory.trusted, mix, 0.0), ~memory.trusted
+        mix = namespace(mix).where(memory.trusted, _bounded(mix, point), 0.0)
+        return point.residual - mix, ~memory.trusted
 
     def learn(self, memory: Secants, old: AnyPoint, new: AnyPoint, accepted: Array) -> Secants:
         change = new.residual - old.residual
@@ -238,6 +244,21 @@ class Anderson(NamedTuple):
 
     def refresh(self, iteration: Map, memory: Secants, point: AnyPoint) -> Secants:
         return memory
+
+
+def _bounded(mix: Array, point: AnyPoint) -> Array:
+    """Anderson's correction, cut to a safe length.
+
+    Least squares hardly sees light entries, so their correction may be thousands of times too long.
+    Shortening the whole step to suit them leaves a plain one. So near the solution their correction
+    fades out instead. Earlier, they may yet get mass, and would keep the pattern that this leaves.
+    """
+    lib, settled = library(mix), point.error < SETTLED
+    if lib.known_without_wait(~settled):
+        return shortened(mix)
+    squares = (lib.dot(point.weight, x * x) for x in (mix, point.residual))
+    scaled = mix / lib.at_least(safe_divide(*squares) ** 0.5 / LONGEST_MIX, 1.0)
+    return lib.select(settled, scaled / (1 + (scaled / FADES_AT) ** 2), shortened(mix))
 
 
 class Projected(NamedTuple):

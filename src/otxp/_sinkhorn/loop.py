@@ -348,7 +348,7 @@ def _iterated(iteration: Map, z: Array, count: int, unmixed: Array | None = None
         zs = lib.clip(zs[..., count % stride :: stride, :], -limit, limit)
         steps = zs[..., 1:, :] - zs[..., :-1, :]
         changes = steps[..., 1:, :] - steps[..., :-1, :]
-        mix = mixing(changes, steps[..., 1:, :], steps[..., -1, :], weight)
+        mix = shortened(mixing(changes, steps[..., 1:, :], steps[..., -1, :], weight))
         z = zs[..., -1, :] - (mix if unmixed is None else lib.xp.where(unmixed, 0.0, mix))
     return iteration.evaluate(lib.clip(z, -limit, limit))
 
@@ -367,7 +367,7 @@ def mixing(residuals: Array, iterates: Array, residual: Array, weight: Array) ->
     scale = xp.where(squares > smallest_factor(gram), squares, xp.inf) ** -0.5
     gram = gram * scale * scale.mT + ulp(gram) ** RIDGE * eye(gram.shape[-1], gram)
     shares = scale * lib.xp.linalg.solve(gram, scale * lib.matmul(weighted, residual[..., None]))
-    return shortened(vecmat(shares[..., 0], iterates))
+    return vecmat(shares[..., 0], iterates)
 
 
 def shortened(step: Array) -> Array:

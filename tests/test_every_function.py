@@ -27,6 +27,7 @@ INPUTS = {
     "b": histogram(_rng, 6),
     "v": _rng.normal(size=6),
     "images": histogram(_rng, 2, 6).reshape(2, 3, 2),
+    "factors": _rng.normal(size=(3, 2, 4)),
 }
 # Every pair but those on the diagonal.
 ROWS, COLUMNS = np.nonzero(np.eye(6) == 0)
@@ -48,7 +49,11 @@ def bounds(solution):
 
 def gaussians(d):
     found = otxp.gaussian_transport(d.x[0, :], d.x.mT @ d.x, d.y[0, :], d.y.mT @ d.y)
-    return found.distance, found.matrix, found.offset
+    return found.distance, found.matrix, found.offset, found.transport(d.z)
+
+
+def mean_gaussian(d):
+    return otxp.gaussian_barycenter(d.z[:3, :], d.factors @ d.factors.mT, weights=d.a[:3])
 
 
 # A name starts with the public name that the call is there for. `d` holds the inputs.
@@ -74,6 +79,9 @@ CALLS = {
     "pad": lambda d: otxp.pad([d.x, d.z], [d.a, None]),
     "gaussian_transport": gaussians,
     "barycenter": lambda d: otxp.barycenter(GRID, d.images, eps=0.5),
+    "barycenter rho": lambda d: otxp.barycenter(GRID, d.images, eps=0.5, rho=1),
+    "barycenter exact": lambda d: otxp.barycenter(d.cost, d.cost, weights=d.a, eps=0),
+    "gaussian_barycenter": mean_gaussian,
     "free_barycenter": lambda d: otxp.free_barycenter([d.x, d.y], init=d.z, eps=1, iters=3),
     "gromov_wasserstein": lambda d: otxp.gromov_wasserstein(d.x @ d.x.mT, d.z @ d.z.mT, eps=9).plan,
     "soft_rank": lambda d: otxp.soft_rank(d.v),

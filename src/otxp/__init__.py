@@ -8,7 +8,7 @@ import sys as _sys
 import typing as _typing
 
 from ._api import advice as _advice
-from ._api.barycenters import barycenter, free_barycenter
+from ._api.barycenters import barycenter, free_barycenter, gaussian_barycenter
 from ._api.costs import Grid, PointCloud, Sparse
 from ._api.distances import (
     GaussianTransport,
@@ -47,6 +47,7 @@ __all__ = [
     "debiased_sinkhorn",
     "emd",
     "free_barycenter",
+    "gaussian_barycenter",
     "gaussian_transport",
     "gromov_wasserstein",
     "pad",

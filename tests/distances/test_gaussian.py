@@ -254,3 +254,36 @@ def test_a_variance_that_is_only_rounding_does_not_blow_up_its_correlations():
 
 def test_a_negligible_variance_in_the_target_still_allows_a_map():
     assert between(np.diag([1.0, 0]), np.diag([1, 1e-20])).has_map
+
+
+def test_transport_moves_a_cloud_for_each_problem_of_a_batch(xp):
+    found = gaussian_transport(xp(MEAN_A), xp([A, B]), xp(MEAN_B), xp(B)).transport(PROBE)
+    xp.close(found, [textbook(MEAN_A, cov, MEAN_B, B)[1] for cov in (A, B)], 30 * xp.tol)
+
+
+def test_transport_keeps_the_digits_of_points_near_a_far_mean():
+    found = gaussian_transport(*(np.float32(x) for x in ([1e7], [[1]], [0], [[4]])))
+    np.testing.assert_array_equal(found.transport(1e7 + np.array([0.25, -0.125])), [0.5, -0.25])
+
+
+def test_the_gradients_of_transport(ad64):
+    def loss(mean, cov, x):
+        return (gaussian_transport(mean, cov, MEAN_B, B).transport(x) * ad64(PROBE)).sum()
+
+    for_mean, for_cov, for_x = ad64.grad(loss, MEAN_A, A, PROBE)
+    expected = differences(lambda x: np.sum(textbook(MEAN_A, x, MEAN_B, B)[1] * PROBE), [A], 0)
+    ad64.close(for_cov, expected, 1e-6)
+    matrix = between(A, B).matrix
+    ad64.close(for_x, PROBE @ matrix)
+    ad64.close(for_mean, -PROBE.sum(0) @ matrix)
+
+
+def test_transport_checks_its_points():
+    found = gaussian_transport(MEAN_A, [A, B], MEAN_B, B)
+    for match, x in [
+        ("differ in dimension", MEAN_A),
+        (r"x\[0, 0\] is nan", np.nan * PROBE),
+        ("do not broadcast", np.ones((3, 1, 3))),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            found.transport(x)

@@ -233,6 +233,7 @@ def _all(flags):
 def _barycenter(case, arrays):
     cost = _cost(case, arrays | {"y": arrays.get("x")})
     options = case.options | {"weights": arrays["weights"], "eps": arrays.get("eps")}
+    options |= {"eps": 0} if case.how["plans"] == "exact" else {"rho": arrays.get("rho")}
     return {"value": otxp.barycenter(cost, arrays["measures"], **options)}
 
 
@@ -299,6 +300,12 @@ def _gaussian_transport(case, arrays):
     return {"value": found.distance} | members
 
 
+def _gaussian_barycenter(case, arrays):
+    covariances = arrays["factors"] @ arrays["factors"].mT
+    found = otxp.gaussian_barycenter(arrays["means"], covariances, weights=arrays["weights"])
+    return {"mean": found[0], "value": found[1]}
+
+
 def _free_barycenter(case, arrays):
     if case.how["listed"]:
         each = range(arrays["clouds"].shape[0])
@@ -329,5 +336,6 @@ CALLS = {
     "circle": _circle,
     "own_directions": _own_directions,
     "gaussian_transport": _gaussian_transport,
+    "gaussian_barycenter": _gaussian_barycenter,
     "free_barycenter": _free_barycenter,
 }

@@ -40,6 +40,7 @@ JUDGES = {
     "circle": exact.circle,
     "own_directions": exact.own_directions,
     "gaussian_transport": exact.gaussian_transport,
+    "gaussian_barycenter": barycenter.gaussian_barycenter,
     "free_barycenter": barycenter.free_barycenter,
 }
 REFUSALS = ValueError, TypeError, MemoryError, NotImplementedError

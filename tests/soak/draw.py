@@ -371,6 +371,11 @@ def barycenter(case, form, rng):
         case.gradient = "value", pick(form, {"measures": 2, "weights": 1, "eps": 1})
     if case.kind == "cloud":
         how |= {"metric": "sqeuclidean", "stream": pick(form, {None: 1, True: 1})}
+    how["plans"] = "entropic"
+    if not default and "iters" not in options:
+        how["plans"] = pick(form, {"entropic": 3, "rho": 3, "exact": 0 if case.gradient else 2})
+    if how["plans"] == "rho" and case.gradient and form.random() < 0.3:
+        case.gradient = "value", "rho"
     k, scale = int(form.integers(1, 4)), decades(rng, -2, 2)
     axes = [
         np.arange(size) * scale if default else ingredients.axis(rng, size, scale) for size in shape
@@ -395,6 +400,8 @@ def barycenter(case, form, rng):
             eps = scale**2 * decades(rng, -0.8, 0 if options["debias"] else 3)
             problem = {"measures": measures.reshape(k, *shape) if case.kind == "grid" else measures}
             problem["eps"], how["cost_over_eps"] = eps, max(how["cost_over_eps"], cost.max() / eps)
+            if how["plans"] == "rho":
+                problem["rho"] = eps * decades(rng, -1, 1.5)
         problem |= support | {"weights": weights}
         case.problems.append({name: np.asarray(x, case.dtype) for name, x in problem.items()})
 
@@ -474,6 +481,22 @@ def _factor(rng, d, full):
     return factor * (rng.random(d) < pick(rng, {1: 1, 0.6: 1}))
 
 
+def gaussian_barycenter(case, form, rng):
+    """The heaviest Gaussian has full rank, so that there is only one barycenter."""
+    k, d, case.kind = int(form.integers(1, 5)), pick(form, {1: 1, 2: 3, 3: 3, 6: 2}), "values"
+    if case.library not in ("numpy", "strict") and form.random() < 0.6:
+        case.gradient = "value", pick(form, {"factors": 2, "weights": 1})
+    for _ in range(math.prod(case.batch)):
+        shares, unit = ingredients.weights(rng, k, tame=True), 2.0 ** rng.integers(-20, 20)
+        full = (np.arange(k) == shares.argmax()) | bool(case.gradient)
+        problem = {
+            "factors": unit * np.stack([_factor(rng, d, x) for x in full]),
+            "weights": shares,
+        }
+        problem["means"] = np.where(shares[:, None] > 0, rng.normal(size=(k, d)), junk(rng))
+        case.problems.append({name: x.astype(case.dtype) for name, x in problem.items()})
+
+
 def free_barycenter(case, form, rng):
     k, n, size = (int(x) for x in form.integers(1, (5, 9, 9)))
     d, case.kind = pick(form, {1: 2, 2: 4, 5: 1}), "values"
@@ -510,7 +533,7 @@ def free_barycenter(case, form, rng):
 
 SHARING = {
     draw.__name__: (0, draw)
-    for draw in (circle, own_directions, gaussian_transport, free_barycenter)
+    for draw in (circle, own_directions, gaussian_transport, gaussian_barycenter, free_barycenter)
 }
 
 

@@ -209,6 +209,8 @@ FUNCTIONS = {
     "gaussian bures_wasserstein_distance bures_wasserstein_mapping": (
         "Call `otxp.gaussian_transport(ms, Cs, mt, Ct)`, and read distance, or matrix and offset."
     ),
+    "bures_wasserstein_barycenter": "Call `otxp.gaussian_barycenter([ms, mt], [Cs, Ct])`.",
+    "barycenter_unbalanced": "Call `otxp.barycenter(M, A.T, eps=reg, rho=1.0, debias=False)`.",
     "da SinkhornTransport EMDTransport": (
         "There are no estimators. To move points, call "
         "`otxp.sinkhorn(otxp.PointCloud(x, y), eps=reg).transport(x)`."
@@ -253,7 +255,8 @@ ATTRIBUTES = {
         "plan potentials f g n_iter": "Each of the three solutions has it: `divergence.across`.",
     },
     "GaussianTransport": {
-        "A b transform transport": "The map is `x @ gaussians.matrix + gaussians.offset`.",
+        "A b": "The map is `x @ gaussians.matrix + gaussians.offset`.",
+        "transform predict": "To move points, call `gaussians.transport(x)`.",
         "value": "Use `gaussians.distance`, which is not squared.",
     },
 }

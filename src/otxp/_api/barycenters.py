@@ -1,14 +1,18 @@
-"""Barycenters: of histograms on a fixed support, and of clouds whose points are free to move."""
+"""Barycenters: of histograms on a fixed support, of clouds of free points, and of Gaussians."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from .._backend import Array, ArrayLike
+from .._backend import Array, ArrayLike, Result
+from .._barycenters.exact import run_exact
 from .._barycenters.free_support import run_free
+from .._barycenters.gaussian import run_gaussian
 from .._barycenters.run import run_barycenter
 from .._costs.grid import layout_of
 from .._sinkhorn.problem import Focus
 from .._validate.arrays import unflatten_cells
-from .._validate.barycenters import check_free, check_measures
+from .._validate.barycenters import check_exact_measures, check_free, check_measures, is_exact
+from .._validate.gaussians import check_mixture
 from .._validate.options import MAX_ITER, check_iters, stopping
 from .costs import CostLike
 from .public import public
@@ -21,6 +25,7 @@ def barycenter(
     *,
     weights: ArrayLike | None = None,
     eps: ArrayLike | None = None,
+    rho: ArrayLike | None = None,
     debias: bool = True,
     tol: float | None = None,
     max_iter: int = MAX_ITER,
@@ -33,22 +38,38 @@ def barycenter(
     By default it minimises the mean `sinkhorn_divergence`, which does not blur (Janati, Cuturi and
     Gramfort, 2020). With ``debias=False`` it minimises the mean `Solution.value_entropy`.
 
+    With ``rho`` the divergence is that of the same ``rho``. With ``debias=False`` too, the
+    barycenter q and the plans to it minimise the mean over the measures a of
+
+        <P, C> + eps sum P (log P - 1) + rho KL(P 1 | a) + rho KL(P.T 1 | q)
+
+    (Chizat et al., 2018). With ``eps=0`` it minimises the mean value of `emd`.
+
     Parameters
     ----------
     cost : array of shape (..., n, n), PointCloud or Grid
         The cost within the support. Debiasing needs a symmetric one.
     measures : array of shape (..., k, n), or (..., k, *grid)
-        Each is normalised to mass 1.
+        Each is normalised to mass 1, unless there is a ``rho``.
     weights : array of shape (..., k), optional
         The measures' shares; normalised, and equal by default.
     eps : float or array of the batch's shape, optional
         By default that of `sinkhorn`, for the costs under the measures' mean.
         When debiasing it is less if that would blur the measures' detail, down to the cost between
         neighbouring cells.
+
+        The plain number 0 solves a linear program on the host, with HiGHS, and ignores ``debias``
+        and the options for stopping. That takes at most 1024 cells, and 2**20 for the cells times
+        the measures' positive entries; under `jax.jit` all entries count. Of several minimisers,
+        it returns any one. Entries below 1e-10 of a measure's mass count as 0.
+    rho : float or array of the batch's shape, optional
+        The price of creating and destroying mass, as in `sinkhorn`, but one value for both sides.
+        The measures keep their masses, and mass that is much further apart than this is not moved.
     debias : bool
     tol, max_iter, warn, progress
         As in `sinkhorn`. The error is the weighted mean L1 distance of the plans' marginals from
-        the barycenter, plus that of its plan to itself when debiasing.
+        the barycenter, plus that of its plan to itself when debiasing. With ``rho`` it is the
+        distance from their targets, over the barycenter's mass.
     iters : int, optional
         Run exactly this many plain iterations instead, and differentiate through them.
 
@@ -58,9 +79,11 @@ def barycenter(
 
     Notes
     -----
-    On torch and JAX the result has first derivatives for the measures, the weights, the cost and
-    ``eps``. They come from a linear solve at the solution, which keeps no iterations, takes
-    ``tol``, ``max_iter`` and ``warn``, and warns if it is inexact. Higher orders need ``iters``.
+    On torch and JAX the result has first derivatives for the measures, the weights, the cost,
+    ``eps`` and ``rho``. They come from a linear solve at the solution, which keeps no iterations,
+    takes ``tol``, ``max_iter`` and ``warn``, and warns if it is inexact. Higher orders need
+    ``iters``. With ``rho`` and ``debias=False``, the derivative for an entry of 0 would be
+    infinite, and is given as 0. With ``eps=0`` there are no derivatives.
 
     Examples
     --------
@@ -68,8 +91,15 @@ def barycenter(
     >>> ends = np.eye(5)[[0, 4]]
     >>> otxp.barycenter(otxp.Grid(np.arange(5.0)), ends, eps=0.1).round(2)
     array([0., 0., 1., 0., 0.])
+    >>> otxp.barycenter(otxp.Grid(np.arange(5.0)), ends, weights=[1, 3], eps=0)
+    array([0., 0., 0., 1., 0.])
+    >>> otxp.barycenter(otxp.Grid(np.arange(5.0)), 8 * ends, eps=0.1, rho=0.1).round(2)
+    array([2.83, 0.  , 0.  , 0.  , 2.83])
     """
-    problem = check_measures(cost, measures, weights, eps, debias)
+    if is_exact(eps):
+        exact = check_exact_measures(cost, measures, weights, rho, iters)
+        return unflatten_cells(run_exact(exact), layout_of(exact.cost))
+    problem = check_measures(cost, measures, weights, eps, debias, rho)
     options = stopping(problem.weights, tol, max_iter, warn, progress, Focus.MASS)
     result = run_barycenter(problem, options, check_iters(iters))
     return unflatten_cells(result, layout_of(problem.stack.cost))
@@ -140,3 +170,44 @@ def free_barycenter(
     problem = check_free(clouds, a, weights, init, size, eps)
     options = stopping(problem.stack.y, tol, max_iter, warn, False, Focus.MASS)
     return run_free(problem, options, check_iters(iters))
+
+
+@public
+def gaussian_barycenter(
+    means: ArrayLike, covariances: ArrayLike, *, weights: ArrayLike | None = None
+) -> tuple[Result, Result]:
+    """The Gaussian whose mean squared 2-Wasserstein distance from the given ones is least.
+
+    Its mean is the weighted mean. Its covariance S is the weighted mean of (S^1/2 C S^1/2)^1/2 over
+    the covariances C (Agueh and Carlier, 2011). An iteration finds it, to about 1e-8 of each
+    deviation in float64 and 1e-6 in float32, and warns if it cannot.
+
+    Parameters
+    ----------
+    means : array of shape (..., k, d)
+    covariances : array of shape (..., k, d, d)
+        Symmetric and positive semidefinite, to rounding. They may be singular. If all are, there
+        may be several barycenters, and the result is one of them.
+    weights : array of shape (..., k), optional
+        The Gaussians' shares; normalised, and equal by default. One of weight 0 may be padding.
+
+    Returns
+    -------
+    mean : array of shape (..., d)
+    covariance : array of shape (..., d, d)
+
+    Notes
+    -----
+    Both have first derivatives for all three arguments. Those of the covariance need one Gaussian
+    of positive weight and full rank. For a singular one, they hold for changes that keep its rank.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> covariances = [[[1, 0], [0, 0]], [[9, 0], [0, 16]]]
+    >>> mean, covariance = otxp.gaussian_barycenter([[0, 0], [2, 4]], covariances)
+    >>> mean, covariance.round(6)
+    (array([1., 2.]), array([[4., 0.],
+           [0., 4.]]))
+    """
+    return cast(tuple[Result, Result], run_gaussian(check_mixture(means, covariances, weights)))

@@ -17,7 +17,7 @@ from .._validate.clouds import (
     check_padding,
     check_slices,
 )
-from .._validate.gaussians import check_gaussians
+from .._validate.gaussians import check_gaussians, check_offsets
 from .._validate.plain import plain_clouds
 from .public import Public, public
 
@@ -201,7 +201,7 @@ def pairwise_wasserstein_distance(
 
 
 class GaussianTransport(Public):
-    """What `gaussian_transport` returns. The optimal map is ``x @ matrix + offset``.
+    """What `gaussian_transport` returns. The optimal map, `transport`, is ``x @ matrix + offset``.
 
     Attributes
     ----------
@@ -232,6 +232,24 @@ class GaussianTransport(Public):
     def offset(self) -> Result:
         """Of shape (..., d). For a batch of clouds (..., n, d), add ``offset[..., None, :]``."""
         return cast(Result, enter(CheckMode.FULL, GaussianTransport._map, self)[1])
+
+    def transport(self, x: ArrayLike) -> Result:
+        """Where the points x (..., n, d) go. If d is 1, they may be a vector.
+
+        That is ``(x - mean_a) @ matrix + mean_b``. Leading axes broadcast with the batch.
+
+        Examples
+        --------
+        >>> import otxp
+        >>> otxp.gaussian_transport([0], [[1]], [10], [[4]]).transport([-1, 0.5])
+        array([ 8., 11.])
+        """
+        return cast(Result, enter(CheckMode.FULL, GaussianTransport._moved, self, x))
+
+    def _moved(self, x: ArrayLike) -> Array:
+        offsets, is_vector = check_offsets(x, self._source.mean)
+        moved = library(offsets).matmul(offsets, self._map()[0]) + self._target.mean[..., None, :]
+        return moved[..., 0] if is_vector else moved
 
     def _map(self) -> tuple[Array, Array]:
         lib, source, target = library(self._matrix), self._source, self._target
@@ -286,8 +304,8 @@ def gaussian_transport(
     >>> found = otxp.gaussian_transport([0, 0], [[1, 0], [0, 1]], [4, 0], [[16, 0], [0, 1]])
     >>> round(float(found.distance), 6)
     5.0
-    >>> ([1, 1] @ found.matrix + found.offset).round(6)
-    array([8., 1.])
+    >>> found.transport([[1, 1]]).round(6)
+    array([[8., 1.]])
     """
     source, target, shift = check_gaussians(mean_a, cov_a, mean_b, cov_b)
     distance, has_map, matrix = bures(source.cov, target.cov, shift)

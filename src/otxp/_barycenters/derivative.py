@@ -37,8 +37,8 @@ from .._backend import (
 )
 from .._backend.tree import T
 from .._compiled import run_detached
-from .._core.arithmetic import safe_divide
-from .._core.cost import Kernel, ProxDiv, absorption_threshold
+from .._core.arithmetic import safe_divide, smallest_factor
+from .._core.cost import Kernel, absorption_threshold
 from .._errors import warn_or_nan, warn_unconverged, without_derivative
 from .._sinkhorn.acceleration import Anderson
 from .._sinkhorn.linear import (
@@ -59,8 +59,8 @@ from .fixed_support import (
     Barycentric,
     by_measure,
     flat,
-    log_marginals,
     resume,
+    step_in_logs,
 )
 
 Inputs = tuple[Barycentric, Averaged]
@@ -124,7 +124,7 @@ def _rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], 
                 warn = functools.partial(_warn_if_unsettled, options)
                 failed = ~(settled.error <= options.tol)
                 settled = warn_or_nan(settled, failed, warn, found.error, settled.error)
-        if moving.measures or problem.debiased:
+        if moving.measures or problem.debiased or here.relaxed:
             posed, near, settled = _widened(posed), _widened(near), _in_widest(settled, settled.g)
         g, fine = settled.g, options
         if problem.debiased:
@@ -184,44 +184,66 @@ def _response(
             warn = functools.partial(_warn_if_light_cells_move, options)
             g = warn_or_nan(g, error > SETTLED, warn, error)
     G = problem.stacked(g)
-    # With other weights, the potentials would have another mean, which would change d. The factors
-    # v are 1, and their derivative cancels that.
-    drift = near.mean(g - problem.mean(g)) / problem.eps[..., None]
+    # With other weights or rho, the potentials would have another centre, which would change d. The
+    # factors v are 1, and their derivative cancels that.
+    drift = near.centre(g - problem.centre(g)) / problem.eps[..., None]
     v = xp.broadcast_to(xp.exp(lib.constant(drift) - drift), g.shape)
     if problem.debiased:
         v = xp.concat([v, xp.ones_like(drift)], axis=-2)
     plans = _plans(near, G, v)
     fixed = lib.constant(plans)
-    change = plans.sums - fixed.sums
+    change, mean = plans.sums - fixed.sums, problem.mean(fixed.sums)
+    if (log_parts := near.log_parts(g)) is not None:
+        parts = xp.concat([xp.exp(log_parts), v[..., k:, :]], axis=-2)
+        change = change - mean * (parts - lib.constant(parts))
     if moving.measures and options.warn:
         # The share of each light entry's mass that goes to cells where the barycenter is empty.
-        empty = _is_light(problem.mean(fixed.sums), options) if empty is None else empty
+        empty = _is_light(_wanted(problem, fixed), options) if empty is None else empty
         lost = safe_divide(fixed.kernel.rows(xp.astype(empty, v.dtype) * lib.constant(v)), fixed.s)
         asked = _is_light(problem.stack.a[..., :k, :], options) & (problem.weights[..., None] > 0)
         lost = lib.largest(xp.where(asked, lost[..., :k, :], 0.0))
         biased = xp.any(lost > LARGEST_BIAS, axis=-2)
         change = warn_or_nan(change, biased, _warn_if_undetermined, lost)
     visible = fixed if lift is None else _plans(problem, G + lift, lib.constant(v))
-    return _linearised(problem, G, visible, options, moving).response(change)
+    system = _linearised(problem, G, visible, options, moving)
+    d_mean, d_log_d = system.response(change)
+    if not (problem.debiased and problem.stack.relaxed):
+        return d_mean[..., 0, :]
+    log_mean = xp.log(lib.at_least(mean, smallest_factor(mean) ** 2))
+    histogram = near.histogram(log_mean, G[..., k:, :] / near.eps[..., None])
+    d_log = problem.damping * d_mean / system.top**2 + problem.power * d_log_d
+    return (histogram + lib.constant(histogram) * d_log)[..., 0, :]
 
 
 class _Plans(NamedTuple):
     kernel: Kernel
     s: Array  # K v
+    u: Array  # The rows' factors.
     sums: Array  # The measures' column sums, then d K d.
     d: Array | None
 
 
 def _plans(problem: Barycentric, G: Array, v: Array) -> _Plans:
-    """The plans with exact rows, whose columns have the potentials G and the factors v."""
+    """The plans with the best rows, whose columns have the potentials G and the factors v."""
     lib, stack, k = library(G), problem.stack, problem.weights.shape[-1]
     F = run_detached(c_transform, stack, G)
     kernel = stack.cost.kernel(F, G, stack.eps)
-    s, t = kernel.sweep(v, ProxDiv(stack.a))
-    if not problem.debiased:
-        return _Plans(kernel, s, v * t, None)
-    d = lib.xp.exp(lib.at_most((G - F) / stack.eps, absorption_threshold(G))[..., k:, :])
-    return _Plans(kernel, s, lib.xp.concat([(v * t)[..., :k, :], d * s[..., k:, :]], axis=-2), d)
+    rows = problem.rows(F)
+    s, t = kernel.sweep(v, rows)
+    sums, d = v * t, None
+    if problem.debiased:
+        d = lib.xp.exp(lib.at_most((G - F) / stack.eps, absorption_threshold(G))[..., k:, :])
+        sums = lib.xp.concat([sums[..., :k, :], d * s[..., k:, :]], axis=-2)
+    return _Plans(kernel, s, rows(s), sums, d)
+
+
+def _wanted(problem: Barycentric, plans: _Plans) -> Array:
+    """What the stack's marginals are at the solution. Without rho, that is one row for all."""
+    mean, k = problem.mean(plans.sums), problem.weights.shape[-1]
+    if not problem.stack.relaxed:
+        return mean
+    columns = plans.sums[..., :k, :]
+    return namespace(mean).concat([columns, mean], axis=-2) if problem.debiased else columns
 
 
 def _floor(barycenter: Array) -> Array:
@@ -251,9 +273,8 @@ class _InLogs(Record):
     def evaluate(self, z: Array) -> Point[tuple[Array, Array]]:
         lib, problem = library(z), self.problem
         xp, g = lib.xp, self.g + problem.eps * z
-        logs = log_marginals(problem, by_measure(problem, g))
-        log_mean = problem.mean(logs)
-        move = xp.where(xp.isfinite(log_mean), log_mean - logs, 0.0)
+        move, log_mean = step_in_logs(problem, by_measure(problem, g))
+        move = xp.where(xp.isfinite(log_mean), move, 0.0)
         sizes = xp.abs(by_measure(problem, g / problem.eps)) + xp.abs(move)
         excess = lib.at_least(xp.abs(move) - 8 * ulp(z) * lib.largest(sizes), 0.0)
         error = lib.largest(flat(xp.where(problem.weights[..., None] > 0, excess, 0.0)))
@@ -282,11 +303,12 @@ def _settle_light_cells(
     xp, eps = namespace(g), problem.eps
     method, aim = Method(_InLogs.absorb, Anderson()), Options(SETTLED, options.max_iter)
     state = drive(method, problem, begin(method, flat(g), eps, eps, problem.mean(g), aim), aim)
-    reached, log_shares = xp.isfinite(state.result), xp.log(problem.stack.target.shares[..., :1, :])
-    log_mass = xp.where(reached, state.result, -xp.inf) + log_shares
+    g, reached = by_measure(problem, state.g), xp.isfinite(state.result)
+    log_mass, log_parts = xp.where(reached, state.result, -xp.inf), problem.log_parts(g)
+    log_mass = log_mass if log_parts is None else log_mass + log_parts
     lack = xp.log(_floor(xp.exp(log_mass))) - log_mass
     lift = xp.where(reached & (lack > 0), eps[..., None] * lack, 0.0)
-    return by_measure(problem, state.g), lift, lack > 0, state.error
+    return g, lift, lack > 0, state.error
 
 
 def _linearised(
@@ -294,35 +316,42 @@ def _linearised(
 ) -> "Saddle":
     """The system at these plans."""
     lib, k = library(G), problem.weights.shape[-1]
-    xp, barycenter = lib.xp, problem.mean(plans.sums)
-    lack = lib.at_least(_floor(barycenter) - barycenter, 0.0)
-    mass, own_diagonal, light = barycenter + lack, None, None
-    sums = (plans.sums + lack) / mass
+    xp, wanted, floor = lib.xp, _wanted(problem, plans), _floor(problem.mean(plans.sums))
+    mass = mean = lib.at_least(wanted, floor)
+    shares, left = problem.weights[..., None], xp.sqrt(safe_divide(plans.u, plans.s))
+    stiffness = own_diagonal = light = None
+    if problem.stack.relaxed:
+        mean, stiffness = problem.mean(mass), problem.eps[..., None] / problem.rho
+        shares, left = shares * mass[..., :k, :] / mean, left * xp.sqrt(problem.damping)
+    sums = (plans.sums + (mass - wanted)) / mass
     slack = xp.zeros_like(sums)
     if problem.debiased:
         # The difference between d K d and the barycenter is added to the diagonal. At an empty
         # cell it is large, and keeps the cell empty. Elsewhere it is the solver's error, below
         # which no eigenvalue is known anyway. Cells near the floor are damped too, since their
         # many tiny eigenvalues would stall the solve.
-        held = xp.abs(sums[..., k:, :] - 1) + _floor(barycenter) / mass
+        held = xp.abs(sums[..., k:, :] - 1) + floor / mean
         slack = xp.concat([slack[..., :k, :], held], axis=-2)
         log_square = 2 * (G[..., k:, :] - problem.half_diagonal) / problem.eps[..., None]
-        own_diagonal = xp.exp(lib.at_most(log_square, absorption_threshold(G))) / mass
+        own_diagonal = xp.exp(lib.at_most(log_square, absorption_threshold(G))) / mean
     elif moving.measures:
-        light = flat(xp.broadcast_to(_is_light(barycenter, options), G.shape))
+        light = xp.astype(xp.broadcast_to(_is_light(wanted, options), G.shape), G.dtype)
+        light = flat(light if stiffness is None else light / (1 + stiffness))
     return Saddle(
         kernel=plans.kernel,
-        left=safe_divide(xp.sqrt(problem.stack.a), plans.s),
+        left=left,
         right=1 / xp.sqrt(mass),
-        top=xp.sqrt(mass),
+        top=xp.sqrt(mean),
         direct=G.shape[-2] * G.shape[-1] <= DIRECT,
         options=options,
         for_weights=moving.measures,
         for_cost=moving.cost,
-        roots=xp.sqrt(problem.weights),
+        weights=problem.weights,
+        roots=xp.sqrt(shares),
+        stiffness=stiffness,
         sums=sums,
         slack=slack,
-        light=None if light is None else xp.astype(light, G.dtype),
+        light=light,
         d=plans.d,
         own_diagonal=own_diagonal,
     )
@@ -344,6 +373,9 @@ class Saddle(System):
     ``right`` the inverse of that. ``for_weights`` says that the measures themselves move, and
     ``for_cost`` that the cost or eps does.
 
+    With rho, each measure's mass is that of its own column sums, and ``top`` is the root of their
+    mean. The second term of H_k is damped, and measure k's part falls by y_k eps / rho.
+
     Private methods take stacks of matrices (..., k or k + 1, m, columns).
     """
 
@@ -364,52 +396,58 @@ class Saddle(System):
     )
     for_cost: bool
     kernel: Kernel
-    left: Array  # Plan k is diag(sqrt(a_k) left) K, where the columns' factors are 1.
+    left: Array  # P_k.T diag(1 / a_k) P_k is K.T diag(left^2) K.
     right: Array
     top: Array
-    roots: Array  # (..., k): of the measures' weights.
+    weights: Array
+    roots: Array  # (..., k, 1 or m): of each measure's share in the mean of the masses.
+    stiffness: Array | None  # eps / rho
     sums: Array  # The stack's marginals over the mass, which are 1 at the solution.
-    light: Array | None  # 1 for the unknowns that are too light to count in a residual's norm.
+    light: Array | None  # The inverse diagonal, at unknowns too light to count in a residual.
     d: Array | None  # (..., 1, m): the factor of the rows that makes its kernel diag(d) K diag(d).
     own_diagonal: Array | None  # The diagonal of that matrix, over the mass.
     slack: Array  # What is added to the diagonal, besides the ridge. It damps the solution.
     forward: Array | None = None  # Whether the right-hand side is a tangent, not a cotangent.
 
-    def response(self, change: Array) -> Array:
-        """The barycenter's move, if the marginals move by ``change`` at fixed potentials."""
-        lib, k = library(change), self.roots.shape[-1]
+    def response(self, change: Array) -> tuple[Array, Array]:
+        """The moves of the mean column sums and of u, if the marginals move by ``change``."""
+        lib, k = library(change), self.weights.shape[-1]
         xp, scaled = lib.xp, (self.right * change)[..., None]
-        direct = self.roots[..., None, None] * scaled[..., :k, :, :]
+        direct = xp.sqrt(self.weights)[..., None, None] * scaled[..., :k, :, :]
         rhs = flat(self._disagreement(direct, scaled[..., k:, :, :])[..., 0])
         pair = xp.stack([rhs, xp.zeros_like(rhs)], axis=-2)
         x = lib.solve_linear(_apply_crosswise, _solve_crosswise, self, pair)[..., 1, :]
-        return vecmat(self.roots**2, change[..., :k, :]) - self.induced(x)
+        mean = vecmat(self.weights, change[..., :k, :]) - self.induced(x)
+        return mean[..., None, :], -self.stacked(x)[..., k:, :, 0] / self.top
 
     def induced(self, x: Array) -> Array:
-        """The barycenter's move, if the potentials move by ``x``."""
+        """The move of the mean column sums, if the potentials move by ``x``."""
         columns, _ = self._moves(self.stacked(x))
         return (self.top * self._mean(columns)[..., 0])[..., 0, :]
 
     def mass_of(self, rhs: Array) -> Array:
         """The size of a right-hand side, as the mass by which the marginals disagree."""
-        lib, k = library(rhs), self.roots.shape[-1]
-        masses = lib.total(self.top * lib.xp.abs(self.stacked(rhs)[..., 0]))[..., 0]
-        return lib.dot(self.roots, masses[..., :k]) + lib.total(masses[..., k:])
+        lib, k = library(rhs), self.weights.shape[-1]
+        masses = self.top * lib.xp.abs(self.stacked(rhs)[..., 0])
+        return lib.total(flat(self.roots * masses[..., :k, :])) + lib.total(
+            flat(masses[..., k:, :])
+        )
 
     def apply(self, x: Array) -> Array:
         return flat(self._times(self.stacked(x))[..., 0])
 
     def preconditioner(self) -> Array:
         """The matrix or its diagonal. Keeping the negative sign for u saves most iterations."""
-        lib, k, (rows, m) = library(self.sums), self.roots.shape[-1], self.sums.shape[-2:]
-        xp, batch = lib.xp, self.roots.shape[:-1]
+        lib, k, (rows, m) = library(self.sums), self.weights.shape[-1], self.sums.shape[-2:]
+        xp, batch = lib.xp, self.weights.shape[:-1]
         if self.direct:
             units = xp.reshape(eye(rows * m, self.sums), (rows, m, rows * m))
             matrix = self._times(xp.broadcast_to(units, (*batch, *units.shape)))
             return xp.reshape(matrix, (*batch, rows * m, rows * m))
         coupled = self.kernel.gram_diagonal(self.left, xp.broadcast_to(self.right, self.sums.shape))
-        coupled = vecmat(self.roots**2, coupled[..., :k, :])[..., None, :]
+        coupled = xp.sum(self.roots**2 * coupled[..., :k, :], axis=-2, keepdims=True)
         diagonal = xp.broadcast_to(lib.at_least(1 - coupled, FLATTEST**2), (*batch, k, m))
+        diagonal = diagonal if self.stiffness is None else diagonal + self.stiffness
         if self.own_diagonal is not None:
             own = coupled + self.own_diagonal + self.slack[..., k:, :]
             diagonal = xp.concat([diagonal, -lib.at_least(own, FLATTEST)], axis=-2)
@@ -426,10 +464,10 @@ class Saddle(System):
 
     def _mean(self, x: Array) -> Array:
         """The weighted mean of terms that already include the square root of their weight."""
-        return namespace(x).sum(self.roots[..., None, None] * x, axis=-3, keepdims=True)
+        return namespace(x).sum(self.roots[..., None] * x, axis=-3, keepdims=True)
 
     def _centred(self, x: Array) -> Array:
-        return x - self.roots[..., None, None] * self._mean(x)
+        return x - self.roots[..., None] * self._mean(x)
 
     def _disagreement(self, columns: Array, own: Array) -> Array:
         """How far the measures' column sums are from their mean, and that from d K d."""
@@ -439,20 +477,23 @@ class Saddle(System):
 
     def _moves(self, x: Array) -> tuple[Array, Array]:
         """H_k (y_k + u), and S u without its slack."""
-        xp, k, right = namespace(x), self.roots.shape[-1], self.right[..., None]
+        xp, k, right = namespace(x), self.weights.shape[-1], self.right[..., None]
         y, u = self._centred(x[..., :k, :, :]), x[..., k:, :, :]
-        x = y if self.d is None else xp.concat([y + self.roots[..., None, None] * u, u], axis=-3)
+        x = y if self.d is None else xp.concat([y + self.roots[..., None] * u, u], axis=-3)
         rows = self.kernel.times(right * x)
         coupled = right * self.kernel.transposed_times(self.left[..., None] ** 2 * rows)
-        own = u if self.d is None else u + right * self.d[..., None] * rows[..., k:, :, :]
+        own = u if self.d is None else u + (self.d / self.top)[..., None] * rows[..., k:, :, :]
         return (self.sums[..., None] * x - coupled)[..., :k, :, :], own
 
     def _times(self, x: Array) -> Array:
-        lib, k = library(x), self.roots.shape[-1]
+        lib, k = library(x), self.weights.shape[-1]
         xp, y, top = lib.xp, x[..., :k, :, :], self.top[..., None]
-        # The mean of the y_k and a constant in each are free. This term fixes them at 0.
+        # The mean of the y_k is free, and without rho so is a constant in each. They are held at 0.
         centred = self._centred(y)
-        held = (y - centred) + top * xp.sum(top * centred, axis=-2, keepdims=True)
+        if self.stiffness is None:
+            held = (y - centred) + top * xp.sum(top * centred, axis=-2, keepdims=True)
+        else:
+            held = (y - centred) + self.stiffness[..., None] * y
         slack = (ridge(x) + self.slack[..., None]) * x
         extra = xp.concat([held + slack[..., :k, :, :], -slack[..., k:, :, :]], axis=-3)
         return self._disagreement(*self._moves(x)) + extra
@@ -496,7 +537,7 @@ def _lost_detail(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
     A tangent is not blurred again, nor is the gradient for a cost. For those it takes a second
     solve to see what x has lost.
     """
-    lib, k = library(x), system.roots.shape[-1]
+    lib, k = library(x), system.weights.shape[-1]
     xp, by_slack = lib.xp, (ridge(x) + system.slack) * system.stacked(x)[..., 0]
     absorbed = flat(xp.concat([0 * by_slack[..., :k, :], by_slack[..., k:, :]], axis=-2))
     unblurred = xp.ones_like(forward) if system.for_cost else forward
@@ -514,7 +555,7 @@ def _ridge_share(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
     That eigenvalue shows in the solution for a tangent that moves mass between the blocks. It need
     not show for a cotangent, so there a pseudo-random right-hand side is solved for.
     """
-    lib, k = library(x), system.roots.shape[-1]
+    lib, k = library(x), system.weights.shape[-1]
     xp, y = lib.xp, (..., slice(k * system.top.shape[-1]))
     if system.for_weights:
         noise = xp.sin(arange(x.shape[-1], x, x.dtype) ** 2)

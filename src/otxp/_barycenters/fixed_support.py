@@ -7,19 +7,25 @@ geometric mean, which keeps the weighted mean of the g_k at 0 (Benamou and other
 To debias, that mean is eps log d instead, and the barycenter must also equal d K d, the marginal of
 a symmetric plan (Janati, Cuturi and Gramfort, 2020). That plan is stacked behind the measures'
 plans as one more problem, so that one product with the kernel serves them all.
+
+With rho, plan k's columns must sum to the part exp(-g_k / rho) of the barycenter, and its rows have
+their usual relaxed update (Chizat and others, 2018). The parts have the weighted mean 1. So a soft
+minimum of the g_k takes the place of their mean, and a power mean that of the geometric one. When
+debiasing, it is still the mean of the column sums that must equal d K d.
 """
 
 import math
 import operator
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
-from .._backend import Array, Record, library, namespace, replace, tree_map
-from .._core.arithmetic import log_of_positive
+from .._backend import Array, Record, library, namespace, replace, tree_map, ulp, vecmat
+from .._core.arithmetic import log_of_positive, safe_divide, smallest_factor, soft_minimum
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
+from .._core.marginal import Relaxed
 from .._costs.coarse import CoarseGrid, coarsen
 from .._costs.grid import layout_of
 from .._sinkhorn.acceleration import Anderson
-from .._sinkhorn.loop import Method, Point, begin, drive, plain_iterations
+from .._sinkhorn.loop import LONGEST_STEP, Method, Point, begin, drive, plain_iterations
 from .._sinkhorn.problem import Entropic, Options
 from .._sinkhorn.progress import close_bar
 from .._sinkhorn.scaling import c_transform, negligible, soft_transform
@@ -27,6 +33,8 @@ from .._sinkhorn.solve import FEWEST_ITERATIONS, coarse_options, coarsened, firs
 
 # A step is kept unless it raises the error by this factor. Even plain steps do not always lower it.
 TOLERATED_RISE = 2.0
+# The log of a ratio of two masses is known to about this many roundings.
+MASS_ROUNDINGS = 4
 
 
 class Barycentric(Record):
@@ -34,10 +42,9 @@ class Barycentric(Record):
 
     stack: Entropic  # Its last batch axis has the measures, and then the symmetric problem if any.
     weights: Array  # (..., k)
-    half_diagonal: (
-        Array  # (..., 1, m): C_jj / 2, the part of the mean potential that is not from d.
-    )
+    half_diagonal: Array  # (..., 1, m): C_jj / 2, the part of the mean potential not from d.
     error_weights: Array  # (..., k): how much each measure counts in the error. Usually `weights`.
+    scale: Array | None = None  # (..., 1): with rho, the result's factor for the measures' masses.
 
     @property
     def eps(self) -> Array:
@@ -47,25 +54,79 @@ class Barycentric(Record):
     def debiased(self) -> bool:
         return bool(self.stack.a.shape[-2] > self.weights.shape[-1])
 
+    @property
+    def rho(self) -> Array:
+        """Of shape (..., 1, 1), as are the next two. Only a relaxed stack has them."""
+        return cast(Relaxed, self.stack.target).rho[..., :1, :]
+
+    @property
+    def damping(self) -> Array:
+        return self.rho / (self.rho + self.eps[..., None])
+
+    @property
+    def power(self) -> Array:
+        """1 - damping, without the subtraction."""
+        return self.eps[..., None] / (self.rho + self.eps[..., None])
+
     def mean(self, x: Array) -> Array:
         """The weighted mean over the measures, as (..., 1, m)."""
         terms = self.weights[..., None] * x[..., : self.weights.shape[-1], :]
         return namespace(x).sum(terms, axis=-2, keepdims=True)
 
-    def stacked(self, g: Array) -> Array:
+    def soft_minimum(self, x: Array, temperature: Array, parts: Array | float = 1.0) -> Array:
+        """Over the measures, as (..., 1, m). Their weights are multiplied by ``parts``."""
+        return soft_minimum(x.mT, (self.weights[..., None] * parts).mT, temperature).mT
+
+    def centre(self, g: Array) -> Array:
+        """What the potentials (..., k, m) have in common: eps log d, or 0 without debiasing."""
+        return self.soft_minimum(g, self.rho) if self.stack.relaxed else self.mean(g)
+
+    def log_parts(self, g: Array) -> Array | None:
+        """The log of the part of the barycenter that each plan must reach, if there is a rho."""
+        return _capped((self.centre(g) - g) / self.rho) if self.stack.relaxed else None
+
+    def stacked(self, g: Array, centre: Array | None = None) -> Array:
         """The measures' potentials (..., k, m), followed by eps log d if there is one.
 
-        Without d, their mean is subtracted, since the loop's clipping need not keep it at 0.
+        Without d, their `centre` is subtracted, since the loop's clipping need not keep it at 0.
         """
-        mean = self.mean(g)
-        return namespace(g).concat([g, mean], axis=-2) if self.debiased else g - mean
+        centre = self.centre(g) if centre is None else centre
+        return namespace(g).concat([g, centre], axis=-2) if self.debiased else g - centre
 
-    def step(self, log_sums: Array) -> Array:
-        """The plain step in units of eps, from the logs of the stack's marginals."""
-        target = self.mean(log_sums)
-        if self.debiased:
-            target = target + (target - log_sums[..., -1:, :]) / 2
-        return target - log_sums[..., : self.weights.shape[-1], :]
+    def rows(self, F: Array) -> ProxDiv:
+        """The update of the rows of a kernel that has absorbed F."""
+        if not self.stack.relaxed:
+            return ProxDiv(self.stack.a)
+        lib, heat = library(F), self.rho + self.eps[..., None]
+        span = 4 * absorption_threshold(F) * lib.constant(heat)
+        factors = lib.xp.exp(-lib.clip(F, -span / 4, 2 * span) / heat)
+        return ProxDiv(
+            self.stack.a * factors, lib.xp.broadcast_to(self.damping, self.stack.eps.shape)
+        )
+
+    def step(self, log_sums: Array, log_parts: Array | None) -> tuple[Array, Array]:
+        """The plain step in units of eps, from the logs of the stack's marginals.
+
+        It also returns the log of the mean to which it moves the measures' column sums.
+        """
+        columns = log_sums[..., : self.weights.shape[-1], :]
+        if log_parts is None:
+            target = self.mean(columns)
+            step = target - columns
+        else:
+            columns, parts = columns - log_parts, namespace(columns).exp(log_parts)
+            target = -self.soft_minimum(-columns, 1 / self.power, parts)
+            step = self.damping * (target - columns)
+        return step + (target - log_sums[..., -1:, :]) / 2 if self.debiased else step, target
+
+    def histogram(self, log_mean: Array, log_d: Array) -> Array:
+        """A relaxed, debiased barycenter. The mean column sums are its own plan's marginal."""
+        return namespace(log_d).exp(self.damping * log_mean + self.power * log_d)
+
+
+def _capped(log_parts: Array) -> Array:
+    """Nothing bounds the part of a measure of weight 0, which must not overflow."""
+    return library(log_parts).at_most(log_parts, 2 * absorption_threshold(log_parts))
 
 
 class _Map(Record):
@@ -76,67 +137,112 @@ class _Map(Record):
     problem: Barycentric
     g: Array
     kernel: Kernel
-    log_d: Array | None  # Turns the last kernel's row sums into d K d, at z = 0.
+    rows: ProxDiv
+    # These three hold at z = 0.
+    log_parts: Array | None
+    log_d: Array | None
+    log_left: Array | None  # Turns the last kernel's row sums into d K d.
 
     @classmethod
     def absorb(cls, problem: Barycentric, g: Array, eps: Array) -> "_Map":
-        xp = namespace(g)
-        stack = replace(problem.stack, eps=xp.broadcast_to(eps[..., None], problem.stack.eps.shape))
-        G = problem.stacked(by_measure(problem, g)) + stack.eps * xp.log(stack.b)
+        xp, eps, each = namespace(g), eps[..., None], by_measure(problem, g)
+        stack = replace(problem.stack, eps=xp.broadcast_to(eps, problem.stack.eps.shape))
+        problem = replace(problem, stack=stack.without_cost)
+        G = problem.stacked(each) + stack.eps * xp.log(stack.b)
         F = c_transform(stack, G)
-        log_d = (G - F)[..., -1:, :] / eps[..., None] if problem.debiased else None
-        without_cost = replace(problem, stack=stack.without_cost)
-        return cls(without_cost, g, stack.cost.kernel(F, G, stack.eps), log_d)
+        own = [x[..., -1:, :] / eps if problem.debiased else None for x in (G, G - F)]
+        kernel = stack.cost.kernel(F, G, stack.eps)
+        return cls(problem, g, kernel, problem.rows(F), problem.log_parts(each), *own)
 
     def iterate(self, z: Array, count: int) -> tuple[Array, Array]:
         """Plain iterations, which only a barycenter that is not debiased takes."""
         problem, xp = self.problem, namespace(z)
-        vs, rows = [xp.exp(by_measure(problem, z))], ProxDiv(problem.stack.a)
+        vs = [xp.exp(by_measure(problem, z))]
         # With this floor, a cell whose sums all underflow keeps its potentials.
         floor = negligible(problem.mean(problem.stack.a)) * math.exp(-absorption_threshold(z))
         for _ in range(count):
-            t = self.kernel.sweep(vs[-1], rows)[1] + floor
-            barycenter = xp.exp(problem.mean(xp.log(t)))
-            vs.append(barycenter / t)
+            t = self.kernel.sweep(vs[-1], self.rows)[1] + floor
+            if self.log_parts is None:
+                wanted = xp.exp(problem.mean(xp.log(t)))
+                vs.append(wanted / t)
+            else:
+                log_parts = _floored(xp.exp(self.log_parts), problem.mean(t), floor)
+                vs.append(xp.exp(problem.step(xp.log(t), log_parts)[0]))
+                wanted = vs[-1] * t
         iterates = xp.log(flat(library(z).stack(vs, axis=-3)))
-        return iterates, flat(problem.error_weights[..., None] * barycenter)
+        return iterates, flat(problem.error_weights[..., None] * wanted)
 
     def evaluate(self, z: Array) -> Point[Array]:
         problem, lib = self.problem, library(z)
-        xp, k = lib.xp, problem.weights.shape[-1]
-        log_v = problem.stacked(by_measure(problem, z))
+        xp, k, (log_v, parts) = lib.xp, problem.weights.shape[-1], self._stacked(z)
         v = xp.exp(log_v)
-        s, t = self.kernel.sweep(v, ProxDiv(problem.stack.a))
+        s, t = self.kernel.sweep(v, self.rows)
         sums = v * t
-        barycenter = problem.mean(sums)
+        columns, barycenter = sums[..., :k, :], problem.mean(sums)
+        floor, wanted = negligible(barycenter), barycenter if parts is None else parts * barycenter
         # A measure of weight zero need not agree with the others.
-        residuals = problem.error_weights * lib.total(xp.abs(sums[..., :k, :] - barycenter))[..., 0]
-        error = lib.total(residuals)
-        if self.log_d is not None:
-            log_own = self.log_d + log_v[..., -1:, :] + log_of_positive(s[..., -1:, :])
+        errors = vecmat(problem.error_weights, xp.abs(columns - wanted))[..., None, :]
+        if self.log_left is not None:
+            log_own = self.log_left + log_v[..., -1:, :] + log_of_positive(s[..., -1:, :])
             own = xp.exp(lib.at_most(log_own, absorption_threshold(z)))
-            sums = xp.concat([sums[..., :k, :], own], axis=-2)
-            error = error + lib.total(xp.abs(own - barycenter))[..., 0]
-        floor = negligible(barycenter)
-        residual = problem.step(xp.log(sums + floor))
-        weight = problem.error_weights[..., None] * barycenter
+            sums, errors = xp.concat([columns, own], axis=-2), errors + xp.abs(own - barycenter)
+        log_parts = None if parts is None else _floored(parts, barycenter + floor, floor)
+        residual, _ = problem.step(xp.log(sums + floor), log_parts)
+        if parts is not None:
+            residual = residual - _surplus(problem, columns, wanted)
+            if self.log_d is not None:
+                errors = safe_divide(errors, barycenter)
+                barycenter = problem.histogram(xp.log(barycenter), self.log_d + log_v[..., -1:, :])
+                errors = errors * barycenter
+            errors = errors / lib.total(barycenter)
+        weight, error = problem.error_weights[..., None] * wanted, lib.total(errors)[..., 0]
         return Point(
             flat(log_v[..., :k, :]), flat(residual), flat(weight), error, barycenter[..., 0, :]
         )
+
+    def _stacked(self, z: Array) -> tuple[Array, Array | None]:
+        """`Barycentric.stacked` for the move z; and the parts after that move."""
+        problem, xp, z = self.problem, namespace(z), by_measure(self.problem, z)
+        if self.log_parts is None:
+            return problem.stacked(z), None
+        temperature = problem.rho / problem.eps[..., None]
+        centre = problem.soft_minimum(z, temperature, xp.exp(self.log_parts))
+        parts = xp.exp(_capped(self.log_parts + (centre - z) / temperature))
+        return problem.stacked(z, centre), parts
 
     def improves(self, old: Point[Array], new: Point[Array]) -> Array:
         return new.error < TOLERATED_RISE * old.error
 
     def next_potential(self, point: Point[Array], eps: Array) -> Array:
         """Keep d as eps falls. Keeping eps log d would raise d to a power, and leave spikes."""
-        problem = self.problem
+        problem, lib, cooling = self.problem, library(eps), (eps / self.problem.eps - 1)[..., None]
         g = by_measure(problem, self.g + problem.eps * point.z)
-        return flat(
-            g + (eps / problem.eps - 1)[..., None] * (problem.mean(g) - problem.half_diagonal)
-        )
+        if problem.stack.relaxed:  # A stage may end before it has taken the step for `_surplus`.
+            weight, residual = (by_measure(problem, x) for x in (point.weight, point.residual))
+            shift = safe_divide(lib.dot(weight, residual), lib.total(weight))
+            g = g + lib.xp.where(cooling < 0, problem.eps[..., None] * shift, 0.0)
+        return flat(g + cooling * (problem.centre(g) - problem.half_diagonal))
 
     def result(self, point: Point[Array]) -> Array:
         return point.sums
+
+
+def _surplus(problem: Barycentric, columns: Array, wanted: Array) -> Array:
+    """By how much the constant in each g_k is still too high after a plain step, in units of eps.
+
+    That constant sets the mass of plan k. Plain steps find it only at the rate eps / rho (Sejourne,
+    Vialard and Peyre, 2022), so they are completed to Newton's step.
+    """
+    lib, tiny, noise = library(wanted), smallest_factor(wanted), MASS_ROUNDINGS * ulp(wanted)
+    logs = lib.xp.log((lib.total(columns) + tiny) / (lib.total(wanted) + tiny))
+    slope = problem.power * (1 + problem.damping) / problem.damping**3
+    return lib.clip((logs - lib.clip(logs, -noise, noise)) / slope, -LONGEST_STEP, LONGEST_STEP)
+
+
+def _floored(parts: Array, mean: Array, floor: Array) -> Array:
+    """The logs of the parts, once ``floor`` has been added to all column sums and to their mean."""
+    share = floor / mean
+    return namespace(parts).log(parts * (1 - share) + share)
 
 
 def by_measure(problem: Barycentric, x: Array) -> Array:
@@ -200,25 +306,32 @@ def _run(
     return Averaged(state.result, state.error, state.n_iter, state.g)
 
 
-def log_marginals(problem: Barycentric, g: Array) -> Array:
-    """The logs of the stack's marginals over the cells' shares, right even where they underflow."""
-    stack, k, g = problem.stack, problem.weights.shape[-1], problem.stacked(g)
-    f = soft_transform(stack, g)
-    partner = soft_transform(stack.transposed, f)
+def step_in_logs(problem: Barycentric, g: Array) -> tuple[Array, Array]:
+    """`Barycentric.step` from g (..., k, m), which is right even where the marginals underflow."""
+    stack, k, G = problem.stack, problem.weights.shape[-1], problem.stacked(g)
+    # The transform takes a mean over the cells, where a sum is wanted.
+    f = soft_transform(stack, G) - stack.eps * math.log(g.shape[-1])
+    partner = soft_transform(stack.transposed, problem.damping * f if stack.relaxed else f)
     if problem.debiased:
         partner = namespace(g).concat([partner[..., :k, :], f[..., k:, :]], axis=-2)
-    return (g - partner) / stack.eps
+    return problem.step((G - partner) / stack.eps, problem.log_parts(g))
 
 
 def unrolled_barycenter(problem: Barycentric, *, iters: int) -> Array:
     """``iters`` plain steps in the log domain, through which derivatives flow."""
-    stack, k = problem.stack, problem.weights.shape[-1]
+    stack, k, eps = problem.stack, problem.weights.shape[-1], problem.eps[..., None]
     lib = library(stack.a)
 
     def step(g: Array) -> Array:
-        return g + problem.eps[..., None] * problem.step(log_marginals(problem, g))
+        return g + eps * step_in_logs(problem, g)[0]
 
     g = lib.repeat(iters - 1, step, problem.half_diagonal * stack.b[..., :k, :])
-    log_mean = problem.mean(log_marginals(problem, g))[..., 0, :]
-    barycenter = lib.xp.exp(log_mean - lib.largest(lib.constant(log_mean)))
-    return barycenter / lib.total(barycenter)
+    log_mean = step_in_logs(problem, g)[1]
+    if not stack.relaxed:
+        barycenter = lib.xp.exp(log_mean - lib.largest(lib.constant(log_mean)))
+        barycenter = barycenter / lib.total(barycenter)
+    elif problem.debiased:
+        barycenter = problem.histogram(log_mean, problem.centre(g) / eps)
+    else:
+        barycenter = lib.xp.exp(log_mean)
+    return barycenter[..., 0, :]

@@ -44,14 +44,20 @@ FURTHER_STEPS = 100
 
 def run_barycenter(problem: Barycentric, options: Options, iters: int | None) -> Array:
     """The histogram, with its derivative."""
+    if iters is None:
+        histogram = _converged(problem, options)
+    else:
+        histogram = library(problem.weights).compiled(unrolled_barycenter, problem, iters=iters)
+    return histogram if problem.scale is None else problem.scale * histogram
+
+
+def _converged(problem: Barycentric, options: Options) -> Array:
     lib, stack = library(problem.weights), problem.stack
-    if iters is not None:
-        return lib.compiled(unrolled_barycenter, problem, iters=iters)
     with closing_bar() if options.progress else contextlib.nullcontext():
         found = run_detached(solve_barycenter, problem, options=options)
     error, n_iter = found.error, found.n_iter
     if not lib.known(converged := error <= options.tol):
-        if may_forbid(stack.cost):
+        if stack.balanced and may_forbid(stack.cost):
             lib.report(raise_if_infeasible, run_detached(_is_stranded, stack), staged=False)
         if options.warn:
             warn = functools.partial(warn_if_unconverged, options)
@@ -108,6 +114,7 @@ def _signs_of_too_much_blur(
     """How far the histogram moves if the solve goes on, in L1; and how much entropy it lacks.
 
     An exact barycenter has at least the mean entropy of its measures (Agueh and Carlier, 2011).
+    With rho it may keep little but the narrowest of them.
     """
     lib, stack, k = library(found.g), problem.stack, problem.weights.shape[-1]
     xp, measures = lib.xp, stack.a[..., :k, :]
@@ -120,8 +127,11 @@ def _signs_of_too_much_blur(
         finer = options._replace(tol=max(options.tol / 100, reachable), progress=False)
         limit = xp.where(blurs, 3 * found.n_iter + FURTHER_STEPS, 1)
         further = resume(problem, found, limit, options=finer)
-        moved = lib.total(xp.abs(further.barycenter - found.barycenter))
-        lack = lib.dot(problem.weights, _entropy(measures)[..., 0]) - _entropy(found.barycenter)
+        mass, entropies = lib.total(found.barycenter), _entropy(measures)[..., 0]
+        moved = lib.total(xp.abs(further.barycenter - found.barycenter)) / mass
+        least = lib.least(xp.where(problem.weights > 0, entropies, math.inf))
+        expected = least if stack.relaxed else lib.dot(problem.weights, entropies)
+        lack = expected - _entropy(found.barycenter / mass)
         return xp.where(blurs, moved, 0.0), xp.where(blurs, lack, 0.0)
 
     return lib.when(xp.any(blurs), measured, (xp.zeros_like(found.error),) * 2)

@@ -28,7 +28,7 @@ class Gaussian(NamedTuple):
     cov: Array
 
 
-class _Factor(NamedTuple):
+class Factor(NamedTuple):
     """A matrix L (..., d, d) with L L.T = cov, whose columns beyond the rank are 0."""
 
     matrix: Array
@@ -63,7 +63,7 @@ def _solve(A: Array, B: Array, shift: Array) -> _Solved:
     lib, dtype, coarseness = library(A), A.dtype, ulp(A)
     xp, wide = lib.xp, lib.floats(A)[1]
     A, B, shift = (xp.astype(x, wide) for x in (A, B, shift))
-    source, target = _factor(A, coarseness), _factor(B, coarseness)
+    source, target = factor(A, coarseness), factor(B, coarseness)
     L, M, Q = source.matrix, target.matrix, _rotation(source, target)
     image = lib.matmul(M, Q)
     # If B has the higher rank, Q pairs only some columns of M. This is the variance of the others.
@@ -104,7 +104,7 @@ def _norm(v: Array) -> Array:
     return unit * lib.xp.sqrt(lib.dot(v, v))
 
 
-def _factor(cov: Array, coarseness: float) -> _Factor:
+def factor(cov: Array, coarseness: float) -> Factor:
     """Factor a covariance that was given with the relative spacing ``coarseness``.
 
     The rank is decided on the correlation matrix, so it does not depend on the features' units.
@@ -133,7 +133,7 @@ def _factor(cov: Array, coarseness: float) -> _Factor:
     rotation = xp.where(nonzero[..., -1:, None], xp.linalg.svd(matrix)[2], identity)
     matrix, inverse = lib.matmul(matrix, rotation.mT), lib.matmul(rotation, inverse)
     span = lib.either(nonzero, _unchanged, _projection_on_span, identity, vectors / scales, kept)
-    return _Factor(matrix, lib.matmul(inverse, span), kept, span)
+    return Factor(matrix, lib.matmul(inverse, span), kept, span)
 
 
 def _correlation_eigenpairs(cov: Array, least: float) -> tuple[Array, Array, Array]:
@@ -163,7 +163,7 @@ def _projection_on_span(identity: Array, vectors: Array, kept: Array) -> Array:
     return identity - lib.matmul(normals, normals.mT)
 
 
-def _rotation(source: _Factor, target: _Factor) -> Array:
+def _rotation(source: Factor, target: Factor) -> Array:
     """The Q that maximises tr(L.T M Q), and pairs as many of their columns as it can."""
     lib = library(source.kept)
     xp, both = lib.xp, source.kept * target.kept
@@ -249,7 +249,7 @@ def _common_basis(A: Array, B: Array) -> tuple[Array, Array, Array, Array]:
     """
     lib, dtype = library(A), A.dtype
     xp, wide = lib.xp, lib.floats(A)[1]
-    source, target = (_factor(xp.astype(x, wide), ulp(x)) for x in (A, B))
+    source, target = (factor(xp.astype(x, wide), ulp(x)) for x in (A, B))
     _, values, Vt = xp.linalg.svd(lib.matmul(target.matrix.mT, source.matrix))
     basis, dual = lib.matmul(source.matrix, Vt.mT), lib.matmul(Vt, source.inverse)
     sums = values[..., None] + values[..., None, :]

@@ -1,10 +1,11 @@
-"""The means and covariances of two Gaussians."""
+"""The means and covariances of Gaussians, and the points that are mapped between two."""
 
 import math
 
 import numpy as np
 
 from .._backend import Array, Host, library, ulp
+from .._barycenters.gaussian import Mixture
 from .._distances.gaussian import COARSEST, SINGLE, Gaussian
 from .._errors import (
     Valid,
@@ -15,9 +16,11 @@ from .._errors import (
     require,
     require_entries,
 )
-from .arrays import broadcast_batches, convert, with_batch
-from .casts import exact_rows, near_origin
+from .arrays import as_real, as_rows, broadcast_batches, convert, convert_beside, with_batch
+from .casts import exact_rows, in_parts, may_round, near_origin
 from .labels import compare_labels
+from .points import as_points
+from .weights import as_weights, require_weights
 
 # The computed deviation of a constant feature is not 0, but the rounding error of its mean. That is
 # a few ulps of the mean or, after NumPy's plain sums in float64, up to the share MEAN_SHARE of it.
@@ -65,6 +68,58 @@ def check_gaussians(
     return _without_rounding_noise(source, target), target, shift
 
 
+def check_mixture(means: object, covariances: object, weights: object) -> Mixture:
+    """The arguments of `otxp.gaussian_barycenter`, with equal batch axes."""
+    given = convert({"means": means, "covariances": covariances}, weights=weights)
+    centres, covs = given.arrays["means"], given.arrays["covariances"]
+    if (
+        centres.ndim < 2
+        or 0 in (k_d := tuple(centres.shape[-2:]))
+        or tuple(covs.shape[-3:]) != (*k_d, k_d[1])
+    ):
+        raise ValueError(
+            f"means has shape {tuple(centres.shape)} and covariances {tuple(covs.shape)}, but they "
+            "must be (..., k, d) and (..., k, d, d), with k and d at least 1. For variances, pass "
+            "diagonal matrices."
+        )
+    compare_labels((("means", means, 0), ("weights", weights, -1)))
+    shares = as_weights("weights", given.arrays.get("weights"), k_d[0], "there are {} means", covs)
+    batch = broadcast_batches(
+        means=centres.shape[:-2], covariances=covs.shape[:-3], weights=shares.shape[:-1]
+    )
+    lib, valid = library(covs), require_weights("weights", shares)
+    xp, shares = lib.xp, with_batch(shares, batch, 1)
+    # A Gaussian of weight 0 may be padding, and hold anything. If it is valid it is kept, because
+    # the derivative for its weight depends on it.
+    ulp_given, kept = given.ulps["covariances"], shares != 0
+    if not lib.known(kept):
+        finite = xp.all(xp.isfinite(centres) & xp.all(xp.isfinite(covs), axis=-1), axis=-1)
+        covs = xp.where((kept | finite)[..., None, None], covs, 0.0)
+        symmetric, positive, _ = _is_covariance(lib.constant(covs), ulp_given)
+        kept = kept | (finite & xp.all(symmetric, axis=(-2, -1)) & positive[..., 0])
+    centres, covs = (
+        xp.where(kept[..., None], centres, 0.0),
+        xp.where(kept[..., None, None], covs, 0.0),
+    )
+    each = _require_finite("means", centres) & _require_covariance("covariances", covs, ulp_given)
+    shares = nan_unless(xp.where(kept, shares, 0.0), valid & all_in_stack(each))
+    return lib.in_grad_mode(Mixture(centres, covs, shares / lib.total(shares)))
+
+
+def check_offsets(given: object, mean: Array) -> tuple[Array, bool]:
+    """The points (..., n, d) less the ``mean`` (..., d); and whether they came as a vector."""
+    lib, exact, origin = library(mean), as_real("x", given), mean[..., None, :]
+    x = as_points("x", convert_beside("the transport", mean, "x", exact), ("mean_a", mean))
+    broadcast_batches(**{"the transport": mean.shape[:-1], "x": x.shape[:-2]})
+    valid = _require_finite("x", x)
+    if may_round(exact, mean):
+        high, low = map(as_rows, in_parts(exact, mean))
+        x = lib.xp.astype((high - lib.xp.astype(origin, high.dtype)) + low, mean.dtype)
+    else:
+        x = x - origin
+    return nan_unless(x, valid), exact.ndim == 1
+
+
 def _without_rounding_noise(source: Gaussian, target: Gaussian) -> Gaussian:
     """The source without the variance that rounding leaves a constant feature.
 
@@ -109,13 +164,23 @@ def _tolerance_if_widened(cov: Array, tolerance: float) -> Array:
     return tolerances
 
 
-def _require_covariance(name: str, cov: Array, given_ulp: float) -> Valid:
-    """Require a symmetric matrix without negative eigenvalues, but for errors of computing it."""
-    lib, cov = library(cov), library(cov).constant(cov)
+def _is_covariance(cov: Array, given_ulp: float) -> tuple[Array, Array, Array]:
+    """Which entries are symmetric, whether no eigenvalue is negative, and the eigenvalues.
+
+    It allows for the errors of computing a covariance.
+    """
+    lib = library(cov)
     xp = lib.xp
     tolerance = max(math.sqrt(ulp(cov)), SINGLE_ROUNDINGS * SINGLE, HALF_ROUNDINGS * given_ulp)
+    size, values = xp.max(xp.abs(cov), axis=(-2, -1), keepdims=True), xp.linalg.eigh(cov)[0]
+    lowest = -_tolerance_if_widened(cov, tolerance) * lib.largest(values)
+    return xp.abs(cov - cov.mT) <= tolerance * size, lib.least(values) >= lowest, values
+
+
+def _require_covariance(name: str, cov: Array, given_ulp: float) -> Valid:
+    cov = library(cov).constant(cov)
     finite = _require_finite(name, cov)
-    size = xp.max(xp.abs(cov), axis=(-2, -1), keepdims=True)
+    symmetric, positive, values = _is_covariance(cov, given_ulp)
 
     def asymmetric(fine: Host, cov: Host) -> str:
         (*problem, i, j), place = first_at(~fine)
@@ -131,8 +196,5 @@ def _require_covariance(name: str, cov: Array, given_ulp: float) -> Valid:
             "no negative one. Clip its eigenvalues at 0."
         )
 
-    each = finite & require(xp.abs(cov - cov.mT) <= tolerance * size, asymmetric, cov)
-    values = lib.xp.linalg.eigh(cov)[0]
-    lowest = -_tolerance_if_widened(cov, tolerance) * lib.largest(values)
-    valid = require(lib.least(values) >= lowest, indefinite, values)
-    return valid & all_in_stack(each)
+    each = finite & require(symmetric, asymmetric, cov)
+    return require(positive, indefinite, values) & all_in_stack(each)

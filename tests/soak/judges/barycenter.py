@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from ..references import barycenter, costs
-from ..references.barycenter import iterates
+from ..references.barycenter import iterates, relaxed_iterates
 from ..references.entropic import NoReferenceError
 from .common import FEW_ULPS, TOL_FACTOR, Fault, compare, judge_gradient
 from .exact import rounding
@@ -16,6 +16,8 @@ STEPS = 3000
 SETTLED = 1e-8
 # With the default eps, the barycenter of copies of one image is that image, to this in L1.
 COPIES_ERROR = 0.02
+# The linear program drops entries below 1e-10 of the mass.
+LP_TOL = 1e-8
 
 
 def judge(case, problem, got):
@@ -30,10 +32,22 @@ def judge(case, problem, got):
         )
         return
 
-    def steps(problem):
+    def parts(problem):
         measures = problem["measures"].reshape(len(problem["weights"]), -1)
         cost = costs.matrix(case, problem | ({"y": problem["x"]} if "x" in problem else {}))
-        return iterates(cost, measures, problem["weights"], problem["eps"], case.options["debias"])
+        return cost, measures, problem["weights"]
+
+    if case.how["plans"] == "exact":
+        yield from _exact(case, *parts(problem), histogram)
+        return
+
+    def steps(problem):
+        arguments = *parts(problem), problem["eps"], case.options["debias"]
+        return (
+            relaxed_iterates(*arguments, problem["rho"])
+            if "rho" in problem
+            else iterates(*arguments)
+        )
 
     def after(count, problem):
         return next(itertools.islice(steps(problem), count - 1, None))[0]
@@ -48,13 +62,23 @@ def judge(case, problem, got):
     else:
         expected, lag = _limit(steps(problem), case.tol)
         allowed = TOL_FACTOR * (case.tol + lag) + cost_rounding
-    yield from compare("value", histogram, expected, allowed, np.sum)
+    mass = expected.sum()
+    yield from compare("value", histogram, expected, allowed * mass, np.sum)
     if "gradient" in got:
         # The same number of steps on both sides of a difference, so that their errors cancel.
         evaluate = functools.partial(after, count or _count(steps(problem)))
         yield from judge_gradient(
-            case, problem, got, evaluate, problem["eps"], 1, cost_rounding + lag
+            case, problem, got, evaluate, problem["eps"], mass, cost_rounding + lag
         )
+
+
+def _exact(case, cost, measures, weights, histogram):
+    """Any histogram of the least mean cost is right."""
+    allowed = max(rounding(case), LP_TOL)
+    yield from compare("the mass", np.maximum(histogram, 0).sum(), 1, allowed)
+    found = barycenter.mean_cost(cost, measures, weights, histogram)
+    least = barycenter.least_mean_cost(cost, measures, weights)
+    yield from compare("the mean cost", found, least, allowed * cost.max())
 
 
 def _count(steps):
@@ -71,8 +95,21 @@ def _limit(steps, tol):
     for histogram, error in itertools.islice(steps, STEPS):
         early = histogram if early is None and error <= tol else early
         if error <= tol / 20:
-            return histogram, np.abs(histogram - early).sum()
+            return histogram, np.abs(histogram - early).sum() / histogram.sum()
     raise NoReferenceError
+
+
+def gaussian_barycenter(case, problem, got):
+    def covariance(problem):
+        return barycenter.gaussian(problem["factors"], problem["weights"])
+
+    weights, expected = problem["weights"], covariance(problem)
+    mean = weights[weights > 0] @ problem["means"][weights > 0] / weights.sum()
+    yield from compare("mean", got["mean"], mean, rounding(case))
+    size = np.abs(expected).max()
+    yield from compare("value", got["value"], expected, case.tol / 10 * size)
+    if "gradient" in got:
+        yield from judge_gradient(case, problem, got, covariance, size**0.5, size)
 
 
 # Free barycenters.

@@ -215,9 +215,9 @@ def _solve_balanced(cost: CostLike, a: Array, b: Array, options: _Options) -> OT
     solution, mass = otxp.sinkhorn(cost, a, b, eps=options.reg, **limits), namespace(a).sum(a)
     # POT leaves the masses out of both penalties, where otxp counts them.
     if options.is_entropy:
-        value = solution.value_entropy + solution.eps * mass
+        value = cast(Result, solution.value_entropy + solution.eps * mass)
     else:
-        value = solution.value + solution.eps * (mass - mass * mass)
+        value = cast(Result, solution.value + solution.eps * (mass - mass * mass))
     if options.grad != "autodiff":
         solution, a, b = constant((solution, a, b), a)
     value = constant(value, a) if options.grad == "detach" else value

@@ -142,3 +142,13 @@ def test_a_grid_with_cells_far_apart(xp):
     a, b = (xp(np.tile(w / 2, 2).reshape(6, 2)) for w in (a, b))
     solution = otxp.sinkhorn(otxp.Grid(*axes), a, b, eps=0.3, tol=xp.tol / 10)
     xp.close(solution.value_linear, np.sum(plan * cost), xp.tol)
+
+
+@pytest.mark.parametrize("offset", [0, 0.5, 30, 1000])
+def test_few_points_in_many_dimensions_keep_their_digits_at_any_offset(xp, offset):
+    """Near the origin they are not centred. A close pair and a far point without weight are in."""
+    x, y = np.round(64 * np.random.default_rng(0).normal(size=(2, 20, 200))) / 64 + offset
+    x[0], y[-1] = y[0] + np.eye(200)[0] / 64, 1e6
+    b = np.append(np.full(19, 1 / 19), 0)
+    found = xp.numpy(between(xp(x), xp(y), xp(b), metric="sqeuclidean", stream=False).matrix)
+    np.testing.assert_allclose(found, cdist(x, y, "sqeuclidean"), rtol=3e-6 if xp.single else 1e-14)

@@ -58,6 +58,13 @@ def vecmat(u: Array, matrix: Array) -> Array:
     return library(u).matmul(u[..., None, :], matrix)[..., 0, :]
 
 
+def rows_at(matrix: Array, rows: Array) -> Array:
+    """The ``rows`` (..., k) of ``matrix`` (..., n, m)."""
+    if isinstance(rows, np.ndarray) and rows.ndim == 1:  # Copies whole rows, not single entries.
+        return matrix[rows]
+    return namespace(rows).take_along_axis(matrix, rows[..., None], axis=-2)
+
+
 def entries_at(matrix: Array, rows: Array, columns: Array) -> Array:
     """The entries of ``matrix`` (..., n, m) at ``rows`` and ``columns`` (..., k)."""
     batch = [

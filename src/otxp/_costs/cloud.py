@@ -24,6 +24,7 @@ from .metrics import (
     METRICS,
     SQUARED,
     centre_of,
+    outweigh_costs,
     pairs,
     sqeuclidean,
 )
@@ -90,7 +91,8 @@ def between(x: Array, y: Array, b: Array, *, metric: str, stream: bool) -> Cost:
     lib = library(x)
     if metric in ANGULAR:
         x, y = (p / lib.xp.sqrt(2 * lib.dot(p, p)) for p in (x, y))
-    centre, fn = centre_of(y, b), METRICS[metric]
+    centre = centre_of(y, b, prefer_origin=not stream and outweigh_costs(x, y))
+    fn = METRICS[metric]
     if stream and fn is sqeuclidean:
         return Quadratic.of(x, y, centre)
     cost = Streamed(x, y, centre, fn, False)

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable
 from typing import cast
 
-from .._backend import Array, library, may_differentiate, tree_map, ulp, vecmat
+from .._backend import Array, library, may_differentiate, rows_at, tree_map, ulp, vecmat
 from .._compiled import replaceable, run_compiled, run_detached
 from .._core.arithmetic import safe_sqrt
 from .._core.entries import at_even_quantiles
@@ -115,26 +115,33 @@ def less_its_mean(x: Array) -> Array:
     return x - library(x).xp.mean(x, axis=-1, keepdims=True)
 
 
-def centre_of(y: Array, b: Array) -> Array:
-    """A point amid those of y that have weight in b. A few outliers do not draw it away."""
+def centre_of(y: Array, b: Array, *, prefer_origin: bool = False) -> Array:
+    """A point amid those of y that have weight in b. A few outliers do not draw it away.
+
+    With ``prefer_origin`` it is 0 if that is no farther from it than a typical point is. The
+    expansion then loses about one bit, and needs no centred copy of the points.
+    """
     lib = library(y)
     y, b = lib.constant((y, b))
     # The costs come from differences, so the plain mean will do.
     if y.shape[-1] <= LOW_DIMENSION:
         return vecmat(b / lib.total(b), y)[..., None, :]
-    return run_detached(_centre_of_a_sample, y, b)
+    return run_detached(_centre_of_a_sample, y, b, prefer_origin=prefer_origin)
 
 
-def _centre_of_a_sample(y: Array, b: Array) -> Array:
+def _centre_of_a_sample(y: Array, b: Array, *, prefer_origin: bool) -> Array:
     """The mean of the points at even quantiles of ``b``, without those far from the rest."""
     lib = library(y)
-    xp, chosen = lib.xp, at_even_quantiles(b, SAMPLE)
-    y = xp.take_along_axis(y, chosen[..., None], axis=-2)
+    xp, y = lib.xp, rows_at(y, at_even_quantiles(b, SAMPLE))
     from_mean = squared_distance(y, xp.mean(y, axis=-2, keepdims=True))
-    nearest = xp.argmin(from_mean, axis=-1, keepdims=True)[..., None]
-    squares = squared_distance(y, xp.take_along_axis(y, nearest, axis=-2))
-    kept = xp.astype(squares <= OUTLYING * _geometric_mean(squares), y.dtype)
-    return vecmat(kept / lib.total(kept), y)[..., None, :]
+    squares = squared_distance(y, rows_at(y, xp.argmin(from_mean, axis=-1, keepdims=True)))
+    typical = _geometric_mean(squares)
+    kept = xp.astype(squares <= OUTLYING * typical, y.dtype)
+    centre = vecmat(kept / lib.total(kept), y)
+    if prefer_origin:  # Two points are twice as far apart, in squares, as each is from the centre.
+        is_near = (2 * lib.dot(centre, centre) <= typical) & (lib.total(squares) > 0)
+        centre = xp.where(is_near, 0.0, centre)
+    return centre[..., None, :]
 
 
 def _squares_for_a_root(x: Array, y: Array, centre: Array) -> Array:
@@ -154,6 +161,12 @@ def _squares(x: Array, y: Array, centre: Array) -> Array:
 def pairs(x: Array, y: Array) -> int:
     """The number of costs between x and y, over the whole batch."""
     return math.prod(x.shape[:-1]) * int(y.shape[-2])
+
+
+def outweigh_costs(x: Array, y: Array) -> bool:
+    """Whether the points have more coordinates than pairs, so that a pass over them counts."""
+    (n, d), m = x.shape[-2:], y.shape[-2]
+    return library(x).branches and (n + m) * d > n * m
 
 
 @replaceable("streamed.matrix", pairs)
@@ -220,18 +233,29 @@ def by_factors(x: Array, y: Array, *, by_columns: bool = False) -> Array:
 
 
 def _by_product(x: Array, y: Array, centre: Array) -> Array:
-    """The expansion for points that are used once.
+    """The expansion for points that are used once. About the origin, it copies none of them.
 
-    Copying them into `factors` pays only if the matrix is much larger than they are.
+    Copying them into `factors` pays only if the matrix is larger than they are: by far, unless a
+    compiler fuses the copies.
     """
     lib, (n, d), m = library(x), x.shape[-2:], y.shape[-2]
-    # XLA would fuse the sums below into the product, and make that 3 times slower.
-    if lib.traces or min(n, m) > max(PRODUCT_ROWS, ROWS_PER_COORDINATE * d):
+    is_large = min(n, m) > max(PRODUCT_ROWS, ROWS_PER_COORDINATE * d)
+    if is_large or (lib.traces and not outweigh_costs(x, y)):
         left, right = factors(x, y, centre)
         return _without_cancellation(lib.matmul(left, right.mT), left[..., -2:-1], x, y)
-    p, q = x - centre, y - centre
-    pp, qq = lib.dot(p, p), lib.dot(q, q)
-    squares = lib.matmul(p, q.mT)
+
+    def products(x: Array, y: Array, _: object = None) -> tuple[Array, Array, Array]:
+        return lib.matmul(x, y.mT), lib.dot(x, x), lib.dot(y, y)
+
+    def centred(x: Array, y: Array, centre: Array) -> tuple[Array, Array, Array]:
+        return products(x - centre, y - centre)
+
+    # The branch also keeps XLA from fusing the sums into the product, which is 3 times slower.
+    if lib.traces:
+        squares, pp, qq = lib.either(centre == 0, products, centred, x, y, centre)
+    else:
+        chosen = products if lib.known_without_wait(centre == 0) else centred
+        squares, pp, qq = chosen(x, y, centre)
     squares *= -2
     squares += pp
     squares += qq.mT

@@ -13,10 +13,12 @@ from .._backend import (
     arange,
     is_foreign,
     library,
+    may_differentiate,
     namespace,
     replace,
     tree_map,
 )
+from .._compiled import run_detached
 from .._core.cost import Cost
 from .._core.problem import Problem
 from .._costs.dense import Dense
@@ -145,7 +147,7 @@ class Side(Record):
         lib, batch, exact = library(weights), weights.shape[:-1], as_real("points", given)
 
         def copied(x: Array) -> Array:
-            return lib.in_grad_mode(with_batch(lib.snapshot(as_rows(x)), batch, 2))
+            return lib.in_grad_mode(with_batch(_snapshot(as_rows(x)), batch, 2))
 
         # The solutions that a traced loop carries need one structure, whatever their input's type.
         if lib.traces:
@@ -171,6 +173,15 @@ def _first_cell(grid: GridAxes, a: Array) -> Side:
     starts = [convert_beside("cost", a, name, as_real(name, axis)[:1]) for name, axis in axes]
     cell = lib.constant(lib.xp.concat(starts))[None, :]
     return Side(with_batch(cell, a.shape[:-1], 2), None, False)
+
+
+def _snapshot(x: Array) -> Array:
+    """`Library.snapshot`, by NumPy where it can. torch's threads would compete with its product."""
+
+    def copy(x: Array) -> Array:
+        return library(x).snapshot(x)
+
+    return copy(x) if may_differentiate(x) else run_detached(copy, x)
 
 
 class Support(Record):

@@ -39,7 +39,7 @@ def put(monkeypatch):
     monkeypatch.setenv("OTXP_KERNELS", "all")
     if not REAL:
         monkeypatch.setattr("otxp._backend.torch_._has_triton", lambda _: True)
-        monkeypatch.setattr("otxp._backend.torch_.Torch.host_view", lambda *_: None)
+        monkeypatch.setattr("otxp._backend.torch_.Torch.host_view", lambda *_, **__: None)
         for name in "BY_DIFFERENCES", "BY_PRODUCTS", "FOR_MATRICES":  # Few tiles, but several runs.
             monkeypatch.setattr(streamed, name, streamed.Tiling(32, 16, 2, 1, 1))
         monkeypatch.setattr(streamed, "PROGRAMS", 5)

@@ -14,6 +14,11 @@ from .types import Array, DType, Host, Namespace, Shape
 
 # Comparing all pairs of a row takes as long as a call of `np.searchsorted` at about this many.
 FEW_COMPARISONS = 2**12
+# `min` has a fixed cost for each row, and `argmin` has next to none. With many short rows, finding
+# the entries and then taking them is 3 to 6 times as fast. Both find a NaN.
+SHORT_ROW, MANY_ROWS = 128, 256
+# The same fixed cost falls on each column of a transposed matrix. Up to this length a copy pays.
+SHORT_COLUMN = 24
 
 # A loop goes on with the running problems alone once they are this share of its batch. Copying
 # them out takes about as long as a step.
@@ -38,6 +43,12 @@ def streaming_as(*, tile: int = 0, problems: int = 0) -> Iterator[None]:
         _STREAMING.reset(token)
 
 
+def _has_many_short_rows(x: Host) -> bool:
+    return (
+        1 < x.shape[-1] <= SHORT_ROW and x.size >= MANY_ROWS * x.shape[-1] and x.flags.c_contiguous
+    )
+
+
 class NumPy(Library):
     def __init__(self, example: Array) -> None:
         self.xp, self.name = cast(Namespace, np), "numpy"  # It follows the standard as it is.
@@ -51,12 +62,17 @@ class NumPy(Library):
     def snapshot(self, x: Host) -> Host:
         return np.array(x)
 
-    # On small problems, the wrappers of `full`, `sum` and `max` take longer than their work.
+    # On small problems, the wrappers of functions such as `sum` take longer than their work.
     def full(self, shape: Shape, value: float, like: Host) -> Host:
         out = np.zeros(shape, like.dtype)  # Pages that stay 0 are never touched.
         if value:
             out.fill(value)
         return out
+
+    def stack(self, arrays: list[Host], axis: int = 0) -> Host:
+        if axis in (0, -1 - arrays[0].ndim):
+            return np.array(arrays)
+        return np.stack(arrays, axis=axis)
 
     def total(self, x: Host) -> Host:
         return np.add.reduce(x, axis=-1, keepdims=True)
@@ -75,10 +91,16 @@ class NumPy(Library):
     def dot(self, x: Host, y: Host) -> Host:
         return np.vecdot(x, y)[..., None]
 
-    def largest(self, x: Host) -> Host:
+    def largest(self, x: Host) -> Array:
+        if x.ndim > 1 and _has_many_short_rows(x):
+            return self.take(x, x.argmax(axis=-1, keepdims=True))
         return np.maximum.reduce(x, axis=-1, keepdims=True)
 
-    def least(self, x: Host) -> Host:
+    def least(self, x: Host) -> Array:
+        if x.ndim > 1 and _has_many_short_rows(x):
+            return self.take(x, x.argmin(axis=-1, keepdims=True))
+        if x.ndim > 1 and x.shape[-2] <= SHORT_COLUMN and _has_many_short_rows(x.mT):
+            x = np.ascontiguousarray(x)
         return np.minimum.reduce(x, axis=-1, keepdims=True)
 
     def searchsorted(self, rising: Host, values: Host) -> Array:

@@ -63,12 +63,14 @@ def _total_memory(device: torch.device) -> float:
     return float(torch.cuda.get_device_properties(device).total_memory)
 
 
-def _are_followed(arrays: tuple[Tensor, ...]) -> bool:
+def _are_followed(arrays: tuple[Tensor, ...], *, detach: bool = False) -> bool:
     """Whether autograd or `torch.func` would record an operation on these tensors.
 
-    Inside a transformation, even the result of an operation on a plain tensor is wrapped.
+    Inside a transformation, even the result of an operation on a plain tensor is wrapped. So only
+    `torch.func` follows tensors that the caller is going to ``detach``.
     """
-    return is_tracked(arrays) or is_wrapped(arrays[0].detach())
+    followed = any(map(is_wrapped, arrays)) if detach else is_tracked(arrays)
+    return followed or is_wrapped(arrays[0].detach())
 
 
 def _is_only_a_shape(x: Tensor) -> bool:
@@ -135,7 +137,9 @@ class Torch(Library):
     def scope(self, like: Tensor) -> Iterator[None]:
         kind = like.device.type
         casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        full_precision = torch.autocast(kind, enabled=False) if casting else np.errstate()
+        full_precision = (
+            torch.autocast(kind, enabled=False) if casting else contextlib.nullcontext()
+        )
         with full_precision, super().scope(like):
             yield
 
@@ -199,8 +203,8 @@ class Torch(Library):
     def to_numpy(self, x: Tensor) -> Host:
         return x.numpy(force=True)
 
-    def host_view(self, *arrays: Tensor) -> list[Host] | None:
-        if not arrays[0].is_cpu or _are_followed(arrays) or _is_recorded(arrays[0]):
+    def host_view(self, *arrays: Tensor, detach: bool = False) -> list[Host] | None:
+        if not arrays[0].is_cpu or _is_recorded(arrays[0]) or _are_followed(arrays, detach=detach):
             return None
         return [self.to_numpy(x) for x in arrays]
 

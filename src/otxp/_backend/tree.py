@@ -81,7 +81,8 @@ def _map_one(fn: Callable[..., object], tree: object) -> object:
     if isinstance(tree, Record):
         fields = vars(tree).copy()
         for name in tree.dynamic:
-            fields[name] = _map_one(fn, getattr(tree, name))
+            if (x := getattr(tree, name)) is not None:
+                fields[name] = _map_one(fn, x) if isinstance(x, _NESTED) else fn(x)
         return tree.assemble(fields)
     if isinstance(tree, tuple):
         items: list[Any] = [_map_one(fn, x) for x in tree]

@@ -120,7 +120,13 @@ def run_detached(portable: Callable[P, T], /, *args: P.args, **options: P.kwargs
 
     On the same memory NumPy's calls take a fraction of the time of torch's, and its products too.
     """
-    return library(next(leaves(args))).detached(_on_views, *args, portable=portable, **options)
+    lib = library(next(leaves(args)))
+    if lib.name == "numpy":
+        return portable(*args, **options)
+    # Plain tensors go straight to their views. Any others are unwrapped first.
+    if _is_enabled(by_default=True) and (views := _views(args, detach=True)) is not None:
+        return _call_on(views, args, functools.partial(portable, **options))
+    return lib.detached(_on_views, *args, portable=portable, **options)
 
 
 def peek_or_view(x: Array) -> Host | None:
@@ -133,11 +139,15 @@ def peek_or_view(x: Array) -> Host | None:
 
 def _on_views(*args: object, portable: Callable[..., T], **options: object) -> T:
     views = _views(args) if _is_enabled(by_default=True) else None
-    if views is None or views is args:
+    if views is None:
         return portable(*args, **options)
+    return _call_on(views, args, functools.partial(portable, **options))
+
+
+def _call_on(views: tuple[object, ...], args: tuple[object, ...], fn: Callable[..., T]) -> T:
     like = next(leaves(args))
     with streaming_as(tile=library(like).tile(like)):
-        return _from_views(portable(*views, **options), args, views)
+        return _from_views(fn(*views), args, views)
 
 
 def _is_large_enough(entries: int, least: int) -> bool:
@@ -154,14 +164,14 @@ def _is_enabled(*, by_default: bool) -> bool:
     return setting == "all" if setting else by_default
 
 
-def _views(args: tuple[object, ...]) -> tuple[object, ...] | None:
+def _views(args: tuple[object, ...], *, detach: bool = False) -> tuple[object, ...] | None:
     """The arguments as NumPy arrays, if they are plain values in host memory."""
     if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
         return None  # Interpreted, the loops would be far slower than the portable code.
     lib = library(next(leaves(args)))
     if lib.name == "numpy":
         return args
-    views = lib.host_view(*leaves(args))
+    views = lib.host_view(*leaves(args), detach=detach)
     return None if views is None else with_leaves(args, views)
 
 

@@ -17,6 +17,7 @@ from .._backend import (
     matvec,
     namespace,
     replace,
+    rows_at,
     vecmat,
 )
 from .._compiled import FEWEST_TO_COMPILE, run_compiled, run_detached
@@ -172,13 +173,11 @@ class Dense(Cost):
         )[0]
 
     def submatrix(self, rows: Array, columns: Array) -> Array:
-        take, matrix = namespace(rows).take_along_axis, self._oriented
         # The first selection copies whole rows, so it should be the one that takes fewer.
         if rows.shape[-1] > columns.shape[-1]:
             return self.transposed.submatrix(columns, rows).mT
-        return self._corrected(
-            take(take(matrix, rows[..., None], axis=-2), columns[..., None, :], axis=-1)
-        )
+        take, some = namespace(rows).take_along_axis, rows_at(self._oriented, rows)
+        return self._corrected(take(some, columns[..., None, :], axis=-1))
 
     def minima(self, g: Array) -> Array:
         # XLA would store the corrected matrix before reducing it, so that is done only if needed.
@@ -192,8 +191,10 @@ class Dense(Cost):
             )
         if (found := _compiled("dense.minima", self.stored, g, flipped=self.flipped)) is not None:
             return found
-        if self.flipped:  # XLA would also store a transposed matrix before it reduces it.
+        if self.flipped and library(g).traces:  # XLA would also store a transposed matrix first.
             return namespace(g).min(self.stored - g[..., None], axis=-2)
+        if self.flipped:
+            return library(g).least((self.stored - g[..., None]).mT)[..., 0]
         return super().minima(g)
 
     def reread(self, number: Array) -> "Dense":
@@ -287,9 +288,7 @@ def _(cost: Dense, lo: int, hi: int) -> Array:
 
 @whole_rows.register(Dense)
 def _(cost: Dense, rows: Array) -> Array:
-    return cost._corrected(
-        namespace(rows).take_along_axis(cost._oriented, rows[..., None], axis=-2)
-    )
+    return cost._corrected(rows_at(cost._oriented, rows))
 
 
 @pair_costs.register(Dense)

@@ -82,6 +82,11 @@ class Cotangents(NamedTuple):
         return term
 
 
+# The first step of a backward pass. From the problem, the last kernel, the cotangent of a result
+# and any vectors of its own, it gives the cotangents at the end of the tape.
+FirstStep: TypeAlias = Callable[..., Cotangents]
+
+
 class TapeEntry(Record):
     """The vectors that the backward pass needs from the work on one kernel."""
 
@@ -131,21 +136,21 @@ class Unrolled(Scaled):
         if self.recorded is None:
             return scaling
         vectors = lib.xp.concat([scaling.w, scaling.log_s], axis=-1)
-        return scaling.holding(lib.with_derivative(_vectors_rule, vectors, self, _tracked_vectors))
+        return scaling.holding(_with_tape(self, vectors, _tracked_vectors, _from_vectors))
 
     def plan(self) -> Array:
         if self.recorded is None or not self.problem.balanced:
             return super().plan()
-        lib, (u, v) = library(self.scaling.w), self.factors(self.scaling)
+        u, v = self.factors(self.scaling)
         plan = scaled(self.recorded.kernel.matrix, u, v)
-        return lib.with_derivative(_plan_rule, plan, self, Scaled.plan, writable=True)
+        return _with_tape(self, plan, Scaled.plan, _from_plan, u, v)
 
     def log_plan(self) -> Array:
         if self.recorded is None or not self.problem.balanced:
             return super().log_plan()
         lib = library(self.scaling.w)
         logs = Unrolled(lib.constant(self.problem), self.scaling).log_plan()
-        return lib.with_derivative(_log_plan_rule, logs, self, Scaled.log_plan, writable=True)
+        return _with_tape(self, logs, Scaled.log_plan, _from_log_plan)
 
     def refined(self) -> "Unrolled":
         if self.before is None:
@@ -476,7 +481,7 @@ class KernelIterations(TapeEntry):
 
     def backwards(self, problem: Entropic, after: Cotangents, kernel: Matrix | None) -> Cotangents:
         """All of the iterations add to the gradient for the cost in one product."""
-        cost, xp = problem.cost, library(self.F).xp
+        cost, lib = problem.cost, library(self.F)
         assert isinstance(cost, Dense)
         kernel = kernel or cost.kernel(self.F, self.G, problem.eps)
         divide = safe_divide if self.padded else operator.truediv
@@ -491,8 +496,8 @@ class KernelIterations(TapeEntry):
             for_t = (moved if left else moved - after.g) * over_t[..., k, :]
             rows = u * kernel.rows(for_t)
             left, right = [*left, for_s, u], [*right, v, -for_t]
-        term = cost.gradient(kernel, xp.stack(left, axis=-2), xp.stack(right, axis=-2))
-        return Cotangents(after.plus(term), rows, xp.zeros_like(after.g))
+        term = cost.gradient(kernel, lib.stack(left, axis=-2), lib.stack(right, axis=-2))
+        return Cotangents(after.plus(term), rows, lib.xp.zeros_like(after.g))
 
 
 class KernelResult(NamedTuple):
@@ -559,15 +564,50 @@ def _products(
 # The rules that give a recorded result its derivative.
 
 
+def _with_tape(
+    here: Unrolled, value: Array, formula: Callable[[Unrolled], Array], first: FirstStep,
+    *vectors: Array,
+) -> Array:  # fmt: skip
+    """``value``, which is ``formula(here)``, with a backward pass that walks the tape.
+
+    Autograd is given only the cost and the kernel, so that it frees them after that pass. The rest
+    are constant vectors, each of which would take it longer to keep than we take to use it.
+    """
+    assert here.recorded is not None
+    matrices = cast(Dense, here.problem.cost), here.recorded.kernel
+    unit, scaling, steps, before = here.problem.without_cost, here.scaling, here.steps, here.before
+    stamp, f, entries = here.recorded.stamp, here.recorded.first, here.recorded.entries
+
+    def near(matrices: tuple[Dense, Matrix]) -> Array:
+        problem, recorded = (
+            replace(unit, cost=matrices[0]),
+            Recorded(stamp, f, matrices[1], entries),
+        )
+        return formula(Unrolled(problem, scaling, steps, before, recorded))
+
+    def rule(_: Array, matrices: tuple[Dense, Matrix]) -> Local[tuple[Dense, Matrix]]:
+        cost, kernel = matrices
+        now = library(f).stamp(cost.stored)
+        if stamp and now and stamp[0] == now[0] and stamp != now:
+            raise RuntimeError("The cost was changed in place after the solve. Solve a copy of it.")
+
+        def backwards(x: Array) -> tuple[Array]:
+            given = replace(unit, cost=cost), entries, kernel, (x, *vectors)
+            return (_untracked(_gradient_for_cost, *given, first=first),)
+
+        return Local(near, Shortcut((cost.stored,), backwards))
+
+    return library(value).with_derivative(rule, value, matrices, near, writable=True)
+
+
 def _gradient_for_cost(
-    problem: Entropic,
-    entries: tuple[TapeEntry, ...],
-    last_kernel: Matrix | None,
-    cotangents: Cotangents,
-) -> Array:
-    """Walk the tape backwards, from the cotangents of the result."""
-    for entry in reversed(entries):
-        cotangents, last_kernel = entry.backwards(problem, cotangents, last_kernel), None
+    problem: Entropic, entries: tuple[TapeEntry, ...], kernel: Matrix, arrays: tuple[Array, ...],
+    *, first: FirstStep,
+) -> Array:  # fmt: skip
+    """Walk the tape backwards, from the cotangent of a result and the vectors of ``first``."""
+    cotangents = first(problem, kernel, *arrays)
+    for k, entry in enumerate(reversed(entries)):
+        cotangents = entry.backwards(problem, cotangents, None if k else kernel)
     assert cotangents.cost is not None
     return cotangents.cost
 
@@ -579,47 +619,19 @@ def _tracked_vectors(near: Unrolled) -> Array:
     return library(scaling.w).xp.concat([scaling.w, scaling.log_s], axis=-1)
 
 
-def _shortcut(here: Unrolled, first: Callable[[Array], Cotangents]) -> Shortcut:
-    """The backward pass of a result, whose cotangent ``first`` turns into those of the tape."""
-    problem, recorded = here.problem, here.recorded
-    assert recorded is not None
-    assert isinstance(problem.cost, Dense)
-    then, now = recorded.stamp, library(problem.a).stamp(problem.cost.stored)
-    if then and now and then[0] == now[0] and then != now:
-        raise RuntimeError("The cost was changed in place after the solve. Solve a copy of it.")
-    kept = recorded.entries, recorded.kernel
-    return Shortcut(
-        (problem.cost.stored,),
-        lambda x: (_untracked(_gradient_for_cost, problem, *kept, first(x)),),
-    )
+def _from_vectors(problem: Entropic, _: Matrix, x: Array) -> Cotangents:
+    m, eps = problem.cost.shape[1], problem.eps
+    return Cotangents(None, x[..., m:] / -eps, x[..., :m] / eps)
 
 
-def _vectors_rule(vectors: Array, here: Unrolled) -> Local[Unrolled]:
-    m, eps = here.scaling.w.shape[-1], here.problem.eps
-    return Local(
-        _tracked_vectors,
-        _shortcut(here, lambda x: Cotangents(None, x[..., m:] / -eps, x[..., :m] / eps)),
-    )
-
-
-def _plan_rule(_: Array, here: Unrolled) -> Local[Unrolled]:
+def _from_plan(problem: Entropic, kernel: Matrix, x: Array, u: Array, v: Array) -> Cotangents:
     """The log of a balanced plan moves by (df + dg - dC) / eps."""
-    cost, eps, (u, v) = cast(Dense, here.problem.cost), here.problem.eps, here.factors(here.scaling)
-
-    def first(x: Array) -> Cotangents:
-        kernel = cast(Recorded, here.recorded).kernel.matrix
-        for_cost, for_u, for_v = for_plan(cost, kernel, eps, u, v, x)
-        return Cotangents(for_cost, for_u * (u / eps), for_v * (v / eps))
-
-    return Local(Scaled.plan, _shortcut(here, first))
+    cost, eps = cast(Dense, problem.cost), problem.eps
+    for_cost, for_u, for_v = for_plan(cost, kernel.matrix, eps, u, v, x)
+    return Cotangents(for_cost, for_u * (u / eps), for_v * (v / eps))
 
 
-def _log_plan_rule(_: Array, here: Unrolled) -> Local[Unrolled]:
-    problem, eps = here.problem, here.problem.eps
-
-    def first(x: Array) -> Cotangents:
-        cost = cast(Dense, problem.cost)
-        for_cost, for_u, for_v = for_log_plan(cost, eps, problem.a == 0, problem.b == 0, x)
-        return Cotangents(for_cost, for_u / eps, for_v / eps)
-
-    return Local(Scaled.log_plan, _shortcut(here, first))
+def _from_log_plan(problem: Entropic, _: Matrix, x: Array) -> Cotangents:
+    cost, eps = cast(Dense, problem.cost), problem.eps
+    for_cost, for_u, for_v = for_log_plan(cost, eps, problem.a == 0, problem.b == 0, x)
+    return Cotangents(for_cost, for_u / eps, for_v / eps)

@@ -234,6 +234,20 @@ def test_a_float32_grid_plan_is_the_one_that_was_measured_at_any_eps(eps):
     assert marginal_error(np.exp(solution.log_plan), a.ravel(), b.ravel()) <= 1e-5
 
 
+@pytest.mark.parametrize("eps", [1e-1, 2e-4, 1e-6], ids=["four", "root", "single cells"])
+def test_equal_axes_of_an_unknown_block_size_give_the_sums_of_the_matrix(xp64, eps):
+    """JAX takes such axes in one loop. They are unevenly spaced, and one is not sorted."""
+    rng = np.random.default_rng(0)
+    axes = np.linspace(0, 1, 25) ** 1.1 * 0.8, 0.03 * rng.random(25)
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, 2)
+    G, v, costs = rng.random(625), rng.random((625, 2)), np.sum((points[:, None] - points) ** 2, -1)
+    F = -(G - costs).max(1)
+    matrix, ones = np.exp((G - costs + F[:, None]) / eps), xp64(np.ones(625))
+    cost, given = on_grid(tuple(map(xp64, axes)), ones, ones), (xp64(F), xp64(G), xp64([eps]))
+    xp64.close(cost.kernel(*given).times(xp64(v)), matrix @ v, 1e-8)
+    xp64.close(cost.transport_cost(*given, ones, ones), [np.sum(matrix * costs)], 1e-7)
+
+
 @pytest.mark.parametrize("eps", [1e-2, 1e-4, 1e-5], ids=["four", "eight", "single cells"])
 def test_blocks_of_an_unknown_size_give_the_sums_of_the_matrix(eps):
     axes, rng = (np.linspace(0, 1, 64), np.linspace(0, 0.01, 3)), np.random.default_rng(0)

@@ -11,6 +11,7 @@ Their docstrings say what an override must do. An argument ``like`` is any array
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -146,8 +147,8 @@ class Placement:
     def to_numpy(self, x: Array) -> Host:
         return np.from_dlpack(x, device="cpu")  # type: ignore[arg-type]
 
-    def host_view(self, *arrays: Array) -> list[Host] | None:
-        """NumPy views, if the arrays are plain values in host memory."""
+    def host_view(self, *arrays: Array, detach: bool = False) -> list[Host] | None:
+        """NumPy views, if the arrays are plain values in host memory, or are once detached."""
         return None
 
     def takes_triton(self, *arrays: Array) -> bool:
@@ -257,6 +258,12 @@ class Control(Placement):
         for _ in range(times):
             state = step(state)
         return state
+
+    def scan(
+        self, step: Callable[[Array, Given], Array], state: Array, items: tuple[Given, ...]
+    ) -> tuple[Array, ...]:
+        """The state after each of ``items``. If they have one shape, a compiler sees one step."""
+        return tuple(itertools.accumulate(items, step, initial=state))[1:]
 
     def select(self, flags: Array, new: T, old: T) -> T:
         """Problem by problem, ``new`` where ``flags`` (..., 1) is true and ``old`` elsewhere."""

@@ -401,6 +401,15 @@ class Jax(Library):
         turn = with_varying_result(axes_of(state), step)
         return lax.scan(lambda state, _: (turn(state), None), state, length=times)[0]
 
+    def scan(
+        self, step: Callable[[Array, Given], Array], state: Array, items: tuple[Given, ...]
+    ) -> tuple[Array, ...]:
+        if len(items) < 2 or len({tuple(x.shape for x in leaves(item)) for item in items}) > 1:
+            return super().scan(step, state, items)
+        axes, stacked = axes_of(state, items), jax.tree.map(lambda *x: jnp.stack(x), *items)
+        turn = with_varying_result(axes, lambda state, item: (step(state, item),) * 2)
+        return tuple(lax.scan(turn, varying(axes, state), stacked)[1])
+
     def map_rows(
         self,
         fn: Callable[[Rows, Given], tuple[Joined, Summed]],

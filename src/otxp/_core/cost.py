@@ -169,6 +169,8 @@ class Cost(Record):
     # Whether a kernel holds arrays far larger than its potentials, which a derivative should not
     # keep.
     keeps_kernel: ClassVar[bool] = True
+    # Whether `row_scales` is the soft minimum itself, so that no kernel is needed to find that.
+    has_soft_scales: ClassVar[bool] = False
 
     @property
     @abstractmethod

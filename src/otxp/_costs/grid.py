@@ -52,6 +52,7 @@ class Separable(MatrixFree):
 
     static = ("metric", "flipped", "sizes")
     keeps_kernel = True
+    has_soft_scales = True
     axes: tuple[Array, ...]
     # For each axis, the cells in a block of `grid_sums`, or `UNKNOWN`.
     sizes: tuple[int, ...]
@@ -87,21 +88,23 @@ class Separable(MatrixFree):
         return g
 
     def row_scales(self, g: Array, eps: Array) -> Array:
-        """The soft minimum, which is cheaper here than the hard one."""
-        log_sums = self._steps(g, eps, None).log_sums
+        """The soft minimum, which is cheaper here than the hard one.
+
+        These are the steps of the kernel that is built on g, so a compiler takes them only once.
+        """
+        log_sums = self._steps(g, eps, self.column_support)[1]
         return namespace(g).astype(-log_sums * widened((eps,))[0], g.dtype)
 
-    def passes(self, F: Array, G: Array, eps: Array, support: Array | None) -> Passes:
+    def passes(self, F: Array, G: Array, eps: Array, support: Array) -> Passes:
         """The product with the kernel's columns in ``support``, as if the others were 0."""
-        lib, (steps, axes, log_sums) = library(G), self._steps(G, eps, support)
+        lib, (steps, log_sums) = library(G), self._steps(G, eps, support)
         F, eps = widened((F, eps))
         factor = lib.xp.exp(lib.at_most(F / eps + log_sums, 4 * absorption_threshold(self.x)))
-        return Passes(steps, axes, factor, self.sizes, self.layout)
+        return Passes(steps, factor)
 
-    def _steps(self, G: Array, eps: Array, support: Array | None) -> Steps:
-        xp, (G, eps, *axes) = namespace(G), widened((G, eps, *self.axes))
-        absent = xp.isinf(G) if support is None else xp.isinf(G) | ~support
-        return steps_for(G, absent, eps, tuple(axes), self.sizes)
+    def _steps(self, G: Array, eps: Array, support: Array) -> tuple[Steps, Array]:
+        G, eps, *axes = widened((G, eps, *self.axes))
+        return steps_for(G, support, eps, tuple(axes), sizes=self.sizes)
 
     def kernel(self, F: Array, G: Array, eps: Array) -> Kernel:
         forward = self.passes(F, G, eps, self.column_support)
@@ -150,6 +153,7 @@ class Line(Separable):
     It has a grid's layout, but is streamed as any cloud of points is.
     """
 
+    has_soft_scales = False
     minima, row_scales, kernel = Quadratic.minima, Quadratic.row_scales, Quadratic.kernel
     plan, log_plan, transport_cost = Quadratic.plan, Quadratic.log_plan, Quadratic.transport_cost
 

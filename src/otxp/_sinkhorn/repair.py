@@ -24,6 +24,7 @@ from .scaling import (
     c_transform,
     finite_at_isolated_rows,
     negligible,
+    soft_transform,
     weights_to_absorb,
     without_rounded_columns,
 )
@@ -80,7 +81,10 @@ class LightColumns(Record):
     def evaluate(self, z: Array) -> Point[Array]:
         lib, problem = library(z), self.problem
         xp, g = lib.xp, self.g + self.unit * z
-        softmin = _absorbed(problem, self.scaling, self.chosen, g)[0].softmin
+        if problem.cost.has_soft_scales:
+            softmin = soft_transform(problem, g)
+        else:
+            softmin = _absorbed(problem, self.scaling, self.chosen, g)[0].softmin
         best = xp.where(self.chosen, _best_potential(problem, g, softmin), g)
         step = xp.where(problem.b > 0, best - g, 0.0)
         error = lib.largest(lib.at_least(xp.abs(step) - 4 * ulp(z) * xp.abs(best), 0.0))

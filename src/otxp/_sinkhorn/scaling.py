@@ -141,8 +141,14 @@ def checkpointed(
 
 def soft_transform(problem: Entropic, g: Array) -> Array:
     """The soft minimum -eps log sum_j b_j exp((g_j - C_ij) / eps), for the shares b."""
-    inputs = problem, _absorbed(problem, g), g
-    return checkpointed(problem.cost, _soft_minima, inputs)[0]
+
+    def by_kernel(inputs: tuple[Entropic, Scaling, Array]) -> Array:
+        return checkpointed(inputs[0].cost, _soft_minima, inputs)[0]
+
+    inputs = problem, (scaling := _absorbed(problem, g)), g
+    if not problem.cost.has_soft_scales:
+        return by_kernel(inputs)
+    return library(g).with_derivative(lambda *_: by_kernel, scaling.F, inputs, by_kernel)
 
 
 def _soft_minima(inputs: tuple[Entropic, Scaling, Array]) -> tuple[Array, None]:

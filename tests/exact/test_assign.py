@@ -400,7 +400,7 @@ def test_plain_arrays_and_lists_give_the_same_solution():
 
 
 @pytest.mark.parametrize("form", [np.asarray, as_sparse])
-@pytest.mark.parametrize("shape", [(12, 12), (9, 14), (14, 9), (150, 400)])
+@pytest.mark.parametrize("shape", [(12, 12), (9, 14), (14, 9), (150, 400), (200, 180)])
 @pytest.mark.parametrize("kind", ["whole", "offsets", "subnormal", "sentinel"])
 def test_costs_whose_last_digits_decide(form, shape, kind):
     """Each change of the small costs keeps their best matching, for which SciPy is exact."""

@@ -91,3 +91,8 @@ def test_bad_values_get_the_usual_errors(bad):
     x[3] = y[0] = bad * 1e30
     with pytest.raises(ValueError, match=r"x\[3\] is"):
         otxp.wasserstein_distance(x, y)
+
+
+def test_tiny_distances_on_a_line_do_not_underflow():
+    x = np.array([1e-30, 3e-30], "f")
+    assert otxp.emd(PointCloud(x, 2 * x, metric="euclidean")).value / 2e-30 == pytest.approx(1)

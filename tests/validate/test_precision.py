@@ -143,6 +143,10 @@ def test_what_cannot_be_computed_again_warns(options):
     otxp.sinkhorn(PointCloud(x, y, metric=metric), eps=1.0, iters=1, **options)
 
 
+def test_equal_costs_need_no_warning():
+    assert_same_plan(otxp.sinkhorn(np.full((2, 2), 1e6, "f")).plan, np.full((2, 2), 0.25), 1e-4)
+
+
 def test_a_widened_solve_that_fails_quotes_the_callers_tol():
     with pytest.warns(otxp.ConvergenceWarning, match=r"with tol=0\.0001\."):
         otxp.sinkhorn(PointCloud(*clouds(1000)), eps=0.01, max_iter=2)

@@ -99,7 +99,7 @@ def small_squares(x: Host, y: Host) -> Host:
     """The squared distances in three calls of NumPy, by way of an array of n x m x d entries."""
     squares: Host = np.subtract(x.T[:, :, None], y.T[:, None], order="C")
     squares *= squares
-    return np.add.reduce(squares)
+    return np.asarray(np.add.reduce(squares))
 
 
 def _between_distributions(x: Floats, y: Floats, a: Floats, b: Floats) -> float:

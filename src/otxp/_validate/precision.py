@@ -71,7 +71,7 @@ def _judge_rounding(problem: Entropic) -> tuple[Array, Array]:
     float64 costs only time, so that goes by the mean. A warning goes by the cheapest costs.
     """
     lib, eps = library(problem.a), problem.eps
-    xp, means, largest, cheapest = lib.xp, [], [], []
+    xp, means, largest, cheapest, varies = lib.xp, [], [], [], eps < 0
     for side in problem, problem.transposed:
         shares = side.target.shares[..., None, :]
         lines = whole_rows(side.cost, at_even_quantiles(side.source.shares, LINES))
@@ -80,6 +80,8 @@ def _judge_rounding(problem: Entropic) -> tuple[Array, Array]:
         means.append(lib.dot(sizes, shares)[..., 0])
         largest.append(lib.largest(sizes)[..., 0])
         cheapest.append(lib.least(xp.where(allowed, lines, math.inf))[..., 0])
+        above = allowed & (lines > cheapest[-1][..., None])
+        varies = varies | xp.any(above, axis=(-2, -1))[..., None]
     unit = eps / ulp(eps)
     coarse = xp.mean(xp.concat(means, axis=-1), axis=-1, keepdims=True) > WORTH_WIDENING * unit
     # One far point hardly moves the mean of a large cloud, but would deny it a lattice.
@@ -87,7 +89,9 @@ def _judge_rounding(problem: Entropic) -> tuple[Array, Array]:
     # One of the lines may be that of an outlier. Unless all mass moves, any far one may stay out.
     rising = xp.sort(xp.abs(xp.concat(cheapest, axis=-1)), axis=-1)
     paid = rising[..., -2:-1] if problem.balanced else rising[..., :1]
-    return coarse, xp.where((paid > WORTH_A_WARNING * unit) & (paid < math.inf), paid, 0.0)
+    # Equal costs, as between two single points, have no differences to lose.
+    spoiled = varies & (paid > WORTH_A_WARNING * unit) & (paid < math.inf)
+    return coarse, xp.where(spoiled, paid, 0.0)
 
 
 def _widened(form: Form, problem: Entropic) -> Entropic:

@@ -45,6 +45,26 @@ def test_light_points_that_are_each_others_partners(xp, w):
         xp.close(solution.T.project(np.arange(4.0)), np.arange(4) @ np.exp(logs) / b, 1e-2)
 
 
+def test_a_light_column_follows_the_repair_of_the_others():
+    """One light column is right when the loop ends, but shares its rows with some that are not."""
+    cost = np.array(
+        [
+            [11, 14, 0, 13, 8],
+            [18, 0, 1, 9, 13],
+            [1, 18, 14, 9, 1],
+            [6, 13, 12, 15, 14],
+            [15, 2, 19, 2, 7],
+        ],
+        float,
+    )
+    a, b = (
+        np.array([1 - sum(w), *w]) for w in ([1e-7, 1e-7, 1e-8, 1e-7], [1e-7, 2e-7, 1e-8, 1e-7])
+    )
+    solution = otxp.sinkhorn(cost, a, b, eps=0.2)
+    soft_minima = -0.2 * logsumexp((solution.f - cost.T) / 0.2, 1, a)
+    np.testing.assert_allclose(solution.g, soft_minima, atol=1e-3)
+
+
 @pytest.mark.parametrize("rho", [None, 20.0])
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_light_cluster(rho, stream):

@@ -46,10 +46,13 @@ def unsettled_columns(problem: Entropic, found: Measured, tol: float) -> Array:
     # Columns this light could be wholly off and hardly show in the error.
     light = 2 * targets + residuals < math.sqrt(tol) / targets.shape[-1]
     off = residuals > lib.xp.where(light, 10 * tol * targets, FAR_OFF * targets)
+    # A light column that is right now may be off once another, which shares its rows, has moved.
+    off = off | found.too_light
+    off = off | (light & lib.xp.any(off & (problem.b > 0), axis=-1, keepdims=True))
     # A solve that has failed stays as it is, so that its error still describes it.
     converged = lib.total(residuals) <= tol
     # The loop never computes the potential of a column of weight 0.
-    return ((off | found.too_light) & converged) | (problem.b == 0)
+    return (off & converged) | (problem.b == 0)
 
 
 class LightColumns(Record):

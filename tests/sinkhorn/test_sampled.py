@@ -175,3 +175,28 @@ def test_a_sample_is_unbiased_and_keeps_the_heavy_entries(eps, kernels, monkeypa
     assert np.abs(mean - row / row.sum()).sum() < 0.06 * min(eps, 1)
     for j in np.flatnonzero(row > 0.05 * row.sum()):
         assert np.all(np.any((columns == j) & (shares > 0), axis=1))
+
+
+def test_columns_that_no_row_draws_are_put_right(monkeypatch):
+    """The warm start's error lies in those two, so the sampled problem sees next to none."""
+    draw, eps = sampled.sweep_and_draw, 100 * EPS
+
+    def without_two(*arguments):
+        found = draw(*arguments)
+        columns = np.maximum(found.sample.columns, 2)
+        return found._replace(sample=found.sample._replace(columns=columns))
+
+    cold, b = sinkhorn(COST, A, eps=eps, tol=1e-12), np.full(401, 1 / 401)
+    init = cold.f, cold.g + 0.002 * eps * np.pad([1, -1], (0, 399))
+    monkeypatch.setattr(sampled, "sweep_and_draw", without_two)
+    solution = sinkhorn(streamed(X, Y), A, eps=eps, init=init, max_iter=20)
+    assert optimality_error(solution.f, solution.g, COST, A, b, eps) < 1.1e-6
+
+
+def test_heavy_tails_at_a_small_eps_take_few_passes():
+    """The subsample's solution is far off, so the solve must soon turn to a larger eps."""
+    x, y = np.random.default_rng(0).standard_t(3, size=(2, 600, 16)).astype(np.float32)
+    solution = sinkhorn(streamed(x, y), eps=0.2, tol=1e-3)
+    assert solution.n_iter <= 14
+    even = np.full(600, 1 / 600)
+    assert reference.marginal_error(solution.plan, even, even) <= 1e-3

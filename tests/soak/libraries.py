@@ -13,7 +13,7 @@ import numpy as np
 
 import otxp
 from otxp._backend import tree_map
-from otxp._costs import sample
+from otxp._costs import coarse, sample
 from otxp._sinkhorn import solve
 
 from . import calls
@@ -77,13 +77,18 @@ def _kernels(value):
         os.environ.update({"OTXP_KERNELS": before} if before else {})
 
 
+@contextlib.contextmanager
 def _as_if_large(case):
-    """A context that lowers the sizes from which the solver samples or factors."""
-    if case.sampled:  # A row keeps so few entries that most are left out.
-        return mock.patch.multiple(sample, FEWEST_TO_SAMPLE=10, SIZE=6, CPU_TILES=np.inf)
-    if case.factored:
-        return mock.patch.multiple(solve, NEWTON_WORK=0, FEW_COLUMNS=0, FEWEST_STEPS=1)
-    return contextlib.nullcontext()
+    """Lower the sizes from which the solver samples or factors."""
+    with contextlib.ExitStack() as stack:
+        if case.sampled:  # A row keeps so few entries that most are left out.
+            sizes = {"FEWEST_TO_SAMPLE": 10, "SIZE": 6, "CPU_TILES": np.inf}
+            stack.enter_context(mock.patch.multiple(sample, **sizes))
+            stack.enter_context(mock.patch.object(coarse, "THINNING", 2))
+        if case.factored:
+            sizes = {"NEWTON_WORK": 0, "FEW_COLUMNS": 0, "FEWEST_STEPS": 1}
+            stack.enter_context(mock.patch.multiple(solve, **sizes))
+        yield
 
 
 def _fetched(outputs, kind, fetch):

@@ -148,7 +148,10 @@ class Sinkhorn(Record):
     def next_potential(self, point: Point[Sums], eps: Array) -> Array:
         problem = self.problem
         g = problem.recentred(self.F, self.g + problem.eps * self.columns.damped(point.z))
-        return problem.target.at_new_eps(g, problem.eps, eps)
+        xp, moved = namespace(g), problem.target.at_new_eps(g, problem.eps, eps)
+        # A column that is too light may be above its best potential already. Raised further, it
+        # could draw whole rows.
+        return xp.where(self.too_light, xp.minimum(moved, g), moved) if problem.relaxed else moved
 
     def jacobian(self, point: Point[Sums]) -> Jacobian:
         xp, (s, columns, _, ceiling, _) = namespace(point.z), point.sums

@@ -172,10 +172,15 @@ class SampledSteps(NamedTuple):
         return lib.xp.where(damping >= 1, point.residual, step), damping >= 1
 
     def learn(self, memory: Array, old: AnyPoint, new: AnyPoint, accepted: Array) -> Array:
+        """A short step that leaves the error as high counts as rejected.
+
+        The objective's rounding can hide its loss. And the step is 0 if all the error lies in
+        columns that no row has drawn.
+        """
         lib = library(memory)
-        return lib.xp.where(
-            accepted, RELAX * memory, lib.clip(TIGHTEN * memory, FIRST_DAMPING, 1.0)
-        )
+        is_long = lib.largest(lib.xp.abs(new.z - old.z)) > 1
+        helped = accepted & (is_long | (new.error < old.error))
+        return lib.xp.where(helped, RELAX * memory, lib.clip(TIGHTEN * memory, FIRST_DAMPING, 1.0))
 
     def refresh(self, iteration: Sampled, memory: Array, point: AnyPoint) -> Array:
         return memory

@@ -42,6 +42,10 @@ def sparse(d):
     return otxp.Sparse(ROWS, COLUMNS, d.values, (6, 6))
 
 
+def spaces(d):
+    return [otxp.PointCloud(x).matrix() for x in (d.x, d.z)]
+
+
 def bounds(solution):
     found = otxp.certify(solution)
     return found.lower, found.upper, found.gap
@@ -84,6 +88,9 @@ CALLS = {
     "gaussian_barycenter": mean_gaussian,
     "free_barycenter": lambda d: otxp.free_barycenter([d.x, d.y], init=d.z, eps=1, iters=3),
     "gromov_wasserstein": lambda d: otxp.gromov_wasserstein(d.x @ d.x.mT, d.z @ d.z.mT, eps=9).plan,
+    "gromov_wasserstein mass": lambda d: otxp.gromov_wasserstein(*spaces(d), eps=0, mass=0.5).plan,
+    "pairwise_gromov_wasserstein": lambda d: otxp.pairwise_gromov_wasserstein(spaces(d)),
+    "gromov_barycenter": lambda d: otxp.gromov_barycenter(spaces(d), size=3),
     "soft_rank": lambda d: otxp.soft_rank(d.v),
     "soft_rank isotonic": lambda d: otxp.soft_rank(d.v, method="isotonic"),
     "soft_sort": lambda d: otxp.soft_sort(d.v),

@@ -20,7 +20,7 @@ from ._api.distances import (
 )
 from ._api.divergence import Divergence, debiased_sinkhorn, sinkhorn_divergence
 from ._api.exact import Certificate, assign, certify, emd
-from ._api.gromov import gromov_wasserstein
+from ._api.gromov import gromov_barycenter, gromov_wasserstein, pairwise_gromov_wasserstein
 from ._api.public import no_attribute as _no_attribute
 from ._api.ranking import soft_permutation, soft_quantile, soft_rank, soft_sort, soft_topk_mask
 from ._api.sinkhorn import sinkhorn
@@ -49,8 +49,10 @@ __all__ = [
     "free_barycenter",
     "gaussian_barycenter",
     "gaussian_transport",
+    "gromov_barycenter",
     "gromov_wasserstein",
     "pad",
+    "pairwise_gromov_wasserstein",
     "pairwise_wasserstein_distance",
     "precompile",
     "sinkhorn",

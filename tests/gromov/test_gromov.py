@@ -443,7 +443,7 @@ SQUARE = within(np.arange(3.0)[:, None])
         ({"eps": -1}, ValueError, "eps is -1"),
         ({"eps": [0, 1]}, ValueError, "only some"),
         ({"eps": 0, "rho": 1}, ValueError, "rho needs entropic"),
-        ({"relative": "median"}, ValueError, "relative is"),
+        ({"relative": "mode"}, ValueError, "relative is"),
         ({"cx": 0 * SQUARE, "relative": "max"}, ValueError, "needs it to be positive"),
         ({"init": np.ones((3, 4))}, ValueError, "init has shape"),
         ({"init": -SQUARE}, ValueError, "is no plan"),

@@ -202,6 +202,12 @@ FUNCTIONS = {
     "fused_gromov_wasserstein fused_gromov_wasserstein2": (
         "Call `otxp.gromov_wasserstein(C1, C2, a, b, cost=M, alpha=0.5, eps=0)`."
     ),
+    "partial_gromov_wasserstein entropic_partial_gromov_wasserstein": (
+        "Call `otxp.gromov_wasserstein(C1, C2, a, b, mass=0.5, eps=0)`, or with a positive eps."
+    ),
+    "gromov_barycenters entropic_gromov_barycenters": (
+        "Call `otxp.gromov_barycenter([C1, C2], size=3, a=[a, b])`, where size is POT's N."
+    ),
     "barycenter_debiased convolutional_barycenter2d": (
         "Call `otxp.barycenter(M, A.T, eps=reg)`, with a Grid for the cost of images."
     ),

@@ -1,21 +1,26 @@
-"""`gromov_wasserstein`."""
+"""Gromov-Wasserstein: between two spaces, between all pairs of many, and their barycenter."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from .._backend import Array, ArrayLike, library
+from .._gromov.collections import Method, barycenter, pairwise
 from .._gromov.coupling import GromovCoupling
 from .._gromov.problem import Gromov, Start
 from .._gromov.run import report_useless_plan, run_entropic, run_exact
 from .._sinkhorn.problem import Focus
 from .._validate.gromov import (
     Spaces,
+    check_barycenter,
+    check_eps,
     check_gromov,
+    check_pairwise,
     start_at_plan,
     start_at_solution,
     with_potentials,
 )
 from .._validate.members import Side, Support
-from .._validate.options import stopping
+from .._validate.options import count, stopping
 from .._validate.points import Points
 from .costs import PointCloud
 from .public import public
@@ -35,6 +40,7 @@ def gromov_wasserstein(
     cost: ArrayLike | PointCloud | None = None,
     alpha: ArrayLike = 0.5,
     rho: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    mass: ArrayLike | Literal["max"] | None = None,
     relative: Literal["mean", "median", "std", "max"] | None = None,
     init: Solution | ArrayLike | None = None,
     tol: float | None = None,
@@ -67,6 +73,10 @@ def gromov_wasserstein(
         From 0 to 1. Without ``cost`` it has no effect.
     rho : float, array of the batch's shape, or a tuple of two, optional
         Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), as in `sinkhorn`.
+    mass : float, array of the batch's shape, or "max", optional
+        Match only this much mass, with marginals of at most a and b, whose totals may then differ
+        (Chapel, Alaya and Gasso, 2020). It must be positive. "max" is the smaller total: to find a
+        part in a whole, give the points of both the same weight.
     relative : {"mean", "median", "std", "max"}, optional
         Take eps and rho as multiples of this statistic of cx, times that of cy and the mass. With
         ``cost`` the unit is alpha times that, plus 1 - alpha times the statistic of ``cost``.
@@ -100,7 +110,7 @@ def gromov_wasserstein(
     array([1, 3, 2, 0])
     """
     spaces = Spaces.of(cx, cy, cost)
-    task, regularisation, rounding = check_gromov(spaces, a, b, eps, alpha, rho, relative)
+    task, regularisation, rounding = check_gromov(spaces, a, b, eps, alpha, rho, mass, relative)
     problem = task.problem
     options = stopping(problem.alpha, tol, max_iter, warn, progress, Focus.MASS)
     start = None if init is None else _start(problem, regularisation, init)
@@ -131,3 +141,125 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
     if eps is not None and isinstance(earlier._coupling, GromovCoupling):
         return with_potentials(start, problem, eps, earlier)
     return start
+
+
+@public
+def pairwise_gromov_wasserstein(
+    spaces: Sequence[ArrayLike] | ArrayLike,
+    others: Sequence[ArrayLike] | ArrayLike | None = None,
+    *,
+    a: Sequence[ArrayLike | None] | ArrayLike | None = None,
+    b: Sequence[ArrayLike | None] | ArrayLike | None = None,
+    eps: float = 0,
+    tol: float | None = None,
+    max_iter: int = MAX_STEPS,
+    warn: bool = True,
+    progress: bool = False,
+) -> Array:
+    """The value of `gromov_wasserstein` from each of ``spaces`` to each of ``others``.
+
+    At ``eps=0`` that is the energy sum (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l] of a stationary
+    plan. Half of its square root bounds the distance of Memoli (2011) from above. The pairs are
+    solved on the host, many at a time and on all cores.
+
+    Parameters
+    ----------
+    spaces, others : list of arrays of shapes (n_k, n_k), or one array (k, n, n)
+        The costs within each space. Without ``others``, the values are among ``spaces``, and each
+        pair is solved once.
+    a, b : list of arrays of shapes (n_k,), or one array (k, n), optional
+        The weights within ``spaces`` and within ``others``, uniform by default. Each space's are
+        normalised to mass 1. Zeros mark padding.
+    eps : float
+        With 0 the steps are exact. With a positive one the values include eps KL(P | a x b), and
+        that of a space to itself is not 0.
+    tol, max_iter, warn
+        As in `gromov_wasserstein`, for each pair.
+    progress : bool
+        Show a bar that counts the pairs. It needs tqdm.
+
+    Returns
+    -------
+    array of shape (len(spaces), len(others))
+        It has first derivatives for the costs and the weights, which solve each pair again.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> point, short, long = [[0]], [[0, 1], [1, 0]], [[0, 3], [3, 0]]
+    >>> otxp.pairwise_gromov_wasserstein([point, short, long])
+    array([[0. , 0.5, 4.5],
+           [0.5, 0. , 2. ],
+           [4.5, 2. , 0. ]])
+    """
+    sides, rounding = check_pairwise(spaces, others, a, b)
+    options = stopping(sides[0].a, tol, max_iter, warn, progress, Focus.MASS)
+    return pairwise(sides, Method(check_eps(eps, sides[0].a), options, rounding))
+
+
+@public
+def gromov_barycenter(
+    spaces: Sequence[ArrayLike] | ArrayLike,
+    *,
+    size: int,
+    a: Sequence[ArrayLike | None] | ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    eps: float = 0,
+    init: ArrayLike | None = None,
+    tol: float | None = None,
+    max_iter: int = MAX_STEPS,
+    warn: bool = True,
+) -> Array:
+    """The costs within a space that is closest, on weighted average, to the given ones.
+
+    The space has ``size`` points of equal weight, and minimises the mean `Solution.value` of
+    `gromov_wasserstein`. Each step solves for the plans P_k, on the host, and then takes the costs
+    size^2 sum_k weights_k P_k C_k P_k.T (Peyre, Cuturi and Solomon, 2016). The problem is not
+    convex: a further step would not change the result, but another ``init`` may give a better one.
+
+    Parameters
+    ----------
+    spaces : list of k arrays of shapes (n_k, n_k), or one array (..., k, n, n)
+        The costs C_k within each space, such as the lengths of a graph's shortest paths.
+    size : int
+        The number of points.
+    a : list of arrays of shapes (n_k,), or one array (..., k, n), optional
+        The weights within each space, uniform by default. Each space's are normalised to mass 1.
+        Zeros mark padding.
+    weights : array of shape (..., k), optional
+        The spaces' shares; normalised, and equal by default.
+    eps : float
+        With 0 the plans are exact. A positive one blurs them, and with them the result.
+    init : array of shape (..., size, size), optional
+        The costs to start from. By default, those between points of the space with the largest
+        share.
+    tol : float, optional
+        Stop once the plans have this error, and a step changes the costs by this share of their
+        standard deviation, as a root mean square. By default 1e-6 in float64 and 1e-4 in float32.
+    max_iter : int
+        The most steps, and the most that each plan takes within one.
+    warn : bool
+        Whether to warn if ``tol`` is not reached.
+
+    Returns
+    -------
+    array of shape (..., size, size)
+        The order of its points has no meaning. Its diagonal is positive where a point stands for
+        several.
+
+    Notes
+    -----
+    With ``eps=0`` the result has derivatives for the costs and ``weights`` if all plans are
+    vertices, as they are for Euclidean distances. Any other derivative raises an error.
+
+    Examples
+    --------
+    >>> import otxp
+    >>> otxp.gromov_barycenter([[[0, 1], [1, 0]], [[0, 5], [5, 0]]], size=2, weights=[3, 1])
+    array([[0., 2.],
+           [2., 0.]])
+    """
+    number = count("size", size)
+    problem, rounding = check_barycenter(spaces, number, a, weights, init)
+    options = stopping(problem.weights, tol, max_iter, warn, False, Focus.MASS)
+    return barycenter(problem, number, Method(check_eps(eps, problem.weights), options, rounding))

@@ -53,7 +53,7 @@ class Options(NamedTuple):
 def pairwise(sides: Sides, options: Options) -> Array:
     """The matrix of distances from the clouds of the first side to those of the last."""
     lib, like = library(sides[0].points), sides[0].weights
-    xp, shape = lib.xp, (like.shape[0], sides[-1].weights.shape[0])
+    shape = like.shape[0], sides[-1].weights.shape[0]
     advice = "Pass a part of the clouds at a time, with others=."
     require_memory(f"A matrix of {shape} distances", shape, like, MATRICES_NEEDED, advice)
     pairs = _pairs(sides)
@@ -63,21 +63,34 @@ def pairwise(sides: Sides, options: Options) -> Array:
         values = lib.with_derivative(functools.partial(_derivative_rule, options), values, sides)
     else:
         values = blank()
-    if len(sides) == 2:
-        return xp.reshape(values, shape)
-    # Each distance fills two entries of the symmetric matrix.
-    index = np.diag(len(pairs) + np.arange(shape[0]))
-    index[pairs[:, 0], pairs[:, 1]] = index[pairs[:, 1], pairs[:, 0]] = np.arange(len(pairs))
-    diagonal = 0 * like[:, 0]  # NaN for an invalid cloud that could not raise while tracing.
-    flat = xp.take(xp.concat([values, diagonal]), lib.from_numpy(index.ravel(), like), axis=0)
-    return xp.reshape(flat, shape)
+    # The diagonal is NaN for an invalid cloud that could not raise while tracing.
+    return as_matrix(values, pairs, [side.weights.shape[0] for side in sides], 0 * like[:, 0])
+
+
+def pairs_of(counts: list[int], *, diagonal: bool = False) -> Indices:
+    """The two ends of each problem, (count, 2). Within one collection, each pair comes once."""
+    within = len(counts) == 1
+    ends = (
+        np.triu_indices(counts[0], int(not diagonal))
+        if within
+        else np.indices(counts).reshape(2, -1)
+    )
+    return np.stack(list(ends), axis=-1)
+
+
+def as_matrix(values: Array, pairs: Indices, counts: list[int], diagonal: Array) -> Array:
+    """The ``values`` of `pairs_of` in their places. ``diagonal`` fills those that they leave."""
+    lib, shape = library(values), (counts[0], counts[-1])
+    if len(counts) == 1:  # Each value fills two entries of the symmetric matrix.
+        index = np.diag(len(pairs) + np.arange(counts[0]))
+        index[pairs[:, 0], pairs[:, 1]] = index[pairs[:, 1], pairs[:, 0]] = np.arange(len(pairs))
+        values = lib.xp.concat([values, diagonal])
+        values = lib.xp.take(values, lib.from_numpy(index.ravel(), values), axis=0)
+    return lib.xp.reshape(values, shape)
 
 
 def _pairs(sides: Sides) -> Indices:
-    """The two clouds of each problem, (count, 2). Within one side, each pair comes once."""
-    counts = [side.weights.shape[-2] for side in sides]
-    ends = np.triu_indices(counts[0], 1) if len(sides) == 1 else np.indices(counts).reshape(2, -1)
-    return np.stack(list(ends), axis=-1)
+    return pairs_of([side.weights.shape[-2] for side in sides])
 
 
 def _derivative_rule(options: Options, values: Array, sides: Sides) -> Callable[[Sides], Array]:
@@ -104,7 +117,7 @@ def _solve_on_host(options: Options, *sides: Padded, traced: bool) -> Floats:
     pairs, batch = _pairs(sides), sides[0].weights.shape[:-2]
     pairs[:, 1] += sides[0].weights.shape[-2] * (len(sides) - 1)  # As `_Collection` counts them.
     distances = np.full((*batch, len(pairs)), np.nan)
-    with _progress(distances.size, options.progress) as advance:
+    with counting_pairs(distances.size, options.progress, "wasserstein") as advance:
         for index in np.ndindex(batch):
             parts = [[np.asarray(x[index], np.float64) for x in side] for side in sides]
             _Collection(parts, options).solve(pairs, distances[index], advance)
@@ -112,13 +125,13 @@ def _solve_on_host(options: Options, *sides: Padded, traced: bool) -> Floats:
 
 
 @contextlib.contextmanager
-def _progress(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+def counting_pairs(total: int, shown: bool, title: str) -> Iterator[Callable[[int], None]]:
     """Yield a function by which any thread reports how many more pairs are done."""
     if not shown:
         yield lambda _: None
         return
     lock = threading.Lock()
-    with require_tqdm()(total=total, desc="wasserstein", unit="pair") as bar:
+    with require_tqdm()(total=total, desc=title, unit="pair") as bar:
 
         def advance(done: int) -> None:
             with lock:

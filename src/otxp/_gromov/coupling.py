@@ -240,7 +240,7 @@ def _plan_core_near(here: Gromov, step: Coupling) -> Callable[[Gromov], Array]:
         core = _core_near(step, *here.bases)
         return lambda near: core(*near.bases)
     plan = run_detached(type(step).plan, step)
-    return lambda near: near.moments_of_matrix(plan).core
+    return lambda near: near.core_of_matrix(plan)
 
 
 def _envelope_rule(value: Array, coupling: GromovCoupling) -> Callable[[GromovCoupling], Array]:

@@ -28,10 +28,11 @@ ROUNDINGS = 20
 # Sinkhorn's tolerance in a step, as a share of tol. It has to be far below the moves that it is
 # used to measure.
 INNER_TOL = 1e-3
-# With more than so many pairs, a step is solved only to this share of the descent's current error.
-# That saves passes, but lets the other problems of a batch affect which minimum is found. For small
-# problems it would save a fifth of the time. Looser solves cost more steps than they save.
-FEW_PAIRS, INEXACT = 2**14, 1e-2
+# A step is solved only to a share of the descent's current error. That saves passes, but lets the
+# other problems of a batch affect which minimum is found. With more than FEW_PAIRS the share is
+# INEXACT, beyond which looser solves cost more steps than they save. Small problems, which often
+# come in batches, get the second share. It keeps most of the saving and little of that effect.
+FEW_PAIRS, INEXACT, INEXACT_IF_SMALL = 2**14, 1e-2, 1e-4
 # The most iterations of Sinkhorn in a step. The next step continues from where it has stopped.
 INNER_ITERATIONS = 2000
 # If a step moves less than this share of the mass, the change of the objective is computed from its
@@ -138,7 +139,7 @@ def descend(
     perturbation = (PERTURBATION * eps) * energy.perturbation().flat()
     fixed_columns = xp.astype(0 * eps + problem.target.slack == 0, eps.dtype)
     given = _Given(energy, eps, perturbation, known_minimum, fixed_columns)
-    if starts_in_float32(energy, eps, gradient):
+    if starts_in_float32(energy, eps, gradient, FLOAT32_PAIRS):
         state = _after_float32_steps(options, given, state)
     return loop_at_least_once(functools.partial(_step, options), given, state)[:3]
 
@@ -216,10 +217,11 @@ def _inner_options(options: Options, problem: Gromov, state: _State) -> Options:
     """Sinkhorn takes one tolerance for a batch, so the problem that is furthest along sets it."""
     lib = library(state.error)
     tol = min(max(INNER_TOL * options.tol, ROUNDINGS * ulp(state.error)), options.tol / 2)
-    if math.prod(problem.shape) > FEW_PAIRS and not lib.traces:  # A traced tol must be constant.
+    if not lib.traces:  # A traced tol must be constant.
+        share = INEXACT if math.prod(problem.shape) > FEW_PAIRS else INEXACT_IF_SMALL
         expected = state.error * state.damping
         least = lib.xp.min(lib.xp.where(state.running & (expected < 1), expected, 1.0))
-        tol = max(tol, INEXACT * lib.to_numpy(least).item())
+        tol = max(tol, share * lib.to_numpy(least).item())
     return Options(tol, INNER_ITERATIONS)
 
 
@@ -301,14 +303,14 @@ def _point_at(energy: Energy, eps: Array, cost: Array, g: Array, options: Option
     return Point(cost, residual, plan.flat(), g, lib.total(plan.rows), objective, error)
 
 
-def starts_in_float32(energy: Energy, eps: Array, gradient: Terms) -> bool:
+def starts_in_float32(energy: Energy, eps: Array, gradient: Terms, fewest_pairs: int) -> bool:
     """Whether the first steps are worth taking in float32, and it has the digits for them.
 
     Never under a compiler, which would take twice as long to compile two loops.
     """
     lib, problem = library(eps), energy.problem
     xp = lib.xp
-    if lib.traces or eps.dtype == xp.float32 or math.prod(problem.shape) < FLOAT32_PAIRS:
+    if lib.traces or eps.dtype == xp.float32 or math.prod(problem.shape) < fewest_pairs:
         return False
     sizes = xp.concat([eps, problem.mass], axis=-1)
     resolved = energy.size(gradient, eps) * xp.finfo(xp.float32).eps < FLOAT32_TOL

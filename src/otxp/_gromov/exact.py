@@ -1,59 +1,35 @@
-"""The descent for eps = 0, in NumPy: the method of Frank and Wolfe, with corrective steps.
+"""A solve for eps = 0, in NumPy: its starts, its caps on sentinels, and the best of its descents.
 
-Each step asks the exact solver for the vertex that is best for the gradient, and searches along the
-line towards it. Where the energy is concave, the search ends at the vertex. Elsewhere the plan is a
-mixture of vertices, called atoms. Their shares are then corrected by moving mass from the worst to
-the best, since plain steps would zigzag towards a face of the polytope and never reach it.
-
-The error is the most that a step could gain to first order, which is known as the Frank-Wolfe gap.
-It is divided by the objective, or by the mass times the unit of relative="std" if that is less.
+A batch is flattened and cut into groups, which are shared among threads. The problems of a group
+take their steps together, in `frank_wolfe`.
 """
 
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
 
-from .._backend import Array, Host, Shape, arange, library, namespace, tree_map, ulp
-from .._core.entries import pair_costs
-from .._core.marginal import Fixed
-from .._core.problem import Problem
+from .._backend import Array, Host, Shape, arange, library, replace, tree_map, ulp
+from .._compiled.threads import map_over_threads
 from .._costs.dense import Dense
-from .._errors import InfeasibleError
-from .._exact.solve import solve_on_host
-from .._exact.vertex import Floats, Vertex
+from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError
+from .._exact.vertex import Floats, Indices, failed_vertex
 from .._sinkhorn.problem import Options
-from .._sinkhorn.progress import update_bar
-from .isometry import find_isometry
+from .frank_wolfe import ROUNDING, Descent, End, Entries, assembled, linear_term, some
+from .isometry import find_isometry, may_be_isometric
 from .problem import Energy, Gromov, Start, Terms, energy_of_entries
 from .sentinels import solve_under_caps
 from .start import after_blurred_steps
-from .units import Task, Units
+from .units import HUGE, Task, group_size
 
-# A gain below this share of the objective's terms is put down to rounding.
-ROUNDING = 1e-13
 # Huge costs leave too few digits for the others if their rounding exceeds this share of a typical
 # cost.
 LARGEST_ROUNDING = 0.1
 # The eps of the entropic steps that give the start, as a share of a typical cost. At a smaller one
 # they stop sooner and in worse minima, and at 1 they never leave the product of the weights.
 BLURRED_EPS = 0.25
-# Two perturbations of the gradient, as shares of the costs. The first only decides between vertices
-# that are tied. The second finds the vertices that are tied with the final plan, even if the spaces
-# were rounded to float32.
-TIE_BREAK, TIE_SEARCH = 1e-10, 1e-7
-# The descent is restarted from at most so many tied vertices, of which so many in a row may fail.
-RESTARTS, FAILED_RESTARTS = 12, 2
-# After a step whose curvature is below this share of the costs, the last duals are a good guess for
-# the next exact solve.
-SHORT_STEP = 0.1
-# The shares are corrected until this share of the gap is closed, or for so many moves per atom.
-CORRECTED, MOVES_PER_ATOM = 0.9, 20
-# A plan with more than this share of nonzero entries is multiplied faster as a dense matrix.
-DENSE = 0.05
 
 
 class Answer(NamedTuple):
@@ -64,7 +40,7 @@ class Answer(NamedTuple):
     masses: Array
     f: Array
     g: Array
-    core: Array  # Of the gradient for which f and g are the duals.
+    gradient: Terms  # The one for which f and g are the duals.
     error: Array
     n_iter: Array
     cap: Array  # The cap on the sentinels in that gradient.
@@ -76,8 +52,8 @@ def blank_answer(shape: Shape, entries: int, core: Shape, like: Array) -> Answer
     lib, (n, m), batch = library(like), shape, like.shape[:-1]
     masses, f, g, error = (lib.full((*batch, size), 0.0, like) for size in (entries, n, m, 1))
     index = lib.xp.zeros_like(masses, dtype=arange(0, like).dtype)
-    count = lib.xp.zeros_like(error, dtype=lib.xp.int32)
-    return Answer(index, index, masses, f, g, lib.full(core, 0.0, like), error, count, error, error)
+    count, gradient = lib.xp.zeros_like(error, dtype=lib.xp.int32), lib.full(core, 0.0, like)
+    return Answer(index, index, masses, f, g, Terms(gradient, f, g), error, count, error, error)
 
 
 def most_entries(problem: Gromov) -> int:
@@ -91,35 +67,100 @@ def descend_exactly(
 ) -> Answer:
     """Solve each problem of the batch. With ``own_start``, look for a better start first.
 
-    ``rounding`` is the share of the weights' mass that is put down to rounding.
+    ``rounding`` is the share of the weights' mass that is put down to rounding. Bad input gives
+    NaN. So does an infeasible problem, if nothing can be raised.
     """
-    unit, problem = task.units.deviation, task.problem
-    batch, (n, m), precision = unit.shape[:-1], problem.shape, max(ulp(unit), ROUNDING)
-    answers = []
-    for index in np.ndindex(batch):
-        one = tree_map(functools.partial(_in_float64, index), (task, start))
-        solve = _Solve(*one, own_start, options, rounding, precision)
-        answers.append(solve.answer(traced=traced))
+    unit, (n, m) = task.units.deviation, task.problem.shape
+    batch, count, precision = unit.shape[:-1], math.prod(unit.shape), max(ulp(unit), ROUNDING)
+
+    def flat(x: Host) -> Host:
+        return x.reshape(count, *x.shape[len(batch) :])
+
+    task, start = tree_map(flat, (task, start))
+
+    def solve(index: Indices) -> tuple[Indices, Answer]:
+        group = _Group(
+            *_in_float64(*some((task, start), index)), own_start, options, rounding, precision
+        )
+        try:
+            with np.errstate(all="ignore"):  # Each thread has settings of its own.
+                return index, group.answer()
+        except InfeasibleError:
+            if traced:
+                return index, _no_answer(group.start)
+            place = (
+                f" This is problem {[*map(int, np.unravel_index(index[0], batch))]} of the batch."
+            )
+            message = NO_PARTIAL_PLAN if task.problem.partial else NO_PLAN
+            raise InfeasibleError(message + place * bool(batch)) from None
+
+    groups = list(_groups(task, start))
+    # The threads would all write to one progress bar.
+    parts = list(map(solve, groups)) if options.progress else map_over_threads(solve, groups)
+    if sum(map(len, groups)) < count or not count:
+        parts.insert(0, (np.arange(count), _no_answer(start)))
+    found = assembled(count, parts) if count else parts[0][1]
     # A compiled program needs the size of its results before it has seen them.
-    sizes = [n + m - 1, *(x.masses.shape[0] for x in answers)]
-    size = most_entries(problem) if traced else max(sizes)
-    shapes = (size,), (size,), (size,), (n,), (m,), start.plan.core.shape[-2:], *((1,),) * 4
-    dtypes = np.int64, np.int64, *(unit.dtype,) * 5, np.int32, unit.dtype, unit.dtype
-    fields = [
-        np.zeros((*batch, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)
-    ]
-    for index, answer in zip(np.ndindex(batch), answers, strict=True):
-        for field, x in zip(fields, answer, strict=True):
-            field[index][: x.shape[0]] = x
-    return Answer(*fields)
+    size = most_entries(task.problem) if traced else n + m - 1
+    if (more := size - found.masses.shape[1]) > 0:
+        rows, columns, masses = (np.pad(x, ((0, 0), (0, more))) for x in found[:3])
+        found = found._replace(rows=rows, columns=columns, masses=masses)
+
+    def shaped(x: Host) -> Host:
+        return np.asarray(x, unit.dtype if x.dtype.kind == "f" else None).reshape(
+            *batch, *x.shape[1:]
+        )
+
+    return tree_map(shaped, found._replace(n_iter=np.asarray(found.n_iter, np.int32)))
 
 
-def _in_float64(index: tuple[int, ...], x: Host) -> Floats:
-    return np.asarray(x[index], np.float64)
+def _groups(task: Task, start: Start) -> Iterator[Indices]:
+    """The valid problems, of which each stiff one is a group of its own."""
+    (problem, units, _), stiff = task, _are_stiff(task)
+    valid = np.isfinite(np.hstack([*units, problem.mass, np.sum(start.plan.core, axis=2)])).all(1)
+    yield from np.flatnonzero(valid & stiff)[:, None]
+    if len(others := np.flatnonzero(valid & ~stiff)):
+        yield from np.array_split(others, math.ceil(len(others) / group_size(*problem.shape)))
 
 
-class _Solve(NamedTuple):
-    """One problem: its starts, and a descent for each cap on its sentinels."""
+def _are_stiff(task: Task) -> Host:
+    """The problems on which Sinkhorn's plain iterations are slow, or which may have no plan.
+
+    Those are the partial ones, and those with sentinels, outliers or forbidden pairs.
+    """
+    problem, units, sentinels = task
+    stiff = np.asarray(units.deviation > HUGE * units.typical)[:, 0] | problem.partial
+    if sentinels is not None:
+        stiff |= np.asarray(sentinels.least)[:, 0] < np.inf
+    if isinstance(problem.cost, Dense):
+        stiff |= np.isinf(np.asarray(problem.cost.matrix)).any(axis=(1, 2))
+    return stiff
+
+
+def _in_float64(task: Task, start: Start) -> tuple[Task, Start]:
+    """Also drop sentinels that only other problems had, and make the masses agree again."""
+    (problem, units, sentinels), start = tree_map(
+        lambda x: np.asarray(x, np.float64), (task, start)
+    )
+    if task.problem.alpha.dtype != np.float64 and problem.balanced:
+        source, b = problem.source.on(problem.source.weights), problem.target.weights
+        target = problem.target.on(b * (source.mass / library(b).total(b)))
+        problem = replace(problem, source=source, target=target)
+    if sentinels is not None and library(units.typical).known(sentinels.least == math.inf):
+        sentinels = None
+    return Task(problem, units, sentinels), start
+
+
+def _no_answer(start: Start) -> Answer:
+    """NaN in every row and column, after no steps."""
+    (count, n), m = start.plan.rows.shape, start.plan.columns.shape[1]
+    vertex = (np.broadcast_to(x, (count, len(x))).copy() for x in failed_vertex(n, m))
+    nan, gradient = np.full((count, 1), math.nan), tree_map(lambda x: math.nan * x, start.plan)
+    return Answer(*vertex, gradient, nan, np.zeros((count, 1), np.int64), nan, nan)  # type: ignore[call-arg]
+
+
+class _Group(NamedTuple):
+    """Some problems: their starts, and a descent for each cap on the sentinels."""
 
     task: Task
     start: Start
@@ -128,320 +169,124 @@ class _Solve(NamedTuple):
     rounding: float  # Of the weights, as a share of their mass.
     precision: float  # Of the costs, as a share of each.
 
-    def answer(self, *, traced: bool) -> Answer:
-        """Bad input gives NaN. So does an infeasible problem, if nothing can be raised."""
-        given = *self.task.units, self.start.plan.core, self.task.problem.mass
-        try:
-            if all(np.isfinite(np.asarray(x)).all() for x in given):
-                answer = self.under_caps()
-                return self.or_isometry_without_caps(answer) if self.own_start else answer
-        except InfeasibleError:
-            if not traced:
-                raise
-        return self.no_answer()
-
-    def no_answer(self) -> Answer:
-        """NaN in every row and column, after no steps."""
-        n, m = self.task.problem.shape
-        entries, nan = np.arange(n + m - 1), np.full(n + m - 1, math.nan)
-        core, one = np.broadcast_to(math.nan, self.start.plan.core.shape), nan[:1]
-        return Answer(
-            entries % n, entries % m, nan, nan[:n], nan[:m], core, one, entries[:1], one, one
-        )
-
-    def under_caps(self) -> Answer:
+    def answer(self) -> Answer:
         problem, units, sentinels = self.task
         eps = 0 * units.typical
         lacks_digits = ROUNDING * units.energy_deviation > LARGEST_ROUNDING * units.typical
-        answer, caps = solve_under_caps(
-            self.descend, self.matrix_of, self.no_answer(), problem, sentinels, eps, lacks_digits
+        end, caps = solve_under_caps(
+            self.descend, _matrix_of, None, problem, sentinels, eps, lacks_digits
         )
-        if caps.failed:
+        assert end is not None
+        entries, error = (end.plan.rows, end.plan.columns, end.plan.masses), end.error
+        for k in np.flatnonzero(np.asarray(caps.failed)):
             # Rounding may have chosen this plan. Only an energy of about 0 proves that it is right.
-            allowed = self.options.tol * units.typical * problem.mass
-            proven = problem.cost is None and energy_of_entries(problem, *answer[:3]) <= allowed
-            answer = answer._replace(error=eps + (0.0 if proven else 1.0))
-        return answer._replace(cap=caps.last, valid_cap=caps.harmless)
+            allowed = self.options.tol * units.typical[k] * problem.mass[k]
+            error[k] = not (problem.cost is None and _energy(problem, entries, k) <= allowed)
+        answer = Answer(*entries, end.f, end.g, end.gradient, error, end.n_iter, *caps[:2])
+        return self.or_isometry_without_caps(answer) if self.own_start and sentinels else answer
 
-    def descend(self, problem: Gromov, _: Array, previous: Answer) -> tuple[Answer, Array]:
+    def descend(self, problem: Gromov, eps: Array, previous: End | None) -> tuple[End, Array]:
         """The best descent for one cap, and whether any steps are left."""
-        if not np.isnan(np.asarray(previous.error)):
-            matrix = self.matrix_of(previous)
-            starts = [Start.at(problem.moments_of_matrix(matrix), matrix)]
+        descent = Descent.of(Energy.of(problem), self.task.units, self.options, self.rounding)
+        no_steps = np.zeros(eps.shape, np.int64)
+        if previous is not None:
+            end = descent.run(_start_at(problem, previous.plan.dense()), previous.n_iter)
+        elif self.own_start:
+            end = self.from_own_starts(descent, no_steps)
         else:
-            starts = list(self.own_starts(problem)) if self.own_start else [self.start]
-        steps = int(np.asarray(previous.n_iter).item())
-        descents = [
-            _Descent(problem, self.task.units, self.options, self.rounding, steps) for _ in starts
-        ]
-        ends = [descent.run(start) for descent, start in zip(descents, starts, strict=True)]
-        best = np.argmin([end.mixture.objective for end in ends])
-        (mixture, vertex, error), n_iter = ends[best], np.array([descents[best].n_iter])
-        plan = mixture.plan
-        found = plan.row, plan.col, plan.data, vertex.f, vertex.g, mixture.gradient
-        answer = Answer(*found, np.array([error]), n_iter, previous.cap, previous.valid_cap)
-        return answer, answer.n_iter < self.options.max_iter
+            end = descent.run(self.start._replace(potentials=None), no_steps)
+        return end, end.n_iter < self.options.max_iter
 
-    def matrix_of(self, answer: Answer) -> Array:
-        entries = coo_array((answer.masses, (answer.rows, answer.columns)), self.task.problem.shape)
-        return cast(Array, entries.toarray())
-
-    def own_starts(self, problem: Gromov) -> Iterator[Start]:
-        """An isometry if one is found; and an entropic match, unless the isometry is optimal."""
-        _, units, sentinels = self.task
-        unit = units.energy_typical
+    def from_own_starts(self, descent: Descent, no_steps: Indices) -> End:
+        """From an isometry if one is found; and from an entropic match, unless that is needless."""
+        problem, (_, units, sentinels) = descent.energy.problem, self.task
+        unit = np.asarray(units.energy_typical)
         if sentinels:  # Those that mark missing edges count as typical, but are now capped.
             others = problem.alpha * problem.mass * sentinels.x.others * sentinels.y.others
-            unit = namespace(unit).minimum(unit, others)
-        if not unit > 0:
-            yield self.start
-            return
-        if (found := find_isometry(problem, self.precision, unit)) is not None:
-            yield Start.at(problem.moments_of_matrix(found.plan), found.plan)
-            if found.is_optimal:
-                return
-        moments = after_blurred_steps(problem, BLURRED_EPS * unit, self.start.plan)
-        yield Start.at(moments) if np.isfinite(np.asarray(moments.core)).all() else self.start
+            unit = np.minimum(unit, np.asarray(others))
+        ends, settled, objective = [], np.zeros(len(unit), bool), np.full(unit.shape, np.inf)
+        for index in np.flatnonzero((unit[:, 0] > 0) & may_be_isometric(problem))[:, None]:
+            k, one = index[0], some(descent, index)
+            if found := find_isometry(_single(problem, k), self.precision, unit[k]):
+                end = one.run(_start_at(one.energy.problem, found.plan[None]), no_steps[index])
+                ends.append((index, end))
+                settled[k], objective[k] = found.is_optimal, end.objective[0]
+        if len(index := np.flatnonzero(~settled)):
+            part, start, eps = some((descent, self.start, BLURRED_EPS * unit), index)
+            end = part.run(
+                _blurred(part, eps, start, is_stiff=_are_stiff(self.task).any()), no_steps[index]
+            )
+            better = np.flatnonzero(~(objective[index] <= end.objective))
+            ends.append((index[better], some(end, better)))
+        return assembled(len(unit), ends)
 
     def or_isometry_without_caps(self, answer: Answer) -> Answer:
-        """Also search the costs as they are for an isometry, and return the better result.
+        """For one problem, also search the costs as they are, and return the better result.
 
         In an adjacency matrix with slight noise, the edges look like sentinels. A cap lowers them
         to the size of the noise, where the search cannot recognise them.
         """
-        problem, units, sentinels = self.task
-        if not sentinels or sentinels.least == math.inf or not units.energy_typical > 0:
+        problem, units, _ = self.task
+        if not (units.energy_typical > 0 and may_be_isometric(problem)):
             return answer
-        if (found := find_isometry(problem, self.precision, units.energy_typical)) is None:
+        if not (found := find_isometry(_single(problem, 0), self.precision, units.energy_typical)):
             return answer
-        start = Start.at(problem.moments_of_matrix(found.plan), found.plan)
-        uncapped = self._replace(task=Task(problem, units, None), start=start, own_start=False)
-        other = uncapped.under_caps()
+        task, start = Task(problem, units, None), _start_at(problem, found.plan[None])
+        other = self._replace(task=task, start=start, own_start=False).answer()
         if other.error > self.options.tol:
             return answer
         return min(answer, other, key=functools.partial(_objective, problem))
 
 
+def _blurred(descent: Descent, eps: Floats, start: Start, *, is_stiff: bool) -> Start:
+    """The start after some entropic steps, for the problems in which those give a result.
+
+    Sinkhorn's iterations begin with one of the two sides. So that exchanging the spaces changes
+    nothing, that is the side with the larger `Space.mark`.
+    """
+    energy, count = descent.energy, len(eps)
+    perturbation = descent.perturbation / descent.size[..., None]
+    x, y = (
+        energy.problem.cx.mark(energy.problem.source.shares),
+        energy.problem.cy.mark(energy.problem.target.shares),
+    )
+    flipped, parts = np.asarray(x < y)[:, 0], []
+    for flip in False, True:
+        if len(index := np.flatnonzero((flipped == flip) & (eps[:, 0] > 0))):
+            part, noise, first = some((energy, perturbation, start), index)
+            if flip:
+                part, first, noise = part.transposed, first.transposed, noise.mT
+            found = after_blurred_steps(part, eps[index], first, noise, is_stiff=is_stiff)
+            found = found.transposed if flip else found
+            finite = np.flatnonzero(
+                np.isfinite(np.hstack([*found.plan[1:], *found.potentials])).all(1)
+            )
+            parts.append((index[finite], some(found, finite)))
+    if sum(len(index) for index, _ in parts) < count:
+        zeros = 0 * start.plan.rows, 0 * start.plan.columns
+        parts.insert(0, (np.arange(count), start._replace(potentials=zeros)))
+    return assembled(count, parts)
+
+
+def _start_at(problem: Gromov, plans: Floats) -> Start:
+    return Start.at(problem.moments_of_matrix(plans), plans)
+
+
+def _matrix_of(end: End | None) -> Array:
+    assert end is not None
+    return end.plan.dense()
+
+
+def _single(problem: Gromov, k: int) -> Gromov:
+    return tree_map(lambda x: x[k], problem)
+
+
+def _energy(problem: Gromov, entries: tuple[Array, ...], k: int) -> float:
+    """That of problem k, from the rows, columns and masses of its plan."""
+    used = np.flatnonzero(np.asarray(entries[2][k]))
+    return energy_of_entries(_single(problem, k), *(x[k][used] for x in entries))
+
+
 def _objective(problem: Gromov, answer: Answer) -> float:
-    energy = energy_of_entries(problem, *answer[:3])
-    return float(np.asarray(problem.alpha).item()) * energy + _linear_term(problem, *answer[:3])
-
-
-def _linear_term(problem: Gromov, rows: Array, columns: Array, masses: Array) -> float:
-    """(1 - alpha) <P, cost> for a list of entries."""
-    if problem.cost is None:
-        return 0.0
-    value = (1 - problem.alpha) * (masses @ pair_costs(problem.cost, rows, columns))
-    return float(np.asarray(value).item())
-
-
-class _Atom(NamedTuple):
-    """One of the plans in a mixture."""
-
-    plan: coo_array
-    core: Floats | coo_array
-    linear: float  # Its `_linear_term`.
-
-
-class _Mixture(NamedTuple):
-    """A plan as a convex combination of atoms. The objective is quadratic in their shares."""
-
-    atoms: list[_Atom]
-    shares: Floats
-    gram: Floats  # The energy's gradient at each atom, paired with each atom.
-    gradient: Floats  # The core of the energy's gradient at the whole plan.
-
-    @property
-    def slopes(self) -> Floats:
-        """The objective's derivative for each share."""
-        return cast(Floats, self.gram @ self.shares + [atom.linear for atom in self.atoms])
-
-    @property
-    def step_value(self) -> float:
-        """What the plan costs in the transport problem of the next step."""
-        return float(self.shares @ self.slopes)
-
-    @property
-    def objective(self) -> float:
-        """Without the problem's `constant_terms`."""
-        return float(self.shares @ (self.slopes - self.gram @ self.shares / 2))
-
-    @property
-    def plan(self) -> coo_array:
-        return _mixed(self.atoms, self.shares)
-
-
-class _End(NamedTuple):
-    """Where a descent has stopped."""
-
-    mixture: _Mixture
-    vertex: Vertex  # The best vertex for the mixture's gradient.
-    error: float
-
-
-class _Descent:
-    """The steps for one problem. It counts them, and keeps the last duals as a guess."""
-
-    def __init__(
-        self, problem: Gromov, units: Units, options: Options, rounding: float, n_iter: int
-    ) -> None:
-        a, b = np.asarray(problem.source.weights), np.asarray(problem.target.weights)
-        self.a, self.b = a, b * (a.sum() / b.sum())
-        self.marginals = Fixed.of(self.a), Fixed.of(self.b)
-        self.problem, self.energy = problem, Energy.of(problem)
-        self.options, self.rounding, self.n_iter = options, rounding, n_iter
-        self.constant = float(np.asarray(problem.constant_terms()[2]).item())
-        self.scale, typical = (np.asarray(x).item() * a.sum() for x in units[:2])
-        # A sentinel in the linear cost inflates `scale`, but not the energy's constant term.
-        self.energy_scale = min(self.scale, self.constant)
-        size = min(self.energy_scale, typical) / a.sum()
-        self.perturbation = size * np.asarray(self.energy.perturbation().core)
-        self.guess: Floats | None = None
-
-    def run(self, start: Start) -> _End:
-        """A feasible start becomes the first atom. Of any other, only the gradient is used."""
-        if start.matrix is not None and self.is_feasible(np.asarray(start.matrix)):
-            first = self.atom(coo_array(start.matrix), np.asarray(start.plan.core))
-        else:
-            first = self.atom_at(self.best_vertex(self.gradient(start.plan.core), TIE_BREAK))
-            self.n_iter += 1
-        return self.restart_at_ties(self.descend(first))
-
-    def is_feasible(self, plan: Floats) -> bool:
-        off = np.abs(plan.sum(axis=1) - self.a).sum() + np.abs(plan.sum(axis=0) - self.b).sum()
-        cost = self.problem.cost
-        if isinstance(cost, Dense) and np.isinf(np.asarray(cost.matrix)[plan > 0]).any():
-            return False
-        return bool(off <= max(self.rounding, ROUNDING) * self.a.sum())
-
-    def descend(self, first: _Atom) -> _End:
-        """Take steps until none gains.
-
-        The perturbation decides ties, which the simplex would otherwise decide by padding and
-        transposition. The last solve is repeated without it, to get the true gap and duals.
-        """
-        gradient, self.guess = self.gradient(first.core), None
-        mixture = _Mixture([first], np.ones(1), np.array([[_paired(gradient, first)]]), gradient)
-        perturbed = True
-        while True:
-            vertex = self.best_vertex(mixture.gradient, perturbed * TIE_BREAK)
-            atom = self.atom_at(vertex)
-            gap = max(mixture.step_value - _paired(mixture.gradient, atom) - atom.linear, 0.0)
-            error = gap / max(self.unit_of_error(mixture), gap) if gap else 0.0
-            if self.options.progress:
-                shown: Floats = np.array([error])
-                update_bar(shown, 0 * shown, self.options.tol)
-            # Steps from vertex to vertex come to an end by themselves, so they need no tolerance.
-            tol = self.options.tol if len(mixture.atoms) > 1 else 0.0
-            stops = error <= tol or gap <= self.rounding_of(mixture) or self.is_out_of_steps
-            if stops and not perturbed:
-                return _End(mixture, vertex, error)
-            if perturbed := not stops:
-                mixture = self.step_towards(mixture, atom, gap)
-                self.n_iter += 1
-
-    def restart_at_ties(self, best: _End) -> _End:
-        """Where another vertex is as good for the gradient, a descent from it may end lower."""
-        unmoved, failures = best if self.n_iter == 0 else None, 0
-        for k in range(RESTARTS):
-            if failures >= FAILED_RESTARTS or self.is_out_of_steps:
-                break
-            other = self.atom_at(self.best_vertex(best.mixture.gradient, -((-1) ** k) * TIE_SEARCH))
-            if abs(other.plan - best.mixture.plan).sum() <= self.options.tol * self.a.sum():
-                break
-            self.n_iter += 1
-            end = self.descend(other)
-            gain = best.mixture.objective - end.mixture.objective
-            is_better = gain > self.options.tol * self.unit_of_error(end.mixture)
-            best, failures = (end, 0) if is_better else (best, failures + 1)
-        # If the steps run out while the start is still tied with other plans, it may be a saddle.
-        return best._replace(error=1.0) if best is unmoved and self.is_out_of_steps else best
-
-    def rounding_of(self, mixture: _Mixture) -> float:
-        return ROUNDING * (abs(mixture.step_value) + self.energy_scale)
-
-    def unit_of_error(self, mixture: _Mixture) -> float:
-        """The objective counts, so that huge costs which the plan avoids do not loosen tol."""
-        objective = abs(self.constant + mixture.objective)
-        return min(self.scale, max(objective, 2 * self.rounding_of(mixture) / self.options.tol))
-
-    @property
-    def is_out_of_steps(self) -> bool:
-        return self.n_iter >= self.options.max_iter
-
-    def step_towards(self, old: _Mixture, atom: _Atom, gap: float) -> _Mixture:
-        """Search the line towards a new atom, and then correct the shares of all."""
-        gradient, atoms = self.gradient(atom.core), [*old.atoms, atom]
-        gram = np.pad(old.gram, (0, 1))
-        gram[-1, :] = gram[:, -1] = [_paired(gradient, other) for other in atoms]
-        line = np.append(-old.shares, 1.0)
-        curvature = line @ gram @ line
-        step = _line_search(gap, curvature, 1.0)
-        if abs(curvature) * step**2 > SHORT_STEP * self.energy_scale:
-            self.guess = None
-        shares = np.append((1 - step) * old.shares, step)
-        if step < 1:
-            _correct(shares, gram, np.array([other.linear for other in atoms]), gap)
-        kept = np.flatnonzero(shares)
-        atoms, shares = [atoms[k] for k in kept], shares[kept] / shares.sum()
-        if len(atoms) > 1 or atoms[0] is not atom:
-            gradient = self.gradient(self.core_of(_mixed(atoms, shares)))
-        return _Mixture(atoms, shares, gram[np.ix_(kept, kept)], gradient)
-
-    def gradient(self, core: object) -> Floats:
-        return np.asarray(self.energy.gradient(Terms(cast(Array, core), self.a, self.b)).core)
-
-    def best_vertex(self, gradient: Floats, perturbation: float) -> Vertex:
-        core = gradient + perturbation * self.perturbation
-        linear, rows, columns = self.problem.linearized(Terms(core, 0 * self.a, 0 * self.b))
-        step = Problem(linear.cost, *self.marginals)
-        vertex = solve_on_host(
-            step, lp=False, rounding=self.rounding, traced=False, guess=self.guess
-        )
-        self.guess = vertex.g
-        return vertex._replace(f=vertex.f + np.asarray(rows), g=vertex.g + np.asarray(columns))
-
-    def atom_at(self, vertex: Vertex) -> _Atom:
-        used = vertex.masses > 0
-        places = vertex.rows[used], vertex.columns[used]
-        plan = coo_array((vertex.masses[used], places), (len(self.a), len(self.b)))
-        return self.atom(plan, self.core_of(plan))
-
-    def core_of(self, plan: coo_array) -> Floats | coo_array:
-        u, v = self.problem.cx.basis, self.problem.cy.basis
-        core = plan.toarray() if plan.nnz > DENSE * math.prod(plan.shape) else plan
-        core = core if v is None else core @ v
-        return core if u is None else u.mT @ core
-
-    def atom(self, plan: coo_array, core: Floats | coo_array) -> _Atom:
-        return _Atom(plan, core, _linear_term(self.problem, plan.row, plan.col, plan.data))
-
-
-def _correct(shares: Floats, gram: Floats, linear: Floats, gap: float) -> None:
-    """Move shares from the worst atom to the best, in place, until their slopes nearly agree."""
-    for _ in range(MOVES_PER_ATOM * len(shares)):
-        slopes = gram @ shares + linear
-        i, j = np.argmax(np.where(shares > 0, slopes, -np.inf)), np.argmin(slopes)
-        if slopes[i] - slopes[j] <= (1 - CORRECTED) * gap:
-            return
-        curvature = gram[i, i] + gram[j, j] - 2 * gram[i, j]
-        moved = _line_search(slopes[i] - slopes[j], curvature, shares[i])
-        shares[i], shares[j] = shares[i] - moved, shares[j] + moved
-
-
-def _line_search(slope: float, curvature: float, longest: float) -> float:
-    """The t in [0, longest] with the least curvature t^2 / 2 - slope t, for a positive slope."""
-    return longest if curvature * longest <= slope else slope / curvature
-
-
-def _mixed(atoms: list[_Atom], shares: Floats) -> coo_array:
-    masses = np.concatenate([w * atom.plan.data for w, atom in zip(shares, atoms, strict=True)])
-    places = np.concatenate([atom.plan.coords for atom in atoms], axis=1)
-    return coo_array((masses, tuple(places)), atoms[0].plan.shape).tocsr().tocoo()
-
-
-def _paired(gradient: Floats, atom: _Atom) -> float:
-    """The inner product of a gradient's core and an atom's."""
-    if isinstance(atom.core, np.ndarray):
-        return float(np.vdot(gradient, atom.core))
-    return float(gradient[atom.core.coords] @ atom.core.data)
+    linear = linear_term(problem, Entries(*map(np.asarray, answer[:3]), problem.shape))
+    return float(np.asarray(problem.alpha * _energy(problem, answer[:3], 0) + linear).item())

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from .._backend import Array
+from .._backend import Array, Host
 from .._exact.vertex import Floats
 from .problem import Gromov, Space
 
@@ -41,25 +41,32 @@ Hashes = NDArray[np.uint64]
 
 class Isometry(NamedTuple):
     plan: Floats
-    # Without noise or a linear cost, no plan is better, by the inequality of Cauchy and Schwarz.
+    # Without noise or a linear cost, no balanced plan is better (Cauchy and Schwarz).
     is_optimal: bool
 
 
+def may_be_isometric(problem: Gromov) -> Host:
+    """A test for a whole batch that tells most spaces apart, before any costs are sorted."""
+    a, b = np.asarray(problem.source.shares), np.asarray(problem.target.shares)
+    sizes, shared = np.count_nonzero(a, axis=-1), min(problem.shape)
+    possible = sizes == np.count_nonzero(b, axis=-1)
+    if problem.has_bases:
+        possible &= sizes <= LARGEST_CLOUD
+    if possible.any():
+        x, y = (_moments(*side)[2][..., -shared:] for side in ((problem.cx, a), (problem.cy, b)))
+        possible &= np.abs(x - y).max(axis=-1) <= SLIGHT_ON_AVERAGE
+    return np.asarray(possible)
+
+
 def find_isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | None:
-    """An isometry between the two spaces of one problem, if one is found.
+    """An isometry between the two spaces of one problem that `may_be_isometric`, or None.
 
     ``rounding`` is the relative precision of a cost, and ``unit`` the typical size of the gradient.
     """
     typical = np.sqrt(np.asarray(unit / (problem.alpha * problem.mass)).item())
     a, b = np.asarray(problem.source.shares), np.asarray(problem.target.shares)
     rows, columns, close = np.flatnonzero(a), np.flatnonzero(b), ROUNDINGS * rounding
-    if len(rows) != len(columns) or (problem.concave and len(rows) > LARGEST_CLOUD):
-        return None
-    # Most spaces that differ are told apart here, before any costs are gathered or sorted.
-    mean_x, std_x, points_x = _moments(problem.cx, a)
-    mean_y, std_y, points_y = _moments(problem.cy, b)
-    if not np.allclose(points_x, points_y, 0, SLIGHT_ON_AVERAGE):
-        return None
+    (mean_x, std_x, _), (mean_y, std_y, _) = _moments(problem.cx, a), _moments(problem.cy, b)
     x = np.asarray(problem.cx.entries(rows, rows))
     y = np.asarray(problem.cy.entries(columns, columns))
     # Give y the scale and offset of x, unless they differ only by rounding. Beside huge costs, such
@@ -78,17 +85,18 @@ def find_isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | N
         for order in _Search(costs.hashes).matches(colours):
             if np.allclose(x, y[np.ix_(order, order)], close, allowed):
                 plan = np.zeros(problem.shape)
-                plan[rows, columns[order]] = np.asarray(problem.source.weights)[rows]
-                return Isometry(plan, problem.cost is None and not costs.noisy)
+                masses = problem.mass * a if problem.partial else problem.source.weights
+                plan[rows, columns[order]] = np.asarray(masses)[rows]
+                return Isometry(plan, problem.balanced and problem.cost is None and not costs.noisy)
     return None
 
 
-def _moments(space: Space, shares: Floats) -> tuple[float, float, Floats]:
+def _moments(space: Space, shares: Floats) -> tuple[Floats, Floats, Floats]:
     """The costs' mean and deviation, and the sorted ratios of each point's deviation to that."""
     mean = space.mean(shares)
     squares = np.abs(np.asarray(space.minus(mean).squares(shares))) / 2
-    std = np.sqrt(shares @ squares)
-    return np.asarray(mean).item(), std, np.sqrt(np.sort(squares[shares > 0])) / std
+    std = np.sqrt(np.vecdot(shares, squares, keepdims=True))
+    return np.asarray(mean), std, np.sqrt(np.sort(np.where(shares > 0, squares, 0.0))) / std
 
 
 class _Hashed(NamedTuple):
@@ -117,7 +125,7 @@ def _hashed(x: Floats, y: Floats, close: float, typical: float) -> _Hashed | Non
 def _colours_of_cheapest_pairs(cost: Floats) -> Hashes:
     """One colour for each group that the cheapest pairs connect, such as the points of a label."""
     for axis in 1, 0:
-        cost = cost - cost.min(axis, keepdims=True)
+        cost = cost - np.nan_to_num(cost.min(axis, keepdims=True), posinf=0)
     n, cheapest = len(cost), cost <= SLIGHT_ON_AVERAGE * np.mean(cost, where=np.isfinite(cost))
     rows, columns = np.nonzero(cheapest)
     pairs = coo_array((np.ones(len(rows)), (rows, n + columns)), (2 * n, 2 * n))

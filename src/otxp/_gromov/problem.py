@@ -28,6 +28,7 @@ from .._backend import (
     vecmat,
 )
 from .._core.arithmetic import root_mean_square, safe_divide, smallest_factor
+from .._core.bounded import Bounded
 from .._core.cost import Cost
 from .._core.marginal import Fixed, Marginal
 from .._core.problem import COLUMNS, ROWS, Coupling, Problem
@@ -100,6 +101,12 @@ class Space(Record):
         w = self.to_basis(shares[..., None])[..., 0]
         both = matvec(self.matrix, w) + vecmat(w, self.matrix)
         return self.from_basis(both[..., None])[..., 0]
+
+    def mark(self, shares: Array) -> Array:
+        """A number that two different spaces seldom share, and that padding does not change."""
+        lib = library(shares)
+        ranks = lib.xp.cumulative_sum(shares, axis=-1)
+        return lib.dot(shares * lib.xp.exp(ranks), self.mean_by_point(shares))
 
     def squares(self, masses: Array) -> Array:
         """The gradient of sum_ik c_ik^2 masses_i masses_k with respect to the masses."""
@@ -199,16 +206,25 @@ class Gromov(Record):
         return isinstance(self.source, Fixed)
 
     @property
+    def partial(self) -> bool:
+        return isinstance(self.source, Bounded)
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.source.shares.shape[-1], self.target.shares.shape[-1]
 
     @property
-    def concave(self) -> bool:
-        """Whether the energy is known to be concave among plans with the same marginals.
-
-        It is for squared distances, and then every local minimum is at a vertex.
-        """
+    def has_bases(self) -> bool:
+        """Whether both spaces are clouds that are kept as points."""
         return self.cx.basis is not None and self.cy.basis is not None
+
+    @property
+    def concave(self) -> bool:
+        """Whether the energy is known to be concave, so that every local minimum is at a vertex.
+
+        It is for squared distances, among plans with the same marginals.
+        """
+        return self.has_bases and self.balanced
 
     @property
     def bases(self) -> tuple[Array, Array]:
@@ -219,7 +235,9 @@ class Gromov(Record):
 
     @property
     def mass(self) -> Array:
-        """The geometric mean of the two masses, which is the mass of the first plan."""
+        """That of the first plan: the mass that moves, or the geometric mean of the two masses."""
+        if isinstance(self.source, Bounded):
+            return self.source.moved
         xp = namespace(self.alpha)
         return xp.sqrt(self.source.mass) * xp.sqrt(self.target.mass)
 
@@ -244,9 +262,12 @@ class Gromov(Record):
         core = namespace(flat).reshape(flat[..., : -n - m], (*flat.shape[:-1], *shape))
         return Terms(core, flat[..., -n - m : -m], flat[..., -m:])
 
+    def core_of_matrix(self, plan: Array) -> Array:
+        return self.cy.to_basis(self.cx.to_basis(plan).mT).mT
+
     def moments_of_matrix(self, plan: Array) -> Terms:
-        xp, core = namespace(plan), self.cy.to_basis(self.cx.to_basis(plan).mT).mT
-        return Terms(core, xp.sum(plan, axis=-1), xp.sum(plan, axis=-2))
+        xp = namespace(plan)
+        return Terms(self.core_of_matrix(plan), xp.sum(plan, axis=-1), xp.sum(plan, axis=-2))
 
     def moments(self, coupling: Coupling) -> Terms:
         if not self.streamed:
@@ -310,7 +331,7 @@ class Gromov(Record):
         centre = centre_of(y, self.target.shares)
         if self.balanced:
             return Quadratic.of(x, y, centre), rows, columns
-        # The terms for rows and columns do change an unbalanced plan, so they join the factors.
+        # The terms for rows and columns do change any other plan, so they join the factors.
         x, y = factors(x, y, centre)
         x = xp.concat([x[..., :-2], x[..., -2:-1] + rows[..., None], x[..., -1:]], axis=-1)
         y = xp.concat([y[..., :-1], y[..., -1:] + columns[..., None]], axis=-1)
@@ -334,12 +355,20 @@ class Energy(Record):
     @classmethod
     def of(cls, problem: Gromov) -> Self:
         lib, x, y = library(problem.alpha), problem.cx.matrix, problem.cy.matrix
-        x, y = -2 * problem.alpha[..., None] * x, y / 2
-        symmetric, skew = (x + x.mT, y + y.mT), (x - x.mT, y.mT - y)
         norms = (
             problem.cx.basis_norms(problem.source.shares),
             problem.cy.basis_norms(problem.target.shares),
         )
+        if not lib.traces and lib.known(x == x.mT) and lib.known(y == y.mT):
+            return cls(
+                problem,
+                (-4 * problem.alpha[..., None] * x, y),
+                None,
+                lib.xp.ones_like(problem.alpha) > 0,
+                norms,
+            )
+        x, y = -2 * problem.alpha[..., None] * x, y / 2
+        symmetric, skew = (x + x.mT, y + y.mT), (x - x.mT, y.mT - y)
 
         def size(matrix: Array, weights: Array) -> Array:
             return lib.dot(weights, matvec(lib.xp.abs(matrix), weights))
@@ -349,6 +378,12 @@ class Energy(Record):
         return cls(
             problem, symmetric, None if lib.known(is_symmetric) else skew, is_symmetric, norms
         )
+
+    @property
+    def transposed(self) -> "Energy":
+        skew = self.skew and self.skew[::-1]
+        parts = self.symmetric[::-1], skew, self.is_symmetric, self.norms[::-1]
+        return Energy(self.problem.transposed, *parts)
 
     def gradient(self, plan: Terms) -> Terms:
         """The gradient at a plan with these moments, without the problem's `constant_terms`."""

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Host, library, recast, squeeze, tree_map, ulp
+from .._backend import Array, Host, library, recast, squeeze, ulp
 from .._compiled import run_detached
 from .._core.arithmetic import log_of_positive
 from .._core.cost import Cost
 from .._core.problem import COLUMNS, ROWS, Coupling, Problem, Status
 from .._costs.dense import Dense
 from .._errors import share_of, warn, warn_unconverged
-from .._exact.coupling import ExactCoupling
+from .._exact.coupling import ExactCoupling, PartialCoupling
 from .._sinkhorn.failure import LEAST_MASS
 from .._sinkhorn.problem import Entropic, Focus, Options
 from .._sinkhorn.progress import close_bar
@@ -183,12 +183,12 @@ def run_exact(
     found = (
         solve(*given, traced=False) if lib.name == "numpy" else lib.on_host(solve, blank, *given)
     )
-    gradient = Terms(found.core, *tree_map(lib.xp.zeros_like, (found.f, found.g)))
     cost, offsets, (rows, columns) = run_detached(
-        _last_step, capped(shifted, sentinels, found.cap), gradient
+        _last_step, capped(shifted, sentinels, found.cap), found.gradient
     )
     last = Problem(cost, problem.source, problem.target)
-    step = ExactCoupling(last, *found[:3], found.f - rows, found.g - columns)
+    kind = PartialCoupling if problem.partial else ExactCoupling
+    step = kind(last, *found[:3], found.f - rows, found.g - columns)
     converged, zero = found.error <= options.tol, lib.xp.zeros_like(found.error)
     status = _report(options, found.error, converged, found.n_iter, zero, units)
     return GromovCoupling(capped(problem, sentinels, found.valid_cap), step, offsets), status
@@ -220,7 +220,7 @@ def report_useless_plan(task: Task, step: Coupling, status: Status, *, default_e
     """Warn if the last ``step`` of an entropic solve has lost its mass, or matches nothing."""
     lib, units = library(task.problem.alpha), task.units
     xp, (problem, step, eps) = lib.xp, lib.constant((task.problem, step, status.eps[..., None]))
-    if not problem.balanced:
+    if step.problem.relaxed:
         slacks = 0 * eps + problem.source.slack, 0 * eps + problem.target.slack  # Each is 1 / rho.
         kept = step.total_mass() / problem.mass
         rho_is_low = LOW_RHO * units.typical * xp.minimum(*slacks) > 1
@@ -257,10 +257,11 @@ def _is_blurred(problem: Gromov, step: Coupling, eps: Array) -> Array:
     sides = problem.source.shares, problem.target.shares
     entropies = (-lib.dot(p, log_of_positive(p)) for p in sides)
     most = lib.xp.minimum(*entropies)
-    return (
-        lib.xp.abs(step.value() - step.value_linear())
-        < LEAST_INFORMATION * most * eps * problem.mass
-    )
+    # The part of the divergence that is due to the masses alone says nothing of the match.
+    mass, product = problem.mass, problem.source.mass * problem.target.mass
+    of_masses = mass * lib.xp.log(mass / product) - mass + product
+    information = (step.value() - step.value_linear()) / eps - of_masses
+    return lib.xp.abs(information) < LEAST_INFORMATION * most * mass
 
 
 def _warn_about_rho(eps_over_rho: Host, kept: Host, lost: Host) -> None:

@@ -57,6 +57,11 @@ class Sentinel(Record):
             matrix = xp.where((weights > 0)[..., None] & (weights > 0)[..., None, :], matrix, 0.0)
         sizes = xp.abs(matrix)
         most = largest(sizes)
+        # Most spaces have a cost within the gap below the largest, and none that is tiny beside it.
+        in_gap = (sizes > most[..., None] / GAP) & (sizes <= most[..., None] / 2)
+        tiny = (sizes > 0) & (sizes < most[..., None] / VAST)
+        if lib.known(xp.any(in_gap, axis=(-2, -1))) and lib.known(~tiny):
+            return replace(cls.none(most), others=most)
         sign = xp.where(largest(matrix) == most, 1.0, -xp.ones_like(most))
         signed = sign[..., None] * matrix
 

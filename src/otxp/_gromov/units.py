@@ -24,6 +24,9 @@ from .sentinels import Sentinel, Sentinels
 MEDIAN, BULK, FENCE = 0.5003, 0.8503, 15
 # Sentinels and outliers count as huge if they raise the deviation of a step's costs by this factor.
 HUGE = 20
+# Small problems are solved in groups that have about this many pairs in all. Smaller groups spend
+# their time in Python, and larger ones in waiting for memory.
+GROUP_PAIRS = 2**18
 
 
 class Units(NamedTuple):
@@ -50,7 +53,7 @@ class Task(NamedTuple):
     def of(cls, problem: Gromov, cx: Cost, cy: Cost) -> "Task":
         """``cx`` and ``cy`` are the two spaces as a `Cost`, from which statistics are taken."""
         lib, sentinels = library(problem.alpha), None
-        if not problem.concave:
+        if not problem.has_bases:
             found = run_detached(Sentinels.of, problem)
             sentinels = None if lib.known(found.least == math.inf) else found
         units = run_detached(_units, problem, cx, cy, sentinels)
@@ -62,6 +65,11 @@ class Task(NamedTuple):
     def transposed(self) -> "Task":
         sentinels = self.sentinels and Sentinels(self.sentinels.y, self.sentinels.x)
         return Task(self.problem.transposed, self.units, sentinels)
+
+
+def group_size(n: int, m: int) -> int:
+    """How many problems of this shape are best solved together."""
+    return max(1, GROUP_PAIRS // max(n, m) ** 2)
 
 
 def relative_unit(problem: Gromov, cx: Cost, cy: Cost, *, name: object) -> Array:

@@ -205,10 +205,10 @@ def _as_list(
                 f"of numbers, pass list({name})."
             )
         return _CloudList({name: clouds}, {weights_name: weights}, True, batched)
-    points = _items(name, clouds)
+    points = items_of(name, clouds)
     if not points:
         raise ValueError(f"{name} is empty, but must hold at least one cloud.")
-    masses = [None] * len(points) if weights is None else _items(weights_name, weights)
+    masses = [None] * len(points) if weights is None else items_of(weights_name, weights)
     if len(masses) != len(points):
         raise ValueError(
             f"{weights_name} has {len(masses)} entries, but {name} has {len(points)} clouds. "
@@ -221,7 +221,7 @@ def _as_list(
     )
 
 
-def _items(name: str, given: object) -> list[object]:
+def items_of(name: str, given: object) -> list[object]:
     if is_foreign(given) and given.ndim:
         return [given[k, ...] for k in range(given.shape[0])]
     if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim):

@@ -36,11 +36,7 @@ def check_entropic(
 
     The problem may have a wider float than those. ``warn`` and ``staged`` are for `in_best_float`.
     """
-    if mass is not None and rho is not None:
-        raise ValueError(
-            "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
-            "Leave one out."
-        )
+    require_mass_or_rho(mass, rho)
     rhos = by_side(rho)
     if relative is not None:
         require_statistic(relative)
@@ -83,6 +79,14 @@ def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropi
     """
     eps = positive("eps", eps, given, advice=" For eps = 0, use otxp.emd.")
     return Entropic(form._tuned(problem.cost, given), problem.source, problem.target, eps)
+
+
+def require_mass_or_rho(mass: object, rho: object) -> None:
+    if mass is not None and rho is not None:
+        raise ValueError(
+            "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
+            "Leave one out."
+        )
 
 
 def require_statistic(relative: object) -> None:

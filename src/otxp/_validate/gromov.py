@@ -1,11 +1,12 @@
-"""The arguments of `gromov_wasserstein`: two spaces, a cost between them, and a first plan."""
+"""The arguments of Gromov-Wasserstein: two spaces, a cost and a first plan; or lists of spaces."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._backend import Array, Host, library, replace, ulp, vecmat
+from .._backend import Array, Host, is_foreign, library, replace, ulp, vecmat
 from .._compiled import run_detached
 from .._core.arithmetic import safe_divide, smallest_factor
 from .._core.checksum import kept
@@ -14,20 +15,40 @@ from .._costs.cloud import has_room
 from .._costs.dense import Dense
 from .._costs.metrics import ANGULAR, LOW_DIMENSION, SQUARED
 from .._costs.streamed import Quadratic
-from .._errors import Valid, first_at, nan_unless, require, require_memory
+from .._errors import (
+    Valid,
+    all_in_stack,
+    first_at,
+    for_matrices,
+    nan_unless,
+    require,
+    require_memory,
+)
 from .._exact.vertex import rounding_of
+from .._gromov.collections import Barycentric, Sides, Stack
 from .._gromov.problem import Gromov, Space, Start, Terms
 from .._gromov.secants import DEPTH
 from .._gromov.units import Task, relative_unit
 from .._sinkhorn.defaults import DEFAULT_EPS
-from .arrays import Arguments, as_rows, broadcasts_to, convert_beside, peek, with_batch
+from .arrays import (
+    Arguments,
+    as_rows,
+    broadcast_batches,
+    broadcasts_to,
+    convert,
+    convert_beside,
+    peek,
+    with_batch,
+)
 from .casts import require_costs_survive
+from .clouds import items_of
 from .costs import DenseMatrix, Form, Sizes
-from .entropic import by_side, positive_unit, relaxed, require_statistic
+from .entropic import by_side, positive_unit, relaxed, require_mass_or_rho, require_statistic
 from .labels import compare_labels
-from .options import positive
+from .options import plain_number, positive
 from .points import Points
-from .problem import check_weights, form_of, with_copies
+from .problem import bounded, check_weights, form_of, mass_as_number, with_copies
+from .weights import as_weights, is_padding, normalised, normalised_mixture
 
 # Between two clouds, a step with up to this many pairs always stores its cost as a matrix, which is
 # faster than streaming and takes 64 MB.
@@ -52,9 +73,11 @@ class Checked(NamedTuple):
 class Spaces(Form):
     """The three costs of a call as one `Form`, so that their arrays are converted together."""
 
+    static = ("balanced",)
     cx: Form
     cy: Form
     cost: Form | None
+    balanced: bool = True  # Whether the plan's marginals are fixed.
 
     @classmethod
     def of(cls, cx: object, cy: object, cost: object) -> "Spaces":
@@ -164,7 +187,7 @@ class Spaces(Form):
         entries = math.prod(a.shape) * b.shape[-1]
         d = {name: as_rows(given.arrays[self._names(name)["x"]]).shape[-1] for name in self._forms}
         cheap = min(d["cx"], d["cy"]) + 1 + d.get("cost", 0) <= LOW_DIMENSION
-        cheap = cheap and not any(name.startswith("rho") for name in given.arrays)
+        cheap = cheap and self.balanced
         return entries > STORED_UP_TO and (cheap or not has_room(MATRICES_OF_CLOUDS * entries, a))
 
     def _space(self, name: str, given: Arguments, weights: Array) -> tuple[Space, Cost, Valid]:
@@ -190,15 +213,18 @@ class Spaces(Form):
             matrix = with_batch(matrix, weights.shape[:-1], 2)
             if given.rounded(name):
                 valid = require_costs_survive(form._parts()["cost"], weights, weights)
-        if not lib.known(weights > 0):
-            matrix = lib.compiled(_without_padding, matrix, weights)
-        sizes, largest = run_detached(_row_sizes, matrix), run_detached(_largest, matrix)
-        valid = valid & _require_large_enough(name, largest, power=1)
-        return (
-            Space(matrix),
-            Dense(matrix),
-            valid & _require_squarable(name, matrix, sizes, weights),
-        )
+        matrix, fine = _checked_matrix(name, matrix, weights)
+        return Space(matrix), Dense(matrix), valid & fine
+
+
+def _checked_matrix(name: str, matrix: Array, weights: Array) -> tuple[Array, Valid]:
+    """The costs within a space without the junk of its padding, and whether they are valid."""
+    lib = library(weights)
+    if not lib.known(weights > 0):
+        matrix = lib.compiled(_without_padding, matrix, weights)
+    sizes, largest = run_detached(_row_sizes, matrix), run_detached(_largest, matrix)
+    valid = _require_large_enough(name, largest, power=1)
+    return matrix, valid & _require_squarable(name, matrix, sizes, weights)
 
 
 def _of_points(x: Array, shares: Array, *, cosine: bool) -> tuple[Space, Cost]:
@@ -262,20 +288,34 @@ def _require_squarable(name: str, matrix: Array, sizes: Array, weights: Array) -
             "them, or give that point weight zero."
         )
 
-    limit = math.sqrt(library(sizes).xp.finfo(sizes.dtype).max) / 64
-    return require((sizes < limit) | (weights == 0), explain, matrix)
+    return require((sizes < _largest_size(sizes)) | (weights == 0), explain, matrix)
+
+
+def _largest_size(like: Array) -> float:
+    """The norm of a row of costs up to which no sum of their squares overflows."""
+    return math.sqrt(library(like).xp.finfo(like.dtype).max) / 64
 
 
 def check_gromov(
-    spaces: Spaces, a: object, b: object, eps: object, alpha: object, rho: object, relative: object
+    spaces: Spaces,
+    a: object,
+    b: object,
+    eps: object,
+    alpha: object,
+    rho: object,
+    mass: object,
+    relative: object,
 ) -> Checked:
+    require_mass_or_rho(mass, rho)
     rhos, exact = by_side(rho), _is_zero(eps)
     if exact and rhos:
         raise ValueError("eps is 0, but rho needs entropic steps. Pass a positive eps, or no rho.")
     if relative is not None:
         require_statistic(relative)
-    numbers = {"eps": eps, "alpha": alpha} | rhos
-    given, a, b, scalars, valid, ulps = check_weights(spaces, a, b, not rhos, numbers)
+    numbers = {"eps": eps, "alpha": alpha, "mass": mass_as_number(mass)} | rhos
+    balanced = not rhos and mass is None
+    given, a, b, scalars, valid, ulps = check_weights(spaces, a, b, balanced, numbers)
+    spaces = replace(spaces, balanced=balanced)
     lib, streamed = library(a), spaces._streams(given, a, b)
     if not streamed:
         clouds = all(spaces._has_basis(name, given) for name in spaces._forms)
@@ -290,7 +330,10 @@ def check_gromov(
     assert cost is None or isinstance(cost, Dense | Quadratic)
     share = _check_alpha(scalars.pop("alpha", None), alpha, fused=cost is not None)
     a = nan_unless(a, valid & valid_x & valid_y & fine & (share == share))
-    source, target = lib.compiled(with_copies, a, b, balanced=not rhos)
+    source, target = lib.compiled(with_copies, a, b, balanced=balanced)
+    if mass is not None:
+        moved = positive("mass", scalars.pop("mass"), mass) if "mass" in scalars else None
+        source, target = bounded(source, target, moved, ulps, entropic=not exact)
     problem = lib.in_grad_mode(Gromov(cx, cy, cost, share, source, target, streamed))
 
     task = Task.of(problem, within_x, within_y)
@@ -387,8 +430,9 @@ def with_potentials(start: Start, problem: Gromov, eps: Array, given: Solved) ->
 
 
 def _mass_factor(problem: Gromov, mass: Array) -> Array:
-    """What a first plan of this mass is multiplied by. Only a balanced problem fixes the mass."""
-    return safe_divide(problem.mass, mass) if problem.balanced else library(mass).xp.ones_like(mass)
+    """What a first plan of this mass is multiplied by. With rho, the mass is not fixed."""
+    is_fixed = problem.balanced or problem.partial
+    return safe_divide(problem.mass, mass) if is_fixed else library(mass).xp.ones_like(mass)
 
 
 def _part_of_init(problem: Gromov, name: str, given: object, shape: tuple[int, ...]) -> Array:
@@ -419,3 +463,155 @@ def _check_plan(problem: Gromov, given: object) -> Array:
 
     fine = (lib.least(xp.min(plan, axis=-1)) >= 0) & (mass > 0) & (mass < math.inf)
     return plan * nan_unless(_mass_factor(problem, mass), require(fine, explain))[..., None]
+
+
+# Lists of spaces.
+
+
+class _SpaceList(NamedTuple):
+    """The spaces of one argument and their weights, under the names that errors give them."""
+
+    name: str
+    weights_name: str
+    costs: dict[str, object]
+    weights: dict[str, object]
+
+    @classmethod
+    def of(cls, name: str, spaces: object, weights_name: str, weights: object) -> "_SpaceList":
+        """If the spaces come as one array, that is the only entry."""
+        if is_foreign(spaces) or (isinstance(spaces, np.ndarray) and spaces.dtype != object):
+            return cls(name, weights_name, {name: spaces}, {weights_name: weights})
+        if not (costs := items_of(name, spaces)):
+            raise ValueError(f"{name} is empty, but must hold at least one space.")
+        masses = [None] * len(costs) if weights is None else items_of(weights_name, weights)
+        if len(masses) != len(costs):
+            raise ValueError(
+                f"{weights_name} has {len(masses)} entries, but {name} has {len(costs)} spaces. "
+                "Give one vector of weights for each."
+            )
+        named = {f"{name}[{k}]": x for k, x in enumerate(costs)}
+        for own, x in named.items():
+            if not isinstance(form_of(x), DenseMatrix):
+                raise TypeError(
+                    f"{own} must be a dense matrix of the costs within a space. A PointCloud has "
+                    "the method matrix, and a SciPy matrix has toarray."
+                )
+        return cls(
+            name, weights_name, named, {f"{weights_name}[{k}]": w for k, w in enumerate(masses)}
+        )
+
+    def padded(self, given: Arguments, *, batched: bool) -> tuple[Stack, Valid]:
+        """Check the shapes, the labels and the casts. If ``batched``, an array may have a batch."""
+        stacked, each = self.name in self.costs, []
+        valid: Valid = True
+        for (name, x), (weights_name, w) in zip(
+            self.costs.items(), self.weights.items(), strict=True
+        ):
+            costs, shape = given.arrays[name], tuple(given.arrays[name].shape)
+            fits = len(shape) == 2 + stacked or (stacked and batched and len(shape) > 3)
+            if not fits or 0 in shape or shape[-1] != shape[-2]:
+                wanted = "a list of matrices, or an array (k, n, n)" if stacked else "(n, n)"
+                raise ValueError(
+                    f"{name} has shape {shape}, but must be {wanted}, not empty. For points, pass "
+                    "otxp.PointCloud(x).matrix()."
+                )
+            a = given.arrays.get(weights_name)
+            a = library(costs).full(shape[:-1], 1 / shape[-1], costs) if a is None else a
+            if (a.shape[-2:] != shape[-3:-1]) if batched and stacked else (a.shape != shape[:-1]):
+                raise ValueError(
+                    f"{weights_name} has shape {tuple(a.shape)}, but {name} needs {shape[:-1]}: "
+                    "one weight for each point."
+                )
+            rows = f"{name}'s rows", x, 0
+            compare_labels(((weights_name, w, -1), rows), (rows, (f"{name}'s columns", x, 1)))
+            if given.rounded(name):
+                fine = require_costs_survive(x, a, a)
+                valid = valid & (all_in_stack(fine) if stacked else fine)
+            each.append(Stack(costs, a))
+        return each[0] if stacked else _joined(each), valid
+
+
+def _joined(spaces: list[Stack]) -> Stack:
+    """Pad with zeros. The result is gathered from one vector, so that gradients flow everywhere."""
+    like, sizes = spaces[0].a, np.array([space.a.shape[0] for space in spaces])
+    lib, present = library(like), np.arange(sizes.max()) < sizes[:, None]
+
+    def gathered(parts: Iterable[Array], present: Host) -> Array:
+        flat = [lib.full((1,), 0.0, like), *(lib.xp.reshape(x, (-1,)) for x in parts)]
+        index = lib.from_numpy(np.cumsum(present) * present.ravel(), like)
+        return lib.xp.reshape(lib.xp.take(lib.xp.concat(flat), index, axis=0), present.shape)
+
+    costs, weights = zip(*spaces, strict=True)
+    return Stack(gathered(costs, present[..., None] & present[:, None]), gathered(weights, present))
+
+
+def _convert_lists(lists: list[_SpaceList], **others: object) -> tuple[Arguments, float]:
+    """All arrays, and the share of the mass that may be due to the rounding of the weights."""
+    weights = {name: w for side in lists for name, w in side.weights.items()}
+    costs = {name: x for side in lists for name, x in side.costs.items()}
+    given = convert(costs, **weights, **others)
+    ulps = [given.ulps[name] for name in weights if name in given.ulps]
+    return given, rounding_of([ulp(given.arrays[next(iter(costs))]), *ulps])
+
+
+def check_eps(eps: object, like: Array) -> float:
+    """One number for all the problems of a call."""
+    number, info = plain_number("eps", eps), library(like).xp.finfo(like.dtype)
+    if number and not float(info.smallest_normal) <= number < float(info.max):
+        raise ValueError(f"eps is {eps}, but must be 0, or positive and finite in {like.dtype}.")
+    return number
+
+
+def check_pairwise(spaces: object, others: object, a: object, b: object) -> tuple[Sides, float]:
+    """The arguments of `pairwise_gromov_wasserstein`, and the rounding of their weights."""
+    if others is None and b is not None:
+        raise TypeError("b holds the weights of others, which is None. For spaces, pass a.")
+    lists = [_SpaceList.of("spaces", spaces, "a", a)]
+    lists += [] if others is None else [_SpaceList.of("others", others, "b", b)]
+    (given, rounding), sides = _convert_lists(lists), []
+    for side in lists:
+        (costs, weights), survives = side.padded(given, batched=False)
+        shares, fine = normalised(side.weights_name, weights)
+        costs, valid = _checked_matrix(side.name, library(costs).snapshot(costs), weights)
+        sides.append(Stack(costs, nan_unless(shares, survives & fine & valid)))
+    return tuple(sides), rounding
+
+
+def check_barycenter(
+    spaces: object, size: int, a: object, weights: object, init: object
+) -> tuple[Barycentric, float]:
+    """The arguments of `gromov_barycenter`, and the rounding of their weights."""
+    listed = _SpaceList.of("spaces", spaces, "a", a)
+    given, rounding = _convert_lists([listed], weights=weights, init=init)
+    (costs, masses), valid = listed.padded(given, batched=True)
+    lib, (k, n), start = library(costs), masses.shape[-2:], given.arrays.get("init")
+    shares = as_weights("weights", given.arrays.get("weights"), k, "there are {} spaces", costs)
+    if start is not None and tuple(start.shape[-2:]) != (size, size):
+        raise ValueError(
+            f"init has shape {tuple(start.shape)}, but must hold the costs between the {size} "
+            "points of the barycenter."
+        )
+    batch = broadcast_batches(
+        spaces=costs.shape[:-3],
+        a=masses.shape[:-2],
+        weights=shares.shape[:-1],
+        init=() if start is None else start.shape[:-2],
+    )
+    shape = (k, max(n, size), max(n, size))
+    require_memory(f"A barycenter of {size} points", shape, costs, MATRICES, "Lower size.")
+    costs, masses = with_batch(costs, batch, 3), with_batch(masses, batch, 2)
+    # A space whose share is 0 may be padding, and hold anything.
+    shares = with_batch(shares, batch, 1)
+    sizes = run_detached(_row_sizes, lib.compiled(_without_padding, lib.constant(costs), masses))
+    usable = lib.xp.all((sizes < _largest_size(sizes)) | (masses == 0), axis=-1, keepdims=True)
+    padding = is_padding(masses, shares, usable)
+    own, shares, fine = normalised_mixture("a", masses, shares, usable)
+    costs = lib.xp.where(padding[..., None], 0.0, costs)
+    costs, each = _checked_matrix("spaces", costs, own)
+    valid = valid & fine & all_in_stack(each)
+    if start is not None:
+        start = with_batch(lib.constant(start), batch, 2)
+        start, fine = _checked_matrix("init", start, lib.xp.ones_like(start[..., 0]))
+        valid = valid & fine
+    stack = Stack(costs, nan_unless(own, for_matrices(valid)))
+    return Barycentric(stack, shares, start), rounding

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, Host, library, replace, ulp
-from .._core.marginal import Fixed
+from .._backend import Array, Host, library, ulp
+from .._core.bounded import Bounded
+from .._core.marginal import Fixed, Marginal
 from .._core.problem import Problem
 from .._errors import Valid, first_at, nan_unless, require
 from .arrays import Arguments, broadcast_batches, convert, flatten_cells, with_batch
@@ -51,16 +52,19 @@ def check_problem(
 
     With a ``mass`` the problem is partial. An ``entropic`` one cannot move a mass of 0.
     """
-    if isinstance(mass, str) and mass != "max":
-        raise ValueError(f"mass is {mass!r}, but must be a number, an array or 'max'.")
-    numbers["mass"] = None if isinstance(mass, str) else mass
+    numbers["mass"] = mass_as_number(mass)
     balanced = balanced and mass is None
     given, rows, columns, scalars, valid, ulps = check_weights(form, a, b, balanced, numbers)
     lib, (cost, fine) = library(rows), form._cost(given, rows, columns)
     sides = lib.compiled(with_copies, nan_unless(rows, valid & fine), columns, balanced=balanced)
     problem = lib.in_grad_mode(Problem(cost, *sides))
     if mass is not None:
-        problem = _partial(problem, scalars.pop("mass", None), ulps, entropic=entropic)
+        problem = Problem(
+            problem.cost,
+            *bounded(
+                problem.source, problem.target, scalars.pop("mass", None), ulps, entropic=entropic
+            ),
+        )
     return CheckedProblem(problem, scalars, ulps)
 
 
@@ -112,17 +116,30 @@ def with_copies(a: Array, b: Array, *, balanced: bool) -> tuple[Fixed, Fixed]:
     return source, Fixed.of(b * (source.mass / lib.total(b)) if balanced else lib.snapshot(b))
 
 
-def _partial(
-    problem: Problem, mass: Array | None, ulps: dict[str, float], *, entropic: bool
-) -> Problem:
-    """The problem of moving ``mass`` (..., 1), or as much as the weights allow if it is None."""
-    source, target, lib = problem.source, problem.target, library(problem.a)
+def mass_as_number(mass: object) -> object:
+    """``mass``, or None for "max"."""
+    if isinstance(mass, str) and mass != "max":
+        raise ValueError(f"mass is {mass!r}, but must be a number, an array or 'max'.")
+    return None if isinstance(mass, str) else mass
+
+
+def bounded(
+    source: Marginal,
+    target: Marginal,
+    mass: Array | None,
+    ulps: dict[str, float],
+    *,
+    entropic: bool,
+) -> tuple[Bounded, Bounded]:
+    """Both sides if only ``mass`` (..., 1) moves, or as much as the weights allow if it is None."""
+    lib = library(source.weights)
     xp = lib.xp
     # At a tie this gives the whole derivative to one side, where `minimum` would split it.
     most = xp.where(source.mass <= target.mass, source.mass, target.mass)
     if mass is None:
-        return problem.moving(most)
-    coarsest, terms = max(ulp(most), 0.0, *ulps.values()), sum(problem.cost.shape)
+        return Bounded.like(source, most), Bounded.like(target, most)
+    coarsest = max(ulp(most), 0.0, *ulps.values())
+    terms = source.weights.shape[-1] + target.weights.shape[-1]
     rounding = max(2 * coarsest, min(terms * coarsest, SAME_MASS))
 
     def explain(fine: Host, mass: Host, most: Host) -> str:
@@ -144,5 +161,6 @@ def _partial(
     # Any excess is rounding. It is taken off as a constant, so that mass keeps its derivative.
     mass = mass - lib.constant(lib.at_least(mass - most, 0.0))
     if not isinstance(valid, bool):
-        problem = replace(problem, source=Fixed.of(nan_unless(problem.a, valid)))
-    return problem.moving(nan_unless(mass, valid))
+        source = Fixed.of(nan_unless(source.weights, valid))
+    mass = nan_unless(mass, valid)
+    return Bounded.like(source, mass), Bounded.like(target, mass)

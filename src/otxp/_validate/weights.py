@@ -72,10 +72,15 @@ def normalised_mixture(
     (..., k, 1), it is kept, because the derivative for its share depends on it.
     """
     lib, valid = library(measures), require_weights("weights", shares)
-    padding = (shares[..., None] == 0) & ~(_are_weights(lib.constant(measures)) & finite)
+    padding = is_padding(measures, shares, finite)
     measures, each = normalised(name, lib.xp.where(padding, 1.0, measures))
     shares = lib.xp.where(padding[..., 0], 0.0, shares)
     return measures, shares / lib.total(shares), valid & all_in_stack(each)
+
+
+def is_padding(measures: Array, shares: Array, finite: Array | bool) -> Array:
+    """Which measures `normalised_mixture` replaces, (..., k, 1)."""
+    return (shares[..., None] == 0) & ~(_are_weights(library(shares).constant(measures)) & finite)
 
 
 def require_balanced(a: Array, b: Array, given: dict[str, float]) -> Valid:

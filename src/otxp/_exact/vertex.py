@@ -100,7 +100,7 @@ def weighted_median(values: Floats, weights: Floats) -> Floats:
     order = values.argsort(axis=-1)
     if values.ndim == 1:  # Plain indices have less overhead, which tiny problems notice.
         below = weights[order].cumsum(dtype=np.float64)
-        return values.take(order[(below >= below[-1] / 2).argmax(keepdims=True)])
+        return np.asarray(values[order[(below >= below[-1] / 2).argmax(keepdims=True)]])
     below = np.cumsum(np.take_along_axis(weights, order, axis=-1), axis=-1, dtype=np.float64)
     middle = np.argmax(below >= below[..., -1:] / 2, axis=-1, keepdims=True)
     return np.take_along_axis(values, np.take_along_axis(order, middle, axis=-1), axis=-1)

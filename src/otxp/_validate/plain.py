@@ -64,7 +64,7 @@ def plain_matrix(cost: object) -> Host | None:
     if x.size * len(y) > MOST_DIFFERENCES:
         return None
     if cost.metric == "euclidean" and x.shape[1] == 1:  # A square could underflow.
-        return np.abs(x - y.T)
+        return np.asarray(np.abs(x - y.T))
     squares = small_squares(x, y)
     return squares if cost.metric == "sqeuclidean" else np.sqrt(squares)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
-from . import free, matching, members, neighbours, problems, settings
+from . import barycenters, free, matching, members, neighbours, problems, settings
 from .cases import Case, Entry
 from .cliffs import cliffs, debiased_gradient, nearest
 from .cold import cold
@@ -395,7 +395,7 @@ _OTHER = partial, sizes, cold, compiling, layer, ranks, isotonic, grid, barycent
 _MATCHING = matching.assign_square, matching.emd_sizes, matching.minibatch
 _OTHER += cliffs, nearest, debiased_gradient
 _EMBEDDINGS = embeddings, embeddings_large, low_rank
-_SHAPES = gromov, gromov_large, free.free_barycenter
+_SHAPES = gromov, gromov_large, free.free_barycenter, barycenters.other_barycenters
 _OTHER += members.cost_matrix, members.table
 GROUPS = {
     group.__name__: list(group())

@@ -52,8 +52,9 @@ class Differentiable(Map, Protocol):
 
 
 def _pushed(newest: Array, older: Array) -> Array:
-    """The rows ``older``, with ``newest`` in front and without the last."""
-    return namespace(newest).concat([newest[..., None, :], older[..., :-1, :]], axis=-2)
+    """The rows ``older``, with ``newest`` in front and without any beyond `MEMORY`."""
+    kept = older[..., : min(MEMORY - 1, older.shape[-2]), :]
+    return namespace(newest).concat([newest[..., None, :], kept], axis=-2)
 
 
 class History(NamedTuple):
@@ -229,7 +230,11 @@ class Anderson(NamedTuple):
     refresh_every: int | None = None
 
     def begin(self, g: Array) -> Secants:
-        zeros = library(g).full((*g.shape[:-1], MEMORY, g.shape[-1]), 0.0, g)
+        # Rows of zeros take a quarter of a short solve's time. But shapes may change from step to
+        # step only where no compiler, device or batch relies on them.
+        lib = library(g)
+        grows = g.ndim == 1 and not lib.traces and lib.is_in_host_memory(g)
+        zeros = lib.full((*g.shape[:-1], 1 if grows else MEMORY, g.shape[-1]), 0.0, g)
         return Secants(zeros, zeros, zeros[..., 0, :1] == 0)
 
     def propose(self, iteration: Map, memory: Secants, point: AnyPoint) -> tuple[Array, Array]:

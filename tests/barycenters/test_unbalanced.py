@@ -67,6 +67,14 @@ def test_mass_that_cannot_move_has_the_hellinger_mean(mass):
     np.testing.assert_allclose(found / mass, expected, atol=3e-3)
 
 
+@pytest.mark.parametrize("offset", [-2.0, 2.0])
+def test_a_constant_in_the_cost_scales_the_mass(offset):
+    options = {"eps": 0.01, "rho": 0.1, "debias": False}
+    expected = otxp.barycenter(COST, BUMPS, **options)
+    found = otxp.barycenter(np.float32(COST + offset), BUMPS, **options)
+    np.testing.assert_allclose(found * np.exp(offset / 0.11), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize("rho", [1, 1e2, 1e4])
 def test_the_masses_are_found_in_few_iterations(rho):
     """Plain iterations would take several times rho / eps. A miss warns, which fails the test."""

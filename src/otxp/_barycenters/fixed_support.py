@@ -19,7 +19,13 @@ import operator
 from typing import ClassVar, NamedTuple, cast
 
 from .._backend import Array, Record, library, namespace, replace, tree_map, ulp, vecmat
-from .._core.arithmetic import log_of_positive, safe_divide, smallest_factor, soft_minimum
+from .._core.arithmetic import (
+    capped_exponent,
+    log_of_positive,
+    safe_divide,
+    smallest_factor,
+    soft_minimum,
+)
 from .._core.cost import Kernel, ProxDiv, absorption_threshold
 from .._core.marginal import Relaxed
 from .._costs.coarse import CoarseGrid, coarsen
@@ -97,12 +103,11 @@ class Barycentric(Record):
         """The update of the rows of a kernel that has absorbed F."""
         if not self.stack.relaxed:
             return ProxDiv(self.stack.a)
-        lib, heat = library(F), self.rho + self.eps[..., None]
-        span = 4 * absorption_threshold(F) * lib.constant(heat)
-        factors = lib.xp.exp(-lib.clip(F, -span / 4, 2 * span) / heat)
-        return ProxDiv(
-            self.stack.a * factors, lib.xp.broadcast_to(self.damping, self.stack.eps.shape)
-        )
+        lib, a, temperature = library(F), self.stack.a, self.rho + self.eps[..., None]
+        # The bound keeps the huge F of a row without partners out of the derivatives.
+        F = lib.at_most(F, 8 * absorption_threshold(F) * lib.constant(temperature))
+        weights = a * lib.xp.exp(capped_exponent(-F / temperature, a))
+        return ProxDiv(weights, lib.xp.broadcast_to(self.damping, self.stack.eps.shape))
 
     def step(self, log_sums: Array, log_parts: Array | None) -> tuple[Array, Array]:
         """The plain step in units of eps, from the logs of the stack's marginals.

@@ -793,7 +793,7 @@ FORMS = {
         "sliced_wasserstein_distance float32 weights",
         "sinkhorn_divergence float32 cloud weights gradient",
         "sinkhorn_divergence float32 grid rho",
-        "barycenter float32 grid",
+        "barycenter float32 grid entropic",
         "soft_rank float32 weights gradient",
         "soft_rank float32 weights zero",
         "soft_sort float32 weights batch",
@@ -812,6 +812,9 @@ FORMS = {
         "gromov_wasserstein float32 matrix",
         "gromov_wasserstein float64 cloud stream gradient",
         "gromov_wasserstein float32 matrix exact",
+        "barycenter float64 matrix rho gradient",
+        "barycenter float32 cloud exact",
+        "gaussian_barycenter float32 gradient",
     ],
 }
 

@@ -70,6 +70,13 @@ def test_gaussians_on_a_grid_that_starts_from_a_coarser_one(debias):
     assert np.abs(result - expected).sum(axis=(1, 2)).max() < 1e-4
 
 
+def test_light_tails_do_not_slow_a_debiased_solve():
+    """Steps that are shortened to suit the tails need twice this max_iter. A miss warns."""
+    t = np.linspace(0, 1, 100)
+    measures = np.exp(-((t - [[0.2], [0.6], [0.8]]) ** 2) / [[0.005], [0.013], [0.002]])
+    otxp.barycenter((t[:, None] - t) ** 2, measures, eps=1e-4, tol=1e-10, max_iter=250)
+
+
 def test_failures_warn_or_raise():
     measures = np.array([gaussian(0.3, 0.01), gaussian(0.6, 0.003)])
     with pytest.warns(otxp.ConvergenceWarning, match="max_iter"):

@@ -13,7 +13,7 @@ from .._core.cost import Cost
 from .._errors import InfeasibleError, without_derivative
 from .._exact.vertex import Floats, Indices
 
-# The most unknowns of one problem. HiGHS takes about a minute and a gigabyte for so many.
+# The most unknowns of one problem. HiGHS takes about 20 seconds and a gigabyte for so many.
 MOST_PAIRS = 2**20
 # The tightest tolerance that HiGHS accepts. Entries of a measure that are lighter count as 0.
 LEAST_MASS = 1e-10

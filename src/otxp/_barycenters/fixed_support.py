@@ -122,7 +122,9 @@ class Barycentric(Record):
             columns, parts = columns - log_parts, namespace(columns).exp(log_parts)
             target = -self.soft_minimum(-columns, 1 / self.power, parts)
             step = self.damping * (target - columns)
-        return step + (target - log_sums[..., -1:, :]) / 2 if self.debiased else step, target
+        if self.debiased:
+            step = step + (target - log_sums[..., -1:, :]) / 2
+        return step, target
 
     def histogram(self, log_mean: Array, log_d: Array) -> Array:
         """A relaxed, debiased barycenter. The mean column sums are its own plan's marginal."""
@@ -143,7 +145,7 @@ class _Map(Record):
     g: Array
     kernel: Kernel
     rows: ProxDiv
-    # These three hold at z = 0.
+    # These three hold at z = 0. The first needs a rho, and the others debiasing.
     log_parts: Array | None
     log_d: Array | None
     log_left: Array | None  # Turns the last kernel's row sums into d K d.
@@ -196,6 +198,7 @@ class _Map(Record):
         if parts is not None:
             residual = residual - _surplus(problem, columns, wanted)
             if self.log_d is not None:
+                # Each cell's error counts in proportion to the result there.
                 errors = safe_divide(errors, barycenter)
                 barycenter = problem.histogram(xp.log(barycenter), self.log_d + log_v[..., -1:, :])
                 errors = errors * barycenter

@@ -260,8 +260,8 @@ class Control(Placement):
         return state
 
     def scan(
-        self, step: Callable[[Array, Given], Array], state: Array, items: tuple[Given, ...]
-    ) -> tuple[Array, ...]:
+        self, step: Callable[[T, Given], T], state: T, items: tuple[Given, ...]
+    ) -> tuple[T, ...]:
         """The state after each of ``items``. If they have one shape, a compiler sees one step."""
         return tuple(itertools.accumulate(items, step, initial=state))[1:]
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, cast
@@ -402,13 +403,14 @@ class Jax(Library):
         return lax.scan(lambda state, _: (turn(state), None), state, length=times)[0]
 
     def scan(
-        self, step: Callable[[Array, Given], Array], state: Array, items: tuple[Given, ...]
-    ) -> tuple[Array, ...]:
+        self, step: Callable[[T, Given], T], state: T, items: tuple[Given, ...]
+    ) -> tuple[T, ...]:
         if len(items) < 2 or len({tuple(x.shape for x in leaves(item)) for item in items}) > 1:
             return super().scan(step, state, items)
         axes, stacked = axes_of(state, items), jax.tree.map(lambda *x: jnp.stack(x), *items)
         turn = with_varying_result(axes, lambda state, item: (step(state, item),) * 2)
-        return tuple(lax.scan(turn, varying(axes, state), stacked)[1])
+        states = lax.scan(turn, varying(axes, state), stacked)[1]
+        return tuple(jax.tree.map(operator.itemgetter(k), states) for k in range(len(items)))
 
     def map_rows(
         self,
@@ -444,7 +446,8 @@ class Jax(Library):
         if pieces is None:
             return None, summed
         joined = jnp.moveaxis(pieces, 0, -2).reshape(*rest.shape[:-2], -1, rest.shape[-1])
-        return jnp.concat([joined, rest], axis=-2), summed
+        # An empty rest is left unused, so that the program does not hold ``fn`` twice.
+        return jnp.concat([joined, rest], axis=-2) if n % size else joined, summed
 
     def report(self, fn: Callable[..., None], *arrays: Array, staged: bool = True) -> None:
         arrays = self.constant(arrays)

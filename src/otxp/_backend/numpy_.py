@@ -44,9 +44,8 @@ def streaming_as(*, tile: int = 0, problems: int = 0) -> Iterator[None]:
 
 
 def _has_many_short_rows(x: Host) -> bool:
-    return (
-        1 < x.shape[-1] <= SHORT_ROW and x.size >= MANY_ROWS * x.shape[-1] and x.flags.c_contiguous
-    )
+    length = x.shape[-1]
+    return x.size >= MANY_ROWS * length and 1 < length <= SHORT_ROW and x.flags.c_contiguous
 
 
 class NumPy(Library):
@@ -99,7 +98,7 @@ class NumPy(Library):
     def least(self, x: Host) -> Array:
         if x.ndim > 1 and _has_many_short_rows(x):
             return self.take(x, x.argmin(axis=-1, keepdims=True))
-        if x.ndim > 1 and x.shape[-2] <= SHORT_COLUMN and _has_many_short_rows(x.mT):
+        if x.ndim > 1 and x.shape[-2] <= SHORT_COLUMN < x.shape[-1] and _has_many_short_rows(x.mT):
             x = np.ascontiguousarray(x)
         return np.minimum.reduce(x, axis=-1, keepdims=True)
 

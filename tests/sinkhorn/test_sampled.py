@@ -28,6 +28,7 @@ def draws(monkeypatch):
         return draw(cost, *vectors)
 
     monkeypatch.setattr(sample, "FEWEST_TO_SAMPLE", 200)
+    monkeypatch.setattr(sample, "FEWEST_TO_TRACE", 200)
     monkeypatch.setattr(sample, "CPU_TILES", np.inf)  # On a GPU too.
     monkeypatch.setattr(sampled, "sweep_and_draw", counted)
     return shapes
@@ -35,7 +36,7 @@ def draws(monkeypatch):
 
 def skip_jax(xp):
     if xp.library == "jax":
-        pytest.skip("JAX takes no samples.")
+        pytest.skip("JAX is slow to compile a sampled solve, so it takes only the first test.")
 
 
 def streamed(x, y=None, **options):
@@ -49,12 +50,13 @@ def optimality_error(f, g, cost, a, b, eps, rho=np.inf):
     return reference.marginal_error(plan, a * np.exp(-f / rho), b * np.exp(-g / rho))
 
 
+@pytest.mark.long_compile
 @pytest.mark.parametrize("rho", [None, 30.0])
 def test_few_passes_reach_the_solution_and_repeat(xp, draws, rho):
-    skip_jax(xp)
     given = streamed(xp(X), xp(Y)), xp(A), xp(B)
     solution = sinkhorn(*given, eps=EPS, rho=rho, tol=1e-4)
-    assert len(draws) == int(solution.n_iter) <= 6
+    assert int(solution.n_iter) <= 6
+    assert xp.library == "jax" or len(draws) == int(solution.n_iter)  # JAX traces each draw once.
     f, g = xp.numpy(solution.f), xp.numpy(solution.g)
     assert optimality_error(f, g, COST, A, B, EPS, rho or np.inf) < 1.2e-4
     assert np.array_equal(xp.numpy(sinkhorn(*given, eps=EPS, rho=rho, tol=1e-4).g), g)
@@ -187,10 +189,11 @@ def test_columns_that_no_row_draws_are_put_right(monkeypatch):
         return found._replace(sample=found.sample._replace(columns=columns))
 
     cold, b = sinkhorn(COST, A, eps=eps, tol=1e-12), np.full(401, 1 / 401)
-    init = cold.f, cold.g + 0.002 * eps * np.pad([1, -1], (0, 399))
+    init = cold.f, cold.g + 0.025 * eps * np.pad([1, -1], (0, 399))
     monkeypatch.setattr(sampled, "sweep_and_draw", without_two)
-    solution = sinkhorn(streamed(X, Y), A, eps=eps, init=init, max_iter=20)
-    assert optimality_error(solution.f, solution.g, COST, A, b, eps) < 1.1e-6
+    cloud = streamed(np.float32(X), np.float32(Y))  # Its objective cannot resolve so small a gain.
+    solution = sinkhorn(cloud, A, eps=eps, init=init, max_iter=20)
+    assert optimality_error(solution.f, solution.g, COST, A, b, eps) < 1e-4
 
 
 def test_heavy_tails_at_a_small_eps_take_few_passes():

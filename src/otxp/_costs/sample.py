@@ -30,6 +30,8 @@ from .streamed import CPU_TILES, Quadratic, Streamed
 SIZE = 48
 # With fewer points on a side, sampling takes as long as the passes that it saves.
 FEWEST_TO_SAMPLE = 2048
+# A compiler takes twice as long over a solve with a sample, which only a larger problem makes up.
+FEWEST_TO_TRACE = 16384
 # With more columns than this for each row, many of them would be in no row's sample.
 WIDEST = 4
 # A uniform number is the fractional part of a product: of a number from [1, 2) for its row, and one
@@ -60,15 +62,14 @@ def offers_sample(cost: Cost) -> TypeGuard[Streamed]:
     if not isinstance(cost, Streamed) or not cost.has_blocks:
         return False
     lib, (n, m) = library(cost.x), cost.shape
-    if lib.traces:  # A compiler would take twice as long over a second loop.
-        return False
     # These have cheaper passes, which form no tile of costs.
     if isinstance(cost, Quadratic) and (
         cost.metric is sqeuclidean or cost.has_compiled("streamed.times")
     ):
         return False
     # The sampled problem takes hundreds of small operations, which a GPU does no faster.
-    fewest = FEWEST_TO_SAMPLE * math.sqrt(max(1.0, lib.tile(cost.x) / CPU_TILES))
+    fewest = FEWEST_TO_TRACE if lib.traces else FEWEST_TO_SAMPLE
+    fewest = fewest * math.sqrt(max(1.0, lib.tile(cost.x) / CPU_TILES))
     is_exact_as_float = m * lib.ulp(cost.x.dtype) <= 1  # Columns leave a tile among its floats.
     return min(n, m) >= fewest and m <= WIDEST * n and is_exact_as_float
 
@@ -129,7 +130,7 @@ def _drawn(masses: Array, products: Array, groups: int) -> tuple[Array, Array]:
     xp, rest = lib.xp, m % groups
     sums = xp.sum(xp.reshape(masses[..., : m - rest], (*rows, -1, groups)), axis=-2)
     if rest:
-        sums[..., :rest] += masses[..., m - rest :]
+        sums = xp.concat([sums[..., :rest] + masses[..., m - rest :], sums[..., rest:]], axis=-1)
     kept, raised = by_priority(sums, products[..., :groups], SIZE)
 
     columns = kept[..., None, :] + groups * arange(math.ceil(m / groups), kept)[:, None]

@@ -95,11 +95,12 @@ class Sampled(Record):
     def absorb(cls, kind: type[Sinkhorn], task: Weighted, g: Array, eps: Array) -> Self:
         """Build the kernel about g. If the rows are fixed, the pass for F is also the first sweep.
 
-        That works because their update divides by each row's own sum, whatever its F is.
+        That works because their update divides by each row's own sum, whatever its F is. A compiled
+        loop could not tell when to use that sweep.
         """
         cost, source = task.problem.cost, task.problem.source
         assert isinstance(cost, Streamed)
-        if not isinstance(source, Fixed) or may_forbid(cost):
+        if not isinstance(source, Fixed) or may_forbid(cost) or library(g).traces:
             return cls(kind.absorb(task, g, eps), cost, None)
         G, v = absorbed(task.problem, g, eps), namespace(g).ones_like(g)
         first = sweep_and_draw(cost, None, G, eps, v, ProxDiv(source.shares))

@@ -68,8 +68,8 @@ def offers_sample(cost: Cost) -> TypeGuard[Streamed]:
     ):
         return False
     # The sampled problem takes hundreds of small operations, which a GPU does no faster.
-    fewest = FEWEST_TO_TRACE if lib.traces else FEWEST_TO_SAMPLE
-    fewest = fewest * math.sqrt(max(1.0, lib.tile(cost.x) / CPU_TILES))
+    speed = max(1.0, lib.tile(cost.x) / CPU_TILES)
+    fewest = (FEWEST_TO_TRACE if lib.traces else FEWEST_TO_SAMPLE) * math.sqrt(speed)
     is_exact_as_float = m * lib.ulp(cost.x.dtype) <= 1  # Columns leave a tile among its floats.
     return min(n, m) >= fewest and m <= WIDEST * n and is_exact_as_float
 

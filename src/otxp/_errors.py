@@ -38,11 +38,11 @@ NO_PARTIAL_PLAN = (
 
 
 class InfeasibleError(ValueError):
-    """The forbidden pairs (infinite costs) leave no plan with the required marginals."""
+    """Raised if the required mass cannot be moved without a forbidden pair (an infinite cost)."""
 
 
 class ConvergenceWarning(UserWarning):
-    """An iteration stopped before it reached its tolerance."""
+    """Warns that a solver stopped before it reached its tolerance, or that a result is inexact."""
 
 
 def warn_unconverged(message: str) -> None:

@@ -1,6 +1,7 @@
-"""torch modules over otxp's functions. Each keeps its keyword arguments, and has no parameters.
+"""torch modules for otxp's losses and for its ranking and sorting operators.
 
-An option that is a `torch.nn.Parameter`, such as a learnt eps, is registered and trained.
+Each module keeps the keyword arguments that you give it, and passes them to its function. It has no
+trainable parameters, unless you pass a `torch.nn.Parameter`, such as an eps to be learnt.
 """
 
 import inspect
@@ -98,7 +99,7 @@ class _Operator(_Configured):
 
 
 class SoftRank(_Operator):
-    """`otxp.soft_rank` with these keyword arguments.
+    """Differentiable ranks. It takes the keyword arguments of `otxp.soft_rank`.
 
     Examples
     --------
@@ -111,19 +112,19 @@ class SoftRank(_Operator):
 
 
 class SoftSort(_Operator):
-    """`otxp.soft_sort` with these keyword arguments."""
+    """Differentiable sorting. It takes the keyword arguments of `otxp.soft_sort`."""
 
     _function = otxp.soft_sort
 
 
 class SoftPermutation(_Operator):
-    """`otxp.soft_permutation` with these keyword arguments."""
+    """A soft permutation matrix. It takes the keyword arguments of `otxp.soft_permutation`."""
 
     _function = otxp.soft_permutation
 
 
 class SoftTopKMask(_Operator):
-    """`otxp.soft_topk_mask` with this ``k`` and these keyword arguments."""
+    """A differentiable top-k mask. It takes ``k`` and the options of `otxp.soft_topk_mask`."""
 
     _function = otxp.soft_topk_mask
 
@@ -133,7 +134,7 @@ class SoftTopKMask(_Operator):
 
 
 class SoftQuantile(_Operator):
-    """`otxp.soft_quantile` with this ``q`` and these keyword arguments."""
+    """Differentiable quantiles. It takes ``q`` and the options of `otxp.soft_quantile`."""
 
     _function = otxp.soft_quantile
 
@@ -143,16 +144,37 @@ class SoftQuantile(_Operator):
 
 
 class SinkhornLoss(_Configured):
-    """`otxp.sinkhorn_divergence` between two clouds of points, with these keyword arguments.
+    """The Sinkhorn divergence between two sets of points, as a training loss.
 
-    ``metric`` and ``stream`` are those of `otxp.PointCloud`. There is one loss for each problem of
-    a batch.
+    Call it on points of shapes (..., n, d) and (..., m, d). It returns one loss for each problem of
+    the batch, of shape (...), and does not average them.
+
+    Each row is one point. So a batch of images of shape (16, 28, 28) is read as 16 sets of 28
+    points in 28 dimensions, and the loss does not compare the images. To compare images, pass them
+    as weights on an `otxp.Grid`, as in the second example.
+
+    Parameters
+    ----------
+    metric, stream
+        As in `otxp.PointCloud`.
+    **options
+        The keyword arguments of `otxp.sinkhorn_divergence`. Give ``eps`` when you train, because
+        its default changes with the data.
 
     Examples
     --------
     >>> import torch, otxp.nn
     >>> otxp.nn.SinkhornLoss(eps=1.0)(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 3.0])).round()
     tensor(4.)
+
+    For images, call the function with a grid. Each image must be non-negative, and sum to the same
+    total as the one that it is compared with:
+
+    >>> images, others = torch.zeros(2, 3, 8, 8)  # Two batches of three images.
+    >>> images[:, 0, 0] = others[:, 3, 4] = 1
+    >>> grid = otxp.Grid(torch.arange(8.0), torch.arange(8.0))
+    >>> otxp.sinkhorn_divergence(grid, images, others, eps=1.0).round()
+    tensor([25., 25., 25.])
     """
 
     _function = otxp.sinkhorn_divergence

@@ -194,7 +194,7 @@ def ranks(
         By default from 0.001 to 10, which suits the default ``squash``.
     ax : matplotlib Axes, optional
     **options
-        For `otxp.soft_rank`.
+        Further keyword arguments of `otxp.soft_rank`.
 
     Examples
     --------

@@ -12,23 +12,25 @@ from .public import Public
 
 
 class PointCloud(Points, Public):
-    """The cost between two sets of points, in place of a matrix.
+    """The cost between two sets of points. Pass it to a solver in place of a matrix.
 
     Parameters
     ----------
     x, y : array, shapes (..., n, d) and (..., m, d)
-        Source and target points. A one-dimensional array holds points on a line. Without ``y``
-        the cost is that among the points ``x``, and the attribute ``y`` is None.
+        The source and target points, one in each row. A one-dimensional array holds points on a
+        line. Without ``y`` the cost is that among the points ``x``, and the attribute ``y`` is
+        None.
     metric : {"sqeuclidean", "euclidean", "cityblock", "cosine", "correlation"} or callable
         The names are those of SciPy's ``cdist``. The squared Euclidean cost has no factor 1/2, and
-        the last is 1 minus Pearson's correlation between the coordinates of two points. A callable
-        takes two blocks of points, (..., k, d) and (..., l, d), and returns their (..., k, l)
-        costs.
+        "correlation" is 1 minus Pearson's correlation between the coordinates of two points. A
+        callable takes two blocks of points, (..., k, d) and (..., l, d), and returns their
+        (..., k, l) costs.
     stream : bool, optional
-        Whether to compute the cost tile by tile at every pass, in O(n + m) memory, instead of
-        storing a matrix. By default a matrix is stored up to 2**26 entries (8192 x 8192), batch
-        included. A larger one is stored only if that is faster, no derivative can be asked for,
-        and it takes at most 4 GiB and an eighth of the memory.
+        Whether to compute the costs again in blocks whenever they are needed, instead of storing a
+        matrix. Such a streamed cost takes O(n + m) memory. By default a matrix is stored if it has
+        at most 2**26 entries (8192 x 8192), batch included. A larger one is stored only if that is
+        faster, no derivative can be asked for, and it takes at most 4 GiB and an eighth of the
+        memory.
 
     Examples
     --------
@@ -61,10 +63,11 @@ class PointCloud(Points, Public):
         vars(self).update(x=x, y=y, metric=metric, stream=stream)
 
     def matrix(self) -> Result:
-        """The costs C[..., i, j] = metric(x[..., i, :], y[..., j, :]), with gradients.
+        """Compute the cost matrix, of shape (..., n, m). It is differentiable.
 
-        They are stored whatever ``stream`` says. There are no weights here to excuse a point that
-        is not finite, so that raises ValueError or, while JAX traces, makes its whole matrix NaN.
+        Entry (i, j) is the cost between the points x_i and y_j. The whole matrix is formed, even
+        with ``stream=True``. A point that is not finite raises ValueError, even if it is meant as
+        padding. While JAX traces, it makes its whole matrix NaN instead.
 
         Examples
         --------
@@ -85,9 +88,12 @@ class PointCloud(Points, Public):
 class Grid(GridAxes, Public):
     """The squared Euclidean cost between the cells of a grid, for images and volumes.
 
-    Weights, potentials and `Solution.apply` use the grid's own shape. A pass over N cells takes
-    N times the sum of the axes' lengths, and no N x N matrix is formed unless `Solution.plan` is
-    asked for, which is in C order.
+    To compare two images, pass them as the weights ``a`` and ``b``. Weights, potentials and the
+    vectors of `Solution.apply` all have the grid's shape.
+
+    For N cells, an iteration of `sinkhorn` takes time in proportion to N times the sum of the axes'
+    lengths. It forms no N x N matrix unless you read `Solution.plan`, whose rows and columns count
+    the cells in C order, as ``ravel`` does.
 
     Parameters
     ----------
@@ -119,15 +125,15 @@ class Grid(GridAxes, Public):
 class Sparse(Pairs, Public):
     """A cost that allows only the listed pairs, for `sinkhorn`, `emd` and `assign`.
 
-    It stands for the matrix that is +inf at all other pairs, so a stored zero is a free pair.
-    Time and memory follow the number of pairs, unless `Solution.plan` or `Solution.log_plan` is
-    asked for: those are dense. A ``scipy.sparse`` matrix is read in the same way, and needs no
-    wrapping.
+    All other pairs are forbidden, as if their cost were +inf. A stored zero is an allowed pair of
+    cost 0. Time and memory grow with the number of pairs, unless you read `Solution.plan` or
+    `Solution.log_plan`, which are dense. You can also pass a ``scipy.sparse`` matrix directly to a
+    solver, and it is read in the same way.
 
     Parameters
     ----------
     rows, columns : integer arrays of shape (..., k)
-        The pairs, in any order. None may appear twice, and no index may be negative.
+        The pairs, in any order. No pair may appear twice, and no index may be negative.
     values : array of shape (..., k)
         Their costs. Leading axes broadcast, so a batch of values can share one pattern.
     shape : (n, m)

@@ -32,28 +32,42 @@ def wasserstein_distance(
     p: float = 1,
     period: float | None = None,
 ) -> Array:
-    """The exact p-Wasserstein distance: the least (sum_ij P_ij |x_i - y_j|**p)**(1 / p).
+    """Compute the exact p-Wasserstein (earth mover's) distance between two sets of points.
 
-    On a line or a circle this takes sorts, on the device of the input. In more dimensions the plan
-    comes from the network simplex on the host, as in `emd`.
+    It is the minimum of (sum_ij P_ij |x_i - y_j|**p)**(1 / p) over the transport plans P. On a line
+    or a circle it needs only sorting, on the device of the input. In more dimensions the plan is
+    found on the CPU, as in `emd`.
+
+    Each row of ``x`` and ``y`` is one point. So ``wasserstein_distance(image, other)`` does not
+    compare two images: it compares their rows of pixels, as two sets of points. To compare images,
+    pass them as weights on a `Grid`, as in the last example.
 
     Parameters
     ----------
     x, y : array, shapes (..., n, d) and (..., m, d)
         Points, with the Euclidean distance. A one-dimensional array holds points on a line; a
-        batch of lines is (..., n, 1).
+        batch of such samples has the shape (..., n, 1).
     a, b : array, shapes (..., n) and (..., m), optional
-        Weights, uniform by default. Each is normalised to mass 1.
+        The weights of the points, uniform by default. Each side's are normalised to sum to 1. For
+        histograms, pass the centres of the bins as points and the counts as weights.
     p : float
         The order, at least 1. A large one does not overflow.
     period : float, optional
-        The points lie on a circle of this length, such as 2 pi for angles or 24 for hours, and
-        mass goes the shorter way round. They have one coordinate, of any value.
+        If given, the points lie on a circle of this length, such as 2 pi for angles or 24 for
+        hours, and mass goes the shorter way round. Each point is one number, of any size.
 
     Returns
     -------
     array of shape (...)
-        It has a derivative for points and weights, which is 0 where the distance is.
+        It is differentiable with respect to the points and the weights. Where the distance is 0, so
+        is the derivative.
+
+    See Also
+    --------
+    emd : The plan, or transport with any other cost.
+    sinkhorn_divergence : A smooth loss, which also suits large samples and GPUs.
+    sliced_wasserstein_distance : A quick estimate for huge samples.
+    pairwise_wasserstein_distance : The distances between all pairs of many samples.
 
     Examples
     --------
@@ -64,6 +78,16 @@ def wasserstein_distance(
     5.0
     >>> float(otxp.wasserstein_distance([23], [1], period=24))
     2.0
+
+    Two images with equal totals are compared on a `Grid`. Its cost is the squared distance, so the
+    square root of the value is the 2-Wasserstein distance, here in pixels:
+
+    >>> import numpy as np
+    >>> image, other = np.zeros((2, 8, 8))
+    >>> image[0, 0] = other[3, 4] = 1
+    >>> grid = otxp.Grid(np.arange(8.0), np.arange(8.0))
+    >>> float(otxp.emd(grid, image, other).value ** 0.5)
+    5.0
     """
     order = check_order(p)
     if period is None:
@@ -89,17 +113,20 @@ def sliced_wasserstein_distance(
     directions: int | ArrayLike = 128,
     seed: int = 0,
 ) -> Array:
-    """(The mean of W_p**p between the points' projections on random lines)**(1 / p).
+    """Compute the sliced Wasserstein distance, a quick comparison of two large sets of points.
 
-    It needs only sorts, on the device of the input, and never exceeds `wasserstein_distance`.
+    It projects the points onto random lines, and returns the p-th root of the mean of W_p**p, where
+    W_p is the Wasserstein distance along one line. It needs only sorting, on the device of the
+    input, and never exceeds `wasserstein_distance`.
 
     Parameters
     ----------
     x, y, a, b, p
-        As in `wasserstein_distance`.
+        As in `wasserstein_distance`, except that ``p`` is 2 by default. Each row is a point.
     directions : int, or array of shape (..., k, d)
-        The number of lines; the sampling error falls with its square root. Or your own directions,
-        one in each row. They are normalised, and the result has a derivative for them too.
+        The number of random lines. The sampling error falls with its square root. You can also pass
+        your own directions, one in each row. They are normalised, and the result is differentiable
+        with respect to them too.
     seed : int
         Random directions are the normalised rows of
         ``numpy.random.default_rng(seed).standard_normal((directions, d))``, for every problem of
@@ -126,14 +153,15 @@ def sliced_wasserstein_distance(
 def pad(
     clouds: Sequence[ArrayLike], weights: Sequence[ArrayLike | None] | None = None
 ) -> tuple[Result, Result]:
-    """Stack clouds of different sizes into one batch, filled up with points of weight zero.
+    """Stack clouds of different sizes into one batch, padded with points of weight zero.
 
     Parameters
     ----------
     clouds : list of k arrays, shapes (n_k, d)
         A one-dimensional array holds points on a line.
     weights : list of k arrays, shapes (n_k,), optional
-        They are kept as they are. None, for one cloud or for all, is uniform with mass 1.
+        They are not normalised. None, for one cloud or for all, means uniform weights that sum to
+        1.
 
     Returns
     -------
@@ -163,9 +191,10 @@ def pairwise_wasserstein_distance(
     p: float = 1,
     progress: bool = False,
 ) -> Array:
-    """The `wasserstein_distance` from each of ``clouds`` to each of ``others``.
+    """Compute the matrix of Wasserstein distances between many sets of points.
 
-    The pairs are solved on the host, in compiled code and on all cores.
+    Entry (i, j) is the `wasserstein_distance` from ``clouds[i]`` to ``others[j]``. The pairs are
+    solved on the CPU, on all cores.
 
     Parameters
     ----------
@@ -183,7 +212,8 @@ def pairwise_wasserstein_distance(
     Returns
     -------
     array of shape (len(clouds), len(others))
-        It has derivatives for points and weights, which solve each pair again.
+        It is differentiable with respect to the points and the weights. Computing the derivative
+        solves each pair again.
 
     Examples
     --------
@@ -201,15 +231,17 @@ def pairwise_wasserstein_distance(
 
 
 class GaussianTransport(Public):
-    """What `gaussian_transport` returns. The optimal map, `transport`, is ``x @ matrix + offset``.
+    """The result of `gaussian_transport`: the distance, and the optimal map
+    ``x @ matrix + offset``.
 
     Attributes
     ----------
     distance : array of the batch's shape
         The 2-Wasserstein distance.
-    has_map : array of bool
-        False where ``cov_b`` has a higher rank than ``cov_a``, so that each point's mass must
-        spread. The map then gives the mean of where it goes, and reading it warns.
+    has_map : boolean array of the batch's shape
+        False where ``cov_b`` has a higher rank than ``cov_a``, so that no map can turn the first
+        Gaussian into the second. `transport` then gives the mean of where each point's mass goes,
+        and using it, `matrix` or `offset` warns.
     """
 
     distance: Result
@@ -225,18 +257,22 @@ class GaussianTransport(Public):
 
     @property
     def matrix(self) -> Result:
-        """Of shape (..., d, d). It is symmetric unless ``cov_a`` is singular."""
+        """The map's matrix, of shape (..., d, d). It is symmetric unless ``cov_a`` is singular."""
         return cast(Result, enter(CheckMode.FULL, GaussianTransport._map, self)[0])
 
     @property
     def offset(self) -> Result:
-        """Of shape (..., d). For a batch of clouds (..., n, d), add ``offset[..., None, :]``."""
+        """The map's offset, of shape (..., d).
+
+        For a batch of clouds of shape (..., n, d), add ``offset[..., None, :]``.
+        """
         return cast(Result, enter(CheckMode.FULL, GaussianTransport._map, self)[1])
 
     def transport(self, x: ArrayLike) -> Result:
-        """Where the points x (..., n, d) go. If d is 1, they may be a vector.
+        """Apply the optimal map to the points ``x``, of shape (..., n, d).
 
-        That is ``(x - mean_a) @ matrix + mean_b``. Leading axes broadcast with the batch.
+        If d is 1, ``x`` may be a vector. The result is ``(x - mean_a) @ matrix + mean_b``. Leading
+        axes broadcast with the batch.
 
         Examples
         --------
@@ -277,10 +313,11 @@ class GaussianTransport(Public):
 def gaussian_transport(
     mean_a: ArrayLike, cov_a: ArrayLike, mean_b: ArrayLike, cov_b: ArrayLike
 ) -> GaussianTransport:
-    """The 2-Wasserstein distance between two Gaussians, and the map that attains it.
+    """Compute the 2-Wasserstein (Bures-Wasserstein) distance and the map between two Gaussians.
 
     The squared distance is |mean_a - mean_b|^2 + tr(A + B - 2 (A^1/2 B A^1/2)^1/2), for the
-    covariances A and B. It is computed as a sum of squares, so close Gaussians keep their digits.
+    covariances A and B. That is the Frechet distance of the FID score. It is computed as a sum of
+    squares, so it stays accurate for Gaussians that are close together.
 
     Parameters
     ----------
@@ -294,9 +331,12 @@ def gaussian_transport(
 
     Notes
     -----
-    The distance has a derivative for all four, which is 0 where the distance is. At a singular
-    covariance it holds for changes that keep the rank, as those of a sample's covariance do. The
-    map's derivative for the covariances, and so the distance's second, need both at full rank.
+    The distance is differentiable with respect to all four arguments. Where the distance is 0, so
+    is the derivative. At a singular covariance, the derivative is valid for changes that keep the
+    rank, as changes of the samples behind a sample covariance do.
+
+    With respect to the covariances, the derivative of the map and the second derivative of the
+    distance need both covariances to have full rank.
 
     Examples
     --------

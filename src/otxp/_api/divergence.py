@@ -33,17 +33,20 @@ def sinkhorn_divergence(
     check: bool = True,
     relative: Literal["mean", "median", "std", "max"] | None = None,
 ) -> Array:
-    """OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, where OT is `Solution.value` at one shared eps.
+    """Compute the Sinkhorn divergence, a smooth loss between two distributions.
 
-    Unlike the entropic cost itself, it is 0 between equal measures and positive otherwise, so it
-    can serve as a loss (Feydy and others, 2019). With ``rho`` it also has the term
-    eps (mass of a - mass of b)^2 / 2 (Sejourne and others, 2019).
+    It is OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, where OT is the `Solution.value` of `sinkhorn` at
+    one shared eps. Unlike OT itself, it is 0 between equal distributions and positive otherwise
+    (Feydy and others, 2019). With ``rho`` (unbalanced transport), the term eps (sum(a) - sum(b))^2
+    / 2 is added (Sejourne and others, 2019).
 
     Parameters
     ----------
     cost : PointCloud, Grid, or array of shape (..., n, n)
-        An array holds the costs within one support, on which a and b are histograms. It must be
-        symmetric with a zero diagonal. Not every such matrix makes the divergence positive.
+        Use a `PointCloud` for two sets of points, and a `Grid` for images, which are then the
+        weights a and b. An array holds the costs between the bins of two histograms a and b. It
+        must be symmetric with a zero diagonal, and the divergence is sure to be positive only if
+        exp(-cost / eps) is positive definite.
     a, b, eps, rho, tol, max_iter, iters, warn, progress, check
         As in `sinkhorn`, except that ``rho`` is the same for both sides. The default eps is that
         of the problem between a and b. It changes with them, so give one when you train.
@@ -55,6 +58,11 @@ def sinkhorn_divergence(
     Returns
     -------
     array of the batch's shape
+
+    See Also
+    --------
+    debiased_sinkhorn : The same number, with its three solutions and a warm start.
+    wasserstein_distance : The exact distance.
 
     Examples
     --------
@@ -77,18 +85,18 @@ def sinkhorn_divergence(
 
 
 class Divergence(Public):
-    """What `debiased_sinkhorn` returns. Batch axes lead every field.
+    """The result of `debiased_sinkhorn`: the Sinkhorn divergence and the solutions behind it.
 
     Attributes
     ----------
-    value : array
-        The divergence.
-    converged : array of bool
+    value : array of the batch's shape
+        The Sinkhorn divergence.
+    converged : boolean array of the batch's shape
         Whether all three solves have converged.
-    error : array
-        The largest of their errors.
+    error : array of the batch's shape
+        The largest `Solution.error` of the three.
     across, within_a, within_b : Solution
-        From a to b, from a to itself, and from b to itself.
+        The solutions from a to b, from a to itself, and from b to itself.
     """
 
     value: Result
@@ -120,13 +128,23 @@ def debiased_sinkhorn(
     check: bool = True,
     relative: Literal["mean", "median", "std", "max"] | None = None,
 ) -> Divergence:
-    """`sinkhorn_divergence` with its status and its three solutions, and from a warm start.
+    """Compute the Sinkhorn divergence, and keep its three solutions for reading or a warm start.
 
     Parameters
     ----------
+    cost, a, b, eps, rho, tol, max_iter, iters, warn, progress, check, relative
+        As in `sinkhorn_divergence`.
     init : Divergence, optional
-        An earlier result between as many points, such as that of the last training step. The other
-        parameters are those of `sinkhorn_divergence`.
+        An earlier result to start from, such as that of the last training step. It must have the
+        same numbers of points.
+
+    Returns
+    -------
+    Divergence
+
+    See Also
+    --------
+    sinkhorn_divergence : The number alone.
 
     Examples
     --------

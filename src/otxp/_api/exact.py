@@ -36,20 +36,22 @@ def emd(
     mass: ArrayLike | Literal["max"] | None = None,
     method: Literal["auto", "simplex", "lp"] = "auto",
 ) -> Solution:
-    """Solve optimal transport exactly: the earth mover's distance.
+    """Solve optimal transport exactly: the earth mover's distance and its plan.
 
-    Finds a plan P with marginals a and b that minimises <P, C>. The work is done on the host in
-    float64, and the result returns to the device of the input.
+    It finds a plan P with row sums a and column sums b that minimises the transport cost <P, C>,
+    which is the sum of P * C. The work is done on the CPU in float64, and the result is returned on
+    the device of the input.
 
     Parameters
     ----------
-    cost : array of shape (..., n, m), PointCloud, Sparse or scipy.sparse matrix
+    cost : array of shape (..., n, m), PointCloud, Grid, Sparse or scipy.sparse matrix
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch.
     a, b : array, shapes (..., n) and (..., m), optional
-        Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
+        The weights of the sources and the targets. Their totals must agree, unless you pass
+        ``mass``. By default they are uniform and sum to 1. Zeros are allowed.
     mass : float, array of the batch's shape, or "max", optional
-        Partial transport: move only this much, with P 1 <= a and P.T 1 <= b. The totals of a and b
-        may then differ, and "max" is the smaller one.
+        Partial transport: move only this much mass, with no point sending or receiving more than
+        its weight. The totals of a and b may then differ, and "max" is the smaller one.
     method : {"auto", "simplex", "lp"}
         "simplex", which "auto" picks, is a network simplex; it is compiled on its first use. "lp"
         hands the linear program to SciPy's HiGHS: a slow, independent check for small problems.
@@ -57,13 +59,20 @@ def emd(
     Returns
     -------
     Solution
-        Its plan has at most n + m - 1 entries. Its value has a derivative: the plan for the cost,
-        and the duals for the weights and ``mass``.
+        Its plan has at most n + m - 1 nonzero entries. Its value is differentiable: the gradient
+        with respect to the cost is the plan, and those with respect to the weights and ``mass`` are
+        the dual variables.
 
     Raises
     ------
     InfeasibleError
-        If the forbidden pairs leave no plan. While JAX traces, that problem gets NaN instead.
+        If every plan would need a forbidden pair. While JAX traces, that problem gets NaN instead.
+
+    See Also
+    --------
+    wasserstein_distance : The distance alone, between two sets of points.
+    assign : A one-to-one matching, without weights.
+    sinkhorn : A smooth plan, for gradients, GPUs, large problems and unbalanced transport.
 
     Examples
     --------
@@ -97,16 +106,18 @@ def assign(
     columns: ArrayLike | None = None,
     limit: float | None = None,
 ) -> Array:
-    """Match rows to columns one to one, at the least total cost.
+    """Solve the linear assignment problem: match rows to columns one to one, at the least cost.
 
-    The solver runs on the host, in float64.
+    This is the problem that the Hungarian algorithm solves. The work is done on the CPU, in
+    float64.
 
     Parameters
     ----------
     cost : array of shape (..., n, m), PointCloud, Sparse or scipy.sparse matrix
         ``+inf`` forbids a pair. Either side of an array or a cloud may be empty.
     rows, columns : boolean arrays, shapes (..., n) and (..., m), optional
-        Who takes part; by default, all. The costs of the others do not count, and may be NaN.
+        Masks of the rows and columns to match. By default all take part. The costs of the others
+        are ignored, and may be NaN.
     limit : float, optional
         Without it, every point of the smaller side gets a partner. With it, points may stay
         unmatched: the result minimises the sum of ``cost - limit`` over its pairs, all of which
@@ -116,7 +127,8 @@ def assign(
     Returns
     -------
     integer array of shape (..., n)
-        Each row's column, or -1. SciPy's ``linear_sum_assignment`` returns the rows as well.
+        The column that is matched to each row, or -1 if there is none. SciPy's
+        ``linear_sum_assignment`` returns the rows as well.
 
     Raises
     ------
@@ -124,6 +136,10 @@ def assign(
         If there is no ``limit``, and forbidden pairs leave a point of the smaller side without a
         partner. While JAX traces, such a problem gets -1 throughout, as does one with a cost of NaN
         or ``-inf``.
+
+    See Also
+    --------
+    emd : For points with weights, whose mass may be split between partners.
 
     Examples
     --------
@@ -143,14 +159,20 @@ def assign(
 
 
 class Certificate(NamedTuple):
-    """``lower <= emd(cost, a, b).value <= upper``, for each problem of a batch."""
+    """The result of `certify`: an interval that contains the exact transport cost.
+
+    Attributes
+    ----------
+    lower, upper : arrays of the batch's shape
+        The bounds: ``lower <= emd(cost, a, b).value <= upper`` for each problem.
+    """
 
     lower: Result
     upper: Result
 
     @property
     def gap(self) -> Result:
-        """``upper - lower``."""
+        """The width of the interval, ``upper - lower``, of the batch's shape."""
         return cast(Result, enter(CheckMode.FULL, operator.sub, self.upper, self.lower))
 
     def __reduce__(self) -> tuple[type, tuple[Array, Array], State]:
@@ -162,13 +184,30 @@ class Certificate(NamedTuple):
 
 @public
 def certify(solution: Solution) -> Certificate:
-    """Bound the exact transport cost from any balanced or partial solution, converged or not.
+    """Compute a lower and an upper bound on the exact transport cost from a solution.
 
-    No linear program is solved, and the work stays on the device. The lower bound is the dual
-    value of the potentials after two c-transforms have made them feasible. The upper bound is the
-    cost of the plan after it has been rounded onto the exact marginals; for `sinkhorn` it is inf
-    if a pair is forbidden. Both allow for rounding, even where that would have to cross a huge
-    cost. Otherwise they agree closely for a solution of `emd`. The bounds have no derivative.
+    Use it to see how far a solution of `sinkhorn` is from the exact optimum. No linear program is
+    solved, and the work stays on the device of the input.
+
+    Parameters
+    ----------
+    solution : Solution
+        A balanced or partial solution of `sinkhorn` or `emd`. It need not have converged.
+
+    Returns
+    -------
+    Certificate
+        The bounds ``lower`` and ``upper``. They are not differentiable.
+
+    Notes
+    -----
+    The lower bound is the dual objective of the potentials, after two c-transforms have made them
+    feasible. The upper bound is the cost of the plan, after it has been corrected to have the exact
+    marginals. For `sinkhorn`, the upper bound is inf if any pair is forbidden.
+
+    Both bounds allow for rounding errors, and they usually agree closely for a solution of `emd`.
+    But if the masses of two groups of points differ by rounding, `emd` ignores the difference and
+    the upper bound does not. It is then loose if the cost between the groups is huge.
 
     Examples
     --------

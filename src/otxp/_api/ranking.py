@@ -30,7 +30,7 @@ def soft_rank(
     method: Method = "sinkhorn",
     check: bool = True,
 ) -> Array:
-    """Differentiable ranks, counted from 1.
+    """Compute differentiable (soft) ranks, counted from 1.
 
     The values are transported to increasing targets with weights b, at the squared distance, and
     rank = n (P @ cumsum(b)) / a (Cuturi, Teboul and Vert, 2019, Proposition 2). With the default
@@ -39,33 +39,38 @@ def soft_rank(
     Parameters
     ----------
     x : array
-        The values. -inf and +inf take the places at the ends and have no gradient; the others are
-        ranked among themselves. NaN is allowed only at weight 0.
+        The values to rank. -inf and +inf take the first and last places and have no gradient, and
+        the other values are ranked among themselves. NaN is allowed only where the weight is 0.
     descending : bool
         Whether the largest value comes first.
     targets : int or increasing vector, optional
-        By default n even steps on [0, 1]; an integer asks for that many.
+        The positions to which the values are transported. By default they are n evenly spaced
+        numbers from 0 to 1. An integer asks for that many.
     eps : float, or array with one entry for each row
-        The softness. 0 is the exact limit, with average ranks for ties.
+        The softness: a larger eps gives smoother ranks. 0 gives exact ranks, in which ties get
+        their average rank.
     axis : int
         The axis along which to rank. The others are a batch.
     weights : array, optional
-        Broadcasts to ``x``, or is a vector along ``axis``; normalised in each row. An entry of
-        weight 0 is padding: it gets rank 0 and changes nothing else. A row may be all padding.
+        The weights of the values, normalised in each row. They broadcast to the shape of ``x``, or
+        are a vector along ``axis``. An entry of weight 0 is padding: it gets rank 0 and changes
+        nothing else. A row may be all padding.
     squash : {"sigmoid", "robust", None}
-        "sigmoid" standardises each row and applies the logistic function before the cost is
-        formed, so that one eps suits every scale. "robust" takes the median and the interquartile
-        range for the mean and the deviation. With either, outliers such as logits masked by -1e9
-        take their exact places, and the others are ranked among themselves. None uses ``x`` as it
-        is. A row of two needs ``squash=None``: standardised, it has no gradient.
+        How to rescale each row first, so that one eps suits every scale. "sigmoid" standardises the
+        row and applies the logistic function. "robust" does the same with the median and the
+        interquartile range in place of the mean and the standard deviation. With either, outliers
+        such as logits masked by -1e9 get their exact ranks, and the other values are ranked among
+        themselves. None uses ``x`` as it is. A row of two values needs ``squash=None``, because it
+        has no gradient once it is standardised.
     tol, iters, warn, check
-        As in `sinkhorn`. ``warn`` also covers an outlier that still flattens its row.
+        As in `sinkhorn`. ``warn`` also covers an outlier that makes the other values of its row
+        look equal.
     method : {"sinkhorn", "isotonic"}
-        "isotonic" is the Euclidean projection on the permutahedron of 1..n (Blondel, Teboul,
-        Berthet and Djolonga, 2020): of x / eps with ``squash=None``, and otherwise of
-        n z / (50 eps) for the squashed values z. It is exact, far faster, and piecewise linear: a
-        value with no close neighbour has a whole rank and no gradient. It takes neither
-        ``targets`` nor ``iters``, and ``weights`` must be a mask.
+        "isotonic" is the method of Blondel, Teboul, Berthet and Djolonga (2020): a Euclidean
+        projection onto the permutahedron of 1..n. It projects x / eps if ``squash=None``, and
+        otherwise n z / (50 eps), where z are the squashed values. It is exact, far faster, and
+        piecewise linear: a value with no close neighbour has a whole rank and no gradient. It takes
+        neither ``targets`` nor ``iters``, and ``weights`` must be a mask.
 
     Returns
     -------
@@ -99,16 +104,24 @@ def soft_sort(
     method: Method = "sinkhorn",
     check: bool = True,
 ) -> Array:
-    """Differentiable sorting: sort = (P.T @ x) / b, with the plan and parameters of `soft_rank`.
+    """Sort values differentiably.
 
-    Each output is an average of the original values, so it stays within their range, except with
-    ``iters``, where the plan has not converged. With padding, zeros follow the sorted values.
-    Outliers and infinite values stand at the ends as they are; with ``targets`` the infinite ones
-    are refused.
+    The result is (P.T @ x) / b, where P is the plan of `soft_rank` and b holds the targets'
+    weights. So each output is an average of the original values, and stays within their range. That
+    can fail with ``iters``, where the plan has not converged.
+
+    With padding, zeros follow the sorted values. Outliers and infinite values appear unchanged at
+    the ends. With ``targets``, infinite values raise an error.
 
     With ``method="isotonic"`` it is the projection of (1..n) / eps on the permutahedron of ``x``,
     which narrows the gaps that are wider than 1 / eps. With a squash that width is
-    4 s / (50 eps n), where s is the row's deviation, or its interquartile range if "robust".
+    4 s / (50 eps n), where s is the row's standard deviation, or its interquartile range for
+    "robust".
+
+    Parameters
+    ----------
+    x, descending, targets, eps, axis, weights, squash, tol, iters, warn, check, method
+        As in `soft_rank`.
 
     Returns
     -------
@@ -139,15 +152,20 @@ def soft_permutation(
     log: bool = False,
     check: bool = True,
 ) -> Array:
-    """The soft permutation that sorts ``x``, with the parameters of `soft_rank`.
+    """Compute a differentiable (soft) permutation matrix that sorts ``x``.
 
-    With ``log``, it is the logarithm, which stays finite where a share underflows.
+    Parameters
+    ----------
+    x : array
+        The values to sort. The options not listed here are those of `soft_rank`.
+    log : bool
+        Whether to return the logarithm, which stays finite where an entry underflows to 0.
 
     Returns
     -------
     array of shape (..., n, n)
-        Entry [i, j] is the share of x_i at position j. The other axes of ``x`` lead, in order.
-        Rows of padding, and the last columns, are 0.
+        Entry [i, j] is the probability that x_i takes position j. The other axes of ``x`` come
+        first, in their order. With padding, its rows and as many of the last columns are 0.
 
     Examples
     --------
@@ -176,18 +194,23 @@ def soft_topk_mask(
     log: bool = False,
     check: bool = True,
 ) -> Array:
-    """A differentiable indicator of the k largest values: in [0, 1], and summing to k.
+    """Select the k largest values differentiably, by a mask that lies in [0, 1] and sums to k.
 
     The values are transported to two targets, 0 and 1, and the mask is the share that reaches 1.
     With unequal weights, scaled to average 1, it is the weighted sum that is k.
 
     Parameters
     ----------
+    x : array
+        The values to select from. The options not listed here are those of `soft_rank`.
     k : number, or array with one entry for each row
-        From 0 to the number of values in the row.
+        How many values to select, from 0 to the number of values in the row.
     log : bool
-        Whether to return the logarithm, which stays finite where the mask underflows. The other
-        parameters are those of `soft_rank`.
+        Whether to return the logarithm, which stays finite where the mask underflows to 0.
+
+    Returns
+    -------
+    array of the shape of ``x``
 
     Examples
     --------
@@ -213,15 +236,18 @@ def soft_quantile(
     warn: bool = True,
     check: bool = True,
 ) -> Array:
-    """Differentiable quantiles, which tend to those of `numpy.quantile` as eps falls.
+    """Compute differentiable quantiles, which tend to those of `numpy.quantile` as eps falls.
 
-    For each q the values are transported to three targets. The middle one has the weight of one
-    value and starts q (n - 1) values from the bottom; the result is the average of what it gets.
+    For each q, the n values are transported to three targets. The lowest has the weight of q (n -
+    1) values, and the middle one has the weight of one value. The result is the average of the
+    values that the middle target receives.
 
     Parameters
     ----------
-    q : number or array, in [0, 1] and in any order
-        The other parameters are those of `soft_rank`.
+    x : array
+        The values. The options not listed here are those of `soft_rank`.
+    q : number or array
+        The levels of the quantiles, from 0 to 1 and in any order. 0.5 gives the median.
 
     Returns
     -------

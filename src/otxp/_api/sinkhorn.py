@@ -35,10 +35,11 @@ def sinkhorn(
     check: bool = True,
     relative: Literal["mean", "median", "std", "max"] | None = None,
 ) -> Solution:
-    """Solve entropic optimal transport, on the device of the input.
+    """Solve entropic optimal transport (balanced, unbalanced or partial) by Sinkhorn's algorithm.
 
-    Finds the plan P with marginals a and b that minimises <P, C> + eps KL(P | a x b)
-    (Cuturi, 2013). Annealing and acceleration are automatic.
+    It finds the plan P with row sums a and column sums b that minimises <P, C> + eps KL(P | a x b)
+    (Cuturi, 2013). Here <P, C> is the sum of P * C, and a x b is the matrix of a_i b_j. The work is
+    done on the device of the input. Annealing (eps-scaling) and acceleration are automatic.
 
     Parameters
     ----------
@@ -46,49 +47,63 @@ def sinkhorn(
         Costs may be negative, and +inf forbids a pair. Leading axes are a batch. The rows of
         a torch ``DTensor`` may be sharded over processes, which then all make the same call.
     a, b : array, shapes (..., n) and (..., m), optional
-        Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
+        The weights of the sources and the targets. Their totals must agree, unless you pass ``rho``
+        or ``mass``. By default they are uniform and sum to 1. Zeros are allowed.
     eps : float or array of the batch's shape, optional
-        Regularisation, in the units of the cost. By default 0.05 times the spread of the costs:
-        about their standard deviation, but without outliers, sentinels and constants of rows or
-        columns. Derivatives treat it as a constant.
+        The entropic regularisation, in the units of the cost. A smaller one gives a sharper plan,
+        and takes longer. The default is 0.05 times the spread of the costs. The spread is about
+        their standard deviation, but ignores outliers, huge costs that stand for "forbidden", and
+        constants added to a row or column. Derivatives treat that default as a constant.
     tol : float, optional
         The `Solution.error` to reach: by default 1e-6 in float64 and 1e-4 in float32.
     max_iter : int
-        The most pairs of passes over the cost.
+        The largest number of iterations. Each is two passes (sums over all pairs) over the cost.
     iters : int, optional
-        Run exactly this many textbook iterations (g, then f) from f = 0 or ``init`` instead, and
-        ignore ``tol``. Derivatives then flow through the steps.
+        Run exactly this many textbook iterations, and ignore ``tol``. They start from f = 0 or
+        ``init``, and each updates g and then f. Derivatives then flow through the iterations.
     rho : float, array of the batch's shape, or a tuple of two, optional
-        Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), so that the
-        masses may differ. A tuple gives each side its own, and inf holds that side exactly.
-        Little mass moves at a cost of over a few times rho; `Solution.mass` tells how much did.
+        Unbalanced transport: replace the marginal constraints by the penalty rho KL(P 1 | a) + rho
+        KL(P.T 1 | b), so that the totals may differ. A tuple gives each side its own value, and inf
+        keeps that side's constraint. Little mass moves between points whose cost is more than a few
+        times rho. `Solution.mass` is the total that moved.
     mass : float, array of the batch's shape, or "max", optional
-        Partial transport: move only this much, with P 1 <= a and P.T 1 <= b. The totals of a and b
-        may then differ, and "max" is the smaller one. It must be positive, and excludes ``rho``.
+        Partial transport: move only this much mass, with no point sending or receiving more than
+        its weight. The totals of a and b may then differ, and "max" is the smaller one. It must be
+        positive, and cannot be combined with ``rho``.
     init : Solution or (f, g), optional
-        Potentials to start from, in place of annealing. Derivatives treat them as constants.
+        An earlier solution, or its potentials (dual variables), to start from in place of
+        annealing. Derivatives treat them as constants.
     warn : bool
-        Whether to warn if ``tol`` is not reached, here or in a derivative, if ``rho`` lets next to
+        Whether to warn if the solve or a derivative does not reach ``tol``, if ``rho`` lets almost
         no mass move, or if rounding hides the differences between the costs.
     progress : bool
-        Whether to show the error's way to ``tol`` in a tqdm bar.
+        Whether to show a progress bar. It needs tqdm.
     check : bool
-        If False, only shapes are checked: bad values give NaN, and nothing warns. With ``iters``
-        no value is read at all, so the call never waits for a device or breaks a compiled graph.
+        If False, only shapes are checked: bad values give NaN, and nothing warns. If ``iters`` is
+        given too, no array's values are read, so the call never waits for a GPU or causes a graph
+        break in ``torch.compile``.
     relative : {"mean", "median", "std", "max"}, optional
-        Take eps, by default 0.05, and rho as multiples of this statistic of the finite costs under
-        a x b. Derivatives treat it as a constant, and `Solution.eps` is in the units of the cost.
-        The median is exact, except for a `Grid` or a streamed cost of over 2**26 pairs. There it is
-        that of 242,786 pairs, which are spread evenly by weight.
+        Read ``eps`` (by default 0.05) and ``rho`` as multiples of this statistic of the finite
+        costs, weighted by a x b. Derivatives treat the statistic as a constant, and `Solution.eps`
+        is still in the units of the cost. The median is exact, except for a `Grid` or a streamed
+        cost of more than 2**26 pairs. There it is estimated from 242,786 pairs, which are spread
+        evenly by weight.
 
     Returns
     -------
     Solution
+        It has the ``plan``, the transport cost ``value_linear`` and the objective ``value``.
 
     Raises
     ------
     InfeasibleError
-        If the forbidden pairs are shown to leave no plan.
+        If the solver can prove that every plan would need a forbidden pair.
+
+    See Also
+    --------
+    emd : The exact plan, without regularisation.
+    sinkhorn_divergence : A loss that is 0 between equal distributions.
+    gromov_wasserstein : For two spaces with no cost between them.
 
     Examples
     --------

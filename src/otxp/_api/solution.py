@@ -1,4 +1,4 @@
-"""`Solution`, which every solver returns. `reading` computes its members."""
+"""`Solution`, which every solver returns. `reading` computes its attributes and methods."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Self, TypeAlias, cast
@@ -43,26 +43,36 @@ STATUS = ("converged", "error", "n_iter", "eps")
 
 
 class Solution(Public):
-    """A transport plan P, and what can be read from it. Every solver returns one.
+    """The result of `sinkhorn`, `emd` or `gromov_wasserstein`: a transport plan and its uses.
 
-    Batch axes lead every field. Only the four status fields are stored. The others are computed
-    each time they are read, in the grad mode of the solve, so keep what you need twice. All input
-    was copied, except a cost matrix of over 2**18 entries: if you change that in place, members
-    that need it raise RuntimeError. Only `plan` and `log_plan` form a matrix that the solve did
-    not.
+    The plan P says how much mass goes from each of n sources (its rows) to each of m targets (its
+    columns). Below, C is the cost, a and b are the weights, and <P, C> is the sum of P * C. In a
+    shape, "..." stands for the batch axes. On a `Grid`, a vector with one entry for each cell has
+    the grid's shape.
 
     Attributes
     ----------
-    error : array
-        The L1 distance of the marginals of `plan` from their targets, over the total mass. For
-        `gromov_wasserstein` it also bounds how far the plan is from being stationary.
-    converged : array of bool
+    error : array of shape (...)
+        The share of the mass that is misplaced: the L1 distance of the plan's row and column sums
+        from their targets, divided by the total mass. For `gromov_wasserstein` it also bounds how
+        far the plan is from being stationary.
+    converged : boolean array of shape (...)
         Whether ``error <= tol`` and the value is finite.
-    n_iter : array of int
-        Pairs of passes over the cost, annealing and rejected steps included; 0 for `emd`. For
-        `gromov_wasserstein`, its steps.
-    eps : array
-        The regularisation that was used; 0 for `emd`.
+    n_iter : integer array of shape (...)
+        The number of iterations, including those of annealing and rejected steps. Each is two
+        passes over the cost. It is 0 for `emd`, and the number of outer steps for
+        `gromov_wasserstein`.
+    eps : array of shape (...)
+        The entropic regularisation that was used. It is 0 for `emd`.
+
+    Notes
+    -----
+    Only the four attributes above are stored. The others are computed each time you read them, so
+    keep what you need twice. They record gradients if the solve did. Only `plan` and `log_plan`
+    form an n x m matrix that the solve did not need.
+
+    A solution copies its input, except a cost matrix of more than 2**18 entries. If you change such
+    a matrix in place, reading a result that needs it raises RuntimeError.
     """
 
     static = ("_check_mode", "_flipped")
@@ -71,7 +81,7 @@ class Solution(Public):
     converged: Result
     n_iter: Result
     eps: Result
-    _check_mode: CheckMode = CheckMode.FULL  # That of the solve. It holds for the members too.
+    _check_mode: CheckMode = CheckMode.FULL  # That of the solve. It holds for its results too.
     _support: Support | None = None
     _flipped: bool = False  # Whether this is the `T` of what a solver returned.
     _checksums: Checksums = ()
@@ -105,39 +115,73 @@ class Solution(Public):
 
     @property
     def T(self) -> Self:
-        """The solution of the transposed problem, through which every member serves the columns."""
+        """The solution of the transposed problem, in which sources and targets change places."""
         return cast(Self, enter(self._check_mode, _transposed, self))
 
     @property
     def plan(self) -> Result:
-        """P, of shape (..., n, m)."""
+        """The transport plan (or coupling) P, of shape (..., n, m).
+
+        Entry (i, j) is the mass that goes from source i to target j.
+        """
         return self._call(Needs.PLAN, reading.whole_matrix, "plan")
 
     @property
     def log_plan(self) -> Result:
-        """log P, with a finite value and derivative far below where P underflows.
+        """The logarithm of the plan, of shape (..., n, m).
 
-        For `sinkhorn` it is -inf only at zero weights and forbidden pairs.
+        It and its derivative stay finite even where P underflows to 0. For `sinkhorn` it is -inf
+        only at zero weights and forbidden pairs.
         """
         return self._call(Needs.PLAN, reading.whole_matrix, "log_plan")
 
     def apply(self, v: ArrayLike) -> Result:
-        """P @ v without forming P. ``v`` is a vector if ``v.ndim <= g.ndim``, else (..., m, k).
+        """Compute P @ v without forming the plan P.
 
-        It may be a SciPy sparse matrix (m, k), here and in `apply_transpose` and `project`. That is
-        made dense a block of columns at a time, with one pass for each. The result is dense.
+        Parameters
+        ----------
+        v : array of shape (..., m) or (..., m, k), or SciPy sparse matrix of shape (m, k)
+            It is read as a vector if ``v.ndim <= g.ndim``, and otherwise as a matrix. A sparse
+            matrix is made dense one block of columns at a time, and each block takes one pass over
+            the cost.
+
+        Returns
+        -------
+        dense array of shape (..., n) or (..., n, k)
+
+        See Also
+        --------
+        project : Averages over each source's targets, rather than sums.
         """
         return self._call(Needs.PLAN, reading.applied, v, "v", "totals", ROWS)
 
     def apply_transpose(self, u: ArrayLike) -> Result:
-        """P.T @ u without forming P, for a vector (..., n) or a matrix (..., n, k)."""
+        """Compute P.T @ u without forming the plan P.
+
+        ``u`` has the shape (..., n) or (..., n, k), and may be a SciPy sparse matrix, as in
+        `apply`. The result has the shape (..., m) or (..., m, k).
+        """
         return self._call(Needs.PLAN, reading.applied, u, "u", "totals", COLUMNS)
 
     def project(self, v: ArrayLike, at: ArrayLike | None = None) -> Result:
-        """`apply` with the rows of P normalised: each source's average of ``v`` over its targets.
+        """Transfer values, labels or features from the targets to the sources.
 
-        ``at`` (..., k, d) asks for new source points in their place. Each is sent to target j with
-        the odds b_j exp((g_j - cost) / eps), which takes an entropic solution of a `PointCloud`.
+        Each source gets the average of ``v`` over the targets, weighted by where its mass goes.
+        This is `apply` with each row of P normalised to sum to 1. With one-hot labels, the result
+        is the probability of each label.
+
+        Parameters
+        ----------
+        v : array of shape (..., m) or (..., m, k), or SciPy sparse matrix of shape (m, k)
+            A value, or a row of values, for each target.
+        at : array of shape (..., l, d), optional
+            New source points to use in place of the original ones. Each goes to target j with a
+            probability proportional to b_j exp((g_j - cost) / eps). This needs a solution of
+            `sinkhorn` for a `PointCloud`.
+
+        Returns
+        -------
+        array of shape (..., n) or (..., n, k), with l in place of n if ``at`` is given
 
         Examples
         --------
@@ -161,13 +205,23 @@ class Solution(Public):
         return self._call(Needs.COST, reading.projected_at, support, v, points, name)
 
     def transport(self, x: ArrayLike | None = None) -> Result:
-        """Where the source points of a `PointCloud` go, or new points x (..., k, d).
+        """Move each source point to the mean of its targets: the barycentric projection.
 
-        That is ``project(y, at=x)``. An exact plan does not extend so: there a new point moves by
-        the same vector as the nearest source point that has weight (Ferradans et al., 2014).
+        This needs a solution for a `PointCloud` or a `Grid`.
 
-        On a `Grid` it is where each cell goes, in the coordinates of the d axes. The shape is that
-        of the weights, and then d.
+        Parameters
+        ----------
+        x : array of shape (..., k, d), optional
+            New points to move in place of the source points, for a `PointCloud` only. With
+            `sinkhorn` the result is ``project(y, at=x)``. An exact plan has no such formula, so
+            there a new point moves by the same vector as the nearest source point of positive
+            weight (Ferradans et al., 2014).
+
+        Returns
+        -------
+        array of shape (..., n, d), or (..., k, d) if ``x`` is given
+            On a `Grid` it holds the coordinates to which each cell goes. Its shape is then that of
+            the weights, followed by the number of axes d.
 
         Examples
         --------
@@ -190,19 +244,23 @@ class Solution(Public):
     def table(
         self, row_labels: Labels | None = None, column_labels: Labels | None = None
     ) -> Result:
-        """The mass that each group of rows sends to each group of columns, (..., k, l).
+        """Sum the plan by groups: how much mass each group of sources sends to each of targets.
 
-        Entry (s, t) is the sum of P[i, j] over the rows i in group s and the columns j in group t.
-        It takes one pass, and does not form P. Between cells of two days and their types, it is the
-        transition table of Schiebinger et al. (2019), once each row is divided by its sum.
+        For k groups of rows and l groups of columns, the result has the shape (..., k, l). Entry
+        (s, t) is the sum of P[i, j] over the rows i in group s and the columns j in group t. It
+        takes one pass over the cost, and does not form P.
+
+        If the points are cells from two days and the labels are their types, divide each row by its
+        sum to get the transition table of Schiebinger et al. (2019).
 
         Parameters
         ----------
         row_labels, column_labels : arrays of the weights' shapes, optional
-            Integers, strings or a pandas Categorical, paired with the points by position. The
-            groups are the categories in their order, unused ones too. Otherwise they are
-            ``numpy.unique(labels)``, over the whole batch. A point of weight zero may have None or
-            NaN, which makes no group. Without labels, each point of that side is a group.
+            Integers, strings or a pandas Categorical, paired with the points by position. For a
+            Categorical, the groups are its categories in their order, including unused ones.
+            Otherwise they are ``numpy.unique(labels)``, over the whole batch. A point of weight
+            zero may have None or NaN, which makes no group. Without labels, each point of that side
+            is a group.
 
         Examples
         --------
@@ -218,10 +276,16 @@ class Solution(Public):
         return self._eager._call(Needs.PLAN, reading.table, row_labels, column_labels)
 
     def top_k(self, k: int) -> tuple[Result, Result]:
-        """The k heaviest entries of each row of P, as (columns, masses), each (..., n, k).
+        """Find the k targets to which each source sends the most mass.
 
-        The heaviest come first. A row with fewer entries is filled up with columns of mass 0. The
-        cells of a `Grid` are counted in C order, here and in `rows` and `sample`.
+        Returns
+        -------
+        columns : integer array of shape (..., n, k)
+            The targets, with the heaviest first. The cells of a `Grid` are counted in C order, here
+            and in `rows` and `sample`.
+        masses : array of shape (..., n, k)
+            The plan's entries there. A row with fewer than k entries is filled up with columns of
+            mass 0.
 
         Examples
         --------
@@ -235,37 +299,56 @@ class Solution(Public):
         return columns, masses
 
     def rows(self, index: ArrayLike | slice) -> Result:
-        """``plan[..., index, :]`` without forming P. Each problem may have an index of its own."""
+        """Compute some rows of the plan, ``plan[..., index, :]``, without forming the rest.
+
+        ``index`` is an integer, a slice, a vector of integers, or one such vector for each problem
+        of a batch.
+        """
         rows = enter(self._check_mode, reading.plan_rows, self._coupling, self._checksums, index)
         return self._narrowed(rows)
 
     def sample(self, size: int, rng: object = None) -> tuple[Result, Result]:
-        """Pairs that are drawn independently with the odds P, as (rows, columns), each (..., size).
+        """Draw independent pairs of a source and a target, with probabilities proportional to P.
 
-        ``rng`` is an int, which gives the same draws on every library; a NumPy generator; or a
-        torch generator or JAX key, for a solution of that library. None takes torch's
-        default generator for tensors, and else fresh entropy. A plan without mass raises
-        ValueError or, while JAX traces and with ``check=False``, gives -1.
+        Parameters
+        ----------
+        size : int
+            The number of pairs.
+        rng : int, NumPy generator, torch generator or JAX key, optional
+            An integer gives the same pairs on every library. A torch generator or JAX key needs a
+            solution of that library. By default, tensors use torch's default generator, and other
+            arrays a fresh random seed.
+
+        Returns
+        -------
+        rows, columns : integer arrays of shape (..., size)
+
+        Raises
+        ------
+        ValueError
+            If the plan has no mass. While JAX traces, or with ``check=False``, the indices are -1
+            instead.
         """
         rows, columns = self._eager._call(Needs.PLAN, reading.sampled, size, rng)
         return rows, columns
 
     def sparse_plan(self) -> tuple[Result, Result, Result]:
-        """An exact plan as (rows, columns, masses), each (..., n + m - 1).
+        """List the entries of an exact plan as (rows, columns, masses), each (..., n + m - 1).
 
-        The entries are in order of row and column, and padded at the end with zero masses. A plan
-        of `gromov_wasserstein` need not be a vertex, and may have more. An entropic plan is dense:
-        `top_k` gives its heaviest entries.
+        The entries are sorted by row and then by column, and padded at the end with zero masses. A
+        plan of `gromov_wasserstein` may have more than n + m - 1 entries. An entropic plan is
+        dense: `top_k` gives its heaviest entries.
         """
         self._exact("sparse_plan", "top_k(k) gives the k heaviest entries of each row")
         rows, columns, masses = self._read(Needs.PLAN, reading.sparse_plan)
         return rows, columns, masses
 
     def assignment(self) -> Result:
-        """Each row's column, (..., n), if an exact plan pairs the points one to one.
+        """Return the target of each source, of shape (..., n), for a one-to-one exact plan.
 
-        It does so for equally many points of equal weight. A row of weight zero gets -1. Any other
-        plan raises ValueError or, while JAX traces, gets -1 in every row.
+        An exact plan is one to one if both sides have equally many points of equal weight. A row of
+        weight zero gets -1. Any other plan raises ValueError or, while JAX traces, gets -1 in every
+        row.
         """
         exact = self._exact("assignment", "top_k(1) gives each row's heaviest column")
         return cast(Result, enter(CheckMode.FULL, reading.assignment, exact))
@@ -284,49 +367,61 @@ class Solution(Public):
 
     @property
     def marginal_a(self) -> Result:
-        """The row sums of P."""
+        """The mass that each source sends: the row sums of the plan, of shape (..., n)."""
         return self._read(Needs.PLAN, reading.vector, name="marginal", side=ROWS)
 
     @property
     def marginal_b(self) -> Result:
-        """The column sums of P."""
+        """The mass that each target receives: the column sums of the plan, of shape (..., m)."""
         return self._read(Needs.PLAN, reading.vector, name="marginal", side=COLUMNS)
 
     @property
     def mass(self) -> Result:
-        """The sum of P."""
+        """The total mass that moves: the sum of the plan, of shape (...)."""
         return self._read(Needs.POTENTIALS, reading.number, name="total_mass")
 
     @property
     def f(self) -> Result:
-        """The potential on rows: P = a b exp((f + g - C) / eps), or f + g <= C for `emd`.
+        """The potentials (dual variables) of the sources, of shape (..., n).
 
-        In a balanced problem the free constant is fixed by <a, f> = <b, g>, and in a partial one
-        by max f = max g. For `gromov_wasserstein`, C is the gradient of its energy at P.
+        They are in the units of the cost. For `sinkhorn`, P_ij = a_i b_j exp((f_i + g_j - C_ij) /
+        eps). For `emd`, f_i + g_j <= C_ij. For `gromov_wasserstein`, C is the gradient of its
+        energy at P.
+
+        Adding a constant to f and subtracting it from g gives the same plan. The constant is chosen
+        so that <a, f> = <b, g> in a balanced problem, and max f = max g in a partial one.
         """
         return self._read(Needs.POTENTIALS, reading.vector, name="potential", side=ROWS)
 
     @property
     def g(self) -> Result:
-        """The potential on columns."""
+        """The potentials (dual variables) of the targets, of shape (..., m). See `f`."""
         return self._read(Needs.POTENTIALS, reading.vector, name="potential", side=COLUMNS)
 
     @property
     def value(self) -> Result:
-        """What was minimised: <P, C> + eps KL(P | a x b), plus the terms of ``rho``.
+        """The objective that was minimised, of shape (...).
 
-        For `gromov_wasserstein` its energy, fused or not, stands for <P, C>, as in `value_entropy`.
+        It is <P, C> + eps KL(P | a x b), plus the penalties of ``rho``. For the transport cost
+        alone, read `value_linear`. For `gromov_wasserstein`, its energy (fused or not) takes the
+        place of <P, C>, here and in `value_entropy`.
         """
         return self._read(Needs.OBJECTIVE, reading.number, name="value")
 
     @property
     def value_linear(self) -> Result:
-        """<P, C>. For `gromov_wasserstein` C is its ``cost``, or 0 if it had none."""
+        """The transport cost <P, C>, without entropy or penalties, of shape (...).
+
+        For `gromov_wasserstein`, C is the argument ``cost``, or 0 if there was none.
+        """
         return self._read(Needs.COST, reading.number, name="value_linear")
 
     @property
     def value_quadratic(self) -> Result:
-        """The sum of (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l], for `gromov_wasserstein`."""
+        """The Gromov-Wasserstein energy, of shape (...). Only `gromov_wasserstein` gives it.
+
+        It is the sum of (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l].
+        """
         if not isinstance(self._coupling, GromovCoupling):
             raise AttributeError(
                 "value_quadratic needs a solution of otxp.gromov_wasserstein, but this one is of a "
@@ -336,7 +431,7 @@ class Solution(Public):
 
     @property
     def value_entropy(self) -> Result:
-        """<P, C> + eps sum P (log P - 1)."""
+        """The textbook entropic objective <P, C> + eps sum P (log P - 1), of shape (...)."""
         return self._read(Needs.COST, reading.number, name="value_entropy")
 
     def __repr__(self) -> str:
@@ -390,7 +485,7 @@ class Solution(Public):
         return fixed.f, fixed.g
 
     def _read(self, needs: Needs, fn: Callable[..., object], **static: object) -> Result:
-        """`_call` for a member without arguments, all of which can be compiled."""
+        """`_call` for an attribute without arguments, all of which can be compiled."""
         return self._call(needs, reading.read, fn=fn, **static)
 
     def _call(
@@ -413,7 +508,7 @@ class Solution(Public):
 
     @property
     def _eager(self) -> Self:
-        """For members that take labels or a generator, which cannot be part of a compiled graph."""
+        """For methods that take labels or a generator, which cannot be part of a compiled graph."""
         return replace(self, _check_mode=min(self._check_mode, CheckMode.QUIET))
 
     @property

@@ -4,8 +4,9 @@ They have the names, arguments, defaults, results and ``log`` keys of POT 0.9.7,
 of every library that otxp does. These things differ:
 
 - A solve does not stop early. ``numItermax`` and ``max_iter`` can only raise otxp's own limit, and
-  a solve that reaches it warns. Thresholds bound otxp's error, down to what the dtype can reach.
-- Arguments that only choose POT's way to the same answer, such as ``method``, ``numThreads`` and
+  a solve that reaches it warns. A threshold such as ``stopThr`` applies to
+  `otxp.Solution.error`, but is raised if the dtype cannot reach it.
+- Arguments that only choose how POT computes the answer, such as ``method``, ``numThreads`` and
   ``armijo``, have no effect. Nor has ``verbose``. Where POT logs a history, the list has one entry.
 - An argument that would change the answer, and that otxp cannot honour, raises NotImplementedError.
 - Input is checked as everywhere in otxp, and bad input raises ValueError or TypeError.

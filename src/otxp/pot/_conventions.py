@@ -145,7 +145,7 @@ def as_columns(x: Array) -> Result:
 
 
 def constant(x: T, like: Array) -> T:
-    """``x``, hidden from derivatives, as all that POT computes on the host is."""
+    """``x``, hidden from derivatives, as all that POT computes on the CPU is."""
     return library(like).constant(x)
 
 

@@ -49,11 +49,12 @@ def sinkhorn(
     numItermax: int = 1000, stopThr: float = 1e-9, verbose: bool = False, log: bool = False,
     warn: bool = True, warmstart: Pair | None = None, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The plan of `otxp.sinkhorn`; or for a matrix b, the result of `sinkhorn2`.
+    """Compute the entropic transport plan, with `otxp.sinkhorn`.
 
-    With ``stopThr=0`` it takes exactly ``numItermax`` of the textbook's iterations, and warns.
-    The log has the keys of the ``method``. Its ``u`` and ``v`` overflow at a small ``reg``, while
-    ``log_u`` and ``log_v``, of "sinkhorn_log", do not.
+    If b is a matrix, the result is that of `sinkhorn2`, as in POT. With ``stopThr=0`` it takes
+    exactly ``numItermax`` of the textbook's iterations, and warns. The log has the keys that POT
+    gives for that ``method``. Its ``u`` and ``v`` overflow at a small ``reg``, while ``log_u`` and
+    ``log_v``, of "sinkhorn_log", do not.
     """
     require_only_tuning(kwargs)
     solution, logged = _solve(a, b, M, reg, method, numItermax, stopThr, log, warn, warmstart)
@@ -67,7 +68,10 @@ def sinkhorn2(
     numItermax: int = 1000, stopThr: float = 1e-9, verbose: bool = False, log: bool = False,
     warn: bool = False, warmstart: Pair | None = None, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """<P, M> for the plan P of `sinkhorn`; or a vector, with one for each column of a matrix b."""
+    """Compute the transport cost <P, M> of the entropic plan P that `sinkhorn` returns.
+
+    If b is a matrix, the result is a vector with one cost for each of its columns.
+    """
     require_only_tuning(kwargs)
     solution, logged = _solve(a, b, M, reg, method, numItermax, stopThr, log, warn, warmstart)
     return (solution.value_linear, logged) if log else solution.value_linear
@@ -125,9 +129,9 @@ def barycenter(
     numItermax: int = 10000, stopThr: float = 1e-4, verbose: bool = False, log: bool = False,
     warn: bool = True, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """`otxp.barycenter` of the columns of A, without debiasing. It keeps their mass.
+    """Compute the entropic barycenter of the columns of A, with `otxp.barycenter`.
 
-    The log has ``err`` and ``niter``.
+    It is not debiased, and has the same mass as the columns. The log has ``err`` and ``niter``.
     """
     require_only_tuning(kwargs)
     require_choice("method", method.lower(), ("sinkhorn", "sinkhorn_stabilized", "sinkhorn_log"))
@@ -144,7 +148,7 @@ def convolutional_barycenter2d(
     numItermax: int = 10000, stopThr: float = 1e-4, verbose: bool = False, log: bool = False,
     warn: bool = True, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """`barycenter` of the images A (k, h, w), each of which spans the unit square.
+    """Compute the entropic barycenter of the images A (k, h, w), which span the unit square.
 
     The log also has the scalings ``U`` and ``V`` of the plans from the images to the barycenter.
     """

@@ -48,9 +48,10 @@ def gromov_wasserstein(
     armijo: bool = False, G0: ArrayLike | None = None, max_iter: float = 1e4,
     tol_rel: float = 1e-9, tol_abs: float = 1e-9, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The plan of `otxp.gromov_wasserstein` with ``eps=0``, without a derivative.
+    """Compute a Gromov-Wasserstein plan, with `otxp.gromov_wasserstein` at ``eps=0``.
 
-    The log has the energy as ``gw_dist`` and in ``loss``, and the log of the last step's ``emd``.
+    The plan is not differentiable. The log has the energy as ``gw_dist`` and in ``loss``, and the
+    keys that ``emd`` logs for the last step.
     """
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol_rel or tol_abs, kwargs)
     return found.plan(log)
@@ -63,7 +64,7 @@ def gromov_wasserstein2(
     armijo: bool = False, G0: ArrayLike | None = None, max_iter: float = 1e4,
     tol_rel: float = 1e-9, tol_abs: float = 1e-9, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The energy of the plan of `gromov_wasserstein`, which the log has as ``T``."""
+    """Compute the energy of the plan of `gromov_wasserstein`. The log has that plan as ``T``."""
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol_rel or tol_abs, kwargs)
     return found.value(log)
 
@@ -75,7 +76,10 @@ def fused_gromov_wasserstein(
     armijo: bool = False, G0: ArrayLike | None = None, log: bool = False, max_iter: float = 1e4,
     tol_rel: float = 1e-9, tol_abs: float = 1e-9, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """`gromov_wasserstein` for (1 - alpha) <P, M> + alpha energy, which it logs as ``fgw_dist``."""
+    """Compute a fused Gromov-Wasserstein plan, which minimises (1 - alpha) <P, M> + alpha energy.
+
+    The log has that objective as ``fgw_dist``. Otherwise it is like `gromov_wasserstein`.
+    """
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol_rel or tol_abs, kwargs, M, alpha)
     return found.plan(log)
 
@@ -87,7 +91,10 @@ def fused_gromov_wasserstein2(
     armijo: bool = False, G0: ArrayLike | None = None, log: bool = False, max_iter: float = 1e4,
     tol_rel: float = 1e-9, tol_abs: float = 1e-9, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """That ``fgw_dist``. The log adds ``T``, and the two terms ``lin_loss`` and ``quad_loss``."""
+    """Compute the objective that `fused_gromov_wasserstein` minimises.
+
+    The log also has the plan as ``T``, and the two terms as ``lin_loss`` and ``quad_loss``.
+    """
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol_rel or tol_abs, kwargs, M, alpha)
     return found.value(log)
 
@@ -99,10 +106,11 @@ def entropic_gromov_wasserstein(
     G0: ArrayLike | None = None, max_iter: int = 1000, tol: float = 1e-9, solver: str = "PGD",
     warmstart: bool = False, verbose: bool = False, log: bool = False, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The plan of `otxp.gromov_wasserstein` with ``eps=epsilon``.
+    """Compute an entropic Gromov-Wasserstein plan, with `otxp.gromov_wasserstein`.
 
-    The log has ``err`` and ``gw_dist``. A derivative of the plan or of its energy raises, here and
-    in the three functions below. Only otxp's ``value``, which includes the entropy, has one.
+    ``epsilon`` is otxp's ``eps``. The log has ``err`` and ``gw_dist``. Differentiating the plan or
+    its energy raises an error, as it does for the other three entropic functions. Only otxp's own
+    ``value``, which includes the entropy, is differentiable.
     """
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol, kwargs, None, 1, epsilon, solver)
     return found.plan(log)
@@ -115,7 +123,7 @@ def entropic_gromov_wasserstein2(
     G0: ArrayLike | None = None, max_iter: int = 1000, tol: float = 1e-9, solver: str = "PGD",
     warmstart: bool = False, verbose: bool = False, log: bool = False, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The energy of the plan of `entropic_gromov_wasserstein`, without the entropy."""
+    """Compute the energy of the plan of `entropic_gromov_wasserstein`, without the entropy."""
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol, kwargs, None, 1, epsilon, solver)
     return found.value(log)
 
@@ -128,7 +136,7 @@ def entropic_fused_gromov_wasserstein(
     solver: str = "PGD", warmstart: bool = False, verbose: bool = False, log: bool = False,
     **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """`fused_gromov_wasserstein` with the entropy of `entropic_gromov_wasserstein`."""
+    """Compute a fused Gromov-Wasserstein plan, regularised as in `entropic_gromov_wasserstein`."""
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol, kwargs, M, alpha, epsilon, solver)
     return found.plan(log)
 
@@ -141,7 +149,7 @@ def entropic_fused_gromov_wasserstein2(
     solver: str = "PGD", warmstart: bool = False, verbose: bool = False, log: bool = False,
     **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The ``fgw_dist`` of `entropic_fused_gromov_wasserstein`, without the entropy."""
+    """Compute the objective of `entropic_fused_gromov_wasserstein`, without the entropy."""
     found = _solve(C1, C2, p, q, loss_fun, G0, max_iter, tol, kwargs, M, alpha, epsilon, solver)
     return found.value(log)
 

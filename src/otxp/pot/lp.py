@@ -42,9 +42,10 @@ def emd(
     center_dual: bool = True, numThreads: int | str = 1, check_marginals: bool = True,
     potentials_init: Pair | None = None,
 ) -> Logged:  # fmt: skip
-    """The plan of `otxp.emd`, without a derivative. It is sparse if M is a SciPy sparse matrix.
+    """Compute the exact transport plan, with `otxp.emd`.
 
-    The log has ``cost``, the duals ``u`` and ``v``, which are always centred, ``warning`` and
+    The plan is not differentiable. It is sparse if M is a SciPy sparse matrix. The log has
+    ``cost``, the dual variables ``u`` and ``v``, which are always centred, ``warning`` and
     ``result_code``. With ``check_marginals=False``, b is scaled to the mass of a.
     """
     cost, rows, columns = balanced_problem(a, b, M, always=not check_marginals)
@@ -59,9 +60,10 @@ def emd2(
     log: bool = False, return_matrix: bool = False, center_dual: bool = True,
     numThreads: int | str = 1, check_marginals: bool = True, potentials_init: Pair | None = None,
 ) -> Result | list[Any]:  # fmt: skip
-    """The value of `otxp.emd`; or a list, with one for each column of a matrix b.
+    """Compute the exact transport cost (the earth mover's distance), with `otxp.emd`.
 
-    The log is that of `emd`. ``return_matrix`` asks for it too, and adds the plan as ``G``.
+    If b is a matrix, the result is a list with one cost for each of its columns. The log is that of
+    `emd`. ``return_matrix=True`` returns the log too, with the plan as ``G``.
     """
     cost, rows, columns = balanced_problem(a, b, M, always=not check_marginals)
 
@@ -90,10 +92,11 @@ def emd_1d(
     metric: str = "sqeuclidean", p: float = 1.0, dense: bool = True, log: bool = False,
     check_marginals: bool = True,
 ) -> Logged:  # fmt: skip
-    """The plan that matches two sets of numbers in their order, without a derivative.
+    """Compute the exact plan between points on a line, which matches them in sorted order.
 
-    ``p`` is the power of the metric "minkowski". ``dense=False`` needs NumPy. The log has ``cost``,
-    and in ``perms_x_a`` and ``perms_x_b`` the plan's n + m - 1 pairs, from left to right.
+    The plan is not differentiable. ``p`` is the power of the metric "minkowski". ``dense=False``
+    needs NumPy. The log has ``cost``, and in ``perms_x_a`` and ``perms_x_b`` the plan's n + m - 1
+    pairs, from left to right.
     """
     x, y, a, b = _on_a_line(x_a, x_b, a, b, check_marginals)
     x, y, a, b = constant((x, y, a, b), x)
@@ -134,7 +137,7 @@ def emd2_1d(
     x_a: ArrayLike, x_b: ArrayLike, a: Weights = None, b: Weights = None,
     metric: str = "sqeuclidean", p: float = 1.0, dense: bool = True, log: bool = False,
 ) -> Logged:  # fmt: skip
-    """The cost of the plan of `emd_1d`, which the log has as ``G``."""
+    """Compute the transport cost of the plan of `emd_1d`. The log has that plan as ``G``."""
     x, y, rows, columns = _on_a_line(x_a, x_b, a, b, True)
     cost = wasserstein_1d(x, y, rows, columns, _order(metric, p))
     return (cost, {"G": emd_1d(x, y, rows, columns, metric, p, dense)}) if log else cost
@@ -176,7 +179,10 @@ def wasserstein_1d(
     u_values: ArrayLike, v_values: ArrayLike, u_weights: Weights = None, v_weights: Weights = None,
     p: float = 1, require_sort: bool = True, return_plans: bool | str = False,
 ) -> Result:  # fmt: skip
-    """`otxp.wasserstein_distance` to the power p, times the mass, along the first axis."""
+    """Compute the transport cost between points on a line, which lie along the first axis.
+
+    It is `otxp.wasserstein_distance` to the power p, times the total mass.
+    """
     if return_plans:
         refuse("return_plans", return_plans, "Call emd_1d for each plan.")
     given = promoted(u_values=u_values, v_values=v_values, u_weights=u_weights, v_weights=v_weights)
@@ -203,10 +209,11 @@ def free_support_barycenter(
     stopThr: float = 1e-7, verbose: bool = False, log: bool | None = None,
     numThreads: int | str = 1,
 ) -> Logged:  # fmt: skip
-    """The points of `otxp.free_barycenter`. Their weights ``b`` must be uniform.
+    """Compute the points of a free-support barycenter, with `otxp.free_barycenter`.
 
-    It runs until the points stay where they are, whatever ``stopThr`` is. The log's
-    ``displacement_square_norms`` has the squared length of one further step.
+    Their weights ``b`` must be uniform. It runs until the points stay where they are, whatever
+    ``stopThr`` is. The log's ``displacement_square_norms`` has the squared length of one further
+    step.
     """
     if b is not None:
         shares = peek(b)

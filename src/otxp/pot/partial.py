@@ -33,9 +33,10 @@ def partial_wasserstein(
     a: Weights, b: Weights, M: ArrayLike, m: ArrayLike | None = None, nb_dummies: int = 1,
     log: bool = False, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The plan of `otxp.emd` with ``mass=m``, by default as much as the weights allow.
+    """Compute an exact plan that moves only the mass m, with `otxp.emd`.
 
-    It has no derivative. The log is that of ``emd``, and has the cost as ``partial_w_dist`` too.
+    By default m is as much as the weights allow. The plan is not differentiable. The log is that of
+    ``emd``, and has the cost as ``partial_w_dist`` too.
     """
     solution = _solve(a, b, M, m, kwargs)
     plan = constant(solution.plan, solution.error)
@@ -47,7 +48,7 @@ def partial_wasserstein2(
     a: Weights, b: Weights, M: ArrayLike, m: ArrayLike | None = None, nb_dummies: int = 1,
     log: bool = False, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The cost of the plan of `partial_wasserstein`, which the log has as ``T``."""
+    """Compute the cost of the plan of `partial_wasserstein`. The log has that plan as ``T``."""
     solution = _solve(a, b, M, m, kwargs)
     if not log:
         return solution.value
@@ -74,9 +75,10 @@ def entropic_partial_wasserstein(
     method: str = "sinkhorn", numItermax: int = 1000, stopThr: float = UNREACHABLE,
     verbose: bool = False, log: bool = False,
 ) -> Logged:  # fmt: skip
-    """The plan of `otxp.sinkhorn` with ``mass=m``, but with the plan's own entropy as the penalty.
+    """Compute an entropic plan that moves only the mass m, with `otxp.sinkhorn`.
 
-    The log has ``err``, and <P, M> as ``partial_w_dist``.
+    As in POT, the penalty is the plan's own entropy rather than KL(P | a x b). The log has ``err``,
+    and <P, M> as ``partial_w_dist``.
     """
     require_choice("method", method.lower(), ("sinkhorn", "sinkhorn_log"))
     (cost, rows, columns), reg = weighted_matrix(M, a, b), number("reg", reg)

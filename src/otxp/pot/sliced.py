@@ -19,10 +19,11 @@ def sliced_wasserstein_distance(
     p: float = 2, projections: ArrayLike | None = None,
     seed: int | np.random.RandomState | None = None, log: bool = False, scaler: object = None,
 ) -> Logged:  # fmt: skip
-    """The p-th root of the mean `wasserstein_1d` along the columns of ``projections`` (d, k).
+    """Compute the sliced Wasserstein distance between two sets of points.
 
-    On every library, a seed gives the directions that POT draws for NumPy arrays. The log has
-    ``projections``, and the costs along them as ``projected_emds``.
+    It is the p-th root of the mean `wasserstein_1d` along the columns of ``projections``, of shape
+    (d, k). On every library, a seed gives the directions that POT draws for NumPy arrays. The log
+    has ``projections``, and the costs along them as ``projected_emds``.
     """
     if scaler is not None:
         refuse("scaler", scaler, "Scale the points first.")

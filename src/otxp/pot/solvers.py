@@ -42,8 +42,8 @@ DEFAULT_TOL = 1e-9
 class OTResult:
     """What `solve` and `solve_sample` return. The plan is formed when it is first read.
 
-    ``value`` is the objective, and ``value_linear`` is <P, M>. ``potentials`` are the duals; or
-    with ``reg``, the logarithms of the plan's scalings.
+    ``value`` is the objective, and ``value_linear`` is <P, M>. ``potentials`` are the dual
+    variables. With ``reg``, they are instead the logarithms of the plan's scalings.
     """
 
     value: Result
@@ -96,7 +96,7 @@ class OTResult:
 
 @dataclass(eq=False)
 class LazyPlan:
-    """A plan of which indexing computes only the rows that it needs."""
+    """A plan that is not stored. Indexing it computes only the rows that are needed."""
 
     _solution: otxp.Solution = field(repr=False)
     shape: tuple[int, int]
@@ -117,10 +117,11 @@ def solve(
     potentials_init: Pair | None = None, tol: float | None = None, verbose: bool = False,
     grad: str = "autodiff",
 ) -> OTResult:  # fmt: skip
-    """`otxp.emd`; or with ``reg``, `otxp.sinkhorn`, whose ``rho`` is ``unbalanced``.
+    """Solve exact, entropic or unbalanced transport for a cost matrix.
 
-    ``reg_type`` is "KL" or "entropy", and ``unbalanced_type`` is "KL". ``unbalanced`` needs
-    ``reg``, and ``c`` needs both. With ``grad="envelope"`` only the value has a derivative.
+    It calls `otxp.emd`, or `otxp.sinkhorn` if ``reg`` is given. ``unbalanced`` is otxp's ``rho``,
+    and needs ``reg``. ``c`` needs both. ``reg_type`` must be "KL" or "entropy", and
+    ``unbalanced_type`` must be "KL". With ``grad="envelope"`` only the value is differentiable.
     """
     require_choice("method", method, METHODS)
     options = _checked(reg, c, reg_type, unbalanced, unbalanced_type, max_iter, tol, grad)
@@ -139,9 +140,10 @@ def solve_sample(
     grad: str = "autodiff", random_state: object = None, debias: bool | str = False,
     n_projections: int = 50, projections: ArrayLike | None = None, scaler: object = None,
 ) -> OTResult:  # fmt: skip
-    """`solve` for the costs between two sets of points, which ``lazy=True`` never stores.
+    """Solve transport between two sets of points, with the options of `solve`.
 
-    POT's approximations, such as ``method="lowrank"``, are not offered.
+    With ``lazy=True`` the cost matrix is never stored. POT's approximations, such as
+    ``method="lowrank"``, are not offered.
     """
     if method not in METHODS:
         refuse("method", method, "Leave it out, to solve the problem itself.")

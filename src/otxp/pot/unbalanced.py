@@ -42,10 +42,11 @@ def sinkhorn_unbalanced(
     warmstart: Pair | None = None, numItermax: int = 1000, stopThr: float = 1e-6,
     verbose: bool = False, log: bool = False, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The plan of `otxp.sinkhorn` with ``rho=reg_m``, which is one number or one for each side.
+    """Compute the plan of unbalanced entropic transport, with `otxp.sinkhorn`.
 
-    The plan is drawn towards ``c``: by default a x b, and all ones for ``reg_type="entropy"``. For
-    a matrix b, it is always all ones, and the result is <P, M> for each column.
+    ``reg_m`` is otxp's ``rho``: one number, or one for each side. The entropy term is relative to
+    the reference ``c``: by default a x b, and all ones for ``reg_type="entropy"``. For a matrix b,
+    it is always all ones, and the result is <P, M> for each column.
 
     The log has ``err``, ``logu``, ``logv``, ``cost``, which is <P, M>, and ``total_cost``, which is
     the objective. POT leaves the masses out of its divergences, and so logs a total of about 0.
@@ -64,7 +65,7 @@ def sinkhorn_unbalanced2(
     warmstart: Pair | None = None, returnCost: str = "linear", numItermax: int = 1000,
     stopThr: float = 1e-6, verbose: bool = False, log: bool = False, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """The ``cost`` that `sinkhorn_unbalanced` logs, or for ``returnCost="total"`` the total."""
+    """Compute <P, M> for `sinkhorn_unbalanced`, or its objective if ``returnCost="total"``."""
     require_only_tuning(kwargs)
     require_choice("method", method.lower(), METHODS)
     require_choice("returnCost", returnCost, ("linear", "total"))
@@ -79,7 +80,7 @@ def sinkhorn_knopp_unbalanced(
     c: ArrayLike | None = None, warmstart: Pair | None = None, numItermax: int = 1000,
     stopThr: float = 1e-6, verbose: bool = False, log: bool = False, **kwargs: object,
 ) -> Logged:  # fmt: skip
-    """`sinkhorn_unbalanced`, without its ``method``."""
+    """Compute the same plan as `sinkhorn_unbalanced`. It has no argument ``method``."""
     return sinkhorn_unbalanced(
         a, b, M, reg, reg_m, "sinkhorn", reg_type, c, warmstart, numItermax, stopThr, verbose, log,
         **kwargs,

@@ -18,7 +18,7 @@ MINKOWSKI = {1.0: "cityblock", 2.0: "euclidean"}
 
 @public
 def unif(n: int, type_as: Array | None = None) -> Result:
-    """n weights of 1 / n, in NumPy's float64 or else with the dtype and device of ``type_as``."""
+    """Return n uniform weights, in NumPy's float64 or with the dtype and device of ``type_as``."""
     like = promoted(type_as=np.zeros(0) if type_as is None else type_as)[0]
     return cast(Result, library(like).full((count("n", n, 0),), 1 / max(n, 1), like))
 
@@ -29,7 +29,7 @@ def dist(
     metric: str | Callable[[Host, Host], float] = "sqeuclidean", p: float = 2,
     w: ArrayLike | None = None, backend: str = "auto", nx: object = None, use_tensor: bool = False,
 ) -> Result:  # fmt: skip
-    """The costs between the rows of x1 and those of x2, which is x1 by default.
+    """Compute the cost matrix between the rows of x1 and those of x2, which is x1 by default.
 
     The metrics of `otxp.PointCloud` work on every library, as does "minkowski" with a ``p`` of 1 or
     2. Other metrics, weights ``w`` and ``backend="scipy"`` go to SciPy's ``cdist``, and need NumPy.

@@ -1,4 +1,4 @@
-"""Fill numba's cache, by public calls on made-up input that is large enough to be compiled for."""
+"""Fill numba's cache, by public calls on made-up input that is large enough to use numba."""
 
 import functools
 import sys
@@ -17,11 +17,12 @@ BAR_WIDTH = 30
 
 
 def precompile(*, progress: bool = True) -> None:
-    """Compile all of otxp's numba code now, and cache it on disk, as when you build an image.
+    """Compile all of otxp's numba code now and cache it on disk, so that first calls are quick.
 
-    Later processes on the same kind of processor compile nothing, even if the cache has become
-    read-only. ``python -m otxp.precompile`` does the same. JAX and Triton have compilers of their
-    own, which this does not run.
+    Run it once after installing, or when you build a container image. Later processes on the same
+    kind of processor compile nothing, even if the cache has become read-only.
+    ``python -m otxp.precompile`` does the same. JAX and Triton have compilers of their own, which
+    this does not run.
 
     Parameters
     ----------

@@ -53,6 +53,11 @@ def along_neighbours(x):
     return paths / np.sqrt(np.mean(paths**2))
 
 
+def energy_of(cx, cy, plan):
+    p, q = plan.sum(1), plan.sum(0)
+    return p @ cx**2 @ p + q @ cy**2 @ q - 2 * np.sum(cx @ plan @ cy * plan)
+
+
 class Spaces:
     """Two clouds with a mean squared distance of 1, as such or as matrices of distances."""
 
@@ -71,10 +76,9 @@ class Spaces:
     def errors(self, result):
         plan, (cx, cy) = result["plan"], self.matrices()
         p, q = plan.sum(1), plan.sum(0)
-        energy = p @ cx**2 @ p + q @ cy**2 @ q - 2 * np.sum(cx @ plan @ cy * plan)
         errors = {
             "marginals": sum(np.abs(sums - 1 / len(sums)).sum() for sums in (p, q)),
-            "objective": energy + self.eps * xlogy(plan, plan * plan.size).sum(),
+            "objective": energy_of(cx, cy, plan) + self.eps * xlogy(plan, plan * plan.size).sum(),
         }
         if self.classes:
             errors["wrong class"] = np.mean(self.classes[1][plan.argmax(1)] != self.classes[0])

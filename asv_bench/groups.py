@@ -9,6 +9,7 @@ from .cliffs import cliffs, debiased_gradient, nearest
 from .cold import cold
 from .embeddings import embeddings, embeddings_large, low_rank
 from .gromov import gromov, gromov_large
+from .gromov_many import gromov_barycenter, gromov_pairs, gromov_pairs_large, gromov_partial
 from .images import exact_images
 from .sizes import sizes
 from .targets import AtMost, Converges, Faster
@@ -397,10 +398,12 @@ _OTHER += cliffs, nearest, debiased_gradient
 _EMBEDDINGS = embeddings, embeddings_large, low_rank
 _SHAPES = gromov, gromov_large, free.free_barycenter, barycenters.other_barycenters
 _OTHER += members.cost_matrix, members.table
+_SHAPES += gromov_partial, gromov_pairs, gromov_pairs_large, gromov_barycenter
 GROUPS = {
     group.__name__: list(group())
     for group in (*_DENSE, *_CLOUDS, *_EMBEDDINGS, *_EXACT, *_MATCHING, *_OTHER, *_SHAPES)
 }
 # These run only when named.
 LONG = ("sizes", "streamed_large", "million", "scaling", "exact_large", "sparse", "gromov_large")
+LONG += ("gromov_pairs_large",)
 LONG += "embeddings_large", "low_rank"

@@ -26,3 +26,25 @@ def streamed(p, library, threshold):
 
     features = np.column_stack([p.y, np.sum(p.y**2, 1), np.ones(len(p.y))])
     return bind(library, p.dtype, call, p.x, p.y, features)
+
+
+def partial(p, library, threshold):
+    def call(*given):
+        solution = otxp.gromov_wasserstein(*given, mass=p.mass, eps=p.eps, tol=threshold)
+        return {"plan": solution.plan, "passes": solution.n_iter}
+
+    return bind(library, "float64", call, p.cx, p.cy, p.a, p.b)
+
+
+def pairs(p, library, threshold):
+    def call(*spaces):
+        return {"values": otxp.pairwise_gromov_wasserstein(spaces)[np.triu_indices(len(spaces), 1)]}
+
+    return bind(library, "float64", call, *p.spaces)
+
+
+def barycenter(p, library, threshold):
+    def call(*spaces):
+        return {"costs": otxp.gromov_barycenter(spaces, size=p.size, tol=threshold)}
+
+    return bind(library, "float64", call, *p.spaces)

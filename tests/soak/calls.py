@@ -267,7 +267,7 @@ def _gromov(case, arrays):
         otxp.PointCloud(x, metric=how["metric"], stream=how["stream"]) if kind == "cloud" else x
         for x, kind in zip((arrays["cx"], arrays["cy"]), how["kinds"], strict=True)
     ]
-    options = {name: arrays[name] for name in ("cost", "alpha", "init") if name in arrays}
+    options = {name: arrays[name] for name in ("cost", "alpha", "init", "mass") if name in arrays}
     options |= {
         "eps": None if how["default"] else arrays.get("eps", 0),
         "rho": (rho, math.inf) if how["rho"] == "rows" else rho,
@@ -279,6 +279,14 @@ def _gromov(case, arrays):
 
         solution = jax.lax.stop_gradient(solution)
     return outputs | {name: getattr(solution, name) for name in GROMOV_MEMBERS}
+
+
+def _pairwise_gromov(case, arrays):
+    return {"value": otxp.pairwise_gromov_wasserstein(**arrays, **case.options)}
+
+
+def _gromov_barycenter(case, arrays):
+    return {"value": otxp.gromov_barycenter(**arrays, **case.options)}
 
 
 # The circle, the caller's own directions, Gaussians and free barycenters.
@@ -332,6 +340,8 @@ CALLS = {
     "barycenter": _barycenter,
     "assign": _assign,
     "gromov_wasserstein": _gromov,
+    "pairwise_gromov_wasserstein": _pairwise_gromov,
+    "gromov_barycenter": _gromov_barycenter,
     "pairwise_wasserstein_distance": _pairwise,
     "circle": _circle,
     "own_directions": _own_directions,

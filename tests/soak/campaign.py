@@ -36,6 +36,8 @@ JUDGES = {
     "barycenter": barycenter.judge,
     "assign": exact.assign,
     "gromov_wasserstein": gromov.judge,
+    "pairwise_gromov_wasserstein": gromov.pairwise,
+    "gromov_barycenter": gromov.barycenter,
     "pairwise_wasserstein_distance": exact.wasserstein_distance,
     "circle": exact.circle,
     "own_directions": exact.own_directions,

@@ -655,8 +655,31 @@ def gromov_wasserstein(case, form, rng):
         m, dimensions[1] = n, dimensions[0]
     for _ in np.ndindex(case.batch):
         problem = _two_spaces(rng, how, (n, m), dimensions)
+        if case.form is None and not how["rho"] and case.number // GROMOV_EVERY % 4 == 0:
+            problem["mass"] = problem["a"].sum() * rng.uniform(0.05, 0.99)
+            problem["b"] = problem["b"] * pick(rng, {1: 1, 1.5: 1})
         case.problems.append({name: np.asarray(x, case.dtype) for name, x in problem.items()})
     ingredients.halve(case, "cx", "cy")
+
+
+def many_spaces(case, form, rng):
+    """For all pairs, which takes no batch, or for a barycenter."""
+    k, n, size = (int(x) for x in form.integers(1, (5, 9, 9)))
+    case.kind, case.options["eps"] = "values", pick(form, {0: 3, 0.5: 1})
+    if case.function == "gromov_barycenter":
+        case.options["size"] = size
+    else:
+        case.batch = ()
+    for _ in np.ndindex(case.batch):
+        traits = [pick(rng, {None: 3, "symmetric": 1}) for _ in range(k)]
+        spaces = np.stack([_space(rng, {}, "matrix", n, 2, 0, trait, None) for trait in traits])
+        a = np.stack([weights(rng, n, tame=True) for _ in range(k)]) * decades(rng, -3, 3, (k, 1))
+        spaces[a == 0] = junk(rng)
+        problem = {"spaces": spaces, "a": a}
+        if case.function == "gromov_barycenter":
+            problem["weights"] = weights(rng, k, tame=True)
+            spaces[problem["weights"] == 0] = junk(rng)
+        case.problems.append({name: np.asarray(x, case.dtype) for name, x in problem.items()})
 
 
 def _two_spaces(rng, how, sizes, dimensions):
@@ -752,6 +775,8 @@ FUNCTIONS = {
     "pairwise_wasserstein_distance": (0, pairwise),
     "partial": (0, partial),
     "gromov_wasserstein": (0, gromov_wasserstein),
+    "pairwise_gromov_wasserstein": (0, many_spaces),
+    "gromov_barycenter": (0, many_spaces),
 } | SHARING
 # These take over every fourth number of another function, which leaves all other cases as they are.
 SIBLINGS = {"emd": "assign", "wasserstein_distance": "pairwise_wasserstein_distance"}
@@ -759,6 +784,8 @@ SIBLINGS = {"emd": "assign", "wasserstein_distance": "pairwise_wasserstein_dista
 PARTIAL_EVERY = 16
 # Likewise Gromov-Wasserstein.
 GROMOV_EVERY = 32
+# The functions of many spaces each take one number in so many, with these remainders.
+MANY_SPACES_EVERY, MANY_SPACES = 128, {22: "pairwise_gromov_wasserstein", 86: "gromov_barycenter"}
 # "jax" is eager, and "jit" is JAX under jax.jit.
 LIBRARIES = {"numpy": 82, "torch": 11, "strict": 1, "jax": 2, "jit": 4}
 # JAX compiles for seconds for each shape and option, so its cases are of these few forms. Each is a
@@ -832,6 +859,7 @@ def heading(number):
         function = "partial" if number % PARTIAL_EVERY == 8 else function
         function = _sharing_function(number) or function
         function = "gromov_wasserstein" if number % GROMOV_EVERY == 6 else function
+        function = MANY_SPACES.get(number % MANY_SPACES_EVERY, function)
     return Case(number, function, library, form=index), rng
 
 

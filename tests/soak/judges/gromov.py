@@ -3,10 +3,14 @@
 Which stationary plan is found is open, so the reference takes one step from the one at hand.
 """
 
+import itertools
+
 import numpy as np
 
+import otxp
+
 from ..case import WIDE
-from ..references import entropic, exact, gromov
+from ..references import entropic, exact, gromov, partial
 from .common import FEW_ULPS, TOL_FACTOR, Fault, compare
 
 
@@ -31,9 +35,9 @@ def judge(case, problem, got):
     cost = problem["cost"][pairs] if "cost" in problem else 0 * plan
     rhos = {None: (np.inf, np.inf), "rows": (problem.get("rho"), np.inf)}
     rhos = rhos.get(case.how["rho"], (problem.get("rho"),) * 2)
-    b = b if case.how["rho"] else b * a.sum() / b.sum()
+    b = b if case.how["rho"] or "mass" in problem else b * a.sum() / b.sum()
     step = alpha * gromov.gradient(cx, cy, plan) + (1 - alpha) * cost
-    mass = max(plan.sum(), np.sqrt(a.sum() * b.sum()))
+    mass = max(plan.sum(), problem.get("mass", np.sqrt(a.sum() * b.sum())))
     x, y, paired = _for_rounding(cx, cy, plan, problem["sentinel"])
     shared = np.clip(0, *sorted((x.mean(), y.mean())))
     squares = mass**2 * (np.abs(x - shared).max() + np.abs(y - shared).max()) ** 2
@@ -51,10 +55,17 @@ def judge(case, problem, got):
     size = mass * np.abs(step[counted]).max(initial=0)
     if paired:  # The reference would pay for sentinels with the rounding of the weights.
         step = np.where(step < np.inf, np.minimum(step, (size + squares) / mass + 1e3 * eps), step)
-    if case.how["copy"] and not (eps or case.how["fused"] or case.how["init"]):
+    if case.how["copy"] and not (eps or case.how["fused"] or case.how["init"] or "mass" in problem):
         yield from compare("the energy of a copy", quadratic, WIDE(0), case.ulp * rounding)
     if eps:
         value += eps * entropic.divergence_of(plan, np.outer(a, b))
+    if "mass" in problem:
+        potentials, allowed = (
+            (got["f"][rows], got["g"][columns]),
+            case.tol * size + rounding + 1e-30,
+        )
+        yield from _partial_step(case, got, step, a, b, plan, potentials, problem["mass"], allowed)
+    elif eps:
         for rho, sums, weights in zip(rhos, (plan.sum(1), plan.sum(0)), (a, b), strict=True):
             value += 0 if rho == np.inf else rho * entropic.divergence_of(sums, weights)
         following = entropic.solve(entropic.Transport(step, a, b, eps, rhos)).plan
@@ -107,3 +118,56 @@ def _gradient(case, problem, got, by_costs, rounding):
     if case.kind == "cloud":
         size = size * np.abs(slopes).max()
     yield from compare("the gradient", found, expected, case.tol * size / TOL_FACTOR + 1e-30)
+
+
+def _partial_step(case, got, step, a, b, plan, potentials, mass, allowed):
+    """The plan is optimal for its own gradient. ``allowed`` is in the units of the value."""
+    sides = (plan.sum(1), a), (plan.sum(0), b)
+    off = sum(np.maximum(sums - w, 0).sum() for sums, w in sides) + abs(plan.sum() - mass)
+    yield from compare("the mass beyond the bounds", off, WIDE(0), 2 * case.tol * mass)
+    (f, g), eps = potentials, got["eps"]
+    if not eps:
+        # A rounding's worth of the mass may stay behind.
+        least = partial.least_cost(step, a, b, mass * (1 - FEW_ULPS * case.ulp))[0]
+        gain = (plan * np.where(plan > 0, step, 0)).sum() - least
+        yield from compare("what a step gains", gain, WIDE(0), allowed)
+    elif TOL_FACTOR * allowed / eps < mass:  # Otherwise the potentials may be rounded by many eps.
+        rebuilt = np.outer(a, b) * np.exp((f[:, None] + g - step) / eps)
+        most = TOL_FACTOR * (allowed / eps + 3 * case.tol * mass)
+        yield from compare("the plan of f and g", rebuilt, plan, most, np.sum)
+        slack = sum((w - sums) @ (x.max() - x) for (sums, w), x in zip(sides, (f, g), strict=True))
+        yield from compare("the price of the room that is left", slack, WIDE(0), most * eps)
+
+
+def _spaces(problem):
+    """Each space without its points of weight zero, and its weights with mass 1."""
+    for costs, a in zip(problem["spaces"], problem["a"], strict=True):
+        yield costs[np.ix_(a > 0, a > 0)], a[a > 0] / a.sum()
+
+
+def pairwise(case, problem, got):
+    """Each value is at least a lower bound, and that of its pair alone, which `judge` covers."""
+    spaces, eps = list(_spaces(problem)), case.options["eps"]
+    for (i, (x, a)), (j, (y, b)) in itertools.product(enumerate(spaces), repeat=2):
+        rounding = FEW_ULPS * case.ulp * (np.abs(x).max() + np.abs(y).max() + eps) ** 2
+        roots = np.sqrt(a @ x**2 @ a), np.sqrt(b @ y**2 @ b)
+        if not got["value"][i, j] >= (roots[0] - roots[1]) ** 2 - rounding:
+            yield Fault("a value is below its lower bound", f"{i}, {j}")
+        if case.dtype == "float64" and not eps:  # Otherwise rounding may choose the minimum.
+            alone = otxp.gromov_wasserstein(*map(np.float64, (x, y, a, b)), eps=0).value
+            yield from compare(
+                "a value", got["value"][i, j], alone, 10 * case.tol * alone + rounding
+            )
+
+
+def barycenter(case, problem, got):
+    """Any plans keep the mean cost, and the best costs for them have at most the mean square."""
+    costs, shares = got["value"], problem["weights"] / problem["weights"].sum()
+    used = [(w, x, a) for w, (x, a) in zip(shares, _spaces(problem), strict=True) if w]
+    size = max(np.abs(x).max() for _, x, _ in used)
+    allowed, mean = TOL_FACTOR * case.tol * size, sum(w * a @ x @ a for w, x, a in used)
+    yield from compare("the mean cost", costs.mean(), mean, allowed)
+    if not np.mean(costs**2) <= sum(w * a @ x**2 @ a for w, x, a in used) + allowed * size:
+        yield Fault("the costs are too spread")
+    if all((x == x.T).all() for _, x, _ in used):
+        yield from compare("the transposed costs", costs.T, costs, allowed)

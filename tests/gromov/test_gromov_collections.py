@@ -158,6 +158,13 @@ def test_pot_does_not_move_the_barycenter(pot, eps):
     np.testing.assert_allclose(again, found[::-1, ::-1], atol=1e-4)
 
 
+def test_a_large_eps_leaves_only_the_mean_cost():
+    """Each plan is then the product of the weights. The start is far off, too."""
+    spaces = shapes(3, 4)
+    found = gromov_barycenter(spaces, size=5, eps=100, init=1e3 * shapes(5)[0], max_iter=50)
+    np.testing.assert_allclose(found, np.mean([x.mean() for x in spaces]), 1e-5)
+
+
 def test_the_barycenter_ends_lower_than_pots(pot):
     spaces = [shortest_path(x) for x in graphs(10)]
 

@@ -234,8 +234,9 @@ def gromov_barycenter(
         The costs to start from. By default, those between points of the space with the largest
         share.
     tol : float, optional
-        Stop once the plans have this error, and a step changes the costs by this share of their
-        standard deviation, as a root mean square. By default 1e-6 in float64 and 1e-4 in float32.
+        Stop once the plans have this error, and a step changes the costs by this share of the
+        standard deviation within the spaces, as a root mean square. By default 1e-6 in float64 and
+        1e-4 in float32.
     max_iter : int
         The most steps, and the most that each plan takes within one.
     warn : bool

@@ -6,7 +6,7 @@ Both cut their work into batches of ordinary problems, which `run` solves on the
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -46,6 +46,8 @@ from .units import Task, group_size
 AFRESH = 0.01
 # Its entropic plans are solved to this share of the last move.
 INEXACT = 0.1
+# For the exact steps that give an entropic barycenter its start.
+EXACT_START = Options(tol=1e-2, max_iter=10)
 
 
 class Stack(NamedTuple):
@@ -154,7 +156,7 @@ def _groups(x: Stack, y: Stack, pairs: Indices) -> Iterator[Indices]:
     larger `Space.mark`, since that decides the order of the first steps.
     """
     n, m = _sizes(x.a)[pairs[:, 0]], _sizes(y.a)[pairs[:, 1]]
-    left, right = (Space(side.costs).mark(side.a)[:, 0] for side in (x, y))
+    left, right = (np.asarray(Space(side.costs).mark(side.a))[:, 0] for side in (x, y))
     octaves = np.ceil(2 * np.log2([n, m]))
     classes = np.column_stack([*octaves, left[pairs[:, 0]] < right[pairs[:, 1]]])
     kinds = np.unique(classes, axis=0, return_inverse=True)[1].ravel()
@@ -272,13 +274,12 @@ def _solve_barycenters(
     error, at_vertices = np.full((2, *batch, 1), math.nan)
     for index in np.ndindex(*batch):
         one = tree_map(functools.partial(_in_float64, index), problem)
-        if all(np.isfinite(x).all() for x in (one.stack.a, one.weights)):
+        if all(np.isfinite(np.asarray(x)).all() for x in (one.stack.a, one.weights)):
             stack = Stack(one.stack.costs, one.stack.a / lib.total(one.stack.a))
-            costs = _sample(stack, one.weights, size) if one.init is None else one.init
+            weights = np.asarray(one.weights)
+            costs = _first_costs(stack, weights, size, method) if one.init is None else one.init
             steps = _entropic_steps if method.eps else _exact_steps
-            plans[index], error[index] = steps(
-                stack, np.asarray(one.weights), np.asarray(costs), method
-            )
+            plans[index], error[index] = steps(stack, weights, np.asarray(costs), method)
             at_vertices[index] = not method.eps and _are_vertices(plans[index])
     return plans, error, at_vertices
 
@@ -294,7 +295,7 @@ def _exact_steps(
 
     The error is the larger of the plans' and of the costs' last move.
     """
-    plans, afresh, start = None, True, None
+    plans, afresh, start, unit = None, True, None, _unit(stack, weights)
     for _ in range(method.options.max_iter):
         coupling, status = method.solve(_for_each(costs, len(weights)), stack, start)
         found = np.asarray(coupling.plan())
@@ -304,7 +305,7 @@ def _exact_steps(
             found = np.where(gains[:, None, None] > 0, found, plans)
             afresh = weights @ gains > AFRESH * weights @ np.asarray(coupling.value())[:, 0]
         plans, best = found, np.asarray(_best_costs(stack.costs, weights, found))
-        move, costs = _rms(best - costs) / _unit(best), best
+        move, costs = _rms(best - costs) / unit, best
         error = np.max(_error(status, method.options), where=weights > 0, initial=move)
         # An earlier plan that was kept in place of a fresh one need not be stationary.
         if start is not None and not move > method.options.tol:
@@ -328,7 +329,7 @@ def _entropic_steps(
     stack: Stack, weights: Floats, costs: Floats, method: Method
 ) -> tuple[Floats, float]:
     """The plain step is one of gradient descent, and slow. So L-BFGS proposes the steps."""
-    options = method.options
+    options, unit = method.options, _unit(stack, weights)
 
     def evaluate(costs: Floats, start: Start | None, tol: float) -> _Iterate:
         inner = options._replace(tol=tol)
@@ -336,7 +337,9 @@ def _entropic_steps(
             _for_each(costs, len(weights)), stack, start
         )
         plans = np.asarray(coupling.plan())
-        f, g = (np.nan_to_num(coupling.potential(side=side)) for side in (ROWS, COLUMNS))
+        f, g = (
+            np.nan_to_num(np.asarray(coupling.potential(side=side))) for side in (ROWS, COLUMNS)
+        )
         start = Start.at(coupling.gromov.moments_of_matrix(plans))._replace(potentials=(f, g))
         move = np.asarray(_best_costs(stack.costs, weights, plans)) - costs
         value = weights @ np.asarray(coupling.value())[:, 0]
@@ -344,21 +347,22 @@ def _entropic_steps(
         return _Iterate(costs, move, value, plans, error, start)
 
     tol = max(options.tol, INEXACT**2)
-    here, memory = evaluate(costs, None, tol), LBFGS().begin(costs.ravel())
-    for _ in range(options.max_iter - 1):
-        unit = _unit(here.costs + here.move)
-        move, plain = _rms(here.move) / unit, here.move.ravel() / unit
+    first, memory = evaluate(costs, None, tol), LBFGS().begin(costs.ravel())
+    # The steps of L-BFGS are short, so a plain one comes first, in case the start is far off.
+    here = evaluate(costs + first.move, first.start, tol) if options.max_iter > 1 else first
+    for _ in range(options.max_iter - 2):
+        move, plain = _rms(here.move) / unit, cast(Array, here.move.ravel() / unit)
         if max(move, here.plan_error) <= options.tol or not here.plan_error <= tol:
             break
         tol = max(INEXACT * options.tol, min(tol, INEXACT * move))
-        step = np.asarray(quasi_newton_step(memory, np.ones_like(plain), plain))
+        step = np.asarray(quasi_newton_step(memory, 1 + 0 * plain, plain))
         new = evaluate(here.costs + unit * step.reshape(costs.shape), here.start, tol)
         # The values are known only as well as the plans.
         noise = (here.plan_error + new.plan_error) * abs(here.value)
-        accepted = (new.value <= here.value + noise) | (memory.length < SHORTEST)
-        memory = remember(memory, step, plain - new.move.ravel() / unit, accepted)
+        accepted = (memory.length < SHORTEST) | (new.value <= here.value + noise)
+        memory = remember(memory, step, plain - cast(Array, new.move.ravel() / unit), accepted)
         here, tol = (new, tol) if accepted else (here, max(tol, here.plan_error))
-    move = _rms(here.move) / _unit(here.costs + here.move)
+    move = _rms(here.move) / unit
     return here.plans, float(np.maximum(move, here.plan_error))
 
 
@@ -372,16 +376,28 @@ def _rms(x: Floats) -> float:
     return float(np.sqrt(np.mean(x * x)))
 
 
-def _unit(costs: Floats) -> float:
-    """Their standard deviation, unless that is next to nothing beside their size."""
-    return float(max(costs.std(), math.sqrt(ulp(costs)) * np.abs(costs).max()) or 1.0)
+def _unit(stack: Stack, weights: Floats) -> float:
+    """The standard deviation of the costs within the spaces, unless that is next to nothing."""
+    costs, a = map(np.asarray, stack)
+    pairs = a[:, :, None] * a[:, None]
+    means = np.sum(pairs * costs, axis=(1, 2))
+    variances = np.sum(pairs * (costs - means[:, None, None]) ** 2, axis=(1, 2))
+    return math.sqrt(weights @ (variances + ulp(costs) * means**2)) or 1.0
 
 
-def _sample(stack: Stack, weights: Array, size: int) -> Array:
-    """The costs between the points at even quantiles of the space that has the most weight."""
+def _first_costs(stack: Stack, weights: Floats, size: int, method: Method) -> Floats:
+    """The costs between the points at even quantiles of the space that has the most weight.
+
+    A point may be taken twice. No entropic step would part its copies, so exact ones come first.
+    """
     heaviest = np.argmax(weights)
-    index = drawn(stack.a[heaviest], (np.arange(size) + PLACE_IN_PART) / size)
-    return stack.costs[heaviest][np.ix_(index, index)]
+    levels: Floats = (np.arange(size) + PLACE_IN_PART) / size
+    index: Indices = np.asarray(drawn(stack.a[heaviest], levels))
+    costs: Floats = np.asarray(stack.costs)[heaviest][np.ix_(index, index)]
+    if not method.eps:
+        return costs
+    plans = _exact_steps(stack, weights, costs, method._replace(eps=0, options=EXACT_START))[0]
+    return np.asarray(_best_costs(stack.costs, weights, plans))
 
 
 def _are_vertices(plans: Floats) -> bool:

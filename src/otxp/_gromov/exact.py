@@ -7,11 +7,11 @@ take their steps together, in `frank_wolfe`.
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from .._backend import Array, Host, Shape, arange, library, replace, tree_map, ulp
+from .._backend import Array, Host, Shape, arange, leaves, library, replace, tree_map, ulp
 from .._compiled.threads import map_over_threads
 from .._costs.dense import Dense
 from .._errors import NO_PARTIAL_PLAN, NO_PLAN, InfeasibleError
@@ -22,7 +22,7 @@ from .isometry import find_isometry, may_be_isometric
 from .problem import Energy, Gromov, Start, Terms, energy_of_entries
 from .sentinels import solve_under_caps
 from .start import after_blurred_steps
-from .units import HUGE, Task, group_size
+from .units import GROUP_PAIRS, HUGE, Task, group_size
 
 # Huge costs leave too few digits for the others if their rounding exceeds this share of a typical
 # cost.
@@ -103,38 +103,49 @@ def descend_exactly(
     # A compiled program needs the size of its results before it has seen them.
     size = most_entries(task.problem) if traced else n + m - 1
     if (more := size - found.masses.shape[1]) > 0:
-        rows, columns, masses = (np.pad(x, ((0, 0), (0, more))) for x in found[:3])
+        rows, columns, masses = (np.pad(np.asarray(x), ((0, 0), (0, more))) for x in found[:3])
         found = found._replace(rows=rows, columns=columns, masses=masses)
 
     def shaped(x: Host) -> Host:
-        return np.asarray(x, unit.dtype if x.dtype.kind == "f" else None).reshape(
-            *batch, *x.shape[1:]
-        )
+        x = x.astype(np.asarray(unit).dtype, copy=False) if x.dtype.kind == "f" else x
+        return x.reshape(*batch, *x.shape[1:])
 
     return tree_map(shaped, found._replace(n_iter=np.asarray(found.n_iter, np.int32)))
 
 
 def _groups(task: Task, start: Start) -> Iterator[Indices]:
-    """The valid problems, of which each stiff one is a group of its own."""
-    (problem, units, _), stiff = task, _are_stiff(task)
-    valid = np.isfinite(np.hstack([*units, problem.mass, np.sum(start.plan.core, axis=2)])).all(1)
-    yield from np.flatnonzero(valid & stiff)[:, None]
-    if len(others := np.flatnonzero(valid & ~stiff)):
+    """The valid problems, of which each that `_need_solved_steps` is a group of its own."""
+    (problem, units, _), alone = task, _need_solved_steps(task)
+    valid = _are_finite(*units, problem.mass, start.plan.core)
+    yield from np.flatnonzero(valid & alone)[:, None]
+    if len(others := np.flatnonzero(valid & ~alone)):
         yield from np.array_split(others, math.ceil(len(others) / group_size(*problem.shape)))
 
 
-def _are_stiff(task: Task) -> Host:
-    """The problems on which Sinkhorn's plain iterations are slow, or which may have no plan.
+def _are_finite(*arrays: Array) -> Host:
+    """For each problem, whether all its entries in these arrays are."""
+    each = [np.isfinite(np.asarray(x)).all(axis=tuple(range(1, x.ndim))) for x in arrays]
+    return np.asarray(np.all(each, axis=0))
 
-    Those are the partial ones, and those with sentinels, outliers or forbidden pairs.
+
+def _need_solved_steps(task: Task) -> Host:
+    """The problems whose start needs Sinkhorn's solver, and not a fixed number of its iterations.
+
+    Plain iterations are too slow for partial problems, sentinels, outliers and forbidden pairs.
+    And on a large problem they take more time than the solver does.
     """
     problem, units, sentinels = task
-    stiff = np.asarray(units.deviation > HUGE * units.typical)[:, 0] | problem.partial
+    n, m = (
+        np.count_nonzero(np.asarray(side.weights), axis=1)
+        for side in (problem.source, problem.target)
+    )
+    has_outliers = np.asarray(units.deviation > HUGE * units.typical)[:, 0]
+    alone: Host = has_outliers | (n * m > GROUP_PAIRS) | problem.partial
     if sentinels is not None:
-        stiff |= np.asarray(sentinels.least)[:, 0] < np.inf
+        alone |= np.asarray(sentinels.least)[:, 0] < np.inf
     if isinstance(problem.cost, Dense):
-        stiff |= np.isinf(np.asarray(problem.cost.matrix)).any(axis=(1, 2))
-    return stiff
+        alone |= np.isinf(np.asarray(problem.cost.matrix)).any(axis=(1, 2))
+    return alone
 
 
 def _in_float64(task: Task, start: Start) -> tuple[Task, Start]:
@@ -154,9 +165,10 @@ def _in_float64(task: Task, start: Start) -> tuple[Task, Start]:
 def _no_answer(start: Start) -> Answer:
     """NaN in every row and column, after no steps."""
     (count, n), m = start.plan.rows.shape, start.plan.columns.shape[1]
-    vertex = (np.broadcast_to(x, (count, len(x))).copy() for x in failed_vertex(n, m))
-    nan, gradient = np.full((count, 1), math.nan), tree_map(lambda x: math.nan * x, start.plan)
-    return Answer(*vertex, gradient, nan, np.zeros((count, 1), np.int64), nan, nan)  # type: ignore[call-arg]
+    rows, columns, masses, f, g = (np.tile(x, (count, 1)) for x in failed_vertex(n, m))
+    nan, gradient = math.nan * start.known_minimum, tree_map(lambda x: math.nan * x, start.plan)
+    no_steps: Indices = np.zeros((count, 1), np.int64)
+    return Answer(rows, columns, masses, f, g, gradient, nan, no_steps, nan, nan)
 
 
 class _Group(NamedTuple):
@@ -178,7 +190,7 @@ class _Group(NamedTuple):
         )
         assert end is not None
         entries, error = (end.plan.rows, end.plan.columns, end.plan.masses), end.error
-        for k in np.flatnonzero(np.asarray(caps.failed)):
+        for k in np.flatnonzero(np.asarray(caps.failed)).tolist():
             # Rounding may have chosen this plan. Only an energy of about 0 proves that it is right.
             allowed = self.options.tol * units.typical[k] * problem.mass[k]
             error[k] = not (problem.cost is None and _energy(problem, entries, k) <= allowed)
@@ -195,7 +207,7 @@ class _Group(NamedTuple):
             end = self.from_own_starts(descent, no_steps)
         else:
             end = descent.run(self.start._replace(potentials=None), no_steps)
-        return end, end.n_iter < self.options.max_iter
+        return end, cast(Array, end.n_iter < self.options.max_iter)
 
     def from_own_starts(self, descent: Descent, no_steps: Indices) -> End:
         """From an isometry if one is found; and from an entropic match, unless that is needless."""
@@ -214,7 +226,8 @@ class _Group(NamedTuple):
         if len(index := np.flatnonzero(~settled)):
             part, start, eps = some((descent, self.start, BLURRED_EPS * unit), index)
             end = part.run(
-                _blurred(part, eps, start, is_stiff=_are_stiff(self.task).any()), no_steps[index]
+                _blurred(part, eps, start, solved=bool(_need_solved_steps(self.task).any())),
+                no_steps[index],
             )
             better = np.flatnonzero(~(objective[index] <= end.objective))
             ends.append((index[better], some(end, better)))
@@ -238,14 +251,14 @@ class _Group(NamedTuple):
         return min(answer, other, key=functools.partial(_objective, problem))
 
 
-def _blurred(descent: Descent, eps: Floats, start: Start, *, is_stiff: bool) -> Start:
+def _blurred(descent: Descent, eps: Floats, start: Start, *, solved: bool) -> Start:
     """The start after some entropic steps, for the problems in which those give a result.
 
     Sinkhorn's iterations begin with one of the two sides. So that exchanging the spaces changes
     nothing, that is the side with the larger `Space.mark`.
     """
     energy, count = descent.energy, len(eps)
-    perturbation = descent.perturbation / descent.size[..., None]
+    perturbation: Floats = descent.perturbation / descent.size[..., None]
     x, y = (
         energy.problem.cx.mark(energy.problem.source.shares),
         energy.problem.cy.mark(energy.problem.target.shares),
@@ -256,11 +269,9 @@ def _blurred(descent: Descent, eps: Floats, start: Start, *, is_stiff: bool) -> 
             part, noise, first = some((energy, perturbation, start), index)
             if flip:
                 part, first, noise = part.transposed, first.transposed, noise.mT
-            found = after_blurred_steps(part, eps[index], first, noise, is_stiff=is_stiff)
+            found = after_blurred_steps(part, eps[index], first, noise, solved=solved)
             found = found.transposed if flip else found
-            finite = np.flatnonzero(
-                np.isfinite(np.hstack([*found.plan[1:], *found.potentials])).all(1)
-            )
+            finite = np.flatnonzero(_are_finite(*leaves((found.plan, found.potentials))))
             parts.append((index[finite], some(found, finite)))
     if sum(len(index) for index, _ in parts) < count:
         zeros = 0 * start.plan.rows, 0 * start.plan.columns
@@ -288,5 +299,6 @@ def _energy(problem: Gromov, entries: tuple[Array, ...], k: int) -> float:
 
 
 def _objective(problem: Gromov, answer: Answer) -> float:
-    linear = linear_term(problem, Entries(*map(np.asarray, answer[:3]), problem.shape))
+    rows, columns, masses = map(np.asarray, answer[:3])
+    linear = linear_term(problem, Entries(rows, columns, masses, problem.shape))
     return float(np.asarray(problem.alpha * _energy(problem, answer[:3], 0) + linear).item())

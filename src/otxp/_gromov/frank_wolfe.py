@@ -52,6 +52,11 @@ CORRECTED, MOVES_PER_ATOM = 0.9, 20
 DENSE = 0.05
 
 
+def _dot(x: Array, y: Array) -> Floats:
+    """For each problem, (k, 1)."""
+    return np.asarray(np.vecdot(np.asarray(x), np.asarray(y)))[:, None]
+
+
 def some(tree: T, index: Indices) -> T:
     """The problems of a batch at an ``index`` that rises."""
     is_whole = len(index) == next(leaves(tree)).shape[0]
@@ -136,7 +141,7 @@ class Entries(Record):
         """Sparse plans are multiplied as the blocks of one block-diagonal matrix."""
         (k, entries), (n, m) = self.masses.shape, self.shape
         if entries > DENSE * n * m:
-            return cast(Floats, self.dense() @ x)
+            return self.dense() @ x
         ends = (self.owners * n + self.rows).ravel(), (self.owners * m + self.columns).ravel()
         blocks = coo_array((self.masses.ravel(), ends), (k * n, k * m))
         return cast(Floats, (blocks @ x.reshape(k * m, -1)).reshape(k, n, -1))
@@ -176,8 +181,8 @@ class _Mixture(NamedTuple):
 
     def values(self) -> tuple[Floats, Floats]:
         """What the plan costs in the next step's transport problem, and its objective."""
-        paired = np.vecdot(self.shares, np.vecdot(self.gram, self.shares[:, None]), keepdims=True)
-        linear = np.vecdot(self.shares, self.linear, keepdims=True)
+        paired = _dot(self.shares, np.vecdot(self.gram, self.shares[:, None]))
+        linear = _dot(self.shares, self.linear)
         return paired + linear, paired / 2 + linear
 
     def plan(self) -> Entries:
@@ -211,7 +216,7 @@ class Descent(Record):
         if problem.partial:
             p, q = mass * problem.source.shares, mass * problem.target.shares
             rows, columns = problem.squares(p, q)
-            squares = (np.vecdot(rows, p) + np.vecdot(columns, q))[:, None] / 2
+            squares = (_dot(rows, p) + _dot(columns, q)) / 2
         energy_scale = np.minimum(scale, squares)
         size = np.minimum(energy_scale, typical) / mass
         perturbation = size[..., None] * np.asarray(energy.perturbation().core)
@@ -314,7 +319,8 @@ class Descent(Record):
     def unit_of_error(self, objective: Floats, rounding: Floats) -> Floats:
         """The objective counts, so that huge costs which the plan avoids do not loosen tol."""
         least = 2 * rounding / self.options.tol
-        return np.minimum(self.scale, np.maximum(np.abs(self.constant + objective), least))
+        size = np.maximum(np.abs(self.constant + objective), least)
+        return np.asarray(np.minimum(self.scale, size))
 
     def step_towards(
         self, old: _Mixture, atom: Entries, linear: Floats, gap: Floats
@@ -328,7 +334,7 @@ class Descent(Record):
         gram[:, :-1, :-1] = old.gram
         gram[:, -1] = gram[:, :, -1] = np.hstack([self.paired(gradient, other) for other in atoms])
         line = np.concatenate([-old.shares, np.ones_like(gap)], axis=1)
-        curvature = np.vecdot(line, np.vecdot(gram, line[:, None]), keepdims=True)
+        curvature = _dot(line, np.vecdot(gram, line[:, None]))
         step = np.where(gap > 0, np.where(curvature <= gap, 1.0, gap / curvature), 0.0)
         shares = np.concatenate([(1 - step) * old.shares, step], axis=1)
         linear, mixing = np.hstack([old.linear, linear]), np.flatnonzero((step > 0) & (step < 1))
@@ -370,7 +376,7 @@ class Descent(Record):
             costs = np.vecdot(left[owners, plan.rows], right[owners, plan.columns])
         if problem.partial:
             costs += gradient.rows[owners, plan.rows] + gradient.columns[owners, plan.columns]
-        return cast(Floats, np.vecdot(costs, plan.masses, keepdims=True))
+        return _dot(costs, plan.masses)
 
     def best_vertex(
         self, gradient: Terms, perturbation: Floats | float, guess: _Guess
@@ -385,9 +391,7 @@ class Descent(Record):
             # A term for each column changes no plan. With the last duals for that term, the solver
             # starts near its solution, whichever route it takes.
             limit = LARGEST_SHIFT * self.size
-            shift = np.clip(
-                guess.g - np.vecdot(problem.target.shares, guess.g)[:, None], -limit, limit
-            )
+            shift = np.clip(guess.g - _dot(problem.target.shares, guess.g), -limit, limit)
             matrix, columns = np.asarray(step.cost.matrix), columns + shift
             matrix -= shift[:, None]
             step = replace(step, cost=Dense(matrix))
@@ -410,8 +414,9 @@ def linear_term(problem: Gromov, plan: Entries) -> Floats:
     """(1 - alpha) <P, cost>"""
     if problem.cost is None:
         return np.zeros((len(plan.masses), 1))
-    costs = np.where(plan.masses == 0, 0.0, pair_costs(problem.cost, plan.rows, plan.columns))
-    return cast(Floats, (1 - problem.alpha) * np.vecdot(costs, plan.masses, keepdims=True))
+    costs = np.asarray(pair_costs(problem.cost, plan.rows, plan.columns))
+    costs = np.where(plan.masses == 0, 0.0, costs)
+    return cast(Floats, (1 - problem.alpha) * _dot(costs, plan.masses))
 
 
 def _corrected(shares: Floats, gram: Floats, linear: Floats, gap: float) -> Floats:

@@ -95,7 +95,7 @@ def _moments(space: Space, shares: Floats) -> tuple[Floats, Floats, Floats]:
     """The costs' mean and deviation, and the sorted ratios of each point's deviation to that."""
     mean = space.mean(shares)
     squares = np.abs(np.asarray(space.minus(mean).squares(shares))) / 2
-    std = np.sqrt(np.vecdot(shares, squares, keepdims=True))
+    std = np.sqrt(np.sum(shares * squares, axis=-1, keepdims=True))
     return np.asarray(mean), std, np.sqrt(np.sort(np.where(shares > 0, squares, 0.0))) / std
 
 

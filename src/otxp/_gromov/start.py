@@ -12,7 +12,6 @@ from .._backend import Array, library, recast, replace
 from .._core.cost import ProxDiv
 from .._core.entries import at_quantiles
 from .._core.marginal import Marginal
-from .._costs.cloud import cheapest
 from .._costs.dense import Dense, Matrix, scaled
 from .._costs.streamed import Quadratic
 from .._sinkhorn.problem import Options
@@ -88,11 +87,11 @@ def _sample(shares: Array) -> Array:
 
 
 def after_blurred_steps(
-    energy: Energy, eps: Array, start: Start, perturbation: Array, *, is_stiff: bool
+    energy: Energy, eps: Array, start: Start, perturbation: Array, *, solved: bool
 ) -> Start:
     """The start after a few plain entropic steps. ``perturbation`` is a core of the size 1.
 
-    If a problem ``is_stiff``, a fixed number of iterations will not do, and each step is solved.
+    Each step is either ``solved`` loosely, or a fixed number of Sinkhorn's iterations.
     """
     dtype, cost = eps.dtype, energy.gradient(start.plan)
     cost = cost._replace(core=cost.core + BLURRED_PERTURBATION * eps[..., None] * perturbation)
@@ -103,9 +102,9 @@ def after_blurred_steps(
         (energy.problem, 0 * start.plan.rows, 0 * start.plan.columns), dtype, working
     )
     for k in range(BLURRED_STEPS):
-        if is_stiff:
-            solved = solve_step(problem, eps, cost, g, BLURRED_OPTIONS)
-            plan, g = problem.moments(solved.coupling), solved.g
+        if solved:
+            step = solve_step(problem, eps, cost, g, BLURRED_OPTIONS)
+            plan, g = problem.moments(step.coupling), step.g
         else:
             plan, f, g = _iterated(problem, eps, cost, f)
         if k + 1 < BLURRED_STEPS:
@@ -117,7 +116,7 @@ def _iterated(problem: Gromov, eps: Array, gradient: Terms, f: Array) -> tuple[T
     """The moments and the potentials after some iterations from f, all on one kernel."""
     lib, (linear, row_terms, column_terms) = library(f), problem.linearized(gradient)
     xp, a, b, f = lib.xp, linear.a, linear.b, f - row_terms
-    cost = cheapest(linear.cost, a, b, eps, BLURRED_OPTIONS.tol)
+    cost = linear.cost
     G = cost.transposed.minima(xp.where(a > 0, f, -math.inf))
     G = xp.where(b > 0, G, -math.inf)
     F = xp.where(a > 0, cost.minima(G), 0.0)

@@ -11,6 +11,7 @@ from .._compiled import run_detached
 from .._core.arithmetic import safe_divide, smallest_factor
 from .._core.checksum import kept
 from .._core.cost import Cost
+from .._core.marginal import Marginal
 from .._costs.cloud import has_room
 from .._costs.dense import Dense
 from .._costs.metrics import ANGULAR, LOW_DIMENSION, SQUARED
@@ -330,11 +331,11 @@ def check_gromov(
     assert cost is None or isinstance(cost, Dense | Quadratic)
     share = _check_alpha(scalars.pop("alpha", None), alpha, fused=cost is not None)
     a = nan_unless(a, valid & valid_x & valid_y & fine & (share == share))
-    source, target = lib.compiled(with_copies, a, b, balanced=balanced)
+    sides: tuple[Marginal, Marginal] = lib.compiled(with_copies, a, b, balanced=balanced)
     if mass is not None:
         moved = positive("mass", scalars.pop("mass"), mass) if "mass" in scalars else None
-        source, target = bounded(source, target, moved, ulps, entropic=not exact)
-    problem = lib.in_grad_mode(Gromov(cx, cy, cost, share, source, target, streamed))
+        sides = bounded(*sides, moved, ulps, entropic=not exact)
+    problem = lib.in_grad_mode(Gromov(cx, cy, cost, share, sides[0], sides[1], streamed))
 
     task = Task.of(problem, within_x, within_y)
     if exact:

@@ -87,7 +87,7 @@ class Partial:
         }
 
 
-def _case(problem, function, inputs, factor, more=(), limit=30):
+def _case(problem, function, inputs, factor, more=(), limit=15):
     """A call of POT takes seconds, so each entry is timed once."""
     entries = [Entry(f"{name}_gromov.{function}", adjust=False) for name in ("otxp", "pot")]
     targets = [Faster(NUMPY, factor), Beside(NUMPY, "objective", 1.01)]
@@ -96,7 +96,7 @@ def _case(problem, function, inputs, factor, more=(), limit=30):
 
 
 def gromov_partial():
-    for workload, n, eps in ("part", 1000, 0), ("outliers", 500, 0), ("part", 200, 0.05):
+    for workload, n, eps in ("part", 1000, 0), ("outliers", 500, 0), ("part", 100, 0.05):
         yield _case(Partial, "partial", {"workload": workload, "n": n, "eps": eps}, 3)
 
 

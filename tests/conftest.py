@@ -42,6 +42,12 @@ on_jax = _fixture(_of("jax"), ["float64"])
 on_torch = _fixture(_of("torch"), ["float64"])
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file():
+    """Look for no doctests here. That search would skip a test file that fails to import."""
+    return [collector for collector in (yield) if type(collector) is pytest.Module]
+
+
 def _library(item):
     """The array library that a test's parameters name, if they do."""
     named = re.search(r"[\[-](numpy|strict|torch|jax|cupy)\b", item.name)

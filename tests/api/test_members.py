@@ -394,12 +394,13 @@ def test_a_large_result_takes_little_more_memory_than_its_own(name):
 
 
 def test_members_that_would_round_a_far_points_costs_differently_warn():
-    x, y = np.random.default_rng(0).normal(size=(2, 8, 5)).astype(np.float32)
-    y[0] = 1e7
+    """A cloud in float32 would be solved in float64. This one has no wider float to go to."""
+    x, y = np.random.default_rng(0).normal(size=(2, 8, 5))
+    y[0] = 1e14
     cloud = otxp.PointCloud(x, y, metric="euclidean", stream=True)
     solution = otxp.sinkhorn(cloud, eps=0.1, iters=3).T
     for read in solution.top_k, solution.rows, solution.sample:
-        with pytest.warns(UserWarning, match="times eps, whose rounding in float32"):
+        with pytest.warns(UserWarning, match="times eps, whose rounding in float64"):
             read(1)
     weights = np.arange(8) / 28  # Without weight, the point is of no account.
     solution = otxp.sinkhorn(cloud, b=weights, eps=0.1)

@@ -471,3 +471,14 @@ def test_a_limit_beyond_all_floats():
 def test_the_advice_for_nan_is_a_mask(cost):
     with pytest.raises(ValueError, match="Mend it, or mask it"):
         otxp.assign(cost)
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1e-320])
+@pytest.mark.parametrize("is_paid", [False, True])
+def test_the_largest_sentinel_hides_not_even_the_tiniest_costs(unit, is_paid):
+    rng = np.random.default_rng(0)
+    whole, barred = rng.integers(1, 100, (10, 6, 7)), rng.random((10, 6, 7)) < 0.3
+    barred[:, 0] |= is_paid
+    found = otxp.assign(np.where(barred, 1.7e308, whole * unit))
+    for cost, chosen in zip(np.where(barred, 10**6, whole), found, strict=True):
+        assert cost[np.arange(6), chosen].sum() == cost[linear_sum_assignment(cost)].sum()

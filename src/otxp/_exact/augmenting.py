@@ -52,6 +52,8 @@ _STEPS_BEFORE_SIMPLEX = 16, 8000
 _NEARLY_SQUARE = 0.75
 # Duals above this round whole costs.
 _LARGEST_INTEGER = 2.0**53
+# A smaller cost underflows if it is multiplied by `SHRINK`.
+_LEAST_TO_SHRINK = 2.0**-1022 / SHRINK
 # How often the duals of an auction are corrected. Costs with many ties need that many rounds.
 _ROUNDS = 6
 # A sum of a cost and two duals is right to this share of the duals.
@@ -228,6 +230,8 @@ def _gather(
     ceiling = lesser(scale * limit, enough) if limited else np.inf
     for place in range(height * width if limited or scale < 1 else 0):
         cost = matching.cost[place]
+        if scale < 1 and not limited and 0 < abs(cost) < _LEAST_TO_SHRINK:
+            return COARSE
         matching.cost[place] = scale * cost if cost < limit else ceiling
     for point in range(height + width):
         matching.f[point] = matching.g[point] = 0.0

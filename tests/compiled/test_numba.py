@@ -87,7 +87,7 @@ def arguments(request):
 
 
 OPTIONS = {
-    sweep_and_draw_tile: {"groups": 60},
+    sweep_and_draw_tile: {"groups": 60, "size": 48},
     heaviest_columns: {"k": 29},
     Matrix.iterate: {"count": 2},
 }

@@ -163,16 +163,18 @@ def test_gromov_wasserstein_samples_its_inner_problems(draws):
 
 
 @pytest.mark.parametrize("kernels", ["none", "all"])
-@pytest.mark.parametrize("eps", [30.0, 1.0, 0.01])
-def test_a_sample_is_unbiased_and_keeps_the_heavy_entries(eps, kernels, monkeypatch):
+@pytest.mark.parametrize(("eps", "size"), [(30.0, 50), (1.0, 50), (1.0, 80), (0.01, 50)])
+def test_a_sample_is_unbiased_and_keeps_the_heavy_entries(eps, size, kernels, monkeypatch):
     """All rows are copies of one, so their mean is that of many independent draws."""
     monkeypatch.setenv("OTXP_KERNELS", kernels)
+    monkeypatch.setattr(sample, "COLUMNS_PER_ENTRY", len(Y) // size)
     cost = between(np.repeat(X[:1], 3000, axis=0), Y, B, metric="sqeuclidean", stream=True)
     found = sample.sweep_and_draw(cost, None, 0 * B, np.array([eps]), B, ProxDiv(np.ones(3000)))
     row = np.exp((COST[0].min() - COST[0]) / eps) * B
     np.testing.assert_allclose(found.F, COST[0].min())
     np.testing.assert_allclose(found.s, row.sum())
     shares, columns = found.sample
+    assert shares.shape == (3000, size)
     mean = np.bincount(columns.ravel(), shares.ravel(), len(B)) / 3000
     assert np.abs(mean - row / row.sum()).sum() < 0.06 * min(eps, 1)
     for j in np.flatnonzero(row > 0.05 * row.sum()):

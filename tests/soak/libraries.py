@@ -14,7 +14,7 @@ import numpy as np
 import otxp
 from otxp._backend import tree_map
 from otxp._costs import coarse, sample
-from otxp._sinkhorn import solve
+from otxp._sinkhorn import sampled, solve
 
 from . import calls
 from .ingredients import DATA
@@ -84,6 +84,7 @@ def _as_if_large(case):
         if case.sampled:  # A row keeps so few entries that most are left out.
             sizes = {"FEWEST_TO_SAMPLE": 10, "SIZE": 6, "CPU_TILES": np.inf}
             stack.enter_context(mock.patch.multiple(sample, **sizes))
+            stack.enter_context(mock.patch.object(sampled, "SIZE", sizes["SIZE"]))
             stack.enter_context(mock.patch.object(coarse, "THINNING", 2))
         if case.factored:
             sizes = {"NEWTON_WORK": 0, "FEW_COLUMNS": 0, "FEWEST_STEPS": 1}

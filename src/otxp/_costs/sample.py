@@ -1,6 +1,6 @@
 """A sparse sample of a streamed kernel, which is drawn while a pass computes that kernel anyway.
 
-Each row keeps `SIZE` entries, by priority sampling (Duffield, Lund and Thorup, 2007). An entry's
+Each row keeps some entries, by priority sampling (Duffield, Lund and Thorup, 2007). An entry's
 priority is its mass over a uniform number. The highest priorities are kept, and each kept mass is
 raised to the highest priority that is not, which makes every sum over the sample unbiased. So at a
 small eps a row keeps its heaviest entries as they are, and at a large one it keeps random ones.
@@ -25,9 +25,11 @@ from .metrics import sqeuclidean
 from .sparse import Ends, Scattered
 from .streamed import CPU_TILES, Quadratic, Streamed
 
-# The entries that each row keeps. With half as many, an easy problem takes a fourth pass, and with
-# twice as many the draw takes longer than it saves.
+# A row keeps at least this many entries. With half as many, an easy problem takes one more pass.
 SIZE = 48
+# Up to twice as many can save a pass, but take longer to draw and to solve. So a row keeps them
+# only if it has COLUMNS_PER_ENTRY for each, and while the sample stays within MOST_ENTRIES.
+COLUMNS_PER_ENTRY, MOST_ENTRIES = 200, 2**22
 # With fewer points on a side, sampling takes as long as the passes that it saves.
 FEWEST_TO_SAMPLE = 2048
 # A compiler takes twice as long over a solve with a sample, which only a larger problem makes up.
@@ -42,7 +44,7 @@ TILES_PER_DRAW = 8
 
 
 class Sample(NamedTuple):
-    """Some entries of each row of K diag(v), as (..., n, SIZE)."""
+    """Some entries of each row of K diag(v), as (..., n, size)."""
 
     shares: Array  # Of the row's sum. They add up to 1, or to 0 in an empty row.
     columns: Array
@@ -85,17 +87,19 @@ def sweep_and_draw(
 ) -> Pass:
     """`Kernel.sweep` of `Cost.kernel`, and a sample. An ``F`` of None stands for `Cost.minima`."""
     lib, (n, m) = library(G), cost.shape
-    xp, groups = lib.xp, math.isqrt(SIZE * m)  # The two draws then rank equally many priorities.
+    affordable = min(m // COLUMNS_PER_ENTRY, MOST_ENTRIES // max(math.prod((*cost.batch, n)), 1))
+    size = min(max(SIZE, affordable), 2 * SIZE)
+    xp, groups = lib.xp, math.isqrt(size * m)  # The two draws then rank equally many priorities.
     seeds = xp.broadcast_to(1 + fixed_uniforms(n, G)[:, None], (*cost.batch, n, 1))
-    places = SPREAD * fixed_uniforms(groups + SIZE * math.ceil(m / groups), G)
+    places = SPREAD * fixed_uniforms(groups + size * math.ceil(m / groups), G)
 
     def visit(block: Array, F: Array | None, weights: Array, seeds: Array) -> Both:
-        vectors = G, eps, v, proxdiv.power
-        return sweep_and_draw_tile(block, F, weights, *vectors, seeds, places, groups=groups)
+        vectors = G, eps, v, proxdiv.power, seeds, places
+        return sweep_and_draw_tile(block, F, weights, *vectors, groups=groups, size=size)
 
     rows = None if F is None else F[..., None], proxdiv.weights[..., None], seeds
     found, t = cost.scan(visit, rows, ())
-    masses, columns = found[..., 2 : SIZE + 2], found[..., SIZE + 2 :]
+    masses, columns = found[..., 2 : size + 2], found[..., size + 2 :]
     shares = safe_divide(masses, lib.total(masses))
     shares = xp.where(shares < smallest_factor(shares), 0.0, shares)  # No product is subnormal.
     s, F = (lib.snapshot(found[..., k]) for k in (0, 1))  # A view would keep all of `found`.
@@ -104,11 +108,11 @@ def sweep_and_draw(
 
 def sweep_and_draw_tile(
     block: Array, F: Array | None, weights: Array, G: Array, eps: Array, v: Array,
-    power: Array | None, seeds: Array, places: Array, *, groups: int,
+    power: Array | None, seeds: Array, places: Array, *, groups: int, size: int,
 ) -> Both:  # fmt: skip
     """`sweep_tile`, with each row's sum followed by its F, its kept masses and their columns."""
     vectors = F, weights, G, eps, v, power, seeds, places
-    if (found := compiled_sweep(block, *vectors, groups=groups, size=SIZE)) is not None:
+    if (found := compiled_sweep(block, *vectors, groups=groups, size=size)) is not None:
         return found
     lib = library(block)
 
@@ -118,27 +122,27 @@ def sweep_and_draw_tile(
         kernel = gibbs(block, F, G[..., None, :], eps[..., None])
         s, t = Matrix(kernel).sweep(v, ProxDiv(weights[..., 0], power))
         kernel *= v[..., None, :]
-        masses, columns = _drawn(kernel, seeds * places, groups)
+        masses, columns = _drawn(kernel, seeds * places, groups, size)
         return lib.xp.concat([s[..., None], F, masses, lib.xp.astype(columns, s.dtype)], axis=-1), t
 
     return lib.map_rows(some, (block, F, weights, seeds), None, block.shape[-1] // TILES_PER_DRAW)
 
 
-def _drawn(masses: Array, products: Array, groups: int) -> tuple[Array, Array]:
+def _drawn(masses: Array, products: Array, groups: int, size: int) -> tuple[Array, Array]:
     """What each row keeps, and where. Group k has the columns k, k + ``groups`` and so on."""
     lib, (*rows, m) = library(masses), masses.shape
     xp, rest = lib.xp, m % groups
     sums = xp.sum(xp.reshape(masses[..., : m - rest], (*rows, -1, groups)), axis=-2)
     if rest:
         sums = xp.concat([sums[..., :rest] + masses[..., m - rest :], sums[..., rest:]], axis=-1)
-    kept, raised = by_priority(sums, products[..., :groups], SIZE)
+    kept, raised = by_priority(sums, products[..., :groups], size)
 
     columns = kept[..., None, :] + groups * arange(math.ceil(m / groups), kept)[:, None]
     factors = xp.where(columns < m, safe_divide(raised, lib.take(sums, kept))[..., None, :], 0.0)
     columns, factors = (
         xp.reshape(x, (*rows, -1)) for x in (xp.where(columns < m, columns, 0), factors)
     )
-    kept, raised = by_priority(lib.take(masses, columns) * factors, products[..., groups:], SIZE)
+    kept, raised = by_priority(lib.take(masses, columns) * factors, products[..., groups:], size)
     return raised, xp.where(raised > 0, lib.take(columns, kept), 0)
 
 

@@ -17,7 +17,7 @@ from .._backend import Array, Record, library, namespace, replace, ulp
 from .._core.cost import Kernel, ProxDiv
 from .._core.marginal import Fixed
 from .._core.statistics import may_forbid
-from .._costs.sample import Mixture, Pass, offers_sample, sweep_and_draw
+from .._costs.sample import SIZE, Mixture, Pass, offers_sample, sweep_and_draw
 from .._costs.streamed import Streamed
 from .accuracy import REACHABLE
 from .iteration import Measured, Sinkhorn, Sums, Weighted, absorbed
@@ -26,7 +26,7 @@ from .problem import Entropic, Focus, Options
 from .repair import unsettled_columns
 
 # The sampled problem is solved to this share of the true error, which is about what the noise
-# leaves anyway.
+# leaves anyway. A sample of twice the least size leaves about a quarter of that.
 SHARE_OF_ERROR = 0.02
 # It usually takes 5 to 20 steps. This many take about a pass on the smallest problem with a sample.
 MOST_STEPS = 60
@@ -167,7 +167,8 @@ class SampledSteps(NamedTuple):
     def propose(self, iteration: Sampled, memory: Array, point: AnyPoint) -> tuple[Array, Array]:
         lib, eps = library(memory), iteration.exact.problem.eps
         damping = lib.clip(LEAST_DAMPING * point.error, memory, 1.0)
-        tol = lib.at_least(SHARE_OF_ERROR * point.error, REACHABLE * ulp(eps))
+        share = SHARE_OF_ERROR * (SIZE / point.sums.sample.shares.shape[-1]) ** 2
+        tol = lib.at_least(share * point.error, REACHABLE * ulp(eps))
         sparse = iteration.sparse(point, damping, careful=memory > CAREFUL_ABOVE)
         step = climb(self.inner, sparse, lib.xp.zeros_like(point.z), eps, tol, self.options).z
         return lib.xp.where(damping >= 1, point.residual, step), damping >= 1

@@ -219,3 +219,10 @@ def test_bad_input_of_only_one_function():
     ):
         with pytest.raises(ValueError, match=message):
             gromov_barycenter(spaces, **{"size": 2} | changes)
+
+
+@pytest.mark.parametrize("n", [100, 130])
+def test_spaces_whose_products_are_cut_or_left_to_blas(n):
+    (costs,) = shapes(n)
+    found = pairwise_gromov_wasserstein([costs, costs[:5, :5]], [shuffled(3 * costs, 1)])
+    assert found[0, 0] == pytest.approx(4 * np.mean(costs**2))

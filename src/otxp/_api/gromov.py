@@ -160,7 +160,7 @@ def pairwise_gromov_wasserstein(
 
     At ``eps=0`` that is the energy sum (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l] of a stationary
     plan. Half of its square root bounds the distance of Memoli (2011) from above. The pairs are
-    solved on the host, many at a time and on all cores.
+    solved on the host, many at a time, and spaces of up to 128 points on all cores.
 
     Parameters
     ----------

@@ -37,7 +37,7 @@ from .._exact.vertex import Floats, Indices
 from .._sinkhorn.acceleration import LBFGS, SHORTEST, quasi_newton_step, remember
 from .._sinkhorn.problem import Options
 from .coupling import GromovCoupling
-from .problem import Gromov, Space, Start
+from .problem import SMALL_SPACE, Gromov, Space, Start
 from .run import run_entropic, run_exact
 from .units import Task, group_size
 
@@ -127,7 +127,14 @@ def _solve_pairs(method: Method, *sides: Stack, traced: bool) -> tuple[Floats, F
     with counting_pairs(values.size, method.options.progress, "gromov_wasserstein") as advance:
         for index in np.ndindex(batch):
             x, y = (Stack(side.costs[index], side.a[index]) for side in (sides[0], sides[-1]))
-            map_over_threads(functools.partial(solve, x, y, index), [*_groups(x, y, pairs)])
+            # The products of larger spaces have the threads of BLAS.
+            small, larger = list[Indices](), list[Indices]()
+            sizes = np.maximum(_sizes(x.a)[pairs[:, 0]], _sizes(y.a)[pairs[:, 1]])
+            for group in _groups(x, y, pairs):
+                (small if sizes[group].max() <= SMALL_SPACE else larger).append(group)
+            map_over_threads(functools.partial(solve, x, y, index), small)
+            for group in larger:
+                solve(x, y, index, group)
     return values, errors
 
 

@@ -22,7 +22,7 @@ from .._costs.streamed import Quadratic
 from .._errors import without_derivative
 from .._exact.coupling import ExactCoupling
 from .._sinkhorn.coupling import Converged
-from .problem import Gromov, Terms, energy_of_entries, inner
+from .problem import Gromov, Terms, energy_of_entries, inner, product
 
 ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
 # The energy is computed as a difference of sums of squared costs. Below this share of those sums,
@@ -176,7 +176,7 @@ def _without_cancellation(
 def _energy(problem: Gromov, core: Array, rows: Array, columns: Array) -> Array:
     lib, x, y = library(core), problem.cx, problem.cy
     squares = lib.dot(rows, x.squares(rows)) + lib.dot(columns, y.squares(columns))
-    return squares / 2 - 2 * inner(lib.matmul(x.matrix, core), lib.matmul(core, y.matrix))
+    return squares / 2 - 2 * inner(product(x.matrix, core), product(core, y.matrix))
 
 
 def _linear(coupling: GromovCoupling) -> Array:

@@ -19,7 +19,7 @@ from .._exact.vertex import Floats, Indices, failed_vertex
 from .._sinkhorn.problem import Options
 from .frank_wolfe import ROUNDING, Descent, End, Entries, assembled, linear_term, some
 from .isometry import find_isometry, may_be_isometric
-from .problem import Energy, Gromov, Start, Terms, energy_of_entries
+from .problem import SMALL_SPACE, Energy, Gromov, Start, Terms, energy_of_entries
 from .sentinels import solve_under_caps
 from .start import after_blurred_steps
 from .units import GROUP_PAIRS, HUGE, Task, group_size
@@ -95,8 +95,9 @@ def descend_exactly(
             raise InfeasibleError(message + place * bool(batch)) from None
 
     groups = list(_groups(task, start))
-    # The threads would all write to one progress bar.
-    parts = list(map(solve, groups)) if options.progress else map_over_threads(solve, groups)
+    # Threads would all write to one progress bar. Larger products have the threads of BLAS.
+    in_turn = options.progress or max(n, m) > SMALL_SPACE
+    parts = list(map(solve, groups)) if in_turn else map_over_threads(solve, groups)
     if sum(map(len, groups)) < count or not count:
         parts.insert(0, (np.arange(count), _no_answer(start)))
     found = assembled(count, parts) if count else parts[0][1]

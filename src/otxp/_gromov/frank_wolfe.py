@@ -29,7 +29,7 @@ from .._exact.solve import solve_on_host
 from .._exact.vertex import Floats, Indices
 from .._sinkhorn.problem import Options
 from .._sinkhorn.progress import update_bar
-from .problem import Energy, Gromov, Start, Terms
+from .problem import Energy, Gromov, Start, Terms, product
 from .units import Units
 
 # A gain below this share of the objective's terms is put down to rounding.
@@ -141,7 +141,7 @@ class Entries(Record):
         """Sparse plans are multiplied as the blocks of one block-diagonal matrix."""
         (k, entries), (n, m) = self.masses.shape, self.shape
         if entries > DENSE * n * m:
-            return self.dense() @ x
+            return np.asarray(product(self.dense(), x))
         ends = (self.owners * n + self.rows).ravel(), (self.owners * m + self.columns).ravel()
         blocks = coo_array((self.masses.ravel(), ends), (k * n, k * m))
         return cast(Floats, (blocks @ x.reshape(k * m, -1)).reshape(k, n, -1))

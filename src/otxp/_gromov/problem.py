@@ -17,6 +17,7 @@ import numpy as np
 
 from .._backend import (
     Array,
+    Host,
     Record,
     eye,
     library,
@@ -41,6 +42,11 @@ from .._costs.streamed import Quadratic, Streamed
 RANDOM_FUNCTIONS = 4
 # `energy_of_entries` holds this many terms of its sum in memory at once, which is 8 MB.
 TERMS_AT_ONCE = 2**20
+# OpenBLAS starts threads for a product of more multiplications than this. They spin while they
+# wait, and so slow down our own threads many times over.
+SERIAL_PRODUCT = 2**18
+# The products of spaces with up to this many points can be cut to that size at little cost.
+SMALL_SPACE = 128
 
 
 class Space(Record):
@@ -163,6 +169,18 @@ def inner(x: Array, y: Array) -> Array:
     """The inner product of two matrices, (..., 1)."""
     lib = library(x)
     return lib.total(lib.dot(x, y)[..., 0])
+
+
+def product(x: Array, y: Array) -> Array:
+    """x @ y. A NumPy batch of small matrices is multiplied some rows at a time, on one thread."""
+    is_batch = isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.ndim == y.ndim == 3
+    if not is_batch or max(*x.shape[1:], y.shape[2]) > SMALL_SPACE:
+        return library(y).matmul(x, y)
+    left, right, rows = np.asarray(x), np.asarray(y), SERIAL_PRODUCT // math.prod(y.shape[1:])
+    result: Host = np.empty((*x.shape[:2], y.shape[2]), np.result_type(left, right))
+    for first in range(0, x.shape[1], rows):
+        np.matmul(left[:, first : first + rows], right, out=result[:, first : first + rows])
+    return result
 
 
 def pairing(cost: Terms, plan: Terms) -> Array:
@@ -426,9 +444,8 @@ def _gradient_core(
     symmetric: tuple[Array, Array], skew: tuple[Array, Array] | None, core: Array
 ) -> Array:
     """The plan is multiplied first, since that product is cheap if the plan is sparse."""
-    matmul = library(symmetric[0]).matmul
-    result = matmul(symmetric[0], matmul(core, symmetric[1]))
-    return result if skew is None else result + matmul(skew[0], matmul(core, skew[1]))
+    result = product(symmetric[0], product(core, symmetric[1]))
+    return result if skew is None else result + product(skew[0], product(core, skew[1]))
 
 
 def energy_of_entries(problem: Gromov, rows: Array, columns: Array, masses: Array) -> float:

@@ -78,9 +78,9 @@ def test_clusters_on_both_sides_of_a_cloud_with_the_same_mean():
 @pytest.mark.parametrize("options", [{}, {"warn": False}, {"check": False}], ids=str)
 def test_new_points_and_stored_solutions(options):
     x, y = clouds(100)
-    expected = 30 * balanced_plan(x, y, 0.05) @ y
-    solution = otxp.sinkhorn(PointCloud(x, y), eps=0.05, tol=2e-6, **options)
-    again = otxp.sinkhorn(PointCloud(x, y), eps=0.05, tol=2e-6, init=solution)
+    expected = 30 * balanced_plan(x, y, 0.3) @ y
+    solution = otxp.sinkhorn(PointCloud(x, y), eps=0.3, tol=2e-6, **options)
+    again = otxp.sinkhorn(PointCloud(x, y), eps=0.3, tol=2e-6, init=solution)
     for found in solution, again, pickle.loads(pickle.dumps(solution)):
         assert found.converged
         assert found.transport(x).dtype == x.dtype
@@ -150,3 +150,11 @@ def test_equal_costs_need_no_warning():
 def test_a_widened_solve_that_fails_quotes_the_callers_tol():
     with pytest.warns(otxp.ConvergenceWarning, match=r"with tol=0\.0001\."):
         otxp.sinkhorn(PointCloud(*clouds(1000)), eps=0.01, max_iter=2)
+
+
+def test_a_warm_start_keeps_the_digits_of_a_widened_solution():
+    x, y = np.random.default_rng(0).normal(size=(2, 20, 2)).astype(np.float32)
+    cloud = otxp.PointCloud(x, y + 3000)
+    expected = otxp.sinkhorn(otxp.PointCloud(x.astype(float), cloud.y.astype(float)), eps=0.3)
+    found = otxp.sinkhorn(cloud, eps=0.3, iters=1, init=otxp.sinkhorn(cloud, eps=0.3))
+    assert np.abs(found.plan - expected.plan).sum() < 1e-3

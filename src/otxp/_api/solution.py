@@ -481,7 +481,9 @@ class Solution(Public):
     def _start(self) -> tuple[Result, Result]:
         """f and g for a warm start. As constants without repairs, they do not read the cost."""
         fixed = library(self.error).constant(self)
-        fixed = replace(fixed, _coupling=fixed._coupling.without_repairs())
+        # A solution that was found in a wider float hands on all its digits.
+        error = recast(fixed.error, fixed.error.dtype, fixed._coupling.as_solved.problem.a.dtype)
+        fixed = replace(fixed, _coupling=fixed._coupling.without_repairs(), error=error)
         return fixed.f, fixed.g
 
     def _read(self, needs: Needs, fn: Callable[..., object], **static: object) -> Result:

@@ -14,8 +14,6 @@ from scipy.special import kl_div
 import otxp
 import otxp.pot as shim
 
-pot = pytest.importorskip("ot")
-
 RNG = np.random.default_rng(0)
 X, Y = RNG.random((6, 3)), RNG.random((5, 3))
 # The weights have a mass of 2, since conventions for other masses than 1 differ most.
@@ -41,10 +39,15 @@ ARRAYS["p"], ARRAYS["q"] = ARRAYS["a"] / 2, ARRAYS["b"] / 2
 MODULES = [name for name in shim.__all__ if inspect.ismodule(getattr(shim, name))]
 
 
+@pytest.fixture
+def pot():
+    return pytest.importorskip("ot")
+
+
 def run(call, ot, convert=np.copy, **changed):
     names = {name: convert(x) for name, x in ARRAYS.items()} | changed
     with warnings.catch_warnings():
-        if ot is pot:
+        if ot is not shim:
             warnings.simplefilter("ignore")
         return eval(call, names | {"ot": ot, "np": np})
 
@@ -55,7 +58,7 @@ def close(actual, expected, tol=1e-6):
 
 
 @pytest.mark.parametrize("module", ["", *MODULES])
-def test_names_arguments_and_defaults_are_those_of_pot(module):
+def test_names_arguments_and_defaults_are_those_of_pot(module, pot):
     ours = importlib.import_module(f"otxp.pot.{module}".rstrip("."))
     theirs = getattr(pot, module) if module else pot
     for name in {*ours.__all__} - {*MODULES, "OTResult"}:
@@ -148,14 +151,15 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize("call", CALLS + VARIANTS)
-def test_a_call_gives_what_pot_gives(call):
+def test_a_call_gives_what_pot_gives(call, pot):
     close(run(call, shim), run(call, pot))
 
 
 @pytest.mark.long_compile
 @pytest.mark.parametrize("call", CALLS)
 def test_every_library(call, xp):
-    expected = run(call, pot)
+    """This needs no POT, so that it runs on CuPy too. The test above vouches for NumPy."""
+    expected = run(call, shim)
     xp.close(run(call, shim, xp), expected, 10 * xp.tol * max(1, np.max(expected)))
 
 
@@ -179,7 +183,7 @@ def test_every_library(call, xp):
         "ot.lp.free_support_barycenter([x, y], [p, q], x",
     ],
 )
-def test_a_log_has_the_keys_and_shapes_of_pot(call):
+def test_a_log_has_the_keys_and_shapes_of_pot(call, pot):
     found, expected = (run(f"{call}, log=True)", ot) for ot in (shim, pot))
     assert type(found) is type(expected)
     assert found[1].keys() == expected[1].keys()
@@ -205,14 +209,14 @@ def axis(size):
     return np.linspace(0, 1, size)[:, None]
 
 
-def test_a_sparse_cost_gives_a_sparse_plan():
+def test_a_sparse_cost_gives_a_sparse_plan(pot):
     S = scipy.sparse.coo_array(np.where(ARRAYS["M"] < ARRAYS["M"].max(), ARRAYS["M"], 0))
     found, expected = (run("ot.emd(a, b, S)", ot, S=S) for ot in (shim, pot))
     assert type(found) is type(expected)
     close(found.toarray(), expected.toarray())
 
 
-def test_the_widest_dtype_decides():
+def test_the_widest_dtype_decides(pot):
     single = {name: ARRAYS[name].astype(np.float32) for name in ("a", "b", "M")}
     for call in "ot.emd(a, b, M)", "ot.sinkhorn(a, b, M, 0.1)":
         assert run(call, shim, M=single["M"]).dtype == np.float64
@@ -220,7 +224,7 @@ def test_the_widest_dtype_decides():
         close(run(call, shim, a=single["a"]), run(call, pot))
 
 
-def test_where_pot_underflows_or_stops_early_the_answer_is_right():
+def test_where_pot_underflows_or_stops_early_the_answer_is_right(pot):
     exact = run("ot.emd(a, b, M)", pot)
     for call in "ot.sinkhorn(a, b, M + 1, 1e-4)", "ot.emd(a, b, M, numItermax=2)":
         assert np.abs(run(call, pot) - exact).sum() > 0.1
@@ -230,7 +234,7 @@ def test_where_pot_underflows_or_stops_early_the_answer_is_right():
 
 
 @pytest.mark.parametrize("reference", ["None", "c"])
-def test_the_unbalanced_value_is_the_objective(reference):
+def test_the_unbalanced_value_is_the_objective(reference, pot):
     """POT 0.9.7 gives about 0 for it, whatever the problem."""
     a, b, M = (ARRAYS[name] for name in "abM")
     call = f"ot.solve(M, a, b, 0.1, {reference}, unbalanced=0.7)"
@@ -239,7 +243,7 @@ def test_the_unbalanced_value_is_the_objective(reference):
     close(run(call, shim).value, np.sum(P * M) + 0.1 * kl_div(P, c).sum() + 0.7 * penalties)
 
 
-def test_the_unbalanced_value_with_the_entropy():
+def test_the_unbalanced_value_with_the_entropy(pot):
     """POT solves this one with L-BFGS, to fewer digits."""
     call = "ot.solve(M, a, b, 0.5, reg_type='entropy', unbalanced=0.7).value"
     close(run(call, shim), run(call, pot), 1e-4)
@@ -250,13 +254,28 @@ def test_a_fixed_number_of_iterations_warns():
         run("ot.sinkhorn(a, b, M, 0.1, numItermax=3, stopThr=0)", shim)
 
 
+def test_a_failed_solve_warns_although_pot_is_silent_by_default():
+    with pytest.warns(otxp.ConvergenceWarning, match="stopped at error"):
+        run("ot.sinkhorn2(a, b, M, 1e-30)", shim)
+    run("ot.sinkhorn2(a, b, M, 0.1, numItermax=3, stopThr=0)", shim)
+
+
+def test_the_default_threshold_is_pursued_only_within_the_limit():
+    assert run("ot.sinkhorn(a, b, M, 0.01, log=True)", shim)[1]["err"][0] <= 1e-9
+    x, y = np.random.default_rng(0).normal(size=(2, 128, 3072))
+    for limit in 5, 1000:
+        plan, log = shim.sinkhorn([], [], shim.dist(x, y), 0.1, numItermax=limit, log=True)
+        assert log["niter"] <= 2000
+        assert np.abs(plan.sum(0) - 1 / 128).sum() + np.abs(plan.sum(1) - 1 / 128).sum() <= 1e-6
+
+
 def test_a_plan_on_a_line_takes_only_sorts():
     x, y = np.random.default_rng(1).normal(size=(2, 200_000))
     plan = shim.emd_1d(x, y, dense=False)
     np.testing.assert_array_equal([plan.row, plan.col], [np.argsort(x), np.argsort(y)])
 
 
-def test_a_result_can_be_pickled():
+def test_a_result_can_be_pickled(pot):
     result = pickle.loads(pickle.dumps(run("ot.solve(M, a, b, 0.1)", shim)))
     close(result.plan, run("ot.sinkhorn(a, b, M, 0.1)", pot))
 
@@ -329,7 +348,7 @@ DIFFERENTIABLE = [
 
 @pytest.mark.long_compile
 @pytest.mark.parametrize("call", DIFFERENTIABLE)
-def test_derivatives_are_the_slopes_of_pot(call, ad64):
+def test_derivatives_are_the_slopes_of_pot(call, ad64, pot):
     """The points and the weights move along one line. JAX also compiles the call."""
     moves = {"x": np.cos(X * 9), "a": np.arange(6) - 2.5}
 

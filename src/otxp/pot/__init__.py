@@ -5,7 +5,8 @@ of every library that otxp does. These things differ:
 
 - A solve does not stop early. ``numItermax`` and ``max_iter`` can only raise otxp's own limit, and
   a solve that reaches it warns. A threshold such as ``stopThr`` applies to
-  `otxp.Solution.error`, but is raised if the dtype cannot reach it.
+  `otxp.Solution.error`, but is raised if the dtype cannot reach it. Sinkhorn pursues the default
+  of 1e-9 for ``numItermax`` passes, and after that is content with otxp's default of 1e-6.
 - Arguments that only choose how POT computes the answer, such as ``method``, ``numThreads`` and
   ``armijo``, have no effect. Nor has ``verbose``. Where POT logs a history, the list has one entry.
 - An argument that would change the answer, and that otxp cannot honour, raises NotImplementedError.

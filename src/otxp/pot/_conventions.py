@@ -7,7 +7,9 @@ from typing import Any, NoReturn, ParamSpec, TypeAlias, TypedDict, TypeVar, cast
 import numpy as np
 
 from .. import _backend
+from .._api.costs import CostLike
 from .._api.public import short_signature
+from .._api.sinkhorn import sinkhorn
 from .._api.solution import Solution
 from .._backend import Array, ArrayLike, Result, Shape, library, namespace
 from .._core.arithmetic import log_of_positive
@@ -27,6 +29,8 @@ Logged: TypeAlias = Result | tuple[Result, Log]
 
 # The least tol that otxp is asked for. POT's thresholds are often below the rounding of the dtype.
 LEAST_TOL_FLOAT32, LEAST_TOL_FLOAT64 = 1e-4, 1e-12
+# POT's default threshold and limit of iterations for Sinkhorn, and otxp's default tol in float64.
+DEFAULT_THRESHOLD, DEFAULT_LIMIT, OWN_TOL = 1e-9, 1000, 1e-6
 # Keywords that POT hands on to its inner solvers, and that do not change the answer.
 TUNING = (
     "verbose", "warn", "print_period", "numItermax", "numItermaxEmd", "numInnerItermax", "stopThr",
@@ -150,6 +154,25 @@ def constant(x: T, like: Array) -> T:
 
 
 # Entropic problems.
+
+
+def solve_entropic(
+    cost: CostLike, a: Array, b: Array, threshold: float, limit: float, *, warn: bool = True,
+    **problem: Any,
+) -> Solution:  # fmt: skip
+    """`otxp.sinkhorn`, with POT's threshold and limit of iterations.
+
+    At a small reg, POT's default threshold takes many times its limit, and POT stops far from it.
+    So that threshold is pursued only within the limit. After that, otxp's default tol is enough.
+    """
+    options = stopping(a, threshold, limit)
+    if options["tol"] == DEFAULT_THRESHOLD:
+        passes = max(int(min(limit, options["max_iter"])), 1)
+        found = sinkhorn(cost, a, b, tol=threshold, max_iter=passes, warn=False, **problem)
+        if library(a).known(found.error <= OWN_TOL):
+            return found
+        options["tol"] = OWN_TOL
+    return sinkhorn(cost, a, b, warn=warn, **options, **problem)
 
 
 def cost_relative_to(c: Array | None, M: Array, a: Array, b: Array, reg: ArrayLike) -> Array:

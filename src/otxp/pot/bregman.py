@@ -28,6 +28,7 @@ from ._conventions import (
     promoted,
     public,
     require_only_tuning,
+    solve_entropic,
     stopping,
 )
 
@@ -70,9 +71,12 @@ def sinkhorn2(
 ) -> Logged:  # fmt: skip
     """Compute the transport cost <P, M> of the entropic plan P that `sinkhorn` returns.
 
-    If b is a matrix, the result is a vector with one cost for each of its columns.
+    If b is a matrix, the result is a vector with one cost for each of its columns. A solve that
+    fails warns even with ``warn=False``, which is POT's default here. Only with ``stopThr=0``,
+    which asks for a fixed number of iterations, does ``warn`` decide.
     """
     require_only_tuning(kwargs)
+    warn = warn or stopThr != 0
     solution, logged = _solve(a, b, M, reg, method, numItermax, stopThr, log, warn, warmstart)
     return (solution.value_linear, logged) if log else solution.value_linear
 
@@ -99,8 +103,9 @@ def _solve(
                 "they converge. If that is intended, pass warn=False."
             )
     else:
-        options = stopping(rows, threshold, limit)
-        solution = otxp.sinkhorn(cost, rows, columns, eps=reg, init=init, warn=warn, **options)
+        solution = solve_entropic(
+            cost, rows, columns, threshold, limit, warn=warn, eps=reg, init=init
+        )
     return solution, _log(solution, rows, columns, reg, method) if log else {}
 
 

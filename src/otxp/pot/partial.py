@@ -7,6 +7,7 @@ import otxp
 from .._backend import ArrayLike, library, ulp
 from .._validate.options import require_choice
 from ._conventions import (
+    DEFAULT_THRESHOLD,
     Log,
     Logged,
     Weights,
@@ -18,14 +19,14 @@ from ._conventions import (
     number,
     public,
     require_only_tuning,
-    stopping,
+    solve_entropic,
     weighted_matrix,
 )
 
 __all__ = ["entropic_partial_wasserstein", "partial_wasserstein", "partial_wasserstein2"]
 
-# POT's default threshold for the entropic problem cannot be reached. This is that of its sinkhorn.
-UNREACHABLE, USUAL_THRESHOLD = 1e-100, 1e-9
+# POT's default threshold for the entropic problem cannot be reached. It counts as sinkhorn's.
+UNREACHABLE = 1e-100
 
 
 @public
@@ -82,13 +83,13 @@ def entropic_partial_wasserstein(
     """
     require_choice("method", method.lower(), ("sinkhorn", "sinkhorn_log"))
     (cost, rows, columns), reg = weighted_matrix(M, a, b), number("reg", reg)
-    options = stopping(cost, USUAL_THRESHOLD if stopThr == UNREACHABLE else stopThr, numItermax)
+    threshold = DEFAULT_THRESHOLD if stopThr == UNREACHABLE else stopThr
     moved = cost_relative_to(None, cost, rows, columns, reg)
     # Moving all of two equal masses is the balanced problem, which is solved several times as fast.
     lib = library(cost)
     equal = lib.xp.abs(lib.total(rows) / lib.total(columns) - 1) <= 4 * ulp(cost)
     mass = None if m is None and lib.known(equal) else _mass(m)
-    solution = otxp.sinkhorn(moved, rows, columns, eps=reg, mass=mass, **options)
+    solution = solve_entropic(moved, rows, columns, threshold, numItermax, eps=reg, mass=mass)
     plan = solution.plan
     if not log:
         return plan

@@ -14,6 +14,8 @@ from .._costs.metrics import METRICS
 from .._validate.options import require_choice
 from .._validate.weights import as_weights
 from ._conventions import (
+    DEFAULT_LIMIT,
+    DEFAULT_THRESHOLD,
     Pair,
     Weights,
     at_mass_of,
@@ -25,7 +27,7 @@ from ._conventions import (
     public,
     refuse,
     scipy_plan,
-    stopping,
+    solve_entropic,
 )
 from .unbalanced import solve_unbalanced
 from .utils import dist
@@ -34,8 +36,6 @@ __all__ = ["OTResult", "solve", "solve_sample"]
 
 # These of POT's methods only choose its way to the plan.
 METHODS = None, "sinkhorn", "sinkhorn_log", "mm", "lbfgsb"
-# What POT takes for a ``tol`` of None.
-DEFAULT_TOL = 1e-9
 
 
 @dataclass(eq=False)
@@ -182,7 +182,7 @@ def _checked(
     if reg is None or (not is_foreign(reg) and reg == 0):
         if unbalanced is not None:
             refuse("unbalanced", unbalanced, "Unbalanced transport needs a positive reg.")
-        return _Options(None, None, False, None, 0, DEFAULT_TOL, grad)
+        return _Options(None, None, False, None, 0, DEFAULT_THRESHOLD, grad)
     if kind not in ("kl", "entropy"):
         refuse("reg_type", reg_type, "Pass 'KL' or 'entropy'.")
     if unbalanced is not None and unbalanced_type.lower() != "kl":
@@ -194,8 +194,8 @@ def _checked(
     require_choice("grad", grad, ("autodiff", "envelope", "detach", "last_step"))
     if grad == "last_step":
         refuse("grad", grad, "The default is exact, and keeps no iterations either.")
-    reg = number("reg", reg)
-    return _Options(reg, c, kind == "entropy", unbalanced, max_iter or 0, tol or DEFAULT_TOL, grad)
+    limit, threshold = max_iter or DEFAULT_LIMIT, tol or DEFAULT_THRESHOLD
+    return _Options(number("reg", reg), c, kind == "entropy", unbalanced, limit, threshold, grad)
 
 
 def _solve(M: ArrayLike, a: Weights, b: Weights, options: _Options) -> OTResult:
@@ -213,8 +213,8 @@ def _solve_balanced(cost: CostLike, a: Array, b: Array, options: _Options) -> OT
         solution = otxp.emd(cost, a, b)
         value, fixed = solution.value, constant(solution, a)
         return OTResult(value, solution.value, (fixed.f, fixed.g), fixed, "Converged")
-    limits = stopping(a, options.tol, options.max_iter)
-    solution, mass = otxp.sinkhorn(cost, a, b, eps=options.reg, **limits), namespace(a).sum(a)
+    solution = solve_entropic(cost, a, b, options.tol, options.max_iter, eps=options.reg)
+    mass = namespace(a).sum(a)
     # POT leaves the masses out of both penalties, where otxp counts them.
     if options.is_entropy:
         value = cast(Result, solution.value_entropy + solution.eps * mass)

@@ -29,11 +29,11 @@ SURELY_FREE = 2**25
 
 NO_PLAN = (
     "No plan has the marginals a and b: the forbidden pairs (infinite costs) cut some mass off "
-    "from every place with room for it. Allow more pairs, or change the weights."
+    "from every target that could still receive it. Allow more pairs, or change the weights."
 )
 NO_PARTIAL_PLAN = (
-    "No plan moves that much mass: the forbidden pairs (infinite costs) leave too little room. "
-    "Allow more pairs, or lower mass."
+    "No plan moves that much mass: the forbidden pairs (infinite costs) block part of it. Allow "
+    "more pairs, or lower mass."
 )
 
 
@@ -175,7 +175,7 @@ def require_memory(
 
 def require_matrices(shape: Shape, like: Array, *, held: int = 0) -> None:
     """`require_memory` for a solve with a dense cost of this shape."""
-    advice = "Use a smaller batch, or an otxp.PointCloud that is streamed."
+    advice = "Use a smaller batch, or a streamed cost: otxp.PointCloud(x, y, stream=True)."
     require_memory(f"A cost of shape {shape}", shape, like, MATRICES_NEEDED, advice, held=held)
 
 

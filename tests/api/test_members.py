@@ -400,7 +400,7 @@ def test_members_that_would_round_a_far_points_costs_differently_warn():
     cloud = otxp.PointCloud(x, y, metric="euclidean", stream=True)
     solution = otxp.sinkhorn(cloud, eps=0.1, iters=3).T
     for read in solution.top_k, solution.rows, solution.sample:
-        with pytest.warns(UserWarning, match="times eps, whose rounding in float64"):
+        with pytest.warns(UserWarning, match="times eps, where rounding the cost in float64"):
             read(1)
     weights = np.arange(8) / 28  # Without weight, the point is of no account.
     solution = otxp.sinkhorn(cloud, b=weights, eps=0.1)

@@ -92,7 +92,7 @@ def raise_together():
         otxp.sinkhorn(DTensor.from_local(cost[: 2 + dist.get_rank()], mesh, [Shard(0)]))
     with pytest.raises(ValueError, match="differs between"):
         otxp.sinkhorn(sharded(cost[:2]), eps=1 + dist.get_rank())
-    with pytest.raises(ValueError, match="processes none"):
+    with pytest.raises(ValueError, match="processes hold no row"):
         otxp.sinkhorn(sharded(cost[:1]))
     for call in otxp.emd, otxp.soft_rank, lambda x: otxp.sinkhorn(otxp.PointCloud(x, x)):
         with pytest.raises(TypeError, match="is a DTensor"):

@@ -105,7 +105,7 @@ def test_a_median_that_is_no_unit():
 
 
 def test_an_unchecked_call_cannot_search(on_torch):
-    with pytest.raises(ValueError, match="reads the costs"):
+    with pytest.raises(ValueError, match="has to read the costs"):
         otxp.sinkhorn(on_torch(1 - np.eye(3)), iters=1, check=False, relative="median")
 
 

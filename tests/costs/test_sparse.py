@@ -199,7 +199,7 @@ def test_scipy_keeps_its_stored_zeros(form, kind):
 def test_zeros_that_only_fill_a_block_or_a_diagonal_are_refused():
     cost = scipy.sparse.csr_array([[5, 0, 0], [0, 5, 1], [0, 1, 5.0]])
     for filled in cost.todia(), cost.tobsr((3, 3)):
-        with pytest.raises(ValueError, match="only fill"):
+        with pytest.raises(ValueError, match="just padding"):
             otxp.emd(filled)
     assert (
         otxp.emd(scipy.sparse.diags_array([1.0, 2, 3], offsets=[-1, 0, 1], shape=(4, 4))).value == 2

@@ -145,7 +145,7 @@ def test_higher_derivatives_are_right_or_refused(on_torch):
     args = [on_torch(x).requires_grad_() for x in (L, M)]
     check = torch.autograd.gradgradcheck
     assert check(lambda x, y: between(x @ x.T, y @ y.T).distance, args, fast_mode=True)
-    with pytest.raises(NotImplementedError, match="Only the distance has a second"):
+    with pytest.raises(NotImplementedError, match="the map has only a first derivative"):
         check(lambda x, y: between(x @ x.T, y @ y.T).matrix, args, fast_mode=True)
     with pytest.raises(ValueError, match="singular, so the map has no derivative"):
         on_torch.grad(lambda x: between(x @ x.T, np.diag([1.0, 0, 0])).matrix.sum(), L)

@@ -123,7 +123,7 @@ def test_timestamps_are_told_apart(on_torch):
         (ValueError, "a has 2 entries", CLOUDS, {"a": WEIGHTS[:2]}),
         (ValueError, r"a\[0\] has shape", CLOUDS, {"a": WEIGHTS[::-1]}),
         (ValueError, r"a\[1\] sums to 0", [[1], [2]], {"a": [[1], [0]]}),
-        (TypeError, "others, which is None", CLOUDS, {"b": WEIGHTS}),
+        (TypeError, "but others is None", CLOUDS, {"b": WEIGHTS}),
         (MemoryError, "part of the clouds", np.ones((10**6, 1, 1)), {}),
     ],
 )

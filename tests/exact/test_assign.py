@@ -469,7 +469,7 @@ def test_a_limit_beyond_all_floats():
     ],
 )
 def test_the_advice_for_nan_is_a_mask(cost):
-    with pytest.raises(ValueError, match="Mend it, or mask it"):
+    with pytest.raises(ValueError, match="Correct it, or mask it"):
         otxp.assign(cost)
 
 

@@ -411,7 +411,7 @@ def test_members_without_a_meaning():
     solution = gromov_wasserstein(PointCloud(x), PointCloud(y))
     with pytest.raises(TypeError, match="not convex"):
         otxp.certify(solution.T)
-    with pytest.raises(TypeError, match="New points have no cost"):
+    with pytest.raises(TypeError, match="cannot place new points"):
         solution.transport(x)
     with pytest.raises(TypeError, match="eps=0"):
         solution.assignment()

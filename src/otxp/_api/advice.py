@@ -141,7 +141,7 @@ ABSENT_KEYWORDS = {
     "rho": "For unbalanced transport, call `otxp.sinkhorn(M, a, b, eps=reg, rho=1.0)`.",
     "mass": "For partial transport, call `otxp.emd(M, a, b, mass=0.5)` or sinkhorn.",
     "a": "Weights go to the solver, as in `otxp.sinkhorn(otxp.PointCloud(x, y), a, b)`.",
-    "metric": f"{_POINTS} For a Wasserstein distance under it, take the value of emd.",
+    "metric": f"{_POINTS} For a Wasserstein distance with that metric, read the value of otxp.emd.",
     "p": f"{_POINTS} The default metric is the squared distance.",
     "maximize": _MAXIMISE,
     "k": "For the k largest values, call `otxp.soft_topk_mask(s, 2)`.",
@@ -151,7 +151,7 @@ ABSENT_KEYWORDS = {
     "blur": "For squared distances, pass eps=2 * blur**2, and halve the value.",
     "reach": "For squared distances, pass rho=2 * reach**2.",
     "scaling": "Annealing is automatic, and tol= sets the accuracy. Leave it out.",
-    "backend": "The arrays decide the library, and stream= in a PointCloud decides the memory.",
+    "backend": "Your arrays decide the library. To save memory, pass stream=True to a PointCloud.",
     "tau_a": "Pass rho=(rho_a, rho_b), each eps * tau / (1 - tau), or inf for a tau of 1.",
     "tau_b": "Pass rho=(rho_a, rho_b), each eps * tau / (1 - tau), or inf for a tau of 1.",
     "batch_size": "To compute costs in blocks, pass `otxp.PointCloud(x, y, stream=True)`.",
@@ -241,7 +241,7 @@ ATTRIBUTES = {
         "reg_ot_cost ent_reg_cost kl_reg_cost reg_gw_cost dual_cost loss fun": (
             "Use `solution.value`, which includes the entropy."
         ),
-        "primal_cost cost distance": "Use `solution.value_linear`, which is <P, C>.",
+        "primal_cost cost distance": "Use `solution.value_linear`, the transport cost.",
         "value_quad": "Use value_quadratic.",
         "potentials potential_a potential_b dual duals alpha beta": (
             "Use `solution.f` and `solution.g`."
@@ -250,7 +250,7 @@ ATTRIBUTES = {
         "a b marginal marginals": "Use `solution.marginal_a` and `solution.marginal_b`.",
         "transport_mass": "Use `solution.mass`.",
         "n_iters niter nit n_iter_": "Use `solution.n_iter`.",
-        "errors err": "Use `solution.error`, which is the last one.",
+        "errors err": "No history is kept. `solution.error` is the final error.",
         "success status log": "Use `solution.converged`, `solution.error` and `solution.n_iter`.",
         "epsilon reg geom": "The regularisation is `solution.eps`.",
         "to_dual_potentials transform predict": "To move points, call `solution.transport(x)`.",

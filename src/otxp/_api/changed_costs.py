@@ -25,13 +25,13 @@ Checksums = tuple[Array | None, ...]
 
 MATRIX_CHANGED = (
     "A cost matrix was changed in place after the solve. A Solution does not copy a large matrix, "
-    "and computes its members from it when they are read. Read them before you reuse the array, "
+    "and computes its results from it when they are read. Read them before you reuse the array, "
     "or solve a copy of it."
 )
 METRIC_CHANGED = (
-    "The metric gives other costs than in the solve, so what it refers to was changed. A Solution "
-    "calls it for new points and, if it is streamed, for its other members. Read them before the "
-    "change, or give the metric its own copy of its parameters."
+    "The metric gives other costs than in the solve, so something that it depends on was changed. "
+    "A Solution calls the metric again for new points, and for all its results if the cost is "
+    "streamed. Read them before the change, or give the metric its own copy of its parameters."
 )
 # Up to this share of a cost's rows, it is quicker to gather and check only those.
 FEW_ROWS = 1 / 8

@@ -249,7 +249,9 @@ class GaussianTransport(Public):
     _matrix: Array
     _source: Gaussian
     _target: Gaussian
-    _instead_of_array: ClassVar[str] = "Read its distance, or the matrix and offset of its map."
+    _instead_of_array: ClassVar[str] = (
+        "Read its attribute distance, or the attributes matrix and offset for the map."
+    )
 
     def __init__(self) -> None:
         """Only `gaussian_transport` makes these."""

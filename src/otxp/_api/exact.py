@@ -226,8 +226,8 @@ def certify(solution: Solution) -> Certificate:
     coupling = at_its_cheapest(solution._coupling).as_solved
     if isinstance(coupling, GromovCoupling):
         raise TypeError(
-            "solution is one of gromov_wasserstein, whose problem is not convex, so its potentials "
-            "bound nothing. Compare the values that several starts reach."
+            "solution comes from gromov_wasserstein, whose problem is not convex, so certify "
+            "cannot bound its optimum. Solve from several values of init, and compare the results."
         )
     if coupling.problem.relaxed:
         raise ValueError(

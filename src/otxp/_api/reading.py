@@ -111,9 +111,10 @@ def _warn_if_costs_round_differently(coupling: Coupling) -> None:
         ratio = max(float(size.max(initial=0)) for size in sizes)
         if ratio * np.finfo(F.dtype).eps > MOST_ROUNDING:
             warn(
-                f"Some mass moves at a cost of {ratio:.1g} times eps, whose rounding in {F.dtype} "
-                "changes it. top_k, rows and sample compute streamed costs again, so they may "
-                "differ from the plan there. Pass stream=False or float64, or remove far points.",
+                f"Some mass moves at a cost of {ratio:.1g} times eps, where rounding the cost in "
+                f"{F.dtype} changes the plan. top_k, rows and sample compute streamed costs "
+                "again, so their results may differ from the plan there. Pass stream=False, use "
+                "float64, or remove the far points.",
                 UserWarning,
             )
 
@@ -280,8 +281,8 @@ def projected_at(
     """`Solution.project` at new points, which errors call by ``name``."""
     if not isinstance(coupling.as_solved, Scaled):
         raise TypeError(
-            "New points need a solution of otxp.sinkhorn, whose potential extends smoothly, but "
-            "this one is exact. Solve with sinkhorn, or call transport(x), which moves each new "
+            "New points need a solution of otxp.sinkhorn, but this one is exact, and has no "
+            "formula for them. Solve with sinkhorn, or call transport(x), which moves each new "
             "point as its nearest source point moves."
         )
     problem = cast(Entropic, at_its_cheapest(coupling).problem)

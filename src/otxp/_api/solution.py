@@ -86,7 +86,7 @@ class Solution(Public):
     _flipped: bool = False  # Whether this is the `T` of what a solver returned.
     _checksums: Checksums = ()
     _instead_of_array: ClassVar[str] = (
-        "Read its members: plan is the matrix, value the objective, value_linear the transport "
+        "Read its attributes: plan is the matrix, value the objective, value_linear the transport "
         "cost, and f and g the potentials."
     )
 
@@ -197,8 +197,9 @@ class Solution(Public):
     def _projected_at(self, v: ArrayLike, points: ArrayLike, name: str) -> Result:
         if isinstance(self._coupling, GromovCoupling):
             raise TypeError(
-                "New points have no cost to the other space of a Gromov-Wasserstein solution. "
-                "Solve again with them, at a tiny weight if they are not to change the plan."
+                "A Gromov-Wasserstein solution cannot place new points, because there is no cost "
+                "between them and the other space. Solve again with them included, at a tiny "
+                "weight if they should not change the plan."
             )
         support = self._kept_points(name)
         enter(self._check_mode, require_same_metric, self._coupling, support)
@@ -361,7 +362,7 @@ class Solution(Public):
         if not isinstance(coupling, ExactCoupling):
             raise TypeError(
                 f"{method}() needs a solution of {solver}, but this one is entropic, so its plan "
-                f"is dense. {alternative}, and plan all of them."
+                f"is dense. {alternative}, and the attribute plan has all the entries."
             )
         return coupling
 
@@ -424,8 +425,8 @@ class Solution(Public):
         """
         if not isinstance(self._coupling, GromovCoupling):
             raise AttributeError(
-                "value_quadratic needs a solution of otxp.gromov_wasserstein, but this one is of a "
-                "linear problem. Use value_linear."
+                "value_quadratic needs a solution of otxp.gromov_wasserstein, but this one comes "
+                "from sinkhorn or emd. Use value_linear."
             )
         return self._read(Needs.COST, reading.number, name="value_quadratic")
 
@@ -524,12 +525,15 @@ class Solution(Public):
                 "transport() gives for the cells, or solve with an otxp.PointCloud."
             )
         if self._support is None and isinstance(self._coupling, GromovCoupling):
-            raise TypeError(f"{what} needs an otxp.PointCloud for both cx and cy. Use project.")
+            raise TypeError(
+                f"{what} needs an otxp.PointCloud for both cx and cy. If the targets have "
+                "coordinates y, call project(y) instead."
+            )
         if self._support is None:
             raise TypeError(
-                f"{what} needs a solution of an otxp.PointCloud or Grid. This one is of another "
-                "cost, or was stored by a release that kept no points. For the target points y, "
-                "project(y) gives where each source goes."
+                f"{what} needs a solution of an otxp.PointCloud or Grid. This one was solved with "
+                "another kind of cost, or was stored by a version of otxp that kept no points. "
+                "For the target points y, project(y) gives where each source goes."
             )
         return self._support
 

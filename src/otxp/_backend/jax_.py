@@ -105,8 +105,8 @@ def _has_cpu_platform() -> bool:
 def _require_host(purpose: str, remedy: str) -> None:
     if not _has_cpu_platform():
         raise RuntimeError(
-            f"To {purpose} while JAX traces, otxp calls back to the host. That needs JAX's CPU "
-            f"platform, which is switched off. Add cpu to JAX_PLATFORMS, or {remedy}."
+            f"To {purpose} while JAX traces, otxp calls back to Python on the CPU. That needs "
+            f"JAX's CPU platform, which is switched off. Add cpu to JAX_PLATFORMS, or {remedy}."
         )
 
 

@@ -146,14 +146,15 @@ class Torch(Library):
     def why_refused(self, x: Tensor) -> str | None:
         if is_distributed(x):
             return (
-                "is a DTensor. Only sinkhorn takes those, beside a matrix of costs whose rows are "
-                "sharded. Pass the tensor's to_local() or full_tensor()."
+                "is a DTensor. Only sinkhorn takes those, and only if the cost is a matrix whose "
+                "rows are sharded. Pass the tensor's to_local() or full_tensor()."
             )
         if x.is_nested:
             return "is a nested tensor, which is ragged. Pad it, and give the padding weight zero."
         if x.is_meta and CHECK_MODE.get() < CheckMode.UNCHECKED:
             return (
-                "is on the meta device, so it has no values. Pass check=False, and iters= if any."
+                "is on the meta device, so it has no values. Pass check=False, and also iters= if "
+                "the function takes it."
             )
         if x.layout != torch.strided:
             return "is a sparse tensor. Pass a dense one, or for a cost its parts in otxp.Sparse."

@@ -28,8 +28,8 @@ class Mesh(Processes):
         each = -(-self.n // self.size)  # As `torch.chunk` cuts.
         if each * (self.size - 1) >= self.n:
             raise ValueError(
-                f"cost has {self.n} rows, which leaves some of its {self.size} processes none. "
-                "Pass the result of its method full_tensor."
+                f"cost has {self.n} rows, so some of its {self.size} processes hold no row. Pass "
+                "the result of its method full_tensor."
             )
         self.rows = slice(each * self.rank, min(each * (self.rank + 1), self.n))
 

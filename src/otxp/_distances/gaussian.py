@@ -228,7 +228,10 @@ def _map_rule(T: Array, covs: tuple[Array, Array]) -> Callable[[tuple[Array, Arr
     lib = library(T)
     *parts, full = lib.detached(_common_basis, *covs)
     valid = require(full, _explain_singular)
-    advice = "Only the distance has a second derivative for the covariances, and it has no third."
+    advice = (
+        "With respect to the covariances, the map has only a first derivative, and the distance "
+        "only a first and a second."
+    )
     basis, dual, sums = (without_derivative("that order", x, covs, advice) for x in parts)
     sums = nan_unless(sums, valid if isinstance(valid, bool) else valid[..., None])
 
@@ -260,8 +263,9 @@ def _common_basis(A: Array, B: Array) -> tuple[Array, Array, Array, Array]:
 def _explain_singular(fine: Host) -> str:
     place = first_at(~fine[..., 0])[1]
     return (
-        f"cov_a{place} or cov_b{place} is singular, so the map has no derivative for them, and the "
-        "distance no second one. Add a small multiple of the identity to both."
+        f"cov_a{place} or cov_b{place} is singular, so the map has no derivative with respect to "
+        "the covariances, and the distance has no second derivative. Add a small multiple of the "
+        "identity to both."
     )
 
 
@@ -270,7 +274,7 @@ def warn_if_no_map(has_map: Host) -> None:
         place = first_at(~has_map)[1]
         warn(
             f"No map carries the first Gaussian onto the second, since cov_b{place} has a higher "
-            f"rank than cov_a{place}. This one gives the mean of where each point's mass goes. For "
-            "a true map, add a small multiple of the identity to cov_a.",
+            f"rank than cov_a{place}. The map that is returned gives the mean of where each "
+            "point's mass goes. For a true map, add a small multiple of the identity to cov_a.",
             UserWarning,
         )

@@ -235,8 +235,8 @@ def _failure(cost: Host | Cost, rows: Host, columns: Host, outcomes: Host) -> Va
     if isinstance(cost, Cost) or outcomes[index] == INFEASIBLE:
         return InfeasibleError(
             f"The forbidden pairs (infinite costs) of cost{place} leave no partner for some point "
-            "of its smaller side. For the best matching that is left, pass limit=np.inf, or a "
-            "finite limit to leave out the pairs that cost more."
+            "of its smaller side. To match as many points as possible, pass limit=np.inf. A "
+            "finite limit also leaves out the pairs that cost more than it."
         )
     entries, largest = cost[index].astype(np.float64), _largest_valid(cost)
     present = rows[index][:, None] & columns[index]
@@ -248,5 +248,5 @@ def _failure(cost: Host | Cost, rows: Host, columns: Host, outcomes: Host) -> Va
         )
     return ValueError(
         f"cost{[*index, *pair]} is {entries[pair]}, but costs must be finite, or +inf for a "
-        "forbidden pair. Mend it, or mask its row or column."
+        "forbidden pair. Correct it, or mask its row or column."
     )

@@ -19,7 +19,7 @@ from .._core.problem import Coupling, Problem
 from .._core.statistics import best_columns
 from .._errors import first_at, require, without_derivative
 
-_ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose fields are all differentiable."
+_ADVICE = "Stop the gradient there, or use otxp.sinkhorn, whose results are all differentiable."
 
 
 class ExactCoupling(Coupling):
@@ -41,7 +41,7 @@ class ExactCoupling(Coupling):
     def masses(self) -> Array:
         weights = self.problem.a, self.problem.b, self.problem.moved
         return without_derivative(
-            "an exact plan for the weights", self.fixed_masses, weights, _ADVICE
+            "an exact plan with respect to the weights", self.fixed_masses, weights, _ADVICE
         )
 
     def plan(self) -> Array:
@@ -139,7 +139,9 @@ class ExactCoupling(Coupling):
 
     def _duals(self) -> tuple[Array, Array]:
         f, g = (
-            without_derivative("exact duals for the cost", x, self.problem.cost, _ADVICE)
+            without_derivative(
+                "exact dual variables with respect to the cost", x, self.problem.cost, _ADVICE
+            )
             for x in (self.f, self.g)
         )
         return f, g

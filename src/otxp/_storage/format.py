@@ -34,8 +34,8 @@ def refuse_legacy_container(like: Array) -> None:
         in_torch = frame.f_globals.get("__name__") == "torch.serialization"
         if in_torch and frame.f_code.co_name in ("_legacy_save", "_legacy_load"):
             raise ValueError(
-                "A Solution cannot be stored in torch's legacy container, which would rebuild it "
-                "from tensors that are not yet filled. Save it without "
+                "A Solution cannot be stored in torch's legacy container, because torch.load "
+                "could not restore it from there. Save it without "
                 "_use_new_zipfile_serialization=False."
             )
 

@@ -42,8 +42,8 @@ def _check_limit(limit: object, stored: Array | None) -> float | None:
         return None
     if isinstance(limit, bool) or not (number := plain_number("limit", limit)) > -math.inf:
         raise ValueError(
-            f"limit is {limit}, but must be the cost from which a pair is left out, or inf for as "
-            "many pairs as possible."
+            f"limit is {limit}, but must be a number: only pairs that cost less are matched. Pass "
+            "inf for as many pairs as possible."
         )
     if stored is None or ulp(stored) < FLOAT32_ULP or not abs(number) < _BEYOND_FLOAT32:
         return number

@@ -171,7 +171,9 @@ def check_collections(
 ) -> tuple[list[Padded], float]:
     """`check_clouds` for one list of clouds, or for two if ``others`` is given."""
     if others is None and b is not None:
-        raise TypeError("b holds the weights of others, which is None. For clouds, pass a.")
+        raise TypeError(
+            "b holds the weights of others, but others is None. Pass the weights of clouds as a."
+        )
     arguments = [("clouds", clouds, "a", a), ("others", others, "b", b)][: 1 + (others is not None)]
     sides = [_as_list(*side) for side in arguments]
     given = _convert_lists(sides)

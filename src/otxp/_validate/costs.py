@@ -182,8 +182,8 @@ def require_valid_entries(cost: Cost, a: Array, b: Array) -> Valid:
 
 def invalid_cost_message(index: list[int], value: float) -> str:
     return (
-        f"cost{index} is {value}, but costs must be finite, or +inf for a forbidden pair. Mend it, "
-        "or give its row or column weight zero."
+        f"cost{index} is {value}, but costs must be finite, or +inf for a forbidden pair. Correct "
+        "it, or give its row or column weight zero."
     )
 
 
@@ -208,9 +208,9 @@ class SymmetricMatrix(DenseMatrix):
         sizes = super()._sizes(given)
         if sizes.n != sizes.m:
             raise ValueError(
-                f"cost is {sizes.n} x {sizes.m}, but the divergence needs the square matrix "
-                "within one support that a and b share. For two supports, pass "
-                "otxp.PointCloud(x, y)."
+                f"cost is {sizes.n} x {sizes.m}, but the divergence needs a square matrix, of the "
+                "costs between the points that a and b share. If a and b have different points, "
+                "pass otxp.PointCloud(x, y)."
             )
         return sizes
 
@@ -249,12 +249,13 @@ def _require_symmetry(matrix: Array, a: Array, b: Array) -> Valid:
         found = f"cost{[*batch, i, j]} is {matrix[i, j]}"
         if i == j:
             return (
-                f"{found}, but the divergence on one matrix needs a diagonal of 0. Set it to 0 or, "
-                "for two supports, pass otxp.PointCloud(x, y)."
+                f"{found}, but the divergence on one matrix needs a diagonal of 0. Set it to 0 "
+                "or, if a and b have different points, pass otxp.PointCloud(x, y)."
             )
         return (
-            f"{found} and cost{[*batch, j, i]} is {matrix[j, i]}, but the divergence on one matrix "
-            "needs symmetric costs. Mend it or, for two supports, pass otxp.PointCloud(x, y)."
+            f"{found} and cost{[*batch, j, i]} is {matrix[j, i]}, but the divergence on one "
+            "matrix needs symmetric costs. Make it symmetric or, if a and b have different "
+            "points, pass otxp.PointCloud(x, y)."
         )
 
     return require((counts == 0) | ~present, explain, present, wrong, matrix)
@@ -330,8 +331,8 @@ class ShardedMatrix(Form):
             )
         if not np.isclose(least[3], most[3], atol=0, equal_nan=True):
             raise ValueError(
-                "a, b, eps or rho differs between the processes. Beside a sharded cost, pass the "
-                "same whole arrays everywhere, or DTensors."
+                "a, b, eps or rho differs between the processes. With a sharded cost, pass the "
+                "same whole arrays in every process, or pass DTensors."
             )
 
 

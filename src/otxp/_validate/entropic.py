@@ -46,8 +46,8 @@ def check_entropic(
     )
     if relative == "median" and not library(problem.a).branches:
         raise ValueError(
-            "relative is 'median', whose search reads the costs, but check=False with iters reads "
-            "no value. Choose another statistic, or leave check out."
+            "relative is 'median', which has to read the costs, but check=False with iters "
+            "forbids reading any value. Choose another statistic, or leave check out."
         )
     if relative is not None:
         unit = run_detached(statistic, problem, name=relative)
@@ -84,8 +84,8 @@ def with_eps(form: Form, problem: Problem, eps: Array, given: object) -> Entropi
 def require_mass_or_rho(mass: object, rho: object) -> None:
     if mass is not None and rho is not None:
         raise ValueError(
-            "mass and rho are both given, but mass fixes how much moves and rho leaves that open. "
-            "Leave one out."
+            "mass and rho are both given, but they cannot be combined. Pass mass for partial "
+            "transport, or rho for unbalanced transport."
         )
 
 
@@ -116,7 +116,10 @@ def by_side(rho: object) -> dict[str, object]:
         )
     rhos = {"rho[0]": rho[0], "rho[1]": rho[1]} if isinstance(rho, tuple) else {"rho": rho}
     if any(x is None for x in rhos.values()):
-        raise TypeError(f"rho is {rho}. Use float('inf') for a side that is to be held exactly.")
+        raise TypeError(
+            f"rho is {rho}. Use float('inf') for a side whose marginal must equal its weights "
+            "exactly."
+        )
     return {} if all(np.isscalar(x) and x == math.inf for x in rhos.values()) else rhos
 
 

@@ -116,8 +116,8 @@ def _on_host(name: str, given: Any, weights: Array) -> Any:
         seen = peek(given)
         if seen is None or seen.shape != tuple(given.shape):
             raise TypeError(
-                f"{name} is traced or mapped, but its values decide the shape of the table. Pass "
-                "NumPy labels, or use apply with one-hot columns."
+                f"{name} is traced by jit or vmap, but its values decide the shape of the table. "
+                "Pass NumPy labels, or use apply with one-hot columns."
             )
         return seen
     if type(given).__module__.startswith("pandas"):

@@ -128,7 +128,8 @@ def uniform_numbers(size: int, rng: object, a: Array) -> Array:
         )
     if lib.is_traced(a) and not isinstance(rng, int | np.integer):
         raise TypeError(
-            "While JAX traces, fresh draws need a JAX key for rng: every run would repeat these."
+            "While JAX traces, rng must be a JAX key. Otherwise every run of the compiled "
+            "function would draw the same pairs."
         )
     return lib.from_numpy(np.random.default_rng(rng).random(shape), a, lib.floats(a)[1])
 
@@ -228,8 +229,9 @@ class Support(Record):
         """The cost from new points to y, their uniform weights, and whether they are valid."""
         if self.metric is None:
             raise TypeError(
-                "New points need your metric. A solution that is JAX's, or has been stored, keeps "
-                "it only if its PointCloud had stream=True."
+                "New points need your metric, but this solution does not have it. A solution of "
+                "JAX arrays, or one that has been pickled, keeps a custom metric only if its "
+                "PointCloud had stream=True."
             )
         lib, y, exact = library(b), self.y.points(b), as_real(name, given)
         compare_column_names(name, given, self.x.names or self.y.names)

@@ -63,7 +63,10 @@ def stopping(
     """The options of a solve in the dtype of ``like``."""
     checks = library(like).checks
     if progress and not checks:
-        raise ValueError("progress=True shows values that check=False hides. Leave one out.")
+        raise ValueError(
+            "progress=True cannot be combined with check=False, because the bar has to read the "
+            "error. Leave one out."
+        )
     if progress:
         require_tqdm()
     limit = min(count("max_iter", max_iter), 2**31 - 1)  # The solver counts in an int32.
@@ -74,7 +77,9 @@ def _tolerance(tol: object, like: Array) -> float:
     if tol is None:
         return 1e-4 if like.dtype == library(like).xp.float32 else 1e-6
     if not 0 < (number := plain_number("tol", tol)) < math.inf:
-        raise ValueError(f"tol is {tol}, but must be positive. For a fixed count, pass iters=.")
+        raise ValueError(
+            f"tol is {tol}, but must be positive. For a fixed number of iterations, pass iters=."
+        )
     return number
 
 

@@ -82,7 +82,9 @@ def valid_points(
     if lib.known(squarable):
         return points, True
     replaced, fine = lib.compiled(_replaced, points, a, squarable)
-    rule = f"points must be {kind} and small enough to square in {{dtype}}. Mend it, or {remedy}."
+    rule = (
+        f"points must be {kind} and small enough to square in {{dtype}}. Correct it, or {remedy}."
+    )
     return replaced, require_entries(name, x, fine, rule)
 
 
@@ -228,8 +230,9 @@ def cost_between(
     if streams and lib.has_hidden_inputs(checked.raw, *first):
         if stream:
             raise ValueError(
-                "metric closes over an array that is traced or needs gradients, which a streamed "
-                "cost cannot follow. Apply it to the points beforehand, or pass stream=False."
+                "metric closes over an array that is traced or needs gradients, and a streamed "
+                "cost cannot track such an array. Apply it to the points beforehand, or pass "
+                "stream=False."
             )
         streams = False
         require_matrices((*a.shape, b.shape[-1]), x)

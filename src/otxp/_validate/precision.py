@@ -119,7 +119,7 @@ def _warn_if_rounded_away(size: Host) -> None:
         warn(
             f"The costs are about {size.max():.2g}, and {size.dtype} rounds away much of the "
             "differences between them that decide the plan. Centre each cloud, or subtract the "
-            "constants of the rows and columns, which changes no balanced plan"
+            "smallest cost from each row and column, which does not change a balanced plan"
             + ("; or use float64." if size.dtype == np.float32 else "."),
             UserWarning,
         )

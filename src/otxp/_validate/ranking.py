@@ -98,8 +98,8 @@ def _is_isotonic(method: object, **only_for_sinkhorn: object) -> bool:
     for name, value in only_for_sinkhorn.items():
         if value is not None and method == "isotonic":
             raise ValueError(
-                f'{name} was given, but method="isotonic" has none: it is an exact projection on '
-                f'the n ranks. Leave {name} out, or use method="sinkhorn".'
+                f'{name} was given, but method="isotonic" does not take it, because it is an '
+                f'exact projection on the n ranks. Leave {name} out, or use method="sinkhorn".'
             )
     return method == "isotonic"
 
@@ -125,7 +125,8 @@ def _check(
         sample = sample._replace(z=centred(z) if given.iters is None else z)
 
     by_row, seen = _for_each_row("eps", converted.arrays["eps"], sample), peek(given.eps)
-    is_exact, advice = seen is not None and not seen.any(), " Only all of eps may be 0."
+    is_exact = seen is not None and not seen.any()
+    advice = " For the exact result, pass eps=0 for all rows."
     eps = None if is_exact else positive("eps", by_row, given.eps, advice=advice)
     options = stopping(sample.x, given.tol, MAX_ITER, given.warn, False, Focus.MASS)
     call = Call(

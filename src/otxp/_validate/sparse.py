@@ -65,8 +65,8 @@ class Pairs(Form):
 
     def _own_costs(self, cost: Cost, a: Array, b: Array) -> list[tuple[Cost, Valid]]:
         raise TypeError(
-            "cost is sparse, but the divergence also needs the costs within each measure. Pass a "
-            "PointCloud or a Grid."
+            "cost is sparse, but the divergence also needs the costs among the sources and among "
+            "the targets. Pass a PointCloud or a Grid."
         )
 
 
@@ -88,8 +88,8 @@ def pairs_of_scipy(matrix: Any) -> Pairs:
     fills = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
     if fills and matrix.nnz > np.count_nonzero(listed.data):
         raise ValueError(
-            f"cost is a {matrix.format} matrix with stored zeros, which may be free pairs or "
-            "only fill its pattern. To forbid them, convert it by tocsr() and call "
+            f"cost is a {matrix.format} matrix with stored zeros, which could be pairs of cost 0 "
+            "or just padding of that format. To forbid them, convert it by tocsr() and call "
             "eliminate_zeros() on that. To allow them, list them in otxp.Sparse."
         )
     return Pairs(listed.row, listed.col, listed.data, (n, m))

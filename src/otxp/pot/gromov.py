@@ -208,7 +208,11 @@ def _solve(
     if loss_fun == "kl_loss":
         refuse("loss_fun", loss_fun, "The loss is always 'square_loss'.")
     if solver == "PPA":
-        refuse("solver", solver, "It tends to a plan without entropy: call gromov_wasserstein.")
+        refuse(
+            "solver",
+            solver,
+            "That solver converges to a plan without entropy, so call gromov_wasserstein instead.",
+        )
     cx, cy, cost, a, b = promoted(C1=C1, C2=C2, M=M, p=p, q=q)
     if a is not None or b is not None:
         a = as_weights("p", a, cx.shape[-1], "C1 has {} points", cx)

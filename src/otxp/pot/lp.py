@@ -101,7 +101,7 @@ def emd_1d(
     x, y, a, b = _on_a_line(x_a, x_b, a, b, check_marginals)
     x, y, a, b = constant((x, y, a, b), x)
     if not dense and is_foreign(x):
-        refuse("dense", dense, "A sparse plan is SciPy's, and needs NumPy arrays.")
+        refuse("dense", dense, "A sparse plan is a SciPy matrix, so it needs NumPy arrays.")
     cost = wasserstein_1d(x, y, a, b, _order(metric, p))  # This also checks the input.
     lib, (n,), (m,) = library(x), x.shape, y.shape
     rows, columns, masses = _matched_in_order(x, y, a, b)
@@ -148,7 +148,11 @@ def _order(metric: str, p: float) -> float:
     orders = {"sqeuclidean": 2, "minkowski": p, "cityblock": 1, "euclidean": 1}
     require_choice("metric", metric, orders)
     if orders[metric] < 1:
-        refuse("p", p, "Below 1, matching in order is not optimal. Call emd on the matrix.")
+        refuse(
+            "p",
+            p,
+            "For p below 1, matching in sorted order is not optimal. Call emd on the cost matrix.",
+        )
     return orders[metric]
 
 

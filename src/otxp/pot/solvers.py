@@ -71,7 +71,11 @@ class OTResult:
         from scipy.sparse import csr_matrix
 
         if is_foreign(self.value):
-            refuse("sparse_plan", None, "It is SciPy's, and needs NumPy arrays. Read plan.")
+            refuse(
+                "sparse_plan",
+                None,
+                "It is a SciPy matrix, so it needs NumPy arrays. Read plan instead.",
+            )
         if self._solution.eps > 0:
             return cast(Result, csr_matrix(self.plan))
         entries = self._solution.sparse_plan()
@@ -146,7 +150,7 @@ def solve_sample(
     ``method="lowrank"``, are not offered.
     """
     if method not in METHODS:
-        refuse("method", method, "Leave it out, to solve the problem itself.")
+        refuse("method", method, "Leave it out, to solve the problem without approximation.")
     if debias:
         refuse("debias", debias, "Call otxp.sinkhorn_divergence.")
     if scaler is not None:
@@ -155,7 +159,11 @@ def solve_sample(
     x, y, rows, columns = promoted(X_a=X_a, X_b=X_b, a=a, b=b)
     if metric not in METRICS or unbalanced is not None:
         if lazy:
-            refuse("lazy", lazy, "This metric, or unbalanced transport, needs the matrix.")
+            refuse(
+                "lazy",
+                lazy,
+                "This metric, or unbalanced transport, needs a stored cost matrix. Leave it out.",
+            )
         return _solve(dist(x, y, metric), rows, columns, options)
     rows = as_weights("a", rows, x.shape[0], "X_a has {} points", x)
     columns = as_weights("b", columns, y.shape[0], "X_b has {} points", y)
@@ -190,10 +198,10 @@ def _checked(
     if unbalanced is None and c is not None:
         refuse("c", c, "POT ignores it unless the problem is unbalanced. Leave it out.")
     if tol == 0:
-        refuse("tol", tol, "Pass a positive one.")
+        refuse("tol", tol, "Pass a positive tolerance.")
     require_choice("grad", grad, ("autodiff", "envelope", "detach", "last_step"))
     if grad == "last_step":
-        refuse("grad", grad, "The default is exact, and keeps no iterations either.")
+        refuse("grad", grad, "The default gradient is exact, and stores no iterations either.")
     limit, threshold = max_iter or DEFAULT_LIMIT, tol or DEFAULT_THRESHOLD
     return _Options(number("reg", reg), c, kind == "entropy", unbalanced, limit, threshold, grad)
 

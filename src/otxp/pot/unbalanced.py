@@ -129,7 +129,12 @@ def solve_unbalanced(
     reference = None if c is None else promoted(M=cost, c=c)[1]
     if reg_type.lower() == "entropy" or columns.ndim == 2:
         if c is not None:
-            refuse("c", c, "It is all ones for reg_type='entropy', and for a matrix b.")
+            refuse(
+                "c",
+                c,
+                "The reference c is all ones for reg_type='entropy', and for a matrix b. Leave it "
+                "out.",
+            )
         reference = namespace(cost).ones_like(cost)
     moved = cost if reference is None else cost_relative_to(reference, cost, rows, columns, reg)
     options = stopping(cost, threshold, limit)

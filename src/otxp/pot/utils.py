@@ -41,7 +41,7 @@ def dist(
     if isinstance(name, str) and name in METRICS and w is None and backend != "scipy":
         return PointCloud(x, y, metric=name).matrix()
     if is_foreign(x):
-        advice = "SciPy computes that, for NumPy arrays only."
+        advice = "That needs SciPy's cdist, which takes only NumPy arrays."
         if w is not None:
             refuse("w", w, advice)
         if backend == "scipy":

@@ -76,8 +76,9 @@ def give_up(test: SelfTest, like: Array, error: Exception) -> None:
     _works[test, like.device, like.dtype] = False
     if is_first:
         warn(
-            f"One of otxp's fused kernels failed on {like.device}: {error!r}. In this process, "
-            "slower code takes the place of any that fails. With OTXP_KERNELS=none, none is tried.",
+            f"One of otxp's fused kernels failed on {like.device}: {error!r}. For the rest of "
+            "this process, slower code takes the place of any kernel that fails. Set "
+            "OTXP_KERNELS=none to use the slower code from the start.",
             UserWarning,
         )
 

@@ -153,7 +153,9 @@ def pairwise(case, problem, got):
         roots = np.sqrt(a @ x**2 @ a), np.sqrt(b @ y**2 @ b)
         if not got["value"][i, j] >= (roots[0] - roots[1]) ** 2 - rounding:
             yield Fault("a value is below its lower bound", f"{i}, {j}")
-        if case.dtype == "float64" and not eps:  # Otherwise rounding may choose the minimum.
+        # Rounding may choose the minimum in float32, with an entropy, or among like points.
+        alike = any((np.diff(np.sort(costs.sum(1))) < 1e-9).any() for costs in (x, y))
+        if case.dtype == "float64" and not (eps or alike):
             alone = otxp.gromov_wasserstein(*map(np.float64, (x, y, a, b)), eps=0).value
             yield from compare(
                 "a value", got["value"][i, j], alone, 10 * case.tol * alone + rounding

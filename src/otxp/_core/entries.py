@@ -6,6 +6,7 @@ chooses indices by weight.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -92,9 +93,16 @@ def drawn_columns(
 
 
 def _drawn(some: Arrays, shared: tuple[Cost, Array, Array, Array]) -> tuple[Array, None]:
+    """For one draw from each row, a running sum is as fast as `drawn`, and compiles sooner."""
     (rows, F, uniforms), (cost, G, eps, v) = some, shared
-    kernel = kernel_at(cost, lambda cost: whole_rows(cost, rows[..., 0]), F, G, eps)
-    return drawn(kernel * v, uniforms), None
+    lib = library(F)
+    xp, odds = lib.xp, kernel_at(cost, lambda cost: whole_rows(cost, rows[..., 0]), F, G, eps) * v
+    running = xp.cumulative_sum(xp.astype(odds, uniforms.dtype, copy=False), axis=-1)
+    running = xp.where(odds > 0, running, 0.0)  # Rounding must not lead to an entry without mass.
+    total = lib.largest(running)
+    reached = (running > uniforms * total) | (running == total)
+    first = xp.argmax(xp.astype(reached, xp.int8), axis=-1, keepdims=True)
+    return xp.where(total > 0, first, -1), None
 
 
 def by_parts(
@@ -224,12 +232,22 @@ def drawn(masses: Array, uniforms: Array) -> Array:
             masses = xp.concat([masses, xp.zeros_like(masses[..., :1])], axis=-1)
         levels.append(masses)
         masses = masses[..., 0::2] + masses[..., 1::2]
-    wide = uniforms.dtype
-    left_over = uniforms * xp.astype(masses, wide)
-    index = xp.zeros_like(uniforms, dtype=arange(0, masses).dtype)
-    for level in reversed(levels):
-        left, right = (xp.astype(lib.take(level, 2 * index + side), wide) for side in (0, 1))
+    wide, index = uniforms.dtype, xp.zeros_like(uniforms, dtype=arange(0, masses).dtype)
+    # The levels lie end to end, from the root down, so that a compiler sees one step of a loop.
+    tree = xp.concat([masses, *reversed(levels)], axis=-1)
+    starts = itertools.accumulate((level.shape[-1] for level in reversed(levels)), initial=1)
+
+    def descend(state: tuple[Array, Array], start: Array) -> tuple[Array, Array]:
+        index, left_over = state
+        left, right = (xp.astype(lib.take(tree, start + 2 * index + k), wide) for k in (0, 1))
         goes_right = (left_over >= left) & (right > 0)
-        left_over = xp.where(goes_right, left_over - left, left_over)
         index = 2 * index + xp.astype(goes_right, index.dtype)
+        return index, xp.where(goes_right, left_over - left, left_over)
+
+    if levels:
+        steps = tuple(lib.full((1,), start, index) for start in starts)[:-1]
+        left_over = uniforms * xp.astype(masses, wide)
+        index = lib.scan(descend, (xp.broadcast_to(index, left_over.shape), left_over), steps)[-1][
+            0
+        ]
     return xp.where(masses > 0, index, -1)

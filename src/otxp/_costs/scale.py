@@ -219,7 +219,7 @@ def _connected_rectangles(cost: Cost, a: Array, b: Array, levels: _Levels, limit
         return xp.where(rows < 0, -1, found)
 
     def from_rows(cost: Cost, a: Array, b: Array) -> Array:
-        i, join = drawn(a, p), functools.partial(xp.concat, axis=-1)
+        i, join = at_quantiles(a, p), functools.partial(xp.concat, axis=-1)
         columns = partners(cost, a, b, join([i, i]), join([q, r]))
         k = partners(cost.transposed, b, a, _halves(columns)[0], s)
         corners, (j, other) = _corners(cost, join([i, k]), columns), _halves(columns)

@@ -164,6 +164,7 @@ def test_all_of_equal_totals_is_the_balanced_problem(eps):
     whole, balanced = (otxp.sinkhorn(cost, a, b / 1.3, mass=m, **options) for m in ("max", None))
     np.testing.assert_allclose(whole.plan, balanced.plan, atol=1e-9)
     assert whole.value == pytest.approx(balanced.value, rel=1e-9)
+    assert whole.n_iter == balanced.n_iter
 
 
 def test_relative_leaves_the_mass_alone():

@@ -7,7 +7,7 @@ from typing import Protocol
 from .._backend import Array, library, replace, squeeze, ulp
 from .._compiled import run_detached
 from .._core.bounded import REMAINDER_ULPS
-from .._core.marginal import Penalised
+from .._core.marginal import Fixed, Penalised
 from .._core.problem import Coupling, Status, Transposed
 from .._core.statistics import may_forbid
 from .._costs.cloud import cheapest
@@ -130,6 +130,10 @@ def _report_failures(
 def _solved(solver: Solver, problem: Entropic, init: Array | None, options: Options) -> Result:
     """The solver's result, hidden from derivatives."""
     lib, eps = library(problem.a), problem.eps
+    if problem.partial and all(lib.known(side.capacity == 1) for side in problem.bounds):
+        # All the mass moves, so the plan is the balanced one, whose iterations need not sort.
+        source, target = (Fixed(side.weights, side.shares, side.mass) for side in problem.bounds)
+        problem = replace(problem, source=source, target=target)
     if not (lib.traces and isinstance(problem.cost, Lattice)):
         return run_detached(solver, problem, init, options=options)
 

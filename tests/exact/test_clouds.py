@@ -96,7 +96,7 @@ def test_the_duals_prove_the_plan(kind, metric):
 def test_the_value_is_that_of_highs(kind, mass):
     x, y, a, b = draw(kind, np.random.default_rng(1), 70, 50, 2)
     b, cost = b if mass is None else 1.3 * b, cdist(x, y, "sqeuclidean")
-    solution = otxp.emd(otxp.PointCloud(x, y), a, b, mass=mass)
+    solution = otxp.emd(otxp.PointCloud(x, y, stream=True), a, b, mass=mass)
     expected = otxp.emd(cost, a, b, mass=mass, method="lp").value
     assert solution.value == pytest.approx(expected, rel=1e-10)
     assert solution.error < 1e-13

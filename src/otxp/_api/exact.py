@@ -84,7 +84,7 @@ def emd(
     require_choice("method", method, ("auto", "simplex", "lp"))
     if mass is None and method != "lp" and (plain := plain_problem(cost, a, b)):
         return Solution._of(*solve_plain(plain[0]), plain[1], copied=True)
-    form = for_simplex(form_of(cost))
+    form = for_simplex(form_of(cost), balanced=mass is None)
     problem, _, ulps = check_problem(form, a, b, mass=mass)
     (n, m), pairs = problem.cost.shape, problem.cost.pairs
     if method == "lp" and pairs > MAX_LP_PAIRS:

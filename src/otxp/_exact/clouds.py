@@ -46,9 +46,7 @@ def solve_cloud(cost: Cost, a: Floats, b: Floats, rounding: float) -> Vertex:
     else:
         plan = _shared_plan(vertex, rows, columns, rounding)
         vertex = plan._replace(f=vertex.f[rows.group], g=vertex.g[columns.group])
-    # A point without weight takes the feasible dual nearest to 0.
-    f, g = (np.where(w > 0, x, np.minimum(x, 0.0)) for w, x in ((a, vertex.f), (b, vertex.g)))
-    return vertex._replace(f=f, g=g)
+    return vertex.with_padding_near_zero(a, b)
 
 
 def _solve_level(cost: Cost, a: Floats, b: Floats, rounding: float, *, precise: bool) -> Vertex:

@@ -1,14 +1,16 @@
 """Transport on a line. For any convex cost, the optimal plan keeps the points in order.
 
 A level is the mass before a gap between two sorted points. Merging the levels of both sides cuts
-the mass into the n + m - 1 entries of that plan. All of this runs on the arrays' own device.
+the mass into the n + m - 1 entries of that plan. Distances are computed on the arrays' own device.
 """
 
 from collections.abc import Callable
 
+import numpy as np
+
 from .._backend import Array, arange, library, ulp
 from .._costs.metrics import magnitude
-from .vertex import real_share
+from .vertex import Floats, Vertex, real_share
 
 # An entry as small as the rounding is still real if it holds this share of a weight at its ends.
 _SHARE_OF_A_POINT = 2.0**-10
@@ -72,6 +74,48 @@ def distance_in_order(
     p: float, rounding: float,
 ) -> Array:  # fmt: skip
     """`line_distance` for the plan that keeps the given orders, and this ``length`` of a move."""
+    _, _, masses, lengths = _plan_in_order(x, a, y, b, length, rounding)
+    return power_mean(lengths, masses, p)
+
+
+def solve_line(x: Floats, y: Floats, a: Floats, b: Floats, p: float, rounding: float) -> Vertex:
+    """The vertex of one problem between points (n,) and (m,), for |x - y|**p with p >= 1.
+
+    The plan's entries, empty ones included, form a staircase from the first pair to the last. For a
+    convex cost, duals that are tight along any such staircase are feasible (Hoffman, 1963).
+    """
+    by_x, by_y = np.argsort(x, stable=True), np.argsort(y, stable=True)
+    x, y = x[by_x], y[by_y]
+    plan = _plan_in_order(x, a[by_x], y, b[by_y], magnitude, rounding)
+    rows, columns, masses, lengths = map(np.asarray, plan)
+    costs = lengths**p
+    # Where the plan steps to the next row and column at once, either corner could be the empty
+    # entry, and any duals between those of the two are optimal. Take the smallest step, so that
+    # the duals do not grow with the gaps between clusters.
+    skips = (masses[:-2] > 0) & (masses[1:-1] == 0) & (masses[2:] > 0)
+    k = 1 + np.flatnonzero(skips & (rows[2:] - rows[:-2] == 1))
+    i, j = (index[k - 1] + index[k + 1] - index[k] for index in (rows, columns))
+    ends, other_corner = costs[k - 1] + costs[k + 1], np.abs(x[i] - y[j]) ** p
+    costs[k] = np.clip(ends / 2, ends - other_corner, costs[k])
+    # A step to the next row changes f as it changes the cost. The sums run outwards from the middle
+    # of the mass, so that far points at either end do not round the duals of the others.
+    rises = np.diff(costs)[np.diff(rows) == 1]
+    middle = rows[np.searchsorted(np.cumsum(masses), 0.5)]
+    before, after = -np.cumsum(rises[:middle][::-1])[::-1], np.cumsum(rises[middle:])
+    f = np.concatenate([before, [0.0], after])
+    # For the same reason, each column takes its dual from its entry with the smallest terms.
+    sizes, starts = costs + np.abs(f[rows]), np.flatnonzero(np.diff(columns, prepend=-1))
+    best = np.lexsort((sizes, columns))[starts]
+    g = costs[best] - f[rows[best]]
+    vertex = Vertex(rows, columns, masses * a.sum(), f, g)
+    return vertex.renumbered(by_x, by_y).with_padding_near_zero(a, b)
+
+
+def _plan_in_order(
+    x: Array, a: Array | None, y: Array, b: Array | None, length: Callable[[Array], Array],
+    rounding: float,
+) -> tuple[Array, Array, Array, Array]:  # fmt: skip
+    """The rows, columns, masses and lengths of the plan of mass 1 that keeps the given orders."""
     lib = library(x)
     xp, n, m = lib.xp, x.shape[-1], y.shape[-1]
     levels_a, levels_b = _levels_of(x, a), _levels_of(y, b)
@@ -93,7 +137,7 @@ def distance_in_order(
     # Among many levels, some are that close by chance. So an entry is removed only if it also moves
     # farther than all the larger entries.
     longest = lib.largest(xp.where(tiny | remainder, 0.0, lib.constant(lengths)))
-    return power_mean(lengths, masses - xp.where(remainder & (lengths > longest), fixed, 0.0), p)
+    return rows, columns, masses - xp.where(remainder & (lengths > longest), fixed, 0.0), lengths
 
 
 def power_mean(lengths: Array, masses: Array, p: float) -> Array:

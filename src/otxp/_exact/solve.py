@@ -18,11 +18,12 @@ from .._core.cost import Arrays, Cost
 from .._core.entries import row_range
 from .._core.problem import Problem, Status
 from .._costs.dense import Dense
-from .._costs.metrics import LOW_DIMENSION, Metric, power_of
+from .._costs.metrics import LOW_DIMENSION, Metric, cityblock, power_of
 from .._costs.sparse import Ends, Listed
 from .._costs.streamed import Streamed
 from .._errors import NO_PLAN, InfeasibleError
 from .coupling import ExactCoupling, PartialCoupling
+from .line import solve_line
 from .partial import partial_error, solve_partial, without_border
 from .presolve import FEWEST_BIDDERS, FEWEST_SPARSE_POINTS, by_auction, guess_duals
 from .vertex import (
@@ -46,6 +47,8 @@ _FEWEST_TASK_PAIRS = 2**14
 _TASKS_PER_THREAD = 4
 # With fewer pairs, searching a cloud saves a tenth of a second at most, and has to be compiled.
 FEWEST_SEARCHED_PAIRS = 2000 * 2000
+# With fewer pairs, the compiled simplex takes no longer than the calls that sort a line.
+FEWEST_SORTED_PAIRS = 2**15
 # A square problem with even weights is solved as an assignment up to this size. Beyond it the
 # simplex is about as fast, and needs no copy of the matrix.
 _MOST_MATCHED_PAIRS = 2**22
@@ -293,6 +296,9 @@ def solve_one(cost: Cost, a: Floats, b: Floats, rounding: float, guess: Floats |
     """Solve one problem. If all its pairs are priced, a ``guess`` at g replaces the presolve."""
     if isinstance(cost, Listed):
         return _solve_sparse(cost, a, b, rounding)
+    if isinstance(cost, Streamed) and is_sorted(*cost.shape, cost.x.shape[-1], cost.metric):
+        x, y = (np.asarray(points, np.float64)[:, 0] for points in (cost.x, cost.y))
+        return solve_line(x, y, a, b, power_of(cost.metric) or 1.0, rounding)
     cloud = without_border(cost)
     if isinstance(cloud, Streamed) and is_searched(*cost.shape, cloud.x.shape[-1], cloud.metric):
         from .clouds import solve_cloud
@@ -316,6 +322,12 @@ def solve_again(cost: Cost, a: Floats, b: Floats, vertex: Vertex, factor: float)
         costs = costs.changed(lambda values, *_: values * factor)
         vertex = solve_simplex(costs, a, b)
     return sharpen(costs, a, b, vertex)
+
+
+def is_sorted(n: int, m: int, dimension: int, metric: Metric | None) -> bool:
+    """Whether a balanced problem on a streamed cost of this kind is solved by `line.py`."""
+    convex = metric is cityblock or (power_of(metric) or 0) >= 1
+    return convex and dimension == 1 and n * m >= FEWEST_SORTED_PAIRS
 
 
 def is_searched(n: int, m: int, dimension: int, metric: Metric | None) -> bool:

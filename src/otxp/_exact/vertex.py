@@ -67,6 +67,11 @@ class Vertex(NamedTuple):
         f[rows], g[columns] = self.f, self.g
         return Vertex(rows[self.rows] * used, columns[self.columns] * used, self.masses, f, g)
 
+    def with_padding_near_zero(self, a: Floats, b: Floats) -> "Vertex":
+        """The vertex in which a point without weight takes the feasible dual nearest to 0."""
+        f, g = (np.where(w > 0, x, np.minimum(x, 0.0)) for w, x in ((a, self.f), (b, self.g)))
+        return self._replace(f=f, g=g)
+
 
 def failed_vertex(n: int, m: int) -> Vertex:
     """What a problem without an answer gets while it is traced: a NaN in every row and column."""

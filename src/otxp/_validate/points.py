@@ -13,7 +13,7 @@ from .._costs.dense import Dense, forbid_invalid
 from .._costs.metrics import ANGULAR, METRICS, less_its_mean
 from .._costs.streamed import Streamed
 from .._errors import Valid, for_matrices, nan_unless, require_entries, require_matrices
-from .._exact.solve import is_searched
+from .._exact.solve import is_searched, is_sorted
 from .arrays import Arguments, as_rows, broadcast_batches, convert, with_batch
 from .casts import cast_points, in_parts, less_own_means
 from .costs import Form, Sizes, check_entries, require_valid_entries
@@ -171,17 +171,25 @@ def matrix_of(points: Points) -> Array:
 
 
 class _PointsForSimplex(Points):
+    _sorts = False
+
     def _between(
         self, x: Array, y: Array, a: Array, b: Array, *, few_passes: bool
     ) -> tuple[Cost, Valid]:
-        searched = is_searched(a.shape[-1], b.shape[-1], x.shape[-1], METRICS[str(self.metric)])
-        return cost_between(x, y, a, b, self.metric, searched or None)
+        kind = a.shape[-1], b.shape[-1], x.shape[-1], METRICS[str(self.metric)]
+        stream = is_searched(*kind) or (self._sorts and is_sorted(*kind))
+        return cost_between(x, y, a, b, self.metric, stream or None)
 
 
-def for_simplex(form: Form) -> Form:
-    """For `emd`. Points get no matrix if the simplex would rather search them in a tree."""
+class _PointsForBalancedSimplex(_PointsForSimplex):
+    _sorts = True
+
+
+def for_simplex(form: Form, *, balanced: bool = False) -> Form:
+    """For `emd`. Points get no matrix if they will be searched in a tree, or sorted."""
     if isinstance(form, Points) and form.stream is None and isinstance(form.metric, str):
-        return _PointsForSimplex(form.x, form.y, form.metric, None)
+        kind = _PointsForBalancedSimplex if balanced else _PointsForSimplex
+        return kind(form.x, form.y, form.metric, None)
     return form
 
 

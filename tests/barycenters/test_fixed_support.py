@@ -274,10 +274,10 @@ NARROW = [gaussian(0.3, 0.002), gaussian(0.4, 0.001)]
     ("match", "measures", "options"),
     [
         ("finer than the blur", [gaussian(0.3, 0.01), gaussian(0.6, 0.01)], {"eps": 0.01}),
-        ("where a measure is 0", np.eye(60)[[10, 30]], {"eps": 1e-4}),
-        ("lighter than tol", NARROW, {"eps": 4e-4}),
-        ("lighter than tol", NARROW, {"eps": 4e-4, "debias": False}),
-        ("the same blocks", np.ones((2, 60)), {"eps": 5e-6, "debias": False}),
+        ("a measure that are 0", np.eye(60)[[10, 30]], {"eps": 1e-4}),
+        ("or below tol", NARROW, {"eps": 4e-4}),
+        ("or below tol", NARROW, {"eps": 4e-4, "debias": False}),
+        ("split the points into groups", np.ones((2, 60)), {"eps": 5e-6, "debias": False}),
     ],
     ids=["detail", "empty", "light", "light and blurred", "blocks"],
 )
@@ -295,7 +295,7 @@ def test_a_linear_solve_that_stops_short_warns(on_torch):
         found = otxp.barycenter(COST, measures, debias=False, max_iter=3)
     with pytest.warns(otxp.ConvergenceWarning) as caught:
         found.backward(on_torch(PROBE))
-    for match in "linear solve", "not settled":
+    for match in "linear solve", "nearly empty cells have not converged":
         assert any(match in str(warning.message) for warning in caught)
 
 

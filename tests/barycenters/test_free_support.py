@@ -150,7 +150,9 @@ def test_entropic_gradients_flow_through_iters(ad64):
 
 
 def test_other_derivatives_are_refused(on_torch):
-    with pytest.raises(NotImplementedError, match="exact free barycenter for a"):
+    with pytest.raises(
+        NotImplementedError, match="exact free barycenter with respect to the weights a"
+    ):
         on_torch.grad(lambda a: free_barycenter(POINTS, a=a).sum(), MASSES)
     with pytest.raises(NotImplementedError, match="Pass iters="):
         on_torch.grad(lambda y: free_barycenter(y, a=MASSES, eps=EPS).sum(), POINTS)

@@ -442,11 +442,11 @@ SQUARE = within(np.arange(3.0)[:, None])
         ({"cost": SQUARE, "alpha": 1.5}, ValueError, "alpha is 1.5"),
         ({"eps": -1}, ValueError, "eps is -1"),
         ({"eps": [0, 1]}, ValueError, "only some"),
-        ({"eps": 0, "rho": 1}, ValueError, "rho needs entropic"),
+        ({"eps": 0, "rho": 1}, ValueError, "rho needs a positive eps"),
         ({"relative": "mode"}, ValueError, "relative is"),
         ({"cx": 0 * SQUARE, "relative": "max"}, ValueError, "needs it to be positive"),
         ({"init": np.ones((3, 4))}, ValueError, "init has shape"),
-        ({"init": -SQUARE}, ValueError, "is no plan"),
+        ({"init": -SQUARE}, ValueError, "is not a valid plan"),
     ],
 )
 def test_bad_input(changes, error, message):

@@ -128,9 +128,9 @@ def test_derivatives_that_a_barycenter_lacks(on_torch):
     x, y, _, a = ARRAYS
     with pytest.raises(NotImplementedError, match="entropic"):
         on_torch.grad(lambda x: gromov_barycenter([x, y], size=3, eps=0.5).sum(), x)
-    with pytest.raises(NotImplementedError, match="for a"):
+    with pytest.raises(NotImplementedError, match="with respect to the weights a"):
         on_torch.grad(lambda a: gromov_barycenter([x, y], size=3, a=[a, None]).sum(), a)
-    with pytest.raises(ValueError, match="no vertex"):  # The energy to -y is convex.
+    with pytest.raises(ValueError, match="not a vertex"):  # The energy to -y is convex.
         on_torch.grad(lambda x: gromov_barycenter([x, -y], size=5, weights=[9, 1]).sum(), x)
 
 

@@ -117,7 +117,7 @@ def test_sentinels_that_no_plan_can_pair(eps):
     solution = gromov_wasserstein(cx, cy, eps=eps)
     assert solution.value_quadratic == pytest.approx(energy(cx, cy, solution.plan))
     cx, cy = components((4, 6), 1e9), components((5, 5), 1e9)
-    with pytest.warns(otxp.ConvergenceWarning, match="sentinels between components"):
+    with pytest.warns(otxp.ConvergenceWarning, match="those that stand for .no path."):
         solution = gromov_wasserstein(cx, cy, eps=eps)
     assert not solution.converged
     assert solution.value_quadratic == pytest.approx(energy(cx, cy, solution.plan))
@@ -136,7 +136,7 @@ def test_sentinels_of_two_sizes_warn(second, eps):
     cx, cy = (components((5, 7, 9), 1e7, noise) for noise in (0, 0.01))
     for costs in cx, cy:
         costs[:5, 12:] = costs[12:, :5] = second
-    with pytest.warns(otxp.ConvergenceWarning, match="sentinels between components"):
+    with pytest.warns(otxp.ConvergenceWarning, match="those that stand for .no path."):
         solution = gromov_wasserstein(cx, cy, eps=eps)
     assert np.mean(solution.plan.argmax(0) == np.arange(21)) > 0.9
 
@@ -358,8 +358,8 @@ def test_an_isometry_proves_itself_beside_a_far_outlier():
         (1, {"eps": 0.83}, None),
         (0.1, {"cost": np.full((40, 50), 3.0)}, None),  # It is the cost that takes the mass.
         (10, {}, "default eps is .* times rho.*relative="),
-        (10, {"eps": 500}, "next to no mass moves.*relative="),
-        (0.1, {"eps": 0.1, "cost": np.full((40, 50), 100.0)}, "next to no mass moves"),
+        (10, {"eps": 500}, "almost no mass moves.*relative="),
+        (0.1, {"eps": 0.1, "cost": np.full((40, 50), 100.0)}, "almost no mass moves"),
     ],
 )
 def test_a_rho_in_the_wrong_unit_warns_once(scale, options, message, recwarn):

@@ -107,7 +107,7 @@ def test_junk_at_a_zero_weight_gets_no_gradient(on_torch):
     ],
 )
 def test_other_derivatives_are_refused(on_torch, read):
-    with pytest.raises(NotImplementedError, match="Only its value"):
+    with pytest.raises(NotImplementedError, match="Only the attribute value"):
         on_torch.grad(lambda cx: read(gromov_wasserstein(cx, CY, eps=0.3)), CX)
 
 
@@ -116,7 +116,7 @@ def test_a_second_derivative_is_refused(on_torch):
 
     cx = on_torch(CX).requires_grad_()
     (first,) = torch.autograd.grad(gromov_wasserstein(cx, CY).value, cx, create_graph=True)
-    with pytest.raises(NotImplementedError, match="first order"):
+    with pytest.raises(NotImplementedError, match="only once"):
         first.sum().backward()
 
 

@@ -164,7 +164,7 @@ def test_a_rho_far_below_the_costs_is_told():
     x, y = np.random.default_rng(0).random((2, 64, 3072), np.float32)
     for call in otxp.sinkhorn, otxp.sinkhorn_divergence:
         for options in {}, {"iters": 5}:
-            with pytest.warns(UserWarning, match="next to no mass moves.*relative="):
+            with pytest.warns(UserWarning, match="almost no mass moves.*relative="):
                 call(PointCloud(x, y), eps=0.05, rho=1, **options)
     assert otxp.sinkhorn(PointCloud(x, y), eps=0.05, rho=1, warn=False).mass == 0
     assert otxp.sinkhorn(PointCloud(x, y), eps=0.05, rho=1, relative="mean").mass > 0.5

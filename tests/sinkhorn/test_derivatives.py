@@ -231,7 +231,7 @@ def test_weights_across_a_nearly_empty_cut(ad):
         return otxp.sinkhorn(S, None, b / b.sum(), eps=0.03)
 
     ad.close(ad.grad(lambda b: solve(b).marginal_b[0], [0.5, 0.5])[0], [0.5, -0.5])
-    with pytest.warns(otxp.ConvergenceWarning, match="blocks"):
+    with pytest.warns(otxp.ConvergenceWarning, match="splits the points into groups"):
         ad.numpy(ad.grad(lambda b: solve(b).plan[0, 1], [0.5, 0.5])[0])
 
 

@@ -237,7 +237,7 @@ def test_a_light_column_whose_potential_float32_rounds_by_many_eps():
 
 def test_the_progress_bar_takes_an_error_that_has_overflowed(capsys):
     """The best mass is about exp(9000), which no float holds."""
-    with pytest.warns(otxp.ConvergenceWarning, match="heavier than its weights"):
+    with pytest.warns(otxp.ConvergenceWarning, match="more mass than its weights"):
         solution = otxp.sinkhorn([[-9000.0]], [0.08], [0.005], rho=0.03, progress=True)
     assert not solution.converged
     assert "error=inf" in capsys.readouterr().err

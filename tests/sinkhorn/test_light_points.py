@@ -96,7 +96,7 @@ def test_potentials_that_do_not_settle_are_told_when_they_are_read(monkeypatch):
     monkeypatch.setattr(repair, "MOST_ITERATIONS", 2)
     solution = otxp.sinkhorn(np.float32(COST), *weights(1e-5), eps=0.1)
     assert solution.converged
-    with pytest.warns(otxp.ConvergenceWarning, match="very light points have not settled"):
+    with pytest.warns(otxp.ConvergenceWarning, match="very small weights have not converged"):
         solution.f  # noqa: B018
 
 

@@ -138,7 +138,9 @@ def test_points_beside_their_own_rounding_pass(xp, metric):
 def test_where_no_origin_helps_it_warns():
     torch = pytest.importorskip("torch")
     x = torch.tensor([0, T, T + 10])
-    with pytest.warns(UserWarning, match="x and y that differ are equal in float32") as caught:
+    with pytest.warns(
+        UserWarning, match="float32, in which different values of x and y become equal"
+    ) as caught:
         otxp.wasserstein_distance(x, x + 20)
     assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="x that differ"):

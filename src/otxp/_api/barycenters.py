@@ -33,13 +33,15 @@ def barycenter(
     warn: bool = True,
     progress: bool = False,
 ) -> Array:
-    """The histogram that is closest, on weighted average, to the given ones.
+    """Compute the Wasserstein barycenter of histograms or images that share the same bins.
 
+    The barycenter is the histogram whose weighted mean transport cost to the given ones is least.
     By default it minimises the mean `sinkhorn_divergence`, which does not blur (Janati, Cuturi and
     Gramfort, 2020). With ``debias=False`` it minimises the mean `Solution.value_entropy`.
 
-    With ``rho`` the divergence is that of the same ``rho``. With ``debias=False`` too, the
-    barycenter q and the plans to it minimise the mean over the measures a of
+    With ``rho`` the barycenter is unbalanced, and minimises the mean divergence with that ``rho``.
+    With ``debias=False`` too, the barycenter q and the plans to it minimise the mean over the
+    measures a of
 
         <P, C> + eps sum P (log P - 1) + rho KL(P 1 | a) + rho KL(P.T 1 | q)
 
@@ -48,41 +50,52 @@ def barycenter(
     Parameters
     ----------
     cost : array of shape (..., n, n), PointCloud or Grid
-        The cost within the support. Debiasing needs a symmetric one.
+        The costs between the bins. Use a `Grid` for images. Debiasing needs a symmetric one.
     measures : array of shape (..., k, n), or (..., k, *grid)
-        Each is normalised to mass 1, unless there is a ``rho``.
+        The k histograms or images. Each is normalised to sum to 1, unless you pass ``rho``.
     weights : array of shape (..., k), optional
-        The measures' shares; normalised, and equal by default.
+        How much each measure counts in the average. They are normalised, and equal by default.
     eps : float or array of the batch's shape, optional
-        By default that of `sinkhorn`, for the costs under the measures' mean.
-        When debiasing it is less if that would blur the measures' detail, down to the cost between
-        neighbouring cells.
+        The entropic regularisation. The default is that of `sinkhorn`, with the mean of the
+        measures as weights. When debiasing, the default is lowered if it would blur the measures'
+        detail, but not below the cost between neighbouring cells.
 
-        The plain number 0 solves a linear program on the host, with HiGHS, and ignores ``debias``
-        and the options for stopping. That takes at most 1024 cells, and 2**20 for the cells times
-        the measures' positive entries; under `jax.jit` all entries count. Of several minimisers,
-        it returns any one. Entries below 1e-10 of a measure's mass count as 0.
+        The plain number 0 gives the exact barycenter, and ignores ``debias`` and the options for
+        stopping. It solves a linear program on the CPU, with HiGHS. There may be at most 1024
+        cells, and the number of cells times the number of positive entries in ``measures`` may be
+        at most 2**20. Under `jax.jit` all entries count as positive. If there are several
+        minimisers, any one is returned. Entries below 1e-10 of a measure's mass count as 0.
     rho : float or array of the batch's shape, optional
-        The price of creating and destroying mass, as in `sinkhorn`, but one value for both sides.
-        The measures keep their masses, and mass that is much further apart than this is not moved.
+        Unbalanced transport: the price of creating and destroying mass, as in `sinkhorn`, but one
+        value for both sides. The measures are not normalised, and mass does not move at a cost far
+        above ``rho``.
     debias : bool
+        Whether to remove the blur that ``eps`` causes. POT's ``barycenter`` does not.
     tol, max_iter, warn, progress
         As in `sinkhorn`. The error is the weighted mean L1 distance of the plans' marginals from
-        the barycenter, plus that of its plan to itself when debiasing. With ``rho`` it is the
-        distance from their targets, over the barycenter's mass.
+        the barycenter, plus that of the barycenter's plan to itself when debiasing. With ``rho`` it
+        is the marginals' distance from their targets, divided by the barycenter's mass.
     iters : int, optional
         Run exactly this many plain iterations instead, and differentiate through them.
 
     Returns
     -------
-    array of the shape of one measure, after the batch axes
+    array of shape (..., n), or (..., *grid)
+
+    See Also
+    --------
+    free_barycenter : For sets of points, which share no bins.
+    gaussian_barycenter : For means and covariances.
+    gromov_barycenter : For graphs, and other spaces that share no coordinates.
 
     Notes
     -----
-    On torch and JAX the result has first derivatives for the measures, the weights, the cost,
-    ``eps`` and ``rho``. They come from a linear solve at the solution, which keeps no iterations,
-    takes ``tol``, ``max_iter`` and ``warn``, and warns if it is inexact. Higher orders need
-    ``iters``. With ``rho`` and ``debias=False``, the derivative for an entry of 0 would be
+    On torch and JAX the result has first derivatives with respect to the measures, the weights, the
+    cost, ``eps`` and ``rho``. They come from a linear solve at the solution (implicit
+    differentiation), so no iterations are stored. That solve obeys ``tol``, ``max_iter`` and
+    ``warn``, and warns if it is inexact. Higher derivatives need ``iters``.
+
+    With ``rho`` and ``debias=False``, the derivative with respect to an entry of 0 would be
     infinite, and is given as 0. With ``eps=0`` there are no derivatives.
 
     Examples
@@ -119,11 +132,12 @@ def free_barycenter(
     iters: int | None = None,
     warn: bool = True,
 ) -> Array:
-    """Points of equal weight that are closest, on weighted average, to the given clouds.
+    """Compute the free-support Wasserstein barycenter: an average of sets of points.
 
-    They minimise the mean cost of transport to the clouds, for squared Euclidean distances (Cuturi
-    and Doucet, 2014). Except on a line that is not convex: the result is a set of points that a
-    further step would not move, and another ``init`` may give a slightly better one.
+    The result is a set of points of equal weight. They minimise the weighted mean cost of transport
+    to the clouds, for squared Euclidean distances (Cuturi and Doucet, 2014). Except on a line, the
+    problem is not convex: the result is a set of points that a further step would not move, and
+    another ``init`` may give a slightly better one.
 
     Parameters
     ----------
@@ -132,20 +146,22 @@ def free_barycenter(
     a : list of arrays of shapes (n_k,), or one array (..., k, n), optional
         The weights within each cloud, uniform by default. Each cloud's are normalised to mass 1.
     weights : array of shape (..., k), optional
-        The clouds' shares; normalised, and equal by default.
+        How much each cloud counts in the average. They are normalised, and equal by default.
     init : array of shape (..., size, d), optional
-        The points to start from. By default, points of the cloud with the largest share.
+        The points to start from. By default, points of the cloud with the largest weight.
     size : int, optional
-        The number of points: by default that of ``init``, or else the largest n_k, or n.
+        The number of points of the barycenter. The default is that of ``init``, or else that of the
+        largest cloud, padding included.
     eps : float or array of the batch's shape
-        With 0 the plans are exact, and found on the host. A positive one, in squared units of
+        With 0 the plans are exact, and found on the CPU. A positive eps, in squared units of
         length, minimises the mean `Solution.value` of `sinkhorn` on the device of the input. That
-        takes about eps / 2 off the variance in each direction.
+        lowers the barycenter's variance by about eps / 2 in each direction.
     tol : float, optional
-        Stop once a step moves the points by at most this share of the clouds' radius about their
-        own means, both as a root mean square. By default 1e-6 in float64 and 1e-4 in float32.
+        Stop once a step moves the points by at most ``tol`` times the clouds' radius about their
+        own means. Both the move and the radius are root mean squares. By default 1e-6 in float64
+        and 1e-4 in float32.
     max_iter : int
-        The most steps. Each solves one problem for each cloud.
+        The largest number of steps. Each solves one transport problem for each cloud.
     iters : int, optional
         Take exactly this many plain steps instead, and do not warn if the points still move.
     warn : bool
@@ -155,10 +171,15 @@ def free_barycenter(
     -------
     array of shape (..., size, d)
 
+    See Also
+    --------
+    barycenter : For histograms or images on the same bins.
+
     Notes
     -----
-    With ``eps=0`` the result has derivatives for the clouds and ``weights``. With a positive eps
-    it needs ``iters``, and then has them for ``a`` and ``eps`` too. Any other raises an error.
+    With ``eps=0`` the result is differentiable with respect to the clouds and ``weights``. With a
+    positive eps, derivatives need ``iters``, and also exist with respect to ``a`` and ``eps``.
+    Asking for any other derivative raises an error.
 
     Examples
     --------
@@ -176,11 +197,12 @@ def free_barycenter(
 def gaussian_barycenter(
     means: ArrayLike, covariances: ArrayLike, *, weights: ArrayLike | None = None
 ) -> tuple[Result, Result]:
-    """The Gaussian whose mean squared 2-Wasserstein distance from the given ones is least.
+    """Compute the Wasserstein (Bures-Wasserstein) barycenter of Gaussians.
 
-    Its mean is the weighted mean. Its covariance S is the weighted mean of (S^1/2 C S^1/2)^1/2 over
-    the covariances C (Agueh and Carlier, 2011). An iteration finds it, to about 1e-8 of each
-    deviation in float64 and 1e-6 in float32, and warns if it cannot.
+    It is the Gaussian whose weighted mean squared 2-Wasserstein distance from the given ones is
+    least. Its mean is the weighted mean of the means. Its covariance S is the weighted mean of
+    (S^1/2 C S^1/2)^1/2 over the covariances C (Agueh and Carlier, 2011). An iteration finds it, to
+    about 1e-8 of each standard deviation in float64 and 1e-6 in float32, and warns if it cannot.
 
     Parameters
     ----------
@@ -189,7 +211,8 @@ def gaussian_barycenter(
         Symmetric and positive semidefinite, to rounding. They may be singular. If all are, there
         may be several barycenters, and the result is one of them.
     weights : array of shape (..., k), optional
-        The Gaussians' shares; normalised, and equal by default. One of weight 0 may be padding.
+        How much each Gaussian counts in the average. They are normalised, and equal by default. A
+        Gaussian of weight 0 may be padding.
 
     Returns
     -------
@@ -198,8 +221,9 @@ def gaussian_barycenter(
 
     Notes
     -----
-    Both have first derivatives for all three arguments. Those of the covariance need one Gaussian
-    of positive weight and full rank. For a singular one, they hold for changes that keep its rank.
+    Both results have first derivatives with respect to all three arguments. Those of the covariance
+    need at least one Gaussian of positive weight and full rank. With respect to a singular
+    covariance, the derivative is valid for changes that keep its rank.
 
     Examples
     --------

@@ -48,12 +48,15 @@ def gromov_wasserstein(
     warn: bool = True,
     progress: bool = False,
 ) -> Solution:
-    """Match two spaces that share no coordinates, by the costs within each.
+    """Solve Gromov-Wasserstein transport: match two spaces by the costs within each.
 
-    Looks for the plan P with marginals a and b that minimises the energy
-    sum (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l], plus eps KL(P | a x b) (Memoli, 2011; Peyre, Cuturi
-    and Solomon, 2016). Each step is a transport problem on the energy's gradient. The problem is
-    not convex: the result is a stationary plan, and another ``init`` may lead to a better one.
+    Use it for graphs, shapes or data sets that share no coordinates. It also solves fused
+    Gromov-Wasserstein (``cost``), and the unbalanced (``rho``) and partial (``mass``) problems.
+
+    It looks for the plan P with marginals a and b that minimises the energy sum (cx[i, k] - cy[j,
+    l])^2 P[i, j] P[k, l], plus eps KL(P | a x b) (Memoli, 2011; Peyre, Cuturi and Solomon, 2016).
+    Each step solves a transport problem whose cost is the energy's gradient. The problem is not
+    convex: the result is a stationary plan, and another ``init`` may lead to a better one.
 
     Parameters
     ----------
@@ -62,44 +65,57 @@ def gromov_wasserstein(
         may stand for "no path". Two clouds with squared Euclidean costs take memory in proportion
         to n + m.
     a, b : array, shapes (..., n) and (..., m), optional
-        Weights of equal mass; uniform with mass 1 by default. Zeros are allowed.
+        The weights of the points. Their totals must agree, unless you pass ``rho`` or ``mass``. By
+        default they are uniform and sum to 1. Zeros are allowed.
     eps : float or array of the batch's shape, optional
-        Regularisation, as in POT. By default it is 0.05 of the unit of ``relative="std"``, taken
-        without outliers and sentinels. At 0, which must not be traced, the steps are exact and the
-        solution has the members of one of `emd`.
+        The entropic regularisation, on the same scale as POT's ``epsilon``. The default is like
+        0.05 with ``relative="std"``, but ignores outliers and huge costs that stand for "no path".
+        With ``eps=0`` each step is solved exactly, and the solution has `Solution.sparse_plan` and
+        `Solution.assignment`. Under `jax.jit`, that 0 must be a constant.
     cost : array of shape (..., n, m) or PointCloud, optional
-        A cost between the spaces, for the fused problem (1 - alpha) <P, cost> + alpha energy.
+        Fused Gromov-Wasserstein: a cost between the two spaces, such as the distances between the
+        features of their nodes. The energy is replaced by (1 - alpha) <P, cost> + alpha energy.
     alpha : float or array of the batch's shape
-        From 0 to 1. Without ``cost`` it has no effect.
+        The weight of the energy in the fused problem, from 0 to 1. Without ``cost`` it has no
+        effect.
     rho : float, array of the batch's shape, or a tuple of two, optional
-        Replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 | b), as in `sinkhorn`.
+        Unbalanced transport: replace the marginal constraints by rho KL(P 1 | a) + rho KL(P.T 1 |
+        b), as in `sinkhorn`.
     mass : float, array of the batch's shape, or "max", optional
-        Match only this much mass, with marginals of at most a and b, whose totals may then differ
-        (Chapel, Alaya and Gasso, 2020). It must be positive. "max" is the smaller total: to find a
-        part in a whole, give the points of both the same weight.
+        Partial transport: match only this much mass, with marginals of at most a and b, whose
+        totals may then differ (Chapel, Alaya and Gasso, 2020). It must be positive. "max" is the
+        smaller total: to find a part in a whole, give the points of both the same weight.
     relative : {"mean", "median", "std", "max"}, optional
-        Take eps and rho as multiples of this statistic of cx, times that of cy and the mass. With
-        ``cost`` the unit is alpha times that, plus 1 - alpha times the statistic of ``cost``.
+        Read ``eps`` and ``rho`` as multiples of a unit: this statistic of cx, times that of cy,
+        times the total mass. With ``cost``, the unit is alpha times that product, plus 1 - alpha
+        times the statistic of ``cost``.
     init : Solution or array of shape (..., n, m), optional
-        The plan to start from. Its marginals are free. The default is the product of the weights;
-        at ``eps=0`` it is an isometry if one is found, and else the result of some entropic steps.
+        The plan to start from. Its marginals need not be a and b. The default is the product of the
+        weights. With ``eps=0``, the default is a matching that preserves all costs (an isometry) if
+        one is found, and otherwise the result of some entropic steps.
     tol : float, optional
         The `Solution.error` to reach: by default 1e-6 in float64 and 1e-4 in float32. It bounds the
-        error of the marginals, and the share of the mass that another step would move; at
-        ``eps=0``, the share of the objective that another step could gain.
+        error of the marginals, and the share of the mass that another step would move. With
+        ``eps=0`` it bounds the Frank-Wolfe gap, relative to the objective.
     max_iter : int
-        The most steps.
+        The largest number of steps.
     warn : bool
-        Whether to warn if ``tol`` is not reached, or if ``rho`` or the default eps leave a plan
-        that matches next to nothing, or if the default eps takes away much of the mass.
+        Whether to warn if ``tol`` is not reached, if ``rho`` or the default eps gives a plan that
+        matches almost nothing, or if the default eps removes much of the mass.
     progress : bool
-        Whether to show the error's way to ``tol`` in a tqdm bar.
+        Whether to show a progress bar. It needs tqdm.
 
     Returns
     -------
     Solution
-        `Solution.value_quadratic` is the energy. `Solution.value` is the whole objective, and has a
-        first derivative for all the arrays above but ``init``. Other derivatives raise.
+        `Solution.value_quadratic` is the energy, and `Solution.value` is the whole objective.
+        ``value`` has a first derivative with respect to all the arrays above except ``init``.
+        Asking for any other derivative raises an error.
+
+    See Also
+    --------
+    sinkhorn, emd : For points in the same space, or any cost between the two sides.
+    pairwise_gromov_wasserstein : The values between all pairs of many spaces.
 
     Examples
     --------
@@ -156,11 +172,12 @@ def pairwise_gromov_wasserstein(
     warn: bool = True,
     progress: bool = False,
 ) -> Array:
-    """The value of `gromov_wasserstein` from each of ``spaces`` to each of ``others``.
+    """Compute the matrix of Gromov-Wasserstein values between many spaces, such as graphs.
 
-    At ``eps=0`` that is the energy sum (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l] of a stationary
-    plan. Half of its square root bounds the distance of Memoli (2011) from above. The pairs are
-    solved on the host, many at a time, and spaces of up to 128 points on all cores.
+    Entry (s, t) is the value of `gromov_wasserstein` from ``spaces[s]`` to ``others[t]``. With
+    ``eps=0`` that is the energy sum (cx[i, k] - cy[j, l])^2 P[i, j] P[k, l] of a stationary plan.
+    Half of its square root is an upper bound on the distance of Memoli (2011). The pairs are solved
+    on the CPU, on all cores.
 
     Parameters
     ----------
@@ -171,8 +188,8 @@ def pairwise_gromov_wasserstein(
         The weights within ``spaces`` and within ``others``, uniform by default. Each space's are
         normalised to mass 1. Zeros mark padding.
     eps : float
-        With 0 the steps are exact. With a positive one the values include eps KL(P | a x b), and
-        that of a space to itself is not 0.
+        The entropic regularisation. With 0, each step is solved exactly. With a positive eps the
+        values include eps KL(P | a x b), so the value from a space to itself is not 0.
     tol, max_iter, warn
         As in `gromov_wasserstein`, for each pair.
     progress : bool
@@ -181,7 +198,8 @@ def pairwise_gromov_wasserstein(
     Returns
     -------
     array of shape (len(spaces), len(others))
-        It has first derivatives for the costs and the weights, which solve each pair again.
+        It has first derivatives with respect to the costs and the weights. Computing them solves
+        each pair again.
 
     Examples
     --------
@@ -210,35 +228,36 @@ def gromov_barycenter(
     max_iter: int = MAX_STEPS,
     warn: bool = True,
 ) -> Array:
-    """The costs within a space that is closest, on weighted average, to the given ones.
+    """Compute the Gromov-Wasserstein barycenter: an average of graphs or other spaces.
 
-    The space has ``size`` points of equal weight, and minimises the mean `Solution.value` of
-    `gromov_wasserstein`. Each step solves for the plans P_k, on the host, and then takes the costs
-    size^2 sum_k weights_k P_k C_k P_k.T (Peyre, Cuturi and Solomon, 2016). The problem is not
-    convex: a further step would not change the result, but another ``init`` may give a better one.
+    The result is the matrix of costs within a space of ``size`` points of equal weight. That space
+    minimises the weighted mean `Solution.value` of `gromov_wasserstein` to the given ones. Each
+    step solves for the plans P_k on the CPU, and then sets the costs to size^2 sum_k weights_k P_k
+    C_k P_k.T (Peyre, Cuturi and Solomon, 2016). The problem is not convex: a further step would not
+    change the result, but another ``init`` may give a better one.
 
     Parameters
     ----------
     spaces : list of k arrays of shapes (n_k, n_k), or one array (..., k, n, n)
         The costs C_k within each space, such as the lengths of a graph's shortest paths.
     size : int
-        The number of points.
+        The number of points of the barycenter.
     a : list of arrays of shapes (n_k,), or one array (..., k, n), optional
         The weights within each space, uniform by default. Each space's are normalised to mass 1.
         Zeros mark padding.
     weights : array of shape (..., k), optional
-        The spaces' shares; normalised, and equal by default.
+        How much each space counts in the average. They are normalised, and equal by default.
     eps : float
         With 0 the plans are exact. A positive one blurs them, and with them the result.
     init : array of shape (..., size, size), optional
         The costs to start from. By default, those between points of the space with the largest
-        share.
+        weight.
     tol : float, optional
-        Stop once the plans have this error, and a step changes the costs by this share of the
-        standard deviation within the spaces, as a root mean square. By default 1e-6 in float64 and
+        Stop once the plans' errors are at most ``tol``, and a step changes the costs (in root mean
+        square) by at most ``tol`` times their standard deviation. By default 1e-6 in float64 and
         1e-4 in float32.
     max_iter : int
-        The most steps, and the most that each plan takes within one.
+        The largest number of steps. It also limits each Gromov-Wasserstein solve within a step.
     warn : bool
         Whether to warn if ``tol`` is not reached.
 
@@ -250,8 +269,9 @@ def gromov_barycenter(
 
     Notes
     -----
-    With ``eps=0`` the result has derivatives for the costs and ``weights`` if all plans are
-    vertices, as they are for Euclidean distances. Any other derivative raises an error.
+    With ``eps=0`` the result is differentiable with respect to the costs and ``weights``, provided
+    that each plan is a vertex of the set of plans, as it is for Euclidean distances. Asking for any
+    other derivative raises an error.
 
     Examples
     --------

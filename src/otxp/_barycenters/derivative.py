@@ -79,9 +79,9 @@ ESTIMATE_TOL = 1e-3
 LARGEST_LOSS = LARGEST_BIAS / 4
 
 NO_FLOAT64 = (
-    "The derivative of a debiased barycenter for eps or the cost is inexact without float64: it is "
-    "a small difference of large terms. Enable float64 (in JAX, jax_enable_x64), or pass iters= or "
-    "debias=False."
+    "The derivative of a debiased barycenter with respect to eps or the cost is inexact without "
+    "float64, because it is a small difference of large terms. Enable float64 (in JAX, "
+    "jax_enable_x64), or pass iters= or debias=False."
 )
 
 
@@ -383,9 +383,9 @@ class Saddle(System):
     limits = (
         Limit(
             LARGEST_BIAS,
-            "The plans nearly fall into the same blocks, so the linear solve cannot resolve in "
-            "{dtype} how mass would move between them: the barycenter's derivative is inexact. "
-            "Raise eps, or use float64.",
+            "The barycenter's derivative is inexact. The plans split the points into groups that "
+            "exchange almost no mass, and the linear solve cannot resolve in {dtype} how mass "
+            "would move between them. Raise eps, or use float64.",
         ),
         Limit(
             LARGEST_LOSS,
@@ -577,10 +577,10 @@ def _for_estimate(system: Saddle) -> Saddle:
 def _warn_if_undetermined(lost: Host) -> None:
     if np.any(lost > LARGEST_BIAS):
         warn_unconverged(
-            "Mass added where a measure is 0, or lighter than tol, would go where the barycenter "
-            "is all but empty, so the derivative for such entries is inexact. Add some mass to "
-            "every entry, such as 1e-3 of the mean. If the measures come from a softmax, those "
-            "entries do not count, and warn=False silences this."
+            "The derivative with respect to the entries of a measure that are 0, or below tol, is "
+            "inexact, because mass added there would go where the barycenter is almost empty. Add "
+            "some mass to every entry, such as 1e-3 of the mean. If the measures come from a "
+            "softmax, those entries do not affect its gradient, and warn=False silences this."
         )
 
 
@@ -588,9 +588,10 @@ def _warn_if_unsettled(options: Options, before: Host, after: Host) -> None:
     # A barycenter that had not converged has had its warning.
     if np.any(unsettled := (before <= options.tol) & ~(after <= options.tol)):
         warn_unconverged(
-            f"The plan of a measure with little or no weight stopped at error "
-            f"{np.max(after[unsettled]):.2g} with tol={options.tol:g}, so the derivative for the "
-            f"weights is inexact. Raise eps, tol, or max_iter (now {options.max_iter})."
+            "The plan of a measure with little or no weight stopped at error "
+            f"{np.max(after[unsettled]):.2g} with tol={options.tol:g}, so the derivative with "
+            "respect to the weights is inexact. Raise eps, tol, or max_iter (now "
+            f"{options.max_iter})."
         )
 
 
@@ -606,6 +607,7 @@ def _warn_if_unrefined(options: Options, needed: float, before: Host, after: Hos
 def _warn_if_light_cells_move(options: Options, error: Host) -> None:
     if np.any(error > SETTLED):
         warn_unconverged(
-            "The potentials of nearly empty cells have not settled, so the derivative for a "
-            f"measure's light entries is inexact. Raise eps, or max_iter (now {options.max_iter})."
+            "The potentials of nearly empty cells have not converged, so the derivative with "
+            "respect to a measure's small entries is inexact. Raise eps, or max_iter (now "
+            f"{options.max_iter})."
         )

@@ -113,7 +113,10 @@ def run_free(problem: Free, options: Options, iters: int | None) -> Array:
         errors = move if iters is None else 0 * move, zero
     elif iters is None:
         x, move, plan_error = run_detached(_solve_entropic, stack, x, eps, options=options)
-        advice = "Pass iters= to differentiate through plain steps, or eps=0, or stop the gradient."
+        advice = (
+            "Pass iters= to differentiate through a fixed number of steps, or pass eps=0, or stop "
+            "the gradient."
+        )
         x = without_derivative("a converged entropic free barycenter", x, (stack, eps), advice)
         errors = move, plan_error
     else:
@@ -172,7 +175,9 @@ def _solve_exactly(
     solve = functools.partial(_on_host, tol=tol, steps=steps, rounding=rounding)
     (rows, columns, masses), move = lib.on_host(solve, like, stack, x)
     advice = "Stop the gradient of a, or pass a positive eps and iters."
-    masses = without_derivative("an exact free barycenter for a", masses, stack.a, advice)
+    masses = without_derivative(
+        "an exact free barycenter with respect to the weights a", masses, stack.a, advice
+    )
     return lib.compiled(_destinations, stack, (rows, columns, masses), size=size), move
 
 

@@ -112,8 +112,8 @@ def _warn(tol: float, error: Host) -> None:
     if np.any(failed := error > tol):
         warn_unconverged(
             f"After {MAX_ITER} steps, the Gaussian barycenter{share_of(failed)} still moves by "
-            f"{error[failed].max():.2g} of a deviation in each. Add a small multiple of the "
-            "identity to the covariances."
+            f"{error[failed].max():.2g} standard deviations in each step. Add a small multiple of "
+            "the identity to the covariances."
         )
 
 
@@ -182,7 +182,7 @@ def _rule(options: Options, value: Array, inputs: Inputs) -> Callable[[Inputs], 
         xp.ones_like(lib.constant(value)), for_matrices(require(regular, _explain_singular))
     )
     one = without_derivative(
-        "that order", one, inputs[:2], "A Gaussian barycenter has only a first one."
+        "that order", one, inputs[:2], "A Gaussian barycenter has only a first derivative."
     )
     wide = solved.root.dtype
     system = run_detached(_curvature, xp.astype(weights, wide), solved, options=options)

@@ -147,7 +147,7 @@ def _is_too_blurred(options: Options, moved: Array, lost_entropy: Array) -> Arra
 
 def _warn_if_too_blurred(options: Options, moved: Host, lost_entropy: Host) -> None:
     if np.any(lost_entropy > SPIKY):
-        found = "The minimiser is far spikier than the measures."
+        found = "The result is far spikier than the measures."
     elif np.any(np.asarray(_is_too_blurred(options, moved, lost_entropy))):
         found = f"The error is within tol, but more steps move the histogram by {moved.max():.2g}."
     else:

@@ -175,8 +175,8 @@ def _(
     cost: Sharded, F: Array, G: Array, eps: Array, v: Array, rows: Array, uniforms: Array
 ) -> Array:
     raise NotImplementedError(
-        "sample is not supported for a sharded cost, whose processes would draw differently. "
-        "Draw from the local part of plan."
+        "sample is not supported for a sharded cost, because each process would draw different "
+        "pairs. Draw from the local part of plan."
     )
 
 

@@ -229,7 +229,9 @@ def barycenter(problem: Barycentric, size: int, method: Method) -> Array:
     if method.eps:
         plans = without_derivative("an entropic gromov_barycenter", plans, problem[:2], advice)
     else:
-        plans = without_derivative("gromov_barycenter for a", plans, stack.a, advice)
+        plans = without_derivative(
+            "gromov_barycenter with respect to the weights a", plans, stack.a, advice
+        )
         plans = lib.with_derivative(_vertex_rule, plans, (stack.costs, weights, at_vertices))
     costs = _best_costs(stack.costs, weights, plans)
     if method.options.warn:
@@ -245,8 +247,9 @@ def _vertex_rule(
 
     def explain(_: Host) -> str:
         return (
-            "This gromov_barycenter has no derivative, since one of its plans is no vertex. Stop "
-            "the gradient there, and differentiate the values of gromov_wasserstein."
+            "This gromov_barycenter has no derivative, since one of its plans is not a vertex of "
+            "the set of all plans. Stop the gradient there, and differentiate the values of "
+            "gromov_wasserstein."
         )
 
     lib = library(plans)
@@ -423,5 +426,6 @@ def _warn_about_barycenter(options: Options, error: Host) -> None:
         warn_unconverged(
             f"The Gromov-Wasserstein barycenter stopped at error {error.max():.2g} with "
             f"tol={options.tol:g}{share_of(failed)}. Raise tol or max_iter (now "
-            f"{options.max_iter}), go on with init=, or look for NaN and huge costs."
+            f"{options.max_iter}), continue by passing the result as init=, or look for NaN and "
+            "huge costs."
         )

@@ -24,7 +24,10 @@ from .._exact.coupling import ExactCoupling
 from .._sinkhorn.coupling import Converged
 from .problem import Gromov, Terms, energy_of_entries, inner, product
 
-ADVICE = "Only its value has one, of the first order. Use that, or stop the gradient here."
+ADVICE = (
+    "Only the attribute value is differentiable, and only once. Use that, or stop the gradient "
+    "here."
+)
 # The energy is computed as a difference of sums of squared costs. Below this share of those sums,
 # it has fewer than 8 digits left.
 CANCELLED = 1e-8

@@ -268,23 +268,24 @@ def _warn_about_rho(eps_over_rho: Host, kept: Host, lost: Host) -> None:
     if (dwarfed := eps_over_rho > LARGEST_EPS_OVER_RHO).any():
         found = (
             f"The default eps is {eps_over_rho[dwarfed].max():.2g} times rho{share_of(dwarfed)}, "
-            "so rho has next to no effect on the plan."
+            "so rho has almost no effect on the plan."
         )
     elif (empty := kept < 1).any():
         found = (
-            f"rho is so far below the costs that next to no mass moves{share_of(empty)}: "
-            f"{kept.min():.2g} of it."
+            f"rho is so far below the costs that almost no mass moves{share_of(empty)}: a share "
+            f"of {kept.min():.2g}."
         )
     elif (large := lost > LARGE_LOSS).any():
         found = (
-            f"The default eps is so large beside rho{share_of(large)} that the entropy alone "
-            f"takes away about {lost[large].max():.0%} of the mass. A smaller eps keeps more."
+            f"The default eps is so large compared with rho{share_of(large)} that the entropy "
+            f"alone takes away about {lost[large].max():.0%} of the mass. A smaller eps keeps "
+            "more."
         )
     else:
         return
     warn(
         f"{found} rho is in the units of the energy, which are those of cx times those of cy. "
-        'Raise rho, or pass relative="std" to give eps and rho as shares of the costs.',
+        'Raise rho, or pass relative="std" to give eps and rho relative to the costs.',
         UserWarning,
     )
 
@@ -310,14 +311,20 @@ def _warn_if_unconverged(
         advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
     elif np.any(huge & ~converged) and (stalled or options.max_iter >= PATIENCE):
         advice = (
-            "Huge costs in cx or cy, such as sentinels between components or those of an outlier, "
-            f"leave too few digits for the others: {wider}cap them at twice the rest, or give "
-            "outliers weight zero."
+            "Huge costs in cx or cy, such as those that stand for 'no path' or those of an "
+            f"outlier, leave too few digits for the others: {wider}cap them at twice the largest "
+            "other cost, or give outliers weight zero."
         )
     elif stalled:
-        advice = f"The steps have stopped gaining: {wider}raise eps or tol, or try another init."
+        advice = (
+            f"The steps no longer lower the objective: {wider}raise eps or tol, or try another "
+            "init."
+        )
     else:
-        advice = f"Raise eps, tol, or max_iter (now {options.max_iter}), or go on with init=."
+        advice = (
+            f"Raise eps, tol, or max_iter (now {options.max_iter}), or continue by passing this "
+            "solution as init=."
+        )
     warn_unconverged(
         f"Gromov-Wasserstein stopped at error {worst:.2g} with tol={options.tol:g}"
         f"{share_of(~converged)}. {advice}"

@@ -35,9 +35,9 @@ def warn_if_no_mass_moves(log_loss: Host) -> None:
     if (empty := log_loss > -math.log(LEAST_MASS)).any():
         share = share_of(empty)
         warn(
-            f"rho is so far below the costs that next to no mass moves{share}: less than "
-            f"{LEAST_MASS:g} of it. rho is in the units of the cost. Raise it, or give eps and rho "
-            "as shares of the costs with sinkhorn's relative=.",
+            f"rho is so far below the costs that almost no mass moves{share}: less than "
+            f"{LEAST_MASS:g} of it. rho is in the units of the cost. Raise it, or give eps and "
+            "rho relative to the costs with sinkhorn's relative=.",
             UserWarning,
         )
 
@@ -45,9 +45,9 @@ def warn_if_no_mass_moves(log_loss: Host) -> None:
 def warn_if_unsettled(options: Options, error: Host) -> None:
     if np.any(error > math.sqrt(options.tol)):
         warn_unconverged(
-            "The potentials of some very light points have not settled: those points exchange "
-            "mass with each other, and the error is too coarse to see it. Lower tol, raise eps, "
-            "or give them a weight of 0."
+            "The potentials of some points with very small weights have not converged. Those "
+            "points exchange mass with each other, but too little to show in the error. Lower "
+            "tol, raise eps, or give them a weight of 0."
         )
 
 
@@ -59,12 +59,12 @@ def warn_if_unconverged(options: Options, error: Host, converged: Host, n_iter: 
     if not worst > options.tol:
         advice = "Look for NaN, overflow, bad weights, or forbidden pairs that leave no plan."
     elif options.tol < 10 * np.finfo(error.dtype).eps:
-        advice = f"That is near the rounding of {error.dtype}: raise tol."
+        advice = f"That is near the rounding error of {error.dtype}, so raise tol."
     elif np.all(n_iter[~converged] < options.max_iter):
         advice = (
-            f"More iterations would not help: {error.dtype} cannot resolve mass that crosses costs "
-            "so far above eps, or a plan so much heavier than its weights. Use float64, raise eps, "
-            "or normalise the weights."
+            f"More iterations would not help: {error.dtype} is too coarse for mass that moves at "
+            "costs so far above eps, or for a plan with so much more mass than its weights. Use "
+            "float64, raise eps, or normalise the weights."
         )
     else:
         advice = f"Raise eps, tol, or max_iter (now {options.max_iter})."

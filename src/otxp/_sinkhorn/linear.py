@@ -195,9 +195,10 @@ class FixedPoint(System):
     limits = (
         Limit(
             LARGEST_BIAS,
-            "The plan nearly falls into blocks, so the linear solve cannot resolve in {dtype} how "
-            "mass would move between them: the derivative for the weights is inexact. Raise eps, "
-            "use float64, or differentiate `value`, which needs no solve.",
+            "The derivative with respect to the weights is inexact. The plan splits the points "
+            "into groups that exchange almost no mass, and the linear solve cannot resolve in "
+            "{dtype} how mass would move between them. Raise eps, use float64, or differentiate "
+            "`value`, which needs no solve.",
         ),
     )
     least_diagonal = FLATTEST**2

@@ -126,7 +126,9 @@ def _as_numpy(name: str, given: Any) -> Host:
     try:
         x = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise TypeError(f"{name} must be an array, but this {found} is none: {error}") from None
+        raise TypeError(
+            f"{name} must be an array, but this {found} cannot be converted to one: {error}"
+        ) from None
     if x.dtype.kind in "biuf":
         return x
     if x.dtype.kind == "V" and np.can_cast(x.dtype, np.float32):  # Such as JAX's bfloat16.

@@ -84,8 +84,9 @@ def check_exact_measures(
     if n * max(n, rows := k * n if counts is None else int(counts.max(initial=0))) > MOST_PAIRS:
         raise ValueError(
             f"eps is 0, with {n} cells and {rows} entries of measures that may have mass. But the "
-            f"exact barycenter takes at most {math.isqrt(MOST_PAIRS)} cells, and {MOST_PAIRS:,} "
-            "for the product of the two. Pass a positive eps, or call otxp.free_barycenter."
+            f"exact barycenter takes at most {math.isqrt(MOST_PAIRS)} cells, and the product of "
+            f"those two numbers may be at most {MOST_PAIRS:,}. Pass a positive eps, or call "
+            "otxp.free_barycenter."
         )
     support = found.support()[0]
     batch, a = tuple(support.a.shape[:-1]), nan_unless(support.a, found.valid)

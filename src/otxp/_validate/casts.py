@@ -145,7 +145,7 @@ def require_costs_survive(matrix: object, a: Array, b: Array) -> Valid:
     low, high = _range([(cast, corner.present)])
     valid: Valid = True
     if not lib.known(ulp(a) * lib.xp.maximum(-low, high) < MOST_DISTORTION * (high - low)):
-        advice = "Subtract the least cost first, which changes no balanced plan"
+        advice = "Subtract the least cost first, which does not change a balanced plan"
         valid = require_survival("cost", [entries(None)], a, advice)
     if not ulp(original):
         _warn_if_merged("cost", [corner], [cast])
@@ -245,8 +245,8 @@ def _warn_if_merged(names: str, sets: Sequence[ExactRows], results: Sequence[Arr
         merged = np.sum((np.diff(result, axis=-2) == 0) & (gaps > noise), axis=-2)
         if np.any(merged > MERGED_SHARE * np.sum(present, axis=-2)):
             warn(
-                f"Values of {names} that differ are equal in {dtype}, in which this call computes. "
-                "Pass all arrays as float64, or convert them yourself if that is no loss.",
+                f"This call computes in {dtype}, in which different values of {names} become "
+                "equal. Pass all arrays as float64, or convert them yourself if that is no loss.",
                 UserWarning,
             )
 

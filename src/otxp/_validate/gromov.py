@@ -285,8 +285,8 @@ def _require_squarable(name: str, matrix: Array, sizes: Array, weights: Array) -
         row = matrix[index]
         return (
             f"{name}{place} has a cost of {row[np.argmax(np.abs(row))]:.3g}, but costs within a "
-            f"space must be finite, and small enough to square in {matrix.dtype}. Mend or scale "
-            "them, or give that point weight zero."
+            f"space must be finite, and small enough to square in {matrix.dtype}. Correct or "
+            "scale them, or give that point weight zero."
         )
 
     return require((sizes < _largest_size(sizes)) | (weights == 0), explain, matrix)
@@ -310,7 +310,7 @@ def check_gromov(
     require_mass_or_rho(mass, rho)
     rhos, exact = by_side(rho), _is_zero(eps)
     if exact and rhos:
-        raise ValueError("eps is 0, but rho needs entropic steps. Pass a positive eps, or no rho.")
+        raise ValueError("eps is 0, but rho needs a positive eps. Pass one, or leave rho out.")
     if relative is not None:
         require_statistic(relative)
     numbers = {"eps": eps, "alpha": alpha, "mass": mass_as_number(mass)} | rhos
@@ -321,7 +321,7 @@ def check_gromov(
     if not streamed:
         clouds = all(spaces._has_basis(name, given) for name in spaces._forms)
         count = MATRICES_OF_CLOUDS if clouds else MATRICES
-        advice = "Clouds with the metric 'sqeuclidean' need none of its n x m arrays."
+        advice = "Pass PointClouds with the metric 'sqeuclidean', which need no n x m arrays."
         shape = (*a.shape, b.shape[-1])
         require_memory(f"A solve for a plan of shape {shape}", shape, a, count, advice)
     (cx, within_x, valid_x), (cy, within_y, valid_y) = (
@@ -458,8 +458,9 @@ def _check_plan(problem: Gromov, given: object) -> Array:
 
     def explain(fine: Host) -> str:
         return (
-            f"init{first_at(~fine[..., 0])[1]} is no plan: its entries must be finite, not "
-            "negative, and not all zero. Leave init out to start from the product of the weights."
+            f"init{first_at(~fine[..., 0])[1]} is not a valid plan: its entries must be finite, "
+            "not negative, and not all zero. Leave init out to start from the product of the "
+            "weights."
         )
 
     fine = (lib.least(xp.min(plan, axis=-1)) >= 0) & (mass > 0) & (mass < math.inf)
@@ -566,7 +567,9 @@ def check_eps(eps: object, like: Array) -> float:
 def check_pairwise(spaces: object, others: object, a: object, b: object) -> tuple[Sides, float]:
     """The arguments of `pairwise_gromov_wasserstein`, and the rounding of their weights."""
     if others is None and b is not None:
-        raise TypeError("b holds the weights of others, which is None. For spaces, pass a.")
+        raise TypeError(
+            "b holds the weights of others, but others is None. Pass the weights of spaces as a."
+        )
     lists = [_SpaceList.of("spaces", spaces, "a", a)]
     lists += [] if others is None else [_SpaceList.of("others", others, "b", b)]
     (given, rounding), sides = _convert_lists(lists), []

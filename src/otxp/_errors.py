@@ -180,7 +180,7 @@ def require_matrices(shape: Shape, like: Array, *, held: int = 0) -> None:
 
 
 def without_derivative(what: str, value: Array, inputs: object, advice: str) -> Array:
-    """``value``, made to raise if it is differentiated for ``inputs``, rather than give zeros."""
+    """``value``, whose derivative with respect to ``inputs`` raises rather than give zeros."""
 
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"The derivative of {what} is not supported. {advice}")

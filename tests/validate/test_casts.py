@@ -143,9 +143,9 @@ def test_where_no_origin_helps_it_warns():
     ) as caught:
         otxp.wasserstein_distance(x, x + 20)
     assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="x that differ"):
+    with pytest.warns(UserWarning, match="different values of x"):
         otxp.soft_rank(x.double().numpy(), eps=torch.tensor(0.1))
-    with pytest.warns(UserWarning, match="cost that differ"):
+    with pytest.warns(UserWarning, match="different values of cost"):
         otxp.emd(torch.tensor([[T, T + 1, 0], [T + 1, T, 0]]))
 
 

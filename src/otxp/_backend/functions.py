@@ -81,7 +81,7 @@ def kept_within(x: Array, low: Array | float, high: Array | float) -> Array:
 
 
 def may_differentiate(tree: object) -> bool:
-    """Whether anybody can ask for a derivative for these arrays."""
+    """Whether anybody can ask for a derivative with respect to these arrays."""
     like = next(filter(is_foreign, leaves(tree)), None)
     return like is not None and (library(like).traces or library(like).is_tracked(tree))
 

@@ -93,7 +93,7 @@ class _Moving(NamedTuple):
 
 
 def implicit_barycenter(problem: Barycentric, found: Averaged, options: Options) -> Array:
-    """The histogram that was found, with its derivative for the problem."""
+    """The histogram that was found, with its derivative with respect to the problem."""
     lib = library(found.g)
     if not may_differentiate(problem):
         return found.barycenter
@@ -534,8 +534,8 @@ def _lost_detail(system: Saddle, matrix: Array, x: Array, rhs: Array, forward: A
 
     Detail that is finer than the kernel has tiny eigenvalues. For a gradient, x is multiplied by
     the kernel afterwards, which cancels them, so the loss is just the slack's term in the equation.
-    A tangent is not blurred again, nor is the gradient for a cost. For those it takes a second
-    solve to see what x has lost.
+    A tangent is not blurred again, nor is the gradient with respect to a cost. For those it takes a
+    second solve to see what x has lost.
     """
     lib, k = library(x), system.weights.shape[-1]
     xp, by_slack = lib.xp, (ridge(x) + system.slack) * system.stacked(x)[..., 0]

@@ -229,7 +229,7 @@ def _exact_steps(
         last, x = x, np.tensordot(weights[weights > 0], reached, 1)
         if (move := np.asarray(_rms(x - last)).item()) <= tol:
             break
-    # The derivative for a weight of zero needs that cloud's plan too.
+    # The derivative with respect to a weight of zero needs that cloud's plan too.
     _all_targets([cloud for cloud in clouds if cloud not in weighted], last, False)
     return float(move)
 

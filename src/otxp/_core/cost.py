@@ -41,7 +41,8 @@ def gibbs(cost: Array, F: Array, G: Array, eps: Array) -> Array:
     # visibly different kernel from the one that the solver has measured.
     excess = G - cost
     if may_differentiate((excess, F, eps)):
-        # Clipping before the division keeps infinite costs out of the derivative for eps.
+        # Clipping before the division keeps infinite costs out of the derivative with respect to
+        # eps.
         excess, bound = excess + F, span * lib.constant(eps)
         entries = lib.xp.exp(lib.clip(excess, -bound, bound) * (1 / eps))
         return lib.xp.where(excess <= -bound, 0.0, entries)
@@ -261,8 +262,8 @@ def _plan(block: Array, F: Array, u: Array, G: Array, v: Array, eps: Array) -> A
 def _log_plan(block: Array, F: Array, log_u: Array, G: Array, log_v: Array, eps: Array) -> Array:
     xp, excess = namespace(block), (G - block) + F
     empty = (excess == -math.inf) | (log_u == -math.inf) | (log_v == -math.inf)
-    # Infinities are kept out of the division, whose derivative for eps would be NaN. But a NaN that
-    # marks a failed solve stays in the result.
+    # Infinities are kept out of the division, whose derivative with respect to eps would be NaN.
+    # But a NaN that marks a failed solve stays in the result.
     logs = xp.where(empty, 0.0, excess) / eps + log_v + log_u
     return xp.where(empty & ~xp.isnan(logs), -math.inf, logs)
 

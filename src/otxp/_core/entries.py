@@ -114,8 +114,8 @@ def by_parts(
     ``like`` is a vector (..., n), and each result has shape (..., n, width). The first results are
     written into the arrays ``into``, if any are given.
 
-    Slices save nothing where a derivative for ``inputs`` keeps all their temporaries, or where a
-    compiler fuses those away. There ``fn`` gets all rows at once.
+    Slices save nothing where a derivative with respect to ``inputs`` keeps all their temporaries,
+    or where a compiler fuses those away. There ``fn`` gets all rows at once.
     """
     lib, (*batch, n) = library(like), like.shape
     if may_differentiate(inputs) or not lib.branches:

@@ -329,7 +329,7 @@ def scaled(matrix: Array, u: Array, v: Array) -> Array:
 
 
 def for_plan(cost: "Dense", kernel: Array, eps: Array, u: Array, v: Array, x: Array) -> Arrays:
-    """From the cotangent x of the plan, the gradients for the stored cost, u and v."""
+    """From the cotangent x of the plan, the gradients with respect to the stored cost, u and v."""
     terms = x * kernel
     for_u, for_v = matvec(terms, v), vecmat(u, terms)
     terms *= v[..., None, :]
@@ -338,7 +338,7 @@ def for_plan(cost: "Dense", kernel: Array, eps: Array, u: Array, v: Array, x: Ar
 
 
 def for_log_plan(cost: "Dense", eps: Array, rows: Array, columns: Array, x: Array) -> Arrays:
-    """From the cotangent x of the log plan, the gradients for the stored cost, log u and log v.
+    """The gradients with respect to the stored cost, log u and log v, from log P's cotangent x.
 
     ``rows`` and ``columns`` flag the points without mass, whose entries are -inf and do not move.
     """

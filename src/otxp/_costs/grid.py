@@ -206,8 +206,8 @@ def _also_off_support(
 ) -> Array:
     """``product``, whose derivative now also covers the entries of v at empty cells.
 
-    Those entries are 0, so the passes leave them out of the value. But the derivative for the
-    weight of an empty cell goes through them.
+    Those entries are 0, so the passes leave them out of the value. But the derivative with respect
+    to the weight of an empty cell goes through them.
     """
     lib = library(product)
 

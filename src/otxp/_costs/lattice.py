@@ -115,8 +115,8 @@ class Lattice(MatrixFree):
             total = 0 * eps
             sides = (near.x, self, (F, G, eps, u, v)), (near.y, self.transposed, (G, F, eps, v, u))
             for points, cost, plan in sides:
-                # The gradient for a cloud takes passes of its own, so it is skipped for a constant
-                # one.
+                # The gradient with respect to a cloud takes passes of its own, so it is skipped for
+                # a constant one.
                 if points is not cost.x:
                     gradient = cost.precisely(_gradient, _streamed_gradient, points.shape, *plan)
                     total = total + library(u).xp.sum(points * gradient, axis=(-2, -1))[..., None]
@@ -191,10 +191,12 @@ def _(
 
 
 def _drawn(x: Host, y: Host, logs: Host, uniforms: Host, eps: float, error: float) -> Host:
-    """For each point x, a column with the odds exp(logs - |x - y|^2 / eps); or -1 if all are 0.
+    """Draw a column for each point x, or -1 if it has no mass.
 
-    Each point draws one of a few parts of the columns, whose odds are sums on the lattice. What is
-    left of its uniform number then draws within that part.
+    The probabilities are proportional to the masses exp(logs - |x - y|^2 / eps).
+
+    Each point draws one of a few parts of the columns, whose masses are sums on the lattice. What
+    is left of its uniform number then draws within that part.
     """
     cost = Quadratic.of(x, y, y[:1])
     if cost.pairs <= DRAWN_DIRECTLY or len(y) <= PARTS**2:
@@ -204,12 +206,12 @@ def _drawn(x: Host, y: Host, logs: Host, uniforms: Host, eps: float, error: floa
     parts = [slice(*pair) for pair in itertools.pairwise(ends)]
     pieces = ((replace(cost, y=y[part]), logs[None, part]) for part in parts)
     sums = np.concatenate([soft_sums(some, None, own, own, eps, error) for some, own in pieces]).T
-    odds = np.exp(sums - sums.max(axis=1, keepdims=True))
-    chosen, columns = np.asarray(drawn(odds, uniforms[:, None]))[:, 0], np.full(len(x), -1)
+    masses = np.exp(sums - sums.max(axis=1, keepdims=True))
+    chosen, columns = np.asarray(drawn(masses, uniforms[:, None]))[:, 0], np.full(len(x), -1)
     for k, part in enumerate(parts):
         if len(group := np.flatnonzero(chosen == k)):
-            left = uniforms[group] * odds[group].sum(axis=1) - odds[group, :k].sum(axis=1)
-            within = (left / odds[group, k]).clip(0, 1)
+            left = uniforms[group] * masses[group].sum(axis=1) - masses[group, :k].sum(axis=1)
+            within = (left / masses[group, k]).clip(0, 1)
             columns[group] = part.start + _drawn(x[group], y[part], logs[part], within, eps, error)
     return columns
 

@@ -299,13 +299,13 @@ def _(
 ) -> Array:
     """By binary search in each row's cumulative masses, among the pairs that have any."""
     xp, (n, m) = namespace(G), cost.shape
-    odds = xp.astype(cost.kernel(F, G, eps).entries * cost.columns.at_pairs(v), uniforms.dtype)
-    owners = xp.where(odds > 0, cost.rows.index, n)
+    masses = xp.astype(cost.kernel(F, G, eps).entries * cost.columns.at_pairs(v), uniforms.dtype)
+    owners = xp.where(masses > 0, cost.rows.index, n)
     order = xp.argsort(owners, axis=-1, stable=True)
-    owners, odds = take(owners, order), take(odds, order)
-    sums = running_sums(owners, odds, m)
+    owners, masses = take(owners, order), take(masses, order)
+    sums = running_sums(owners, masses, m)
     totals = -take(Ends(owners, n + 1).least(-sums), rows)
-    places, _ = find(owners, sums - odds, rows, uniforms * totals)
+    places, _ = find(owners, sums - masses, rows, uniforms * totals)
     return xp.where(totals > 0, take(cost.columns.index, take(order, places)), -1)
 
 

@@ -440,7 +440,7 @@ def gradient_for_rows(x: Array, y: Array, times: Callable[[Array], Array], v: Ar
 def gradients_by_differences(
     cost: Quadratic, F: Array, G: Array, eps: Array, u: Array, v: Array
 ) -> tuple[Array, Array]:
-    """The same gradients for points so far from the centre that the products would cancel.
+    """The same gradients, for points so far from the centre that the products would cancel.
 
     It takes about as long as a pass for each coordinate.
     """

@@ -19,8 +19,8 @@ from .._exact.line import distance_in_order
 LARGEST_SHIFT = 1.5
 # Levels and shifts within this many roundings of each other cannot be told apart.
 ROUNDINGS = 4
-# The derivative for the weights is taken with this much added to each. A point of weight zero then
-# has a place in the plan, which tells where its mass would go.
+# The derivative with respect to the weights is taken with this much added to each. A point of
+# weight zero then has a place in the plan, which tells where its mass would go.
 TINY_WEIGHT = 2.0**-46
 
 
@@ -187,7 +187,7 @@ def _halve(period: float, p: float, both: _BothLevels, old: _Bracket) -> _Bracke
 def _derivative_rule(
     on_line: Callable[[_Cut], Array], period: float, p: float, distance: Array, cut: _Cut
 ) -> Callable[[_Cut], Array]:
-    """The derivative for points and weights.
+    """The derivative with respect to points and weights.
 
     The problem on the line gives that for the points. It cannot give that for the weights, because
     its duals need not agree across the cut. So that comes from the plans on either side of the

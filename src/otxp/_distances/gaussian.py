@@ -216,7 +216,7 @@ def _distance_rule(
 
 
 def tracked_map(T: Array, A: Array, B: Array) -> Array:
-    """Give ``T``, the constant matrix of the map from A to B, its derivative for them."""
+    """Make ``T``, the constant matrix of the map, differentiable with respect to A and B."""
     return library(T).with_derivative(_map_rule, T, (A, B))
 
 

@@ -155,7 +155,8 @@ def _explicit_weights(clouds: Clouds) -> tuple[Array, Array]:
 def _with_padding_nearby(clouds: Clouds) -> tuple[Array, Array]:
     """x and y, with the points of weight zero moved into the box that holds the others.
 
-    The gradient for such a weight is then no larger than the others, wherever its point stands.
+    The gradient with respect to such a weight is then no larger than the others, wherever its point
+    stands.
     """
     x, y, a, b, _ = clouds
     if a is None and b is None:

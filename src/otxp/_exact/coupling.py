@@ -29,7 +29,7 @@ class ExactCoupling(Coupling):
     problem: Problem
     rows: Array
     columns: Array
-    fixed_masses: Array  # `masses` is the same, but refuses a derivative for the weights.
+    fixed_masses: Array  # As `masses`, whose derivative with respect to the weights raises.
     f: Array
     g: Array
 

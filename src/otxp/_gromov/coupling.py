@@ -61,7 +61,7 @@ class GromovCoupling(Coupling):
         return library(self.gromov.alpha).constant(self.step)
 
     def no_derivative(self, x: Array, what: str = "a Gromov-Wasserstein plan") -> Array:
-        """``x``, made to raise an error if it is differentiated for the problem."""
+        """``x``, made to raise an error if it is differentiated with respect to the problem."""
         return without_derivative(what, x, self, ADVICE)
 
     def plan(self) -> Array:
@@ -78,7 +78,7 @@ class GromovCoupling(Coupling):
 
     @property
     def _one(self) -> Array:
-        """A factor of 1 that refuses a derivative for the problem, but not for an operand."""
+        """A factor of 1 that refuses a derivative with respect to the problem, not an operand."""
         return self.no_derivative(library(self.gromov.alpha).xp.ones_like(self.offsets[0][..., :1]))
 
     def marginal(self, *, side: int) -> Array:

@@ -228,8 +228,8 @@ def match_for_means(
 ) -> MeanTargets | SoftMatch:
     """A converged match, as `MeanTargets` wherever their closed-form derivative serves.
 
-    It does not serve while tracing, for a derivative for anything but the values, or if the shares
-    are too large to keep.
+    It does not serve while tracing, for a derivative with respect to anything but the values, or if
+    the shares are too large to keep.
     """
     lib, eps = library(sample.z), settings.eps
     assert eps is not None

@@ -157,7 +157,7 @@ def _rare_ratio(count: Array, least: float) -> Array:
 def _ends_at_gap(distances: Array, ratio: Array | float) -> Array:
     """Whether each sorted distance but the last is followed by over ``ratio`` times itself."""
     lib, inner, outer = library(distances), distances[..., :-1], distances[..., 1:]
-    # The derivative for a core that is narrower than this could overflow.
+    # The derivative with respect to a core that is narrower than this could overflow.
     narrowest = math.sqrt(lib.xp.finfo(distances.dtype).smallest_normal)
     return (outer / (MARGIN * ratio) > inner) & (inner > narrowest) & (outer < math.inf)
 

@@ -146,8 +146,8 @@ class Scaled(Coupling):
     def drawn(self, first: Array, second: Array) -> tuple[Array, Array]:
         xp, cost, scaling = namespace(first), self.problem.cost, self.scaling
         rows = drawn(self.marginal(side=ROWS), first)
-        odds = scaling.F, scaling.G, self.problem.eps, scaling.v(self.problem.target.shares)
-        columns = run_detached(drawn_columns, cost, *odds, xp.where(rows < 0, 0, rows), second)
+        scaled = scaling.F, scaling.G, self.problem.eps, scaling.v(self.problem.target.shares)
+        columns = run_detached(drawn_columns, cost, *scaled, xp.where(rows < 0, 0, rows), second)
         return rows, xp.where(rows < 0, -1, columns)
 
     def _log_rows(self) -> Array:
@@ -323,7 +323,8 @@ class Converged(Scaled):
     def _differentiable(self) -> Scaling:
         """The scaling, settled if a derivative needs that.
 
-        The derivative for a point's weight is that point's potential, however light it is.
+        The derivative with respect to a point's weight is that point's potential, however light it
+        is.
         """
         if self.unsettled is None:
             return self.scaling

@@ -116,9 +116,9 @@ class _Unscaled(Record):
     """I - J as it acts on w itself, at the plan whose column sums are v t.
 
     The symmetric ``system`` weighs each column by the root of its mass. So it leaves the potential
-    of an empty column undetermined, and has no derivative for that column's weight. This form has
-    both. It solves the symmetric system, and then takes one linearised iteration, which gives each
-    light column its response to the heavy ones.
+    of an empty column undetermined, and has no derivative with respect to that column's weight.
+    This form has both. It solves the symmetric system, and then takes one linearised iteration,
+    which gives each light column its response to the heavy ones.
     """
 
     system: FixedPoint

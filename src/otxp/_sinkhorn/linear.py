@@ -161,8 +161,8 @@ class System(Record):
     """A symmetric linear system of a derivative, for `conjugate_gradients`.
 
     A plan that nearly falls into blocks makes it nearly singular, so its diagonal gets a `ridge`.
-    Next to no mass moves between the blocks. So a derivative for the cost hardly depends on the
-    ridge, but one ``for_weights`` does.
+    Next to no mass moves between the blocks. So a derivative with respect to the cost hardly
+    depends on the ridge, but one ``for_weights`` does.
     """
 
     static: ClassVar[tuple[str, ...]] = ("direct", "options", "for_weights")

@@ -139,8 +139,9 @@ def _absorbed(
     lib, eps, b = library(g), problem.eps, problem.target.shares
     xp = lib.xp
     targets, excess = problem.target.target_marginal(g), g - problem.target.dual(g)
-    # The derivative for a weight of zero grows as exp(-excess / rho). If that overflowed, all the
-    # weights would get NaN through their sum. So such a column's entries of the kernel are capped.
+    # The derivative with respect to a weight of zero grows as exp(-excess / rho). If that
+    # overflowed, all the weights would get NaN through their sum. So such a column's entries of the
+    # kernel are capped.
     log_ratios = -problem.target.slack * excess
     surplus = xp.where(b == 0, lib.at_least(log_ratios - LARGEST_AT_ZERO, 0.0), 0.0)
     beta = weights_to_absorb(b, xp.log(negligible(targets)) - (log_ratios - surplus))

@@ -97,7 +97,8 @@ def _absorbed(problem: Entropic, g: Array) -> Scaling:
     lib = library(g)
     xp, (problem, g) = lib.xp, lib.constant((problem, g))
     b = problem.target.shares
-    # The derivative for a weight of zero is K / beta, which could overflow if beta were small.
+    # The derivative with respect to a weight of zero is K / beta, which could overflow if beta were
+    # small.
     beta = weights_to_absorb(b, xp.where(b > 0, xp.log(negligible(b)), 0.0))
     G = without_rounded_columns(problem, g + problem.eps * xp.log(beta))
     F = run_detached(c_transform, problem, G + problem.eps * xp.log(b / beta))

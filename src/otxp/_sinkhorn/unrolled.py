@@ -9,10 +9,10 @@ the largest factor u / a and alpha times the least, and likewise for a row. So t
 factors grows by at most 1 / (alpha beta) in an iteration, whatever the costs and eps are. So does
 the share of a sum that is lost because the kernel flushes its smallest entries to 0.
 
-A derivative keeps only vectors, and builds each kernel again. Usually it is a first derivative for
-a dense cost alone. Then the iterations run untracked and record those vectors on a `Tape`, which
-the rules at the end of this file walk backwards. On torch, a forward and backward pass would take
-1.5 to 3 times as long without that.
+A derivative keeps only vectors, and builds each kernel again. Usually it is a first derivative with
+respect to a dense cost alone. Then the iterations run untracked and record those vectors on a
+`Tape`, which the rules at the end of this file walk backwards. On torch, a forward and backward
+pass would take 1.5 to 3 times as long without that.
 """
 
 import functools
@@ -69,7 +69,7 @@ class Steps(NamedTuple):
 
 
 class Cotangents(NamedTuple):
-    """The gradient for the stored cost so far, and the cotangents of the potentials."""
+    """The gradient with respect to the stored cost so far, and the cotangents of the potentials."""
 
     cost: Array | None
     softmin: Array
@@ -480,7 +480,7 @@ class KernelIterations(TapeEntry):
     padded: bool  # Whether some weights are zero.
 
     def backwards(self, problem: Entropic, after: Cotangents, kernel: Matrix | None) -> Cotangents:
-        """All of the iterations add to the gradient for the cost in one product."""
+        """All of the iterations add to the gradient with respect to the cost in one product."""
         cost, lib = problem.cost, library(self.F)
         assert isinstance(cost, Dense)
         kernel = kernel or cost.kernel(self.F, self.G, problem.eps)

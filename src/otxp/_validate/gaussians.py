@@ -90,7 +90,7 @@ def check_mixture(means: object, covariances: object, weights: object) -> Mixtur
     lib, valid = library(covs), require_weights("weights", shares)
     xp, shares = lib.xp, with_batch(shares, batch, 1)
     # A Gaussian of weight 0 may be padding, and hold anything. If it is valid it is kept, because
-    # the derivative for its weight depends on it.
+    # the derivative with respect to its weight depends on it.
     ulp_given, kept = given.ulps["covariances"], shares != 0
     if not lib.known(kept):
         finite = xp.all(xp.isfinite(centres) & xp.all(xp.isfinite(covs), axis=-1), axis=-1)

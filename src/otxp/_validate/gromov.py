@@ -58,8 +58,8 @@ STORED_UP_TO = 2**23
 MATRICES = 3 * DEPTH + 14
 # Between two clouds, the secants and steps are small. Only costs, kernels and plans remain.
 MATRICES_OF_CLOUDS = 8
-# The costs of a point of weight zero decide the derivative for that weight. So they are kept, up to
-# this many times the largest other cost. Larger ones are taken for padding.
+# The costs of a point of weight zero decide the derivative with respect to that weight. So they are
+# kept, up to this many times the largest other cost. Larger ones are taken for padding.
 PADDING_FROM = 1e3
 # The largest cost must be this many times one whose square underflows, or most others' would.
 UNDERFLOW_MARGIN = 1e4

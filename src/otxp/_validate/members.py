@@ -169,7 +169,7 @@ class Side(Record):
 
 
 def _first_cell(grid: GridAxes, a: Array) -> Side:
-    """It is a constant, since the derivatives for the axes go through the cost's own cells."""
+    """A constant, since derivatives with respect to the axes go through the cost's own cells."""
     lib, axes = library(a), grid._parts().items()
     starts = [convert_beside("cost", a, name, as_real(name, axis)[:1]) for name, axis in axes]
     cell = lib.constant(lib.xp.concat(starts))[None, :]

@@ -69,7 +69,7 @@ def normalised_mixture(
 
     A measure whose share is 0 may be padding, and hold anything. It is replaced by a uniform one,
     and its share gets no derivative. But if its weights are valid, and its points are ``finite``
-    (..., k, 1), it is kept, because the derivative for its share depends on it.
+    (..., k, 1), it is kept, because the derivative with respect to its share depends on it.
     """
     lib, valid = library(measures), require_weights("weights", shares)
     padding = is_padding(measures, shares, finite)

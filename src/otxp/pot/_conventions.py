@@ -169,7 +169,7 @@ def solve_entropic(
     if options["tol"] == DEFAULT_THRESHOLD:
         passes = max(int(min(limit, options["max_iter"])), 1)
         found = sinkhorn(cost, a, b, tol=threshold, max_iter=passes, warn=False, **problem)
-        if library(a).known(found.error <= OWN_TOL):
+        if library(a).known(cast(Array, found.error) <= OWN_TOL):
             return found
         options["tol"] = OWN_TOL
     return sinkhorn(cost, a, b, warn=warn, **options, **problem)

@@ -101,7 +101,7 @@ def _drawn(some: Arrays, shared: tuple[Cost, Array, Array, Array]) -> tuple[Arra
     running = xp.where(odds > 0, running, 0.0)  # Rounding must not lead to an entry without mass.
     total = lib.largest(running)
     reached = (running > uniforms * total) | (running == total)
-    first = xp.argmax(xp.astype(reached, xp.int8), axis=-1, keepdims=True)
+    first = xp.argmax(xp.astype(reached, xp.int32), axis=-1, keepdims=True)
     return xp.where(total > 0, first, -1), None
 
 

@@ -158,3 +158,30 @@ def test_a_warm_start_keeps_the_digits_of_a_widened_solution():
     expected = otxp.sinkhorn(otxp.PointCloud(x.astype(float), cloud.y.astype(float)), eps=0.3)
     found = otxp.sinkhorn(cloud, eps=0.3, iters=1, init=otxp.sinkhorn(cloud, eps=0.3))
     assert np.abs(found.plan - expected.plan).sum() < 1e-3
+
+
+def test_a_barycenter_between_far_clusters():
+    x, y = clouds(3000)
+    support = np.concatenate([x, y, y / 2])
+    measures, options = np.repeat(np.eye(2, 3, dtype="f"), 30, axis=1), {"eps": 1, "debias": False}
+    found = otxp.barycenter(PointCloud(support), measures, **options)
+    expected = otxp.barycenter(cdist(support, support, "sqeuclidean"), measures, **options)
+    assert found.dtype == np.float32
+    assert np.abs(found - expected).sum() < 1e-3
+
+
+@pytest.mark.parametrize("eps", [None, 0])
+def test_fused_gromov_wasserstein_between_far_features(eps):
+    x, y = clouds(3000)
+    spaces = PointCloud(x), PointCloud(y)
+    found = otxp.gromov_wasserstein(*spaces, cost=PointCloud(x, y), eps=eps)
+    expected = otxp.gromov_wasserstein(*spaces, cost=cdist(x, y, "sqeuclidean"), eps=eps)
+    assert found.plan.dtype == found.value.dtype == found.error.dtype == np.float32
+    assert np.abs(found.plan - expected.plan).sum() < 1e-3
+
+
+def test_fused_gromov_wasserstein_warns_where_it_cannot_widen():
+    x, y = clouds(3000)
+    cost = PointCloud(x, y, metric=lambda p, q: cdist(p, q, "sqeuclidean"))
+    with pytest.warns(UserWarning, match=ROUNDED_AWAY):
+        otxp.gromov_wasserstein(PointCloud(x), PointCloud(y), cost=cost, eps=0)

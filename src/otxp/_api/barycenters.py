@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from .._backend import Array, ArrayLike, Result
+from .._backend import Array, ArrayLike, Result, recast
 from .._barycenters.exact import run_exact
 from .._barycenters.free_support import run_free
 from .._barycenters.gaussian import run_gaussian
@@ -14,6 +14,8 @@ from .._validate.arrays import unflatten_cells
 from .._validate.barycenters import check_exact_measures, check_free, check_measures, is_exact
 from .._validate.gaussians import check_mixture
 from .._validate.options import MAX_ITER, check_iters, stopping
+from .._validate.precision import wider_points
+from .._validate.problem import form_of
 from .costs import CostLike
 from .public import public
 
@@ -113,8 +115,12 @@ def barycenter(
         exact = check_exact_measures(cost, measures, weights, rho, iters)
         return unflatten_cells(run_exact(exact), layout_of(exact.cost))
     problem = check_measures(cost, measures, weights, eps, debias, rho)
-    options = stopping(problem.weights, tol, max_iter, warn, progress, Focus.MASS)
+    like, stack = problem.weights, problem.stack
+    options = stopping(like, tol, max_iter, warn, progress, Focus.MASS)
+    if wider := wider_points(form_of(cost), stack, stack.eps, warn=False):
+        problem = check_measures(wider, measures, weights, eps, debias, rho)
     result = run_barycenter(problem, options, check_iters(iters))
+    result = recast(result, result.dtype, like.dtype)
     return unflatten_cells(result, layout_of(problem.stack.cost))
 
 

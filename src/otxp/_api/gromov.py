@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from .._backend import Array, ArrayLike, library
+from .._backend import Array, ArrayLike, library, recast
 from .._gromov.collections import Method, barycenter, pairwise
 from .._gromov.coupling import GromovCoupling
 from .._gromov.problem import Gromov, Start
@@ -13,7 +13,7 @@ from .._validate.gromov import (
     Spaces,
     check_barycenter,
     check_eps,
-    check_gromov,
+    check_gromov_in_best_float,
     check_pairwise,
     start_at_plan,
     start_at_solution,
@@ -126,9 +126,11 @@ def gromov_wasserstein(
     array([1, 3, 2, 0])
     """
     spaces = Spaces.of(cx, cy, cost)
-    task, regularisation, rounding = check_gromov(spaces, a, b, eps, alpha, rho, mass, relative)
+    (task, regularisation, rounding), like = check_gromov_in_best_float(
+        spaces, a, b, eps, alpha, rho, mass, relative, warn=warn
+    )
     problem = task.problem
-    options = stopping(problem.alpha, tol, max_iter, warn, progress, Focus.MASS)
+    options = stopping(like, tol, max_iter, warn, progress, Focus.MASS)
     start = None if init is None else _start(problem, regularisation, init)
     if regularisation is None:
         coupling, status = run_exact(task, start, options, rounding)
@@ -141,7 +143,7 @@ def gromov_wasserstein(
     if isinstance(cx, Points) and isinstance(cy, Points):
         sides = Side.of(cx.x, problem.source.weights), Side.of(cy.x, problem.target.weights)
         support = Support(*sides, None)
-    return Solution._of(coupling, status, support)
+    return Solution._of(coupling, recast(status, problem.alpha.dtype, like.dtype), support)
 
 
 def _start(problem: Gromov, eps: Array | None, init: object) -> Start:

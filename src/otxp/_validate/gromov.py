@@ -12,6 +12,7 @@ from .._core.arithmetic import safe_divide, smallest_factor
 from .._core.checksum import kept
 from .._core.cost import Cost
 from .._core.marginal import Marginal
+from .._core.problem import Problem
 from .._costs.cloud import has_room
 from .._costs.dense import Dense
 from .._costs.metrics import ANGULAR, LOW_DIMENSION, SQUARED
@@ -48,6 +49,7 @@ from .entropic import by_side, positive_unit, relaxed, require_mass_or_rho, requ
 from .labels import compare_labels
 from .options import plain_number, positive
 from .points import Points
+from .precision import wider_points
 from .problem import bounded, check_weights, form_of, mass_as_number, with_copies
 from .weights import as_weights, is_padding, normalised, normalised_mixture
 
@@ -295,6 +297,20 @@ def _require_squarable(name: str, matrix: Array, sizes: Array, weights: Array) -
 def _largest_size(like: Array) -> float:
     """The norm of a row of costs up to which no sum of their squares overflows."""
     return math.sqrt(library(like).xp.finfo(like.dtype).max) / 64
+
+
+def check_gromov_in_best_float(
+    spaces: Spaces, *arguments: object, warn: bool
+) -> tuple[Checked, Array]:
+    """`check_gromov`, and an array like the results. Rounded linear costs get a wider float."""
+    checked = check_gromov(spaces, *arguments)
+    problem = checked.task.problem
+    if spaces.cost is not None and problem.cost is not None:
+        # The solve's own eps is no guide: it may be 0, or a default that the rounding has inflated.
+        linear = Problem(problem.cost, problem.source, problem.target)
+        if wider := wider_points(spaces.cost, linear, None, warn=warn):
+            checked = check_gromov(replace(spaces, cost=wider), *arguments)
+    return checked, problem.alpha
 
 
 def check_gromov(

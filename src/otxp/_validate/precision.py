@@ -16,8 +16,10 @@ from .._core.bounded import REMAINDER_ULPS, Bounded
 from .._core.cost import Cost
 from .._core.entries import at_even_quantiles, every_index, whole_rows
 from .._core.marginal import Marginal
+from .._core.problem import Problem
 from .._costs.cloud import POTENTIAL_ROUNDING
 from .._errors import warn, warn_or_nan
+from .._sinkhorn.defaults import default_eps
 from .._sinkhorn.problem import Entropic
 from .arrays import convert
 from .costs import Form
@@ -36,9 +38,7 @@ def in_best_float(form: Form, problem: Entropic, *, warn: bool, staged: bool) ->
     If the warning is ``staged``, a compiled program gives it too.
     """
     lib, eps = library(problem.a), problem.eps
-    # A user's metric may hold parameters in float32, and a matrix has been rounded already.
-    may_widen = isinstance(form, Points) and form._is_standard and lib.bulk_float(eps) != eps.dtype
-    may_widen, warn = may_widen and lib.peek(eps) is not None, warn and lib.checks
+    may_widen, warn = _may_widen(form, eps), warn and lib.checks
     if not (may_widen or (warn and (staged or not lib.is_traced(eps)))):
         return problem
     if not lib.traces and lib.known(run_detached(_is_surely_fine, problem.cost, eps)):
@@ -51,6 +51,32 @@ def in_best_float(form: Form, problem: Entropic, *, warn: bool, staged: bool) ->
     if warn:
         lib.report(_warn_if_rounded_away, paid, staged=False)
     return problem
+
+
+def wider_points(form: Form, problem: Problem, eps: Array | None, *, warn: bool) -> Points | None:
+    """`in_best_float` for a solver of which ``problem`` is only a part, and which must start over.
+
+    Return the points in float64 if they need that and can have it, and else None. The rounding is
+    judged at ``eps``, or else at the default eps.
+    """
+    lib, a = library(problem.a), problem.a
+    may_widen, warn = _may_widen(form, a), warn and lib.checks
+    if not isinstance(form, Points) or not (may_widen or warn) or lib.is_traced(a):
+        return None
+    eps = run_detached(default_eps, problem) if eps is None else eps
+    coarse, paid = run_detached(_judge_rounding, Entropic.of(problem, eps))
+    if may_widen and not lib.is_traced(coarse) and not lib.known(~coarse):
+        wide = convert({"a": lib.xp.astype(a, lib.bulk_float(a))}, **form._parts()).arrays
+        return replace(form, x=wide["x"], y=None if form.y is None else wide["y"])
+    if warn:
+        lib.report(_warn_if_rounded_away, paid, staged=False)
+    return None
+
+
+def _may_widen(form: Form, like: Array) -> bool:
+    """A user's metric may hold parameters in float32, and a matrix has been rounded already."""
+    lib, standard = library(like), isinstance(form, Points) and form._is_standard
+    return standard and lib.bulk_float(like) != like.dtype and lib.peek(like) is not None
 
 
 def _is_surely_fine(cost: Cost, eps: Array) -> Array:

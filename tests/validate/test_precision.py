@@ -185,3 +185,12 @@ def test_fused_gromov_wasserstein_warns_where_it_cannot_widen():
     cost = PointCloud(x, y, metric=lambda p, q: cdist(p, q, "sqeuclidean"))
     with pytest.warns(UserWarning, match=ROUNDED_AWAY):
         otxp.gromov_wasserstein(PointCloud(x), PointCloud(y), cost=cost, eps=0)
+
+
+@pytest.mark.parametrize("mass", [0.9, 0.76])
+def test_a_widened_partial_certificate_holds_for_the_given_weights(mass):
+    """Three near points move whole, and the rest of the mass must come from the outlier."""
+    x, y = np.float32([[0], [0], [0], [2**14]]), np.zeros((2, 1), np.float32)
+    solution = otxp.sinkhorn(otxp.PointCloud(x, y), eps=0.5, mass=np.float32(mass))
+    lower, upper = map(float, otxp.certify(solution))
+    assert lower <= (float(np.float32(mass)) - 0.75) * 2**28 <= upper < 1.01 * lower

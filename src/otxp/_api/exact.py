@@ -233,11 +233,9 @@ def certify(solution: Solution) -> Certificate:
         raise ValueError(
             "solution is unbalanced, so there is no exact plan to bound. Solve without rho."
         )
-    pair: tuple[Array, ...] = run_detached(bounds, coupling)
-    if pair[0].dtype != (dtype := solution.error.dtype):  # It was solved in a wider float.
-        xp, margin = namespace(pair[0]), ulp(solution.error)
-        outwards = zip(pair, (-margin, margin), strict=True)
-        pair = tuple(xp.astype(x + xp.abs(x) * step, dtype) for x, step in outwards)
+    xp, dtype = namespace(solution.error), solution.error.dtype  # The solve's may be wider.
+    found = run_detached(bounds, coupling, given_ulp=ulp(solution.error))
+    pair = tuple(xp.astype(x, dtype) for x in found)
     advice = "Stop the gradient of the solution, or differentiate its value."
     pair = tuple(without_derivative("a certificate", x, coupling.problem, advice) for x in pair)
     return Certificate._make(map(squeeze, pair))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from .._backend import Array, library, namespace, replace, ulp
 from .._core.arithmetic import safe_divide
+from .._core.bounded import REMAINDER_ULPS
 from .._core.cost import Cost
 from .._core.entries import pair_costs
 from .._core.marginal import UNIT_ROUNDINGS
@@ -24,6 +25,8 @@ from .coupling import ExactCoupling
 # Ulps by which one term may be off: half each for the rescaled weight, its cost, a difference, a
 # product and the cast of the result, and the rest to spare.
 _TERM_ULPS = 4.0
+# Ulps of the narrower float by which a weight may change when a problem is widened and rescaled.
+_WIDENING_ULPS = _TERM_ULPS + UNIT_ROUNDINGS + REMAINDER_ULPS
 # Ulps by which two passes over a kernel may disagree about an entry, beyond the rounding of sums.
 _KERNEL_ULPS = 16.0
 # Ulps of the largest cost by which a squared distance from a matrix product may be off. The points
@@ -35,13 +38,18 @@ _LONGEST_RUN = 4096
 _LARGEST_ERROR = 1 / 16
 
 
-def bounds(coupling: Coupling) -> tuple[Array, Array]:
-    """The lower and the upper bound, each (..., 1), for a balanced or a partial problem."""
+def bounds(coupling: Coupling, *, given_ulp: float) -> tuple[Array, Array]:
+    """The lower and the upper bound, each (..., 1), for a balanced or a partial problem.
+
+    ``given_ulp`` is that of the caller's float. If an entropic problem was solved in a wider one,
+    its weights differ from the caller's by some of those, and the bounds allow for that.
+    """
     assert isinstance(coupling, ExactCoupling | Scaled)
     problem, lib = coupling.problem, library(coupling.problem.a)
     xp, dtype = lib.xp, problem.a.dtype
     find = _partial_bounds if problem.partial else _balanced_bounds
-    lower, upper = (xp.astype(x, dtype) for x in find(coupling))
+    drift = _WIDENING_ULPS * given_ulp if given_ulp > ulp(problem.a) else 0.0
+    lower, upper = (xp.astype(x, dtype) for x in find(coupling, drift))
     if isinstance(coupling, ExactCoupling):
         value = coupling.value()
         lower, upper = xp.minimum(lower, value), xp.maximum(upper, value)
@@ -77,9 +85,9 @@ def _relative_error(problem: Problem) -> float:
     return ulps * ulp(problem.a) + _sum_error(problem, _widened(problem.a))
 
 
-def _rounded_down(value: Array, size: Array, problem: Problem) -> Array:
+def _rounded_down(value: Array, size: Array, error: float) -> Array:
     """A dual value less all that rounding may have added. ``size`` is the sum of its |terms|."""
-    return value - namespace(value).where(value == math.inf, 0.0, _relative_error(problem) * size)
+    return value - namespace(value).where(value == math.inf, 0.0, error * size)
 
 
 def _largest_cost(of_rows: Array, a: Array) -> tuple[Array, Array]:
@@ -125,7 +133,7 @@ class _Trimmed(NamedTuple):
         return xp.where(useless & ~invalid, xp.inf, upper)
 
 
-def _trimmed(coupling: Scaled) -> _Trimmed:
+def _trimmed(coupling: Scaled, drift: float) -> _Trimmed:
     """The first two steps of the rounding of Altschuler, Weed and Rigollet (2017)."""
     problem, scaling = coupling.problem, coupling.scaling
     lib, a, b = library(problem.a), problem.a, problem.b
@@ -137,7 +145,7 @@ def _trimmed(coupling: Scaled) -> _Trimmed:
     del kernel  # The next pass needs its memory.
     cost = problem.cost.transport_cost(scaling.F, scaling.G, problem.eps, u, v)
     error = _KERNEL_ULPS * ulp(a) + _sum_error(problem, a) + _exponent_error(coupling)
-    return _Trimmed(rows, columns, cost, error)
+    return _Trimmed(rows, columns, cost, error + drift)
 
 
 def _exponent_error(coupling: Scaled) -> Array:
@@ -158,16 +166,16 @@ def _exponent_error(coupling: Scaled) -> Array:
 # Balanced problems.
 
 
-def _balanced_bounds(coupling: ExactCoupling | Scaled) -> tuple[Array, Array]:
+def _balanced_bounds(coupling: ExactCoupling | Scaled, drift: float) -> tuple[Array, Array]:
     problem, lib = coupling.problem, library(coupling.problem.a)
     xp, a, b = lib.xp, _widened(problem.a), _widened(problem.b)
     b = b * (lib.total(a) / lib.total(b))
     f, g = map(_widened, problem.feasible_duals(coupling.potential(side=1)))
     value, size = lib.dot(a, f) + lib.dot(b, g), lib.dot(a, xp.abs(f)) + lib.dot(b, xp.abs(g))
-    lower = _rounded_down(value, size, problem)
+    lower = _rounded_down(value, size, _relative_error(problem) + drift)
     if isinstance(coupling, ExactCoupling):
         return lower, _upper_from_vertex(coupling)
-    return lower, _upper_from_entropic(coupling)
+    return lower, _upper_from_entropic(coupling, drift)
 
 
 def _upper_from_vertex(coupling: ExactCoupling) -> Array:
@@ -213,12 +221,12 @@ def _upper_from_vertex(coupling: ExactCoupling) -> Array:
     return value + misplaced * xp.where(linked, by_duals, xp.minimum(by_any_pair, by_one_entry))
 
 
-def _upper_from_entropic(coupling: Scaled) -> Array:
+def _upper_from_entropic(coupling: Scaled, drift: float) -> Array:
     """The cost of the trimmed plan, plus that of a product plan for what its points lack.
 
     The product uses all pairs, so the bound is infinite if one is forbidden.
     """
-    problem, plan = coupling.problem, _trimmed(coupling)
+    problem, plan = coupling.problem, _trimmed(coupling, drift)
     lib, a, b, error = library(problem.a), problem.a, problem.b, plan.error
     xp, mass = lib.xp, lib.total(a)
 
@@ -241,11 +249,11 @@ def _upper_from_entropic(coupling: Scaled) -> Array:
 # Partial problems.
 
 
-def _partial_bounds(coupling: ExactCoupling | Scaled) -> tuple[Array, Array]:
+def _partial_bounds(coupling: ExactCoupling | Scaled, drift: float) -> tuple[Array, Array]:
     problem, lib = coupling.problem, library(coupling.problem.a)
     xp, cost = lib.xp, problem.cost
     f, g = _partial_duals(problem, coupling.potential(side=1))
-    lower = _partial_dual_value(problem, f, g)
+    lower = _partial_dual_value(problem, f, g, drift)
 
     # The most that a unit of mass can cost if it is added to a plan, or removed from it. Any points
     # whose weights add up to the mass have room for it. Those with the least duals are taken,
@@ -260,7 +268,7 @@ def _partial_bounds(coupling: ExactCoupling | Scaled) -> tuple[Array, Array]:
     removing = lib.at_least(-_least_cost(cost, problem.a, problem.b), 0.0)
     if isinstance(coupling, ExactCoupling):
         return lower, _partial_upper_from_vertex(coupling, adding, removing)
-    return lower, _partial_upper_from_entropic(coupling, adding, removing)
+    return lower, _partial_upper_from_entropic(coupling, adding, removing, drift)
 
 
 def _partial_duals(problem: Problem, g: Array) -> tuple[Array, Array]:
@@ -275,7 +283,7 @@ def _partial_duals(problem: Problem, g: Array) -> tuple[Array, Array]:
     return f, problem.cost.transposed.minima(xp.where(usable, cut, -xp.inf))
 
 
-def _partial_dual_value(problem: Problem, f: Array, g: Array) -> Array:
+def _partial_dual_value(problem: Problem, f: Array, g: Array, drift: float) -> Array:
     """The sum over both sides of mass x ceiling + <weights, min(dual - ceiling, 0)>, rounded down.
 
     Any ceiling gives a bound. The best is the dual of the last point that the mass fills, if the
@@ -288,7 +296,7 @@ def _partial_dual_value(problem: Problem, f: Array, g: Array) -> Array:
         last, weights = _widened(side.last(x)), _widened(side.weights)
         below = lib.dot(weights, xp.where((weights > 0) & (x < last), _widened(x) - last, 0.0))
         value, size = value + (moved * last + below), size + (moved * xp.abs(last) - below)
-    return xp.where(moved == 0, 0.0, _rounded_down(value, size, problem))
+    return xp.where(moved == 0, 0.0, _rounded_down(value, size, _relative_error(problem) + drift))
 
 
 def _partial_upper_from_vertex(coupling: ExactCoupling, adding: Array, removing: Array) -> Array:
@@ -306,9 +314,11 @@ def _partial_upper_from_vertex(coupling: ExactCoupling, adding: Array, removing:
     return value + misplaced * _widened(xp.minimum(adding, around) + removing)
 
 
-def _partial_upper_from_entropic(coupling: Scaled, adding: Array, removing: Array) -> Array:
+def _partial_upper_from_entropic(
+    coupling: Scaled, adding: Array, removing: Array, drift: float
+) -> Array:
     """The cost of the trimmed plan, plus the price of the mass that it lacks."""
-    problem, plan = coupling.problem, _trimmed(coupling)
+    problem, plan = coupling.problem, _trimmed(coupling, drift)
     lib, moved = library(problem.a), problem.moved
     # Scaled by 1 - 3 x error, the plan surely keeps within the weights.
     lacking = lib.xp.abs(moved - lib.total(plan.rows)) + 5 * plan.error * moved

@@ -136,3 +136,19 @@ def test_gradients(on_torch, eps):
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         gromov_wasserstein(np.eye(3), np.eye(3), **options)
+
+
+@pytest.mark.parametrize("form", ["matrices", "clouds", "float32"])
+@pytest.mark.parametrize("whole_first", [False, True])
+def test_an_exact_part_is_found_exactly(form, whole_first):
+    """A descent alone ends with the part slid along the spiral."""
+    t, order = np.linspace(1, 4 * np.pi, 60), np.random.default_rng(0).permutation(60)
+    spiral = np.column_stack([t * np.cos(t), t * np.sin(t)])
+    clouds = [spiral[:40], spiral[order]][:: -1 if whole_first else 1]
+    dtype = np.float32 if form == "float32" else np.float64
+    spaces = [PointCloud(x) if form == "clouds" else cdist(x, x).astype(dtype) for x in clouds]
+    found = gromov_wasserstein(
+        *spaces, *(np.ones(len(x), dtype) for x in clouds), eps=0, mass="max"
+    )
+    plan = found.plan.T if whole_first else found.plan
+    np.testing.assert_allclose(plan, np.eye(60)[:40, order], atol=1e-5)

@@ -7,6 +7,9 @@ share a colour, they give one pair a colour of its own, refine again, and backtr
 spaces get different colours. Colours and costs are represented by hashes here.
 
 The best plan does not depend on the scale or offset of a space, so costs are compared without them.
+
+A partial problem has an energy of 0 if the smaller space is a part of the larger. A descent seldom
+finds that part, so it is looked for too, with the costs as they are.
 """
 
 from collections.abc import Iterator
@@ -18,13 +21,15 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from .._backend import Array, Host
-from .._exact.vertex import Floats
+from .._exact.vertex import Floats, Indices
 from .problem import Gromov, Space
 
 # Larger clouds are not searched, since the search needs their costs as matrices.
 LARGEST_CLOUD = 2000
 # The search gives up after so many refinements for each point, or after reading so many costs.
 ROUNDS_PER_POINT, MOST_READS = 50, 2**30
+# The search for a part gives up after placing so many points for each point of the whole.
+STEPS_PER_POINT = 4
 # Costs count as equal if they differ by up to so many roundings of themselves or of a typical one.
 ROUNDINGS = 30
 
@@ -49,13 +54,13 @@ def may_be_isometric(problem: Gromov) -> Host:
     """A test for a whole batch that tells most spaces apart, before any costs are sorted."""
     a, b = np.asarray(problem.source.shares), np.asarray(problem.target.shares)
     sizes, shared = np.count_nonzero(a, axis=-1), min(problem.shape)
-    possible = sizes == np.count_nonzero(b, axis=-1)
-    if problem.has_bases:
-        possible &= sizes <= LARGEST_CLOUD
+    others = np.count_nonzero(b, axis=-1)
+    fits = (np.maximum(sizes, others) <= LARGEST_CLOUD) | (not problem.has_bases)
+    possible = fits & (sizes == others)
     if possible.any():
         x, y = (_moments(*side)[2][..., -shared:] for side in ((problem.cx, a), (problem.cy, b)))
         possible &= np.abs(x - y).max(axis=-1) <= SLIGHT_ON_AVERAGE
-    return np.asarray(possible)
+    return np.asarray(possible | (fits & (sizes != others) & problem.partial))
 
 
 def find_isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | None:
@@ -66,9 +71,22 @@ def find_isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | N
     typical = np.sqrt(np.asarray(unit / (problem.alpha * problem.mass)).item())
     a, b = np.asarray(problem.source.shares), np.asarray(problem.target.shares)
     rows, columns, close = np.flatnonzero(a), np.flatnonzero(b), ROUNDINGS * rounding
-    (mean_x, std_x, _), (mean_y, std_y, _) = _moments(problem.cx, a), _moments(problem.cy, b)
+    if len(rows) > len(columns):
+        found = find_isometry(problem.transposed, rounding, unit)
+        return found and found._replace(plan=found.plan.T)
     x = np.asarray(problem.cx.entries(rows, rows))
     y = np.asarray(problem.cy.entries(columns, columns))
+
+    def plan_of(order: Indices) -> Floats:
+        plan = np.zeros(problem.shape)
+        masses = problem.mass * a if problem.partial else problem.source.weights
+        plan[rows, columns[order]] = np.asarray(masses)[rows]
+        return plan
+
+    if len(rows) < len(columns):
+        part = _place_of_part(x, y, close * (np.abs(x) + typical))
+        return None if part is None else Isometry(plan_of(part), False)
+    (mean_x, std_x, _), (mean_y, std_y, _) = _moments(problem.cx, a), _moments(problem.cy, b)
     # Give y the scale and offset of x, unless they differ only by rounding. Beside huge costs, such
     # a needless correction would round the other costs away.
     if abs(std_x - std_y) + abs(mean_x - mean_y) > close * (std_x + abs(mean_x)):
@@ -84,10 +102,31 @@ def find_isometry(problem: Gromov, rounding: float, unit: Array) -> Isometry | N
     for colours in colourings:
         for order in _Search(costs.hashes).matches(colours):
             if np.allclose(x, y[np.ix_(order, order)], close, allowed):
-                plan = np.zeros(problem.shape)
-                masses = problem.mass * a if problem.partial else problem.source.weights
-                plan[rows, columns[order]] = np.asarray(masses)[rows]
-                return Isometry(plan, problem.balanced and problem.cost is None and not costs.noisy)
+                is_optimal = problem.balanced and problem.cost is None and not costs.noisy
+                return Isometry(plan_of(order), is_optimal)
+    return None
+
+
+def _place_of_part(x: Floats, y: Floats, allowed: Floats) -> Indices | None:
+    """Points of y between which the costs are those of x, each to within what is ``allowed``.
+
+    The first point of x tries each partner. Every later point takes the first one that has the
+    right costs from the partners so far. Where many costs are equal, that can miss the part.
+    """
+    steps = STEPS_PER_POINT * len(y)
+    for first in np.flatnonzero((np.abs(y - x[0, -1]) <= allowed[0, -1]).any(axis=1)):
+        order, is_free = [first], np.arange(len(y)) != first
+        for k in range(1, len(x)):
+            if (steps := steps - 1) < 0:
+                return None
+            partners = np.flatnonzero(is_free & (np.abs(y[first] - x[0, k]) <= allowed[0, k]))
+            fit = np.abs(y[np.ix_(order, partners)].T - x[:k, k]) <= allowed[:k, k]
+            if not len(partners := partners[fit.all(axis=1)]):
+                break
+            order.append(partners[0])
+            is_free[partners[0]] = False
+        else:
+            return np.array(order)
     return None
 
 

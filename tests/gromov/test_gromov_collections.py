@@ -190,7 +190,8 @@ def test_too_few_steps_warn(eps):
         ({"spaces": []}, ValueError, "is empty"),
         ({"spaces": np.eye(3)}, ValueError, "a list of matrices"),
         ({"spaces": [np.eye(3), np.ones((3, 2))]}, ValueError, r"spaces\[1\] has shape \(3, 2\)"),
-        ({"spaces": [otxp.PointCloud([0, 1])]}, TypeError, "the method matrix"),
+        ({"spaces": [otxp.PointCloud([0, 1], [2, 3])]}, ValueError, "two sets of points"),
+        ({"spaces": [otxp.Grid([0, 1])]}, TypeError, "is sparse or a grid"),
         ({"spaces": [np.eye(2), [[0, np.inf], [1, 0]]]}, ValueError, r"spaces\[1, 0\] has a cost"),
         ({"a": [None]}, ValueError, "a has 1 entries"),
         ({"a": [None, [1, 1, 1]]}, ValueError, r"a\[1\] has shape \(3,\)"),
@@ -226,3 +227,16 @@ def test_spaces_whose_products_are_cut_or_left_to_blas(n):
     (costs,) = shapes(n)
     found = pairwise_gromov_wasserstein([costs, costs[:5, :5]], [shuffled(3 * costs, 1)])
     assert found[0, 0] == pytest.approx(4 * np.mean(costs**2))
+
+
+def test_clouds_in_a_list_stand_for_their_matrices(on_torch):
+    """Between two points at the distance d and two at 2, the energy is (d^2 - 2)^2 / 2."""
+
+    def value(x):
+        return pairwise_gromov_wasserstein([otxp.PointCloud(x), [[0, 2], [2, 0]]])[0, 1]
+
+    assert value([0, 3]) == pytest.approx(24.5)
+    (slopes,) = on_torch.grad(value, np.array([0.0, 3.0]))
+    np.testing.assert_allclose(on_torch.numpy(slopes), [-42, 42], 1e-5)
+    clouds = [otxp.PointCloud([0, 1]), otxp.PointCloud([[0, 0], [3, 4]], metric="euclidean")]
+    np.testing.assert_allclose(gromov_barycenter(clouds, size=2), [[0, 3], [3, 0]])

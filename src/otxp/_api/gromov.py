@@ -163,8 +163,8 @@ def _start(problem: Gromov, eps: Array | None, init: object) -> Start:
 
 @public
 def pairwise_gromov_wasserstein(
-    spaces: Sequence[ArrayLike] | ArrayLike,
-    others: Sequence[ArrayLike] | ArrayLike | None = None,
+    spaces: Sequence[ArrayLike | PointCloud] | ArrayLike,
+    others: Sequence[ArrayLike | PointCloud] | ArrayLike | None = None,
     *,
     a: Sequence[ArrayLike | None] | ArrayLike | None = None,
     b: Sequence[ArrayLike | None] | ArrayLike | None = None,
@@ -184,8 +184,8 @@ def pairwise_gromov_wasserstein(
     Parameters
     ----------
     spaces, others : list of arrays of shapes (n_k, n_k), or one array (k, n, n)
-        The costs within each space. Without ``others``, the values are among ``spaces``, and each
-        pair is solved once.
+        The costs within each space. A `PointCloud` in a list stands for its matrix. Without
+        ``others``, the values are among ``spaces``, and each pair is solved once.
     a, b : list of arrays of shapes (n_k,), or one array (k, n), optional
         The weights within ``spaces`` and within ``others``, uniform by default. Each space's are
         normalised to mass 1. Zeros mark padding.
@@ -219,7 +219,7 @@ def pairwise_gromov_wasserstein(
 
 @public
 def gromov_barycenter(
-    spaces: Sequence[ArrayLike] | ArrayLike,
+    spaces: Sequence[ArrayLike | PointCloud] | ArrayLike,
     *,
     size: int,
     a: Sequence[ArrayLike | None] | ArrayLike | None = None,
@@ -241,7 +241,8 @@ def gromov_barycenter(
     Parameters
     ----------
     spaces : list of k arrays of shapes (n_k, n_k), or one array (..., k, n, n)
-        The costs C_k within each space, such as the lengths of a graph's shortest paths.
+        The costs C_k within each space, such as the lengths of a graph's shortest paths. A
+        `PointCloud` in a list stands for its matrix.
     size : int
         The number of points of the barycenter.
     a : list of arrays of shapes (n_k,), or one array (..., k, n), optional

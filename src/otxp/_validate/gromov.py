@@ -48,7 +48,7 @@ from .costs import DenseMatrix, Form, Sizes
 from .entropic import by_side, positive_unit, relaxed, require_mass_or_rho, require_statistic
 from .labels import compare_labels
 from .options import plain_number, positive
-from .points import Points
+from .points import Points, matrix_of
 from .precision import wider_points
 from .problem import bounded, check_weights, form_of, mass_as_number, with_copies
 from .weights import as_weights, is_padding, normalised, normalised_mixture
@@ -73,6 +73,25 @@ class Checked(NamedTuple):
     rounding: float  # The share of the weights' mass that exact steps put down to rounding.
 
 
+def _dense_or_points(name: str, cost: object) -> Form:
+    if not isinstance(form := form_of(cost), DenseMatrix | Points):
+        raise TypeError(
+            f"{name} is sparse or a grid, but Gromov-Wasserstein takes a dense matrix or an "
+            "otxp.PointCloud. A SciPy matrix has the method toarray."
+        )
+    return form
+
+
+def _within_a_space(name: str, cost: object) -> Form:
+    form = _dense_or_points(name, cost)
+    if isinstance(form, Points) and form._second is not form.x:
+        raise ValueError(
+            f"{name} has two sets of points, but stands for the costs within one space. "
+            "Pass otxp.PointCloud(x), without y."
+        )
+    return form
+
+
 class Spaces(Form):
     """The three costs of a call as one `Form`, so that their arrays are converted together."""
 
@@ -84,19 +103,8 @@ class Spaces(Form):
 
     @classmethod
     def of(cls, cx: object, cy: object, cost: object) -> "Spaces":
-        spaces = cls(form_of(cx), form_of(cy), None if cost is None else form_of(cost))
-        for name, form in spaces._forms.items():
-            if not isinstance(form, DenseMatrix | Points):
-                raise TypeError(
-                    f"{name} is sparse or a grid, but gromov_wasserstein takes a dense matrix or "
-                    "an otxp.PointCloud. A SciPy matrix has the method toarray."
-                )
-            if name != "cost" and isinstance(form, Points) and form._second is not form.x:
-                raise ValueError(
-                    f"{name} has two sets of points, but stands for the costs within one space. "
-                    "Pass otxp.PointCloud(x), without y."
-                )
-        return spaces
+        between = None if cost is None else _dense_or_points("cost", cost)
+        return cls(_within_a_space("cx", cx), _within_a_space("cy", cy), between)
 
     @property
     def _forms(self) -> dict[str, Form]:
@@ -509,11 +517,8 @@ class _SpaceList(NamedTuple):
             )
         named = {f"{name}[{k}]": x for k, x in enumerate(costs)}
         for own, x in named.items():
-            if not isinstance(form_of(x), DenseMatrix):
-                raise TypeError(
-                    f"{own} must be a dense matrix of the costs within a space. A PointCloud has "
-                    "the method matrix, and a SciPy matrix has toarray."
-                )
+            if isinstance(form := _within_a_space(own, x), Points):
+                named[own] = matrix_of(form)
         return cls(
             name, weights_name, named, {f"{weights_name}[{k}]": w for k, w in enumerate(masses)}
         )
@@ -531,7 +536,7 @@ class _SpaceList(NamedTuple):
                 wanted = "a list of matrices, or an array (k, n, n)" if stacked else "(n, n)"
                 raise ValueError(
                     f"{name} has shape {shape}, but must be {wanted}, not empty. For points, pass "
-                    "otxp.PointCloud(x).matrix()."
+                    "a list of otxp.PointCloud(x)."
                 )
             a = given.arrays.get(weights_name)
             a = library(costs).full(shape[:-1], 1 / shape[-1], costs) if a is None else a

@@ -83,7 +83,8 @@ def emd(
     """
     require_choice("method", method, ("auto", "simplex", "lp"))
     if mass is None and method != "lp" and (plain := plain_problem(cost, a, b)):
-        return Solution._of(*solve_plain(plain[0]), plain[1], copied=True)
+        problem, matrix, support = plain
+        return Solution._of(*solve_plain(problem, matrix), support, copied=True)
     form = for_simplex(form_of(cost), balanced=mass is None)
     problem, _, ulps = check_problem(form, a, b, mass=mass)
     (n, m), pairs = problem.cost.shape, problem.cost.pairs
@@ -93,9 +94,8 @@ def emd(
             f"{MAX_LP_PAIRS:,} pairs. Use method='simplex'."
         )
     rounding = rounding_of([ulp(problem.a), *ulps.values()])
-    return Solution._of(
-        *solve_exact(problem, lp=method == "lp", rounding=rounding), Support.of(form, problem)
-    )
+    coupling, status = solve_exact(problem, lp=method == "lp", rounding=rounding)
+    return Solution._of(coupling, status, Support.of(form, coupling.problem))
 
 
 @public
@@ -152,8 +152,7 @@ def assign(
     >>> otxp.assign(cost, limit=2.5)
     array([-1,  1, -1])
     """
-    # Beside a matrix in float32 the limit would be rounded, which beside points it is not.
-    if limit is None and (matrix := plain_matrix(cost)) is not None:
+    if (matrix := plain_matrix(cost)) is not None:
         cost = matrix
     return run_assignment(*check_assignment(cost, rows, columns, limit))
 

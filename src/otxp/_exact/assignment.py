@@ -20,6 +20,7 @@ from .._costs.dense import Dense
 from .._costs.sparse import Listed
 from .._errors import InfeasibleError, first_at
 from .partial import with_border, without_border
+from .precision import WithPoints, precise_enough
 from .solve import solve_again, solve_one
 from .vertex import (
     COARSE,
@@ -83,6 +84,9 @@ def _on_host(
     """Each row's column. While tracing, a problem without an answer gets -1 throughout."""
     if not (rows.size and columns.size):
         return np.full(rows.shape, -1)
+    if isinstance(cost, WithPoints):
+        cost = precise_enough(cost, rows, columns)
+        cost = np.asarray(cost.matrix) if isinstance(cost, Dense) else cost
     batch, n, m = rows.shape[:-1], rows.shape[-1], columns.shape[-1]
     masks = np.concatenate([rows, columns], axis=-1).reshape(-1, n + m)
     step = 1 if isinstance(cost, Cost) else max(1, _TASK_PAIRS // (n * m))

@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from .._backend import Array, Host, arange, library, squeeze, tree_map, ulp
+from .._backend import Array, Host, arange, library, replace, squeeze, tree_map, ulp
 from .._compiled.threads import map_over_threads, usable_threads
 from .._core.cost import Arrays, Cost
 from .._core.entries import row_range
@@ -25,6 +25,7 @@ from .._errors import NO_PLAN, InfeasibleError
 from .coupling import ExactCoupling, PartialCoupling
 from .line import solve_line
 from .partial import partial_error, solve_partial, without_border
+from .precision import WithPoints, precise_enough, without_points
 from .presolve import FEWEST_BIDDERS, FEWEST_SPARSE_POINTS, by_auction, guess_duals
 from .vertex import (
     MATCHED,
@@ -66,12 +67,16 @@ def solve_exact(problem: Problem, *, lp: bool, rounding: float) -> tuple[ExactCo
         like = functools.partial(lib.compiled, _blank, *lib.constant((problem.a, problem.b)))
         *vertex, error = lib.on_host(solve, like, problem)
     kind = PartialCoupling if problem.partial else ExactCoupling
+    problem = replace(problem, cost=without_points(problem.cost))
     return kind(problem, *vertex), lib.compiled(_status, error)
 
 
-def solve_plain(problem: Problem) -> tuple[ExactCoupling, Status]:
-    """`solve_exact` with less overhead, for one balanced matrix in NumPy."""
-    matrix, a, b = map(np.asarray, (cast(Dense, problem.cost).stored, problem.a, problem.b))
+def solve_plain(problem: Problem, matrix: Host) -> tuple[ExactCoupling, Status]:
+    """`solve_exact` with less overhead, for one balanced problem in NumPy.
+
+    ``matrix`` holds its costs, perhaps with more digits.
+    """
+    a, b = np.asarray(problem.a), np.asarray(problem.b)
     vertex = solve_matrix(matrix, *_in_float64(a, b), rounding_of([ulp(a)]))
     *fields, error = _with_error(problem, vertex)
     status = error[()], np.True_, np.int32(0), a.dtype.type(0)
@@ -114,6 +119,9 @@ def _status(error: Array) -> Status:
 
 
 def _vertex_and_error(problem: Problem, *, lp: bool, rounding: float, traced: bool) -> Arrays:
+    if isinstance(problem.cost, WithPoints):
+        cost = precise_enough(problem.cost, np.asarray(problem.a), np.asarray(problem.b))
+        problem = replace(problem, cost=cost)
     solve = functools.partial(solve_on_host, lp=lp, rounding=rounding, traced=traced)
     vertex = solve_partial(problem, rounding, solve) if problem.partial else solve(problem)
     *fields, error = _with_error(problem, vertex)

@@ -29,18 +29,22 @@ LARGEST_SQUARES = 1e37
 LARGEST_MASS = 1e18
 
 
-def plain_problem(cost: object, a: object, b: object) -> tuple[Problem, Support | None] | None:
-    """What `check_problem` and `Support.of` make of a balanced problem."""
+def plain_problem(
+    cost: object, a: object, b: object
+) -> tuple[Problem, Host, Support | None] | None:
+    """What `check_problem` makes of a balanced problem, its unrounded costs, and `Support.of`."""
     support = None
-    if (matrix := plain_matrix(cost)) is not None:
+    if (precise := plain_matrix(cost)) is not None:
         assert isinstance(cost, Points)
         support = Support(_side(cost.x), _side(cost._second), cost.metric)
+        dtype = np.asarray(cost.x).dtype
     # `argmin` finds a NaN too, and has less overhead than `min`.
     elif _is_plain(cost) and cost.ndim == 2 and is_copied(cost.shape):
-        matrix = np.array(cost) if cost.item(cost.argmin()) > -np.inf else None
-    if matrix is None:
+        precise = np.array(cost) if cost.item(cost.argmin()) > -np.inf else None
+        dtype = cost.dtype
+    if precise is None:
         return None
-    (n, m), dtype = matrix.shape, matrix.dtype
+    (n, m), matrix = precise.shape, precise.astype(dtype, copy=False)
     a = np.full(n, 1 / n, dtype) if a is None else a
     b = np.full(m, 1 / m, dtype) if b is None else b
     if not (_are_weights(a, n, matrix) and _are_weights(b, m, matrix)):
@@ -49,11 +53,14 @@ def plain_problem(cost: object, a: object, b: object) -> tuple[Problem, Support 
     mass, other = source.mass[0], np.add.reduce(b)
     if not abs(mass - other) < min((n + m) * ulp(matrix), SAME_MASS) * mass:
         return None
-    return Problem(Dense(matrix), source, Fixed.of(b * (mass / other))), support
+    return Problem(Dense(matrix), source, Fixed.of(b * (mass / other))), precise, support
 
 
 def plain_matrix(cost: object) -> Host | None:
-    """The costs of a `PointCloud` under the Euclidean metric or its square."""
+    """The costs of a `PointCloud` under the Euclidean metric or its square.
+
+    They are in float64, which takes less time than to judge whether float32 would do.
+    """
     if not isinstance(cost, Points) or cost.stream:
         return None
     if cost.metric not in ("sqeuclidean", "euclidean"):
@@ -63,6 +70,7 @@ def plain_matrix(cost: object) -> Host | None:
     x, y = points
     if x.size * len(y) > MOST_DIFFERENCES:
         return None
+    x, y = x.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
     if cost.metric == "euclidean" and x.shape[1] == 1:  # A square could underflow.
         return np.asarray(np.abs(x - y.T))
     squares = small_squares(x, y)

@@ -13,6 +13,7 @@ from .._costs.dense import Dense, forbid_invalid
 from .._costs.metrics import ANGULAR, METRICS, less_its_mean
 from .._costs.streamed import Streamed
 from .._errors import Valid, for_matrices, nan_unless, require_entries, require_matrices
+from .._exact.precision import WithPoints
 from .._exact.solve import is_searched, is_sorted
 from .arrays import Arguments, as_rows, broadcast_batches, convert, with_batch
 from .casts import cast_points, in_parts, less_own_means
@@ -178,7 +179,10 @@ class _PointsForSimplex(Points):
     ) -> tuple[Cost, Valid]:
         kind = a.shape[-1], b.shape[-1], x.shape[-1], METRICS[str(self.metric)]
         stream = is_searched(*kind) or (self._sorts and is_sorted(*kind))
-        return cost_between(x, y, a, b, self.metric, stream or None)
+        chosen = (stream or None) if self.stream is None else self.stream
+        cost, valid = cost_between(x, y, a, b, self.metric, chosen)
+        is_narrow = x.dtype == library(x).xp.float32
+        return WithPoints(x, y, cost, str(self.metric)) if is_narrow else cost, valid
 
 
 class _PointsForBalancedSimplex(_PointsForSimplex):
@@ -186,10 +190,13 @@ class _PointsForBalancedSimplex(_PointsForSimplex):
 
 
 def for_simplex(form: Form, *, balanced: bool = False) -> Form:
-    """For `emd`. Points get no matrix if they will be searched in a tree, or sorted."""
-    if isinstance(form, Points) and form.stream is None and isinstance(form.metric, str):
+    """For `emd` and `assign`. Points get no matrix if they will be searched in a tree, or sorted.
+
+    In float32 they stay with their cost, so that the solver can compute it with more digits.
+    """
+    if isinstance(form, Points) and isinstance(form.metric, str):
         kind = _PointsForBalancedSimplex if balanced else _PointsForSimplex
-        return kind(form.x, form.y, form.metric, None)
+        return kind(form.x, form.y, form.metric, form.stream)
     return form
 
 

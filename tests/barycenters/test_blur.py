@@ -50,3 +50,12 @@ def test_the_default_eps_of_a_barycenter_does_not_depend_on_the_form_of_the_cost
     on_grid = otxp.barycenter(otxp.Grid(t), measures)
     for cost in (t[:, None] - t) ** 2, otxp.PointCloud(t, t, stream=True):
         np.testing.assert_allclose(otxp.barycenter(cost, measures), on_grid, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 0.02), ("float64", 0.002)])
+def test_the_default_eps_keeps_the_detail_of_irregular_cells(dtype, bound):
+    """A few isolated cells must not set the blur. A histogram is its own debiased barycenter."""
+    rng = np.random.default_rng(1)
+    cells, histogram = rng.normal(size=(60, 2)).astype(dtype), rng.random(60).astype(dtype)
+    found = otxp.barycenter(otxp.PointCloud(cells), np.stack([histogram, histogram]))
+    assert np.abs(found - histogram / histogram.sum()).sum() < bound

@@ -89,7 +89,9 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
     eps = default_eps(support.on(cost, shares, shares))
     if not debias:
         return eps
-    cell = xp.minimum(_cost_to_a_neighbour(support, mean), eps)
+    # Among irregular cells, a plain mean would be that of the few isolated ones.
+    gaps = _costs_to_neighbours(support, mean)
+    cell = xp.minimum(xp.exp(xp.mean(xp.log(gaps), axis=-1, keepdims=True)), eps)
     zero = xp.zeros_like(mean)
     rows = cost.row_scales(zero, cell)
     kernel = cost.kernel(xp.where(rows < math.inf, rows, 0.0), zero, cell)
@@ -99,13 +101,12 @@ def barycenter_eps(support: Problem, measures: Array, weights: Array, *, debias:
     return lib.clip(cell * LARGEST_BLUR / moved, cell, eps)
 
 
-def _cost_to_a_neighbour(support: Problem, weights: Array) -> Array:
-    """The mean, over a sample of cells, of how far the second cheapest cost is above the least."""
+def _costs_to_neighbours(support: Problem, weights: Array) -> Array:
+    """For a sample of cells, how far the second cheapest cost is above the least."""
     lib = library(weights)
-    xp, rows = lib.xp, at_even_quantiles(weights, CELLS)
-    costs = whole_rows(support.cost, rows)
+    costs = whole_rows(support.cost, at_even_quantiles(weights, CELLS))
     costs = costs - lib.least(costs)
-    return lib.total(lib.least(xp.where(costs > 0, costs, math.inf))[..., 0]) / rows.shape[-1]
+    return lib.least(lib.xp.where(costs > 0, costs, math.inf))[..., 0]
 
 
 def _signs_of_too_much_blur(
@@ -119,7 +120,7 @@ def _signs_of_too_much_blur(
     lib, stack, k = library(found.g), problem.stack, problem.weights.shape[-1]
     xp, measures = lib.xp, stack.a[..., :k, :]
     mean = xp.broadcast_to(problem.mean(measures), stack.a.shape)
-    blurs = (stack.eps > WIDE_BLUR * _cost_to_a_neighbour(stack, mean))[..., 0, :]
+    blurs = (stack.eps > WIDE_BLUR * lib.least(_costs_to_neighbours(stack, mean)))[..., 0, :]
     blurs = blurs & (found.error <= options.tol)
 
     def measured(_: object) -> tuple[Array, Array]:

@@ -255,3 +255,18 @@ def test_a_solution_is_immutable_and_prints_briefly(xp64):
     assert len(repr(otxp.sinkhorn(np.ones((50, 50, 2, 2)))).splitlines()) < 8
     with pytest.raises(ValueError, match=r"v has shape \(3,\)"):
         solution.apply([1, 2, 3])
+
+
+@pytest.mark.parametrize(("name", "metric"), [("dist", "sqeuclidean"), ("cdist", "euclidean")])
+def test_advice_for_a_matrix_of_distances_keeps_the_peers_default_metric(name, metric):
+    with pytest.raises(AttributeError) as caught:
+        getattr(otxp, name)
+    call = str(caught.value).split("`")[1]
+    np.testing.assert_allclose(eval(call, {"otxp": otxp, "x": X, "y": Y}), cdist(X, Y, metric))
+
+
+def test_a_function_that_a_module_of_the_pot_shim_lacks_gets_advice():
+    import otxp.pot
+
+    with pytest.raises(AttributeError, match=r"otxp\.barycenter"):
+        otxp.pot.bregman.barycenter_debiased  # noqa: B018

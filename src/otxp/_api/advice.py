@@ -183,7 +183,8 @@ FUNCTIONS = {
         "Call `otxp.sinkhorn(M, a, b, eps=reg).plan`. It is stable at every eps."
     ),
     "solve_sample empirical_sinkhorn": "Call `otxp.sinkhorn(otxp.PointCloud(x, y), eps=reg)`.",
-    "dist cdist pairwise_distances": "Call `otxp.PointCloud(x, y, metric='euclidean').matrix()`.",
+    "dist": "Call `otxp.PointCloud(x, y).matrix()`, which has squared distances, as in POT.",
+    "cdist pairwise_distances": "Call `otxp.PointCloud(x, y, metric='euclidean').matrix()`.",
     "unif": f"Leave the weights out, and they are uniform: `otxp.emd(M)`. {_POT}",
     "unbalanced sinkhorn_unbalanced sinkhorn_unbalanced2": (
         "Call `otxp.sinkhorn(M, a, b, eps=reg, rho=1.0)`, where rho is POT's reg_m."

@@ -53,6 +53,8 @@ from .precision import wider_points
 from .problem import bounded, check_weights, form_of, mass_as_number, with_copies
 from .weights import as_weights, is_padding, normalised, normalised_mixture
 
+FOR_A_GRAPH = "For a graph, pass the matrix of the lengths of its shortest paths."
+
 # Between two clouds, a step with up to this many pairs always stores its cost as a matrix, which is
 # faster than streaming and takes 64 MB.
 STORED_UP_TO = 2**23
@@ -135,7 +137,7 @@ class Spaces(Form):
             shape = tuple(as_rows(x).shape if is_cloud else x.shape)
             if len(shape) < 2 or 0 in shape[-2:] or not (is_cloud or shape[-1] == shape[-2]):
                 wanted = "(..., n, d)" if is_cloud else "(..., n, n)"
-                advice = "" if is_cloud else " For points, pass otxp.PointCloud(x)."
+                advice = "" if is_cloud else f" For points, pass otxp.PointCloud(x). {FOR_A_GRAPH}"
                 raise ValueError(
                     f"{name} has shape {tuple(x.shape)}, but must be {wanted}, not empty.{advice}"
                 )
@@ -536,7 +538,7 @@ class _SpaceList(NamedTuple):
                 wanted = "a list of matrices, or an array (k, n, n)" if stacked else "(n, n)"
                 raise ValueError(
                     f"{name} has shape {shape}, but must be {wanted}, not empty. For points, pass "
-                    "a list of otxp.PointCloud(x)."
+                    f"a list of otxp.PointCloud(x). {FOR_A_GRAPH}"
                 )
             a = given.arrays.get(weights_name)
             a = library(costs).full(shape[:-1], 1 / shape[-1], costs) if a is None else a

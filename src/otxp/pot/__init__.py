@@ -23,7 +23,9 @@ array([[0.5, 0. ],
        [0. , 0.5]])
 """
 
+import functools as _functools
 import sys as _sys
+import types as _types
 import typing as _typing
 
 from .._api import advice as _advice
@@ -72,8 +74,12 @@ __all__ = [
     "wasserstein_1d",
 ]
 
-if not _typing.TYPE_CHECKING:  # Type checkers should still reject a name that does not exist.
 
-    def __getattr__(name: str) -> _typing.NoReturn:
-        text = _advice.for_name(name, _advice.FUNCTIONS)
-        raise _no_attribute(_sys.modules[__name__], f"module {__name__!r}", name, text)
+def _advise(module: _types.ModuleType, name: str) -> _typing.NoReturn:
+    text = _advice.for_name(name, _advice.FUNCTIONS)
+    raise _no_attribute(module, f"module {module.__name__!r}", name, text)
+
+
+# A function of POT that is missing here gets advice, whichever module it is looked up in.
+for _module in _sys.modules[__name__], bregman, gromov, lp, partial, sliced, unbalanced, utils:
+    vars(_module)["__getattr__"] = _functools.partial(_advise, _module)

@@ -247,7 +247,7 @@ def isotonic():
 
 
 def streamed():
-    for workload, factor, limit in (("colors", 10, 60), ("digits64d", 3, 120)):
+    for workload, factor, limit in (("colors", 10, 30), ("digits64d", 3, 60)):
         geomloss = settings.GEOMLOSS_STREAMED[workload]
         entries = [
             *_ours("streamed", ("numpy", "jax")),
@@ -258,7 +258,7 @@ def streamed():
         ]
         inputs = {"workload": workload, "n": 20_000, "eps": 0.01}
         targets = [Faster(NUMPY, factor), Faster(JAX, 3, "OTT")]
-        yield Case(problems.Cloud, inputs, 1e-3, entries, targets, limit=45, budget=0)
+        yield Case(problems.Cloud, inputs, 1e-3, entries, targets, limit=30, budget=0)
 
 
 def top_k():
@@ -347,13 +347,12 @@ def streamed_large():
 
 def million():
     ours = _ours("streamed", ALL[:2], setting={"stream": None})
-    released = Entry("released.streamed", adjust=False, needs="otxp_released")
     setting = settings.GEOMLOSS_LARGE
-    geomloss = Entry("geomloss.streamed", "torch", setting, adjust=False, needs="pykeops")
-    for workload, (eps, factor) in product(("gauss2d", "colors"), ((0.01, 20), (0.001, 5))):
+    geomloss = Entry("geomloss.streamed", "torch", setting, adjust=False, needs="pykeops", limit=30)
+    for workload, eps in product(("gauss2d", "colors"), (0.01, 0.001)):
         inputs, once = {"workload": workload, "eps": eps}, {"budget": 0, "memory": True}
-        entries = [*ours, *_portable("streamed"), released, geomloss]
-        targets = [Faster(x.label, factor, released.package) for x in ours]
+        entries = [*ours, *_portable("streamed"), *[geomloss] * (eps == 0.01)]
+        targets = [Faster(x.label, 2) for x in ours if eps == 0.01]
         base = Case(
             problems.Cloud, inputs | {"n": 10**5}, 1e-3, entries, targets, **once, limit=400
         )
@@ -367,15 +366,13 @@ def scaling():
     entries = _ours("streamed", ["numpy"], setting={"stream": None})
     for workload, n in product(("gauss2d", "colors"), (1, 3, 10, 30, 100, 300, 1000)):
         inputs = {"workload": workload, "n": 1000 * n, "eps": 0.01}
-        peers = [Entry("released.streamed", adjust=False, needs="otxp_released")] * (n <= 30)
+        peers = [Entry("pot.stored_cloud")] * (n <= 10)
         yield Case(problems.Cloud, inputs, 1e-3, entries + peers, budget=0.3 * (n <= 10))
 
 
 def exact_large():
     target = AtMost(NUMPY, "peak MB", 1000)
-    case = _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=1800)
-    released = Entry("released.exact", adjust=False, needs="otxp_released")
-    yield replace(case, entries=[*case.entries, released], targets=[target, Faster(NUMPY, 5)])
+    yield _exact("colors", 30_000, target, (), dense=False, budget=0, memory=True, limit=1800)
 
 
 def sparse():

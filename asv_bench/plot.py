@@ -1,7 +1,8 @@
-"""The pictures of time against error, and against size."""
+"""The pictures of the benchmarks."""
 
 COLORS = {"otxp": "#0b6fb8", "POT": "#d1603d", "OTT": "#3d8b5a"}
 STYLES = {"numpy": "o-", "torch": "s--", "jax": "^:"}
+NAMES = {"numpy": "NumPy", "torch": "torch", "jax": "JAX"}
 
 
 def time_against_error(rows, title, path):
@@ -33,7 +34,7 @@ def time_against_size(cases, rows, path):
     for (package, workload), points in curves.items():
         style, color = "o-" if workload == "colors" else "s--", COLORS.get(package, "grey")
         axes.loglog(*zip(*points, strict=True), style, color=color, label=f"{package}, {workload}")
-    title = "eps = 0.01 x mean cost, float32, error 1e-3, NumPy"
+    title = "eps = 0.01 x mean cost, error 1e-3, NumPy"
     axes.set(xlabel="points a side", ylabel="seconds", title=title)
     _save(figure, path)
 
@@ -61,8 +62,30 @@ def time_of_every_call(cases, rows, path):
     figure.savefig(path, dpi=80)
 
 
-def _save(figure, path):
+def speedups(jobs, path):
+    """A row of dots for each job. ``jobs`` has, for each title and library, the `Ratio`s."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.5, 1 + 0.27 * len(jobs)), layout="constrained")
+    axes = figure.subplots()
+    for place, (library, name) in enumerate(NAMES.items()):
+        dots = [
+            (ratio.factor, row + 0.22 * (place - 1), ratio.is_bound)
+            for row, by_library in enumerate(jobs.values())
+            for ratio in by_library[library]
+        ]
+        for is_bound, marker, label in (False, "o", name), (True, ">", None):
+            x, y = ([dot[k] for dot in dots if dot[2] == is_bound] for k in (0, 1))
+            axes.scatter(x, y, 14, f"C{place}", marker=marker, label=label)
+    axes.axvline(1, color="k", linewidth=1)
+    axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(jobs), -1))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(range(len(jobs)), jobs)
+    _save(figure, path, dpi=110)
+
+
+def _save(figure, path, dpi=150):
     figure.axes[0].grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=150)
+    figure.savefig(path, dpi=dpi)

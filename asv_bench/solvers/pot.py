@@ -104,6 +104,15 @@ def unbalanced(p, library, threshold, method):
     return bind(library, p.dtype, solve, p.cost, p.a, p.b)
 
 
+def stored_cloud(p, library, threshold):
+    def solve(x, y, a, b):
+        log = _solve(p, threshold, ot.dist(x, y), a, b)[1]
+        return {"f": p.eps * np.log(log["u"] / a), "g": p.eps * np.log(log["v"] / b)}
+
+    # In float32, POT's kernel underflows.
+    return bind(library, "float64", solve, p.x, p.y, p.a, p.b)
+
+
 def streamed(p, library, threshold, batch_size):
     # What `solve_sample(lazy=True)` calls. It stops on the L1 error.
     def solve(x, y):

@@ -1,4 +1,7 @@
-"""An earlier otxp, if it is installed under another name as docs/benchmarks.md describes."""
+"""The last release of otxp, which is timed if it has been installed under another name:
+
+git archive --prefix=otxp_released/ 43aaf28:src/otxp | tar -x -C .venv/lib/python3.*/site-packages
+"""
 
 import otxp_released as otxp
 
@@ -11,11 +14,3 @@ def streamed(p, library, threshold):
         return {"f": solution.f, "g": solution.g, "passes": solution.n_iter}
 
     return bind(library, p.dtype, solve, p.x, p.y)
-
-
-def exact(p, library, threshold):
-    def solve():
-        solution = otxp.emd(otxp.PointCloud(p.x, p.y, stream=True), p.a, p.b)
-        return {"value": solution.value, "g": lambda: solution.g}
-
-    return solve

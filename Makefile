@@ -17,7 +17,7 @@ test: .venv/.dev
 test-all: .venv/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-# CuPy's real wheel on two mock GPUs, which need x86-64 Linux and g++. See docs/gpu.md.
+# CuPy's real wheel on two mock GPUs, which need x86-64 Linux and g++. See docs/developers/testing.md.
 ON_MOCK := PYTHONPATH="$(CURDIR)/tests/mock_cuda" OPENBLAS_NUM_THREADS=1 "$(CURDIR)/.venv-cupy/bin/python"
 JOBS ?= 2
 CASES ?= 500

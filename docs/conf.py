@@ -57,23 +57,19 @@ sphinx_gallery_conf = {
 suppress_warnings = ["config.cache"]
 
 
-def illustrate(app, page, source):
-    """Run the first page's code, and put each block's figure below it."""
-    if page != "docs/getting-started":
+BLOCK = re.compile(r"^```python\n(.*?)^```$(?:\s*!\[[^]]*]\((.*?)\))?", re.MULTILINE | re.DOTALL)
+
+
+def run_examples(app, page, source):
+    """Run a page's code. If a block is followed by a picture that is missing, draw it."""
+    if page.startswith("docs/gallery"):
         return
-    folder, namespace = Path(app.confdir, "pictures"), {}
-    folder.mkdir(exist_ok=True)
-
-    def run(block):
-        exec(block[1], namespace)
-        if not plt.get_fignums():
-            return block[0]
-        name = f"{block.start()}.png"
-        plt.savefig(folder / name, bbox_inches="tight")
+    namespace = {}
+    for code, picture in BLOCK.findall(source[0]):
+        exec(code, namespace)
+        if picture and plt.get_fignums() and not (path := Path(app.confdir, picture)).exists():
+            plt.savefig(path, bbox_inches="tight", dpi=90)
         plt.close("all")
-        return f"{block[0]}\n\n![The figure that the code above draws](pictures/{name})"
-
-    source[0] = re.sub(r"^```python\n(.*?)^```$", run, source[0], flags=re.MULTILINE | re.DOTALL)
 
 
 def escape_markup(app, what, name, obj, options, lines):
@@ -84,5 +80,5 @@ def escape_markup(app, what, name, obj, options, lines):
 
 def setup(app):
     plt.switch_backend("agg")
-    app.connect("source-read", illustrate)
+    app.connect("source-read", run_examples)
     app.connect("autodoc-process-docstring", escape_markup)

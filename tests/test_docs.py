@@ -13,7 +13,7 @@ import otxp
 plt = pytest.importorskip("matplotlib.pyplot")
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^ *```(python|py) *\n(.*?)^ *``` *$", re.MULTILINE | re.DOTALL)
 
 

@@ -27,6 +27,7 @@ PEERS = {
     ),
     "GeomLoss": ("geomloss", "torch:cpu", "from geomloss import SamplesLoss; import otxp.nn", 2e-3),
     "SciPy": ("scipy", "numpy", "from scipy import optimize, stats", 1e-9),
+    "lap": ("lap", "numpy", "import lap", 0),
     "torchsort": ("torchsort", "torch:cpu", "import torchsort", 1e-9),
 }
 ROWS = [

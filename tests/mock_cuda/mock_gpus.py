@@ -4,7 +4,7 @@
 
 CuPy's Python and Cython run unchanged, and so does the source of its kernels. Three things below
 them are replaced: CUDA's runtime by libc, its compiler and driver by g++, and its libraries by
-NumPy. docs/gpu.md says what that proves.
+NumPy. docs/developers/testing.md says what that proves.
 """
 
 import collections

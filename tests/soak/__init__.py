@@ -3,5 +3,5 @@
 `draw` makes a `case` from a number. `libraries` puts its arrays on one library, and `calls` calls
 otxp. The `judges` compare the outputs with the `references`, and `campaign` sums up.
 
-From tests/, run ``python -m soak --help``. docs/testing.md gives the method.
+From tests/, run ``python -m soak --help``. docs/developers/testing.md gives the method.
 """

@@ -3,7 +3,7 @@
 The rest is called the row's core. It ends at a gap: the next value is many times as far from a
 centre as any value of the core. Two centres are tried in turn. About 0, a gap finds additive masks,
 such as -1e9 added to logits, however much of the row they cover. About the median, it finds a
-minority of outliers at any scale. docs/ranking.md has the rules as a table.
+minority of outliers at any scale. docs/developers/methods.md has the rules as a table.
 
 If one value still flattens the core, `warn_if_flattened` tells the user.
 """

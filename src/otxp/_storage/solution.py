@@ -1,7 +1,7 @@
 """A solution's coupling as a stored state, and back.
 
-The keys of the state are fixed by docs/storing.md. When a solver's records change, change these
-functions, and not the keys.
+The keys of the state are fixed by docs/developers/formats.md. When a solver's records change,
+change these functions, and not the keys.
 """
 
 import math

@@ -134,7 +134,7 @@ def _about_median(x, a):
     return (x - median, high - low) if high > low else _about_mean(x, a)
 
 
-# Which values of a row are outliers, by the rules of docs/ranking.md, one candidate at a time.
+# Which values of a row are outliers, by the rules of docs/developers/methods.md.
 
 
 def _is_gap(inner, outer, count, least):
@@ -256,7 +256,7 @@ class Split:
 
 
 class Isotonic:
-    """One row, with the spacings that docs/ranking.md gives."""
+    """One row, with the spacings that docs/developers/methods.md gives."""
 
     def __init__(self, case, problem):
         self.ranks, eps = case.function == "soft_rank", problem["eps"]

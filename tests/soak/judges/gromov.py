@@ -153,13 +153,24 @@ def pairwise(case, problem, got):
         roots = np.sqrt(a @ x**2 @ a), np.sqrt(b @ y**2 @ b)
         if not got["value"][i, j] >= (roots[0] - roots[1]) ** 2 - rounding:
             yield Fault("a value is below its lower bound", f"{i}, {j}")
-        # Rounding may choose the minimum in float32, with an entropy, or among like points.
-        alike = any((np.diff(np.sort(costs.sum(1))) < 1e-9).any() for costs in (x, y))
-        if case.dtype == "float64" and not (eps or alike):
-            alone = otxp.gromov_wasserstein(*map(np.float64, (x, y, a, b)), eps=0).value
-            yield from compare(
-                "a value", got["value"][i, j], alone, 10 * case.tol * alone + rounding
-            )
+        if case.dtype == "float64":  # In float32, rounding often chooses the minimum.
+            values = _values_alone(x, y, a, b, eps)
+            alone = next(values)
+            bound = 10 * case.tol * alone + rounding
+            faults = list(compare("a value", got["value"][i, j], alone, bound))
+            # Rounding may also choose among tied minima. The order of the points then matters.
+            if faults and all(abs(other - alone) <= bound for other in values):
+                yield from faults
+
+
+def _values_alone(x, y, a, b, eps):
+    """The value of one pair, and then its values with the points in eight other orders."""
+    x, y, a, b = map(np.float64, (x, y, a, b))
+    rng, i, j = np.random.default_rng(0), np.arange(len(a)), np.arange(len(b))
+    for _ in range(9):
+        spaces = x[i][:, i], y[j][:, j]
+        yield otxp.gromov_wasserstein(*spaces, a[i], b[j], eps=eps, warn=False).value
+        i, j = rng.permutation(i), rng.permutation(j)
 
 
 def barycenter(case, problem, got):

@@ -20,7 +20,7 @@ from .._costs.sparse import Listed, is_easy_to_factor, is_one_list_on_host
 from . import accuracy
 from .acceleration import LBFGS, Newton, Projected, SparseNewton
 from .iteration import Measured, Sinkhorn, Weighted
-from .loop import COOLING, Accelerator, Method, State, begin, drive, plain_iterations
+from .loop import COOLING, STAGE_TOL, Accelerator, Method, State, begin, drive, plain_iterations
 from .problem import Entropic, Focus, Options, is_finite
 from .progress import close_bar, update_bar
 from .repair import unsettled_columns
@@ -139,10 +139,13 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
     """Choose the accelerator and the number of plain iterations, from the problem's size."""
     cost, b, (n, m) = problem.cost, problem.b, problem.cost.shape
     small = m <= FEW_COLUMNS or math.prod(b.shape) * m * (n + m) <= NEWTON_WORK
+    # A solve that aims no closer than a stage does, as the simplex's start, is not worth the
+    # factorisations and the exact stages that a sparse cost otherwise gets.
+    is_sparse = isinstance(cost, Listed) and (problem.partial or options.tol < STAGE_TOL)
     accelerator: Accelerator = LBFGS()
     if small and cost.has_gram:
         accelerator = Newton()
-    elif is_one_list_on_host(cost):
+    elif is_sparse and is_one_list_on_host(cost):
         first_steps = 1 if problem.partial else max(FEWEST_STEPS, int(STEPS_PER_ROOT * m**0.5))
         accelerator = SparseNewton(first_steps, functools.partial(is_easy_to_factor, cost))
     stale = None
@@ -155,7 +158,7 @@ def _method(problem: Entropic, options: Options, *, warm: bool) -> Method[Weight
     plain = 0 if problem.penalised else plain_iterations(cost, b)
     fused = fused_iterations(b, n, m) if isinstance(cost, Dense) else 0
     method = Method(Sinkhorn.absorb, accelerator, plain, stale, fused)
-    return method._replace(stage_tol=SPARSE_STAGE_TOL) if isinstance(cost, Listed) else method
+    return method._replace(stage_tol=SPARSE_STAGE_TOL) if is_sparse else method
 
 
 def _run(problem: Entropic, start: Start, options: Options, *, warm: bool) -> _Runs:

@@ -87,12 +87,12 @@ class Partial:
         }
 
 
-def _case(problem, function, inputs, factor, more=(), limit=15):
-    """A call of POT takes seconds, so each entry is timed once."""
+def _case(problem, function, inputs, factor, more=(), limit=15, budget=0.1):
+    """A call of POT takes seconds, so an entry is repeated only to leave out its loading."""
     entries = [Entry(f"{name}_gromov.{function}", adjust=False) for name in ("otxp", "pot")]
     targets = [Faster(NUMPY, factor), Beside(NUMPY, "objective", 1.01)]
     tols = UNBOUNDED | {"marginals": 5e-3}
-    return Case(problem, inputs, 1e-3, [*entries, *more], targets, tols, limit=limit, budget=0)
+    return Case(problem, inputs, 1e-3, [*entries, *more], targets, tols, limit=limit, budget=budget)
 
 
 def gromov_partial():
@@ -107,7 +107,7 @@ def gromov_pairs():
 
 
 def gromov_pairs_large():
-    yield _case(AllPairs, "pairs", {"workload": "cells", "n": 100}, 5, limit=120)
+    yield _case(AllPairs, "pairs", {"workload": "cells", "n": 100}, 5, limit=120, budget=0)
 
 
 def gromov_barycenter():

@@ -207,19 +207,24 @@ def _as_list(
                 f"of numbers, pass list({name})."
             )
         return _CloudList({name: clouds}, {weights_name: weights}, True, batched)
-    points = items_of(name, clouds)
-    if not points:
-        raise ValueError(f"{name} is empty, but must hold at least one cloud.")
-    masses = [None] * len(points) if weights is None else items_of(weights_name, weights)
-    if len(masses) != len(points):
+    return _CloudList(*named_items(name, clouds, weights_name, weights, "cloud"), False)
+
+
+def named_items(
+    name: str, given: object, weights_name: str, weights: object, noun: str
+) -> tuple[dict[str, object], dict[str, object]]:
+    """The items of a list and the weights of each, under the names that errors give them."""
+    if not (items := items_of(name, given)):
+        raise ValueError(f"{name} is empty, but must hold at least one {noun}.")
+    masses = [None] * len(items) if weights is None else items_of(weights_name, weights)
+    if len(masses) != len(items):
         raise ValueError(
-            f"{weights_name} has {len(masses)} entries, but {name} has {len(points)} clouds. "
+            f"{weights_name} has {len(masses)} entries, but {name} has {len(items)} {noun}s. "
             "Give one vector of weights for each."
         )
-    return _CloudList(
-        {f"{name}[{k}]": x for k, x in enumerate(points)},
+    return (
+        {f"{name}[{k}]": x for k, x in enumerate(items)},
         {f"{weights_name}[{k}]": w for k, w in enumerate(masses)},
-        False,
     )
 
 

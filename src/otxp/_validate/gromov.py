@@ -43,7 +43,7 @@ from .arrays import (
     with_batch,
 )
 from .casts import require_costs_survive
-from .clouds import items_of
+from .clouds import named_items
 from .costs import DenseMatrix, Form, Sizes
 from .entropic import by_side, positive_unit, relaxed, require_mass_or_rho, require_statistic
 from .labels import compare_labels
@@ -231,7 +231,7 @@ class Spaces(Form):
 
 
 def _checked_matrix(name: str, matrix: Array, weights: Array) -> tuple[Array, Valid]:
-    """The costs within a space without the junk of its padding, and whether they are valid."""
+    """The costs within a space without what stands at its padding, and whether they are valid."""
     lib = library(weights)
     if not lib.known(weights > 0):
         matrix = lib.compiled(_without_padding, matrix, weights)
@@ -509,21 +509,11 @@ class _SpaceList(NamedTuple):
         """If the spaces come as one array, that is the only entry."""
         if is_foreign(spaces) or (isinstance(spaces, np.ndarray) and spaces.dtype != object):
             return cls(name, weights_name, {name: spaces}, {weights_name: weights})
-        if not (costs := items_of(name, spaces)):
-            raise ValueError(f"{name} is empty, but must hold at least one space.")
-        masses = [None] * len(costs) if weights is None else items_of(weights_name, weights)
-        if len(masses) != len(costs):
-            raise ValueError(
-                f"{weights_name} has {len(masses)} entries, but {name} has {len(costs)} spaces. "
-                "Give one vector of weights for each."
-            )
-        named = {f"{name}[{k}]": x for k, x in enumerate(costs)}
+        named, masses = named_items(name, spaces, weights_name, weights, "space")
         for own, x in named.items():
             if isinstance(form := _within_a_space(own, x), Points):
                 named[own] = matrix_of(form)
-        return cls(
-            name, weights_name, named, {f"{weights_name}[{k}]": w for k, w in enumerate(masses)}
-        )
+        return cls(name, weights_name, named, masses)
 
     def padded(self, given: Arguments, *, batched: bool) -> tuple[Stack, Valid]:
         """Check the shapes, the labels and the casts. If ``batched``, an array may have a batch."""

@@ -247,7 +247,6 @@ def drawn(masses: Array, uniforms: Array) -> Array:
     if levels:
         steps = tuple(lib.full((1,), start, index) for start in starts)[:-1]
         left_over = uniforms * xp.astype(masses, wide)
-        index = lib.scan(descend, (xp.broadcast_to(index, left_over.shape), left_over), steps)[-1][
-            0
-        ]
+        at_root = xp.broadcast_to(index, left_over.shape), left_over
+        index, _ = lib.scan(descend, at_root, steps)[-1]
     return xp.where(masses > 0, index, -1)
